@@ -1,0 +1,78 @@
+"""What a single cell means: blank, a number, a truth value or a label."""
+
+from __future__ import annotations
+
+import math
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.errors import DataError
+
+Label = bool | int | float | str
+
+MISSING = frozenset({"", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "#n/a", ".", "\\n"})
+"""Spellings of a missing cell, in lower case."""
+
+MISSING_NUMBER = MISSING | {"none", "missing", "unknown", "-", "--", "\u2013", "\u2014", "?", ".."}
+"""Among numbers these are missing too. Among labels, "none" may well be a treatment."""
+
+TRUTHS = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "f": 0.0, "n": 0.0}
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or value is pd.NA or value is pd.NaT
+
+
+def plain(value: Any) -> Label:
+    """A label as a Python value that JSON can hold."""
+    if isinstance(value, np.bool_ | np.number | np.str_):
+        value = value.item()
+    if isinstance(value, Decimal):
+        return float(value)
+    return value if isinstance(value, bool | int | float | str) else str(value)
+
+
+def folded(value: object) -> str:
+    """Text with its letter case and spacing ignored."""
+    return " ".join(str(value).split()).casefold()
+
+
+def as_number(value: Any) -> float | None:
+    """The number in a cell: NaN if it is missing, None if it holds something else."""
+    if isinstance(value, str):
+        if "_" in value:  # Python reads 1_2 as twelve
+            return None
+        if value.strip().lower() in MISSING_NUMBER:
+            return math.nan
+    elif is_blank(value):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
+    """Each row's position among the distinct values (-1 for a null), and those values."""
+    try:
+        codes, values = pd.factorize(series)
+    except (TypeError, NotImplementedError):
+        raise DataError(f"Column {series.name!r} holds lists or other containers. "
+                        "Give each value a column of its own.") from None
+    return codes, values.tolist()
+
+
+def has_number_dtype(series: pd.Series) -> bool:
+    return series.dtype.kind in "biuf"
+
+
+def row_name(series: pd.Series, position: int | np.integer) -> str:
+    """A row as the user would look it up: by the table's own index."""
+    return f"row {series.index[int(position)]}"

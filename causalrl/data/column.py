@@ -1,0 +1,105 @@
+"""One variable's type, and the translation between its labels and numbers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from causalrl.data.cells import (
+    MISSING,
+    TRUTHS,
+    as_number,
+    distinct,
+    folded,
+    has_number_dtype,
+    is_blank,
+    plain,
+    row_name,
+)
+from causalrl.errors import DataError, listing
+
+
+@dataclass(frozen=True)
+class Column:
+    """A numeric variable or, if it has `levels`, a labelled one held as level numbers."""
+
+    name: str
+    levels: tuple | None = None
+    ordered: bool = False
+
+    def __post_init__(self) -> None:
+        if self.levels is not None:
+            object.__setattr__(self, "levels", tuple(plain(level) for level in self.levels))
+
+    def encode(self, series: pd.Series) -> np.ndarray:
+        """The column as float64: numbers or level numbers, and NaN for a blank."""
+        series = series if isinstance(series, pd.Series) else pd.Series(series)
+        if self.levels is None and has_number_dtype(series):
+            numbers = series.to_numpy(dtype=float, na_value=np.nan, copy=True)
+            for position in np.flatnonzero(np.isinf(numbers))[:1]:
+                raise self._refusal(numbers[position], f" in {row_name(series, position)}")
+            return numbers
+        codes, values = distinct(series)
+        known = [self._code(value) for value in values]
+        if None in known:
+            bad = known.index(None)
+            raise self._refusal(values[bad], f" in {row_name(series, np.argmax(codes == bad))}")
+        return np.array([*known, np.nan], dtype=float)[codes]
+
+    def encode_one(self, value: Any) -> float:
+        """`encode` for a single cell."""
+        code = self._code(value)
+        if code is None:
+            raise self._refusal(value, "")
+        return code
+
+    def decode(self, codes: ArrayLike) -> np.ndarray:
+        """The labels for level numbers. A blank is NaN among floats and None otherwise."""
+        numbers = np.array(codes, dtype=float)
+        if self.levels is None:
+            return numbers
+        blank, kinds = np.isnan(numbers), {type(level) for level in self.levels}
+        positions = np.where(blank, -1, numbers).astype(np.intp)
+        if kinds == {float}:
+            return np.array([*self.levels, np.nan])[positions]
+        if kinds in ({int}, {bool}) and not blank.any():
+            return np.array(self.levels)[positions]
+        return np.array([*self.levels, None], dtype=object)[positions]
+
+    @cached_property
+    def _positions(self) -> dict[Any, float]:
+        # Python hashes 1, 1.0 and True alike, so numeric labels match by value.
+        return {level: float(i) for i, level in enumerate(self.levels or ())}
+
+    def _code(self, value: Any) -> float | None:
+        if self.levels is None:
+            number = as_number(value)
+            return None if number is None or math.isinf(number) else number
+        if is_blank(value):
+            return math.nan
+        label = plain(value)
+        if label in self._positions:
+            return self._positions[label]
+        if not isinstance(label, str):
+            return self._positions.get(str(int(label) if label % 1 == 0 else label))
+        if folded(label) in MISSING:
+            return math.nan
+        if isinstance(self.levels[0], bool):
+            return self._positions.get(TRUTHS.get(folded(label), as_number(label)))
+        return self._positions.get(as_number(label))
+
+    def _refusal(self, value: Any, where: str) -> DataError:
+        found = f"Column {self.name!r} has {plain(value)!r}{where}"
+        if self.levels is not None:
+            return DataError(f"{found}, a level that was not seen in training. "
+                             f"Use one of {listing(self.levels, 20)}.")
+        if as_number(value) is None:
+            return DataError(f"{found}, which is not a number. Correct it, or leave it blank.")
+        return DataError(f"{found}. An infinite value cannot be modelled: correct it, or leave "
+                         "it blank.")

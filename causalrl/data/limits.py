@@ -1,0 +1,21 @@
+"""The largest problems that the package accepts, checked before anything is allocated."""
+
+from __future__ import annotations
+
+from causalrl.errors import DataError
+
+WORLDS = 128
+ACTIONS = 64
+LEVELS = 1_000
+"""Labels of one state or covariate."""
+STEPS = 10_000
+CELLS = 200_000_000
+"""People x steps of the longest follow-up x variables that change over time."""
+
+
+def check_cells(people: int, steps: int, variables: int) -> None:
+    if people * steps * variables > CELLS:
+        raise DataError(
+            f"{people:,} people over {steps:,} steps with {variables} variables make "
+            f"{people * steps * variables:,} cells, and the limit is {CELLS:,}. Use a sample of "
+            "the people, or cut the longest follow-up short.")
