@@ -1,0 +1,1 @@
+"""The graph, the mechanisms, and a noise rule for each type of distribution."""

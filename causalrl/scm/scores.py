@@ -43,11 +43,11 @@ def between(lower: Tensor, upper: Tensor, fresh: Tensor) -> Tensor:
 def log_mass(lower: Tensor, upper: Tensor) -> Tensor:
     """log(Φ(upper) - Φ(lower)), for finite ends."""
     lower, upper, _ = _lower_tail(lower, upper)
-    top = _log_cdf(upper)
-    return top + torch.log(-torch.expm1((_log_cdf(lower) - top).clamp(max=-1e-300)))
+    top = log_cdf(upper)
+    return top + torch.log(-torch.expm1((log_cdf(lower) - top).clamp(max=-1e-300)))
 
 
-def _log_cdf(score: Tensor) -> Tensor:
+def log_cdf(score: Tensor) -> Tensor:
     """log Φ. Unlike torch's own, it has a rule for `vmap`."""
     near = normal_cdf(score.clamp(min=-30.0)).log()
     far = score.clamp(max=-30.0)

@@ -1,0 +1,1 @@
+"""The default mechanisms: one flexible regression, adapted to each type of column."""

@@ -1,0 +1,192 @@
+"""The type of a column, and the map between its values and a standard latent scale."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from causalrl.data import Column
+from causalrl.errors import ModelError, listing
+
+FAMILIES = ("real", "positive", "bounded", "binary", "count", "ordinal", "categorical")
+_MOST_GRADES = 11  # A 0 to 10 rating is the longest scale that is read as ordinal.
+_TYPICAL_COUNT = 20  # Above this, whole numbers are as good as continuous.
+
+Override = str | tuple[float, float]
+"""A family's name, or the two ends of a bounded column."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """A column's support. A continuous value is a point of the latent scale; others, a stretch."""
+
+    name: str
+    link: str = "identity"
+    low: float | None = None
+    high: float | None = None
+    """The ends of the support. Under the identity link, values pile up there."""
+    values: tuple[float, ...] = ()
+    """What a binary, ordinal or categorical column can be."""
+    cuts: tuple[float, ...] = ()
+    margin: float = 0.0
+    """The nearest to an open end that a value is taken to be."""
+    bend: float = 1.0
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @property
+    def discrete(self) -> bool:
+        return self.name == "count" or bool(self.values)
+
+    @property
+    def censored(self) -> bool:
+        return self.link == "identity" and self.low is not None
+
+    def level(self, value: Tensor) -> Tensor:
+        """The position among `values` of the nearest one."""
+        values = torch.tensor(self.values, dtype=torch.float64)
+        return torch.bucketize(value.contiguous(), (values[1:] + values[:-1]) / 2)
+
+    def point(self, value: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The latent position of a continuous value, and the log of the map's slope there."""
+        slope: Tensor | float = 0.0
+        if self.link == "logit":
+            assert self.low is not None and self.high is not None
+            width = self.high - self.low
+            share = (value - self.low).clamp(self.margin, width - self.margin) / width
+            value, slope = share.logit(), -(width * share * (1 - share)).log()
+        elif self.link == "log":
+            value = value.clamp(min=self.margin).log()
+            slope = -value
+        elif self.link == "softplus":
+            value = value.clamp(min=self.margin)
+            slope = -torch.log(-torch.expm1(-value / self.bend))
+            value = value - self.bend * slope
+        elif self.link == "root":
+            value = value.clamp(min=0).sqrt()
+        return (value - self.centre) / self.spread, slope - math.log(self.spread)
+
+    def stretch(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The latent ends of a value, and whether it reaches without end below and above."""
+        if self.values:
+            level, cuts = self.level(value), torch.tensor(self.cuts, dtype=torch.float64)
+            ends = torch.cat([cuts[:1], cuts, cuts[-1:]])
+            return ends[level], ends[level + 1], level == 0, level == len(cuts)
+        if self.name == "count":
+            count = value.round().clamp(min=0)
+            return self.point(count - 0.5)[0], self.point(count + 0.5)[0], count == 0, count < 0
+        assert self.low is not None
+        place = self.point(value.clamp(self.low, self.high))[0]
+        return place, place, value <= self.low, value >= (math.inf if self.high is None else self.high)
+
+    def value(self, latent: Tensor) -> Tensor:
+        """The value at a latent position."""
+        if self.values:
+            level = torch.bucketize(latent.contiguous(), torch.tensor(self.cuts, dtype=torch.float64))
+            return torch.tensor(self.values, dtype=torch.float64)[level] + 0 * latent
+        linked = latent * self.spread + self.centre
+        if self.link == "logit":
+            assert self.low is not None and self.high is not None
+            return self.low + (self.high - self.low) * linked.clamp(-30, 30).sigmoid()
+        if self.link == "log":
+            return linked.clamp(-600, 600).exp()
+        if self.link == "softplus":
+            return self.bend * torch.nn.functional.softplus((linked / self.bend).clamp(min=-600))
+        if self.link == "root":
+            return linked.clamp(min=0).square().round()
+        return linked.clamp(self.low, self.high) if self.censored else linked
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Which of the values lie in the support."""
+        if self.values:
+            return np.isin(values, self.values)
+        low = -np.inf if self.low is None else self.low
+        high = np.inf if self.high is None else self.high
+        if self.name == "count":
+            return (values >= 0) & (values == np.round(values))
+        closed = (values >= low) & (values <= high)
+        return closed if self.censored else closed & (values != low) & (values != high)
+
+    def standardised(self, values: np.ndarray) -> Family:
+        """This family, placed so that these values have a latent mean of 0 and an SD of 1."""
+        if self.name in ("binary", "categorical"):
+            return replace(self, cuts=(0.0,))
+        if self.values:
+            counts = np.bincount(self.level(torch.tensor(values)), minlength=len(self.values)) + 0.5
+            return replace(self, cuts=tuple(special.ndtri(counts.cumsum()[:-1] / counts.sum())))
+        linked = replace(self, centre=0.0, spread=1.0).point(torch.tensor(values))[0].numpy()
+        centre = float(linked.mean())
+        constant = np.ptp(linked) == 0
+        spread = 1e-3 * (abs(centre) or 1.0) if constant else float(linked.std())
+        return replace(self, centre=centre, spread=spread)
+
+
+def _guess(column: Column, values: np.ndarray, distinct: np.ndarray) -> str:
+    if column.levels is not None:
+        many = "ordinal" if column.ordered else "categorical"
+        return "binary" if len(column.levels) == 2 else many
+    whole, repeated = (distinct == distinct.round()).all(), len(values) >= 5 * len(distinct)
+    if len(distinct) == 1:
+        return "binary" if distinct[0] in (0, 1) else "real"
+    if len(distinct) == 2 and (repeated or set(distinct) == {0, 1}):
+        return "binary"
+    count = whole and distinct[0] >= 0 and np.median(values) <= _TYPICAL_COUNT
+    tails_off = distinct[0] == 0 and len(distinct) > 4 and (values == distinct[-1]).mean() < 0.01
+    if len(distinct) <= _MOST_GRADES and repeated and not (count and tails_off):
+        return "ordinal"
+    if count:
+        return "count"
+    if distinct[0] < 0:
+        return "real"
+    return "bounded" if 0.9 < distinct[-1] <= 1 else "positive"
+
+
+def family_of(column: Column, values: np.ndarray, override: Override | None = None) -> Family:
+    """The family of a column, from its recorded values or from the user's choice."""
+    values = values[~np.isnan(values)]
+    if not len(values):
+        raise ModelError(f"{column.name!r} has no recorded value to learn from. Leave it out.")
+    distinct = np.unique(values)
+    name = _guess(column, values, distinct) if override is None else override
+    low, high = (0.0, 1.0) if isinstance(name, str) else map(float, name)
+    name = name if isinstance(name, str) else "bounded"
+    if name not in FAMILIES:
+        raise ModelError(
+            f"{name!r}, given for {column.name!r}, is not a family. Choose from "
+            f"{listing(FAMILIES)}, or give the two ends of a bounded column."
+        )
+    if name in ("binary", "ordinal", "categorical"):
+        levels = distinct if column.levels is None else np.arange(len(column.levels))
+        if len(levels) == 1:
+            levels = np.union1d(levels, [float(levels[0] == 0)])
+        if len(levels) > (2 if name == "binary" else 64):
+            raise ModelError(f"{column.name!r} has {len(levels)} values, too many to be {name}.")
+        return Family(name, values=tuple(map(float, levels)))
+    if column.levels is not None:
+        raise ModelError(f"{column.name!r} holds labels, so it is binary, ordinal or categorical.")
+    family = Family(name)
+    if name == "count":
+        family = Family(name, "root", low=0.0)
+    elif name == "positive":
+        bend = 0.1 * float(values.std() or distinct[-1])
+        open_end = Family(name, "softplus", 0.0, bend=bend, margin=_rough(distinct[0] / 10))
+        family = open_end if distinct[0] > 0 else Family(name, low=0.0)
+    elif name == "bounded":
+        gap = min(distinct[0] - low, high - distinct[-1])
+        family = Family(name, "logit" if gap > 0 else "identity", low, high, margin=_rough(gap / 10))
+    if len(outside := distinct[~family.holds(distinct)]):
+        raise ModelError(
+            f"{column.name!r} cannot be {name}: it holds {listing(outside.tolist(), 3)}. "
+            "Choose another family."
+        )
+    return family
+
+
+def _rough(number: float) -> float:
+    """One significant digit, so that a saved model repeats nobody's value."""
+    return float(f"{number:.0e}")

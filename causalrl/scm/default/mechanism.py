@@ -1,0 +1,136 @@
+"""A default mechanism: an ordinary Pyro function, described by data so that it can be saved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from causalrl.scm.default.distribution import NEVER, Flexible, Nominal, Sticky, Warp
+from causalrl.scm.default.family import Family
+from causalrl.scm.default.terms import Features, Input, Predictor, Term
+from causalrl.scm.equation import Values
+from causalrl.scm.noise import Distribution
+from causalrl.scm.scores import log_cdf
+
+PREDICTED = ("location", "scale", "skew", "tail")
+
+
+def _normal(site: str, scales: Tensor) -> Tensor:
+    prior = dist.Normal(torch.zeros_like(scales), scales, validate_args=False)
+    return pyro.sample(site, prior.to_event(1))
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The terms that one `Flexible` distribution is built from."""
+
+    family: Family
+    inputs: Mapping[str, Input]
+    terms: tuple[Term, ...] = ()
+    knots: Sequence[float] = ()
+    """The warp's knots, on the latent scale."""
+    layers: Sequence[Any] = ()
+    """The hidden layers of a neural basis, as (weight, bias) lists."""
+
+    @cached_property
+    def _layers(self) -> list[tuple[Tensor, ...]]:
+        return [tuple(torch.tensor(x, dtype=torch.float64) for x in pair) for pair in self.layers]
+
+    @cached_property
+    def predictors(self) -> dict[str, Predictor]:
+        units = len(self.layers[-1][1]) if self.layers else 0
+        parts = {part: [term for term in self.terms if term.part == part] for part in PREDICTED}
+        return {part: Predictor(terms, self.inputs, units) for part, terms in parts.items() if terms}
+
+    @cached_property
+    def prior_scales(self) -> dict[str, Tensor]:
+        scales = {part: predictor.prior_scales for part, predictor in self.predictors.items()}
+        for term in self.terms:
+            if term.part == "warp":
+                size = (len(self.knots) - 2,)
+                scales["warp"] = torch.full(size, term.prior_scale, dtype=torch.float64)
+        return scales
+
+    def features(self, parents: Values) -> Features:
+        return Features(self.inputs, self._layers, parents)
+
+    def predict(self, weights: Values, features: Features) -> dict[str, Tensor]:
+        return {part: sum_(weights[part], features) for part, sum_ in self.predictors.items()}
+
+    def distribution(self, parts: Values, steps: Tensor | None) -> Flexible:
+        warp = None if steps is None else Warp(torch.tensor(self.knots, dtype=torch.float64), steps)
+        return Flexible(self.family, warp=warp, **parts)
+
+    def __call__(self, prefix: str, parents: Values) -> Flexible:
+        weights = {part: _normal(prefix + part, s) for part, s in self.prior_scales.items()}
+        return self.distribution(self.predict(weights, self.features(parents)), weights.get("warp"))
+
+
+@dataclass(frozen=True)
+class Default:
+    """One regression or, for a categorical column, one for each level against the later ones."""
+
+    family: Family
+    regressions: tuple[Regression, ...]
+    previous: str | None = None
+    action: str | None = None
+    holding: Sequence[bool] = ()
+    """For each action, whether the node often keeps exactly its `previous` value under it."""
+
+    def __call__(self, **parents: Tensor) -> Distribution:
+        if self.family.name == "categorical":
+            return Nominal(self.family, self._logits(parents))
+        moved = self.regressions[0]("", parents)
+        if self.previous is None:
+            return moved
+        holding = torch.tensor(self.holding)
+        stay = _normal("stay", torch.full((sum(self.holding),), 3.0, dtype=torch.float64))
+        stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
+        return Sticky(moved, parents[self.previous], stay[parents[self.action] if self.action else 0])
+
+    def _logits(self, parents: Values) -> Tensor:
+        scores = [stick(f"level{k}.", parents).location for k, stick in enumerate(self.regressions)]
+        stop = torch.stack(torch.broadcast_tensors(*scores), -1)
+        reached = torch.nn.functional.pad(log_cdf(-stop).cumsum(-1), (1, 0))
+        return reached + torch.nn.functional.pad(log_cdf(stop), (0, 1))
+
+    def describe(self) -> str:
+        """The terms that were kept, part by part."""
+        parts: dict[str, dict[str, None]] = {}
+        for term in (term for regression in self.regressions for term in regression.terms):
+            parts.setdefault(term.part, {})[str(term)] = None
+        lines = [part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()]
+        return "; ".join(lines + (["may stay as it was"] if self.previous else []))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Default:
+        def tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
+
+        regressions = tuple(
+            Regression(
+                Family(**tuples(one["family"])),
+                {name: Input(**fields) for name, fields in one["inputs"].items()},
+                tuple(Term(**tuples(term)) for term in one["terms"]),
+                one["knots"],
+                one["layers"],
+            )
+            for one in saved["regressions"]
+        )
+        family = Family(**tuples(saved["family"]))
+        return cls(family, regressions, saved["previous"], saved["action"], saved["holding"])
+
+
+def standard_trait() -> Distribution:
+    """The default of a latent trait, which fixes its location and scale."""
+    return dist.Normal(torch.zeros((), dtype=torch.float64), 1.0)
