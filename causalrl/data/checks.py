@@ -157,6 +157,16 @@ def _check_columns(data: Trajectories) -> None:
                       else "it carries no information")
             warn(f"Column {name!r} is constant: it is always {value!r}, so {effect}. Check that "
                  "it is the column you meant.")
+        elif schema.columns[name].levels is None:
+            _warn_of_missing_code(name, known)
+
+
+def _warn_of_missing_code(name: str, known: np.ndarray) -> None:
+    for code in {known.min(), known.max()} & {-9999, -999, -99, 999, 9999}:
+        rest = known[known != code]
+        if np.abs(rest - code).min() > 3 * np.ptp(rest) > 0:
+            warn(f"Column {name!r} has {code:g} in {len(known) - len(rest):,} cells, far from its "
+                 "other values, and it counts as a number. If it means missing, leave them blank.")
 
 
 def _warn_of_small_groups(data: Trajectories) -> None:

@@ -23,7 +23,7 @@ from causalrl.data.cells import (
 )
 from causalrl.data.column import Column
 from causalrl.data.schema import Schema
-from causalrl.errors import DataError, listing
+from causalrl.errors import DataError, listing, warn
 
 Names = str | Iterable[str]
 
@@ -126,6 +126,7 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
         return _categorical(series.cat.remove_unused_categories() if not unused else series)
     if math.inf in counts or -math.inf in counts:
         Column(name).encode(series)
+    spellings = list(counts)
     counts = {label: n for label, n in counts.items() if not is_missing_label(label)}
     if not counts:
         raise DataError(f"The {role} {name!r} is blank in every row that counts. Fill it in, or "
@@ -134,7 +135,7 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
     # Doses of 10, 20 and "none" are labels. One "refused" among hundreds of codes is a slip.
     if words and 10 * sum(counts[word] for word in words) < cells:
         raise _stray(series, words[0])
-    return _labelled(name, counts)
+    return _labelled(name, spellings)
 
 
 def _measurement(series: pd.Series) -> Column:
@@ -148,7 +149,8 @@ def _measurement(series: pd.Series) -> Column:
     elif has_number_dtype(series) and series.dtype.kind != "b":
         return Column(name)
     else:
-        counts = {label: n for label, n in _tally(series).items() if not is_missing_label(label)}
+        tally = _tally(series)
+        counts = {label: n for label, n in tally.items() if not is_missing_label(label)}
         if counts and all(isinstance(label, bool) for label in counts):
             return Column(name, (False, True))
         words = [label for label in counts if as_number(label) is None]
@@ -159,7 +161,7 @@ def _measurement(series: pd.Series) -> Column:
                       or (len(counts) > 12 and _NUMBER_WITH_UNIT.fullmatch(label)))
         if 2 * numeric > sum(counts.values()):
             raise _stray(series, words[0])
-        column = _labelled(name, counts)
+        column = _labelled(name, list(tally))
     levels = column.levels or ()
     if len(levels) > limits.LEVELS or len(levels) > max(20, series.count() / 2):
         raise DataError(f"Column {name!r} has {len(levels):,} different labels, such as "
@@ -181,7 +183,11 @@ def _categorical(series: pd.Series) -> Column:
     return Column(str(series.name), levels, bool(series.cat.ordered))
 
 
-def _labelled(name: str, labels: Iterable) -> Column:
+def _labelled(name: str, spellings: list) -> Column:
+    labels = [label for label in spellings if not is_missing_label(label)]
+    if blanks := [label for label in spellings if is_missing_label(label)]:
+        warn(f"In column {name!r}, {listing(blanks)} counts as missing. If it is a label, spell it "
+             "another way or make the column a pandas Categorical.")
     seen: dict[str, object] = {}
     for label in labels:
         if (other := seen.setdefault(folded(label), label)) != label:

@@ -17,7 +17,7 @@ from causalrl.errors import DataError
 
 # A spreadsheet takes such text for a formula. Text that already starts with the apostrophe that
 # guards one gets another, so that reading can always take exactly one off.
-FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
@@ -64,9 +64,14 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 
 
 def _guard(cell: Any) -> Any:
-    if isinstance(cell, str) and FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell):
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell):
         return "'" + cell
     return cell
+
+
+def unguard(text: str) -> str:
+    """Text as it was before `write_table` kept it from becoming a formula."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def _guarded(frame: pd.DataFrame) -> pd.DataFrame:

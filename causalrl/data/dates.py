@@ -1,0 +1,74 @@
+"""Read the times that a file holds as text, without guessing the order of day and month."""
+
+from __future__ import annotations
+
+import datetime as dt
+import re
+from typing import Any
+
+import pandas as pd
+
+from causalrl.data.cells import is_blank
+from causalrl.data.spelling import Cells
+from causalrl.errors import DataError
+
+_YEAR_LAST = re.compile(r"(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)(?:,? +(\d.*))?")
+_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
+_ISO_WEEK = re.compile(r"(\d{4})-?W(\d\d)")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_UNAMBIGUOUS = re.compile(
+    rf"\d{{4}}([./-]\d\d?[./-]\d\d?([ T].*)?|[/-]\d\d?|-?Q[1-4])|\d\d?/\d{{4}}"
+    rf"|(?=.*\d{{4}}).*{_MONTH}.*|\d\d?[ /-]?{_MONTH}[ /-]?\d\d", re.IGNORECASE)
+_NUMBERED = re.compile(rf"(?!{_MONTH})([^\W\d_]+)[ _]?(\d+)", re.IGNORECASE)
+
+
+def compact_dates(cells: Cells) -> bool:
+    """Whether every time is a date such as 20240131."""
+    return all(is_blank(value) or _COMPACT.fullmatch(str(value)) for value in cells.values)
+
+
+def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
+    """Dates, or the numbers in "week 1", "week 2". Other cells stay, for the clock to refuse."""
+    numbered = [_NUMBERED.fullmatch(str(value)) for value in cells.values]
+    if all(numbered) and len({match[1].lower() for match in numbered if match}) == 1:
+        return [int(match[2]) for match in numbered if match]
+    if dayfirst is None:
+        dayfirst = _day_comes_first(cells)
+    compact, read = compact_dates(cells), []
+    for value in cells.values:
+        try:
+            dated = not is_blank(value) and (compact or isinstance(value, str))
+            read.append(_date(str(value), dayfirst, compact) if dated else value)
+        except (ValueError, OverflowError):
+            order = f" with dayfirst={dayfirst}" if _YEAR_LAST.fullmatch(str(value)) else ""
+            raise DataError(f"Column {cells.series.name!r} has {cells.where(value)}, which is not "
+                            f"a date{order}. Write it as year-month-day: 2024-01-31.") from None
+    return read
+
+
+def _day_comes_first(cells: Cells) -> bool:
+    parts = [(text, int(match[1]), int(match[2])) for text in cells.texts()
+             if (match := _YEAR_LAST.fullmatch(text))]
+    day_first = [text for text, first, _ in parts if first > 12]
+    month_first = [text for text, _, second in parts if second > 12]
+    unclear = [text for text, first, second in parts if first != second]
+    if day_first and month_first:
+        raise DataError(f"Column {cells.series.name!r} mixes orders of day and month: "
+                        f"{cells.where(day_first[0])} and {cells.where(month_first[0])}. "
+                        "Write the dates as year-month-day: 2024-01-31.")
+    if unclear and not day_first and not month_first:
+        raise DataError(f"Column {cells.series.name!r} has {cells.where(unclear[0])}, an ambiguous "
+                        "date. Pass dayfirst=True if the day comes first, or dayfirst=False if "
+                        "the month does.")
+    return bool(day_first)
+
+
+def _date(text: str, dayfirst: bool, compact: bool) -> Any:
+    if match := _YEAR_LAST.fullmatch(text):
+        day, month = (match[1], match[2]) if dayfirst else (match[2], match[1])
+        year = "%Y" if len(match[3]) == 4 else "%y"
+        date = dt.datetime.strptime(f"{match[3]} {month} {day}", f"{year} %m %d")
+        return pd.Timestamp(f"{date:%Y-%m-%d} {match[4] or ''}".strip())
+    if match := _ISO_WEEK.fullmatch(text):
+        return dt.datetime.fromisocalendar(int(match[1]), int(match[2]), 1)
+    return pd.Timestamp(text) if compact or _UNAMBIGUOUS.fullmatch(text) else text

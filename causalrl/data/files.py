@@ -1,0 +1,219 @@
+"""Find the table in a file, and return the wanted columns with their cells as they were saved."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import struct
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from causalrl.data.cells import folded, is_blank
+from causalrl.data.grid import no_such_column
+from causalrl.data.writing import unguard
+from causalrl.errors import DataError, listing, warn
+
+_SEPARATORS = ",;\t| "
+_TITLE_ROWS = 100
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average)( ?\(.*\))?:?")
+
+Row = tuple[int, Sequence[Any]]
+"""A row's number, as an editor or a spreadsheet shows it, and its cells."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to look for. `keys` are those of them that say whose row it is, and when."""
+
+    required: Sequence[str]
+    optional: Sequence[str]
+    keys: Sequence[str]
+
+    def found(self, header: Sequence[Any]) -> int:
+        spellings = set(map(_spelling, header))
+        return sum(_spelling(name) in spellings for name in self.required)
+
+    def positions(self, header: Sequence[Any]) -> dict[str, int]:
+        """Where each column is. Case and spaces are ignored unless they tell two columns apart."""
+        positions = {}
+        for name in (*self.required, *self.optional):
+            matches = ([i for i, cell in enumerate(header) if cell == name] or
+                       [i for i, cell in enumerate(header) if _spelling(cell) == _spelling(name)])
+            if len(matches) > 1:
+                raise DataError(f"Columns {listing(i + 1 for i in matches)} are all named "
+                                f"{name!r}. Rename or remove all but one.")
+            if matches and matches[0] in positions.values():
+                raise DataError(f"Column {header[matches[0]]!r} is named twice, in different "
+                                "spellings. Give each column one role.")
+            if matches:
+                positions[name] = matches[0]
+            elif name in self.required:
+                raise no_such_column(name, [cell for cell in header if not is_blank(cell)])
+        return positions
+
+
+def _spelling(cell: Any) -> str:
+    return folded(unguard(str(cell)).replace("_", " ")) if cell is not None else ""
+
+
+def text_table(path: Path, wanted: Wanted, encoding: str) -> tuple[pd.DataFrame, str]:
+    """The wanted columns of a delimited file, and its separator."""
+    advice = "Save it as CSV UTF-8, or name its encoding, such as encoding='cp1252' or 'utf-16'."
+    try:
+        text = path.read_bytes().decode(encoding)
+    except LookupError:
+        raise DataError(f"Unknown encoding {encoding!r}. Try 'utf-8' or 'cp1252'.") from None
+    except UnicodeError:
+        raise DataError(f"The file is not {encoding.removesuffix('-sig')} text. {advice}") from None
+    if "\0" in text:
+        raise DataError(f"The file is not plain text: it holds NUL characters. {advice}")
+    start = text[:1_000_000]
+    separator = max(_SEPARATORS, key=lambda sep: _header(_top(start, sep), wanted)[0])
+    number = _header(_top(start, separator), wanted)[1]
+    return _body(_records(text, separator, number), wanted), separator
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _top(text: str, separator: str) -> Iterator[Row]:
+    """The first lines, each on its own, so that a quote in a title cannot swallow the header."""
+    for number, line in enumerate(islice(io.StringIO(text, newline=""), _TITLE_ROWS), 1):
+        with suppress(csv.Error):
+            yield number, next(_reader([line], separator, strict=False))
+
+
+def _records(text: str, separator: str, first: int) -> Iterator[Row]:
+    lines = islice(io.StringIO(text, newline=""), first - 1, None)
+    reader, number = _reader(lines, separator, strict=True), first
+    try:
+        for cells in reader:
+            yield number, cells
+            number = first + reader.line_num
+    except csv.Error as error:
+        raise DataError(f"Row {number} has a quotation mark that is not closed, or text after a "
+                        f"closing one ({error}). Correct the quotes.") from None
+
+
+def _header(rows: Iterable[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
+    """How well the likeliest header among these rows fits, and its row number."""
+    best, where = (0, 0), 1
+    for number, cells in rows:
+        found = wanted.found(cells)
+        # With no name to go by, the widest row is the best guess to show in the error.
+        fit = found, 0 if found else sum(not is_blank(cell) for cell in cells)
+        if fit > best:
+            best, where = fit, number
+    return best, where
+
+
+def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataFrame:
+    # Not pandas.read_excel, which turns cells such as #DIV/0! into blanks without a word.
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise _damaged("an Excel workbook", error) from None
+    with closing(book):
+        pages = {page.title: page for page in book.worksheets}
+        names = list(pages)
+        if sheet is not None:
+            chosen = [name for i, name in enumerate(names) if folded(name) == folded(sheet)
+                      or i == sheet]
+            if not chosen:
+                raise DataError(f"There is no sheet {sheet!r}. The sheets are {listing(names)}.")
+            names = chosen[:1]
+
+        def rows(name: str) -> Iterator[Row]:
+            pages[name].reset_dimensions()  # some programs record too small a size
+            return enumerate(pages[name].iter_rows(values_only=True), 1)
+
+        fits = {name: _header(islice(rows(name), _TITLE_ROWS), wanted) for name in names}
+        whole = [name for name in names if fits[name][0][0] == len(wanted.required)]
+        if len(whole) > 1:
+            raise DataError(f"The sheets {listing(whole)} all have these columns. Choose one with "
+                            "sheet=.")
+        name = max(names, key=lambda name: fits[name][0])
+        return _body(islice(rows(name), fits[name][1] - 1, None), wanted, delimited=False)
+
+
+def _body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.DataFrame:
+    """The rows under a header, indexed by row number."""
+    header = list(next(rows, (0, []))[1])
+    if all(map(is_blank, header)):
+        raise DataError("The file is empty. It needs a header, and one row per person and step.")
+    positions, width = wanted.positions(header), len(header)
+    named = max(i for i, cell in enumerate(header) if not is_blank(cell)) + 1
+    numbers, kept, short, repeats = [], [], [], []
+    for number, cells in rows:
+        if all(map(is_blank, cells)):
+            continue
+        if delimited and len(cells) > width and not all(map(is_blank, cells[width:])):
+            raise DataError(f"Row {number} has {len(cells)} cells, but the header has {width}. "
+                            "Quote any cell that holds the separator, such as \"1,5\".")
+        if len(cells) < width:
+            short += [number] * (delimited and len(cells) < named)
+            cells = [*cells, *[None] * (width - len(cells))]
+        if cells[named - 1] == header[named - 1] and list(cells[1:named]) == header[1:named]:
+            repeats.append(number)
+            continue
+        numbers.append(number)
+        kept.append(cells)
+    if repeats:
+        warn(f"Left out the repeats of the header in rows {listing(repeats)}.")
+    end = len(kept) - _footer(kept, numbers, [positions[key] for key in wanted.keys])
+    if short := [number for number in short if end and number <= numbers[end - 1]]:
+        warn(f"Rows {listing(short)} have fewer cells than the header. Their last cells count as "
+             "blank. Check that nothing was cut off or shifted.")
+    kept = kept[:end]
+    return pd.DataFrame({name: [cells[i] for cells in kept] for name, i in positions.items()},
+                        index=numbers[:end], dtype=object)
+
+
+def _footer(rows: list[Sequence[Any]], numbers: list[int], keys: list[int]) -> int:
+    """How many rows at the end are totals or notes."""
+    count = 0
+    while count < len(rows) - 1:
+        cells = rows[-1 - count]
+        filled = [i for i, cell in enumerate(cells) if not is_blank(cell)]
+        # A word that other rows have in the same column is a label, whatever it says.
+        lone = [i for i in {filled[0], *keys} if isinstance(cells[i], str)
+                and (_TOTAL.fullmatch(folded(cells[i])) or (filled == [0] and " " in cells[i]))
+                and sum(row[i] == cells[i] for row in rows) == 1]
+        if not lone:
+            break
+        warn(f"Left out row {numbers[-1 - count]}, {cells[lone[0]]!r}, as a total or a note.")
+        count += 1
+    return count
+
+
+def typed_table(path: Path, wanted: Wanted) -> pd.DataFrame:
+    """The wanted columns of a Parquet or Stata file, with the types that it records."""
+    stata = path.suffix.lower() == ".dta"
+    try:
+        # Stata's value labels name the levels, but do not claim that they are ordered.
+        frame = pd.read_stata(path, order_categoricals=False) if stata else pd.read_parquet(path)
+    except (ValueError, OSError, struct.error) as error:
+        raise _damaged("a Stata file" if stata else "a Parquet file", error) from None
+    frame = frame.reset_index([n for n in frame.index.names if n is not None and n not in frame])
+    positions = wanted.positions(list(frame.columns))
+    frame = frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
+    for name in frame.select_dtypes("category") if stata else ():
+        if frame[name].cat.categories.inferred_type.startswith("mixed"):
+            frame[name] = frame[name].astype(object)  # numbers, with a label on a code such as 99
+    return frame.set_axis(range(1, len(frame) + 1))
+
+
+def _damaged(kind: str, error: Exception) -> DataError:
+    return DataError(f"The file is damaged, or is not {kind} ({error}). Save it again, or give it "
+                     "the suffix of its real format.")

@@ -1,0 +1,158 @@
+"""Read the numbers, labels and ids that a file holds as text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.data.cells import MISSING, MISSING_NUMBER, distinct, is_blank, row_name
+from causalrl.data.writing import unguard
+from causalrl.errors import DataError, listing, warn
+
+
+def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}(?:[{thousands} '\u2019\u00a0\u202f\u2009]\d{{2,3}})*(?<=\d{{3}})|\d+"
+    return re.compile(rf"[-+\u2212]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_DIGITS = {mark: str.maketrans({**dict.fromkeys(".,' \u2019\u00a0\u202f\u2009"), mark: ".",
+                                "\u2212": "-"}) for mark in _NUMBER}
+_WHOLE_ID = re.compile(r"0|-?[1-9]\d{0,17}")
+_FLOAT_ID = re.compile(r"(0|-?[1-9]\d{0,14})([.,]0)?")
+_PADDED = re.compile(r"0\d")
+_NO_LABEL = MISSING | {"-", "--", "\u2013", "\u2014", "?", ".."}
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column as its distinct cells, trimmed, so that each spelling is read only once."""
+
+    series: pd.Series
+    codes: np.ndarray
+    values: list[Any]
+
+    @classmethod
+    def of(cls, series: pd.Series) -> Cells:
+        codes, values = distinct(series)
+        return cls(series, codes, [unguard(v.strip()) if isinstance(v, str) else v for v in values])
+
+    def texts(self) -> Iterable[str]:
+        return (value for value in self.values if isinstance(value, str))
+
+    def where(self, value: Any) -> str:
+        row = np.argmax(self.codes == self.values.index(value))
+        return f"{value!r} in {row_name(self.series, row)}"
+
+    def spread(self, values: list[Any]) -> pd.Series:
+        """The column, with each distinct cell replaced, in the dtype that suits the result."""
+        kinds = {type(value) for value in values if not is_blank(value)}
+        dtype = ("float64" if float in kinds and kinds <= {int, float} else
+                 "boolean" if kinds == {bool} else "Int64" if kinds == {int} else object)
+        array = pd.array([*(None if is_blank(v) else v for v in values), None], dtype=dtype)
+        series = pd.Series(array[self.codes], self.series.index, dtype, self.series.name)
+        if dtype in ("boolean", "Int64") and not series.hasnans:
+            return series.astype(kinds.pop())
+        return series
+
+
+def decimal_marks(columns: dict[str, Cells], decimal: str | None, separator: str) -> dict[str, str]:
+    """Each column's decimal mark: from its own numbers if they show it, or else from the file's."""
+    if decimal is not None:
+        return dict.fromkeys(columns, decimal)
+    if separator != ";" and not any("," in text for c in columns.values() for text in c.texts()):
+        return dict.fromkeys(columns, ".")
+    clues = {name: _clues(cells) for name, cells in columns.items()}
+    shown = {mark for found in clues.values() for mark in found if len(mark) == 1}
+    marks = {}
+    for name, cells in columns.items():
+        found = clues[name]
+        if "." in found and "," in found:
+            raise DataError(f"Column {name!r} mixes decimal marks: {cells.where(found['.'])} and "
+                            f"{cells.where(found[','])}. Use one of them throughout.")
+        likely = set(found) & {".", ","} or shown
+        if len(likely) != 1 and ".," in found:
+            raise DataError(f"Column {name!r} has {cells.where(found['.,'])}, where the mark may "
+                            "set off decimals or thousands. Say which is the decimal mark, with "
+                            "decimal='.' or decimal=','.")
+        marks[name] = min(likely) if len(likely) == 1 else "."
+    return marks
+
+
+def _clues(cells: Cells) -> dict[str, str]:
+    """An example of a number that can be read only with ".", only with ",", and with either."""
+    found: dict[str, str] = {}
+    for text in cells.texts():
+        if "." in text or "," in text:
+            found.setdefault("".join(m for m in ".," if _NUMBER[m].fullmatch(text)), text)
+    found.pop("", None)
+    return found
+
+
+def _number(text: str, mark: str) -> int | float | None:
+    if not _NUMBER[mark].fullmatch(text):
+        return None
+    digits = text.translate(_DIGITS[mark])
+    return int(digits) if len(digits) < 19 and digits.lstrip("+-").isdigit() else float(digits)
+
+
+def numbers(cells: Cells, mark: str) -> list[Any]:
+    """Numbers where the cells hold them. Words stay, for the checks on the column to judge."""
+    read = []
+    for value in cells.values:
+        if isinstance(value, str):
+            number = _number(value, mark)
+            if number is None and _NUMBER["," if mark == "." else "."].fullmatch(value):
+                raise DataError(f"Column {cells.series.name!r} has {cells.where(value)}, but the "
+                                f"decimal mark is {mark!r}. Correct the cell, or change decimal=.")
+            missing = number is None and value.lower() in MISSING_NUMBER
+            value = None if missing else value if number is None else number
+        read.append(value)
+    return read
+
+
+def is_numeric(cells: Cells, labelled: bool) -> bool:
+    """Whether a column is to be read as numbers. As labels, 01 and "none" are text."""
+    missing = _NO_LABEL if labelled else MISSING_NUMBER
+    words = {text for text in cells.texts() if text.lower() not in missing
+             and not (_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))}
+    if labelled:
+        return not words and not any(map(_PADDED.match, cells.texts()))
+    wordy = np.array([*(value in words for value in cells.values), False])[cells.codes].sum()
+    filled = np.array([*(str(v).lower() not in missing for v in cells.values), False])[cells.codes]
+    return not words or bool(2 * wordy < filled.sum())
+
+
+def labels(cells: Cells, levels: tuple | None, usual: set[str]) -> list[Any]:
+    """Text labels, or truth values. `usual` is how the file's numeric columns spell a blank."""
+    signs = {"-", "--"} if "+" in cells.values else set()
+    blanks = {text for text in cells.texts()
+              if text.lower() in _NO_LABEL - signs and text not in (levels or ())}
+    if doubtful := sorted(blanks - usual - {""}):
+        warn(f"In column {cells.series.name!r}, {listing(doubtful)} counts as missing. If it is a "
+             "label, spell it another way.")
+    read = [None if value in blanks else value for value in cells.values]
+    truths = {"true": True, "false": False, "none": None}
+    words = {str(value).lower() for value in read if value is not None}
+    if words <= {"true", "false"} and not any(isinstance(level, str) for level in levels or ()):
+        return [truths[str(value).lower()] for value in read]
+    return [value if value is None or isinstance(value, str) else str(value) for value in read]
+
+
+def ids(cells: Cells) -> list[Any]:
+    """Ids as numbers if that loses nothing, and otherwise all as text."""
+    texts = [None if is_blank(value) or str(value) in ("NA", "NaN", "nan", "NULL", "N/A", "#N/A")
+             else str(value) for value in cells.values]
+    if all(text is None or _WHOLE_ID.fullmatch(text) for text in texts):
+        return [text and int(text) for text in texts]
+    if all(text is None or _FLOAT_ID.fullmatch(text) for text in texts):
+        return [text and float(text.replace(",", ".")) for text in texts]
+    if rounded := [text for text in cells.texts() if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
+        raise DataError(f"Column {cells.series.name!r} has {cells.where(rounded[0])}: an id that a "
+                        "spreadsheet has rounded. Export the ids again, formatted as text.")
+    return texts
