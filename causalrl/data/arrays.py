@@ -47,7 +47,8 @@ def as_frame(zs: ArrayLike, states: ArrayLike, actions: ArrayLike, rewards: Arra
     table |= {name: z[person, i] for i, name in enumerate(sensitive)}
     table |= {name: s[person, step, i] for i, name in enumerate(measured)}
     for name, values in ((action_name, a), (reward_name, r)):
-        cells = pd.array(values.ravel()) if values.dtype.kind in "biu" else pd.Series(values.ravel())
+        # Nullable types, so that the last row's blank does not turn action 1 into 1.0.
+        cells = pd.array(values.ravel()) if values.dtype.kind in "biu" else values.ravel()
         position = np.where(step < steps - 1, person * (steps - 1) + step, -1)
         table[name] = pd.Series(cells).array.take(position, allow_fill=True)
     return pd.DataFrame(table), {"id": "id", "time": "time", "sensitive": sensitive,

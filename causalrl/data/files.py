@@ -43,7 +43,7 @@ class Wanted:
 
     def positions(self, header: Sequence[Any]) -> dict[str, int]:
         """Where each column is. Case and spaces are ignored unless they tell two columns apart."""
-        positions = {}
+        positions: dict[str, int] = {}
         for name in (*self.required, *self.optional):
             matches = ([i for i, cell in enumerate(header) if cell == name] or
                        [i for i, cell in enumerate(header) if _spelling(cell) == _spelling(name)])

@@ -13,6 +13,7 @@ import pandas as pd
 from causalrl.data import limits
 from causalrl.data.cells import (
     MISSING,
+    Label,
     as_number,
     distinct,
     folded,
@@ -36,7 +37,7 @@ def name_roles(*, id: str | None, time: str | None, sensitive: Names, states: Na
                layout: str) -> Schema:
     """A schema with roles but no types yet."""
     single = {"id": id, "time": time, "action": action, "reward": reward, "terminal": terminal}
-    roles = {role: () if name is None else (name,) for role, name in single.items()}
+    roles: dict[str, tuple] = {k: () if name is None else (name,) for k, name in single.items()}
     for role, names in {"sensitive": sensitive, "states": states, "covariates": covariates}.items():
         roles[role] = ((names,) if isinstance(names, str) or not isinstance(names, Iterable)
                        else tuple(names)) if names is not None else ()
@@ -197,7 +198,7 @@ def _labelled(name: str, spellings: list) -> Column:
     return Column(name, tuple(sorted(labels, key=lambda label: (isinstance(label, str), label))))
 
 
-def _stray(series: pd.Series, word: object) -> DataError:
+def _stray(series: pd.Series, word: Label) -> DataError:
     codes, values = distinct(series)
     row = np.argmax(codes == [plain(value) for value in values].index(word))
     return DataError(f"Column {series.name!r} is mostly numbers, but {row_name(series, row)} has "

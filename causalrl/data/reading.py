@@ -119,7 +119,7 @@ def _cleaned(frame: pd.DataFrame, schema: Schema, separator: str, dayfirst: bool
         known = schema.columns.get(name)
         return spelling.labels(cells, known.levels if known else None, blanks)
 
-    return pd.DataFrame({name: cells.spread(values(name, cells)) for name, cells in columns.items()})
+    return pd.DataFrame({name: c.spread(values(name, c)) for name, c in columns.items()})
 
 
 def _is_numeric(name: str, cells: Cells, schema: Schema) -> bool:

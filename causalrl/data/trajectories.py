@@ -213,7 +213,8 @@ class Trajectories:
         values = {}
         for role in ("baseline", "states", "events"):
             for name in getattr(schema, role):
-                if name not in getattr(own, role) or (name == schema.action) != (name == own.action):
+                swapped = (name == schema.action) != (name == own.action)
+                if swapped or name not in getattr(own, role):
                     raise DataError(f"These data have no column {name!r} in the role that it had "
                                     "in training. Read them with the same keywords.")
                 values[name] = self._recoded(name, schema)
