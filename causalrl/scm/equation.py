@@ -44,6 +44,18 @@ class Equation:
     rule: NoiseRule
     trailing: bool = False
     """Whether values carry a last axis of length one, as those of Pyro's flows do."""
+    support: Any = None
+    """The values that the node can take, unless they depend on its parameters or parents."""
+    levels: int = 0
+    """How many values a Bernoulli or categorical node has."""
+
+    @property
+    def example(self) -> dict[str, Tensor]:
+        """Made-up parents, on which the function shows its sites and shapes."""
+        return {
+            parent: torch.full((7,), float(parent not in self.labelled), dtype=torch.float64)
+            for parent in self.parents
+        }
 
     def call(self, parents: Values) -> Distribution:
         """Run the function under whichever handlers are active."""
@@ -123,16 +135,18 @@ def compile_equation(
     node: str,
     name: str,
     function: Mechanism,
-    example: Values,
+    parents: tuple[str, ...],
     labelled: frozenset[str],
     rules: Mapping[type, NoiseRule],
 ) -> Equation:
     """Run a mechanism on example parents, to learn its sites and to refuse what cannot work."""
-    draft = Equation(node, name, tuple(example), labelled, function, {}, NoiseRule())
+    draft = Equation(node, name, parents, labelled, function, {}, NoiseRule())
+    example = draft.example
     rows = max((len(values) for values in example.values()), default=1)
     with seeded(0), unvalidated():
         distribution, used = draft.run(None, example)
-        _, fewer = draft.run(None, {parent: values[:1] for parent, values in example.items()})
+        other = {p: (x if p in labelled else 2 * x)[:1] for p, x in example.items()}
+        again, fewer = draft.run(None, other)
     if not isinstance(distribution, torch.distributions.Distribution):
         raise ModelError(
             f"The mechanism of {name!r} must return a distribution, or a tensor if it is "
@@ -162,5 +176,29 @@ def compile_equation(
             )
         if prior.support.is_discrete:
             raise ModelError(f"The site {site!r} is discrete; parameters must be continuous.")
+        if str(prior.support) != str(fewer.sites[site][0].support):
+            raise ModelError(
+                f"The bounds of the site {site!r} depend on another parameter. Sample it on a "
+                "fixed interval, and rescale it."
+            )
         sites[site] = Site(value.shape, prior.support)
-    return replace(draft, sites=sites, rule=rule, trailing=trailing)
+    support = _fixed_support(distribution, again)
+    levels = 2 if isinstance(distribution, torch.distributions.Bernoulli) else 0
+    if isinstance(distribution, torch.distributions.Categorical):
+        levels = distribution.param_shape[-1]
+    return replace(draft, sites=sites, rule=rule, trailing=trailing, support=support, levels=levels)
+
+
+def _fixed_support(one: Distribution, other: Distribution) -> Any:
+    """The support that two runs share. A bound held in a tensor may vary, so it is not kept."""
+    try:
+        support = getattr(one.support, "base_constraint", one.support)
+        same = str(one.support) == str(other.support)
+    except NotImplementedError:
+        return None
+    if same and support is not None and not torch.distributions.constraints.is_dependent(support):
+        ends = [getattr(support, end, 0) for end in ("lower_bound", "upper_bound")]
+        if all(not isinstance(end, Tensor) or not end.ndim for end in ends):
+            return support
+    discrete = isinstance(one, torch.distributions.Binomial)
+    return torch.distributions.constraints.nonnegative_integer if discrete else None

@@ -52,7 +52,7 @@ class Panel:
             return self.data.followed
         if self.values[node].ndim == 2:
             return np.broadcast_to(np.arange(self.data.steps) == 0, self.data.followed.shape)
-        return self.data.acted if self.data.schema.action else self.data.followed
+        return self.data.decisions
 
     def governed(self, name: str, names: Iterable[str]) -> np.ndarray:
         """Where the equation called `name` applies, given the `names` of all equations."""
@@ -80,3 +80,7 @@ class Panel:
     def draw(self, position: int) -> Panel:
         values = {name: x[[min(position, len(x) - 1)]] for name, x in self.values.items()}
         return replace(self, values=values)
+
+    def take(self, people: np.ndarray) -> Panel:
+        values = {name: x[:, people] for name, x in self.values.items()}
+        return Panel(self.model, self.data.take(people), values)

@@ -1,0 +1,1 @@
+"""From a declared model and data to posterior draws."""

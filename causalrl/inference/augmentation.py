@@ -1,0 +1,68 @@
+"""Parameters under missing cells, by data augmentation: impute, refit, draw, and repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.inference.imputation import Sampler
+from causalrl.inference.laplace import Normal, ascend, laplace
+from causalrl.inference.objective import Objective
+from causalrl.progress import track
+from causalrl.scm.model import Draws
+
+_SETTLING, _CHAINS, _WARMUP, _KEPT = 5, 6, 2, 10
+
+
+def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """The mode for another imputation, which is seldom more than one Newton step away."""
+    objective.adapt(point)
+    height, gradient = objective.gradient(point)
+    slope = gradient @ root
+    stepped = point + root @ slope
+    gain = (objective.height(stepped) - height) / max(slope @ slope / 2, 1e-12)
+    return stepped if abs(gain - 1) < 0.25 else ascend(objective, point, root, 10)
+
+
+def augment(
+    objectives: Sequence[Objective],
+    normals: Sequence[Normal],
+    as_draws: Callable[[Sequence[np.ndarray]], Draws],
+    data: Trajectories,
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> tuple[list[Objective], list[Normal], list[np.ndarray]]:
+    """Each block's objective and normal for one imputation, and its modes over many.
+
+    The spread of the modes is the uncertainty that the missing cells add. Blocks whose rows no
+    imputation touches keep their one mode.
+    """
+    objectives, normals = list(objectives), list(normals)
+    sampler = Sampler(as_draws([normal.mean[None] for normal in normals]), data, rng)
+    touched = [
+        k
+        for k, objective in enumerate(objectives)
+        if sum(len(person) for person, _ in objective.on(sampler.panel).cells)
+        > sum(len(person) for person, _ in objective.cells)
+    ]
+    for _ in range(_SETTLING):
+        panel = sampler.sweep(2).draw(0)
+        for k in touched:
+            objectives[k] = objectives[k].on(panel)
+            normals[k] = laplace(objectives[k], normals[k].mean, near=True)
+        sampler.parameters = as_draws([normal.mean[None] for normal in normals]).parameters
+
+    modes = [[np.tile(normal.mean, (_CHAINS, 1))] for normal in normals]
+    sampler = Sampler(as_draws([history[-1] for history in modes]), data, rng)
+    sampler.sweep(6)
+    for _ in track(range(_WARMUP + _KEPT), "Imputing", progress):
+        points = [h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)]
+        sampler.parameters = as_draws(points).parameters
+        panel = sampler.sweep(1)
+        for k in touched:
+            chains = enumerate(modes[k][-1])
+            refits = [_refit(objectives[k].on(panel.draw(c)), x, normals[k].root) for c, x in chains]
+            modes[k].append(np.stack(refits))
+    return objectives, normals, [np.concatenate(history[-_KEPT:]) for history in modes]

@@ -1,0 +1,94 @@
+"""The normal approximation at the posterior mode, and a check of how well it fits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import optimize
+
+from causalrl.errors import ModelError, listing
+from causalrl.inference.objective import Objective
+
+
+@dataclass(frozen=True)
+class Normal:
+    """`mean + root @ noise`, on the unconstrained scale."""
+
+    mean: np.ndarray
+    root: np.ndarray
+    converged: bool = True
+
+    def sample(self, draws: int, rng: np.random.Generator) -> np.ndarray:
+        return self.mean + rng.standard_normal((draws, len(self.mean))) @ self.root.T
+
+
+def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A square root of the inverse, and whether the curvature is that of a peak."""
+    unit = 1 / np.sqrt(np.abs(np.diag(curvature)).clip(min=1e-12))
+    strengths, axes = np.linalg.eigh(np.nan_to_num(curvature * unit * unit[:, None]))
+    # The symmetric root does not depend on the signs that the axes happen to get.
+    root = unit[:, None] * (axes / np.sqrt(np.abs(strengths).clip(min=1e-13))) @ axes.T
+    return root, bool(strengths[0] > 0)
+
+
+def ascend(objective: Objective, point: np.ndarray, root: np.ndarray, steps: int) -> np.ndarray:
+    """L-BFGS, in coordinates where the posterior is roughly a standard normal."""
+    floor = objective.height(point)
+
+    def loss(offset: np.ndarray) -> tuple[float, np.ndarray]:
+        height, gradient = objective.gradient(point + root @ offset)
+        if np.isfinite(height) and np.isfinite(gradient).all():
+            return floor - height, -gradient @ root
+        return 1e3 * (1 + abs(floor)), np.zeros_like(offset)  # A wall for the line search.
+
+    options = {"maxiter": steps, "gtol": 0.02, "ftol": 1e-14}
+    found = optimize.minimize(loss, np.zeros_like(point), jac=True, method="L-BFGS-B", options=options)
+    return point + root @ found.x if found.fun < 0 else point
+
+
+def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
+    """Alternate between measuring the curvature and climbing. `near` skips a first, blind climb."""
+    point, adaptive = start, objective.adapt(start)
+    if objective.height(point) == -np.inf:
+        _refuse(objective, point)
+    if not near:
+        point = ascend(objective, point, np.eye(len(point)), 15 if adaptive else 60)
+    for _ in range(60):
+        objective.adapt(point)
+        root, peak = _root(objective.curvature(point))
+        slope = objective.gradient(point)[1] @ root
+        if peak and slope @ slope < 0.01:
+            return Normal(point + root @ slope, root)
+        # At a saddle the slope is flat too; a small fixed push finds the way up.
+        push = 0.1 * root.sum(1) * (not peak and slope @ slope < 0.01)
+        before, point = point, ascend(objective, point + push, root, 10 if adaptive else 40)
+        if np.array_equal(before, point):
+            break
+    return Normal(point, root, converged=peak and slope @ slope < 1)
+
+
+def _refuse(objective: Objective, point: np.ndarray) -> None:
+    parameters = objective.coordinates.parameters(torch.tensor(point))
+    densities, _ = objective.terms(parameters, objective.rows)
+    who = ""
+    for density, (person, _) in zip(densities, objective.cells, strict=True):
+        if not objective.panel.model.graph.latent and len(bad := person[~density.isfinite().numpy()]):
+            who = f" for the people {listing(objective.panel.data.ids[np.unique(bad)].tolist(), 3)}"
+    raise ModelError(
+        f"The mechanism of {listing(objective.names)} gives the data no finite density{who}, near "
+        "its prior's centre. Look for a value outside its support, the log of a zero, a scale "
+        "that can be negative, or an exp of a large parent."
+    )
+
+
+def mismatch(objective: Objective, normal: Normal, rng: np.random.Generator) -> float:
+    """The SD of log(posterior / approximation) over draws, as a share of what is tolerable.
+
+    It is 0 for a normal posterior. Small flaws add up over parameters, so the allowance grows.
+    """
+    noise = rng.standard_normal((32, len(normal.mean)))
+    ratios = np.array([objective.height(normal.mean + normal.root @ x) + x @ x / 2 for x in noise])
+    spread = ratios.std() if np.isfinite(ratios).all() else np.inf
+    return float(spread / (1 + np.sqrt(len(normal.mean) / 2)))

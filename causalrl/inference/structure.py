@@ -1,0 +1,197 @@
+"""Choosing the terms of a default regression, and their prior scales, by marginal likelihood.
+
+Terms are added in rounds, each only after the simpler ones that it builds on, and removed when
+the others explain them away. Both use the Gauss-Newton quadratic at the current mode.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+import torch
+
+from causalrl.inference.evidence import weigh
+from causalrl.inference.gauss_newton import Rows, Weights, blocks, climb, prior_precision
+from causalrl.scm.default.mechanism import Regression
+from causalrl.scm.default.terms import Term
+from causalrl.scm.graph import TIME
+
+_ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 20_000, 400
+_NOISE_FREE = 0.05  # Below this many SDs, a residual is the basis's error rather than noise.
+_LEVEL = 3.0  # The prior scale of an intercept, in SDs of the column.
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The terms that one regression may have."""
+
+    regression: Regression
+    action: str | None
+    additive: bool
+
+    @property
+    def moderators(self) -> list[str]:
+        return [name for name, spec in self.regression.inputs.items() if spec.moderates]
+
+    @property
+    def regressors(self) -> list[str]:
+        return [name for name, spec in self.regression.inputs.items() if not spec.moderates]
+
+    def required(self) -> list[Term]:
+        """Terms that are shrunk but never dropped: doubt about a group's effect must show."""
+        inputs, groups = self.regression.inputs, [m for m in self.moderators if m != self.action]
+        slopes = [name for name in self.regressors if name != TIME]
+        terms = [Term("location", prior_scale=_LEVEL)]
+        terms += [Term("location", by=(name,)) for name in self.moderators]
+        terms += [Term("location", "linear", (name,)) for name in slopes]
+        if self.action in self.moderators:
+            terms += [Term("location", by=tuple(sorted((g, str(self.action))))) for g in groups]
+        if len(slopes) * sum(inputs[name].levels - 1 for name in groups) <= 12:
+            terms += [Term("location", "linear", (x,), (g,)) for x in slopes for g in groups]
+        if len(self.regression.family.cuts) != 1:
+            terms.append(Term("scale", prior_scale=_LEVEL))
+        return terms
+
+    def candidates(self, present: tuple[Term, ...], noisy: bool) -> list[Term]:
+        regression, regressors = self.regression, self.regressors
+        curved = [name for name in regressors if regression.inputs[name].knots]
+        terms = [Term("location", "linear", (name,)) for name in regressors]
+        terms += [Term("location", "smooth", (name,)) for name in curved]
+        terms += [Term("location", "product", pair) for pair in combinations(regressors, 2)]
+        terms += [Term("location", "neural", tuple(regression.inputs))] * bool(regression.layers)
+        terms += [
+            replace(term, basis="smooth")
+            for term in present
+            if term.part == "location" and term.basis == "linear" and term.of[0] in curved
+        ]
+        shaping = noisy and not self.additive and Term("scale") in present
+        if shaping:
+            terms += [Term("scale", "bounded", (name,)) for name in regressors]
+            terms += [Term("scale", "smooth", (name,)) for name in curved]
+            terms += [Term("skew"), Term("tail")] * (not regression.family.values)
+            terms += [Term("warp")] * (len(regression.knots) > 2)
+        for term in present:
+            if term.part == "location" or (shaping and term.part != "warp"):
+                others = [m for m in self.moderators if m not in term.by and len(term.by) < 3]
+                terms += [replace(term, by=tuple(sorted((*term.by, m)))) for m in others]
+        return [term for term in dict.fromkeys(terms) if term not in present]
+
+    def price(self, term: Term) -> float:
+        """The log Bayes factor that a term must reach: more, the more like it there are."""
+        rivals = math.log(max(len(self.regressors), 1)) * len(term.of) / 2
+        plain = term.part == "location" and term.basis in ("constant", "linear") and len(term.by) < 2
+        return rivals + (0.5 if plain and term.of != (TIME,) else 2.0)
+
+
+def _typical(term: Term) -> float:
+    """The size that one weight of such a term is expected to have."""
+    if term.part == "warp" or term.basis in ("smooth", "neural"):
+        return 0.1
+    return 0.3 if term.part in ("skew", "tail") or len(term.of) + len(term.by) == 1 else 0.15
+
+
+def _prune(
+    menu: Menu, terms: tuple[Term, ...], weights: Weights, quadratic: tuple[np.ndarray, ...]
+) -> tuple[tuple[Term, ...], Weights]:
+    """Set each prior scale given the others, and drop the weakest term until all pay their way."""
+    information, gradient = quadratic
+    pull = gradient + information @ np.concatenate([weights[term] for term in terms])
+    required, settled = set(menu.required()), 0
+    while settled < 3:
+        where, precision = blocks(terms, weights), prior_precision(terms, weights)
+        covariance = np.linalg.inv(information + np.diag(precision))
+        mean, surplus, rescaled = covariance @ pull, {}, []
+        for term, block in where.items():
+            if term.part in ("location", "scale") and not term.of and not term.by:
+                rescaled.append(term)
+                continue
+            marginal = np.linalg.inv(covariance[block, block])
+            alone = marginal - np.diag(precision[block])
+            factor, scale = weigh(alone, marginal @ mean[block], _typical(term))
+            rescaled.append(replace(term, prior_scale=math.sqrt(scale * term.prior_scale)
+                                    if not settled else scale))
+            if term not in required:
+                surplus[term] = factor - menu.price(term)
+        terms, settled = tuple(rescaled), settled + 1
+        if surplus and min(surplus.values()) < 0:
+            weakest = min(surplus, key=surplus.__getitem__)
+            kept = np.delete(np.arange(len(pull)), where[weakest])
+            information, pull = information[np.ix_(kept, kept)], pull[kept]
+            terms, settled = tuple(term for term in terms if term != weakest), 1
+    return terms, {term: mean[block] for term, block in blocks(terms, weights).items()}
+
+
+def _screen(
+    menu: Menu,
+    rows: Rows,
+    regression: Regression,
+    weights: Weights,
+    information: np.ndarray,
+    barred: set[Term],
+) -> dict[Term, np.ndarray]:
+    """The absent terms that would each pay their way, with weights of zero."""
+    noisy = weights.get(Term("scale"), [0.0])[0] > math.log(_NOISE_FREE)
+    candidates = [t for t in menu.candidates(regression.terms, noisy) if t not in barred]
+    covariance = np.linalg.inv(information + np.diag(prior_precision(regression.terms, weights)))
+    gains, sizes = {}, {}
+    for term, (own, shared, pull) in rows.additions(regression, weights, candidates).items():
+        factor, scale = weigh(own - shared @ covariance @ shared.T, pull, _typical(term))
+        if factor > menu.price(term):
+            gains[replace(term, prior_scale=scale)], sizes[term] = factor - menu.price(term), len(pull)
+    ranked = sorted(gains, key=gains.__getitem__, reverse=True)
+    # Scale, shape and warp can each mimic the others, and a missing slope: admit one at a time.
+    shaping = next((t for t in ranked if t.part != "location"), None)
+    parts = {"location"}
+    if shaping is not None and gains[shaping] > gains[ranked[0]] / 3:
+        parts.add(shaping.part)
+    added, room = {}, _MOST_WEIGHTS - len(information)
+    for term in ranked:
+        if term.part in parts and sizes[term] <= room and gains[term] > gains[ranked[0]] / 50:
+            added[term], room = np.zeros(sizes[term]), room - sizes[term]
+    return added
+
+
+def _search(
+    menu: Menu, rows: Rows, regression: Regression, weights: Weights, rounds: int
+) -> tuple[Regression, Weights]:
+    tries: Counter[Term] = Counter()
+    for remaining in reversed(range(rounds + 1)):
+        weights, *quadratic = climb(rows, regression, weights)
+        terms, shrunk = _prune(menu, regression.terms, weights, tuple(quadratic))
+        regression = replace(regression, terms=terms)
+        starts = shrunk, {term: weights[term] for term in terms}
+        start = max(starts, key=lambda w: np.nan_to_num(rows.log_posterior(regression, w), nan=-np.inf))
+        weights, information, _ = climb(rows, regression, start)
+        barred = {term for term, count in tries.items() if count > 1}
+        added = _screen(menu, rows, regression, weights, information, barred) if remaining else {}
+        if not added:
+            break
+        tries.update(list(added))
+        regression, weights = replace(regression, terms=(*terms, *added)), {**weights, **added}
+    return regression, weights
+
+
+def start(menu: Menu, rows: Rows) -> tuple[Regression, Weights]:
+    """The mode of the regression with the required terms alone."""
+    regression = replace(menu.regression, terms=tuple(menu.required()))
+    features = regression.features(rows.take(slice(1)).parents)
+    zeros = {term: np.zeros(features.columns(term, 1).shape[1]) for term in regression.terms}
+    return regression, climb(rows, regression, zeros)[0]
+
+
+def first_rows(rows: Rows) -> Rows:
+    """Evenly spread rows, enough to find most of the structure."""
+    if len(rows) <= _FIRST_ROWS:
+        return rows
+    return rows.take(torch.from_numpy(np.random.default_rng(0).choice(len(rows), _FIRST_ROWS, False)))
+
+
+def select(menu: Menu, rows: Rows) -> tuple[Regression, Weights]:
+    """The terms that the data support, and their weights at the mode."""
+    few = first_rows(rows)
+    regression, weights = _search(menu, few, *start(menu, few), _ROUNDS)
+    return (regression, weights) if few is rows else _search(menu, rows, regression, weights, 3)
