@@ -56,6 +56,7 @@ FORMS = {
     "title": 'Pain study; "wave 2\n\nExported,2024\n' + csv(),
     "empty rows": csv().replace("\n003", "\n\n,,,,,\n003") + "\n\n",
     "index column": FRAME.to_csv(),
+    "decomposed accent": csv().replace("ā", "a\u0304", 1),
     "unicode minus": csv().replace(",-", ",\u2212"),
     **{f"missing as {word}": csv(na_rep=word) for word in ("NA", "n/a", "NULL", ".", "-", "#N/A")},
     **{f"dates as {form}": csv(date_format=form) for form in (

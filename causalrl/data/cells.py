@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -40,8 +41,8 @@ def plain(value: Any) -> Label:
 
 
 def folded(value: object) -> str:
-    """Text with its letter case and spacing ignored."""
-    return " ".join(str(value).split()).casefold()
+    """Text with its letter case, its spacing and the way its accents are stored ignored."""
+    return " ".join(unicodedata.normalize("NFC", str(value)).split()).casefold()
 
 
 def as_number(value: Any) -> float | None:

@@ -101,6 +101,7 @@ def check_cohort(data: Trajectories) -> None:
     _check_columns(data)
     _warn_of_small_groups(data)
     _warn_of_rare_actions(data)
+    _warn_of_placeholder_action(data)
 
 
 def _check_groups(data: Trajectories) -> None:
@@ -196,3 +197,17 @@ def _warn_of_rare_actions(data: Trajectories) -> None:
         more = f"; and {len(cases) - 5} more" if len(cases) > 5 else ""
         warn(f"In column {schema.action!r}, {'; '.join(cases[:5])}{more}. The effect of such an "
              "action in that group rests on the model, not on data. See data.summary().")
+
+
+def _warn_of_placeholder_action(data: Trajectories) -> None:
+    """A word such as "None" on last rows would add an action, and a decision to everyone."""
+    schema = data.schema
+    if schema.action is None or schema.layout == "outcome" or data.steps == 1:
+        return
+    actions, last = data.values[schema.action], (np.arange(len(data)), data.lengths - 1)
+    final = actions[last]
+    only_last = (final == final[0]).all() and (actions == final[0]).sum() == len(data)
+    if only_last and np.isnan(data.rewards[last]).all():
+        warn(f"In column {schema.action!r}, {schema.actions[int(final[0])]!r} is on everyone's "
+             "last row and nowhere else, and it counts as an action. If it means that none was "
+             "taken, leave those cells blank.")

@@ -174,9 +174,10 @@ def infer_clock(times: np.ndarray, person: np.ndarray, step: Step | None, name: 
 
 def irregular_advice(dates: bool) -> str:
     example = 'step="1 day"' if dates else "step=1"
-    return (f"Correct the times; or give the length of one step, such as {example}, and the steps "
-            "with no row count as missing; or number each person's visits 0, 1, 2, ... and use "
-            "that column as the time.")
+    correct = "Correct the dates, dropping any time of day" if dates else "Correct the times"
+    return (f"{correct}; or give the length of one step, such as {example}, and the steps with no "
+            "row count as missing; or number each person's visits 0, 1, 2, ... and use that column "
+            "as the time.")
 
 
 def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,8 @@ class Cells:
     @classmethod
     def of(cls, series: pd.Series) -> Cells:
         codes, values = distinct(series)
-        return cls(series, codes, [unguard(v.strip()) if isinstance(v, str) else v for v in values])
+        return cls(series, codes, [unguard(unicodedata.normalize("NFC", value.strip()))
+                                   if isinstance(value, str) else value for value in values])
 
     def texts(self) -> Iterable[str]:
         return (value for value in self.values if isinstance(value, str))

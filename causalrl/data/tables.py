@@ -25,7 +25,8 @@ def as_table(data: Trajectories, layout: str) -> pd.DataFrame:
              for name in (*schema.states, *schema.events)}
     rows = np.pad(data.present, [(0, 0), (0, 1)])
     if layout == "decision" and schema.reward_is_state:
-        cells[f"{schema.reward}_next"] = np.roll(cells[str(schema.reward)], -1, axis=1)
+        cells[f"{schema.reward}_next"] = np.pad(data.rewards, [(0, 0), (0, 1)],
+                                                constant_values=np.nan)
     if layout == "outcome":
         if schema.reward in schema.events:
             _hide_idle_rewards(data, cells[str(schema.reward)][:, :-1])
