@@ -168,7 +168,7 @@ def _body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Dat
             repeats.append(number)
             continue
         numbers.append(number)
-        kept.append(cells)
+        kept.append(tuple(cells))  # unlike a million lists, these do not burden the collector
     if repeats:
         warn(f"Left out the repeats of the header in rows {listing(repeats)}.")
     end = len(kept) - _footer(kept, numbers, [positions[key] for key in wanted.keys])

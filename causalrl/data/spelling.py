@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,16 +48,28 @@ class Cells:
     def texts(self) -> Iterable[str]:
         return (value for value in self.values if isinstance(value, str))
 
+    @cached_property
+    def floats(self) -> list[float | None] | None:
+        """The cells, if they are decimals as a program writes them: the common case, read fast."""
+        try:
+            text = "".join(self.values)
+            if "." in text and not re.search(r"[^-+.\deE]", text):
+                return [float(value) if value else None for value in self.values]
+        except (TypeError, ValueError):
+            pass
+        return None
+
     def where(self, value: Any) -> str:
         row = np.argmax(self.codes == self.values.index(value))
         return f"{value!r} in {row_name(self.series, row)}"
 
     def spread(self, values: list[Any]) -> pd.Series:
         """The column, with each distinct cell replaced, in the dtype that suits the result."""
-        kinds = {type(value) for value in values if not is_blank(value)}
+        values = [None if is_blank(value) else value for value in values]
+        kinds = set(map(type, values)) - {type(None)}
         dtype = ("float64" if float in kinds and kinds <= {int, float} else
                  "boolean" if kinds == {bool} else "Int64" if kinds == {int} else object)
-        array = pd.array([*(None if is_blank(v) else v for v in values), None], dtype=dtype)
+        array = pd.array([*values, None], dtype=dtype)
         series = pd.Series(array[self.codes], self.series.index, dtype, self.series.name)
         if dtype in ("boolean", "Int64") and not series.hasnans:
             return series.astype(kinds.pop())
@@ -105,6 +118,8 @@ def _number(text: str, mark: str) -> int | float | None:
 
 def numbers(cells: Cells, mark: str) -> list[Any]:
     """Numbers where the cells hold them. Words stay, for the checks on the column to judge."""
+    if mark == "." and cells.floats is not None:
+        return cells.floats
     read = []
     for value in cells.values:
         if isinstance(value, str):
@@ -120,6 +135,8 @@ def numbers(cells: Cells, mark: str) -> list[Any]:
 
 def is_numeric(cells: Cells, labelled: bool) -> bool:
     """Whether a column is to be read as numbers. As labels, 01 and "none" are text."""
+    if not labelled and cells.floats is not None:
+        return True
     missing = _NO_LABEL if labelled else MISSING_NUMBER
     words = {text for text in cells.texts() if text.lower() not in missing
              and not (_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))}
