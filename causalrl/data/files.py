@@ -180,7 +180,7 @@ def _body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Dat
                         index=numbers[:end], dtype=object)
 
 
-def _footer(rows: list[Sequence[Any]], numbers: list[int], keys: list[int]) -> int:
+def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
     """How many rows at the end are totals or notes."""
     count = 0
     while count < len(rows) - 1:

@@ -54,7 +54,7 @@ class Cells:
         try:
             text = "".join(self.values)
             if "." in text and not re.search(r"[^-+.\deE]", text):
-                return [float(value) if value else None for value in self.values]
+                return [float(value) + 0.0 if value else None for value in self.values]  # no -0.0
         except (TypeError, ValueError):
             pass
         return None
