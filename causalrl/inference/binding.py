@@ -15,7 +15,7 @@ from causalrl.inference.defaults import choose_default
 from causalrl.inference.gauss_newton import Rows
 from causalrl.progress import track
 from causalrl.scm.default.family import Family, Override, family_of
-from causalrl.scm.default.mechanism import standard_trait
+from causalrl.scm.default.mechanism import Default, standard_trait
 from causalrl.scm.default.terms import Input
 from causalrl.scm.equation import Equation, Mechanism, compile_equation
 from causalrl.scm.graph import PREVIOUS, TIME
@@ -56,7 +56,10 @@ def _compile(
         column = model.schema.columns.get(parent.removesuffix(PREVIOUS))
         return parent != TIME and column is not None and column.levels is not None
 
-    parents = arguments(function, name, parents)
+    if isinstance(function, Default):
+        parents = tuple(parent for parent in parents if parent in function.parents)
+    else:
+        parents = arguments(function, name, parents)
     labels = frozenset(filter(labelled, parents))
     return compile_equation(node, name, function, parents, labels, spec.rules)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 import torch
 
@@ -13,12 +15,12 @@ from causalrl.scm.noise import Deterministic
 from causalrl.scm.panel import Panel
 
 
-def check_support(model: Model, data: Trajectories) -> None:
+def check_support(model: Model, data: Trajectories, nodes: Collection[str] | None = None) -> None:
     """Refuse a value outside a user's distribution; warn of one outside a guessed family."""
     panel, warned = Panel.of(model, data), set()
     for name, equation in model.equations.items():
         node = equation.node
-        if node in model.graph.latent or node in warned:
+        if node in model.graph.latent or node in warned or (nodes and node not in nodes):
             continue
         everywhere = panel.cells(name)
         cells = panel.known([node], everywhere)

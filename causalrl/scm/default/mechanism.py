@@ -95,6 +95,12 @@ class Default:
         stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
         return Sticky(moved, parents[self.previous], stay[parents[self.action] if self.action else 0])
 
+    @property
+    def parents(self) -> set[str | None]:
+        """The parents that some term uses."""
+        terms = [term for regression in self.regressions for term in regression.terms]
+        return {self.previous, self.action, *(name for t in terms for name in (*t.of, *t.by))}
+
     def _logits(self, parents: Values) -> Tensor:
         scores = [stick(f"level{k}.", parents).location for k, stick in enumerate(self.regressions)]
         stop = torch.stack(torch.broadcast_tensors(*scores), -1)

@@ -1,0 +1,1 @@
+"""Abduction, action and prediction."""

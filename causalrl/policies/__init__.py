@@ -1,0 +1,1 @@
+"""The policy protocol, fair states, fitted Q-iteration and baselines."""

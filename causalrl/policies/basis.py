@@ -1,0 +1,82 @@
+"""A fixed basis for regressions on a state: linear terms, curves and products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_KNOTS, _MOST_MULTIPLIED, _SAMPLE = 5, 8, 20_000
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Arrays have features on the first axis and rows on the last."""
+
+    centre: np.ndarray
+    axes: np.ndarray
+    """Standardises the state and, if it is wide, turns it to its principal components."""
+    low: np.ndarray
+    high: np.ndarray
+    """Curves and products are flat outside this range."""
+    curved: np.ndarray
+    knots: np.ndarray
+    pairs: np.ndarray
+
+    @classmethod
+    def of(cls, states: np.ndarray, most: int, *, linear: bool = False) -> Basis:
+        """A basis of at most about `most` terms."""
+        states = states[:, :: max(1, states.shape[1] // _SAMPLE) | 1]
+        centre, spread = states.mean(1), states.std(1)
+        varies = spread > 1e-9 * np.abs(centre)
+        axes = np.diag(1 / np.where(varies, spread, 1))[varies]
+        if len(axes) * (_KNOTS + 1) > most:
+            x = axes @ (states - centre[:, None])
+            strengths, components = np.linalg.eigh(x @ x.T / x.shape[1])
+            components = components[:, strengths > 1e-9][:, ::-1][:, : max(most // 2, 1)]
+            axes = (components * np.sign(components.sum(0))).T @ axes
+        x = axes @ (states - centre[:, None])
+        low, high = np.floor(x.min(1) * 8 - 1e-6) / 8, np.ceil(x.max(1) * 8 + 1e-6) / 8
+        multiplied = 0 if linear else min(len(x), _MOST_MULTIPLIED if len(x) < 20 else 4, int(most**0.5))
+        pairs = np.array(np.triu_indices(multiplied))
+        if not linear and multiplied < len(x) and len(x) * (len(x) + 2 * _KNOTS + 3) <= 2 * most:
+            pairs = np.array(np.triu_indices(len(x)))
+        bends = [
+            (k, knot)
+            for k, values in enumerate(x)
+            for knot in np.unique(np.quantile(values, (np.arange(_KNOTS) + 0.5) / _KNOTS).round(2))
+            if values.min() + 0.01 < knot < values.max() - 0.01
+        ][: 0 if linear else max(most - len(x) - pairs.shape[1], 0)]
+        curved, knots = np.array([k for k, _ in bends], int), np.array([knot for _, knot in bends])
+        return cls(centre, axes, low, high, curved, knots, pairs)
+
+    @property
+    def kinds(self) -> np.ndarray:
+        """For each term: 0 constant, 1 linear, 2 curve, 3 product."""
+        return np.repeat(np.arange(4), [1, len(self.axes), len(self.knots), self.pairs.shape[1]])
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        width, bends = len(self.axes), len(self.knots)
+        terms = np.empty((1 + width + bends + self.pairs.shape[1], states.shape[1]))
+        terms[0] = 1
+        x = np.matmul(self.axes, states - self.centre[:, None], out=terms[1 : 1 + width])
+        x, curves = x.clip(self.low[:, None], self.high[:, None]), terms[1 + width : 1 + width + bends]
+        np.abs(np.subtract(x[self.curved], self.knots[:, None], out=curves), out=curves)
+        np.multiply(x[self.pairs[0]], x[self.pairs[1]], out=terms[1 + width + bends :])
+        return terms
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A weighted sum of a basis for each action."""
+
+    basis: Basis
+    weights: np.ndarray
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        """(action, row), a few rows at a time, so that the terms stay in the processor's cache."""
+        values = np.empty((len(self.weights), states.shape[1]))
+        size = max(512, 60_000 // self.weights.shape[1])
+        for start in range(0, states.shape[1], size):
+            values[:, start : start + size] = self.weights @ self.basis(states[:, start : start + size])
+        return values

@@ -1,0 +1,79 @@
+"""Fitted Q-iteration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError, DataError, ModelError, warn
+from causalrl.policies.base import actions_of
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.greedy import Convergence, Critic
+from causalrl.policies.learners import learner_for
+from causalrl.policies.preprocessor import Preprocessor
+from causalrl.policies.support import Guard
+from causalrl.policies.transitions import Transitions, fair_transitions, recorded
+from causalrl.progress import track
+
+
+def check_gamma(gamma: float) -> None:
+    if not 0 <= gamma <= 1:
+        raise CausalRLError(f"The discount gamma must lie between 0 and 1, not {gamma}.")
+
+
+@dataclass(frozen=True)
+class Training:
+    gamma: float
+    q: Any = None
+    iterations: int | None = None
+    guard: bool = True
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_gamma(self.gamma)
+        if self.iterations is not None and self.iterations < 1:
+            raise CausalRLError(f"iterations must be at least 1, not {self.iterations}.")
+
+
+def transitions_for(preprocessor: Preprocessor, data: Trajectories, rng: np.random.Generator) -> Transitions:
+    actions_of(data.schema)
+    if np.isnan(data.rewards).all():
+        raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
+    if not isinstance(preprocessor, FairStates):
+        return recorded(data, preprocessor._run(data), preprocessor.rewards(data))
+    if not preprocessor.frozen.model.has_reward:
+        raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
+    return fair_transitions(preprocessor, data, rng)
+
+
+def train(
+    preprocessor: Preprocessor, rows: Transitions, data: Trajectories, training: Training, rng: np.random.Generator
+) -> Critic:
+    """Iterate Q <- reward + gamma * max Q(next) until the differences between actions settle."""
+    gamma, learner = training.gamma, learner_for(training.q, rows, len(data.schema.actions), rng)
+    guard = Guard.of(rows, data) if training.guard else None
+    barred = np.where(guard.allowed(rows.states), 0, -np.inf) if guard else 0.0
+    # Undiscounted values have no fixed point, so they look as far ahead as the data do.
+    reach = 1 / (1 - gamma) if gamma < 1 else data.horizon
+    most = training.iterations or (int(np.clip(10 * reach, 20, 2000)) if gamma < 1 else data.horizon)
+    low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
+    unit = (np.nanstd(rows.reward) or 1.0) * reach
+    worth, before, changes = np.zeros(rows.states.shape[1]), 0.0, []
+    for _ in track(range(most), "Fitted Q-iteration", training.progress):
+        q, values = learner.fit(gamma * rows.going_on * worth[rows.then])
+        # No policy can collect more than the best reward at every step: this stops divergence.
+        worth = (values + barred).max(0).clip(low, high)
+        changes.append(float(np.sqrt(np.mean((values - before) ** 2)) / unit))
+        before = values
+        if len(changes) > 1 and changes[-1] < learner.tolerance:
+            break
+    converged = changes[-1] < learner.tolerance or gamma in (0, 1)
+    if not converged and changes[-1] > 4 * learner.tolerance:
+        warn(
+            f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
+            "short of the best. Raise iterations, lower gamma, or use a smoother Q function."
+        )
+    return Critic(preprocessor, q, guard, Convergence(converged, changes))

@@ -1,0 +1,137 @@
+"""Policies that take the action with the highest Q value."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from causalrl.data import Schema, Trajectories
+from causalrl.errors import listing
+from causalrl.policies.base import Policy
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.learners import QFunction
+from causalrl.policies.preprocessor import Observed, Preprocessor, Sample
+from causalrl.policies.support import Guard
+from causalrl.policies.visit import Memory, Visit
+from causalrl.scm.support import check_support
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """How fitted Q-iteration ended. `changes` are in units of the range of possible values."""
+
+    converged: bool
+    changes: Sequence[float]
+
+    @property
+    def iterations(self) -> int:
+        return len(self.changes)
+
+    def __repr__(self) -> str:
+        return f"{'converged' if self.converged else 'not converged'} after {self.iterations} iterations"
+
+
+@dataclass(frozen=True, eq=False)
+class Critic:
+    """A Q function with the preprocessor that feeds it."""
+
+    preprocessor: Preprocessor
+    q: QFunction
+    guard: Guard | None
+    convergence: Convergence
+
+    def values(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, np.ndarray | None, Sample, Memory]:
+        """Q values and which actions are allowed, each (action, particle, person)."""
+        if self not in visit.shared:
+            sample, after = self.preprocessor._step(visit, memory)
+            states, shape = sample.features.reshape(len(sample.features), -1), sample.features.shape[1:]
+            allowed = self.guard.allowed(states).reshape(-1, *shape) if self.guard else None
+            visit.shared[self] = self.q(states).reshape(-1, *shape), allowed, sample, after
+        return visit.shared[self]
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """The chance that a policy is within its budget, on draws that did not choose it."""
+
+    budget: float
+    required: float
+    probability: float
+    upper: float
+    """The `required` quantile of unfairness: logged or deployed, under the worst model."""
+    trivial: bool
+    """Whether only a policy that treats everyone alike qualified."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Greedy(Policy):
+    """The best action by a weighted sum of critics, plus a bonus for each action.
+
+    It decides for each of the first critic's particles, and averages the decisions.
+    """
+
+    schema: Schema
+    critics: Sequence[Critic]
+    weights: Sequence[float] = (1.0,)
+    bonus: Sequence[float] | None = None
+    certificate: Certificate | None = None
+
+    @property
+    def convergence(self) -> Convergence:
+        return self.critics[0].convergence
+
+    @property
+    def _fair(self) -> FairStates | None:
+        first = self.critics[0].preprocessor
+        return first if isinstance(first, FairStates) else None
+
+    @property
+    def _replays(self) -> int:
+        return self._fair.particles if self._fair else 0
+
+    @cached_property
+    def _mark(self) -> str:
+        """Memories hold the preprocessors' work, so policies with the same ones can share them."""
+        digest = hashlib.sha256(repr([type(c.preprocessor).__name__ for c in self.critics]).encode())
+        for _, values in sorted(self._fair.frozen.parameters.items()) if self._fair else ():
+            digest.update(values.numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def _check(self, data: Trajectories) -> None:
+        if self._fair:
+            check_support(self._fair.frozen.model, data, self._fair.layout)
+
+    def _step(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        results, after = [], {}
+        for k, critic in enumerate(self.critics):
+            own = {key[2:]: x for key, x in (memory or {}).items() if key.startswith(f"{k}.")}
+            results.append(critic.values(visit, own or None))
+            after |= {f"{k}.{key}": x for key, x in (results[-1][3] or {}).items()}
+        values, allowed, sample, _ = results[0]
+        if len(results) > 1:
+            values = sum(w * result[0] for w, result in zip(self.weights, results, strict=True))
+        if self.bonus is not None:
+            values = values + np.reshape(self.bonus, (-1, 1, 1))
+        if allowed is not None:
+            values = np.where(allowed, values, -np.inf)
+        best = values.max(0)
+        if not np.isfinite(best).all():
+            raise ArithmeticError("The Q function gave a value that is not finite.")
+        chosen = values == best
+        return sample.average(chosen / chosen.sum(0)).T, after or None
+
+    def __repr__(self) -> str:
+        first, kind = self.critics[0].preprocessor, "your preprocessor's features"
+        if self._fair:
+            kind = f"fair states of {self.schema.worlds} worlds"
+        elif isinstance(first, Observed):
+            kind = "states and attributes" if first.aware else "states alone"
+        text = f"FQI on {kind}; actions {listing(self.schema.actions)}; {self.convergence}"
+        if self.certificate:
+            promise = self.certificate
+            text += f"; unfairness within {promise.budget:g} with probability {promise.probability:.2f}"
+        return f"<Policy: {text}>"

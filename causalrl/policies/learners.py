@@ -1,0 +1,205 @@
+"""The regressions that fitted Q-iteration can use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import linalg
+
+from causalrl.errors import CausalRLError
+from causalrl.inference import network
+from causalrl.policies.basis import Basis, Expansion
+from causalrl.policies.transitions import Transitions
+from causalrl.scm.default.terms import contrast
+
+QFunction = Callable[[np.ndarray], np.ndarray]
+"""From states, (feature, row), to values, (action, row)."""
+
+
+class _Ridge:
+    """Least squares on a basis, as a part that actions share and parts in which they differ.
+
+    Each kind of term has its own penalty in each, set by marginal likelihood (MacKay 1992).
+    """
+
+    def __init__(self, terms: np.ndarray, kinds: np.ndarray, rows: Transitions, weight: np.ndarray, actions: int):
+        self.terms, self.rows, self.weight, self.actions = terms, rows, weight / rows.copies, actions
+        self.coding = np.hstack([np.ones((actions, 1)), contrast(actions)])
+        self.gram = np.zeros((actions * len(terms),) * 2)
+        for action, code in enumerate(self.coding):
+            own = np.flatnonzero(rows.action == action)
+            parts = np.array_split(own, len(own) // 50_000 + 1)
+            gram = sum((x := terms[:, rows.now[part]]) * self.weight[part] @ x.T for part in parts)
+            self.gram += np.kron(np.outer(code, code), gram)
+        self.block = np.concatenate([kinds, *[kinds + 4] * (actions - 1)])
+        self.penalty = np.array([1e-6, 1, 30, 30, 1, 1, 30, 30], float)
+
+    def _moments(self, target: np.ndarray) -> np.ndarray:
+        spread = np.zeros((self.actions, self.terms.shape[1]))
+        spread[self.rows.action, self.rows.now] = self.weight * target
+        return (self.coding.T @ (spread @ self.terms.T)).ravel()
+
+    def tune(self, target: np.ndarray) -> None:
+        total = self.weight.sum()
+        target = target - self.weight @ target / max(total, 1e-9)
+        moments, square = self._moments(target), self.weight @ target**2
+        for _ in range(12 if square > 0 else 0):
+            covariance = linalg.inv(self.gram + np.diag(self.penalty[self.block]), check_finite=False)
+            mean = covariance @ moments
+            used = np.bincount(self.block, 1 - self.penalty[self.block] * np.diag(covariance), 8)
+            error = max(square - mean @ (2 * moments - self.gram @ mean), 1e-6 * square)
+            sizes = np.bincount(self.block, mean**2, 8) * max(total - used.sum(), 1) / error
+            self.penalty[1:] = (used / sizes.clip(min=1e-12)).clip(1e-3, 1e7)[1:]
+        self.inverse = linalg.inv(self.gram + np.diag(self.penalty[self.block]), check_finite=False)
+
+    def solve(self, target: np.ndarray) -> np.ndarray:
+        return self.coding @ (self.inverse @ self._moments(target)).reshape(self.actions, -1)
+
+
+class BasisLearner:
+    """The default. The reward and the future are fitted apart, as their noise differs."""
+
+    tolerance = 1e-4
+
+    def __init__(self, rows: Transitions, actions: int) -> None:
+        most = int(np.clip(min(1000 / actions, 1e8 / rows.states.shape[1]), 12, 250))
+        self.basis, self.fits = Basis.of(rows.states, most), 0
+        self.terms, known = self.basis(rows.states), ~np.isnan(rows.reward)
+        immediate = _Ridge(self.terms, self.basis.kinds, rows, known * 1.0, actions)
+        immediate.tune(np.nan_to_num(rows.reward))
+        self.immediate = immediate.solve(np.nan_to_num(rows.reward))
+        self.future = _Ridge(self.terms, self.basis.kinds, rows, rows.weight, actions)
+
+    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
+        """The Q function for reward + `future`, and its values at every state."""
+        if self.fits in (0, 1, 5, 15):  # Then the penalties stay put, so that iteration settles.
+            self.future.tune(future)
+        self.fits += 1
+        weights = self.immediate + self.future.solve(future)
+        return Expansion(self.basis, weights), weights @ self.terms
+
+
+class _Refitted:
+    """A learner that regresses the whole target afresh, and so never settles exactly."""
+
+    tolerance = 5e-3
+
+    def __init__(self, rows: Transitions, actions: int) -> None:
+        self.rows, self.actions, self.reward = rows, actions, rows.reward
+        self.usable = rows.weight > 0
+        if np.isnan(rows.reward).any():
+            expected = BasisLearner(rows, actions).fit(np.zeros(len(rows.now)))[1]
+            self.reward = np.where(np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward)
+        self.centre, spread = rows.states.mean(1, keepdims=True), rows.states.std(1, keepdims=True)
+        self.spread = np.where(spread > 0, spread, 1)
+
+
+@dataclass(frozen=True)
+class Neural:
+    """A neural Q function, for `fqi(q=Neural(...))`.
+
+    Each iteration trains for up to `epochs`, and stops once the error on the `validation` share
+    of people has not fallen for `patience` epochs.
+    """
+
+    layers: Sequence[int] = (32, 32)
+    learning_rate: float = 3e-3
+    epochs: int = 30
+    patience: int = 3
+    validation: float = 0.2
+
+    def __post_init__(self) -> None:
+        if min(*self.layers, self.epochs, self.patience, self.learning_rate) <= 0 or not 0 <= self.validation < 1:
+            raise CausalRLError("Neural needs positive settings, and a validation share below 1.")
+
+
+@dataclass(frozen=True)
+class Network:
+    centre: np.ndarray
+    spread: np.ndarray
+    layers: Sequence[Sequence[np.ndarray]]
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        layers = [(torch.from_numpy(weight), torch.from_numpy(bias)) for weight, bias in self.layers]
+        rows = torch.from_numpy((states - self.centre) / self.spread).T.split(20_000)
+        return torch.cat([network.forward(layers, x) for x in rows]).numpy().T
+
+
+class NeuralLearner(_Refitted):
+    def __init__(self, rows: Transitions, actions: int, settings: Neural, rng: np.random.Generator):
+        super().__init__(rows, actions)
+        self.settings, self.rng = settings, rng
+        self.layers = network.new_layers([len(rows.states), *settings.layers, actions], rng)
+        self.x = torch.from_numpy((rows.states - self.centre) / self.spread).T[rows.now]
+        self.held_out = (rng.random(rows.person.max() + 1) < settings.validation)[rows.person]
+
+    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
+        target = self.reward + future
+        level, unit = target[self.usable].mean(), target[self.usable].std() or 1.0
+        y, weight = torch.from_numpy((target - level) / unit), torch.from_numpy(self.rows.weight)
+        taken = torch.from_numpy(self.rows.action)[:, None]
+
+        def loss(layers: network.Layers, batch: np.ndarray) -> torch.Tensor:
+            predicted = network.forward(layers, self.x[batch]).gather(1, taken[batch])[:, 0]
+            return (weight[batch] * (predicted - y[batch]).square()).mean()
+
+        chosen = self.settings
+        self.layers = network.train(
+            self.layers, loss, self.held_out, self.rng,
+            learning_rate=chosen.learning_rate, epochs=chosen.epochs, patience=chosen.patience,
+        )  # fmt: skip
+        *hidden, (last, bias) = ((weight.numpy(), bias.numpy()) for weight, bias in self.layers)
+        q = Network(self.centre, self.spread, [*hidden, (last * unit, bias * unit + level)])
+        return q, q(self.rows.states)
+
+
+@dataclass(frozen=True)
+class Regressors:
+    """A fitted scikit-learn regressor for each action, or None for one never taken."""
+
+    fitted: Sequence[Any]
+    lowest: float
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        never = np.full(states.shape[1], self.lowest)
+        return np.stack([never if one is None else one.predict(states.T).ravel() for one in self.fitted])
+
+
+class RegressorLearner(_Refitted):
+    def __init__(self, rows: Transitions, actions: int, regressor: Any, rng: np.random.Generator):
+        from sklearn.base import clone
+
+        super().__init__(rows, actions)
+        # Left unset, a regressor would draw from NumPy's global generator.
+        unset = [k for k, x in regressor.get_params().items() if k.endswith("random_state") and x is None]
+        self.regressor = clone(regressor).set_params(**dict.fromkeys(unset, int(rng.integers(2**31))))
+
+    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
+        from sklearn.base import clone
+
+        # Not every regressor takes weights, so the survivors' weight goes into the target.
+        rows, target, fitted = self.rows, self.reward + future, []
+        for action in range(self.actions):
+            own = rows.action == action
+            if (usable := own & self.usable).any():
+                share = rows.weight[usable] / rows.weight[usable].mean()
+                y = self.reward[usable] + share * future[usable] if (rows.going_on < 1).any() else target[usable]
+                fitted.append(clone(self.regressor).fit(rows.states[:, rows.now[usable]].T, y))
+            else:
+                fitted.append(None)
+        q = Regressors(fitted, float(target.min()))
+        return q, q(rows.states)
+
+
+def learner_for(q: Any, rows: Transitions, actions: int, rng: np.random.Generator) -> Any:
+    if q is None:
+        return BasisLearner(rows, actions)
+    if isinstance(q, Neural):
+        return NeuralLearner(rows, actions, q, rng)
+    if all(hasattr(q, method) for method in ("fit", "predict", "get_params")):
+        return RegressorLearner(rows, actions, q, rng)
+    raise CausalRLError(f"q must be None, causalrl.Neural(...) or a scikit-learn regressor, not {q!r}.")

@@ -1,0 +1,101 @@
+"""One decision for one person, with a memory that fits in a JSON record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from causalrl.data import Schema
+from causalrl.data.limits import MAX_STEPS
+from causalrl.errors import DataError, listing
+from causalrl.policies.visit import Memory, Visit
+
+UNSAID: Any = ...
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An action, the probabilities that it was drawn from, and what to pass in next time."""
+
+    action: Any
+    probabilities: dict[Any, float]
+    memory: dict[str, Any]
+
+
+def _read(schema: Schema, observation: Mapping[str, Any]) -> dict[str, float]:
+    names = (*schema.baseline, *schema.states)
+    if absent := [name for name in names if name not in observation]:
+        raise DataError(f"The observation lacks {listing(absent)}. Give None for a missing state.")
+    values = {name: schema.columns[name].encode_one(observation[name]) for name in names}
+    if blank := [name for name in schema.baseline if np.isnan(values[name])]:
+        raise DataError(f"{listing(blank)} is blank. Attributes and covariates must be known.")
+    return values
+
+
+def _check(memory: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    if not isinstance(memory, Mapping) or not {*expected, "step", "time", "arrays"} <= set(memory):
+        raise DataError("This is not a memory from `decide`. Pass the last decision's `memory`.")
+    if memory["policy"] != expected["policy"]:
+        raise DataError("This memory comes from another policy. Replay the history with this one.")
+    if None not in (memory["id"], expected["id"]) and memory["id"] != expected["id"]:
+        raise DataError(f"This is the memory of person {memory['id']}, not of {expected['id']}.")
+    if changed := [n for n, x in expected["baseline"].items() if memory["baseline"].get(n) != x]:
+        raise DataError(
+            f"{listing(changed)} differs from this person's earlier visits. Is it the right memory?"
+        )
+
+
+def _gap(schema: Schema, before: float, time: float) -> int:
+    steps, exact = schema.clock.count(np.array([before]), np.array([time]))
+    if not exact[0] or not 1 <= steps[0] <= MAX_STEPS:
+        last, now = schema.clock.label([before, time])
+        raise DataError(
+            f"The last visit was at {last} and this one is at {now}. A visit must come a whole "
+            f"number of steps ({schema.clock.describe()}) after the last, and within {MAX_STEPS:,}."
+        )
+    return int(steps[0])
+
+
+def serve(
+    step: Callable[[Visit, Memory], tuple[np.ndarray, Memory]],
+    schema: Schema,
+    mark: str,
+    observation: Mapping[str, Any],
+    memory: Mapping[str, Any] | None,
+    previous_action: Any,
+    seed: int | None,
+) -> Decision:
+    values, person = _read(schema, observation), observation.get(schema.id)
+    baseline = {name: values[name] for name in schema.baseline}
+    text = None if person is None else str(person).removesuffix(".0")
+    record = {"policy": mark, "id": text, "baseline": baseline}
+    if schema.has_time and schema.time not in observation:
+        raise DataError(f"The observation lacks its time, {schema.time!r}.")
+    time = schema.clock.read_one(observation[schema.time]) if schema.has_time else 0.0
+    number, gap, action, arrays = 0, 1, np.nan, None
+    if memory is not None:
+        _check(memory, record)
+        if previous_action is UNSAID:
+            raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
+        gap = _gap(schema, memory["time"], time)
+        number, action = memory["step"] + gap, schema.columns[str(schema.action)].encode_one(previous_action)
+        arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
+    for left in reversed(range(gap)):
+        # A skipped visit is a step at which nothing was recorded.
+        seen = baseline | dict.fromkeys(schema.states, np.nan) if left else values
+        now, rows = np.array([time - left * schema.clock.step]), {n: np.array([x]) for n, x in seen.items()}
+        visit = Visit(schema, number - left, np.array([person]), now, rows, np.array([action]))
+        (probabilities,), arrays = step(visit, arrays)
+        action = np.nan
+    chosen = probabilities.argmax()
+    if probabilities[chosen] < 1:
+        chosen = np.random.default_rng(seed).choice(len(probabilities), p=probabilities / probabilities.sum())
+    stored = {key: x[0].tolist() if x.ndim > 1 else x.tolist()[0] for key, x in (arrays or {}).items()}
+    return Decision(
+        schema.actions[chosen],
+        dict(zip(schema.actions, probabilities.tolist(), strict=True)),
+        record | {"step": number, "time": float(time), "arrays": stored},
+    )

@@ -1,0 +1,127 @@
+"""What fitted Q-iteration learns from: states, and the decisions that link them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from causalrl.counterfactuals.walk import walk
+from causalrl.data import Trajectories
+from causalrl.inference.imputation import complete, gapped
+from causalrl.policies.fair_states import FairStates
+from causalrl.scm.panel import Panel
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """A row for each decision. `now` and `then` are columns of `states`, (feature, state)."""
+
+    states: np.ndarray
+    person: np.ndarray
+    step: np.ndarray
+    now: np.ndarray
+    then: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    """NaN where it was not recorded."""
+    going_on: np.ndarray
+    """The chance that the process did not end."""
+    weight: np.ndarray
+    """How much the row says about what comes next: 0 if the person was not seen again."""
+    copies: int = 1
+    """How many sampled sets of worlds stand for each recorded decision."""
+
+
+def recorded(data: Trajectories, features: np.ndarray, rewards: np.ndarray) -> Transitions:
+    """The decisions whose actions were recorded, with features shaped (feature, person, step)."""
+    taken = data.values[str(data.schema.action)]
+    person, step = np.nonzero(data.decisions & ~np.isnan(taken))
+    column = data.followed.cumsum().reshape(data.followed.shape) - 1
+    seen = step + 1 < data.lengths[person]
+    terminal = data.values[data.schema.terminal][person, step] if data.schema.terminal else 0.0 * step
+    ended = terminal == 1
+    # Dropouts are survivors: those seen again at that step stand in for them, or deaths would
+    # look more common than they are.
+    stayed = np.bincount(step, seen & ~ended, data.steps)
+    alive = np.bincount(step, ~ended & (seen | (terminal == 0)), data.steps)
+    informative = (stayed > 0) | (alive == 0)
+    weight = np.where(ended, informative[step], seen * (alive / stayed.clip(min=1))[step])
+    if data.horizon == 1:
+        ended, weight = np.ones_like(ended), np.ones_like(weight)
+    now = column[person, step]
+    action, states = taken[person, step].astype(int), features[:, data.followed]
+    return Transitions(states, person, step, now, now + seen, action, rewards[person, step], 1.0 - ended, weight)
+
+
+@dataclass(frozen=True)
+class FairHistories:
+    """Sampled fair states, (feature, copy, person, step), and what followed, (copy, person, step)."""
+
+    features: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    going_on: np.ndarray
+    followed: np.ndarray
+
+
+def copies_for(fair: FairStates, data: Trajectories) -> int:
+    """Sample the worlds several times if they are uncertain, unless the data are plentiful."""
+    model = fair.frozen.model
+    certain = all(e.rule.exact for e in model.equations.values()) and fair.particles == 1
+    if certain and not gapped(Panel.of(model, data)):
+        return 1
+    return int(np.clip(50_000 // data.followed.sum(), 1, 4))
+
+
+@torch.no_grad()
+def fair_histories(
+    fair: FairStates, data: Trajectories, copies: int, rng: np.random.Generator
+) -> FairHistories:
+    """Every world of every person, with gaps filled from the model and all that was recorded.
+
+    A last decision is followed by a simulated step. After a real death the other worlds go on,
+    and the states must not tell which world was real.
+    """
+    model, schema, shares = fair.frozen.model, data.schema, fair.frozen.shares[0]
+    draws = fair.frozen.take(np.zeros(copies, int))
+    lengths = np.maximum(data.lengths, (data.acted * np.arange(2, data.steps + 2)).max(1))
+    shape = copies, len(data), data.steps + 1
+    features = np.zeros((len(fair.names()), *shape))
+    action, reward, going_on = np.zeros(shape), np.full(shape, np.nan), np.ones(shape)
+    for moment in walk(draws, complete(draws, data, rng), rng, lengths=lengths):
+        scene, people, step = moment.scene, moment.people, moment.step
+        features[:, :, people, step] = fair.features(fair.read(scene), copies)
+        if schema.action:
+            action[:, people, step] = scene.factual[schema.action][:, 0]
+        if model.has_reward and step >= schema.reward_is_state:
+            reward[:, people, step - schema.reward_is_state] = shares @ scene.worlds(str(schema.reward)).numpy()
+        if schema.terminal:
+            going_on[:, people, step] = 1 - shares @ scene.worlds(schema.terminal).numpy()
+    if traits := len(fair.names(model.graph.latent)):
+        # In use, a trait is known from the past alone, so that is what the policy learns from.
+        latest = np.minimum(np.arange(shape[-1]), data.lengths[:, None] - 1)
+        features[-traits:] = np.take_along_axis(fair._run(data)[-traits:], latest[None], -1)[:, None]
+    return FairHistories(features, action, reward, going_on, np.arange(shape[-1]) < lengths[:, None])
+
+
+def fair_transitions(fair: FairStates, data: Trajectories, rng: np.random.Generator) -> Transitions:
+    copies = copies_for(fair, data)
+    sampled = fair_histories(fair, data, copies, rng)
+    followed = np.broadcast_to(sampled.followed, sampled.action.shape)
+    rows = np.nonzero(np.broadcast_to(data.decisions, (copies, *data.decisions.shape)))
+    now = (followed.cumsum().reshape(followed.shape) - 1)[rows]
+    going_on = sampled.going_on[rows] * (data.horizon > 1)
+    return Transitions(
+        sampled.features[:, followed],
+        rows[1],
+        rows[2],
+        now,
+        now + 1,
+        sampled.action[rows].astype(int),
+        sampled.reward[rows],
+        going_on,
+        np.ones(len(now)),
+        copies,
+    )
