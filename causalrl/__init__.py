@@ -1,0 +1,55 @@
+"""Counterfactually fair offline reinforcement learning, with honest intervals."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from causalrl.api.audit import Audit, Comparison, audit, off_policy_value
+    from causalrl.api.models import compare_models, load
+    from causalrl.api.posterior import Posterior
+    from causalrl.api.scm import SCM, process
+    from causalrl.api.training import baselines, fqi, frontier
+    from causalrl.data import Trajectories, read
+    from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
+    from causalrl.evaluation.estimate import Estimate
+    from causalrl.policies.base import Policy, Rule
+    from causalrl.policies.learners import Neural
+    from causalrl.policies.preprocessor import Preprocessor
+    from causalrl.scm.noise import NoiseRule
+
+# Names are imported on first use, so that the command's help does not wait for torch.
+_HOMES = {
+    "api.audit": ("Audit", "Comparison", "audit", "off_policy_value"),
+    "api.models": ("compare_models", "load"),
+    "api.posterior": ("Posterior",),
+    "api.scm": ("SCM", "process"),
+    "api.training": ("baselines", "fqi", "frontier"),
+    "data": ("Trajectories", "read"),
+    "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
+    "evaluation.estimate": ("Estimate",),
+    "policies.base": ("Policy", "Rule"),
+    "policies.learners": ("Neural",),
+    "policies.preprocessor": ("Preprocessor",),
+    "scm.noise": ("NoiseRule",),
+}
+__all__ = [
+    "SCM", "Audit", "CausalRLError", "CausalRLWarning", "Comparison", "DataError", "Estimate",
+    "ModelError", "Neural", "NoiseRule", "Policy", "Posterior", "Preprocessor", "Rule",
+    "Trajectories", "audit", "baselines", "compare_models", "fqi", "frontier", "load",
+    "off_policy_value", "process", "read",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"causalrl.{home}"), name)
+    if name == "plots":
+        return import_module("causalrl.report.plots")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("causalrl-scm")
+    raise AttributeError(f"module 'causalrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plots"]

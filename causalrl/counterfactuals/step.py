@@ -75,17 +75,16 @@ class Scene:
 
 
 def _turned(ring: Tensor, by: Tensor) -> Tensor:
-    count = ring.shape[1]
+    count = ring.shape[-2]
     table = (torch.arange(count)[:, None] + torch.arange(count)) % count
-    index = table.index_select(1, by).reshape(1, count, -1, *[1] * (ring.ndim - 3))
-    return ring.gather(1, index.expand(ring.shape))
+    return ring.gather(-2, table.index_select(1, by).expand(ring.shape))
 
 
 def in_order(own: Tensor, others: Tensor, world: Tensor) -> Tensor:
-    """Join (draw, 1, person, ...) and (draw, slot, person, ...) into (draw, world, person, ...)."""
-    draws, count = max(len(own), len(others)), 1 + others.shape[1]
-    ring = torch.cat([x.expand(draws, *x.shape[1:]) for x in (own, others)], 1)
-    return _turned(ring, torch.where(world == 0, 0, count - world))
+    """Join (..., 1, person) and (..., slot, person) into (..., world, person)."""
+    leading = tuple(map(max, own.shape[:-2], others.shape[:-2]))
+    ring = torch.cat([x.expand(*leading, -1, -1) for x in (own, others)], -2)
+    return _turned(ring, torch.where(world == 0, 0, ring.shape[-2] - world))
 
 
 def _finite(values: Tensor, equation: Equation, doing: str) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,19 @@ from causalrl.policies.serving import UNSAID, Decision, serve
 from causalrl.policies.visit import Memory, Visit, recode, remembered, visits
 
 
+@dataclass(frozen=True)
+class Certificate:
+    """The chance that a policy is within its budget, on draws that did not choose it."""
+
+    budget: float
+    required: float
+    probability: float
+    upper: float
+    """The `required` quantile of unfairness: logged or deployed, under the worst model."""
+    trivial: bool
+    """Whether only a policy that treats everyone alike qualified."""
+
+
 class Policy:
     """A way of choosing actions. Subclass it and write `step` to audit a policy of your own.
 
@@ -22,6 +36,8 @@ class Policy:
     """
 
     schema: Schema | None = None
+    certificate: Certificate | None = None
+    """Set on a policy that was trained to a budget."""
 
     def step(self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory) -> tuple[Any, Memory]:
         """Answer for many people at once, each from their own row alone.
@@ -176,15 +192,18 @@ class Rule(Policy):
         return f"<Rule: {getattr(self.function, '__name__', type(self.function).__name__)}>"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Lottery(Policy):
     """The same probabilities for everyone: random actions, or always one of them."""
 
-    schema: Schema
+    schema: Schema = field()
+    probabilities: np.ndarray = field()
+    certificate: Certificate | None = None
 
-    def __init__(self, schema: Schema, probabilities: np.ndarray | None = None) -> None:
+    @classmethod
+    def even(cls, schema: Schema) -> Lottery:
         count = len(actions_of(schema))
-        self.schema = schema
-        self.probabilities = np.full(count, 1 / count) if probabilities is None else probabilities
+        return cls(schema, np.full(count, 1 / count))
 
     def _step(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         return np.tile(self.probabilities, (len(visit), 1)), None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import listing
-from causalrl.policies.base import Policy
+from causalrl.policies.base import Certificate, Policy
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.learners import QFunction
 from causalrl.policies.preprocessor import Observed, Preprocessor, Sample
@@ -54,19 +54,6 @@ class Critic:
         return visit.shared[self]
 
 
-@dataclass(frozen=True)
-class Certificate:
-    """The chance that a policy is within its budget, on draws that did not choose it."""
-
-    budget: float
-    required: float
-    probability: float
-    upper: float
-    """The `required` quantile of unfairness: logged or deployed, under the worst model."""
-    trivial: bool
-    """Whether only a policy that treats everyone alike qualified."""
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Greedy(Policy):
     """The best action by a weighted sum of critics, plus a bonus for each action.
@@ -74,7 +61,7 @@ class Greedy(Policy):
     It decides for each of the first critic's particles, and averages the decisions.
     """
 
-    schema: Schema
+    schema: Schema = field()
     critics: Sequence[Critic]
     weights: Sequence[float] = (1.0,)
     bonus: Sequence[float] | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from causalrl.data import Schema
-from causalrl.data.limits import MAX_STEPS
+from causalrl.data.limits import STEPS
 from causalrl.errors import DataError, listing
 from causalrl.policies.visit import Memory, Visit
 
@@ -50,11 +50,11 @@ def _check(memory: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
 
 def _gap(schema: Schema, before: float, time: float) -> int:
     steps, exact = schema.clock.count(np.array([before]), np.array([time]))
-    if not exact[0] or not 1 <= steps[0] <= MAX_STEPS:
+    if not exact[0] or not 1 <= steps[0] <= STEPS:
         last, now = schema.clock.label([before, time])
         raise DataError(
             f"The last visit was at {last} and this one is at {now}. A visit must come a whole "
-            f"number of steps ({schema.clock.describe()}) after the last, and within {MAX_STEPS:,}."
+            f"number of steps ({schema.clock.describe()}) after the last, and within {STEPS:,}."
         )
     return int(steps[0])
 

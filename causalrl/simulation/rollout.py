@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -62,6 +62,9 @@ class Population:
         given = {name: np.tile(values[donors], copies) for name, values in source.items()}
         return cls(np.tile(world, copies), given, mirrored)
 
+    def take(self, draws: slice) -> Population:
+        return replace(self, given={name: x[draws] if len(x) > 1 else x for name, x in self.given.items()})
+
 
 class Simulation:
     """A scene that moves on when it is given actions."""
@@ -112,7 +115,7 @@ class Turn:
     alive: np.ndarray
     reward: np.ndarray
     probabilities: Tensor
-    """(draw, world, person, action), or the real world alone if the others are not followed."""
+    """(action, draw, world, person), or the real world alone if the others are not followed."""
 
 
 def rollout(simulation: Simulation, policy: Policy, horizon: int) -> Iterator[Turn]:
@@ -122,14 +125,14 @@ def rollout(simulation: Simulation, policy: Policy, horizon: int) -> Iterator[Tu
     memory = other_memory = None
     for step in range(horizon):
         own, memory = policy._ask(visit_of(scene, step, ids, draws, others=False), memory)
-        own = own.reshape(draws, 1, len(scene.world), -1)
+        own = own.T.reshape(-1, draws, 1, len(scene.world))
         probabilities = torch.from_numpy(own)
         if scene.slots:
             theirs = np.repeat(ids.reshape(draws, 1, -1), scene.slots, 1).ravel()
             rest, other_memory = policy._ask(visit_of(scene, step, theirs, draws, others=True), other_memory)
-            others = torch.from_numpy(rest.reshape(draws, scene.slots, *own.shape[2:]))
+            others = torch.from_numpy(rest.T.reshape(-1, draws, scene.slots, len(scene.world)))
             probabilities = in_order(probabilities, others, scene.world)
-        simulation.act(sample_actions(own[:, 0], simulation.rng.random(alive.shape)))
+        simulation.act(sample_actions(own[:, :, 0].transpose(1, 2, 0), simulation.rng.random(alive.shape)))
         reward, ended = simulation.real(schema.reward), simulation.real(schema.terminal) > 0
         if schema.reward_is_state or step + 1 < horizon:
             simulation.move()

@@ -115,6 +115,15 @@ class Default:
         lines = [part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()]
         return "; ".join(lines + (["may stay as it was"] if self.previous else []))
 
+    def labels(self) -> dict[str, list[str]]:
+        """A name for each weight of each site."""
+        labels = {"stay": [f"action {k}" for k, holds in enumerate(self.holding) if holds]}
+        for k, regression in enumerate(self.regressions):
+            prefix = f"level{k}." * (self.family.name == "categorical")
+            labels |= {prefix + part: one.labels for part, one in regression.predictors.items()}
+            labels[prefix + "warp"] = [f"bend at {knot:g}" for knot in regression.knots[1:-1]]
+        return labels
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

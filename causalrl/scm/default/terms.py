@@ -124,12 +124,14 @@ class Predictor:
         widths = [1] + [_width(kind, of, inputs, units) for kind, of in self.bases]
         tops, lefts = np.cumsum([0] + [c.shape[1] for c in codings]), np.cumsum([0, *widths])
         place, scales = np.zeros((tops[-1], lefts[-1]), int), []
+        self.labels: list[str] = []
         for term in terms:
             row = moderators.index(term.by)
             column = 1 + self.bases.index((term.basis, term.of)) if term.of else 0
             block = place[tops[row] : tops[row + 1], lefts[column] : lefts[column + 1]]
             block[:] = 1 + len(scales) + np.arange(block.size).reshape(block.shape)
             scales += [term.prior_scale] * block.size
+            self.labels += [f"{term}{f' {k + 1}' * (block.size > 1)}" for k in range(block.size)]
         self.coding, self.place = torch.from_numpy(np.hstack(codings)), torch.from_numpy(place)
         self.prior_scales = torch.tensor(scales, dtype=torch.float64)
 

@@ -1,0 +1,251 @@
+"""Auditing policies."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from importlib import metadata
+from typing import Any, overload
+
+import numpy as np
+import pandas as pd
+
+from causalrl.api.posterior import Posterior, require
+from causalrl.data import Trajectories, atomic, limits
+from causalrl.errors import CausalRLError, DataError, ModelError, listing
+from causalrl.evaluation import sensitivity
+from causalrl.evaluation.audit import Findings, Setting, measure
+from causalrl.evaluation.deployed import Goal
+from causalrl.evaluation.off_policy import Evaluation, OffPolicy
+from causalrl.evaluation.plan import Plan
+from causalrl.evaluation.sensitivity import Sensitivity
+from causalrl.evaluation.story import story
+from causalrl.parallel import Workers, one_thread
+from causalrl.policies.base import Policy, actions_of
+from causalrl.policies.fqi import check_gamma
+
+Path = str | os.PathLike[str]
+_MEASURES = ("unfairness", "deployed_unfairness", "value")
+
+
+class Audit(Findings):
+    """One policy's unfairness and value, who is affected, the model's checks, and a verdict."""
+
+    def story(self, person: Any) -> pd.DataFrame:
+        """One person's history in every world, and what the policy would do in each.
+
+        States are posterior means, or the likeliest labels. `p(action)` is averaged over draws.
+        """
+        with one_thread():
+            return story(self, person)
+
+    def noise_sensitivity(self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)) -> Sensitivity:
+        """Logged unfairness if a person's noise has a correlation of 1 - strength between worlds."""
+        return sensitivity.unshared_noise(self, strengths)
+
+    def confounding_sensitivity(
+        self, odds: Sequence[float] = (1.1, 1.25, 1.5, 2, 3), *, reference: float | None = None
+    ) -> Sensitivity:
+        """Bounds on value if something unrecorded changed each action's odds by these factors.
+
+        `lowest` and `highest` bound the mean, and `lower` and `upper` the 90% interval. The
+        conclusion tips when that interval reaches `reference`, by default the logged care's value.
+        """
+        return sensitivity.confounding(self, odds, reference)
+
+    def model_sensitivity(self, rivals: Mapping[str, Posterior]) -> Sensitivity:
+        """The same audit under each rival model, and the worst case."""
+        audits: dict[str, Findings] = {"audited model": self}
+        for name, rival in rivals.items():
+            require(rival, Posterior, f"The rival {name!r}", "Get one from scm.fit(data).")
+            setting = replace(self.setting, fit=rival._fit, data=rival._accept(self.setting.data))
+            audits[name] = _audited({self.name: self.policy}, setting)[self.name]
+        return sensitivity.rival_models(audits)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The headline figures as plain JSON values. Intervals are 90%."""
+        found: dict[str, Any] = {
+            name: (x := getattr(self, name)).summary() | {"mc_error": x.mc_error, "simulation_noise": x.noise}
+            for name in _MEASURES
+        }
+        return found | {
+            "verdict": self.verdict,
+            "probability_within": self.probability_within,
+            "reasons": self.reasons,
+            "constant": self.constant,
+            "action_shares": {str(action): float(x) for action, x in self.action_shares.items()},
+            "demographic_parity": self.demographic_parity,
+            "checks": [asdict(check) for check in self.checks],
+        }
+
+    def table(self) -> pd.DataFrame:
+        """The means and 90% intervals of unfairness and value."""
+        return Comparison({self.name: self}).table()
+
+    def to_html(self, path: Path | None = None, *, sensitivity: Sequence[Sensitivity] = ()) -> str:
+        """The report, as one self-contained page. It is also written to `path`, if given."""
+        return Comparison({self.name: self}).to_html(path, sensitivity=sensitivity)
+
+    def __repr__(self) -> str:
+        return repr(Comparison({self.name: self}))
+
+    def _repr_html_(self) -> str:
+        return Comparison({self.name: self})._repr_html_()
+
+
+class Comparison(Mapping[str, Audit]):
+    """Audits of several policies on the same draws, by name. The first is the report's subject."""
+
+    def __init__(self, audits: Mapping[str, Audit]) -> None:
+        self._audits = dict(audits)
+
+    def __getitem__(self, name: str) -> Audit:
+        return self._audits[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._audits)
+
+    def __len__(self) -> int:
+        return len(self._audits)
+
+    def table(self) -> pd.DataFrame:
+        """A row for each policy, with the means and 90% intervals of unfairness and value."""
+        rows = [
+            {(m, key): x for m in _MEASURES for key, x in getattr(one, m).summary().items()} for one in self.values()
+        ]
+        return pd.DataFrame([list(row.values()) for row in rows], pd.Index(self, name="policy"), pd.MultiIndex.from_tuples(rows[0]))
+
+    def difference(self, name: str, other: str) -> pd.DataFrame:
+        """One policy minus another, paired by draw, and the probability that it is above zero."""
+        if unknown := [key for key in (name, other) if key not in self]:
+            raise CausalRLError(f"No policy is named {listing(unknown)}. Choose from {listing(self, 30)}.")
+        gaps = [getattr(self[name], m) - getattr(self[other], m) for m in _MEASURES]
+        rows = [gap.summary() | {"probability_above_zero": 1 - gap.probability_at_most(0)} for gap in gaps]
+        return pd.DataFrame(rows, list(_MEASURES))
+
+    def provenance(self) -> dict[str, Any]:
+        """What it takes to reproduce these figures."""
+        setting = next(iter(self.values())).setting
+        packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
+        return {
+            "data_sha256": setting.data.digest, "people": len(setting.data), "decisions": int(setting.data.decisions.sum()),
+            "method": setting.fit.method, "draws": len(setting.fit.draws), "fit_seed": setting.fit.seed,
+            "seed": setting.plan.seed, "effort": setting.plan.effort, **asdict(setting.goal),
+            "tolerance": setting.tolerance, "probability": setting.required,
+            "versions": {package: metadata.version(package) for package in packages},
+        }  # fmt: skip
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"policies": {name: one.to_dict() for name, one in self.items()}, **self.provenance()}
+
+    def to_html(self, path: Path | None = None, *, sensitivity: Sequence[Sensitivity] = ()) -> str:
+        """The report, as one self-contained page. It is also written to `path`, if given.
+
+        It includes the first policy's `sensitivity` analyses that are passed in.
+        """
+        from causalrl.report.page import render
+
+        page = render(self, self.provenance(), sensitivity)
+        if path is not None:
+            with atomic(path) as temporary:
+                temporary.write_text(page, encoding="utf-8")
+        return page
+
+    def _shown(self) -> tuple[pd.DataFrame, list[str]]:
+        rows, notes = [], dict[str, list[str]]()
+        for name, one in self.items():
+            shares = ", ".join(f"{action}: {share:.0%}" for action, share in one.action_shares.items())
+            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES} | {"actions": shares}
+            rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
+            for reason in one.reasons:
+                notes.setdefault(reason, []).append(name)
+        said = [note if len(names) == len(self) else f"{', '.join(names)}: {note}" for note, names in notes.items()]
+        return pd.DataFrame(rows, list(self)), ["Means with 90% intervals.", *said]
+
+    def __repr__(self) -> str:
+        table, notes = self._shown()
+        return "\n".join([table.to_string(), *notes])
+
+    def _repr_html_(self) -> str:
+        table, notes = self._shown()
+        return table.to_html() + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+def goal_for(data: Trajectories, gamma: float, horizon: int | None) -> Goal:
+    check_gamma(gamma)
+    actions_of(data.schema)
+    if not data.horizon:
+        raise DataError("These data hold no decision: no row has an action.")
+    if horizon is not None and not (isinstance(horizon, int | np.integer) and 1 <= horizon <= limits.STEPS):
+        raise CausalRLError(f"horizon must be a whole number from 1 to {limits.STEPS:,}, not {horizon}.")
+    return Goal(float(gamma), int(horizon or data.horizon))
+
+
+def _audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:
+    if not setting.fit.draws.model.has_reward:
+        raise ModelError("An audit shows value beside unfairness, so the data and the graph need a reward.")
+    return Comparison({fields["name"]: Audit(**fields) for fields in measure(policies, setting)})
+
+
+@overload
+def audit(policy: Policy, posterior: Posterior, data: Trajectories, **options: Any) -> Audit: ...
+@overload
+def audit(policy: Mapping[str, Policy], posterior: Posterior, data: Trajectories, **options: Any) -> Comparison: ...
+def audit(  # type: ignore[misc]
+    policy: Policy | Mapping[str, Policy],
+    posterior: Posterior,
+    data: Trajectories,
+    *,
+    gamma: float = 0.9,
+    horizon: int | None = None,
+    tolerance: float | None = None,
+    probability: float = 0.95,
+    seed: int = 0,
+    effort: float = 1.0,
+    workers: Workers = None,
+    progress: bool | None = None,
+) -> Audit | Comparison:
+    """Measure a policy's unfairness and value under each posterior draw, and check the model.
+
+    A dict of policies gives a `Comparison`. The people and the model need not be the ones that
+    the policy was trained with. Value looks `horizon` decisions ahead, by default the most that
+    anyone faced. With a `tolerance`, the verdict is a pass if logged unfairness is within it with
+    this `probability` and every check passes, and a fail if it is as surely beyond it.
+
+    `effort` scales the simulation; raise it if an estimate's `noise` is large. `workers` is a
+    number of processes or a Dask client, and never changes the result.
+    """
+    policies = dict(policy) if isinstance(policy, Mapping) else {"policy": policy}
+    require(posterior, Posterior, "posterior", "The order is audit(policy, posterior, data).")
+    for one in policies.values() or [None]:
+        require(one, Policy, "A policy", "Wrap a function in causalrl.Rule, or subclass causalrl.Policy.")
+    if not (tolerance is None or 0 <= tolerance <= 1) or not 0.5 < probability < 1:
+        raise CausalRLError("A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1.")
+    data = posterior._accept(data)
+    plan = Plan(seed, effort, workers=workers, progress=progress)
+    found = _audited(policies, Setting(posterior._fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability))
+    return found if isinstance(policy, Mapping) else found["policy"]
+
+
+def off_policy_value(
+    policy: Policy,
+    data: Trajectories,
+    *,
+    gamma: float = 0.9,
+    horizon: int | None = None,
+    outcome: str = "flexible",
+    logging: Policy | None = None,
+    seed: int = 0,
+) -> OffPolicy:
+    """Value by fitted Q evaluation and the doubly robust estimate, with no causal model.
+
+    `outcome` is the Q function's form: "flexible", "linear" or "constant". `logging` is the
+    policy that made the data, if it is known; otherwise it is estimated.
+    """
+    require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
+    require(data, Trajectories, "data", "Make one with causalrl.read.")
+    with one_thread():
+        evaluation = Evaluation(policy, data, goal_for(data, gamma, horizon), outcome=outcome, logging=logging)
+        return evaluation.estimates(np.random.default_rng([seed, 7]))

@@ -1,0 +1,1 @@
+"""Unfairness, value, model checks and sensitivity."""

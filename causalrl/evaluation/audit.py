@@ -1,0 +1,249 @@
+"""An audit's findings, and the passes over the data that make them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError
+from causalrl.evaluation import checks
+from causalrl.evaluation.checks import Check
+from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.logged import Logged, logged
+from causalrl.evaluation.off_policy import Evaluation, OffPolicy
+from causalrl.evaluation.plan import Plan
+from causalrl.inference.fit import Fit
+from causalrl.inference.imputation import complete
+from causalrl.parallel import one_thread
+from causalrl.policies.base import Policy
+from causalrl.policies.visit import visits
+from causalrl.scm.model import Draws
+
+_MOST_CHECKED_ROWS, _KNOWN_REPEATS = 100_000, 100
+
+
+def audit_draws(fit: Fit) -> Draws:
+    """Known parameters are repeated, as noise and simulation still vary."""
+    return fit.draws if len(fit.draws) > 1 else fit.draws.take(np.zeros(_KNOWN_REPEATS, int))
+
+
+def verdict_of(within: float, required: float, checks_pass: bool) -> str:
+    if 1 - within >= required - 1e-12:
+        return "fail"
+    return "pass" if within >= required and checks_pass else "inconclusive"
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """What the policies of one audit were all measured against."""
+
+    fit: Fit
+    data: Trajectories
+    goal: Goal
+    plan: Plan
+    tolerance: float | None
+    required: float
+    """The probability that a pass or a fail needs."""
+
+    @cached_property
+    def checked(self) -> np.ndarray:
+        """The people whom the checks read: everyone, or a large sample."""
+        most = max(int(_MOST_CHECKED_ROWS / self.data.lengths.mean()), 200)
+        return np.sort(np.random.default_rng([self.plan.seed, 5]).permutation(len(self.data))[:most])
+
+    @cached_property
+    def model_checks(self) -> tuple[list[Check], pd.DataFrame]:
+        rng, centre = np.random.default_rng([self.plan.seed, 6]), self.fit.centre
+        panel = complete(centre, self.data.take(self.checked), rng)
+        predictions, table = checks.predictive(centre, panel, rng)
+        problems = " ".join(self.fit.problems)
+        inference = Check("inference", not problems, float(bool(problems)), 0.0, problems or "The fit's diagnostics raised nothing.")
+        found = [*checks.noise_checks(centre, panel, rng), predictions, checks.extrapolation(centre, panel, rng)]
+        return [*found, checks.proxies(centre.model, self.data), inference], table
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Findings:
+    """One policy's audit. Tables give means and 90% intervals."""
+
+    name: str
+    policy: Policy
+    setting: Setting
+    unfairness: Estimate
+    """Logged unfairness: on the audited people's own histories."""
+    deployed_unfairness: Estimate
+    """Unfairness in the population, when the policy chooses the actions."""
+    value: Estimate
+    """The expected discounted reward from the first step."""
+    checks: Sequence[Check]
+    constant: bool
+    """Whether it gave every recorded decision the same answer."""
+    _logged: Logged = field(repr=False)
+    _group_values: Mapping[int, Estimate] = field(repr=False)
+    _real_shares: np.ndarray = field(repr=False)
+
+    @property
+    def probability_within(self) -> float | None:
+        """The posterior probability that logged unfairness is at most the tolerance."""
+        tolerance = self.setting.tolerance
+        return None if tolerance is None else self.unfairness.probability_at_most(tolerance)
+
+    @property
+    def verdict(self) -> str | None:
+        """'pass', 'fail' or 'inconclusive'; None without a tolerance."""
+        if self.probability_within is None:
+            return None
+        return verdict_of(self.probability_within, self.setting.required, all(c.passed for c in self.checks))
+
+    @property
+    def reasons(self) -> list[str]:
+        """The verdict's grounds, and anything else that a reader must not miss."""
+        said = []
+        if (within := self.probability_within) is not None:
+            said.append(
+                f"Unfairness is at most {self.setting.tolerance:g} with probability {within:.2f}; "
+                f"a pass needs {self.setting.required:g}."
+            )
+        said += [f"The check '{c.name}' failed. {c.finding} {c.advice}".strip() for c in self.checks if not c.passed]
+        if self.constant:
+            said.append("The policy is constant: it answers alike for everyone, which is fair but ignores their needs.")
+        return said
+
+    @property
+    def _worlds(self) -> tuple:
+        return self.setting.data.schema.world_names
+
+    @property
+    def by_pair(self) -> pd.DataFrame:
+        """Logged unfairness for each pair of worlds."""
+        index = pd.MultiIndex.from_tuples(combinations(self._worlds, 2), names=["world", "other"])
+        return _table(self._logged.pairs, index)
+
+    @property
+    def by_step(self) -> pd.DataFrame:
+        """Logged unfairness at each step of follow-up, for that step's worst pair."""
+        return _table(self._logged.steps, pd.RangeIndex(self._logged.steps.shape[1], name="step"))
+
+    @property
+    def by_action(self) -> pd.DataFrame:
+        """Who gets less of what: an action's `share` of decisions were everyone in one world,
+        and by how much that exceeds its share over all worlds."""
+        shares, actions = self._logged.actions, self.setting.data.schema.actions
+        index = pd.MultiIndex.from_product([self._worlds, actions], names=["world", "action"])
+        table = _table((shares - shares.mean(1, keepdims=True)).reshape(len(shares), -1), index)
+        table.insert(0, "share", shares.mean(0).ravel())
+        return table
+
+    @property
+    def by_person(self) -> pd.DataFrame:
+        """Each person's expected share of changed decisions, in the world that changes most."""
+        data, people, names = self.setting.data, self._logged.people, np.array(self._worlds, object)
+        foreign = np.where(np.arange(len(names)) == data.world[:, None], -1, np.nan_to_num(people))
+        columns = {"group": names[data.world], "world": names[foreign.argmax(1)], "unfairness": people.max(1)}
+        table = pd.DataFrame(columns, pd.Index(data.ids, name=data.schema.id))
+        return table.sort_values("unfairness", ascending=False, kind="stable")
+
+    @property
+    def value_by_group(self) -> pd.DataFrame:
+        index = pd.Index([self._worlds[g] for g in self._group_values], name="group")
+        return pd.DataFrame([value.summary() for value in self._group_values.values()], index)
+
+    @property
+    def action_shares(self) -> pd.Series:
+        """The policy's share of each action, on the recorded histories."""
+        shares = self._real_shares.sum(0)
+        return pd.Series(shares / shares.sum(), pd.Index(self.setting.data.schema.actions, name="action"), name="share")
+
+    @property
+    def shares_by_group(self) -> pd.DataFrame:
+        """The same for each group's own people."""
+        present = self._real_shares.sum(1) > 0
+        counts, index = self._real_shares[present], pd.Index(self._worlds, name="group")[present]
+        return pd.DataFrame(counts / counts.sum(1, keepdims=True), index, self.action_shares.index)
+
+    @property
+    def demographic_parity(self) -> float:
+        """The largest total variation between two groups' action shares. It compares different
+        people, so it is not a counterfactual measure."""
+        shares = self.shares_by_group.to_numpy()
+        return float(np.abs(shares[:, None] - shares).sum(-1).max() / 2)
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """The table behind the check of predictions: by node, group and step."""
+        return self.setting.model_checks[1].copy()
+
+    @cached_property
+    def _evaluation(self) -> Evaluation:
+        with one_thread():
+            return Evaluation(self.policy, self.setting.data, self.setting.goal)
+
+    @cached_property
+    def off_policy(self) -> OffPolicy:
+        """Values that do not use the causal model. They are computed when first asked for."""
+        with one_thread():
+            return self._evaluation.estimates(np.random.default_rng([self.setting.plan.seed, 7]))
+
+    @property
+    def values(self) -> pd.DataFrame:
+        """Every estimate of value. One `disagrees` if its interval misses the model's."""
+        found = self.off_policy
+        estimates = {"model": self.value, "FQE": found.fqe, "doubly robust": found.doubly_robust, "logged care": found.logged_care}
+        table = pd.DataFrame([x.summary() for x in estimates.values()], pd.Index(estimates, name="estimator"))
+        lower, upper = self.value.interval()
+        table["disagrees"] = ((table.lower > upper) | (table.upper < lower)) & (table.index != "logged care")
+        return table
+
+
+def _table(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
+    return pd.DataFrame([Estimate(column).summary() for column in draws.T], index)
+
+
+def _refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
+    """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
+    _, _, visit = next(visits(data))
+    lower = np.argsort(visit.values[data.schema.states[0]], kind="stable")[: len(visit) // 3 + 1]
+    together, apart = policy._ask(visit, None)[0][lower], policy._ask(visit.take(lower), None)[0]
+    if np.abs(together - apart).mean() > 1e-3:
+        raise CausalRLError(
+            f"The policy {name!r} answered differently for the same people when asked about fewer "
+            "of them. An answer must depend on its own row alone: compute cut-offs such as a "
+            "median beforehand, and return probabilities rather than random draws."
+        )
+
+
+def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, Any]]:
+    """The fields of each policy's `Findings`."""
+    data, plan, draws, listed = setting.data, setting.plan, audit_draws(setting.fit), list(policies.values())
+    person, sample = np.nonzero(data.decisions)[0], data.take(setting.checked)
+    own: list[dict[str, Any]] = []
+    with one_thread():
+        unsupported = checks.unsupported_actions(sample)
+        for name, policy in policies.items():
+            _refuse_peeking(name, policy, data)
+            everywhere = policy._run(data)
+            answers, shares = everywhere[data.decisions], np.zeros((data.schema.worlds, len(data.schema.actions)))
+            np.add.at(shares, data.world[person], answers)
+            overlap = checks.overlap(sample, unsupported, everywhere[setting.checked][sample.decisions])
+            own.append({
+                "name": name, "policy": policy, "setting": setting, "_real_shares": shares,
+                "checks": (*setting.model_checks[0], overlap), "constant": bool(np.ptp(answers, 0).max() < 1e-9),
+            })  # fmt: skip
+    passes = zip(
+        logged(listed, draws, data, plan),
+        deployed_unfairness(listed, draws, data, setting.goal, plan),
+        values(listed, draws, data, setting.goal, plan),
+        strict=True,
+    )
+    for fields, (on_record, in_use, (value, groups)) in zip(own, passes, strict=True):
+        fields |= {"unfairness": on_record.unfairness, "_logged": on_record, "deployed_unfairness": in_use}
+        fields |= {"value": value, "_group_values": groups}
+    return own

@@ -1,0 +1,103 @@
+"""Policies between constant, fair and unconstrained, and the best one within a budget."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError, warn
+from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.logged import logged
+from causalrl.evaluation.plan import Plan
+from causalrl.policies.base import Certificate, Lottery, Policy
+from causalrl.policies.greedy import Critic, Greedy
+from causalrl.scm.model import Draws
+
+_KEPT = (0.03, 0.08, 0.15, 0.22, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.45, 0.55, 0.75)
+_FEWEST_DRAWS = 40
+
+
+def _worth(policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan) -> np.ndarray:
+    """Values good enough to rank by, as all policies meet the same noise."""
+    return np.array([value.mean for value, _ in values(policies, draws.take(slice(24)), data, goal, plan)])
+
+
+def ladder(
+    fair: Critic, full: Critic, states: np.ndarray, draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+) -> dict[str, Policy]:
+    """Policies from the safest to the boldest.
+
+    Below the fair policy, a bonus for the best single action leaves only the clearest cases
+    treated differently, and few of those lie near a boundary that model error could move. Above
+    it, the fair Q function is blended with one that sees the group.
+    """
+    schema, single = data.schema, np.eye(len(data.schema.actions))
+    allowed = fair.guard.allowed(states).mean(1) if fair.guard else np.ones(len(single))
+    constants = [Lottery(schema, row) for row in single[allowed >= min(0.5, allowed.max())]]
+    constant = constants[_worth(constants, draws, data, goal, plan).argmax()]
+    q = fair.q(states)
+    gains = q.max(0) - constant.probabilities @ q
+    rungs: dict[str, Policy] = {"constant": constant}
+    for kept in _KEPT if gains.any() else ():
+        bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
+        rungs[f"cautious {kept:g}"] = Greedy(schema, (fair,), bonus=bonus.tolist())
+    rungs["fair"] = Greedy(schema, (fair,))
+    rungs |= {f"blend {share:g}": Greedy(schema, (fair, full), (1 - share, share)) for share in _BLENDS}
+    return rungs | {"full": Greedy(schema, (full,))}
+
+
+def within_budget(
+    rungs: Sequence[Policy],
+    models: Sequence[tuple[Draws, Trajectories]],
+    budget: float,
+    required: float,
+    goal: Goal,
+    plan: Plan,
+) -> Policy:
+    """Choose on each model's even draws, and certify on its odd ones.
+
+    The choice is made with a margin, and fixes a short list that ends in it. The list is then
+    certified from its safe end and stops at the first failure, so a retry cannot fish for a pass.
+    """
+    if any(1 < len(draws) < _FEWEST_DRAWS for draws, _ in models):
+        raise CausalRLError(f"A budget needs a posterior with at least {_FEWEST_DRAWS} draws.")
+    choosing, certifying = ([(draws.take(slice(k, None, 2)), data) for draws, data in models] for k in (0, 1))
+
+    def on_record(policies: Sequence[Policy], half: list[tuple[Draws, Trajectories]], plan: Plan) -> list[list[Estimate]]:
+        found = [[one.unfairness for one in logged(policies, *model, plan)] for model in half]
+        return [list(estimates) for estimates in zip(*found, strict=True)]
+
+    def in_use(policy: Policy, half: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Estimate]:
+        return [deployed_unfairness([policy], *model, goal, replace(plan, effort=2 * plan.effort))[0] for model in half]
+
+    def chance(estimates: Sequence[Estimate]) -> float:
+        return min(estimate.probability_at_most(budget) for estimate in estimates)
+
+    margin = (1 + required) / 2
+    passing = [k for k, found in enumerate(on_record(rungs, choosing, plan)) if chance(found) >= margin]
+    worth = _worth([rungs[k] for k in passing], *choosing[0], goal, plan)
+    ranked = (passing[k] for k in np.argsort(-worth, kind="stable"))
+    best = next(k for k in ranked if k == 0 or chance(in_use(rungs[k], choosing, plan)) >= margin)
+
+    shortlist = [rungs[k] for k in sorted({best - 3, best - 1, best}) if k > 0]
+    chosen, certificate = rungs[0], Certificate(budget, required, 1.0, 0.0, trivial=True)
+    fresh = replace(plan, seed=plan.seed + 1)
+    for policy, found in zip(shortlist, on_record(shortlist, certifying, fresh) if shortlist else [], strict=True):
+        found += in_use(policy, certifying, fresh)
+        if chance(found) < required:
+            break
+        upper = max(float(np.quantile(x.draws, required, method="inverted_cdf")) for x in found)
+        answers = policy._run(models[0][1])[models[0][1].decisions]
+        trivial = bool(np.ptp(answers, 0).max() < 1e-9)
+        chosen, certificate = policy, Certificate(budget, required, chance(found), upper, trivial)
+    if certificate.trivial:
+        warn(
+            f"The best policy within a budget of {budget:g} at probability {required:g} is a "
+            "trivial one, which treats everyone alike. Raise the budget, or get more data."
+        )
+    return replace(chosen, certificate=certificate)  # type: ignore[type-var]

@@ -1,0 +1,229 @@
+"""Checks of the model against the data.
+
+A check fails when an effect exceeds a size that matters by more than chance explains. So a small
+sample does not fail by luck, and a large one does not fail on a trifle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+
+from causalrl.counterfactuals.walk import walk
+from causalrl.data import Trajectories
+from causalrl.evaluation.off_policy import logging_probabilities, observed_states
+from causalrl.inference.copula import abducted
+from causalrl.scm.graph import PREVIOUS
+from causalrl.scm.model import Draws, Model
+from causalrl.scm.noise import Deterministic
+from causalrl.scm.panel import Panel
+
+_FEWEST, _REPLICATES, _UNSUPPORTED = 10, 20, 0.02
+
+Effect = tuple[float, float, float, str]
+"""Its size, its standard error, the size that matters, and what it is in words."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One check's outcome, with the effect that came nearest to failing it."""
+
+    name: str
+    passed: bool
+    effect: float
+    limit: float
+    finding: str
+    advice: str = ""
+
+
+def _judge(name: str, effects: Iterator[Effect], advice: str) -> Check:
+    found = list(effects)
+    if not found:
+        return Check(name, True, 0.0, 0.0, "There was nothing to check, or too little data.")
+    allowance = -special.ndtri(0.05 / len(found))  # The more effects, the more chance explains.
+    size, error, limit, words = max(found, key=lambda e: (abs(e[0]) - allowance * e[1]) / e[2])
+    passed = bool(abs(size) - allowance * error <= limit)
+    finding = f"{'At worst, ' + words if passed else words[0].upper() + words[1:]}."
+    return Check(name, passed, abs(float(size)), limit, finding, "" if passed else advice)
+
+
+def _correlation(x: np.ndarray, y: np.ndarray) -> float:
+    x, y = x - x.mean(), y - y.mean()
+    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if np.ptp(x) > 1e-12 and np.ptp(y) > 1e-12 else 0.0
+
+
+def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> Iterator[Effect]:
+    order = np.argsort(noise)
+    for group in np.unique(world)[: 1 if len(names) == 2 else None]:
+        inside = world == group
+        own, rest = noise[inside], noise[~inside]
+        if min(len(own), len(rest)) < _FEWEST or not own.std() or not rest.std():
+            continue
+        error, where = np.sqrt(1 / len(own) + 1 / len(rest)), f"in the group {names[group]!r}"
+        shift, ratio = (own.mean() - rest.mean()) / noise.std(), own.std() / rest.std()
+        yield shift, error, 0.1, f"{what} is {shift:+.2f} SD {where}, against the others"
+        heavy = np.sqrt(max(np.mean(((noise - noise.mean()) / noise.std()) ** 4) - 1, 1)) / 2
+        yield np.log(ratio), heavy * error, 0.15, f"{what} is {ratio:.2f} times as wide {where} as in the others"
+        gap = np.abs(np.cumsum(np.where(inside[order], 1 / len(own), -1 / len(rest)))).max()
+        yield gap, 0.6 * error, 0.05, f"{what} has another distribution {where} (distance {gap:.2f})"
+
+
+def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> Iterator[Effect]:
+    ranks = np.searchsorted(np.sort(parent), parent) / len(parent) - 0.5
+    shapes = {"correlates": (noise, ranks), "curves": (noise, ranks**2), "changes in spread": (abs(noise), ranks)}
+    for verb, pair in shapes.items():
+        size = _correlation(*pair)
+        yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name!r} (r = {size:.2f})"
+
+
+def _checked(model: Model) -> Iterator[str]:
+    for name, equation in model.equations.items():
+        given = equation.node in (model.schema.action, *model.graph.latent)
+        if not given and not isinstance(equation.rule, Deterministic):
+            yield name
+
+
+def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[Check]:
+    """Abducted noise should be independent of the group, of what came before, and of its past."""
+    model, data, schema = centre.model, panel.data, panel.data.schema
+    groups: list[Effect] = []
+    parents: list[Effect] = []
+    past: list[Effect] = []
+    history: dict[str, np.ndarray] = {}
+    for name in _checked(model):
+        (cells, noises), equation = abducted(centre, panel, name, rng), model.equations[name]
+        what, first = f"the noise of {name!r}", name != equation.node
+        # What is left of a column that is free of noise is too small to matter, whatever its pattern.
+        if len(cells[0]) < _FEWEST or _is_noise_free(centre, panel, name):
+            continue
+        declared = model.graph.parents(equation.node)
+        causes = [p for p in declared if p not in schema.sensitive and not (first and p.endswith(PREVIOUS))]
+        for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
+            groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
+            for cause in causes:
+                parents += _by_parent(noise, panel.pick(cause, cells)[0].nan_to_num().numpy(), what, cause)
+        history.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = noises[0, :, 0]
+    for node, noise in history.items():
+        both = np.isfinite(noise[:, 1:] + noise[:, :-1])
+        if both.sum() >= _FEWEST:
+            size = _correlation(noise[:, 1:][both].clip(-6, 6), noise[:, :-1][both].clip(-6, 6))
+            words = f"the noise of {node!r} correlates with its value a step earlier (r = {size:.2f})"
+            past.append((size, both.sum() ** -0.5, 0.1, words))
+    return [
+        _judge("noise by group", iter(groups), "Let that mechanism's location, scale or shape depend on the attribute."),
+        _judge("noise by parents", iter(parents), "Let that mechanism bend, or its scale vary, with that parent."),
+        _judge("noise over time", iter(past), "Something lasting is missing: add a latent trait, or another state."),
+    ]
+
+
+def _is_noise_free(centre: Draws, panel: Panel, name: str) -> bool:
+    equation = centre.model.equations[name]
+    cells = panel.known([equation.node, *equation.parents], panel.cells(name))
+    parents, value = panel.rows(equation.parents, cells), panel.pick(equation.node, cells)
+    typical = equation.replay(centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width))
+    return bool((typical - value).square().mean().sqrt() <= 0.05 * value.std())
+
+
+def predictive(centre: Draws, panel: Panel, rng: np.random.Generator) -> tuple[Check, pd.DataFrame]:
+    """Each group's mean at each step, against what the model predicts from the step before."""
+    model, data, tables = centre.model, panel.data, []
+    recorded = Panel.of(model, data)
+    for name in _checked(model):
+        equation = model.equations[name]
+        cells = panel.known(equation.parents, recorded.known([equation.node], panel.cells(name)))
+        if not len(cells[0]):
+            continue
+        seen = panel.pick(equation.node, cells)[0].numpy()
+        noise = torch.from_numpy(rng.standard_normal((_REPLICATES, len(seen), equation.rule.width)))
+        again = equation.replay(centre.parameters, panel.rows(equation.parents, cells), noise).numpy()
+        keys, cell, count = np.unique(data.world[cells[0]] * data.steps + cells[1], return_inverse=True, return_counts=True)
+        observed, predicted, variance = (np.bincount(cell, x) / count for x in (seen, again.mean(0), again.var(0, ddof=1)))
+        tables.append(pd.DataFrame({
+            "node": equation.node,
+            "group": [data.schema.world_names[k] for k in keys // data.steps],
+            "step": keys % data.steps, "people": count, "observed": observed, "predicted": predicted,
+            "error": np.sqrt(variance / count * (1 + 1 / _REPLICATES)), "sd": seen.std() or 1.0,
+        }))  # fmt: skip
+    columns = ["node", "group", "step", "people", "observed", "predicted", "error", "sd"]
+    table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=columns)
+    effects = (
+        (size := (row.observed - row.predicted) / row.sd, row.error / row.sd, 0.2,
+         f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is {size:+.2f} SD from its prediction")
+        for row in table[table.people >= _FEWEST].itertuples()
+    )  # fmt: skip
+    advice = "Let that mechanism depend on time, or on the attribute in another way."
+    return _judge("predictions", effects, advice), table.sort_values(["node", "step"], kind="stable", ignore_index=True)
+
+
+def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Check:
+    """How often a counterfactual state lies where nobody of that world's group ever was."""
+    data, schema = panel.data, panel.data.schema
+    names, sizes = schema.world_names, np.bincount(data.world, minlength=schema.worlds)
+    ranges = np.full((len(schema.states), 2, schema.worlds, 1), np.nan)
+    for k, state in enumerate(schema.states):
+        for group in np.flatnonzero(sizes):
+            values = data.values[state][data.world == group]
+            if not np.isnan(values).all():
+                slack = 0.1 * np.nanstd(values) + 1e-9 * np.nanmax(abs(values))
+                ranges[k, :, group, 0] = np.nanmin(values) - slack, np.nanmax(values) + slack
+    outside, total = np.zeros((len(schema.states), schema.worlds)), np.zeros(schema.worlds)
+    for moment in walk(centre, panel, rng, outcomes=False):
+        foreign = np.arange(schema.worlds)[:, None] != data.world[moment.people]
+        total += foreign.sum(1)
+        for k, state in enumerate(schema.states):
+            values = moment.scene.worlds(state)[0].numpy()
+            outside[k] += (foreign & ~((values >= ranges[k, 0]) & (values <= ranges[k, 1]))).sum(1)
+    effects = (
+        (share, 1 / (sizes[w] + 1) if sizes[w] else 0.0, 0.1,
+         f"{share:.0%} of the values of {state!r} in the world {names[w]!r} lie outside all that its group showed")
+        for state, shares in zip(schema.states, outside / total.clip(min=1), strict=True)
+        for w, share in enumerate(shares)
+    )  # fmt: skip
+    advice = "These counterfactuals rest on the model's form alone. Get data in which the groups overlap, or merge rare groups."
+    return _judge("extrapolation", effects, advice)
+
+
+def proxies(model: Model, data: Trajectories) -> Check:
+    """A covariate is the same in every world, so a rule on a proxy of the group would look fair."""
+
+    def effects() -> Iterator[Effect]:
+        for name in model.fixed:
+            values = data.values[name]
+            if len(np.unique(values)) > 10 and data.schema.columns[name].levels is None:
+                values = np.searchsorted(np.quantile(values, np.linspace(0.1, 0.9, 9)), values)
+            table = pd.crosstab(values, data.world).to_numpy()
+            expected = np.outer(table.sum(1), table.sum(0)) / len(data)
+            freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
+            excess = ((table - expected) ** 2 / expected).sum() - freedom - 4 * np.sqrt(2 * freedom)
+            size = np.sqrt(max(excess, 0) / len(data) / max(min(table.shape) - 1, 1))
+            yield size, 0.0, 0.15, f"the covariate {name!r}, held fixed in every world, predicts the group (Cramér's V {size:.2f})"
+
+    advice = (
+        "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
+        "attribute, and mark that edge as permitted if its use is accepted."
+    )
+    return _judge("proxies", effects(), advice)
+
+
+def unsupported_actions(data: Trajectories) -> np.ndarray:
+    """Which actions the logging all but never took, at each decision: (decision, action)."""
+    chances = logging_probabilities(data, observed_states(data)[:-1], linear=True)
+    return (chances < min(_UNSUPPORTED, 0.2 / len(chances))).T[data.decisions[data.followed]]
+
+
+def overlap(data: Trajectories, unsupported: np.ndarray, answers: np.ndarray) -> Check:
+    """How much of the policy's choice goes to such actions. `answers` is (decision, action)."""
+    world, stray = data.world[np.nonzero(data.decisions)[0]], (answers * unsupported).sum(1)
+    effects = (
+        (share := stray[world == g].mean(), np.sqrt(share * (1 - share) / (data.world == g).sum()), 0.1,
+         f"{share:.0%} of the policy's choices for the group {data.schema.world_names[g]!r} were hardly ever made in such states")
+        for g in np.unique(world)
+    )  # fmt: skip
+    return _judge("overlap", effects, "What those actions do is a guess. Restrict the policy, or log more varied care.")
+
+

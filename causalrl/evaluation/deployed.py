@@ -1,0 +1,124 @@
+"""Value and unfairness when the policy itself chooses the actions, by simulation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.plan import Plan, cost, distances, piece, spans
+from causalrl.policies.base import Policy
+from causalrl.scm.model import Draws
+from causalrl.simulation.rollout import Population, Simulation, rollout
+
+_FEWEST_DRAWS = 40
+
+
+@dataclass(frozen=True)
+class Goal:
+    gamma: float
+    horizon: int
+
+
+def _groups(draws: Draws, people: int) -> np.ndarray:
+    """Groups in their shares, with enough of each to measure its spread."""
+    shares = draws.shares.mean(0)
+    return np.repeat(np.arange(len(shares)), np.maximum(np.round(shares * people), 4 * (shares > 0)).astype(int))
+
+
+def _returns(policy: Policy, simulation: Simulation, goal: Goal) -> tuple[np.ndarray, ...]:
+    """Each group's mean discounted reward, (draw, world), and the variance of that mean."""
+    turns = enumerate(rollout(simulation, policy, goal.horizon))
+    total = sum(goal.gamma**step * turn.alive * turn.reward for step, turn in turns)
+    pairs = np.mean(np.split(np.asarray(total), 2, 1), 0)
+    world = simulation.people.world[: pairs.shape[1]]
+    means, variances = np.zeros((2, *simulation.draws.shares.shape))
+    for group in np.unique(world):
+        own = pairs[:, world == group]
+        means[:, group], variances[:, group] = own.mean(1), own.var(1, ddof=1) / own.shape[1]
+    return means, variances
+
+
+def _disagreement(policy: Policy, simulation: Simulation, goal: Goal) -> tuple[np.ndarray, ...]:
+    """The worst pair's mean total variation, (draw,), and the variance of that mean."""
+    world, gaps, decisions = simulation.people.world, np.zeros(()), np.zeros(())
+    for turn in rollout(simulation, policy, goal.horizon):
+        gaps = gaps + distances(turn.probabilities).numpy() * turn.alive[:, None]
+        decisions = decisions + turn.alive
+    weights = simulation.draws.shares[:, world] / np.bincount(world)[world]
+    weights = weights / (weights * decisions).sum(1, keepdims=True)
+    pairs = np.einsum("dpn,dn->dp", gaps, weights)
+    worst = gaps[np.arange(len(gaps)), pairs.argmax(1)]
+    spread = (weights * (worst - pairs.max(1, keepdims=True) * decisions)) ** 2
+    return pairs.max(1), spread.sum(1)
+
+
+def _piece(
+    measure: Callable[..., tuple[np.ndarray, ...]],
+    policies: Sequence[Policy],
+    draws: Draws,
+    people: Population,
+    goal: Goal,
+    shared: float,
+    seed: list[int],
+) -> list[tuple[np.ndarray, ...]]:
+    """Every policy meets the same people and noise, so differences between them are precise."""
+    worlds = measure is _disagreement
+    return [
+        measure(policy, Simulation(draws, people, np.random.default_rng(seed), worlds=worlds, shared=shared), goal)
+        for policy in policies
+    ]
+
+
+def _simulate(
+    measure: Callable[..., tuple[np.ndarray, ...]],
+    policies: Sequence[Policy],
+    draws: Draws,
+    data: Trajectories,
+    world: np.ndarray,
+    goal: Goal,
+    plan: Plan,
+) -> list[list[np.ndarray]]:
+    mirrored, model = measure is _returns, draws.model
+    worlds, people = 1 if mirrored else model.schema.worlds, len(world) * (1 + mirrored)
+    rng, tasks = np.random.default_rng([plan.seed, 3, mirrored]), []
+    everyone = Population.like(model, data, world, len(draws), rng, mirrored=mirrored)
+    for which in spans(len(draws), piece(model, policies, worlds) // people):
+        seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)
+        tasks.append(partial(_piece, measure, policies, draws.take(which), some, goal, plan.shared, seed))
+    results: list[list[tuple[np.ndarray, ...]]] = []
+    work = len(draws) * people * goal.horizon * cost(model, policies, worlds)
+    plan.gather(tasks, "Value" if mirrored else "Deployed unfairness", work, lambda _, x: results.append(x))
+    return [[np.concatenate(parts) for parts in zip(*own, strict=True)] for own in zip(*results, strict=True)]
+
+
+def values(
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+) -> list[tuple[Estimate, dict[int, Estimate]]]:
+    """Each policy's value in the population, and in each group that has people."""
+    # A larger sample has a narrower posterior, which takes more simulated people to resolve.
+    affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, policies, 1))
+    people = max(min(np.clip(len(data), 500, 8000) * plan.effort, affordable), 128)
+    world, found = _groups(draws, int(people // 2)), []
+    for means, variances in _simulate(_returns, policies, draws, data, world, goal, plan):
+        noise = float(np.sqrt((variances * draws.shares**2).sum(1).mean()))
+        groups = {int(g): Estimate(means[:, g], np.sqrt(variances[:, g].mean())) for g in np.unique(world)}
+        found.append((Estimate((means * draws.shares).sum(1), noise), groups))
+    return found
+
+
+def deployed_unfairness(
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+) -> list[Estimate]:
+    """Noise makes the worst pair look worse, so a costly model thins the draws, not the people."""
+    affordable = plan.work / (goal.horizon * cost(draws.model, policies, data.schema.worlds))
+    wanted = np.clip(len(data) / 2, 300, 2000) * plan.effort
+    kept = int(min(len(draws), max(affordable / wanted, _FEWEST_DRAWS)))
+    draws = draws.take(np.linspace(0, len(draws) - 1, kept).round().astype(int))
+    world = _groups(draws, int(max(min(wanted, affordable / kept), 100)))
+    results = _simulate(_disagreement, policies, draws, data, world, goal, plan)
+    return [Estimate(worst, float(np.sqrt(variances.mean()))) for worst, variances in results]

@@ -1,0 +1,242 @@
+"""Value from the recorded transitions, without the causal model.
+
+Fitted Q evaluation (FQE) is linear in a basis, so resampling people only reweights a few small
+matrices. The doubly robust estimate (Jiang and Li 2016) corrects it with importance weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError, DataError
+from causalrl.evaluation.deployed import Goal
+from causalrl.evaluation.estimate import Estimate
+from causalrl.policies.base import Policy
+from causalrl.policies.basis import Basis
+from causalrl.policies.preprocessor import Observed
+from causalrl.policies.support import logging_model
+from causalrl.policies.transitions import Transitions, recorded
+from causalrl.policies.visit import remembered, visits
+
+_BUNDLES, _RESAMPLES, _MOST_REMEMBERED = 200, 200, 64
+OUTCOMES = ("flexible", "linear", "constant")
+
+
+@dataclass(frozen=True)
+class OffPolicy:
+    """Values with intervals from resampling people."""
+
+    fqe: Estimate
+    doubly_robust: Estimate
+    logged_care: Estimate
+    effective_sample_size: float
+    """How many people the importance weights amount to, averaged over discounted steps."""
+
+
+def observed_states(data: Trajectories) -> np.ndarray:
+    """What is known at each decision, attributes and time included: (feature, person, step)."""
+    return np.concatenate([Observed.of(data, aware=True)._run(data), data.times[None]])
+
+
+def logging_probabilities(data: Trajectories, states: np.ndarray, *, linear: bool = False) -> np.ndarray:
+    """The estimated chance of each action at each followed step: (action, state)."""
+    rows = recorded(data, states, data.rewards)
+    return special.softmax(logging_model(rows, len(data.schema.actions), linear=linear)(rows.states), 0)
+
+
+def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
+    """The policy's probabilities and the numbers in its memory, each (..., person, step)."""
+    answers, memory = np.zeros((len(data.schema.actions), *data.present.shape)), None
+    held: dict[tuple[str, int], np.ndarray] = {}
+    for people, kept, visit in visits(data):
+        probabilities, memory = policy._ask(visit, remembered(memory, kept))
+        answers[:, people, visit.step] = probabilities.T
+        for key, x in (memory or {}).items():
+            if x.dtype.kind in "biuf" and not key.endswith("_weight"):
+                for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
+                    if (key, k) in held or len(held) < _MOST_REMEMBERED:
+                        held.setdefault((key, k), np.zeros(data.present.shape))[people, visit.step] = column
+    return answers, np.nan_to_num(np.array([*held.values()]).reshape(-1, *data.present.shape))
+
+
+class Evaluation:
+    """The regressions behind FQE. The state includes the policy's memory, which makes it Markov."""
+
+    def __init__(
+        self, policy: Policy, data: Trajectories, goal: Goal, *, outcome: str = "flexible", logging: Policy | None = None
+    ) -> None:
+        if outcome not in OUTCOMES:
+            raise CausalRLError(f"outcome must be one of {OUTCOMES}, not {outcome!r}.")
+        if np.isnan(data.rewards).all():
+            raise DataError("These data hold no rewards, so only a model can give a value.")
+        self.data, self.goal, self.logging, self.seen = data, goal, logging, observed_states(data)
+        answers, memory = _trace(policy, data)
+        states = np.concatenate([self.seen, memory]) * (outcome != "constant")
+        self.rows: Transitions = recorded(data, states, data.rewards)
+        self.chosen, actions = answers[:, data.followed], len(answers)
+        basis = Basis.of(self.rows.states, max(240 // actions, 8), linear=outcome == "linear")
+        self.terms, self.known = basis(self.rows.states), ~np.isnan(self.rows.reward)
+        self.reward, self.starts = np.nan_to_num(self.rows.reward), data.lengths.cumsum() - data.lengths
+        self.penalty = np.diag(np.tile(np.array([1e-6, 0.1, 5, 5])[basis.kinds], actions))
+
+    def _design(self, states: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """(weight, row), for actions taken with these shares."""
+        return (shares[:, None] * self.terms[:, states]).reshape(-1, len(states))
+
+    def _taken(self, rows: np.ndarray) -> np.ndarray:
+        return self._design(self.rows.now[rows], np.eye(len(self.chosen))[:, self.rows.action[rows]])
+
+    def _following(self, rows: np.ndarray) -> np.ndarray:
+        then = self.rows.then[rows]
+        return self._design(then, self.chosen[:, then] * self.goal.gamma * self.rows.going_on[rows])
+
+    def _sums(self, bundle: np.ndarray) -> list[np.ndarray]:
+        """The sufficient statistics of each bundle of people."""
+        found, owner = [], bundle[self.rows.person]
+        for k in range(bundle.max() + 1):
+            rows, starts = np.flatnonzero(owner == k), self.starts[bundle == k]
+            x = self._taken(rows) if len(rows) else np.zeros((len(self.penalty), 0))
+            following = self._following(rows) if len(rows) else x
+            weighted, first = x * self.rows.weight[rows], self._design(starts, self.chosen[:, starts])
+            found.append((
+                x * self.known[rows] @ x.T, x @ self.reward[rows],
+                weighted @ x.T, weighted @ following.T, first.sum(1),
+            ))  # fmt: skip
+        return [np.stack(parts) for parts in zip(*found, strict=True)]
+
+    def _weights(self, sums: list[np.ndarray]) -> np.ndarray:
+        """The Q function's weights at each step, and last those of the reward alone."""
+        seen, rewarded, gram, moved, _ = sums
+        immediate = np.linalg.solve(seen + self.penalty, rewarded)
+        forward = np.linalg.solve(gram + self.penalty, moved)
+        weights = [immediate]
+        for _ in range(self.goal.horizon - 1):
+            weights.append(immediate + forward @ weights[-1])
+        return np.stack(weights[::-1])
+
+    @cached_property
+    def propensity(self) -> np.ndarray:
+        """The chance that each recorded action had."""
+        if self.logging is None:
+            chances = logging_probabilities(self.data, self.seen)
+        else:
+            chances = self.logging._run(self.data)[self.data.followed].T
+        return chances[self.rows.action, self.rows.now].clip(min=1e-3)
+
+    def _steps(self) -> list[np.ndarray]:
+        order = np.argsort(self.rows.step, kind="stable")
+        steps = np.split(order, np.bincount(self.rows.step).cumsum()[:-1])[: self.goal.horizon]
+        return steps[: next((t for t, rows in enumerate(steps) if not len(rows)), len(steps))]
+
+    def _correction(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """Each person's weighted errors, their slope in the Q weights, and the sample size."""
+        rows, people = self.rows, len(self.data)
+        ratio = self.chosen[rows.action, rows.now] / self.propensity
+        carried, at_risk, ended = np.ones(people), np.ones(people, bool), 0.0
+        errors, slopes, sizes = np.zeros(people), np.zeros_like(weights), []
+        for step, at in enumerate(self._steps()):
+            who = rows.person[at]
+            weight = carried[who] * ratio[at] * at_risk.sum() / max(at_risk[who].sum(), 1)
+            # The weights should average 1. Scaling them back when they exceed it tames the tail.
+            weight, ended = (x / max((weight.sum() + ended) / people, 1) for x in (weight, ended))
+            sizes.append(weight.sum() ** 2 / max(weight @ weight, 1e-300))
+            x, discounted = self._taken(at), self.goal.gamma**step * weight
+            now = discounted * self.known[at] / max(self.known[at].mean(), 1e-9)
+            errors[who] += now * (self.reward[at] - weights[-1] @ x)
+            slopes[-1] -= x @ now
+            if step + 1 < self.goal.horizon:
+                following, later = self._following(at), discounted * rows.weight[at]
+                errors[who] += later * (weights[step + 1] @ following - (weights[step] - weights[-1]) @ x)
+                slopes[step + 1] += following @ later
+                slopes[step] -= x @ later
+                slopes[-1] += x @ later
+            still = at_risk[who] & (rows.going_on[at] > 0)
+            carried, at_risk = np.zeros(people), np.zeros(people, bool)
+            carried[who], at_risk[who] = weight * rows.going_on[at], still
+            ended += weight @ (1 - rows.going_on[at])
+        return errors, slopes, float(np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes))))
+
+    def _care(self, bundle: np.ndarray, masses: np.ndarray) -> np.ndarray:
+        """The recorded discounted reward, with dropouts stood in for by those who stayed."""
+        data, horizon = self.data, min(self.goal.horizon, self.data.horizon)
+        terminal = data.values[data.schema.terminal] if data.schema.terminal else np.zeros(data.present.shape)
+
+        def means(values: np.ndarray) -> np.ndarray:
+            known, sums = data.decisions & ~np.isnan(values), np.zeros((2, masses.shape[1], data.steps))
+            np.add.at(sums[0], bundle, np.where(known, values, 0))
+            np.add.at(sums[1], bundle, known)
+            total, count = masses @ sums[..., :horizon]
+            overall = total.sum(1, keepdims=True) / count.sum(1, keepdims=True).clip(min=1e-12)
+            return np.where(count > 0, total / count.clip(min=1e-12), overall)
+
+        # Beyond the longest follow-up, the last step's rates go on.
+        steps = np.arange(self.goal.horizon).clip(max=horizon - 1)
+        lasting = self.goal.gamma * (1 - means(terminal)[:, steps])
+        return (means(data.rewards)[:, steps] * np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)).sum(1)
+
+    def estimates(self, rng: np.random.Generator) -> OffPolicy:
+        """The Bayesian bootstrap, over people or, if there are many, over random bundles of them."""
+        bundle = rng.permutation(len(self.data)) % _BUNDLES
+        sums, sizes = self._sums(bundle), np.bincount(bundle)
+        weights = self._weights([x.sum(0) for x in sums])
+        errors, slopes, size = self._correction(weights)
+        masses = rng.exponential(size=(_RESAMPLES, len(sizes)))
+        masses *= len(self.data) / (masses @ sizes)[:, None]
+        resampled = [np.tensordot(masses, x, 1) for x in sums]
+        fqe, corrected = [], []
+        for k, mass in enumerate(masses):
+            refitted = self._weights([x[k] for x in resampled])
+            fqe.append(resampled[-1][k] @ refitted[0] / len(self.data))
+            change = mass @ np.bincount(bundle, errors) + np.sum(slopes * (refitted - weights))
+            corrected.append(fqe[-1] + change / len(self.data))
+        return OffPolicy(Estimate(np.array(fqe)), Estimate(np.array(corrected)), Estimate(self._care(bundle, masses)), size)
+
+    def shift(self, odds: float, sign: int) -> float:
+        """How far up (+1) or down (-1) a confounder can move the value.
+
+        It may change the odds of the recorded action by a factor of `odds` at each step, and has
+        no memory: the marginal sensitivity model, by robust FQE (Bruns-Smith and Zhou 2023).
+        Among those who did not get an action, its outcome may lean to one tail.
+        """
+        rows, actions = self.rows, len(self.chosen)
+        seen, _, gram, _, first = (x[0] for x in self._everyone)
+
+        def regress(normal: np.ndarray, target: np.ndarray) -> np.ndarray:
+            spread = np.zeros((actions, self.terms.shape[1]))
+            spread[rows.action, rows.now] = target
+            return np.linalg.solve(normal + self.penalty, (spread @ self.terms.T).ravel()).reshape(actions, -1)
+
+        def at_rows(weights: np.ndarray) -> np.ndarray:
+            return (weights @ self.terms)[rows.action, rows.now]
+
+        def value(odds: float) -> float:
+            immediate, worth = regress(seen, self.reward), np.zeros(self.terms.shape[1])
+            for left in range(self.goal.horizon):
+                future = self.goal.gamma * rows.going_on * worth[rows.then]
+                plain = immediate + regress(gram, rows.weight * future)
+                error = sign * (self.reward + future - at_rows(plain))
+                whole = self.known & ((rows.weight > 0) | (left == 0))
+                tail = np.zeros(len(error))
+                for action in np.unique(rows.action[whole]):
+                    own = whole & (rows.action == action)
+                    cut = np.quantile(error[own], odds / (1 + odds))
+                    tail[own] = (cut + (1 + odds) * (error[own] - cut).clip(min=0)) / own.sum() * (rows.action == action).sum()
+                weights = plain + sign * regress(self._gram, (1 - self.propensity) * (1 - 1 / odds) * tail)
+                worth = (self.chosen * (weights @ self.terms)).sum(0)
+            return float(first @ weights.ravel() / len(self.data))
+
+        return 0.0 if odds == 1 else sign * max(sign * (value(odds) - value(1.0)), 0.0)
+
+    @cached_property
+    def _everyone(self) -> list[np.ndarray]:
+        return [x.sum(0, keepdims=True) for x in self._sums(np.arange(len(self.data)) % 20)]
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        parts = np.array_split(np.arange(len(self.rows.now)), len(self.rows.now) // 20_000 + 1)
+        return np.sum([(x := self._taken(part)) @ x.T for part in parts], 0)

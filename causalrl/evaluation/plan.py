@@ -1,0 +1,78 @@
+"""How much work an audit does, and how it is cut into pieces that fit in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causalrl.errors import CausalRLError
+from causalrl.parallel import Workers, run
+from causalrl.policies.base import Policy
+from causalrl.progress import track
+from causalrl.scm.model import Model
+
+_WORK = 8e8  # Evaluations that each part of an audit may spend: about ten seconds of a core.
+_CELLS = 60_000  # Draws x worlds x people in one piece.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all parts of an audit share. The pieces, and so the results, ignore `workers`."""
+
+    seed: int = 0
+    effort: float = 1.0
+    shared: float = 1.0
+    """The correlation of a person's noise between any two worlds."""
+    workers: Workers = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.effort <= 1000:
+            raise CausalRLError(f"effort must be above 0 and at most 1000, not {self.effort}.")
+
+    @property
+    def work(self) -> float:
+        return _WORK * self.effort
+
+    def gather(self, tasks: Sequence[Callable[[], Any]], label: str, work: float, fold: Callable[[int, Any], None]) -> None:
+        """Run the tasks, and hand each result to `fold` in the tasks' order."""
+        # Starting processes takes seconds, which only a long audit wins back.
+        workers = 1 if self.workers is None and work < 2 * _WORK else self.workers
+        waiting, turn = {}, 0
+        for number, result in track(run(tasks, workers), label, self.progress, len(tasks)):
+            waiting[number] = result
+            while turn in waiting:
+                fold(turn, waiting.pop(turn))
+                turn += 1
+
+
+def cost(model: Model, policies: Sequence[Policy], worlds: int) -> float:
+    """Roughly the evaluations that one person's step takes in so many worlds."""
+    equations = [model.equations[node] for node in model.states]
+    step = sum((4 if e.rule.exact else 8) + len(e.parents) / 3 for e in equations)
+    replays = max(policy._replays for policy in policies)
+    return worlds * step * (1 + replays * model.schema.worlds)
+
+
+def piece(model: Model, policies: Sequence[Policy], worlds: int) -> int:
+    """How many (draw, person) pairs go into one piece."""
+    held = max(policy._replays for policy in policies) * model.schema.worlds * len(model.states)
+    return max(1, int(_CELLS / worlds / max(1, held / 64)))
+
+
+def spans(count: int, size: int) -> list[slice]:
+    """Near-equal slices of at most `size` that cover `count`."""
+    ends = np.linspace(0, count, -(-count // max(size, 1)) + 1).round().astype(int)
+    return [slice(start, end) for start, end in zip(ends[:-1], ends[1:], strict=True)]
+
+
+def distances(probabilities: Tensor) -> Tensor:
+    """Total variation, (draw, pair, person), from (action, draw, world, person)."""
+    firsts = range(probabilities.shape[2] - 1)
+    gaps = [(probabilities[:, :, w, None] - probabilities[:, :, w + 1 :]).abs_().sum(0) for w in firsts]
+    return (gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1)).mul_(0.5)
