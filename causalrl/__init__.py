@@ -33,11 +33,31 @@ _HOMES = {
     "scm.noise": ("NoiseRule",),
 }
 __all__ = [
-    "SCM", "Audit", "CausalRLError", "CausalRLWarning", "Comparison", "DataError", "Estimate",
-    "ModelError", "Neural", "NoiseRule", "Policy", "Posterior", "Preprocessor", "Rule",
-    "Trajectories", "audit", "baselines", "compare_models", "fqi", "frontier", "load",
-    "off_policy_value", "process", "read",
-]  # fmt: skip
+    "SCM",
+    "Audit",
+    "CausalRLError",
+    "CausalRLWarning",
+    "Comparison",
+    "DataError",
+    "Estimate",
+    "ModelError",
+    "Neural",
+    "NoiseRule",
+    "Policy",
+    "Posterior",
+    "Preprocessor",
+    "Rule",
+    "Trajectories",
+    "audit",
+    "baselines",
+    "compare_models",
+    "fqi",
+    "frontier",
+    "load",
+    "off_policy_value",
+    "process",
+    "read",
+]
 
 
 def __getattr__(name: str) -> Any:

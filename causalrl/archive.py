@@ -64,4 +64,6 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         )
     if header.get("sha256") != _checksum(header.get("content", ""), arrays):
         raise CausalRLError(f"{damaged}: it was altered after saving. Copy or save it again.")
-    return json.loads(header["content"], object_hook=lambda x: arrays[x[_ARRAY]] if _ARRAY in x else x)
+    return json.loads(
+        header["content"], object_hook=lambda x: arrays[x[_ARRAY]] if _ARRAY in x else x
+    )

@@ -35,6 +35,7 @@ def warn(message: str) -> None:
 def listing(items: Iterable[object], most: int = 8) -> str:
     """The first few items, for a message: `'a', 'b' and 3 more`."""
     items = list(items)
-    shown = ", ".join(repr(str(item)) if isinstance(item, str) else str(item)
-                      for item in items[:most])
+    shown = ", ".join(
+        repr(str(item)) if isinstance(item, str) else str(item) for item in items[:most]
+    )
     return shown + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -45,7 +45,9 @@ def run(tasks: Sequence[Callable[[], Any]], workers: Workers) -> Iterator[tuple[
         return
     from joblib import Parallel, cpu_count, delayed
 
-    pool = Parallel(min(workers or cpu_count(), len(tasks)), return_as="generator_unordered", max_nbytes=None)
+    pool = Parallel(
+        min(workers or cpu_count(), len(tasks)), return_as="generator_unordered", max_nbytes=None
+    )
     yield from pool(delayed(_numbered)(task, number) for number, task in enumerate(tasks))
 
 
@@ -60,7 +62,9 @@ def _on_cluster(tasks: Sequence[Callable[[], Any]], client: Any) -> Iterator[tup
     from distributed import as_completed
 
     # By value, so that a mechanism defined in a notebook reaches the workers.
-    futures = [client.submit(_unpacked, cloudpickle.dumps(t), k, pure=False) for k, t in enumerate(tasks)]
+    futures = [
+        client.submit(_unpacked, cloudpickle.dumps(t), k, pure=False) for k, t in enumerate(tasks)
+    ]
     try:
         for future in as_completed(futures, loop=client.loop):
             yield future.result()

@@ -12,16 +12,25 @@ from causalrl.errors import CausalRLWarning, DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-ROLES = {"id": "patient", "time": "visit", "sensitive": "race", "states": "pain_score",
-         "action": "dose", "reward": "cost"}
+ROLES = {
+    "id": "patient",
+    "time": "visit",
+    "sensitive": "race",
+    "states": "pain_score",
+    "action": "dose",
+    "reward": "cost",
+}
 PERSON, WEEK = np.divmod(np.arange(24), 3)
-FRAME = pd.DataFrame({
-    "patient": [f"{person:03d}" for person in PERSON],
-    "visit": pd.date_range("2024-01-03", periods=3, freq="7D")[WEEK],
-    "race": np.array(["Māori", "White"])[PERSON % 2],
-    "pain_score": np.where(np.arange(24) == 4, np.nan, PERSON - WEEK / 4),
-    "dose": np.where(WEEK == 2, None, np.array(["none", "high"])[WEEK % 2]),
-    "cost": np.where(WEEK == 2, np.nan, 1000.5 + PERSON)})
+FRAME = pd.DataFrame(
+    {
+        "patient": [f"{person:03d}" for person in PERSON],
+        "visit": pd.date_range("2024-01-03", periods=3, freq="7D")[WEEK],
+        "race": np.array(["Māori", "White"])[PERSON % 2],
+        "pain_score": np.where(np.arange(24) == 4, np.nan, PERSON - WEEK / 4),
+        "dose": np.where(WEEK == 2, None, np.array(["none", "high"])[WEEK % 2]),
+        "cost": np.where(WEEK == 2, np.nan, 1000.5 + PERSON),
+    }
+)
 CLEAN = Trajectories.from_frame(FRAME, **ROLES).digest
 
 
@@ -37,6 +46,7 @@ def load(tmp_path):
     def load(text, saved_as="utf-8", **options):
         (tmp_path / "visits.csv").write_bytes(text.encode(saved_as))
         return read(tmp_path / "visits.csv", **ROLES | options)
+
     return load
 
 
@@ -59,9 +69,20 @@ FORMS = {
     "decomposed accent": csv().replace("ā", "a\u0304", 1),
     "unicode minus": csv().replace(",-", ",\u2212"),
     **{f"missing as {word}": csv(na_rep=word) for word in ("NA", "n/a", "NULL", ".", "-", "#N/A")},
-    **{f"dates as {form}": csv(date_format=form) for form in (
-        "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y/%m/%d", "%d-%b-%y", "%B %d, %Y", "%Y%m%d",
-        "%Y-%m-%dT00:00:00Z", "%m/%d/%Y 12:00 AM")},
+    **{
+        f"dates as {form}": csv(date_format=form)
+        for form in (
+            "%d/%m/%Y",
+            "%m/%d/%y",
+            "%d.%m.%Y",
+            "%Y/%m/%d",
+            "%d-%b-%y",
+            "%B %d, %Y",
+            "%Y%m%d",
+            "%Y-%m-%dT00:00:00Z",
+            "%m/%d/%Y 12:00 AM",
+        )
+    },
 }
 
 
@@ -72,12 +93,16 @@ def test_text_forms_give_the_clean_result(load, form):
     assert data.ids[7] == "007"
 
 
-@pytest.mark.parametrize(("text", "said"), [
-    (csv() + "Total,,,80,,16000\n", "row 26, 'Total'"),
-    (csv() + "\nSource: the clinic\n", "row 27, 'Source: the clinic'"),
-    (csv().replace("\n004", f"\n{HEADER}\n004", 1), "repeats of the header in rows 14"),
-    (re.sub(",+\n", "\n", csv()), "fewer cells"),
-], ids=["total", "note", "repeated header", "short rows"])
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (csv() + "Total,,,80,,16000\n", "row 26, 'Total'"),
+        (csv() + "\nSource: the clinic\n", "row 27, 'Source: the clinic'"),
+        (csv().replace("\n004", f"\n{HEADER}\n004", 1), "repeats of the header in rows 14"),
+        (re.sub(",+\n", "\n", csv()), "fewer cells"),
+    ],
+    ids=["total", "note", "repeated header", "short rows"],
+)
 def test_rows_are_left_out_or_padded_with_a_warning(load, text, said):
     with pytest.warns(CausalRLWarning, match=said):
         assert load(text).digest == CLEAN
@@ -186,8 +211,9 @@ def test_absent_and_damaged_files(tmp_path, suffix):
 def test_read_table_follows_the_training_types(tmp_path):
     frame = FRAME.assign(race=np.array(["1", "NA"])[PERSON % 2]).astype({"race": "category"})
     schema = Trajectories.from_frame(frame, **ROLES).schema
-    (tmp_path / "now.csv").write_text("Patient;Visit;Race;Pain score\n"
-                                      "007;17/01/2024;1;2,5\n008;17/01/2024;NA;NA\n")
+    (tmp_path / "now.csv").write_text(
+        "Patient;Visit;Race;Pain score\n007;17/01/2024;1;2,5\n008;17/01/2024;NA;NA\n"
+    )
     data = histories(read_table(tmp_path / "now.csv", schema), schema)[0]
     assert (data.ids.tolist(), data.world.tolist()) == (["007", "008"], [0, 1])
     assert (data.start[0], data.values["pain_score"][0, 0]) == (2, 2.5)

@@ -13,17 +13,29 @@ from causalrl.errors import CausalRLWarning, DataError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-ROLES = {"id": "id", "time": "week", "sensitive": "group", "states": "pain", "action": "dose",
-         "reward": "relief"}
+ROLES = {
+    "id": "id",
+    "time": "week",
+    "sensitive": "group",
+    "states": "pain",
+    "action": "dose",
+    "reward": "relief",
+}
 
 
 def cohort(people=8, steps=4):
     person, week = np.divmod(np.arange(people * steps), steps)
     last = week == steps - 1
-    return pd.DataFrame({
-        "id": person, "week": week, "group": np.array(["a", "b"])[person % 2],
-        "pain": person + week / 10, "relief": np.where(last, nan, 10.0 * person + week),
-        "dose": np.where(last, None, np.array(["low", "high"])[(week + person // 2) % 2])})
+    return pd.DataFrame(
+        {
+            "id": person,
+            "week": week,
+            "group": np.array(["a", "b"])[person % 2],
+            "pain": person + week / 10,
+            "relief": np.where(last, nan, 10.0 * person + week),
+            "dose": np.where(last, None, np.array(["low", "high"])[(week + person // 2) % 2]),
+        }
+    )
 
 
 def build(frame, **changes):
@@ -106,8 +118,11 @@ def test_one_step_data():
 
 def test_worlds_types_and_json():
     frame = cohort(24).assign(
-        sex=lambda f: f["id"] // 2 % 2, awake=lambda f: f["week"] > 1, age=lambda f: f["id"] + 30,
-        stage=lambda f: pd.cut(f["pain"], [-1, 9, 99], labels=["mild", "bad"]))
+        sex=lambda f: f["id"] // 2 % 2,
+        awake=lambda f: f["week"] > 1,
+        age=lambda f: f["id"] + 30,
+        stage=lambda f: pd.cut(f["pain"], [-1, 9, 99], labels=["mild", "bad"]),
+    )
     data = build(frame, sensitive=["group", "sex"], states=["awake", "stage"], covariates="age")
     schema = data.schema
     assert schema.world_names == ("a, 0", "a, 1", "b, 0", "b, 1")
@@ -141,8 +156,10 @@ def test_dates_are_even_steps(frequency, zone):
 
 def test_monthly_visits_on_each_persons_own_day():
     frame = cohort()
-    frame["week"] = [pd.Timestamp(2023, 1, 31 - 3 * id) + pd.DateOffset(months=week)
-                     for id, week in zip(frame["id"], frame["week"], strict=True)]
+    frame["week"] = [
+        pd.Timestamp(2023, 1, 31 - 3 * id) + pd.DateOffset(months=week)
+        for id, week in zip(frame["id"], frame["week"], strict=True)
+    ]
     data = build(frame)
     assert data.present.all()
     assert data.to_frame()["week"].tolist() == frame["week"].tolist()
@@ -200,8 +217,11 @@ REFUSALS = [
     (cohort().assign(died=[0, 1] + [0] * 30), {"terminal": "died"}, "person 0 at week 1.*later"),
     (cohort().assign(died=[0, 0, 0, 1] * 8), {"terminal": "died"}, "one row earlier"),
     (cohort().assign(died=2), {"terminal": "died"}, "has 2 in row 0"),
-    (cohort(520).assign(group=lambda f: f["id"] % 12, sex=lambda f: f["id"] % 11),
-     {"sensitive": ["group", "sex"]}, "limit is 128 worlds"),
+    (
+        cohort(520).assign(group=lambda f: f["id"] % 12, sex=lambda f: f["id"] % 11),
+        {"sensitive": ["group", "sex"]},
+        "limit is 128 worlds",
+    ),
     (cohort(520).assign(dose=lambda f: f["id"] % 65), {}, "at most 64"),
 ]
 
@@ -244,8 +264,15 @@ def test_summary_and_html():
     frame = edited("pain", [0, 1], None).replace({"group": {"b": "<b>"}})
     data = build(frame)
     assert data.summary().loc["a"].to_dict() == {
-        "people": 4, "steps": 16, "decisions": 12, "missing pain": 0.125, "missing dose": 0,
-        "missing relief": 0, "dose = high": 6, "dose = low": 6}
+        "people": 4,
+        "steps": 16,
+        "decisions": 12,
+        "missing pain": 0.125,
+        "missing dose": 0,
+        "missing relief": 0,
+        "dose = high": 6,
+        "dose = low": 6,
+    }
     assert "<b>" not in data._repr_html_()
 
 
@@ -266,24 +293,32 @@ def test_histories_take_one_row_with_any_blank_action(blank):
         assert (data.world.tolist(), data.acted.any()) == ([1], False)
 
 
-@pytest.mark.parametrize(("frame", "cause"), [
-    (edited("group", range(4), "c"), "'c' in row 0, a level that was not seen in training"),
-    (cohort().iloc[[0, 0]], "duplicate"),
-    (edited("week", 1, 0.5), "irregular"),
-    (cohort().assign(week=pd.Timestamp("2024-01-01")), "training times were numbers"),
-    (cohort().drop(columns="dose"), "no column 'dose'"),
-])
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (edited("group", range(4), "c"), "'c' in row 0, a level that was not seen in training"),
+        (cohort().iloc[[0, 0]], "duplicate"),
+        (edited("week", 1, 0.5), "irregular"),
+        (cohort().assign(week=pd.Timestamp("2024-01-01")), "training times were numbers"),
+        (cohort().drop(columns="dose"), "no column 'dose'"),
+    ],
+)
 def test_histories_refusals(frame, cause):
     with pytest.raises(DataError, match=cause):
         histories(frame, build(cohort()).schema)
 
 
 def test_conform_recodes_levels_and_times():
-    frame = cohort().assign(week=lambda f: pd.Timestamp("2024-01-01") + pd.to_timedelta(
-        7 * f["week"], unit="D"))
+    frame = cohort().assign(
+        week=lambda f: pd.Timestamp("2024-01-01") + pd.to_timedelta(7 * f["week"], unit="D")
+    )
     trained = build(frame)
-    other = build(frame.assign(week=frame["week"] + pd.Timedelta(weeks=2),
-                               dose=pd.Categorical(frame["dose"], ["low", "high"])))
+    other = build(
+        frame.assign(
+            week=frame["week"] + pd.Timedelta(weeks=2),
+            dose=pd.Categorical(frame["dose"], ["low", "high"]),
+        )
+    )
     conformed = other.conform(trained.schema)
     assert_array_equal(conformed.values["dose"], trained.values["dose"])
     assert_array_equal(conformed.start, trained.start + 2)
@@ -306,8 +341,12 @@ def test_split_is_by_person_and_within_group():
 
 def test_arrays_round_trip_with_padding():
     rng = np.random.default_rng(0)
-    arrays = [np.arange(30)[:, None] % 2, rng.normal(size=(30, 4, 2)),
-              rng.integers(2, size=(30, 3)), rng.normal(size=(30, 3))]
+    arrays = [
+        np.arange(30)[:, None] % 2,
+        rng.normal(size=(30, 4, 2)),
+        rng.integers(2, size=(30, 3)),
+        rng.normal(size=(30, 3)),
+    ]
     assert repr(Trajectories.from_arrays(*arrays).schema.actions) == "(0, 1)"
     arrays[2] = arrays[2].astype(float)
     arrays[1][0, 2:] = arrays[2][0, 1:] = arrays[3][0, 1:] = nan

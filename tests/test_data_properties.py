@@ -9,8 +9,15 @@ from causalrl.data import Trajectories, histories, read
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalrl.errors.CausalRLWarning")
 
-ROLES = {"id": "id", "time": "time", "sensitive": ["group", "sex"], "covariates": ["age"],
-         "states": ["x", "mood", "awake"], "action": "action", "reward": "reward"}
+ROLES = {
+    "id": "id",
+    "time": "time",
+    "sensitive": ["group", "sex"],
+    "covariates": ["age"],
+    "states": ["x", "mood", "awake"],
+    "action": "action",
+    "reward": "reward",
+}
 
 
 @pytest.fixture(params=range(12))
@@ -25,17 +32,29 @@ def case(request):
             if 0 < step < length - 1 and rng.random() < 0.15:
                 continue
             when = int(entry + step)
-            cells = {"x": rng.normal(), "mood": str(rng.choice(["good", "bad"])),
-                     "awake": bool(rng.integers(2)), "action": actions[rng.integers(len(actions))],
-                     "reward": rng.normal()}
+            cells = {
+                "x": rng.normal(),
+                "mood": str(rng.choice(["good", "bad"])),
+                "awake": bool(rng.integers(2)),
+                "action": actions[rng.integers(len(actions))],
+                "reward": rng.normal(),
+            }
             blank = {name for name in cells if rng.random() < 0.15}
             blank |= {"action", "reward"} if layout == "outcome" and step == 0 else set()
-            rows.append({
-                "id": [person, f"{person:03d}"][seed // 3 % 2],
-                "time": [when, when / 4, pd.Timestamp("2024-01-15") + pd.DateOffset(months=when)][
-                    seed % 3],
-                "group": "ab"[person % 2], "sex": person // 2 % 2, "age": 20.5 + person,
-                **{name: None if name in blank else cell for name, cell in cells.items()}})
+            rows.append(
+                {
+                    "id": [person, f"{person:03d}"][seed // 3 % 2],
+                    "time": [
+                        when,
+                        when / 4,
+                        pd.Timestamp("2024-01-15") + pd.DateOffset(months=when),
+                    ][seed % 3],
+                    "group": "ab"[person % 2],
+                    "sex": person // 2 % 2,
+                    "age": 20.5 + person,
+                    **{name: None if name in blank else cell for name, cell in cells.items()},
+                }
+            )
     return pd.DataFrame(rows), ROLES | {"layout": layout}
 
 

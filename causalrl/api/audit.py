@@ -41,7 +41,9 @@ class Audit(Findings):
         with one_thread():
             return story(self, person)
 
-    def noise_sensitivity(self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)) -> Sensitivity:
+    def noise_sensitivity(
+        self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)
+    ) -> Sensitivity:
         """Logged unfairness if a person's noise has a correlation of 1 - strength between worlds."""
         return sensitivity.unshared_noise(self, strengths)
 
@@ -67,7 +69,8 @@ class Audit(Findings):
     def to_dict(self) -> dict[str, Any]:
         """The headline figures as plain JSON values. Intervals are 90%."""
         found: dict[str, Any] = {
-            name: (x := getattr(self, name)).summary() | {"mc_error": x.mc_error, "simulation_noise": x.noise}
+            name: (x := getattr(self, name)).summary()
+            | {"mc_error": x.mc_error, "simulation_noise": x.noise}
             for name in _MEASURES
         }
         return found | {
@@ -113,16 +116,26 @@ class Comparison(Mapping[str, Audit]):
     def table(self) -> pd.DataFrame:
         """A row for each policy, with the means and 90% intervals of unfairness and value."""
         rows = [
-            {(m, key): x for m in _MEASURES for key, x in getattr(one, m).summary().items()} for one in self.values()
+            {(m, key): x for m in _MEASURES for key, x in getattr(one, m).summary().items()}
+            for one in self.values()
         ]
-        return pd.DataFrame([list(row.values()) for row in rows], pd.Index(self, name="policy"), pd.MultiIndex.from_tuples(rows[0]))
+        return pd.DataFrame(
+            [list(row.values()) for row in rows],
+            pd.Index(self, name="policy"),
+            pd.MultiIndex.from_tuples(rows[0]),
+        )
 
     def difference(self, name: str, other: str) -> pd.DataFrame:
         """One policy minus another, paired by draw, and the probability that it is above zero."""
         if unknown := [key for key in (name, other) if key not in self]:
-            raise CausalRLError(f"No policy is named {listing(unknown)}. Choose from {listing(self, 30)}.")
+            raise CausalRLError(
+                f"No policy is named {listing(unknown)}. Choose from {listing(self, 30)}."
+            )
         gaps = [getattr(self[name], m) - getattr(self[other], m) for m in _MEASURES]
-        rows = [gap.summary() | {"probability_above_zero": 1 - gap.probability_at_most(0)} for gap in gaps]
+        rows = [
+            gap.summary() | {"probability_above_zero": 1 - gap.probability_at_most(0)}
+            for gap in gaps
+        ]
         return pd.DataFrame(rows, list(_MEASURES))
 
     def provenance(self) -> dict[str, Any]:
@@ -130,15 +143,25 @@ class Comparison(Mapping[str, Audit]):
         setting = next(iter(self.values())).setting
         packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
         return {
-            "data_sha256": setting.data.digest, "people": len(setting.data), "decisions": int(setting.data.decisions.sum()),
-            "method": setting.fit.method, "draws": len(setting.fit.draws), "fit_seed": setting.fit.seed,
-            "seed": setting.plan.seed, "effort": setting.plan.effort, **asdict(setting.goal),
-            "tolerance": setting.tolerance, "probability": setting.required,
+            "data_sha256": setting.data.digest,
+            "people": len(setting.data),
+            "decisions": int(setting.data.decisions.sum()),
+            "method": setting.fit.method,
+            "draws": len(setting.fit.draws),
+            "fit_seed": setting.fit.seed,
+            "seed": setting.plan.seed,
+            "effort": setting.plan.effort,
+            **asdict(setting.goal),
+            "tolerance": setting.tolerance,
+            "probability": setting.required,
             "versions": {package: metadata.version(package) for package in packages},
-        }  # fmt: skip
+        }
 
     def to_dict(self) -> dict[str, Any]:
-        return {"policies": {name: one.to_dict() for name, one in self.items()}, **self.provenance()}
+        return {
+            "policies": {name: one.to_dict() for name, one in self.items()},
+            **self.provenance(),
+        }
 
     def to_html(self, path: Path | None = None, *, sensitivity: Sequence[Sensitivity] = ()) -> str:
         """The report, as one self-contained page. It is also written to `path`, if given.
@@ -156,12 +179,19 @@ class Comparison(Mapping[str, Audit]):
     def _shown(self) -> tuple[pd.DataFrame, list[str]]:
         rows, notes = [], dict[str, list[str]]()
         for name, one in self.items():
-            shares = ", ".join(f"{action}: {share:.0%}" for action, share in one.action_shares.items())
-            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES} | {"actions": shares}
+            shares = ", ".join(
+                f"{action}: {share:.0%}" for action, share in one.action_shares.items()
+            )
+            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES} | {
+                "actions": shares
+            }
             rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
             for reason in one.reasons:
                 notes.setdefault(reason, []).append(name)
-        said = [note if len(names) == len(self) else f"{', '.join(names)}: {note}" for note, names in notes.items()]
+        said = [
+            note if len(names) == len(self) else f"{', '.join(names)}: {note}"
+            for note, names in notes.items()
+        ]
         return pd.DataFrame(rows, list(self)), ["Means with 90% intervals.", *said]
 
     def __repr__(self) -> str:
@@ -178,21 +208,29 @@ def goal_for(data: Trajectories, gamma: float, horizon: int | None) -> Goal:
     actions_of(data.schema)
     if not data.horizon:
         raise DataError("These data hold no decision: no row has an action.")
-    if horizon is not None and not (isinstance(horizon, int | np.integer) and 1 <= horizon <= limits.STEPS):
-        raise CausalRLError(f"horizon must be a whole number from 1 to {limits.STEPS:,}, not {horizon}.")
+    if horizon is not None and not (
+        isinstance(horizon, int | np.integer) and 1 <= horizon <= limits.STEPS
+    ):
+        raise CausalRLError(
+            f"horizon must be a whole number from 1 to {limits.STEPS:,}, not {horizon}."
+        )
     return Goal(float(gamma), int(horizon or data.horizon))
 
 
 def _audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:
     if not setting.fit.draws.model.has_reward:
-        raise ModelError("An audit shows value beside unfairness, so the data and the graph need a reward.")
+        raise ModelError(
+            "An audit shows value beside unfairness, so the data and the graph need a reward."
+        )
     return Comparison({fields["name"]: Audit(**fields) for fields in measure(policies, setting)})
 
 
 @overload
 def audit(policy: Policy, posterior: Posterior, data: Trajectories, **options: Any) -> Audit: ...
 @overload
-def audit(policy: Mapping[str, Policy], posterior: Posterior, data: Trajectories, **options: Any) -> Comparison: ...
+def audit(
+    policy: Mapping[str, Policy], posterior: Posterior, data: Trajectories, **options: Any
+) -> Comparison: ...
 def audit(  # type: ignore[misc]
     policy: Policy | Mapping[str, Policy],
     posterior: Posterior,
@@ -220,12 +258,22 @@ def audit(  # type: ignore[misc]
     policies = dict(policy) if isinstance(policy, Mapping) else {"policy": policy}
     require(posterior, Posterior, "posterior", "The order is audit(policy, posterior, data).")
     for one in policies.values() or [None]:
-        require(one, Policy, "A policy", "Wrap a function in causalrl.Rule, or subclass causalrl.Policy.")
+        require(
+            one,
+            Policy,
+            "A policy",
+            "Wrap a function in causalrl.Rule, or subclass causalrl.Policy.",
+        )
     if not (tolerance is None or 0 <= tolerance <= 1) or not 0.5 < probability < 1:
-        raise CausalRLError("A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1.")
+        raise CausalRLError(
+            "A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1."
+        )
     data = posterior._accept(data)
     plan = Plan(seed, effort, workers=workers, progress=progress)
-    found = _audited(policies, Setting(posterior._fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability))
+    found = _audited(
+        policies,
+        Setting(posterior._fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability),
+    )
     return found if isinstance(policy, Mapping) else found["policy"]
 
 
@@ -247,5 +295,7 @@ def off_policy_value(
     require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
     require(data, Trajectories, "data", "Make one with causalrl.read.")
     with one_thread():
-        evaluation = Evaluation(policy, data, goal_for(data, gamma, horizon), outcome=outcome, logging=logging)
+        evaluation = Evaluation(
+            policy, data, goal_for(data, gamma, horizon), outcome=outcome, logging=logging
+        )
         return evaluation.estimates(np.random.default_rng([seed, 7]))

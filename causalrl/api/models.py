@@ -37,9 +37,16 @@ def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | 
 def _measures(posterior: Posterior) -> dict[str, tuple]:
     """How each node's likelihood is measured: as a density, a mass, a mixture, or not at all."""
     model = posterior._fit.draws.model
-    nodes = (*model.states, *model.outcomes, *(n for n in model.baseline if n not in model.graph.latent))
+    nodes = (
+        *model.states,
+        *model.outcomes,
+        *(n for n in model.baseline if n not in model.graph.latent),
+    )
     rules = {node: model.equations[node].rule for node in nodes}
-    return {node: (rule.exact, rule.exact and (rule.width, rule.ordered)) for node, rule in rules.items()}
+    return {
+        node: (rule.exact, rule.exact and (rule.width, rule.ordered))
+        for node, rule in rules.items()
+    }
 
 
 def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> pd.DataFrame:
@@ -60,15 +67,21 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
             )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Estimated shape parameter")  # Counted below.
-            found = arviz.loo(posterior.to_arviz(log_likelihood=True, data=data), pointwise=True, reff=1.0)
+            found = arviz.loo(
+                posterior.to_arviz(log_likelihood=True, data=data), pointwise=True, reff=1.0
+            )
         scores[name] = np.asarray(found.elpd_i if hasattr(found, "elpd_i") else found.loo_i)
         unreliable[name] = int((np.asarray(found.pareto_k) > 0.7).sum())
         if unreliable[name] > 0.05 * len(data):
-            warn(f"Leave-one-out is unreliable for {unreliable[name]} people under {name!r}. Fit it with more draws.")
+            warn(
+                f"Leave-one-out is unreliable for {unreliable[name]} people under {name!r}. Fit it with more draws."
+            )
     best = max(scores.values(), key=np.sum)
     rows = {
         name: (x.sum(), (x - best).sum(), (x - best).std() * np.sqrt(len(x)), unreliable[name])
         for name, x in scores.items()
     }
-    table = pd.DataFrame(rows.values(), pd.Index(rows, name="model"), ["elpd", "difference", "error", "unreliable"])
+    table = pd.DataFrame(
+        rows.values(), pd.Index(rows, name="model"), ["elpd", "difference", "error", "unreliable"]
+    )
     return table.sort_values("elpd", ascending=False)

@@ -29,7 +29,9 @@ from causalrl.simulation import cohort
 
 def require(value: Any, kind: type, name: str, hint: str) -> None:
     if not isinstance(value, kind):
-        raise CausalRLError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}. {hint}")
+        raise CausalRLError(
+            f"{name} must be a {kind.__name__}, not a {type(value).__name__}. {hint}"
+        )
 
 
 def require_data(data: Any) -> None:
@@ -73,7 +75,9 @@ class Posterior:
     def diagnostics(self) -> pd.DataFrame:
         """For NUTS, each block's worst R-hat and effective sample size, and its divergences.
         Otherwise its `mismatch` with a normal, which is fine up to 1.5."""
-        return pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index").rename_axis("equations")
+        return pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index").rename_axis(
+            "equations"
+        )
 
     def _accept(self, data: Trajectories) -> Trajectories:
         """The data in this model's levels, if the model could have given them."""
@@ -105,9 +109,13 @@ class Posterior:
             raise CausalRLError(f"draws must be at least 1, not {draws}.")
         chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
         with one_thread():
-            return worlds.counterfactuals(self._fit.draws.take(chosen), self._accept(data), do or {}, policy, seed)
+            return worlds.counterfactuals(
+                self._fit.draws.take(chosen), self._accept(data), do or {}, policy, seed
+            )
 
-    def fair_table(self, data: Trajectories, *, folds: int | None = None, seed: int = 0) -> pd.DataFrame:
+    def fair_table(
+        self, data: Trajectories, *, folds: int | None = None, seed: int = 0
+    ) -> pd.DataFrame:
         """Fair states, the action and the fair reward, a row for each step, for any other learner.
 
         Where a value leaves its noise open, the worlds are one sample. With `folds`, the model is
@@ -119,21 +127,35 @@ class Posterior:
                 return worlds.fair_table(self._fit.centre, data, seed).reset_index(drop=True)
         sizes = np.bincount(data.world)
         if self._refit is None:
-            raise CausalRLError("Cross-fitting refits the model, so it needs a posterior straight from scm.fit.")
+            raise CausalRLError(
+                "Cross-fitting refits the model, so it needs a posterior straight from scm.fit."
+            )
         if not 2 <= folds <= len(data) or 1 in sizes:
-            raise CausalRLError("Cross-fitting needs from 2 folds to one per person, and two people in each group.")
+            raise CausalRLError(
+                "Cross-fitting needs from 2 folds to one per person, and two people in each group."
+            )
         fold, parts = np.empty(len(data), int), []
         fold[np.lexsort((rng.random(len(data)), data.world))] = np.arange(len(data)) % folds
         for k in range(folds):
             centre, own = self._refit(data.take(fold != k))._fit.centre, np.flatnonzero(fold == k)
             with one_thread():
-                parts.append(worlds.fair_table(centre, data.take(own), seed + k).rename(own.__getitem__, level=0))
+                parts.append(
+                    worlds.fair_table(centre, data.take(own), seed + k).rename(
+                        own.__getitem__, level=0
+                    )
+                )
         return pd.concat(parts, join="inner").sort_index().reset_index(drop=True)
 
     def _simulate(
-        self, people: int, policy: Policy | None, horizon: int | None, draw: int | None,
-        data: Trajectories | None, seed: int, everywhere: bool,
-    ) -> list[Trajectories]:  # fmt: skip
+        self,
+        people: int,
+        policy: Policy | None,
+        horizon: int | None,
+        draw: int | None,
+        data: Trajectories | None,
+        seed: int,
+        everywhere: bool,
+    ) -> list[Trajectories]:
         like = self._data if data is None else data.conform(self.schema)
         if draw is not None and not 0 <= draw < len(self):
             raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
@@ -143,7 +165,15 @@ class Posterior:
             horizon = like.horizon if like else 10 if self.schema.has_time else 1
         one = self._fit.centre if draw is None else self._fit.draws.take(np.array([draw]))
         with one_thread():
-            return cohort.simulate(one, policy, people, horizon, like, np.random.default_rng([seed, 11]), worlds=everywhere)
+            return cohort.simulate(
+                one,
+                policy,
+                people,
+                horizon,
+                like,
+                np.random.default_rng([seed, 11]),
+                worlds=everywhere,
+            )
 
     def simulate(
         self,
@@ -191,22 +221,36 @@ class Posterior:
         """
         data = self._data if data is None else self._accept(data)
         with one_thread():
-            return export.to_arviz(self._fit, data, likelihood=log_likelihood, predictive=predictive, seed=seed)
+            return export.to_arviz(
+                self._fit, data, likelihood=log_likelihood, predictive=predictive, seed=seed
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
         fit = self._fit
-        about = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name not in ("draws", "centre")}
-        parts = {"centre": centre_to_dict(fit.centre), "draws": draws_to_dict(fit.draws), "fit": about}
+        about = {
+            f.name: getattr(fit, f.name) for f in fields(fit) if f.name not in ("draws", "centre")
+        }
+        parts = {
+            "centre": centre_to_dict(fit.centre),
+            "draws": draws_to_dict(fit.draws),
+            "fit": about,
+        }
         archive.write({"kind": "posterior", **parts}, path)
 
     def __repr__(self) -> str:
         fit = self._fit
         count = sum(values[0].numel() for values in fit.draws.parameters.values())
-        size = "known parameters" if fit.method == "given" else f"{len(self)} draws by {fit.method} of {count} parameters"
+        size = (
+            "known parameters"
+            if fit.method == "given"
+            else f"{len(self)} draws by {fit.method} of {count} parameters"
+        )
         return f"<Posterior: {size}; {self.schema.worlds} worlds; {len(fit.problems) or 'no'} warnings>"
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{html.escape(line)}</p>" for line in (repr(self)[1:-1], *self._fit.problems))
+        notes = "".join(
+            f"<p>{html.escape(line)}</p>" for line in (repr(self)[1:-1], *self._fit.problems)
+        )
         with pd.option_context("display.max_colwidth", None):
             return notes + self.mechanisms.to_html()

@@ -72,7 +72,9 @@ class SCM:
         checked = Graph(dag, _names(sensitive), action, reward, terminal, _names(latent), edges)
         layers = neural if isinstance(neural, Mapping) else dict.fromkeys(_names(neural), (32, 16))
         sizes = {node: tuple(hidden) for node, hidden in layers.items()}
-        self._spec = Specification(checked, families=dict(families or {}), neural=sizes, additive=additive)
+        self._spec = Specification(
+            checked, families=dict(families or {}), neural=sizes, additive=additive
+        )
         self._data: Trajectories | None = None
         self._program: tuple[Specification, Program] | None = None
 
@@ -91,9 +93,15 @@ class SCM:
         schema = data.schema
         scm = cls(
             standard_dag(schema, int(data.lengths.max())),
-            sensitive=schema.sensitive, action=schema.action, reward=schema.reward, terminal=schema.terminal,
-            permitted=permitted, families=families, neural=neural, additive=additive,
-        )  # fmt: skip
+            sensitive=schema.sensitive,
+            action=schema.action,
+            reward=schema.reward,
+            terminal=schema.terminal,
+            permitted=permitted,
+            families=families,
+            neural=neural,
+            additive=additive,
+        )
         scm._data = data
         return scm
 
@@ -107,7 +115,10 @@ class SCM:
         """The family of each default mechanism. Before a fit, only `SCM.default` knows them all."""
         spec, data = self._spec, self._data
         if data is None:
-            return {node: name if isinstance(name, str) else "bounded" for node, name in spec.families.items()}
+            return {
+                node: name if isinstance(name, str) else "bounded"
+                for node, name in spec.families.items()
+            }
         model = Model(data.schema, spec.graph)
         nodes = [n for n in (*model.states, *model.outcomes) if n not in spec.mechanisms]
         return {node: family_for(spec, model, data, node).name for node in nodes}
@@ -122,12 +133,18 @@ class SCM:
                 "function after its node, or give node=."
             )
         if node in (*graph.sensitive, graph.action):
-            raise ModelError(f"{node!r} takes no mechanism: worlds set attributes, and policies actions.")
+            raise ModelError(
+                f"{node!r} takes no mechanism: worlds set attributes, and policies actions."
+            )
         parents = first_parents(graph.parents(node)) if suffix else graph.parents(node)
         used = arguments(function, node + suffix, parents)
         if not suffix and (unused := [parent for parent in parents if parent not in used]):
-            warn(f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or remove the edge.")
-        self._spec = replace(self._spec, mechanisms={**self._spec.mechanisms, node + suffix: function})
+            warn(
+                f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or remove the edge."
+            )
+        self._spec = replace(
+            self._spec, mechanisms={**self._spec.mechanisms, node + suffix: function}
+        )
         return function
 
     def mechanism(self, function: Mechanism | None = None, *, node: str | None = None) -> Any:
@@ -145,7 +162,9 @@ class SCM:
     def register(self, distribution: type, rule: NoiseRule) -> None:
         """Tell this model how to recover the noise of a class of distribution."""
         if not isinstance(distribution, type) or not isinstance(rule, NoiseRule):
-            raise ModelError("register takes a distribution's class, and an instance of a NoiseRule.")
+            raise ModelError(
+                "register takes a distribution's class, and an instance of a NoiseRule."
+            )
         self._spec = replace(self._spec, rules={**self._spec.rules, distribution: rule})
 
     def fit(
@@ -195,8 +214,12 @@ class SCM:
         default those of the data or else equal.
         """
         if (levels is None) == (data is None):
-            raise ModelError("Give either levels, such as {'group': ['a', 'b'], 'dose': [0, 1]}, or data.")
-        schema = data.schema if data is not None else known.schema_of(self._spec.graph, levels or {})
+            raise ModelError(
+                "Give either levels, such as {'group': ['a', 'b'], 'dose': [0, 1]}, or data."
+            )
+        schema = (
+            data.schema if data is not None else known.schema_of(self._spec.graph, levels or {})
+        )
         if shares is None and data is not None:
             shares = np.bincount(data.world, minlength=schema.worlds).tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
@@ -210,7 +233,11 @@ class SCM:
         data = self._data if data is None else data
         require_data(data)
         assert data is not None
-        if not self._program or self._program[0] is not self._spec or self._program[1].panel.data is not data:
+        if (
+            not self._program
+            or self._program[0] is not self._spec
+            or self._program[1].panel.data is not data
+        ):
             with one_thread():
                 self._program = self._spec, Program(Panel.of(bind(self._spec, data)[0], data))
         self._program[1](observe)
@@ -225,22 +252,40 @@ class SCM:
         graph, families, rows = self._spec.graph, self.families, {}
         for node in graph.ordered(graph.dag):
             if node != graph.action and (graph.parents(node) or node in graph.latent):
-                kind = "latent" if node in graph.latent else f"default {families.get(node, '')}".strip()
-                rows[node] = "own" if node in self._spec.mechanisms else kind, ", ".join(graph.parents(node))
+                kind = (
+                    "latent"
+                    if node in graph.latent
+                    else f"default {families.get(node, '')}".strip()
+                )
+                rows[node] = (
+                    "own" if node in self._spec.mechanisms else kind,
+                    ", ".join(graph.parents(node)),
+                )
         return pd.DataFrame(rows.values(), list(rows), ["mechanism", "parents"])
 
     def __repr__(self) -> str:
-        lines = [f"  {row.Index} ({row.mechanism}) <- {row.parents}" for row in self._table().itertuples()]
-        lines += [f"  permitted: {cause} -> {effect}" for cause, effect in self._spec.graph.permitted]
+        lines = [
+            f"  {row.Index} ({row.mechanism}) <- {row.parents}"
+            for row in self._table().itertuples()
+        ]
+        lines += [
+            f"  permitted: {cause} -> {effect}" for cause, effect in self._spec.graph.permitted
+        ]
         return "\n".join([f"SCM with sensitive {listing(self._spec.graph.sensitive)}", *lines])
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def _fitted(spec: Specification, settings: Settings, seed: int, progress: bool | None, data: Trajectories) -> Posterior:
+def _fitted(
+    spec: Specification, settings: Settings, seed: int, progress: bool | None, data: Trajectories
+) -> Posterior:
     with one_thread():
-        return Posterior(fit(spec, data, settings, seed, progress), data, partial(_fitted, spec, settings, seed, progress))
+        return Posterior(
+            fit(spec, data, settings, seed, progress),
+            data,
+            partial(_fitted, spec, settings, seed, progress),
+        )
 
 
 def process(name: str = "linear", *, delta: float = 1.0) -> Posterior:

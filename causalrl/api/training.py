@@ -29,12 +29,18 @@ def _critic(
     rng = np.random.default_rng([seed, 12])
     actions_of(data.schema)
     with one_thread():
-        preprocessor = FairStates.of(source._fit.centre, data, rng) if isinstance(source, Posterior) else source
+        preprocessor = (
+            FairStates.of(source._fit.centre, data, rng)
+            if isinstance(source, Posterior)
+            else source
+        )
         rows = transitions_for(preprocessor, data, rng)
         return train(preprocessor, rows, data, training, rng), rows.states[:, rows.now]
 
 
-def _ladder(data: Trajectories, posterior: Posterior, training: Training, plan: Plan) -> dict[str, Policy]:
+def _ladder(
+    data: Trajectories, posterior: Posterior, training: Training, plan: Plan
+) -> dict[str, Policy]:
     fair, states = _critic(data, posterior, training, plan.seed)
     full, _ = _critic(data, Observed.of(data, aware=True), training, plan.seed)
     draws = audit_draws(posterior._fit).take(slice(0, None, 2))
@@ -76,7 +82,9 @@ def fqi(
     if preprocessor is not None:
         require(preprocessor, Preprocessor, "preprocessor", "Subclass causalrl.Preprocessor.")
         if budget is not None:
-            raise CausalRLError("A budget is measured with a posterior, so it cannot go with a preprocessor.")
+            raise CausalRLError(
+                "A budget is measured with a posterior, so it cannot go with a preprocessor."
+            )
         return Greedy(data.schema, (_critic(data, preprocessor, training, seed)[0],))
     for model in (posterior, *rivals):
         require(model, Posterior, "posterior", "Get one from scm.fit(data).")
@@ -93,7 +101,12 @@ def fqi(
 
 
 def baselines(
-    data: Trajectories, *, gamma: float = 0.9, seed: int = 0, q: Any = None, progress: bool | None = None
+    data: Trajectories,
+    *,
+    gamma: float = 0.9,
+    seed: int = 0,
+    q: Any = None,
+    progress: bool | None = None,
 ) -> dict[str, Policy]:
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
@@ -119,6 +132,8 @@ def frontier(
     """
     require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
     data = posterior._accept(data)
-    rungs = _ladder(data, posterior, Training(gamma, progress=progress), Plan(seed, progress=progress))
+    rungs = _ladder(
+        data, posterior, Training(gamma, progress=progress), Plan(seed, progress=progress)
+    )
     shown = {n: policy for k, (n, policy) in enumerate(rungs.items()) if k % 3 == 0 or " " not in n}
     return audit(shown, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress)

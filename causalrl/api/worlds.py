@@ -35,7 +35,11 @@ def _rows(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
 def _settings(draws: Draws, data: Trajectories, do: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Each intervention as (person, step) numbers, with NaN where the node is left alone."""
     model, schema, forced = draws.model, data.schema, {}
-    nodes = [n for n in (*model.fixed, *model.baseline, *model.states, schema.action, *model.outcomes) if n]
+    nodes = [
+        n
+        for n in (*model.fixed, *model.baseline, *model.states, schema.action, *model.outcomes)
+        if n
+    ]
     for node, value in do.items():
         if node not in nodes:
             raise CausalRLError(
@@ -47,13 +51,19 @@ def _settings(draws: Draws, data: Trajectories, do: Mapping[str, Any]) -> dict[s
             forced[node] = np.full(data.present.shape, column.encode_one(value))
             continue
         if node in (*model.fixed, *model.baseline):
-            raise CausalRLError(f"{node!r} is fixed at baseline, so it takes one value, not one for each time.")
+            raise CausalRLError(
+                f"{node!r} is fixed at baseline, so it takes one value, not one for each time."
+            )
         forced[node] = np.full(data.present.shape, np.nan)
         late = schema.clock.step * (schema.layout == "outcome" and node in schema.events)
         for time, label in value.items():
-            then = np.isclose(data.times + late, schema.clock.read_one(time), 0, 1e-6) & data.followed
+            then = (
+                np.isclose(data.times + late, schema.clock.read_one(time), 0, 1e-6) & data.followed
+            )
             if not then.any():
-                raise CausalRLError(f"Cannot set {node!r} at {time!r}: nobody was followed at that time.")
+                raise CausalRLError(
+                    f"Cannot set {node!r} at {time!r}: nobody was followed at that time."
+                )
             forced[node][then] = column.encode_one(label)
     return forced
 
@@ -61,7 +71,9 @@ def _settings(draws: Draws, data: Trajectories, do: Mapping[str, Any]) -> dict[s
 class _Chooser:
     """Lets a policy act in each world on that world's own history, with one dice roll for all."""
 
-    def __init__(self, policy: Policy, data: Trajectories, draws: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, policy: Policy, data: Trajectories, draws: int, rng: np.random.Generator
+    ) -> None:
         self.policy, self.data, self.draws, self.rng = policy, data, draws, rng
         self.memory: Memory = None
 
@@ -90,7 +102,9 @@ def counterfactuals(
             "them in parts: fewer people with data.take(slice(0, 1000)), or fewer draws with "
             "draws=. An audit needs no such array."
         )
-    arrays = {name: np.full(shape, np.nan) for name in varying} | {name: np.zeros(shape[:3]) for name in constant}
+    arrays = {name: np.full(shape, np.nan) for name in varying} | {
+        name: np.zeros(shape[:3]) for name in constant
+    }
     rng = np.random.default_rng([seed, 8])
     for which in spans(len(draws), _PIECE // (len(data) * schema.worlds)):
         some = draws.take(which)
@@ -106,11 +120,23 @@ def counterfactuals(
                     shown = data.decisions[people, step] & (step + late < data.lengths[people])
                 if shown.any():
                     who = people[shown]
-                    arrays[name][which][:, :, who, place[who, step + late]] = moment.scene.worlds(name)[..., shown]
+                    arrays[name][which][:, :, who, place[who, step + late]] = moment.scene.worlds(
+                        name
+                    )[..., shown]
     dims = ["draw", "world", "id", "time"]
-    labels = np.arange(len(draws)), list(schema.world_names), np.array(data.ids), schema.clock.label(times)
+    labels = (
+        np.arange(len(draws)),
+        list(schema.world_names),
+        np.array(data.ids),
+        schema.clock.label(times),
+    )
     variables = {
-        name: (dims[: x.ndim], schema.columns[name].decode(x) if name in schema.columns and schema.columns[name].levels else x)
+        name: (
+            dims[: x.ndim],
+            schema.columns[name].decode(x)
+            if name in schema.columns and schema.columns[name].levels
+            else x,
+        )
         for name, x in arrays.items()
     }
     group = ("id", np.array(schema.world_names)[data.world])
@@ -127,14 +153,19 @@ def fair_table(centre: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
     if schema.has_time:
         columns[schema.time] = schema.clock.label(data.times[person, step])
     columns = columns | {
-        name: values for name, values in zip(fair.names(), sampled.features[:, 0, person, step], strict=True)
+        name: values
+        for name, values in zip(fair.names(), sampled.features[:, 0, person, step], strict=True)
         if name not in columns
-    }  # fmt: skip
+    }
     decided = data.decisions[person, step]
     if schema.action:
-        columns[schema.action] = schema.columns[schema.action].decode(data.values[schema.action][person, step])
+        columns[schema.action] = schema.columns[schema.action].decode(
+            data.values[schema.action][person, step]
+        )
     if centre.model.has_reward:
         columns["fair_reward"] = np.where(decided, sampled.reward[0, person, step], np.nan)
     if schema.terminal:
-        columns[schema.terminal] = np.where(decided, data.values[schema.terminal][person, step], np.nan)
+        columns[schema.terminal] = np.where(
+            decided, data.values[schema.terminal][person, step], np.nan
+        )
     return pd.DataFrame(columns, pd.MultiIndex.from_arrays([person, step]))

@@ -139,7 +139,9 @@ def advance(
                 for name in equation.parents
             }
             replayed = equation.replay(parameters, theirs, _finite(noise, equation, "Abducting"))
-            scene.others[node] = _finite(replayed, equation, "Replaying").expand(-1, scene.slots, -1)
+            scene.others[node] = _finite(replayed, equation, "Replaying").expand(
+                -1, scene.slots, -1
+            )
         if forced and node in forced:
             force(scene, node, forced[node])
 

@@ -28,7 +28,11 @@ class Moment:
 
 
 def noise_for(
-    draws: Draws, nodes: tuple[str, ...], first: bool, shape: tuple[int, ...], rng: np.random.Generator
+    draws: Draws,
+    nodes: tuple[str, ...],
+    first: bool,
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
 ) -> dict[str, Tensor]:
     """Fresh noise, with the states' correlated as they are in people."""
     noise = draws.fresh(nodes, first, shape, rng)
@@ -36,7 +40,12 @@ def noise_for(
 
 
 def loosened(
-    draws: Draws, nodes: tuple[str, ...], first: bool, scene: Scene, shared: float, rng: np.random.Generator
+    draws: Draws,
+    nodes: tuple[str, ...],
+    first: bool,
+    scene: Scene,
+    shared: float,
+    rng: np.random.Generator,
 ) -> tuple[float, dict[str, Tensor]] | None:
     """The coupling under which any two worlds' noises have correlation `shared`."""
     if shared == 1:
@@ -102,7 +111,9 @@ def walk(
             people = people[kept]
             scene.keep(kept)
         scene.tick()
-        scene.factual[TIME] = torch.from_numpy(data.start[people] + step * model.schema.clock.step)[None, None]
+        scene.factual[TIME] = torch.from_numpy(data.start[people] + step * model.schema.clock.step)[
+            None, None
+        ]
         proceed(model.states, step)
         moment = Moment(step, people, kept, scene)
         if action:

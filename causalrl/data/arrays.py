@@ -17,10 +17,17 @@ if TYPE_CHECKING:
 _SHAPES = "zs (n, k), states (n, T + 1, d), actions (n, T) and rewards (n, T)"
 
 
-def as_frame(zs: ArrayLike, states: ArrayLike, actions: ArrayLike, rewards: ArrayLike,
-             ids: ArrayLike | None, sensitive_names: Sequence[str] | None,
-             state_names: Sequence[str] | None, action_name: str,
-             reward_name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
+def as_frame(
+    zs: ArrayLike,
+    states: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    ids: ArrayLike | None,
+    sensitive_names: Sequence[str] | None,
+    state_names: Sequence[str] | None,
+    action_name: str,
+    reward_name: str,
+) -> tuple[pd.DataFrame, dict[str, Any]]:
     """A table in the decision layout, and the keywords that read it."""
     try:
         z, s, a, r = (np.asarray(array) for array in (zs, states, actions, rewards))
@@ -28,8 +35,11 @@ def as_frame(zs: ArrayLike, states: ArrayLike, actions: ArrayLike, rewards: Arra
         raise DataError(f"The arrays are ragged. Pad them with NaN to {_SHAPES}.") from None
     given = f"{z.shape}, {s.shape}, {a.shape} and {r.shape}"
     z, s = z[:, None] if z.ndim == 1 else z, s[..., None] if s.ndim == 2 else s
-    if (z.ndim, s.ndim) != (2, 3) or not a.shape == r.shape == (len(z), s.shape[1] - 1) \
-            or len(s) != len(z):
+    if (
+        (z.ndim, s.ndim) != (2, 3)
+        or not a.shape == r.shape == (len(z), s.shape[1] - 1)
+        or len(s) != len(z)
+    ):
         raise DataError(f"The arrays must have the shapes {_SHAPES}, not {given}.")
     n, steps = s.shape[:2]
     people = np.arange(n) if ids is None else np.ravel(ids)
@@ -51,8 +61,14 @@ def as_frame(zs: ArrayLike, states: ArrayLike, actions: ArrayLike, rewards: Arra
         cells = pd.array(values.ravel()) if values.dtype.kind in "biu" else values.ravel()
         position = np.where(step < steps - 1, person * (steps - 1) + step, -1)
         table[name] = pd.Series(cells).array.take(position, allow_fill=True)
-    return pd.DataFrame(table), {"id": "id", "time": "time", "sensitive": sensitive,
-                                 "states": measured, "action": action_name, "reward": reward_name}
+    return pd.DataFrame(table), {
+        "id": "id",
+        "time": "time",
+        "sensitive": sensitive,
+        "states": measured,
+        "action": action_name,
+        "reward": reward_name,
+    }
 
 
 def _names(names: Sequence[str] | None, stem: str, count: int, keyword: str) -> list[str]:
@@ -76,6 +92,6 @@ def as_arrays(data: Trajectories) -> tuple[np.ndarray, np.ndarray, np.ndarray, n
         return column.decode(data.values[name]).astype(float)
 
     states = np.stack([numbers(name) for name in schema.states], axis=2)
-    states = np.pad(states, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)[:, :horizon + 1]
+    states = np.pad(states, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)[:, : horizon + 1]
     zs = np.stack([numbers(name) for name in schema.sensitive], axis=1)
     return zs, states, numbers(schema.action)[:, :horizon], data.rewards[:, :horizon].copy()

@@ -65,8 +65,10 @@ def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
     try:
         codes, values = pd.factorize(series)
     except (TypeError, NotImplementedError):
-        raise DataError(f"Column {series.name!r} holds lists or other containers. "
-                        "Give each value a column of its own.") from None
+        raise DataError(
+            f"Column {series.name!r} holds lists or other containers. "
+            "Give each value a column of its own."
+        ) from None
     return codes, values.tolist()
 
 

@@ -28,13 +28,17 @@ def check_ids(ids: np.ndarray, name: str) -> None:
     trimmed: dict[str, str] = {}
     for id in ids:
         if (other := trimmed.setdefault(id.strip(), id)) != id:
-            raise DataError(f"Column {name!r} has the ids {other!r} and {id!r}, which differ only "
-                            "in spaces. Spell each person's id one way.")
+            raise DataError(
+                f"Column {name!r} has the ids {other!r} and {id!r}, which differ only "
+                "in spaces. Spell each person's id one way."
+            )
     lowered: dict[str, str] = {}
     for id in ids:
         if (other := lowered.setdefault(id.casefold(), id)) != id:
-            warn(f"Column {name!r} has the ids {other!r} and {id!r}, which differ only in case. "
-                 "They count as two people. If they are one, spell the id one way.")
+            warn(
+                f"Column {name!r} has the ids {other!r} and {id!r}, which differ only in case. "
+                "They count as two people. If they are one, spell the id one way."
+            )
             return
 
 
@@ -48,20 +52,26 @@ def check_gaps(grid: Grid, times: np.ndarray) -> None:
     if jumps.max() > max(50, 2 * len(seen)):
         row = np.argmax(grid.step == seen[jumps.argmax() + 1])
         first = time_name(schema, grid.start[grid.person[row]])
-        raise DataError(f"Column {schema.time!r} jumps {jumps.max():,} steps to {grid.name(row)}, "
-                        f"who starts at {first}. Correct the time if it is a stray value. Write "
-                        "dates as 2024-01-31. If the gap is real, confirm it with step=.")
+        raise DataError(
+            f"Column {schema.time!r} jumps {jumps.max():,} steps to {grid.name(row)}, "
+            f"who starts at {first}. Correct the time if it is a stray value. Write "
+            "dates as 2024-01-31. If the gap is real, confirm it with step=."
+        )
     calendar = np.unique(times)
     if np.diff(calendar).max() > limits.STEPS * schema.clock.step:
         late = times > calendar[np.diff(calendar).argmax()]
         row = np.argmax(late if late.mean() < 0.5 else ~late)
-        raise DataError(f"The row of {grid.name(row)} is over {limits.STEPS:,} steps from most "
-                        "others. Correct the time if it is a stray value. If it is real, confirm "
-                        "it with step=.")
+        raise DataError(
+            f"The row of {grid.name(row)} is over {limits.STEPS:,} steps from most "
+            "others. Correct the time if it is a stray value. If it is real, confirm "
+            "it with step=."
+        )
     if len(seen) < steps:
-        warn(f"No one has a row at {steps - len(seen):,} of the {steps:,} steps, taking a step in "
-             f"{schema.time!r} to be {schema.clock.describe()}. They count as missed visits. If "
-             "none was due, number the visits 0, 1, 2, ... and use that column as the time.")
+        warn(
+            f"No one has a row at {steps - len(seen):,} of the {steps:,} steps, taking a step in "
+            f"{schema.time!r} to be {schema.clock.describe()}. They count as missed visits. If "
+            "none was due, number the visits 0, 1, 2, ... and use that column as the time."
+        )
 
 
 def check_layout_blanks(grid: Grid, frame: pd.DataFrame) -> None:
@@ -70,8 +80,10 @@ def check_layout_blanks(grid: Grid, frame: pd.DataFrame) -> None:
     np.maximum.at(last_step, grid.person, grid.step)
     if not last_step.any():
         if schema.layout == "outcome":
-            raise DataError("Everyone has one row, and layout='outcome' ignores a first row's "
-                            "action and reward. Use layout='decision', or check id= and time=.")
+            raise DataError(
+                "Everyone has one row, and layout='outcome' ignores a first row's "
+                "action and reward. Use layout='decision', or check id= and time=."
+            )
         return
     several = last_step[grid.person] > 0
     first, last = several & (grid.step == 0), several & (grid.step == last_step[grid.person])
@@ -89,10 +101,13 @@ def check_layout_blanks(grid: Grid, frame: pd.DataFrame) -> None:
             continue
         found = f"Column {name!r} is blank on people's {where} rows and filled on their others"
         if name == schema.action or schema.action is None:
-            raise DataError(f"{found}, which is the mark of the {layout} layout. "
-                            f"Pass layout={layout!r}.")
-        warn(f"{found}, as in the {layout} layout. Check that each reward sits on the same row as "
-             "the action that earned it.")
+            raise DataError(
+                f"{found}, which is the mark of the {layout} layout. Pass layout={layout!r}."
+            )
+        warn(
+            f"{found}, as in the {layout} layout. Check that each reward sits on the same row as "
+            "the action that earned it."
+        )
 
 
 def check_cohort(data: Trajectories) -> None:
@@ -108,12 +123,16 @@ def _check_groups(data: Trajectories) -> None:
     for name in data.schema.sensitive:
         levels = data.schema.columns[name].levels or ()
         if len(levels) < 2:
-            raise DataError(f"The sensitive attribute {name!r} has one group only, {levels[0]!r}. "
-                            "Fairness compares groups: include people from at least two.")
+            raise DataError(
+                f"The sensitive attribute {name!r} has one group only, {levels[0]!r}. "
+                "Fairness compares groups: include people from at least two."
+            )
         if len(levels) > max(4, len(data) / 2):
-            raise DataError(f"The sensitive attribute {name!r} has {len(levels)} levels among "
-                            f"{len(data)} people, so it looks like an id or a continuous measure. "
-                            "Name another column, or cut it into a few groups.")
+            raise DataError(
+                f"The sensitive attribute {name!r} has {len(levels)} levels among "
+                f"{len(data)} people, so it looks like an id or a continuous measure. "
+                "Name another column, or cut it into a few groups."
+            )
 
 
 def _check_terminal(data: Trajectories) -> None:
@@ -131,15 +150,19 @@ def _check_terminal(data: Trajectories) -> None:
     for i in np.flatnonzero(continues)[:1]:
         row = step[i] + (schema.layout == "outcome")
         visit = visit_name(schema, data.ids[people[i]], data.start[people[i]], row)
-        raise DataError(f"Column {schema.terminal!r} ends the process for {visit}, but later rows "
-                        "go on. Remove them, or mark only the step that ended it as terminal.")
+        raise DataError(
+            f"Column {schema.terminal!r} ends the process for {visit}, but later rows "
+            "go on. Remove them, or mark only the step that ended it as terminal."
+        )
     if schema.action is not None and schema.layout == "decision" and len(people):
         unrecorded = np.isnan(data.values[schema.action][people, step])
         if (unrecorded & (after == 0)).all():
             visit = visit_name(schema, data.ids[people[0]], data.start[people[0]], step[0])
-            raise DataError(f"Column {schema.terminal!r} is true only on last rows with no action, "
-                            f"as for {visit}. Put it beside the action and reward of the step "
-                            "that ended the process, one row earlier.")
+            raise DataError(
+                f"Column {schema.terminal!r} is true only on last rows with no action, "
+                f"as for {visit}. Put it beside the action and reward of the step "
+                "that ended the process, one row earlier."
+            )
 
 
 def _check_columns(data: Trajectories) -> None:
@@ -150,14 +173,21 @@ def _check_columns(data: Trajectories) -> None:
         cells = data.rewards if name == schema.reward else data.values[name]
         known = cells[~np.isnan(cells)]
         if not len(known):
-            raise DataError(f"Column {name!r} is blank in every row that counts. Fill it in, or "
-                            "name another column.")
+            raise DataError(
+                f"Column {name!r} is blank in every row that counts. Fill it in, or "
+                "name another column."
+            )
         if known.min() == known.max():
             value = plain(schema.columns[name].decode(known[:1])[0])
-            effect = ("no other action can be learned about" if name == schema.action
-                      else "it carries no information")
-            warn(f"Column {name!r} is constant: it is always {value!r}, so {effect}. Check that "
-                 "it is the column you meant.")
+            effect = (
+                "no other action can be learned about"
+                if name == schema.action
+                else "it carries no information"
+            )
+            warn(
+                f"Column {name!r} is constant: it is always {value!r}, so {effect}. Check that "
+                "it is the column you meant."
+            )
         elif schema.columns[name].levels is None:
             _warn_of_missing_code(name, known)
 
@@ -166,19 +196,25 @@ def _warn_of_missing_code(name: str, known: np.ndarray) -> None:
     for code in {known.min(), known.max()} & {-9999, -999, -99, 999, 9999}:
         rest = known[known != code]
         if np.abs(rest - code).min() > 3 * np.ptp(rest) > 0:
-            warn(f"Column {name!r} has {code:g} in {len(known) - len(rest):,} cells, far from its "
-                 "other values, and it counts as a number. If it means missing, leave them blank.")
+            warn(
+                f"Column {name!r} has {code:g} in {len(known) - len(rest):,} cells, far from its "
+                "other values, and it counts as a number. If it means missing, leave them blank."
+            )
 
 
 def _warn_of_small_groups(data: Trajectories) -> None:
     names = data.schema.world_names
     sizes = np.bincount(data.world, minlength=len(names))
     if empty := [names[i] for i in np.flatnonzero(sizes == 0)]:
-        warn(f"No one is in these groups: {listing(empty)}. Their worlds rest on the model's "
-             "assumptions alone. Consider merging levels.")
+        warn(
+            f"No one is in these groups: {listing(empty)}. Their worlds rest on the model's "
+            "assumptions alone. Consider merging levels."
+        )
     if small := [names[i] for i in np.flatnonzero((sizes > 0) & (sizes < 3))]:
-        warn(f"These groups have only one or two people: {listing(small)}. Little can be learned "
-             "about them. Consider merging levels.")
+        warn(
+            f"These groups have only one or two people: {listing(small)}. Little can be learned "
+            "about them. Consider merging levels."
+        )
 
 
 def _warn_of_rare_actions(data: Trajectories) -> None:
@@ -190,13 +226,21 @@ def _warn_of_rare_actions(data: Trajectories) -> None:
     peopled = np.bincount(data.world, minlength=schema.worlds)[:, None] > 0
     rare = peopled & ((counts == 0) | ((counts < RARE_COUNT) & (counts < RARE_SHARE * totals)))
     names = schema.world_names
-    cases = [f"group {names[w]!r} " + (
-        f"rarely got {schema.actions[a]!r} ({counts[w, a]} of {totals[w, 0]:,} decisions)"
-        if counts[w, a] else f"never got {schema.actions[a]!r}") for w, a in np.argwhere(rare)]
+    cases = [
+        f"group {names[w]!r} "
+        + (
+            f"rarely got {schema.actions[a]!r} ({counts[w, a]} of {totals[w, 0]:,} decisions)"
+            if counts[w, a]
+            else f"never got {schema.actions[a]!r}"
+        )
+        for w, a in np.argwhere(rare)
+    ]
     if cases:
         more = f"; and {len(cases) - 5} more" if len(cases) > 5 else ""
-        warn(f"In column {schema.action!r}, {'; '.join(cases[:5])}{more}. The effect of such an "
-             "action in that group rests on the model, not on data. See data.summary().")
+        warn(
+            f"In column {schema.action!r}, {'; '.join(cases[:5])}{more}. The effect of such an "
+            "action in that group rests on the model, not on data. See data.summary()."
+        )
 
 
 def _warn_of_placeholder_action(data: Trajectories) -> None:
@@ -208,6 +252,8 @@ def _warn_of_placeholder_action(data: Trajectories) -> None:
     final = actions[last]
     only_last = (final == final[0]).all() and (actions == final[0]).sum() == len(data)
     if only_last and np.isnan(data.rewards[last]).all():
-        warn(f"In column {schema.action!r}, {schema.actions[int(final[0])]!r} is on everyone's "
-             "last row and nowhere else, and it counts as an action. If it means that none was "
-             "taken, leave those cells blank.")
+        warn(
+            f"In column {schema.action!r}, {schema.actions[int(final[0])]!r} is on everyone's "
+            "last row and nowhere else, and it counts as an action. If it means that none was "
+            "taken, leave those cells blank."
+        )

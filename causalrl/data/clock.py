@@ -49,8 +49,10 @@ class Clock:
         """Model time for the result of `read_times`."""
         if (times.dtype.kind == "M") != (self.origin is not None):
             found, known = ("dates", "numbers") if self.origin is None else ("numbers", "dates")
-            raise DataError(f"Column {name!r} holds {found}, but the training times were {known}. "
-                            f"Give the times as {known}.")
+            raise DataError(
+                f"Column {name!r} holds {found}, but the training times were {known}. "
+                f"Give the times as {known}."
+            )
         if self.origin is None:
             return times
         origin = np.datetime64(self.origin, "s")
@@ -113,15 +115,21 @@ def read_times(series: pd.Series) -> np.ndarray:
             return times
     codes, values = distinct(series)
     if (codes < 0).any():
-        raise DataError(f"Column {series.name!r} is blank in {row_name(series, codes.argmin())}. "
-                        "Every row needs a time: fill it in, or remove the row.")
+        raise DataError(
+            f"Column {series.name!r} is blank in {row_name(series, codes.argmin())}. "
+            "Every row needs a time: fill it in, or remove the row."
+        )
     first = np.unique(codes, return_index=True)[1]
-    read = [_time(value, f"Column {series.name!r}, {row_name(series, row)}, is")
-            for value, row in zip(values, first, strict=True)]
+    read = [
+        _time(value, f"Column {series.name!r}, {row_name(series, row)}, is")
+        for value, row in zip(values, first, strict=True)
+    ]
     for value, time, row in zip(values, read, first, strict=True):
         if type(time) is not type(read[0]):
-            raise DataError(f"Column {series.name!r} mixes numbers and dates: {plain(values[0])!r} "
-                            f"and, in {row_name(series, row)}, {plain(value)!r}. Use one kind.")
+            raise DataError(
+                f"Column {series.name!r} mixes numbers and dates: {plain(values[0])!r} "
+                f"and, in {row_name(series, row)}, {plain(value)!r}. Use one kind."
+            )
     return np.array(read)[codes]
 
 
@@ -139,8 +147,10 @@ def _time(value: Any, subject: str) -> float | np.datetime64:
             return np.datetime64(stamp.tz_localize(None).to_datetime64(), "s")
     elif (number := as_number(value)) is not None and math.isfinite(number):
         return number
-    raise DataError(f"{subject} {'blank' if is_blank(value) else repr(plain(value))}, which is not "
-                    "a time. Use finite numbers, or dates such as 2024-01-31.")
+    raise DataError(
+        f"{subject} {'blank' if is_blank(value) else repr(plain(value))}, which is not "
+        "a time. Use finite numbers, or dates such as 2024-01-31."
+    )
 
 
 def infer_clock(times: np.ndarray, person: np.ndarray, step: Step | None, name: str) -> Clock:
@@ -154,8 +164,9 @@ def infer_clock(times: np.ndarray, person: np.ndarray, step: Step | None, name: 
             return Clock(_usual_gap(after - before, name, ""))
         size = as_number(step)
         if size is None or not 0 < size < math.inf:
-            raise DataError(f"Column {name!r} holds numbers, so step= must be a positive number, "
-                            f"not {step!r}.")
+            raise DataError(
+                f"Column {name!r} holds numbers, so step= must be a positive number, not {step!r}."
+            )
         return Clock(size)
 
     month_end = bool(((times + _DAY).astype("M8[M]") != times.astype("M8[M]")).all())
@@ -175,9 +186,11 @@ def infer_clock(times: np.ndarray, person: np.ndarray, step: Step | None, name: 
 def irregular_advice(dates: bool) -> str:
     example = 'step="1 day"' if dates else "step=1"
     correct = "Correct the dates, dropping any time of day" if dates else "Correct the times"
-    return (f"{correct}; or give the length of one step, such as {example}, and the steps with no "
-            "row count as missing; or number each person's visits 0, 1, 2, ... and use that column "
-            "as the time.")
+    return (
+        f"{correct}; or give the length of one step, such as {example}, and the steps with no "
+        "row count as missing; or number each person's visits 0, 1, 2, ... and use that column "
+        "as the time."
+    )
 
 
 def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:
@@ -187,8 +200,10 @@ def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:
     usual = float(sizes[counts.argmax()])
     if usual <= 0 or 2 * counts[np.isclose(sizes, usual, rtol=1e-4, atol=0)].sum() < len(gaps):
         common = ", ".join(f"{size:.10g}" for size in sizes[np.argsort(-counts, kind="stable")[:5]])
-        raise DataError(f"The times in {name!r} are irregular: the commonest gaps between visits "
-                        f"are {common}{unit}. {irregular_advice(bool(unit))}")
+        raise DataError(
+            f"The times in {name!r} are irregular: the commonest gaps between visits "
+            f"are {common}{unit}. {irregular_advice(bool(unit))}"
+        )
     return usual
 
 
@@ -198,7 +213,9 @@ def _date_step(step: Step, name: str) -> tuple[int, int]:
         return round(step.total_seconds()), 0
     match = re.fullmatch(r"([1-9]\d*)?\s*([a-z]+?)s?", str(step).strip().lower())
     if not match or match[2] not in _UNITS | _MONTHS:
-        raise DataError(f"Column {name!r} holds dates, so step= must be a length of time such as "
-                        f'"1 day", "2 weeks", "1 month" or "1 year", not {step!r}.')
+        raise DataError(
+            f"Column {name!r} holds dates, so step= must be a length of time such as "
+            f'"1 day", "2 weeks", "1 month" or "1 year", not {step!r}.'
+        )
     count = int(match[1] or 1)
     return count * _UNITS.get(match[2], 0), count * _MONTHS.get(match[2], 0)

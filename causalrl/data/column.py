@@ -97,9 +97,12 @@ class Column:
     def _refusal(self, value: Any, where: str) -> DataError:
         found = f"Column {self.name!r} has {plain(value)!r}{where}"
         if self.levels is not None:
-            return DataError(f"{found}, a level that was not seen in training. "
-                             f"Use one of {listing(self.levels, 20)}.")
+            return DataError(
+                f"{found}, a level that was not seen in training. "
+                f"Use one of {listing(self.levels, 20)}."
+            )
         if as_number(value) is None:
             return DataError(f"{found}, which is not a number. Correct it, or leave it blank.")
-        return DataError(f"{found}. An infinite value cannot be modelled: correct it, or leave "
-                         "it blank.")
+        return DataError(
+            f"{found}. An infinite value cannot be modelled: correct it, or leave it blank."
+        )

@@ -18,7 +18,9 @@ _ISO_WEEK = re.compile(r"(\d{4})-?W(\d\d)")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _UNAMBIGUOUS = re.compile(
     rf"\d{{4}}([./-]\d\d?[./-]\d\d?([ T].*)?|[/-]\d\d?|-?Q[1-4])|\d\d?/\d{{4}}"
-    rf"|(?=.*\d{{4}}).*{_MONTH}.*|\d\d?[ /-]?{_MONTH}[ /-]?\d\d", re.IGNORECASE)
+    rf"|(?=.*\d{{4}}).*{_MONTH}.*|\d\d?[ /-]?{_MONTH}[ /-]?\d\d",
+    re.IGNORECASE,
+)
 _NUMBERED = re.compile(rf"(?!{_MONTH})([^\W\d_]+)[ _]?(\d+)", re.IGNORECASE)
 
 
@@ -41,25 +43,34 @@ def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
             read.append(_date(str(value), dayfirst, compact) if dated else value)
         except (ValueError, OverflowError):
             order = f" with dayfirst={dayfirst}" if _YEAR_LAST.fullmatch(str(value)) else ""
-            raise DataError(f"Column {cells.series.name!r} has {cells.where(value)}, which is not "
-                            f"a date{order}. Write it as year-month-day: 2024-01-31.") from None
+            raise DataError(
+                f"Column {cells.series.name!r} has {cells.where(value)}, which is not "
+                f"a date{order}. Write it as year-month-day: 2024-01-31."
+            ) from None
     return read
 
 
 def _day_comes_first(cells: Cells) -> bool:
-    parts = [(text, int(match[1]), int(match[2])) for text in cells.texts()
-             if (match := _YEAR_LAST.fullmatch(text))]
+    parts = [
+        (text, int(match[1]), int(match[2]))
+        for text in cells.texts()
+        if (match := _YEAR_LAST.fullmatch(text))
+    ]
     day_first = [text for text, first, _ in parts if first > 12]
     month_first = [text for text, _, second in parts if second > 12]
     unclear = [text for text, first, second in parts if first != second]
     if day_first and month_first:
-        raise DataError(f"Column {cells.series.name!r} mixes orders of day and month: "
-                        f"{cells.where(day_first[0])} and {cells.where(month_first[0])}. "
-                        "Write the dates as year-month-day: 2024-01-31.")
+        raise DataError(
+            f"Column {cells.series.name!r} mixes orders of day and month: "
+            f"{cells.where(day_first[0])} and {cells.where(month_first[0])}. "
+            "Write the dates as year-month-day: 2024-01-31."
+        )
     if unclear and not day_first and not month_first:
-        raise DataError(f"Column {cells.series.name!r} has {cells.where(unclear[0])}, an ambiguous "
-                        "date. Pass dayfirst=True if the day comes first, or dayfirst=False if "
-                        "the month does.")
+        raise DataError(
+            f"Column {cells.series.name!r} has {cells.where(unclear[0])}, an ambiguous "
+            "date. Pass dayfirst=True if the day comes first, or dayfirst=False if "
+            "the month does."
+        )
     return bool(day_first)
 
 

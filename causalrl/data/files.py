@@ -45,14 +45,19 @@ class Wanted:
         """Where each column is. Case and spaces are ignored unless they tell two columns apart."""
         positions: dict[str, int] = {}
         for name in (*self.required, *self.optional):
-            matches = ([i for i, cell in enumerate(header) if cell == name] or
-                       [i for i, cell in enumerate(header) if _spelling(cell) == _spelling(name)])
+            matches = [i for i, cell in enumerate(header) if cell == name] or [
+                i for i, cell in enumerate(header) if _spelling(cell) == _spelling(name)
+            ]
             if len(matches) > 1:
-                raise DataError(f"Columns {listing(i + 1 for i in matches)} are all named "
-                                f"{name!r}. Rename or remove all but one.")
+                raise DataError(
+                    f"Columns {listing(i + 1 for i in matches)} are all named "
+                    f"{name!r}. Rename or remove all but one."
+                )
             if matches and matches[0] in positions.values():
-                raise DataError(f"Column {header[matches[0]]!r} is named twice, in different "
-                                "spellings. Give each column one role.")
+                raise DataError(
+                    f"Column {header[matches[0]]!r} is named twice, in different "
+                    "spellings. Give each column one role."
+                )
             if matches:
                 positions[name] = matches[0]
             elif name in self.required:
@@ -100,8 +105,10 @@ def _records(text: str, separator: str, first: int) -> Iterator[Row]:
             yield number, cells
             number = first + reader.line_num
     except csv.Error as error:
-        raise DataError(f"Row {number} has a quotation mark that is not closed, or text after a "
-                        f"closing one ({error}). Correct the quotes.") from None
+        raise DataError(
+            f"Row {number} has a quotation mark that is not closed, or text after a "
+            f"closing one ({error}). Correct the quotes."
+        ) from None
 
 
 def _header(rows: Iterable[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
@@ -128,8 +135,9 @@ def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataF
         pages = {page.title: page for page in book.worksheets}
         names = list(pages)
         if sheet is not None:
-            chosen = [name for i, name in enumerate(names) if folded(name) == folded(sheet)
-                      or i == sheet]
+            chosen = [
+                name for i, name in enumerate(names) if folded(name) == folded(sheet) or i == sheet
+            ]
             if not chosen:
                 raise DataError(f"There is no sheet {sheet!r}. The sheets are {listing(names)}.")
             names = chosen[:1]
@@ -141,8 +149,9 @@ def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataF
         fits = {name: _header(islice(rows(name), _TITLE_ROWS), wanted) for name in names}
         whole = [name for name in names if fits[name][0][0] == len(wanted.required)]
         if len(whole) > 1:
-            raise DataError(f"The sheets {listing(whole)} all have these columns. Choose one with "
-                            "sheet=.")
+            raise DataError(
+                f"The sheets {listing(whole)} all have these columns. Choose one with sheet=."
+            )
         name = max(names, key=lambda name: fits[name][0])
         return _body(islice(rows(name), fits[name][1] - 1, None), wanted, delimited=False)
 
@@ -159,8 +168,10 @@ def _body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Dat
         if all(map(is_blank, cells)):
             continue
         if delimited and len(cells) > width and not all(map(is_blank, cells[width:])):
-            raise DataError(f"Row {number} has {len(cells)} cells, but the header has {width}. "
-                            "Quote any cell that holds the separator, such as \"1,5\".")
+            raise DataError(
+                f"Row {number} has {len(cells)} cells, but the header has {width}. "
+                'Quote any cell that holds the separator, such as "1,5".'
+            )
         if len(cells) < width:
             short += [number] * (delimited and len(cells) < named)
             cells = [*cells, *[None] * (width - len(cells))]
@@ -173,11 +184,16 @@ def _body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Dat
         warn(f"Left out the repeats of the header in rows {listing(repeats)}.")
     end = len(kept) - _footer(kept, numbers, [positions[key] for key in wanted.keys])
     if short := [number for number in short if end and number <= numbers[end - 1]]:
-        warn(f"Rows {listing(short)} have fewer cells than the header. Their last cells count as "
-             "blank. Check that nothing was cut off or shifted.")
+        warn(
+            f"Rows {listing(short)} have fewer cells than the header. Their last cells count as "
+            "blank. Check that nothing was cut off or shifted."
+        )
     kept = kept[:end]
-    return pd.DataFrame({name: [cells[i] for cells in kept] for name, i in positions.items()},
-                        index=numbers[:end], dtype=object)
+    return pd.DataFrame(
+        {name: [cells[i] for cells in kept] for name, i in positions.items()},
+        index=numbers[:end],
+        dtype=object,
+    )
 
 
 def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
@@ -187,9 +203,13 @@ def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
         cells = rows[-1 - count]
         filled = [i for i, cell in enumerate(cells) if not is_blank(cell)]
         # A word that other rows have in the same column is a label, whatever it says.
-        lone = [i for i in {filled[0], *keys} if isinstance(cells[i], str)
-                and (_TOTAL.fullmatch(folded(cells[i])) or (filled == [0] and " " in cells[i]))
-                and sum(row[i] == cells[i] for row in rows) == 1]
+        lone = [
+            i
+            for i in {filled[0], *keys}
+            if isinstance(cells[i], str)
+            and (_TOTAL.fullmatch(folded(cells[i])) or (filled == [0] and " " in cells[i]))
+            and sum(row[i] == cells[i] for row in rows) == 1
+        ]
         if not lone:
             break
         warn(f"Left out row {numbers[-1 - count]}, {cells[lone[0]]!r}, as a total or a note.")
@@ -215,5 +235,7 @@ def typed_table(path: Path, wanted: Wanted) -> pd.DataFrame:
 
 
 def _damaged(kind: str, error: Exception) -> DataError:
-    return DataError(f"The file is damaged, or is not {kind} ({error}). Save it again, or give it "
-                     "the suffix of its real format.")
+    return DataError(
+        f"The file is damaged, or is not {kind} ({error}). Save it again, or give it "
+        "the suffix of its real format."
+    )

@@ -20,8 +20,10 @@ from causalrl.errors import DataError, listing
 def with_columns(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
     """The frame, once it is known to have rows and each named column exactly once."""
     if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"Expected a pandas DataFrame, not {type(frame).__name__}. "
-                        "For a file, use causalrl.read.")
+        raise DataError(
+            f"Expected a pandas DataFrame, not {type(frame).__name__}. "
+            "For a file, use causalrl.read."
+        )
     names, have = list(names), list(frame.columns)
     if indexed := [name for name in names if name not in have and name in frame.index.names]:
         frame = frame.reset_index(indexed)
@@ -48,15 +50,19 @@ def read_ids(series: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     codes, values = distinct(series)
     blank = np.array([*map(is_blank, values), True])[codes]
     if blank.any():
-        raise DataError(f"Column {series.name!r} is blank in {row_name(series, blank.argmax())}. "
-                        "Every row needs an id: fill it in, or remove the row.")
+        raise DataError(
+            f"Column {series.name!r} is blank in {row_name(series, blank.argmax())}. "
+            "Every row needs an id: fill it in, or remove the row."
+        )
     ids = pd.Index(values, tupleize_cols=False).to_numpy()
     try:
         order = np.argsort(ids, kind="stable")
     except TypeError:
         kinds = {type(value): value for value in values}
-        raise DataError(f"Column {series.name!r} mixes kinds of id, such as "
-                        f"{listing(kinds.values())}. Make them all text or all numbers.") from None
+        raise DataError(
+            f"Column {series.name!r} mixes kinds of id, such as "
+            f"{listing(kinds.values())}. Make them all text or all numbers."
+        ) from None
     return ids[order], np.argsort(order)[codes]
 
 
@@ -83,13 +89,17 @@ class Grid:
             return f"person {plain(ids[person[row]])!r} has rows at {first} and at {last}"
 
         if step.max() >= limits.STEPS:
-            raise DataError(f"In column {schema.time!r}, {span(step.argmax())}, which is "
-                            f"{step.max():,.0f} steps later. The limit is {limits.STEPS:,} steps. "
-                            "Correct the time if it is a stray value, or use longer steps.")
+            raise DataError(
+                f"In column {schema.time!r}, {span(step.argmax())}, which is "
+                f"{step.max():,.0f} steps later. The limit is {limits.STEPS:,} steps. "
+                "Correct the time if it is a stray value, or use longer steps."
+            )
         if not exact.all():
-            raise DataError(f"The times in {schema.time!r} are irregular: a step is "
-                            f"{clock.describe()}, but {span(exact.argmin())}. "
-                            f"{irregular_advice(clock.origin is not None)}")
+            raise DataError(
+                f"The times in {schema.time!r} are irregular: a step is "
+                f"{clock.describe()}, but {span(exact.argmin())}. "
+                f"{irregular_advice(clock.origin is not None)}"
+            )
         steps, step = int(step.max()) + 1, step.astype(np.int64)
         limits.check_cells(len(ids), steps, len(schema.states) + len(schema.events))
         present = np.zeros((len(ids), steps), dtype=bool)
@@ -113,8 +123,10 @@ class Grid:
         if self.repeats:
             kept = values[self.person, self.step]
             for row in np.flatnonzero((kept != cells) & ~(np.isnan(kept) & np.isnan(cells)))[:1]:
-                raise DataError(f"There are duplicate rows for {self.name(row)}, and they differ "
-                                f"in {name!r}. {self.duplicate_advice()}")
+                raise DataError(
+                    f"There are duplicate rows for {self.name(row)}, and they differ "
+                    f"in {name!r}. {self.duplicate_advice()}"
+                )
         if self.schema.layout == "outcome" and name in self.schema.events:
             values[:, :-1] = values[:, 1:]
             values[:, -1] = np.nan
@@ -134,16 +146,23 @@ class Grid:
         for row in np.flatnonzero(known & (cells != values[self.person]))[:1]:
             both = self.schema.columns[name].decode([cells[row], values[self.person[row]]])
             fix = "Correct it." if sensitive else "Make it a state, or use its first value."
-            raise DataError(f"The {role} {name!r} changes within person "
-                            f"{plain(self.ids[self.person[row]])!r}: {listing(both.tolist())}. "
-                            f"It must be fixed for each person. {fix}")
+            raise DataError(
+                f"The {role} {name!r} changes within person "
+                f"{plain(self.ids[self.person[row]])!r}: {listing(both.tolist())}. "
+                f"It must be fixed for each person. {fix}"
+            )
         if np.isnan(values).any():
             people = self.ids[np.isnan(values)].tolist()
             who = "id" if self.schema.has_id else "row position"
-            fix = (", or in training pass drop_missing_sensitive=True to leave them out"
-                   if sensitive else ", or make it a state, which may have missing cells")
-            raise DataError(f"The {role} {name!r} is missing for {len(people)} of {len(self.ids)} "
-                            f"people ({who} {listing(people)}). Fill it in{fix}.")
+            fix = (
+                ", or in training pass drop_missing_sensitive=True to leave them out"
+                if sensitive
+                else ", or make it a state, which may have missing cells"
+            )
+            raise DataError(
+                f"The {role} {name!r} is missing for {len(people)} of {len(self.ids)} "
+                f"people ({who} {listing(people)}). Fill it in{fix}."
+            )
         return values
 
 
@@ -169,8 +188,10 @@ def encode(frame: pd.DataFrame, schema: Schema, name: str) -> np.ndarray:
     cells = Column(name).encode(series)
     if name == schema.terminal:
         for row in np.flatnonzero((cells != 0) & (cells != 1) & ~np.isnan(cells))[:1]:
-            raise DataError(f"The terminal column {name!r} has {cells[row]:g} in "
-                            f"{row_name(series, row)}. Use 1 and 0, true and false, or yes and no.")
+            raise DataError(
+                f"The terminal column {name!r} has {cells[row]:g} in "
+                f"{row_name(series, row)}. Use 1 and 0, true and false, or yes and no."
+            )
     return cells
 
 

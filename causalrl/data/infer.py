@@ -32,41 +32,76 @@ _FORMATTED_NUMBER = re.compile(r"[-+\u2212($€£\s]*\d[\d.,'\s]*[%)$€£]?")
 _NUMBER_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*[^\W\d][\w/]*")
 
 
-def name_roles(*, id: str | None, time: str | None, sensitive: Names, states: Names,
-               action: str | None, reward: str | None, covariates: Names, terminal: str | None,
-               layout: str) -> Schema:
+def name_roles(
+    *,
+    id: str | None,
+    time: str | None,
+    sensitive: Names,
+    states: Names,
+    action: str | None,
+    reward: str | None,
+    covariates: Names,
+    terminal: str | None,
+    layout: str,
+) -> Schema:
     """A schema with roles but no types yet."""
     single = {"id": id, "time": time, "action": action, "reward": reward, "terminal": terminal}
     roles: dict[str, tuple] = {k: () if name is None else (name,) for k, name in single.items()}
     for role, names in {"sensitive": sensitive, "states": states, "covariates": covariates}.items():
-        roles[role] = ((names,) if isinstance(names, str) or not isinstance(names, Iterable)
-                       else tuple(names)) if names is not None else ()
+        roles[role] = (
+            (
+                (names,)
+                if isinstance(names, str) or not isinstance(names, Iterable)
+                else tuple(names)
+            )
+            if names is not None
+            else ()
+        )
     taken: dict[str, str] = {}
     for role, names in roles.items():
         for name in names:
             if not isinstance(name, str):
-                raise DataError(f"{role}= has {name!r} where the name of one column, as text, "
-                                "is expected.")
+                raise DataError(
+                    f"{role}= has {name!r} where the name of one column, as text, is expected."
+                )
             shared = (taken.get(name), role) == ("reward", "states")
             if shared and layout != "outcome":
-                raise DataError(f"{name!r} is both a state and the reward. That needs "
-                                "layout='outcome', where a row's state follows its action.")
+                raise DataError(
+                    f"{name!r} is both a state and the reward. That needs "
+                    "layout='outcome', where a row's state follows its action."
+                )
             if name in taken and not shared:
-                raise DataError(f"Column {name!r} is named twice, in {taken[name]}= and in "
-                                f"{role}=. Give each column one role.")
+                raise DataError(
+                    f"Column {name!r} is named twice, in {taken[name]}= and in "
+                    f"{role}=. Give each column one role."
+                )
             taken[name] = role
     for role in ("sensitive", "states"):
         if not roles[role]:
             raise DataError(f"{role}= is empty. Name at least one column.")
     if time is not None and id is None:
-        raise DataError("time= needs id= as well, to say whose rows belong together. "
-                        "For one row per person, leave both out.")
+        raise DataError(
+            "time= needs id= as well, to say whose rows belong together. "
+            "For one row per person, leave both out."
+        )
     if layout == "outcome" and time is None:
-        raise DataError("layout='outcome' needs id= and time=, because an action sits one row "
-                        "after its state. For one row per person, use layout='decision'.")
-    return Schema(id or _unused("id", taken), time or _unused("time", taken), id is not None,
-                  time is not None, roles["sensitive"], roles["states"], roles["covariates"],
-                  action, reward, terminal, layout)
+        raise DataError(
+            "layout='outcome' needs id= and time=, because an action sits one row "
+            "after its state. For one row per person, use layout='decision'."
+        )
+    return Schema(
+        id or _unused("id", taken),
+        time or _unused("time", taken),
+        id is not None,
+        time is not None,
+        roles["sensitive"],
+        roles["states"],
+        roles["covariates"],
+        action,
+        reward,
+        terminal,
+        layout,
+    )
 
 
 def table_columns(schema: Schema) -> list[str]:
@@ -77,22 +112,28 @@ def table_columns(schema: Schema) -> list[str]:
 
 def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
     """Add each column's type. `used` marks the rows whose action counts."""
-    columns = {name: _grouping(frame[name], "sensitive attribute", limits.WORLDS)
-               for name in schema.sensitive}
+    columns = {
+        name: _grouping(frame[name], "sensitive attribute", limits.WORLDS)
+        for name in schema.sensitive
+    }
     columns |= {name: _measurement(frame[name]) for name in (*schema.covariates, *schema.states)}
     columns |= {name: Column(name) for name in schema.events}
     if schema.action is not None:
         columns[schema.action] = _grouping(frame[schema.action][used], "action", limits.ACTIONS)
     if schema.reward is not None and (levels := columns[schema.reward].levels) is not None:
         if not all(isinstance(level, bool) for level in levels):
-            raise DataError(f"The reward {schema.reward!r} must be numeric, but it holds labels: "
-                            f"{listing(levels)}. Add a column of numbers for the reward.")
+            raise DataError(
+                f"The reward {schema.reward!r} must be numeric, but it holds labels: "
+                f"{listing(levels)}. Add a column of numbers for the reward."
+            )
         columns[schema.reward] = Column(schema.reward)
     schema = replace(schema, columns=columns)
     if schema.worlds > limits.WORLDS:
-        raise DataError(f"The attributes {listing(schema.sensitive)} have {schema.worlds:,} "
-                        f"combinations, and the limit is {limits.WORLDS} worlds. Merge some "
-                        "levels, or use fewer attributes.")
+        raise DataError(
+            f"The attributes {listing(schema.sensitive)} have {schema.worlds:,} "
+            f"combinations, and the limit is {limits.WORLDS} worlds. Merge some "
+            "levels, or use fewer attributes."
+        )
     return schema
 
 
@@ -117,10 +158,12 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
     fractional = any(isinstance(label, float) and label % 1 for label in counts)
     cells = sum(counts.values())
     if len(counts) > most or (len(counts) > 12 and (fractional or 2 * len(counts) > cells)):
-        raise DataError(f"The {role} {name!r} has {len(counts):,} different values, such as "
-                        f"{listing(list(counts)[:3])}, so it looks like an id or a continuous "
-                        f"measure. Name another column, or cut it into a few levels (at most "
-                        f"{most}).")
+        raise DataError(
+            f"The {role} {name!r} has {len(counts):,} different values, such as "
+            f"{listing(list(counts)[:3])}, so it looks like an id or a continuous "
+            f"measure. Name another column, or cut it into a few levels (at most "
+            f"{most})."
+        )
     if isinstance(series.dtype, pd.CategoricalDtype):
         # A group with no one in it is no world. An action that no one took is still an option.
         unused = role == "action" and len(series.cat.categories) <= most
@@ -130,8 +173,10 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
     spellings = list(counts)
     counts = {label: n for label, n in counts.items() if not is_missing_label(label)}
     if not counts:
-        raise DataError(f"The {role} {name!r} is blank in every row that counts. Fill it in, or "
-                        "name another column.")
+        raise DataError(
+            f"The {role} {name!r} is blank in every row that counts. Fill it in, or "
+            "name another column."
+        )
     words = [label for label in counts if not _is_number(label)]
     # Doses of 10, 20 and "none" are labels. One "refused" among hundreds of codes is a slip.
     if words and 10 * sum(counts[word] for word in words) < cells:
@@ -143,8 +188,10 @@ def _measurement(series: pd.Series) -> Column:
     """A state or a covariate: numeric unless it holds text, truth values or categories."""
     name = str(series.name)
     if series.dtype.kind in "mMc":
-        raise DataError(f"Column {name!r} has type {series.dtype}, which cannot be modelled. "
-                        "Turn it into real numbers, such as days since entry.")
+        raise DataError(
+            f"Column {name!r} has type {series.dtype}, which cannot be modelled. "
+            "Turn it into real numbers, such as days since entry."
+        )
     if isinstance(series.dtype, pd.CategoricalDtype):
         column = _categorical(series)
     elif has_number_dtype(series) and series.dtype.kind != "b":
@@ -157,17 +204,23 @@ def _measurement(series: pd.Series) -> Column:
         words = [label for label in counts if as_number(label) is None]
         if not words:
             return Column(name)
-        numeric = sum(n for label, n in counts.items() if _is_number(label)
-                      or _FORMATTED_NUMBER.fullmatch(label)
-                      or (len(counts) > 12 and _NUMBER_WITH_UNIT.fullmatch(label)))
+        numeric = sum(
+            n
+            for label, n in counts.items()
+            if _is_number(label)
+            or _FORMATTED_NUMBER.fullmatch(label)
+            or (len(counts) > 12 and _NUMBER_WITH_UNIT.fullmatch(label))
+        )
         if 2 * numeric > sum(counts.values()):
             raise _stray(series, words[0])
         column = _labelled(name, list(tally))
     levels = column.levels or ()
     if len(levels) > limits.LEVELS or len(levels) > max(20, series.count() / 2):
-        raise DataError(f"Column {name!r} has {len(levels):,} different labels, such as "
-                        f"{listing(levels[:3])}, so it looks like an id or free text. Leave it "
-                        f"out, or merge its labels into a few (at most {limits.LEVELS:,}).")
+        raise DataError(
+            f"Column {name!r} has {len(levels):,} different labels, such as "
+            f"{listing(levels[:3])}, so it looks like an id or free text. Leave it "
+            f"out, or merge its labels into a few (at most {limits.LEVELS:,})."
+        )
     return column
 
 
@@ -179,28 +232,35 @@ def _is_number(label: object) -> bool:
 def _categorical(series: pd.Series) -> Column:
     levels = tuple(level for level in series.cat.categories if not is_blank(level))
     if not levels:
-        raise DataError(f"Column {series.name!r} is blank in every row. Fill it in, or name "
-                        "another column.")
+        raise DataError(
+            f"Column {series.name!r} is blank in every row. Fill it in, or name another column."
+        )
     return Column(str(series.name), levels, bool(series.cat.ordered))
 
 
 def _labelled(name: str, spellings: list) -> Column:
     labels = [label for label in spellings if not is_missing_label(label)]
     if blanks := [label for label in spellings if is_missing_label(label)]:
-        warn(f"In column {name!r}, {listing(blanks)} counts as missing. If it is a label, spell it "
-             "another way or make the column a pandas Categorical.")
+        warn(
+            f"In column {name!r}, {listing(blanks)} counts as missing. If it is a label, spell it "
+            "another way or make the column a pandas Categorical."
+        )
     seen: dict[str, object] = {}
     for label in labels:
         if (other := seen.setdefault(folded(label), label)) != label:
-            raise DataError(f"Column {name!r} has the labels {other!r} and {label!r}, which differ "
-                            "only in case, spaces or type. Spell them alike. If they are really "
-                            "two levels, rename one or make the column a pandas Categorical.")
+            raise DataError(
+                f"Column {name!r} has the labels {other!r} and {label!r}, which differ "
+                "only in case, spaces or type. Spell them alike. If they are really "
+                "two levels, rename one or make the column a pandas Categorical."
+            )
     return Column(name, tuple(sorted(labels, key=lambda label: (isinstance(label, str), label))))
 
 
 def _stray(series: pd.Series, word: Label) -> DataError:
     codes, values = distinct(series)
     row = np.argmax(codes == [plain(value) for value in values].index(word))
-    return DataError(f"Column {series.name!r} is mostly numbers, but {row_name(series, row)} has "
-                     f"{word!r}. Write plain numbers there, or leave the cell blank. If the values "
-                     "are labels, make the column a pandas Categorical.")
+    return DataError(
+        f"Column {series.name!r} is mostly numbers, but {row_name(series, row)} has "
+        f"{word!r}. Write plain numbers there, or leave the cell blank. If the values "
+        "are labels, make the column a pandas Categorical."
+    )

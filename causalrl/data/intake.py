@@ -18,8 +18,9 @@ from causalrl.errors import DataError, listing, warn
 Values = dict[str, np.ndarray]
 
 
-def training_rows(frame: pd.DataFrame, roles: Schema, step: Step | None,
-                  drop_missing_sensitive: bool) -> tuple[Grid, Values]:
+def training_rows(
+    frame: pd.DataFrame, roles: Schema, step: Step | None, drop_missing_sensitive: bool
+) -> tuple[Grid, Values]:
     """Infer the schema of a cohort, and lay its rows out."""
     frame = with_columns(frame, table_columns(roles))
     ids, person = _people(frame, roles)
@@ -43,12 +44,16 @@ def training_rows(frame: pd.DataFrame, roles: Schema, step: Step | None,
         cells = encode(frame, schema, name)
         values[name] = grid.per_person(name, cells)
         if blanks := int(np.isnan(cells).sum()):
-            warn(f"Column {name!r} is blank in {blanks:,} rows. Each took the value on that "
-                 "person's other rows.")
+            warn(
+                f"Column {name!r} is blank in {blanks:,} rows. Each took the value on that "
+                "person's other rows."
+            )
     if grid.repeats:
         first = pd.Series(grid.person * grid.present.shape[1] + grid.step).duplicated().argmax()
-        warn(f"Kept one copy of each duplicate row and left out {grid.repeats:,}, the first for "
-             f"{grid.name(first)}.")
+        warn(
+            f"Kept one copy of each duplicate row and left out {grid.repeats:,}, the first for "
+            f"{grid.name(first)}."
+        )
     if schema.terminal is not None and not (values[schema.terminal] == 0).any():
         # A column that marks only the endings: its blanks mean "no", not "unknown".
         flags = np.nan_to_num(encode(frame, schema, schema.terminal))
@@ -95,8 +100,9 @@ def _stepwise(frame: pd.DataFrame, grid: Grid, name: str) -> np.ndarray:
     return grid.per_step(name, cells)
 
 
-def _with_known_group(frame: pd.DataFrame, schema: Schema, ids: np.ndarray,
-                      person: np.ndarray) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+def _with_known_group(
+    frame: pd.DataFrame, schema: Schema, ids: np.ndarray, person: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     keep = np.ones(len(ids), dtype=bool)
     for name in schema.sensitive:
         codes, labels = distinct(frame[name])
@@ -104,10 +110,14 @@ def _with_known_group(frame: pd.DataFrame, schema: Schema, ids: np.ndarray,
         known = ~np.array([*map(missing, labels), True])[codes]
         keep &= np.bincount(person[known], minlength=len(ids)) > 0
     if not keep.any():
-        raise DataError(f"No one has a value for {listing(schema.sensitive)}, so no rows are left. "
-                        "Fill it in, or name another column.")
+        raise DataError(
+            f"No one has a value for {listing(schema.sensitive)}, so no rows are left. "
+            "Fill it in, or name another column."
+        )
     if not keep.all():
-        warn(f"Left out {(~keep).sum():,} of {len(ids):,} people whose sensitive attribute is "
-             f"missing: {listing(ids[~keep].tolist())}. Results describe the rest.")
+        warn(
+            f"Left out {(~keep).sum():,} of {len(ids):,} people whose sensitive attribute is "
+            f"missing: {listing(ids[~keep].tolist())}. Results describe the rest."
+        )
     rows = keep[person]
     return frame[rows], ids[keep], (keep.cumsum() - 1)[person[rows]]

@@ -18,4 +18,5 @@ def check_cells(people: int, steps: int, variables: int) -> None:
         raise DataError(
             f"{people:,} people over {steps:,} steps with {variables} variables make "
             f"{people * steps * variables:,} cells, and the limit is {CELLS:,}. Use a sample of "
-            "the people, or cut the longest follow-up short.")
+            "the people, or cut the longest follow-up short."
+        )

@@ -19,56 +19,118 @@ from causalrl.data.spelling import Cells
 from causalrl.data.trajectories import Trajectories
 from causalrl.errors import DataError
 
-_OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds", ".rdata",
-                  ".feather", ".json", ".pkl", ".gz", ".zip")
+_OTHER_FORMATS = (
+    ".xls",
+    ".xlsb",
+    ".ods",
+    ".numbers",
+    ".sav",
+    ".sas7bdat",
+    ".rds",
+    ".rdata",
+    ".feather",
+    ".json",
+    ".pkl",
+    ".gz",
+    ".zip",
+)
 
 
-def read(path: str | os.PathLike[str], *, id: str | None = None, time: str | None = None,
-         sensitive: Names, states: Names, action: str | None = None, reward: str | None = None,
-         covariates: Names = (), terminal: str | None = None, layout: str = "decision",
-         step: Step | None = None, drop_missing_sensitive: bool = False,
-         sheet: str | int | None = None, dayfirst: bool | None = None, decimal: str | None = None,
-         encoding: str = "utf-8-sig") -> Trajectories:
+def read(
+    path: str | os.PathLike[str],
+    *,
+    id: str | None = None,
+    time: str | None = None,
+    sensitive: Names,
+    states: Names,
+    action: str | None = None,
+    reward: str | None = None,
+    covariates: Names = (),
+    terminal: str | None = None,
+    layout: str = "decision",
+    step: Step | None = None,
+    drop_missing_sensitive: bool = False,
+    sheet: str | int | None = None,
+    dayfirst: bool | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> Trajectories:
     """Read a CSV, TSV, Parquet, Excel or Stata file. See `Trajectories.from_frame` for the roles.
 
     `sheet`, `dayfirst` and `decimal` are needed only where the file leaves them in doubt, and an
     error then asks for them. `encoding` is needed for text that is not UTF-8.
     """
-    roles = name_roles(id=id, time=time, sensitive=sensitive, states=states, action=action,
-                       reward=reward, covariates=covariates, terminal=terminal, layout=layout)
-    frame = read_table(path, roles, sheet=sheet, dayfirst=dayfirst, decimal=decimal,
-                       encoding=encoding)
+    roles = name_roles(
+        id=id,
+        time=time,
+        sensitive=sensitive,
+        states=states,
+        action=action,
+        reward=reward,
+        covariates=covariates,
+        terminal=terminal,
+        layout=layout,
+    )
+    frame = read_table(
+        path, roles, sheet=sheet, dayfirst=dayfirst, decimal=decimal, encoding=encoding
+    )
     with _naming(path):
         return Trajectories.from_frame(
-            frame, id=id, time=time, sensitive=roles.sensitive, states=roles.states, action=action,
-            reward=reward, covariates=roles.covariates, terminal=terminal, layout=layout, step=step,
-            drop_missing_sensitive=drop_missing_sensitive)
+            frame,
+            id=id,
+            time=time,
+            sensitive=roles.sensitive,
+            states=roles.states,
+            action=action,
+            reward=reward,
+            covariates=roles.covariates,
+            terminal=terminal,
+            layout=layout,
+            step=step,
+            drop_missing_sensitive=drop_missing_sensitive,
+        )
 
 
-def read_table(path: str | os.PathLike[str], schema: Schema, *, sheet: str | int | None = None,
-               dayfirst: bool | None = None, decimal: str | None = None,
-               encoding: str = "utf-8-sig") -> pd.DataFrame:
+def read_table(
+    path: str | os.PathLike[str],
+    schema: Schema,
+    *,
+    sheet: str | int | None = None,
+    dayfirst: bool | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> pd.DataFrame:
     """A file's columns under the schema's names, cleaned, and indexed by row number in the file.
 
     With a training schema, the action, reward and terminal columns may be absent.
     """
     if not isinstance(path, str | os.PathLike):
-        raise DataError(f"Expected the path of a file, not {type(path).__name__}. For a DataFrame, "
-                        "use Trajectories.from_frame.")
+        raise DataError(
+            f"Expected the path of a file, not {type(path).__name__}. For a DataFrame, "
+            "use Trajectories.from_frame."
+        )
     if decimal not in (None, ".", ","):
         raise DataError(f"decimal= must be '.' or ',', not {decimal!r}.")
     file, names = Path(path).expanduser(), table_columns(schema)
     optional = schema.events if schema.columns else ()
-    wanted = files.Wanted([name for name in names if name not in optional], optional,
-                          names[:schema.has_id + schema.has_time])
+    wanted = files.Wanted(
+        [name for name in names if name not in optional],
+        optional,
+        names[: schema.has_id + schema.has_time],
+    )
     suffix = file.suffix.lower()
     with _naming(path):
         if not file.exists() or file.is_dir():
-            raise DataError("This is a folder. Name a file in it." if file.is_dir() else
-                            "There is no such file. Check the name and the folder.")
+            raise DataError(
+                "This is a folder. Name a file in it."
+                if file.is_dir()
+                else "There is no such file. Check the name and the folder."
+            )
         if suffix in _OTHER_FORMATS:
-            raise DataError(f"{suffix} files are not read. Save the table as .csv, .xlsx, .parquet "
-                            "or .dta, or load it with pandas and use Trajectories.from_frame.")
+            raise DataError(
+                f"{suffix} files are not read. Save the table as .csv, .xlsx, .parquet "
+                "or .dta, or load it with pandas and use Trajectories.from_frame."
+            )
         if suffix in (".xlsx", ".xlsm"):
             frame, separator = files.excel_table(file, wanted, sheet), ""
         elif sheet is not None:
@@ -90,8 +152,10 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
     except DataError as error:
         raise DataError(f"{os.fspath(path)}: {error}") from None
     except OSError as error:
-        raise DataError(f"{os.fspath(path)}: The file cannot be read ({error.strerror or error}). "
-                        "Check that it is whole, and that you may open it.") from None
+        raise DataError(
+            f"{os.fspath(path)}: The file cannot be read ({error.strerror or error}). "
+            "Check that it is whole, and that you may open it."
+        ) from None
 
 
 def _typed_times(series: pd.Series, schema: Schema, dayfirst: bool | None) -> pd.Series:
@@ -101,13 +165,18 @@ def _typed_times(series: pd.Series, schema: Schema, dayfirst: bool | None) -> pd
     return cells.spread(dates.times(cells, dayfirst))
 
 
-def _cleaned(frame: pd.DataFrame, schema: Schema, separator: str, dayfirst: bool | None,
-             decimal: str | None) -> pd.DataFrame:
+def _cleaned(
+    frame: pd.DataFrame, schema: Schema, separator: str, dayfirst: bool | None, decimal: str | None
+) -> pd.DataFrame:
     columns = {name: Cells.of(frame[name]) for name in frame.columns}
     numeric = {name: cells for name, cells in columns.items() if _is_numeric(name, cells, schema)}
     marks = spelling.decimal_marks(numeric, decimal, separator)
-    blanks = {text for cells in numeric.values() for text in cells.texts()
-              if text.lower() in MISSING_NUMBER}
+    blanks = {
+        text
+        for cells in numeric.values()
+        for text in cells.texts()
+        if text.lower() in MISSING_NUMBER
+    }
 
     def values(name: str, cells: Cells) -> list[Any]:
         if name in numeric:

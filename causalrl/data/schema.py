@@ -19,9 +19,11 @@ LAYOUTS = ("decision", "outcome")
 
 def check_layout(layout: str) -> None:
     if layout not in LAYOUTS:
-        raise DataError(f"Unknown layout {layout!r}. Use 'decision' if a row holds a state and the "
-                        "action taken on it, or 'outcome' if it holds an action and the state "
-                        "that it led to.")
+        raise DataError(
+            f"Unknown layout {layout!r}. Use 'decision' if a row holds a state and the "
+            "action taken on it, or 'outcome' if it holds an action and the state "
+            "that it led to."
+        )
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,14 @@ class Schema:
         """The schema as plain JSON values."""
         entries = {f.name: getattr(self, f.name) for f in fields(self)}
         entries = {key: list(v) if isinstance(v, tuple) else v for key, v in entries.items()}
-        columns = [{"name": c.name, "levels": None if c.levels is None else list(c.levels),
-                    "ordered": c.ordered} for c in self.columns.values()]
+        columns = [
+            {
+                "name": c.name,
+                "levels": None if c.levels is None else list(c.levels),
+                "ordered": c.ordered,
+            }
+            for c in self.columns.values()
+        ]
         return {**entries, "columns": columns, "clock": asdict(self.clock)}
 
     @classmethod

@@ -23,8 +23,10 @@ def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_DIGITS = {mark: str.maketrans({**dict.fromkeys(".,' \u2019\u00a0\u202f\u2009"), mark: ".",
-                                "\u2212": "-"}) for mark in _NUMBER}
+_DIGITS = {
+    mark: str.maketrans({**dict.fromkeys(".,' \u2019\u00a0\u202f\u2009"), mark: ".", "\u2212": "-"})
+    for mark in _NUMBER
+}
 _WHOLE_ID = re.compile(r"0|-?[1-9]\d{0,17}")
 _FLOAT_ID = re.compile(r"(0|-?[1-9]\d{0,14})([.,]0)?")
 _PADDED = re.compile(r"0\d")
@@ -42,8 +44,16 @@ class Cells:
     @classmethod
     def of(cls, series: pd.Series) -> Cells:
         codes, values = distinct(series)
-        return cls(series, codes, [unguard(unicodedata.normalize("NFC", value.strip()))
-                                   if isinstance(value, str) else value for value in values])
+        return cls(
+            series,
+            codes,
+            [
+                unguard(unicodedata.normalize("NFC", value.strip()))
+                if isinstance(value, str)
+                else value
+                for value in values
+            ],
+        )
 
     def texts(self) -> Iterable[str]:
         return (value for value in self.values if isinstance(value, str))
@@ -67,8 +77,15 @@ class Cells:
         """The column, with each distinct cell replaced, in the dtype that suits the result."""
         values = [None if is_blank(value) else value for value in values]
         kinds = set(map(type, values)) - {type(None)}
-        dtype = ("float64" if float in kinds and kinds <= {int, float} else
-                 "boolean" if kinds == {bool} else "Int64" if kinds == {int} else object)
+        dtype = (
+            "float64"
+            if float in kinds and kinds <= {int, float}
+            else "boolean"
+            if kinds == {bool}
+            else "Int64"
+            if kinds == {int}
+            else object
+        )
         array = pd.array([*values, None], dtype=dtype)
         series = pd.Series(array[self.codes], self.series.index, dtype, self.series.name)
         if dtype in ("boolean", "Int64") and not series.hasnans:
@@ -88,13 +105,17 @@ def decimal_marks(columns: dict[str, Cells], decimal: str | None, separator: str
     for name, cells in columns.items():
         found = clues[name]
         if "." in found and "," in found:
-            raise DataError(f"Column {name!r} mixes decimal marks: {cells.where(found['.'])} and "
-                            f"{cells.where(found[','])}. Use one of them throughout.")
+            raise DataError(
+                f"Column {name!r} mixes decimal marks: {cells.where(found['.'])} and "
+                f"{cells.where(found[','])}. Use one of them throughout."
+            )
         likely = set(found) & {".", ","} or shown
         if len(likely) != 1 and ".," in found:
-            raise DataError(f"Column {name!r} has {cells.where(found['.,'])}, where the mark may "
-                            "set off decimals or thousands. Say which is the decimal mark, with "
-                            "decimal='.' or decimal=','.")
+            raise DataError(
+                f"Column {name!r} has {cells.where(found['.,'])}, where the mark may "
+                "set off decimals or thousands. Say which is the decimal mark, with "
+                "decimal='.' or decimal=','."
+            )
         marks[name] = min(likely) if len(likely) == 1 else "."
     return marks
 
@@ -125,8 +146,10 @@ def numbers(cells: Cells, mark: str) -> list[Any]:
         if isinstance(value, str):
             number = _number(value, mark)
             if number is None and _NUMBER["," if mark == "." else "."].fullmatch(value):
-                raise DataError(f"Column {cells.series.name!r} has {cells.where(value)}, but the "
-                                f"decimal mark is {mark!r}. Correct the cell, or change decimal=.")
+                raise DataError(
+                    f"Column {cells.series.name!r} has {cells.where(value)}, but the "
+                    f"decimal mark is {mark!r}. Correct the cell, or change decimal=."
+                )
             missing = number is None and value.lower() in MISSING_NUMBER
             value = None if missing else value if number is None else number
         read.append(value)
@@ -138,8 +161,12 @@ def is_numeric(cells: Cells, labelled: bool) -> bool:
     if not labelled and cells.floats is not None:
         return True
     missing = _NO_LABEL if labelled else MISSING_NUMBER
-    words = {text for text in cells.texts() if text.lower() not in missing
-             and not (_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))}
+    words = {
+        text
+        for text in cells.texts()
+        if text.lower() not in missing
+        and not (_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))
+    }
     if labelled:
         return not words and not any(map(_PADDED.match, cells.texts()))
     wordy = np.array([*(value in words for value in cells.values), False])[cells.codes].sum()
@@ -150,11 +177,16 @@ def is_numeric(cells: Cells, labelled: bool) -> bool:
 def labels(cells: Cells, levels: tuple | None, usual: set[str]) -> list[Any]:
     """Text labels, or truth values. `usual` is how the file's numeric columns spell a blank."""
     signs = {"-", "--"} if "+" in cells.values else set()
-    blanks = {text for text in cells.texts()
-              if text.lower() in _NO_LABEL - signs and text not in (levels or ())}
+    blanks = {
+        text
+        for text in cells.texts()
+        if text.lower() in _NO_LABEL - signs and text not in (levels or ())
+    }
     if doubtful := sorted(blanks - usual - {""}):
-        warn(f"In column {cells.series.name!r}, {listing(doubtful)} counts as missing. If it is a "
-             "label, spell it another way.")
+        warn(
+            f"In column {cells.series.name!r}, {listing(doubtful)} counts as missing. If it is a "
+            "label, spell it another way."
+        )
     read = [None if value in blanks else value for value in cells.values]
     truths = {"true": True, "false": False, "none": None}
     words = {str(value).lower() for value in read if value is not None}
@@ -165,13 +197,19 @@ def labels(cells: Cells, levels: tuple | None, usual: set[str]) -> list[Any]:
 
 def ids(cells: Cells) -> list[Any]:
     """Ids as numbers if that loses nothing, and otherwise all as text."""
-    texts = [None if is_blank(value) or str(value) in ("NA", "NaN", "nan", "NULL", "N/A", "#N/A")
-             else str(value) for value in cells.values]
+    texts = [
+        None
+        if is_blank(value) or str(value) in ("NA", "NaN", "nan", "NULL", "N/A", "#N/A")
+        else str(value)
+        for value in cells.values
+    ]
     if all(text is None or _WHOLE_ID.fullmatch(text) for text in texts):
         return [text and int(text) for text in texts]
     if all(text is None or _FLOAT_ID.fullmatch(text) for text in texts):
         return [text and float(text.replace(",", ".")) for text in texts]
     if rounded := [text for text in cells.texts() if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
-        raise DataError(f"Column {cells.series.name!r} has {cells.where(rounded[0])}: an id that a "
-                        "spreadsheet has rounded. Export the ids again, formatted as text.")
+        raise DataError(
+            f"Column {cells.series.name!r} has {cells.where(rounded[0])}: an id that a "
+            "spreadsheet has rounded. Export the ids again, formatted as text."
+        )
     return texts

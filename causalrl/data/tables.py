@@ -21,12 +21,15 @@ def as_table(data: Trajectories, layout: str) -> pd.DataFrame:
     if layout == "outcome" and not schema.has_time:
         raise DataError("Data with no time column have no outcome layout. Use layout='decision'.")
     # One spare step, because the outcome layout puts a last action on a row of its own.
-    cells = {name: np.pad(data.values[name], [(0, 0), (0, 1)], constant_values=np.nan)
-             for name in (*schema.states, *schema.events)}
+    cells = {
+        name: np.pad(data.values[name], [(0, 0), (0, 1)], constant_values=np.nan)
+        for name in (*schema.states, *schema.events)
+    }
     rows = np.pad(data.present, [(0, 0), (0, 1)])
     if layout == "decision" and schema.reward_is_state:
-        cells[f"{schema.reward}_next"] = np.pad(data.rewards, [(0, 0), (0, 1)],
-                                                constant_values=np.nan)
+        cells[f"{schema.reward}_next"] = np.pad(
+            data.rewards, [(0, 0), (0, 1)], constant_values=np.nan
+        )
     if layout == "outcome":
         if schema.reward in schema.events:
             _hide_idle_rewards(data, cells[str(schema.reward)][:, :-1])
@@ -54,8 +57,10 @@ def _hide_idle_rewards(data: Trajectories, rewards: np.ndarray) -> None:
     """A row for a reward that followed no action would be read back as one more decision."""
     idle = ~np.isnan(rewards) & ~data.decisions
     if idle.any():
-        warn(f"Left out {idle.sum():,} rewards on last rows with no action: the outcome layout has "
-             "no place for them. Use layout='decision' to keep them.")
+        warn(
+            f"Left out {idle.sum():,} rewards on last rows with no action: the outcome layout has "
+            "no place for them. Use layout='decision' to keep them."
+        )
         rewards[idle] = np.nan
 
 
@@ -73,8 +78,11 @@ def _labels(column: Column, codes: np.ndarray) -> Any:
 
 
 def _categorical(column: Column, codes: np.ndarray) -> pd.Categorical:
-    return pd.Categorical.from_codes(np.nan_to_num(codes, nan=-1).astype(np.int64),
-                                     list(column.levels or ()), ordered=column.ordered)
+    return pd.Categorical.from_codes(
+        np.nan_to_num(codes, nan=-1).astype(np.int64),
+        list(column.levels or ()),
+        ordered=column.ordered,
+    )
 
 
 def action_counts(data: Trajectories) -> np.ndarray:
@@ -92,8 +100,11 @@ def summary(data: Trajectories) -> pd.DataFrame:
     def count(cells: np.ndarray) -> np.ndarray:
         return np.bincount(data.world, cells.sum(1), minlength=schema.worlds).astype(np.int64)
 
-    table = {"people": np.bincount(data.world, minlength=schema.worlds),
-             "steps": count(data.followed), "decisions": count(data.decisions)}
+    table = {
+        "people": np.bincount(data.world, minlength=schema.worlds),
+        "steps": count(data.followed),
+        "decisions": count(data.decisions),
+    }
     if schema.terminal is not None:
         table["terminated"] = count(data.decisions & (data.values[schema.terminal] == 1))
     for name in (*schema.states, *schema.events):

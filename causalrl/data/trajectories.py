@@ -53,11 +53,22 @@ class Trajectories:
         object.__setattr__(self, "values", {k: _frozen(v, float) for k, v in self.values.items()})
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame, *, id: str | None = None, time: str | None = None,
-                   sensitive: Names, states: Names, action: str | None = None,
-                   reward: str | None = None, covariates: Names = (), terminal: str | None = None,
-                   layout: str = "decision", step: Step | None = None,
-                   drop_missing_sensitive: bool = False) -> Trajectories:
+    def from_frame(
+        cls,
+        frame: pd.DataFrame,
+        *,
+        id: str | None = None,
+        time: str | None = None,
+        sensitive: Names,
+        states: Names,
+        action: str | None = None,
+        reward: str | None = None,
+        covariates: Names = (),
+        terminal: str | None = None,
+        layout: str = "decision",
+        step: Step | None = None,
+        drop_missing_sensitive: bool = False,
+    ) -> Trajectories:
         """Check a table with one row per person and time, in any order.
 
         In the "decision" layout a row holds a state, the action taken on it and the reward that
@@ -65,21 +76,48 @@ class Trajectories:
         to. Without `id` and `time`, each row is a person. `step` is the time between decisions,
         such as 2 or "1 week"; by default it is the usual gap between a person's rows.
         """
-        roles = name_roles(id=id, time=time, sensitive=sensitive, states=states, action=action,
-                           reward=reward, covariates=covariates, terminal=terminal, layout=layout)
+        roles = name_roles(
+            id=id,
+            time=time,
+            sensitive=sensitive,
+            states=states,
+            action=action,
+            reward=reward,
+            covariates=covariates,
+            terminal=terminal,
+            layout=layout,
+        )
         grid, values = training_rows(frame, roles, step, drop_missing_sensitive)
         data = cls(grid.schema, grid.ids, grid.start, grid.present, values)
         checks.check_cohort(data)
         return data
 
     @classmethod
-    def from_arrays(cls, zs: ArrayLike, states: ArrayLike, actions: ArrayLike, rewards: ArrayLike,
-                    *, ids: ArrayLike | None = None, sensitive_names: Sequence[str] | None = None,
-                    state_names: Sequence[str] | None = None, action_name: str = "action",
-                    reward_name: str = "reward") -> Trajectories:
+    def from_arrays(
+        cls,
+        zs: ArrayLike,
+        states: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        *,
+        ids: ArrayLike | None = None,
+        sensitive_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | None = None,
+        action_name: str = "action",
+        reward_name: str = "reward",
+    ) -> Trajectories:
         """Check arrays in PyCFRL's shapes: (n, k), (n, T + 1, d), (n, T) and (n, T)."""
-        frame, roles = arrays.as_frame(zs, states, actions, rewards, ids, sensitive_names,
-                                       state_names, action_name, reward_name)
+        frame, roles = arrays.as_frame(
+            zs,
+            states,
+            actions,
+            rewards,
+            ids,
+            sensitive_names,
+            state_names,
+            action_name,
+            reward_name,
+        )
         return cls.from_frame(frame, **roles)
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -140,7 +178,7 @@ class Trajectories:
         rewards = np.full(self.present.shape, np.nan)
         if self.schema.reward is not None:
             shift = int(self.schema.reward_is_state)
-            rewards[:, :self.steps - shift] = self.values[self.schema.reward][:, shift:]
+            rewards[:, : self.steps - shift] = self.values[self.schema.reward][:, shift:]
         return _frozen(np.where(self.decisions, rewards, np.nan))
 
     @cached_property
@@ -189,8 +227,13 @@ class Trajectories:
     def take(self, positions: ArrayLike | slice) -> Trajectories:
         """The people at these positions, in that order, with the same schema and `steps`."""
         rows = np.atleast_1d(np.arange(len(self))[positions])  # type: ignore[index]
-        return Trajectories(self.schema, self.ids[rows], self.start[rows], self.present[rows],
-                            {name: values[rows] for name, values in self.values.items()})
+        return Trajectories(
+            self.schema,
+            self.ids[rows],
+            self.start[rows],
+            self.present[rows],
+            {name: values[rows] for name, values in self.values.items()},
+        )
 
     def split(self, fraction: float, *, seed: int) -> tuple[Trajectories, Trajectories]:
         """A random `fraction` of each group's people, and the rest."""
@@ -200,7 +243,7 @@ class Trajectories:
         for world in np.unique(self.world):
             members = rng.permutation(np.flatnonzero(self.world == world))
             # Both parts get someone from every group of two or more.
-            first[members[:max(1, min(round(fraction * len(members)), len(members) - 1))]] = True
+            first[members[: max(1, min(round(fraction * len(members)), len(members) - 1))]] = True
         if first.all():
             raise DataError("No group has two people, so the data cannot be split.")
         return self.take(first), self.take(~first)
@@ -215,8 +258,10 @@ class Trajectories:
             for name in getattr(schema, role):
                 swapped = (name == schema.action) != (name == own.action)
                 if swapped or name not in getattr(own, role):
-                    raise DataError(f"These data have no column {name!r} in the role that it had "
-                                    "in training. Read them with the same keywords.")
+                    raise DataError(
+                        f"These data have no column {name!r} in the role that it had "
+                        "in training. Read them with the same keywords."
+                    )
                 values[name] = self._recoded(name, schema)
         return replace(self, schema=schema, start=self._restarted(schema), values=values)
 
@@ -237,18 +282,27 @@ class Trajectories:
         start = times[step == 0]
         counted, exact = new.count(start[person], times)
         if not (exact & (counted == step)).all():
-            raise DataError(f"A step is {old.describe()} in these data, but was {new.describe()} "
-                            "in training. Read them with step= set to the training step.")
+            raise DataError(
+                f"A step is {old.describe()} in these data, but was {new.describe()} "
+                "in training. Read them with step= set to the training step."
+            )
         return start
 
     def __repr__(self) -> str:
         schema = self.schema
-        roles: dict[str, Any] = {role: getattr(schema, role) for role in (
-            "sensitive", "covariates", "states", "action", "reward", "terminal")}
-        named = "; ".join(f"{role}: {names if isinstance(names, str) else ', '.join(names)}"
-                          for role, names in roles.items() if names)
-        return (f"<Trajectories: {len(self):,} people in {schema.worlds} groups, up to "
-                f"{self.steps:,} step{'s' * (self.steps != 1)}; {named}>")
+        roles: dict[str, Any] = {
+            role: getattr(schema, role)
+            for role in ("sensitive", "covariates", "states", "action", "reward", "terminal")
+        }
+        named = "; ".join(
+            f"{role}: {names if isinstance(names, str) else ', '.join(names)}"
+            for role, names in roles.items()
+            if names
+        )
+        return (
+            f"<Trajectories: {len(self):,} people in {schema.worlds} groups, up to "
+            f"{self.steps:,} step{'s' * (self.steps != 1)}; {named}>"
+        )
 
     def _repr_html_(self) -> str:
         table = self.summary().to_html(escape=True, float_format="{:.3g}".format)

@@ -41,26 +41,39 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write CSV, TSV, Parquet or Excel, by suffix. A named index is written as columns."""
+def check_destination(path: str | os.PathLike[str]) -> str:
+    """The suffix of a table that can be written."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise DataError(f"Cannot write {path}: end the name in .csv, .tsv, .parquet or .xlsx.")
+    return suffix
+
+
+def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write CSV, TSV, Parquet or Excel, by suffix. A named index is written as columns."""
+    suffix = check_destination(path)
     if keys := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(keys)
     frame = frame.rename(columns=str)
     if suffix == ".xlsx" and (len(frame) >= 2**20 or frame.shape[1] > 2**14):
-        raise DataError(f"Cannot write {path}: {len(frame):,} rows by {frame.shape[1]:,} columns "
-                        "do not fit an Excel sheet. Use .csv or .parquet.")
+        raise DataError(
+            f"Cannot write {path}: {len(frame):,} rows by {frame.shape[1]:,} columns "
+            "do not fit an Excel sheet. Use .csv or .parquet."
+        )
     with atomic(path) as temporary:
         if suffix == ".parquet":
             frame.to_parquet(temporary, index=False)
         elif suffix == ".xlsx":
-            _guarded(frame).to_excel(temporary, index=False, engine="openpyxl")
+            guarded(frame).to_excel(temporary, index=False, engine="openpyxl")
         else:
             # With CRLF line ends, a carriage return inside a cell is quoted like any line break.
-            _guarded(frame).to_csv(temporary, index=False, sep="," if suffix == ".csv" else "\t",
-                                   encoding="utf-8", lineterminator="\r\n")
+            guarded(frame).to_csv(
+                temporary,
+                index=False,
+                sep="," if suffix == ".csv" else "\t",
+                encoding="utf-8",
+                lineterminator="\r\n",
+            )
 
 
 def _guard(cell: Any) -> Any:
@@ -74,7 +87,7 @@ def unguard(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
-def _guarded(frame: pd.DataFrame) -> pd.DataFrame:
+def guarded(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame.rename(columns=_guard)
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind in "OU":

@@ -57,7 +57,9 @@ class Setting:
     def checked(self) -> np.ndarray:
         """The people whom the checks read: everyone, or a large sample."""
         most = max(int(_MOST_CHECKED_ROWS / self.data.lengths.mean()), 200)
-        return np.sort(np.random.default_rng([self.plan.seed, 5]).permutation(len(self.data))[:most])
+        return np.sort(
+            np.random.default_rng([self.plan.seed, 5]).permutation(len(self.data))[:most]
+        )
 
     @cached_property
     def model_checks(self) -> tuple[list[Check], pd.DataFrame]:
@@ -65,8 +67,18 @@ class Setting:
         panel = complete(centre, self.data.take(self.checked), rng)
         predictions, table = checks.predictive(centre, panel, rng)
         problems = " ".join(self.fit.problems)
-        inference = Check("inference", not problems, float(bool(problems)), 0.0, problems or "The fit's diagnostics raised nothing.")
-        found = [*checks.noise_checks(centre, panel, rng), predictions, checks.extrapolation(centre, panel, rng)]
+        inference = Check(
+            "inference",
+            not problems,
+            float(bool(problems)),
+            0.0,
+            problems or "The fit's diagnostics raised nothing.",
+        )
+        found = [
+            *checks.noise_checks(centre, panel, rng),
+            predictions,
+            checks.extrapolation(centre, panel, rng),
+        ]
         return [*found, checks.proxies(centre.model, self.data), inference], table
 
 
@@ -101,7 +113,9 @@ class Findings:
         """'pass', 'fail' or 'inconclusive'; None without a tolerance."""
         if self.probability_within is None:
             return None
-        return verdict_of(self.probability_within, self.setting.required, all(c.passed for c in self.checks))
+        return verdict_of(
+            self.probability_within, self.setting.required, all(c.passed for c in self.checks)
+        )
 
     @property
     def reasons(self) -> list[str]:
@@ -112,9 +126,15 @@ class Findings:
                 f"Unfairness is at most {self.setting.tolerance:g} with probability {within:.2f}; "
                 f"a pass needs {self.setting.required:g}."
             )
-        said += [f"The check '{c.name}' failed. {c.finding} {c.advice}".strip() for c in self.checks if not c.passed]
+        said += [
+            f"The check '{c.name}' failed. {c.finding} {c.advice}".strip()
+            for c in self.checks
+            if not c.passed
+        ]
         if self.constant:
-            said.append("The policy is constant: it answers alike for everyone, which is fair but ignores their needs.")
+            said.append(
+                "The policy is constant: it answers alike for everyone, which is fair but ignores their needs."
+            )
         return said
 
     @property
@@ -147,7 +167,11 @@ class Findings:
         """Each person's expected share of changed decisions, in the world that changes most."""
         data, people, names = self.setting.data, self._logged.people, np.array(self._worlds, object)
         foreign = np.where(np.arange(len(names)) == data.world[:, None], -1, np.nan_to_num(people))
-        columns = {"group": names[data.world], "world": names[foreign.argmax(1)], "unfairness": people.max(1)}
+        columns = {
+            "group": names[data.world],
+            "world": names[foreign.argmax(1)],
+            "unfairness": people.max(1),
+        }
         table = pd.DataFrame(columns, pd.Index(data.ids, name=data.schema.id))
         return table.sort_values("unfairness", ascending=False, kind="stable")
 
@@ -160,7 +184,11 @@ class Findings:
     def action_shares(self) -> pd.Series:
         """The policy's share of each action, on the recorded histories."""
         shares = self._real_shares.sum(0)
-        return pd.Series(shares / shares.sum(), pd.Index(self.setting.data.schema.actions, name="action"), name="share")
+        return pd.Series(
+            shares / shares.sum(),
+            pd.Index(self.setting.data.schema.actions, name="action"),
+            name="share",
+        )
 
     @property
     def shares_by_group(self) -> pd.DataFrame:
@@ -196,10 +224,19 @@ class Findings:
     def values(self) -> pd.DataFrame:
         """Every estimate of value. One `disagrees` if its interval misses the model's."""
         found = self.off_policy
-        estimates = {"model": self.value, "FQE": found.fqe, "doubly robust": found.doubly_robust, "logged care": found.logged_care}
-        table = pd.DataFrame([x.summary() for x in estimates.values()], pd.Index(estimates, name="estimator"))
+        estimates = {
+            "model": self.value,
+            "FQE": found.fqe,
+            "doubly robust": found.doubly_robust,
+            "logged care": found.logged_care,
+        }
+        table = pd.DataFrame(
+            [x.summary() for x in estimates.values()], pd.Index(estimates, name="estimator")
+        )
         lower, upper = self.value.interval()
-        table["disagrees"] = ((table.lower > upper) | (table.upper < lower)) & (table.index != "logged care")
+        table["disagrees"] = ((table.lower > upper) | (table.upper < lower)) & (
+            table.index != "logged care"
+        )
         return table
 
 
@@ -222,7 +259,12 @@ def _refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
 
 def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, Any]]:
     """The fields of each policy's `Findings`."""
-    data, plan, draws, listed = setting.data, setting.plan, audit_draws(setting.fit), list(policies.values())
+    data, plan, draws, listed = (
+        setting.data,
+        setting.plan,
+        audit_draws(setting.fit),
+        list(policies.values()),
+    )
     person, sample = np.nonzero(data.decisions)[0], data.take(setting.checked)
     own: list[dict[str, Any]] = []
     with one_thread():
@@ -230,13 +272,24 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
         for name, policy in policies.items():
             _refuse_peeking(name, policy, data)
             everywhere = policy._run(data)
-            answers, shares = everywhere[data.decisions], np.zeros((data.schema.worlds, len(data.schema.actions)))
+            answers, shares = (
+                everywhere[data.decisions],
+                np.zeros((data.schema.worlds, len(data.schema.actions))),
+            )
             np.add.at(shares, data.world[person], answers)
-            overlap = checks.overlap(sample, unsupported, everywhere[setting.checked][sample.decisions])
-            own.append({
-                "name": name, "policy": policy, "setting": setting, "_real_shares": shares,
-                "checks": (*setting.model_checks[0], overlap), "constant": bool(np.ptp(answers, 0).max() < 1e-9),
-            })  # fmt: skip
+            overlap = checks.overlap(
+                sample, unsupported, everywhere[setting.checked][sample.decisions]
+            )
+            own.append(
+                {
+                    "name": name,
+                    "policy": policy,
+                    "setting": setting,
+                    "_real_shares": shares,
+                    "checks": (*setting.model_checks[0], overlap),
+                    "constant": bool(np.ptp(answers, 0).max() < 1e-9),
+                }
+            )
     passes = zip(
         logged(listed, draws, data, plan),
         deployed_unfairness(listed, draws, data, setting.goal, plan),
@@ -244,6 +297,10 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
         strict=True,
     )
     for fields, (on_record, in_use, (value, groups)) in zip(own, passes, strict=True):
-        fields |= {"unfairness": on_record.unfairness, "_logged": on_record, "deployed_unfairness": in_use}
+        fields |= {
+            "unfairness": on_record.unfairness,
+            "_logged": on_record,
+            "deployed_unfairness": in_use,
+        }
         fields |= {"value": value, "_group_values": groups}
     return own

@@ -22,13 +22,23 @@ _BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.4
 _FEWEST_DRAWS = 40
 
 
-def _worth(policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan) -> np.ndarray:
+def _worth(
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+) -> np.ndarray:
     """Values good enough to rank by, as all policies meet the same noise."""
-    return np.array([value.mean for value, _ in values(policies, draws.take(slice(24)), data, goal, plan)])
+    return np.array(
+        [value.mean for value, _ in values(policies, draws.take(slice(24)), data, goal, plan)]
+    )
 
 
 def ladder(
-    fair: Critic, full: Critic, states: np.ndarray, draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+    fair: Critic,
+    full: Critic,
+    states: np.ndarray,
+    draws: Draws,
+    data: Trajectories,
+    goal: Goal,
+    plan: Plan,
 ) -> dict[str, Policy]:
     """Policies from the safest to the boldest.
 
@@ -47,7 +57,9 @@ def ladder(
         bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
         rungs[f"cautious {kept:g}"] = Greedy(schema, (fair,), bonus=bonus.tolist())
     rungs["fair"] = Greedy(schema, (fair,))
-    rungs |= {f"blend {share:g}": Greedy(schema, (fair, full), (1 - share, share)) for share in _BLENDS}
+    rungs |= {
+        f"blend {share:g}": Greedy(schema, (fair, full), (1 - share, share)) for share in _BLENDS
+    }
     return rungs | {"full": Greedy(schema, (full,))}
 
 
@@ -66,20 +78,31 @@ def within_budget(
     """
     if any(1 < len(draws) < _FEWEST_DRAWS for draws, _ in models):
         raise CausalRLError(f"A budget needs a posterior with at least {_FEWEST_DRAWS} draws.")
-    choosing, certifying = ([(draws.take(slice(k, None, 2)), data) for draws, data in models] for k in (0, 1))
+    choosing, certifying = (
+        [(draws.take(slice(k, None, 2)), data) for draws, data in models] for k in (0, 1)
+    )
 
-    def on_record(policies: Sequence[Policy], half: list[tuple[Draws, Trajectories]], plan: Plan) -> list[list[Estimate]]:
+    def on_record(
+        policies: Sequence[Policy], half: list[tuple[Draws, Trajectories]], plan: Plan
+    ) -> list[list[Estimate]]:
         found = [[one.unfairness for one in logged(policies, *model, plan)] for model in half]
         return [list(estimates) for estimates in zip(*found, strict=True)]
 
-    def in_use(policy: Policy, half: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Estimate]:
-        return [deployed_unfairness([policy], *model, goal, replace(plan, effort=2 * plan.effort))[0] for model in half]
+    def in_use(
+        policy: Policy, half: list[tuple[Draws, Trajectories]], plan: Plan
+    ) -> list[Estimate]:
+        return [
+            deployed_unfairness([policy], *model, goal, replace(plan, effort=2 * plan.effort))[0]
+            for model in half
+        ]
 
     def chance(estimates: Sequence[Estimate]) -> float:
         return min(estimate.probability_at_most(budget) for estimate in estimates)
 
     margin = (1 + required) / 2
-    passing = [k for k, found in enumerate(on_record(rungs, choosing, plan)) if chance(found) >= margin]
+    passing = [
+        k for k, found in enumerate(on_record(rungs, choosing, plan)) if chance(found) >= margin
+    ]
     worth = _worth([rungs[k] for k in passing], *choosing[0], goal, plan)
     ranked = (passing[k] for k in np.argsort(-worth, kind="stable"))
     best = next(k for k in ranked if k == 0 or chance(in_use(rungs[k], choosing, plan)) >= margin)
@@ -87,7 +110,9 @@ def within_budget(
     shortlist = [rungs[k] for k in sorted({best - 3, best - 1, best}) if k > 0]
     chosen, certificate = rungs[0], Certificate(budget, required, 1.0, 0.0, trivial=True)
     fresh = replace(plan, seed=plan.seed + 1)
-    for policy, found in zip(shortlist, on_record(shortlist, certifying, fresh) if shortlist else [], strict=True):
+    for policy, found in zip(
+        shortlist, on_record(shortlist, certifying, fresh) if shortlist else [], strict=True
+    ):
         found += in_use(policy, certifying, fresh)
         if chance(found) < required:
             break

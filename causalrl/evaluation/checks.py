@@ -54,7 +54,11 @@ def _judge(name: str, effects: Iterator[Effect], advice: str) -> Check:
 
 def _correlation(x: np.ndarray, y: np.ndarray) -> float:
     x, y = x - x.mean(), y - y.mean()
-    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if np.ptp(x) > 1e-12 and np.ptp(y) > 1e-12 else 0.0
+    return (
+        float(x @ y / np.sqrt((x @ x) * (y @ y)))
+        if np.ptp(x) > 1e-12 and np.ptp(y) > 1e-12
+        else 0.0
+    )
 
 
 def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> Iterator[Effect]:
@@ -68,14 +72,28 @@ def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> 
         shift, ratio = (own.mean() - rest.mean()) / noise.std(), own.std() / rest.std()
         yield shift, error, 0.1, f"{what} is {shift:+.2f} SD {where}, against the others"
         heavy = np.sqrt(max(np.mean(((noise - noise.mean()) / noise.std()) ** 4) - 1, 1)) / 2
-        yield np.log(ratio), heavy * error, 0.15, f"{what} is {ratio:.2f} times as wide {where} as in the others"
+        yield (
+            np.log(ratio),
+            heavy * error,
+            0.15,
+            f"{what} is {ratio:.2f} times as wide {where} as in the others",
+        )
         gap = np.abs(np.cumsum(np.where(inside[order], 1 / len(own), -1 / len(rest)))).max()
-        yield gap, 0.6 * error, 0.05, f"{what} has another distribution {where} (distance {gap:.2f})"
+        yield (
+            gap,
+            0.6 * error,
+            0.05,
+            f"{what} has another distribution {where} (distance {gap:.2f})",
+        )
 
 
 def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> Iterator[Effect]:
     ranks = np.searchsorted(np.sort(parent), parent) / len(parent) - 0.5
-    shapes = {"correlates": (noise, ranks), "curves": (noise, ranks**2), "changes in spread": (abs(noise), ranks)}
+    shapes = {
+        "correlates": (noise, ranks),
+        "curves": (noise, ranks**2),
+        "changes in spread": (abs(noise), ranks),
+    }
     for verb, pair in shapes.items():
         size = _correlation(*pair)
         yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name!r} (r = {size:.2f})"
@@ -102,22 +120,44 @@ def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[
         if len(cells[0]) < _FEWEST or _is_noise_free(centre, panel, name):
             continue
         declared = model.graph.parents(equation.node)
-        causes = [p for p in declared if p not in schema.sensitive and not (first and p.endswith(PREVIOUS))]
+        causes = [
+            p
+            for p in declared
+            if p not in schema.sensitive and not (first and p.endswith(PREVIOUS))
+        ]
         for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
             groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
             for cause in causes:
-                parents += _by_parent(noise, panel.pick(cause, cells)[0].nan_to_num().numpy(), what, cause)
-        history.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = noises[0, :, 0]
+                parents += _by_parent(
+                    noise, panel.pick(cause, cells)[0].nan_to_num().numpy(), what, cause
+                )
+        history.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = noises[
+            0, :, 0
+        ]
     for node, noise in history.items():
         both = np.isfinite(noise[:, 1:] + noise[:, :-1])
         if both.sum() >= _FEWEST:
             size = _correlation(noise[:, 1:][both].clip(-6, 6), noise[:, :-1][both].clip(-6, 6))
-            words = f"the noise of {node!r} correlates with its value a step earlier (r = {size:.2f})"
+            words = (
+                f"the noise of {node!r} correlates with its value a step earlier (r = {size:.2f})"
+            )
             past.append((size, both.sum() ** -0.5, 0.1, words))
     return [
-        _judge("noise by group", iter(groups), "Let that mechanism's location, scale or shape depend on the attribute."),
-        _judge("noise by parents", iter(parents), "Let that mechanism bend, or its scale vary, with that parent."),
-        _judge("noise over time", iter(past), "Something lasting is missing: add a latent trait, or another state."),
+        _judge(
+            "noise by group",
+            iter(groups),
+            "Let that mechanism's location, scale or shape depend on the attribute.",
+        ),
+        _judge(
+            "noise by parents",
+            iter(parents),
+            "Let that mechanism bend, or its scale vary, with that parent.",
+        ),
+        _judge(
+            "noise over time",
+            iter(past),
+            "Something lasting is missing: add a latent trait, or another state.",
+        ),
     ]
 
 
@@ -125,7 +165,9 @@ def _is_noise_free(centre: Draws, panel: Panel, name: str) -> bool:
     equation = centre.model.equations[name]
     cells = panel.known([equation.node, *equation.parents], panel.cells(name))
     parents, value = panel.rows(equation.parents, cells), panel.pick(equation.node, cells)
-    typical = equation.replay(centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width))
+    typical = equation.replay(
+        centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width)
+    )
     return bool((typical - value).square().mean().sqrt() <= 0.05 * value.std())
 
 
@@ -140,24 +182,44 @@ def predictive(centre: Draws, panel: Panel, rng: np.random.Generator) -> tuple[C
             continue
         seen = panel.pick(equation.node, cells)[0].numpy()
         noise = torch.from_numpy(rng.standard_normal((_REPLICATES, len(seen), equation.rule.width)))
-        again = equation.replay(centre.parameters, panel.rows(equation.parents, cells), noise).numpy()
-        keys, cell, count = np.unique(data.world[cells[0]] * data.steps + cells[1], return_inverse=True, return_counts=True)
-        observed, predicted, variance = (np.bincount(cell, x) / count for x in (seen, again.mean(0), again.var(0, ddof=1)))
-        tables.append(pd.DataFrame({
-            "node": equation.node,
-            "group": [data.schema.world_names[k] for k in keys // data.steps],
-            "step": keys % data.steps, "people": count, "observed": observed, "predicted": predicted,
-            "error": np.sqrt(variance / count * (1 + 1 / _REPLICATES)), "sd": seen.std() or 1.0,
-        }))  # fmt: skip
+        again = equation.replay(
+            centre.parameters, panel.rows(equation.parents, cells), noise
+        ).numpy()
+        keys, cell, count = np.unique(
+            data.world[cells[0]] * data.steps + cells[1], return_inverse=True, return_counts=True
+        )
+        observed, predicted, variance = (
+            np.bincount(cell, x) / count for x in (seen, again.mean(0), again.var(0, ddof=1))
+        )
+        tables.append(
+            pd.DataFrame(
+                {
+                    "node": equation.node,
+                    "group": [data.schema.world_names[k] for k in keys // data.steps],
+                    "step": keys % data.steps,
+                    "people": count,
+                    "observed": observed,
+                    "predicted": predicted,
+                    "error": np.sqrt(variance / count * (1 + 1 / _REPLICATES)),
+                    "sd": seen.std() or 1.0,
+                }
+            )
+        )
     columns = ["node", "group", "step", "people", "observed", "predicted", "error", "sd"]
     table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=columns)
     effects = (
-        (size := (row.observed - row.predicted) / row.sd, row.error / row.sd, 0.2,
-         f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is {size:+.2f} SD from its prediction")
+        (
+            size := (row.observed - row.predicted) / row.sd,
+            row.error / row.sd,
+            0.2,
+            f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is {size:+.2f} SD from its prediction",
+        )
         for row in table[table.people >= _FEWEST].itertuples()
-    )  # fmt: skip
+    )
     advice = "Let that mechanism depend on time, or on the attribute in another way."
-    return _judge("predictions", effects, advice), table.sort_values(["node", "step"], kind="stable", ignore_index=True)
+    return _judge("predictions", effects, advice), table.sort_values(
+        ["node", "step"], kind="stable", ignore_index=True
+    )
 
 
 def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Check:
@@ -179,11 +241,15 @@ def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Chec
             values = moment.scene.worlds(state)[0].numpy()
             outside[k] += (foreign & ~((values >= ranges[k, 0]) & (values <= ranges[k, 1]))).sum(1)
     effects = (
-        (share, 1 / (sizes[w] + 1) if sizes[w] else 0.0, 0.1,
-         f"{share:.0%} of the values of {state!r} in the world {names[w]!r} lie outside all that its group showed")
+        (
+            share,
+            1 / (sizes[w] + 1) if sizes[w] else 0.0,
+            0.1,
+            f"{share:.0%} of the values of {state!r} in the world {names[w]!r} lie outside all that its group showed",
+        )
         for state, shares in zip(schema.states, outside / total.clip(min=1), strict=True)
         for w, share in enumerate(shares)
-    )  # fmt: skip
+    )
     advice = "These counterfactuals rest on the model's form alone. Get data in which the groups overlap, or merge rare groups."
     return _judge("extrapolation", effects, advice)
 
@@ -201,7 +267,12 @@ def proxies(model: Model, data: Trajectories) -> Check:
             freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
             excess = ((table - expected) ** 2 / expected).sum() - freedom - 4 * np.sqrt(2 * freedom)
             size = np.sqrt(max(excess, 0) / len(data) / max(min(table.shape) - 1, 1))
-            yield size, 0.0, 0.15, f"the covariate {name!r}, held fixed in every world, predicts the group (Cramér's V {size:.2f})"
+            yield (
+                size,
+                0.0,
+                0.15,
+                f"the covariate {name!r}, held fixed in every world, predicts the group (Cramér's V {size:.2f})",
+            )
 
     advice = (
         "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
@@ -220,10 +291,16 @@ def overlap(data: Trajectories, unsupported: np.ndarray, answers: np.ndarray) ->
     """How much of the policy's choice goes to such actions. `answers` is (decision, action)."""
     world, stray = data.world[np.nonzero(data.decisions)[0]], (answers * unsupported).sum(1)
     effects = (
-        (share := stray[world == g].mean(), np.sqrt(share * (1 - share) / (data.world == g).sum()), 0.1,
-         f"{share:.0%} of the policy's choices for the group {data.schema.world_names[g]!r} were hardly ever made in such states")
+        (
+            share := stray[world == g].mean(),
+            np.sqrt(share * (1 - share) / (data.world == g).sum()),
+            0.1,
+            f"{share:.0%} of the policy's choices for the group {data.schema.world_names[g]!r} were hardly ever made in such states",
+        )
         for g in np.unique(world)
-    )  # fmt: skip
-    return _judge("overlap", effects, "What those actions do is a guess. Restrict the policy, or log more varied care.")
-
-
+    )
+    return _judge(
+        "overlap",
+        effects,
+        "What those actions do is a guess. Restrict the policy, or log more varied care.",
+    )

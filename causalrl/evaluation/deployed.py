@@ -10,7 +10,7 @@ import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.plan import Plan, cost, distances, piece, spans
+from causalrl.evaluation.plan import Plan, Task, cost, distances, piece, spans
 from causalrl.policies.base import Policy
 from causalrl.scm.model import Draws
 from causalrl.simulation.rollout import Population, Simulation, rollout
@@ -27,7 +27,9 @@ class Goal:
 def _groups(draws: Draws, people: int) -> np.ndarray:
     """Groups in their shares, with enough of each to measure its spread."""
     shares = draws.shares.mean(0)
-    return np.repeat(np.arange(len(shares)), np.maximum(np.round(shares * people), 4 * (shares > 0)).astype(int))
+    return np.repeat(
+        np.arange(len(shares)), np.maximum(np.round(shares * people), 4 * (shares > 0)).astype(int)
+    )
 
 
 def _returns(policy: Policy, simulation: Simulation, goal: Goal) -> tuple[np.ndarray, ...]:
@@ -69,7 +71,11 @@ def _piece(
     """Every policy meets the same people and noise, so differences between them are precise."""
     worlds = measure is _disagreement
     return [
-        measure(policy, Simulation(draws, people, np.random.default_rng(seed), worlds=worlds, shared=shared), goal)
+        measure(
+            policy,
+            Simulation(draws, people, np.random.default_rng(seed), worlds=worlds, shared=shared),
+            goal,
+        )
         for policy in policies
     ]
 
@@ -85,15 +91,22 @@ def _simulate(
 ) -> list[list[np.ndarray]]:
     mirrored, model = measure is _returns, draws.model
     worlds, people = 1 if mirrored else model.schema.worlds, len(world) * (1 + mirrored)
-    rng, tasks = np.random.default_rng([plan.seed, 3, mirrored]), []
+    rng, tasks = np.random.default_rng([plan.seed, 3, mirrored]), list[Task]()
     everyone = Population.like(model, data, world, len(draws), rng, mirrored=mirrored)
     for which in spans(len(draws), piece(model, policies, worlds) // people):
         seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)
-        tasks.append(partial(_piece, measure, policies, draws.take(which), some, goal, plan.shared, seed))
+        tasks.append(
+            partial(_piece, measure, policies, draws.take(which), some, goal, plan.shared, seed)
+        )
     results: list[list[tuple[np.ndarray, ...]]] = []
     work = len(draws) * people * goal.horizon * cost(model, policies, worlds)
-    plan.gather(tasks, "Value" if mirrored else "Deployed unfairness", work, lambda _, x: results.append(x))
-    return [[np.concatenate(parts) for parts in zip(*own, strict=True)] for own in zip(*results, strict=True)]
+    plan.gather(
+        tasks, "Value" if mirrored else "Deployed unfairness", work, lambda _, x: results.append(x)
+    )
+    return [
+        [np.concatenate(parts) for parts in zip(*own, strict=True)]
+        for own in zip(*results, strict=True)
+    ]
 
 
 def values(
@@ -106,7 +119,9 @@ def values(
     world, found = _groups(draws, int(people // 2)), []
     for means, variances in _simulate(_returns, policies, draws, data, world, goal, plan):
         noise = float(np.sqrt((variances * draws.shares**2).sum(1).mean()))
-        groups = {int(g): Estimate(means[:, g], np.sqrt(variances[:, g].mean())) for g in np.unique(world)}
+        groups = {
+            int(g): Estimate(means[:, g], np.sqrt(variances[:, g].mean())) for g in np.unique(world)
+        }
         found.append((Estimate((means * draws.shares).sum(1), noise), groups))
     return found
 

@@ -36,7 +36,9 @@ class Estimate:
     def interval(self, level: float = 0.9) -> tuple[float, float]:
         """The equal-tailed interval."""
         if not 0 < level < 1:
-            raise CausalRLError(f"An interval's level lies between 0 and 1, such as 0.9, not {level}.")
+            raise CausalRLError(
+                f"An interval's level lies between 0 and 1, such as 0.9, not {level}."
+            )
         # These plotting positions hold the stated share of a fresh draw, however few draws there are.
         lower, upper = np.quantile(self.draws, [(1 - level) / 2, (1 + level) / 2], method="weibull")
         return float(lower), float(upper)
@@ -50,7 +52,9 @@ class Estimate:
 
     def __sub__(self, other: Estimate) -> Estimate:
         if len(self.draws) != len(other.draws):
-            raise CausalRLError("Only estimates from the same draws can be paired. Audit them together.")
+            raise CausalRLError(
+                "Only estimates from the same draws can be paired. Audit them together."
+            )
         return Estimate(self.draws - other.draws, float(np.hypot(self.noise, other.noise)))
 
     def __repr__(self) -> str:

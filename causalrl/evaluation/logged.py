@@ -13,7 +13,7 @@ from causalrl.counterfactuals.step import in_order
 from causalrl.counterfactuals.walk import walk
 from causalrl.data import Trajectories
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.plan import Plan, cost, distances, piece, spans
+from causalrl.evaluation.plan import Plan, Task, cost, distances, piece, spans
 from causalrl.inference.imputation import complete
 from causalrl.policies.base import Policy
 from causalrl.policies.visit import Memory, remembered, visit_of, visits
@@ -102,24 +102,40 @@ def _pooled(sums: Sequence[np.ndarray], counts: Sequence[np.ndarray]) -> np.ndar
     return (overall + np.concatenate(moves)).clip(0, 1)
 
 
-def logged(policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan) -> list[Logged]:
+def logged(
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan
+) -> list[Logged]:
     """If every draw for every person is too much work, people and draws are dealt into panels."""
     model, worlds = draws.model, data.schema.worlds
     work = len(draws) * int(data.decisions.sum()) * cost(model, policies, worlds)
-    count = int(max(1, min(np.ceil(work / plan.work), _MOST_PANELS, len(draws) // 10, len(data) // _FEWEST_PEOPLE)))
+    count = int(
+        max(
+            1,
+            min(
+                np.ceil(work / plan.work),
+                _MOST_PANELS,
+                len(draws) // 10,
+                len(data) // _FEWEST_PEOPLE,
+            ),
+        )
+    )
     # Dealt in order of group and length, so that the panels are alike.
     order = np.lexsort((data.lengths, data.world)) if count > 1 else np.arange(len(data))
     panels = [order[k::count] for k in range(count)]
     hands = np.array_split(np.arange(len(draws)), count)
-    size = min(piece(model, policies, worlds), max(1, 20_000_000 // (data.steps * len(model.states))))
-    places, tasks = [], []
+    size = min(
+        piece(model, policies, worlds), max(1, 20_000_000 // (data.steps * len(model.states)))
+    )
+    places, tasks = [], list[Task]()
     for k, (panel, hand) in enumerate(zip(panels, hands, strict=True)):
         for who in spans(len(panel), max(size // 10, 2)):
             people = data.take(panel[who])
             for which in spans(len(hand), size // len(people)):
                 places.append((k, panel[who], which))
                 seed = [plan.seed, 2, len(tasks)]
-                tasks.append(partial(_piece, policies, draws.take(hand[which]), people, plan.shared, seed))
+                tasks.append(
+                    partial(_piece, policies, draws.take(hand[which]), people, plan.shared, seed)
+                )
     totals: list[dict[str, list[np.ndarray]]] = [{} for _ in policies]
     by_person = np.zeros((len(policies), len(data), worlds))
 
@@ -139,10 +155,15 @@ def logged(policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: P
         pairs = _pooled([x.sum(-1) for x in total["halves"]], decisions)
         # Two halves of a panel differ by just the noise that leaving people out adds.
         worst = pairs.mean(0).argmax()
-        split = [np.diff(x[:, worst]).var() / max(n, 1) ** 2 for x, n in zip(total["halves"], decisions, strict=True)]
+        split = [
+            np.diff(x[:, worst]).var() / max(n, 1) ** 2
+            for x, n in zip(total["halves"], decisions, strict=True)
+        ]
         noise = float(np.sqrt(np.mean(split) * (1 - 1 / count)))
         steps = _pooled(total["steps"], by_step).max(1)[:, : data.horizon]
         faced = data.decisions.sum(1, keepdims=True)
-        people_mean = np.divide(personal, faced, out=np.full_like(personal, np.nan), where=faced > 0)
+        people_mean = np.divide(
+            personal, faced, out=np.full_like(personal, np.nan), where=faced > 0
+        )
         found.append(Logged(pairs, steps, _pooled(total["actions"], decisions), people_mean, noise))
     return found

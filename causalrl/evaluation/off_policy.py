@@ -43,10 +43,14 @@ def observed_states(data: Trajectories) -> np.ndarray:
     return np.concatenate([Observed.of(data, aware=True)._run(data), data.times[None]])
 
 
-def logging_probabilities(data: Trajectories, states: np.ndarray, *, linear: bool = False) -> np.ndarray:
+def logging_probabilities(
+    data: Trajectories, states: np.ndarray, *, linear: bool = False
+) -> np.ndarray:
     """The estimated chance of each action at each followed step: (action, state)."""
     rows = recorded(data, states, data.rewards)
-    return special.softmax(logging_model(rows, len(data.schema.actions), linear=linear)(rows.states), 0)
+    return special.softmax(
+        logging_model(rows, len(data.schema.actions), linear=linear)(rows.states), 0
+    )
 
 
 def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +64,9 @@ def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
             if x.dtype.kind in "biuf" and not key.endswith("_weight"):
                 for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
                     if (key, k) in held or len(held) < _MOST_REMEMBERED:
-                        held.setdefault((key, k), np.zeros(data.present.shape))[people, visit.step] = column
+                        held.setdefault((key, k), np.zeros(data.present.shape))[
+                            people, visit.step
+                        ] = column
     return answers, np.nan_to_num(np.array([*held.values()]).reshape(-1, *data.present.shape))
 
 
@@ -68,7 +74,13 @@ class Evaluation:
     """The regressions behind FQE. The state includes the policy's memory, which makes it Markov."""
 
     def __init__(
-        self, policy: Policy, data: Trajectories, goal: Goal, *, outcome: str = "flexible", logging: Policy | None = None
+        self,
+        policy: Policy,
+        data: Trajectories,
+        goal: Goal,
+        *,
+        outcome: str = "flexible",
+        logging: Policy | None = None,
     ) -> None:
         if outcome not in OUTCOMES:
             raise CausalRLError(f"outcome must be one of {OUTCOMES}, not {outcome!r}.")
@@ -81,7 +93,10 @@ class Evaluation:
         self.chosen, actions = answers[:, data.followed], len(answers)
         basis = Basis.of(self.rows.states, max(240 // actions, 8), linear=outcome == "linear")
         self.terms, self.known = basis(self.rows.states), ~np.isnan(self.rows.reward)
-        self.reward, self.starts = np.nan_to_num(self.rows.reward), data.lengths.cumsum() - data.lengths
+        self.reward, self.starts = (
+            np.nan_to_num(self.rows.reward),
+            data.lengths.cumsum() - data.lengths,
+        )
         self.penalty = np.diag(np.tile(np.array([1e-6, 0.1, 5, 5])[basis.kinds], actions))
 
     def _design(self, states: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -89,7 +104,9 @@ class Evaluation:
         return (shares[:, None] * self.terms[:, states]).reshape(-1, len(states))
 
     def _taken(self, rows: np.ndarray) -> np.ndarray:
-        return self._design(self.rows.now[rows], np.eye(len(self.chosen))[:, self.rows.action[rows]])
+        return self._design(
+            self.rows.now[rows], np.eye(len(self.chosen))[:, self.rows.action[rows]]
+        )
 
     def _following(self, rows: np.ndarray) -> np.ndarray:
         then = self.rows.then[rows]
@@ -102,11 +119,19 @@ class Evaluation:
             rows, starts = np.flatnonzero(owner == k), self.starts[bundle == k]
             x = self._taken(rows) if len(rows) else np.zeros((len(self.penalty), 0))
             following = self._following(rows) if len(rows) else x
-            weighted, first = x * self.rows.weight[rows], self._design(starts, self.chosen[:, starts])
-            found.append((
-                x * self.known[rows] @ x.T, x @ self.reward[rows],
-                weighted @ x.T, weighted @ following.T, first.sum(1),
-            ))  # fmt: skip
+            weighted, first = (
+                x * self.rows.weight[rows],
+                self._design(starts, self.chosen[:, starts]),
+            )
+            found.append(
+                (
+                    x * self.known[rows] @ x.T,
+                    x @ self.reward[rows],
+                    weighted @ x.T,
+                    weighted @ following.T,
+                    first.sum(1),
+                )
+            )
         return [np.stack(parts) for parts in zip(*found, strict=True)]
 
     def _weights(self, sums: list[np.ndarray]) -> np.ndarray:
@@ -143,7 +168,8 @@ class Evaluation:
             who = rows.person[at]
             weight = carried[who] * ratio[at] * at_risk.sum() / max(at_risk[who].sum(), 1)
             # The weights should average 1. Scaling them back when they exceed it tames the tail.
-            weight, ended = (x / max((weight.sum() + ended) / people, 1) for x in (weight, ended))
+            excess = max((weight.sum() + ended) / people, 1)
+            weight, ended = weight / excess, ended / excess
             sizes.append(weight.sum() ** 2 / max(weight @ weight, 1e-300))
             x, discounted = self._taken(at), self.goal.gamma**step * weight
             now = discounted * self.known[at] / max(self.known[at].mean(), 1e-9)
@@ -151,7 +177,9 @@ class Evaluation:
             slopes[-1] -= x @ now
             if step + 1 < self.goal.horizon:
                 following, later = self._following(at), discounted * rows.weight[at]
-                errors[who] += later * (weights[step + 1] @ following - (weights[step] - weights[-1]) @ x)
+                errors[who] += later * (
+                    weights[step + 1] @ following - (weights[step] - weights[-1]) @ x
+                )
                 slopes[step + 1] += following @ later
                 slopes[step] -= x @ later
                 slopes[-1] += x @ later
@@ -159,15 +187,26 @@ class Evaluation:
             carried, at_risk = np.zeros(people), np.zeros(people, bool)
             carried[who], at_risk[who] = weight * rows.going_on[at], still
             ended += weight @ (1 - rows.going_on[at])
-        return errors, slopes, float(np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes))))
+        return (
+            errors,
+            slopes,
+            float(np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes)))),
+        )
 
     def _care(self, bundle: np.ndarray, masses: np.ndarray) -> np.ndarray:
         """The recorded discounted reward, with dropouts stood in for by those who stayed."""
         data, horizon = self.data, min(self.goal.horizon, self.data.horizon)
-        terminal = data.values[data.schema.terminal] if data.schema.terminal else np.zeros(data.present.shape)
+        terminal = (
+            data.values[data.schema.terminal]
+            if data.schema.terminal
+            else np.zeros(data.present.shape)
+        )
 
         def means(values: np.ndarray) -> np.ndarray:
-            known, sums = data.decisions & ~np.isnan(values), np.zeros((2, masses.shape[1], data.steps))
+            known, sums = (
+                data.decisions & ~np.isnan(values),
+                np.zeros((2, masses.shape[1], data.steps)),
+            )
             np.add.at(sums[0], bundle, np.where(known, values, 0))
             np.add.at(sums[1], bundle, known)
             total, count = masses @ sums[..., :horizon]
@@ -177,7 +216,9 @@ class Evaluation:
         # Beyond the longest follow-up, the last step's rates go on.
         steps = np.arange(self.goal.horizon).clip(max=horizon - 1)
         lasting = self.goal.gamma * (1 - means(terminal)[:, steps])
-        return (means(data.rewards)[:, steps] * np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)).sum(1)
+        return (
+            means(data.rewards)[:, steps] * np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)
+        ).sum(1)
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
         """The Bayesian bootstrap, over people or, if there are many, over random bundles of them."""
@@ -194,7 +235,12 @@ class Evaluation:
             fqe.append(resampled[-1][k] @ refitted[0] / len(self.data))
             change = mass @ np.bincount(bundle, errors) + np.sum(slopes * (refitted - weights))
             corrected.append(fqe[-1] + change / len(self.data))
-        return OffPolicy(Estimate(np.array(fqe)), Estimate(np.array(corrected)), Estimate(self._care(bundle, masses)), size)
+        return OffPolicy(
+            Estimate(np.array(fqe)),
+            Estimate(np.array(corrected)),
+            Estimate(self._care(bundle, masses)),
+            size,
+        )
 
     def shift(self, odds: float, sign: int) -> float:
         """How far up (+1) or down (-1) a confounder can move the value.
@@ -209,7 +255,9 @@ class Evaluation:
         def regress(normal: np.ndarray, target: np.ndarray) -> np.ndarray:
             spread = np.zeros((actions, self.terms.shape[1]))
             spread[rows.action, rows.now] = target
-            return np.linalg.solve(normal + self.penalty, (spread @ self.terms.T).ravel()).reshape(actions, -1)
+            return np.linalg.solve(normal + self.penalty, (spread @ self.terms.T).ravel()).reshape(
+                actions, -1
+            )
 
         def at_rows(weights: np.ndarray) -> np.ndarray:
             return (weights @ self.terms)[rows.action, rows.now]
@@ -225,8 +273,14 @@ class Evaluation:
                 for action in np.unique(rows.action[whole]):
                     own = whole & (rows.action == action)
                     cut = np.quantile(error[own], odds / (1 + odds))
-                    tail[own] = (cut + (1 + odds) * (error[own] - cut).clip(min=0)) / own.sum() * (rows.action == action).sum()
-                weights = plain + sign * regress(self._gram, (1 - self.propensity) * (1 - 1 / odds) * tail)
+                    tail[own] = (
+                        (cut + (1 + odds) * (error[own] - cut).clip(min=0))
+                        / own.sum()
+                        * (rows.action == action).sum()
+                    )
+                weights = plain + sign * regress(
+                    self._gram, (1 - self.propensity) * (1 - 1 / odds) * tail
+                )
                 worth = (self.chosen * (weights @ self.terms)).sum(0)
             return float(first @ weights.ravel() / len(self.data))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from causalrl.policies.base import Policy
 from causalrl.progress import track
 from causalrl.scm.model import Model
 
+Task = Callable[[], Any]
 _WORK = 8e8  # Evaluations that each part of an audit may spend: about ten seconds of a core.
 _CELLS = 60_000  # Draws x worlds x people in one piece.
 
@@ -39,7 +41,13 @@ class Plan:
     def work(self) -> float:
         return _WORK * self.effort
 
-    def gather(self, tasks: Sequence[Callable[[], Any]], label: str, work: float, fold: Callable[[int, Any], None]) -> None:
+    def gather(
+        self,
+        tasks: Sequence[Task],
+        label: str,
+        work: float,
+        fold: Callable[[int, Any], None],
+    ) -> None:
         """Run the tasks, and hand each result to `fold` in the tasks' order."""
         # Starting processes takes seconds, which only a long audit wins back.
         workers = 1 if self.workers is None and work < 2 * _WORK else self.workers
@@ -68,11 +76,13 @@ def piece(model: Model, policies: Sequence[Policy], worlds: int) -> int:
 def spans(count: int, size: int) -> list[slice]:
     """Near-equal slices of at most `size` that cover `count`."""
     ends = np.linspace(0, count, -(-count // max(size, 1)) + 1).round().astype(int)
-    return [slice(start, end) for start, end in zip(ends[:-1], ends[1:], strict=True)]
+    return [slice(start, end) for start, end in pairwise(ends)]
 
 
 def distances(probabilities: Tensor) -> Tensor:
     """Total variation, (draw, pair, person), from (action, draw, world, person)."""
     firsts = range(probabilities.shape[2] - 1)
-    gaps = [(probabilities[:, :, w, None] - probabilities[:, :, w + 1 :]).abs_().sum(0) for w in firsts]
+    gaps = [
+        (probabilities[:, :, w, None] - probabilities[:, :, w + 1 :]).abs_().sum(0) for w in firsts
+    ]
     return (gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1)).mul_(0.5)

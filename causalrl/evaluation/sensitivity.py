@@ -39,8 +39,14 @@ class Sensitivity:
 def _row(findings: Findings, unfairness: Estimate) -> dict[str, Any]:
     row: dict[str, Any] = dict(unfairness.summary())
     if (tolerance := findings.setting.tolerance) is not None:
-        within, sound = unfairness.probability_at_most(tolerance), all(c.passed for c in findings.checks)
-        row |= {"probability_within": within, "verdict": verdict_of(within, findings.setting.required, sound)}
+        within, sound = (
+            unfairness.probability_at_most(tolerance),
+            all(c.passed for c in findings.checks),
+        )
+        row |= {
+            "probability_within": within,
+            "verdict": verdict_of(within, findings.setting.required, sound),
+        }
     return row
 
 
@@ -58,15 +64,21 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
 
     grid = sorted({0.0, *map(float, strengths)})
     table = pd.DataFrame([at(strength) for strength in grid], pd.Index(grid, name="strength"))
-    tipped = [k for k, strength in enumerate(grid) if at(strength).get("verdict") != findings.verdict]
+    tipped = [
+        k for k, strength in enumerate(grid) if at(strength).get("verdict") != findings.verdict
+    ]
     if not tipped:
         words = f"With a correlation of {1 - grid[-1]:g} between worlds, unfairness is {table['mean'].iloc[-1]:.3f}"
-        return Sensitivity("noise", table, None, words + (", and the verdict holds." if findings.verdict else "."))
+        return Sensitivity(
+            "noise", table, None, words + (", and the verdict holds." if findings.verdict else ".")
+        )
     # Unfairness grows about as the square root of the strength, so that is what is halved.
     low, high = np.sqrt(grid[tipped[0] - 1 : tipped[0] + 1])
     for _ in range(3):
         middle = (low + high) / 2
-        low, high = (middle, high) if at(middle**2)["verdict"] == findings.verdict else (low, middle)
+        low, high = (
+            (middle, high) if at(middle**2)["verdict"] == findings.verdict else (low, middle)
+        )
     words = (
         f"The verdict '{findings.verdict}' tips once a person's noise has a correlation below about "
         f"{1 - high**2:.4g} between worlds."
@@ -82,8 +94,15 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
     evaluation, (lower, upper) = findings._evaluation, findings.value.interval()
     grid, mean = sorted({1.0, *map(float, odds)}), findings.value.mean
     with one_thread():
-        down, up = (np.array([evaluation.shift(factor, sign) for factor in grid]) for sign in (-1, 1))
-        columns = {"lowest": mean + down, "highest": mean + up, "lower": lower + down, "upper": upper + up}
+        down, up = (
+            np.array([evaluation.shift(factor, sign) for factor in grid]) for sign in (-1, 1)
+        )
+        columns = {
+            "lowest": mean + down,
+            "highest": mean + up,
+            "lower": lower + down,
+            "upper": upper + up,
+        }
         table = pd.DataFrame(columns, pd.Index(grid, name="odds"))
         claim = f"The value is {'above' if mean > reference else 'below'} {rival} ({reference:.3g})"
         sign, end = (-1, lower) if mean > reference else (1, upper)
@@ -91,9 +110,13 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
             words = f"Even with no confounding, the value cannot be told from {rival} ({reference:.3g})."
             return Sensitivity("confounding", table, 1.0, words)
         if not table.lower.iloc[-1] <= reference <= table.upper.iloc[-1]:
-            words = f"{claim} even if something unrecorded changed an action's odds {grid[-1]:g}-fold."
+            words = (
+                f"{claim} even if something unrecorded changed an action's odds {grid[-1]:g}-fold."
+            )
             return Sensitivity("confounding", table, None, words)
-        tip = optimize.brentq(lambda x: end + evaluation.shift(x, sign) - reference, 1, grid[-1], xtol=0.005)
+        tip = optimize.brentq(
+            lambda x: end + evaluation.shift(x, sign) - reference, 1, grid[-1], xtol=0.005
+        )
     words = f"{claim} unless something unrecorded changed an action's odds {tip:.2f}-fold or more."
     return Sensitivity("confounding", table, float(tip), words)
 

@@ -58,11 +58,15 @@ def augment(
     sampler = Sampler(as_draws([history[-1] for history in modes]), data, rng)
     sampler.sweep(6)
     for _ in track(range(_WARMUP + _KEPT), "Imputing", progress):
-        points = [h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)]
+        points = [
+            h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)
+        ]
         sampler.parameters = as_draws(points).parameters
         panel = sampler.sweep(1)
         for k in touched:
             chains = enumerate(modes[k][-1])
-            refits = [_refit(objectives[k].on(panel.draw(c)), x, normals[k].root) for c, x in chains]
+            refits = [
+                _refit(objectives[k].on(panel.draw(c)), x, normals[k].root) for c, x in chains
+            ]
             modes[k].append(np.stack(refits))
     return objectives, normals, [np.concatenate(history[-_KEPT:]) for history in modes]

@@ -34,10 +34,14 @@ def _needs_logging(model: Model, data: Trajectories) -> bool:
     return any(panel.gaps(node).any() for node in (*model.states, model.schema.action))
 
 
-def _plan(spec: Specification, model: Model, logging: bool) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+def _plan(
+    spec: Specification, model: Model, logging: bool
+) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     """Each equation's node, name and parents. A node's later steps come before its first."""
     schema, graph = model.schema, model.graph
-    nodes = {node: graph.parents(node) for node in (*model.baseline, *model.states, *model.outcomes)}
+    nodes = {
+        node: graph.parents(node) for node in (*model.baseline, *model.states, *model.outcomes)
+    }
     if logging and schema.action:
         declared = graph.parents(schema.action) if schema.action in graph.dag else ()
         nodes[schema.action] = declared or (*schema.baseline, *schema.states)
@@ -48,7 +52,12 @@ def _plan(spec: Specification, model: Model, logging: bool) -> Iterator[tuple[st
 
 
 def _compile(
-    spec: Specification, model: Model, node: str, name: str, parents: tuple[str, ...], function: Mechanism
+    spec: Specification,
+    model: Model,
+    node: str,
+    name: str,
+    parents: tuple[str, ...],
+    function: Mechanism,
 ) -> Equation:
     def labelled(parent: str) -> bool:
         if parent in model.graph.latent:
@@ -105,7 +114,9 @@ def assemble(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]
     model, functions = Model(schema, spec.graph), {**saved, **spec.mechanisms}
     _check_names(spec, model)
     for node, name, parents in _plan(spec, model, schema.action in saved):
-        function = functions.get(name) or (_trait(node, parents) if node in spec.graph.latent else None)
+        function = functions.get(name) or (
+            _trait(node, parents) if node in spec.graph.latent else None
+        )
         if function is None:
             raise ModelError(f"{name!r} has no mechanism, and a default one needs data. Write it.")
         equation = _compile(spec, model, node, name, parents, function)
@@ -115,7 +126,9 @@ def assemble(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]
 
 def _trait(node: str, parents: tuple[str, ...]) -> Mechanism:
     if parents:
-        raise ModelError(f"The latent trait {node!r} has causes, so it needs a mechanism. Write it.")
+        raise ModelError(
+            f"The latent trait {node!r} has causes, so it needs a mechanism. Write it."
+        )
     return standard_trait
 
 
@@ -124,7 +137,7 @@ def bind(
 ) -> tuple[Model, dict[str, Tensor]]:
     """The model with defaults chosen for these data, and their parameters near the mode."""
     spec.graph.check(data.schema)
-    model, hints = Model(data.schema, spec.graph), {}
+    model, hints = Model(data.schema, spec.graph), dict[str, Tensor]()
     _check_names(spec, model)
     plan, panel = list(_plan(spec, model, _needs_logging(model, data))), Panel.of(model, data)
     for node, name, parents in track(plan, "Choosing mechanisms", progress):

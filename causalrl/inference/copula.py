@@ -9,7 +9,9 @@ from causalrl.scm.model import Draws, independent
 from causalrl.scm.panel import Cells, Panel
 
 
-def abducted(draws: Draws, panel: Panel, name: str, rng: np.random.Generator) -> tuple[Cells, np.ndarray]:
+def abducted(
+    draws: Draws, panel: Panel, name: str, rng: np.random.Generator
+) -> tuple[Cells, np.ndarray]:
     """The noise of an equation wherever its node was recorded: (draw, row, width)."""
     equation = draws.model.equations[name]
     cells = Panel.of(draws.model, panel.data).known([equation.node], panel.cells(name))

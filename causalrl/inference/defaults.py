@@ -71,7 +71,9 @@ def _regression(
         family = family.standardised(rows.value.numpy())
         inputs = _inputs(rows, schema, family.link == "log")
         action = next((n for n in inputs if n.removesuffix(PREVIOUS) == schema.action), None)
-        return Menu(Regression(family, inputs, (), _knots(family, rows.value)), action, spec.additive)
+        return Menu(
+            Regression(family, inputs, (), _knots(family, rows.value)), action, spec.additive
+        )
 
     chosen, few = menu(family), first_rows(rows)
     if family.link == "softplus" and not spec.additive:
@@ -90,7 +92,10 @@ def _with_traits(
     terms = [Term("location", "linear", (name,)) for name in traits]
     loadings = {t: np.full(max(traits[t.of[0]].levels - 1, 1), 0.3) for t in terms}
     inputs = {**regression.inputs, **traits}
-    return replace(regression, inputs=inputs, terms=(*regression.terms, *terms)), {**weights, **loadings}
+    return replace(regression, inputs=inputs, terms=(*regression.terms, *terms)), {
+        **weights,
+        **loadings,
+    }
 
 
 def _holding(

@@ -24,11 +24,17 @@ def _axes(model: Model, equation: Equation, site: str) -> dict[str, list]:
     if isinstance(equation.function, Default):
         labels = equation.function.labels()[site.removeprefix(equation.name + ".")]
         return {f"{site}_term": labels}
-    parents = [model.schema.columns.get(name.removesuffix(PREVIOUS)) for name in sorted(equation.labelled)]
+    parents = [
+        model.schema.columns.get(name.removesuffix(PREVIOUS)) for name in sorted(equation.labelled)
+    ]
     shape, axes = equation.sites[site].shape, {}
     for k, size in enumerate(shape):
         fitting = [c for c in parents if c and c.levels and len(c.levels) == size]
-        if len(fitting) == 1 and shape.count(size) == 1 and fitting[0].name not in ("chain", "draw"):
+        if (
+            len(fitting) == 1
+            and shape.count(size) == 1
+            and fitting[0].name not in ("chain", "draw")
+        ):
             axes[fitting[0].name] = list(fitting[0].levels or ())
         else:
             axes[f"{site}_dim_{k}"] = list(range(size))
@@ -43,14 +49,18 @@ def _sampled(values: np.ndarray, chains: int, axes: Mapping[str, Any]) -> xr.Dat
 
 def parameter_draws(fit: Fit) -> xr.Dataset:
     model = fit.draws.model
-    return xr.Dataset({
-        site: _sampled(fit.draws.parameters[site].numpy().copy(), fit.chains, _axes(model, equation, site))
-        for equation in model.equations.values()
-        for site in equation.sites
-    })  # fmt: skip
+    return xr.Dataset(
+        {
+            site: _sampled(
+                fit.draws.parameters[site].numpy().copy(), fit.chains, _axes(model, equation, site)
+            )
+            for equation in model.equations.values()
+            for site in equation.sites
+        }
+    )
 
 
-def inference_data(groups: Mapping[str, xr.Dataset]) -> Any:
+def inference_data(groups: Mapping[str, Any]) -> Any:
     import arviz
 
     if int(arviz.__version__.split(".")[0]) < 1:
@@ -58,7 +68,9 @@ def inference_data(groups: Mapping[str, xr.Dataset]) -> Any:
     return xr.DataTree.from_dict(dict(groups))
 
 
-def to_arviz(fit: Fit, data: Trajectories | None, *, likelihood: bool, predictive: bool, seed: int) -> Any:
+def to_arviz(
+    fit: Fit, data: Trajectories | None, *, likelihood: bool, predictive: bool, seed: int
+) -> Any:
     groups, draws = {"posterior": parameter_draws(fit)}, fit.draws
     if fit.method == "nuts":
         diverging = np.isin(np.arange(len(draws)), fit.diverged)
@@ -69,14 +81,23 @@ def to_arviz(fit: Fit, data: Trajectories | None, *, likelihood: bool, predictiv
         return inference_data(groups)
     grid = {"id": np.array(data.ids), "step": np.arange(data.steps)}
     nodes = [*draws.model.states, *draws.model.outcomes]
-    groups["observed_data"] = xr.Dataset({n: (list(grid), np.array(data.values[n])) for n in nodes}, grid)
-    if len(draws) * len(data) * (data.steps * len(nodes) if predictive else likelihood) > limits.CELLS:
-        raise CausalRLError("That is too much to hold for every draw. Pass fewer people, with data=data.take(...).")
+    groups["observed_data"] = xr.Dataset(
+        {n: (list(grid), np.array(data.values[n])) for n in nodes}, grid
+    )
+    if (
+        len(draws) * len(data) * (data.steps * len(nodes) if predictive else likelihood)
+        > limits.CELLS
+    ):
+        raise CausalRLError(
+            "That is too much to hold for every draw. Pass fewer people, with data=data.take(...)."
+        )
     if likelihood:
         by_person = _sampled(log_likelihood(draws, data), fit.chains, {"id": grid["id"]})
         groups["log_likelihood"] = xr.Dataset({"person": by_person})
     if predictive:
         rng = np.random.default_rng(seed)
         drawn = predictions(draws, complete(draws, data, rng), rng)
-        groups["posterior_predictive"] = xr.Dataset({n: _sampled(x, fit.chains, grid) for n, x in drawn.items()})
+        groups["posterior_predictive"] = xr.Dataset(
+            {n: _sampled(x, fit.chains, grid) for n, x in drawn.items()}
+        )
     return inference_data(groups)

@@ -70,10 +70,14 @@ class _Block:
     diverged: np.ndarray | None = None
 
 
-def _sample(objective: Objective, normal: Normal, settings: Settings, rng: np.random.Generator) -> _Block:
+def _sample(
+    objective: Objective, normal: Normal, settings: Settings, rng: np.random.Generator
+) -> _Block:
     if settings.method == "nuts":
         length = settings.draws // settings.chains
-        points, diverged, figures = nuts(objective, normal, rng, settings.chains, length, settings.warmup)
+        points, diverged, figures = nuts(
+            objective, normal, rng, settings.chains, length, settings.warmup
+        )
         return _Block(points, points.mean(0), figures, diverged)
     if settings.method == "svi":
         normal = svi(objective, normal, rng, settings.steps)
@@ -134,7 +138,7 @@ def fit(
     counts = np.bincount(data.world, minlength=data.schema.worlds)
 
     def as_draws(points: Sequence[np.ndarray], size: int = 1) -> Draws:
-        parameters = {}
+        parameters: dict[str, torch.Tensor] = {}
         for objective, block in zip(objectives, points, strict=True):
             parameters |= objective.coordinates.parameters(torch.from_numpy(block))
         shares = np.tile(counts / len(data), (len(points[0]) if points else size, 1))

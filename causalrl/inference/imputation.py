@@ -51,9 +51,15 @@ class Sampler:
         self.nodes = gapped(Panel.of(model, data))
         if model.schema.action in self.nodes and model.schema.action not in model.equations:
             model = _with_logging(model, data)
-        self.panel, self.parameters, self.chains = Panel.of(model, data), draws.parameters, len(draws)
+        self.panel, self.parameters, self.chains = (
+            Panel.of(model, data),
+            draws.parameters,
+            len(draws),
+        )
         self.traits = model.graph.ordered(model.graph.latent)
-        self.governed = {name: self.panel.governed(name, model.equations) for name in model.equations}
+        self.governed = {
+            name: self.panel.governed(name, model.equations) for name in model.equations
+        }
         self.unknown = {node: self.panel.gaps(node) for node in self.nodes}
         self.unknown |= {trait: self.panel.exists(trait) for trait in self.traits}
         if self.traits:
@@ -65,7 +71,9 @@ class Sampler:
                 person = np.flatnonzero(self.unknown[node][:, step])
                 if len(person):
                     equation, cells = model.equation(node, step == 0), (person, 0 * person + step)
-                    self._put(node, cells, self._replay(equation, cells, self._fresh(equation, cells)))
+                    self._put(
+                        node, cells, self._replay(equation, cells, self._fresh(equation, cells))
+                    )
 
     def _start_traits(self) -> None:
         """Begin near each person's posterior, as quadrature finds it for the first draw."""
@@ -86,7 +94,10 @@ class Sampler:
         return equation.replay(self.parameters, self.panel.rows(equation.parents, cells), noise)
 
     def _put(self, node: str, cells: Cells, values: Tensor) -> None:
-        self.panel.values[node][(slice(None), *cells[: self.panel.values[node].ndim - 1])] = values
+        if node in self.traits:
+            self.panel.values[node][:, cells[0]] = values
+        else:
+            self.panel.values[node][:, cells[0], cells[1]] = values
 
     def _children(self, node: str, cells: Cells) -> list[tuple[Equation, Cells, Tensor]]:
         """The rows that these cells are parents of, and which of the cells each row hangs on."""
@@ -108,7 +119,10 @@ class Sampler:
     def _support(self, children: list[tuple[Equation, Cells, Tensor]], size: int) -> Tensor:
         total = torch.zeros(self.chains, size, dtype=torch.float64)
         for child, cells, owner in children:
-            parents, value = self.panel.rows(child.parents, cells), self.panel.pick(child.node, cells)
+            parents, value = (
+                self.panel.rows(child.parents, cells),
+                self.panel.pick(child.node, cells),
+            )
             total.index_add_(1, owner, child.log_density(self.parameters, parents, value))
         return total.nan_to_num(-np.inf)
 
@@ -120,7 +134,9 @@ class Sampler:
             noise = self._fresh(equation, cells)
             if keep and equation.rule.exact:
                 parents = self.panel.rows(equation.parents, cells)
-                own = equation.abduct(self.parameters, parents, current, self._fresh(equation, cells))
+                own = equation.abduct(
+                    self.parameters, parents, current, self._fresh(equation, cells)
+                )
                 noise = keep * own + (1 - keep**2) ** 0.5 * noise
             proposal = self._replay(equation, cells, noise)
             self._put(node, cells, proposal)
@@ -139,7 +155,9 @@ class Sampler:
             persistences = list(_PERSISTENCE[self.turn % 2 * 3 :][:3])
             for name, equation in self.panel.model.equations.items():
                 for steps in (odd, ~odd) if equation.node in self.unknown else ():
-                    person, step = np.nonzero(self.unknown[equation.node] & self.governed[name] & steps)
+                    person, step = np.nonzero(
+                        self.unknown[equation.node] & self.governed[name] & steps
+                    )
                     if len(person):
                         self._update(equation, (person, step), persistences)
         return self.panel

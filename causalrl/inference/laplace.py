@@ -44,7 +44,9 @@ def ascend(objective: Objective, point: np.ndarray, root: np.ndarray, steps: int
         return 1e3 * (1 + abs(floor)), np.zeros_like(offset)  # A wall for the line search.
 
     options = {"maxiter": steps, "gtol": 0.02, "ftol": 1e-14}
-    found = optimize.minimize(loss, np.zeros_like(point), jac=True, method="L-BFGS-B", options=options)
+    found = optimize.minimize(
+        loss, np.zeros_like(point), jac=True, method="L-BFGS-B", options=options
+    )
     return point + root @ found.x if found.fun < 0 else point
 
 
@@ -74,7 +76,9 @@ def _refuse(objective: Objective, point: np.ndarray) -> None:
     densities, _ = objective.terms(parameters, objective.rows)
     who = ""
     for density, (person, _) in zip(densities, objective.cells, strict=True):
-        if not objective.panel.model.graph.latent and len(bad := person[~density.isfinite().numpy()]):
+        if not objective.panel.model.graph.latent and len(
+            bad := person[~density.isfinite().numpy()]
+        ):
             who = f" for the people {listing(objective.panel.data.ids[np.unique(bad)].tolist(), 3)}"
     raise ModelError(
         f"The mechanism of {listing(objective.names)} gives the data no finite density{who}, near "

@@ -53,7 +53,9 @@ class Marginal(Objective):
             parents = {p: self.values.get(p, self.panel.values[p])[None] for p in trait.parents}
             value = trait.replay(batched, parents, noise[None, :, k, :, None])
             self.values[trait.node] = value[0]
-            ratio = (self.grid[:, k, None].square() - noise[:, k].square()) / 2 + self.spread[k].log()
+            ratio = (self.grid[:, k, None].square() - noise[:, k].square()) / 2 + self.spread[
+                k
+            ].log()
             self.offset = self.offset + ratio - trait.log_density(batched, parents, value)[0]
         self.grid_rows = [
             {

@@ -40,11 +40,15 @@ def train(
     training, checking = np.flatnonzero(~held_out), np.flatnonzero(held_out)
     checking = checking if len(checking) else training
     best, lowest, waited = layers, float(loss(layers, checking)), 0
-    live = [(weight.clone().requires_grad_(), bias.clone().requires_grad_()) for weight, bias in layers]
+    live = [
+        (weight.clone().requires_grad_(), bias.clone().requires_grad_()) for weight, bias in layers
+    ]
     optimiser = torch.optim.Adam([x for layer in live for x in layer], lr=learning_rate)
     for _ in range(epochs):
         with torch.enable_grad():
-            for batch in np.array_split(rng.permutation(training), min(len(training) // 256 + 1, 200)):
+            for batch in np.array_split(
+                rng.permutation(training), min(len(training) // 256 + 1, 200)
+            ):
                 optimiser.zero_grad()
                 loss(live, batch).backward()
                 optimiser.step()

@@ -14,7 +14,12 @@ from causalrl.scm.handlers import seeded
 
 
 def nuts(
-    objective: Objective, normal: Normal, rng: np.random.Generator, chains: int, length: int, warmup: int
+    objective: Objective,
+    normal: Normal,
+    rng: np.random.Generator,
+    chains: int,
+    length: int,
+    warmup: int,
 ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
     """Draws and whether each diverged, chain after chain, and the worst R-hat and sample size."""
     mean, root = torch.from_numpy(normal.mean), torch.from_numpy(normal.root)
@@ -30,7 +35,9 @@ def nuts(
         kernel = NUTS(potential_fn=potential, step_size=0.5, max_tree_depth=8)
         start = {"offset": torch.from_numpy(offset)}
         with seeded(int(rng.integers(2**62))), torch.enable_grad():
-            sampler = MCMC(kernel, length, warmup, start, disable_progbar=True, disable_validation=False)
+            sampler = MCMC(
+                kernel, length, warmup, start, disable_progbar=True, disable_validation=False
+            )
             sampler.run()
         runs.append(mean + sampler.get_samples()["offset"].detach() @ root.T)
         diverged[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True

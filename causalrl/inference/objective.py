@@ -22,7 +22,9 @@ class Coordinates:
         self.equations = equations
         sites = {name: site for equation in equations for name, site in equation.sites.items()}
         self.transforms = {name: biject_to(site.support) for name, site in sites.items()}
-        self.shapes = {n: torch.Size(self.transforms[n].inverse_shape(s.shape)) for n, s in sites.items()}
+        self.shapes = {
+            n: torch.Size(self.transforms[n].inverse_shape(s.shape)) for n, s in sites.items()
+        }
         self.sizes = [shape.numel() for shape in self.shapes.values()]
 
     def _pieces(self, point: Tensor) -> dict[str, Tensor]:
@@ -36,11 +38,15 @@ class Coordinates:
         parameters, jacobian = {}, point.new_zeros(())
         for name, free in self._pieces(point).items():
             parameters[name] = self.transforms[name](free)
-            jacobian = jacobian + self.transforms[name].log_abs_det_jacobian(free, parameters[name]).sum()
+            jacobian = (
+                jacobian + self.transforms[name].log_abs_det_jacobian(free, parameters[name]).sum()
+            )
         return parameters, jacobian
 
     def point(self, parameters: Values) -> Tensor:
-        return torch.cat([t.inv(parameters[name]).reshape(-1) for name, t in self.transforms.items()])
+        return torch.cat(
+            [t.inv(parameters[name]).reshape(-1) for name, t in self.transforms.items()]
+        )
 
     def start(self, hints: Values) -> Tensor:
         """The hints and, for other sites, just off the prior's median, which may be a saddle."""
@@ -82,7 +88,9 @@ class Objective:
             for equation, cells in zip(self.equations, self.cells, strict=True)
         ]
 
-    def terms(self, parameters: Values, rows: Sequence[Mapping[str, Tensor]]) -> tuple[list[Tensor], Tensor]:
+    def terms(
+        self, parameters: Values, rows: Sequence[Mapping[str, Tensor]]
+    ) -> tuple[list[Tensor], Tensor]:
         """Each equation's log density, row by row, and the log prior."""
         densities, prior = [], torch.zeros((), dtype=torch.float64)
         with unvalidated():

@@ -31,14 +31,18 @@ def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
     """(draw, person), over the completely recorded transitions, with latent traits summed out."""
     model, panel = draws.model, Panel.of(draws.model, data)
     together = tied(model)
-    alone = [n for n, e in model.equations.items() if n not in together and e.node != model.schema.action]
+    alone = [
+        n for n, e in model.equations.items() if n not in together and e.node != model.schema.action
+    ]
     plain, marginal = Objective(panel, alone), Marginal(panel, together) if together else None
     for objective in filter(None, (plain, marginal)):
         objective.cells = [_whole_cells(panel, name) for name in objective.names]
     total = np.zeros((len(draws), len(data)))
     for k, row in enumerate(total):
         parameters = {site: values[k] for site, values in draws.parameters.items()}
-        for density, (person, _) in zip(plain.terms(parameters, plain.rows)[0], plain.cells, strict=True):
+        for density, (person, _) in zip(
+            plain.terms(parameters, plain.rows)[0], plain.cells, strict=True
+        ):
             row += np.bincount(person, density.numpy(), len(data))
         if marginal:
             marginal.settle(parameters)
@@ -49,11 +53,17 @@ def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
 @torch.no_grad()
 def predictions(draws: Draws, panel: Panel, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Each node drawn afresh given its recorded parents: (draw, person, step)."""
-    model, drawn = draws.model, {}
+    model, drawn = draws.model, dict[str, np.ndarray]()
     for name, equation in model.equations.items():
         cells = panel.known(equation.parents, panel.cells(name))
         if equation.node in (*model.states, *model.outcomes) and len(cells[0]):
-            noise = torch.from_numpy(rng.standard_normal((len(draws), len(cells[0]), equation.rule.width)))
-            values = drawn.setdefault(equation.node, np.full((len(draws), *panel.data.present.shape), np.nan))
-            values[:, cells[0], cells[1]] = equation.replay(draws.parameters, panel.rows(equation.parents, cells), noise)
+            noise = torch.from_numpy(
+                rng.standard_normal((len(draws), len(cells[0]), equation.rule.width))
+            )
+            values = drawn.setdefault(
+                equation.node, np.full((len(draws), *panel.data.present.shape), np.nan)
+            )
+            values[:, cells[0], cells[1]] = equation.replay(
+                draws.parameters, panel.rows(equation.parents, cells), noise
+            )
     return drawn

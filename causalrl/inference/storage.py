@@ -37,7 +37,9 @@ def _probe(model: Model, equation: Equation, parameters: Values) -> dict[str, An
         else:
             values = np.exp(rng.normal(size=_PROBES) * np.linspace(0.3, 3, _PROBES))
             kind = np.arange(_PROBES) % 4
-            parents[name] = np.select([kind == 1, kind == 2, kind == 3], [-values, values % 1, (values > 1) * 1.0], values)[None]
+            parents[name] = np.select(
+                [kind == 1, kind == 2, kind == 3], [-values, values % 1, (values > 1) * 1.0], values
+            )[None]
     probe = {"parents": parents, "noise": rng.normal(size=(1, _PROBES, equation.rule.width))}
     return probe | {"values": _behaviour(equation, parameters, probe)}
 
@@ -75,16 +77,25 @@ def centre_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Dr
     if changed := [key for key, x in spec.graph.to_dict().items() if x != saved["graph"][key]]:
         raise ModelError(f"{wrong}: its graph differs in {listing(changed)}.")
     if odd := sorted(set(spec.mechanisms) ^ set(saved["own"])):
-        raise ModelError(f"{wrong}: only one of them has a mechanism of its own for {listing(odd)}.")
+        raise ModelError(
+            f"{wrong}: only one of them has a mechanism of its own for {listing(odd)}."
+        )
     defaults = {name: Default.from_dict(form) for name, form in saved["defaults"].items()}
     centre = draws_from_dict(assemble(spec, Schema.from_dict(saved["schema"]), defaults), saved)
-    sites = {name: site.shape for e in centre.model.equations.values() for name, site in e.sites.items()}
+    sites = {
+        name: site.shape for e in centre.model.equations.values() for name, site in e.sites.items()
+    }
     stored = {name: values.shape[1:] for name, values in centre.parameters.items()}
     if odd := sorted({name for name, _ in set(sites.items()) ^ set(stored.items())}):
         raise ModelError(f"{wrong}: the sites {listing(odd)} differ.")
     for name, probe in saved["own"].items():
         equation = centre.model.equations[name]
-        comparable = set(equation.parents) == set(probe["parents"]) and equation.rule.width == probe["noise"].shape[-1]
-        if not comparable or not np.allclose(_behaviour(equation, centre.parameters, probe), probe["values"], 1e-5, 1e-9, True):
+        comparable = (
+            set(equation.parents) == set(probe["parents"])
+            and equation.rule.width == probe["noise"].shape[-1]
+        )
+        if not comparable or not np.allclose(
+            _behaviour(equation, centre.parameters, probe), probe["values"], 1e-5, 1e-9, True
+        ):
             raise ModelError(f"{wrong}: the mechanism of {name!r} gives other values.")
     return centre

@@ -83,7 +83,9 @@ class Menu:
     def price(self, term: Term) -> float:
         """The log Bayes factor that a term must reach: more, the more like it there are."""
         rivals = math.log(max(len(self.regressors), 1)) * len(term.of) / 2
-        plain = term.part == "location" and term.basis in ("constant", "linear") and len(term.by) < 2
+        plain = (
+            term.part == "location" and term.basis in ("constant", "linear") and len(term.by) < 2
+        )
         return rivals + (0.5 if plain and term.of != (TIME,) else 2.0)
 
 
@@ -112,8 +114,11 @@ def _prune(
             marginal = np.linalg.inv(covariance[block, block])
             alone = marginal - np.diag(precision[block])
             factor, scale = weigh(alone, marginal @ mean[block], _typical(term))
-            rescaled.append(replace(term, prior_scale=math.sqrt(scale * term.prior_scale)
-                                    if not settled else scale))
+            rescaled.append(
+                replace(
+                    term, prior_scale=math.sqrt(scale * term.prior_scale) if not settled else scale
+                )
+            )
             if term not in required:
                 surplus[term] = factor - menu.price(term)
         terms, settled = tuple(rescaled), settled + 1
@@ -141,7 +146,10 @@ def _screen(
     for term, (own, shared, pull) in rows.additions(regression, weights, candidates).items():
         factor, scale = weigh(own - shared @ covariance @ shared.T, pull, _typical(term))
         if factor > menu.price(term):
-            gains[replace(term, prior_scale=scale)], sizes[term] = factor - menu.price(term), len(pull)
+            gains[replace(term, prior_scale=scale)], sizes[term] = (
+                factor - menu.price(term),
+                len(pull),
+            )
     ranked = sorted(gains, key=gains.__getitem__, reverse=True)
     # Scale, shape and warp can each mimic the others, and a missing slope: admit one at a time.
     shaping = next((t for t in ranked if t.part != "location"), None)
@@ -164,7 +172,9 @@ def _search(
         terms, shrunk = _prune(menu, regression.terms, weights, tuple(quadratic))
         regression = replace(regression, terms=terms)
         starts = shrunk, {term: weights[term] for term in terms}
-        start = max(starts, key=lambda w: np.nan_to_num(rows.log_posterior(regression, w), nan=-np.inf))
+        start = max(
+            starts, key=lambda w: np.nan_to_num(rows.log_posterior(regression, w), nan=-np.inf)
+        )
         weights, information, _ = climb(rows, regression, start)
         barred = {term for term, count in tries.items() if count > 1}
         added = _screen(menu, rows, regression, weights, information, barred) if remaining else {}
@@ -187,7 +197,9 @@ def first_rows(rows: Rows) -> Rows:
     """Evenly spread rows, enough to find most of the structure."""
     if len(rows) <= _FIRST_ROWS:
         return rows
-    return rows.take(torch.from_numpy(np.random.default_rng(0).choice(len(rows), _FIRST_ROWS, False)))
+    return rows.take(
+        torch.from_numpy(np.random.default_rng(0).choice(len(rows), _FIRST_ROWS, False))
+    )
 
 
 def select(menu: Menu, rows: Rows) -> tuple[Regression, Weights]:

@@ -31,7 +31,8 @@ def svi(objective: Objective, start: Normal, rng: np.random.Generator, steps: in
     for step in range(steps):
         k, noise = rng.integers(len(batches)), rng.standard_normal(len(mean))
         up, down = (
-            (batches[k].gradient(mean + sign * root @ noise, len(batches))[1] + corrections[k]) @ root
+            (batches[k].gradient(mean + sign * root @ noise, len(batches))[1] + corrections[k])
+            @ root
             for sign in (1, -1)
         )
         # Both vanish when the posterior is this very normal.
@@ -40,7 +41,7 @@ def svi(objective: Objective, start: Normal, rng: np.random.Generator, steps: in
         if not np.isfinite(stretch).all():
             shift, stretch = 0 * noise, -np.outer(noise, noise) / (noise @ noise)
         rate = 0.15 / (1 + 8 * step / steps)
-        rate = min(rate, 0.4 / max(np.linalg.norm(shift), np.linalg.norm(stretch), 1e-9))
+        rate = min(rate, 0.4 / np.max([np.linalg.norm(shift), np.linalg.norm(stretch), 1e-9]))
         mean, root = mean + rate * root @ shift, root + rate * root @ stretch
         if step >= steps // 2:
             mean_sum, root_sum = mean_sum + mean, root_sum + root

@@ -39,7 +39,9 @@ class Policy:
     certificate: Certificate | None = None
     """Set on a policy that was trained to a budget."""
 
-    def step(self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory) -> tuple[Any, Memory]:
+    def step(
+        self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
+    ) -> tuple[Any, Memory]:
         """Answer for many people at once, each from their own row alone.
 
         `now` holds id, time, attributes, covariates and states. `previous_action` and `memory`
@@ -99,7 +101,10 @@ class Policy:
         frame = frame.to_frame(schema.layout) if isinstance(frame, Trajectories) else frame
         data, person, step = histories(frame, schema)
         self._check(data)
-        keys = {schema.id: data.ids[person], schema.time: schema.clock.label(data.times[person, step])}
+        keys = {
+            schema.id: data.ids[person],
+            schema.time: schema.clock.label(data.times[person, step]),
+        }
         keys |= {name: frame[name].array for name in keys if name in frame}
         index = pd.MultiIndex.from_arrays(list(keys.values()), names=list(keys))
         return pd.DataFrame(self._run(data)[person, step], index, list(schema.actions))
@@ -118,7 +123,9 @@ class Policy:
         After the first visit, pass the last decision's `memory`, and the action that was really
         taken (None if nobody knows). `seed` fixes the draw when the probabilities are not 0 or 1.
         """
-        return serve(self._step, self._schema(), self._mark, observation, memory, previous_action, seed)
+        return serve(
+            self._step, self._schema(), self._mark, observation, memory, previous_action, seed
+        )
 
     @property
     def _mark(self) -> str:
@@ -137,14 +144,18 @@ def checked_memory(memory: Any, rows: int) -> Memory:
         return None
     arrays = {k: np.asarray(x) for k, x in memory.items()} if isinstance(memory, Mapping) else None
     if arrays is None or any(x.shape[:1] != (rows,) for x in arrays.values()):
-        raise CausalRLError("A memory must be None, or a dict of arrays with a row for each person.")
+        raise CausalRLError(
+            "A memory must be None, or a dict of arrays with a row for each person."
+        )
     return arrays
 
 
 def _probabilities(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray:
     """A user's answer as (row, action), refusing anything that could pass for a decision."""
     column, actions = schema.columns[str(schema.action)], len(schema.actions)
-    if isinstance(answer, pd.Series | pd.DataFrame) and answer.index.sort_values().equals(now.index):
+    if isinstance(answer, pd.Series | pd.DataFrame) and answer.index.sort_values().equals(
+        now.index
+    ):
         answer = answer.sort_index()
     if np.ndim(answer) == 0:
         answer = [answer] * len(now)
@@ -166,7 +177,11 @@ def _probabilities(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray
     if np.ndim(answer) == 1:
         return chosen
     table = np.asarray(answer, float)
-    if table.shape[1] != len(chosen) or not (table >= 0).all() or abs(table.sum(1) - 1).max() > 1e-5:
+    if (
+        table.shape[1] != len(chosen)
+        or not (table >= 0).all()
+        or abs(table.sum(1) - 1).max() > 1e-5
+    ):
         raise CausalRLError(
             f"The policy's probabilities need a column for each of {listing(schema.actions)}, no "
             "negative or missing number, and rows that sum to 1."
@@ -182,10 +197,14 @@ class Rule(Policy):
     Give `data` to use the rule outside an audit.
     """
 
-    def __init__(self, function: Callable[[pd.DataFrame], Any], *, data: Trajectories | None = None):
+    def __init__(
+        self, function: Callable[[pd.DataFrame], Any], *, data: Trajectories | None = None
+    ):
         self.function, self.schema = function, None if data is None else data.schema
 
-    def step(self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory) -> tuple[Any, Memory]:
+    def step(
+        self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
+    ) -> tuple[Any, Memory]:
         return self.function(now), None
 
     def __repr__(self) -> str:

@@ -37,7 +37,9 @@ class Basis:
             axes = (components * np.sign(components.sum(0))).T @ axes
         x = axes @ (states - centre[:, None])
         low, high = np.floor(x.min(1) * 8 - 1e-6) / 8, np.ceil(x.max(1) * 8 + 1e-6) / 8
-        multiplied = 0 if linear else min(len(x), _MOST_MULTIPLIED if len(x) < 20 else 4, int(most**0.5))
+        multiplied = (
+            0 if linear else min(len(x), _MOST_MULTIPLIED if len(x) < 20 else 4, int(most**0.5))
+        )
         pairs = np.array(np.triu_indices(multiplied))
         if not linear and multiplied < len(x) and len(x) * (len(x) + 2 * _KNOTS + 3) <= 2 * most:
             pairs = np.array(np.triu_indices(len(x)))
@@ -60,7 +62,10 @@ class Basis:
         terms = np.empty((1 + width + bends + self.pairs.shape[1], states.shape[1]))
         terms[0] = 1
         x = np.matmul(self.axes, states - self.centre[:, None], out=terms[1 : 1 + width])
-        x, curves = x.clip(self.low[:, None], self.high[:, None]), terms[1 + width : 1 + width + bends]
+        x, curves = (
+            x.clip(self.low[:, None], self.high[:, None]),
+            terms[1 + width : 1 + width + bends],
+        )
         np.abs(np.subtract(x[self.curved], self.knots[:, None], out=curves), out=curves)
         np.multiply(x[self.pairs[0]], x[self.pairs[1]], out=terms[1 + width + bends :])
         return terms
@@ -78,5 +83,7 @@ class Expansion:
         values = np.empty((len(self.weights), states.shape[1]))
         size = max(512, 60_000 // self.weights.shape[1])
         for start in range(0, states.shape[1], size):
-            values[:, start : start + size] = self.weights @ self.basis(states[:, start : start + size])
+            values[:, start : start + size] = self.weights @ self.basis(
+                states[:, start : start + size]
+            )
         return values

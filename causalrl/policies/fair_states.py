@@ -76,7 +76,10 @@ class FairStates(Preprocessor):
         affected = {node for name in present for node in nx.descendants(dag, name)}
         layout = {}
         for name in (*model.schema.states, *model.schema.covariates):
-            layout[name] = name in model.states or name in affected, indicators(model.schema.columns[name])
+            layout[name] = (
+                name in model.states or name in affected,
+                indicators(model.schema.columns[name]),
+            )
         if model.uses_time:
             layout[TIME] = False, ()
         for name in model.graph.latent:
@@ -128,7 +131,9 @@ class FairStates(Preprocessor):
         if schema.action:
             action = visit.previous_action[None]
             if np.isnan(action).any():
-                action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
+                action = np.where(
+                    np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action
+                )
             scene.factual[schema.action + PREVIOUS] = torch.tensor(action)[:, None]
         return scene
 
@@ -136,10 +141,14 @@ class FairStates(Preprocessor):
     def _step(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
         model, first, scene = self.frozen.model, memory is None, self._scene(visit, memory)
         nodes = (*model.baseline * first, *model.states)
-        observed = {n: torch.tensor(visit.values[n])[None, None] for n in nodes if n in visit.values}
+        observed = {
+            n: torch.tensor(visit.values[n])[None, None] for n in nodes if n in visit.values
+        }
         tables = {node: self.noise[model.equation(node, first).name] for node in nodes}
         fresh = {
-            node: torch.from_numpy(table[visit.step % _CYCLE, :, None, None]).expand(-1, 1, len(visit), -1)
+            node: torch.from_numpy(table[visit.step % _CYCLE, :, None, None]).expand(
+                -1, 1, len(visit), -1
+            )
             for node, table in tables.items()
         }
         advance(self.frozen, scene, nodes, first, observed, fresh)
@@ -154,7 +163,9 @@ class FairStates(Preprocessor):
         features[-traits:] = sample.average(features[-traits:])[:, None]
         return sample, after | {"_weight": evidence.T}
 
-    def _evidence(self, scene: Scene, observed: Mapping[str, torch.Tensor], first: bool) -> np.ndarray:
+    def _evidence(
+        self, scene: Scene, observed: Mapping[str, torch.Tensor], first: bool
+    ) -> np.ndarray:
         """The log density of what was just recorded, for each particle: (particle, person)."""
         total = torch.zeros(self.particles, 1, len(scene.world), dtype=torch.float64)
         for node, value in observed.items():

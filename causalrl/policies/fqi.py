@@ -38,7 +38,9 @@ class Training:
             raise CausalRLError(f"iterations must be at least 1, not {self.iterations}.")
 
 
-def transitions_for(preprocessor: Preprocessor, data: Trajectories, rng: np.random.Generator) -> Transitions:
+def transitions_for(
+    preprocessor: Preprocessor, data: Trajectories, rng: np.random.Generator
+) -> Transitions:
     actions_of(data.schema)
     if np.isnan(data.rewards).all():
         raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
@@ -50,7 +52,11 @@ def transitions_for(preprocessor: Preprocessor, data: Trajectories, rng: np.rand
 
 
 def train(
-    preprocessor: Preprocessor, rows: Transitions, data: Trajectories, training: Training, rng: np.random.Generator
+    preprocessor: Preprocessor,
+    rows: Transitions,
+    data: Trajectories,
+    training: Training,
+    rng: np.random.Generator,
 ) -> Critic:
     """Iterate Q <- reward + gamma * max Q(next) until the differences between actions settle."""
     gamma, learner = training.gamma, learner_for(training.q, rows, len(data.schema.actions), rng)
@@ -58,7 +64,9 @@ def train(
     barred = np.where(guard.allowed(rows.states), 0, -np.inf) if guard else 0.0
     # Undiscounted values have no fixed point, so they look as far ahead as the data do.
     reach = 1 / (1 - gamma) if gamma < 1 else data.horizon
-    most = training.iterations or (int(np.clip(10 * reach, 20, 2000)) if gamma < 1 else data.horizon)
+    most = training.iterations or (
+        int(np.clip(10 * reach, 20, 2000)) if gamma < 1 else data.horizon
+    )
     low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
     unit = (np.nanstd(rows.reward) or 1.0) * reach
     worth, before, changes = np.zeros(rows.states.shape[1]), 0.0, []

@@ -44,11 +44,16 @@ class Critic:
     guard: Guard | None
     convergence: Convergence
 
-    def values(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, np.ndarray | None, Sample, Memory]:
+    def values(
+        self, visit: Visit, memory: Memory
+    ) -> tuple[np.ndarray, np.ndarray | None, Sample, Memory]:
         """Q values and which actions are allowed, each (action, particle, person)."""
         if self not in visit.shared:
             sample, after = self.preprocessor._step(visit, memory)
-            states, shape = sample.features.reshape(len(sample.features), -1), sample.features.shape[1:]
+            states, shape = (
+                sample.features.reshape(len(sample.features), -1),
+                sample.features.shape[1:],
+            )
             allowed = self.guard.allowed(states).reshape(-1, *shape) if self.guard else None
             visit.shared[self] = self.q(states).reshape(-1, *shape), allowed, sample, after
         return visit.shared[self]
@@ -83,7 +88,9 @@ class Greedy(Policy):
     @cached_property
     def _mark(self) -> str:
         """Memories hold the preprocessors' work, so policies with the same ones can share them."""
-        digest = hashlib.sha256(repr([type(c.preprocessor).__name__ for c in self.critics]).encode())
+        digest = hashlib.sha256(
+            repr([type(c.preprocessor).__name__ for c in self.critics]).encode()
+        )
         for _, values in sorted(self._fair.frozen.parameters.items()) if self._fair else ():
             digest.update(values.numpy().tobytes())
         return digest.hexdigest()[:16]
@@ -93,14 +100,16 @@ class Greedy(Policy):
             check_support(self._fair.frozen.model, data, self._fair.layout)
 
     def _step(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        results, after = [], {}
+        results, after = [], dict[str, np.ndarray]()
         for k, critic in enumerate(self.critics):
             own = {key[2:]: x for key, x in (memory or {}).items() if key.startswith(f"{k}.")}
             results.append(critic.values(visit, own or None))
             after |= {f"{k}.{key}": x for key, x in (results[-1][3] or {}).items()}
         values, allowed, sample, _ = results[0]
         if len(results) > 1:
-            values = sum(w * result[0] for w, result in zip(self.weights, results, strict=True))
+            values = sum(
+                (w * r[0] for w, r in zip(self.weights, results, strict=True)), np.zeros(())
+            )
         if self.bonus is not None:
             values = values + np.reshape(self.bonus, (-1, 1, 1))
         if allowed is not None:
@@ -120,5 +129,7 @@ class Greedy(Policy):
         text = f"FQI on {kind}; actions {listing(self.schema.actions)}; {self.convergence}"
         if self.certificate:
             promise = self.certificate
-            text += f"; unfairness within {promise.budget:g} with probability {promise.probability:.2f}"
+            text += (
+                f"; unfairness within {promise.budget:g} with probability {promise.probability:.2f}"
+            )
         return f"<Policy: {text}>"

@@ -26,8 +26,20 @@ class _Ridge:
     Each kind of term has its own penalty in each, set by marginal likelihood (MacKay 1992).
     """
 
-    def __init__(self, terms: np.ndarray, kinds: np.ndarray, rows: Transitions, weight: np.ndarray, actions: int):
-        self.terms, self.rows, self.weight, self.actions = terms, rows, weight / rows.copies, actions
+    def __init__(
+        self,
+        terms: np.ndarray,
+        kinds: np.ndarray,
+        rows: Transitions,
+        weight: np.ndarray,
+        actions: int,
+    ):
+        self.terms, self.rows, self.weight, self.actions = (
+            terms,
+            rows,
+            weight / rows.copies,
+            actions,
+        )
         self.coding = np.hstack([np.ones((actions, 1)), contrast(actions)])
         self.gram = np.zeros((actions * len(terms),) * 2)
         for action, code in enumerate(self.coding):
@@ -48,7 +60,9 @@ class _Ridge:
         target = target - self.weight @ target / max(total, 1e-9)
         moments, square = self._moments(target), self.weight @ target**2
         for _ in range(12 if square > 0 else 0):
-            covariance = linalg.inv(self.gram + np.diag(self.penalty[self.block]), check_finite=False)
+            covariance = linalg.inv(
+                self.gram + np.diag(self.penalty[self.block]), check_finite=False
+            )
             mean = covariance @ moments
             used = np.bincount(self.block, 1 - self.penalty[self.block] * np.diag(covariance), 8)
             error = max(square - mean @ (2 * moments - self.gram @ mean), 1e-6 * square)
@@ -93,7 +107,9 @@ class _Refitted:
         self.usable = rows.weight > 0
         if np.isnan(rows.reward).any():
             expected = BasisLearner(rows, actions).fit(np.zeros(len(rows.now)))[1]
-            self.reward = np.where(np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward)
+            self.reward = np.where(
+                np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward
+            )
         self.centre, spread = rows.states.mean(1, keepdims=True), rows.states.std(1, keepdims=True)
         self.spread = np.where(spread > 0, spread, 1)
 
@@ -113,7 +129,10 @@ class Neural:
     validation: float = 0.2
 
     def __post_init__(self) -> None:
-        if min(*self.layers, self.epochs, self.patience, self.learning_rate) <= 0 or not 0 <= self.validation < 1:
+        if (
+            min(*self.layers, self.epochs, self.patience, self.learning_rate) <= 0
+            or not 0 <= self.validation < 1
+        ):
             raise CausalRLError("Neural needs positive settings, and a validation share below 1.")
 
 
@@ -124,7 +143,9 @@ class Network:
     layers: Sequence[Sequence[np.ndarray]]
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
-        layers = [(torch.from_numpy(weight), torch.from_numpy(bias)) for weight, bias in self.layers]
+        layers = [
+            (torch.from_numpy(weight), torch.from_numpy(bias)) for weight, bias in self.layers
+        ]
         rows = torch.from_numpy((states - self.centre) / self.spread).T.split(20_000)
         return torch.cat([network.forward(layers, x) for x in rows]).numpy().T
 
@@ -149,9 +170,14 @@ class NeuralLearner(_Refitted):
 
         chosen = self.settings
         self.layers = network.train(
-            self.layers, loss, self.held_out, self.rng,
-            learning_rate=chosen.learning_rate, epochs=chosen.epochs, patience=chosen.patience,
-        )  # fmt: skip
+            self.layers,
+            loss,
+            self.held_out,
+            self.rng,
+            learning_rate=chosen.learning_rate,
+            epochs=chosen.epochs,
+            patience=chosen.patience,
+        )
         *hidden, (last, bias) = ((weight.numpy(), bias.numpy()) for weight, bias in self.layers)
         q = Network(self.centre, self.spread, [*hidden, (last * unit, bias * unit + level)])
         return q, q(self.rows.states)
@@ -166,7 +192,9 @@ class Regressors:
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
         never = np.full(states.shape[1], self.lowest)
-        return np.stack([never if one is None else one.predict(states.T).ravel() for one in self.fitted])
+        return np.stack(
+            [never if one is None else one.predict(states.T).ravel() for one in self.fitted]
+        )
 
 
 class RegressorLearner(_Refitted):
@@ -175,8 +203,12 @@ class RegressorLearner(_Refitted):
 
         super().__init__(rows, actions)
         # Left unset, a regressor would draw from NumPy's global generator.
-        unset = [k for k, x in regressor.get_params().items() if k.endswith("random_state") and x is None]
-        self.regressor = clone(regressor).set_params(**dict.fromkeys(unset, int(rng.integers(2**31))))
+        unset = [
+            k for k, x in regressor.get_params().items() if k.endswith("random_state") and x is None
+        ]
+        self.regressor = clone(regressor).set_params(
+            **dict.fromkeys(unset, int(rng.integers(2**31)))
+        )
 
     def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
         from sklearn.base import clone
@@ -187,7 +219,11 @@ class RegressorLearner(_Refitted):
             own = rows.action == action
             if (usable := own & self.usable).any():
                 share = rows.weight[usable] / rows.weight[usable].mean()
-                y = self.reward[usable] + share * future[usable] if (rows.going_on < 1).any() else target[usable]
+                y = (
+                    self.reward[usable] + share * future[usable]
+                    if (rows.going_on < 1).any()
+                    else target[usable]
+                )
                 fitted.append(clone(self.regressor).fit(rows.states[:, rows.now[usable]].T, y))
             else:
                 fitted.append(None)
@@ -202,4 +238,6 @@ def learner_for(q: Any, rows: Transitions, actions: int, rng: np.random.Generato
         return NeuralLearner(rows, actions, q, rng)
     if all(hasattr(q, method) for method in ("fit", "predict", "get_params")):
         return RegressorLearner(rows, actions, q, rng)
-    raise CausalRLError(f"q must be None, causalrl.Neural(...) or a scikit-learn regressor, not {q!r}.")
+    raise CausalRLError(
+        f"q must be None, causalrl.Neural(...) or a scikit-learn regressor, not {q!r}."
+    )

@@ -32,7 +32,9 @@ class Sample:
 class Preprocessor:
     """Subclass this and write `step` to give `fqi` features of your own."""
 
-    def step(self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory) -> tuple[Any, Memory]:
+    def step(
+        self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
+    ) -> tuple[Any, Memory]:
         """As `Policy.step`, but return a table of finite numbers, with a row for each person."""
         raise NotImplementedError(f"{type(self).__name__} must define step().")
 
@@ -45,7 +47,9 @@ class Preprocessor:
         features = np.asarray(answer, float)
         if features.shape[:1] != (len(visit),) or not np.isfinite(features).all():
             raise CausalRLError("A preprocessor must give finite numbers, a row for each person.")
-        return Sample(features.reshape(len(visit), -1).T[:, None]), checked_memory(memory, len(visit))
+        return Sample(features.reshape(len(visit), -1).T[:, None]), checked_memory(
+            memory, len(visit)
+        )
 
     def _run(self, data: Trajectories) -> np.ndarray:
         """(feature, person, step) for recorded histories, averaged over particles."""
@@ -92,7 +96,10 @@ class Observed(Preprocessor):
 
     def _step(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
         schema, earlier = self.schema, memory or self.typical
-        latest = {n: np.where(np.isnan(visit.values[n]), earlier[n], visit.values[n]) for n in schema.states}
+        latest = {
+            n: np.where(np.isnan(visit.values[n]), earlier[n], visit.values[n])
+            for n in schema.states
+        }
         values = {**visit.values, **latest}
         names = (*schema.states, *schema.covariates, *schema.sensitive * self.aware)
         columns = [x for n in names for x in numbers(values[n], len(indicators(schema.columns[n])))]

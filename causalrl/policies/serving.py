@@ -81,19 +81,29 @@ def serve(
         if previous_action is UNSAID:
             raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
         gap = _gap(schema, memory["time"], time)
-        number, action = memory["step"] + gap, schema.columns[str(schema.action)].encode_one(previous_action)
+        number, action = (
+            memory["step"] + gap,
+            schema.columns[str(schema.action)].encode_one(previous_action),
+        )
         arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
     for left in reversed(range(gap)):
         # A skipped visit is a step at which nothing was recorded.
         seen = baseline | dict.fromkeys(schema.states, np.nan) if left else values
-        now, rows = np.array([time - left * schema.clock.step]), {n: np.array([x]) for n, x in seen.items()}
+        now, rows = (
+            np.array([time - left * schema.clock.step]),
+            {n: np.array([x]) for n, x in seen.items()},
+        )
         visit = Visit(schema, number - left, np.array([person]), now, rows, np.array([action]))
         (probabilities,), arrays = step(visit, arrays)
         action = np.nan
     chosen = probabilities.argmax()
     if probabilities[chosen] < 1:
-        chosen = np.random.default_rng(seed).choice(len(probabilities), p=probabilities / probabilities.sum())
-    stored = {key: x[0].tolist() if x.ndim > 1 else x.tolist()[0] for key, x in (arrays or {}).items()}
+        chosen = np.random.default_rng(seed).choice(
+            len(probabilities), p=probabilities / probabilities.sum()
+        )
+    stored = {
+        key: x[0].tolist() if x.ndim > 1 else x.tolist()[0] for key, x in (arrays or {}).items()
+    }
     return Decision(
         schema.actions[chosen],
         dict(zip(schema.actions, probabilities.tolist(), strict=True)),

@@ -29,9 +29,13 @@ def _unsaveable(what: str) -> CausalRLError:
 
 
 def _critic_to_dict(critic: Critic) -> dict[str, Any]:
-    source = critic.preprocessor
+    source, states = critic.preprocessor, dict[str, Any]()
     if isinstance(source, FairStates):
-        states = {"fair": centre_to_dict(source.frozen), "noise": source.noise, "guesses": source.guesses}
+        states = {
+            "fair": centre_to_dict(source.frozen),
+            "noise": source.noise,
+            "guesses": source.guesses,
+        }
     elif isinstance(source, Observed):
         states = {"aware": source.aware, "typical": source.typical}
     else:
@@ -39,14 +43,21 @@ def _critic_to_dict(critic: Critic) -> dict[str, Any]:
     if not isinstance(critic.q, Expansion | Network):
         raise _unsaveable("This policy's Q function")
     guard = critic.guard and asdict(critic.guard)
-    return {"states": states, "q": asdict(critic.q), "guard": guard, "convergence": asdict(critic.convergence)}
+    return {
+        "states": states,
+        "q": asdict(critic.q),
+        "guard": guard,
+        "convergence": asdict(critic.convergence),
+    }
 
 
 def _expansion(saved: Mapping[str, Any]) -> Expansion:
     return Expansion(Basis(**saved["basis"]), saved["weights"])
 
 
-def _critic_from_dict(saved: Mapping[str, Any], schema: Schema, spec: Specification | None) -> Critic:
+def _critic_from_dict(
+    saved: Mapping[str, Any], schema: Schema, spec: Specification | None
+) -> Critic:
     states, guard = saved["states"], saved["guard"]
     return Critic(
         FairStates(centre_from_dict(states["fair"], spec), states["noise"], states["guesses"])
@@ -61,13 +72,20 @@ def _critic_from_dict(saved: Mapping[str, Any], schema: Schema, spec: Specificat
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     if isinstance(policy, Greedy):
         critics = [_critic_to_dict(critic) for critic in policy.critics]
-        body: dict[str, Any] = {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
+        body: dict[str, Any] = {
+            "critics": critics,
+            "weights": policy.weights,
+            "bonus": policy.bonus,
+        }
     elif isinstance(policy, Lottery):
         body = {"probabilities": policy.probabilities}
     else:
         raise _unsaveable("This policy")
     certificate = policy.certificate and asdict(policy.certificate)
-    archive.write({"kind": "policy", "schema": policy.schema.to_dict(), "certificate": certificate, **body}, path)
+    archive.write(
+        {"kind": "policy", "schema": policy.schema.to_dict(), "certificate": certificate, **body},
+        path,
+    )
 
 
 def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Policy:

@@ -40,7 +40,9 @@ def recorded(data: Trajectories, features: np.ndarray, rewards: np.ndarray) -> T
     person, step = np.nonzero(data.decisions & ~np.isnan(taken))
     column = data.followed.cumsum().reshape(data.followed.shape) - 1
     seen = step + 1 < data.lengths[person]
-    terminal = data.values[data.schema.terminal][person, step] if data.schema.terminal else 0.0 * step
+    terminal = (
+        data.values[data.schema.terminal][person, step] if data.schema.terminal else 0.0 * step
+    )
     ended = terminal == 1
     # Dropouts are survivors: those seen again at that step stand in for them, or deaths would
     # look more common than they are.
@@ -52,7 +54,9 @@ def recorded(data: Trajectories, features: np.ndarray, rewards: np.ndarray) -> T
         ended, weight = np.ones_like(ended), np.ones_like(weight)
     now = column[person, step]
     action, states = taken[person, step].astype(int), features[:, data.followed]
-    return Transitions(states, person, step, now, now + seen, action, rewards[person, step], 1.0 - ended, weight)
+    return Transitions(
+        states, person, step, now, now + seen, action, rewards[person, step], 1.0 - ended, weight
+    )
 
 
 @dataclass(frozen=True)
@@ -96,14 +100,20 @@ def fair_histories(
         if schema.action:
             action[:, people, step] = scene.factual[schema.action][:, 0]
         if model.has_reward and step >= schema.reward_is_state:
-            reward[:, people, step - schema.reward_is_state] = shares @ scene.worlds(str(schema.reward)).numpy()
+            reward[:, people, step - schema.reward_is_state] = (
+                shares @ scene.worlds(str(schema.reward)).numpy()
+            )
         if schema.terminal:
             going_on[:, people, step] = 1 - shares @ scene.worlds(schema.terminal).numpy()
     if traits := len(fair.names(model.graph.latent)):
         # In use, a trait is known from the past alone, so that is what the policy learns from.
         latest = np.minimum(np.arange(shape[-1]), data.lengths[:, None] - 1)
-        features[-traits:] = np.take_along_axis(fair._run(data)[-traits:], latest[None], -1)[:, None]
-    return FairHistories(features, action, reward, going_on, np.arange(shape[-1]) < lengths[:, None])
+        features[-traits:] = np.take_along_axis(fair._run(data)[-traits:], latest[None], -1)[
+            :, None
+        ]
+    return FairHistories(
+        features, action, reward, going_on, np.arange(shape[-1]) < lengths[:, None]
+    )
 
 
 def fair_transitions(fair: FairStates, data: Trajectories, rng: np.random.Generator) -> Transitions:

@@ -57,8 +57,13 @@ class Visit:
 
     def frame(self) -> pd.DataFrame:
         schema = self.schema
-        columns = {schema.id: np.resize(self.ids, len(self)), schema.time: schema.clock.label(self.time)}
-        return pd.DataFrame(columns | {n: schema.columns[n].decode(x) for n, x in self.values.items()})
+        columns = {
+            schema.id: np.resize(self.ids, len(self)),
+            schema.time: schema.clock.label(self.time),
+        }
+        return pd.DataFrame(
+            columns | {n: schema.columns[n].decode(x) for n, x in self.values.items()}
+        )
 
     def previous_labels(self) -> pd.Series | None:
         if self.step == 0 or self.schema.action is None:
@@ -68,7 +73,9 @@ class Visit:
     def take(self, rows: np.ndarray) -> Visit:
         values = {name: x[rows] for name, x in self.values.items()}
         ids = np.resize(self.ids, len(self))[rows]
-        return Visit(self.schema, self.step, ids, self.time[rows], values, self.previous_action[rows])
+        return Visit(
+            self.schema, self.step, ids, self.time[rows], values, self.previous_action[rows]
+        )
 
     def conform(self, schema: Schema) -> Visit:
         """The same visit, in the levels and the clock that a policy was trained with."""

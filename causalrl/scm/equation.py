@@ -80,7 +80,9 @@ class Equation:
         return distribution.log_prob(value[:, None] if self.trailing else value)
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
-        return self._across(lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None])
+        return self._across(
+            lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
+        )
 
     def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
         def one(distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:

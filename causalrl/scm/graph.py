@@ -29,7 +29,9 @@ class Graph:
 
     def __post_init__(self) -> None:
         if not isinstance(self.dag, nx.DiGraph):
-            raise ModelError("The graph must be a networkx.DiGraph, with edges from cause to effect.")
+            raise ModelError(
+                "The graph must be a networkx.DiGraph, with edges from cause to effect."
+            )
         if odd := [node for node in self.dag if not isinstance(node, str)]:
             raise ModelError(f"Nodes are named by text, as columns are; {listing(odd)} is not.")
         if not nx.is_directed_acyclic_graph(self.dag):
@@ -42,7 +44,9 @@ class Graph:
             raise ModelError("Name at least one sensitive attribute.")
         for node in [*self.sensitive, *self.latent, self.reward, self.terminal]:
             if node is not None and node not in self.dag:
-                raise ModelError(f"{node!r} is not in the graph, which has {listing(self.dag, 30)}.")
+                raise ModelError(
+                    f"{node!r} is not in the graph, which has {listing(self.dag, 30)}."
+                )
         for node in self.dag:
             given = node in self.sensitive or node == TIME or node.endswith(PREVIOUS)
             if given and self.parents(node):
@@ -70,7 +74,10 @@ class Graph:
         now = {*baseline, *carried, *schema.states, TIME}
         known = now | {name for name in (schema.action, schema.reward, schema.terminal) if name}
         for node in self.dag:
-            if node.removesuffix(PREVIOUS) in {schema.reward, schema.terminal} and node not in known:
+            if (
+                node.removesuffix(PREVIOUS) in {schema.reward, schema.terminal}
+                and node not in known
+            ):
                 raise ModelError(
                     f"{node!r} cannot be a cause: a policy never reads rewards, so it could not "
                     "follow this edge. Record that outcome as a state."

@@ -29,7 +29,10 @@ def simulate(
     model, schema = draw.model, draw.model.schema
     if people < 1 or not 1 <= horizon <= limits.STEPS:
         raise CausalRLError(f"Simulate at least one person, for 1 to {limits.STEPS:,} steps.")
-    steps, copies = horizon + (policy is not None or schema.reward_is_state), 1 + worlds * schema.worlds
+    steps, copies = (
+        horizon + (policy is not None or schema.reward_is_state),
+        1 + worlds * schema.worlds,
+    )
     limits.check_cells(people * copies, steps, len(schema.states) + len(schema.events))
     world = rng.choice(schema.worlds, people, p=draw.shares[0])
     simulation = Simulation(draw, Population.like(model, like, world, 1, rng), rng, worlds=worlds)
@@ -40,8 +43,14 @@ def simulate(
         return (torch.cat([real, scene.worlds(name)[0]]) if worlds else real).numpy()
 
     values = {name: read(name) for name in schema.baseline}
-    values |= {name: np.full((copies, people, steps), np.nan) for name in (*schema.states, *schema.events)}
-    start, alive, present = simulation.real(TIME)[0], np.ones(people, bool), np.zeros((people, steps), bool)
+    values |= {
+        name: np.full((copies, people, steps), np.nan) for name in (*schema.states, *schema.events)
+    }
+    start, alive, present = (
+        simulation.real(TIME)[0],
+        np.ones(people, bool),
+        np.zeros((people, steps), bool),
+    )
     for step in range(steps):
         if step:
             simulation.move()
@@ -62,4 +71,7 @@ def simulate(
         if schema.layout == "outcome" and step + 1 < steps:
             present[:, step + 1] = alive  # There, a step's outcomes sit on the next row.
         alive = alive & (simulation.real(schema.terminal)[0] == 0)
-    return [Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()}) for k in range(copies)]
+    return [
+        Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()})
+        for k in range(copies)
+    ]

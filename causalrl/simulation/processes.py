@@ -51,7 +51,9 @@ def spread(delta: float) -> Specification:
         return dist.Normal(base.mechanisms["state.initial"](group).loc, 0.5 + group.double())
 
     def state(group: Tensor, state_prev: Tensor, action_prev: Tensor) -> Distribution:
-        return dist.Normal(base.mechanisms["state"](group, state_prev, action_prev).loc, 0.5 + group.double())
+        return dist.Normal(
+            base.mechanisms["state"](group, state_prev, action_prev).loc, 0.5 + group.double()
+        )
 
     return replace(base, mechanisms={**base.mechanisms, "state.initial": initial, "state": state})
 
@@ -71,7 +73,9 @@ def root(delta: float) -> Specification:
     def reward(group: Tensor, state: Tensor, action: Tensor) -> Tensor:
         lean, push = delta * group.double(), action.double() - 0.5
         slope = 0.3 + 0.6 * push - lean + 0.5 * lean * push
-        return 0.1 + 0.3 * push + lean * (0.4 - 1.6 * push) + slope * state.sign() * state.abs().sqrt()
+        return (
+            0.1 + 0.3 * push + lean * (0.4 - 1.6 * push) + slope * state.sign() * state.abs().sqrt()
+        )
 
     return Specification(_graph(), {"state.initial": initial, "state": state, "reward": reward})
 

@@ -63,19 +63,29 @@ class Population:
         return cls(np.tile(world, copies), given, mirrored)
 
     def take(self, draws: slice) -> Population:
-        return replace(self, given={name: x[draws] if len(x) > 1 else x for name, x in self.given.items()})
+        return replace(
+            self, given={name: x[draws] if len(x) > 1 else x for name, x in self.given.items()}
+        )
 
 
 class Simulation:
     """A scene that moves on when it is given actions."""
 
     def __init__(
-        self, draws: Draws, people: Population, rng: np.random.Generator, *, worlds: bool, shared: float = 1.0
+        self,
+        draws: Draws,
+        people: Population,
+        rng: np.random.Generator,
+        *,
+        worlds: bool,
+        shared: float = 1.0,
     ) -> None:
         self.draws, self.people, self.rng, self.step = draws, people, rng, 0
         self.shared, schema = shared if worlds else 1.0, draws.model.schema
         self.scene = Scene.open(schema, people.world, (schema.worlds - 1) * worlds)
-        self.scene.factual |= {name: torch.from_numpy(x)[:, None] for name, x in people.given.items()}
+        self.scene.factual |= {
+            name: torch.from_numpy(x)[:, None] for name, x in people.given.items()
+        }
         self._proceed(draws.model.baseline)
         self._proceed(draws.model.states)
 
@@ -129,12 +139,20 @@ def rollout(simulation: Simulation, policy: Policy, horizon: int) -> Iterator[Tu
         probabilities = torch.from_numpy(own)
         if scene.slots:
             theirs = np.repeat(ids.reshape(draws, 1, -1), scene.slots, 1).ravel()
-            rest, other_memory = policy._ask(visit_of(scene, step, theirs, draws, others=True), other_memory)
+            rest, other_memory = policy._ask(
+                visit_of(scene, step, theirs, draws, others=True), other_memory
+            )
             others = torch.from_numpy(rest.T.reshape(-1, draws, scene.slots, len(scene.world)))
             probabilities = in_order(probabilities, others, scene.world)
-        simulation.act(sample_actions(own[:, :, 0].transpose(1, 2, 0), simulation.rng.random(alive.shape)))
+        simulation.act(
+            sample_actions(own[:, :, 0].transpose(1, 2, 0), simulation.rng.random(alive.shape))
+        )
         reward, ended = simulation.real(schema.reward), simulation.real(schema.terminal) > 0
         if schema.reward_is_state or step + 1 < horizon:
             simulation.move()
-        yield Turn(alive, simulation.real(schema.reward) if schema.reward_is_state else reward, probabilities)
+        yield Turn(
+            alive,
+            simulation.real(schema.reward) if schema.reward_is_state else reward,
+            probabilities,
+        )
         alive = alive & ~ended

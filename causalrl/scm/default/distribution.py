@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -49,8 +50,8 @@ class _Replayable(dist.TorchDistribution):
     noise_rule: NoiseRule
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
-        wider = object.__new__(type(self))
-        vars(wider).update(vars(self), _batch_shape=torch.Size(batch_shape))
+        wider = copy.copy(self)
+        wider._batch_shape = torch.Size(batch_shape)
         return wider
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
@@ -82,7 +83,9 @@ class Flexible(_Replayable):
         self.skew = zero if skew is None else 1.5 * skew.tanh()
         self.power = zero + 1 if tail is None else (0.9 * tail.tanh()).exp()
         self.noise_rule = _ROUNDED if family.discrete or family.censored else _EXACT
-        super().__init__(torch.broadcast_shapes(location.shape, self.scale.shape), validate_args=False)
+        super().__init__(
+            torch.broadcast_shapes(location.shape, self.scale.shape), validate_args=False
+        )
 
     def _unit(self) -> tuple[Tensor, Tensor]:
         """The median and half-width of the raw transform, divided out to keep shape apart."""

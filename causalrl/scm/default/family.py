@@ -82,12 +82,19 @@ class Family:
             return self.point(count - 0.5)[0], self.point(count + 0.5)[0], count == 0, count < 0
         assert self.low is not None
         place = self.point(value.clamp(self.low, self.high))[0]
-        return place, place, value <= self.low, value >= (math.inf if self.high is None else self.high)
+        return (
+            place,
+            place,
+            value <= self.low,
+            value >= (math.inf if self.high is None else self.high),
+        )
 
     def value(self, latent: Tensor) -> Tensor:
         """The value at a latent position."""
         if self.values:
-            level = torch.bucketize(latent.contiguous(), torch.tensor(self.cuts, dtype=torch.float64))
+            level = torch.bucketize(
+                latent.contiguous(), torch.tensor(self.cuts, dtype=torch.float64)
+            )
             return torch.tensor(self.values, dtype=torch.float64)[level] + 0 * latent
         linked = latent * self.spread + self.centre
         if self.link == "logit":
@@ -178,7 +185,9 @@ def family_of(column: Column, values: np.ndarray, override: Override | None = No
         family = open_end if distinct[0] > 0 else Family(name, low=0.0)
     elif name == "bounded":
         gap = min(distinct[0] - low, high - distinct[-1])
-        family = Family(name, "logit" if gap > 0 else "identity", low, high, margin=_rough(gap / 10))
+        family = Family(
+            name, "logit" if gap > 0 else "identity", low, high, margin=_rough(gap / 10)
+        )
     if len(outside := distinct[~family.holds(distinct)]):
         raise ModelError(
             f"{column.name!r} cannot be {name}: it holds {listing(outside.tolist(), 3)}. "

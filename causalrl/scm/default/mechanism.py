@@ -47,7 +47,9 @@ class Regression:
     def predictors(self) -> dict[str, Predictor]:
         units = len(self.layers[-1][1]) if self.layers else 0
         parts = {part: [term for term in self.terms if term.part == part] for part in PREDICTED}
-        return {part: Predictor(terms, self.inputs, units) for part, terms in parts.items() if terms}
+        return {
+            part: Predictor(terms, self.inputs, units) for part, terms in parts.items() if terms
+        }
 
     @cached_property
     def prior_scales(self) -> dict[str, Tensor]:
@@ -93,7 +95,9 @@ class Default:
         holding = torch.tensor(self.holding)
         stay = _normal("stay", torch.full((sum(self.holding),), 3.0, dtype=torch.float64))
         stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
-        return Sticky(moved, parents[self.previous], stay[parents[self.action] if self.action else 0])
+        return Sticky(
+            moved, parents[self.previous], stay[parents[self.action] if self.action else 0]
+        )
 
     @property
     def parents(self) -> set[str | None]:
@@ -112,7 +116,9 @@ class Default:
         parts: dict[str, dict[str, None]] = {}
         for term in (term for regression in self.regressions for term in regression.terms):
             parts.setdefault(term.part, {})[str(term)] = None
-        lines = [part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()]
+        lines = [
+            part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()
+        ]
         return "; ".join(lines + (["may stay as it was"] if self.previous else []))
 
     def labels(self) -> dict[str, list[str]]:

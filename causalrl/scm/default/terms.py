@@ -100,7 +100,9 @@ class Features:
         if spec.levels:
             return torch.from_numpy(contrast(spec.levels))[values.long()]
         if kind == "smooth":
-            knots, offsets = (torch.tensor(x, dtype=torch.float64) for x in (spec.knots, spec.offsets))
+            knots, offsets = (
+                torch.tensor(x, dtype=torch.float64) for x in (spec.knots, spec.offsets)
+            )
             return (self.basis("bounded", of) - knots).abs() - offsets
         reach = spec.reach if kind == "linear" else 0.0
         return spec.standardise(values).clamp(spec.low - reach, spec.high + reach)[:, None]
@@ -123,7 +125,7 @@ class Predictor:
         codings = [self._coding(by) for by in moderators]
         widths = [1] + [_width(kind, of, inputs, units) for kind, of in self.bases]
         tops, lefts = np.cumsum([0] + [c.shape[1] for c in codings]), np.cumsum([0, *widths])
-        place, scales = np.zeros((tops[-1], lefts[-1]), int), []
+        place, scales = np.zeros((tops[-1], lefts[-1]), int), list[float]()
         self.labels: list[str] = []
         for term in terms:
             row = moderators.index(term.by)
@@ -136,7 +138,9 @@ class Predictor:
         self.prior_scales = torch.tensor(scales, dtype=torch.float64)
 
     def _coding(self, by: tuple[str, ...]) -> np.ndarray:
-        cells = np.indices(tuple(self.levels.values())).reshape(len(self.levels), -1 if self.levels else 1)
+        cells = np.indices(tuple(self.levels.values())).reshape(
+            len(self.levels), -1 if self.levels else 1
+        )
         coding = np.ones((cells.shape[1], 1))
         for name in by:
             factor = contrast(self.levels[name])[cells[list(self.levels).index(name)]]
@@ -155,7 +159,9 @@ class Predictor:
         if not self.levels:
             return x @ table[0, 1:] + table[0, 0]
         if x.shape[-1] <= 2:
-            return sum((table[:, 1 + k][cell] * x[:, k] for k in range(x.shape[-1])), table[:, 0][cell])
+            return sum(
+                (table[:, 1 + k][cell] * x[:, k] for k in range(x.shape[-1])), table[:, 0][cell]
+            )
         if len(table) > 2 * x.shape[-1]:
             return table[:, 0][cell] + (table[:, 1:][cell] * x).sum(-1)
         return table[:, 0][cell] + (x @ table[:, 1:].T).gather(-1, cell[:, None])[:, 0]

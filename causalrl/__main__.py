@@ -1,0 +1,6 @@
+"""`python -m causalrl`."""
+
+from causalrl.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
