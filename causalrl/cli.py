@@ -46,7 +46,9 @@ def _columns(parser: argparse.ArgumentParser) -> None:
         "--layout",
         choices=["decision", "outcome"],
         default="decision",
-        help="a row holds a state and the action taken on it (default), or an action and its outcome",
+        help=(
+            "a row holds a state and the action taken on it (default), or an action and its outcome"
+        ),
     )
     group.add_argument("--step", help="the time between decisions, such as 2 or '1 week'")
     group.add_argument(

@@ -160,7 +160,8 @@ def demo(arguments: Namespace) -> int:
         rows.values(), list(rows), ["unfairness", "true", "value", "true", "actions 0/1"]
     )
     text = (
-        f"{len(data):,} people from the linear benchmark. Means with 90% intervals, and the truth.\n\n"
+        f"{len(data):,} people from the linear benchmark. Means with 90% intervals, and the "
+        "truth.\n\n"
         f"{table.round(3).to_string()}\n\n"
         "Unfairness is the share of decisions that would change with a person's group.\n"
         "Value is the expected discounted reward. The random policy is constant, so trivially fair."

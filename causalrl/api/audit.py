@@ -44,7 +44,7 @@ class Audit(Findings):
     def noise_sensitivity(
         self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)
     ) -> Sensitivity:
-        """Logged unfairness if a person's noise has a correlation of 1 - strength between worlds."""
+        """Logged unfairness if noise has a correlation of 1 - strength between worlds."""
         return sensitivity.unshared_noise(self, strengths)
 
     def confounding_sensitivity(

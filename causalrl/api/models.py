@@ -74,7 +74,8 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
         unreliable[name] = int((np.asarray(found.pareto_k) > 0.7).sum())
         if unreliable[name] > 0.05 * len(data):
             warn(
-                f"Leave-one-out is unreliable for {unreliable[name]} people under {name!r}. Fit it with more draws."
+                f"Leave-one-out is unreliable for {unreliable[name]} people under {name!r}. "
+                "Fit it with more draws."
             )
     best = max(scores.values(), key=np.sum)
     rows = {

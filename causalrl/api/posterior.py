@@ -62,7 +62,7 @@ class Posterior:
 
     @property
     def mechanisms(self) -> pd.DataFrame:
-        """For each equation, the family and terms that the default chose, or the user's function."""
+        """For each equation, the default's family and terms, or the user's function."""
         rows = {
             name: (e.function.family.name, e.function.describe())
             if isinstance(e.function, Default)
@@ -202,7 +202,7 @@ class Posterior:
         data: Trajectories | None = None,
         seed: int = 0,
     ) -> tuple[Trajectories, dict[Any, Trajectories]]:
-        """What `simulate` gives, and the same people in each world, with their noise and actions."""
+        """What `simulate` gives, and the same people, noise and actions in each world."""
         real, *others = self._simulate(people, policy, horizon, draw, data, seed, True)
         return real, dict(zip(self.schema.world_names, others, strict=True))
 
@@ -246,7 +246,10 @@ class Posterior:
             if fit.method == "given"
             else f"{len(self)} draws by {fit.method} of {count} parameters"
         )
-        return f"<Posterior: {size}; {self.schema.worlds} worlds; {len(fit.problems) or 'no'} warnings>"
+        return (
+            f"<Posterior: {size}; {self.schema.worlds} worlds; {len(fit.problems) or 'no'} "
+            "warnings>"
+        )
 
     def _repr_html_(self) -> str:
         notes = "".join(

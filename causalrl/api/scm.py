@@ -140,7 +140,8 @@ class SCM:
         used = arguments(function, node + suffix, parents)
         if not suffix and (unused := [parent for parent in parents if parent not in used]):
             warn(
-                f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or remove the edge."
+                f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or "
+                "remove the edge."
             )
         self._spec = replace(
             self._spec, mechanisms={**self._spec.mechanisms, node + suffix: function}
@@ -194,7 +195,7 @@ class SCM:
         return posterior
 
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
-        """Draws from the priors, to simulate from before fitting. `data` lend columns and levels."""
+        """Draws from the priors, to simulate before fitting. `data` lend columns and levels."""
         require_data(data)
         with one_thread():
             return Posterior(known.from_prior(bind(self._spec, data)[0], data, draws, seed), data)
@@ -207,7 +208,7 @@ class SCM:
         data: Trajectories | None = None,
         shares: Sequence[float] | None = None,
     ) -> Posterior:
-        """The model with known `parameters`, such as `{"pain.carry": 0.5}`, as a one-draw posterior.
+        """The model with known `parameters`, such as `{"pain.carry": 0.5}`, as a single draw.
 
         Every node needs a mechanism. Give the `levels` of the attributes, the action and any
         labelled state, or `data` to take the columns from. `shares` are the groups' sizes, by

@@ -43,7 +43,8 @@ def _settings(draws: Draws, data: Trajectories, do: Mapping[str, Any]) -> dict[s
     for node, value in do.items():
         if node not in nodes:
             raise CausalRLError(
-                f"Cannot set {node!r}. Choose from {listing(nodes, 30)}; the attributes already take "
+                f"Cannot set {node!r}. Choose from {listing(nodes, 30)}; the attributes "
+                "already take "
                 "every value, one in each world."
             )
         column = schema.columns.get(node, Column(node))
@@ -98,7 +99,8 @@ def counterfactuals(
     shape = len(draws), schema.worlds, len(data), len(times)
     if (cells := np.prod(shape, dtype=float) * len(varying)) > limits.CELLS:
         raise CausalRLError(
-            f"These counterfactuals have {cells:,.0f} cells, and the limit is {limits.CELLS:,}. Take "
+            f"These counterfactuals have {cells:,.0f} cells, and the limit is "
+            f"{limits.CELLS:,}. Take "
             "them in parts: fewer people with data.take(slice(0, 1000)), or fewer draws with "
             "draws=. An audit needs no such array."
         )

@@ -133,7 +133,8 @@ class Findings:
         ]
         if self.constant:
             said.append(
-                "The policy is constant: it answers alike for everyone, which is fair but ignores their needs."
+                "The policy is constant: it answers alike for everyone, which is fair but "
+                "ignores their needs."
             )
         return said
 

@@ -116,7 +116,7 @@ def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[
     for name in _checked(model):
         (cells, noises), equation = abducted(centre, panel, name, rng), model.equations[name]
         what, first = f"the noise of {name!r}", name != equation.node
-        # What is left of a column that is free of noise is too small to matter, whatever its pattern.
+        # What is left of a noise-free column is too small to matter, whatever its pattern.
         if len(cells[0]) < _FEWEST or _is_noise_free(centre, panel, name):
             continue
         declared = model.graph.parents(equation.node)
@@ -212,7 +212,8 @@ def predictive(centre: Draws, panel: Panel, rng: np.random.Generator) -> tuple[C
             size := (row.observed - row.predicted) / row.sd,
             row.error / row.sd,
             0.2,
-            f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is {size:+.2f} SD from its prediction",
+            f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is "
+            f"{size:+.2f} SD from its prediction",
         )
         for row in table[table.people >= _FEWEST].itertuples()
     )
@@ -245,12 +246,16 @@ def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Chec
             share,
             1 / (sizes[w] + 1) if sizes[w] else 0.0,
             0.1,
-            f"{share:.0%} of the values of {state!r} in the world {names[w]!r} lie outside all that its group showed",
+            f"{share:.0%} of the values of {state!r} in the world {names[w]!r} lie outside "
+            "all that its group showed",
         )
         for state, shares in zip(schema.states, outside / total.clip(min=1), strict=True)
         for w, share in enumerate(shares)
     )
-    advice = "These counterfactuals rest on the model's form alone. Get data in which the groups overlap, or merge rare groups."
+    advice = (
+        "These counterfactuals rest on the model's form alone. Get data in which the groups "
+        "overlap, or merge rare groups."
+    )
     return _judge("extrapolation", effects, advice)
 
 
@@ -271,7 +276,8 @@ def proxies(model: Model, data: Trajectories) -> Check:
                 size,
                 0.0,
                 0.15,
-                f"the covariate {name!r}, held fixed in every world, predicts the group (Cramér's V {size:.2f})",
+                f"the covariate {name!r}, held fixed in every world, predicts the group "
+                f"(Cramér's V {size:.2f})",
             )
 
     advice = (
@@ -295,7 +301,8 @@ def overlap(data: Trajectories, unsupported: np.ndarray, answers: np.ndarray) ->
             share := stray[world == g].mean(),
             np.sqrt(share * (1 - share) / (data.world == g).sum()),
             0.1,
-            f"{share:.0%} of the policy's choices for the group {data.schema.world_names[g]!r} were hardly ever made in such states",
+            f"{share:.0%} of the policy's choices for the group "
+            f"{data.schema.world_names[g]!r} were hardly ever made in such states",
         )
         for g in np.unique(world)
     )

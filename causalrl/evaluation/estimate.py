@@ -39,7 +39,7 @@ class Estimate:
             raise CausalRLError(
                 f"An interval's level lies between 0 and 1, such as 0.9, not {level}."
             )
-        # These plotting positions hold the stated share of a fresh draw, however few draws there are.
+        # These plotting positions cover a fresh draw as often as stated, even with few draws.
         lower, upper = np.quantile(self.draws, [(1 - level) / 2, (1 + level) / 2], method="weibull")
         return float(lower), float(upper)
 

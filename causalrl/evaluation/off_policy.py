@@ -221,7 +221,7 @@ class Evaluation:
         ).sum(1)
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
-        """The Bayesian bootstrap, over people or, if there are many, over random bundles of them."""
+        """The Bayesian bootstrap, over people or, if there are many, random bundles of them."""
         bundle = rng.permutation(len(self.data)) % _BUNDLES
         sums, sizes = self._sums(bundle), np.bincount(bundle)
         weights = self._weights([x.sum(0) for x in sums])

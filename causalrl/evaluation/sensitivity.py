@@ -68,7 +68,10 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
         k for k, strength in enumerate(grid) if at(strength).get("verdict") != findings.verdict
     ]
     if not tipped:
-        words = f"With a correlation of {1 - grid[-1]:g} between worlds, unfairness is {table['mean'].iloc[-1]:.3f}"
+        words = (
+            f"With a correlation of {1 - grid[-1]:g} between worlds, unfairness is "
+            f"{table['mean'].iloc[-1]:.3f}"
+        )
         return Sensitivity(
             "noise", table, None, words + (", and the verdict holds." if findings.verdict else ".")
         )
@@ -80,7 +83,8 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
             (middle, high) if at(middle**2)["verdict"] == findings.verdict else (low, middle)
         )
     words = (
-        f"The verdict '{findings.verdict}' tips once a person's noise has a correlation below about "
+        f"The verdict '{findings.verdict}' tips once a person's noise has a correlation below "
+        "about "
         f"{1 - high**2:.4g} between worlds."
     )
     return Sensitivity("noise", table, float(high**2), words)
@@ -107,7 +111,10 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
         claim = f"The value is {'above' if mean > reference else 'below'} {rival} ({reference:.3g})"
         sign, end = (-1, lower) if mean > reference else (1, upper)
         if lower <= reference <= upper:
-            words = f"Even with no confounding, the value cannot be told from {rival} ({reference:.3g})."
+            words = (
+                f"Even with no confounding, the value cannot be told from {rival} "
+                f"({reference:.3g})."
+            )
             return Sensitivity("confounding", table, 1.0, words)
         if not table.lower.iloc[-1] <= reference <= table.upper.iloc[-1]:
             words = (

@@ -59,7 +59,8 @@ def from_values(
     }
     if odd := sorted(set(sites) ^ set(values)):
         raise ModelError(
-            f"Give a value for each of the sites {listing(sites, 50)} and no other; check {listing(odd)}."
+            f"Give a value for each of the sites {listing(sites, 50)} and no other; check "
+            f"{listing(odd)}."
         )
     parameters = {}
     for name, site in sites.items():

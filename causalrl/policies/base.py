@@ -57,7 +57,7 @@ class Policy:
         return _probabilities(answer, now, visit.schema), checked_memory(memory, len(visit))
 
     def _ask(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        """Probabilities of the visit's own actions, even if the policy was trained on other data."""
+        """Probabilities of the visit's own actions, whichever data trained the policy."""
         if self.schema is None or self.schema is visit.schema:
             return self._step(visit, memory)
         ours, theirs = self.schema, visit.schema

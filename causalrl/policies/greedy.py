@@ -32,7 +32,10 @@ class Convergence:
         return len(self.changes)
 
     def __repr__(self) -> str:
-        return f"{'converged' if self.converged else 'not converged'} after {self.iterations} iterations"
+        return (
+            f"{'converged' if self.converged else 'not converged'} after {self.iterations} "
+            "iterations"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,7 +85,8 @@ def _untried(data: Trajectories) -> np.ndarray:
         return counts.sum(0) == 0
     for world, action in zip(*np.nonzero(withheld), strict=True):
         warn(
-            f"The group {schema.world_names[world]!r} never got the action {schema.actions[action]!r}, "
+            f"The group {schema.world_names[world]!r} never got the action "
+            f"{schema.actions[action]!r}, "
             "so the policy gives it to nobody. Pass guard=False to allow it on the model's word."
         )
     return untried

@@ -61,7 +61,7 @@ def recorded(data: Trajectories, features: np.ndarray, rewards: np.ndarray) -> T
 
 @dataclass(frozen=True)
 class FairHistories:
-    """Sampled fair states, (feature, copy, person, step), and what followed, (copy, person, step)."""
+    """Sampled fair states and what followed. Arrays are (..., copy, person, step)."""
 
     features: np.ndarray
     action: np.ndarray

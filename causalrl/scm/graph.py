@@ -84,13 +84,15 @@ class Graph:
                 )
             if node not in known:
                 raise ModelError(
-                    f"The node {node!r} has no column. The data offer {listing(sorted(known), 30)}. "
+                    f"The node {node!r} has no column. The data offer "
+                    f"{listing(sorted(known), 30)}. "
                     f"Rename it, or declare a trait that nobody measured with latent=[{node!r}]."
                 )
         for cause, effect in self.dag.edges:
             if effect in baseline and cause not in baseline:
                 raise ModelError(
-                    f"{effect!r} is fixed at baseline, so {cause!r}, which changes, cannot cause it."
+                    f"{effect!r} is fixed at baseline, so {cause!r}, which changes, cannot "
+                    "cause it."
                 )
             if effect in (*schema.states, schema.action) and cause not in now:
                 hint = f" Use '{cause}_prev'." if cause == schema.action else ""

@@ -28,7 +28,8 @@ class Program:
                 left_out += len(panel.cells(name)[0]) - len(self.cells[name][0])
         if left_out:
             warn(
-                f"scm.model leaves out the {left_out:,} terms that have a missing cell. scm.fit imputes them."
+                f"scm.model leaves out the {left_out:,} terms that have a missing cell. "
+                "scm.fit imputes them."
             )
 
     def __call__(self, observe: bool) -> None:

@@ -70,6 +70,7 @@ def check_deterministic(centre: Draws, panel: Panel) -> None:
         if wrong.any():
             raise ModelError(
                 f"The mechanism of {name!r} is deterministic, but does not give the recorded value "
-                f"for the people {listing(panel.data.ids[np.unique(cells[0][wrong])].tolist(), 3)}. "
+                "for the people "
+                f"{listing(panel.data.ids[np.unique(cells[0][wrong])].tolist(), 3)}. "
                 "Correct the formula, or return a distribution."
             )

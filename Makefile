@@ -1,0 +1,29 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint tutorials benchmark
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-deps pycfrl==0.3.2
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/causalrl demo
+
+test: .venv/installed
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+tutorials: .venv/installed
+	$(BIN)/python tutorials/execute.py
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/run.py
