@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from causalrl.api.models import compare_models, load
     from causalrl.api.posterior import Posterior
     from causalrl.api.scm import SCM, process
+    from causalrl.api.study import study
     from causalrl.api.training import baselines, fqi, frontier
     from causalrl.data import Trajectories, read
     from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
@@ -23,6 +24,7 @@ _HOMES = {
     "api.models": ("compare_models", "load"),
     "api.posterior": ("Posterior",),
     "api.scm": ("SCM", "process"),
+    "api.study": ("study",),
     "api.training": ("baselines", "fqi", "frontier"),
     "data": ("Trajectories", "read"),
     "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
@@ -57,6 +59,7 @@ __all__ = [
     "off_policy_value",
     "process",
     "read",
+    "study",
 ]
 
 

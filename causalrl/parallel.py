@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +18,13 @@ from causalrl.errors import CausalRLError
 
 Workers = Any
 """None for every local core, a number of processes, or a `distributed.Client`."""
+
+Tasks = Sequence[Callable[[], Any]]
+Results = Generator[tuple[int, Any], None, None]
+
+_IN_TASK = ContextVar("in_task", default=False)
+# Thread limits and warning filters belong to the process, so a Dask worker's threads take turns.
+_TURN = threading.Lock()
 
 
 @contextmanager
@@ -27,46 +39,104 @@ def one_thread() -> Iterator[None]:
         yield
 
 
+def run(tasks: Tasks, workers: Workers, *, crashed: Any = None) -> Results:
+    """Each task's position and result, as they finish.
+
+    A task that kills its process raises an error, or else has the result `crashed` if that is
+    given. Tasks that start tasks of their own run them in place, as the cores are taken.
+    """
+    cluster = hasattr(workers, "submit")
+    if not (cluster or workers is None or (isinstance(workers, Integral) and int(workers) >= 1)):
+        raise CausalRLError(f"workers must be a positive number or a Dask client, not {workers!r}.")
+    if _IN_TASK.get() or (not cluster and (workers == 1 or len(tasks) < 2)):
+        return _here(tasks)
+    return (_on_cluster if cluster else _on_cores)(tasks, workers, crashed)
+
+
+def _marked(task: Callable[[], Any]) -> Any:
+    token = _IN_TASK.set(True)
+    try:
+        return task()
+    finally:
+        _IN_TASK.reset(token)
+
+
+def _here(tasks: Tasks) -> Results:
+    with one_thread():
+        yield from enumerate(map(_marked, tasks))
+
+
 def _numbered(task: Callable[[], Any], number: int) -> tuple[int, Any]:
     with one_thread():
-        return number, task()
+        return number, _marked(task)
 
 
-def run(tasks: Sequence[Callable[[], Any]], workers: Workers) -> Iterator[tuple[int, Any]]:
-    """Each task's position and result, as they finish."""
-    if hasattr(workers, "submit"):
-        yield from _on_cluster(tasks, workers)
-        return
-    if workers is not None and (not isinstance(workers, int) or workers < 1):
-        raise CausalRLError(f"workers must be a positive number or a Dask client, not {workers!r}.")
-    if workers == 1 or len(tasks) < 2:
-        with one_thread():
-            yield from enumerate(task() for task in tasks)
-        return
+def _on_cores(tasks: Tasks, workers: int | None, crashed: Any) -> Results:
     from joblib import Parallel, cpu_count, delayed
 
-    pool = Parallel(
-        min(workers or cpu_count(), len(tasks)), return_as="generator_unordered", max_nbytes=None
-    )
-    yield from pool(delayed(_numbered)(task, number) for number, task in enumerate(tasks))
+    size, left, alone = min(workers or cpu_count(), len(tasks)), dict(enumerate(tasks)), False
+    while left:
+        # A death breaks the whole pool and names no task, so the oldest is then tried alone.
+        chosen = list(islice(left.items(), 1 if alone else None))
+        pool = Parallel(
+            int(size), "loky", return_as="generator_unordered", batch_size=1, max_nbytes=None
+        )
+        try:
+            for number, result in pool(delayed(_numbered)(task, k) for k, task in chosen):
+                del left[number]
+                yield number, result
+            alone = False
+        except BrokenProcessPool:
+            if crashed is None:
+                raise
+            if alone:
+                del left[chosen[0][0]]
+                yield chosen[0][0], crashed
+            alone = not alone
 
 
 def _unpacked(packed: bytes, number: int) -> tuple[int, Any]:
     import cloudpickle
 
-    return _numbered(cloudpickle.loads(packed), number)
+    with _TURN:
+        return _numbered(cloudpickle.loads(packed), number)
 
 
-def _on_cluster(tasks: Sequence[Callable[[], Any]], client: Any) -> Iterator[tuple[int, Any]]:
+def _on_cluster(tasks: Tasks, client: Any, crashed: Any) -> Results:
     import cloudpickle
-    from distributed import as_completed
+    from distributed import KilledWorker, as_completed
 
-    # By value, so that a mechanism defined in a notebook reaches the workers.
-    futures = [
-        client.submit(_unpacked, cloudpickle.dumps(t), k, pure=False) for k, t in enumerate(tasks)
-    ]
+    waiting, sent = enumerate(tasks), dict[Any, int]()
+    finished, suspects = as_completed(loop=client.loop), list[int]()
+
+    def submit(number: int) -> Any:
+        # By value, so that a mechanism defined in a notebook reaches the workers.
+        return client.submit(_unpacked, cloudpickle.dumps(tasks[number]), number, pure=False)
+
+    def refill() -> None:
+        # Each task carries its data, so only enough are sent to keep the cluster busy.
+        room = max(4 * sum(client.nthreads().values()), 16) - len(sent)
+        for number, _ in islice(waiting, max(room, 0)):
+            sent[future := submit(number)] = number
+            finished.add(future)
+
     try:
-        for future in as_completed(futures, loop=client.loop):
-            yield future.result()
+        refill()
+        for future in finished:
+            number = sent.pop(future)
+            try:
+                yield future.result()
+            except KilledWorker:
+                if crashed is None:
+                    raise
+                suspects.append(number)
+            refill()
+        # Dask blames every task that a dead worker held, so each of them is tried alone.
+        for number in suspects:
+            sent[future := submit(number)] = number
+            try:
+                yield future.result()
+            except KilledWorker:
+                yield number, crashed
     finally:
-        client.cancel(futures)
+        client.cancel(list(sent))
