@@ -1,0 +1,179 @@
+"""The audit report: one HTML page that needs no network and no scripts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib import resources
+from itertools import count
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from causalrl.errors import CausalRLError
+from causalrl.evaluation.audit import Findings
+from causalrl.evaluation.sensitivity import Sensitivity
+from causalrl.report import canvas, plots, svg, words
+from causalrl.report.person import Story
+from causalrl.scm.default.mechanism import Default
+from causalrl.scm.model import INITIAL, Model
+
+_MOST_PANELS, _MOST_ROWS = 6, 60
+"""The most plots of one kind, and the longest table, that the page holds."""
+
+
+def _environment() -> jinja2.Environment:
+    folder = resources.files("causalrl.report") / "templates"
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for name in ("points", "percent", "share", "exact", "cell", "count", "number", "describe"):
+        environment.filters[name] = getattr(words, name)
+    return environment
+
+
+def _person(subject: Findings) -> dict[str, Any] | None:
+    """The most affected person. If nobody is affected, nobody's records need be shown."""
+    people = subject.by_person
+    if not people["unfairness"].iloc[0] > 1e-9:
+        return None
+    story, first = Story.of(subject, people.index[0]), people.iloc[0]
+    schema = story.schema
+    # A row of mixed columns would turn a group numbered 1 into 1.0.
+    other = schema.world_names.index(first["world"])
+    states, chances = [story.column(state) for state in schema.states], story.chances
+    rows = [
+        {
+            "time": time,
+            "world": schema.world_names[world],
+            "real": world == story.own,
+            "states": [column[step].tolist()[world] for column in states],
+            "chances": dict(zip(schema.actions, chances[step, world], strict=True)),
+            "logged": story.column("logged action")[step].tolist()[world],
+        }
+        for step, time in enumerate(story.times[:_MOST_ROWS])
+        for world in (story.own, other)
+    ]
+    return {
+        "id": people.index[0],
+        "group": schema.world_names[story.own],
+        "world": schema.world_names[other],
+        "unfairness": first["unfairness"],
+        "steps": len(story.times),
+        "story": story,
+        "rows": rows,
+    }
+
+
+def _direction(subject: Findings) -> dict[str, Any] | None:
+    """The action whose share differs most between two worlds."""
+    schema = subject.setting.data.schema
+    shares = subject.by_action["share"].to_numpy().reshape(schema.worlds, -1)
+    action = np.ptp(shares, 0).argmax()
+    column = shares[:, action]
+    if np.ptp(column) < 0.001:
+        return None
+    return {
+        "action": schema.actions[action],
+        "most": (schema.world_names[column.argmax()], column.max()),
+        "least": (schema.world_names[column.argmin()], column.min()),
+    }
+
+
+def _groups(subject: Findings) -> list[dict[str, Any]]:
+    data, values, shares = subject.setting.data, subject.value_by_group, subject.shares_by_group
+    sizes = np.bincount(data.world, minlength=data.schema.worlds)
+    return [
+        {
+            "name": name,
+            "people": int(size),
+            "value": values.loc[name] if name in values.index else None,
+            "shares": shares.loc[name] if name in shares.index else None,
+        }
+        for name, size in zip(data.schema.world_names, sizes, strict=True)
+    ]
+
+
+def _mechanisms(model: Model) -> list[dict[str, Any]]:
+    rows = []
+    for name, equation in model.equations.items():
+        function = equation.function
+        if isinstance(function, Default):
+            family, form = function.family.name, function.describe()
+        else:
+            family = "the model's own"
+            form = f"{getattr(function, '__name__', 'function')}({', '.join(equation.parents)})"
+        first = name == equation.node + INITIAL
+        rows.append({"node": equation.node, "first": first, "family": family, "form": form})
+    return rows
+
+
+def _checked_nodes(subject: Findings) -> list[str]:
+    """The nodes whose predictions were checked, the furthest off first."""
+    table = subject.predictions
+    if table.empty:
+        return []
+    excess = ((table["observed"] - table["predicted"]).abs() - 3 * table["error"]) / table["sd"]
+    worst = excess.where(table["people"] >= 10, -np.inf).groupby(table["node"]).max()
+    return worst.sort_values(ascending=False, kind="stable").index.tolist()
+
+
+def render(
+    audits: Mapping[str, Findings],
+    provenance: dict[str, Any],
+    sensitivity: Sequence[Sensitivity] = (),
+) -> str:
+    """The page for the first of `audits`, with the others for comparison."""
+    analyses = [sensitivity] if isinstance(sensitivity, Sensitivity) else list(sensitivity)
+    if not all(isinstance(analysis, Sensitivity) for analysis in analyses):
+        raise CausalRLError(
+            "sensitivity takes a list of analyses, such as [audit.noise_sensitivity()]."
+        )
+    subject, numbers = canvas.one(audits), count(1)
+    setting, model = subject.setting, subject.setting.fit.draws.model
+    data, shares = setting.data, subject.by_person["unfairness"].dropna()
+
+    def plot(draw: Callable[..., Any], description: str, *given: Any, **options: Any) -> Markup:
+        return svg.inline(partial(draw, *given, **options), f"p{next(numbers)}", description)
+
+    states = np.stack([data.values[state][data.followed] for state in data.schema.states])
+    rewards = data.rewards[data.decisions]
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            audits=audits,
+            name=next(iter(audits)),
+            subject=subject,
+            setting=setting,
+            schema=data.schema,
+            model=model,
+            provenance=provenance,
+            analyses=analyses,
+            people=len(data),
+            decisions=len(rewards),
+            missing={"states": np.isnan(states).mean(), "rewards": np.isnan(rewards).mean()},
+            finished=int((data.decisions.sum(1) == data.horizon).sum()),
+            values=None if np.isnan(rewards).all() else subject.values,
+            scale=max(abs(end) for one in audits.values() for end in one.value.interval()),
+            failed=[check for check in subject.checks if not check.passed],
+            pairs=subject.by_pair.sort_values("mean", ascending=False, kind="stable"),
+            direction=_direction(subject),
+            spread={"median": shares.median(), "tenth": shares.quantile(0.9)},
+            person=_person(subject),
+            groups=_groups(subject),
+            nodes=_checked_nodes(subject),
+            mechanisms=_mechanisms(model),
+            plot=plot,
+            plots=plots,
+            words=words,
+            most_panels=_MOST_PANELS,
+            most_rows=_MOST_ROWS,
+        )
+    )

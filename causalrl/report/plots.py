@@ -1,0 +1,25 @@
+"""Plots of audits and models.
+
+Each function draws on `ax`, or else on a new pyplot figure, and returns the axes. Points are
+means, and bars and bands are 90% intervals.
+"""
+
+from causalrl.report.diagram import dag
+from causalrl.report.evidence import predictions, sensitivity, value_by_group, values
+from causalrl.report.person import story
+from causalrl.report.unfairness import by_action, by_pair, by_person, by_step, frontier, policies
+
+__all__ = [
+    "by_action",
+    "by_pair",
+    "by_person",
+    "by_step",
+    "dag",
+    "frontier",
+    "policies",
+    "predictions",
+    "sensitivity",
+    "story",
+    "value_by_group",
+    "values",
+]

@@ -1,0 +1,99 @@
+"""Numbers, policies and checks in words for a reader who has not seen the code."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from causalrl.policies.base import Lottery, Policy, Rule
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.greedy import Greedy
+from causalrl.policies.preprocessor import Observed
+
+QUESTIONS = {
+    "noise by group": "Is what the model leaves unexplained alike in every group?",
+    "noise by parents": "Has the model captured how each variable depends on its causes?",
+    "noise over time": "Is what the model leaves unexplained new at each step?",
+    "predictions": "Does the model predict each group's average at each step?",
+    "extrapolation": "Do the imagined histories stay within what the data show?",
+    "proxies": "Are the covariates that are held fixed unrelated to the group?",
+    "inference": "Did fitting the model go smoothly?",
+    "overlap": "Does the policy keep to actions that the data hold evidence on?",
+}
+METHODS = {
+    "laplace": "Laplace approximation",
+    "nuts": "NUTS (Markov chain Monte Carlo)",
+    "svi": "variational inference",
+    "given": "parameters given, not fitted",
+}
+
+
+def _fixed(x: float, digits: int, signed: bool) -> str:
+    rounded = round(x, digits) + 0.0  # Adding zero drops the sign of a negative zero.
+    return f"{rounded:{'+' if signed and rounded else ''},.{digits}f}".replace(
+        "-", "\N{MINUS SIGN}"
+    )
+
+
+def points(x: float, signed: bool = False) -> str:
+    """A share in percentage points, with a second decimal where one would round it to nothing."""
+    return _fixed(100 * x, 2 if 5e-5 <= abs(x) < 1e-3 else 1, signed)
+
+
+def percent(x: float) -> str:
+    return points(x) + "%"
+
+
+def share(x: float) -> str:
+    """A whole percentage that never rounds to all or to none."""
+    if 1e-9 < x < 0.005:
+        return "<1%"
+    return ">99%" if 0.995 <= x < 1 - 1e-9 else f"{x:.0%}"
+
+
+def exact(x: float) -> str:
+    """A percentage that is compared with a threshold, so is hardly rounded."""
+    return f"{100 * x:.4g}%"
+
+
+def number(x: float, scale: float | None = None, signed: bool = False) -> str:
+    """To three significant figures of `scale`, so that a column's decimals line up."""
+    size = abs(x if scale is None else scale)
+    digits = max(2 - math.floor(math.log10(size)), 0) if size else 0
+    return _fixed(x, digits, signed) if digits <= 8 else f"{x:.3g}"
+
+
+def cell(x: Any) -> str:
+    """A recorded or imagined value."""
+    if pd.isna(x):
+        return "missing"
+    if not isinstance(x, float):
+        return str(x)
+    return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
+
+
+def count(n: int, one: str, many: str | None = None) -> str:
+    return f"{n:,} {one if n == 1 else many or one + 's'}"
+
+
+def describe(policy: Policy) -> str:
+    """What a policy reads. Its name is the user's choice, so says nothing for sure."""
+    if isinstance(policy, Lottery):
+        single = max(policy.probabilities) == 1
+        return "Always takes one action." if single else "Picks an action at random."
+    if isinstance(policy, Rule):
+        return "A rule given as a function."
+    if not isinstance(policy, Greedy):
+        return f"A policy of the class {type(policy).__name__}."
+    first = policy.critics[0].preprocessor
+    if len(policy.critics) > 1:
+        return "Learned; blends a fair policy with one that sees the group."
+    if isinstance(first, FairStates):
+        return "Learned from each person's states in all worlds at once."
+    if isinstance(first, Observed):
+        return (
+            f"Learned from the recorded states, {'with' if first.aware else 'without'} the group."
+        )
+    return "Learned from custom features."
