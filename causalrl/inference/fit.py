@@ -122,7 +122,6 @@ def _problems(name: str, figures: Mapping[str, float], draws: int) -> list[str]:
     return found
 
 
-@torch.no_grad()
 def fit(
     spec: Specification, data: Trajectories, settings: Settings, seed: int, progress: bool | None
 ) -> Fit:

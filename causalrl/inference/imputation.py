@@ -76,15 +76,9 @@ class Sampler:
                     )
 
     def _start_traits(self) -> None:
-        """Begin near each person's posterior, as quadrature finds it for the first draw."""
+        """Begin at each person's posterior under each draw, as quadrature finds it."""
         marginal = Marginal(self.panel, tied(self.panel.model))
-        marginal.settle({site: values[0] for site, values in self.parameters.items()})
-        for k, trait in enumerate(marginal.traits):
-            cells = self.panel.cells(trait.name)
-            noise = self._fresh(trait, cells)
-            if not trait.levels:
-                noise = marginal.mean[k, :, None] + marginal.spread[k, :, None] * noise
-            self.panel.values[trait.node] = self._replay(trait, cells, noise)
+        self.panel.values.update(marginal.sample(self.parameters, self.chains, self.rng))
 
     def _fresh(self, equation: Equation, cells: Cells) -> Tensor:
         shape = self.chains, len(cells[0]), equation.rule.width

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 import torch
 
-from causalrl.inference.evidence import weigh
+from causalrl.inference.evidence import Evidence
 from causalrl.inference.gauss_newton import Rows, Weights, blocks, climb, prior_precision
 from causalrl.scm.default.mechanism import Regression
 from causalrl.scm.default.terms import Term
@@ -66,7 +67,9 @@ class Menu:
         terms += [
             replace(term, basis="smooth")
             for term in present
-            if term.part == "location" and term.basis == "linear" and term.of[0] in curved
+            if term.part == "location"
+            and term.basis in ("linear", "curve")
+            and term.of[0] in curved
         ]
         shaping = noisy and not self.additive and Term("scale") in present
         if shaping:
@@ -75,8 +78,10 @@ class Menu:
             terms += [Term("skew"), Term("tail")] * (not regression.family.values)
             terms += [Term("warp")] * (len(regression.knots) > 2)
         for term in present:
-            if term.part == "location" or (shaping and term.part != "warp"):
-                others = [m for m in self.moderators if m not in term.by and len(term.by) < 3]
+            # A spread takes far more data to learn than a mean, so it gets fewer interactions.
+            most = 3 if term.part == "location" else 2 - len(term.of) - (term.basis == "smooth")
+            if len(term.by) < most and (term.part == "location" or shaping) and term.part != "warp":
+                others = [m for m in self.moderators if m not in term.by]
                 terms += [replace(term, by=tuple(sorted((*term.by, m)))) for m in others]
         return [term for term in dict.fromkeys(terms) if term not in present]
 
@@ -89,11 +94,29 @@ class Menu:
         return rivals + (0.5 if plain and term.of != (TIME,) else 2.0)
 
 
+def _noisy(weights: Weights) -> bool:
+    return bool(weights.get(Term("scale"), [0.0])[0] > math.log(_NOISE_FREE))
+
+
 def _typical(term: Term) -> float:
     """The size that one weight of such a term is expected to have."""
     if term.part == "warp" or term.basis in ("smooth", "neural"):
         return 0.1
     return 0.3 if term.part in ("skew", "tail") or len(term.of) + len(term.by) == 1 else 0.15
+
+
+def _rescaled(menu: Menu, term: Term, evidence: Mapping[Term, Evidence]) -> Term:
+    """The term with its prior scale set by the evidence.
+
+    At even odds beforehand, an attribute matters to a node or hardly does. All of its terms
+    tell which, so together they are shrunk harder, or less, than each would be alone.
+    """
+    if term not in evidence:
+        return term
+    groups = set(term.by) - {menu.action}
+    kin = [x for t, x in evidence.items() if t != term and set(t.by) - {menu.action} == groups]
+    slight = sum(x.slightness for x in kin) if groups else -np.inf
+    return replace(term, prior_scale=evidence[term].scale(slight))
 
 
 def _prune(
@@ -106,22 +129,14 @@ def _prune(
     while settled < 3:
         where, precision = blocks(terms, weights), prior_precision(terms, weights)
         covariance = np.linalg.inv(information + np.diag(precision))
-        mean, surplus, rescaled = covariance @ pull, {}, []
+        mean, evidence = covariance @ pull, {}
         for term, block in where.items():
-            if term.part in ("location", "scale") and not term.of and not term.by:
-                rescaled.append(term)
-                continue
-            marginal = np.linalg.inv(covariance[block, block])
-            alone = marginal - np.diag(precision[block])
-            factor, scale = weigh(alone, marginal @ mean[block], _typical(term))
-            rescaled.append(
-                replace(
-                    term, prior_scale=math.sqrt(scale * term.prior_scale) if not settled else scale
-                )
-            )
-            if term not in required:
-                surplus[term] = factor - menu.price(term)
-        terms, settled = tuple(rescaled), settled + 1
+            if term.of or term.by or term.part not in ("location", "scale"):
+                marginal = np.linalg.inv(covariance[block, block])
+                alone = marginal - np.diag(precision[block])
+                evidence[term] = Evidence(alone, marginal @ mean[block], _typical(term))
+        surplus = {t: x.factor - menu.price(t) for t, x in evidence.items() if t not in required}
+        terms, settled = tuple(_rescaled(menu, term, evidence) for term in terms), settled + 1
         if surplus and min(surplus.values()) < 0:
             weakest = min(surplus, key=surplus.__getitem__)
             kept = np.delete(np.arange(len(pull)), where[weakest])
@@ -139,17 +154,13 @@ def _screen(
     barred: set[Term],
 ) -> dict[Term, np.ndarray]:
     """The absent terms that would each pay their way, with weights of zero."""
-    noisy = weights.get(Term("scale"), [0.0])[0] > math.log(_NOISE_FREE)
-    candidates = [t for t in menu.candidates(regression.terms, noisy) if t not in barred]
+    candidates = [t for t in menu.candidates(regression.terms, _noisy(weights)) if t not in barred]
     covariance = np.linalg.inv(information + np.diag(prior_precision(regression.terms, weights)))
     gains, sizes = {}, {}
     for term, (own, shared, pull) in rows.additions(regression, weights, candidates).items():
-        factor, scale = weigh(own - shared @ covariance @ shared.T, pull, _typical(term))
-        if factor > menu.price(term):
-            gains[replace(term, prior_scale=scale)], sizes[term] = (
-                factor - menu.price(term),
-                len(pull),
-            )
+        evidence = Evidence(own - shared @ covariance @ shared.T, pull, _typical(term))
+        if (gain := evidence.factor - menu.price(term)) > 0:
+            gains[replace(term, prior_scale=evidence.scale())], sizes[term] = gain, len(pull)
     ranked = sorted(gains, key=gains.__getitem__, reverse=True)
     # Scale, shape and warp can each mimic the others, and a missing slope: admit one at a time.
     shaping = next((t for t in ranked if t.part != "location"), None)
@@ -185,6 +196,41 @@ def _search(
     return regression, weights
 
 
+def _share_curves(
+    rows: Rows, regression: Regression, weights: Weights
+) -> tuple[Regression, Weights]:
+    """Where groups or actions bend a parent's effect, try one shape at different strengths.
+
+    That takes a weight for each, not a whole curve. The shape is the first principal component of
+    their curves. If it does not suit them all, the search brings their own curves back.
+    """
+    features, inputs = regression.features(rows.parents), dict(regression.inputs)
+    located = [term for term in regression.terms if term.part == "location"]
+    terms, weights = list(regression.terms), dict(weights)
+    for of in dict.fromkeys(term.of for term in located if term.basis == "smooth" and term.by):
+        basis = np.hstack([features.basis(kind, of) for kind in ("bounded", "smooth")])
+        own = [term for term in located if term.of == of and term.basis in ("linear", "smooth")]
+        parts, curves = {}, np.zeros(basis.shape)
+        for term in own:
+            coding = features.columns(Term("location", by=term.by), len(rows)).numpy()
+            block = weights[term].reshape(coding.shape[1], -1)
+            parts[term] = np.pad(block, [(0, 0), (int(term.basis == "smooth"), 0)])
+            parts[term] = np.pad(parts[term], [(0, 0), (0, basis.shape[1] - parts[term].shape[1])])
+            curves += coding @ parts[term]
+        covariance = np.cov(basis.T)
+        strengths, shapes = np.linalg.eig(curves.T @ curves @ covariance)
+        shape = shapes[:, strengths.real.argmax()].real
+        shape /= np.sqrt(shape @ covariance @ shape) * np.sign(shape.sum() or 1)
+        inputs[of[0]] = replace(inputs[of[0]], curve=shape.tolist())
+        for by in dict.fromkeys(term.by for term in own if term.by):
+            merged = [term for term in own if term.by == by]
+            shared = Term("location", "curve", of, by, prior_scale=0.3)
+            weights[shared] = sum(parts[term] for term in merged) @ covariance @ shape
+            weights |= {term: 0 * weights[term] for term in merged}
+            terms = [t for t in terms if t not in merged or t.basis == "linear"] + [shared]
+    return replace(regression, inputs=inputs, terms=tuple(terms)), weights
+
+
 def start(menu: Menu, rows: Rows) -> tuple[Regression, Weights]:
     """The mode of the regression with the required terms alone."""
     regression = replace(menu.regression, terms=tuple(menu.required()))
@@ -206,4 +252,9 @@ def select(menu: Menu, rows: Rows) -> tuple[Regression, Weights]:
     """The terms that the data support, and their weights at the mode."""
     few = first_rows(rows)
     regression, weights = _search(menu, few, *start(menu, few), _ROUNDS)
-    return (regression, weights) if few is rows else _search(menu, rows, regression, weights, 3)
+    if few is not rows:
+        regression, weights = _search(menu, rows, regression, weights, 3)
+    shared, start_at = _share_curves(few, regression, weights)
+    if shared.terms == regression.terms or not _noisy(weights):
+        return regression, weights
+    return _search(menu, rows, shared, start_at, 3)

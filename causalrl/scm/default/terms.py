@@ -32,6 +32,8 @@ class Input:
     """How far beyond the range a linear term keeps going."""
     knots: Sequence[float] = ()
     offsets: Sequence[float] = ()
+    curve: Sequence[float] = ()
+    """Weights of the linear and smooth bases: one shape, which groups and actions can scale."""
 
     @classmethod
     def numeric(cls, values: np.ndarray, *, log: bool, extrapolate: bool) -> Input:
@@ -99,6 +101,9 @@ class Features:
         spec, values = self.inputs[of[0]], self.parents[of[0]]
         if spec.levels:
             return torch.from_numpy(contrast(spec.levels))[values.long()]
+        if kind == "curve":
+            weights = torch.tensor(spec.curve, dtype=torch.float64)[:, None]
+            return self.basis("bounded", of) * weights[0] + self.basis("smooth", of) @ weights[1:]
         if kind == "smooth":
             knots, offsets = (
                 torch.tensor(x, dtype=torch.float64) for x in (spec.knots, spec.offsets)
