@@ -187,7 +187,7 @@ def study(
     # A bad setting is refused here, and not once for each row.
     Plan(effort=effort)
     for truth in truths.values():
-        goal_for(truth.simulate(1, horizon=horizon), gamma, horizon)
+        goal_for(truth.simulate(1, horizon=1), gamma, horizon)
     settings = float(gamma), horizon and int(horizon), float(effort)
 
     files: list[Path] = []

@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Import the one you need: `gymnasium`, `d3rlpy` or `pycfrl`."""

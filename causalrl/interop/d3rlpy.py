@@ -1,0 +1,132 @@
+"""Training d3rlpy's discrete algorithms on fair trajectories, and using the result as a policy."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from causalrl.api.posterior import Posterior, require
+from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError, DataError, ModelError, listing
+from causalrl.interop._extras import extra
+from causalrl.parallel import one_thread
+from causalrl.policies.base import Policy, actions_of
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.greedy import Convergence, Critic, Greedy
+from causalrl.policies.transitions import copies_for, fair_histories
+
+with extra("d3rlpy"):
+    from d3rlpy.algos import QLearningAlgoBase
+    from d3rlpy.constants import ActionSpace
+    from d3rlpy.dataset import Episode, InfiniteBuffer, ReplayBuffer
+
+__all__ = ["to_dataset", "to_policy"]
+
+_ROWS = 16_384  # In one pass through a network, whose hidden layers dwarf the states.
+
+
+def _fair_states(
+    data: Trajectories, posterior: Posterior, rng: np.random.Generator
+) -> tuple[FairStates, Trajectories]:
+    require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
+    data = posterior._accept(data)
+    actions_of(data.schema)
+    return FairStates.of(posterior._fit.centre, data, rng), data
+
+
+def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> ReplayBuffer:
+    """Fair states, actions as level numbers, and fair rewards, with a transition per decision.
+
+    An episode is terminated where the process ended. Any other end of follow-up is a time-out,
+    and the model supplies the next state if none was recorded. With discrete states or gaps, a
+    small cohort appears up to four times, with other sampled worlds.
+    """
+    rng = np.random.default_rng([seed, 12])
+    with one_thread():
+        fair, data = _fair_states(data, posterior, rng)
+        if not fair.frozen.model.has_reward:
+            raise ModelError("A dataset needs a reward, in the data and in the graph.")
+        if not data.horizon:
+            raise DataError("These data hold no decision: no row has an action.")
+        sampled = fair_histories(fair, data, copies_for(fair, data), rng)
+    counts, episodes = data.decisions.sum(1), []
+    # A lone decision has no future to learn from, which is how `fqi` reads it too.
+    ended = np.full(len(data), data.horizon == 1)
+    if data.schema.terminal:
+        ended |= (data.values[data.schema.terminal] == 1).any(1)
+    for k, states in enumerate(np.moveaxis(sampled.features, 0, -1).astype(np.float32)):
+        for person in np.flatnonzero(counts):
+            # d3rlpy makes no transition from a timed-out episode's last row. So that row is one
+            # more, which holds the last next state and placeholders.
+            count, spare = counts[person], int(not ended[person])
+            actions = np.pad(sampled.action[k, person, :count], (0, spare), "edge")
+            rewards = np.pad(sampled.reward[k, person, :count], (0, spare))
+            episodes.append(
+                Episode(
+                    states[person, : count + spare],
+                    actions[:, None].astype(np.int64),
+                    rewards[:, None].astype(np.float32),
+                    terminated=not spare,
+                )
+            )
+    return ReplayBuffer(
+        InfiniteBuffer(),
+        episodes=episodes,
+        observation_signature=episodes[0].observation_signature,
+        action_signature=episodes[0].action_signature,
+        reward_signature=episodes[0].reward_signature,
+        action_space=ActionSpace.DISCRETE,
+        action_size=len(data.schema.actions),
+    )
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """1 for the algorithm's action. That need not have the best Q value, as in BCQ."""
+
+    algorithm: Any
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        parts = np.array_split(states.T.astype(np.float32), states.shape[1] // _ROWS + 1)
+        chosen = np.concatenate([self.algorithm.predict(part) for part in parts])
+        return np.eye(self.algorithm.action_size)[:, chosen]
+
+
+class _Trained(Greedy):
+    def __repr__(self) -> str:
+        choice: Any = self.critics[0].q
+        return (
+            f"<Policy: d3rlpy's {type(choice.algorithm).__name__} on fair states of "
+            f"{self.schema.worlds} worlds; actions {listing(self.schema.actions)}>"
+        )
+
+
+def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Policy:
+    """A policy that rebuilds the fair state and asks an algorithm trained on `to_dataset`.
+
+    Give the same `data`, `posterior` and `seed`. The policy keeps a copy of the algorithm, so
+    further training does not change it.
+    """
+    if (
+        not isinstance(algorithm, QLearningAlgoBase)
+        or algorithm.get_action_type() != ActionSpace.DISCRETE
+    ):
+        raise CausalRLError(
+            "The algorithm must be one of d3rlpy's for discrete actions, such as DiscreteCQL or "
+            f"DQN, not a {type(algorithm).__name__}."
+        )
+    if algorithm.impl is None:
+        raise CausalRLError("The algorithm is not trained. Fit it to to_dataset(data, posterior).")
+    fair, data = _fair_states(data, posterior, np.random.default_rng([seed, 12]))
+    shape, actions = (len(fair.names()),), len(data.schema.actions)
+    if (tuple(algorithm.impl.observation_shape), algorithm.action_size) != (shape, actions):
+        raise CausalRLError(
+            f"The algorithm takes observations of shape {algorithm.observation_shape} and has "
+            f"{algorithm.action_size} actions, but the fair state has shape {shape} and there are "
+            f"{actions}. Fit it to to_dataset(data, posterior)."
+        )
+    critic = Critic(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
+    return _Trained(data.schema, (critic,))

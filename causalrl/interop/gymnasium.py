@@ -1,0 +1,177 @@
+"""A model as a Gymnasium environment, and a wrapper that shows fair states."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from causalrl.api.posterior import Posterior, require, require_data
+from causalrl.data import Schema, Trajectories
+from causalrl.errors import CausalRLError, DataError, ModelError
+from causalrl.interop._extras import extra
+from causalrl.policies.base import actions_of, sample_actions
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.visit import Memory, Visit
+from causalrl.scm.graph import TIME
+from causalrl.simulation.rollout import Population, Simulation
+
+with extra("gymnasium"):
+    import gymnasium as gym
+
+__all__ = ["Environment", "FairObservations"]
+
+_LARGEST = float(np.finfo(np.float32).max)  # Gymnasium warns of a space with no bounds.
+
+
+def _box(size: int) -> gym.spaces.Box:
+    return gym.spaces.Box(-_LARGEST, _LARGEST, (size,), np.float64)
+
+
+def _observation_space(schema: Schema) -> gym.spaces.Dict:
+    spaces: list[tuple[str, gym.Space]] = [(schema.time, _box(1))]
+    for name in (*schema.baseline, *schema.states):
+        levels = schema.columns[name].levels
+        spaces.append((name, gym.spaces.Discrete(len(levels)) if levels else _box(1)))
+    return gym.spaces.Dict(spaces)
+
+
+class Environment(gym.Env):
+    """Each episode is a new person, under a new draw from the posterior.
+
+    An observation is a dict of the time, attributes, covariates and states. Labels, and actions,
+    are level numbers. `info["row"]` has the same values with their labels, as `Policy.decide`
+    takes them, and `info["draw"]` is the draw. `reset(options={"draw": k})` chooses it.
+
+    An episode is terminated when the model's terminal node says so, and otherwise truncated after
+    `horizon` decisions. Covariates, times of entry and the default horizon come from `data`, or
+    else from the training data.
+    """
+
+    def __init__(
+        self, posterior: Posterior, *, horizon: int | None = None, data: Trajectories | None = None
+    ) -> None:
+        require(posterior, Posterior, "posterior", "Get one from scm.fit(data) or scm.given(...).")
+        self.schema, self._draws = posterior.schema, posterior._fit.draws
+        self.action_space = gym.spaces.Discrete(len(actions_of(self.schema)))
+        self.observation_space = _observation_space(self.schema)
+        if not self._draws.model.has_reward:
+            raise ModelError("An environment needs a reward, in the data and in the graph.")
+        if data is not None:
+            require_data(data)
+        self._like = posterior._data if data is None else data.conform(self.schema)
+        if horizon is None:
+            horizon = self._like.horizon if self._like else 10
+        if not isinstance(horizon, int | np.integer) or horizon < 1:
+            raise CausalRLError(f"horizon must be a whole number of at least 1, not {horizon!r}.")
+        self.horizon, self._draw = int(horizon), 0
+        self._running: Simulation | None = None
+
+    @torch.no_grad()
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        super().reset(seed=seed)
+        rng, count = self.np_random, len(self._draws)
+        chosen = (options or {}).get("draw", rng.integers(count))
+        if chosen not in range(count):
+            raise CausalRLError(f"draw must be from 0 to {count - 1}, not {chosen!r}.")
+        self._draw = int(chosen)
+        draw = self._draws.take(np.array([self._draw]))
+        world = rng.choice(self.schema.worlds, 1, p=draw.shares[0])
+        person = Population.like(draw.model, self._like, world, 1, rng)
+        self._running = Simulation(draw, person, rng, worlds=False)
+        return self._observe(self._running)
+
+    @torch.no_grad()
+    def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+        simulation, schema = self._running, self.schema
+        if simulation is None:
+            raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
+        if not self.action_space.contains(action):
+            raise CausalRLError(
+                f"An action is a whole number from 0 to {len(schema.actions) - 1}, a position in "
+                f"{schema.actions}, not {action!r}."
+            )
+        simulation.act(np.array([[action]], float))
+        reward = simulation.real(schema.reward).item()
+        terminated = simulation.real(schema.terminal).item() > 0
+        simulation.move()
+        if schema.reward_is_state:
+            reward = simulation.real(schema.reward).item()
+        truncated = not terminated and simulation.step == self.horizon
+        if terminated or truncated:
+            self._running = None
+        observation, info = self._observe(simulation)
+        return observation, float(reward), terminated, truncated, info
+
+    def _observe(self, simulation: Simulation) -> tuple[dict[str, Any], dict[str, Any]]:
+        schema, time = self.schema, np.array(simulation.real(TIME)[0], float)
+        observation: dict[str, Any] = {schema.time: time}
+        row = {schema.time: schema.clock.label(time).tolist()[0]}
+        for name in (*schema.baseline, *schema.states):
+            column, value = schema.columns[name], np.array(simulation.real(name)[0], float)
+            observation[name] = np.int64(value[0]) if column.levels else value
+            row[name] = column.decode(value).tolist()[0]
+        return observation, {"row": row, "draw": self._draw}
+
+
+class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Show an `Environment`'s person by their fair state under `posterior`, which may differ from
+    the environment's own model. `names` are the features, as in `posterior.fair_table`.
+
+    Where states leave their noise open, an episode follows one sampled set of worlds. Rewards and
+    `info` pass through, so they still belong to the real world.
+    """
+
+    def __init__(self, env: gym.Env, posterior: Posterior, *, seed: int = 0) -> None:
+        gym.utils.RecordConstructorArgs.__init__(
+            self, posterior=posterior, seed=seed, _disable_deepcopy=True
+        )
+        gym.Wrapper.__init__(self, env)
+        require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
+        inner = env.unwrapped
+        if not isinstance(inner, Environment) or env.observation_space != inner.observation_space:
+            raise CausalRLError(
+                "FairObservations needs an Environment's own observations. Apply it before any "
+                "wrapper that changes them."
+            )
+        self._source, schema = inner.schema, posterior.schema
+        if schema.action != inner.schema.action:
+            raise DataError(f"The posterior's action must be {inner.schema.action!r}.")
+        # Data only lend their shares to unrecorded actions, and an episode has none.
+        empty = np.zeros((0, 1))
+        nobody = Trajectories(schema, empty[:, 0], empty[:, 0], empty, {str(schema.action): empty})
+        self._fair = FairStates.of(posterior._fit.centre, nobody, np.random.default_rng([seed, 12]))
+        self.names = self._fair.names()
+        self.observation_space = _box(len(self.names))
+        self._memory: Memory = None
+        self._count, self._pick = 0, 0.5
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._memory, self._count = None, 0
+        if self._fair.particles > 1:
+            self._pick = self.np_random.random()
+        return self._fair_state(observation, np.nan), info
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._count += 1
+        return self._fair_state(observation, action), reward, terminated, truncated, info
+
+    def _fair_state(self, observation: Mapping[str, Any], action: float) -> np.ndarray:
+        values = {name: np.array(x, float).reshape(1) for name, x in observation.items()}
+        time, previous = values.pop(self._source.time), np.array([action], float)
+        visit = Visit(self._source, self._count, np.zeros(1, int), time, values, previous)
+        sample, self._memory = self._fair._step(
+            visit.conform(self._fair.frozen.model.schema), self._memory
+        )
+        # An average of sampled worlds, beside the observed one, would show which is real.
+        even = np.full(self._fair.particles, 1 / self._fair.particles)
+        weights = even if sample.weights is None else sample.weights[:, 0]
+        return sample.features[:, int(sample_actions(weights, np.array(self._pick))), 0].copy()
