@@ -20,7 +20,7 @@ from causalrl.evaluation.checks import Check
 from causalrl.report import plots, svg, words
 from causalrl.report.layout import layout
 
-GROUPS = ["$x_1$", "<script>alert(1)</script>", "_hidden"]
+GROUPS = ["$x_1$", "<script>", "_hidden"]
 STATE, ACTIONS = "$\\bad{$", ["$y_2$", "_no"]
 SUBJECT = '_rule "$1$"'
 
@@ -309,3 +309,4 @@ def test_rounding_never_hides_a_figure():
     assert [words.share(x) for x in (0, 0.001, 0.999, 1)] == ["0%", "<1%", ">99%", "100%"]
     assert [words.percent(x) for x in (-1e-9, 0.0004, 0.123)] == ["0.0%", "0.04%", "12.3%"]
     assert [words.number(x) for x in (0.001234, 3.14159, 12345.6)] == ["0.00123", "3.14", "12,346"]
+    assert [words.chance(x) for x in (0.9496, 0.95, 0.29)] == ["94.9%", "95%", "29%"]

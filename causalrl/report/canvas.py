@@ -79,7 +79,7 @@ def name_axes(ax: Axes, x: str = "", y: str = "") -> None:
 
 
 def percent(axis: Axis, unit: str = "%") -> None:
-    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(
         FuncFormatter(
             lambda x, _: f"{round(100 * x, 8) + 0:g}{unit}".replace("-", "\N{MINUS SIGN}")
@@ -103,8 +103,12 @@ def ticks(axis: Axis, labels: Sequence[Any], most: int = 7) -> None:
 
 def legend(ax: Axes, entries: Iterable[tuple[Artist, Any]], title: str | None = None) -> None:
     """A legend above the plot, where it hides nothing."""
-    handles, names = zip(*((handle, label(name, 30)) for handle, name in entries), strict=True)
+    handles, names = zip(*((handle, label(name, 23)) for handle, name in entries), strict=True)
     longest = max(len(line) for name in names for line in name.split("\n") or [""])
+    columns = max(1, min(len(names), 4, 58 // (longest + 6)))
+    if isinstance(ax.figure, Sheet):
+        lines = sum(name.count("\n") + 1 for name in names) / columns + bool(title)
+        ax.figure.set_figheight(ax.figure.get_figheight() + 0.17 * max(lines - 1, 0))
     # Matplotlib drops a label that starts with an underscore, so the text is set afterwards.
     box = ax.legend(
         handles,
@@ -112,7 +116,7 @@ def legend(ax: Axes, entries: Iterable[tuple[Artist, Any]], title: str | None = 
         title=title,
         loc="lower left",
         bbox_to_anchor=(0, 1),
-        ncols=max(1, min(len(names), 4, 58 // (longest + 6))),
+        ncols=columns,
         frameon=False,
         fontsize=SMALL,
         title_fontsize=SMALL,
@@ -150,7 +154,7 @@ def rows(ax: Axes | None, labels: Sequence[str], spare: float = 0.0) -> Axes:
     ax.spines["left"].set_visible(False)
     ax.grid(False)
     ax.grid(True, axis="x", color=FAINT)
-    ax.xaxis.set_major_locator(MaxNLocator(5))
+    ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     return ax
 
 

@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.audit import Findings
 from causalrl.evaluation.sensitivity import Sensitivity
@@ -20,6 +21,7 @@ from causalrl.report.person import Story
 from causalrl.scm.default.mechanism import Default
 from causalrl.scm.model import INITIAL, Model
 
+_FILTERS = ("points", "percent", "share", "exact", "chance", "number", "cell", "tally", "describe")
 _MOST_PANELS, _MOST_ROWS = 6, 60
 """The most plots of one kind, and the longest table, that the page holds."""
 
@@ -33,8 +35,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("points", "percent", "share", "exact", "cell", "count", "number", "describe"):
-        environment.filters[name] = getattr(words, name)
+    environment.filters |= {name: getattr(words, name) for name in _FILTERS}
     return environment
 
 
@@ -45,7 +46,6 @@ def _person(subject: Findings) -> dict[str, Any] | None:
         return None
     story, first = Story.of(subject, people.index[0]), people.iloc[0]
     schema = story.schema
-    # A row of mixed columns would turn a group numbered 1 into 1.0.
     other = schema.world_names.index(first["world"])
     states, chances = [story.column(state) for state in schema.states], story.chances
     rows = [
@@ -72,18 +72,26 @@ def _person(subject: Findings) -> dict[str, Any] | None:
 
 
 def _direction(subject: Findings) -> dict[str, Any] | None:
-    """The action whose share differs most between two worlds."""
-    schema = subject.setting.data.schema
-    shares = subject.by_action["share"].to_numpy().reshape(schema.worlds, -1)
-    action = np.ptp(shares, 0).argmax()
+    """The action whose share differs most between two worlds, of those that clearly differ."""
+    schema, table = subject.setting.data.schema, subject.by_action
+    shares = table["share"].to_numpy().reshape(schema.worlds, -1)
+    clear = ((table["lower"] > 0) | (table["upper"] < 0)).to_numpy().reshape(shares.shape).any(0)
+    gaps = np.ptp(shares, 0) * clear
+    action = gaps.argmax()
     column = shares[:, action]
-    if np.ptp(column) < 0.001:
+    if gaps[action] < 0.001:
         return None
     return {
         "action": schema.actions[action],
         "most": (schema.world_names[column.argmax()], column.max()),
         "least": (schema.world_names[column.argmin()], column.min()),
     }
+
+
+def _recorded_shares(data: Trajectories) -> dict[Any, float]:
+    taken, actions = data.values[str(data.schema.action)][data.decisions], data.schema.actions
+    counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=len(actions))
+    return dict(zip(actions, counts / max(counts.sum(), 1), strict=True))
 
 
 def _groups(subject: Findings) -> list[dict[str, Any]]:
@@ -144,6 +152,8 @@ def render(
 
     states = np.stack([data.values[state][data.followed] for state in data.schema.states])
     rewards = data.rewards[data.decisions]
+    values = None if np.isnan(rewards).all() else subject.values
+    thin = values is not None and subject.off_policy.effective_sample_size < max(30, len(data) / 20)
     return (
         _environment()
         .get_template("page.html")
@@ -160,7 +170,9 @@ def render(
             decisions=len(rewards),
             missing={"states": np.isnan(states).mean(), "rewards": np.isnan(rewards).mean()},
             finished=int((data.decisions.sum(1) == data.horizon).sum()),
-            values=None if np.isnan(rewards).all() else subject.values,
+            values=values,
+            thin=thin,
+            recorded=_recorded_shares(data),
             scale=max(abs(end) for one in audits.values() for end in one.value.interval()),
             failed=[check for check in subject.checks if not check.passed],
             pairs=subject.by_pair.sort_values("mean", ascending=False, kind="stable"),

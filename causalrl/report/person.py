@@ -11,7 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from causalrl.data import Schema
+from causalrl.data import Schema, Trajectories
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation import story as telling
 from causalrl.evaluation.audit import Findings
@@ -26,12 +26,16 @@ _MOST_WORLDS, _HATCHES = 6, ("", "///", "...", "xxx")
 class Story:
     """A person's table of histories, as arrays whose first two axes are (step, world)."""
 
-    schema: Schema
+    data: Trajectories
     table: pd.DataFrame
 
     @classmethod
     def of(cls, audit: Findings, person: Any) -> Story:
-        return cls(audit.setting.data.schema, telling.story(audit, person))
+        return cls(audit.setting.data, telling.story(audit, person))
+
+    @property
+    def schema(self) -> Schema:
+        return self.data.schema
 
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy().reshape(-1, self.schema.worlds)
@@ -98,12 +102,12 @@ class Story:
         values = column.encode(self.table[state]).reshape(-1, self.schema.worlds)
         entries: list[tuple[Artist, Any]] = []
         for k, (world, name) in enumerate(self.shown.items()):
-            real = world == self.own
+            real, style = world == self.own, world if self.schema.worlds <= _MOST_WORLDS else k - 1
             (line,) = ax.plot(
                 values[:, world],
-                color=COLOURS[6 if real else k - 1],
-                lw=1.8 if real else 1.2,
-                marker=MARKERS[k] if len(values) <= 60 else "",
+                color=COLOURS[6 if real else style],
+                lw=(1.8 if real else 1.2) if len(values) <= 200 else 0.6,
+                marker=MARKERS[0 if real else style] if len(values) <= 60 else "",
                 ms=3 if real else 4.5,
                 zorder=3 if real else 2,
             )
@@ -113,6 +117,13 @@ class Story:
             ax.set_yticks(used, [label(column.levels[k], 14, 1) for k in used], **LITERAL)
         if np.isnan(values).all():
             ax.text(0.5, 0.5, "Never recorded", ha="center", color=GREY, transform=ax.transAxes)
+        else:
+            # On an axis that spans less than people differ by, a trifle would look large.
+            everyone = self.data.values[state]
+            ends = np.nanmean(values) + np.nanstd(everyone) * np.array([-1, 1])
+            ends = ends.clip(np.nanmin(everyone), np.nanmax(everyone))
+            ax.update_datalim(np.c_[np.zeros(2), ends], updatex=False)
+            ax.autoscale_view()
         canvas.legend(ax, entries)
         return ax
 

@@ -38,7 +38,7 @@ def _largest(table: pd.DataFrame, most: int, what: str) -> tuple[pd.DataFrame, s
 def policies(audits: Audits, *, ax: Axes | None = None) -> Axes:
     """Each policy's logged and deployed unfairness, against the tolerance."""
     found = canvas.several(audits)
-    ax = canvas.rows(ax, [_named(name, audit, 18, 2) for name, audit in found.items()], 0.22)
+    ax = canvas.rows(ax, [_named(name, audit, 18, 2) for name, audit in found.items()], 0.16)
     at = np.arange(len(found))
     logged = canvas.intervals(ax, _summaries(found, "unfairness"), at - 0.15)
     deployed = canvas.intervals(
@@ -111,7 +111,8 @@ def by_step(audit: Audits, *, ax: Axes | None = None) -> Axes:
     table = audit.by_step
     steps = table.index.to_numpy()
     canvas.band(ax, steps, table["lower"], table["upper"])
-    ax.plot(steps, table["mean"].to_numpy(), color=BLUE, marker="o" * (len(steps) <= 40), ms=3.5)
+    marker, width = "o" * (len(steps) <= 40), 1.5 if len(steps) <= 200 else 0.6
+    ax.plot(steps, table["mean"].to_numpy(), color=BLUE, lw=width, marker=marker, ms=3.5)
     if limit := canvas.mark_tolerance(ax, audit.setting.tolerance, "y"):
         canvas.legend(ax, limit)
     canvas.whole_steps(ax, steps[-1])
@@ -145,6 +146,6 @@ def by_person(audit: Audits, *, ax: Axes | None = None) -> Axes:
     edges = np.linspace(0, max(shares.max(), 0.01), 26)
     ax.hist(shares, edges.tolist(), color=BLUE, rwidth=0.9)
     canvas.from_zero(ax, "x")
-    ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     canvas.name_axes(ax, "Share of a person's decisions that change", "People")
     return ax

@@ -58,6 +58,11 @@ def exact(x: float) -> str:
     return f"{100 * x:.4g}%"
 
 
+def chance(x: float) -> str:
+    """A probability, rounded down so that it never seems to reach a level that it missed."""
+    return exact(math.floor(1000 * x + 1e-6) / 1000)
+
+
 def number(x: float, scale: float | None = None, signed: bool = False) -> str:
     """To three significant figures of `scale`, so that a column's decimals line up."""
     size = abs(x if scale is None else scale)
@@ -74,7 +79,7 @@ def cell(x: Any) -> str:
     return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
 
 
-def count(n: int, one: str, many: str | None = None) -> str:
+def tally(n: int, one: str, many: str | None = None) -> str:
     return f"{n:,} {one if n == 1 else many or one + 's'}"
 
 
