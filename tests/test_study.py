@@ -88,6 +88,13 @@ def test_failures_and_warnings_stay_in_their_rows(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2  # Failures are tried again next time.
 
 
+def test_a_policy_that_looks_across_rows_gets_no_score():
+    median = causalrl.Rule(lambda now: (now.state > now.state.median()) * 1)
+    with pytest.warns(causalrl.CausalRLWarning, match="own row alone"):
+        table = causalrl.study(methods={"m": lambda data, seed: median}, seeds=1, **QUICK)
+    assert table.value.isna().all()
+
+
 def test_resumes_after_an_interruption(tmp_path):
     log, stop, folder = tmp_path / "log", tmp_path / "stop", tmp_path / "study"
 
