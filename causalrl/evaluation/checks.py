@@ -263,7 +263,7 @@ def proxies(model: Model, data: Trajectories) -> Check:
     """A covariate is the same in every world, so a rule on a proxy of the group would look fair."""
 
     def effects() -> Iterator[Effect]:
-        for name in model.fixed:
+        for name in model.unaffected:
             values = data.values[name]
             if len(np.unique(values)) > 10 and data.schema.columns[name].levels is None:
                 values = np.searchsorted(np.quantile(values, np.linspace(0.1, 0.9, 9)), values)

@@ -23,7 +23,7 @@ from causalrl.policies.support import logging_model
 from causalrl.policies.transitions import Transitions, recorded
 from causalrl.policies.visit import remembered, visits
 
-_BUNDLES, _RESAMPLES, _MOST_REMEMBERED = 200, 200, 64
+_BUNDLES, _RESAMPLES, _MOST_REMEMBERED = 150, 200, 64
 OUTCOMES = ("flexible", "linear", "constant")
 
 
@@ -97,7 +97,34 @@ class Evaluation:
             np.nan_to_num(self.rows.reward),
             data.lengths.cumsum() - data.lengths,
         )
-        self.penalty = np.diag(np.tile(np.array([1e-6, 0.1, 5, 5])[basis.kinds], actions))
+        self.kinds = np.tile(basis.kinds, actions)
+        self.bundle = np.random.default_rng(0).permutation(len(data)) % _BUNDLES
+        self.sums = self._sums(self.bundle)
+        for stiffness in 3.0 ** np.arange(16):
+            penalties = np.array([1e-6, 0.1 * stiffness, 5 * stiffness, 5 * stiffness])
+            self.penalty = np.diag(penalties[self.kinds])
+            if self._is_stable():
+                break
+
+    def _is_stable(self) -> bool:
+        """Whether the values stay possible, also when people are resampled.
+
+        Each step feeds predictions for rarely taken actions into the next, which can amplify
+        errors without bound. A stiffer fit damps that.
+        """
+        rewards = self.reward[self.known]
+        reach = np.sum(self.goal.gamma ** np.arange(self.goal.horizon))
+        shortest = 1 if self.data.schema.terminal else reach
+        ends = np.outer([rewards.min(), rewards.max()], [shortest, reach])
+        slack = 0.1 * np.ptp(ends) + 1e-3 * np.abs(ends).max()
+        some = slice(None, None, len(self.reward) // 5000 + 1)
+        for mass in np.random.default_rng(0).exponential(size=(12, self.bundle.max() + 1)):
+            first = self._weights([np.tensordot(mass, x, 1) for x in self.sums])[0]
+            q = first.reshape(len(self.chosen), -1) @ self.terms[:, some]
+            worth = (self.chosen[:, some] * q).sum(0)
+            if np.mean((worth >= ends.min() - slack) & (worth <= ends.max() + slack)) < 0.99:
+                return False
+        return True
 
     def _design(self, states: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """(weight, row), for actions taken with these shares."""
@@ -117,7 +144,7 @@ class Evaluation:
         found, owner = [], bundle[self.rows.person]
         for k in range(bundle.max() + 1):
             rows, starts = np.flatnonzero(owner == k), self.starts[bundle == k]
-            x = self._taken(rows) if len(rows) else np.zeros((len(self.penalty), 0))
+            x = self._taken(rows) if len(rows) else np.zeros((len(self.kinds), 0))
             following = self._following(rows) if len(rows) else x
             weighted, first = (
                 x * self.rows.weight[rows],
@@ -222,8 +249,7 @@ class Evaluation:
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
         """The Bayesian bootstrap, over people or, if there are many, random bundles of them."""
-        bundle = rng.permutation(len(self.data)) % _BUNDLES
-        sums, sizes = self._sums(bundle), np.bincount(bundle)
+        bundle, sums, sizes = self.bundle, self.sums, np.bincount(self.bundle)
         weights = self._weights([x.sum(0) for x in sums])
         errors, slopes, size = self._correction(weights)
         masses = rng.exponential(size=(_RESAMPLES, len(sizes)))
@@ -241,56 +267,3 @@ class Evaluation:
             Estimate(self._care(bundle, masses)),
             size,
         )
-
-    def shift(self, odds: float, sign: int) -> float:
-        """How far up (+1) or down (-1) a confounder can move the value.
-
-        It may change the odds of the recorded action by a factor of `odds` at each step, and has
-        no memory: the marginal sensitivity model, by robust FQE (Bruns-Smith and Zhou 2023).
-        Among those who did not get an action, its outcome may lean to one tail.
-        """
-        rows, actions = self.rows, len(self.chosen)
-        seen, _, gram, _, first = (x[0] for x in self._everyone)
-
-        def regress(normal: np.ndarray, target: np.ndarray) -> np.ndarray:
-            spread = np.zeros((actions, self.terms.shape[1]))
-            spread[rows.action, rows.now] = target
-            return np.linalg.solve(normal + self.penalty, (spread @ self.terms.T).ravel()).reshape(
-                actions, -1
-            )
-
-        def at_rows(weights: np.ndarray) -> np.ndarray:
-            return (weights @ self.terms)[rows.action, rows.now]
-
-        def value(odds: float) -> float:
-            immediate, worth = regress(seen, self.reward), np.zeros(self.terms.shape[1])
-            for left in range(self.goal.horizon):
-                future = self.goal.gamma * rows.going_on * worth[rows.then]
-                plain = immediate + regress(gram, rows.weight * future)
-                error = sign * (self.reward + future - at_rows(plain))
-                whole = self.known & ((rows.weight > 0) | (left == 0))
-                tail = np.zeros(len(error))
-                for action in np.unique(rows.action[whole]):
-                    own = whole & (rows.action == action)
-                    cut = np.quantile(error[own], odds / (1 + odds))
-                    tail[own] = (
-                        (cut + (1 + odds) * (error[own] - cut).clip(min=0))
-                        / own.sum()
-                        * (rows.action == action).sum()
-                    )
-                weights = plain + sign * regress(
-                    self._gram, (1 - self.propensity) * (1 - 1 / odds) * tail
-                )
-                worth = (self.chosen * (weights @ self.terms)).sum(0)
-            return float(first @ weights.ravel() / len(self.data))
-
-        return 0.0 if odds == 1 else sign * max(sign * (value(odds) - value(1.0)), 0.0)
-
-    @cached_property
-    def _everyone(self) -> list[np.ndarray]:
-        return [x.sum(0, keepdims=True) for x in self._sums(np.arange(len(self.data)) % 20)]
-
-    @cached_property
-    def _gram(self) -> np.ndarray:
-        parts = np.array_split(np.arange(len(self.rows.now)), len(self.rows.now) // 20_000 + 1)
-        return np.sum([(x := self._taken(part)) @ x.T for part in parts], 0)

@@ -13,6 +13,7 @@ from scipy import optimize
 
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.audit import Findings, audit_draws, verdict_of
+from causalrl.evaluation.confounding import Confounding
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
 from causalrl.parallel import one_thread
@@ -95,12 +96,11 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
         raise CausalRLError("Each of the odds is a factor from 1, for no confounding, to 1000.")
     rival = "the logged care's" if reference is None else "the reference"
     reference = findings.off_policy.logged_care.mean if reference is None else reference
-    evaluation, (lower, upper) = findings._evaluation, findings.value.interval()
+    lower, upper = findings.value.interval()
     grid, mean = sorted({1.0, *map(float, odds)}), findings.value.mean
     with one_thread():
-        down, up = (
-            np.array([evaluation.shift(factor, sign) for factor in grid]) for sign in (-1, 1)
-        )
+        bounds = Confounding(findings._evaluation)
+        down, up = (np.array([bounds.shift(factor, sign) for factor in grid]) for sign in (-1, 1))
         columns = {
             "lowest": mean + down,
             "highest": mean + up,
@@ -122,7 +122,7 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
             )
             return Sensitivity("confounding", table, None, words)
         tip = optimize.brentq(
-            lambda x: end + evaluation.shift(x, sign) - reference, 1, grid[-1], xtol=0.005
+            lambda x: end + bounds.shift(x, sign) - reference, 1, grid[-1], xtol=0.005
         )
     words = f"{claim} unless something unrecorded changed an action's odds {tip:.2f}-fold or more."
     return Sensitivity("confounding", table, float(tip), words)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,16 +48,22 @@ def augment(
         if sum(len(person) for person, _ in objective.on(sampler.panel).cells)
         > sum(len(person) for person, _ in objective.cells)
     ]
-    for _ in range(_SETTLING):
+    for left in reversed(range(_SETTLING)):
         panel = sampler.sweep(2).draw(0)
         for k in touched:
             objectives[k] = objectives[k].on(panel)
-            normals[k] = laplace(objectives[k], normals[k].mean, near=True)
+            mode = _refit(objectives[k], normals[k].mean, normals[k].root)
+            # The curvature is costly, and worth measuring again only after a long move.
+            moved = np.linalg.solve(normals[k].root, mode - normals[k].mean)
+            stale = not left or np.abs(moved).max() > 6
+            normals[k] = (
+                laplace(objectives[k], mode, near=True) if stale else replace(normals[k], mean=mode)
+            )
         sampler.parameters = as_draws([normal.mean[None] for normal in normals]).parameters
 
     modes = [[np.tile(normal.mean, (_CHAINS, 1))] for normal in normals]
     sampler = Sampler(as_draws([history[-1] for history in modes]), data, rng)
-    sampler.sweep(6)
+    sampler.sweep(4)
     for _ in track(range(_WARMUP + _KEPT), "Imputing", progress):
         points = [
             h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)

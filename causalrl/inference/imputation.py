@@ -124,7 +124,7 @@ class Sampler:
         node, size = equation.node, len(cells[0])
         children, current = self._children(node, cells), self.panel.pick(node, cells)
         support = self._support(children, size)
-        for keep in persistences:
+        for keep in persistences[: None if equation.rule.exact else 2]:
             noise = self._fresh(equation, cells)
             if keep and equation.rule.exact:
                 parents = self.panel.rows(equation.parents, cells)
@@ -142,7 +142,7 @@ class Sampler:
 
     @torch.no_grad()
     def sweep(self, times: int) -> Panel:
-        """Update every unknown, with three proposals each, so many times."""
+        """Update every unknown, with a few proposals each, so many times."""
         odd = np.arange(self.panel.data.steps) % 2 == 1
         for _ in range(times):
             self.turn += 1

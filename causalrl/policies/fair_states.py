@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy import special
 
+from causalrl.counterfactuals.particles import trait_particles
 from causalrl.counterfactuals.step import Scene, advance
 from causalrl.data import Trajectories
 from causalrl.policies.base import sample_actions
@@ -151,14 +152,17 @@ class FairStates(Preprocessor):
             )
             for node, table in tables.items()
         }
+        if first and model.graph.latent:
+            levels, noise, prior = trait_particles(model, self.particles, len(visit))
+            observed, fresh = observed | levels, fresh | noise
         advance(self.frozen, scene, nodes, first, observed, fresh)
         worlds = self.read(scene)
         features = self.features(worlds, self.particles)
         after = {node: worlds[node].transpose(2, 0, 1) for node in (*model.baseline, *model.states)}
         if not model.graph.latent:
             return Sample(features), after
-        evidence = self._evidence(scene, observed, first)
-        evidence = special.log_softmax(evidence + (0 if memory is None else memory["_weight"].T), 0)
+        before = prior if memory is None else memory["_weight"].T
+        evidence = special.log_softmax(before + self._evidence(scene, observed, first), 0)
         sample, traits = Sample(features, np.exp(evidence)), len(self.names(model.graph.latent))
         features[-traits:] = sample.average(features[-traits:])[:, None]
         return sample, after | {"_weight": evidence.T}

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from causalrl.scm.default.distribution import NEVER, Flexible, Nominal, Sticky, Warp
 from causalrl.scm.default.family import Family
-from causalrl.scm.default.terms import Features, Input, Predictor, Term
+from causalrl.scm.default.predictor import Predictor
+from causalrl.scm.default.terms import Features, Input, Term
 from causalrl.scm.equation import Values
 from causalrl.scm.noise import Distribution
 from causalrl.scm.scores import log_cdf

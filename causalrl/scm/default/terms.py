@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from scipy import linalg
 from torch import Tensor
 
 from causalrl.scm.equation import Values
+
+_GRID = 200  # Knots are hundredths of an SD, and the ends of a range are eighths.
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,28 @@ class Input:
 
     def standardise(self, values: Tensor) -> Tensor:
         values = values.clamp(min=1e-300).log() if self.log else values
-        return (values - self.centre) / self.spread
+        return (values - self.centre).mul_(1 / self.spread)
+
+    @cached_property
+    def lines(self) -> dict[str, Tensor]:
+        """The smooth and curve bases between knots: (intercept or slope, feature, piece)."""
+        knots, offsets = np.array(self.knots)[:, None], np.array(self.offsets)[:, None]
+        slopes = np.where(np.arange(len(knots) + 1) > np.arange(len(knots))[:, None], 1.0, -1.0)
+        lines = {"smooth": np.stack([-slopes * knots - offsets, slopes])}
+        if self.curve:
+            lines["curve"] = np.array([self.curve[1:]]) @ lines["smooth"]
+            lines["curve"][1] += self.curve[0]
+        return {kind: torch.from_numpy(x) for kind, x in lines.items()}
+
+    @cached_property
+    def _pieces(self) -> Tensor:
+        middles = self.low + (np.arange((self.high - self.low) * _GRID + 1) + 0.5) / _GRID
+        return torch.from_numpy(np.searchsorted(self.knots, middles))
+
+    def piece(self, bounded: Tensor) -> Tensor:
+        """How many knots lie below each value. They sit on a grid, so a table can say."""
+        place = (bounded - self.low).mul_(_GRID).long().clamp(0, len(self._pieces) - 1)
+        return self._pieces.index_select(0, place)
 
 
 @dataclass(frozen=True)
@@ -99,6 +122,8 @@ class Features:
             left, right = (self.basis("bounded", (name,)) for name in of)
             return (left[:, :, None] * right[:, None, :]).flatten(1)
         spec, values = self.inputs[of[0]], self.parents[of[0]]
+        if kind == "piece":
+            return spec.piece(self.basis("bounded", of)[:, 0])
         if spec.levels:
             return torch.from_numpy(contrast(spec.levels))[values.long()]
         if kind == "curve":
@@ -118,63 +143,3 @@ class Features:
         factors += [self.basis(term.basis, term.of)] if term.of else []
         ones = torch.ones(rows, 1, dtype=torch.float64)
         return reduce(lambda a, b: (a[:, :, None] * b[:, None, :]).flatten(1), factors, ones)
-
-
-class Predictor:
-    """A sum of terms, evaluated through a table with a row of slopes per group and action."""
-
-    def __init__(self, terms: Sequence[Term], inputs: Mapping[str, Input], units: int) -> None:
-        self.levels = {name: inputs[name].levels for term in terms for name in term.by}
-        self.bases = list(dict.fromkeys((t.basis, t.of) for t in terms if t.of))
-        moderators = list(dict.fromkeys(term.by for term in terms))
-        codings = [self._coding(by) for by in moderators]
-        widths = [1] + [_width(kind, of, inputs, units) for kind, of in self.bases]
-        tops, lefts = np.cumsum([0] + [c.shape[1] for c in codings]), np.cumsum([0, *widths])
-        place, scales = np.zeros((tops[-1], lefts[-1]), int), list[float]()
-        self.labels: list[str] = []
-        for term in terms:
-            row = moderators.index(term.by)
-            column = 1 + self.bases.index((term.basis, term.of)) if term.of else 0
-            block = place[tops[row] : tops[row + 1], lefts[column] : lefts[column + 1]]
-            block[:] = 1 + len(scales) + np.arange(block.size).reshape(block.shape)
-            scales += [term.prior_scale] * block.size
-            self.labels += [f"{term}{f' {k + 1}' * (block.size > 1)}" for k in range(block.size)]
-        self.coding, self.place = torch.from_numpy(np.hstack(codings)), torch.from_numpy(place)
-        self.prior_scales = torch.tensor(scales, dtype=torch.float64)
-
-    def _coding(self, by: tuple[str, ...]) -> np.ndarray:
-        cells = np.indices(tuple(self.levels.values())).reshape(
-            len(self.levels), -1 if self.levels else 1
-        )
-        coding = np.ones((cells.shape[1], 1))
-        for name in by:
-            factor = contrast(self.levels[name])[cells[list(self.levels).index(name)]]
-            coding = (coding[:, :, None] * factor[:, None, :]).reshape(len(coding), -1)
-        return coding
-
-    def __call__(self, weights: Tensor, features: Features) -> Tensor:
-        table = self.coding @ torch.cat([weights.new_zeros(1), weights])[self.place]
-        cell: Any = 0
-        for name, levels in self.levels.items():
-            cell = cell * levels + features.parents[name].long()
-        if not self.bases:
-            return table[:, 0][cell]
-        bases = [features.basis(*key) for key in self.bases]
-        x = bases[0] if len(bases) == 1 else torch.cat(bases, -1)
-        if not self.levels:
-            return x @ table[0, 1:] + table[0, 0]
-        if x.shape[-1] <= 2:
-            return sum(
-                (table[:, 1 + k][cell] * x[:, k] for k in range(x.shape[-1])), table[:, 0][cell]
-            )
-        if len(table) > 2 * x.shape[-1]:
-            return table[:, 0][cell] + (table[:, 1:][cell] * x).sum(-1)
-        return table[:, 0][cell] + (x @ table[:, 1:].T).gather(-1, cell[:, None])[:, 0]
-
-
-def _width(kind: str, of: tuple[str, ...], inputs: Mapping[str, Input], units: int) -> int:
-    if kind == "neural":
-        return units
-    if kind == "smooth":
-        return len(inputs[of[0]].knots)
-    return math.prod(max(inputs[name].levels - 1, 1) for name in of)
