@@ -58,6 +58,12 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
     """
     import arviz
 
+    if not isinstance(posteriors, Mapping) or not posteriors:
+        raise CausalRLError("Give compare_models a dict from names to posteriors.")
+    for name, posterior in posteriors.items():
+        require(posterior, Posterior, repr(name), "Get one from scm.fit(data).")
+        if posterior._fit.method in ("given", "prior") or len(posterior) < 50:
+            raise CausalRLError(f"{name!r} must be fitted to the data, with at least 50 draws.")
     scores, unreliable, first = {}, {}, _measures(next(iter(posteriors.values())))
     for name, posterior in posteriors.items():
         if odd := sorted({node for node, _ in first.items() ^ _measures(posterior).items()}):

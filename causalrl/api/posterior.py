@@ -38,6 +38,11 @@ def require_data(data: Any) -> None:
     require(data, Trajectories, "data", "Make one with causalrl.read or Trajectories.from_frame.")
 
 
+def require_draws(draws: Any) -> None:
+    if not isinstance(draws, int | np.integer) or not 1 <= draws <= 100_000:
+        raise CausalRLError(f"draws must be a whole number from 1 to 100,000, not {draws!r}.")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
     """Draws of a model's parameters. It comes from `SCM.fit`, `SCM.given` or `load`."""
@@ -102,11 +107,14 @@ class Posterior:
 
         Actions stay as recorded, unless a `policy` chooses them in each world. `do` sets nodes,
         at all times (`{"dose": "high"}`) or at some (`{"pain": {3: 0.0}}`). `draws` keeps only so
-        many. Missing cells are imputed, latent traits are inferred, and times outside a person's
-        follow-up are blank. The coordinate `own_world` is each person's group.
+        many, or repeats them with fresh noise. Missing cells are imputed, latent traits are
+        inferred, and times outside a person's follow-up are blank. The coordinate `own_world` is
+        each person's group.
         """
-        if draws is not None and draws < 1:
-            raise CausalRLError(f"draws must be at least 1, not {draws}.")
+        if draws is not None:
+            require_draws(draws)
+        if policy is not None:
+            require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
         chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
         with one_thread():
             return worlds.counterfactuals(

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causalrl.api.posterior import Posterior, require_data
+from causalrl.api.posterior import Posterior, require_data, require_draws
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.evaluation.checks import proxies
@@ -68,7 +68,10 @@ class SCM:
         additive: bool = False,
     ) -> None:
         dag = nx.freeze(nx.DiGraph(graph)) if isinstance(graph, nx.DiGraph) else graph
-        edges: Any = tuple(map(tuple, permitted))
+        edges: Any = tuple(permitted)
+        if any(isinstance(edge, str) for edge in edges):
+            raise ModelError("permitted is a list of edges, such as [('sex', 'income')].")
+        edges = tuple(map(tuple, edges))
         checked = Graph(dag, _names(sensitive), action, reward, terminal, _names(latent), edges)
         layers = neural if isinstance(neural, Mapping) else dict.fromkeys(_names(neural), (32, 16))
         sizes = {node: tuple(hidden) for node, hidden in layers.items()}
@@ -197,6 +200,7 @@ class SCM:
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
         """Draws from the priors, to simulate before fitting. `data` lend columns and levels."""
         require_data(data)
+        require_draws(draws)
         with one_thread():
             return Posterior(known.from_prior(bind(self._spec, data)[0], data, draws, seed), data)
 
@@ -205,24 +209,27 @@ class SCM:
         parameters: Mapping[str, Any] | None = None,
         *,
         levels: Mapping[str, Sequence[Any]] | None = None,
+        covariates: str | Sequence[str] = (),
         data: Trajectories | None = None,
         shares: Sequence[float] | None = None,
     ) -> Posterior:
         """The model with known `parameters`, such as `{"pain.carry": 0.5}`, as a single draw.
 
         Every node needs a mechanism. Give the `levels` of the attributes, the action and any
-        labelled state, or `data` to take the columns from. `shares` are the groups' sizes, by
-        default those of the data or else equal.
+        labelled state, and name any `covariates`; or give `data` to take the columns from.
+        `shares` are the groups' sizes, by default those of the data or else equal.
         """
         if (levels is None) == (data is None):
             raise ModelError(
                 "Give either levels, such as {'group': ['a', 'b'], 'dose': [0, 1]}, or data."
             )
-        schema = (
-            data.schema if data is not None else known.schema_of(self._spec.graph, levels or {})
-        )
-        if shares is None and data is not None:
-            shares = np.bincount(data.world, minlength=schema.worlds).tolist()
+        if data is None:
+            schema = known.schema_of(self._spec.graph, levels or {}, _names(covariates))
+        else:
+            require_data(data)
+            schema = data.schema
+            if shares is None:
+                shares = np.bincount(data.world, minlength=schema.worlds).tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
 
     def model(self, data: Trajectories | None = None, *, observe: bool = True) -> None:

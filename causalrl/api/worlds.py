@@ -48,6 +48,11 @@ def _settings(draws: Draws, data: Trajectories, do: Mapping[str, Any]) -> dict[s
                 "every value, one in each world."
             )
         column = schema.columns.get(node, Column(node))
+        labels = value.values() if isinstance(value, Mapping) else [value]
+        if any(np.ndim(label) or np.isnan(column.encode_one(label)) for label in labels):
+            raise CausalRLError(
+                f"Set {node!r} to one value that is not blank, or to a dict from times to values."
+            )
         if not isinstance(value, Mapping):
             forced[node] = np.full(data.present.shape, column.encode_one(value))
             continue

@@ -87,14 +87,33 @@ def in_order(own: Tensor, others: Tensor, world: Tensor) -> Tensor:
     return _turned(ring, torch.where(world == 0, 0, ring.shape[-2] - world))
 
 
-def _finite(values: Tensor, equation: Equation, doing: str) -> Tensor:
+def _replayed(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
+    if not noise.sum().isfinite():
+        raise ModelError(
+            f"The noise of {equation.name!r} is not finite for a recorded value. Look for a value "
+            "outside its support or absurdly far in a tail, and in its mechanism for the log of a "
+            "zero or a scale that can be negative."
+        )
+    values = equation.replay(parameters, parents, noise)
     if not values.sum().isfinite():
         raise ModelError(
-            f"{doing} {equation.name!r} gave a value that is not finite. Its mechanism must work "
+            f"Replaying {equation.name!r} gave a value that is not finite. Its mechanism must work "
             "for every value that its parents can take in any world: look for the log of a zero, "
-            "a scale that can be negative, an exp that overflows, or data outside its support."
+            "a scale that can be negative, or an exp that overflows."
         )
     return values
+
+
+def _unchanged(scene: Scene, real: Values, theirs: Values) -> Tensor | None:
+    """Where another world has the real world's parents, if it does anywhere."""
+    same = torch.ones((), dtype=torch.bool)
+    # Attributes are the smallest arrays, and they usually settle it.
+    for name in sorted(real, key=lambda name: name not in scene.schema.sensitive):
+        if theirs[name] is not real[name]:
+            same = same & (theirs[name] == real[name])
+            if not same.any():
+                return None
+    return same
 
 
 def advance(
@@ -121,7 +140,7 @@ def advance(
         differs = any(name in scene.others for name in equation.parents)
         gaps = None if value is None else value.isnan()
         if gaps is None or gaps.any():
-            filled = _finite(equation.replay(parameters, parents, noise), equation, "Replaying")
+            filled = _replayed(equation, parameters, parents, noise)
             value = filled if value is None or gaps is None else torch.where(gaps, filled, value)
         assert value is not None
         scene.factual[node] = value
@@ -138,10 +157,11 @@ def advance(
                 else scene.others[name]
                 for name in equation.parents
             }
-            replayed = equation.replay(parameters, theirs, _finite(noise, equation, "Abducting"))
-            scene.others[node] = _finite(replayed, equation, "Replaying").expand(
-                -1, scene.slots, -1
-            )
+            replayed = _replayed(equation, parameters, theirs, noise)
+            if (same := _unchanged(scene, parents, theirs)) is not None:
+                # Exactly, or rounding could carry a value across a policy's threshold.
+                replayed = torch.where(same, value, replayed)
+            scene.others[node] = replayed.expand(-1, scene.slots, -1)
         if forced and node in forced:
             force(scene, node, forced[node])
 

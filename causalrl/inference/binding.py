@@ -22,6 +22,8 @@ from causalrl.scm.graph import PREVIOUS, TIME
 from causalrl.scm.model import INITIAL, Model
 from causalrl.scm.panel import Panel
 from causalrl.scm.specification import Specification, arguments, first_parents
+from causalrl.scm.support import check_first_step
+from causalrl.scm.vetting import vet
 
 _MOST_TRAITS = 3
 
@@ -59,18 +61,22 @@ def _compile(
     parents: tuple[str, ...],
     function: Mechanism,
 ) -> Equation:
-    def labelled(parent: str) -> bool:
+    def size(parent: str) -> int:
+        """How many labels a parent has, or 0 for a number."""
         if parent in model.graph.latent:
-            return model.equations[parent].levels > 0
+            return model.equations[parent].levels
         column = model.schema.columns.get(parent.removesuffix(PREVIOUS))
-        return parent != TIME and column is not None and column.levels is not None
+        return 0 if parent == TIME or column is None else len(column.levels or ())
 
     if isinstance(function, Default):
         parents = tuple(parent for parent in parents if parent in function.parents)
     else:
         parents = arguments(function, name, parents)
-    labels = frozenset(filter(labelled, parents))
-    return compile_equation(node, name, function, parents, labels, spec.rules)
+    labels = frozenset(filter(size, parents))
+    equation = compile_equation(node, name, function, parents, labels, spec.rules)
+    if not isinstance(function, Default):
+        vet(equation, model.schema.columns.get(node), {parent: size(parent) for parent in labels})
+    return equation
 
 
 def _override(spec: Specification, model: Model, node: str) -> Override | None:
@@ -145,6 +151,8 @@ def bind(
         if function is None and node in spec.graph.latent:
             function = _trait(node, parents)
         elif function is None:
+            if node in spec.mechanisms and node not in spec.families:
+                check_first_step(model, data, node)
             seen = [parent for parent in parents if parent not in spec.graph.latent]
             person, step = np.nonzero(panel.governed(name, [entry[1] for entry in plan]))
             cells = panel.known([node, *seen], (person, step))

@@ -18,17 +18,22 @@ from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.specification import Specification
 
 
-def schema_of(graph: Graph, levels: Mapping[str, Sequence[Any]]) -> Schema:
+def schema_of(
+    graph: Graph, levels: Mapping[str, Sequence[Any]], covariates: tuple[str, ...] = ()
+) -> Schema:
     """The columns of a model that has no data: whatever has no other role is a state."""
     if absent := [name for name in (*graph.sensitive, graph.action) if name and name not in levels]:
         raise ModelError(f"Give the levels of {listing(absent)}.")
-    roles = {*graph.sensitive, *graph.latent, graph.action, graph.terminal, TIME}
+    if odd := [name for name, x in levels.items() if isinstance(x, str) or len({*x}) < len(x)]:
+        raise ModelError(f"The levels of {listing(odd)} must be a list of different labels.")
+    if absent := [name for name in covariates if name not in graph.dag]:
+        raise ModelError(f"The covariate {listing(absent)} is not in the graph.")
+    roles = {*graph.sensitive, *covariates, *graph.latent, graph.action, graph.terminal, TIME}
     if graph.reward and graph.reward + PREVIOUS not in graph.dag:
         roles.add(graph.reward)
     states = tuple(node for node in graph.dag if node not in roles and not node.endswith(PREVIOUS))
-    names = [
-        n for n in (*graph.sensitive, *states, graph.action, graph.reward, graph.terminal) if n
-    ]
+    events = graph.action, graph.reward, graph.terminal
+    names = [name for name in (*graph.sensitive, *covariates, *states, *events) if name]
     if unknown := [name for name in levels if name not in names]:
         raise ModelError(
             f"Levels were given for {listing(unknown)}, but the columns are {listing(names, 30)}."
@@ -40,6 +45,7 @@ def schema_of(graph: Graph, levels: Mapping[str, Sequence[Any]]) -> Schema:
         has_time=timed,
         sensitive=graph.sensitive,
         states=states,
+        covariates=covariates,
         action=graph.action,
         reward=graph.reward,
         terminal=graph.terminal,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,9 @@ from causalrl.scm.equation import Values
 from causalrl.scm.model import Model
 from causalrl.scm.panel import Panel
 
+_NODES = {1: 11, 2: 7, 3: 5}  # On each axis, by the number of continuous traits.
+_CLOSE = 0.1, 1.2  # A shift in SDs, and a ratio of variances.
+
 
 def tied(model: Model) -> list[str]:
     """The equations of the latent traits and of their children, which are fitted together."""
@@ -21,81 +25,185 @@ def tied(model: Model) -> list[str]:
     return [name for name, e in model.equations.items() if latent & {e.node, *e.parents}]
 
 
+@dataclass(frozen=True)
+class _Grid:
+    """Nodes at `mean + root @ node` in the continuous traits' noise, for each (class, person).
+
+    A class is one combination of the discrete traits' levels.
+    """
+
+    mean: Tensor
+    root: Tensor
+    offset: Tensor
+    """The log quadrature weight over the prior density, (point, person)."""
+    rows: list[dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Found:
+    """The posterior that a grid finds, in the grid's own units, for each (class, person)."""
+
+    share: Tensor
+    shift: Tensor
+    variances: Tensor
+    axes: Tensor
+
+    def beyond(self, shift: float, ratio: float) -> Tensor:
+        """The people for whom a class that matters is off the grid's centre, or of another size."""
+        off = (self.shift.abs() > shift) | (self.variances > ratio) | (self.variances < 1 / ratio)
+        return (off.any(-1) & (self.share > 1e-9)).any(0)
+
+
 class Marginal(Objective):
     """The likelihood of each person, summed over a grid of that person's traits.
 
-    A continuous trait's grid is laid over the posterior of its noise. It then stays put while
-    the parameters move, as in importance sampling. A discrete trait is enumerated.
+    Discrete traits are enumerated. The grid of the continuous ones is laid over the posterior of
+    their noise. It then stays put while the parameters move a little, as in importance sampling.
     """
 
     def __init__(self, panel: Panel, names: Sequence[str]) -> None:
         super().__init__(panel, names)
-        model, people = panel.model, len(panel.data)
+        model = panel.model
         self.traits = [model.equations[node] for node in model.graph.ordered(model.graph.latent)]
-        nodes, weights = np.polynomial.hermite_e.hermegauss({1: 11, 2: 7}.get(len(self.traits), 5))
-        smooth = list(zip(nodes, np.log(weights / weights.sum()), strict=True))
-        axes = [[(k, 0.0) for k in range(t.levels)] if t.levels else smooth for t in self.traits]
-        grid = torch.tensor(list(product(*axes)), dtype=torch.float64)
-        self.grid, self.grid_weight = grid[..., 0], grid[..., 1].sum(1)
-        self.mean = torch.zeros(len(self.traits), people, dtype=torch.float64)
-        self.spread = torch.ones_like(self.mean)
-        self.values: dict[str, Tensor] = {}
+        self.smooth = [trait.node for trait in self.traits if not trait.levels]
+        levels = {trait.node: range(trait.levels) for trait in self.traits if trait.levels}
+        classes = torch.tensor(list(product(*levels.values())), dtype=torch.float64)
+        self.classes, size = dict(zip(levels, classes.T, strict=True)), len(self.smooth)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES.get(size, 1))
+        self.edge = float(nodes[-1])
+        self.reach = 0.35 * self.edge, 2.0  # Within these limits, the sum is accurate.
+        self.nodes, masses = (
+            torch.tensor(list(product(x, repeat=size)), dtype=torch.float64)
+            for x in (nodes, np.log(weights / weights.sum()))
+        )
+        self.log_weights = masses.sum(1) + self.nodes.square().sum(1) / 2
+        self.shape = len(classes), len(self.nodes), len(panel.data)
+        self.grid: _Grid | None = None
+        self.settled = torch.ones(len(panel.data), dtype=torch.bool)
 
-    def _place(self, parameters: Values) -> Tensor:
-        """Lay the grid, and return its noise: (point, trait, person)."""
-        noise = self.mean + self.spread * self.grid[..., None]
+    def _values(
+        self, parameters: Values, levels: Values, noise: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The traits for noise shaped (point, person, trait), and the continuous ones' density."""
         batched = {site: value[None] for site, value in parameters.items()}
-        self.offset = self.grid_weight[:, None]
-        for k, trait in enumerate(self.traits):
-            if trait.levels:
-                self.values[trait.node] = self.grid[:, k, None].expand_as(noise[:, k])
-                continue
-            parents = {p: self.values.get(p, self.panel.values[p])[None] for p in trait.parents}
-            value = trait.replay(batched, parents, noise[None, :, k, :, None])
-            self.values[trait.node] = value[0]
-            ratio = (self.grid[:, k, None].square() - noise[:, k].square()) / 2 + self.spread[
-                k
-            ].log()
-            self.offset = self.offset + ratio - trait.log_density(batched, parents, value)[0]
-        self.grid_rows = [
-            {
-                name: self.values[name][:, person].flatten()
-                if name in self.values
-                else values.repeat(len(self.grid))
-                for name, values in rows.items()
-            }
-            for rows, (person, _) in zip(self.rows, self.cells, strict=True)
-        ]
-        return noise
+        values, density = dict(levels), torch.zeros(noise.shape[:-1], dtype=torch.float64)
+        for trait in (trait for trait in self.traits if not trait.levels):
+            parents = {p: values.get(p, self.panel.values[p])[None] for p in trait.parents}
+            own = noise[None, ..., self.smooth.index(trait.node), None]
+            value = trait.replay(batched, parents, own)
+            values[trait.node] = value[0]
+            density = density + trait.log_density(batched, parents, value)[0]
+        return values, density
 
-    def joint(self, parameters: Values) -> tuple[Tensor, Tensor]:
-        """The log weight of each grid point for each person, and the log prior."""
-        densities, prior = self.terms(parameters, self.grid_rows)
-        total = self.offset.expand(len(self.grid), len(self.panel.data))
+    def _place(self, parameters: Values, mean: Tensor, root: Tensor) -> _Grid:
+        noise = mean[:, None] + torch.einsum("cpij,nj->cnpi", root, self.nodes)
+        levels = {
+            node: x[:, None, None].expand(self.shape).flatten(0, 1)
+            for node, x in self.classes.items()
+        }
+        values, density = self._values(parameters, levels, noise.flatten(0, 1))
+        volume = torch.linalg.slogdet(root)[1][:, None]
+        weights = self.log_weights[:, None] + volume - noise.square().sum(-1) / 2
+        rows = [
+            {
+                name: values[name][:, person].flatten()
+                if name in values
+                else x.repeat(len(density))
+                for name, x in columns.items()
+            }
+            for columns, (person, _) in zip(self.rows, self.cells, strict=True)
+        ]
+        return _Grid(mean, root, weights.flatten(0, 1) - density, rows)
+
+    def _joint(self, parameters: Values, grid: _Grid) -> tuple[Tensor, Tensor]:
+        """The log weight of each (point, person), and the log prior."""
+        (densities, prior), total = self.terms(parameters, grid.rows), grid.offset
         for density, (person, _) in zip(densities, self.cells, strict=True):
-            rows = density.reshape(len(self.grid), len(person))
+            rows = density.reshape(len(total), len(person))
             total = total.index_add(1, torch.from_numpy(person), rows)
         return total, prior
 
-    def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
-        total, prior = self.joint(parameters)
-        return total.logsumexp(0).sum(), prior
+    def _found(self, total: Tensor) -> _Found:
+        total = total.detach().nan_to_num(-np.inf, neginf=-np.inf).reshape(self.shape)
+        weights, size = total.softmax(1), len(self.smooth)
+        # Where no point is possible there is nothing to move towards.
+        even = (self.log_weights - self.nodes.square().sum(1) / 2).exp()[:, None]
+        weights = torch.where(weights.isnan(), even, weights).transpose(1, 2)
+        shift = weights @ self.nodes
+        squares = weights @ (self.nodes[:, :, None] * self.nodes[:, None]).flatten(1)
+        spread = squares.reshape(*shift.shape, size) - shift[..., None] * shift[..., None, :]
+        share = total.logsumexp(1).softmax(0).nan_to_num(1 / len(total))
+        return _Found(share, shift, *torch.linalg.eigh(spread))
+
+    def _moved(self, grid: _Grid, found: _Found) -> tuple[Tensor, Tensor]:
+        """The mean and root that a grid finds. It shrinks by steps, so as not to lose the peak."""
+        mean = grid.mean + (grid.root @ found.shift[..., None])[..., 0]
+        # Mass on the outermost node has its peak further out, and a wider grid gets there sooner.
+        outside = (found.shift.abs() > 0.9 * self.edge).any(-1, keepdim=True)
+        outside &= grid.root.square().sum((-1, -2))[..., None] < 1
+        sizes = torch.where(outside, 2, found.variances.clamp(0.25, 4).sqrt())
+        return mean.clamp(-30, 30), grid.root @ (found.axes * sizes[..., None, :]) @ found.axes.mT
 
     @torch.no_grad()
+    def _settle(self, parameters: Values, limits: tuple[float, float]) -> tuple[_Grid, _Found]:
+        """Each person's grid, moved to within `limits` of the mean and spread that it finds."""
+        grid = self.grid
+        if grid is None:
+            size = len(self.smooth)
+            mean = torch.zeros(self.shape[0], self.shape[2], size, dtype=torch.float64)
+            root = torch.eye(size, dtype=torch.float64).expand(*mean.shape, size)
+        else:
+            mean, root = grid.mean, grid.root
+        for _ in range(20):
+            grid = self._place(parameters, mean, root)
+            found = self._found(self._joint(parameters, grid)[0])
+            if not (found.beyond(*limits) & self.settled).any():
+                break
+            mean, root = self._moved(grid, found)
+        assert grid is not None
+        return grid, found
+
     def settle(self, parameters: Values) -> None:
-        """Move each person's grid to the mean and SD of the noise that it itself finds."""
-        for _ in range(15):
-            noise = self._place(parameters)
-            weights = self.joint(parameters)[0].nan_to_num(-np.inf).softmax(0)[:, None]
-            mean = (weights * noise).sum(0).nan_to_num().clamp(-8, 8)
-            spread = (weights * (noise - mean).square()).sum(0).sqrt().nan_to_num(1.0)
-            smooth = torch.tensor([not trait.levels for trait in self.traits])[:, None]
-            moved = ((mean - self.mean).abs() + (spread - self.spread).abs()) / self.spread
-            if (moved * smooth).max() < 0.1:
-                return
-            self.mean, self.spread = mean, torch.maximum(spread, self.spread / 2).clamp(1e-3, 1.5)
-        self._place(parameters)
+        """Lay the grid for these parameters. Whoever it cannot fit is not tried again."""
+        self.settled = torch.ones_like(self.settled)
+        self.grid, found = self._settle(parameters, _CLOSE)
+        self.settled = ~found.beyond(*_CLOSE)
+
+    def by_person(self, parameters: Values) -> tuple[Tensor, Tensor]:
+        """Each person's log likelihood, and the log prior."""
+        if self.grid is None:
+            self.settle(parameters)
+        assert self.grid is not None
+        total, prior = self._joint(parameters, self.grid)
+        # A long record pins a trait down, and then a small change of parameters leaves the grid.
+        if (self._found(total).beyond(*self.reach) & self.settled).any():
+            total, prior = self._joint(parameters, self._settle(parameters, self.reach)[0])
+        return total.logsumexp(0), prior
+
+    def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
+        likelihood, prior = self.by_person(parameters)
+        return likelihood.sum(), prior
 
     def adapt(self, point: np.ndarray) -> bool:
         self.settle(self.coordinates.parameters(torch.tensor(point)))
         return True
+
+    @torch.no_grad()
+    def sample(self, parameters: Values, draws: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        """Each trait, (draw, person): a class by its posterior share, and then normal noise."""
+        sites, people = self.coordinates.shapes, torch.arange(self.shape[2])
+        samples, before = [], None
+        for k in range(draws):
+            own = {site: parameters[site][k % len(parameters[site])] for site in sites}
+            if before is None or not all(torch.equal(own[site], before[site]) for site in sites):
+                if self.grid is None:
+                    self.settle(own)
+                grid, found = self._settle(own, self.reach)
+                (mean, root), before = self._moved(grid, found), own
+            chance = torch.from_numpy(rng.random(len(people)))
+            chosen = (found.share.cumsum(0)[:-1] < chance).sum(0)
+            fresh = torch.from_numpy(rng.standard_normal((len(people), len(self.smooth), 1)))
+            noise = mean[chosen, people] + (root[chosen, people] @ fresh)[..., 0]
+            levels = {node: x[chosen][None] for node, x in self.classes.items()}
+            samples.append(self._values(own, levels, noise[None])[0])
+        return {t.node: torch.cat([sample[t.node] for sample in samples]) for t in self.traits}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
-from causalrl.scm.handlers import seeded
+from causalrl.scm.handlers import seeded, unvalidated
 
 
 def nuts(
@@ -34,10 +34,9 @@ def nuts(
             offset /= 2
         kernel = NUTS(potential_fn=potential, step_size=0.5, max_tree_depth=8)
         start = {"offset": torch.from_numpy(offset)}
-        with seeded(int(rng.integers(2**62))), torch.enable_grad():
-            sampler = MCMC(
-                kernel, length, warmup, start, disable_progbar=True, disable_validation=False
-            )
+        # Pyro leaves torch's validation as its own was; `unvalidated` puts the caller's back.
+        with seeded(int(rng.integers(2**62))), unvalidated(), torch.enable_grad():
+            sampler = MCMC(kernel, length, warmup, start, disable_progbar=True)
             sampler.run()
         runs.append(mean + sampler.get_samples()["offset"].detach() @ root.T)
         diverged[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True

@@ -45,8 +45,7 @@ def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
         ):
             row += np.bincount(person, density.numpy(), len(data))
         if marginal:
-            marginal.settle(parameters)
-            row += marginal.joint(parameters)[0].logsumexp(0).numpy()
+            row += marginal.by_person(parameters)[0].numpy()
     return total
 
 

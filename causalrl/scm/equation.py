@@ -77,7 +77,7 @@ class Equation:
             return torch.zeros_like(value)
         if isinstance(distribution, torch.distributions.Categorical):
             value = value.long()
-        return distribution.log_prob(value[:, None] if self.trailing else value)
+        return distribution.log_prob(value[:, None] if self.trailing else value).double()
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
         return self._across(

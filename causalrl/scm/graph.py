@@ -54,6 +54,16 @@ class Graph:
                     f"{node!r} cannot have a parent, but {listing(self.parents(node))} points to "
                     "it. Sensitive attributes, time and earlier values are given; remove the edge."
                 )
+        if taken := [n for n in self.latent if n in self.sensitive or n.endswith(PREVIOUS)]:
+            raise ModelError(f"{listing(taken)} is given, so it cannot be declared latent.")
+        if self.action in self.dag and (
+            hidden := [node for node in self.parents(str(self.action)) if node in self.latent]
+        ):
+            raise ModelError(
+                f"The latent trait {listing(hidden)} cannot cause the action {self.action!r}: "
+                "actions are taken to depend only on what was recorded. To see what a hidden cause "
+                "could do, remove the edge and use the audit's confounding_sensitivity."
+            )
         for edge in self.permitted:
             if len(edge) != 2 or not self.dag.has_edge(*edge):
                 raise ModelError(f"The permitted edge {edge!r} is not an edge of the graph.")

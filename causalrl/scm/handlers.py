@@ -75,12 +75,20 @@ class Parameters(Messenger):
 
 
 class Scope(Messenger):
-    """Put a node's name before its sites' names, for the handlers further out."""
+    """Put a node's name before the names of its sites and plates, for the handlers further out."""
 
     def __init__(self, scope: str) -> None:
         super().__init__()
         self.scope = scope
 
     def _pyro_sample(self, message: Any) -> None:
-        if not site_is_subsample(message):
-            message["name"] = f"{self.scope}.{message['name']}"
+        message["name"] = f"{self.scope}.{message['name']}"
+        message["cond_indep_stack"] = tuple(
+            plate._replace(name=f"{self.scope}.{plate.name}")
+            for plate in message["cond_indep_stack"]
+        )
+
+    def _pyro_post_sample(self, message: Any) -> None:
+        # Parents are float64, and a product of matrices refuses mixed precision.
+        if message["value"].is_floating_point():
+            message["value"] = message["value"].double()

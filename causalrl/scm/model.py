@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,6 +37,13 @@ class Model:
     def fixed(self) -> tuple[str, ...]:
         """Covariates that are taken as given, in every world."""
         return tuple(name for name in self.schema.covariates if name not in self.baseline)
+
+    @cached_property
+    def unaffected(self) -> tuple[str, ...]:
+        """Covariates that no attribute causes, whether or not something else does."""
+        dag = self.graph.dag
+        affected = {node for name in self.graph.sensitive for node in nx.descendants(dag, name)}
+        return tuple(name for name in self.schema.covariates if name not in affected)
 
     @cached_property
     def states(self) -> tuple[str, ...]:

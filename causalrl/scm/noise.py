@@ -13,10 +13,12 @@ import torch.distributions as td
 from scipy import special, stats
 from torch import Tensor
 
-from causalrl.scm.scores import between, elementwise, from_tails
+from causalrl.scm.scores import between, elementwise, from_tails, normal_cdf
 
 Distribution = Any
 """Any torch or Pyro distribution. Rules read attributes that the base class does not declare."""
+
+_RAREST = 1e-300
 
 
 class NoiseRule:
@@ -46,10 +48,14 @@ class NoiseRule:
 
 class _Normal(NoiseRule):
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
-        return ((value - distribution.loc) / distribution.scale)[..., None]
+        return ((value - distribution.loc) / self._scale(distribution))[..., None]
 
     def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
-        return distribution.loc + distribution.scale * noise[..., 0]
+        return distribution.loc + self._scale(distribution) * noise[..., 0]
+
+    def _scale(self, distribution: Distribution) -> Tensor:
+        """Torch's checks are off, and a negative scale would turn people's ranks upside down."""
+        return torch.where(distribution.scale < 0, torch.nan, distribution.scale)
 
 
 class Deterministic(NoiseRule):
@@ -72,10 +78,20 @@ class _Continuous(NoiseRule):
     arguments: Callable[[Distribution], tuple[Tensor, ...]]
 
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
-        arguments = value, *self.arguments(distribution)
-        tails = elementwise(self.family.cdf, *arguments), elementwise(self.family.sf, *arguments)
-        # A value on the edge of the support, such as a wait of zero, has an infinite score.
-        return from_tails(*(tail.clamp(min=1e-300) for tail in tails))[..., None]
+        return elementwise(self._score, value, *self.arguments(distribution))[..., None]
+
+    def _score(self, value: np.ndarray, *arguments: np.ndarray) -> np.ndarray:
+        below, above = self.family.cdf(value, *arguments), self.family.sf(value, *arguments)
+        tail = np.minimum(below, above)
+        score = special.ndtri(tail.clip(min=_RAREST)) * np.where(below < above, 1, -1)
+        if (far := tail < _RAREST).any():
+            # The last score suits a value on the edge of the support, such as a wait of zero.
+            # For one further out it would stand for another value, so there is no answer.
+            own = [a[far] for a in arguments]
+            width = self.family.ppf(0.75, *own) - self.family.ppf(0.25, *own)
+            near = abs(self._quantile(score[far], *own) - value[far]) <= 1e-3 * width
+            score[far] = np.where(near, score[far], np.nan)
+        return score
 
     def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
         return elementwise(self._quantile, noise[..., 0], *self.arguments(distribution))
@@ -126,8 +142,10 @@ class _Count(NoiseRule):
 
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         arguments, count = self._read(distribution), value.round()
-        ends = [elementwise(self._top, end, *arguments) for end in (count - 1, count)]
-        return between(ends[0], ends[1], fresh[..., 0])[..., None]
+        lower, upper = (elementwise(self._top, end, *arguments) for end in (count - 1, count))
+        # Equal infinite ends: the count is impossible, or so rare that its rank is lost.
+        lost = lower.isinf() & (lower == upper)
+        return torch.where(lost, torch.nan, between(lower, upper, fresh[..., 0]))[..., None]
 
     def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
         return elementwise(self._quantile, noise[..., 0], *self._read(distribution))
@@ -139,22 +157,25 @@ class _Ordinal(NoiseRule):
     exact = False
 
     def _cuts(self, distribution: Distribution) -> Tensor:
+        """On the logistic scale. The probabilities would round the upper tail to zero."""
         if isinstance(distribution, td.Bernoulli):
-            logits = distribution.logits.double()[..., None]
-            return from_tails(torch.sigmoid(-logits), torch.sigmoid(logits))
-        mass = distribution.probs.double()
-        return from_tails(mass.cumsum(-1)[..., :-1], mass.flip(-1).cumsum(-1).flip(-1)[..., 1:])
+            return -distribution.logits.double()[..., None]
+        return distribution.cutpoints - distribution.predictor.double()[..., None]
 
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         cuts = self._cuts(distribution)
         passed = torch.arange(cuts.shape[-1]) < value.round()[..., None]
-        lower = torch.where(passed, cuts, -torch.inf).amax(-1)
-        upper = torch.where(passed, torch.inf, cuts).amin(-1)
+        ends = (
+            torch.where(passed, cuts, -torch.inf).amax(-1),
+            torch.where(passed, torch.inf, cuts).amin(-1),
+        )
+        lower, upper = (from_tails(end.sigmoid(), (-end).sigmoid()) for end in ends)
         return between(lower, upper, fresh[..., 0])[..., None]
 
     def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
-        cuts = self._cuts(distribution)
-        return torch.where(cuts.isnan().any(-1), torch.nan, (noise > cuts).sum(-1).double())
+        cuts, tail = self._cuts(distribution), normal_cdf(-noise.abs())
+        passed = (-tail.logit() * noise.sign() > cuts).sum(-1)
+        return torch.where(cuts.isnan().any(-1), torch.nan, passed.double())
 
 
 @dataclass
@@ -170,7 +191,7 @@ class _GumbelMax(NoiseRule):
     ordered = False
 
     def _exponential(self, score: Tensor) -> Tensor:
-        tail = 0.5 * torch.erfc(score.abs() * 0.5**0.5)
+        tail = normal_cdf(-score.abs())
         return torch.where(score < 0, -tail.log(), -torch.log1p(-tail))
 
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
@@ -225,6 +246,8 @@ _RULES: Mapping[type, NoiseRule] = {
     td.NegativeBinomial: _Count(stats.nbinom, lambda d: (d.total_count, torch.sigmoid(-d.logits))),
     dist.GammaPoisson: _Count(stats.nbinom, lambda d: (d.concentration, d.rate / (1 + d.rate))),
 }
+# Pyro has its own code for these densities, but they are torch's.
+_REWRITTEN = (dist.Binomial, dist.Categorical, dist.Geometric, dist.Poisson)
 
 
 def rule_for(distribution: Distribution, own: Mapping[type, NoiseRule]) -> NoiseRule | None:
@@ -243,6 +266,6 @@ def rule_for(distribution: Distribution, own: Mapping[type, NoiseRule]) -> Noise
             base = rule_for(distribution.base_dist, own)
             invertible = all(t.bijective for t in getattr(distribution, "transforms", []))
             return _Transformed(base) if base and invertible else None
-        if "log_prob" in vars(kind):
+        if "log_prob" in vars(kind) and kind not in _REWRITTEN:
             return None  # A density of its own: its parent class's rule would be wrong for it.
     return None

@@ -57,6 +57,12 @@ def check_support(model: Model, data: Trajectories, nodes: Collection[str] | Non
         )
 
 
+def check_first_step(model: Model, data: Trajectories, node: str) -> None:
+    """A default first step takes the support of the later ones, which must then hold for all."""
+    if not isinstance(model.equations[node].rule, Deterministic):
+        check_support(model, data, [node])
+
+
 def check_deterministic(centre: Draws, panel: Panel) -> None:
     """A deterministic node must give back the data, or its counterfactuals mean nothing."""
     for name, equation in centre.model.equations.items():

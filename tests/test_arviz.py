@@ -1,0 +1,134 @@
+"""Export to ArviZ, and model comparison. These must pass with ArviZ 0.x and with 1.x."""
+
+import runpy
+from pathlib import Path
+
+import arviz
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+from scipy import stats
+
+import causalrl
+
+MODELS = Path(__file__).parents[1] / "models"
+LEVELS = {"race": ["Black", "Other", "White"], "dose": ["low", "high"]}
+TRUE = {"pain.base": [0.0, 1.0, 2.0], "relief.gain": [[0.0, 1.0], [0.0, 2.0], [0.0, 3.0]]}
+
+
+def clinic():
+    graph = nx.DiGraph([("race", "pain"), ("race", "relief"), ("dose", "relief")])
+    scm = causalrl.SCM(graph, sensitive="race", action="dose", reward="relief")
+
+    @scm.mechanism
+    def pain(race):
+        return dist.Normal(pyro.sample("base", dist.Normal(0.0, 3.0).expand([3]))[race], 1.0)
+
+    @scm.mechanism
+    def relief(race, dose):
+        gain = pyro.sample("gain", dist.Normal(0.0, 3.0).expand([3, 2]))
+        return dist.Normal(gain[race, dose], 1.0)
+
+    return scm
+
+
+@pytest.fixture(scope="module")
+def data():
+    frame = clinic().given(TRUE, levels=LEVELS).simulate(200, horizon=2).to_frame()
+    frame["id"] = [f"p{person:03d}" for person in frame["id"]]
+    roles = {"sensitive": "race", "states": "pain", "action": "dose", "reward": "relief"}
+    frame["dose"] = pd.Categorical(frame["dose"], LEVELS["dose"])
+    return causalrl.Trajectories.from_frame(frame, id="id", time="time", **roles)
+
+
+@pytest.fixture(scope="module")
+def posterior(data):
+    return clinic().fit(data)
+
+
+def test_parameters_are_labelled_by_level(posterior):
+    exported = posterior.to_arviz()
+    gain = exported.posterior["relief.gain"]
+    assert gain.dims == ("chain", "draw", "race", "dose")
+    assert float(gain.sel(race="White", dose="high").mean()) == pytest.approx(3, abs=0.4)
+    assert np.array_equal(gain[0], posterior.parameters["relief.gain"])
+    assert "pain.base[Other]" in arviz.summary(exported, kind="stats").index
+
+
+def test_observed_data_likelihood_and_predictions_line_up_by_person(posterior, data):
+    exported = posterior.to_arviz(log_likelihood=True, predictive=True)
+    observed = exported.observed_data["pain"]
+    assert np.array_equal(observed.sel(id="p007"), data.values["pain"][7])
+
+    race, dose = data.world[:, None], data.values["dose"][:, :2].astype(int)
+    base, gain = (posterior.parameters[site] for site in TRUE)
+    exact = stats.norm.logpdf(data.values["pain"], base[:, race]).sum(-1)
+    exact += stats.norm.logpdf(data.values["relief"][:, :2], gain[:, race, dose]).sum(-1)
+    np.testing.assert_allclose(exported.log_likelihood["person"][0], exact)
+
+    drawn = exported.posterior_predictive["pain"]
+    assert drawn.dims[2:] == observed.dims
+    assert stats.kstest((drawn[0].values - base[:, race]).ravel(), "norm").statistic < 0.01
+
+
+@pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
+def test_nuts_keeps_its_chains_apart(data):
+    posterior = clinic().fit(data, method="nuts", draws=100, chains=2, warmup=10)
+    exported = posterior.to_arviz()
+    assert exported.sample_stats["diverging"].shape == (2, 50)
+    assert np.array_equal(
+        exported.posterior["pain.base"][1], posterior.parameters["pain.base"][50:]
+    )
+    assert float(arviz.rhat(exported)["pain.base"].max()) < 1.2
+
+
+def test_default_mechanisms_are_labelled_by_term(data):
+    exported = causalrl.SCM.default(data).fit(data).to_arviz()
+    assert any("race" in label for label in arviz.summary(exported, kind="stats").index)
+
+
+def test_a_saved_posterior_exports_without_records(posterior, data, tmp_path):
+    posterior.save(tmp_path / "fit")
+    loaded = causalrl.load(tmp_path / "fit", model=clinic())
+    assert (
+        loaded.to_arviz().posterior["pain.base"].equals(posterior.to_arviz().posterior["pain.base"])
+    )
+    with pytest.raises(causalrl.CausalRLError, match="Pass them with data="):
+        loaded.to_arviz(log_likelihood=True)
+
+
+def test_the_true_model_wins_a_comparison():
+    data = causalrl.process("spread").simulate(300, horizon=3)
+    names = ["linear", "spread", "nonlinear"]
+    fits = {n: runpy.run_path(str(MODELS / f"{n}.py"))["scm"].fit(data) for n in names}
+    table = causalrl.compare_models(fits, data)
+    assert table.index[0] == "spread"
+    assert (table["difference"] < -4 * table["error"])[1:].all()
+
+
+def test_the_comparison_matches_exact_leave_one_out():
+    g, y = np.arange(40) % 2, np.random.default_rng(0).normal(size=40)
+    data = causalrl.Trajectories.from_frame(
+        pd.DataFrame({"g": g, "y": y}), sensitive="g", states="y"
+    )
+    scm = causalrl.SCM(nx.DiGraph([("g", "y")]), sensitive="g")
+    scm.mechanism(lambda g: dist.Normal(pyro.sample("m", dist.Normal(0, 1)) + 0 * g, 1), node="y")
+    fits = {"only": scm.fit(data, draws=1000)}
+    exact = stats.norm.logpdf(y, (y.sum() - y) / 40, np.sqrt(1 + 1 / 40)).sum()
+    assert causalrl.compare_models(fits, data)["elpd"].item() == pytest.approx(exact, abs=0.15)
+
+
+def test_a_density_is_not_compared_with_a_mass():
+    frame = pd.DataFrame({"g": np.arange(60) % 2, "y": np.random.default_rng(0).poisson(3, 60)})
+    data = causalrl.Trajectories.from_frame(frame, sensitive="g", states="y")
+    fits = {
+        family: causalrl.SCM.default(data, families={"y": family}).fit(data)
+        for family in ("count", "real")
+    }
+    with pytest.raises(causalrl.CausalRLError, match="treat 'y' differently"):
+        causalrl.compare_models(fits, data)
+    with pytest.raises(causalrl.CausalRLError, match="a dict from names to posteriors"):
+        causalrl.compare_models(list(fits.values()), data)

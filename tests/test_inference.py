@@ -1,0 +1,251 @@
+"""Laplace, NUTS and SVI against posteriors that are known, and the warnings of bad fits."""
+
+import random
+import re
+import warnings
+from contextlib import contextmanager
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import stats
+
+import causalrl
+from causalrl import CausalRLWarning
+from causalrl.inference.objective import Objective
+
+pytestmark = pytest.mark.filterwarnings("error::causalrl.CausalRLWarning")
+
+
+def one_step(**columns):
+    states = [name for name in columns if name != "g"]
+    return causalrl.Trajectories.from_frame(pd.DataFrame(columns), sensitive="g", states=states)
+
+
+def single(mechanism):
+    scm = causalrl.SCM(nx.DiGraph([("g", "y")]), sensitive="g")
+    scm.mechanism(mechanism, node="y")
+    return scm
+
+
+def regression(people):
+    """A model and data, and the posterior's mean and covariance, which is far from diagonal."""
+    rng, g = np.random.default_rng(0), np.arange(people) % 2
+    x = rng.normal(2 + g)
+    design = np.stack([np.ones(people), g, x], 1)
+    y = rng.normal(design @ [1.0, -0.5, 0.7], 2)
+    scm = causalrl.SCM(nx.DiGraph([("g", "x"), ("g", "y"), ("x", "y")]), sensitive="g")
+    scm.mechanism(lambda g: dist.Normal(2.0 + g, 1.0), node="x")
+
+    @scm.mechanism(node="y")
+    def line(g, x):
+        b = pyro.sample("b", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+        return dist.Normal(b[0] + b[1] * g + b[2] * x, 2.0)
+
+    covariance = np.linalg.inv(design.T @ design / 4 + np.eye(3))
+    return scm, one_step(g=g, x=x, y=y), covariance @ design.T @ y / 4, covariance
+
+
+def assert_normal(draws, mean, covariance, tolerance):
+    white = np.linalg.solve(np.linalg.cholesky(covariance), (draws - mean).T)
+    np.testing.assert_allclose(white.mean(1), 0, atol=tolerance)
+    np.testing.assert_allclose(np.cov(white), np.eye(len(mean)), atol=1.5 * tolerance)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"method": "laplace", "draws": 20_000}, 0.025),
+        ({"method": "svi", "draws": 20_000, "steps": 100}, 0.025),
+        ({"method": "nuts", "draws": 800, "chains": 2, "warmup": 60}, 0.15),
+    ],
+    ids=lambda x: x["method"] if isinstance(x, dict) else "",
+)
+def test_each_method_finds_a_conjugate_normal_posterior(options, tolerance):
+    scm, data, mean, covariance = regression(50)
+    posterior = scm.fit(data, **options)
+    assert_normal(posterior.parameters["y.b"], mean, covariance, tolerance)
+    if options["method"] == "nuts":
+        figures = posterior.diagnostics.loc["y"]
+        assert figures["r_hat"] < 1.02 and figures["ess"] > 200 and figures["divergences"] == 0
+
+
+def rates(g):
+    return dist.Poisson(pyro.sample("rate", dist.Gamma(2.0, 1.0).expand([2]).to_event(1))[g])
+
+
+def test_a_skewed_posterior_tells_the_methods_apart():
+    """The rate's posterior is Gamma(3, 5). Each method must reach its own known answer."""
+    data, scm = one_step(g=[0] * 4 + [1] * 4, y=[0, 1, 0, 0, 3, 5, 2, 4]), single(rates)
+    nuts = scm.fit(data, method="nuts", chains=2, warmup=80).parameters["y.rate"]
+    assert stats.kstest(nuts[:, 0], stats.gamma(3, scale=1 / 5).cdf).statistic < 0.07
+    assert stats.kstest(nuts[:, 1], stats.gamma(16, scale=1 / 5).cdf).statistic < 0.07
+    # For the log of a Gamma(a, b): the mode is log(a/b), and the best normal sits 1/2a below it.
+    for method, centre in [("laplace", np.log(0.6)), ("svi", np.log(0.6) - 1 / 6)]:
+        logs = np.log(scm.fit(data, method=method, draws=20_000).parameters["y.rate"][:, 0])
+        assert logs.mean() == pytest.approx(centre, abs=0.04)
+        assert logs.std() == pytest.approx(3**-0.5, rel=0.07)
+
+
+def test_svi_on_minibatches_moves_to_the_best_normal(monkeypatch):
+    """Among 40,000 people one group has a single event, so its posterior stays skewed."""
+    g = np.arange(40_000) % 2
+    y = np.random.default_rng(0).poisson(3.0 * g)
+    y[0], sizes, gradient = 1, [], Objective.gradient
+
+    def counted(self, *arguments):
+        sizes.append(len(self.panel.data))
+        return gradient(self, *arguments)
+
+    monkeypatch.setattr(Objective, "gradient", counted)
+    posterior = single(rates).fit(one_step(g=g, y=y), method="svi", draws=20_000)
+    assert sizes.count(10_000) > 1000
+    shape, logs = 2 + np.array([1, y[1::2].sum()]), np.log(posterior.parameters["y.rate"])
+    assert_normal(logs, np.log(shape / 20_001) - 0.5 / shape, np.diag(1 / shape), 0.1)
+
+
+def test_constrained_parameters_match_their_conjugate_posteriors():
+    def y(g):
+        return dist.Categorical(pyro.sample("p", dist.Dirichlet(torch.ones(2, 3)).to_event(1))[g])
+
+    counts = np.array([[100, 60, 40], [30, 50, 120]])
+    g, level = (np.repeat(x.ravel(), counts.ravel()) for x in np.indices((2, 3)))
+    found = single(y).fit(one_step(g=g, y=level), draws=4000).parameters["y.p"]
+    for draws, row in zip(found.swapaxes(0, 1), counts, strict=True):
+        np.testing.assert_allclose(draws.mean(0), stats.dirichlet.mean(row + 1), atol=0.004)
+        np.testing.assert_allclose(draws.var(0), stats.dirichlet.var(row + 1), rtol=0.12)
+
+
+@pytest.mark.parametrize(("mean", "sd"), [(5e4, 1e4), (3e-4, 1e-5)])
+def test_the_mode_is_found_in_any_units(mean, sd):
+    def y(g):
+        centre = pyro.sample("mean", dist.Normal(0.0, 1e6).expand([2]).to_event(1))
+        return dist.Normal(centre[g], pyro.sample("sd", dist.LogNormal(0.0, 10.0)))
+
+    g = np.arange(400) % 2
+    values = np.random.default_rng(0).normal(mean * (1 + g), sd)
+    found = single(y).fit(one_step(g=g, y=values), draws=2000).parameters
+    means = [values[g == k].mean() for k in (0, 1)]
+    assert_normal(found["y.mean"], means, np.eye(2) * (values - np.take(means, g)).var() / 200, 0.1)
+
+
+@contextmanager
+def warned(pattern):
+    """Like `pytest.warns`, but a bad fit may give other warnings too."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert any(re.search(pattern, str(warning.message)) for warning in caught)
+
+
+def test_chains_that_disagree_are_reported():
+    scm, data = funnel(centred=True)
+    with warned(r"chains for 'y' disagree \(R-hat.*Raise draws"):
+        posterior = scm.fit(data, method="nuts", draws=12, chains=2, warmup=0)
+    assert posterior.diagnostics.loc["y", "r_hat"] > 1.05
+
+
+def test_too_few_draws_are_reported():
+    scm, data, *_ = regression(50)
+    with pytest.warns(CausalRLWarning, match=r"60 draws for 'y' are worth only"):
+        scm.fit(data, method="nuts", draws=60, chains=1, warmup=30)
+
+
+def funnel(centred):
+    """Eight groups whose means hardly differ."""
+
+    def y(g):
+        tau = pyro.sample("tau", dist.HalfNormal(3.0))
+        means = pyro.sample("means", dist.Normal(0.0, tau if centred else 1.0).expand([8]))
+        return dist.Normal((means if centred else tau * means)[g], 2.0)
+
+    return single(y), one_step(g=np.arange(24) % 8, y=np.random.default_rng(0).normal(0, 2, 24))
+
+
+def test_a_posterior_with_no_mode_is_reported():
+    scm, data = funnel(centred=True)
+    with pytest.warns(CausalRLWarning, match="No posterior mode was found for 'y'.*nuts"):
+        scm.fit(data)
+
+
+def test_a_posterior_far_from_normal_is_reported():
+    def y(g):  # The data fix only the product, so the posterior is a thin curve.
+        a, b = pyro.sample("ab", dist.Normal(0.0, 1.0).expand([2]))
+        return dist.Normal(a * b + 0 * g, 1.0)
+
+    data = one_step(g=np.arange(500) % 2, y=np.random.default_rng(0).normal(1, 1, 500))
+    with pytest.warns(CausalRLWarning, match="posterior of 'y' is far from normal.*nuts"):
+        posterior = single(y).fit(data)
+    assert "1 warnings" in repr(posterior)
+
+
+def test_divergences_are_reported():
+    def y(g):  # Below the largest value the density drops to zero: a wall.
+        return dist.Uniform(0.0 * g, pyro.sample("top", dist.LogNormal(1.0, 1.0)))
+
+    data = one_step(g=np.arange(6) % 2, y=np.linspace(0.1, 1, 6))
+    with warned(r"NUTS diverged \d+ times for 'y'"):
+        posterior = single(y).fit(data, method="nuts", draws=100, chains=1, warmup=30)
+    assert posterior.diagnostics.loc["y", "divergences"] > 0
+    assert posterior.parameters["y.top"].min() >= 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "hmc"}, "'hmc'. Choose from"),
+        ({"draws": 0}, "draws must"),
+        ({"method": "nuts", "draws": 8}, "four draws for each chain"),
+    ],
+)
+def test_bad_settings_are_refused(options, message):
+    scm, data, *_ = regression(50)
+    with pytest.raises(causalrl.CausalRLError, match=message):
+        scm.fit(data, **options)
+
+
+def process_state():
+    return {
+        "python": random.getstate(),
+        "numpy": repr(np.random.get_state()),  # noqa: NPY002
+        "torch": torch.get_rng_state().tolist(),
+        "store": {name: x.tolist() for name, x in pyro.get_param_store().items()},
+        "dtype": torch.get_default_dtype(),
+        "threads": torch.get_num_threads(),
+        "gradients": torch.is_grad_enabled(),
+        "torch validation": torch.distributions.Distribution._validate_args,
+        "pyro validation": (dist.is_validation_enabled(), pyro.infer.is_validation_enabled()),
+    }
+
+
+@pytest.mark.parametrize("validate", [True, False])
+@pytest.mark.parametrize("method", ["laplace", "nuts", "svi"])
+def test_fits_disturb_neither_each_other_nor_the_caller(method, validate):
+    scm, data, *_ = regression(50)
+    options = {"method": method, "draws": 12, "chains": 2, "warmup": 5, "steps": 10}
+    warnings.simplefilter("ignore", CausalRLWarning)  # So few draws are rightly warned of.
+    threads, validating = torch.get_num_threads(), torch.distributions.Distribution._validate_args
+    try:
+        with pyro.get_param_store().scope(), torch.random.fork_rng():
+            pyro.param("y.b", torch.ones(3))
+            torch.set_num_threads(2)
+            torch.distributions.Distribution.set_default_validate_args(validate)
+            before = process_state()
+            first = scm.fit(data, seed=1, **options)
+            worlds = first.counterfactuals(data)
+            other = scm.fit(data.take(slice(30)), seed=2, **options)
+            scm.prior(data, draws=3).simulate(5)
+            assert process_state() == before
+
+            torch.manual_seed(123)
+            again = scm.fit(data, seed=1, **options)
+    finally:
+        torch.set_num_threads(threads)
+        torch.distributions.Distribution.set_default_validate_args(validating)
+    assert np.array_equal(first.parameters["y.b"], again.parameters["y.b"])
+    assert not np.array_equal(first.parameters["y.b"], other.parameters["y.b"])
+    assert first.counterfactuals(data).identical(worlds)
