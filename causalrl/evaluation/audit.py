@@ -79,7 +79,12 @@ class Setting:
             predictions,
             checks.extrapolation(centre, panel, rng),
         ]
-        return [*found, checks.proxies(centre.model, self.data), inference], table
+        return [
+            *found,
+            checks.proxies(centre.model, self.data),
+            checks.group_sizes(self.data),
+            inference,
+        ], table
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -287,6 +287,20 @@ def proxies(model: Model, data: Trajectories) -> Check:
     return _judge("proxies", effects(), advice)
 
 
+def group_sizes(data: Trajectories) -> Check:
+    """The other checks cannot see a flaw in a handful of people, so must not vouch for them."""
+    sizes = np.bincount(data.world)
+    smallest = int(np.where(sizes > 0, sizes, len(data) + 1).argmin())
+    finding = (
+        f"The smallest group, {data.schema.world_names[smallest]!r}, has {sizes[smallest]:,} "
+        "people."
+    )
+    if sizes[smallest] >= _FEWEST:
+        return Check("group sizes", True, float(sizes[smallest]), _FEWEST, finding)
+    advice = "That is too few to check the model with. Get more of them, or merge rare groups."
+    return Check("group sizes", False, float(sizes[smallest]), _FEWEST, finding, advice)
+
+
 def unsupported_actions(data: Trajectories) -> np.ndarray:
     """Which actions the logging all but never took, at each decision: (decision, action)."""
     chances = logging_probabilities(data, observed_states(data)[:-1], linear=True)

@@ -17,11 +17,10 @@ class Confounding:
 
     def __init__(self, evaluation: Evaluation) -> None:
         self.fitted = evaluation
-        seen, _, gram, _, first = (x.sum(0) for x in evaluation.sums)
+        seen, _, gram, *_ = (x.sum(0) for x in evaluation.sums)
         self.rewarded, self.continued = (
             np.linalg.inv(x + evaluation.penalty) for x in (seen, gram)
         )
-        self.first = first / len(evaluation.data)
         self.plain = self._value(1.0, 1)
 
     def shift(self, odds: float, sign: int) -> float:
@@ -56,4 +55,5 @@ class Confounding:
             lean = (1 - fitted.propensity) * (1 - 1 / odds) * tail
             weights = weights + sign * self._regress(self.rewarded, lean)
             worth = (fitted.chosen * (weights @ fitted.terms)).sum(0)
-        return float(self.first @ weights.ravel())
+            worth = worth.clip(*fitted.within(left + 1))
+        return float(worth[fitted.starts].mean())

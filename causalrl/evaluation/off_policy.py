@@ -106,23 +106,27 @@ class Evaluation:
             if self._is_stable():
                 break
 
+    def within(self, steps: int) -> tuple[float, float]:
+        """The least and the most that so many steps can be worth, by the rewards seen."""
+        rewards, reach = self.reward[self.known], np.sum(self.goal.gamma ** np.arange(steps))
+        shortest = 1 if self.data.schema.terminal else reach
+        ends = np.outer([rewards.min(), rewards.max()], [shortest, reach])
+        return float(ends.min()), float(ends.max())
+
     def _is_stable(self) -> bool:
         """Whether the values stay possible, also when people are resampled.
 
         Each step feeds predictions for rarely taken actions into the next, which can amplify
         errors without bound. A stiffer fit damps that.
         """
-        rewards = self.reward[self.known]
-        reach = np.sum(self.goal.gamma ** np.arange(self.goal.horizon))
-        shortest = 1 if self.data.schema.terminal else reach
-        ends = np.outer([rewards.min(), rewards.max()], [shortest, reach])
-        slack = 0.1 * np.ptp(ends) + 1e-3 * np.abs(ends).max()
+        least, most = self.within(self.goal.horizon)
+        slack = 0.1 * (most - least) + 1e-3 * max(abs(least), abs(most))
         some = slice(None, None, len(self.reward) // 5000 + 1)
         for mass in np.random.default_rng(0).exponential(size=(12, self.bundle.max() + 1)):
             first = self._weights([np.tensordot(mass, x, 1) for x in self.sums])[0]
             q = first.reshape(len(self.chosen), -1) @ self.terms[:, some]
             worth = (self.chosen[:, some] * q).sum(0)
-            if np.mean((worth >= ends.min() - slack) & (worth <= ends.max() + slack)) < 0.99:
+            if np.mean((worth >= least - slack) & (worth <= most + slack)) < 0.99:
                 return False
         return True
 

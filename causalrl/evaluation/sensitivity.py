@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Sensitivity:
     tipping_point: Any
     """The strength, or the model, at which the conclusion changes; None if it holds throughout."""
     conclusion: str
+    threshold: float | None
+    """What the conclusion is about: the tolerance, or the value to beat."""
 
     def __repr__(self) -> str:
         return f"{self.conclusion}\n{self.table.round(3).to_string()}"
@@ -54,41 +57,28 @@ def _row(findings: Findings, unfairness: Estimate) -> dict[str, Any]:
 def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivity:
     if not all(0 <= strength <= 1 for strength in strengths):
         raise CausalRLError("A strength is one minus a correlation, so it lies between 0 and 1.")
-    setting, rows = findings.setting, {0.0: _row(findings, findings.unfairness)}
-
-    def at(strength: float) -> dict[str, Any]:
-        if strength not in rows:
-            plan = replace(setting.plan, shared=1 - strength)
-            (found,) = logged([findings.policy], audit_draws(setting.fit), setting.data, plan)
-            rows[strength] = _row(findings, found.unfairness)
-        return rows[strength]
-
-    grid = sorted({0.0, *map(float, strengths)})
-    table = pd.DataFrame([at(strength) for strength in grid], pd.Index(grid, name="strength"))
-    tipped = [
-        k for k, strength in enumerate(grid) if at(strength).get("verdict") != findings.verdict
-    ]
-    if not tipped:
-        words = (
-            f"With a correlation of {1 - grid[-1]:g} between worlds, unfairness is "
-            f"{table['mean'].iloc[-1]:.3f}"
-        )
-        return Sensitivity(
-            "noise", table, None, words + (", and the verdict holds." if findings.verdict else ".")
-        )
-    # Unfairness grows about as the square root of the strength, so that is what is halved.
-    low, high = np.sqrt(grid[tipped[0] - 1 : tipped[0] + 1])
-    for _ in range(3):
-        middle = (low + high) / 2
-        low, high = (
-            (middle, high) if at(middle**2)["verdict"] == findings.verdict else (low, middle)
-        )
+    setting, grid = findings.setting, sorted({0.0, *map(float, strengths)})
+    draws, found = audit_draws(setting.fit), [findings.unfairness]
+    for strength in grid[1:]:
+        plan = replace(setting.plan, shared=1 - strength)
+        found.append(logged([findings.policy], draws, setting.data, plan)[0].unfairness)
+    table = pd.DataFrame([_row(findings, x) for x in found], pd.Index(grid, name="strength"))
+    # Errors add in squares, so between two strengths each quantile's square is nearly linear.
+    squares = [np.sort(x.draws) ** 2 for x in found]
+    for k, share in product(range(1, len(grid)), np.linspace(0.02, 1, 50)):
+        between = Estimate(np.sqrt((1 - share) * squares[k - 1] + share * squares[k]))
+        if (verdict := _row(findings, between).get("verdict")) != findings.verdict:
+            tip = float((1 - share) * grid[k - 1] + share * grid[k])
+            words = (
+                f"The verdict tips from '{findings.verdict}' to '{verdict}' once a person's noise "
+                f"has a correlation below about {1 - tip:.4g} between worlds."
+            )
+            return Sensitivity("noise", table, tip, words, setting.tolerance)
     words = (
-        f"The verdict '{findings.verdict}' tips once a person's noise has a correlation below "
-        "about "
-        f"{1 - high**2:.4g} between worlds."
+        f"With a correlation of {1 - grid[-1]:g} between worlds, unfairness is "
+        f"{found[-1].mean:.1%}{', and the verdict holds' if findings.verdict else ''}."
     )
-    return Sensitivity("noise", table, float(high**2), words)
+    return Sensitivity("noise", table, None, words, setting.tolerance)
 
 
 def confounding(findings: Findings, odds: Sequence[float], reference: float | None) -> Sensitivity:
@@ -108,6 +98,8 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
             "upper": upper + up,
         }
         table = pd.DataFrame(columns, pd.Index(grid, name="odds"))
+        least, most = findings._evaluation.within(findings.setting.goal.horizon)
+        table = table.clip(min(least, lower), max(most, upper))
         claim = f"The value is {'above' if mean > reference else 'below'} {rival} ({reference:.3g})"
         sign, end = (-1, lower) if mean > reference else (1, upper)
         if lower <= reference <= upper:
@@ -115,17 +107,17 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
                 f"Even with no confounding, the value cannot be told from {rival} "
                 f"({reference:.3g})."
             )
-            return Sensitivity("confounding", table, 1.0, words)
+            return Sensitivity("confounding", table, 1.0, words, reference)
         if not table.lower.iloc[-1] <= reference <= table.upper.iloc[-1]:
             words = (
                 f"{claim} even if something unrecorded changed an action's odds {grid[-1]:g}-fold."
             )
-            return Sensitivity("confounding", table, None, words)
+            return Sensitivity("confounding", table, None, words, reference)
         tip = optimize.brentq(
             lambda x: end + bounds.shift(x, sign) - reference, 1, grid[-1], xtol=0.005
         )
     words = f"{claim} unless something unrecorded changed an action's odds {tip:.2f}-fold or more."
-    return Sensitivity("confounding", table, float(tip), words)
+    return Sensitivity("confounding", table, float(tip), words, reference)
 
 
 def rival_models(audits: Mapping[str, Findings]) -> Sensitivity:
@@ -134,9 +126,11 @@ def rival_models(audits: Mapping[str, Findings]) -> Sensitivity:
     table = pd.DataFrame(rows, pd.Index(audits, name="model"))
     table["checks_passed"] = [all(check.passed for check in one.checks) for one in audits.values()]
     table["worst"] = table.index == (worst := table.upper.idxmax())
-    verdict = next(iter(audits.values())).verdict
+    first = next(iter(audits.values()))
+    verdict, tolerance = first.verdict, first.setting.tolerance
     tipped = table.upper[[one.verdict != verdict for one in audits.values()]]
-    words = f"The worst case is {worst!r}, where unfairness is {audits[worst].unfairness}."
+    words = "The worst case is {!r}, where unfairness is {mean:.1%} ({lower:.1%} to {upper:.1%})."
+    words = words.format(worst, **audits[worst].unfairness.summary())
     if len(tipped):
         words += f" The verdict '{verdict}' does not hold under {tipped.idxmax()!r}."
-    return Sensitivity("rivals", table, tipped.idxmax() if len(tipped) else None, words)
+    return Sensitivity("rivals", table, tipped.idxmax() if len(tipped) else None, words, tolerance)

@@ -96,18 +96,14 @@ def _rows_of(table: pd.DataFrame, key: str, wanted: Any) -> pd.DataFrame:
     return table[chosen]
 
 
-def sensitivity(
-    analysis: Sensitivity, *, threshold: float | None = None, ax: Axes | None = None
-) -> Axes:
-    """An audit's sensitivity to noise, to confounding or to rival models, and its tipping point.
-
-    `threshold` draws a line: the tolerance or, for confounding, the value to beat.
-    """
+def sensitivity(analysis: Sensitivity, *, ax: Axes | None = None) -> Axes:
+    """An audit's sensitivity to noise, to confounding or to rival models, and its tipping point."""
     if not isinstance(analysis, Sensitivity):
         raise CausalRLError(
             "This plot takes an analysis, such as audit.noise_sensitivity(), not a "
             f"{type(analysis).__name__}."
         )
+    threshold = analysis.threshold
     if analysis.kind == "rivals":
         return _rivals(analysis, threshold, ax)
     ax, table = canvas.axes(ax, 3.0), analysis.table

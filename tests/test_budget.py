@@ -1,0 +1,55 @@
+"""Policies trained to a fairness budget."""
+
+import numpy as np
+import pytest
+from cohorts import fitted
+
+import causalrl
+
+
+def test_budgets_are_truly_met_and_buy_value(linear, tmp_path):
+    policies = {
+        budget: causalrl.fqi(linear.data, linear.posterior, budget=budget)
+        for budget in (0.02, 0.06, 0.2)
+    }
+    true = causalrl.audit(policies, linear.truth, linear.data, effort=0.5)
+    for budget, policy in policies.items():
+        assert max(true[budget].unfairness.mean, true[budget].deployed_unfairness.mean) <= budget
+        assert policy.certificate.probability >= 0.9
+        assert policy.certificate.upper <= budget
+        assert not policy.certificate.trivial
+    assert (np.diff([2.3, *(one.value.mean for one in true.values())]) > 0).all()
+    policy.save(tmp_path / "budget.policy")
+    loaded = causalrl.load(tmp_path / "budget.policy")
+    assert loaded.certificate == policy.certificate
+    assert loaded.action_probabilities(linear.frame).equals(
+        policy.action_probabilities(linear.frame)
+    )
+
+
+def test_an_impossible_budget_says_that_the_answer_is_trivial(linear):
+    with pytest.warns(causalrl.CausalRLWarning, match="trivial"):
+        policy = causalrl.fqi(linear.data, linear.posterior, budget=0)
+    assert policy.certificate.trivial
+    assert (policy.action_probabilities(linear.frame)[1] == 1).all()
+
+
+def test_a_rival_model_binds_too():
+    truth = causalrl.process("spread")
+    data = truth.simulate(300, seed=0)
+    additive = fitted(data, additive=True)
+    policies = {
+        "alone": causalrl.fqi(data, additive, budget=0.08),
+        "with rival": causalrl.fqi(data, additive, budget=0.08, rivals=[fitted(data)]),
+    }
+    true = causalrl.audit(policies, truth, data, effort=0.3)
+    assert true["with rival"].unfairness.mean <= 0.08 < true["alone"].unfairness.mean
+
+
+def test_the_frontier_runs_from_constant_to_unconstrained(linear):
+    table = causalrl.frontier(linear.data, fitted(linear.data), effort=0.5).table()
+    assert (table.index[0], table.index[-1]) == ("constant", "full")
+    assert table.loc["constant", ("unfairness", "upper")] == 0
+    for measure in ("unfairness", "value"):
+        assert table.loc[["constant", "fair", "full"], (measure, "mean")].is_monotonic_increasing
+        assert table[measure, "mean"].diff().min() > -0.03

@@ -1,0 +1,133 @@
+"""The command, as a user or a pipeline meets it."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import causalrl
+from causalrl.cli import main
+
+COLUMNS = "--id id --time time --sensitive group --states state --action action --reward reward"
+FAST = "--draws 60 --effort 0.3 --quiet"
+
+
+@pytest.fixture
+def run(linear, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    linear.data.to_csv("visits.csv")
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+def test_audit_prints_one_json_object_and_writes_its_folder(run, tmp_path):
+    status, out, _ = run(f"audit visits.csv {COLUMNS} {FAST} --json --out results --tolerance 0.1")
+    policies = json.loads(out)["policies"]
+    assert (status, list(policies)) == (0, ["fair", "unaware", "full", "random"])
+    fair = policies["fair"]["unfairness"]
+    assert (
+        0
+        < fair["lower"]
+        < fair["mean"]
+        < fair["upper"]
+        < 0.1
+        < policies["unaware"]["unfairness"]["lower"]
+    )
+    assert json.loads((tmp_path / "results/audit.json").read_text()) == json.loads(out)
+    assert json.loads(out)["data_sha256"] in (tmp_path / "results/report.html").read_text()
+    again = run(f"audit visits.csv {COLUMNS} {FAST} --json --policy results/fair.policy")[1]
+    assert json.loads(again)["policies"]["saved"]["unfairness"] == fair
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "status", "verdict"),
+    [(0.1, 0, "pass"), (0.02, 3, "inconclusive"), (0.001, 1, "fail")],
+)
+def test_only_a_pass_exits_zero(run, linear, tolerance, status, verdict):
+    linear.policy.save("fair.policy")
+    code, out, _ = run(
+        f"audit visits.csv {COLUMNS} {FAST} --policy fair.policy --tolerance {tolerance}"
+    )
+    assert code == status
+    assert verdict in out
+
+
+def test_demo_shows_the_truth_beside_the_estimates(run):
+    policies = json.loads(run(f"demo --people 200 {FAST} --json")[1])["policies"]
+    for one in policies.values():
+        assert one["unfairness"]["mean"] == pytest.approx(one["true"]["unfairness"], abs=0.08)
+    assert policies["full"]["true"]["unfairness"] > 0.3
+
+
+def test_decide_matches_the_library(run, linear):
+    linear.policy.save("fair.policy")
+    status, out, _ = run("decide fair.policy visits.csv")
+    assert status == 0
+    assert (
+        pd.read_csv(io.StringIO(out))["p(1)"].tolist()
+        == linear.policy.action_probabilities(linear.frame)[1].tolist()
+    )
+
+
+def test_preprocess_writes_the_fair_table_with_no_formula(run, linear):
+    linear.frame.assign(id="=1+" + linear.frame.id.astype(str)).to_csv("odd.csv", index=False)
+    assert run(f"preprocess odd.csv {COLUMNS} --out fair.csv")[0] == 0
+    for written in (
+        pd.read_csv("fair.csv"),
+        pd.read_csv(io.StringIO(run(f"preprocess odd.csv {COLUMNS}")[1])),
+    ):
+        assert list(written) == ["id", "time", "state[0]", "state[1]", "action", "fair_reward"]
+        assert len(written) == len(linear.frame)
+        assert written.id.str.startswith("'=").all()
+
+
+def test_a_model_file_is_used(run, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import causalrl, networkx\nprint('loading')\n"
+        "edges = [('group', 'reward'), ('state', 'reward'), ('action', 'reward'), "
+        "('state_prev', 'state')]\n"
+        "scm = causalrl.SCM(networkx.DiGraph(edges), sensitive='group', action='action', "
+        "reward='reward')\n"
+    )
+    unaware = json.loads(run(f"audit visits.csv {COLUMNS} {FAST} --json --model model.py")[1])[
+        "policies"
+    ]["unaware"]
+    # This graph denies that the group acts on the state, which the checks notice.
+    assert unaware["unfairness"]["upper"] == 0
+    assert any("'noise by group' failed" in reason for reason in unaware["reasons"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"audit absent.csv {COLUMNS}", "absent.csv"),
+        (f"audit visits.csv {COLUMNS} --states pain", "'pain'"),
+        (f"audit visits.csv {COLUMNS} --gamma 2", "gamma"),
+        (f"audit visits.csv {COLUMNS} --seed -1", "seed"),
+        (f"audit visits.csv {COLUMNS} --model visits.csv", "model file visits.csv failed"),
+        ("audit visits.csv --id id --time time --sensitive group --states state", "action"),
+        ("decide visits.csv visits.csv", "not saved by causalrl"),
+        (f"preprocess visits.csv {COLUMNS} --out visits.csv", "overwrite"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause(run, line, cause):
+    status, out, err = run(line)
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_help_does_not_import_torch():
+    printed = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "causalrl", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "audit" in printed.stdout
+    assert "argparse" in printed.stderr
+    assert "torch" not in printed.stderr
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(causalrl, name).__doc__ for name in causalrl.__all__)

@@ -1,0 +1,191 @@
+"""Saved files, and serving one decision at a time."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+from cohorts import above, fitted, load
+from safetensors import safe_open
+from sklearn.linear_model import Ridge
+
+import causalrl
+
+VERSION_1 = Path(__file__).parent / "version1"
+
+
+def own_model(bend=1.0, site="carry", extra=()):
+    edges = [(cause, "state") for cause in ("group", "state_prev")]
+    edges += [(cause, "reward") for cause in ("state", "action", *extra)]
+    scm = causalrl.SCM(nx.DiGraph(edges), sensitive="group", action="action", reward="reward")
+
+    @scm.mechanism
+    def state(group, state_prev):
+        return dist.Normal(group + pyro.sample(site, dist.Normal(0.0, 1.0)) * state_prev, bend)
+
+    return scm
+
+
+def test_a_policy_decides_the_same_in_a_new_process(linear, tmp_path):
+    linear.policy.save(tmp_path / "fair.policy")
+    linear.frame.to_parquet(tmp_path / "visits.parquet")
+    program = (
+        "import causalrl, pandas; frame = pandas.read_parquet('visits.parquet');"
+        "print(causalrl.load('fair.policy').action_probabilities(frame)[1].tolist())"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, check=True
+    )
+    assert (
+        json.loads(printed.stdout) == linear.policy.action_probabilities(linear.frame)[1].tolist()
+    )
+
+
+def test_a_saved_policy_holds_no_records(linear, tmp_path):
+    linear.policy.save(path := tmp_path / "fair.policy")
+    assert path.stat().st_size < 15_000
+    packed = path.read_bytes()
+    assert not any(
+        x.tobytes() in packed or repr(float(x)).encode() in packed
+        for x in linear.frame.state.to_numpy()
+    )
+
+
+def test_baselines_networks_and_posteriors_come_back_whole(linear, tmp_path):
+    neural = causalrl.fqi(linear.data, linear.posterior, gamma=0, q=causalrl.Neural((4,), epochs=2))
+    for policy in (*causalrl.baselines(linear.data).values(), neural):
+        policy.save(tmp_path / "one")
+        assert (
+            causalrl.load(tmp_path / "one")
+            .action_probabilities(linear.frame)
+            .equals(policy.action_probabilities(linear.frame))
+        )
+    linear.posterior.save(tmp_path / "posterior")
+    loaded, few = causalrl.load(tmp_path / "posterior"), linear.data.take(slice(20))
+    assert loaded.counterfactuals(few).identical(linear.posterior.counterfactuals(few))
+    assert loaded.diagnostics.equals(linear.posterior.diagnostics)
+
+
+def test_version_1_files_still_open():
+    frame = pd.read_csv(VERSION_1 / "visits.csv")
+    expected = json.loads((VERSION_1 / "expected.json").read_text())
+    for name, model in {"fair": None, "budget": None, "neural": own_model()}.items():
+        policy = causalrl.load(VERSION_1 / f"{name}.policy", model=model)
+        np.testing.assert_allclose(policy.action_probabilities(frame), expected[name])
+    decision = causalrl.load(VERSION_1 / "fair.policy").decide(
+        frame.iloc[1], expected["memory"], previous_action=frame.action[0]
+    )
+    np.testing.assert_allclose(list(decision.probabilities.values()), expected["fair"][1])
+    posterior = causalrl.load(VERSION_1 / "fit.posterior")
+    np.testing.assert_allclose(posterior.parameters["state.location"], expected["location"])
+    found = posterior.counterfactuals(
+        load(frame, states=["state", "ward", "dose"], covariates="age"), draws=1
+    )
+    np.testing.assert_allclose(
+        found.state.isel(time=0).to_numpy().ravel(), expected["first states"]
+    )
+
+
+def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):
+    policy = causalrl.fqi(linear.data, own_model().fit(linear.data, draws=5))
+    policy.save(path := tmp_path / "own.policy")
+    assert (
+        causalrl.load(path, model=own_model())
+        .action_probabilities(linear.frame)
+        .equals(policy.action_probabilities(linear.frame))
+    )
+    wrong = {
+        "model=scm": None,
+        "other values": own_model(bend=2.0),
+        "sites": own_model(site="slope"),
+        "graph differs": own_model(extra=["group"]),
+    }
+    for cause, model in wrong.items():
+        with pytest.raises(causalrl.ModelError, match=cause):
+            causalrl.load(path, model=model)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda x: x[:-20], "damaged or incomplete"),
+        (lambda x: b"", "damaged or incomplete"),
+        (lambda x: x[:-1] + bytes([x[-1] ^ 1]), "altered"),
+        (lambda x: x.replace(b"decision", b"Decision"), "altered"),
+        (lambda x: x.replace(b'"version":"1"', b'"version":"2"'), "version 2, newer"),
+    ],
+)
+def test_a_spoilt_file_is_refused(linear, tmp_path, spoil, cause):
+    linear.policy.save(path := tmp_path / "fair.policy")
+    with safe_open(path, "numpy") as file:
+        assert file.metadata()["format"] == "causalrl"
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(causalrl.CausalRLError, match=cause):
+        causalrl.load(path)
+
+
+def test_an_interrupted_save_leaves_the_old_file_whole(linear, tmp_path, monkeypatch):
+    linear.policy.save(path := tmp_path / "fair.policy")
+    before = path.read_bytes()
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        linear.posterior.save(path)
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_code_is_not_saved(linear, tmp_path):
+    for policy in above(0), causalrl.fqi(linear.data, linear.posterior, gamma=0, q=Ridge()):
+        with pytest.raises(causalrl.CausalRLError, match="is code"):
+            policy.save(tmp_path / "one")
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_interleaved_serving_equals_the_batch(linear, discrete):
+    frame = linear.frame.assign(high=linear.frame.state > 1) if discrete else linear.frame
+    data = load(frame[frame.id < 100], states=["state", "high"] if discrete else "state")
+    policy, rng = causalrl.fqi(data, fitted(data)), np.random.default_rng(0)
+    frame = frame[(frame.id < 12) & (rng.random(len(frame)) > 0.15)].astype({"action": float})
+    frame.loc[rng.random(len(frame)) < 0.2, "state"] = np.nan
+    frame.loc[rng.random(len(frame)) < 0.1, "action"] = np.nan
+    batch, memories, taken, sizes = policy.action_probabilities(frame), {}, {}, set()
+    for row in frame.sort_values("time").to_dict("records"):
+        person = row["id"]
+        decision = policy.decide(row, memories.get(person), previous_action=taken.get(person))
+        assert decision.probabilities == batch.loc[person, row["time"]].to_dict()
+        assert decision.probabilities[decision.action] > 0
+        memories[person], taken[person] = (
+            json.loads(json.dumps(decision.memory, allow_nan=False)),
+            row["action"],
+        )
+        sizes.add(sum(np.size(x) for x in decision.memory["arrays"].values()))
+    assert len(sizes) == 1
+
+
+def test_serving_refuses_a_mixed_up_memory(linear):
+    first = {"id": 1, "time": 0, "group": 0, "state": 0.5}
+    second, memory = first | {"time": 1}, linear.policy.decide(first).memory
+    cases = {
+        "person 1, not of 2": second | {"id": 2},
+        "'group' differs": second | {"group": 1},
+        "last visit was at 0": first,
+        "lacks 'state'": {"time": 1, "group": 0},
+    }
+    for cause, observation in cases.items():
+        with pytest.raises(causalrl.DataError, match=cause):
+            linear.policy.decide(observation, memory, previous_action=0)
+    with pytest.raises(causalrl.DataError, match="previous_action"):
+        linear.policy.decide(second, memory)
+    with pytest.raises(causalrl.DataError, match="another policy"):
+        causalrl.fqi(linear.data, linear.truth).decide(second, memory, previous_action=0)
