@@ -58,6 +58,24 @@ def test_parameters_are_labelled_by_level(posterior):
     assert "pain.base[Other]" in arviz.summary(exported, kind="stats").index
 
 
+def test_an_axis_is_labelled_by_what_indexes_it_and_not_by_its_length():
+    graph = nx.DiGraph([("sex", "y"), ("dose_prev", "y")])
+    scm = causalrl.SCM(graph, sensitive="sex", action="dose")
+    scm.initial(lambda sex: dist.Bernoulli(logits=1.0 * sex), node="y")
+
+    @scm.mechanism
+    def y(sex, dose_prev):
+        table = pyro.sample("table", dist.Normal(0.0, 1.0).expand([2, 2]))
+        line = pyro.sample("line", dist.Normal(0.0, 1.0).expand([2]))
+        return dist.Bernoulli(logits=table[dose_prev, sex] + line[0] + line[1] * dose_prev)
+
+    levels = {"sex": ["f", "m"], "dose": ["low", "high"]}
+    exported = scm.given({"y.table": 0.0, "y.line": 1.0}, levels=levels).to_arviz().posterior
+    assert exported["y.table"].dims[2:] == ("dose_prev", "sex")
+    assert exported["dose_prev"].values.tolist() == ["low", "high"]
+    assert exported["y.line"].dims[2:] == ("y.line_dim_0",)
+
+
 def test_observed_data_likelihood_and_predictions_line_up_by_person(posterior, data):
     exported = posterior.to_arviz(log_likelihood=True, predictive=True)
     observed = exported.observed_data["pain"]

@@ -169,7 +169,13 @@ def funnel(centred):
 def test_a_posterior_with_no_mode_is_reported():
     scm, data = funnel(centred=True)
     with pytest.warns(CausalRLWarning, match="No posterior mode was found for 'y'.*nuts"):
-        scm.fit(data)
+        posterior = scm.fit(data)
+    # Even so, the draws lie where the mass is, and not down the funnel's neck.
+    means = np.array([data.values["y"][data.world == k].mean() for k in range(8)])
+    tau = np.linspace(0, 10, 2000)
+    density = stats.norm.pdf(means[:, None], 0, np.sqrt(tau**2 + 4 / 3)).prod(0)
+    exact = np.average(tau, weights=density * stats.halfnorm.pdf(tau, scale=3))
+    assert posterior.parameters["y.tau"].mean() == pytest.approx(exact, rel=0.5)
 
 
 def test_a_posterior_far_from_normal_is_reported():

@@ -189,6 +189,22 @@ def test_the_shares_of_latent_classes_are_recovered():
     np.testing.assert_allclose(found, class_chances(data, shares).reshape(3, -1), atol=0.01)
 
 
+def test_a_class_and_a_continuous_trait_together():
+    graph = nx.DiGraph([("g", "y"), ("k", "y"), ("c", "y")])
+    scm = causalrl.SCM(graph, sensitive="g", latent=["k", "c"])
+    scm.mechanism(lambda: dist.Bernoulli(0.25), node="c")
+    scm.mechanism(lambda g, k, c: dist.Normal(g + k + 2 * c, 0.3), node="y")
+    truth = scm.given(levels=LEVELS)
+    data = truth.simulate(40)
+    rest = data.values["y"][:, 0] - data.values["g"] - [[0], [2]]
+    joint = stats.norm.pdf(rest, 0, np.sqrt(1.09)) * [[0.75], [0.25]]
+    found = log_likelihood(truth._fit.draws, data)[0]
+    np.testing.assert_allclose(found, np.log(joint.sum(0)), atol=1e-5)
+    chances, table = joint / joint.sum(0), truth.fair_table(data)
+    np.testing.assert_allclose(table["c"], chances[1], atol=0.01)
+    np.testing.assert_allclose(table["k"], (chances * rest).sum(0) / 1.09, atol=0.02)
+
+
 def test_default_mechanisms_learn_a_trait():
     rng, g = np.random.default_rng(0), np.arange(500) % 2
     k = rng.normal(size=500)

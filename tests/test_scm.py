@@ -207,6 +207,30 @@ def test_parents_arrive_as_level_numbers_amounts_and_times():
     assert seen == {"race": torch.int64, "dose": torch.int64, "time": torch.float64}
 
 
+def test_labelled_states_indices_and_endings_work_together(tmp_path):
+    edges = [("g", "job"), ("g", "flag"), ("job", "r"), ("flag", "r"), ("a", "r"), ("job", "end")]
+    scm = SCM(nx.DiGraph(edges), sensitive="g", action="a", reward="r", terminal="end")
+    chances = dist.Dirichlet(torch.ones(2, 3)).to_event(1)
+    scm.mechanism(lambda g: dist.Categorical(site("p", chances)[g]), node="job")
+    scm.mechanism(lambda g: dist.Bernoulli(0.3 + 0.4 * g), node="flag")
+    scm.mechanism(lambda job: dist.Bernoulli(logits=site() - job), node="end")
+
+    @scm.mechanism
+    def r(job, flag, a):
+        return dist.Normal(site(prior=dist.Normal(0, 1).expand([2]))[flag.long()] * a + job, 1.0)
+
+    values = {"job.p": [[0.6, 0.2, 0.2], [0.2, 0.2, 0.6]], "r.b": [-1, 1], "end.b": -1}
+    levels = {"g": ["x", "y"], "a": [0, 1], "job": ["none", "part", "full"]}
+    data = scm.given(values, levels=levels).simulate(600, horizon=3)
+    scm.fit(data).save(tmp_path / "fit")
+    posterior = causalrl.load(tmp_path / "fit", model=scm)
+    for name, true in values.items():
+        draws = posterior.parameters[name]
+        assert (abs(draws.mean(0) - true) < 4 * draws.std(0)).all()
+    jobs = posterior.counterfactuals(data, draws=5)["job"].sel(time=0)
+    np.testing.assert_allclose((jobs == "full").mean(["draw", "id"]), [0.2, 0.6], atol=0.06)
+
+
 def test_code_that_branches_on_a_parameter_still_runs_for_every_draw():
     scm = SCM(nx.DiGraph([("g", "y")]), sensitive="g")
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 
 from causalrl.data import Trajectories, limits
@@ -14,28 +15,57 @@ from causalrl.inference.fit import Fit
 from causalrl.inference.imputation import complete
 from causalrl.inference.pointwise import log_likelihood, predictions
 from causalrl.scm.default.mechanism import Default
-from causalrl.scm.equation import Equation
+from causalrl.scm.equation import Equation, Values
 from causalrl.scm.graph import PREVIOUS
-from causalrl.scm.model import Model
+from causalrl.scm.model import Draws
 
 
-def _axes(model: Model, equation: Equation, site: str) -> dict[str, list]:
-    """Name and label a site's axes: by term, or by the one labelled parent of that length."""
+def _indexes(
+    equation: Equation, parameters: Values, site: str, axis: int, levels: Mapping[str, tuple]
+) -> list[str]:
+    """The parents that index this axis: changing its entry k moves only their rows of level k."""
+    size, rng = equation.sites[site].shape[axis], np.random.default_rng(0)
+    if not (candidates := [name for name, labels in levels.items() if len(labels) == size]):
+        return []
+    shape = 1, 20 * size
+    parents = {
+        name: torch.from_numpy(
+            1.0 * rng.integers(len(levels[name]), size=shape)
+            if name in levels
+            else rng.uniform(0.5, 1, shape) * (name not in equation.labelled)
+        )
+        for name in equation.parents
+    }
+    noise = torch.from_numpy(rng.standard_normal((*shape, equation.rule.width)))
+    values = equation.replay(parameters, parents, noise)
+
+    def behaviour(parameters: Values) -> torch.Tensor:
+        density = equation.log_density(parameters, parents, values)
+        return torch.cat([equation.replay(parameters, parents, noise), density]).nan_to_num()
+
+    before, moved = behaviour(parameters), []
+    for k in range(size):
+        changed = parameters[site].clone()
+        changed.select(axis + 1, k).mul_(0.99).add_(1e-3)
+        moved.append((behaviour({**parameters, site: changed}) != before).any(0))
+    entry, row = torch.stack(moved).nonzero().T
+    return [name for name in candidates if len(row) and (parents[name][0, row] == entry).all()]
+
+
+def _axes(centre: Draws, equation: Equation, site: str) -> dict[str, list]:
+    """Name and label a site's axes: by term, or by the labelled parent that indexes each."""
     if isinstance(equation.function, Default):
         labels = equation.function.labels()[site.removeprefix(equation.name + ".")]
         return {f"{site}_term": labels}
-    parents = [
-        model.schema.columns.get(name.removesuffix(PREVIOUS)) for name in sorted(equation.labelled)
-    ]
-    shape, axes = equation.sites[site].shape, {}
-    for k, size in enumerate(shape):
-        fitting = [c for c in parents if c and c.levels and len(c.levels) == size]
-        if (
-            len(fitting) == 1
-            and shape.count(size) == 1
-            and fitting[0].name not in ("chain", "draw")
-        ):
-            axes[fitting[0].name] = list(fitting[0].levels or ())
+    columns = {
+        p: centre.model.schema.columns.get(p.removesuffix(PREVIOUS)) for p in equation.labelled
+    }
+    levels = {p: column.levels for p, column in sorted(columns.items()) if column and column.levels}
+    axes: dict[str, list] = {}
+    for k, size in enumerate(equation.sites[site].shape):
+        found = _indexes(equation, centre.parameters, site, k, levels)
+        if len(found) == 1 and found[0] not in ("chain", "draw", *axes):
+            axes[found[0]] = list(levels[found[0]])
         else:
             axes[f"{site}_dim_{k}"] = list(range(size))
     return axes
@@ -52,7 +82,9 @@ def parameter_draws(fit: Fit) -> xr.Dataset:
     return xr.Dataset(
         {
             site: _sampled(
-                fit.draws.parameters[site].numpy().copy(), fit.chains, _axes(model, equation, site)
+                fit.draws.parameters[site].numpy().copy(),
+                fit.chains,
+                _axes(fit.centre, equation, site),
             )
             for equation in model.equations.values()
             for site in equation.sites

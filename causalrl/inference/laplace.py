@@ -68,7 +68,39 @@ def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
         before, point = point, ascend(objective, point + push, root, 10 if adaptive else 40)
         if np.array_equal(before, point):
             break
-    return Normal(point, root, converged=peak and slope @ slope < 1)
+    found = Normal(point, root, converged=peak and slope @ slope < 1)
+    return found if found.converged or near else _without_mode(objective, start, found)
+
+
+def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Normal:
+    """A normal that at least lies where the mass is, for NUTS and SVI to start from.
+
+    A hierarchical prior's density grows without end as its scale shrinks, and the climb follows.
+    The evidence lower bound does not, so it is maximised here over a fixed sample of noise.
+    """
+    size = len(start)
+    noise = np.random.default_rng(0).standard_normal((6, size))
+    noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0))
+
+    def bound(normal: Normal) -> float:
+        heights = [objective.height(normal.mean + normal.root @ x) for x in noise]
+        return float(np.mean(heights) + np.linalg.slogdet(normal.root)[1])
+
+    def loss(both: np.ndarray) -> tuple[float, np.ndarray]:
+        offsets = noise * np.exp(both[size:].clip(-30, 30))
+        heights, slopes = zip(*(objective.gradient(both[:size] + x) for x in offsets), strict=True)
+        gradient = np.concatenate([np.mean(slopes, 0), np.mean(slopes * offsets, 0) + 1])
+        if np.isfinite(heights).all() and np.isfinite(gradient).all():
+            return -np.mean(heights) - both[size:].sum(), -gradient
+        return wall, np.zeros_like(both)
+
+    objective.adapt(start)
+    wall = 1e3 * (1 + abs(objective.height(start)))
+    first = np.concatenate([start, np.full(size, -3.0)])
+    both = optimize.minimize(loss, first, jac=True, method="L-BFGS-B", options={"maxfun": 100}).x
+    best = max(found, Normal(both[:size], np.diag(np.exp(both[size:])), False), key=bound)
+    objective.adapt(best.mean)
+    return best
 
 
 def _refuse(objective: Objective, point: np.ndarray) -> None:

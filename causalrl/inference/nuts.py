@@ -42,7 +42,7 @@ def nuts(
         diverged[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True
     draws = torch.stack(runs)
     figures = {
-        "r_hat": float(split_gelman_rubin(draws).nan_to_num(np.inf).max()),
+        "r_hat": float(split_gelman_rubin(draws).nan_to_num(np.inf, np.inf).max()),
         # Antithetic chains can give a negative estimate, which means better than independent.
         "ess": float(effective_sample_size(draws).abs().nan_to_num(0).min()),
         "divergences": float(diverged.sum()),

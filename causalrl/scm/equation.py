@@ -70,7 +70,8 @@ class Equation:
             with Parameters(self.name, parameters) as handler:
                 return self.call(parents), handler
         except Exception as error:
-            raise ModelError(f"The mechanism of {self.name!r} failed: {error}") from error
+            cause = str(error) or type(error).__name__
+            raise ModelError(f"The mechanism of {self.name!r} failed: {cause}") from error
 
     def log_prob(self, distribution: Distribution, value: Tensor) -> Tensor:
         if isinstance(distribution, dist.Delta):
@@ -147,7 +148,7 @@ def compile_equation(
     rows = max((len(values) for values in example.values()), default=1)
     with seeded(0), unvalidated():
         distribution, used = draft.run(None, example)
-        other = {p: (x if p in labelled else 2 * x)[:1] for p, x in example.items()}
+        other = {p: (x if p in labelled else x / 2)[:1] for p, x in example.items()}
         again, fewer = draft.run(None, other)
     if not isinstance(distribution, torch.distributions.Distribution):
         raise ModelError(

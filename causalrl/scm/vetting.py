@@ -61,8 +61,8 @@ def vet(equation: Equation, column: Column | None, sizes: Mapping[str, int]) -> 
 
 def _check_rows(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> None:
     """Rows are batched in many ways, so a row's value must depend on that row alone."""
-    for start in (0, 1):  # The second keeps clear of zero, whose log would hide everything.
-        rows = {p: x + start * (p not in equation.labelled) for p, x in parents.items()}
+    for lift in (0, 0.5):  # The second keeps clear of zero, whose log would hide everything.
+        rows = {p: x if p in equation.labelled else x.clamp(min=lift) for p, x in parents.items()}
         whole = equation.replay(parameters, rows, noise)[:, 2:4]
         part = equation.replay(parameters, {p: x[:, 2:4] for p, x in rows.items()}, noise[:, 2:4])
         if not torch.allclose(whole, part, 1e-4, 1e-6, equal_nan=True):
