@@ -41,7 +41,11 @@ def _probe(model: Model, equation: Equation, parameters: Values) -> dict[str, An
                 [kind == 1, kind == 2, kind == 3], [-values, values % 1, (values > 1) * 1.0], values
             )[None]
     probe = {"parents": parents, "noise": rng.normal(size=(1, _PROBES, equation.rule.width))}
-    return probe | {"values": _behaviour(equation, parameters, probe)}
+    try:
+        return probe | {"values": _behaviour(equation, parameters, probe)}
+    except ModelError:  # It uses a number as an index, and 0 and 1 are the safe ones.
+        parents |= {p: (x > 1) * 1.0 for p, x in parents.items() if p not in equation.labelled}
+        return probe | {"values": _behaviour(equation, parameters, probe)}
 
 
 def draws_to_dict(draws: Draws) -> dict[str, Any]:
