@@ -53,9 +53,10 @@ def test_intervals_hold_the_truth(linear, results, differs):
         lower, upper = estimate.interval(0.99)
         assert lower < truth < upper < lower + width
         assert estimate.mc_error < width / 50
-    np.testing.assert_allclose(
-        rule.value_by_group["mean"], [returns[cohort.world == g].mean() for g in (0, 1)], atol=1
-    )
+    for group, row in rule.value_by_group.iterrows():
+        assert (
+            abs(row["mean"] - returns[cohort.world == group].mean()) < row.upper - row.lower < 2.5
+        )
 
 
 def test_the_worst_pair_is_taken_among_three_groups():

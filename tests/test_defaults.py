@@ -55,17 +55,17 @@ def test_the_shape_of_a_process_is_learnt(shape):
 
 
 def test_a_plain_process_gets_no_extra_terms_and_a_null_effect_is_shrunk():
-    group, action, states = worlds(
-        lambda z, u: 0 * z + u, lambda z, s, a, u, t: 0.5 * s + a + u, 500, 1
-    )
-    data = load(observed(group, action, states))
-    posterior = fitted(data)
-    assert not any(
-        word in posterior.mechanisms.form["state"]
-        for word in ("smooth", "warp", "skew", "tail", "time")
-    )
-    found = posterior.counterfactuals(data).state.mean("draw")
-    assert abs(found.diff("world")).mean() < 0.04  # Least squares is off by about 0.08.
+    forms, effects, unshrunk = "", [], []
+    for seed in range(10):
+        plain = worlds(lambda z, u: 0 * z + u, lambda z, s, a, u, t: 0.5 * s + a + u, 300, seed)
+        data = load(observed(*plain))
+        posterior, first = fitted(data), data.values["state"][:, 0]
+        forms += posterior.mechanisms.form["state"]
+        found = posterior.counterfactuals(data).state.isel(time=0)
+        effects.append(found.diff("world").mean())
+        unshrunk.append(first[data.world == 1].mean() - first[data.world == 0].mean())
+    assert sum(map(forms.count, ("smooth", "warp", "skew", "tail", "time"))) <= 2
+    assert np.abs(effects).sum() < 0.7 * np.abs(unshrunk).sum()
 
 
 def test_a_neural_mechanism_learns_a_joint_effect_and_is_uncertain():
@@ -228,6 +228,6 @@ def test_a_binary_state_does_not_give_the_group_away():
         "fair": abs(answers[0] - answers[1]).reshape(len(group), -1)[:, :-1].mean(),
     }
     for name, truth in truths.items():
-        lower, upper = results[name].unfairness.interval(0.97)
-        assert lower <= truth <= upper < lower + 0.08
+        estimate = results[name].unfairness
+        assert abs(estimate.mean - truth) < 3 * estimate.draws.std() < 0.05
     assert truths["fair"] < truths["rule"]

@@ -128,7 +128,7 @@ def test_missingness_that_depends_on_the_outcome_does_not_bias_the_fit():
         .values["state"]
     )
     assert np.nanmean(state[:, 0]) < -0.35
-    assert simulated.mean(0) == pytest.approx([0, 0], abs=0.07)
+    assert simulated.mean(0) == pytest.approx([first.mean(), state[:, 1].mean()], abs=0.07)
 
 
 @pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")

@@ -25,6 +25,7 @@ from causalrl.evaluation.story import story
 from causalrl.parallel import Workers, one_thread
 from causalrl.policies.base import Policy, actions_of
 from causalrl.policies.fqi import check_gamma
+from causalrl.seeds import stream
 
 Path = str | os.PathLike[str]
 _MEASURES = ("unfairness", "deployed_unfairness", "value")
@@ -298,4 +299,4 @@ def off_policy_value(
         evaluation = Evaluation(
             policy, data, goal_for(data, gamma, horizon), outcome=outcome, logging=logging
         )
-        return evaluation.estimates(np.random.default_rng([seed, 7]))
+        return evaluation.estimates(stream(seed, 7))

@@ -24,6 +24,7 @@ from causalrl.policies.base import Lottery, Policy
 from causalrl.scm.default.mechanism import Default
 from causalrl.scm.panel import Panel
 from causalrl.scm.support import check_deterministic, check_support
+from causalrl.seeds import stream
 from causalrl.simulation import cohort
 
 
@@ -129,7 +130,7 @@ class Posterior:
         Where a value leaves its noise open, the worlds are one sample. With `folds`, the model is
         refitted that many times, and each person's rows come from a fit that left them out.
         """
-        data, rng = self._accept(data), np.random.default_rng([seed, 10])
+        data, rng = self._accept(data), stream(seed, 10)
         if folds is None:
             with one_thread():
                 return worlds.fair_table(self._fit.centre, data, seed).reset_index(drop=True)
@@ -179,7 +180,7 @@ class Posterior:
                 people,
                 horizon,
                 like,
-                np.random.default_rng([seed, 11]),
+                stream(seed, 11),
                 worlds=everywhere,
             )
 

@@ -25,7 +25,7 @@ from causalrl.api.scm import SCM, process
 from causalrl.api.training import fqi
 from causalrl.data import Trajectories, atomic
 from causalrl.errors import CausalRLError, ModelError, listing, warn
-from causalrl.evaluation.audit import _refuse_peeking
+from causalrl.evaluation.audit import refuse_peeking
 from causalrl.evaluation.deployed import deployed_unfairness, values
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
@@ -67,7 +67,7 @@ def _figures(
     with torch.enable_grad():  # A method may train a network.
         policy = method(data, seed)
     require(policy, Policy, "A method's result", "Wrap a function in causalrl.Rule.")
-    _refuse_peeking(repr(policy), policy, data)
+    refuse_peeking(repr(policy), policy, data)
     draws, goal = truth._fit.centre.take(np.zeros(_REPEATS, int)), goal_for(data, gamma, horizon)
     plan = Plan(seed, effort, workers=1, progress=False)
     return {

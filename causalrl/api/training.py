@@ -20,13 +20,14 @@ from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Training, train, transitions_for
 from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.preprocessor import Observed, Preprocessor
+from causalrl.seeds import stream
 
 
 def _critic(
     data: Trajectories, source: Posterior | Preprocessor, training: Training, seed: int
 ) -> tuple[Critic, np.ndarray]:
     """The trained critic, and the states at which it learnt to decide."""
-    rng = np.random.default_rng([seed, 12])
+    rng = stream(seed, 12)
     actions_of(data.schema)
     with one_thread():
         preprocessor = (

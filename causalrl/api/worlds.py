@@ -21,6 +21,7 @@ from causalrl.policies.fair_states import FairStates
 from causalrl.policies.transitions import fair_histories
 from causalrl.policies.visit import Memory, remembered, visit_of
 from causalrl.scm.model import Draws
+from causalrl.seeds import stream
 
 _PIECE = 200_000
 
@@ -112,7 +113,7 @@ def counterfactuals(
     arrays = {name: np.full(shape, np.nan) for name in varying} | {
         name: np.zeros(shape[:3]) for name in constant
     }
-    rng = np.random.default_rng([seed, 8])
+    rng = stream(seed, 8)
     for which in spans(len(draws), _PIECE // (len(data) * schema.worlds)):
         some = draws.take(which)
         choose = None if policy is None else _Chooser(policy, data, len(some), rng)
@@ -153,7 +154,7 @@ def counterfactuals(
 
 def fair_table(centre: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
     """A row for each step, in the decision layout, indexed by (person, step) positions."""
-    rng, schema = np.random.default_rng([seed, 9]), data.schema
+    rng, schema = stream(seed, 9), data.schema
     fair = FairStates.of(centre, data, rng)
     sampled, (person, step) = fair_histories(fair, data, 1, rng), np.nonzero(data.followed)
     columns: dict[str, Any] = {schema.id: data.ids[person]}

@@ -26,6 +26,7 @@ from causalrl.parallel import one_thread
 from causalrl.policies.base import Policy
 from causalrl.policies.visit import visits
 from causalrl.scm.model import Draws
+from causalrl.seeds import stream
 
 _MOST_CHECKED_ROWS, _KNOWN_REPEATS = 100_000, 100
 
@@ -57,13 +58,11 @@ class Setting:
     def checked(self) -> np.ndarray:
         """The people whom the checks read: everyone, or a large sample."""
         most = max(int(_MOST_CHECKED_ROWS / self.data.lengths.mean()), 200)
-        return np.sort(
-            np.random.default_rng([self.plan.seed, 5]).permutation(len(self.data))[:most]
-        )
+        return np.sort(stream(self.plan.seed, 5).permutation(len(self.data))[:most])
 
     @cached_property
     def model_checks(self) -> tuple[list[Check], pd.DataFrame]:
-        rng, centre = np.random.default_rng([self.plan.seed, 6]), self.fit.centre
+        rng, centre = stream(self.plan.seed, 6), self.fit.centre
         panel = complete(centre, self.data.take(self.checked), rng)
         predictions, table = checks.predictive(centre, panel, rng)
         problems = " ".join(self.fit.problems)
@@ -224,7 +223,7 @@ class Findings:
     def off_policy(self) -> OffPolicy:
         """Values that do not use the causal model. They are computed when first asked for."""
         with one_thread():
-            return self._evaluation.estimates(np.random.default_rng([self.setting.plan.seed, 7]))
+            return self._evaluation.estimates(stream(self.setting.plan.seed, 7))
 
     @property
     def values(self) -> pd.DataFrame:
@@ -250,7 +249,7 @@ def _table(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
     return pd.DataFrame([Estimate(column).summary() for column in draws.T], index)
 
 
-def _refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
+def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
     """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
     _, _, visit = next(visits(data))
     lower = np.argsort(visit.values[data.schema.states[0]], kind="stable")[: len(visit) // 3 + 1]
@@ -276,7 +275,7 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
     with one_thread():
         unsupported = checks.unsupported_actions(sample)
         for name, policy in policies.items():
-            _refuse_peeking(name, policy, data)
+            refuse_peeking(name, policy, data)
             everywhere = policy._run(data)
             answers, shares = (
                 everywhere[data.decisions],

@@ -13,6 +13,7 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, Task, cost, distances, piece, spans
 from causalrl.policies.base import Policy
 from causalrl.scm.model import Draws
+from causalrl.seeds import stream
 from causalrl.simulation.rollout import Population, Simulation, rollout
 
 _FEWEST_DRAWS = 40
@@ -91,7 +92,7 @@ def _simulate(
 ) -> list[list[np.ndarray]]:
     mirrored, model = measure is _returns, draws.model
     worlds, people = 1 if mirrored else model.schema.worlds, len(world) * (1 + mirrored)
-    rng, tasks = np.random.default_rng([plan.seed, 3, mirrored]), list[Task]()
+    rng, tasks = stream(plan.seed, 3, mirrored), list[Task]()
     everyone = Population.like(model, data, world, len(draws), rng, mirrored=mirrored)
     for which in spans(len(draws), piece(model, policies, worlds) // people):
         seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)

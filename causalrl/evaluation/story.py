@@ -14,6 +14,7 @@ from causalrl.errors import DataError
 from causalrl.evaluation.audit import Findings, audit_draws
 from causalrl.inference.imputation import complete
 from causalrl.policies.visit import visit_of, visits
+from causalrl.seeds import stream
 
 
 def story(findings: Findings, person: Any) -> pd.DataFrame:
@@ -24,7 +25,7 @@ def story(findings: Findings, person: Any) -> pd.DataFrame:
             f"Nobody in the audited data has the id {person!r}. See by_person for the ids."
         )
     data, draws = setting.data.take(matches), audit_draws(setting.fit)
-    rng, schema = np.random.default_rng([setting.plan.seed, 13]), data.schema
+    rng, schema = stream(setting.plan.seed, 13), data.schema
     real = imagined = None
     steps = []
     moments = walk(draws, complete(draws, data, rng), rng, outcomes=False)

@@ -14,7 +14,7 @@ from causalrl.inference.objective import Objective
 from causalrl.progress import track
 from causalrl.scm.model import Draws
 
-_SETTLING, _CHAINS, _WARMUP, _KEPT = 5, 6, 2, 10
+_WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 10
 
 
 def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndarray:
@@ -25,6 +25,11 @@ def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndar
     stepped = point + root @ slope
     gain = (objective.height(stepped) - height) / max(slope @ slope / 2, 1e-12)
     return stepped if abs(gain - 1) < 0.25 else ascend(objective, point, root, 10)
+
+
+def _moved(normal: Normal, point: np.ndarray) -> float:
+    """How many SDs the point lies from the mean, along the axis where that is most."""
+    return float(np.abs(np.linalg.solve(normal.root, point - normal.mean)).max())
 
 
 def augment(
@@ -48,17 +53,21 @@ def augment(
         if sum(len(person) for person, _ in objective.on(sampler.panel).cells)
         > sum(len(person) for person, _ in objective.cells)
     ]
-    for left in reversed(range(_SETTLING)):
+    trail, settled = [list(normals)], False
+    while not settled:
         panel = sampler.sweep(2).draw(0)
+        # The more is missing, the more slowly the modes leave those of the complete rows.
+        drift = [_moved(normals[k], trail[-_WINDOW:][0][k].mean) for k in touched]
+        settled = len(trail) >= _WINDOW and (max(drift, default=0) < 3 or len(trail) == _SETTLING)
         for k in touched:
             objectives[k] = objectives[k].on(panel)
             mode = _refit(objectives[k], normals[k].mean, normals[k].root)
             # The curvature is costly, and worth measuring again only after a long move.
-            moved = np.linalg.solve(normals[k].root, mode - normals[k].mean)
-            stale = not left or np.abs(moved).max() > 6
-            normals[k] = (
-                laplace(objectives[k], mode, near=True) if stale else replace(normals[k], mean=mode)
-            )
+            if settled or _moved(normals[k], mode) > 6:
+                normals[k] = laplace(objectives[k], mode, near=True)
+            else:
+                normals[k] = replace(normals[k], mean=mode)
+        trail.append(list(normals))
         sampler.parameters = as_draws([normal.mean[None] for normal in normals]).parameters
 
     modes = [[np.tile(normal.mean, (_CHAINS, 1))] for normal in normals]

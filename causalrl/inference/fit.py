@@ -25,6 +25,7 @@ from causalrl.scm.model import Draws, independent
 from causalrl.scm.panel import Panel
 from causalrl.scm.specification import Specification
 from causalrl.scm.support import check_deterministic, check_support
+from causalrl.seeds import stream
 
 METHODS = ("laplace", "nuts", "svi")
 
@@ -125,7 +126,7 @@ def _problems(name: str, figures: Mapping[str, float], draws: int) -> list[str]:
 def fit(
     spec: Specification, data: Trajectories, settings: Settings, seed: int, progress: bool | None
 ) -> Fit:
-    rng = np.random.default_rng([seed, 1])
+    rng = stream(seed, 1)
     if settings.method == "nuts":
         settings = replace(settings, draws=-(-settings.draws // settings.chains) * settings.chains)
     model, hints = bind(spec, data, progress)

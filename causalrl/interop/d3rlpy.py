@@ -17,6 +17,7 @@ from causalrl.policies.base import Policy, actions_of
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic, Greedy
 from causalrl.policies.transitions import copies_for, fair_histories
+from causalrl.seeds import stream
 
 with extra("d3rlpy"):
     from d3rlpy.algos import QLearningAlgoBase
@@ -44,7 +45,7 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
     and the model supplies the next state if none was recorded. With discrete states or gaps, a
     small cohort appears up to four times, with other sampled worlds.
     """
-    rng = np.random.default_rng([seed, 12])
+    rng = stream(seed, 12)
     with one_thread():
         fair, data = _fair_states(data, posterior, rng)
         if not fair.frozen.model.has_reward:
@@ -120,7 +121,7 @@ def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed:
         )
     if algorithm.impl is None:
         raise CausalRLError("The algorithm is not trained. Fit it to to_dataset(data, posterior).")
-    fair, data = _fair_states(data, posterior, np.random.default_rng([seed, 12]))
+    fair, data = _fair_states(data, posterior, stream(seed, 12))
     shape, actions = (len(fair.names()),), len(data.schema.actions)
     if (tuple(algorithm.impl.observation_shape), algorithm.action_size) != (shape, actions):
         raise CausalRLError(

@@ -1,0 +1,97 @@
+"""How fair the policies truly are, and how often intervals, checks and budgets are right.
+
+python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets]
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+
+import causalrl
+
+RULE = causalrl.Rule(lambda now: (now.state > 0).astype(int))
+BUDGETS = (0.02, 0.05, 0.2)
+
+
+def _over_seeds(replicate: Callable[[int], dict], seeds: int) -> pd.DataFrame:
+    return pd.DataFrame(Parallel(-1)(delayed(replicate)(seed) for seed in range(seeds)))
+
+
+def _fitted(name: str, seed: int, **options: bool) -> tuple:
+    truth = causalrl.process(name)
+    data = truth.simulate(500, seed=seed)
+    return truth, data, causalrl.SCM.default(data, **options).fit(data, seed=seed, progress=False)
+
+
+def policies() -> pd.DataFrame:
+    cases = {"linear": (100, 500, 2000), "spread": (500,), "root": (1000,)}
+    tables = [
+        causalrl.study(name, people=people, methods=("fair", "unaware"), seeds=20, progress=False)
+        for name, people in cases.items()
+    ]
+    figures = pd.concat(tables).groupby(["process", "people", "method"], sort=False)
+    return figures[["deployed_unfairness", "value"]].mean().unstack()
+
+
+def coverage() -> pd.DataFrame:
+    def replicate(seed: int) -> dict:
+        truth, data, posterior = _fitted("linear", seed)
+        both = {"rule": RULE, "fair": causalrl.fqi(data, posterior, seed=seed)}
+        found, true = (
+            causalrl.audit(both, x, data, seed=seed, progress=False) for x in (posterior, truth)
+        )
+        row = {}
+        for name in both:
+            for measure in ("unfairness", "value"):
+                lower, upper = getattr(found[name], measure).interval(0.9)
+                row[name, measure, "held"] = lower <= getattr(true[name], measure).mean <= upper
+                row[name, measure, "width"] = upper - lower
+        return row
+
+    means = _over_seeds(replicate, 100).mean()
+    return means.set_axis(pd.MultiIndex.from_tuples(means.index)).unstack()
+
+
+def checks() -> pd.Series:
+    def replicate(seed: int) -> dict:
+        failed = {}
+        for name, additive in (("spread", True), ("linear", False)):
+            _, data, posterior = _fitted(name, seed, additive=additive)
+            policy = causalrl.fqi(data, posterior, seed=seed)
+            result = causalrl.audit(policy, posterior, data, seed=seed, effort=0.1, progress=False)
+            failed[name] = [check.name for check in result.checks if not check.passed]
+        return {
+            "additive model fails the noise check on spread": "noise by group" in failed["spread"],
+            "default model fails any check on linear": bool(failed["linear"]),
+        }
+
+    return _over_seeds(replicate, 20).sum()
+
+
+def budgets() -> pd.DataFrame:
+    def replicate(seed: int) -> dict:
+        truth, data, posterior = _fitted("linear", seed)
+        trained = {
+            b: causalrl.fqi(data, posterior, budget=b, seed=seed, progress=False) for b in BUDGETS
+        }
+        true = causalrl.audit(trained, truth, data, seed=seed, progress=False)
+        return {
+            b: (max(x.unfairness.mean, x.deployed_unfairness.mean) <= b, x.value.mean)
+            for b, x in true.items()
+        }
+
+    found = np.array(_over_seeds(replicate, 20).to_numpy().tolist())
+    return pd.DataFrame(
+        {"met, of 20": found[..., 0].sum(0), "value": found[..., 1].mean(0)}, BUDGETS
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (policies, coverage, checks, budgets)}
+    for name in sys.argv[1:] or parts:
+        print(f"{name}\n{parts[name]().round(3).to_string()}\n", flush=True)

@@ -1,0 +1,53 @@
+"""The manual's code runs, its links lead somewhere, and the layout is as it says."""
+
+import ast
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("*/*.md"))]
+PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_of(page), "utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
+                ]
+
+
+def test_the_reference_is_current():
+    built = runpy.run_path(str(ROOT / "docs/reference.py"))
+    assert built["page"]() == built["PAGE"].read_text("utf-8"), "Run python docs/reference.py"
+
+
+def test_imports_run_one_way():
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/contributing.md").read_text("utf-8"), re.M)
+    rank = {name: k for k, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    for path in (ROOT / "causalrl").rglob("*.py"):
+        home = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if home[0] != "_" else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("causalrl"):
+                used = [*node.module.split("."), node.names[0].name][1]
+                assert rank[used] <= rank[home], f"{path} imports {node.module}"
