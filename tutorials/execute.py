@@ -27,6 +27,8 @@ METADATA = {
 }
 # Python prints a warning's file and line before it, and that line's source after it.
 WARNING = re.compile(r"^\S.*?:\d+: (\w*Warning: .*\n)(?:  .*\n)?", re.MULTILINE)
+# Importing Pyro says this wherever ipywidgets is not installed.
+NO_WIDGETS = re.compile(r"^TqdmWarning: IProgress not found.*\n", re.MULTILINE)
 
 
 def execute(notebook: nbformat.NotebookNode) -> None:
@@ -38,6 +40,8 @@ def execute(notebook: nbformat.NotebookNode) -> None:
         notebook, manager, timeout=CELL_SECONDS, record_timing=False, coalesce_streams=True
     )
     with tempfile.TemporaryDirectory() as folder:
+        if sys.platform != "win32":  # Talk to the kernel through files, and open no port.
+            manager.transport, manager.ip = "ipc", str(Path(folder) / "kernel")
         client.execute(cwd=folder, cleanup_kc=True)
 
 
@@ -46,9 +50,12 @@ def tidy(notebook: nbformat.NotebookNode) -> None:
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
-        for output in cell.get("outputs", ()):
-            if output.output_type == "stream":
-                output.text = WARNING.sub(r"\1", output.text)
+        if cell.cell_type != "code":
+            continue
+        for output in cell.outputs:
+            if output.get("name") == "stderr":
+                output.text = NO_WIDGETS.sub("", WARNING.sub(r"\1", output.text))
+        cell.outputs = [output for output in cell.outputs if output.get("text") != ""]
 
 
 def main() -> int:
