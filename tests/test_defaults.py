@@ -54,18 +54,30 @@ def test_the_shape_of_a_process_is_learnt(shape):
     assert error_of(posterior, data, states) < 0.13
 
 
-def test_a_plain_process_gets_no_extra_terms_and_a_null_effect_is_shrunk():
+def test_a_plain_process_gets_no_extra_terms_and_a_policy_shrinks_a_null_effect():
     forms, effects, unshrunk = "", [], []
     for seed in range(10):
         plain = worlds(lambda z, u: 0 * z + u, lambda z, s, a, u, t: 0.5 * s + a + u, 300, seed)
         data = load(observed(*plain))
         posterior, first = fitted(data), data.values["state"][:, 0]
         forms += posterior.mechanisms.form["state"]
-        found = posterior.counterfactuals(data).state.isel(time=0)
-        effects.append(found.diff("world").mean())
+        frozen = posterior.fair_table(data).query("time == 0")
+        effects.append((frozen["state[1]"] - frozen["state[0]"]).mean())
         unshrunk.append(first[data.world == 1].mean() - first[data.world == 0].mean())
     assert sum(map(forms.count, ("smooth", "warp", "skew", "tail", "time"))) <= 2
     assert np.abs(effects).sum() < 0.7 * np.abs(unshrunk).sum()
+
+
+def test_the_posterior_does_not_shrink_a_small_gap_away():
+    found, raw = [], []
+    for seed in range(6):
+        slight = worlds(
+            lambda z, u: u + z / 8, lambda z, s, a, u, t: 0.7 * s + u + z / 20, 400, seed
+        )
+        data = load(observed(*slight))
+        found.append(fitted(data).counterfactuals(data).state.diff("world").mean())
+        raw.append(np.diff([data.values["state"][data.world == g].mean() for g in (0, 1)]))
+    assert np.mean(found) == pytest.approx(np.mean(raw), rel=0.15)
 
 
 def test_a_neural_mechanism_learns_a_joint_effect_and_is_uncertain():

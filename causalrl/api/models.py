@@ -31,7 +31,8 @@ def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | 
     if saved["kind"] == "policy":
         return policy_from_dict(saved, spec)
     centre = centre_from_dict(saved["centre"], spec)
-    return Posterior(Fit(draws_from_dict(centre.model, saved["draws"]), centre, **saved["fit"]))
+    draws, frozen = (draws_from_dict(centre.model, saved[key]) for key in ("draws", "frozen"))
+    return Posterior(Fit(draws, centre, shrunk=frozen, **saved["fit"]))
 
 
 def _measures(posterior: Posterior) -> dict[str, tuple]:

@@ -133,7 +133,7 @@ class Posterior:
         data, rng = self._accept(data), stream(seed, 10)
         if folds is None:
             with one_thread():
-                return worlds.fair_table(self._fit.centre, data, seed).reset_index(drop=True)
+                return worlds.fair_table(self._fit.frozen, data, seed).reset_index(drop=True)
         sizes = np.bincount(data.world)
         if self._refit is None:
             raise CausalRLError(
@@ -146,10 +146,10 @@ class Posterior:
         fold, parts = np.empty(len(data), int), []
         fold[np.lexsort((rng.random(len(data)), data.world))] = np.arange(len(data)) % folds
         for k in range(folds):
-            centre, own = self._refit(data.take(fold != k))._fit.centre, np.flatnonzero(fold == k)
+            frozen, own = self._refit(data.take(fold != k))._fit.frozen, np.flatnonzero(fold == k)
             with one_thread():
                 parts.append(
-                    worlds.fair_table(centre, data.take(own), seed + k).rename(
+                    worlds.fair_table(frozen, data.take(own), seed + k).rename(
                         own.__getitem__, level=0
                     )
                 )
@@ -237,12 +237,12 @@ class Posterior:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
         fit = self._fit
-        about = {
-            f.name: getattr(fit, f.name) for f in fields(fit) if f.name not in ("draws", "centre")
-        }
+        apart = ("draws", "centre", "shrunk")
+        about = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name not in apart}
         parts = {
             "centre": centre_to_dict(fit.centre),
             "draws": draws_to_dict(fit.draws),
+            "frozen": draws_to_dict(fit.frozen),
             "fit": about,
         }
         archive.write({"kind": "posterior", **parts}, path)

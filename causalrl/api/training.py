@@ -31,7 +31,7 @@ def _critic(
     actions_of(data.schema)
     with one_thread():
         preprocessor = (
-            FairStates.of(source._fit.centre, data, rng)
+            FairStates.of(source._fit.frozen, data, rng)
             if isinstance(source, Posterior)
             else source
         )

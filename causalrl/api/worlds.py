@@ -152,10 +152,10 @@ def counterfactuals(
     return xr.Dataset(variables, dict(zip(dims, labels, strict=True)) | extra)
 
 
-def fair_table(centre: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
+def fair_table(frozen: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
     """A row for each step, in the decision layout, indexed by (person, step) positions."""
     rng, schema = stream(seed, 9), data.schema
-    fair = FairStates.of(centre, data, rng)
+    fair = FairStates.of(frozen, data, rng)
     sampled, (person, step) = fair_histories(fair, data, 1, rng), np.nonzero(data.followed)
     columns: dict[str, Any] = {schema.id: data.ids[person]}
     if schema.has_time:
@@ -170,7 +170,7 @@ def fair_table(centre: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
         columns[schema.action] = schema.columns[schema.action].decode(
             data.values[schema.action][person, step]
         )
-    if centre.model.has_reward:
+    if frozen.model.has_reward:
         columns["fair_reward"] = np.where(decided, sampled.reward[0, person, step], np.nan)
     if schema.terminal:
         columns[schema.terminal] = np.where(

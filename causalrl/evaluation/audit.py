@@ -140,6 +140,21 @@ class Findings:
                 "The policy is constant: it answers alike for everyone, which is fair but "
                 "ignores their needs."
             )
+        elif (shares := self.action_shares).max() >= 0.99:
+            said.append(
+                f"The policy is nearly constant: {shares.max():.1%} of its decisions are "
+                f"{shares.index.tolist()[shares.argmax()]!r}, which leaves little room to be "
+                "unfair."
+            )
+        if (
+            self.policy._replays > 1
+            and self.verdict in ("fail", "inconclusive")
+            and (within or 0) < self.setting.required
+        ):
+            said.append(
+                "With discrete states or latent traits, part of a fair policy's unfairness stays "
+                "however much data there is. Train it to a budget to bound that."
+            )
         return said
 
     @property

@@ -284,6 +284,8 @@ def proxies(model: Model, data: Trajectories) -> Check:
         "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
         "attribute, and mark that edge as permitted if its use is accepted."
     )
+    if not model.schema.covariates:
+        return Check("proxies", True, 0.0, 0.0, "There are no covariates.")
     return _judge("proxies", effects(), advice)
 
 

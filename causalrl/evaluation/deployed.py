@@ -116,7 +116,7 @@ def values(
     """Each policy's value in the population, and in each group that has people."""
     # A larger sample has a narrower posterior, which takes more simulated people to resolve.
     affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, policies, 1))
-    people = max(min(np.clip(len(data), 500, 8000) * plan.effort, affordable), 128)
+    people = max(min(np.clip(len(data), 500, 8000) * plan.effort, affordable), 100)
     world, found = _groups(draws, int(people // 2)), []
     for means, variances in _simulate(_returns, policies, draws, data, world, goal, plan):
         noise = float(np.sqrt((variances * draws.shares**2).sum(1).mean()))

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pickle import PicklingError
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ from causalrl.progress import track
 from causalrl.scm.model import Model
 
 Task = Callable[[], Any]
-_WORK = 8e8  # Evaluations that each part of an audit may spend: about ten seconds of a core.
+_WORK = 6e8  # Evaluations that each part of an audit may spend: about ten seconds of a core.
 _CELLS = 60_000  # Draws x worlds x people in one piece.
 
 
@@ -49,14 +51,25 @@ class Plan:
         fold: Callable[[int, Any], None],
     ) -> None:
         """Run the tasks, and hand each result to `fold` in the tasks' order."""
+        workers = self.workers
         # Starting processes takes seconds, which only a long audit wins back.
-        workers = 1 if self.workers is None and work < 2 * _WORK else self.workers
+        if workers is None and (work < 0.7 * _WORK or not _can_travel(tasks[0])):
+            workers = 1
         waiting, turn = {}, 0
         for number, result in track(run(tasks, workers), label, self.progress, len(tasks)):
             waiting[number] = result
             while turn in waiting:
                 fold(turn, waiting.pop(turn))
                 turn += 1
+
+
+def _can_travel(task: Task) -> bool:
+    """A user's policy may hold a lock or a connection, and must then stay in this process."""
+    try:
+        cloudpickle.dumps(task)
+    except (TypeError, PicklingError):
+        return False
+    return True
 
 
 def cost(model: Model, policies: Sequence[Policy], worlds: int) -> float:
@@ -70,7 +83,7 @@ def cost(model: Model, policies: Sequence[Policy], worlds: int) -> float:
 def piece(model: Model, policies: Sequence[Policy], worlds: int) -> int:
     """How many (draw, person) pairs go into one piece."""
     held = max(policy._replays for policy in policies) * model.schema.worlds * len(model.states)
-    return max(1, int(_CELLS / worlds / max(1, held / 64)))
+    return max(1, int(_CELLS / worlds / max(1, held / 24)))
 
 
 def spans(count: int, size: int) -> list[slice]:

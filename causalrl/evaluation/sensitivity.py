@@ -132,5 +132,7 @@ def rival_models(audits: Mapping[str, Findings]) -> Sensitivity:
     words = "The worst case is {!r}, where unfairness is {mean:.1%} ({lower:.1%} to {upper:.1%})."
     words = words.format(worst, **audits[worst].unfairness.summary())
     if len(tipped):
-        words += f" The verdict '{verdict}' does not hold under {tipped.idxmax()!r}."
+        words += (
+            f" Under {tipped.idxmax()!r}, the verdict becomes '{audits[tipped.idxmax()].verdict}'."
+        )
     return Sensitivity("rivals", table, tipped.idxmax() if len(tipped) else None, words, tolerance)

@@ -14,7 +14,7 @@ from causalrl.inference.objective import Objective
 from causalrl.progress import track
 from causalrl.scm.model import Draws
 
-_WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 10
+_WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 8
 
 
 def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndarray:

@@ -42,6 +42,12 @@ class Fit:
     problems: Sequence[str] = ()
     diverged: Sequence[int] = ()
     seed: int | None = None
+    shrunk: Draws | None = None
+
+    @property
+    def frozen(self) -> Draws:
+        """What a policy keeps: the centre, with a default's doubtful group effects shrunk."""
+        return self.centre if self.shrunk is None else self.shrunk
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,22 @@ def _sample(
         misfit = mismatch(objective, normal, rng)
     figures = {"mismatch": misfit, "converged": float(normal.converged)}
     return _Block(normal.sample(settings.draws, rng), normal.mean, figures)
+
+
+def _shrunk(
+    objective: Objective, centre: np.ndarray, root: np.ndarray, shifts: np.ndarray
+) -> np.ndarray:
+    """Where the centre would be under the default terms' tighter priors."""
+    tighter = {
+        f"{equation.name}.{site}": values
+        for equation in objective.equations
+        if isinstance(equation.function, Default)
+        for site, values in equation.function.shrinkage().items()
+    }
+    sizes = zip(objective.coordinates.shapes, objective.coordinates.sizes, strict=True)
+    precision = np.concatenate([tighter.get(site, np.zeros(size)) for site, size in sizes])
+    covariance = root @ root.T + np.cov(shifts.T, bias=True)
+    return np.linalg.solve(np.eye(len(centre)) + covariance * precision, centre)
 
 
 def _problems(name: str, figures: Mapping[str, float], draws: int) -> list[str]:
@@ -152,12 +174,13 @@ def fit(
     if gapped(panel) and objectives:
         objectives, normals, modes = augment(objectives, normals, as_draws, data, rng, progress)
 
-    points, centres, diagnostics, problems = [], [], {}, []
+    points, centres, shrunk, diagnostics, problems = [], [], [], {}, []
     diverged = np.zeros(settings.draws, bool)
     for k, objective in enumerate(track(objectives, "Sampling", progress)):
         block, shifts = _sample(objective, normals[k], settings, rng), modes[k] - normals[k].mean
         points.append(block.points + shifts[np.arange(settings.draws) % len(shifts)])
         centres.append((block.centre + shifts.mean(0))[None])
+        shrunk.append(_shrunk(objective, centres[-1][0], normals[k].root, shifts)[None])
         diagnostics[", ".join(objective.names)] = block.figures
         diverged |= False if block.diverged is None else block.diverged
         if objective.equations[0].node != data.schema.action:
@@ -175,4 +198,5 @@ def fit(
     draws = replace(as_draws(points, settings.draws), shares=shares, copula=centre.copula)
     chains = settings.chains if settings.method == "nuts" else 1
     failed = np.flatnonzero(diverged).tolist()
-    return Fit(draws, centre, settings.method, chains, diagnostics, problems, failed, seed)
+    frozen = replace(centre, parameters=as_draws(shrunk).parameters)
+    return Fit(draws, centre, settings.method, chains, diagnostics, problems, failed, seed, frozen)

@@ -106,17 +106,23 @@ def _typical(term: Term) -> float:
 
 
 def _rescaled(menu: Menu, term: Term, evidence: Mapping[Term, Evidence]) -> Term:
-    """The term with its prior scale set by the evidence.
+    """The term with its scales set by the evidence.
 
-    At even odds beforehand, an attribute matters to a node or hardly does. All of its terms
-    tell which, so together they are shrunk harder, or less, than each would be alone.
+    A policy does best with an estimate that allows, at odds of one in three, that an attribute
+    hardly matters to the node; all of the attribute's terms tell whether it does. An audit must
+    not lean that way, since a small shift at every step adds up to a large gap. So the posterior
+    keeps a wide prior on each attribute's main effect.
     """
     if term not in evidence:
         return term
-    groups = set(term.by) - {menu.action}
+    groups, scale = set(term.by) - {menu.action}, evidence[term].scale()
+    if not groups:
+        return replace(term, prior_scale=scale)
     kin = [x for t, x in evidence.items() if t != term and set(t.by) - {menu.action} == groups]
-    slight = sum(x.slightness for x in kin) if groups else -np.inf
-    return replace(term, prior_scale=evidence[term].scale(slight))
+    frozen = evidence[term].scale(math.log(1 / 2) + sum(x.slightness for x in kin))
+    if term.part == "location" and not term.of and len(term.by) == 1:
+        scale = max(scale, _typical(term))
+    return replace(term, prior_scale=scale, shrinkage=max(frozen**-2 - scale**-2, 0.0))
 
 
 def _prune(

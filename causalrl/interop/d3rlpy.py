@@ -35,7 +35,7 @@ def _fair_states(
     require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
     data = posterior._accept(data)
     actions_of(data.schema)
-    return FairStates.of(posterior._fit.centre, data, rng), data
+    return FairStates.of(posterior._fit.frozen, data, rng), data
 
 
 def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> ReplayBuffer:

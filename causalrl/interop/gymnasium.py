@@ -145,7 +145,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         # Data only lend their shares to unrecorded actions, and an episode has none.
         empty = np.zeros((0, 1))
         nobody = Trajectories(schema, empty[:, 0], empty[:, 0], empty, {str(schema.action): empty})
-        self._fair = FairStates.of(posterior._fit.centre, nobody, stream(seed, 12))
+        self._fair = FairStates.of(posterior._fit.frozen, nobody, stream(seed, 12))
         self.names = self._fair.names()
         self.observation_space = _box(len(self.names))
         self._memory: Memory = None

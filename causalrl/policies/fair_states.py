@@ -30,7 +30,8 @@ def particles_for(model: Model) -> int:
     nodes = (*model.baseline, *model.states)
     if all(equation.rule.exact for equation in model.equations.values() if equation.node in nodes):
         return 1
-    return 16 if len(nodes) * model.schema.worlds <= 8 else 8
+    # Each particle costs a replay of every node in every world.
+    return int(np.clip(96 // (len(nodes) * model.schema.worlds), 4, 16))
 
 
 @dataclass(frozen=True)

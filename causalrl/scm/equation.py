@@ -16,6 +16,7 @@ from causalrl.scm.noise import Distribution, NoiseRule, rule_for
 
 Values = Mapping[str, Tensor]
 Mechanism = Callable[..., Any]
+_BLOCK = 48_000  # Rows at a time: few enough for the work to stay in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,9 @@ class Equation:
         with unvalidated():
             if not own or len(own[0]) == 1:
                 rows = [x.expand(*shape, -1).reshape(-1, x.shape[-1]) for x in inputs]
-                result = one([x[0] for x in own], rows)
+                blocks = zip(*(x.split(_BLOCK) for x in rows), strict=True)
+                parts = [one([x[0] for x in own], list(block)) for block in blocks]
+                result = parts[0] if len(parts) == 1 else torch.cat(parts)
                 return result.reshape(*shape, *result.shape[1:])
             # An input that all draws share stays unbatched, so work on it is done once.
             rows = [x.expand(-1, *shape[1:], -1).flatten(1, -2).squeeze(0) for x in inputs]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -19,6 +21,13 @@ _TYPICAL_COUNT = 20  # Above this, whole numbers are as good as continuous.
 
 Override = str | tuple[float, float]
 """A family's name, or the two ends of a bounded column."""
+
+
+def _passed(values: Tensor, cuts: Sequence[float]) -> Tensor:
+    """How many of the cuts lie below each value. For one, a comparison beats a search."""
+    if len(cuts) == 1:
+        return (values > cuts[0]).long()
+    return torch.bucketize(values.contiguous(), torch.tensor(cuts, dtype=torch.float64))
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,7 @@ class Family:
 
     def level(self, value: Tensor) -> Tensor:
         """The position among `values` of the nearest one."""
-        values = torch.tensor(self.values, dtype=torch.float64)
-        return torch.bucketize(value.contiguous(), (values[1:] + values[:-1]) / 2)
+        return _passed(value, [(low + high) / 2 for low, high in pairwise(self.values)])
 
     def point(self, value: Tensor) -> tuple[Tensor, Tensor | float]:
         """The latent position of a continuous value, and the log of the map's slope there."""
@@ -92,10 +100,9 @@ class Family:
     def value(self, latent: Tensor) -> Tensor:
         """The value at a latent position."""
         if self.values:
-            level = torch.bucketize(
-                latent.contiguous(), torch.tensor(self.cuts, dtype=torch.float64)
-            )
-            return torch.tensor(self.values, dtype=torch.float64)[level] + 0 * latent
+            values = torch.tensor(self.values, dtype=torch.float64)
+            # Adding none of the latent lets a NaN through, to be reported.
+            return torch.add(values[_passed(latent, self.cuts)], latent, alpha=0)
         linked = latent * self.spread + self.centre
         if self.link == "logit":
             assert self.low is not None and self.high is not None

@@ -107,7 +107,7 @@ class Default:
         return {self.previous, self.action, *(name for t in terms for name in (*t.of, *t.by))}
 
     def _logits(self, parents: Values) -> Tensor:
-        scores = [stick(f"level{k}.", parents).location for k, stick in enumerate(self.regressions)]
+        scores = [stick(prefix, parents).location for prefix, stick in self._named().items()]
         stop = torch.stack(torch.broadcast_tensors(*scores), -1)
         reached = torch.nn.functional.pad(log_cdf(-stop).cumsum(-1), (1, 0))
         return reached + torch.nn.functional.pad(log_cdf(stop), (0, 1))
@@ -122,14 +122,26 @@ class Default:
         ]
         return "; ".join(lines + (["may stay as it was"] if self.previous else []))
 
+    def _named(self) -> dict[str, Regression]:
+        """Each regression, by the prefix of its sites."""
+        several = self.family.name == "categorical"
+        return {f"level{k}." * several: one for k, one in enumerate(self.regressions)}
+
     def labels(self) -> dict[str, list[str]]:
         """A name for each weight of each site."""
         labels = {"stay": [f"action {k}" for k, holds in enumerate(self.holding) if holds]}
-        for k, regression in enumerate(self.regressions):
-            prefix = f"level{k}." * (self.family.name == "categorical")
+        for prefix, regression in self._named().items():
             labels |= {prefix + part: one.labels for part, one in regression.predictors.items()}
             labels[prefix + "warp"] = [f"bend at {knot:g}" for knot in regression.knots[1:-1]]
         return labels
+
+    def shrinkage(self) -> dict[str, list[float]]:
+        """`Term.shrinkage` for each weight of the sites that have terms."""
+        return {
+            prefix + part: [term.shrinkage for term in predictor.terms]
+            for prefix, regression in self._named().items()
+            for part, predictor in regression.predictors.items()
+        }
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -36,18 +36,19 @@ class Predictor:
         codings = [self._coding(by) for by in moderators]
         self.widths = [_width(kind, of, inputs, units) for kind, of in bases]
         tops, lefts = np.cumsum([0] + [c.shape[1] for c in codings]), np.cumsum([0, *self.widths])
-        place, scales = np.zeros((tops[-1], lefts[-1]), int), list[float]()
+        place = np.zeros((tops[-1], lefts[-1]), int)
+        self.terms: list[Term] = []
         self.labels: list[str] = []
         for term in terms:
             row, column = moderators.index(term.by), bases.index((term.basis, term.of))
             block = place[tops[row] : tops[row + 1], lefts[column] : lefts[column + 1]]
-            block[:] = 1 + len(scales) + np.arange(block.size).reshape(block.shape)
-            scales += [term.prior_scale] * block.size
+            block[:] = 1 + len(self.terms) + np.arange(block.size).reshape(block.shape)
+            self.terms += [term] * block.size
             self.labels += [f"{term}{f' {k + 1}' * (block.size > 1)}" for k in range(block.size)]
         moderated = {(term.basis, term.of) for term in terms if term.by}
         self.bases = [(*basis, basis in moderated) for basis in bases]
         self.coding, self.place = torch.from_numpy(np.hstack(codings)), torch.from_numpy(place)
-        self.prior_scales = torch.tensor(scales, dtype=torch.float64)
+        self.prior_scales = torch.tensor([t.prior_scale for t in self.terms], dtype=torch.float64)
 
     def _coding(self, by: tuple[str, ...]) -> np.ndarray:
         shape = tuple(self.levels.values())

@@ -87,6 +87,8 @@ class Term:
     of: tuple[str, ...] = ()
     by: tuple[str, ...] = ()
     prior_scale: float = field(default=1.0, compare=False)
+    shrinkage: float = field(default=0.0, compare=False)
+    """Prior precision that is added for the estimate that a policy freezes, and for that alone."""
 
     def __str__(self) -> str:
         shape = f"{self.basis}({', '.join(self.of)})" if self.of else ""
