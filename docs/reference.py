@@ -19,7 +19,17 @@ Built from the docstrings by `python docs/reference.py`. The names here are the 
 they keep working in later releases. Anything else may change.
 """
 CONSTRUCTED = {"SCM", "Rule", "Neural", "Environment", "FairObservations"}
-INTERNAL = {"setting", "values", "present", "start", "conform", "followed", "acted", "times"}
+INTERNAL = {
+    "setting",
+    "values",
+    "present",
+    "start",
+    "conform",
+    "followed",
+    "acted",
+    "attended",
+    "times",
+}
 RETURNED = {
     "evaluation.checks": "Check",
     "evaluation.off_policy": "OffPolicy",

@@ -18,9 +18,12 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*filter(code_of, PAGES)], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page), "utf-8")
+    (tmp_path / "models").symlink_to(ROOT / "models")
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

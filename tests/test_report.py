@@ -49,7 +49,7 @@ def posterior():
         action="action",
         reward="reward",
     )
-    return causalrl.SCM.default(data, additive=True).fit(data, draws=20, progress=False)
+    return causalrl.SCM.default(data, additive=True).fit(data, draws=40, progress=False)
 
 
 @pytest.fixture(scope="module")

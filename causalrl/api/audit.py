@@ -12,7 +12,7 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
-from causalrl.api.posterior import Posterior, require
+from causalrl.api.posterior import Posterior, require, require_tails
 from causalrl.data import Trajectories, atomic, limits
 from causalrl.errors import CausalRLError, DataError, ModelError, listing
 from causalrl.evaluation import sensitivity
@@ -63,6 +63,8 @@ class Audit(Findings):
         audits: dict[str, Findings] = {"audited model": self}
         for name, rival in rivals.items():
             require(rival, Posterior, f"The rival {name!r}", "Get one from scm.fit(data).")
+            if self.setting.tolerance is not None:
+                require_tails(rival, "A verdict")
             setting = replace(self.setting, fit=rival._fit, data=rival._accept(self.setting.data))
             audits[name] = _audited({self.name: self.policy}, setting)[self.name]
         return sensitivity.rival_models(audits)
@@ -146,7 +148,7 @@ class Comparison(Mapping[str, Audit]):
         return {
             "data_sha256": setting.data.digest,
             "people": len(setting.data),
-            "decisions": int(setting.data.decisions.sum()),
+            "decisions": int(setting.data.attended.sum()),
             "method": setting.fit.method,
             "draws": len(setting.fit.draws),
             "fit_seed": setting.fit.seed,
@@ -269,6 +271,8 @@ def audit(  # type: ignore[misc]
         raise CausalRLError(
             "A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1."
         )
+    if tolerance is not None:
+        require_tails(posterior, "A verdict")
     data = posterior._accept(data)
     plan = Plan(seed, effort, workers=workers, progress=progress)
     found = _audited(

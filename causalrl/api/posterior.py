@@ -27,6 +27,8 @@ from causalrl.scm.support import check_deterministic, check_support
 from causalrl.seeds import stream
 from causalrl.simulation import cohort
 
+_FEWEST_DRAWS = 40
+
 
 def require(value: Any, kind: type, name: str, hint: str) -> None:
     if not isinstance(value, kind):
@@ -42,6 +44,14 @@ def require_data(data: Any) -> None:
 def require_draws(draws: Any) -> None:
     if not isinstance(draws, int | np.integer) or not 1 <= draws <= 100_000:
         raise CausalRLError(f"draws must be a whole number from 1 to 100,000, not {draws!r}.")
+
+
+def require_tails(posterior: Posterior, purpose: str) -> None:
+    if len(posterior) < _FEWEST_DRAWS and posterior._fit.method != "given":
+        raise CausalRLError(
+            f"{purpose} rests on a tail probability, which takes at least {_FEWEST_DRAWS} draws; "
+            f"this posterior has {len(posterior)}. Fit with more."
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +100,13 @@ class Posterior:
         require_data(data)
         if not len(data):
             raise DataError("These data have no people.")
+        for role in ("sensitive", "terminal"):
+            theirs, ours = getattr(data.schema, role), getattr(self.schema, role)
+            if theirs != ours and not (role == "sensitive" and set(theirs) == set(ours)):
+                raise DataError(
+                    f"These data have {role}={theirs!r}, but the model was fitted with {ours!r}. "
+                    "Read them with the same keywords, or fit again."
+                )
         data, model = data.conform(self.schema), self._fit.draws.model
         check_support(model, data)
         check_deterministic(self._fit.centre, Panel.of(model, data))

@@ -16,7 +16,7 @@ import torch
 from causalrl.api.posterior import Posterior, require_data, require_draws
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
-from causalrl.evaluation.checks import proxies
+from causalrl.evaluation.blind_spots import proxies
 from causalrl.inference import known
 from causalrl.inference.binding import bind, family_for
 from causalrl.inference.fit import Settings, fit

@@ -25,7 +25,7 @@ from causalrl.api.scm import SCM, process
 from causalrl.api.training import fqi
 from causalrl.data import Trajectories, atomic
 from causalrl.errors import CausalRLError, ModelError, listing, warn
-from causalrl.evaluation.audit import refuse_peeking
+from causalrl.evaluation.blind_spots import refuse_peeking
 from causalrl.evaluation.deployed import deployed_unfairness, values
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan

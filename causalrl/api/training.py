@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from causalrl.api.audit import Comparison, audit, goal_for
-from causalrl.api.posterior import Posterior, require, require_data
+from causalrl.api.posterior import Posterior, require, require_data, require_tails
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.audit import audit_draws
@@ -95,6 +95,8 @@ def fqi(
         return Greedy(data.schema, (_critic(data, posterior, training, seed)[0],))
     if not 0 <= budget <= 1 or not 0 < probability < 1:
         raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
+    for model in (posterior, *rivals):
+        require_tails(model, "A budget")
     plan = Plan(seed, progress=progress)
     models = [(audit_draws(model._fit), model._accept(data)) for model in (posterior, *rivals)]
     rungs = list(_ladder(data, posterior, training, plan).values())

@@ -102,6 +102,11 @@ def counterfactuals(
     forced = _settings(draws, data, do)
     acting = [str(schema.action)] * (policy is not None or schema.action in forced)
     varying, constant = [*schema.states, *acting, *model.outcomes], list(model.baseline)
+    dims = ["draw", "world", "id", "time"]
+    if taken := [name for name in (*varying, *constant) if name in dims]:
+        raise CausalRLError(
+            f"Rename the column {listing(taken)}: the result has a dimension of that name."
+        )
     shape = len(draws), schema.worlds, len(data), len(times)
     if (cells := np.prod(shape, dtype=float) * len(varying)) > limits.CELLS:
         raise CausalRLError(
@@ -131,7 +136,6 @@ def counterfactuals(
                     arrays[name][which][:, :, who, place[who, step + late]] = moment.scene.worlds(
                         name
                     )[..., shown]
-    dims = ["draw", "world", "id", "time"]
     labels = (
         np.arange(len(draws)),
         list(schema.world_names),

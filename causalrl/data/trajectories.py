@@ -173,6 +173,11 @@ class Trajectories:
         return _frozen(self._running) if self.schema.action is None else self.acted
 
     @cached_property
+    def attended(self) -> np.ndarray:
+        """(people, steps): the `decisions` that have a row, so not those at skipped visits."""
+        return _frozen(self.decisions & self.present)
+
+    @cached_property
     def rewards(self) -> np.ndarray:
         """(people, steps): the reward that followed each decision, and NaN elsewhere."""
         rewards = np.full(self.present.shape, np.nan)

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError
-from causalrl.evaluation import checks
+from causalrl.evaluation import blind_spots, checks
 from causalrl.evaluation.checks import Check
 from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
 from causalrl.evaluation.estimate import Estimate
@@ -24,7 +23,6 @@ from causalrl.inference.fit import Fit
 from causalrl.inference.imputation import complete
 from causalrl.parallel import one_thread
 from causalrl.policies.base import Policy
-from causalrl.policies.visit import visits
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 
@@ -80,8 +78,9 @@ class Setting:
         ]
         return [
             *found,
-            checks.proxies(centre.model, self.data),
-            checks.group_sizes(self.data),
+            blind_spots.proxies(centre.model, self.data),
+            blind_spots.record_keeping(self.data),
+            blind_spots.group_sizes(self.data),
             inference,
         ], table
 
@@ -170,7 +169,8 @@ class Findings:
     @property
     def by_step(self) -> pd.DataFrame:
         """Logged unfairness at each step of follow-up, for that step's worst pair."""
-        return _table(self._logged.steps, pd.RangeIndex(self._logged.steps.shape[1], name="step"))
+        steps = np.flatnonzero(self.setting.data.attended.any(0))
+        return _table(self._logged.steps[:, steps], pd.Index(steps, name="step"))
 
     @property
     def by_action(self) -> pd.DataFrame:
@@ -264,19 +264,6 @@ def _table(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
     return pd.DataFrame([Estimate(column).summary() for column in draws.T], index)
 
 
-def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
-    """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
-    _, _, visit = next(visits(data))
-    lower = np.argsort(visit.values[data.schema.states[0]], kind="stable")[: len(visit) // 3 + 1]
-    together, apart = policy._ask(visit, None)[0][lower], policy._ask(visit.take(lower), None)[0]
-    if np.abs(together - apart).mean() > 1e-3:
-        raise CausalRLError(
-            f"The policy {name!r} answered differently for the same people when asked about fewer "
-            "of them. An answer must depend on its own row alone: compute cut-offs such as a "
-            "median beforehand, and return probabilities rather than random draws."
-        )
-
-
 def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, Any]]:
     """The fields of each policy's `Findings`."""
     data, plan, draws, listed = (
@@ -285,20 +272,20 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
         audit_draws(setting.fit),
         list(policies.values()),
     )
-    person, sample = np.nonzero(data.decisions)[0], data.take(setting.checked)
+    person, sample = np.nonzero(data.attended)[0], data.take(setting.checked)
     own: list[dict[str, Any]] = []
     with one_thread():
-        unsupported = checks.unsupported_actions(sample)
+        unsupported = blind_spots.unsupported_actions(sample)
         for name, policy in policies.items():
-            refuse_peeking(name, policy, data)
+            blind_spots.refuse_peeking(name, policy, data)
             everywhere = policy._run(data)
             answers, shares = (
-                everywhere[data.decisions],
+                everywhere[data.attended],
                 np.zeros((data.schema.worlds, len(data.schema.actions))),
             )
             np.add.at(shares, data.world[person], answers)
-            overlap = checks.overlap(
-                sample, unsupported, everywhere[setting.checked][sample.decisions]
+            overlap = blind_spots.overlap(
+                sample, unsupported, everywhere[setting.checked][sample.attended]
             )
             own.append(
                 {
@@ -306,7 +293,11 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
                     "policy": policy,
                     "setting": setting,
                     "_real_shares": shares,
-                    "checks": (*setting.model_checks[0], overlap),
+                    "checks": (
+                        *setting.model_checks[0],
+                        overlap,
+                        blind_spots.identities(policy, data),
+                    ),
                     "constant": bool(np.ptp(answers, 0).max() < 1e-9),
                 }
             )

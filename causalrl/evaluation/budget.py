@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, warn
+from causalrl.errors import warn
 from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
@@ -19,7 +19,6 @@ from causalrl.scm.model import Draws
 
 _KEPT = (0.03, 0.08, 0.15, 0.22, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.45, 0.55, 0.75)
-_FEWEST_DRAWS = 40
 
 
 def _worth(
@@ -76,8 +75,6 @@ def within_budget(
     The choice is made with a margin, and fixes a short list that ends in it. The list is then
     certified from its safe end and stops at the first failure, so a retry cannot fish for a pass.
     """
-    if any(1 < len(draws) < _FEWEST_DRAWS for draws, _ in models):
-        raise CausalRLError(f"A budget needs a posterior with at least {_FEWEST_DRAWS} draws.")
     choosing, certifying = (
         [(draws.take(slice(k, None, 2)), data) for draws, data in models] for k in (0, 1)
     )
@@ -117,7 +114,7 @@ def within_budget(
         if chance(found) < required:
             break
         upper = max(float(np.quantile(x.draws, required, method="inverted_cdf")) for x in found)
-        answers = policy._run(models[0][1])[models[0][1].decisions]
+        answers = policy._run(models[0][1])[models[0][1].attended]
         trivial = bool(np.ptp(answers, 0).max() < 1e-9)
         chosen, certificate = policy, Certificate(budget, required, chance(found), upper, trivial)
     if certificate.trivial:

@@ -15,15 +15,13 @@ import torch
 from scipy import special
 
 from causalrl.counterfactuals.walk import walk
-from causalrl.data import Trajectories
-from causalrl.evaluation.off_policy import logging_probabilities, observed_states
 from causalrl.inference.copula import abducted
 from causalrl.scm.graph import PREVIOUS
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.noise import Deterministic
 from causalrl.scm.panel import Panel
 
-_FEWEST, _REPLICATES, _UNSUPPORTED = 10, 20, 0.02
+FEWEST, _REPLICATES = 10, 20
 
 Effect = tuple[float, float, float, str]
 """Its size, its standard error, the size that matters, and what it is in words."""
@@ -41,7 +39,7 @@ class Check:
     advice: str = ""
 
 
-def _judge(name: str, effects: Iterator[Effect], advice: str) -> Check:
+def judge(name: str, effects: Iterator[Effect], advice: str) -> Check:
     found = list(effects)
     if not found:
         return Check(name, True, 0.0, 0.0, "There was nothing to check, or too little data.")
@@ -66,7 +64,7 @@ def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> 
     for group in np.unique(world)[: 1 if len(names) == 2 else None]:
         inside = world == group
         own, rest = noise[inside], noise[~inside]
-        if min(len(own), len(rest)) < _FEWEST or not own.std() or not rest.std():
+        if min(len(own), len(rest)) < FEWEST or not own.std() or not rest.std():
             continue
         error, where = np.sqrt(1 / len(own) + 1 / len(rest)), f"in the group {names[group]!r}"
         shift, ratio = (own.mean() - rest.mean()) / noise.std(), own.std() / rest.std()
@@ -117,7 +115,7 @@ def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[
         (cells, noises), equation = abducted(centre, panel, name, rng), model.equations[name]
         what, first = f"the noise of {name!r}", name != equation.node
         # What is left of a noise-free column is too small to matter, whatever its pattern.
-        if len(cells[0]) < _FEWEST or _is_noise_free(centre, panel, name):
+        if len(cells[0]) < FEWEST or _is_noise_free(centre, panel, name):
             continue
         declared = model.graph.parents(equation.node)
         causes = [
@@ -136,24 +134,24 @@ def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[
         ]
     for node, noise in history.items():
         both = np.isfinite(noise[:, 1:] + noise[:, :-1])
-        if both.sum() >= _FEWEST:
+        if both.sum() >= FEWEST:
             size = _correlation(noise[:, 1:][both].clip(-6, 6), noise[:, :-1][both].clip(-6, 6))
             words = (
                 f"the noise of {node!r} correlates with its value a step earlier (r = {size:.2f})"
             )
             past.append((size, both.sum() ** -0.5, 0.1, words))
     return [
-        _judge(
+        judge(
             "noise by group",
             iter(groups),
             "Let that mechanism's location, scale or shape depend on the attribute.",
         ),
-        _judge(
+        judge(
             "noise by parents",
             iter(parents),
             "Let that mechanism bend, or its scale vary, with that parent.",
         ),
-        _judge(
+        judge(
             "noise over time",
             iter(past),
             "Something lasting is missing: add a latent trait, or another state.",
@@ -215,10 +213,10 @@ def predictive(centre: Draws, panel: Panel, rng: np.random.Generator) -> tuple[C
             f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is "
             f"{size:+.2f} SD from its prediction",
         )
-        for row in table[table.people >= _FEWEST].itertuples()
+        for row in table[table.people >= FEWEST].itertuples()
     )
     advice = "Let that mechanism depend on time, or on the attribute in another way."
-    return _judge("predictions", effects, advice), table.sort_values(
+    return judge("predictions", effects, advice), table.sort_values(
         ["node", "step"], kind="stable", ignore_index=True
     )
 
@@ -256,74 +254,4 @@ def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Chec
         "These counterfactuals rest on the model's form alone. Get data in which the groups "
         "overlap, or merge rare groups."
     )
-    return _judge("extrapolation", effects, advice)
-
-
-def proxies(model: Model, data: Trajectories) -> Check:
-    """A covariate is the same in every world, so a rule on a proxy of the group would look fair."""
-
-    def effects() -> Iterator[Effect]:
-        for name in model.unaffected:
-            values = data.values[name]
-            if len(np.unique(values)) > 10 and data.schema.columns[name].levels is None:
-                values = np.searchsorted(np.quantile(values, np.linspace(0.1, 0.9, 9)), values)
-            table = pd.crosstab(values, data.world).to_numpy()
-            expected = np.outer(table.sum(1), table.sum(0)) / len(data)
-            freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
-            excess = ((table - expected) ** 2 / expected).sum() - freedom - 4 * np.sqrt(2 * freedom)
-            size = np.sqrt(max(excess, 0) / len(data) / max(min(table.shape) - 1, 1))
-            yield (
-                size,
-                0.0,
-                0.15,
-                f"the covariate {name!r}, held fixed in every world, predicts the group "
-                f"(Cramér's V {size:.2f})",
-            )
-
-    advice = (
-        "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
-        "attribute, and mark that edge as permitted if its use is accepted."
-    )
-    if not model.schema.covariates:
-        return Check("proxies", True, 0.0, 0.0, "There are no covariates.")
-    return _judge("proxies", effects(), advice)
-
-
-def group_sizes(data: Trajectories) -> Check:
-    """The other checks cannot see a flaw in a handful of people, so must not vouch for them."""
-    sizes = np.bincount(data.world)
-    smallest = int(np.where(sizes > 0, sizes, len(data) + 1).argmin())
-    finding = (
-        f"The smallest group, {data.schema.world_names[smallest]!r}, has {sizes[smallest]:,} "
-        "people."
-    )
-    if sizes[smallest] >= _FEWEST:
-        return Check("group sizes", True, float(sizes[smallest]), _FEWEST, finding)
-    advice = "That is too few to check the model with. Get more of them, or merge rare groups."
-    return Check("group sizes", False, float(sizes[smallest]), _FEWEST, finding, advice)
-
-
-def unsupported_actions(data: Trajectories) -> np.ndarray:
-    """Which actions the logging all but never took, at each decision: (decision, action)."""
-    chances = logging_probabilities(data, observed_states(data)[:-1], linear=True)
-    return (chances < min(_UNSUPPORTED, 0.2 / len(chances))).T[data.decisions[data.followed]]
-
-
-def overlap(data: Trajectories, unsupported: np.ndarray, answers: np.ndarray) -> Check:
-    """How much of the policy's choice goes to such actions. `answers` is (decision, action)."""
-    world, stray = data.world[np.nonzero(data.decisions)[0]], (answers * unsupported).sum(1)
-    effects = (
-        (
-            share := stray[world == g].mean(),
-            np.sqrt(share * (1 - share) / (data.world == g).sum()),
-            0.1,
-            f"{share:.0%} of the policy's choices for the group "
-            f"{data.schema.world_names[g]!r} were hardly ever made in such states",
-        )
-        for g in np.unique(world)
-    )
-    return _judge(
-        "overlap",
-        effects,
-        "What those actions do is a guess. Restrict the policy, or log more varied care.",
-    )
+    return judge("extrapolation", effects, advice)

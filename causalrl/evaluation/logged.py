@@ -61,8 +61,8 @@ def _piece(
     imagined: list[Memory] = [None] * len(policies)
     moments = walk(draws, complete(draws, data, rng), rng, outcomes=False, shared=shared)
     for moment, (people, kept, recorded) in zip(moments, visits(data), strict=True):
-        scene, decides = moment.scene, data.decisions[people, moment.step]
-        if not decides.any():
+        scene, decides = moment.scene, data.attended[people, moment.step]
+        if moment.step == data.horizon:
             break
         # The real history is the same in every draw, so the policy is asked about it once.
         visit = visit_of(scene, moment.step, recorded.ids, count, others=True, like=recorded)
@@ -149,7 +149,7 @@ def logged(
                 total[key][k][which] += x
 
     plan.gather(tasks, "Logged unfairness", work / count, fold)
-    by_step = [data.decisions[panel].sum(0) for panel in panels]
+    by_step = [data.attended[panel].sum(0) for panel in panels]
     decisions, found = [x.sum() for x in by_step], []
     for total, personal in zip(totals, by_person, strict=True):
         pairs = _pooled([x.sum(-1) for x in total["halves"]], decisions)
@@ -161,7 +161,7 @@ def logged(
         ]
         noise = float(np.sqrt(np.mean(split) * (1 - 1 / count)))
         steps = _pooled(total["steps"], by_step).max(1)[:, : data.horizon]
-        faced = data.decisions.sum(1, keepdims=True)
+        faced = data.attended.sum(1, keepdims=True)
         people_mean = np.divide(
             personal, faced, out=np.full_like(personal, np.nan), where=faced > 0
         )

@@ -124,7 +124,14 @@ class Policy:
         taken (None if nobody knows). `seed` fixes the draw when the probabilities are not 0 or 1.
         """
         return serve(
-            self._step, self._schema(), self._mark, observation, memory, previous_action, seed
+            self._step,
+            self._schema(),
+            self._mark,
+            self._check,
+            observation,
+            memory,
+            previous_action,
+            seed,
         )
 
     @property

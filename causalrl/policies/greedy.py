@@ -91,9 +91,9 @@ class Greedy(Policy):
     @cached_property
     def _mark(self) -> str:
         """Memories hold the preprocessors' work, so policies with the same ones can share them."""
-        digest = hashlib.sha256(
-            repr([type(c.preprocessor).__name__ for c in self.critics]).encode()
-        )
+        sources = [critic.preprocessor for critic in self.critics]
+        kinds = [(type(source).__name__, getattr(source, "aware", None)) for source in sources]
+        digest = hashlib.sha256(repr(kinds).encode())
         for _, values in sorted(self._fair.frozen.parameters.items()) if self._fair else ():
             digest.update(values.numpy().tobytes())
         return digest.hexdigest()[:16]

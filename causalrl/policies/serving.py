@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.data import Schema
+from causalrl.data import Schema, Trajectories
 from causalrl.data.limits import STEPS
 from causalrl.errors import DataError, listing
 from causalrl.policies.visit import Memory, Visit
@@ -63,6 +63,7 @@ def serve(
     step: Callable[[Visit, Memory], tuple[np.ndarray, Memory]],
     schema: Schema,
     mark: str,
+    check: Callable[[Trajectories], None],
     observation: Mapping[str, Any],
     memory: Mapping[str, Any] | None,
     previous_action: Any,
@@ -75,6 +76,11 @@ def serve(
     if schema.has_time and schema.time not in observation:
         raise DataError(f"The observation lacks its time, {schema.time!r}.")
     time = schema.clock.read_one(observation[schema.time]) if schema.has_time else 0.0
+    row = {
+        name: np.full((1, 1), values.get(name, np.nan)) for name in (*schema.states, *schema.events)
+    }
+    row |= {name: np.array([x]) for name, x in baseline.items()}
+    check(Trajectories(schema, np.array([person]), np.array([time]), np.ones((1, 1), bool), row))
     number, gap, action, arrays = 0, 1, np.nan, None
     if memory is not None:
         _check(memory, record)

@@ -31,6 +31,15 @@ def recode(codes: np.ndarray, old: Column, new: Column) -> np.ndarray:
     return np.array([new.encode_one(label) for label in old.decode(distinct).tolist()])[where]
 
 
+def _labels(column: Column, codes: np.ndarray) -> Any:
+    """Ordered text stays ordered, or `now.pain >= "mild"` would compare alphabetically."""
+    if not column.ordered or not any(isinstance(level, str) for level in column.levels or ()):
+        return column.decode(codes)
+    return pd.Categorical.from_codes(
+        np.nan_to_num(codes, nan=-1).astype(int), column.levels, ordered=True
+    )
+
+
 @dataclass(frozen=True)
 class Visit:
     """People who are all at the same step of their own follow-up. Labels are level numbers."""
@@ -62,13 +71,13 @@ class Visit:
             schema.time: schema.clock.label(self.time),
         }
         return pd.DataFrame(
-            columns | {n: schema.columns[n].decode(x) for n, x in self.values.items()}
+            columns | {n: _labels(schema.columns[n], x) for n, x in self.values.items()}
         )
 
     def previous_labels(self) -> pd.Series | None:
         if self.step == 0 or self.schema.action is None:
             return None
-        return pd.Series(self.schema.columns[self.schema.action].decode(self.previous_action))
+        return pd.Series(_labels(self.schema.columns[self.schema.action], self.previous_action))
 
     def take(self, rows: np.ndarray) -> Visit:
         values = {name: x[rows] for name, x in self.values.items()}

@@ -151,7 +151,7 @@ def render(
         return svg.inline(partial(draw, *given, **options), f"p{next(numbers)}", description)
 
     states = np.stack([data.values[state][data.followed] for state in data.schema.states])
-    rewards = data.rewards[data.decisions]
+    rewards = data.rewards[data.attended]
     values = None if np.isnan(rewards).all() else subject.values
     thin = values is not None and subject.off_policy.effective_sample_size < max(30, len(data) / 20)
     return (

@@ -19,6 +19,8 @@ QUESTIONS = {
     "predictions": "Does the model predict each group's average at each step?",
     "extrapolation": "Do the imagined histories stay within what the data show?",
     "proxies": "Are the covariates that are held fixed unrelated to the group?",
+    "record keeping": "Are the time of entry and missing values unrelated to the group?",
+    "identities": "Does the policy decide from a person's record, and not their id?",
     "group sizes": "Has every group enough people to check the model with?",
     "inference": "Did fitting the model go smoothly?",
     "overlap": "Does the policy keep to actions that the data hold evidence on?",

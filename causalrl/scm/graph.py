@@ -128,12 +128,7 @@ class Graph:
             )
         if seen := [node for node in self.latent if node in schema.columns]:
             raise ModelError(f"{listing(seen)} is declared latent but has a column.")
-        measured = (*schema.sensitive, *schema.covariates, *schema.states, schema.action or "")
-        if taken := [name for name in measured if name == TIME or name.endswith(PREVIOUS)]:
-            raise ModelError(
-                f"Rename the column {listing(taken)}: in a graph, 'time' is the clock and a name "
-                "that ends in '_prev' is an earlier value."
-            )
+        _check_names(schema)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -158,8 +153,17 @@ class Graph:
         return cls(dag, sensitive, action, reward, terminal, latent, permitted)
 
 
+def _check_names(schema: Schema) -> None:
+    if taken := [name for name in schema.columns if name == TIME or name.endswith(PREVIOUS)]:
+        raise ModelError(
+            f"Rename the column {listing(taken)}: in a graph, 'time' is the clock and a name "
+            "that ends in '_prev' is an earlier value."
+        )
+
+
 def standard_dag(schema: Schema, steps: int) -> nx.DiGraph:
     """Every state depends on the whole step before, and every outcome on the whole step."""
+    _check_names(schema)
     baseline = [*schema.sensitive, *schema.covariates]
     now = [name for name in (*schema.states, schema.action) if name]
     clock = [TIME] if steps > 2 else []

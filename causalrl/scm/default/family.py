@@ -17,7 +17,8 @@ from causalrl.errors import ModelError, listing
 
 FAMILIES = ("real", "positive", "bounded", "binary", "count", "ordinal", "categorical")
 _MOST_GRADES = 11  # A 0 to 10 rating is the longest scale that is read as ordinal.
-_TYPICAL_COUNT = 20  # Above this, whole numbers are as good as continuous.
+_TYPICAL_COUNT = 20  # Above this, whole numbers are a rounded measure rather than a count.
+_FINEST = 20  # With more marks than this to an SD, rounding hardly matters.
 
 Override = str | tuple[float, float]
 """A family's name, or the two ends of a bounded column."""
@@ -45,16 +46,32 @@ class Family:
     margin: float = 0.0
     """The nearest to an open end that a value is taken to be."""
     bend: float = 1.0
+    grid: float = 0.0
+    origin: float = 0.0
+    """If `grid` is not zero, values are rounded to `origin` plus a multiple of it."""
     centre: float = 0.0
     spread: float = 1.0
 
     @property
     def discrete(self) -> bool:
-        return self.name == "count" or bool(self.values)
+        return self.name == "count" or bool(self.values or self.grid)
 
     @property
     def censored(self) -> bool:
         return self.link == "identity" and self.low is not None
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        return (
+            -math.inf if self.low is None else self.low,
+            math.inf if self.high is None else self.high,
+        )
+
+    def _rounded(self, value: Tensor) -> Tensor:
+        """The nearest grid point, as it would be typed: 3.3, and not 3.3000000000000003."""
+        digits = 10.0 ** max(6 - math.floor(math.log10(self.grid)), 0)
+        nearest = ((value - self.origin) / self.grid).round() * self.grid + self.origin
+        return ((nearest * digits).round() / digits).clamp(*self._ends)
 
     def level(self, value: Tensor) -> Tensor:
         """The position among `values` of the nearest one."""
@@ -88,13 +105,18 @@ class Family:
         if self.name == "count":
             count = value.round().clamp(min=0)
             return self.point(count - 0.5)[0], self.point(count + 0.5)[0], count == 0, count < 0
+        if self.grid:
+            value = self._rounded(value)
+            lower, upper = (self.point(value + half * self.grid)[0] for half in (-0.5, 0.5))
+            low, high = self._ends
+            return lower, upper, value <= low, value >= high
         assert self.low is not None
         place = self.point(value.clamp(self.low, self.high))[0]
         return (
             place,
             place,
             value <= self.low,
-            value >= (math.inf if self.high is None else self.high),
+            value >= self._ends[1],
         )
 
     def value(self, latent: Tensor) -> Tensor:
@@ -111,6 +133,8 @@ class Family:
             return linked.clamp(-600, 600).exp()
         if self.link == "softplus":
             return self.bend * torch.nn.functional.softplus((linked / self.bend).clamp(min=-600))
+        if self.grid:
+            return self._rounded(linked)
         if self.link == "root":
             return linked.clamp(min=0).square().round()
         return linked.clamp(self.low, self.high) if self.censored else linked
@@ -119,8 +143,9 @@ class Family:
         """Which of the values lie in the support."""
         if self.values:
             return np.isin(values, self.values)
-        low = -np.inf if self.low is None else self.low
-        high = np.inf if self.high is None else self.high
+        if self.grid:
+            return np.abs(self._rounded(torch.tensor(values)).numpy() - values) < 1e-3 * self.grid
+        low, high = self._ends
         if self.name == "count":
             return (values >= 0) & (values == np.round(values))
         closed = (values >= low) & (values <= high)
@@ -200,7 +225,31 @@ def family_of(column: Column, values: np.ndarray, override: Override | None = No
             f"{column.name!r} cannot be {name}: it holds {listing(outside.tolist(), 3)}. "
             "Choose another family."
         )
-    return family
+    return _on_grid(family, values, distinct) if override is None and name != "count" else family
+
+
+def _on_grid(family: Family, values: np.ndarray, distinct: np.ndarray) -> Family:
+    """Keep a coarse rounding, as of a score. Between its marks, a cut-off would misjudge ties."""
+    if len(distinct) < 3 or len(values) < 3 * len(distinct):
+        return family
+    grid = float(f"{np.diff(distinct).min():.5g}")
+    marks = (distinct - distinct[0]) / grid
+    if values.std() > _FINEST * grid or np.abs(marks - marks.round()).max() > 1e-3:
+        return family
+    origin = round(float(distinct[0] / grid % 1), 3) % 1 * grid
+    rounded = Family(family.name, grid=grid, origin=origin)
+
+    def last_mark(end: float | None, inward: int, reached: float) -> float | None:
+        if end is None or end == reached:
+            return end
+        mark = origin + grid * inward * math.floor(inward * (end - origin) / grid + 1 + 1e-6)
+        return float(rounded._rounded(torch.tensor(mark, dtype=torch.float64)))
+
+    return replace(
+        rounded,
+        low=last_mark(family.low, 1, distinct[0]),
+        high=last_mark(family.high, -1, distinct[-1]),
+    )
 
 
 def _rough(number: float) -> float:

@@ -1,0 +1,140 @@
+"""Checks for ways in which a policy could score as fair, or good, without being so."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError
+from causalrl.evaluation.checks import FEWEST, Check, Effect, judge
+from causalrl.evaluation.off_policy import logging_probabilities, observed_states
+from causalrl.policies.base import Policy
+from causalrl.scm.model import Model
+
+_UNSUPPORTED, _PROBED = 0.02, 300
+
+
+def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
+    """Cramér's V, less what chance could give."""
+    if len(np.unique(values)) > 10 and not labelled:
+        values = np.searchsorted(np.quantile(values, np.linspace(0.1, 0.9, 9)), values)
+    table = pd.crosstab(values, world).to_numpy()
+    expected = np.outer(table.sum(1), table.sum(0)) / len(world)
+    freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
+    excess = ((table - expected) ** 2 / expected).sum() - freedom - 4 * np.sqrt(2 * freedom)
+    size = np.sqrt(max(excess, 0) / len(world) / max(min(table.shape) - 1, 1))
+    return (
+        size,
+        0.0,
+        0.15,
+        f"{what}, held fixed in every world, predicts the group (Cramér's V {size:.2f})",
+    )
+
+
+def proxies(model: Model, data: Trajectories) -> Check:
+    """A covariate is the same in every world, so a rule on a proxy of the group would look fair."""
+    effects = (
+        _predicts_group(
+            f"the covariate {name!r}",
+            data.values[name],
+            data.world,
+            labelled=bool(data.schema.columns[name].levels),
+        )
+        for name in model.unaffected
+    )
+    advice = (
+        "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
+        "attribute, and mark that edge as permitted if its use is accepted."
+    )
+    return judge("proxies", effects, advice)
+
+
+def record_keeping(data: Trajectories) -> Check:
+    """So are the time of entry and the pattern of missing cells, which a policy can also see."""
+    seen = {"the time of entry": data.start}
+    for state in data.schema.states:
+        missing = (np.isnan(data.values[state]) & data.followed).sum(1) / data.lengths
+        seen[f"how often {state!r} is missing"] = missing > missing.mean()
+    effects = (
+        _predicts_group(what, x, data.world, labelled=False)
+        for what, x in seen.items()
+        if np.ptp(x * 1.0)
+    )
+    advice = (
+        "A policy that responds to it can discriminate and still score as fair. Count time from "
+        "each person's entry, or add a state that says whether the value was recorded."
+    )
+    return judge("record keeping", effects, advice)
+
+
+def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
+    """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
+    data = data.take(slice(_PROBED))
+    lower = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")[
+        : len(data) // 3 + 1
+    ]
+    together, apart = policy._run(data)[lower], policy._run(data.take(lower))
+    if np.abs(together - apart).mean() > 1e-3:
+        raise CausalRLError(
+            f"The policy {name!r} answered differently for the same people when asked about fewer "
+            "of them. An answer must depend on its own row alone: compute cut-offs such as a "
+            "median beforehand, and return probabilities rather than random draws."
+        )
+
+
+def identities(policy: Policy, data: Trajectories) -> Check:
+    """What a policy looks up, or has cached, by id is the same in every world."""
+    data = data.take(slice(_PROBED))
+    own, swapped = (
+        policy._run(x)[data.attended] for x in (data, replace(data, ids=np.roll(data.ids, 1)))
+    )
+    if (share := float(np.abs(own - swapped).sum() / 2 / max(len(own), 1))) <= 1e-3:
+        return Check("identities", True, share, 1e-3, "The policy's answers do not depend on ids.")
+    finding = f"{share:.0%} of the policy's answers change when people swap ids."
+    advice = (
+        "The audit cannot see what it knows by id. Make that a state, or keep it in the memory."
+    )
+    return Check("identities", False, share, 1e-3, finding, advice)
+
+
+def group_sizes(data: Trajectories) -> Check:
+    """The other checks cannot see a flaw in a handful of people, so must not vouch for them."""
+    sizes = np.bincount(data.world)
+    smallest = int(np.where(sizes > 0, sizes, len(data) + 1).argmin())
+    finding = (
+        f"The smallest group, {data.schema.world_names[smallest]!r}, has {sizes[smallest]:,} "
+        "people."
+    )
+    if sizes[smallest] >= FEWEST:
+        return Check("group sizes", True, float(sizes[smallest]), FEWEST, finding)
+    advice = "That is too few to check the model with. Get more of them, or merge rare groups."
+    return Check("group sizes", False, float(sizes[smallest]), FEWEST, finding, advice)
+
+
+def unsupported_actions(data: Trajectories) -> np.ndarray:
+    """Which actions the logging all but never took, at each decision: (decision, action)."""
+    chances = logging_probabilities(data, observed_states(data)[:-1], linear=True)
+    return (chances < min(_UNSUPPORTED, 0.2 / len(chances))).T[data.attended[data.followed]]
+
+
+def overlap(data: Trajectories, unsupported: np.ndarray, answers: np.ndarray) -> Check:
+    """How much of the policy's choice goes to such actions. `answers` is (decision, action)."""
+    world, stray = data.world[np.nonzero(data.attended)[0]], (answers * unsupported).sum(1)
+    effects = (
+        (
+            share := stray[world == g].mean(),
+            np.sqrt(share * (1 - share) / (data.world == g).sum()),
+            0.1,
+            f"{share:.0%} of the policy's choices for the group "
+            f"{data.schema.world_names[g]!r} were hardly ever made in such states",
+        )
+        for g in np.unique(world)
+    )
+    return judge(
+        "overlap",
+        effects,
+        "What those actions do is a guess. Restrict the policy, or log more varied care.",
+    )
