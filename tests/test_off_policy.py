@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import GAIN, RISE, fitted, load, small_problem, small_value, table
+from cohorts import GAIN, RISE, fitted, load, small_problem, small_q, small_value, table
 
 import causalrl
 
@@ -20,6 +20,8 @@ def test_fqe_matches_dynamic_programming(data):
         found = causalrl.off_policy_value(BEST, data, horizon=horizon)
         lower, upper = found.fqe.interval(0.99)
         assert lower < small_value([1, 0], horizon) < upper < lower + 0.2
+    each = small_q(3, [1, 0])[[0, 1], [1, 0]][data.values["state"][:, 0].astype(int)]
+    np.testing.assert_allclose(found.by_person, each, atol=0.15)
     assert 200 < found.effective_sample_size < 2000
 
 

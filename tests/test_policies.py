@@ -173,3 +173,12 @@ def test_labels_come_back_as_written_even_when_tables_number_them_differently(li
 def test_a_rule_needs_columns_to_answer_outside_an_audit(linear):
     with pytest.raises(causalrl.CausalRLError, match="data=data"):
         above(0).action_probabilities(linear.frame)
+
+
+def test_a_simulation_can_be_given_its_groups(linear):
+    groups = [1, 0, 0, 1] * 500
+    cohort = linear.truth.simulate(groups, horizon=1)
+    assert cohort.world.tolist() == groups
+    assert cohort.values["state"][cohort.world == 1, 0].mean() == pytest.approx(0.7, abs=0.1)
+    with pytest.raises(causalrl.CausalRLError, match="one of 0, 1"):
+        linear.truth.simulate(["a"])

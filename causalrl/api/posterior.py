@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -174,7 +174,7 @@ class Posterior:
 
     def _simulate(
         self,
-        people: int,
+        people: int | Sequence[Any],
         policy: Policy | None,
         horizon: int | None,
         draw: int | None,
@@ -203,7 +203,7 @@ class Posterior:
 
     def simulate(
         self,
-        people: int,
+        people: int | Sequence[Any],
         policy: Policy | None = None,
         *,
         horizon: int | None = None,
@@ -213,6 +213,7 @@ class Posterior:
     ) -> Trajectories:
         """New people under a policy: by default random actions, or a benchmark's logged care.
 
+        `people` is how many, or a list of each one's group.
         The parameters are the posterior's centre, or those of one `draw`. Covariates, times of
         entry and the default horizon come from `data`, or else from the training data.
         """
@@ -220,7 +221,7 @@ class Posterior:
 
     def simulate_worlds(
         self,
-        people: int,
+        people: int | Sequence[Any],
         policy: Policy | None = None,
         *,
         horizon: int | None = None,

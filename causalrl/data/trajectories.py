@@ -131,9 +131,9 @@ class Trajectories:
         """The table again, sorted by id and time, in its own layout or the one given."""
         return tables.as_table(self, self.schema.layout if layout is None else layout)
 
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_frame()`. The old file stays whole if the write fails."""
-        write_table(self.to_frame(), path)
+    def to_csv(self, path: str | os.PathLike[str], *, layout: str | None = None) -> None:
+        """Write `to_frame(layout)`. The old file stays whole if the write fails."""
+        write_table(self.to_frame(layout), path)
 
     def summary(self) -> pd.DataFrame:
         """By group: people, steps, decisions, the share of cells missing, and action counts."""

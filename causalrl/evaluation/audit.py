@@ -169,7 +169,7 @@ class Findings:
     @property
     def by_step(self) -> pd.DataFrame:
         """Logged unfairness at each step of follow-up, for that step's worst pair."""
-        steps = np.flatnonzero(self.setting.data.attended.any(0))
+        steps = np.flatnonzero(~np.isnan(self._logged.steps[0]))
         return _table(self._logged.steps[:, steps], pd.Index(steps, name="step"))
 
     @property

@@ -29,7 +29,7 @@ class Logged:
     pairs: np.ndarray
     """Total variation for each pair of worlds."""
     steps: np.ndarray
-    """The same for each step's worst pair."""
+    """The same for each step's worst pair; NaN where nobody had a decision."""
     actions: np.ndarray
     """Each action's share, were everyone in each world: (draw, world, action)."""
     people: np.ndarray
@@ -160,7 +160,8 @@ def logged(
             for x, n in zip(total["halves"], decisions, strict=True)
         ]
         noise = float(np.sqrt(np.mean(split) * (1 - 1 / count)))
-        steps = _pooled(total["steps"], by_step).max(1)[:, : data.horizon]
+        steps = _pooled(total["steps"], by_step).max(1)
+        steps[:, sum(by_step) == 0] = np.nan
         faced = data.attended.sum(1, keepdims=True)
         people_mean = np.divide(
             personal, faced, out=np.full_like(personal, np.nan), where=faced > 0

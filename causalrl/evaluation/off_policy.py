@@ -6,10 +6,11 @@ matrices. The doubly robust estimate (Jiang and Li 2016) corrects it with import
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from causalrl.data import Trajectories
@@ -36,6 +37,8 @@ class OffPolicy:
     logged_care: Estimate
     effective_sample_size: float
     """How many people the importance weights amount to, averaged over discounted steps."""
+    by_person: pd.Series = field(repr=False)
+    """FQE's value for each person's first state."""
 
 
 def observed_states(data: Trajectories) -> np.ndarray:
@@ -265,9 +268,11 @@ class Evaluation:
             fqe.append(resampled[-1][k] @ refitted[0] / len(self.data))
             change = mass @ np.bincount(bundle, errors) + np.sum(slopes * (refitted - weights))
             corrected.append(fqe[-1] + change / len(self.data))
+        personal = weights[0] @ self._design(self.starts, self.chosen[:, self.starts])
         return OffPolicy(
             Estimate(np.array(fqe)),
             Estimate(np.array(corrected)),
             Estimate(self._care(bundle, masses)),
             size,
+            pd.Series(personal, pd.Index(self.data.ids, name=self.data.schema.id), name="value"),
         )

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
 import numpy as np
+import pandas as pd
 import torch
 
 from causalrl.data import Trajectories, limits
-from causalrl.errors import CausalRLError
+from causalrl.errors import CausalRLError, listing
 from causalrl.policies.base import Policy, sample_actions
 from causalrl.policies.visit import visit_of
 from causalrl.scm.graph import TIME
@@ -18,7 +23,7 @@ from causalrl.simulation.rollout import Population, Simulation
 def simulate(
     draw: Draws,
     policy: Policy | None,
-    people: int,
+    who: int | Sequence[Any],
     horizon: int,
     like: Trajectories | None,
     rng: np.random.Generator,
@@ -27,6 +32,7 @@ def simulate(
 ) -> list[Trajectories]:
     """The real cohort and, if asked, the same people in each world, with the same actions."""
     model, schema = draw.model, draw.model.schema
+    people = int(who) if isinstance(who, Integral | int) else len(who)
     if people < 1 or not 1 <= horizon <= limits.STEPS:
         raise CausalRLError(f"Simulate at least one person, for 1 to {limits.STEPS:,} steps.")
     steps, copies = (
@@ -34,7 +40,14 @@ def simulate(
         1 + worlds * schema.worlds,
     )
     limits.check_cells(people * copies, steps, len(schema.states) + len(schema.events))
-    world = rng.choice(schema.worlds, people, p=draw.shares[0])
+    if isinstance(who, Integral | int):
+        world = rng.choice(schema.worlds, people, p=draw.shares[0])
+    else:
+        world = pd.Index(schema.world_names).get_indexer(list(who))
+        if (world < 0).any():
+            raise CausalRLError(
+                f"Each person's group must be one of {listing(schema.world_names, 30)}."
+            )
     simulation = Simulation(draw, Population.like(model, like, world, 1, rng), rng, worlds=worlds)
     scene, ids, memory = simulation.scene, np.arange(people), None
 
