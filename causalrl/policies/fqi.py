@@ -58,7 +58,7 @@ def train(
     training: Training,
     rng: np.random.Generator,
 ) -> Critic:
-    """Iterate Q <- reward + gamma * max Q(next) until the differences between actions settle."""
+    """Iterate Q <- reward + gamma * max Q(next) until it settles."""
     gamma, learner = training.gamma, learner_for(training.q, rows, len(data.schema.actions), rng)
     guard = Guard.of(rows, data) if training.guard else None
     barred = np.where(guard.allowed(rows.states), 0, -np.inf) if guard else 0.0
@@ -76,7 +76,8 @@ def train(
         worth = (values + barred).max(0).clip(low, high)
         changes.append(float(np.sqrt(np.mean((values - before) ** 2)) / unit))
         before = values
-        if len(changes) > 1 and changes[-1] < learner.tolerance:
+        # A reward that comes late must have time to reach the decisions that earn it.
+        if len(changes) > min(reach, data.horizon) and changes[-1] < learner.tolerance:
             break
     converged = changes[-1] < learner.tolerance or gamma in (0, 1)
     if not converged and changes[-1] > 4 * learner.tolerance:
