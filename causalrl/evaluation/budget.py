@@ -17,7 +17,7 @@ from causalrl.policies.base import Certificate, Lottery, Policy
 from causalrl.policies.greedy import Critic, Greedy
 from causalrl.scm.model import Draws
 
-_KEPT = (0.03, 0.08, 0.15, 0.22, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_KEPT = (0.03, 0.07, 0.11, 0.15, 0.19, 0.23, 0.27, 0.31, 0.35, 0.4, 0.45, 0.52, 0.6, 0.7, 0.85)
 _BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.45, 0.55, 0.75)
 
 
@@ -96,7 +96,7 @@ def within_budget(
     def chance(estimates: Sequence[Estimate]) -> float:
         return min(estimate.probability_at_most(budget) for estimate in estimates)
 
-    margin = (1 + required) / 2
+    margin = required + (1 - required) / 4
     passing = [
         k for k, found in enumerate(on_record(rungs, choosing, plan)) if chance(found) >= margin
     ]
@@ -104,7 +104,7 @@ def within_budget(
     ranked = (passing[k] for k in np.argsort(-worth, kind="stable"))
     best = next(k for k in ranked if k == 0 or chance(in_use(rungs[k], choosing, plan)) >= margin)
 
-    shortlist = [rungs[k] for k in sorted({best - 3, best - 1, best}) if k > 0]
+    shortlist = [rungs[k] for k in sorted({best - 4, best - 2, best - 1, best}) if k > 0]
     chosen, certificate = rungs[0], Certificate(budget, required, 1.0, 0.0, trivial=True)
     fresh = replace(plan, seed=plan.seed + 1)
     for policy, found in zip(
