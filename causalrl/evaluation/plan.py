@@ -20,7 +20,8 @@ from causalrl.progress import track
 from causalrl.scm.model import Model
 
 Task = Callable[[], Any]
-_WORK = 6e8  # Evaluations that each part of an audit may spend: about ten seconds of a core.
+_WORK = 4e8  # Evaluations that each part of an audit may spend: five to ten seconds of a core.
+_LONG = 3.5e8  # The evaluations from which a part is spread over the cores.
 _CELLS = 60_000  # Draws x worlds x people in one piece.
 
 
@@ -53,7 +54,7 @@ class Plan:
         """Run the tasks, and hand each result to `fold` in the tasks' order."""
         workers = self.workers
         # Starting processes takes seconds, which only a long audit wins back.
-        if workers is None and (work < 0.7 * _WORK or not _can_travel(tasks[0])):
+        if workers is None and (work < _LONG or not _can_travel(tasks[0])):
             workers = 1
         waiting, turn = {}, 0
         for number, result in track(run(tasks, workers), label, self.progress, len(tasks)):

@@ -53,9 +53,12 @@ def augment(
         if sum(len(person) for person, _ in objective.on(sampler.panel).cells)
         > sum(len(person) for person, _ in objective.cells)
     ]
+    # A discrete cell has few values to try, so its chain needs half the sweeps.
+    equations = sampler.panel.model.equations
+    sweeps = 1 + any(equations[node].rule.exact for node in sampler.unknown)
     trail, settled = [list(normals)], False
     while not settled:
-        panel = sampler.sweep(2).draw(0)
+        panel = sampler.sweep(sweeps).draw(0)
         # The more is missing, the more slowly the modes leave those of the complete rows.
         drift = [_moved(normals[k], trail[-_WINDOW:][0][k].mean) for k in touched]
         settled = len(trail) >= _WINDOW and (max(drift, default=0) < 3 or len(trail) == _SETTLING)
@@ -72,7 +75,7 @@ def augment(
 
     modes = [[np.tile(normal.mean, (_CHAINS, 1))] for normal in normals]
     sampler = Sampler(as_draws([history[-1] for history in modes]), data, rng)
-    sampler.sweep(4)
+    sampler.sweep(2 * sweeps)
     for _ in track(range(_WARMUP + _KEPT), "Imputing", progress):
         points = [
             h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)

@@ -31,7 +31,7 @@ def particles_for(model: Model) -> int:
     if all(equation.rule.exact for equation in model.equations.values() if equation.node in nodes):
         return 1
     # Each particle costs a replay of every node in every world.
-    return int(np.clip(96 // (len(nodes) * model.schema.worlds), 4, 16))
+    return int(np.clip(64 // (len(nodes) * model.schema.worlds), 4, 16))
 
 
 @dataclass(frozen=True)
