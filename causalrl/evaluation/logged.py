@@ -19,7 +19,7 @@ from causalrl.policies.base import Policy
 from causalrl.policies.visit import Memory, remembered, visit_of, visits
 from causalrl.scm.model import Draws
 
-_MOST_PANELS, _FEWEST_PEOPLE = 20, 40
+_MOST_PANELS, _FEWEST_PEOPLE = 20, 60
 
 
 @dataclass(frozen=True)
