@@ -8,15 +8,18 @@ if TYPE_CHECKING:
     from causalrl.api.models import compare_models, load
     from causalrl.api.posterior import Posterior
     from causalrl.api.scm import SCM, process
-    from causalrl.api.study import study
     from causalrl.api.training import baselines, fqi, frontier
     from causalrl.data import Trajectories, read
     from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
     from causalrl.evaluation.estimate import Estimate
-    from causalrl.policies.base import Policy, Rule
+    from causalrl.mechanisms.default import Default
     from causalrl.policies.learners import Neural
     from causalrl.policies.preprocessor import Preprocessor
+    from causalrl.policies.protocol import Policy, Rule
+    from causalrl.scm.handlers import shared
+    from causalrl.scm.mechanism import Mechanism
     from causalrl.scm.noise import NoiseRule
+    from causalrl.studies.runner import study
 
 # Names are imported on first use, so that the command's help does not wait for torch.
 _HOMES = {
@@ -24,14 +27,17 @@ _HOMES = {
     "api.models": ("compare_models", "load"),
     "api.posterior": ("Posterior",),
     "api.scm": ("SCM", "process"),
-    "api.study": ("study",),
+    "studies.runner": ("study",),
     "api.training": ("baselines", "fqi", "frontier"),
     "data": ("Trajectories", "read"),
     "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
     "evaluation.estimate": ("Estimate",),
-    "policies.base": ("Policy", "Rule"),
+    "policies.protocol": ("Policy", "Rule"),
     "policies.learners": ("Neural",),
     "policies.preprocessor": ("Preprocessor",),
+    "mechanisms.default": ("Default",),
+    "scm.handlers": ("shared",),
+    "scm.mechanism": ("Mechanism",),
     "scm.noise": ("NoiseRule",),
 }
 __all__ = [
@@ -41,7 +47,9 @@ __all__ = [
     "CausalRLWarning",
     "Comparison",
     "DataError",
+    "Default",
     "Estimate",
+    "Mechanism",
     "ModelError",
     "Neural",
     "NoiseRule",
@@ -59,6 +67,7 @@ __all__ = [
     "off_policy_value",
     "process",
     "read",
+    "shared",
     "study",
 ]
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import islice
+from itertools import islice, pairwise
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
@@ -37,6 +38,12 @@ def one_thread() -> Iterator[None]:
     torch.get_num_threads()  # Makes torch size its pool now, and not inside the block.
     with threadpool_limits(1), torch.no_grad():
         yield
+
+
+def spans(count: int, size: int) -> list[slice]:
+    """Near-equal slices of at most `size` that cover `count`."""
+    ends = np.linspace(0, count, -(-count // max(size, 1)) + 1).round().astype(int)
+    return [slice(start, end) for start, end in pairwise(ends)]
 
 
 def run(tasks: Tasks, workers: Workers, *, crashed: Any = None) -> Results:

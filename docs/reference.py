@@ -18,7 +18,7 @@ INTRODUCTION = """# API reference
 Built from the docstrings by `python docs/reference.py`. The names here are the public ones, and
 they keep working in later releases. Anything else may change.
 """
-CONSTRUCTED = {"SCM", "Rule", "Neural", "Environment", "FairObservations"}
+CONSTRUCTED = {"SCM", "Rule", "Neural", "Default", "Environment", "FairObservations"}
 INTERNAL = {
     "setting",
     "values",
@@ -31,10 +31,11 @@ INTERNAL = {
     "times",
 }
 RETURNED = {
+    "scm.mechanism": "Observations",
     "evaluation.checks": "Check",
     "evaluation.off_policy": "OffPolicy",
     "evaluation.sensitivity": "Sensitivity",
-    "policies.base": "Certificate",
+    "policies.protocol": "Certificate",
     "policies.greedy": "Convergence",
     "policies.serving": "Decision",
 }
@@ -55,7 +56,8 @@ def _call(name: str, function: Any) -> str:
 
 def _members(kind: type) -> Iterator[tuple[str, str]]:
     """The public attributes and methods, as written in the class and its own bases."""
-    for base in reversed([b for b in kind.__mro__ if b.__module__.startswith("causalrl")]):
+    bases = [b for b in kind.__mro__ if b.__module__.startswith("causalrl")]
+    for base in reversed(bases):
         body = ast.parse(inspect.getsource(base)).body[0].body
         for node, after in pairwise([*body, None]):
             if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):

@@ -8,8 +8,9 @@ import pytest
 from numpy import nan
 from numpy.testing import assert_array_equal
 
-from causalrl.data import Column, Schema, Trajectories, histories, limits
+from causalrl.data import Column, Trajectories, histories, limits
 from causalrl.errors import CausalRLWarning, DataError
+from causalrl.storage.fields import schema_from_dict, schema_to_dict
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -128,7 +129,7 @@ def test_worlds_types_and_json():
     assert schema.world_names == ("a, 0", "a, 1", "b, 0", "b, 1")
     assert_array_equal(schema.world_codes[data.world[:3]], [[0, 0], [1, 0], [0, 1]])
     assert schema.columns["stage"] == Column("stage", ("mild", "bad"), ordered=True)
-    again = Schema.from_dict(json.loads(json.dumps(schema.to_dict())))
+    again = schema_from_dict(json.loads(json.dumps(schema_to_dict(schema))))
     assert again == schema
     assert again.columns["awake"].levels[0] is False
     with pytest.raises(ValueError, match="read-only"):

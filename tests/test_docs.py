@@ -1,10 +1,10 @@
 """The manual's code runs, its links lead somewhere, and the layout is as it says."""
 
-import ast
 import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -45,12 +45,9 @@ def test_the_reference_is_current():
     assert built["page"]() == built["PAGE"].read_text("utf-8"), "Run python docs/reference.py"
 
 
-def test_imports_run_one_way():
+def test_the_layout_is_the_one_that_is_enforced():
     rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/contributing.md").read_text("utf-8"), re.M)
-    rank = {name: k for k, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
-    for path in (ROOT / "causalrl").rglob("*.py"):
-        home = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if home[0] != "_" else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("causalrl"):
-                used = [*node.module.split("."), node.names[0].name][1]
-                assert rank[used] <= rank[home], f"{path} imports {node.module}"
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    shown = [name for row in rows for name in re.findall(r"`(\w+)", row)]
+    assert shown == [name for layer in reversed(layers) for name in layer.split(" | ")]

@@ -98,7 +98,7 @@ def test_svi_on_minibatches_moves_to_the_best_normal(monkeypatch):
     y[0], sizes, gradient = 1, [], Objective.gradient
 
     def counted(self, *arguments):
-        sizes.append(len(self.panel.data))
+        sizes.append(len(self.records.data))
         return gradient(self, *arguments)
 
     monkeypatch.setattr(Objective, "gradient", counted)

@@ -11,7 +11,7 @@ from pyro import poutine
 from scipy import special, stats
 
 import causalrl
-from causalrl.inference.pointwise import log_likelihood
+from causalrl.evaluation.likelihood import log_likelihood
 
 pytestmark = pytest.mark.filterwarnings("error::causalrl.CausalRLWarning")
 LEVELS = {"g": [0, 1]}

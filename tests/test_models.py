@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error::causalrl.CausalRLWarning")
 
 MODELS = Path(__file__).parents[1] / "models"
 BENCHMARKS = {"linear": "linear", "spread": "spread", "nonlinear": "root"}
-STORIES = ["admissions", "clinic", "law_school", "lending"]
+STORIES = ["admissions", "carry_over", "clinic", "law_school", "lending"]
 
 # By group, then action.
 LINEAR = {
@@ -72,7 +72,7 @@ def test_a_benchmark_is_recovered_from_2000_people(name):
 @pytest.mark.parametrize("name", STORIES)
 def test_the_example_parameters_are_recovered(name):
     file = load(name)
-    data = truth_of(name).simulate(1000, horizon=3 if name in ("clinic", "lending") else 1)
+    data = truth_of(name).simulate(1000, horizon=1 if name in ("admissions", "law_school") else 3)
     found = file["scm"].fit(data).parameters
     for site, true in file["parameters"].items():
         assert (abs(found[site].mean(0) - true) < 4 * found[site].std(0)).all(), site

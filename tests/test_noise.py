@@ -158,7 +158,7 @@ def test_conformance(name):
     # The rule itself, since a counterfactual step keeps a person's own value without asking it.
     draws = known._fit.draws
     equation, parents = draws.model.equations["y"], {"group": torch.tensor(1.0 * group)[None]}
-    fresh = draws.fresh(("y",), True, (1, len(y)), np.random.default_rng(0))["y"]
+    fresh = torch.tensor(np.random.default_rng(0).standard_normal((1, len(y), equation.rule.width)))
     noise = equation.abduct(draws.parameters, parents, torch.tensor(y)[None], fresh).detach()
     back = equation.replay(draws.parameters, parents, noise).detach()
     np.testing.assert_allclose(back[0], y, rtol=1e-6, atol=1e-6)

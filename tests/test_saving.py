@@ -119,7 +119,7 @@ def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):
         (lambda x: b"", "damaged or incomplete"),
         (lambda x: x[:-1] + bytes([x[-1] ^ 1]), "altered"),
         (lambda x: x.replace(b"decision", b"Decision"), "altered"),
-        (lambda x: x.replace(b'"version":"1"', b'"version":"2"'), "version 2, newer"),
+        (lambda x: x.replace(b'"version":"2"', b'"version":"3"'), "version 3, newer"),
     ],
 )
 def test_a_spoilt_file_is_refused(linear, tmp_path, spoil, cause):

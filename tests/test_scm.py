@@ -125,8 +125,8 @@ def test_a_mechanism_must_match_its_node():
         scm.initial(lambda race, pain_prev: None, node="pain")
     with pytest.raises(ModelError, match="'ache' is not in the graph"):
         scm.mechanism(lambda: None, node="ache")
-    with pytest.raises(ModelError, match="'dose' takes no mechanism"):
-        scm.mechanism(lambda: None, node="dose")
+    with pytest.raises(ModelError, match="'race' takes no mechanism"):
+        scm.mechanism(lambda: None, node="race")
     with pytest.warns(causalrl.CausalRLWarning, match="'relief' ignores its parent 'dose'"):
         scm.mechanism(lambda race, pain: None, node="relief")
 

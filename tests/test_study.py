@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import causalrl
-from causalrl.api.fingerprint import fingerprint
 from causalrl.parallel import run
+from causalrl.studies.fingerprint import fingerprint
 
 QUICK = {"people": 60, "horizon": 3, "effort": 0.2, "progress": False}
 

@@ -12,9 +12,9 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
-from causalrl.api.posterior import Posterior, require, require_tails
+from causalrl.api.posterior import Posterior, accept, fit_of, require, require_data, require_tails
 from causalrl.data import Trajectories, atomic, limits
-from causalrl.errors import CausalRLError, DataError, ModelError, listing
+from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation import sensitivity
 from causalrl.evaluation.audit import Findings, Setting, measure
 from causalrl.evaluation.deployed import Goal
@@ -22,9 +22,10 @@ from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.sensitivity import Sensitivity
 from causalrl.evaluation.story import story
+from causalrl.inference.care import propensities
 from causalrl.parallel import Workers, one_thread
-from causalrl.policies.base import Policy, actions_of
 from causalrl.policies.fqi import check_gamma
+from causalrl.policies.protocol import Policy, actions_of, answers
 from causalrl.seeds import stream
 
 Path = str | os.PathLike[str]
@@ -62,10 +63,11 @@ class Audit(Findings):
         """The same audit under each rival model, and the worst case."""
         audits: dict[str, Findings] = {"audited model": self}
         for name, rival in rivals.items():
-            require(rival, Posterior, f"The rival {name!r}", "Get one from scm.fit(data).")
+            fit = fit_of(rival, f"The rival {name!r}")
             if self.setting.tolerance is not None:
-                require_tails(rival, "A verdict")
-            setting = replace(self.setting, fit=rival._fit, data=rival._accept(self.setting.data))
+                require_tails(fit, "A verdict")
+            fit, data = accept(rival, self.setting.data)
+            setting = replace(self.setting, fit=fit, data=data)
             audits[name] = _audited({self.name: self.policy}, setting)[self.name]
         return sensitivity.rival_models(audits)
 
@@ -221,10 +223,7 @@ def goal_for(data: Trajectories, gamma: float, horizon: int | None) -> Goal:
 
 
 def _audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:
-    if not setting.fit.draws.model.has_reward:
-        raise ModelError(
-            "An audit shows value beside unfairness, so the data and the graph need a reward."
-        )
+    setting.fit.draws.model.require_reward("An audit shows value beside unfairness, so it")
     return Comparison({fields["name"]: Audit(**fields) for fields in measure(policies, setting)})
 
 
@@ -259,7 +258,7 @@ def audit(  # type: ignore[misc]
     number of processes or a Dask client, and never changes the result.
     """
     policies = dict(policy) if isinstance(policy, Mapping) else {"policy": policy}
-    require(posterior, Posterior, "posterior", "The order is audit(policy, posterior, data).")
+    fit = fit_of(posterior, "posterior", "The order is audit(policy, posterior, data).")
     for one in policies.values() or [None]:
         require(
             one,
@@ -272,12 +271,12 @@ def audit(  # type: ignore[misc]
             "A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1."
         )
     if tolerance is not None:
-        require_tails(posterior, "A verdict")
-    data = posterior._accept(data)
+        require_tails(fit, "A verdict")
+    fit, data = accept(posterior, data)
     plan = Plan(seed, effort, workers=workers, progress=progress)
     found = _audited(
         policies,
-        Setting(posterior._fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability),
+        Setting(fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability),
     )
     return found if isinstance(policy, Mapping) else found["policy"]
 
@@ -298,9 +297,10 @@ def off_policy_value(
     policy that made the data, if it is known; otherwise it is estimated.
     """
     require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
-    require(data, Trajectories, "data", "Make one with causalrl.read.")
+    require_data(data)
+    goal = goal_for(data, gamma, horizon)
+    if logging is not None:
+        require(logging, Policy, "logging", "Wrap a function in causalrl.Rule.")
     with one_thread():
-        evaluation = Evaluation(
-            policy, data, goal_for(data, gamma, horizon), outcome=outcome, logging=logging
-        )
-        return evaluation.estimates(stream(seed, 7))
+        care = propensities(data) if logging is None else answers(logging, data)
+        return Evaluation(policy, data, goal, care, outcome).estimates(stream(seed, 7))

@@ -5,27 +5,29 @@ from __future__ import annotations
 import html
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causalrl import archive
-from causalrl.api import worlds
+from causalrl.counterfactuals import simulation, what_if
+from causalrl.counterfactuals.layers import Decide
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import CausalRLError, DataError
-from causalrl.inference import export
+from causalrl.inference.care import with_care
 from causalrl.inference.fit import Fit
-from causalrl.inference.storage import centre_to_dict, draws_to_dict
 from causalrl.parallel import one_thread
-from causalrl.policies.base import Lottery, Policy
-from causalrl.scm.default.mechanism import Default
-from causalrl.scm.panel import Panel
-from causalrl.scm.support import check_deterministic, check_support
+from causalrl.policies.acting import Consultation, Follow, FollowEverywhere
+from causalrl.policies.fair_table import cross_fitted, fair_table
+from causalrl.policies.protocol import Lottery, Policy, actions_of
+from causalrl.report import export
+from causalrl.scm.admissible import check_deterministic, check_records
 from causalrl.seeds import stream
-from causalrl.simulation import cohort
+from causalrl.storage import archive
+from causalrl.storage.models import fit_to_dict
 
 _FEWEST_DRAWS = 40
 
@@ -46,22 +48,21 @@ def require_draws(draws: Any) -> None:
         raise CausalRLError(f"draws must be a whole number from 1 to 100,000, not {draws!r}.")
 
 
-def require_tails(posterior: Posterior, purpose: str) -> None:
-    if len(posterior) < _FEWEST_DRAWS and posterior._fit.method != "given":
+def require_tails(fit: Fit, purpose: str) -> None:
+    if len(fit.draws) < _FEWEST_DRAWS and fit.method != "given":
         raise CausalRLError(
             f"{purpose} rests on a tail probability, which takes at least {_FEWEST_DRAWS} draws; "
-            f"this posterior has {len(posterior)}. Fit with more."
+            f"this posterior has {len(fit.draws)}. Fit with more."
         )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
-    """Draws of a model's parameters. It comes from `SCM.fit`, `SCM.given` or `load`."""
+    """Draws of a model's parameters. It comes from `SCM.fit`, `from_samples`, `given` or `load`."""
 
     _fit: Fit
     _data: Trajectories | None = None
-    _refit: Callable[[Trajectories], Posterior] | None = None
-    _care: Policy | None = None
+    _refit: Callable[[Trajectories], Fit] | None = None
 
     def __len__(self) -> int:
         return len(self._fit.draws)
@@ -79,38 +80,18 @@ class Posterior:
     @property
     def mechanisms(self) -> pd.DataFrame:
         """For each equation, the default's family and terms, or the user's function."""
-        rows = {
-            name: (e.function.family.name, e.function.describe())
-            if isinstance(e.function, Default)
-            else ("own", f"{getattr(e.function, '__name__', 'function')}({', '.join(e.parents)})")
-            for name, e in self._fit.draws.model.equations.items()
-        }
+        equations = self._fit.draws.model.equations
+        rows = {name: (e.mechanism.family, e.form) for name, e in equations.items()}
         return pd.DataFrame(rows.values(), pd.Index(rows, name="equation"), ["family", "form"])
 
     @property
     def diagnostics(self) -> pd.DataFrame:
         """For NUTS, each block's worst R-hat and effective sample size, and its divergences.
-        Otherwise its `mismatch` with a normal, which is fine up to 1.5."""
+        Otherwise its `mismatch` with a normal, which is fine up to 1.5, or for your own draws the
+        `distance` of their centre from the mode, which is fine up to 2.5."""
         return pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index").rename_axis(
             "equations"
         )
-
-    def _accept(self, data: Trajectories) -> Trajectories:
-        """The data in this model's levels, if the model could have given them."""
-        require_data(data)
-        if not len(data):
-            raise DataError("These data have no people.")
-        for role in ("sensitive", "terminal"):
-            theirs, ours = getattr(data.schema, role), getattr(self.schema, role)
-            if theirs != ours and not (role == "sensitive" and set(theirs) == set(ours)):
-                raise DataError(
-                    f"These data have {role}={theirs!r}, but the model was fitted with {ours!r}. "
-                    "Read them with the same keywords, or fit again."
-                )
-        data, model = data.conform(self.schema), self._fit.draws.model
-        check_support(model, data)
-        check_deterministic(self._fit.centre, Panel.of(model, data))
-        return data
 
     def counterfactuals(
         self,
@@ -133,11 +114,12 @@ class Posterior:
             require_draws(draws)
         if policy is not None:
             require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
+            actions_of(self.schema)
+        (fit, data), rng = accept(self, data), stream(seed, 8)
+        acting = None if policy is None else partial(FollowEverywhere, policy, data, rng)
         chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
         with one_thread():
-            return worlds.counterfactuals(
-                self._fit.draws.take(chosen), self._accept(data), do or {}, policy, seed
-            )
+            return what_if.counterfactuals(fit.draws.take(chosen), data, do or {}, acting, rng)
 
     def fair_table(
         self, data: Trajectories, *, folds: int | None = None, seed: int = 0
@@ -147,30 +129,19 @@ class Posterior:
         Where a value leaves its noise open, the worlds are one sample. With `folds`, the model is
         refitted that many times, and each person's rows come from a fit that left them out.
         """
-        data, rng = self._accept(data), stream(seed, 10)
-        if folds is None:
-            with one_thread():
-                return worlds.fair_table(self._fit.frozen, data, seed).reset_index(drop=True)
-        sizes = np.bincount(data.world)
-        if self._refit is None:
-            raise CausalRLError(
-                "Cross-fitting refits the model, so it needs a posterior straight from scm.fit."
-            )
-        if not 2 <= folds <= len(data) or 1 in sizes:
-            raise CausalRLError(
-                "Cross-fitting needs from 2 folds to one per person, and two people in each group."
-            )
-        fold, parts = np.empty(len(data), int), []
-        fold[np.lexsort((rng.random(len(data)), data.world))] = np.arange(len(data)) % folds
-        for k in range(folds):
-            frozen, own = self._refit(data.take(fold != k))._fit.frozen, np.flatnonzero(fold == k)
-            with one_thread():
-                parts.append(
-                    worlds.fair_table(frozen, data.take(own), seed + k).rename(
-                        own.__getitem__, level=0
-                    )
+        (fit, data), refit = accept(self, data), self._refit
+        with one_thread():
+            if folds is None:
+                table = fair_table(fit.frozen, data, seed)
+            elif refit is not None:
+                table = cross_fitted(
+                    lambda rest: with_care(refit(rest), data).frozen, data, folds, seed
                 )
-        return pd.concat(parts, join="inner").sort_index().reset_index(drop=True)
+            else:
+                raise CausalRLError(
+                    "Cross-fitting refits the model, so it needs a posterior straight from scm.fit."
+                )
+        return table.reset_index(drop=True)
 
     def _simulate(
         self,
@@ -182,24 +153,18 @@ class Posterior:
         seed: int,
         everywhere: bool,
     ) -> list[Trajectories]:
-        like = self._data if data is None else data.conform(self.schema)
+        like, rng = population(self, data), stream(seed, 11)
         if draw is not None and not 0 <= draw < len(self):
             raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
-        if self.schema.action:
-            policy = policy or self._care or Lottery.even(self.schema)
+        care = self._fit.centre.model.equations_of(self.schema.action)
+        if self.schema.action and policy is None and not any(e.declared for e in care):
+            policy = Lottery.even(self.schema)
+        decide = Decide(rng) if policy is None else Follow(rng, Consultation([policy]))
         if horizon is None:
             horizon = like.horizon if like else 10 if self.schema.has_time else 1
         one = self._fit.centre if draw is None else self._fit.draws.take(np.array([draw]))
         with one_thread():
-            return cohort.simulate(
-                one,
-                policy,
-                people,
-                horizon,
-                like,
-                stream(seed, 11),
-                worlds=everywhere,
-            )
+            return simulation.simulate(one, decide, people, horizon, like, others=everywhere)
 
     def simulate(
         self,
@@ -211,7 +176,8 @@ class Posterior:
         data: Trajectories | None = None,
         seed: int = 0,
     ) -> Trajectories:
-        """New people under a policy: by default random actions, or a benchmark's logged care.
+        """New people under a policy: by default the action's mechanism if you wrote one, as a
+        benchmark has, and otherwise random actions.
 
         `people` is how many, or a list of each one's group.
         The parameters are the posterior's centre, or those of one `draw`. Covariates, times of
@@ -246,32 +212,24 @@ class Posterior:
         `log_likelihood` adds one for each person, and `predictive` adds each node drawn afresh
         from its recorded parents. Both use `data`, or else the training data.
         """
-        data = self._data if data is None else self._accept(data)
+        fit, data = (self._fit, self._data) if data is None else accept(self, data)
         with one_thread():
             return export.to_arviz(
-                self._fit, data, likelihood=log_likelihood, predictive=predictive, seed=seed
+                fit, data, likelihood=log_likelihood, predictive=predictive, seed=seed
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
-        fit = self._fit
-        apart = ("draws", "centre", "shrunk")
-        about = {f.name: getattr(fit, f.name) for f in fields(fit) if f.name not in apart}
-        parts = {
-            "centre": centre_to_dict(fit.centre),
-            "draws": draws_to_dict(fit.draws),
-            "frozen": draws_to_dict(fit.frozen),
-            "fit": about,
-        }
-        archive.write({"kind": "posterior", **parts}, path)
+        archive.write(fit_to_dict(self._fit), path)
 
     def __repr__(self) -> str:
         fit = self._fit
         count = sum(values[0].numel() for values in fit.draws.parameters.values())
+        source = "by your own sampler" if fit.method == "samples" else f"by {fit.method}"
         size = (
             "known parameters"
             if fit.method == "given"
-            else f"{len(self)} draws by {fit.method} of {count} parameters"
+            else f"{len(self)} draws {source} of {count} parameters"
         )
         return (
             f"<Posterior: {size}; {self.schema.worlds} worlds; {len(fit.problems) or 'no'} "
@@ -284,3 +242,39 @@ class Posterior:
         )
         with pd.option_context("display.max_colwidth", None):
             return notes + self.mechanisms.to_html()
+
+
+def fit_of(
+    posterior: Posterior, name: str = "posterior", hint: str = "Get one from scm.fit(data)."
+) -> Fit:
+    require(posterior, Posterior, name, hint)
+    return posterior._fit
+
+
+def population(posterior: Posterior, data: Trajectories | None = None) -> Trajectories | None:
+    """Whom simulated people resemble: these data, or else those of the fit."""
+    if data is None:
+        return posterior._data
+    require_data(data)
+    return data.conform(posterior.schema)
+
+
+def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]:
+    """The fit, ready for these data, and the data in its levels, if it could have given them."""
+    fit = fit_of(posterior)
+    schema = fit.centre.model.schema
+    require_data(data)
+    if not len(data):
+        raise DataError("These data have no people.")
+    for role in ("sensitive", "terminal"):
+        theirs, ours = getattr(data.schema, role), getattr(schema, role)
+        if theirs != ours and not (role == "sensitive" and set(theirs) == set(ours)):
+            raise DataError(
+                f"These data have {role}={theirs!r}, but the model was fitted with {ours!r}. "
+                "Read them with the same keywords, or fit again."
+            )
+    data = data.conform(schema)
+    with one_thread():
+        check_records(fit.centre.model, data)
+        check_deterministic(fit.centre, data)
+        return with_care(fit, data), data

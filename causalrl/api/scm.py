@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,24 +13,26 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causalrl.api.posterior import Posterior, require_data, require_draws
+from causalrl.api.posterior import Posterior, require, require_data, require_draws
+from causalrl.counterfactuals.generative import generate
+from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.evaluation.blind_spots import proxies
 from causalrl.inference import known
-from causalrl.inference.binding import bind, family_for
-from causalrl.inference.fit import Settings, fit
+from causalrl.inference.fit import Fit, Sampling, fit
+from causalrl.inference.samples import from_samples
+from causalrl.mechanisms.binding import bind
+from causalrl.mechanisms.family import family_of
 from causalrl.parallel import one_thread
-from causalrl.policies.base import Rule
-from causalrl.scm.default.family import Override
-from causalrl.scm.equation import Mechanism
-from causalrl.scm.graph import Graph, standard_dag
-from causalrl.scm.model import INITIAL, Model
+from causalrl.scm import processes
+from causalrl.scm.graph import PREVIOUS, Graph, standard_dag
+from causalrl.scm.mechanism import as_mechanism, check_arguments
 from causalrl.scm.noise import NoiseRule
-from causalrl.scm.panel import Panel
-from causalrl.scm.program import Program
-from causalrl.scm.specification import Specification, arguments, first_parents
-from causalrl.simulation import processes
+from causalrl.scm.program import Likelihood
+from causalrl.scm.records import Records
+from causalrl.scm.specification import INITIAL, Override, Specification, When, read_stages
+from causalrl.seeds import stream
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,8 +47,10 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
 class SCM:
     """A DAG with a Pyro function for each node. Nodes without one get the default mechanism.
 
-    A node named `x_prev` is `x` one step earlier. `latent` nodes are traits that nobody measured,
-    one value for each person. Along `permitted` edges, every world passes on the real value.
+    A node named `x_prev` is `x` one step earlier, and `x_prev2` two. `latent` nodes are traits that
+    nobody measured, one value for each person. Any other node with no column is derived: its
+    mechanism computes it. `stages` maps a node to the only steps at which it exists, counted from
+    0. Along `permitted` edges, every world passes on the real value.
 
     For the default mechanisms, `families` overrides a column's type, by name or by the two ends
     of a bounded column. `neural` lists the nodes that get a network as well, or maps them to its
@@ -62,6 +66,7 @@ class SCM:
         reward: str | None = None,
         terminal: str | None = None,
         latent: str | Sequence[str] = (),
+        stages: Mapping[str, int | Iterable[int]] | None = None,
         permitted: Iterable[tuple[str, str]] = (),
         families: Mapping[str, Override] | None = None,
         neural: Neural = (),
@@ -72,14 +77,19 @@ class SCM:
         if any(isinstance(edge, str) for edge in edges):
             raise ModelError("permitted is a list of edges, such as [('sex', 'income')].")
         edges = tuple(map(tuple, edges))
-        checked = Graph(dag, _names(sensitive), action, reward, terminal, _names(latent), edges)
+        if not isinstance(stages, Mapping | None):
+            raise ModelError("stages maps nodes to their steps, such as {'adherence': [1]}.")
+        steps = {node: read_stages(node, x) for node, x in (stages or {}).items()}
+        checked = Graph(
+            dag, _names(sensitive), action, reward, terminal, _names(latent), edges, steps
+        )
         layers = neural if isinstance(neural, Mapping) else dict.fromkeys(_names(neural), (32, 16))
         sizes = {node: tuple(hidden) for node, hidden in layers.items()}
         self._spec = Specification(
             checked, families=dict(families or {}), neural=sizes, additive=additive
         )
         self._data: Trajectories | None = None
-        self._program: tuple[Specification, Program] | None = None
+        self._program: tuple[Specification, Records, list[Likelihood]] | None = None
 
     @classmethod
     def default(
@@ -122,45 +132,78 @@ class SCM:
                 node: name if isinstance(name, str) else "bounded"
                 for node, name in spec.families.items()
             }
-        model = Model(data.schema, spec.graph)
-        nodes = [n for n in (*model.states, *model.outcomes) if n not in spec.mechanisms]
-        return {node: family_for(spec, model, data, node).name for node in nodes}
+        schema, written = data.schema, {node for node, when in spec.mechanisms if when is None}
+        outcomes = {schema.reward, schema.terminal} - set(schema.states)
+        nodes = (*spec.graph.ordered(schema.states), *spec.graph.ordered(outcomes))
+        return {
+            node: family_of(schema.columns[node], data.values[node], spec.families.get(node)).name
+            for node in nodes
+            if node not in written
+        }
 
-    def _attach(self, function: Mechanism | None, node: str | None, suffix: str) -> Any:
+    def _attach(self, function: Callable[..., Any] | None, node: str | None, when: When) -> Any:
         if function is None:
-            return partial(self._attach, node=node, suffix=suffix)
-        graph, node = self._spec.graph, node or function.__name__
-        if node not in graph.dag:
+            return partial(self._attach, node=node, when=when)
+        if isinstance(function, type) or not callable(function):
+            raise ModelError("A mechanism is a function, or an instance of causalrl.Mechanism.")
+        graph, node = self._spec.graph, node or getattr(function, "__name__", "")
+        if node not in graph.dag and node != graph.action:
             raise ModelError(
                 f"{node!r} is not in the graph, which has {listing(graph.dag, 30)}. Name the "
                 "function after its node, or give node=."
             )
-        if node in (*graph.sensitive, graph.action):
+        if node in graph.sensitive or node.endswith(PREVIOUS):
             raise ModelError(
-                f"{node!r} takes no mechanism: worlds set attributes, and policies actions."
+                f"{node!r} takes no mechanism: attributes and earlier values are given."
             )
-        parents = first_parents(graph.parents(node)) if suffix else graph.parents(node)
-        used = arguments(function, node + suffix, parents)
-        if not suffix and (unused := [parent for parent in parents if parent not in used]):
+        self._check_place(function, node, when)
+        self._spec = replace(
+            self._spec, mechanisms={**self._spec.mechanisms, (node, when): function}
+        )
+        return function
+
+    def _check_place(self, function: Callable[..., Any], node: str, when: When) -> None:
+        """What can be told before the data say which parents are lags, or what the action sees."""
+        graph, parents = self._spec.graph, self._spec.graph.parents(node)
+        others = [x for name, x in self._spec.mechanisms if name == node and isinstance(x, tuple)]
+        if isinstance(when, tuple) and (
+            twice := set(when) & {k for x in others if x != when for k in x}
+        ):
+            raise ModelError(
+                f"{node!r} already has a mechanism at the stages {listing(sorted(twice))}."
+            )
+        if parents or node != graph.action:
+            offered = [p for p in parents if when != INITIAL or not p.endswith(PREVIOUS)]
+            check_arguments(function, f"{node}.{INITIAL}" if when == INITIAL else node, offered)
+        used = as_mechanism(function).reads(parents)
+        if when is None and (unused := [parent for parent in parents if parent not in used]):
             warn(
                 f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or "
                 "remove the edge."
             )
-        self._spec = replace(
-            self._spec, mechanisms={**self._spec.mechanisms, node + suffix: function}
-        )
-        return function
 
-    def mechanism(self, function: Mechanism | None = None, *, node: str | None = None) -> Any:
+    def mechanism(
+        self,
+        function: Callable[..., Any] | None = None,
+        *,
+        node: str | None = None,
+        stages: int | Iterable[int] | None = None,
+    ) -> Any:
         """Decorate a function from a node's parents to its distribution, or to its value.
 
         The function has the node's name, unless `node` gives it. It draws its parameters with
-        `pyro.sample`, and gets each parent as a tensor with one number for each row.
+        `pyro.sample`, and gets each parent as a tensor with one number for each row. It may also be
+        a `Mechanism`. With `stages`, it applies at those steps alone.
         """
-        return self._attach(function, node, "")
+        return self._attach(
+            function, node, None if stages is None else read_stages(node or "a mechanism", stages)
+        )
 
-    def initial(self, function: Mechanism | None = None, *, node: str | None = None) -> Any:
-        """Decorate a state's mechanism for the first step, which has no `_prev` parents."""
+    def initial(
+        self, function: Callable[..., Any] | None = None, *, node: str | None = None
+    ) -> Any:
+        """Decorate a node's mechanism for the first step, and for any other that lacks one of its
+        lags. It has no lagged parents."""
         return self._attach(function, node, INITIAL)
 
     def register(self, distribution: type, rule: NoiseRule) -> None:
@@ -191,18 +234,30 @@ class SCM:
         """
         require_data(data)
         total = (800 if method == "nuts" else 200) if draws is None else draws
-        spec, settings = self._spec, Settings(method, total, chains, warmup, steps)
-        posterior = _fitted(spec, settings, seed, progress, data)
-        if not (check := proxies(posterior._fit.draws.model, data)).passed:
-            warn(f"{check.finding} {check.advice}")
-        return posterior
+        refit = partial(
+            _fitted, self._spec, Sampling(method, total, chains, warmup, steps), seed, progress
+        )
+        return _posterior(refit(data), data, refit)
+
+    def from_samples(self, samples: Mapping[str, Any], data: Trajectories) -> Posterior:
+        """A posterior from your own guide or sampler, run on `scm.model` with these `data`.
+
+        `samples` maps sites to their draws on the first axis, as `Predictive` and
+        `MCMC.get_samples` give them. Sites that are not parameters are ignored. The groups' shares,
+        the copula and a default mechanism for the action are fitted here.
+        """
+        require_data(data)
+        require(samples, Mapping, "samples", "Give a dict from sites to their draws.")
+        with one_thread():
+            found = from_samples(self._bound(data).model, samples, data, Sampler, stream(0, 1))
+        return _posterior(found, data, None)
 
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
         """Draws from the priors, to simulate before fitting. `data` lend columns and levels."""
         require_data(data)
         require_draws(draws)
         with one_thread():
-            return Posterior(known.from_prior(bind(self._spec, data)[0], data, draws, seed), data)
+            return Posterior(known.from_prior(bind(self._spec, data), data, draws, seed), data)
 
     def given(
         self,
@@ -215,8 +270,8 @@ class SCM:
     ) -> Posterior:
         """The model with known `parameters`, such as `{"pain.carry": 0.5}`, as a single draw.
 
-        Every node needs a mechanism. Give the `levels` of the attributes, the action and any
-        labelled state, and name any `covariates`; or give `data` to take the columns from.
+        Every node but the action needs a mechanism. Give the `levels` of the attributes, the action
+        and any labelled state, and name any `covariates`; or give `data` to take the columns from.
         `shares` are the groups' sizes, by default those of the data or else equal.
         """
         if (levels is None) == (data is None):
@@ -224,7 +279,7 @@ class SCM:
                 "Give either levels, such as {'group': ['a', 'b'], 'dose': [0, 1]}, or data."
             )
         if data is None:
-            schema = known.schema_of(self._spec.graph, levels or {}, _names(covariates))
+            schema = known.schema_of(self._spec, levels or {}, _names(covariates))
         else:
             require_data(data)
             schema = data.schema
@@ -232,23 +287,40 @@ class SCM:
                 shares = np.bincount(data.world, minlength=schema.worlds).tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
 
-    def model(self, data: Trajectories | None = None, *, observe: bool = True) -> None:
-        """The whole Pyro program, for `poutine.trace`, `Predictive`, `NUTS` or an autoguide.
-
-        Each equation's rows are one site, such as `pain` or `pain.initial`. With `observe=False`
-        they are drawn given their recorded parents.
-        """
+    def _bound(self, data: Trajectories | None) -> Records:
+        """Pyro calls a program many times, and the defaults need choosing only once."""
         data = self._data if data is None else data
         require_data(data)
         assert data is not None
-        if (
-            not self._program
-            or self._program[0] is not self._spec
-            or self._program[1].panel.data is not data
-        ):
+        if not (self._program and self._program[0] is self._spec and self._program[1].data is data):
             with one_thread():
-                self._program = self._spec, Program(Panel.of(bind(self._spec, data)[0], data))
-        self._program[1](observe)
+                self._program = self._spec, Records.of(bind(self._spec, data), data), []
+        return self._program[1]
+
+    def model(self, data: Trajectories | None = None, *, observe: bool = True) -> None:
+        """The likelihood as a Pyro program, for `poutine.trace`, `Predictive`, `NUTS` or a guide.
+
+        Each equation's rows are one site, such as `pain` or `pain.initial`. With `observe=False`
+        they are drawn given their recorded parents. So `poutine.do` on a recorded node that has
+        children is refused: use `program`.
+        """
+        records = self._bound(data)
+        assert self._program is not None
+        if not (made := self._program[2]):
+            made.append(Likelihood(records))
+        made[0](observe)
+
+    def program(
+        self, data: Trajectories | None = None, *, observe: bool = False
+    ) -> dict[str, torch.Tensor]:
+        """The generative Pyro program: each node reads what `do` or `condition` gave its parents.
+
+        It has the parameters of `model`, and a site for each node and step, such as `pain[2]`, with
+        a value for each person. `data` lend the people's attributes and covariates, and the number
+        of steps. With `observe=True`, every recorded cell is observed. It returns each node's
+        values, (person, step), with labels as level numbers.
+        """
+        return generate(self._bound(data), observe)
 
     def draw(self, ax: Axes | None = None) -> Axes:
         """Plot the DAG."""
@@ -258,15 +330,19 @@ class SCM:
 
     def _table(self) -> pd.DataFrame:
         graph, families, rows = self._spec.graph, self.families, {}
+        written = {node for node, when in self._spec.mechanisms if when != INITIAL}
         for node in graph.ordered(graph.dag):
-            if node != graph.action and (graph.parents(node) or node in graph.latent):
+            if graph.parents(node) or node in (*graph.latent, *written):
                 kind = (
                     "latent"
                     if node in graph.latent
                     else f"default {families.get(node, '')}".strip()
                 )
                 rows[node] = (
-                    "own" if node in self._spec.mechanisms else kind,
+                    ("own" if node in written else kind)
+                    + (
+                        f", at stages {listing(graph.stages[node])}" if node in graph.stages else ""
+                    ),
                     ", ".join(graph.parents(node)),
                 )
         return pd.DataFrame(rows.values(), list(rows), ["mechanism", "parents"])
@@ -285,15 +361,27 @@ class SCM:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
+def specification(scm: SCM) -> Specification:
+    require(scm, SCM, "model", "Pass the SCM that was fitted.")
+    return scm._spec
+
+
 def _fitted(
-    spec: Specification, settings: Settings, seed: int, progress: bool | None, data: Trajectories
-) -> Posterior:
+    spec: Specification, sampling: Sampling, seed: int, progress: bool | None, data: Trajectories
+) -> Fit:
+    rng = stream(seed, 1)
     with one_thread():
-        return Posterior(
-            fit(spec, data, settings, seed, progress),
-            data,
-            partial(_fitted, spec, settings, seed, progress),
+        return replace(
+            fit(bind(spec, data, progress), data, sampling, Sampler, rng, progress), seed=seed
         )
+
+
+def _posterior(
+    found: Fit, data: Trajectories, refit: Callable[[Trajectories], Fit] | None
+) -> Posterior:
+    if not (check := proxies(found.centre.model, data)).passed:
+        warn(f"{check.finding} {check.advice}")
+    return Posterior(found, data, refit)
 
 
 def process(name: str = "linear", *, delta: float = 1.0) -> Posterior:
@@ -306,5 +394,5 @@ def process(name: str = "linear", *, delta: float = 1.0) -> Posterior:
         raise ModelError(f"Unknown process {name!r}. Choose from {listing(processes.PROCESSES)}.")
     spec = processes.PROCESSES[name](delta)
     with torch.no_grad():
-        truth = known.from_values(spec, known.schema_of(spec.graph, processes.LEVELS), {}, None)
-    return Posterior(truth, _care=Rule(processes.logged_care))
+        truth = known.from_values(spec, known.schema_of(spec, processes.LEVELS), {}, None)
+    return Posterior(truth)

@@ -3,48 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from causalrl.api.audit import Comparison, audit, goal_for
-from causalrl.api.posterior import Posterior, require, require_data, require_tails
+from causalrl.api.policies import saveable
+from causalrl.api.posterior import Posterior, accept, require, require_data, require_tails
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.audit import audit_draws
 from causalrl.evaluation.budget import ladder, within_budget
 from causalrl.evaluation.plan import Plan
+from causalrl.inference.care import propensities
+from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
-from causalrl.policies.base import Lottery, Policy, actions_of
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Training, train, transitions_for
 from causalrl.policies.greedy import Critic, Greedy
-from causalrl.policies.preprocessor import Observed, Preprocessor
+from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
+from causalrl.policies.protocol import Lottery, Policy, actions_of
 from causalrl.seeds import stream
 
 
+def _care(data: Trajectories, fit: Fit | None, training: Training) -> np.ndarray | None:
+    """The logged care's probabilities, if the guard needs them."""
+    actions_of(data.schema)
+    with one_thread():
+        return propensities(data, fit) if training.guard else None
+
+
 def _critic(
-    data: Trajectories, source: Posterior | Preprocessor, training: Training, seed: int
+    data: Trajectories,
+    source: Fit | Encoder,
+    care: np.ndarray | None,
+    training: Training,
+    seed: int,
 ) -> tuple[Critic, np.ndarray]:
     """The trained critic, and the states at which it learnt to decide."""
     rng = stream(seed, 12)
-    actions_of(data.schema)
     with one_thread():
-        preprocessor = (
-            FairStates.of(source._fit.frozen, data, rng)
-            if isinstance(source, Posterior)
-            else source
-        )
-        rows = transitions_for(preprocessor, data, rng)
-        return train(preprocessor, rows, data, training, rng), rows.states[:, rows.now]
+        encoder = FairStates.of(source.frozen, data, rng) if isinstance(source, Fit) else source
+        rows = transitions_for(encoder, data, rng)
+        if isinstance(encoder, FairStates):  # The care helped to fill gaps, but decides nothing.
+            encoder = replace(encoder, frozen=encoder.frozen.without_default_care())
+        return train(encoder, rows, data, care, training, rng), rows.states[:, rows.now]
+
+
+def learn(
+    data: Trajectories, sources: Sequence[Fit | Encoder], training: Training, seed: int
+) -> list[Policy]:
+    """A policy from each source of states."""
+    care = _care(data, sources[0] if isinstance(sources[0], Fit) else None, training)
+    critics = (_critic(data, source, care, training, seed)[0] for source in sources)
+    return [saveable(Greedy(data.schema, (critic,))) for critic in critics]
 
 
 def _ladder(
-    data: Trajectories, posterior: Posterior, training: Training, plan: Plan
-) -> dict[str, Policy]:
-    fair, states = _critic(data, posterior, training, plan.seed)
-    full, _ = _critic(data, Observed.of(data, aware=True), training, plan.seed)
-    draws = audit_draws(posterior._fit).take(slice(0, None, 2))
+    data: Trajectories, fit: Fit, training: Training, plan: Plan
+) -> dict[str, Greedy | Lottery]:
+    care = _care(data, fit, training)
+    fair, states = _critic(data, fit, care, training, plan.seed)
+    full, _ = _critic(data, Observed.of(data, aware=True), care, training, plan.seed)
+    draws = audit_draws(fit).take(slice(0, None, 2))
     with one_thread():
         return ladder(fair, full, states, draws, data, goal_for(data, training.gamma, None), plan)
 
@@ -86,21 +108,22 @@ def fqi(
             raise CausalRLError(
                 "A budget is measured with a posterior, so it cannot go with a preprocessor."
             )
-        return Greedy(data.schema, (_critic(data, preprocessor, training, seed)[0],))
-    for model in (posterior, *rivals):
-        require(model, Posterior, "posterior", "Get one from scm.fit(data).")
+        return learn(data, [Own(preprocessor)], training, seed)[0]
     assert posterior is not None
-    data = posterior._accept(data)
+    fit, data = accept(posterior, data)
     if budget is None:
-        return Greedy(data.schema, (_critic(data, posterior, training, seed)[0],))
+        return learn(data, [fit], training, seed)[0]
     if not 0 <= budget <= 1 or not 0 < probability < 1:
         raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
-    for model in (posterior, *rivals):
-        require_tails(model, "A budget")
-    plan = Plan(seed, progress=progress)
-    models = [(audit_draws(model._fit), model._accept(data)) for model in (posterior, *rivals)]
-    rungs = list(_ladder(data, posterior, training, plan).values())
-    return within_budget(rungs, models, budget, probability, goal_for(data, gamma, None), plan)
+    fits, plan = (
+        [(fit, data), *(accept(rival, data) for rival in rivals)],
+        Plan(seed, progress=progress),
+    )
+    for one, _ in fits:
+        require_tails(one, "A budget")
+    models = [(audit_draws(one), conformed) for one, conformed in fits]
+    rungs, goal = list(_ladder(data, fit, training, plan).values()), goal_for(data, gamma, None)
+    return saveable(within_budget(rungs, models, budget, probability, goal, plan))
 
 
 def baselines(
@@ -113,11 +136,9 @@ def baselines(
 ) -> dict[str, Policy]:
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
-    training, policies = Training(gamma, q, progress=progress), dict[str, Policy]()
-    for name, aware in (("unaware", False), ("full", True)):
-        critic, _ = _critic(data, Observed.of(data, aware=aware), training, seed)
-        policies[name] = Greedy(data.schema, (critic,))
-    return policies | {"random": Lottery.even(data.schema)}
+    sources = [Observed.of(data, aware=aware) for aware in (False, True)]
+    unaware, full = learn(data, sources, Training(gamma, q, progress=progress), seed)
+    return {"unaware": unaware, "full": full, "random": saveable(Lottery.even(data.schema))}
 
 
 def frontier(
@@ -133,10 +154,11 @@ def frontier(
 
     Each one's policy is `result[name].policy`.
     """
-    require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
-    data = posterior._accept(data)
-    rungs = _ladder(
-        data, posterior, Training(gamma, progress=progress), Plan(seed, progress=progress)
-    )
-    shown = {n: policy for k, (n, policy) in enumerate(rungs.items()) if k % 3 == 0 or " " not in n}
+    fit, data = accept(posterior, data)
+    rungs = _ladder(data, fit, Training(gamma, progress=progress), Plan(seed, progress=progress))
+    shown = {
+        n: saveable(policy)
+        for k, (n, policy) in enumerate(rungs.items())
+        if k % 3 == 0 or " " not in n
+    }
     return audit(shown, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress)

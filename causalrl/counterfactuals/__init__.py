@@ -1,1 +1,1 @@
-"""Abduction, action and prediction."""
+"""The step and the loop, and the layers that make them abduction, what-ifs or simulation."""

@@ -1,90 +1,162 @@
-"""One step of abduction, action and prediction. Training, audits and serving all use it."""
+"""The one step and the one loop: abduction, action and prediction (Pearl 2009, section 7.1).
+
+For a node Y = f(parents, U) that was recorded as y,
+
+    u ~ p(U | f(real parents, U) = y),    Y in world w = f(parents in world w, u).
+
+What was recorded, where noise comes from, what is set and who decides are all `Layer`s.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.data import Schema
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.errors import ModelError
 from causalrl.scm.equation import Equation, Values
-from causalrl.scm.graph import PREVIOUS
-from causalrl.scm.model import Draws
+from causalrl.scm.nodes import Node, Phase
 
 
 @dataclass
-class Scene:
-    """People at one step, as they are and as they would be.
+class Message:
+    """What the layers say of one node at one step. Tensors are (draw, slot, person, ...)."""
 
-    `factual` values are (draw, 1, person), and `others` are (draw, slot, person), where a draw
-    axis may have length one. Slot s is the world s + 1 places after a person's own, in a ring.
-    With as many slots as worlds, the last is the person's own world under an intervention.
-    A node that `others` lacks is the same in every world.
+    node: Node
+    equation: Equation | None
+    value: Tensor | None = None
+    """What was observed in the real world; NaN where nothing was."""
+    noise: Tensor | None = None
+    """Standard normal numbers, for whatever the value leaves open."""
+    unshared: tuple[float, Tensor] | None = None
+    """Other worlds keep this multiple of the noise, and add this of their own."""
+    forced: Tensor | None = None
+    """The other worlds' value, wherever it is not NaN."""
+
+
+class Layer:
+    """Changes how a step runs, as one of Pyro's handlers does. Layers act in the order given."""
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        """Called with all the nodes of a phase, before any has its value."""
+
+    def at(self, worlds: Worlds, message: Message) -> None:
+        """Called for one node, once its parents have their values."""
+
+
+def to_decision(worlds: Worlds, layers: Sequence[Layer]) -> None:
+    """The first half of a step: all that is known when the action is chosen."""
+    worlds.tick()
+    if worlds.step == 0:
+        _phase(worlds, layers, Phase.BASELINE)
+    _phase(worlds, layers, Phase.STATE)
+
+
+def from_decision(worlds: Worlds, layers: Sequence[Layer], *, outcomes: bool = True) -> None:
+    """The second half: the action, and what follows. Without `outcomes`, what policies may see."""
+    _phase(worlds, layers, Phase.ACTION)
+    _phase(worlds, layers, Phase.OUTCOME, outcomes)
+
+
+def follow_up(lengths: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+    """Each step, who is followed, and which of the last step's people they are if not all."""
+    people = np.arange(len(lengths))
+    for step in range(int(lengths.max(initial=0))):
+        kept = lengths[people] > step
+        people = people[kept]
+        yield step, people, None if kept.all() else kept
+
+
+def run(
+    worlds: Worlds,
+    layers: Sequence[Layer],
+    lengths: np.ndarray | int,
+    *,
+    decisions: int | None = None,
+    outcomes: bool = True,
+) -> Iterator[int]:
+    """Follow each person for so many steps, and yield each step's number once `worlds` hold it.
+
+    After `decisions` steps, a step ends at its states.
     """
-
-    schema: Schema
-    world: Tensor
-    slots: int
-    factual: dict[str, Tensor] = field(default_factory=dict)
-    others: dict[str, Tensor] = field(default_factory=dict)
-
-    @classmethod
-    def open(cls, schema: Schema, world: np.ndarray, slots: int) -> Scene:
-        scene, codes = cls(schema, torch.tensor(world), slots), schema.world_codes.astype(float)
-        ring = (np.arange(slots + 1)[:, None] + np.arange(schema.worlds)) % schema.worlds
-        for name, levels in zip(schema.sensitive, codes.T, strict=True):
-            values = torch.from_numpy(levels[ring].take(world, 1))[None]
-            scene.factual[name] = values[:, :1]
-            if slots:
-                scene.others[name] = values[:, 1:]
-        return scene
-
-    def keep(self, people: np.ndarray) -> None:
-        self.world = self.world[people]
-        self.factual = {name: x[..., people] for name, x in self.factual.items()}
-        self.others = {name: x[..., people] for name, x in self.others.items()}
-
-    def tick(self) -> None:
-        """Move on a step: the states and the action become the earlier ones."""
-        for values in (self.factual, self.others):
-            for name in (*self.schema.states, self.schema.action):
-                values.pop(f"{name}{PREVIOUS}", None)
-                if name in values:
-                    values[f"{name}{PREVIOUS}"] = values.pop(name)
-
-    def own(self, name: str) -> Tensor:
-        """The value in a person's own world, after any intervention."""
-        intervened = self.slots == self.schema.worlds and name in self.others
-        return self.others[name][:, -1:] if intervened else self.factual[name]
-
-    def worlds(self, name: str) -> Tensor:
-        """(draw, world, person), with the worlds in their fixed order."""
-        own, count = self.own(name), self.schema.worlds
-        if name not in self.others:
-            return own.expand(-1, count, -1)
-        return in_order(own, self.others[name][:, : count - 1], self.world)
-
-    def restore(self, name: str, worlds: Tensor) -> None:
-        """Set a node from what `worlds` gave."""
-        ring = _turned(worlds, self.world)
-        self.factual[name], self.others[name] = ring[:, :1], ring[:, 1:]
+    for step, _, kept in follow_up(np.broadcast_to(lengths, len(worlds))):
+        worlds.keep(kept)
+        to_decision(worlds, layers)
+        if decisions is None or step < decisions:
+            from_decision(worlds, layers, outcomes=outcomes)
+        yield step
 
 
-def _turned(ring: Tensor, by: Tensor) -> Tensor:
-    count = ring.shape[-2]
-    table = (torch.arange(count)[:, None] + torch.arange(count)) % count
-    return ring.gather(-2, table.index_select(1, by).expand(ring.shape))
+def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool = True) -> None:
+    model, step = worlds.model, worlds.step
+    messages = [
+        Message(node, model.equation(name, step))
+        for name, node in model.nodes.items()
+        if node.phase == phase
+        and node.exists(step)
+        and (unseen or name not in model.unseen)
+        and not (node.kind == "given" and phase == Phase.STATE)
+    ]
+    for layer in layers if messages else ():
+        layer.before(worlds, messages)
+    for message in messages:
+        for layer in layers:
+            layer.at(worlds, message)
+        key = message.node.name, 0
+        if message.equation is not None and needs_equation(message):
+            _counterfactual(worlds, message, message.equation)
+        elif message.value is not None:
+            worlds.factual[key] = message.value
+        if message.forced is not None:
+            natural = worlds.others.get(key, worlds.factual[key])
+            chosen = torch.where(message.forced.isnan(), natural, message.forced)
+            worlds.others[key] = chosen.expand(-1, worlds.slots, -1)
 
 
-def in_order(own: Tensor, others: Tensor, world: Tensor) -> Tensor:
-    """Join (..., 1, person) and (..., slot, person) into (..., world, person)."""
-    leading = tuple(map(max, own.shape[:-2], others.shape[:-2]))
-    ring = torch.cat([x.expand(*leading, -1, -1) for x in (own, others)], -2)
-    return _turned(ring, torch.where(world == 0, 0, ring.shape[-2] - world))
+def needs_equation(message: Message) -> bool:
+    """A held node that was observed has its value in every world."""
+    return not message.node.held or message.value is None or bool(message.value.isnan().any())
+
+
+def _counterfactual(worlds: Worlds, message: Message, equation: Equation) -> None:
+    """Where nothing was observed the noise is fresh, so simulation is a case of this too."""
+    node, value, noise, parameters = (
+        message.node,
+        message.value,
+        message.noise,
+        worlds.draws.parameters,
+    )
+    if noise is None:
+        noise = torch.zeros((), dtype=torch.float64).expand(1, 1, len(worlds), equation.rule.width)
+    real = {name: worlds.factual[key] for name, key in equation.parents.items()}
+    gaps = None if value is None else value.isnan()
+    if value is None or gaps is None:
+        value = _replayed(equation, parameters, real, noise)
+    elif gaps.any():
+        value = torch.where(gaps, _replayed(equation, parameters, real, noise), value)
+    worlds.factual[node.name, 0] = value
+    if node.held or not any(key in worlds.others for key in equation.parents.values()):
+        return
+    if gaps is not None:
+        abducted = equation.abduct(parameters, real, value, noise)
+        noise = torch.where(gaps[..., None], noise, abducted) if gaps.any() else abducted
+    if message.unshared:
+        noise = message.unshared[0] * noise + message.unshared[1]
+    theirs = {
+        name: worlds.own(key)
+        if (name, node.name) in worlds.model.graph.permitted or key not in worlds.others
+        else worlds.others[key]
+        for name, key in equation.parents.items()
+    }
+    replayed = _replayed(equation, parameters, theirs, noise)
+    if (same := _unchanged(worlds, real, theirs)) is not None:
+        # Exactly, or rounding could carry a value across a policy's threshold.
+        replayed = torch.where(same, value, replayed)
+    worlds.others[node.name, 0] = replayed.expand(-1, worlds.slots, -1)
 
 
 def _replayed(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
@@ -104,69 +176,13 @@ def _replayed(equation: Equation, parameters: Values, parents: Values, noise: Te
     return values
 
 
-def _unchanged(scene: Scene, real: Values, theirs: Values) -> Tensor | None:
+def _unchanged(worlds: Worlds, real: Values, theirs: Values) -> Tensor | None:
     """Where another world has the real world's parents, if it does anywhere."""
     same = torch.ones((), dtype=torch.bool)
     # Attributes are the smallest arrays, and they usually settle it.
-    for name in sorted(real, key=lambda name: name not in scene.schema.sensitive):
+    for name in sorted(real, key=lambda name: name not in worlds.schema.sensitive):
         if theirs[name] is not real[name]:
             same = same & (theirs[name] == real[name])
             if not same.any():
                 return None
     return same
-
-
-def advance(
-    draws: Draws,
-    scene: Scene,
-    nodes: tuple[str, ...],
-    first: bool,
-    observed: Values,
-    fresh: Values,
-    *,
-    forced: Values | None = None,
-    coupling: tuple[float, Mapping[str, Tensor]] | None = None,
-) -> None:
-    """Give these nodes their values in every world of the scene.
-
-    A node's noise is abducted from what was `observed`. Where that is NaN or absent, it is
-    `fresh`, so a simulation is a step at which nothing was observed. Other worlds take a `forced`
-    value where it is not NaN. With `coupling`, they keep a share of the noise and add their own.
-    """
-    model, parameters = draws.model, draws.parameters
-    for node in nodes:
-        equation, noise, value = model.equation(node, first), fresh[node], observed.get(node)
-        parents = {name: scene.factual[name] for name in equation.parents}
-        differs = any(name in scene.others for name in equation.parents)
-        gaps = None if value is None else value.isnan()
-        if gaps is None or gaps.any():
-            filled = _replayed(equation, parameters, parents, noise)
-            value = filled if value is None or gaps is None else torch.where(gaps, filled, value)
-        assert value is not None
-        scene.factual[node] = value
-        scene.others.pop(node, None)
-        if differs:
-            if gaps is not None:
-                abducted = equation.abduct(parameters, parents, value, noise)
-                noise = torch.where(gaps[..., None], noise, abducted) if gaps.any() else abducted
-            if coupling:
-                noise = coupling[0] * noise + coupling[1][node]
-            theirs = {
-                name: scene.own(name)
-                if (name, node) in model.graph.permitted or name not in scene.others
-                else scene.others[name]
-                for name in equation.parents
-            }
-            replayed = _replayed(equation, parameters, theirs, noise)
-            if (same := _unchanged(scene, parents, theirs)) is not None:
-                # Exactly, or rounding could carry a value across a policy's threshold.
-                replayed = torch.where(same, value, replayed)
-            scene.others[node] = replayed.expand(-1, scene.slots, -1)
-        if forced and node in forced:
-            force(scene, node, forced[node])
-
-
-def force(scene: Scene, node: str, values: Tensor) -> None:
-    """Intervene in the other worlds, wherever `values` is not NaN."""
-    natural = scene.others.get(node, scene.factual[node])
-    scene.others[node] = torch.where(values.isnan(), natural, values).expand(-1, scene.slots, -1)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from causalrl.data.cohort import Cohort
 from causalrl.errors import DataError
-
-if TYPE_CHECKING:
-    from causalrl.data.trajectories import Trajectories
 
 _SHAPES = "zs (n, k), states (n, T + 1, d), actions (n, T) and rewards (n, T)"
 
@@ -80,7 +78,7 @@ def _names(names: Sequence[str] | None, stem: str, count: int, keyword: str) -> 
     return names
 
 
-def as_arrays(data: Trajectories) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def as_arrays(data: Cohort) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     schema, horizon = data.schema, data.horizon
     if schema.action is None or schema.reward is None:
         raise DataError("The arrays need an action and a reward column. Use to_frame() instead.")

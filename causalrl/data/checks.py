@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
 from causalrl.data import limits
 from causalrl.data.cells import distinct, plain
+from causalrl.data.cohort import Cohort
 from causalrl.data.grid import Grid, time_name, visit_name
 from causalrl.data.infer import is_missing_label
 from causalrl.data.tables import action_counts
 from causalrl.errors import DataError, listing, warn
-
-if TYPE_CHECKING:
-    from causalrl.data.trajectories import Trajectories
 
 RARE_COUNT, RARE_SHARE = 5, 0.05
 """A group rarely got an action if it is below both: in number, and as a share of its actions."""
@@ -110,7 +106,7 @@ def check_layout_blanks(grid: Grid, frame: pd.DataFrame) -> None:
         )
 
 
-def check_cohort(data: Trajectories) -> None:
+def check_cohort(data: Cohort) -> None:
     _check_groups(data)
     _check_terminal(data)
     _check_columns(data)
@@ -119,7 +115,7 @@ def check_cohort(data: Trajectories) -> None:
     _warn_of_placeholder_action(data)
 
 
-def _check_groups(data: Trajectories) -> None:
+def _check_groups(data: Cohort) -> None:
     for name in data.schema.sensitive:
         levels = data.schema.columns[name].levels or ()
         if len(levels) < 2:
@@ -135,7 +131,7 @@ def _check_groups(data: Trajectories) -> None:
             )
 
 
-def _check_terminal(data: Trajectories) -> None:
+def _check_terminal(data: Cohort) -> None:
     schema = data.schema
     if schema.terminal is None:
         return
@@ -165,7 +161,7 @@ def _check_terminal(data: Trajectories) -> None:
             )
 
 
-def _check_columns(data: Trajectories) -> None:
+def _check_columns(data: Cohort) -> None:
     schema = data.schema
     for name in (*schema.covariates, *schema.states, *schema.events):
         if name == schema.terminal:
@@ -202,7 +198,7 @@ def _warn_of_missing_code(name: str, known: np.ndarray) -> None:
             )
 
 
-def _warn_of_small_groups(data: Trajectories) -> None:
+def _warn_of_small_groups(data: Cohort) -> None:
     names = data.schema.world_names
     sizes = np.bincount(data.world, minlength=len(names))
     if empty := [names[i] for i in np.flatnonzero(sizes == 0)]:
@@ -217,7 +213,7 @@ def _warn_of_small_groups(data: Trajectories) -> None:
         )
 
 
-def _warn_of_rare_actions(data: Trajectories) -> None:
+def _warn_of_rare_actions(data: Cohort) -> None:
     schema = data.schema
     if len(schema.actions) < 2:
         return
@@ -243,7 +239,7 @@ def _warn_of_rare_actions(data: Trajectories) -> None:
         )
 
 
-def _warn_of_placeholder_action(data: Trajectories) -> None:
+def _warn_of_placeholder_action(data: Cohort) -> None:
     """A word such as "None" on last rows would add an action, and a decision to everyone."""
     schema = data.schema
     if schema.action is None or schema.layout == "outcome" or data.steps == 1:

@@ -92,7 +92,7 @@ class Schema:
         return tuple(name for name in names if name is not None and name not in self.states)
 
     def to_dict(self) -> dict[str, Any]:
-        """The schema as plain JSON values."""
+        """The schema as plain JSON values, for digests."""
         entries = {f.name: getattr(self, f.name) for f in fields(self)}
         entries = {key: list(v) if isinstance(v, tuple) else v for key, v in entries.items()}
         columns = [
@@ -104,8 +104,3 @@ class Schema:
             for c in self.columns.values()
         ]
         return {**entries, "columns": columns, "clock": asdict(self.clock)}
-
-    @classmethod
-    def from_dict(cls, entries: Mapping[str, Any]) -> Schema:
-        columns = {column["name"]: Column(**column) for column in entries["columns"]}
-        return cls(**{**entries, "columns": columns, "clock": Clock(**entries["clock"])})

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from causalrl.data.cohort import Cohort
 from causalrl.data.column import Column
 from causalrl.data.schema import check_layout
 from causalrl.errors import DataError, warn
 
-if TYPE_CHECKING:
-    from causalrl.data.trajectories import Trajectories
 
-
-def as_table(data: Trajectories, layout: str) -> pd.DataFrame:
+def as_table(data: Cohort, layout: str) -> pd.DataFrame:
     check_layout(layout)
     schema = data.schema
     if layout == "outcome" and not schema.has_time:
@@ -53,7 +51,7 @@ def as_table(data: Trajectories, layout: str) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _hide_idle_rewards(data: Trajectories, rewards: np.ndarray) -> None:
+def _hide_idle_rewards(data: Cohort, rewards: np.ndarray) -> None:
     """A row for a reward that followed no action would be read back as one more decision."""
     idle = ~np.isnan(rewards) & ~data.decisions
     if idle.any():
@@ -85,7 +83,7 @@ def _categorical(column: Column, codes: np.ndarray) -> pd.Categorical:
     )
 
 
-def action_counts(data: Trajectories) -> np.ndarray:
+def action_counts(data: Cohort) -> np.ndarray:
     """Recorded actions, (worlds, actions)."""
     shape = data.schema.worlds, len(data.schema.actions)
     actions = data.values[str(data.schema.action)]
@@ -94,7 +92,7 @@ def action_counts(data: Trajectories) -> np.ndarray:
     return np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape)
 
 
-def summary(data: Trajectories) -> pd.DataFrame:
+def summary(data: Cohort) -> pd.DataFrame:
     schema = data.schema
 
     def count(cells: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl.counterfactuals.imputation import complete
 from causalrl.data import Trajectories
 from causalrl.evaluation import blind_spots, checks
 from causalrl.evaluation.checks import Check
@@ -19,10 +20,10 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Logged, logged
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.evaluation.plan import Plan
+from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
-from causalrl.inference.imputation import complete
 from causalrl.parallel import one_thread
-from causalrl.policies.base import Policy
+from causalrl.policies.protocol import Policy, answers, replays
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 
@@ -59,22 +60,41 @@ class Setting:
         return np.sort(stream(self.plan.seed, 5).permutation(len(self.data))[:most])
 
     @cached_property
+    def care(self) -> np.ndarray:
+        """The logged care's probabilities: (person, step, action)."""
+        return propensities(self.data, self.fit)
+
+    @cached_property
+    def earned(self) -> Trajectories:
+        """The data with a reward of 0 at the stages that have none, since it is not missing."""
+        data, reward = self.data, str(self.data.schema.reward)
+        if (stages := self.fit.centre.model.graph.stages.get(reward)) is None:
+            return data
+        paid = np.isin(np.arange(data.steps), stages) | ~data.followed
+        return replace(data, values={**data.values, reward: np.where(paid, data.values[reward], 0)})
+
+    @cached_property
     def model_checks(self) -> tuple[list[Check], pd.DataFrame]:
         rng, centre = stream(self.plan.seed, 6), self.fit.centre
-        panel = complete(centre, self.data.take(self.checked), rng)
-        predictions, table = checks.predictive(centre, panel, rng)
+        records = complete(centre, self.data.take(self.checked), rng)
+        predictions, table = checks.predictive(centre, records, rng)
         problems = " ".join(self.fit.problems)
         inference = Check(
             "inference",
             not problems,
             float(bool(problems)),
             0.0,
-            problems or "The fit's diagnostics raised nothing.",
+            problems
+            or (
+                "The fit's diagnostics raised nothing."
+                if self.fit.method != "samples"
+                else "The draws are the analyst's own. Only their centre was checked."
+            ),
         )
         found = [
-            *checks.noise_checks(centre, panel, rng),
+            *checks.noise_checks(centre, records, rng),
             predictions,
-            checks.extrapolation(centre, panel, rng),
+            checks.extrapolation(centre, records, rng),
         ]
         return [
             *found,
@@ -146,7 +166,7 @@ class Findings:
                 "unfair."
             )
         if (
-            self.policy._replays > 1
+            replays(self.policy) > 1
             and self.verdict in ("fail", "inconclusive")
             and (within or 0) < self.setting.required
         ):
@@ -230,15 +250,17 @@ class Findings:
         return self.setting.model_checks[1].copy()
 
     @cached_property
-    def _evaluation(self) -> Evaluation:
+    def evaluation(self) -> Evaluation:
         with one_thread():
-            return Evaluation(self.policy, self.setting.data, self.setting.goal)
+            return Evaluation(
+                self.policy, self.setting.earned, self.setting.goal, self.setting.care
+            )
 
     @cached_property
     def off_policy(self) -> OffPolicy:
         """Values that do not use the causal model. They are computed when first asked for."""
         with one_thread():
-            return self._evaluation.estimates(stream(self.setting.plan.seed, 7))
+            return self.evaluation.estimates(stream(self.setting.plan.seed, 7))
 
     @property
     def values(self) -> pd.DataFrame:
@@ -272,21 +294,15 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
         audit_draws(setting.fit),
         list(policies.values()),
     )
-    person, sample = np.nonzero(data.attended)[0], data.take(setting.checked)
+    person = np.nonzero(data.attended)[0]
     own: list[dict[str, Any]] = []
     with one_thread():
-        unsupported = blind_spots.unsupported_actions(sample)
         for name, policy in policies.items():
             blind_spots.refuse_peeking(name, policy, data)
-            everywhere = policy._run(data)
-            answers, shares = (
-                everywhere[data.attended],
-                np.zeros((data.schema.worlds, len(data.schema.actions))),
-            )
-            np.add.at(shares, data.world[person], answers)
-            overlap = blind_spots.overlap(
-                sample, unsupported, everywhere[setting.checked][sample.attended]
-            )
+            chosen = answers(policy, data)[data.attended]
+            shares = np.zeros((data.schema.worlds, len(data.schema.actions)))
+            np.add.at(shares, data.world[person], chosen)
+            overlap = blind_spots.overlap(data, setting.care[data.attended], chosen)
             own.append(
                 {
                     "name": name,
@@ -298,7 +314,7 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, 
                         overlap,
                         blind_spots.identities(policy, data),
                     ),
-                    "constant": bool(np.ptp(answers, 0).max() < 1e-9),
+                    "constant": bool(np.ptp(chosen, 0).max() < 1e-9),
                 }
             )
     passes = zip(

@@ -10,8 +10,7 @@ import pandas as pd
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks import FEWEST, Check, Effect, judge
-from causalrl.evaluation.off_policy import logging_probabilities, observed_states
-from causalrl.policies.base import Policy
+from causalrl.policies.protocol import Policy, answers
 from causalrl.scm.model import Model
 
 _UNSUPPORTED, _PROBED = 0.02, 300
@@ -43,7 +42,8 @@ def proxies(model: Model, data: Trajectories) -> Check:
             data.world,
             labelled=bool(data.schema.columns[name].levels),
         )
-        for name in model.unaffected
+        for name in data.schema.covariates
+        if name not in model.affected
     )
     advice = (
         "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
@@ -76,7 +76,7 @@ def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
     lower = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")[
         : len(data) // 3 + 1
     ]
-    together, apart = policy._run(data)[lower], policy._run(data.take(lower))
+    together, apart = answers(policy, data)[lower], answers(policy, data.take(lower))
     if np.abs(together - apart).mean() > 1e-3:
         raise CausalRLError(
             f"The policy {name!r} answered differently for the same people when asked about fewer "
@@ -89,7 +89,7 @@ def identities(policy: Policy, data: Trajectories) -> Check:
     """What a policy looks up, or has cached, by id is the same in every world."""
     data = data.take(slice(_PROBED))
     own, swapped = (
-        policy._run(x)[data.attended] for x in (data, replace(data, ids=np.roll(data.ids, 1)))
+        answers(policy, x)[data.attended] for x in (data, replace(data, ids=np.roll(data.ids, 1)))
     )
     if (share := float(np.abs(own - swapped).sum() / 2 / max(len(own), 1))) <= 1e-3:
         return Check("identities", True, share, 1e-3, "The policy's answers do not depend on ids.")
@@ -114,15 +114,13 @@ def group_sizes(data: Trajectories) -> Check:
     return Check("group sizes", False, float(sizes[smallest]), FEWEST, finding, advice)
 
 
-def unsupported_actions(data: Trajectories) -> np.ndarray:
-    """Which actions the logging all but never took, at each decision: (decision, action)."""
-    chances = logging_probabilities(data, observed_states(data)[:-1], linear=True)
-    return (chances < min(_UNSUPPORTED, 0.2 / len(chances))).T[data.attended[data.followed]]
+def overlap(data: Trajectories, care: np.ndarray, chosen: np.ndarray) -> Check:
+    """How much of the policy's choice goes to actions that the logged care all but never took.
 
-
-def overlap(data: Trajectories, unsupported: np.ndarray, answers: np.ndarray) -> Check:
-    """How much of the policy's choice goes to such actions. `answers` is (decision, action)."""
-    world, stray = data.world[np.nonzero(data.attended)[0]], (answers * unsupported).sum(1)
+    `care` and `chosen` are their probabilities: (decision, action).
+    """
+    unsupported = care < min(_UNSUPPORTED, 0.2 / care.shape[1])
+    world, stray = data.world[np.nonzero(data.attended)[0]], (chosen * unsupported).sum(1)
     effects = (
         (
             share := stray[world == g].mean(),

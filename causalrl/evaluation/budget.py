@@ -13,8 +13,8 @@ from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
-from causalrl.policies.base import Certificate, Lottery, Policy
 from causalrl.policies.greedy import Critic, Greedy
+from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
 from causalrl.scm.model import Draws
 
 _KEPT = (0.03, 0.07, 0.11, 0.15, 0.19, 0.23, 0.27, 0.31, 0.35, 0.4, 0.45, 0.52, 0.6, 0.7, 0.85)
@@ -38,7 +38,7 @@ def ladder(
     data: Trajectories,
     goal: Goal,
     plan: Plan,
-) -> dict[str, Policy]:
+) -> dict[str, Greedy | Lottery]:
     """Policies from the safest to the boldest.
 
     Below the fair policy, a bonus for the best single action leaves only the clearest cases
@@ -51,7 +51,7 @@ def ladder(
     constant = constants[_worth(constants, draws, data, goal, plan).argmax()]
     q = fair.q(states)
     gains = q.max(0) - constant.probabilities @ q
-    rungs: dict[str, Policy] = {"constant": constant}
+    rungs: dict[str, Greedy | Lottery] = {"constant": constant}
     for kept in _KEPT if gains.any() else ():
         bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
         rungs[f"cautious {kept:g}"] = Greedy(schema, (fair,), bonus=bonus.tolist())
@@ -63,13 +63,13 @@ def ladder(
 
 
 def within_budget(
-    rungs: Sequence[Policy],
+    rungs: Sequence[Greedy | Lottery],
     models: Sequence[tuple[Draws, Trajectories]],
     budget: float,
     required: float,
     goal: Goal,
     plan: Plan,
-) -> Policy:
+) -> Greedy | Lottery:
     """Choose on each model's even draws, and certify on its odd ones.
 
     The choice is made with a margin, and fixes a short list that ends in it. The list is then
@@ -114,12 +114,12 @@ def within_budget(
         if chance(found) < required:
             break
         upper = max(float(np.quantile(x.draws, required, method="inverted_cdf")) for x in found)
-        answers = policy._run(models[0][1])[models[0][1].attended]
-        trivial = bool(np.ptp(answers, 0).max() < 1e-9)
+        given = answers(policy, models[0][1])[models[0][1].attended]
+        trivial = bool(np.ptp(given, 0).max() < 1e-9)
         chosen, certificate = policy, Certificate(budget, required, chance(found), upper, trivial)
     if certificate.trivial:
         warn(
             f"The best policy within a budget of {budget:g} at probability {required:g} is a "
             "trivial one, which treats everyone alike. Raise the budget, or get more data."
         )
-    return replace(chosen, certificate=certificate)  # type: ignore[type-var]
+    return replace(chosen, certificate=certificate)

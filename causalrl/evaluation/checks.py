@@ -14,12 +14,14 @@ import pandas as pd
 import torch
 from scipy import special
 
-from causalrl.counterfactuals.walk import walk
+from causalrl.counterfactuals.layers import Chance, Recorded
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.inference.copula import abducted
-from causalrl.scm.graph import PREVIOUS
+from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.noise import Deterministic
-from causalrl.scm.panel import Panel
+from causalrl.scm.records import Records
 
 FEWEST, _REPLICATES = 10, 20
 
@@ -97,38 +99,35 @@ def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> I
         yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name!r} (r = {size:.2f})"
 
 
-def _checked(model: Model) -> Iterator[str]:
-    for name, equation in model.equations.items():
-        given = equation.node in (model.schema.action, *model.graph.latent)
+def _checked(model: Model) -> Iterator[Equation]:
+    for equation in model.equations.values():
+        given = equation.node in (model.schema.action, *model.traits)
         if not given and not isinstance(equation.rule, Deterministic):
-            yield name
+            yield equation
 
 
-def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[Check]:
+def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> list[Check]:
     """Abducted noise should be independent of the group, of what came before, and of its past."""
-    model, data, schema = centre.model, panel.data, panel.data.schema
+    model, data, schema = centre.model, records.data, records.data.schema
     groups: list[Effect] = []
     parents: list[Effect] = []
     past: list[Effect] = []
     history: dict[str, np.ndarray] = {}
-    for name in _checked(model):
-        (cells, noises), equation = abducted(centre, panel, name, rng), model.equations[name]
-        what, first = f"the noise of {name!r}", name != equation.node
+    for equation in _checked(model):
+        cells, noises = abducted(centre, records, equation, rng)
+        what = f"the noise of {equation.name!r}"
         # What is left of a noise-free column is too small to matter, whatever its pattern.
-        if len(cells[0]) < FEWEST or _is_noise_free(centre, panel, name):
+        if len(cells[0]) < FEWEST or _is_noise_free(centre, records, equation):
             continue
-        declared = model.graph.parents(equation.node)
-        causes = [
-            p
-            for p in declared
-            if p not in schema.sensitive and not (first and p.endswith(PREVIOUS))
-        ]
+        # All that the graph offers, since the mechanism may have left out one that matters.
+        (slot,) = (x for x in model.nodes[equation.node].slots if x.name == equation.name)
+        causes = records.rows(
+            {p: x for p, x in slot.parents.items() if p not in schema.sensitive}, cells
+        )
         for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
             groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
-            for cause in causes:
-                parents += _by_parent(
-                    noise, panel.pick(cause, cells)[0].nan_to_num().numpy(), what, cause
-                )
+            for cause, values in causes.items():
+                parents += _by_parent(noise, values[0].nan_to_num().numpy(), what, cause)
         history.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = noises[
             0, :, 0
         ]
@@ -159,29 +158,28 @@ def noise_checks(centre: Draws, panel: Panel, rng: np.random.Generator) -> list[
     ]
 
 
-def _is_noise_free(centre: Draws, panel: Panel, name: str) -> bool:
-    equation = centre.model.equations[name]
-    cells = panel.known([equation.node, *equation.parents], panel.cells(name))
-    parents, value = panel.rows(equation.parents, cells), panel.pick(equation.node, cells)
+def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
+    cells = records.whole(equation)
+    parents, value = records.rows(equation.parents, cells), records.pick(equation.node, cells)
     typical = equation.replay(
         centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width)
     )
     return bool((typical - value).square().mean().sqrt() <= 0.05 * value.std())
 
 
-def predictive(centre: Draws, panel: Panel, rng: np.random.Generator) -> tuple[Check, pd.DataFrame]:
+def predictive(
+    centre: Draws, records: Records, rng: np.random.Generator
+) -> tuple[Check, pd.DataFrame]:
     """Each group's mean at each step, against what the model predicts from the step before."""
-    model, data, tables = centre.model, panel.data, []
-    recorded = Panel.of(model, data)
-    for name in _checked(model):
-        equation = model.equations[name]
-        cells = panel.known(equation.parents, recorded.known([equation.node], panel.cells(name)))
+    model, data, tables = centre.model, records.data, []
+    for equation in _checked(model):
+        cells = records.observed(equation)
         if not len(cells[0]):
             continue
-        seen = panel.pick(equation.node, cells)[0].numpy()
+        seen = records.pick(equation.node, cells)[0].numpy()
         noise = torch.from_numpy(rng.standard_normal((_REPLICATES, len(seen), equation.rule.width)))
         again = equation.replay(
-            centre.parameters, panel.rows(equation.parents, cells), noise
+            centre.parameters, records.rows(equation.parents, cells), noise
         ).numpy()
         keys, cell, count = np.unique(
             data.world[cells[0]] * data.steps + cells[1], return_inverse=True, return_counts=True
@@ -221,9 +219,9 @@ def predictive(centre: Draws, panel: Panel, rng: np.random.Generator) -> tuple[C
     )
 
 
-def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Check:
+def extrapolation(centre: Draws, records: Records, rng: np.random.Generator) -> Check:
     """How often a counterfactual state lies where nobody of that world's group ever was."""
-    data, schema = panel.data, panel.data.schema
+    data, schema = records.data, records.data.schema
     names, sizes = schema.world_names, np.bincount(data.world, minlength=schema.worlds)
     ranges = np.full((len(schema.states), 2, schema.worlds, 1), np.nan)
     for k, state in enumerate(schema.states):
@@ -232,12 +230,14 @@ def extrapolation(centre: Draws, panel: Panel, rng: np.random.Generator) -> Chec
             if not np.isnan(values).all():
                 slack = 0.1 * np.nanstd(values) + 1e-9 * np.nanmax(abs(values))
                 ranges[k, :, group, 0] = np.nanmin(values) - slack, np.nanmax(values) + slack
-    outside, total = np.zeros((len(schema.states), schema.worlds)), np.zeros(schema.worlds)
-    for moment in walk(centre, panel, rng, outcomes=False):
-        foreign = np.arange(schema.worlds)[:, None] != data.world[moment.people]
-        total += foreign.sum(1)
+    outside, total = np.zeros((2, len(schema.states), schema.worlds))
+    worlds = Worlds.of(centre, data)
+    for _ in run(worlds, [Recorded(records), Chance(rng)], data.lengths, outcomes=False):
+        foreign = np.arange(schema.worlds)[:, None] != data.world[worlds.people]
         for k, state in enumerate(schema.states):
-            values = moment.scene.worlds(state)[0].numpy()
+            if (state, 0) not in worlds.factual:
+                continue
+            values, total[k] = worlds.everywhere(state)[0].numpy(), total[k] + foreign.sum(1)
             outside[k] += (foreign & ~((values >= ranges[k, 0]) & (values <= ranges[k, 1]))).sum(1)
     effects = (
         (

@@ -2,7 +2,9 @@
 
 Something unrecorded, and with no memory, may change the odds of the recorded action by up to a
 given factor at each step. An action's outcome among those who did not get it may then lean toward
-one tail of its outcome among those who did.
+one tail of its outcome among those who did. With Y = r + gamma V(next), odds Λ and propensity e,
+
+    Q(s, a) = E[Y] ± (1 - e) (1 - 1/Λ) (mean of the extreme 1/(1 + Λ) of Y - E[Y], in size).
 """
 
 from __future__ import annotations

@@ -1,20 +1,29 @@
-"""Value and unfairness when the policy itself chooses the actions, by simulation."""
+"""Value and unfairness when the policy itself chooses the actions, by simulation.
+
+Value is E Σ_t gamma^t r_t until the process ends, by the parametric g-formula (Robins 1986): each
+draw's model is run forward under the policy, in antithetic pairs of people.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from causalrl.counterfactuals.layers import Chance, Unshared
+from causalrl.counterfactuals.simulation import Population
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.plan import Plan, Task, cost, distances, piece, spans
-from causalrl.policies.base import Policy
+from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
+from causalrl.parallel import spans
+from causalrl.policies.acting import Consultation, Follow
+from causalrl.policies.protocol import Policy
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
-from causalrl.simulation.rollout import Population, Simulation, rollout
 
 _FEWEST_DRAWS = 40
 
@@ -33,26 +42,57 @@ def _groups(draws: Draws, people: int) -> np.ndarray:
     )
 
 
-def _returns(policy: Policy, simulation: Simulation, goal: Goal) -> tuple[np.ndarray, ...]:
+def _alive(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
+    """At each step, whose process had not ended before it: (draw, person)."""
+    alive = np.ones((len(worlds.draws), len(worlds)), bool)
+    for _ in steps:
+        yield alive
+        alive = alive & (worlds.real(worlds.schema.terminal) <= 0)
+
+
+def _returns(
+    policy: Policy,
+    draws: Draws,
+    people: Population,
+    goal: Goal,
+    shared: float,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, ...]:
     """Each group's mean discounted reward, (draw, world), and the variance of that mean."""
-    turns = enumerate(rollout(simulation, policy, goal.horizon))
-    total = sum(goal.gamma**step * turn.alive * turn.reward for step, turn in turns)
-    pairs = np.mean(np.split(np.asarray(total), 2, 1), 0)
-    world = simulation.people.world[: pairs.shape[1]]
-    means, variances = np.zeros((2, *simulation.draws.shares.shape))
+    worlds, schema = people.worlds(draws, others=False), draws.model.schema
+    layers = Follow(rng, Consultation([policy])), Chance(rng, mirrored=True)
+    late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
+    for alive in _alive(worlds, run(worlds, layers, goal.horizon + late, decisions=goal.horizon)):
+        if (step := worlds.step - late) >= 0:  # A reward that is a state comes a step later.
+            total = total + goal.gamma**step * (before if late else alive) * worlds.real(
+                schema.reward
+            )
+        before = alive
+    pairs = np.mean(np.split(total, 2, 1), 0)
+    world = people.world[: pairs.shape[1]]
+    means, variances = np.zeros((2, *draws.shares.shape))
     for group in np.unique(world):
         own = pairs[:, world == group]
         means[:, group], variances[:, group] = own.mean(1), own.var(1, ddof=1) / own.shape[1]
     return means, variances
 
 
-def _disagreement(policy: Policy, simulation: Simulation, goal: Goal) -> tuple[np.ndarray, ...]:
+def _disagreement(
+    policy: Policy,
+    draws: Draws,
+    people: Population,
+    goal: Goal,
+    shared: float,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, ...]:
     """The worst pair's mean total variation, (draw,), and the variance of that mean."""
-    world, gaps, decisions = simulation.people.world, np.zeros(()), np.zeros(())
-    for turn in rollout(simulation, policy, goal.horizon):
-        gaps = gaps + distances(turn.probabilities).numpy() * turn.alive[:, None]
-        decisions = decisions + turn.alive
-    weights = simulation.draws.shares[:, world] / np.bincount(world)[world]
+    world, gaps, decisions = people.world, np.zeros(()), np.zeros(())
+    worlds, asked = people.worlds(draws, others=True), Consultation([policy])
+    layers = Follow(rng, asked), Chance(rng), Unshared(shared, rng)
+    for alive in _alive(worlds, run(worlds, layers, goal.horizon)):
+        gaps = gaps + distances(asked.everywhere(worlds)[0]).numpy() * alive[:, None]
+        decisions = decisions + alive
+    weights = draws.shares[:, world] / np.bincount(world)[world]
     weights = weights / (weights * decisions).sum(1, keepdims=True)
     pairs = np.einsum("dpn,dn->dp", gaps, weights)
     worst = gaps[np.arange(len(gaps)), pairs.argmax(1)]
@@ -70,15 +110,7 @@ def _piece(
     seed: list[int],
 ) -> list[tuple[np.ndarray, ...]]:
     """Every policy meets the same people and noise, so differences between them are precise."""
-    worlds = measure is _disagreement
-    return [
-        measure(
-            policy,
-            Simulation(draws, people, np.random.default_rng(seed), worlds=worlds, shared=shared),
-            goal,
-        )
-        for policy in policies
-    ]
+    return [measure(x, draws, people, goal, shared, np.random.default_rng(seed)) for x in policies]
 
 
 def _simulate(

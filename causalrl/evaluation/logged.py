@@ -1,4 +1,11 @@
-"""Logged unfairness: the policy's decisions on each recorded history, in every world."""
+"""Logged unfairness: the policy's decisions on each recorded history, in every world.
+
+For worlds w and v it is the mean, over recorded decisions, of the total variation
+
+    ½ Σ_a |π(a | history in w) - π(a | history in v)|,
+
+with past actions as recorded. That extends the measure of Wang et al. (2025) to random policies.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +14,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 
-from causalrl.counterfactuals.step import in_order
-from causalrl.counterfactuals.walk import walk
+from causalrl.counterfactuals.imputation import retrace
+from causalrl.counterfactuals.layers import Unshared
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.plan import Plan, Task, cost, distances, piece, spans
-from causalrl.inference.imputation import complete
-from causalrl.policies.base import Policy
-from causalrl.policies.visit import Memory, remembered, visit_of, visits
+from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
+from causalrl.parallel import spans
+from causalrl.policies.acting import Consultation
+from causalrl.policies.protocol import Policy
 from causalrl.scm.model import Draws
 
-_MOST_PANELS, _FEWEST_PEOPLE = 20, 60
+_MOST_SUBSAMPLES, _FEWEST_PEOPLE = 20, 60
 
 
 @dataclass(frozen=True)
@@ -57,39 +65,27 @@ def _piece(
     pair_of = np.zeros((schema.worlds,) * 2, int)
     pair_of[np.triu_indices(schema.worlds, 1)] = np.arange(1, pairs + 1)
     pair_of += pair_of.T
-    real: list[Memory] = [None] * len(policies)
-    imagined: list[Memory] = [None] * len(policies)
-    moments = walk(draws, complete(draws, data, rng), rng, outcomes=False, shared=shared)
-    for moment, (people, kept, recorded) in zip(moments, visits(data), strict=True):
-        scene, decides = moment.scene, data.attended[people, moment.step]
-        if moment.step == data.horizon:
-            break
-        # The real history is the same in every draw, so the policy is asked about it once.
-        visit = visit_of(scene, moment.step, recorded.ids, count, others=True, like=recorded)
-        repeated = None if kept is None else np.tile(kept, count * scene.slots)
+    worlds, asked = Worlds.of(draws, data), Consultation(policies, data)
+    layers = *retrace(draws, data, rng), Unshared(shared, rng)
+    for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=False):
+        people = worlds.people
+        decides = data.attended[people, step]
         halves = np.c_[people % 2 == 0, people % 2 == 1] * decides[:, None] * 1.0
-        for k, policy in enumerate(policies):
-            own, real[k] = policy._ask(recorded, remembered(real[k], kept))
-            others, imagined[k] = policy._ask(visit, remembered(imagined[k], repeated))
-            worlds = in_order(
-                torch.from_numpy(own.T)[:, None, None],
-                torch.from_numpy(others.T.reshape(-1, count, scene.slots, len(people))),
-                scene.world,
-            )
-            gaps = distances(worlds).numpy()
+        for k, chances in enumerate(asked.everywhere(worlds)):
+            gaps = distances(chances).numpy()
             sums[k]["halves"] += (split := gaps @ halves)
-            sums[k]["steps"][..., moment.step] = split.sum(-1)
-            sums[k]["actions"] += (worlds.numpy() @ (decides * 1.0)).transpose(1, 2, 0)
+            sums[k]["steps"][..., step] = split.sum(-1)
+            sums[k]["actions"] += (chances.numpy() @ (decides * 1.0)).transpose(1, 2, 0)
             by_pair = np.vstack([np.zeros(len(people)), gaps.sum(0) * decides]).T
             sums[k]["people"][people] += np.take_along_axis(by_pair, pair_of[data.world[people]], 1)
     return sums
 
 
 def _pooled(sums: Sequence[np.ndarray], counts: Sequence[np.ndarray]) -> np.ndarray:
-    """Draws of a mean over everyone, from panels of people who each saw some of the draws.
+    """Draws of a mean over everyone, from subsamples of people who each saw some of the draws.
 
-    A draw is the mean over all panels, plus how far its own panel moved from its own mean. Who
-    happens to be in a panel then adds no spread.
+    A draw is the mean over all subsamples, plus how far its own moved from its own mean. Who
+    happens to be in a subsample then adds no spread.
     """
     total = np.maximum(sum(counts), 1)
     if len(sums) == 1:
@@ -105,7 +101,7 @@ def _pooled(sums: Sequence[np.ndarray], counts: Sequence[np.ndarray]) -> np.ndar
 def logged(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan
 ) -> list[Logged]:
-    """If every draw for every person is too much work, people and draws are dealt into panels."""
+    """If every draw for every person is too much work, each subsample meets only some draws."""
     model, worlds = draws.model, data.schema.worlds
     work = len(draws) * int(data.decisions.sum()) * cost(model, policies, worlds)
     count = int(
@@ -113,28 +109,28 @@ def logged(
             1,
             min(
                 np.ceil(work / plan.work),
-                _MOST_PANELS,
+                _MOST_SUBSAMPLES,
                 len(draws) // 10,
                 len(data) // _FEWEST_PEOPLE,
             ),
         )
     )
-    # Dealt in order of group and length, so that the panels are alike.
+    # Dealt in order of group and length, so that the subsamples are alike.
     order = np.lexsort((data.lengths, data.world)) if count > 1 else np.arange(len(data))
-    panels = [order[k::count] for k in range(count)]
-    hands = np.array_split(np.arange(len(draws)), count)
+    subsamples = [order[k::count] for k in range(count)]
+    allotted = np.array_split(np.arange(len(draws)), count)
     size = min(
         piece(model, policies, worlds), max(1, 20_000_000 // (data.steps * len(model.states)))
     )
     places, tasks = [], list[Task]()
-    for k, (panel, hand) in enumerate(zip(panels, hands, strict=True)):
-        for who in spans(len(panel), max(size // 10, 2)):
-            people = data.take(panel[who])
-            for which in spans(len(hand), size // len(people)):
-                places.append((k, panel[who], which))
+    for k, (subsample, own) in enumerate(zip(subsamples, allotted, strict=True)):
+        for who in spans(len(subsample), max(size // 10, 2)):
+            people = data.take(subsample[who])
+            for which in spans(len(own), size // len(people)):
+                places.append((k, subsample[who], which))
                 seed = [plan.seed, 2, len(tasks)]
                 tasks.append(
-                    partial(_piece, policies, draws.take(hand[which]), people, plan.shared, seed)
+                    partial(_piece, policies, draws.take(own[which]), people, plan.shared, seed)
                 )
     totals: list[dict[str, list[np.ndarray]]] = [{} for _ in policies]
     by_person = np.zeros((len(policies), len(data), worlds))
@@ -142,18 +138,18 @@ def logged(
     def fold(number: int, results: list[dict[str, np.ndarray]]) -> None:
         k, who, which = places[number]
         for total, personal, sums in zip(totals, by_person, results, strict=True):
-            personal[who] += sums.pop("people") / len(hands[k])
+            personal[who] += sums.pop("people") / len(allotted[k])
             for key, x in sums.items():
                 if key not in total:
-                    total[key] = [np.zeros((len(hand), *x.shape[1:])) for hand in hands]
+                    total[key] = [np.zeros((len(own), *x.shape[1:])) for own in allotted]
                 total[key][k][which] += x
 
     plan.gather(tasks, "Logged unfairness", work / count, fold)
-    by_step = [data.attended[panel].sum(0) for panel in panels]
+    by_step = [data.attended[subsample].sum(0) for subsample in subsamples]
     decisions, found = [x.sum() for x in by_step], []
     for total, personal in zip(totals, by_person, strict=True):
         pairs = _pooled([x.sum(-1) for x in total["halves"]], decisions)
-        # Two halves of a panel differ by just the noise that leaving people out adds.
+        # Two halves of a subsample differ by just the noise that leaving people out adds.
         worst = pairs.mean(0).argmax()
         split = [
             np.diff(x[:, worst]).var() / max(n, 1) ** 2

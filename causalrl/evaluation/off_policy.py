@@ -1,28 +1,32 @@
 """Value from the recorded transitions, without the causal model.
 
-Fitted Q evaluation (FQE) is linear in a basis, so resampling people only reweights a few small
-matrices. The doubly robust estimate (Jiang and Li 2016) corrects it with importance weights.
+Fitted Q evaluation (FQE; Le, Voloshin and Yue 2019) goes back from the horizon, regressing
+
+    Q_t(s, a) <- r + gamma V_{t+1}(s'),   where V_t(s) = Σ_a π(a | s) Q_t(s, a).
+
+It is linear in a basis, so resampling people only reweights a few small matrices. The doubly robust
+estimate (Jiang and Li 2016) adds its errors, weighted by w_t = Π_{u ≤ t} π(a_u | s_u) / care(a_u):
+
+    V_0(s_0) + Σ_t gamma^t w_t (r_t + gamma V_{t+1}(s_{t+1}) - Q_t(s_t, a_t)).
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.deployed import Goal
 from causalrl.evaluation.estimate import Estimate
-from causalrl.policies.base import Policy
 from causalrl.policies.basis import Basis
 from causalrl.policies.preprocessor import Observed
-from causalrl.policies.support import logging_model
+from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.transitions import Transitions, recorded
-from causalrl.policies.visit import remembered, visits
+from causalrl.policies.visit import along_records
 
 _BUNDLES, _RESAMPLES, _MOST_REMEMBERED = 150, 200, 64
 OUTCOMES = ("flexible", "linear", "constant")
@@ -41,35 +45,19 @@ class OffPolicy:
     """FQE's value for each person's first state."""
 
 
-def observed_states(data: Trajectories) -> np.ndarray:
-    """What is known at each decision, attributes and time included: (feature, person, step)."""
-    return np.concatenate([Observed.of(data, aware=True)._run(data), data.times[None]])
-
-
-def logging_probabilities(
-    data: Trajectories, states: np.ndarray, *, linear: bool = False
-) -> np.ndarray:
-    """The estimated chance of each action at each followed step: (action, state)."""
-    rows = recorded(data, states, data.rewards)
-    return special.softmax(
-        logging_model(rows, len(data.schema.actions), linear=linear)(rows.states), 0
-    )
-
-
 def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
     """The policy's probabilities and the numbers in its memory, each (..., person, step)."""
-    answers, memory = np.zeros((len(data.schema.actions), *data.present.shape)), None
+    answers = np.zeros((len(data.schema.actions), *data.present.shape))
     held: dict[tuple[str, int], np.ndarray] = {}
-    for people, kept, visit in visits(data):
-        probabilities, memory = policy._ask(visit, remembered(memory, kept))
-        answers[:, people, visit.step] = probabilities.T
+    for step, people, probabilities, memory in along_records(partial(ask, policy), data):
+        answers[:, people, step] = probabilities.T
         for key, x in (memory or {}).items():
-            if x.dtype.kind in "biuf" and not key.endswith("_weight"):
+            if x.dtype.kind in "biuf" and key.rpartition(".")[2] != "_weight":
                 for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
                     if (key, k) in held or len(held) < _MOST_REMEMBERED:
-                        held.setdefault((key, k), np.zeros(data.present.shape))[
-                            people, visit.step
-                        ] = column
+                        held.setdefault((key, k), np.zeros(data.present.shape))[people, step] = (
+                            column
+                        )
     return answers, np.nan_to_num(np.array([*held.values()]).reshape(-1, *data.present.shape))
 
 
@@ -81,18 +69,21 @@ class Evaluation:
         policy: Policy,
         data: Trajectories,
         goal: Goal,
-        *,
+        care: np.ndarray,
         outcome: str = "flexible",
-        logging: Policy | None = None,
     ) -> None:
+        """`care` holds the logged care's probabilities: (person, step, action)."""
         if outcome not in OUTCOMES:
             raise CausalRLError(f"outcome must be one of {OUTCOMES}, not {outcome!r}.")
         if np.isnan(data.rewards).all():
             raise DataError("These data hold no rewards, so only a model can give a value.")
-        self.data, self.goal, self.logging, self.seen = data, goal, logging, observed_states(data)
+        self.data, self.goal = data, goal
         answers, memory = _trace(policy, data)
-        states = np.concatenate([self.seen, memory]) * (outcome != "constant")
+        seen = Observed.of(data, aware=True).histories(data)
+        states = np.concatenate([seen, data.times[None], memory]) * (outcome != "constant")
         self.rows: Transitions = recorded(data, states, data.rewards)
+        self.propensity = care[self.rows.person, self.rows.step, self.rows.action].clip(min=1e-3)
+        """The chance that each recorded action had."""
         self.chosen, actions = answers[:, data.followed], len(answers)
         basis = Basis.of(self.rows.states, max(240 // actions, 8), linear=outcome == "linear")
         self.terms, self.known = basis(self.rows.states), ~np.isnan(self.rows.reward)
@@ -177,15 +168,6 @@ class Evaluation:
         for _ in range(self.goal.horizon - 1):
             weights.append(immediate + forward @ weights[-1])
         return np.stack(weights[::-1])
-
-    @cached_property
-    def propensity(self) -> np.ndarray:
-        """The chance that each recorded action had."""
-        if self.logging is None:
-            chances = logging_probabilities(self.data, self.seen)
-        else:
-            chances = self.logging._run(self.data)[self.data.followed].T
-        return chances[self.rows.action, self.rows.now].clip(min=1e-3)
 
     def _steps(self) -> list[np.ndarray]:
         order = np.argsort(self.rows.step, kind="stable")

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pickle import PicklingError
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch import Tensor
 
 from causalrl.errors import CausalRLError
 from causalrl.parallel import Workers, run
-from causalrl.policies.base import Policy
+from causalrl.policies.protocol import Policy, replays
 from causalrl.progress import track
 from causalrl.scm.model import Model
 
@@ -75,22 +73,15 @@ def _can_travel(task: Task) -> bool:
 
 def cost(model: Model, policies: Sequence[Policy], worlds: int) -> float:
     """Roughly the evaluations that one person's step takes in so many worlds."""
-    equations = [model.equations[node] for node in model.states]
+    equations = [model.equations_of(node)[0] for node in model.states]
     step = sum((4 if e.rule.exact else 8) + len(e.parents) / 3 for e in equations)
-    replays = max(policy._replays for policy in policies)
-    return worlds * step * (1 + replays * model.schema.worlds)
+    return worlds * step * (1 + max(map(replays, policies)) * model.schema.worlds)
 
 
 def piece(model: Model, policies: Sequence[Policy], worlds: int) -> int:
     """How many (draw, person) pairs go into one piece."""
-    held = max(policy._replays for policy in policies) * model.schema.worlds * len(model.states)
+    held = max(map(replays, policies)) * model.schema.worlds * len(model.states)
     return max(1, int(_CELLS / worlds / max(1, held / 24)))
-
-
-def spans(count: int, size: int) -> list[slice]:
-    """Near-equal slices of at most `size` that cover `count`."""
-    ends = np.linspace(0, count, -(-count // max(size, 1)) + 1).round().astype(int)
-    return [slice(start, end) for start, end in pairwise(ends)]
 
 
 def distances(probabilities: Tensor) -> Tensor:

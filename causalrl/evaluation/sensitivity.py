@@ -89,7 +89,7 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
     lower, upper = findings.value.interval()
     grid, mean = sorted({1.0, *map(float, odds)}), findings.value.mean
     with one_thread():
-        bounds = Confounding(findings._evaluation)
+        bounds = Confounding(findings.evaluation)
         down, up = (np.array([bounds.shift(factor, sign) for factor in grid]) for sign in (-1, 1))
         columns = {
             "lowest": mean + down,
@@ -98,7 +98,7 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
             "upper": upper + up,
         }
         table = pd.DataFrame(columns, pd.Index(grid, name="odds"))
-        least, most = findings._evaluation.within(findings.setting.goal.horizon)
+        least, most = findings.evaluation.within(findings.setting.goal.horizon)
         table = table.clip(min(least, lower), max(most, upper))
         claim = f"The value is {'above' if mean > reference else 'below'} {rival} ({reference:.3g})"
         sign, end = (-1, lower) if mean > reference else (1, upper)

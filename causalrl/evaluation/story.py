@@ -6,15 +6,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from causalrl.counterfactuals.step import in_order
-from causalrl.counterfactuals.walk import walk
+from causalrl.counterfactuals.imputation import retrace
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.errors import DataError
 from causalrl.evaluation.audit import Findings, audit_draws
-from causalrl.inference.imputation import complete
-from causalrl.policies.visit import visit_of, visits
+from causalrl.names import apart
+from causalrl.policies.acting import Consultation
 from causalrl.seeds import stream
+
+
+def story_column(state: str) -> str:
+    """A state's column in a story, which has some of its own."""
+    own = state in ("factual", "logged action") or (state.startswith("p(") and state.endswith(")"))
+    return state + "_" if own else state
 
 
 def story(findings: Findings, person: Any) -> pd.DataFrame:
@@ -26,39 +32,33 @@ def story(findings: Findings, person: Any) -> pd.DataFrame:
         )
     data, draws = setting.data.take(matches), audit_draws(setting.fit)
     rng, schema = stream(setting.plan.seed, 13), data.schema
-    real = imagined = None
-    steps = []
-    moments = walk(draws, complete(draws, data, rng), rng, outcomes=False)
-    for moment, (_, _, recorded) in zip(moments, visits(data), strict=True):
-        if not data.decisions[0, moment.step]:
-            break
-        scene = moment.scene
-        own, real = policy._ask(recorded, real)
-        others, imagined = policy._ask(
-            visit_of(scene, moment.step, data.ids, len(draws), others=True, like=recorded), imagined
-        )
-        mean = others.T.reshape(-1, len(draws), scene.slots, 1).mean(1)
-        chances = in_order(torch.tensor(own.T)[..., None], torch.tensor(mean), scene.world)[
-            ..., 0
-        ].numpy()
+    worlds, asked, steps = Worlds.of(draws, data), Consultation([policy], data), []
+    for step in run(worlds, retrace(draws, data, rng), data.decisions.sum(1), outcomes=False):
+        chances = asked.everywhere(worlds)[0].numpy().mean(1)[..., 0]
         columns: dict[str, Any] = {"factual": np.arange(schema.worlds) == data.world[0]}
         for state in schema.states:
-            values, column = scene.worlds(state)[..., 0].numpy(), schema.columns[state]
+            values, column = (
+                worlds.everywhere(state, absent=0)[..., 0].numpy(),
+                schema.columns[state],
+            )
             typical = (
                 values.mean(0)
                 if column.levels is None
                 else [np.bincount(x.astype(int)).argmax() for x in values.T]
             )
             # The policy was not shown a missing state in any world, so neither is the reader.
-            columns[state] = column.decode(typical + 0 * recorded.values[state])
+            columns[story_column(state)] = column.decode(typical + 0 * data.values[state][0, step])
         columns |= {
             f"p({action})": chance for action, chance in zip(schema.actions, chances, strict=True)
         }
-        taken = np.full(schema.worlds, data.values[str(schema.action)][0, moment.step])
+        taken = np.full(schema.worlds, data.values[str(schema.action)][0, step])
         columns["logged action"] = schema.columns[str(schema.action)].decode(taken)
-        keys = [schema.clock.label(recorded.time), schema.world_names]
+        keys = [schema.clock.label(data.times[:, step]), schema.world_names]
         steps.append(
-            pd.DataFrame(columns, pd.MultiIndex.from_product(keys, names=[schema.time, "world"]))
+            pd.DataFrame(
+                columns,
+                pd.MultiIndex.from_product(keys, names=[apart(schema.time, ["world"]), "world"]),
+            )
         )
     if not steps:
         raise DataError(f"The person {person!r} faced no decision.")

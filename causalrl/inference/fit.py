@@ -1,33 +1,33 @@
-"""Fitting a model: each node on its own, unless a latent trait ties it to others."""
+"""Fitting a model, block by block."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, listing, warn
-from causalrl.inference.augmentation import augment
-from causalrl.inference.binding import bind
+from causalrl.inference.augmentation import Imputer, augment
 from causalrl.inference.copula import fit_copula
-from causalrl.inference.imputation import complete, gapped
-from causalrl.inference.laplace import Normal, laplace, mismatch
-from causalrl.inference.latent import Marginal, tied
-from causalrl.inference.nuts import nuts
+from causalrl.inference.diagnostics import problems
+from causalrl.inference.laplace import Normal, find_normal, mismatch
+from causalrl.inference.latent import objectives
+from causalrl.inference.nuts import diagnose, nuts
 from causalrl.inference.objective import Objective
+from causalrl.inference.slicing import slice_sample
 from causalrl.inference.svi import svi
 from causalrl.progress import track
-from causalrl.scm.default.mechanism import Default
-from causalrl.scm.model import Draws, independent
-from causalrl.scm.panel import Panel
-from causalrl.scm.specification import Specification
-from causalrl.scm.support import check_deterministic, check_support
-from causalrl.seeds import stream
+from causalrl.scm.admissible import check_deterministic, check_records
+from causalrl.scm.model import Draws, Model, independent
+from causalrl.scm.records import Records
 
 METHODS = ("laplace", "nuts", "svi")
+
+Imputing = Callable[[Draws, Trajectories, np.random.Generator], Imputer]
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,24 @@ class Fit:
     diverged: Sequence[int] = ()
     seed: int | None = None
     shrunk: Draws | None = None
+    fitted_to: str | None = None
+    """The digest of the data, whose care is the one that the action's equation describes."""
 
     @property
     def frozen(self) -> Draws:
-        """What a policy keeps: the centre, with a default's doubtful group effects shrunk."""
+        """What a policy keeps: the centre, under any `shrinkage` that the mechanisms ask for."""
         return self.centre if self.shrunk is None else self.shrunk
 
 
 @dataclass(frozen=True)
-class Settings:
+class Sampling:
+    """How the draws are to be made."""
+
     method: str
     draws: int
-    chains: int
-    warmup: int
-    steps: int
+    chains: int = 1
+    warmup: int = 0
+    steps: int = 2
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -70,133 +74,141 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
+    """The posterior of one objective's parameters, on the unconstrained scale."""
+
+    objective: Objective
     points: np.ndarray
     centre: np.ndarray
+    covariance: np.ndarray
     figures: dict[str, float]
-    diverged: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, objective: Objective, points: np.ndarray, figures: dict[str, float]) -> Block:
+        covariance = np.atleast_2d(np.cov(points.T, bias=True))
+        return cls(objective, points, points.mean(0), covariance, figures)
+
+    @property
+    def shrunk(self) -> np.ndarray:
+        """(I + C P)⁻¹ m: the mean of N(m, C) after a further prior N(0, P⁻¹) (Lindley and Smith
+        1972), where P is diagonal and holds the mechanisms' `shrinkage`."""
+        asked = (e.scoped(e.mechanism.shrinkage()) for e in self.objective.equations)
+        precision = self.objective.coordinates.per_site(asked)
+        return np.linalg.solve(np.eye(len(precision)) + self.covariance * precision, self.centre)
 
 
-def _sample(
-    objective: Objective, normal: Normal, settings: Settings, rng: np.random.Generator
-) -> _Block:
-    if settings.method == "nuts":
-        length = settings.draws // settings.chains
-        points, diverged, figures = nuts(
-            objective, normal, rng, settings.chains, length, settings.warmup
-        )
-        return _Block(points, points.mean(0), figures, diverged)
-    if settings.method == "svi":
-        normal = svi(objective, normal, rng, settings.steps)
+def approximate(
+    objective: Objective,
+    normal: Normal,
+    modes: np.ndarray,
+    sampling: Sampling,
+    rng: np.random.Generator,
+) -> Block:
+    """Draws from normals at these modes, of which there is one for each imputation."""
+    shifts, root = modes - normal.mean, normal.root
+    if sampling.method == "svi":
+        normal = svi(objective, normal, rng, sampling.steps)
     misfit = mismatch(objective, normal, rng)
-    ours = all(isinstance(equation.function, Default) for equation in objective.equations)
-    if settings.method == "laplace" and misfit > 1 and ours:
-        # A default should need no tuning: move the normal to where the mass is.
+    repair = all(equation.mechanism.repair for equation in objective.equations)
+    if sampling.method == "laplace" and misfit > 1 and repair:
         normal = svi(objective, normal, rng, 150)
         misfit = mismatch(objective, normal, rng)
     figures = {"mismatch": misfit, "converged": float(normal.converged)}
-    return _Block(normal.sample(settings.draws, rng), normal.mean, figures)
-
-
-def _shrunk(
-    objective: Objective, centre: np.ndarray, root: np.ndarray, shifts: np.ndarray
-) -> np.ndarray:
-    """Where the centre would be under the default terms' tighter priors."""
-    tighter = {
-        f"{equation.name}.{site}": values
-        for equation in objective.equations
-        if isinstance(equation.function, Default)
-        for site, values in equation.function.shrinkage().items()
-    }
-    sizes = zip(objective.coordinates.shapes, objective.coordinates.sizes, strict=True)
-    precision = np.concatenate([tighter.get(site, np.zeros(size)) for site, size in sizes])
+    points, centre = normal.sample(sampling.draws, rng), normal.mean
+    if objective.walled and any(objective.log_posterior(x) == -np.inf for x in points):
+        return Block.of(objective, slice_sample(objective, normal, len(points), rng), figures)
+    points = points + shifts[np.arange(sampling.draws) % len(shifts)]
     covariance = root @ root.T + np.cov(shifts.T, bias=True)
-    return np.linalg.solve(np.eye(len(centre)) + covariance * precision, centre)
+    return Block(objective, points, centre + shifts.mean(0), covariance, figures)
 
 
-def _problems(name: str, figures: Mapping[str, float], draws: int) -> list[str]:
-    found = []
-    if not figures.get("converged", True):
-        found.append(
-            f"No posterior mode was found for {name}, so its draws are unreliable. Tighten its "
-            "priors, remove parameters that the data cannot tell apart, or fit with method='nuts'."
-        )
-    elif figures.get("mismatch", 0) > 1.5:
-        found.append(
-            f"The posterior of {name} is far from normal, so intervals that rest on it may be "
-            "off. Fit with method='nuts'."
-        )
-    if figures.get("r_hat", 1) > 1.05:
-        found.append(
-            f"The chains for {name} disagree (R-hat {figures['r_hat']:.2f}). Raise draws and "
-            "warmup; if that fails, look for parameters that the data cannot tell apart."
-        )
-    elif figures.get("ess", np.inf) < 100:
-        found.append(
-            f"The {draws} draws for {name} are worth only {figures['ess']:.0f} independent ones. "
-            "Raise draws."
-        )
-    if figures.get("divergences", 0):
-        found.append(
-            f"NUTS diverged {figures['divergences']:.0f} times for {name}, so it may have missed "
-            "part of the posterior. Write hierarchical parameters as a scale times a standard "
-            "normal, or tighten the priors."
-        )
-    return found
+def as_draws(
+    model: Model, parts: Sequence[Objective], points: Sequence[np.ndarray], count: int = 1
+) -> Draws:
+    """Parameters from each block's points. The groups' shares and the copula are placeholders."""
+    parameters: dict[str, torch.Tensor] = {}
+    for objective, block in zip(parts, points, strict=True):
+        parameters |= objective.coordinates.parameters(torch.from_numpy(block))
+    shares = np.zeros((len(points[0]) if points else count, model.schema.worlds))
+    return Draws(model, parameters, shares, independent(model))
+
+
+def finish(
+    model: Model,
+    blocks: Sequence[Block],
+    data: Trajectories,
+    count: int,
+    imputing: Imputing,
+    rng: np.random.Generator,
+) -> Fit:
+    """Join the blocks, add the groups' shares and the copula, and warn of any trouble."""
+    found: list[str] = []
+    for block in blocks:
+        # The care is a by-product unless the user wrote it, and no figure rests on its tails.
+        if any(e.declared or e.node != data.schema.action for e in block.objective.equations):
+            found += problems(listing(block.objective.names), block.figures, count)
+    for problem in found:
+        warn(problem)
+    joined = partial(as_draws, model, [block.objective for block in blocks])
+    counts = np.bincount(data.world, minlength=data.schema.worlds)
+    centre = replace(joined([x.centre[None] for x in blocks]), shares=counts[None] / len(data))
+    check_deterministic(centre, data)
+    if len(model.states) > 1:
+        completed = imputing(centre, data, rng).sweep(4)
+        centre = replace(centre, copula=fit_copula(centre, completed, rng))
+    # The Bayesian bootstrap (Rubin 1981), under which a group that nobody is in has no share.
+    masses = rng.gamma(counts, size=(count, len(counts)))
+    shares = masses / masses.sum(1, keepdims=True)
+    return Fit(
+        replace(joined([x.points for x in blocks], count), shares=shares, copula=centre.copula),
+        centre,
+        "samples",
+        diagnostics={", ".join(block.objective.names): block.figures for block in blocks},
+        problems=found,
+        shrunk=replace(centre, parameters=joined([x.shrunk[None] for x in blocks]).parameters),
+        fitted_to=data.digest,
+    )
 
 
 def fit(
-    spec: Specification, data: Trajectories, settings: Settings, seed: int, progress: bool | None
+    model: Model,
+    data: Trajectories,
+    sampling: Sampling,
+    imputing: Imputing,
+    rng: np.random.Generator,
+    progress: bool | None,
 ) -> Fit:
-    rng = stream(seed, 1)
-    if settings.method == "nuts":
-        settings = replace(settings, draws=-(-settings.draws // settings.chains) * settings.chains)
-    model, hints = bind(spec, data, progress)
-    check_support(model, data)
-    panel, together = Panel.of(model, data), tied(model)
-    objectives = [Objective(panel, [name]) for name in model.equations if name not in together]
-    objectives += [Marginal(panel, together)] if together else []
-    objectives = [objective for objective in objectives if objective.coordinates.sizes]
-    counts = np.bincount(data.world, minlength=data.schema.worlds)
+    """p(θ | data) = Π p(θ_block | data), exactly if no cell is missing.
 
-    def as_draws(points: Sequence[np.ndarray], size: int = 1) -> Draws:
-        parameters: dict[str, torch.Tensor] = {}
-        for objective, block in zip(objectives, points, strict=True):
-            parameters |= objective.coordinates.parameters(torch.from_numpy(block))
-        shares = np.tile(counts / len(data), (len(points[0]) if points else size, 1))
-        return Draws(model, parameters, shares, independent(model))
+    The priors are independent between blocks and the likelihood is a product over equations
+    (Spiegelhalter and Lauritzen 1990). Missing cells tie the blocks through their imputations.
+    """
+    check_records(model, data)
+    records = Records.of(model, data)
+    parts = [x for x in objectives(records, model.equations.values()) if x.coordinates.sizes]
+    normals = [find_normal(objective) for objective in track(parts, "Finding modes", progress)]
+    modes, joined = [normal.mean[None] for normal in normals], partial(as_draws, model, parts)
+    impute = (lambda draws: imputing(draws, data, rng)) if records.gapped and parts else None
+    if impute:
+        parts, normals, modes = augment(parts, normals, joined, impute, rng, progress)
+    if sampling.method != "nuts":
+        starts = track(list(zip(parts, normals, modes, strict=True)), "Sampling", progress)
+        # With a stream of its own, the care leaves the other draws as they would be without it.
+        streams = {data.schema.action: rng.spawn(1)[0]}
+        blocks = [
+            approximate(part, normal, mode, sampling, streams.get(part.equations[0].node, rng))
+            for part, normal, mode in starts
+        ]
+        return replace(
+            finish(model, blocks, data, sampling.draws, imputing, rng), method=sampling.method
+        )
 
-    normals = []
-    for objective in track(objectives, "Finding modes", progress):
-        near = set(objective.coordinates.shapes) <= set(hints)
-        normals.append(laplace(objective, objective.coordinates.start(hints).numpy(), near=near))
-    modes = [normal.mean[None] for normal in normals]
-    if gapped(panel) and objectives:
-        objectives, normals, modes = augment(objectives, normals, as_draws, data, rng, progress)
-
-    points, centres, shrunk, diagnostics, problems = [], [], [], {}, []
-    diverged = np.zeros(settings.draws, bool)
-    for k, objective in enumerate(track(objectives, "Sampling", progress)):
-        block, shifts = _sample(objective, normals[k], settings, rng), modes[k] - normals[k].mean
-        points.append(block.points + shifts[np.arange(settings.draws) % len(shifts)])
-        centres.append((block.centre + shifts.mean(0))[None])
-        shrunk.append(_shrunk(objective, centres[-1][0], normals[k].root, shifts)[None])
-        diagnostics[", ".join(objective.names)] = block.figures
-        diverged |= False if block.diverged is None else block.diverged
-        if objective.equations[0].node != data.schema.action:
-            problems += _problems(listing(objective.names), block.figures, settings.draws)
-    for problem in problems:
-        warn(problem)
-
-    centre = as_draws(centres)
-    check_deterministic(centre, panel)
-    if len(model.states) > 1:
-        centre = replace(centre, copula=fit_copula(centre, complete(centre, data, rng), rng))
-    # The Bayesian bootstrap, under which a group that nobody is in has no share.
-    masses = rng.gamma(counts, size=(settings.draws, len(counts)))
-    shares = masses / masses.sum(1, keepdims=True)
-    draws = replace(as_draws(points, settings.draws), shares=shares, copula=centre.copula)
-    chains = settings.chains if settings.method == "nuts" else 1
-    failed = np.flatnonzero(diverged).tolist()
-    frozen = replace(centre, parameters=as_draws(shrunk).parameters)
-    return Fit(draws, centre, settings.method, chains, diagnostics, problems, failed, seed, frozen)
+    shape = sampling.chains, -(-sampling.draws // sampling.chains)
+    runs = nuts(parts, normals, joined, impute, shape, sampling.warmup, rng, progress)
+    blocks = [
+        Block.of(objective, np.concatenate(points), diagnose(objective, points, diverged))
+        for objective, (points, diverged) in zip(parts, runs, strict=True)
+    ]
+    failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()
+    found = finish(model, blocks, data, shape[0] * shape[1], imputing, rng)
+    return replace(found, method="nuts", chains=sampling.chains, diverged=failed)

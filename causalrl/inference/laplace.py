@@ -1,4 +1,8 @@
-"""The normal approximation at the posterior mode, and a check of how well it fits."""
+"""The normal approximation at the posterior mode, and a check of how well it fits.
+
+p(point | data) ≈ N(mode, H⁻¹), where H is minus the Hessian of the log posterior at its mode
+(Tierney and Kadane 1986).
+"""
 
 from __future__ import annotations
 
@@ -35,12 +39,12 @@ def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
 
 def ascend(objective: Objective, point: np.ndarray, root: np.ndarray, steps: int) -> np.ndarray:
     """L-BFGS, in coordinates where the posterior is roughly a standard normal."""
-    floor = objective.height(point)
+    floor = objective.log_posterior(point)
 
     def loss(offset: np.ndarray) -> tuple[float, np.ndarray]:
-        height, gradient = objective.gradient(point + root @ offset)
-        if np.isfinite(height) and np.isfinite(gradient).all():
-            return floor - height, -gradient @ root
+        density, gradient = objective.gradient(point + root @ offset)
+        if np.isfinite(density) and np.isfinite(gradient).all():
+            return floor - density, -gradient @ root
         return 1e3 * (1 + abs(floor)), np.zeros_like(offset)  # A wall for the line search.
 
     options = {"maxiter": steps, "gtol": 0.02, "ftol": 1e-14}
@@ -50,10 +54,29 @@ def ascend(objective: Objective, point: np.ndarray, root: np.ndarray, steps: int
     return point + root @ found.x if found.fun < 0 else point
 
 
+def find_normal(objective: Objective) -> Normal:
+    """From the mechanisms' own starting values or else from the prior's centre."""
+    coordinates = objective.coordinates
+    start = coordinates.start().numpy()
+    objective.adapt(start)
+    if objective.log_posterior(start) == -np.inf:
+        # Where the data's support has a fitted end, only part of the prior makes them possible.
+        others = [
+            start + reach * (x - start)
+            for x in coordinates.prior_points.numpy()
+            for reach in (1, 3)
+        ]
+        best = max(others, key=objective.log_posterior)
+        if objective.log_posterior(best) == -np.inf:
+            _refuse(objective, start)
+        start = best
+    return laplace(objective, start, near=set(coordinates.shapes) <= set(coordinates.hints))
+
+
 def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
     """Alternate between measuring the curvature and climbing. `near` skips a first, blind climb."""
     point, adaptive = start, objective.adapt(start)
-    if objective.height(point) == -np.inf:
+    if objective.log_posterior(point) == -np.inf:
         _refuse(objective, point)
     if not near:
         point = ascend(objective, point, np.eye(len(point)), 15 if adaptive else 60)
@@ -83,19 +106,21 @@ def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Nor
     noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0))
 
     def bound(normal: Normal) -> float:
-        heights = [objective.height(normal.mean + normal.root @ x) for x in noise]
-        return float(np.mean(heights) + np.linalg.slogdet(normal.root)[1])
+        densities = [objective.log_posterior(normal.mean + normal.root @ x) for x in noise]
+        return float(np.mean(densities) + np.linalg.slogdet(normal.root)[1])
 
     def loss(both: np.ndarray) -> tuple[float, np.ndarray]:
         offsets = noise * np.exp(both[size:].clip(-30, 30))
-        heights, slopes = zip(*(objective.gradient(both[:size] + x) for x in offsets), strict=True)
+        densities, slopes = zip(
+            *(objective.gradient(both[:size] + x) for x in offsets), strict=True
+        )
         gradient = np.concatenate([np.mean(slopes, 0), np.mean(slopes * offsets, 0) + 1])
-        if np.isfinite(heights).all() and np.isfinite(gradient).all():
-            return -np.mean(heights) - both[size:].sum(), -gradient
+        if np.isfinite(densities).all() and np.isfinite(gradient).all():
+            return -np.mean(densities) - both[size:].sum(), -gradient
         return wall, np.zeros_like(both)
 
     objective.adapt(start)
-    wall = 1e3 * (1 + abs(objective.height(start)))
+    wall = 1e3 * (1 + abs(objective.log_posterior(start)))
     first = np.concatenate([start, np.full(size, -3.0)])
     both = optimize.minimize(loss, first, jac=True, method="L-BFGS-B", options={"maxfun": 100}).x
     best = max(found, Normal(both[:size], np.diag(np.exp(both[size:])), False), key=bound)
@@ -108,10 +133,10 @@ def _refuse(objective: Objective, point: np.ndarray) -> None:
     densities, _ = objective.terms(parameters, objective.rows)
     who = ""
     for density, (person, _) in zip(densities, objective.cells, strict=True):
-        if not objective.panel.model.graph.latent and len(
-            bad := person[~density.isfinite().numpy()]
-        ):
-            who = f" for the people {listing(objective.panel.data.ids[np.unique(bad)].tolist(), 3)}"
+        if not objective.records.model.traits and len(bad := person[~density.isfinite().numpy()]):
+            who = (
+                f" for the people {listing(objective.records.data.ids[np.unique(bad)].tolist(), 3)}"
+            )
     raise ModelError(
         f"The mechanism of {listing(objective.names)} gives the data no finite density{who}, near "
         "its prior's centre. Look for a value outside its support, the log of a zero, a scale "
@@ -125,6 +150,8 @@ def mismatch(objective: Objective, normal: Normal, rng: np.random.Generator) -> 
     It is 0 for a normal posterior. Small flaws add up over parameters, so the allowance grows.
     """
     noise = rng.standard_normal((32, len(normal.mean)))
-    ratios = np.array([objective.height(normal.mean + normal.root @ x) + x @ x / 2 for x in noise])
+    ratios = np.array(
+        [objective.log_posterior(normal.mean + normal.root @ x) + x @ x / 2 for x in noise]
+    )
     spread = ratios.std() if np.isfinite(ratios).all() else np.inf
     return float(spread / (1 + np.sqrt(len(normal.mean) / 2)))

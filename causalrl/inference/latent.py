@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -10,19 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.inference.objective import Objective
-from causalrl.scm.equation import Values
-from causalrl.scm.model import Model
-from causalrl.scm.panel import Panel
+from causalrl.inference.objective import Objective, blocks
+from causalrl.scm.equation import Equation, Values
+from causalrl.scm.records import Records
 
 _NODES = {1: 11, 2: 7, 3: 5}  # On each axis, by the number of continuous traits.
 _CLOSE = 0.1, 1.2  # A shift in SDs, and a ratio of variances.
-
-
-def tied(model: Model) -> list[str]:
-    """The equations of the latent traits and of their children, which are fitted together."""
-    latent = set(model.graph.latent)
-    return [name for name, e in model.equations.items() if latent & {e.node, *e.parents}]
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,7 @@ class _Grid:
     offset: Tensor
     """The log quadrature weight over the prior density, (point, person)."""
     rows: list[dict[str, Tensor]]
+    traits: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -57,14 +51,17 @@ class _Found:
 class Marginal(Objective):
     """The likelihood of each person, summed over a grid of that person's traits.
 
+    p(records) ≈ Σ_k w_k p(records | u_k) p(u_k) / q(u_k), at the Gauss-Hermite nodes u_k of a
+    normal q (Naylor and Smith 1982).
+
     Discrete traits are enumerated. The grid of the continuous ones is laid over the posterior of
     their noise. It then stays put while the parameters move a little, as in importance sampling.
     """
 
-    def __init__(self, panel: Panel, names: Sequence[str]) -> None:
-        super().__init__(panel, names)
-        model = panel.model
-        self.traits = [model.equations[node] for node in model.graph.ordered(model.graph.latent)]
+    def __init__(self, records: Records, equations: Sequence[Equation]) -> None:
+        super().__init__(records, equations)
+        model = records.model
+        self.traits = [e for node in model.traits if (e := model.equation(node, 0))]
         self.smooth = [trait.node for trait in self.traits if not trait.levels]
         levels = {trait.node: range(trait.levels) for trait in self.traits if trait.levels}
         classes = torch.tensor(list(product(*levels.values())), dtype=torch.float64)
@@ -77,9 +74,9 @@ class Marginal(Objective):
             for x in (nodes, np.log(weights / weights.sum()))
         )
         self.log_weights = masses.sum(1) + self.nodes.square().sum(1) / 2
-        self.shape = len(classes), len(self.nodes), len(panel.data)
+        self.shape = len(classes), len(self.nodes), len(records.data)
         self.grid: _Grid | None = None
-        self.settled = torch.ones(len(panel.data), dtype=torch.bool)
+        self.settled = torch.ones(len(records.data), dtype=torch.bool)
 
     def _values(
         self, parameters: Values, levels: Values, noise: Tensor
@@ -88,7 +85,7 @@ class Marginal(Objective):
         batched = {site: value[None] for site, value in parameters.items()}
         values, density = dict(levels), torch.zeros(noise.shape[:-1], dtype=torch.float64)
         for trait in (trait for trait in self.traits if not trait.levels):
-            parents = {p: values.get(p, self.panel.values[p])[None] for p in trait.parents}
+            parents = {p: values.get(p, self.records.values[p])[None] for p in trait.parents}
             own = noise[None, ..., self.smooth.index(trait.node), None]
             value = trait.replay(batched, parents, own)
             values[trait.node] = value[0]
@@ -113,7 +110,7 @@ class Marginal(Objective):
             }
             for columns, (person, _) in zip(self.rows, self.cells, strict=True)
         ]
-        return _Grid(mean, root, weights.flatten(0, 1) - density, rows)
+        return _Grid(mean, root, weights.flatten(0, 1) - density, rows, values)
 
     def _joint(self, parameters: Values, grid: _Grid) -> tuple[Tensor, Tensor]:
         """The log weight of each (point, person), and the log prior."""
@@ -169,20 +166,22 @@ class Marginal(Objective):
         self.grid, found = self._settle(parameters, _CLOSE)
         self.settled = ~found.beyond(*_CLOSE)
 
-    def by_person(self, parameters: Values) -> tuple[Tensor, Tensor]:
-        """Each person's log likelihood, and the log prior."""
+    def by_point(self, parameters: Values) -> tuple[Tensor, Tensor, Values]:
+        """The terms of the sum, (point, person), as logs; the log prior; and the traits there."""
         if self.grid is None:
             self.settle(parameters)
         assert self.grid is not None
-        total, prior = self._joint(parameters, self.grid)
+        grid = self.grid
+        total, prior = self._joint(parameters, grid)
         # A long record pins a trait down, and then a small change of parameters leaves the grid.
         if (self._found(total).beyond(*self.reach) & self.settled).any():
-            total, prior = self._joint(parameters, self._settle(parameters, self.reach)[0])
-        return total.logsumexp(0), prior
+            grid = self._settle(parameters, self.reach)[0]
+            total, prior = self._joint(parameters, grid)
+        return total, prior, grid.traits
 
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
-        likelihood, prior = self.by_person(parameters)
-        return likelihood.sum(), prior
+        total, prior, _ = self.by_point(parameters)
+        return total.logsumexp(0).sum(), prior
 
     def adapt(self, point: np.ndarray) -> bool:
         self.settle(self.coordinates.parameters(torch.tensor(point)))
@@ -207,3 +206,12 @@ class Marginal(Objective):
             levels = {node: x[chosen][None] for node, x in self.classes.items()}
             samples.append(self._values(own, levels, noise[None])[0])
         return {t.node: torch.cat([sample[t.node] for sample in samples]) for t in self.traits}
+
+
+def objectives(records: Records, equations: Iterable[Equation]) -> list[Objective]:
+    """One for each independent block. That of the latent traits, if there are any, comes last."""
+    traits = records.model.traits
+    return [
+        (Marginal if any(e.node in traits for e in block) else Objective)(records, block)
+        for block in blocks(records.model, equations)
+    ]

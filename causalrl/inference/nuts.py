@@ -1,50 +1,102 @@
-"""Pyro's No-U-Turn sampler, in coordinates whitened by the Laplace approximation."""
+"""Pyro's No-U-Turn sampler (Hoffman and Gelman 2014), whitened by the Laplace approximation.
+
+With missing cells it is a Gibbs sampler: each chain has a completed table of its own, and turns
+between p(missing | θ, recorded) and one NUTS transition for p(θ | missing, recorded).
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
-from pyro.infer import MCMC, NUTS
+from pyro.infer import NUTS
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
+from causalrl.inference.augmentation import Impute
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
+from causalrl.progress import track
 from causalrl.scm.handlers import seeded, unvalidated
+from causalrl.scm.model import Draws
+from causalrl.scm.records import Records
+
+
+class _Chain:
+    def __init__(
+        self, objective: Objective, normal: Normal, warmup: int, rng: np.random.Generator
+    ) -> None:
+        self.objective = objective
+        self.mean, self.root = torch.from_numpy(normal.mean), torch.from_numpy(normal.root)
+        offset = 1.5 * rng.standard_normal(len(normal.mean))  # Spread out, so that R-hat can tell.
+        while (
+            objective.log_posterior(normal.mean + normal.root @ offset) == -np.inf and offset.any()
+        ):
+            offset /= 2
+        self.kernel = NUTS(potential_fn=self._potential, step_size=0.5, max_tree_depth=8)
+        self.kernel.initial_params = self.position = {"offset": torch.from_numpy(offset)}
+        self.kernel.setup(warmup)
+
+    def _potential(self, position: dict[str, Tensor]) -> Tensor:
+        return -self.objective(self.mean + self.root @ position["offset"])
+
+    @property
+    def point(self) -> np.ndarray:
+        return (self.mean + self.root @ self.position["offset"].detach()).numpy()
+
+    def move(self, completed: Records | None) -> None:
+        if completed is not None:
+            self.objective = self.objective.on(completed)
+            self.kernel.clear_cache()
+        self.position = self.kernel.sample(self.position)
 
 
 def nuts(
-    objective: Objective,
-    normal: Normal,
-    rng: np.random.Generator,
-    chains: int,
-    length: int,
+    objectives: Sequence[Objective],
+    normals: Sequence[Normal],
+    as_draws: Callable[[Sequence[np.ndarray]], Draws],
+    impute: Impute | None,
+    shape: tuple[int, int],
     warmup: int,
-) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
-    """Draws and whether each diverged, chain after chain, and the worst R-hat and sample size."""
-    mean, root = torch.from_numpy(normal.mean), torch.from_numpy(normal.root)
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each block, its draws, (chain, draw, coordinate), and whether each diverged."""
+    count, length = shape
+    with seeded(int(rng.integers(2**62))), unvalidated(), torch.enable_grad():
+        pairs = zip(objectives, normals, strict=True)
+        blocks = [[_Chain(*pair, warmup, rng) for _ in range(count)] for pair in pairs]
 
-    def potential(position: dict[str, Tensor]) -> Tensor:
-        return -objective(mean + root @ position["offset"])
+        def points() -> list[np.ndarray]:
+            return [np.stack([chain.point for chain in chains]) for chains in blocks]
 
-    runs, diverged = [], np.zeros((chains, length), bool)
-    for chain in range(chains):
-        offset = 1.5 * rng.standard_normal(len(mean))  # Spread out, so that R-hat can tell.
-        while objective.height(normal.mean + normal.root @ offset) == -np.inf and offset.any():
-            offset /= 2
-        kernel = NUTS(potential_fn=potential, step_size=0.5, max_tree_depth=8)
-        start = {"offset": torch.from_numpy(offset)}
-        # Pyro leaves torch's validation as its own was; `unvalidated` puts the caller's back.
-        with seeded(int(rng.integers(2**62))), unvalidated(), torch.enable_grad():
-            sampler = MCMC(kernel, length, warmup, start, disable_progbar=True)
-            sampler.run()
-        runs.append(mean + sampler.get_samples()["offset"].detach() @ root.T)
-        diverged[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True
-    draws = torch.stack(runs)
-    figures = {
+        imputer, trail = impute and impute(as_draws(points())), []
+        for _ in track(range(warmup + length), "Sampling", progress):
+            if imputer:
+                imputer.parameters = as_draws(points()).parameters
+                imputer.redraw_traits()  # The transition had them integrated out.
+                imputer.sweep(1)
+            for chains in blocks:
+                for k, chain in enumerate(chains):
+                    chain.move(imputer.records.draw(k) if imputer else None)
+            trail.append(points())
+    failures = [[chain.kernel.diagnostics()["divergences"] for chain in x] for x in blocks]
+    return [
+        (np.stack(kept, 1), np.stack([np.isin(np.arange(length), x) for x in failed]))
+        for kept, failed in zip(zip(*trail[warmup:], strict=True), failures, strict=True)
+    ]
+
+
+def diagnose(objective: Objective, points: np.ndarray, diverged: np.ndarray) -> dict[str, float]:
+    """The worst split R-hat and effective sample size among the parameters that the user gets."""
+    parameters = objective.coordinates.parameters(torch.from_numpy(points)).values()
+    draws = torch.cat([x.reshape(*points.shape[:2], -1) for x in parameters], -1)
+    fixed = (draws == draws[0, 0]).all(0).all(0)  # Such as the zeros of a Cholesky factor.
+    draws = draws if fixed.all() else draws[..., ~fixed]
+    return {
         "r_hat": float(split_gelman_rubin(draws).nan_to_num(np.inf, np.inf).max()),
         # Antithetic chains can give a negative estimate, which means better than independent.
         "ess": float(effective_sample_size(draws).abs().nan_to_num(0).min()),
         "divergences": float(diverged.sum()),
     }
-    return draws.flatten(0, 1).numpy(), diverged.ravel(), figures

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
+import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from causalrl.scm.equation import Equation, Values
+from causalrl.scm import supports
+from causalrl.scm.equation import Equation, Values, prior_draw
 from causalrl.scm.handlers import seeded, unvalidated
-from causalrl.scm.panel import Cells, Panel
+from causalrl.scm.model import Model
+from causalrl.scm.records import Cells, Records
 
 
 class Coordinates:
@@ -44,61 +48,122 @@ class Coordinates:
         return parameters, jacobian
 
     def point(self, parameters: Values) -> Tensor:
-        return torch.cat(
-            [t.inv(parameters[name]).reshape(-1) for name, t in self.transforms.items()]
-        )
+        """The inverse of `parameters`, for one draw or for many."""
+        free = {name: t.inv(parameters[name]) for name, t in self.transforms.items()}
+        leading = {name: x.shape[: x.ndim - len(self.shapes[name])] for name, x in free.items()}
+        return torch.cat([x.reshape(*leading[name], -1) for name, x in free.items()], -1)
 
-    def start(self, hints: Values) -> Tensor:
+    def per_site(self, values: Iterable[Mapping[str, Any]]) -> np.ndarray:
+        """Numbers given for some of the sites, spread over their coordinates; 0 for the rest."""
+        given = {site: np.asarray(x, float) for some in values for site, x in some.items()}
+        spread = (
+            np.broadcast_to(given.get(site, 0.0), shape) for site, shape in self.shapes.items()
+        )
+        return np.concatenate([x.ravel() for x in spread])
+
+    @cached_property
+    def hints(self) -> dict[str, Tensor]:
+        """The mechanisms' own starting values."""
+        hints = {}
+        for equation in self.equations:
+            for name, given in equation.scoped(equation.mechanism.start()).items():
+                hints[name] = equation.sites[name].checked(name, given)
+        return hints
+
+    @cached_property
+    def prior_points(self) -> Tensor:
+        """Draws from the prior, but for the sites with hints."""
+        with seeded(0):
+            samples = [prior_draw(self.equations) for _ in range(41)]
+        return torch.stack([self.point(sample | self.hints) for sample in samples]).nan_to_num()
+
+    def start(self) -> Tensor:
         """The hints and, for other sites, just off the prior's median, which may be a saddle."""
-        if all(name in hints for name in self.shapes):
-            return self.point(hints)
-        with seeded(0), unvalidated():
-            samples = [self._prior_draw() for _ in range(41)]
-        free = torch.stack([self.point({**sample, **hints}) for sample in samples]).nan_to_num()
+        if set(self.shapes) <= set(self.hints):
+            return self.point(self.hints)
+        free = self.prior_points
         low, middle, high = free.quantile(torch.tensor([0.25, 0.5, 0.75], dtype=free.dtype), 0)
         # A median within sampling error of zero is zero: a vague prior's would start far away.
         middle = torch.where(middle.abs() < (high - low) / 2, 0, middle)
         return middle + 0.1 * (high - low).clamp(max=1)
 
-    def _prior_draw(self) -> dict[str, Tensor]:
-        used = [equation.run(None, equation.example)[1].sites for equation in self.equations]
-        return {name: value for sites in used for name, (_, value) in sites.items()}
+
+def moving(model: Model) -> set[str]:
+    """The derived nodes whose values depend on parameters."""
+    found = {node for node in model.derived if any(e.sites for e in model.equations_of(node))}
+    for _ in model.derived:
+        readers = (e for e in model.equations.values() if e.node in model.derived)
+        found |= {e.node for e in readers if any(x.node in found for x in e.parents.values())}
+    return found
+
+
+def blocks(model: Model, equations: Iterable[Equation]) -> list[list[Equation]]:
+    """Groups of equations whose posteriors are independent, given complete records.
+
+    Equations are tied by a shared site, a latent trait, or a derived node that has parameters.
+    """
+    listed, ties = list(equations), nx.Graph()
+    unknown = dict.fromkeys(model.traits, "latent") | {node: (node,) for node in moving(model)}
+    for k, equation in enumerate(listed):
+        nodes = equation.node, *(node for node, _ in equation.parents.values())
+        ties.add_node(k)
+        ties.add_edges_from((k, ("site", site)) for site in equation.sites)
+        ties.add_edges_from((k, unknown[node]) for node in nodes if node in unknown)
+    parts = sorted(nx.connected_components(ties), key=lambda part: "latent" in part)
+    return [[e for k, e in enumerate(listed) if k in part] for part in parts]
 
 
 class Objective:
-    """Equations that are independent given their rows. Rows with a gap are left out."""
+    """log p(θ | rows) = Σ log p(value | parents, θ) + log p(θ) + log |dθ / d point| + constant.
 
-    def __init__(self, panel: Panel, names: Sequence[str]) -> None:
-        self.panel, self.names = panel, names
-        self.equations = [panel.model.equations[name] for name in names]
-        self.coordinates = Coordinates(self.equations)
+    The sum is over the rows of these equations. Rows with a gap are left out.
+    """
+
+    def __init__(self, records: Records, equations: Sequence[Equation]) -> None:
+        self.records, self.equations = records, equations
+        self.names = [equation.name for equation in equations]
+        self.coordinates = Coordinates(equations)
+        self.moving = moving(records.model) & {equation.node for equation in equations}
+
+    @property
+    def walled(self) -> bool:
+        """Whether some parameters may be impossible, because an end of a support moves."""
+        return any(equation.walled for equation in self.equations)
 
     @cached_property
     def cells(self) -> list[Cells]:
-        latent, panel = self.panel.model.graph.latent, self.panel
-        return [
-            panel.known([n for n in (e.node, *e.parents) if n not in latent], panel.cells(e.name))
-            for e in self.equations
-        ]
+        return [self.records.whole(equation) for equation in self.equations]
 
     @cached_property
     def rows(self) -> list[dict[str, Tensor]]:
         return [
-            {name: self.panel.pick(name, cells)[0] for name in (equation.node, *equation.parents)}
+            {name: x[0] for name, x in self.records.rows(equation.parents, cells).items()}
+            | {equation.node: self.records.pick(equation.node, cells)[0]}
             for equation, cells in zip(self.equations, self.cells, strict=True)
         ]
 
-    def terms(
-        self, parameters: Values, rows: Sequence[Mapping[str, Tensor]]
-    ) -> tuple[list[Tensor], Tensor]:
+    def _rederived(self, parameters: Values, rows: Sequence[Values]) -> list[Values]:
+        """The rows, which may be several copies, with the derived parents for these parameters."""
+        drawn = {site: x[None] for site, x in parameters.items()}
+        records, found = self.records.derive(drawn, only=self.moving), list[Values]()
+        for equation, cells, values in zip(self.equations, self.cells, rows, strict=True):
+            changed = {p: x for p, x in equation.parents.items() if x.node in self.moving}
+            copies = len(values[equation.node]) // max(len(cells[0]), 1)
+            fresh = {p: x[0].repeat(copies) for p, x in records.rows(changed, cells).items()}
+            found.append({**values, **fresh})
+        return found
+
+    def terms(self, parameters: Values, rows: Sequence[Values]) -> tuple[list[Tensor], Tensor]:
         """Each equation's log density, row by row, and the log prior."""
-        densities, prior = [], torch.zeros((), dtype=torch.float64)
+        densities, sites = [], dict[str, Any]()
+        rows = self._rederived(parameters, rows) if self.moving else rows
         with unvalidated():
             for equation, values in zip(self.equations, rows, strict=True):
                 distribution, used = equation.run(parameters, values)
                 densities.append(equation.log_prob(distribution, values[equation.node]))
-                prior = prior + sum(site.log_prob(x).sum() for site, x in used.sites.values())
-        return densities, prior
+                sites |= used.sites
+            priors = (supports.log_prob(prior, x).sum() for prior, x in sites.values())
+            return densities, sum(priors, torch.zeros((), dtype=torch.float64))
 
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
         densities, prior = self.terms(parameters, self.rows)
@@ -113,13 +178,13 @@ class Objective:
     def gradient(self, point: np.ndarray, weight: float = 1.0) -> tuple[float, np.ndarray]:
         with torch.enable_grad():
             leaf = torch.tensor(point, requires_grad=True)
-            height = self(leaf, weight)
-            return float(height.detach()), torch.autograd.grad(height, leaf)[0].numpy()
+            density = self(leaf, weight)
+            return float(density.detach()), torch.autograd.grad(density, leaf)[0].numpy()
 
-    def height(self, point: np.ndarray) -> float:
+    def log_posterior(self, point: np.ndarray) -> float:
         with torch.no_grad():
-            height = float(self(torch.tensor(point)))
-        return height if np.isfinite(height) else -np.inf
+            density = float(self(torch.tensor(point)))
+        return density if np.isfinite(density) else -np.inf
 
     def curvature(self, point: np.ndarray) -> np.ndarray:
         """Minus the Hessian."""
@@ -131,5 +196,5 @@ class Objective:
         """Prepare for evaluation near this point. Says whether that changes the function."""
         return False
 
-    def on(self, panel: Panel) -> Objective:
-        return type(self)(panel, self.names)
+    def on(self, records: Records) -> Objective:
+        return type(self)(records, self.equations)

@@ -13,15 +13,16 @@ _BATCH_ROWS, _MOST_BATCHES = 10_000, 100
 def svi(objective: Objective, start: Normal, rng: np.random.Generator, steps: int) -> Normal:
     """Natural-gradient ascent of the evidence lower bound, from the Laplace approximation.
 
+    ELBO(m, R) = E log p(m + R ε | data) + log |R|, for standard normal ε (Kucukelbir et al. 2017).
     A minibatch's gradient is corrected by its known error at the start, so that its noise
-    does not swamp a posterior that a large sample has made narrow.
+    does not swamp a posterior that a large sample has made narrow (Johnson and Zhang 2013).
     """
-    people, rows = len(objective.panel.data), max(len(person) for person, _ in objective.cells)
+    people, rows = len(objective.records.data), max(len(person) for person, _ in objective.cells)
     count = min(-(-rows // _BATCH_ROWS), _MOST_BATCHES, people)
     batches, corrections = [objective], [np.zeros_like(start.mean)]
     if count > 1:
         parts = np.array_split(rng.permutation(people), count)
-        batches = [objective.on(objective.panel.take(part)) for part in parts]
+        batches = [objective.on(objective.records.take(part)) for part in parts]
         for batch in batches:
             batch.adapt(start.mean)
         whole = objective.gradient(start.mean)[1]

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.api.posterior import Posterior, require
+from causalrl.api.posterior import Posterior, accept
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, DataError, ModelError, listing
+from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.interop._extras import extra
 from causalrl.parallel import one_thread
-from causalrl.policies.base import Policy, actions_of
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic, Greedy
+from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.transitions import copies_for, fair_histories
 from causalrl.seeds import stream
 
@@ -32,10 +32,9 @@ _ROWS = 16_384  # In one pass through a network, whose hidden layers dwarf the s
 def _fair_states(
     data: Trajectories, posterior: Posterior, rng: np.random.Generator
 ) -> tuple[FairStates, Trajectories]:
-    require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
-    data = posterior._accept(data)
+    fit, data = accept(posterior, data)
     actions_of(data.schema)
-    return FairStates.of(posterior._fit.frozen, data, rng), data
+    return FairStates.of(fit.frozen, data, rng), data
 
 
 def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> ReplayBuffer:
@@ -48,8 +47,7 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
     rng = stream(seed, 12)
     with one_thread():
         fair, data = _fair_states(data, posterior, rng)
-        if not fair.frozen.model.has_reward:
-            raise ModelError("A dataset needs a reward, in the data and in the graph.")
+        fair.frozen.model.require_reward("A dataset")
         if not data.horizon:
             raise DataError("These data hold no decision: no row has an action.")
         sampled = fair_histories(fair, data, copies_for(fair, data), rng)

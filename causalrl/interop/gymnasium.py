@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from causalrl.api.posterior import Posterior, require, require_data
+from causalrl.api.posterior import Posterior, fit_of, population
+from causalrl.counterfactuals.layers import Chance, Observe, sample_actions
+from causalrl.counterfactuals.simulation import Population
+from causalrl.counterfactuals.step import from_decision, to_decision
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
-from causalrl.errors import CausalRLError, DataError, ModelError
+from causalrl.errors import CausalRLError, DataError
 from causalrl.interop._extras import extra
-from causalrl.policies.base import actions_of, sample_actions
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.protocol import actions_of
 from causalrl.policies.visit import Memory, Visit
 from causalrl.scm.graph import TIME
 from causalrl.seeds import stream
-from causalrl.simulation.rollout import Population, Simulation
 
 with extra("gymnasium"):
     import gymnasium as gym
@@ -43,8 +46,9 @@ class Environment(gym.Env):
     """Each episode is a new person, under a new draw from the posterior.
 
     An observation is a dict of the time, attributes, covariates and states. Labels, and actions,
-    are level numbers. `info["row"]` has the same values with their labels, as `Policy.decide`
-    takes them, and `info["draw"]` is the draw. `reset(options={"draw": k})` chooses it.
+    are level numbers, and a state that is absent at a stage is 0. `info["row"]` has the same values
+    with their labels, as `Policy.decide` takes them, and `info["draw"]` is the draw.
+    `reset(options={"draw": k})` chooses it.
 
     An episode is terminated when the model's terminal node says so, and otherwise truncated after
     `horizon` decisions. Covariates, times of entry and the default horizon come from `data`, or
@@ -54,21 +58,18 @@ class Environment(gym.Env):
     def __init__(
         self, posterior: Posterior, *, horizon: int | None = None, data: Trajectories | None = None
     ) -> None:
-        require(posterior, Posterior, "posterior", "Get one from scm.fit(data) or scm.given(...).")
-        self.schema, self._draws = posterior.schema, posterior._fit.draws
+        self._draws = fit_of(posterior, hint="Get one from scm.fit(data) or scm.given(...).").draws
+        self.schema = posterior.schema
         self.action_space = gym.spaces.Discrete(len(actions_of(self.schema)))
         self.observation_space = _observation_space(self.schema)
-        if not self._draws.model.has_reward:
-            raise ModelError("An environment needs a reward, in the data and in the graph.")
-        if data is not None:
-            require_data(data)
-        self._like = posterior._data if data is None else data.conform(self.schema)
+        self._draws.model.require_reward("An environment")
+        self._like = population(posterior, data)
         if horizon is None:
             horizon = self._like.horizon if self._like else 10
         if not isinstance(horizon, int | np.integer) or horizon < 1:
             raise CausalRLError(f"horizon must be a whole number of at least 1, not {horizon!r}.")
         self.horizon, self._draw = int(horizon), 0
-        self._running: Simulation | None = None
+        self._running: Worlds | None = None
 
     @torch.no_grad()
     def reset(
@@ -83,39 +84,41 @@ class Environment(gym.Env):
         draw = self._draws.take(np.array([self._draw]))
         world = rng.choice(self.schema.worlds, 1, p=draw.shares[0])
         person = Population.like(draw.model, self._like, world, 1, rng)
-        self._running = Simulation(draw, person, rng, worlds=False)
+        self._running = person.worlds(draw, others=False)
+        to_decision(self._running, [Chance(rng)])
         return self._observe(self._running)
 
     @torch.no_grad()
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
-        simulation, schema = self._running, self.schema
-        if simulation is None:
+        worlds, schema = self._running, self.schema
+        if worlds is None:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
         if not self.action_space.contains(action):
             raise CausalRLError(
                 f"An action is a whole number from 0 to {len(schema.actions) - 1}, a position in "
                 f"{schema.actions}, not {action!r}."
             )
-        simulation.act(np.array([[action]], float))
-        reward = simulation.real(schema.reward).item()
-        terminated = simulation.real(schema.terminal).item() > 0
-        simulation.move()
+        taken = Observe({str(schema.action): torch.full((1, 1, 1), float(action)).double()})
+        from_decision(worlds, [taken, Chance(self.np_random)])
+        reward = worlds.real(schema.reward).item()
+        terminated = worlds.real(schema.terminal).item() > 0
+        to_decision(worlds, [Chance(self.np_random)])
         if schema.reward_is_state:
-            reward = simulation.real(schema.reward).item()
-        truncated = not terminated and simulation.step == self.horizon
+            reward = worlds.real(schema.reward).item()
+        truncated = not terminated and worlds.step == self.horizon
         if terminated or truncated:
             self._running = None
-        observation, info = self._observe(simulation)
+        observation, info = self._observe(worlds)
         return observation, float(reward), terminated, truncated, info
 
-    def _observe(self, simulation: Simulation) -> tuple[dict[str, Any], dict[str, Any]]:
-        schema, time = self.schema, np.array(simulation.real(TIME)[0], float)
+    def _observe(self, worlds: Worlds) -> tuple[dict[str, Any], dict[str, Any]]:
+        schema, time = self.schema, np.array(worlds.real(TIME)[0], float)
         observation: dict[str, Any] = {schema.time: time}
         row = {schema.time: schema.clock.label(time).tolist()[0]}
         for name in (*schema.baseline, *schema.states):
-            column, value = schema.columns[name], np.array(simulation.real(name)[0], float)
+            column, value = schema.columns[name], np.array(worlds.real(name)[0], float)
             observation[name] = np.int64(value[0]) if column.levels else value
-            row[name] = column.decode(value).tolist()[0]
+            row[name] = column.decode(worlds.real(name, np.nan)[0]).tolist()[0]
         return observation, {"row": row, "draw": self._draw}
 
 
@@ -132,8 +135,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self, posterior=posterior, seed=seed, _disable_deepcopy=True
         )
         gym.Wrapper.__init__(self, env)
-        require(posterior, Posterior, "posterior", "Get one from scm.fit(data).")
-        inner = env.unwrapped
+        frozen, inner = fit_of(posterior).frozen, env.unwrapped
         if not isinstance(inner, Environment) or env.observation_space != inner.observation_space:
             raise CausalRLError(
                 "FairObservations needs an Environment's own observations. Apply it before any "
@@ -145,7 +147,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         # Data only lend their shares to unrecorded actions, and an episode has none.
         empty = np.zeros((0, 1))
         nobody = Trajectories(schema, empty[:, 0], empty[:, 0], empty, {str(schema.action): empty})
-        self._fair = FairStates.of(posterior._fit.frozen, nobody, stream(seed, 12))
+        self._fair = FairStates.of(frozen, nobody, stream(seed, 12))
         self.names = self._fair.names()
         self.observation_space = _box(len(self.names))
         self._memory: Memory = None
@@ -169,7 +171,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         values = {name: np.array(x, float).reshape(1) for name, x in observation.items()}
         time, previous = values.pop(self._source.time), np.array([action], float)
         visit = Visit(self._source, self._count, np.zeros(1, int), time, values, previous)
-        sample, self._memory = self._fair._step(
+        sample, self._memory = self._fair.encode(
             visit.conform(self._fair.frozen.model.schema), self._memory
         )
         # An average of sampled worlds, beside the observed one, would show which is real.

@@ -12,7 +12,7 @@ import numpy as np
 from causalrl.api.posterior import require_data
 from causalrl.data import Column, Schema, Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.policies.base import Policy, actions_of
+from causalrl.policies.protocol import CodedPolicy, Policy, actions_of, answers
 from causalrl.policies.visit import Memory, Visit
 
 __all__ = ["to_policy"]
@@ -39,7 +39,7 @@ def _is(value: Any, name: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Replayed(Policy):
+class _Replayed(CodedPolicy):
     """Any agent: a fresh copy is shown each history from its start, whatever it keeps inside."""
 
     schema: Schema = field()
@@ -85,7 +85,7 @@ class _Replayed(Policy):
             )
         return table
 
-    def _step(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         z, now, last = self._inputs(visit)
         states, actions = now[:, None], np.zeros((len(z), 0), int)
         if memory is not None and last is not None:
@@ -95,8 +95,8 @@ class _Replayed(Policy):
         *past, present = zip(steps, [None, *steps[:-1]], [None, *actions.T], strict=True)
         for arguments in past:
             self._act(agent, z, *arguments)
-        answers = (self._act(copy.deepcopy(agent), z, *present, u) for u in self.uniforms)
-        total = sum((self._probabilities(answer, len(z)) for answer in answers), np.zeros(()))
+        given = (self._act(copy.deepcopy(agent), z, *present, u) for u in self.uniforms)
+        total = sum((self._probabilities(answer, len(z)) for answer in given), np.zeros(()))
         return total / len(self.uniforms), {"states": states, "actions": actions}
 
     @property
@@ -110,7 +110,7 @@ class _Replayed(Policy):
 class _Buffered(_Replayed):
     """PyCFRL's own FQI. All that it keeps is its preprocessor's buffer, which goes in memory."""
 
-    def _step(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         z, states, action = self._inputs(visit)
         agent = copy.copy(self.agent)
         agent.preprocessor = preprocessor = copy.copy(agent.preprocessor)
@@ -133,14 +133,14 @@ def _probe(policy: _Replayed, data: Trajectories) -> _Replayed:
     if not len(some):
         raise DataError("Everyone has a missing state or action, which a PyCFRL agent cannot take.")
     some = replace(some, present=some.present & (np.arange(some.steps) < _PROBED_STEPS))
-    usual = policy._run(some)
-    if not np.allclose(usual, policy._run(some)):
+    usual = answers(policy, some)
+    if not np.allclose(usual, answers(policy, some)):
         raise CausalRLError(
             "The agent answered the same histories differently. Have act() return probabilities "
             "when is_return_probs is True, or take its random numbers from uat."
         )
     averaged = replace(policy, uniforms=_GRID)
-    return policy if np.allclose(usual, averaged._run(some)) else averaged
+    return policy if np.allclose(usual, answers(averaged, some)) else averaged
 
 
 def to_policy(agent: Any, data: Trajectories) -> Policy:

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import networkx as nx
 import numpy as np
 import torch
 from scipy import special
+from torch import Tensor
 
+from causalrl.counterfactuals.layers import Observe, sample_actions
 from causalrl.counterfactuals.particles import trait_particles
-from causalrl.counterfactuals.step import Scene, advance
+from causalrl.counterfactuals.step import Layer, Message, from_decision, to_decision
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
-from causalrl.policies.base import sample_actions
-from causalrl.policies.preprocessor import Preprocessor, Sample, indicators, numbers
+from causalrl.names import apart
+from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
 from causalrl.policies.visit import Memory, Visit
-from causalrl.scm.graph import PREVIOUS, TIME
+from causalrl.scm.graph import TIME
 from causalrl.scm.model import Draws, Model
+from causalrl.scm.nodes import Parent, Phase
 
 _CYCLE = 32  # Steps after which the frozen random numbers repeat.
 
 
 def particles_for(model: Model) -> int:
     """One set of worlds is enough when values pin their noise down."""
-    if model.graph.latent:
+    if model.traits:
         return 64
     nodes = (*model.baseline, *model.states)
     if all(equation.rule.exact for equation in model.equations.values() if equation.node in nodes):
@@ -34,11 +37,55 @@ def particles_for(model: Model) -> int:
     return int(np.clip(64 // (len(nodes) * model.schema.worlds), 4, 16))
 
 
-@dataclass(frozen=True)
-class FairStates(Preprocessor):
-    """Every world's states side by side, for each of a few sampled sets of worlds.
+def fair_inputs(model: Model) -> tuple[Parent, ...]:
+    """All that is known at a decision and that a later node reads, so the state is Markov."""
+    schema, nodes = model.schema, model.nodes
+    equations = [e for e in model.equations.values() if e.node != schema.action]
+    inputs = [Parent(name) for name in (*schema.states, *schema.covariates)]
+    inputs += [Parent(TIME)] * any(TIME in equation.parents for equation in equations)
+    inputs += [Parent(name) for name in model.derived if nodes[name].phase == Phase.BASELINE]
+    for equation in equations:
+        # An outcome is computed at this step, and a state at the next, when all is one lag older.
+        reach = nodes[equation.node].phase > Phase.STATE
+        for source, lag in equation.parents.values():
+            if nodes[source].phase != Phase.BASELINE and source not in model.unseen:
+                first = nodes[source].phase > Phase.STATE
+                inputs += [Parent(source, k) for k in range(first, lag + reach)]
+    return tuple(dict.fromkeys([*inputs, *map(Parent, model.graph.latent)]))
 
-    A latent trait weights those particles by the states so far, and enters by its mean.
+
+def turning_points(model: Model) -> tuple[int, ...]:
+    """The steps from which a decision meets other variables or other equations than before."""
+    found = set()
+    for node in model.nodes.values():
+        if node.phase in (Phase.STATE, Phase.OUTCOME):
+            changes = [k for k in range(1, len(node.schedule)) if node.slot(k) != node.slot(k - 1)]
+            found |= {k - (node.phase == Phase.STATE) for k in changes}
+            found |= {k for k in changes if node.exists(k) != node.exists(k - 1)}
+    return tuple(sorted(found - {0}))
+
+
+@dataclass(frozen=True)
+class _Frozen(Layer):
+    """Noise that is the same for everyone, so that a history always gets the same answer."""
+
+    tables: Mapping[str, np.ndarray]
+    traits: Mapping[str, Tensor]
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        for message in messages:
+            if message.equation and message.equation.name in self.tables:
+                row = self.tables[message.equation.name][worlds.step % _CYCLE, :, None, None]
+                noise = torch.from_numpy(row).expand(-1, 1, len(worlds), -1)
+                message.noise = self.traits.get(message.node.name, noise)
+
+
+@dataclass(frozen=True)
+class FairStates(Encoder):
+    """Every world's states side by side (Wang et al. 2025), for a few sampled sets of worlds.
+
+    A latent trait weights those particles by the states so far, w ∝ p(trait) Π p(state | past,
+    trait), and enters by its mean.
     """
 
     frozen: Draws
@@ -46,6 +93,10 @@ class FairStates(Preprocessor):
     """For each equation: (step, particle, width), the same for everyone."""
     guesses: np.ndarray
     """The actions that stand in for an unrecorded one: (step, particle)."""
+    inputs: tuple[Parent, ...]
+    """The values that make the state, with latent traits last. An absent one counts as 0."""
+    stages: tuple[int, ...]
+    """For each of these steps, the state says whether it has been reached."""
 
     @classmethod
     def of(cls, frozen: Draws, data: Trajectories, rng: np.random.Generator) -> FairStates:
@@ -64,118 +115,120 @@ class FairStates(Preprocessor):
             counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=1) + 1e-9
             shares = np.broadcast_to(counts / counts.sum(), (*guesses.shape, len(counts)))
             guesses = sample_actions(shares, strata())
-        return cls(frozen, noise, guesses)
+        return cls(frozen, noise, guesses, fair_inputs(model), turning_points(model))
 
     @property
     def particles(self) -> int:
         return self.guesses.shape[1]
 
     @cached_property
-    def layout(self) -> dict[str, tuple[bool, tuple]]:
-        """Each node of the fair state: whether it differs by world, and its indicators."""
-        model, dag = self.frozen.model, self.frozen.model.graph.dag
-        present = [name for name in model.schema.sensitive if name in dag]
-        affected = {node for name in present for node in nx.descendants(dag, name)}
-        layout = {}
-        for name in (*model.schema.states, *model.schema.covariates):
-            layout[name] = (
-                name in model.states or name in affected,
-                indicators(model.schema.columns[name]),
-            )
-        if model.uses_time:
-            layout[TIME] = False, ()
-        for name in model.graph.latent:
-            levels = model.equations[name].levels
-            layout[name] = name in affected, tuple(range(levels)) if levels > 2 else ()
+    def _layout(self) -> dict[Parent, tuple[str, bool, tuple]]:
+        """For each input: its name, whether it differs by world, and its indicators."""
+        model, layout = self.frozen.model, {}
+        for key in self.inputs:
+            levels = indicators(model.schema.columns.get(key.node))
+            if key.node in model.traits and model.levels(key.node) > 2:
+                levels = tuple(range(model.levels(key.node)))
+            name = apart(str(key), model.nodes) if key.lag else key.node
+            layout[key] = name, key.node in model.states or key.node in model.affected, levels
         return layout
 
-    def names(self, nodes: tuple[str, ...] | None = None) -> list[str]:
-        """A name for each feature, such as `pain[White]`."""
+    def _names(self, keys: Sequence[Parent]) -> list[str]:
         worlds = [f"[{world}]" for world in self.frozen.model.schema.world_names]
         return [
-            f"{node}{level}{world}"
-            for node, (differs, levels) in self.layout.items()
-            if nodes is None or node in nodes
+            f"{name}{level}{world}"
+            for name, differs, levels in map(self._layout.__getitem__, keys)
             for level in [f"={label}" for label in levels] or [""]
             for world in (worlds if differs else [""])
         ]
 
-    def features(self, worlds: Mapping[str, np.ndarray], particles: int) -> np.ndarray:
-        """(feature, particle, person), from each node's (particle, world, person)."""
+    def names(self) -> list[str]:
+        """A name for each feature, such as `pain[White]`."""
+        return [*(f"step>={stage}" for stage in self.stages), *self._names(self.inputs)]
+
+    @property
+    def trait_features(self) -> int:
+        """How many features, at the end, belong to latent traits."""
+        return len(self._names([x for x in self.inputs if x.node in self.frozen.model.traits]))
+
+    def _read(self, worlds: Worlds, particles: int) -> dict[Parent, np.ndarray]:
+        """Each input, (particle, world, person), with one world if it is the same in all."""
+        found = {}
+        for key, (_, differs, _) in self._layout.items():
+            real = not differs and key in worlds.factual
+            values = worlds.factual[key] if real else worlds.everywhere(*key, absent=0)
+            found[key] = values[:, : None if differs else 1].expand(particles, -1, -1).numpy()
+        return found
+
+    def _features(self, values: Mapping[Parent, np.ndarray], step: int) -> np.ndarray:
         blocks = [
-            np.broadcast_to(x, (particles, *x.shape[1:])).transpose(1, 0, 2)
-            for node, (_, levels) in self.layout.items()
-            for x in numbers(worlds[node], len(levels))
+            x.transpose(1, 0, 2)
+            for key, (_, _, levels) in self._layout.items()
+            for x in numbers(values[key], len(levels))
         ]
-        return np.concatenate(blocks)
+        reached = [np.full_like(blocks[0][:1], step >= stage) for stage in self.stages]
+        return np.concatenate(reached + blocks)
 
-    def read(self, scene: Scene) -> dict[str, np.ndarray]:
-        return {
-            node: (scene.worlds(node) if differs else scene.factual[node]).numpy()
-            for node, (differs, _) in self.layout.items()
-        }
+    def features(self, worlds: Worlds, particles: int) -> np.ndarray:
+        """(feature, particle, person)."""
+        return self._features(self._read(worlds, particles), worlds.step)
 
-    def _scene(self, visit: Visit, memory: Memory) -> Scene:
-        """The worlds as the last step left them."""
+    @cached_property
+    def _remembered(self) -> dict[str, Parent]:
+        """The inputs that a visit does not bring with it, by their keys in the memory."""
+        nodes = self.frozen.model.nodes
+        return {x[0]: key for key, x in self._layout.items() if nodes[key.node].kind != "given"}
+
+    def _resume(self, visit: Visit, memory: Memory) -> Worlds:
+        """The worlds at the last decision, taken on through the action that followed it."""
         model, schema = self.frozen.model, self.frozen.model.schema
-        scene = Scene.open(schema, visit.world, schema.worlds - 1)
-        given = {TIME: visit.time, **{name: visit.values[name] for name in model.fixed}}
-        scene.factual |= {name: torch.tensor(x)[None, None] for name, x in given.items()}
+        given = {name: visit.values[name] for name in model.fixed}
+        given[TIME] = visit.time - visit.step * schema.clock.step
+        worlds = Worlds(self.frozen, visit.world, given, schema.worlds - 1)
         if memory is None:
-            return scene
-        for node in (*model.baseline, *model.states):
-            name = node + PREVIOUS * (node in model.states)
-            values = torch.from_numpy(memory[node]).permute(1, 2, 0)
-            if self.layout[node][0]:
-                scene.restore(name, values)
-            else:
-                scene.factual[name] = values
-        if schema.action:
-            action = visit.previous_action[None]
-            if np.isnan(action).any():
-                action = np.where(
-                    np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action
-                )
-            scene.factual[schema.action + PREVIOUS] = torch.tensor(action)[:, None]
-        return scene
+            return worlds
+        worlds.set_step(visit.step - 1)
+        for name, key in self._remembered.items():
+            worlds.restore(key, torch.from_numpy(memory[name]).permute(1, 2, 0))
+        action = visit.previous_action[None]
+        if np.isnan(action).any():
+            action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
+        taken = Observe({str(schema.action): torch.tensor(action)[:, None]})
+        from_decision(worlds, [taken], outcomes=False)
+        return worlds
 
     @torch.no_grad()
-    def _step(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        model, first, scene = self.frozen.model, memory is None, self._scene(visit, memory)
-        nodes = (*model.baseline * first, *model.states)
-        observed = {
-            n: torch.tensor(visit.values[n])[None, None] for n in nodes if n in visit.values
-        }
-        tables = {node: self.noise[model.equation(node, first).name] for node in nodes}
-        fresh = {
-            node: torch.from_numpy(table[visit.step % _CYCLE, :, None, None]).expand(
-                -1, 1, len(visit), -1
-            )
-            for node, table in tables.items()
-        }
-        if first and model.graph.latent:
+    def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
+        model, worlds = self.frozen.model, self._resume(visit, memory)
+        nodes = [
+            n for n in (*model.baseline * (memory is None), *model.states) if n in visit.values
+        ]
+        seen = {node: torch.tensor(visit.values[node])[None, None] for node in nodes}
+        noise: dict[str, Tensor] = {}
+        if memory is None and model.traits:
             levels, noise, prior = trait_particles(model, self.particles, len(visit))
-            observed, fresh = observed | levels, fresh | noise
-        advance(self.frozen, scene, nodes, first, observed, fresh)
-        worlds = self.read(scene)
-        features = self.features(worlds, self.particles)
-        after = {node: worlds[node].transpose(2, 0, 1) for node in (*model.baseline, *model.states)}
-        if not model.graph.latent:
+            seen |= levels
+        to_decision(worlds, [Observe(seen), _Frozen(self.noise, noise)])
+        values = self._read(worlds, self.particles)
+        features = self._features(values, worlds.step)
+        after = {name: values[key].transpose(2, 0, 1) for name, key in self._remembered.items()}
+        if not model.traits:
             return Sample(features), after
-        before = prior if memory is None else memory["_weight"].T
-        evidence = special.log_softmax(before + self._evidence(scene, observed, first), 0)
-        sample, traits = Sample(features, np.exp(evidence)), len(self.names(model.graph.latent))
+        key, traits = apart("_weight", after), self.trait_features
+        before = prior if memory is None else memory[key].T
+        evidence = special.log_softmax(before + self._evidence(worlds, seen), 0)
+        sample = Sample(features, np.exp(evidence))
         features[-traits:] = sample.average(features[-traits:])[:, None]
-        return sample, after | {"_weight": evidence.T}
+        return sample, after | {key: evidence.T}
 
-    def _evidence(
-        self, scene: Scene, observed: Mapping[str, torch.Tensor], first: bool
-    ) -> np.ndarray:
+    def _evidence(self, worlds: Worlds, seen: Mapping[str, Tensor]) -> np.ndarray:
         """The log density of what was just recorded, for each particle: (particle, person)."""
-        total = torch.zeros(self.particles, 1, len(scene.world), dtype=torch.float64)
-        for node, value in observed.items():
-            equation = self.frozen.model.equation(node, first)
-            parents = {name: scene.factual[name] for name in equation.parents}
-            density = equation.log_density(self.frozen.parameters, parents, scene.factual[node])
-            total += torch.where(value.isnan(), 0, density.nan_to_num(-1e9, neginf=-1e9))
+        total = torch.zeros(self.particles, 1, len(worlds), dtype=torch.float64)
+        for node, value in seen.items():
+            if equation := worlds.model.equation(node, worlds.step):
+                parents = {name: worlds.factual[key] for name, key in equation.parents.items()}
+                density = equation.log_density(
+                    self.frozen.parameters, parents, worlds.factual[node, 0]
+                )
+                total += torch.where(value.isnan(), 0, density.nan_to_num(-1e9, neginf=-1e9))
         return total[:, 0].numpy()

@@ -9,12 +9,12 @@ import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, ModelError, warn
-from causalrl.policies.base import actions_of
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic
+from causalrl.policies.guard import Guard
 from causalrl.policies.learners import learner_for
-from causalrl.policies.preprocessor import Preprocessor
-from causalrl.policies.support import Guard
+from causalrl.policies.preprocessor import Encoder
+from causalrl.policies.protocol import actions_of
 from causalrl.policies.transitions import Transitions, fair_transitions, recorded
 from causalrl.progress import track
 
@@ -38,29 +38,33 @@ class Training:
             raise CausalRLError(f"iterations must be at least 1, not {self.iterations}.")
 
 
-def transitions_for(
-    preprocessor: Preprocessor, data: Trajectories, rng: np.random.Generator
-) -> Transitions:
+def transitions_for(encoder: Encoder, data: Trajectories, rng: np.random.Generator) -> Transitions:
     actions_of(data.schema)
     if np.isnan(data.rewards).all():
         raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
-    if not isinstance(preprocessor, FairStates):
-        return recorded(data, preprocessor._run(data), preprocessor.rewards(data))
-    if not preprocessor.frozen.model.has_reward:
+    if not isinstance(encoder, FairStates):
+        return recorded(data, encoder.histories(data), encoder.rewards(data))
+    if not encoder.frozen.model.has_reward:
         raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
-    return fair_transitions(preprocessor, data, rng)
+    return fair_transitions(encoder, data, rng)
 
 
 def train(
-    preprocessor: Preprocessor,
+    encoder: Encoder,
     rows: Transitions,
     data: Trajectories,
+    care: np.ndarray | None,
     training: Training,
     rng: np.random.Generator,
 ) -> Critic:
-    """Iterate Q <- reward + gamma * max Q(next) until it settles."""
+    """Fitted Q-iteration (Ernst, Geurts and Wehenkel 2005): until it settles, regress
+
+        Q(s, a) <- r + gamma * P(going on) * max over allowed a' of Q(s', a').
+
+    `care` holds the logged care's probabilities, for the guard; None for no guard.
+    """
     gamma, learner = training.gamma, learner_for(training.q, rows, len(data.schema.actions), rng)
-    guard = Guard.of(rows, data) if training.guard else None
+    guard = None if care is None else Guard.of(rows, data, care)
     barred = np.where(guard.allowed(rows.states), 0, -np.inf) if guard else 0.0
     # Undiscounted values have no fixed point, so they look as far ahead as the data do.
     reach = 1 / (1 - gamma) if gamma < 1 else data.horizon
@@ -85,4 +89,4 @@ def train(
             f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
             "short of the best. Raise iterations, lower gamma, or use a smoother Q function."
         )
-    return Critic(preprocessor, q, guard, Convergence(converged, changes))
+    return Critic(encoder, q, guard, Convergence(converged, changes))

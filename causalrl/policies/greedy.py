@@ -11,13 +11,13 @@ import numpy as np
 
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import listing
-from causalrl.policies.base import Certificate, Policy
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.guard import Guard
 from causalrl.policies.learners import QFunction
-from causalrl.policies.preprocessor import Observed, Preprocessor, Sample
-from causalrl.policies.support import Guard
+from causalrl.policies.preprocessor import Encoder, Observed, Sample
+from causalrl.policies.protocol import Certificate, CodedPolicy
 from causalrl.policies.visit import Memory, Visit
-from causalrl.scm.support import check_support
+from causalrl.scm.admissible import check_records
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Convergence:
 
 @dataclass(frozen=True, eq=False)
 class Critic:
-    """A Q function with the preprocessor that feeds it."""
+    """A Q function with the encoder that feeds it."""
 
-    preprocessor: Preprocessor
+    encoder: Encoder
     q: QFunction
     guard: Guard | None
     convergence: Convergence
@@ -52,7 +52,7 @@ class Critic:
     ) -> tuple[np.ndarray, np.ndarray | None, Sample, Memory]:
         """Q values and which actions are allowed, each (action, particle, person)."""
         if self not in visit.shared:
-            sample, after = self.preprocessor._step(visit, memory)
+            sample, after = self.encoder.encode(visit, memory)
             states, shape = (
                 sample.features.reshape(len(sample.features), -1),
                 sample.features.shape[1:],
@@ -63,7 +63,7 @@ class Critic:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Greedy(Policy):
+class Greedy(CodedPolicy):
     """The best action by a weighted sum of critics, plus a bonus for each action.
 
     It decides for each of the first critic's particles, and averages the decisions.
@@ -81,28 +81,26 @@ class Greedy(Policy):
 
     @property
     def _fair(self) -> FairStates | None:
-        first = self.critics[0].preprocessor
+        first = self.critics[0].encoder
         return first if isinstance(first, FairStates) else None
 
     @property
-    def _replays(self) -> int:
+    def replays(self) -> int:
         return self._fair.particles if self._fair else 0
 
     @cached_property
     def _mark(self) -> str:
-        """Memories hold the preprocessors' work, so policies with the same ones can share them."""
-        sources = [critic.preprocessor for critic in self.critics]
-        kinds = [(type(source).__name__, getattr(source, "aware", None)) for source in sources]
-        digest = hashlib.sha256(repr(kinds).encode())
+        """Memories hold the encoders' work, so policies with the same ones can share them."""
+        digest = hashlib.sha256(repr([critic.encoder.kind for critic in self.critics]).encode())
         for _, values in sorted(self._fair.frozen.parameters.items()) if self._fair else ():
             digest.update(values.numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def _check(self, data: Trajectories) -> None:
         if self._fair:
-            check_support(self._fair.frozen.model, data, self._fair.layout)
+            check_records(self._fair.frozen.model, data, [node for node, _ in self._fair.inputs])
 
-    def _step(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         results, after = [], dict[str, np.ndarray]()
         for k, critic in enumerate(self.critics):
             own = {key[2:]: x for key, x in (memory or {}).items() if key.startswith(f"{k}.")}
@@ -124,7 +122,7 @@ class Greedy(Policy):
         return sample.average(chosen / chosen.sum(0)).T, after or None
 
     def __repr__(self) -> str:
-        first, kind = self.critics[0].preprocessor, "your preprocessor's features"
+        first, kind = self.critics[0].encoder, "your preprocessor's features"
         if self._fair:
             kind = f"fair states of {self.schema.worlds} worlds"
         elif isinstance(first, Observed):

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import linalg
+from sklearn.base import clone
 
 from causalrl.errors import CausalRLError
-from causalrl.inference import network
+from causalrl.mechanisms import network
+from causalrl.mechanisms.terms import contrast
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.transitions import Transitions
-from causalrl.scm.default.terms import contrast
 
 QFunction = Callable[[np.ndarray], np.ndarray]
 """From states, (feature, row), to values, (action, row)."""
@@ -23,7 +24,8 @@ QFunction = Callable[[np.ndarray], np.ndarray]
 class _Ridge:
     """Least squares on a basis, as a part that actions share and parts in which they differ.
 
-    Each kind of term has its own penalty in each, set by marginal likelihood (MacKay 1992).
+    w = (X'X + Λ)⁻¹ X'y. Each kind of term has its own penalty in each part, set by marginal
+    likelihood: λ <- σ² Σ (1 - λ C_jj) / Σ w_j², with C = (X'X + Λ)⁻¹ (MacKay 1992).
     """
 
     def __init__(
@@ -110,8 +112,6 @@ class _Refitted:
             self.reward = np.where(
                 np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward
             )
-        self.centre, spread = rows.states.mean(1, keepdims=True), rows.states.std(1, keepdims=True)
-        self.spread = np.where(spread > 0, spread, 1)
 
 
 @dataclass(frozen=True)
@@ -154,6 +154,8 @@ class NeuralLearner(_Refitted):
     def __init__(self, rows: Transitions, actions: int, settings: Neural, rng: np.random.Generator):
         super().__init__(rows, actions)
         self.settings, self.rng = settings, rng
+        self.centre, spread = rows.states.mean(1, keepdims=True), rows.states.std(1, keepdims=True)
+        self.spread = np.where(spread > 0, spread, 1)
         self.layers = network.new_layers([len(rows.states), *settings.layers, actions], rng)
         self.x = torch.from_numpy((rows.states - self.centre) / self.spread).T[rows.now]
         self.held_out = (rng.random(rows.person.max() + 1) < settings.validation)[rows.person]
@@ -199,8 +201,6 @@ class Regressors:
 
 class RegressorLearner(_Refitted):
     def __init__(self, rows: Transitions, actions: int, regressor: Any, rng: np.random.Generator):
-        from sklearn.base import clone
-
         super().__init__(rows, actions)
         # Left unset, a regressor would draw from NumPy's global generator.
         unset = [
@@ -211,8 +211,6 @@ class RegressorLearner(_Refitted):
         )
 
     def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
-        from sklearn.base import clone
-
         # Not every regressor takes weights, so the survivors' weight goes into the target.
         rows, target, fitted = self.rows, self.reward + future, []
         for action in range(self.actions):

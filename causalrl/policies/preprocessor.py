@@ -11,8 +11,7 @@ import pandas as pd
 
 from causalrl.data import Column, Schema, Trajectories
 from causalrl.errors import CausalRLError
-from causalrl.policies.base import checked_memory
-from causalrl.policies.visit import Memory, Visit, remembered, visits
+from causalrl.policies.visit import Memory, Visit, along_records, checked_memory
 
 
 @dataclass(frozen=True)
@@ -42,29 +41,56 @@ class Preprocessor:
         """The rewards to learn from, (person, step). By default, the recorded ones."""
         return data.rewards
 
-    def _step(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        answer, memory = self.step(visit.frame(), visit.previous_labels(), memory)
-        features = np.asarray(answer, float)
-        if features.shape[:1] != (len(visit),) or not np.isfinite(features).all():
-            raise CausalRLError("A preprocessor must give finite numbers, a row for each person.")
-        return Sample(features.reshape(len(visit), -1).T[:, None]), checked_memory(
-            memory, len(visit)
-        )
 
-    def _run(self, data: Trajectories) -> np.ndarray:
+class Encoder:
+    """A preprocessor that works on level numbers, and may give several particles for a person."""
+
+    @property
+    def kind(self) -> tuple[str, bool | None]:
+        """What tells its memories from those of other encoders."""
+        return type(self).__name__, None
+
+    def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
+        raise NotImplementedError
+
+    def rewards(self, data: Trajectories) -> np.ndarray:
+        return data.rewards
+
+    def histories(self, data: Trajectories) -> np.ndarray:
         """(feature, person, step) for recorded histories, averaged over particles."""
-        features, memory = np.zeros(0), None
-        for people, kept, visit in visits(data):
-            sample, memory = self._step(visit, remembered(memory, kept))
-            if visit.step == 0:
+        features = np.zeros(0)
+        for step, people, sample, _ in along_records(self.encode, data):
+            if step == 0:
                 features = np.zeros((len(sample.features), *data.present.shape))
-            features[:, people, visit.step] = sample.average(sample.features)
+            features[:, people, step] = sample.average(sample.features)
         return features
 
 
-def indicators(column: Column) -> tuple:
+@dataclass(frozen=True)
+class Own(Encoder):
+    """The user's `Preprocessor`."""
+
+    preprocessor: Preprocessor
+
+    @property
+    def kind(self) -> tuple[str, bool | None]:
+        return type(self.preprocessor).__name__, None
+
+    def rewards(self, data: Trajectories) -> np.ndarray:
+        return self.preprocessor.rewards(data)
+
+    def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
+        answer, memory = self.preprocessor.step(visit.frame(), visit.previous_labels(), memory)
+        features, memory = np.asarray(answer, float), checked_memory(memory, len(visit))
+        if features.shape[:1] != (len(visit),) or not np.isfinite(features).all():
+            raise CausalRLError("A preprocessor must give finite numbers, a row for each person.")
+        return Sample(features.reshape(len(visit), -1).T[:, None]), memory
+
+
+def indicators(column: Column | None) -> tuple:
     """The labels that get a 0/1 feature each, or none if one number will do."""
-    return column.levels if column.levels and len(column.levels) > 2 and not column.ordered else ()
+    unordered = column.levels or () if column and not column.ordered else ()
+    return unordered if len(unordered) > 2 else ()
 
 
 def numbers(values: np.ndarray, levels: int) -> list[np.ndarray]:
@@ -73,7 +99,7 @@ def numbers(values: np.ndarray, levels: int) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Observed(Preprocessor):
+class Observed(Encoder):
     """States and covariates as recorded, and the group if `aware`. A gap repeats the last value."""
 
     schema: Schema
@@ -94,7 +120,11 @@ class Observed(Preprocessor):
                 typical[name] = float(values.mean())
         return cls(data.schema, aware, typical)
 
-    def _step(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
+    @property
+    def kind(self) -> tuple[str, bool | None]:
+        return "Observed", self.aware
+
+    def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
         schema, earlier = self.schema, memory or self.typical
         latest = {
             n: np.where(np.isnan(visit.values[n]), earlier[n], visit.values[n])

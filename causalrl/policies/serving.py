@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from causalrl.data import Schema, Trajectories
-from causalrl.data.limits import STEPS
 from causalrl.errors import DataError, listing
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Memory, Visit, catch_up, steps_between
 
 UNSAID: Any = ...
 
@@ -48,17 +47,6 @@ def _check(memory: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
         )
 
 
-def _gap(schema: Schema, before: float, time: float) -> int:
-    steps, exact = schema.clock.count(np.array([before]), np.array([time]))
-    if not exact[0] or not 1 <= steps[0] <= STEPS:
-        last, now = schema.clock.label([before, time])
-        raise DataError(
-            f"The last visit was at {last} and this one is at {now}. A visit must come a whole "
-            f"number of steps ({schema.clock.describe()}) after the last, and within {STEPS:,}."
-        )
-    return int(steps[0])
-
-
 def serve(
     step: Callable[[Visit, Memory], tuple[np.ndarray, Memory]],
     schema: Schema,
@@ -86,22 +74,15 @@ def serve(
         _check(memory, record)
         if previous_action is UNSAID:
             raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
-        gap = _gap(schema, memory["time"], time)
+        gap = int(steps_between(schema, np.array([memory["time"]]), np.array([time]))[0])
         number, action = (
             memory["step"] + gap,
             schema.columns[str(schema.action)].encode_one(previous_action),
         )
         arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
-    for left in reversed(range(gap)):
-        # A skipped visit is a step at which nothing was recorded.
-        seen = baseline | dict.fromkeys(schema.states, np.nan) if left else values
-        now, rows = (
-            np.array([time - left * schema.clock.step]),
-            {n: np.array([x]) for n, x in seen.items()},
-        )
-        visit = Visit(schema, number - left, np.array([person]), now, rows, np.array([action]))
-        (probabilities,), arrays = step(visit, arrays)
-        action = np.nan
+    rows = {name: np.array([x]) for name, x in values.items()}
+    visit = Visit(schema, number, np.array([person]), np.array([time]), rows, np.array([action]))
+    (probabilities,), arrays = catch_up(step, visit, gap, arrays)
     chosen = probabilities.argmax()
     if probabilities[chosen] < 1:
         chosen = np.random.default_rng(seed).choice(

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from causalrl.counterfactuals.walk import walk
+from causalrl.counterfactuals.imputation import retrace
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
-from causalrl.inference.imputation import complete, gapped
 from causalrl.policies.fair_states import FairStates
-from causalrl.scm.panel import Panel
+from causalrl.scm.records import Records
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,9 @@ class FairHistories:
 def copies_for(fair: FairStates, data: Trajectories) -> int:
     """Sample the worlds several times if they are uncertain, unless the data are plentiful."""
     model = fair.frozen.model
-    certain = all(e.rule.exact for e in model.equations.values()) and fair.particles == 1
-    if certain and not gapped(Panel.of(model, data)):
+    coupled = [e for e in model.equations.values() if not model.nodes[e.node].held]
+    certain = all(e.rule.exact for e in coupled) and fair.particles == 1
+    if certain and not Records.of(model, data).gapped:
         return 1
     return int(np.clip(50_000 // data.followed.sum(), 1, 4))
 
@@ -94,21 +96,25 @@ def fair_histories(
     shape = copies, len(data), data.steps + 1
     features = np.zeros((len(fair.names()), *shape))
     action, reward, going_on = np.zeros(shape), np.full(shape, np.nan), np.ones(shape)
-    for moment in walk(draws, complete(draws, data, rng), rng, lengths=lengths):
-        scene, people, step = moment.scene, moment.people, moment.step
-        features[:, :, people, step] = fair.features(fair.read(scene), copies)
-        if schema.action:
-            action[:, people, step] = scene.factual[schema.action][:, 0]
-        if model.has_reward and step >= schema.reward_is_state:
-            reward[:, people, step - schema.reward_is_state] = (
-                shares @ scene.worlds(str(schema.reward)).numpy()
-            )
+    worlds = Worlds.of(draws, data)
+    for step in run(worlds, retrace(draws, data, rng), lengths):
+        people, earner = worlds.people, step - schema.reward_is_state
+        features[:, :, people, step] = fair.features(worlds, copies)
+        action[:, people, step] = worlds.real(schema.action)
+        if model.has_reward and earner >= 0:
+            reward[:, people, earner] = shares @ worlds.everywhere(str(schema.reward), 0, 0).numpy()
         if schema.terminal:
-            going_on[:, people, step] = 1 - shares @ scene.worlds(schema.terminal).numpy()
-    if traits := len(fair.names(model.graph.latent)):
+            going_on[:, people, step] = (
+                1 - shares @ worlds.everywhere(schema.terminal, 0, 0).numpy()
+            )
+    if stages := model.graph.stages.get(str(schema.reward)):
+        going_on[..., max(max(stages) - schema.reward_is_state, 0) :] = (
+            0  # Nothing is left to earn.
+        )
+    if traits := fair.trait_features:
         # In use, a trait is known from the past alone, so that is what the policy learns from.
         latest = np.minimum(np.arange(shape[-1]), data.lengths[:, None] - 1)
-        features[-traits:] = np.take_along_axis(fair._run(data)[-traits:], latest[None], -1)[
+        features[-traits:] = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)[
             :, None
         ]
     return FairHistories(

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from causalrl.counterfactuals.step import Scene
+from causalrl.counterfactuals.step import follow_up
 from causalrl.data import Column, Schema, Trajectories
-from causalrl.errors import DataError
-from causalrl.scm.graph import PREVIOUS, TIME
+from causalrl.data.limits import STEPS
+from causalrl.errors import CausalRLError, DataError, listing
 
 Memory = dict[str, np.ndarray] | None
 """Arrays with a row for each person. None before the first step."""
+
+
+Answer = TypeVar("Answer")
+
+
+def checked_memory(memory: Any, rows: int) -> Memory:
+    if memory is None:
+        return None
+    arrays = {k: np.asarray(x) for k, x in memory.items()} if isinstance(memory, Mapping) else None
+    if arrays is None or any(x.shape[:1] != (rows,) for x in arrays.values()):
+        raise CausalRLError(
+            "A memory must be None, or a dict of arrays with a row for each person."
+        )
+    return arrays
 
 
 def remembered(memory: Memory, rows: np.ndarray | None) -> Memory:
@@ -53,6 +67,33 @@ class Visit:
     previous_action: np.ndarray
     shared: dict[Any, Any] = field(default_factory=dict)
     """Work that several policies, shown this very history, need not repeat."""
+
+    @classmethod
+    def recorded(cls, data: Trajectories, people: np.ndarray, step: int) -> Visit:
+        schema = data.schema
+        values = {name: data.values[name][people] for name in schema.baseline}
+        values |= {name: data.values[name][people, step] for name in schema.states}
+        previous = np.full(len(people), np.nan)
+        if step and schema.action:
+            previous = data.values[schema.action][people, step - 1]
+        return cls(schema, step, data.ids[people], data.times[people, step], values, previous)
+
+    @classmethod
+    def read(cls, schema: Schema, now: pd.DataFrame, previous_action: pd.Series | None) -> Visit:
+        """The inverse of `frame` and `previous_labels`, but for the step, which is left at 0."""
+        names, action = (*schema.baseline, *schema.states), schema.columns[str(schema.action)]
+        if absent := [n for n in (*names, *[schema.time] * schema.has_time) if n not in now]:
+            raise DataError(f"The rows lack {listing(absent)}. Leave a missing state blank.")
+        values = {name: schema.columns[name].encode(now[name]) for name in names}
+        if blank := [name for name in schema.baseline if np.isnan(values[name]).any()]:
+            raise DataError(f"{listing(blank)} is blank. Attributes and covariates must be known.")
+        time = schema.clock.read(now[schema.time]) if schema.time in now else np.zeros(len(now))
+        previous = np.full(len(now), np.nan)
+        if previous_action is not None:
+            previous = action.encode(previous_action)
+        if len(previous) != len(now):
+            raise DataError(f"previous_action needs one action for each of {len(now)} rows.")
+        return cls(schema, 0, np.arange(len(now)), time, values, previous)
 
     def __len__(self) -> int:
         return len(self.time)
@@ -108,40 +149,35 @@ class Visit:
         return Visit(schema, self.step, self.ids, time, values, previous)
 
 
-def visits(data: Trajectories) -> Iterator[tuple[np.ndarray, np.ndarray | None, Visit]]:
-    """For each step: who is followed, which of the last step's people they are, and the visit."""
-    schema, people = data.schema, np.arange(len(data))
-    for step in range(int(data.lengths.max(initial=0))):
-        followed = data.lengths[people] > step
-        people = people[followed]
-        values = {name: data.values[name][people] for name in schema.baseline}
-        values |= {name: data.values[name][people, step] for name in schema.states}
-        previous = np.full(len(people), np.nan)
-        if step and schema.action:
-            previous = data.values[schema.action][people, step - 1]
-        visit = Visit(schema, step, data.ids[people], data.times[people, step], values, previous)
-        yield people, None if followed.all() else followed, visit
+def along_records(
+    answer: Callable[[Visit, Memory], tuple[Answer, Memory]], data: Trajectories
+) -> Iterator[tuple[int, np.ndarray, Answer, Memory]]:
+    """At each step of the recorded histories: who is followed, the answer and the memory."""
+    memory: Memory = None
+    for step, people, kept in follow_up(data.lengths):
+        found, memory = answer(Visit.recorded(data, people, step), remembered(memory, kept))
+        yield step, people, found, memory
 
 
-def visit_of(
-    scene: Scene, step: int, ids: np.ndarray, draws: int, *, others: bool, like: Visit | None = None
-) -> Visit:
-    """A scene's factual world or its other ones, flattened from (draw, slot, person).
+def steps_between(schema: Schema, before: np.ndarray, now: np.ndarray) -> np.ndarray:
+    steps, exact = schema.clock.count(before, now)
+    for row in np.flatnonzero(~exact | (steps < 1) | (steps > STEPS))[:1]:
+        last, this = schema.clock.label([before[row], now[row]])
+        raise DataError(
+            f"The last visit was at {last} and this one is at {this}. A visit must come a whole "
+            f"number of steps ({schema.clock.describe()}) after the last, and within {STEPS:,}."
+        )
+    return steps.astype(int)
 
-    Whatever is missing from `like`, the recorded visit, is missing in every world.
-    """
-    schema, shape = scene.schema, (draws, scene.slots if others else 1, len(scene.world))
 
-    def flat(name: str, recorded: np.ndarray | None) -> np.ndarray:
-        values = (scene.others if others and name in scene.others else scene.factual)[name].numpy()
-        if recorded is not None and np.isnan(recorded).any():
-            values = np.where(np.isnan(recorded), np.nan, values)
-        return np.broadcast_to(values, shape).flatten()
-
-    names = (*schema.baseline, *schema.states)
-    values = {name: flat(name, like.values[name] if like else None) for name in names}
-    time = flat(TIME, None)
-    previous = np.full(len(time), np.nan)
-    if step and schema.action:
-        previous = flat(schema.action + PREVIOUS, like.previous_action if like else None)
-    return Visit(schema, step, ids, time, values, previous)
+def catch_up(
+    answer: Callable[[Visit, Memory], tuple[Answer, Memory]], visit: Visit, gap: int, memory: Memory
+) -> tuple[Answer, Memory]:
+    """Answer a visit that comes `gap` steps after the last. Those between had nothing recorded."""
+    schema, blank = visit.schema, np.full(len(visit), np.nan)
+    unseen = {**visit.values, **dict.fromkeys(schema.states, blank)}
+    for left in range(gap - 1, 0, -1):
+        time = visit.time - left * schema.clock.step
+        skipped = replace(visit, step=visit.step - left, time=time, values=unseen, shared={})
+        memory, visit = answer(skipped, memory)[1], replace(visit, previous_action=blank)
+    return answer(visit, memory)

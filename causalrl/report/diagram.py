@@ -16,7 +16,8 @@ from causalrl.errors import CausalRLError
 from causalrl.report import canvas
 from causalrl.report.canvas import COLOURS, GREY, LITERAL, RED, SMALL, label
 from causalrl.report.layout import Point, layout
-from causalrl.scm.graph import PREVIOUS, TIME, Graph
+from causalrl.scm.graph import TIME, Graph
+from causalrl.scm.nodes import Parent
 
 # The outline differs with the fill, so that roles stay apart in grey print.
 _ROLES: dict[str, dict[str, Any]] = {
@@ -45,7 +46,7 @@ def _role(graph: Graph, node: str) -> str:
         return "action"
     if node in (graph.reward, graph.terminal):
         return "outcome"
-    earlier = node == TIME or node.endswith(PREVIOUS)
+    earlier = node == TIME or (Parent.named(node).lag and not graph.parents(node))
     return "time or earlier value" if earlier else "state or covariate"
 
 

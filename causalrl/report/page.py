@@ -13,16 +13,17 @@ import numpy as np
 from markupsafe import Markup
 
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError
+from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.audit import Findings
 from causalrl.evaluation.sensitivity import Sensitivity
+from causalrl.evaluation.story import story_column
 from causalrl.report import canvas, plots, svg, words
 from causalrl.report.person import Story
-from causalrl.scm.default.mechanism import Default
-from causalrl.scm.model import INITIAL, Model
+from causalrl.scm.model import Model
+from causalrl.scm.records import Records
 
 _FILTERS = ("points", "percent", "share", "exact", "chance", "number", "cell", "tally", "describe")
-_MOST_PANELS, _MOST_ROWS = 6, 60
+_MOST_PLOTS, _MOST_ROWS = 6, 60
 """The most plots of one kind, and the longest table, that the page holds."""
 
 
@@ -47,7 +48,7 @@ def _person(subject: Findings) -> dict[str, Any] | None:
     story, first = Story.of(subject, people.index[0]), people.iloc[0]
     schema = story.schema
     other = schema.world_names.index(first["world"])
-    states, chances = [story.column(state) for state in schema.states], story.chances
+    states, chances = [story.column(story_column(state)) for state in schema.states], story.chances
     rows = [
         {
             "time": time,
@@ -111,14 +112,27 @@ def _groups(subject: Findings) -> list[dict[str, Any]]:
 def _mechanisms(model: Model) -> list[dict[str, Any]]:
     rows = []
     for name, equation in model.equations.items():
-        function = equation.function
-        if isinstance(function, Default):
-            family, form = function.family.name, function.describe()
-        else:
-            family = "the model's own"
-            form = f"{getattr(function, '__name__', 'function')}({', '.join(equation.parents)})"
-        first = name == equation.node + INITIAL
-        rows.append({"node": equation.node, "first": first, "family": family, "form": form})
+        node = model.nodes[equation.node]
+        family = equation.mechanism.family.replace("own", "the model's own")
+        when = ", as recorded" * (node.name == model.schema.action)
+        if name != node.slots[0].name or node.slots[0].when is not None:
+            steps = [k for k, slot in enumerate(node.schedule) if slot and slot.name == name]
+            onward = " and later" * (steps[-1] == len(node.schedule) - 1)
+            first = steps == [0] and not onward
+            when += (
+                ", first step"
+                if first
+                else f", step{'s' * (len(steps) > 1)} {listing(steps)}{onward}"
+            )
+        rows.append(
+            {
+                "node": node.name,
+                "when": when,
+                "family": family,
+                "form": equation.form,
+                "chosen": not equation.declared and family != "the model's own",
+            }
+        )
     return rows
 
 
@@ -150,8 +164,9 @@ def render(
     def plot(draw: Callable[..., Any], description: str, *given: Any, **options: Any) -> Markup:
         return svg.inline(partial(draw, *given, **options), f"p{next(numbers)}", description)
 
-    states = np.stack([data.values[state][data.followed] for state in data.schema.states])
-    rewards = data.rewards[data.attended]
+    records = Records.of(model, data)
+    states = np.concatenate([data.values[state][records.exists(state)] for state in model.states])
+    rewards = setting.earned.rewards[data.attended]
     values = None if np.isnan(rewards).all() else subject.values
     thin = values is not None and subject.off_policy.effective_sample_size < max(30, len(data) / 20)
     return (
@@ -185,7 +200,7 @@ def render(
             plot=plot,
             plots=plots,
             words=words,
-            most_panels=_MOST_PANELS,
+            most_plots=_MOST_PLOTS,
             most_rows=_MOST_ROWS,
         )
     )

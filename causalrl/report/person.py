@@ -99,7 +99,9 @@ class Story:
 
     def _state(self, state: str, ax: Axes | None) -> Axes:
         ax, column = canvas.axes(ax, 2.7), self.schema.columns[state]
-        values = column.encode(self.table[state]).reshape(-1, self.schema.worlds)
+        values = column.encode(self.table[telling.story_column(state)]).reshape(
+            -1, self.schema.worlds
+        )
         entries: list[tuple[Artist, Any]] = []
         for k, (world, name) in enumerate(self.shown.items()):
             real, style = world == self.own, world if self.schema.worlds <= _MOST_WORLDS else k - 1

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from causalrl.policies.base import Lottery, Policy, Rule
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
+from causalrl.policies.protocol import Lottery, Policy, Rule
 
 QUESTIONS = {
     "noise by group": "Is what the model leaves unexplained alike in every group?",
@@ -29,6 +29,7 @@ METHODS = {
     "laplace": "Laplace approximation",
     "nuts": "NUTS (Markov chain Monte Carlo)",
     "svi": "variational inference",
+    "samples": "draws from the analyst's own sampler",
     "given": "parameters given, not fitted",
 }
 
@@ -95,7 +96,7 @@ def describe(policy: Policy) -> str:
         return "A rule given as a function."
     if not isinstance(policy, Greedy):
         return f"A policy of the class {type(policy).__name__}."
-    first = policy.critics[0].preprocessor
+    first = policy.critics[0].encoder
     if len(policy.critics) > 1:
         return "Learned; blends a fair policy with one that sees the group."
     if isinstance(first, FairStates):

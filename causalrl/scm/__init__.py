@@ -1,1 +1,1 @@
-"""The graph, the mechanisms, and a noise rule for each type of distribution."""
+"""The node table, the Pyro program, and a noise rule for each type of distribution."""

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from causalrl.errors import ModelError
+from causalrl.errors import ModelError, listing
+from causalrl.scm import supports
 from causalrl.scm.handlers import Parameters, seeded, unvalidated
-from causalrl.scm.noise import Distribution, NoiseRule, rule_for
+from causalrl.scm.mechanism import Mechanism, as_written
+from causalrl.scm.nodes import Parent
+from causalrl.scm.noise import Deterministic, Distribution, NoiseRule, rule_for
 
 Values = Mapping[str, Tensor]
-Mechanism = Callable[..., Any]
 _BLOCK = 48_000  # Rows at a time: few enough for the work to stay in the processor's cache.
 
 
@@ -25,6 +29,17 @@ class Site:
 
     shape: torch.Size
     support: Any
+    shared: bool
+
+    def checked(self, name: str, given: Any) -> Tensor:
+        """A value from the user, if the site can have it. One number stands for all entries."""
+        value = torch.tensor(np.asarray(given, float))
+        fits = value.shape in (self.shape, ())
+        if not fits or not self.support.check(value.expand(self.shape)).all():
+            raise ModelError(
+                f"The site {name!r} needs a value of shape {tuple(self.shape)} in {self.support}."
+            )
+        return value.expand(self.shape).clone()
 
 
 @dataclass(frozen=True)
@@ -37,10 +52,14 @@ class Equation:
 
     node: str
     name: str
-    """The prefix of its sites: the node's name, then `.initial` for a first step."""
-    parents: tuple[str, ...]
-    labelled: frozenset[str]
-    function: Mechanism
+    """The prefix of its sites."""
+    parents: Mapping[str, Parent]
+    """Those that the mechanism reads."""
+    labelled: Mapping[str, int]
+    """How many labels each of the labelled parents has."""
+    mechanism: Mechanism
+    declared: bool
+    """Whether the user gave the mechanism, and did not leave the choice to the package."""
     sites: Mapping[str, Site]
     rule: NoiseRule
     trailing: bool = False
@@ -49,6 +68,8 @@ class Equation:
     """The values that the node can take, unless they depend on its parameters or parents."""
     levels: int = 0
     """How many values a Bernoulli or categorical node has."""
+    walled: bool = False
+    """Whether its support, or a prior's, has an end that moves with a parameter or a parent."""
 
     @property
     def example(self) -> dict[str, Tensor]:
@@ -58,14 +79,40 @@ class Equation:
             for parent in self.parents
         }
 
+    @cached_property
+    def typical(self) -> dict[str, Tensor]:
+        """Parameters to use before any are fitted: the priors' medians."""
+        with seeded(0):
+            draws = [prior_draw([self]) for _ in range(41)]
+        return {site: torch.stack([x[site] for x in draws]).median(0).values for site in self.sites}
+
+    @property
+    def form(self) -> str:
+        written = as_written(self.mechanism)
+        name = getattr(written, "__name__", type(written).__name__)
+        return self.mechanism.describe() or f"{name}({', '.join(self.parents)})"
+
+    def scoped(self, by_site: Mapping[str, Any]) -> dict[str, Any]:
+        """What the mechanism says of its sites, under the names that they have in the model."""
+        found = {}
+        for name, value in by_site.items():
+            site = f"{self.name}.{name}" if f"{self.name}.{name}" in self.sites else name
+            if site not in self.sites:
+                raise ModelError(
+                    f"The mechanism of {self.name!r} gives a value for {name!r}, but its sites "
+                    f"are {listing(self.sites, 30)}. Use the name that it gives to pyro.sample."
+                )
+            found[site] = value
+        return found
+
     def call(self, parents: Values) -> Distribution:
-        """Run the function under whichever handlers are active."""
-        result = self.function(
+        """Run the mechanism under whichever handlers are active."""
+        result = self.mechanism(
             **{p: parents[p].long() if p in self.labelled else parents[p] for p in self.parents}
         )
         return dist.Delta(result) if isinstance(result, Tensor) else result
 
-    def run(self, parameters: Values | None, parents: Values) -> tuple[Distribution, Parameters]:
+    def run(self, parameters: Values, parents: Values) -> tuple[Distribution, Parameters]:
         """The node's distribution for one draw and flat parents, and the sites that it used."""
         try:
             with Parameters(self.name, parameters) as handler:
@@ -77,14 +124,30 @@ class Equation:
     def log_prob(self, distribution: Distribution, value: Tensor) -> Tensor:
         if isinstance(distribution, dist.Delta):
             return torch.zeros_like(value)
+        return supports.log_prob(distribution, self.as_drawn(distribution, value))
+
+    def as_drawn(self, distribution: Distribution, value: Tensor) -> Tensor:
+        """Flat values in the type and shape in which the distribution gives them."""
         if isinstance(distribution, torch.distributions.Categorical):
             value = value.long()
-        return distribution.log_prob(value[:, None] if self.trailing else value).double()
+        return value[:, None] if self.trailing else value
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
         return self._across(
             lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
         )
+
+    def chances(
+        self, parameters: Values, parents: Values, shape: tuple[int, ...], levels: int
+    ) -> Tensor:
+        """The probability of each of a labelled node's levels, on a new last axis."""
+        zero = torch.zeros(shape, dtype=torch.float64)
+        if isinstance(self.rule, Deterministic):
+            return (
+                self.replay(parameters, parents, zero[..., None])[..., None] == torch.arange(levels)
+            ).double()
+        logs = [self.log_density(parameters, parents, zero + level) for level in range(levels)]
+        return torch.stack(logs, -1).exp()
 
     def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
         def one(distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
@@ -137,22 +200,24 @@ class Equation:
             return result.reshape(-1, *shape[1:], *result.shape[2:])
 
 
-def compile_equation(
-    node: str,
-    name: str,
-    function: Mechanism,
-    parents: tuple[str, ...],
-    labelled: frozenset[str],
-    rules: Mapping[type, NoiseRule],
-) -> Equation:
+def prior_draw(equations: Iterable[Equation]) -> dict[str, Tensor]:
+    """One draw of these equations' parameters, from torch's generator."""
+    drawn: dict[str, Tensor] = {}
+    with unvalidated():
+        for equation in equations:
+            used = equation.run(drawn, equation.example)[1].sites
+            drawn |= {site: value for site, (_, value) in used.items()}
+    return drawn
+
+
+def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
     """Run a mechanism on example parents, to learn its sites and to refuse what cannot work."""
-    draft = Equation(node, name, parents, labelled, function, {}, NoiseRule())
-    example = draft.example
+    name, example = draft.name, draft.example
     rows = max((len(values) for values in example.values()), default=1)
     with seeded(0), unvalidated():
-        distribution, used = draft.run(None, example)
-        other = {p: (x if p in labelled else x / 2)[:1] for p, x in example.items()}
-        again, fewer = draft.run(None, other)
+        distribution, used = draft.run({}, example)
+        other = {p: (x if p in draft.labelled else x / 2)[:1] for p, x in example.items()}
+        again, fewer = draft.run({}, other)
     if not isinstance(distribution, torch.distributions.Distribution):
         raise ModelError(
             f"The mechanism of {name!r} must return a distribution, or a tensor if it is "
@@ -172,7 +237,7 @@ def compile_equation(
             "cannot be recovered by any rule known here. Use a supported distribution or a "
             "one-to-one transform of one, or give a NoiseRule to `scm.register`."
         )
-    sites = {}
+    sites, walled = {}, False
     for site, (prior, value) in used.sites.items():
         if site not in fewer.sites or fewer.sites[site][1].shape != value.shape:
             raise ModelError(
@@ -187,22 +252,37 @@ def compile_equation(
                 f"The bounds of the site {site!r} depend on another parameter. Sample it on a "
                 "fixed interval, and rescale it."
             )
-        sites[site] = Site(value.shape, prior.support)
+        # Ends that move with another parameter are left to the density, which is zero beyond them.
+        narrow = supports.support_of(prior)
+        fixed = str(narrow) == str(supports.support_of(fewer.sites[site][0]))
+        sites[site] = Site(value.shape, narrow if fixed else prior.support, site in used.shared)
+        walled |= not fixed
     support = _fixed_support(distribution, again)
     levels = 2 if isinstance(distribution, torch.distributions.Bernoulli) else 0
     if isinstance(distribution, torch.distributions.Categorical):
         levels = distribution.param_shape[-1]
-    return replace(draft, sites=sites, rule=rule, trailing=trailing, support=support, levels=levels)
+    walled |= support is None and supports.is_bounded(distribution)
+    return replace(
+        draft,
+        sites=sites,
+        rule=rule,
+        trailing=trailing,
+        support=support,
+        levels=levels,
+        walled=walled,
+    )
 
 
 def _fixed_support(one: Distribution, other: Distribution) -> Any:
     """The support that two runs share. A bound held in a tensor may vary, so it is not kept."""
     try:
-        support = getattr(one.support, "base_constraint", one.support)
-        same = str(one.support) == str(other.support)
+        known = one.support is not None and not torch.distributions.constraints.is_dependent(
+            one.support
+        )
     except NotImplementedError:
         return None
-    if same and support is not None and not torch.distributions.constraints.is_dependent(support):
+    if known and str(support := supports.support_of(one)) == str(supports.support_of(other)):
+        support = getattr(support, "base_constraint", support)
         ends = [getattr(support, end, 0) for end in ("lower_bound", "upper_bound")]
         if all(not isinstance(end, Tensor) or not end.ndim for end in ends):
             return support

@@ -1,10 +1,9 @@
-"""The causal graph, the role of each node, and what makes a graph usable."""
+"""The causal graph as the user draws it, and what makes one usable before any data are seen."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import networkx as nx
 
@@ -17,7 +16,7 @@ PREVIOUS = "_prev"
 
 @dataclass(frozen=True)
 class Graph:
-    """A DAG over one step, in which `x_prev` is `x` one step earlier."""
+    """A DAG over one step, in which `x_prev` is `x` one step earlier and `x_prev2` two."""
 
     dag: nx.DiGraph
     sensitive: tuple[str, ...]
@@ -26,6 +25,8 @@ class Graph:
     terminal: str | None = None
     latent: tuple[str, ...] = ()
     permitted: tuple[tuple[str, str], ...] = ()
+    stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The only steps at which these nodes exist."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.dag, nx.DiGraph):
@@ -42,23 +43,17 @@ class Graph:
             )
         if not self.sensitive:
             raise ModelError("Name at least one sensitive attribute.")
-        for node in [*self.sensitive, *self.latent, self.reward, self.terminal]:
+        for node in [*self.sensitive, *self.latent, self.reward, self.terminal, *self.stages]:
             if node is not None and node not in self.dag:
                 raise ModelError(
                     f"{node!r} is not in the graph, which has {listing(self.dag, 30)}."
                 )
         for node in self.dag:
-            given = node in self.sensitive or node == TIME or node.endswith(PREVIOUS)
-            if given and self.parents(node):
-                raise ModelError(
-                    f"{node!r} cannot have a parent, but {listing(self.parents(node))} points to "
-                    "it. Sensitive attributes, time and earlier values are given; remove the edge."
-                )
+            if node in self.sensitive or node == TIME or node.endswith(PREVIOUS):
+                self.refuse_parents(node)
         if taken := [n for n in self.latent if n in self.sensitive or n.endswith(PREVIOUS)]:
             raise ModelError(f"{listing(taken)} is given, so it cannot be declared latent.")
-        if self.action in self.dag and (
-            hidden := [node for node in self.parents(str(self.action)) if node in self.latent]
-        ):
+        if hidden := [node for node in self.parents(self.action) if node in self.latent]:
             raise ModelError(
                 f"The latent trait {listing(hidden)} cannot cause the action {self.action!r}: "
                 "actions are taken to depend only on what was recorded. To see what a hidden cause "
@@ -68,47 +63,23 @@ class Graph:
             if len(edge) != 2 or not self.dag.has_edge(*edge):
                 raise ModelError(f"The permitted edge {edge!r} is not an edge of the graph.")
 
-    def parents(self, node: str) -> tuple[str, ...]:
-        return tuple(sorted(self.dag.predecessors(node)))
+    def parents(self, node: str | None) -> tuple[str, ...]:
+        return tuple(sorted(self.dag.predecessors(node))) if node in self.dag else ()
+
+    def refuse_parents(self, node: str) -> None:
+        if self.parents(node):
+            raise ModelError(
+                f"{node!r} cannot have a parent, but {listing(self.parents(node))} points to "
+                "it. Sensitive attributes, time and earlier values are given; remove the edge."
+            )
 
     def ordered(self, nodes: Iterable[str | None]) -> tuple[str, ...]:
         """The nodes, causes first, in an order that does not depend on how the graph was typed."""
         wanted = set(nodes)
         return tuple(n for n in nx.lexicographical_topological_sort(self.dag) if n in wanted)
 
-    def check(self, schema: Schema) -> None:
-        """Refuse a graph that does not describe these columns."""
-        self._check_roles(schema)
-        baseline = {*schema.sensitive, *schema.covariates, *self.latent}
-        carried = {name + PREVIOUS for name in (*schema.states, schema.action) if name}
-        now = {*baseline, *carried, *schema.states, TIME}
-        known = now | {name for name in (schema.action, schema.reward, schema.terminal) if name}
-        for node in self.dag:
-            if (
-                node.removesuffix(PREVIOUS) in {schema.reward, schema.terminal}
-                and node not in known
-            ):
-                raise ModelError(
-                    f"{node!r} cannot be a cause: a policy never reads rewards, so it could not "
-                    "follow this edge. Record that outcome as a state."
-                )
-            if node not in known:
-                raise ModelError(
-                    f"The node {node!r} has no column. The data offer "
-                    f"{listing(sorted(known), 30)}. "
-                    f"Rename it, or declare a trait that nobody measured with latent=[{node!r}]."
-                )
-        for cause, effect in self.dag.edges:
-            if effect in baseline and cause not in baseline:
-                raise ModelError(
-                    f"{effect!r} is fixed at baseline, so {cause!r}, which changes, cannot "
-                    "cause it."
-                )
-            if effect in (*schema.states, schema.action) and cause not in now:
-                hint = f" Use '{cause}_prev'." if cause == schema.action else ""
-                raise ModelError(f"{cause!r} comes after {effect!r}, so cannot cause it.{hint}")
-
-    def _check_roles(self, schema: Schema) -> None:
+    def check_roles(self, schema: Schema) -> None:
+        """Refuse a graph that gives the columns other roles than the data do."""
         if set(self.sensitive) != set(schema.sensitive):
             raise ModelError(
                 f"The model's sensitive attributes are {listing(self.sensitive)} but the data's "
@@ -129,28 +100,6 @@ class Graph:
         if seen := [node for node in self.latent if node in schema.columns]:
             raise ModelError(f"{listing(seen)} is declared latent but has a column.")
         _check_names(schema)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "nodes": sorted(self.dag),
-            "edges": sorted(map(list, self.dag.edges)),
-            "sensitive": sorted(self.sensitive),
-            "action": self.action,
-            "reward": self.reward,
-            "terminal": self.terminal,
-            "latent": sorted(self.latent),
-            "permitted": sorted(map(list, self.permitted)),
-        }
-
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> Graph:
-        dag = nx.DiGraph(map(tuple, saved["edges"]))
-        dag.add_nodes_from(saved["nodes"])
-        roles = (saved[role] for role in ("action", "reward", "terminal"))
-        permitted = tuple((cause, effect) for cause, effect in saved["permitted"])
-        action, reward, terminal = roles
-        sensitive, latent = tuple(saved["sensitive"]), tuple(saved["latent"])
-        return cls(dag, sensitive, action, reward, terminal, latent, permitted)
 
 
 def _check_names(schema: Schema) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -49,24 +50,41 @@ def _is_parameter(message: Any) -> bool:
     return True
 
 
-class Parameters(Messenger):
-    """Answer each `pyro.sample` from `values`, or from its prior if there are none."""
+def shared(name: str, prior: Any) -> Tensor:
+    """In place of `pyro.sample` in a mechanism, draw a parameter that other mechanisms use too.
 
-    def __init__(self, scope: str, values: Mapping[str, Tensor] | None) -> None:
+    Every mechanism that asks for this `name` gets the same value, and must give the same `prior`.
+    The prior counts once, and the site is `name` itself, with no node before it.
+    """
+    return pyro.sample(name, prior, infer={"shared": True})  # type: ignore[arg-type]
+
+
+def _site(scope: str, message: Any) -> str:
+    return message["name"] if message["infer"].get("shared") else f"{scope}.{message['name']}"
+
+
+class Parameters(Messenger):
+    """Answer each `pyro.sample` from `values`, or else from its prior, and keep it from Pyro."""
+
+    def __init__(self, scope: str, values: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.scope, self.values = scope, values
         self.sites: dict[str, tuple[Any, Tensor]] = {}
+        self.shared: set[str] = set()
 
     def _pyro_sample(self, message: Any) -> None:
         message["stop"] = True
         if not _is_parameter(message):
             return
-        name = f"{self.scope}.{message['name']}"
-        if name in self.sites:
+        name = _site(self.scope, message)
+        if name in self.sites and name not in self.shared:
             raise ModelError(f"two sites are named {message['name']!r}. Rename one.")
-        value = message["fn"].sample().double() if self.values is None else self.values[name]
-        self.sites[name] = message["fn"], value
-        message["value"], message["done"] = value, True
+        if name not in self.sites:
+            value = self.values[name] if name in self.values else message["fn"].sample().double()
+            self.sites[name] = message["fn"], value
+        if message["infer"].get("shared"):
+            self.shared.add(name)
+        message["value"], message["done"] = self.sites[name][1], True
 
     def _pyro_param(self, message: Any) -> None:
         raise ModelError(
@@ -75,14 +93,21 @@ class Parameters(Messenger):
 
 
 class Scope(Messenger):
-    """Put a node's name before the names of its sites and plates, for the handlers further out."""
+    """Put a node's name before the names of its sites and plates, for the handlers further out.
 
-    def __init__(self, scope: str) -> None:
+    What they give is kept in `drawn`, so that they see a shared site only once.
+    """
+
+    def __init__(self, scope: str, drawn: dict[str, Tensor]) -> None:
         super().__init__()
-        self.scope = scope
+        self.scope, self.drawn = scope, drawn
 
     def _pyro_sample(self, message: Any) -> None:
-        message["name"] = f"{self.scope}.{message['name']}"
+        if "_site" in message:  # `poutine.do` sends a copy of the message through again.
+            return
+        name = message["name"] = message["_site"] = _site(self.scope, message)
+        if message["infer"].get("shared") and name in self.drawn:
+            message.update(value=self.drawn[name], done=True, stop=True)
         message["cond_indep_stack"] = tuple(
             plate._replace(name=f"{self.scope}.{plate.name}")
             for plate in message["cond_indep_stack"]
@@ -92,3 +117,10 @@ class Scope(Messenger):
         # Parents are float64, and a product of matrices refuses mixed precision.
         if message["value"].is_floating_point():
             message["value"] = message["value"].double()
+        self.drawn[message["_site"]] = message["value"]
+
+
+def set_by(*kinds: type) -> set[str]:
+    """The sites that the active handlers of these kinds, `do` or `condition`, give values to."""
+    handlers: list[Any] = [x for x in pyro.poutine.runtime._PYRO_STACK if isinstance(x, kinds)]
+    return {name for handler in handlers for name in getattr(handler.data, "nodes", handler.data)}

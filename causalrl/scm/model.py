@@ -1,4 +1,4 @@
-"""A graph with an equation for every node, and draws of its parameters."""
+"""The node table with its equations, and draws of their parameters."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import networkx as nx
 import numpy as np
-import torch
 from torch import Tensor
 
 from causalrl.data import Schema
-from causalrl.scm.equation import Equation
-from causalrl.scm.graph import TIME, Graph
-
-INITIAL = ".initial"
+from causalrl.errors import ModelError
+from causalrl.scm.equation import Equation, Site
+from causalrl.scm.graph import Graph
+from causalrl.scm.nodes import Node, Phase, descendants, node_table, unseen
+from causalrl.scm.specification import Specification
 
 
 @dataclass(frozen=True)
@@ -24,48 +23,93 @@ class Model:
 
     schema: Schema
     graph: Graph
+    nodes: Mapping[str, Node]
     equations: Mapping[str, Equation] = field(default_factory=dict)
+    """By the names of their slots. The action's may be left empty."""
+
+    @classmethod
+    def of(cls, spec: Specification, schema: Schema) -> Model:
+        """The table, with no equations yet."""
+        return cls(schema, spec.graph, node_table(spec, schema))
+
+    def equation(self, node: str, stage: int) -> Equation | None:
+        slot = self.nodes[node].slot(stage)
+        return self.equations.get(slot.name) if slot else None
+
+    def equations_of(self, node: str | None) -> list[Equation]:
+        return [equation for equation in self.equations.values() if equation.node == node]
+
+    def levels(self, node: str) -> int:
+        """How many labels a node has, or 0 for a number."""
+        if self.nodes[node].kind == "latent":
+            return self.equations_of(node)[0].levels
+        return len(self.schema.columns[node].levels or ()) if node in self.schema.columns else 0
+
+    def _named(self, phase: Phase | None, *kinds: str) -> tuple[str, ...]:
+        rows = self.nodes.items()
+        return tuple(n for n, x in rows if x.kind in kinds and phase in (None, x.phase))
 
     @cached_property
     def baseline(self) -> tuple[str, ...]:
-        """Per-person nodes with an equation: latent traits, and covariates that have causes."""
-        dag = self.graph.dag
-        caused = [c for c in self.schema.covariates if c in dag and self.graph.parents(c)]
-        return self.graph.ordered([*caused, *self.graph.latent])
+        """Per-person nodes with noise: latent traits, and covariates that have causes."""
+        return self._named(Phase.BASELINE, "recorded", "latent")
 
     @cached_property
     def fixed(self) -> tuple[str, ...]:
         """Covariates that are taken as given, in every world."""
-        return tuple(name for name in self.schema.covariates if name not in self.baseline)
-
-    @cached_property
-    def unaffected(self) -> tuple[str, ...]:
-        """Covariates that no attribute causes, whether or not something else does."""
-        dag = self.graph.dag
-        affected = {node for name in self.graph.sensitive for node in nx.descendants(dag, name)}
-        return tuple(name for name in self.schema.covariates if name not in affected)
+        return tuple(name for name in self.schema.covariates if self.nodes[name].kind == "given")
 
     @cached_property
     def states(self) -> tuple[str, ...]:
-        return self.graph.ordered(self.schema.states)
+        return self._named(Phase.STATE, "recorded")
 
     @cached_property
     def outcomes(self) -> tuple[str, ...]:
         """What follows the action: the reward, unless it is a state, and termination."""
-        named = {self.schema.reward, self.schema.terminal} - set(self.schema.states)
-        return self.graph.ordered(named)
+        return self._named(Phase.OUTCOME, "recorded")
+
+    @cached_property
+    def traits(self) -> tuple[str, ...]:
+        return self._named(None, "latent")
+
+    @cached_property
+    def derived(self) -> tuple[str, ...]:
+        return self._named(None, "derived")
+
+    @cached_property
+    def affected(self) -> set[str]:
+        """What an attribute reaches while the actions stay as they were."""
+        return descendants(self.nodes, self.schema.sensitive)
+
+    @cached_property
+    def unseen(self) -> set[str]:
+        return unseen(self.nodes)
+
+    @cached_property
+    def depths(self) -> dict[str, int]:
+        """How many steps each node's value must be kept. Any policy sees the last action."""
+        depths = {name: int(node.phase == Phase.ACTION) for name, node in self.nodes.items()}
+        for node in self.nodes.values():
+            for source, lag in node.parents.values():
+                depths[source] = max(depths[source], lag)
+        return depths
+
+    @property
+    def likelihood(self) -> list[Equation]:
+        """The equations of `scm.model`, which include the action's only if the user wrote it."""
+        return [e for e in self.equations.values() if e.declared or e.node != self.schema.action]
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        return {name: site for e in self.equations.values() for name, site in e.sites.items()}
 
     @property
     def has_reward(self) -> bool:
-        return self.schema.reward in (*self.states, *self.outcomes)
+        return self.schema.reward in self.nodes
 
-    @property
-    def uses_time(self) -> bool:
-        return any(TIME in equation.parents for equation in self.equations.values())
-
-    def equation(self, node: str, first: bool) -> Equation:
-        initial = self.equations.get(node + INITIAL) if first else None
-        return initial or self.equations[node]
+    def require_reward(self, purpose: str) -> None:
+        if not self.has_reward:
+            raise ModelError(f"{purpose} needs a reward, in the data and in the graph.")
 
 
 @dataclass(frozen=True)
@@ -86,27 +130,11 @@ class Draws:
         parameters = {site: values[positions] for site, values in self.parameters.items()}
         return replace(self, parameters=parameters, shares=self.shares[positions])
 
-    def fresh(
-        self, nodes: tuple[str, ...], first: bool, shape: tuple[int, ...], rng: np.random.Generator
-    ) -> dict[str, Tensor]:
-        """Independent standard normal noise for these nodes."""
-        widths = {node: self.model.equation(node, first).rule.width for node in nodes}
-        return {
-            node: torch.from_numpy(rng.standard_normal((*shape, width)))
-            for node, width in widths.items()
-        }
-
-    def correlated(self, noise: Mapping[str, Tensor], first: bool) -> dict[str, Tensor]:
-        """Independent noise for the states, given the correlation that they have in people."""
-        states = self.model.states
-        if len(states) == 1:
-            return dict(noise)
-        root = torch.from_numpy(np.linalg.cholesky(self.copula[0 if first else 1]))
-        mixed = torch.stack([noise[state][..., 0] for state in states], -1) @ root.T
-        return {
-            state: torch.cat([mixed[..., k, None], noise[state][..., 1:]], -1)
-            for k, state in enumerate(states)
-        }
+    def without_default_care(self) -> Draws:
+        """Less the action's equations, unless the user wrote them."""
+        model = replace(self.model, equations={e.name: e for e in self.model.likelihood})
+        parameters = {site: x for site, x in self.parameters.items() if site in model.sites}
+        return replace(self, model=model, parameters=parameters)
 
 
 def independent(model: Model) -> np.ndarray:

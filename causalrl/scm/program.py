@@ -1,56 +1,76 @@
-"""The whole model as one ordinary Pyro program."""
+"""The model's likelihood as a Pyro program, with one site for all the rows of an equation."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import pyro
 import pyro.distributions as dist
-import torch
+from pyro.poutine.do_messenger import DoMessenger
+from torch import Tensor
 
-from causalrl.errors import warn
-from causalrl.scm.handlers import Scope
-from causalrl.scm.panel import Panel
+from causalrl.errors import ModelError, listing, warn
+from causalrl.names import apart
+from causalrl.scm.equation import Equation
+from causalrl.scm.handlers import Scope, set_by, unvalidated
+from causalrl.scm.records import Records
 
 
-class Program:
+def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
+    """Show Pyro each of these equations' parameters once, and nothing else of them."""
+    drawn: dict[str, Tensor] = {}
+    made_up = pyro.poutine.block(hide_fn=lambda site: "_deterministic" in (site["infer"] or {}))
+    for equation in equations:
+        with made_up, Scope(equation.name, drawn), unvalidated():
+            equation.call(equation.example)
+    return drawn
+
+
+class Likelihood:
     """Each equation has a plate of rows, and an observed site with the equation's own name."""
 
-    def __init__(self, panel: Panel) -> None:
-        model = panel.model
-        self.panel, self.cells, left_out = panel, {}, 0
-        for name, equation in model.equations.items():
-            if equation.node != model.schema.action:
-                seen = [
-                    n for n in (equation.node, *equation.parents) if n not in model.graph.latent
-                ]
-                self.cells[name] = panel.known(seen, panel.cells(name))
-                left_out += len(panel.cells(name)[0]) - len(self.cells[name][0])
-        if left_out:
+    def __init__(self, records: Records) -> None:
+        self.records, self.equations = records, records.model.likelihood
+        rows = [e for e in self.equations if e.node not in records.model.derived]
+        self.cells = {equation.name: records.whole(equation) for equation in rows}
+        if left_out := sum(len(records.cells(e)[0]) - len(self.cells[e.name][0]) for e in rows):
             warn(
                 f"scm.model leaves out the {left_out:,} terms that have a missing cell. "
                 "scm.fit imputes them."
             )
 
+    def _refuse_interventions(self) -> None:
+        """Rows read their recorded parents, so `do` would move no child of a recorded node."""
+        model = self.records.model
+        read = {node for e in self.equations for node, _ in e.parents.values()} - {*model.traits}
+        stuck = {*read, *(e.name for e in self.equations if e.node in read), *model.derived}
+        if names := sorted(set_by(DoMessenger) & stuck - set(model.sites)):
+            raise ModelError(
+                f"An intervention on {listing(names)} would not reach its descendants, since "
+                "scm.model gives every row its recorded parents. Intervene on scm.program, or use "
+                "posterior.counterfactuals(data, do=...)."
+            )
+
     def __call__(self, observe: bool) -> None:
-        panel = replace(self.panel, values=dict(self.panel.values))
+        self._refuse_interventions()
+        model, sites = self.records.model, self.records.model.sites
+        drawn = sample_parameters(e for e in self.equations if e.node in model.derived)
+        records = replace(self.records, values=dict(self.records.values))
+        if drawn:
+            records = records.derive({site: value[None] for site, value in drawn.items()})
         for name, cells in self.cells.items():
-            equation, rows = panel.model.equations[name], len(cells[0])
-            latent = equation.node in panel.model.graph.latent
-            with Scope(name):
+            equation, rows = model.equations[name], len(cells[0])
+            with Scope(name, drawn):
                 distribution = equation.call(
-                    {p: x[0] for p, x in panel.rows(equation.parents, cells).items()}
+                    {p: x[0] for p, x in records.rows(equation.parents, cells).items()}
                 )
             if isinstance(distribution, dist.Delta) or not rows:
                 continue
-            value = panel.pick(equation.node, cells)[0]
-            value = (
-                value.long() if isinstance(distribution, torch.distributions.Categorical) else value
-            )
-            value = value[:, None] if equation.trailing else value
-            with pyro.plate(f"{name}.rows", rows):
-                drawn = pyro.sample(
-                    name, distribution, obs=value if observe and not latent else None
-                )
+            latent = equation.node in model.traits
+            value = equation.as_drawn(distribution, records.pick(equation.node, cells)[0])
+            with pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows):
+                seen = value if observe and not latent else None
+                value = pyro.sample(apart(name, sites), distribution, obs=seen)
             if latent:
-                panel.values[name] = drawn.double().reshape(1, rows)
+                records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)

@@ -2,44 +2,42 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
-from causalrl.errors import ModelError, listing
-from causalrl.scm.default.family import Override
-from causalrl.scm.equation import Mechanism
-from causalrl.scm.graph import PREVIOUS, Graph
+from causalrl.data import limits
+from causalrl.errors import ModelError
+from causalrl.scm.graph import Graph
 from causalrl.scm.noise import NoiseRule
+
+INITIAL = "initial"
+
+When = str | tuple[int, ...] | None
+"""Where a mechanism applies: at these stages, at the `INITIAL` ones, or else wherever it can."""
+
+Override = str | tuple[float, float]
+"""A family's name, or the two ends of a bounded column."""
 
 
 @dataclass(frozen=True)
 class Specification:
-    """A model that has not yet met data. `mechanisms` is keyed by the equations' names."""
+    """A model that has not yet met data."""
 
     graph: Graph
-    mechanisms: Mapping[str, Mechanism] = field(default_factory=dict)
+    mechanisms: Mapping[tuple[str, When], Callable[..., Any]] = field(default_factory=dict)
     rules: Mapping[type, NoiseRule] = field(default_factory=dict)
     families: Mapping[str, Override] = field(default_factory=dict)
     neural: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     additive: bool = False
 
 
-def first_parents(parents: tuple[str, ...]) -> tuple[str, ...]:
-    """The parents that exist at a person's first step."""
-    return tuple(name for name in parents if not name.endswith(PREVIOUS))
-
-
-def arguments(function: Mechanism, name: str, parents: tuple[str, ...]) -> tuple[str, ...]:
-    """The parents that a function asks for. One that takes `**parents` gets them all."""
-    signature = inspect.signature(function).parameters.values()
-    named = [p for p in signature if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    if strangers := [p.name for p in named if p.name not in parents and p.default is p.empty]:
+def read_stages(node: str, stages: int | Iterable[int]) -> tuple[int, ...]:
+    steps: list[Any] = list(stages) if isinstance(stages, Iterable) else [stages]
+    if not steps or not all(isinstance(x, Integral) and 0 <= int(x) < limits.STEPS for x in steps):
         raise ModelError(
-            f"The mechanism of {name!r} takes {listing(strangers)}, which is not among its "
-            f"parents ({listing(parents, 30) or 'it has none'}). Add the edge to the graph, or "
-            "remove the argument."
+            f"The stages of {node!r} must be whole numbers below {limits.STEPS:,}, counted from 0 "
+            "at each person's first step, such as [1] or range(2, 10)."
         )
-    if any(p.kind is p.VAR_KEYWORD for p in signature):
-        return parents
-    return tuple(parent for parent in parents if parent in {p.name for p in named})
+    return tuple(sorted(set(map(int, steps))))

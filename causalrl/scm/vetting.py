@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,23 +10,26 @@ from torch import Tensor
 
 from causalrl.data import Column
 from causalrl.errors import ModelError, listing
-from causalrl.scm.equation import Equation, Values
+from causalrl.scm.equation import Equation, Values, prior_draw
 from causalrl.scm.handlers import seeded, unvalidated
+from causalrl.scm.nodes import Node
 from causalrl.scm.noise import Deterministic
 
 _ROWS = 9
 
 
 @torch.no_grad()
-def vet(equation: Equation, column: Column | None, sizes: Mapping[str, int]) -> None:
-    """Run a mechanism and its noise rule on made-up rows.
-
-    A latent trait has no `column`. `sizes` are the numbers of levels of the labelled parents.
-    """
-    name, rule = equation.name, equation.rule
-    if column is None and not (
-        equation.levels or (rule.exact and rule.ordered and rule.width == 1)
-    ):
+def vet(equation: Equation, node: Node, column: Column | None) -> None:
+    """Run a mechanism and its noise rule on made-up rows."""
+    name, rule, sizes = equation.name, equation.rule, equation.labelled
+    if node.kind == "derived" and not isinstance(rule, Deterministic):
+        raise ModelError(
+            f"The node {node.name!r} has no column, so it is computed from its parents, and the "
+            f"mechanism of {name!r} must return a tensor. Or rename it, or declare a trait that "
+            f"nobody measured with latent=[{node.name!r}]."
+        )
+    smooth = rule.exact and rule.ordered and rule.width == 1
+    if node.kind == "latent" and not (equation.levels or smooth):
         raise ModelError(
             f"The latent trait {name!r} needs a continuous, Bernoulli or categorical distribution."
         )
@@ -35,8 +38,7 @@ def vet(equation: Equation, column: Column | None, sizes: Mapping[str, int]) -> 
     parents = {p: steps * (sizes.get(p, 2) - 1) for p in equation.parents}
     noise = torch.linspace(-1, 1, _ROWS * rule.width, dtype=torch.float64).reshape(1, _ROWS, -1)
     with seeded(0), unvalidated():
-        sites = equation.run(None, equation.example)[1].sites
-        parameters = {site: value[None] for site, (_, value) in sites.items()}
+        parameters = {site: value[None] for site, value in prior_draw([equation]).items()}
         try:
             values = equation.replay(parameters, parents, noise)
             equation.log_density(parameters, parents, values)
@@ -84,3 +86,37 @@ def _check_labels(equation: Equation, levels: Sequence[Any], extremes: Tensor) -
             f"of {equation.name!r} must give level numbers from 0 to {len(levels) - 1}. Return a "
             "Bernoulli, Categorical or OrderedLogistic with that many levels."
         )
+
+
+@torch.no_grad()
+def check_sites(equations: Sequence[Equation], nodes: Iterable[str]) -> None:
+    """Two equations have a site in common only if both mean to, and then give it one prior."""
+    owners: dict[str, list[Equation]] = {}
+    for equation in equations:
+        for site in equation.sites:
+            owners.setdefault(site, []).append(equation)
+    taken = {*nodes, *(equation.name for equation in equations)}
+    for site, users in owners.items():
+        meant = [equation.sites[site].shared for equation in users]
+        if (len(users) > 1 and not all(meant)) or (any(meant) and site in taken):
+            raise ModelError(
+                f"The name {site!r}, of a site in {listing(e.name for e in users)}, also stands "
+                "for something else. Rename the site or the column."
+            )
+        if len(users) > 1 and not _one_prior(site, users):
+            raise ModelError(
+                f"The mechanisms of {listing(e.name for e in users)} give the shared site "
+                f"{site!r} different priors. Draw it in one function that they all call."
+            )
+
+
+def _one_prior(site: str, users: Sequence[Equation]) -> bool:
+    if len({equation.sites[site].shape for equation in users}) > 1:
+        return False
+    with seeded(0), unvalidated():
+        for values in (prior_draw(users) for _ in range(3)):
+            priors = [e.run(values, e.example)[1].sites[site][0] for e in users]
+            first, *rest = (prior.log_prob(values[site]).sum().double() for prior in priors)
+            if not all(torch.isclose(first, density, 1e-5, 1e-5) for density in rest):
+                return False
+    return True

@@ -1,0 +1,157 @@
+"""The `causalrl` command's arguments. Nothing heavy is imported until one has been chosen."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from causalrl.errors import CausalRLError
+
+_EXITS = """exit status: 0 when done; with --tolerance, 0 only if the first policy passes, 1 if it
+fails and 3 if the audit is inconclusive; 2 for bad input."""
+
+
+def _file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a CSV, TSV, Parquet, Excel or Stata file")
+    group = parser.add_argument_group("reading the file")
+    group.add_argument("--sheet", help="the sheet of an Excel file")
+    group.add_argument(
+        "--dayfirst", action=argparse.BooleanOptionalAction, help="read 03/04 as 3 April, or not"
+    )
+    group.add_argument(
+        "--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous"
+    )
+    group.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
+
+
+def _columns(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("columns")
+    group.add_argument("--id", help="the person")
+    group.add_argument("--time", help="the step or date")
+    group.add_argument(
+        "--sensitive", nargs="+", required=True, metavar="NAME", help="the attributes"
+    )
+    group.add_argument(
+        "--states", nargs="+", required=True, metavar="NAME", help="what a policy sees"
+    )
+    group.add_argument(
+        "--covariates", nargs="+", default=[], metavar="NAME", help="fixed at baseline"
+    )
+    group.add_argument("--action", help="the decision")
+    group.add_argument("--reward", help="what followed it; higher is better")
+    group.add_argument("--terminal", help="true where the step ended the process")
+    group.add_argument(
+        "--layout",
+        choices=["decision", "outcome"],
+        default="decision",
+        help=(
+            "a row holds a state and the action taken on it (default), or an action and its outcome"
+        ),
+    )
+    group.add_argument("--step", help="the time between decisions, such as 2 or '1 week'")
+    group.add_argument(
+        "--drop-missing-sensitive", action="store_true", help="leave out people with no attribute"
+    )
+
+
+def _fitting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--method", choices=["laplace", "nuts", "svi"], default="laplace", help="of inference"
+    )
+    parser.add_argument("--draws", type=int, help="from the posterior")
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same result")
+    parser.add_argument("--quiet", action="store_true", help="show no progress bars")
+
+
+def _auditing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gamma", type=float, default=0.9, help="the discount (default: 0.9)")
+    parser.add_argument(
+        "--horizon",
+        type=int,
+        help="the decisions that value counts (default: the most that anyone faced)",
+    )
+    parser.add_argument(
+        "--tolerance", type=float, help="the unfairness that a verdict allows, such as 0.05"
+    )
+    parser.add_argument(
+        "--effort", type=float, default=1.0, help="scales the simulation (default: 1)"
+    )
+    parser.add_argument(
+        "--out", metavar="DIR", help="write report.html, audit.json and the fair policy there"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="causalrl", description="Learn and audit counterfactually fair policies."
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=purpose, description=purpose.capitalize() + ".", epilog=epilog
+        )
+
+    audit = command(
+        "audit", "train the fair, unaware, full and random policies, and audit them", _EXITS
+    )
+    demo = command("demo", "do the same on simulated data, next to the true figures", _EXITS)
+    decide = command("decide", "give a saved policy's action probabilities for each row of a file")
+    preprocess = command("preprocess", "write the table of fair states and rewards")
+    decide.add_argument("policy", help="a saved policy")
+    for one in (audit, decide, preprocess):
+        _file(one)
+        one.add_argument(
+            "--model", metavar="FILE", help="a Python file, which is run, that defines `scm`"
+        )
+    for one in (audit, preprocess):
+        _columns(one)
+    for one in (audit, demo, preprocess):
+        _fitting(one)
+    for one in (audit, demo):
+        _auditing(one)
+    subject = audit.add_mutually_exclusive_group()
+    subject.add_argument("--policy", metavar="FILE", help="audit this saved policy, and train none")
+    subject.add_argument(
+        "--budget", type=float, help="train the fair policy to this unfairness, at 90%%"
+    )
+    audit.add_argument(
+        "--policy-model", metavar="FILE", help="the saved policy's own model, if --model is another"
+    )
+    demo.add_argument("--people", type=int, default=500, help="how many to simulate (default: 500)")
+    demo.add_argument("--delta", type=float, default=1.0, help="the strength of the group's effect")
+    preprocess.add_argument("--folds", type=int, help="cross-fit with this many folds")
+    for one in (decide, preprocess):
+        one.add_argument(
+            "--out",
+            metavar="FILE",
+            help="a .csv, .tsv, .parquet or .xlsx file (default: print CSV)",
+        )
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    from causalrl.cli import commands
+
+    said: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            return getattr(commands, arguments.command)(arguments)
+        except BrokenPipeError:
+            return 141  # What a shell reports when the reader of a pipe has left.
+        except (CausalRLError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130

@@ -1,0 +1,210 @@
+"""What each of the command's verbs does."""
+
+from __future__ import annotations
+
+import json
+import runpy
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from causalrl.api import audit as auditing
+from causalrl.api.models import load
+from causalrl.api.posterior import Posterior
+from causalrl.api.scm import SCM, process
+from causalrl.api.training import baselines, fqi
+from causalrl.data import Trajectories, atomic, read, read_table, write_table
+from causalrl.data.writing import check_destination, guarded
+from causalrl.errors import CausalRLError, ModelError
+from causalrl.policies.protocol import Policy
+
+_FILE = ("sheet", "dayfirst", "decimal", "encoding")
+_ROLES = (
+    "id",
+    "time",
+    "sensitive",
+    "states",
+    "covariates",
+    "action",
+    "reward",
+    "terminal",
+    "layout",
+)
+_STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def _some(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _common(arguments: Namespace) -> dict[str, Any]:
+    return {"seed": arguments.seed, "progress": False if arguments.quiet else None}
+
+
+def _read(arguments: Namespace) -> Trajectories:
+    step = arguments.step
+    with suppress(TypeError, ValueError):
+        step = float(step)
+    return read(
+        arguments.file, step=step, **_some(arguments, *_FILE, *_ROLES, "drop_missing_sensitive")
+    )
+
+
+def _model(path: str | None) -> SCM | None:
+    if path is None:
+        return None
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for results alone.
+            scm = runpy.run_path(path).get("scm")
+    except Exception as error:
+        raise ModelError(
+            f"The model file {path} failed: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(scm, SCM):
+        raise ModelError(f"The model file {path} must define a variable `scm`, a causalrl.SCM.")
+    return scm
+
+
+def _policy(path: str, model: SCM | None) -> Policy:
+    policy = load(path, model=model)
+    if not isinstance(policy, Policy):
+        raise CausalRLError(f"{path} holds a posterior, not a policy. Save one with policy.save.")
+    return policy
+
+
+def _fit(arguments: Namespace, data: Trajectories, scm: SCM | None) -> Posterior:
+    return (scm or SCM.default(data)).fit(
+        data, **_some(arguments, "method", "draws"), **_common(arguments)
+    )
+
+
+def _trained(
+    arguments: Namespace, data: Trajectories, posterior: Posterior, budget: float | None
+) -> dict[str, Policy]:
+    options = {"gamma": arguments.gamma, **_common(arguments)}
+    return {"fair": fqi(data, posterior, budget=budget, **options), **baselines(data, **options)}
+
+
+def _audit(
+    arguments: Namespace, policies: dict[str, Policy], posterior: Posterior, data: Trajectories
+) -> auditing.Comparison:
+    options = _some(arguments, "gamma", "horizon", "tolerance", "effort")
+    return auditing.audit(policies, posterior, data, **options, **_common(arguments))
+
+
+def _prepare(arguments: Namespace, data: Trajectories) -> None:
+    """Refuse now what would otherwise be refused after the long work."""
+    auditing.goal_for(data, arguments.gamma, arguments.horizon)
+    if arguments.out:
+        Path(arguments.out).mkdir(parents=True, exist_ok=True)
+
+
+def _publish(
+    arguments: Namespace, found: auditing.Comparison, record: dict[str, Any], text: str
+) -> int:
+    subject, written = next(iter(found.values())), json.dumps(record, indent=2)
+    print(written if arguments.json else text, flush=True)
+    if arguments.out:
+        folder = Path(arguments.out)
+        with atomic(folder / "audit.json") as temporary:
+            temporary.write_text(written + "\n", encoding="utf-8")
+        if "fair" in found:
+            found["fair"].policy.save(folder / "fair.policy")
+        analyses = [subject.noise_sensitivity((0.01, 0.1))]
+        if not pd.isna(subject.setting.data.rewards).all():
+            analyses.append(subject.confounding_sensitivity())
+        found.to_html(folder / "report.html", sensitivity=analyses)
+        print(f"Wrote {folder / 'report.html'}", file=sys.stderr)
+    return _STATUS[subject.verdict]
+
+
+def audit(arguments: Namespace) -> int:
+    data, scm = _read(arguments), _model(arguments.model)
+    _prepare(arguments, data)
+    saved = arguments.policy and {
+        "saved": _policy(arguments.policy, _model(arguments.policy_model) or scm)
+    }
+    posterior = _fit(arguments, data, scm)
+    found = _audit(
+        arguments, saved or _trained(arguments, data, posterior, arguments.budget), posterior, data
+    )
+    return _publish(arguments, found, found.to_dict(), f"{repr(data)[1:-1]}\n\n{found!r}")
+
+
+def demo(arguments: Namespace) -> int:
+    truth = process("linear", delta=arguments.delta)
+    data = truth.simulate(arguments.people, seed=arguments.seed)
+    _prepare(arguments, data)
+    posterior = _fit(arguments, data, None)
+    policies = _trained(arguments, data, posterior, None)
+    found, true = (_audit(arguments, policies, model, data) for model in (posterior, truth))
+    record, rows = found.to_dict(), {}
+    for name, one in found.items():
+        figures = {
+            measure: getattr(true[name], measure).mean for measure in ("unfairness", "value")
+        }
+        record["policies"][name]["true"] = figures
+        shares = "/".join(f"{share:.0%}" for share in one.action_shares)
+        rows[name] = [
+            repr(one.unfairness),
+            figures["unfairness"],
+            repr(one.value),
+            figures["value"],
+            shares,
+        ]
+    table = pd.DataFrame(
+        rows.values(), list(rows), ["unfairness", "true", "value", "true", "actions 0/1"]
+    )
+    text = (
+        f"{len(data):,} people from the linear benchmark. Means with 90% intervals, and the "
+        "truth.\n\n"
+        f"{table.round(3).to_string()}\n\n"
+        "Unfairness is the share of decisions that would change with a person's group.\n"
+        "Value is the expected discounted reward. The random policy is constant, so trivially fair."
+    )
+    verdict = found["fair"].verdict
+    return _publish(
+        arguments,
+        found,
+        record,
+        text + (f"\nThe fair policy's verdict: {verdict}." if verdict else ""),
+    )
+
+
+def _check_out(arguments: Namespace) -> None:
+    if arguments.out:
+        check_destination(arguments.out)
+        if Path(arguments.out).resolve() == Path(arguments.file).resolve():
+            raise CausalRLError(
+                f"--out would overwrite the input, {arguments.file}. Choose another name."
+            )
+
+
+def _write(table: pd.DataFrame, out: str | None) -> int:
+    if out:
+        write_table(table, out)
+    else:
+        guarded(table).to_csv(sys.stdout, index=False)
+    return 0
+
+
+def decide(arguments: Namespace) -> int:
+    _check_out(arguments)
+    policy = _policy(arguments.policy, _model(arguments.model))
+    assert policy.schema is not None
+    frame = read_table(arguments.file, policy.schema, **_some(arguments, *_FILE))
+    answers = policy.action_probabilities(frame).rename(columns=lambda action: f"p({action})")
+    return _write(answers.reset_index(), arguments.out)
+
+
+def preprocess(arguments: Namespace) -> int:
+    _check_out(arguments)
+    data = _read(arguments)
+    posterior = _fit(arguments, data, _model(arguments.model))
+    return _write(
+        posterior.fair_table(data, folds=arguments.folds, seed=arguments.seed), arguments.out
+    )

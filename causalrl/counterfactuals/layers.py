@@ -1,0 +1,150 @@
+"""The layers over the step that need no policy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causalrl.counterfactuals.step import Layer, Message, needs_equation
+from causalrl.counterfactuals.worlds import Worlds
+from causalrl.errors import ModelError
+from causalrl.scm.nodes import Phase
+from causalrl.scm.records import Records
+
+
+@dataclass(frozen=True)
+class Recorded(Layer):
+    """The real world is the records. Steps beyond them are simulated."""
+
+    records: Records
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        data, step = self.records.data, worlds.step
+        for message in (m for m in messages if m.node.kind in ("recorded", "latent")):
+            values = self.records.values[message.node.name]
+            if values.ndim == 3:
+                values = values[..., step] if step < data.steps else values[..., 0] * torch.nan
+            message.value = values[:, None, worlds.people]
+            if message.node.phase == Phase.ACTION:
+                # A last row may have no decision. Nobody reads the outcomes of its stand-in.
+                decided = data.decisions[worlds.people, step] if step < data.steps else False
+                message.value = message.value.where(torch.as_tensor(decided), 0)
+
+
+@dataclass(frozen=True)
+class Observe(Layer):
+    """The real world has these values at the step in hand."""
+
+    values: Mapping[str, Tensor]
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        for message in messages:
+            message.value = self.values.get(message.node.name)
+
+
+def _normals(
+    worlds: Worlds, messages: Sequence[Message], shape: tuple[int, int], rng: np.random.Generator
+) -> list[Tensor]:
+    """Standard normal noise for these nodes, with the states' correlated as the copula says."""
+    widths = [message.equation.rule.width for message in messages if message.equation]
+    noise = [torch.from_numpy(rng.standard_normal((len(worlds.draws), *shape, w))) for w in widths]
+    if messages[0].node.phase != Phase.STATE or len(messages) == 1:
+        return noise
+    places = [worlds.model.states.index(message.node.name) for message in messages]
+    root = np.linalg.cholesky(worlds.draws.copula[min(worlds.step, 1)][np.ix_(places, places)])
+    mixed = torch.stack([x[..., 0] for x in noise], -1) @ torch.from_numpy(root).T
+    return [torch.cat([mixed[..., k, None], x[..., 1:]], -1) for k, x in enumerate(noise)]
+
+
+def _noisy(messages: Sequence[Message]) -> list[Message]:
+    return [m for m in messages if m.equation and m.node.kind != "derived" and needs_equation(m)]
+
+
+def _pins_its_noise(message: Message) -> bool:
+    rule = message.equation and message.equation.rule
+    known = message.value is not None and not message.value.isnan().any()
+    return bool(known and rule and rule.exact and rule.width == 1)
+
+
+@dataclass(frozen=True)
+class Chance(Layer):
+    """Fresh noise, wherever the layers before it leave any open."""
+
+    rng: np.random.Generator
+    mirrored: bool = False
+    """Whether the second half of the people get the first half's noise, negated."""
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        if all(map(_pins_its_noise, messages := _noisy(messages))):
+            return
+        drawn = _normals(worlds, messages, (1, len(worlds) // (1 + self.mirrored)), self.rng)
+        for message, noise in zip(messages, drawn, strict=True):
+            message.noise = torch.cat([noise, -noise], 2) if self.mirrored else noise
+
+
+@dataclass(frozen=True)
+class Unshared(Layer):
+    """Any two worlds' noises get the correlation r = `shared`, in place of 1.
+
+    u_w = r u + √(1 - r) (√r c + e_w), for fresh c that the other worlds share and their own e_w.
+    """
+
+    shared: float
+    rng: np.random.Generator
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        if self.shared == 1 or not worlds.slots or not (messages := _noisy(messages)):
+            return
+        common, own = (
+            _normals(worlds, messages, (n, len(worlds)), self.rng) for n in (1, worlds.slots)
+        )
+        for message, c, e in zip(messages, common, own, strict=True):
+            message.unshared = self.shared, (1 - self.shared) ** 0.5 * (self.shared**0.5 * c + e)
+
+
+@dataclass(frozen=True)
+class Do(Layer):
+    """Sets nodes in the other worlds to (person, step) values, wherever those are not NaN."""
+
+    settings: Mapping[str, np.ndarray]
+
+    def at(self, worlds: Worlds, message: Message) -> None:
+        if (values := self.settings.get(message.node.name)) is not None:
+            message.forced = torch.from_numpy(values[None, None, worlds.people, worlds.step])
+
+
+def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """Level numbers, by inverse CDF on the last axis."""
+    reached, actions = np.zeros(probabilities.shape[:-1]), np.zeros(probabilities.shape[:-1])
+    for k in range(probabilities.shape[-1] - 1):
+        reached += probabilities[..., k]
+        actions += uniform >= reached
+    return actions
+
+
+@dataclass(frozen=True)
+class Decide(Layer):
+    """Draws the real world's action, which the others then share. By default, from its equation."""
+
+    rng: np.random.Generator
+
+    def probabilities(self, worlds: Worlds, message: Message) -> np.ndarray:
+        """(draw, person, action)."""
+        if (equation := message.equation) is None:
+            raise ModelError(f"The action has no mechanism at step {worlds.step}. Give a policy.")
+        real = {name: worlds.factual[key] for name, key in equation.parents.items()}
+        shape, count = (1, 1, len(worlds)), len(worlds.schema.actions)
+        return equation.chances(worlds.draws.parameters, real, shape, count)[:, 0].numpy()
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        if (message := messages[0]).node.phase == Phase.ACTION:
+            shape = len(worlds.draws), len(worlds)
+            chances = self.probabilities(worlds, message)
+            chances = np.broadcast_to(chances, (*shape, chances.shape[-1]))
+            message.value = torch.from_numpy(sample_actions(chances, self.rng.random(shape)))[
+                :, None
+            ]

@@ -1,0 +1,125 @@
+"""Simulated people: the case in which nothing is observed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from causalrl.counterfactuals.layers import Chance, Decide
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
+from causalrl.data import Trajectories, limits
+from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.scm.graph import TIME
+from causalrl.scm.model import Draws, Model
+
+
+@dataclass(frozen=True)
+class Population:
+    """Who is simulated: each person's group, and their covariates and first time by draw."""
+
+    world: np.ndarray
+    given: Mapping[str, np.ndarray]
+
+    @classmethod
+    def like(
+        cls,
+        model: Model,
+        data: Trajectories | None,
+        world: np.ndarray,
+        draws: int,
+        rng: np.random.Generator,
+        *,
+        mirrored: bool = False,
+    ) -> Population:
+        """Give each person the baseline of someone of their group in the data.
+
+        Several draws each reweight the data first, which carries the sample's own uncertainty.
+        If `mirrored`, everyone comes twice, to be given opposite noise.
+        """
+        if data is None:
+            if model.fixed:
+                raise DataError(f"Pass data, to take the covariates {listing(model.fixed)} from.")
+            source = {TIME: np.zeros(1)}
+        else:
+            source = {TIME: data.start, **{name: data.values[name] for name in model.fixed}}
+        donors = np.zeros((1, len(world)), int)
+        if data is not None and any(np.ptp(values) for values in source.values()):
+            donors = np.zeros((draws, len(world)), int)
+            for group in np.unique(world):
+                members, wanted = np.flatnonzero(data.world == group), world == group
+                members = members if len(members) else np.arange(len(data))
+                for row in donors:
+                    chances = rng.dirichlet(np.ones(len(members))) if draws > 1 else None
+                    row[wanted] = rng.choice(members, wanted.sum(), p=chances)
+        copies = 1 + mirrored
+        given = {name: np.tile(values[donors], copies) for name, values in source.items()}
+        return cls(np.tile(world, copies), given)
+
+    def take(self, draws: slice) -> Population:
+        return replace(
+            self, given={name: x[draws] if len(x) > 1 else x for name, x in self.given.items()}
+        )
+
+    def worlds(self, draws: Draws, *, others: bool) -> Worlds:
+        return Worlds(draws, self.world, self.given, (draws.model.schema.worlds - 1) * others)
+
+
+@torch.no_grad()
+def simulate(
+    draw: Draws,
+    decide: Decide,
+    who: int | Sequence[Any],
+    horizon: int,
+    like: Trajectories | None,
+    *,
+    others: bool,
+) -> list[Trajectories]:
+    """The real cohort and, if asked, the same people in each world, with the same actions."""
+    rng = decide.rng
+    model, schema = draw.model, draw.model.schema
+    people = int(who) if isinstance(who, Integral | int) else len(who)
+    if people < 1 or not 1 <= horizon <= limits.STEPS:
+        raise CausalRLError(f"Simulate at least one person, for 1 to {limits.STEPS:,} steps.")
+    steps = horizon + (schema.action is not None or schema.reward_is_state)
+    copies = 1 + others * schema.worlds
+    limits.check_cells(people * copies, steps, len(schema.states) + len(schema.events))
+    if isinstance(who, Integral | int):
+        world = rng.choice(schema.worlds, people, p=draw.shares[0])
+    else:
+        world = pd.Index(schema.world_names).get_indexer(list(who))
+        if (world < 0).any():
+            raise CausalRLError(
+                f"Each person's group must be one of {listing(schema.world_names, 30)}."
+            )
+    worlds = Population.like(model, like, world, 1, rng).worlds(draw, others=others)
+
+    def read(name: str) -> np.ndarray:
+        real = worlds.real(name, np.nan)
+        # Every world keeps the real follow-up, so it ends where the real one does.
+        shown = others and name != schema.terminal
+        return np.concatenate([real, worlds.everywhere(name)[0]]) if shown else real
+
+    names, alive = (*schema.states, *schema.events), np.ones(people, bool)
+    values = {name: np.full((copies, people, steps), np.nan) for name in names}
+    present = np.zeros((people, steps), bool)
+    for step in run(worlds, [decide, Chance(rng)], steps, decisions=horizon):
+        present[:, step] |= alive
+        for name in names:
+            rows = present[:, step] if name in schema.states else alive
+            values[name][:, rows, step] = read(name)[:, rows]
+        if schema.layout == "outcome" and step + 1 < steps:
+            present[:, step + 1] = alive  # There, a step's outcomes sit on the next row.
+        alive = alive & (worlds.real(schema.terminal)[0] == 0)
+    values |= {name: read(name) for name in schema.baseline}
+    ids, start = np.arange(people), worlds.start[0, 0].numpy()
+    return [
+        Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()})
+        for k in range(copies)
+    ]

@@ -1,0 +1,124 @@
+"""People at one step, as they are and as they would be in other worlds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causalrl.data import Trajectories
+from causalrl.scm.graph import TIME
+from causalrl.scm.model import Draws
+from causalrl.scm.nodes import Phase
+
+Key = tuple[str, int]
+"""A node and a lag."""
+
+
+class Worlds:
+    """The values that the coming steps can read.
+
+    `factual` values are (draw, 1, person), and `others` are (draw, slot, person), where a draw
+    axis may have length one. Slot s is the world s + 1 places after a person's own, in a ring.
+    With as many slots as worlds, the last is the person's own world under an intervention.
+    A node that `others` lacks is the same in every world, and one that both lack is absent.
+    """
+
+    def __init__(
+        self, draws: Draws, group: np.ndarray, given: Mapping[str, np.ndarray], slots: int
+    ) -> None:
+        """`given` holds the fixed covariates and the first time, by person or (draw, person)."""
+        self.draws, self.model, self.schema = draws, draws.model, draws.model.schema
+        self.group, self.slots, self.step = torch.tensor(group), slots, -1
+        self.people = np.arange(len(group))
+        """The positions of those who are still followed."""
+        self.kept: np.ndarray | None = None
+        """Which of the previous step's people they are, if not all."""
+        values = {name: torch.tensor(x).reshape(-1, 1, len(group)) for name, x in given.items()}
+        self.start = values.pop(TIME)
+        self.factual: dict[Key, Tensor] = {(name, 0): x for name, x in values.items()}
+        self.others: dict[Key, Tensor] = {}
+        count, codes = self.schema.worlds, self.schema.world_codes.astype(float)
+        ring = (np.arange(slots + 1)[:, None] + np.arange(count)) % count
+        for name, levels in zip(self.schema.sensitive, codes.T, strict=True):
+            everywhere = torch.from_numpy(levels[ring].take(group, 1))[None]
+            self.factual[name, 0] = everywhere[:, :1]
+            if slots:
+                self.others[name, 0] = everywhere[:, 1:]
+
+    @classmethod
+    def of(cls, draws: Draws, data: Trajectories, slots: int | None = None) -> Worlds:
+        """Recorded people before their first step, by default with a slot for each other world."""
+        given = {TIME: data.start, **{name: data.values[name] for name in draws.model.fixed}}
+        return cls(draws, data.world, given, data.schema.worlds - 1 if slots is None else slots)
+
+    def __len__(self) -> int:
+        return len(self.people)
+
+    def keep(self, kept: np.ndarray | None) -> None:
+        self.kept = kept
+        if kept is not None:
+            self.people, self.group = self.people[kept], self.group[kept]
+            self.start = self.start[..., kept]
+            self.factual = {key: x[..., kept] for key, x in self.factual.items()}
+            self.others = {key: x[..., kept] for key, x in self.others.items()}
+
+    def tick(self) -> None:
+        """Move on a step: each value gets one lag older, and goes once nothing reads it."""
+        nodes, depths = self.model.nodes, self.model.depths
+        self.factual, self.others = (
+            {
+                (name, lag + moves): x
+                for (name, lag), x in values.items()
+                if not (moves := nodes[name].phase != Phase.BASELINE) or lag < depths[name]
+            }
+            for values in (self.factual, self.others)
+        )
+        self.set_step(self.step + 1)
+
+    def set_step(self, step: int) -> None:
+        self.step = step
+        self.factual[TIME, 0] = self.start + step * self.schema.clock.step
+
+    def real(self, name: str | None, absent: float = 0.0) -> np.ndarray:
+        """A node's factual values, (draw, person), or `absent` if it has none at this step."""
+        values = self.factual.get((str(name), 0)) if name else None
+        shape = len(self.draws), len(self)
+        return np.broadcast_to(absent if values is None else values.numpy()[:, 0], shape)
+
+    def own(self, key: Key) -> Tensor:
+        """The value in a person's own world, after any intervention."""
+        intervened = self.slots == self.schema.worlds and key in self.others
+        return self.others[key][:, -1:] if intervened else self.factual[key]
+
+    def everywhere(self, name: str, lag: int = 0, absent: float = torch.nan) -> Tensor:
+        """(draw, world, person), with the worlds in their fixed order."""
+        key, count = (name, lag), self.schema.worlds
+        if key not in self.factual:
+            return torch.full((1, count, len(self)), absent, dtype=torch.float64)
+        if key not in self.others:
+            return self.own(key).expand(-1, count, -1)
+        return in_order(self.own(key), self.others[key][:, : count - 1], self.group)
+
+    def restore(self, key: Key, values: Tensor) -> None:
+        """Set a node from what `everywhere` gave, or from one value for all worlds."""
+        if values.shape[1] == 1:
+            self.factual[key] = values
+        else:
+            ring = _turned(values, self.group)
+            self.factual[key], self.others[key] = ring[:, :1], ring[:, 1:]
+
+
+def _turned(ring: Tensor, by: Tensor) -> Tensor:
+    count = ring.shape[-2]
+    table = (torch.arange(count)[:, None] + torch.arange(count)) % count
+    return ring.gather(-2, table.index_select(1, by).expand(ring.shape))
+
+
+def in_order(own: Tensor, others: Tensor, group: Tensor) -> Tensor:
+    """Join (..., 1, person) and (..., slot, person) into (..., world, person)."""
+    leading = tuple(map(max, own.shape[:-2], others.shape[:-2]))
+    ring = torch.cat([x.expand(*leading, -1, -1) for x in (own, others)], -2)
+    return _turned(ring, torch.where(group == 0, 0, ring.shape[-2] - group))

@@ -1,0 +1,160 @@
+"""Each person's log likelihood, and predictions of their records, draw by draw."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from causalrl.data import Trajectories
+from causalrl.inference.latent import Marginal, objectives
+from causalrl.scm.model import Draws, Model
+from causalrl.scm.nodes import Phase
+from causalrl.scm.records import Records
+from causalrl.scm.scores import between, log_mass
+
+Scored = Mapping[str, np.ndarray]
+"""For each recorded node, the (person, step) cells that count."""
+
+_PATHS = 16
+
+
+def measures(model: Model) -> dict[str, tuple]:
+    """How each node's likelihood is measured: as a density, a mass, a mixture, or not at all."""
+    nodes = (n for n in (*model.states, *model.outcomes, *model.baseline) if n not in model.traits)
+    rules = {node: model.equations_of(node)[0].rule for node in nodes}
+    return {n: (rule.exact, rule.exact and (rule.width, rule.ordered)) for n, rule in rules.items()}
+
+
+def scored(model: Model, data: Trajectories) -> dict[str, np.ndarray]:
+    """The cells with no gap in their step or the one before, nor in any other parent."""
+    records, schema, found = Records.of(model, data), data.schema, {}
+    whole = ~np.any([records.gaps(state) for state in schema.states], 0)
+    acted = whole & ~records.gaps(schema.action) if schema.action else whole
+    before = np.pad(acted, ((0, 0), (1, 0)), constant_values=True)[:, :-1]
+    usable = {Phase.STATE: before & whole, Phase.OUTCOME: before & acted}
+    for node in measures(model):
+        found[node] = np.zeros(whole.shape, bool)
+        for equation in model.equations_of(node):
+            found[node][records.whole(equation)] = True
+        found[node] &= usable.get(model.nodes[node].phase, True)
+    return found
+
+
+def _log_ratio(lower: Tensor, upper: Tensor, correlation: np.ndarray) -> Tensor:
+    """How much likelier these noises are when correlated. The ends are (state, point, row).
+
+    Where the ends meet it is the Gaussian copula's density, N(z; 0, R) / Π N(z_k; 0, 1). Where a
+    value is discrete it is the like ratio of masses, found by conditioning on one state after
+    another: the GHK simulator (Keane 1994), on a few evenly spread paths.
+    """
+    exact = upper - lower < 1e-9
+    order = exact.flatten(1).double().mean(1).argsort(descending=True, stable=True).tolist()
+    root = torch.from_numpy(np.linalg.cholesky(correlation[np.ix_(order, order)]))
+    paths = 1 if exact[order[:-1]].all() else _PATHS
+    ranks = np.random.default_rng(0).random((len(order), paths, 1, lower.shape[-1])).argsort(1)
+    fresh = torch.from_numpy(special.ndtri((ranks + 0.5) / paths))
+    total, shocks = torch.zeros(paths, *lower.shape[1:]).double(), list[Tensor]()
+    for k, state in enumerate(order):
+        low, high, point = lower[state], upper[state], exact[state]
+        high = torch.where(point, low + 1, high)
+        mean = sum((weight * x for weight, x in zip(root[k], shocks, strict=False)), 0 * total)
+        start, end = ((x - mean) / root[k, k] for x in (low, high))
+        density = (low**2 - start**2) / 2 - root[k, k].log()
+        if point.all():
+            total, shocks = total + density, [*shocks, start]
+            continue
+        total = total + torch.where(point, density, log_mass(start, end) - log_mass(low, high))
+        shocks.append(torch.where(point, start, between(start, end, fresh[k])))
+    return total.logsumexp(0) - np.log(paths)
+
+
+def _copula(draw: Draws, records: Records, cells: Scored) -> Tensor:
+    """The copula's part of each person's log likelihood, for each value of any latent traits."""
+    model, states = draw.model, draw.model.states
+    points = max((len(records.values[trait]) for trait in model.traits), default=1)
+    ends = torch.zeros(2, len(states), points, *records.data.present.shape).double()
+    for end, far in zip(ends, (-8.0, 8.0), strict=True):
+        end += far  # What is not scored leaves its noise open.
+        for equation in (
+            e for e in model.equations.values() if e.node in states and e.rule.ordered
+        ):
+            person, step = np.nonzero(
+                cells[equation.node] & records.governed(equation.node, equation.name)
+            )
+            if len(person):
+                parents, value = (
+                    records.rows(equation.parents, (person, step)),
+                    records.pick(equation.node, (person, step)),
+                )
+                fresh = torch.full((1, len(person), equation.rule.width), far).double()
+                noise = equation.abduct(draw.parameters, parents, value, fresh)[..., 0]
+                end[states.index(equation.node)][:, person, step] = noise
+    total = torch.zeros(points, len(records.data)).double()
+    person, step = np.nonzero(np.sum([cells[state] for state in states], 0) > 1)
+    for rows, correlation in zip((step == 0, step > 0), draw.copula, strict=True):
+        if rows.any():
+            lower, upper = ends[..., person[rows], step[rows]]
+            ratio = _log_ratio(
+                torch.minimum(lower, upper), torch.maximum(lower, upper), correlation
+            )
+            total.index_add_(1, torch.from_numpy(person[rows]), ratio)
+    return total
+
+
+@torch.no_grad()
+def log_likelihood(draws: Draws, data: Trajectories, cells: Scored | None = None) -> np.ndarray:
+    """log p(a person's scored cells | draw), (draw, person), with latent traits summed out.
+
+    By Sklar's theorem a step's density is the product of its states' and of their copula.
+    """
+    model, records = draws.model, Records.of(draws.model, data)
+    cells = scored(model, data) if cells is None else cells
+    parts = objectives(
+        records, (e for e in model.equations.values() if e.node != data.schema.action)
+    )
+    for part in parts:
+        for k, (equation, (person, step)) in enumerate(
+            zip(part.equations, part.cells, strict=True)
+        ):
+            if equation.node in cells:
+                keep = cells[equation.node][person, step]
+                part.cells[k] = person[keep], step[keep]
+    joined = not (draws.copula == np.eye(len(model.states))).all()
+    found = np.zeros((len(draws), len(data)))
+    for k in range(len(draws)):
+        draw, total, traits = draws.take(slice(k, k + 1)), torch.zeros(1, len(data)).double(), {}
+        parameters = {site: values[0] for site, values in draw.parameters.items()}
+        for part in parts:
+            if isinstance(part, Marginal):
+                terms, _, values = part.by_point(parameters)
+                total, traits = total + terms, dict(values)
+                continue
+            for density, (person, _) in zip(
+                part.terms(parameters, part.rows)[0], part.cells, strict=True
+            ):
+                total = total.index_add(1, torch.from_numpy(person), density[None])
+        if joined:
+            known = replace(records, values=records.values | traits).derive(draw.parameters)
+            total = total + _copula(draw, known, cells)
+        found[k] = total.logsumexp(0)
+    return found
+
+
+@torch.no_grad()
+def predictions(draws: Draws, records: Records, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Each node drawn afresh given its recorded parents: (draw, person, step)."""
+    model, shape = draws.model, (len(draws), *records.data.present.shape)
+    drawn = {node: np.full(shape, np.nan) for node in (*model.states, *model.outcomes)}
+    for equation in model.equations.values():
+        cells = records.known(equation.parents.values(), records.cells(equation))
+        if equation.node in drawn and len(cells[0]):
+            noise = rng.standard_normal((len(draws), len(cells[0]), equation.rule.width))
+            drawn[equation.node][:, cells[0], cells[1]] = equation.replay(
+                draws.parameters, records.rows(equation.parents, cells), torch.from_numpy(noise)
+            )
+    return drawn

@@ -1,0 +1,100 @@
+"""The logged care: the action's equation, and the chance that it gave each action."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from causalrl.data import Trajectories
+from causalrl.inference.fit import Fit
+from causalrl.inference.laplace import find_normal
+from causalrl.inference.objective import Objective
+from causalrl.mechanisms.binding import adapted
+from causalrl.scm.graph import Graph
+from causalrl.scm.model import Draws, Model, independent
+from causalrl.scm.records import Records
+from causalrl.scm.specification import Specification
+
+_MOST_DECISIONS = 50_000
+
+
+def _as_last_seen(data: Trajectories, model: Model) -> Trajectories:
+    """A gap in a state holds its last recorded value, or else its median: what staff went by."""
+    values = dict(data.values)
+    for name in data.schema.states:
+        if (gaps := np.isnan(values[name]) & data.followed).any():
+            seen = values[name][~np.isnan(values[name])]
+            usual = np.quantile(seen, 0.5, method="lower") if len(seen) else 0.0
+            latest = pd.DataFrame(values[name]).ffill(axis=1).fillna(usual).to_numpy()
+            gaps &= [model.nodes[name].exists(step) for step in range(data.steps)]
+            values[name] = np.where(gaps, latest, values[name])
+    return replace(data, values=values)
+
+
+def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
+    """The model with the default mechanism for its action, and that mechanism's mode."""
+    some = max(int(_MOST_DECISIONS / data.lengths.mean()), 200)
+    data = _as_last_seen(
+        data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some])), model
+    )
+    model = adapted(Specification(model.graph), model, data, [data.schema.action])
+    records, parameters = Records.of(model, data), dict[str, Tensor]()
+    for equation in model.equations_of(data.schema.action):
+        objective = Objective(records, [equation])
+        mode = torch.from_numpy(find_normal(objective).mean[None])
+        parameters |= objective.coordinates.parameters(mode)
+    return model, parameters
+
+
+def with_care(fit: Fit, data: Trajectories) -> Fit:
+    """Unrecorded actions are imputed from the action's equation, so add one if it is lacking."""
+    model, action = fit.draws.model, data.schema.action
+    if not action or model.equations_of(action) or action not in Records.of(model, data).gapped:
+        return fit
+    model, mode = _learn(model, data)
+
+    def joined(draws: Draws) -> Draws:
+        tiled = {site: x.expand(len(draws), *x.shape[1:]) for site, x in mode.items()}
+        return replace(draws, model=model, parameters={**draws.parameters, **tiled})
+
+    return replace(
+        fit, draws=joined(fit.draws), centre=joined(fit.centre), shrunk=joined(fit.frozen)
+    )
+
+
+def _care_of(data: Trajectories, fit: Fit | None) -> Draws:
+    """The fit's own if it was made from these data. Other data may have had other care."""
+    schema = data.schema
+    if fit and fit.fitted_to == data.digest and fit.centre.model.equations_of(schema.action):
+        return fit.centre
+    dag = nx.empty_graph(schema.columns, nx.DiGraph)
+    graph = Graph(dag, schema.sensitive, schema.action, schema.reward, schema.terminal)
+    model, mode = _learn(Model.of(Specification(graph), schema), data)
+    return Draws(model, mode, np.zeros((1, schema.worlds)), independent(model))
+
+
+def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
+    """P(action | its parents) at each recorded decision: (person, step, action).
+
+    The propensity score of Rosenbaum and Rubin (1983), at the posterior's centre.
+    """
+    action, count = str(data.schema.action), len(data.schema.actions)
+    chances = np.full((*data.present.shape, count), 1 / count)
+    if count == 1:
+        return chances
+    care = _care_of(data, fit)
+    records = Records.of(care.model, _as_last_seen(data, care.model)).derive(care.parameters)
+    for equation in care.model.equations_of(action):
+        cells = records.cells(equation)
+        if len(cells[0]) > len(records.known(equation.parents.values(), cells)[0]):
+            return propensities(data)  # It reads an earlier action or reward that has gaps.
+        if len(cells[0]):
+            parents = records.rows(equation.parents, cells)
+            found = equation.chances(care.parameters, parents, (1, len(cells[0])), count)
+            chances[cells] = found[0].numpy()
+    return chances

@@ -1,0 +1,1 @@
+"""The default mechanism, its choice of terms, and giving every node a mechanism."""

@@ -1,0 +1,163 @@
+"""Filling each slot of the node table with an equation."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+
+from causalrl.data import Schema, Trajectories
+from causalrl.errors import ModelError
+from causalrl.mechanisms.default import Default
+from causalrl.progress import track
+from causalrl.scm.admissible import check_stages, refuse_impossible
+from causalrl.scm.equation import Equation, compiled
+from causalrl.scm.mechanism import Mechanism, Observations, as_mechanism, check_arguments
+from causalrl.scm.model import Model
+from causalrl.scm.nodes import Node, Parent, Phase, Slot
+from causalrl.scm.noise import Deterministic, Distribution, NoiseRule
+from causalrl.scm.records import Records
+from causalrl.scm.specification import Specification
+from causalrl.scm.vetting import check_sites, vet
+
+_MOST_TRAITS = 3
+
+
+def standard_trait() -> Distribution:
+    """The default of a latent trait, which fixes its location and scale."""
+    return dist.Normal(torch.zeros((), dtype=torch.float64), 1.0)
+
+
+def _slots(model: Model, *kinds: str) -> Iterator[tuple[Node, Slot]]:
+    """In the table's order, but for the action, on which nothing else waits."""
+    for node in sorted(model.nodes.values(), key=lambda node: node.phase == Phase.ACTION):
+        yield from ((node, slot) for slot in node.slots if node.kind in kinds)
+
+
+def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
+    function = spec.mechanisms.get((node.name, slot.when))
+    if function is None:
+        return None
+    check_arguments(function, slot.name, tuple(slot.parents))
+    return as_mechanism(function)
+
+
+def _filled(
+    spec: Specification, model: Model, node: Node, slot: Slot, mechanism: Mechanism
+) -> Model:
+    parents = {name: slot.parents[name] for name in mechanism.reads(tuple(slot.parents))}
+    labelled = {name: size for name, x in parents.items() if (size := model.levels(x.node))}
+    declared = (node.name, slot.when) in spec.mechanisms
+    draft = Equation(node.name, slot.name, parents, labelled, mechanism, declared, {}, NoiseRule())
+    equation = compiled(draft, spec.rules)
+    if declared:
+        vet(equation, node, model.schema.columns.get(node.name))
+    return replace(model, equations={**model.equations, slot.name: equation})
+
+
+def _unrecorded(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]) -> Model:
+    """The table, with the equations of the latent and derived nodes. Those see no data."""
+    model = Model.of(spec, schema)
+    if len(model.traits) > _MOST_TRAITS:
+        raise ModelError(f"A model can have at most {_MOST_TRAITS} latent traits.")
+    for node, slot in _slots(model, "latent", "derived"):
+        mechanism = saved.get(slot.name) or _written(spec, node, slot)
+        if mechanism is None and node.kind == "derived":
+            raise ModelError(
+                f"The derived node {node.name!r} has no mechanism at step "
+                f"{node.schedule.index(slot)}, where it lacks a parent. Write one, with "
+                f"@scm.initial(node={node.name!r}) for the first steps or with stages=."
+            )
+        if mechanism is None and slot.parents:
+            raise ModelError(
+                f"The latent trait {node.name!r} has causes, so it needs a mechanism. Write it."
+            )
+        model = _filled(spec, model, node, slot, mechanism or as_mechanism(standard_trait))
+    return model
+
+
+def _checked(model: Model) -> Model:
+    check_sites(list(model.equations.values()), model.nodes)
+    order = [slot.name for _, slot in _slots(model, "latent", "derived", "recorded")]
+    equations = {name: model.equations[name] for name in order if name in model.equations}
+    return replace(model, equations=equations)
+
+
+def assemble(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]) -> Model:
+    """The model whose mechanisms are all at hand, `saved` or written. The action needs none."""
+    model = _unrecorded(spec, schema, saved)
+    for node, slot in _slots(model, "recorded"):
+        if mechanism := saved.get(slot.name) or _written(spec, node, slot):
+            model = _filled(spec, model, node, slot, mechanism)
+        elif node.phase != Phase.ACTION:
+            raise ModelError(
+                f"{slot.name!r} has no mechanism, and a default one needs data. Write it."
+            )
+    return _checked(model)
+
+
+def _observations(records: Records, model: Model, node: Node, slot: Slot) -> Observations:
+    person, step = np.nonzero(records.governed(node.name, slot.name))
+    cells = records.known([Parent(node.name), *slot.parents.values()], (person, step))
+    levels = {name: model.levels(x.node) for name, x in slot.parents.items()}
+    seen = {name: x for name, x in slot.parents.items() if x.node not in model.traits}
+    parents = {p: x[0].long() if levels[p] else x[0] for p, x in records.rows(seen, cells).items()}
+    main = model.equations.get(node.slots[0].name)
+    written = main if main and main.declared and node.slots[0].when is None else None
+    values = records.data.values[node.name]
+    return Observations(
+        node.name,
+        records.pick(node.name, cells)[0],
+        parents,
+        levels,
+        slot.parents,
+        values[~np.isnan(values)],
+        written and written.support,
+        model.schema,
+    )
+
+
+def adapted(
+    spec: Specification,
+    model: Model,
+    data: Trajectories,
+    nodes: Collection[str | None],
+    progress: bool | None = False,
+) -> Model:
+    """With equations for these recorded nodes, each mechanism having seen its rows."""
+    records = Records.of(model, data)
+    check_stages(records)
+    slots = [(node, slot) for node, slot in _slots(model, "recorded") if node.name in nodes]
+    for node, slot in track(slots, "Choosing mechanisms", progress):
+        name, mechanism = node.name, _written(spec, node, slot)
+        observed = _observations(records, model, node, slot)
+        if mechanism is None:
+            if node.phase == Phase.ACTION and not records.governed(name, slot.name).any():
+                continue  # Nobody decided at these stages, so there is no care to learn.
+            family, neural = spec.families.get(name), spec.neural.get(name, ())
+            mechanism = Default(family=family, neural=neural, additive=spec.additive)
+            main = model.equations.get(node.slots[0].name)
+            if (
+                main
+                and observed.support
+                and not family
+                and not isinstance(main.rule, Deterministic)
+            ):
+                # It takes the main mechanism's support, which must then hold at its stages too.
+                refuse_impossible(main, data, records.exists(name))
+        mechanism = copy.copy(mechanism).adapt(observed)
+        if not isinstance(mechanism, Mechanism):
+            raise ModelError(f"adapt() must return the Mechanism to fit to {slot.name!r}.")
+        model = _filled(spec, model, node, slot, mechanism)
+    return _checked(model)
+
+
+def bind(spec: Specification, data: Trajectories, progress: bool | None = False) -> Model:
+    """The model for these data, with the default wherever the user wrote no mechanism."""
+    model = _unrecorded(spec, data.schema, {})
+    lone = data.schema.action if len(data.schema.actions) < 2 else None
+    return adapted(spec, model, data, set(model.nodes) - {lone}, progress)

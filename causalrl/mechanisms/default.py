@@ -1,0 +1,251 @@
+"""The default mechanism: a flexible regression whose form is chosen from a node's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+from torch.distributions import constraints
+
+from causalrl.errors import ModelError, listing
+from causalrl.mechanisms import network
+from causalrl.mechanisms.family import Family, family_of
+from causalrl.mechanisms.form import Form, Regression
+from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
+from causalrl.mechanisms.selection import Candidates, first_rows, select, start
+from causalrl.mechanisms.terms import Input, Term
+from causalrl.scm.graph import TIME
+from causalrl.scm.mechanism import Mechanism, Observations, as_written
+from causalrl.scm.noise import Distribution
+from causalrl.scm.specification import Override
+
+
+class Default(Mechanism):
+    """The mechanism of a node that has none of yours. Subclass it, or hold one, to build on it.
+
+    `family` is the column's type, by name or by the two ends of a bounded column; by default it
+    is read from the values. `neural` gives the hidden layers of a network to add. `additive`
+    restricts the noise to one normal for everyone.
+    """
+
+    repair = True
+
+    def __init__(
+        self, *, family: Override | None = None, neural: Sequence[int] = (), additive: bool = False
+    ) -> None:
+        self._family, self._neural, self._additive = family, tuple(neural), additive
+        self._chosen: Form | None = None
+        self._start: dict[str, Tensor] = {}
+
+    @property
+    def _form(self) -> Form:
+        if self._chosen is None:
+            raise ModelError("A default mechanism takes its form from data. Fit the model.")
+        return self._chosen
+
+    @torch.no_grad()
+    def adapt(self, observed: Observations) -> Default:
+        if not len(observed.value):
+            raise ModelError(
+                f"No row records {observed.node!r} together with all of its parents "
+                f"({listing(observed.parents)}), so its default mechanism cannot be chosen. "
+                "Remove an edge, limit its stages, or write it."
+            )
+        column = observed.schema.columns[observed.node]
+        implied = None if column.levels else _family_with(observed.support)
+        family = family_of(column, observed.recorded, self._family or implied)
+        self._chosen, self._start = _choose(observed, family, self._neural, self._additive)
+        self.family = family.name
+        return self
+
+    def __call__(self, /, **parents: Tensor) -> Distribution:
+        return self._form(parents)
+
+    def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
+        used = parents if self._chosen is None else self._chosen.parents
+        return tuple(parent for parent in parents if parent in used)
+
+    def start(self) -> Mapping[str, Any]:
+        return self._start
+
+    def shrinkage(self) -> Mapping[str, Any]:
+        return self._form.shrinkage()
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        return self._form.family.holds(values)
+
+    def describe(self) -> str:
+        return self._form.describe()
+
+    def labels(self) -> Mapping[str, Sequence[str]]:
+        return {site: names for site, names in self._form.labels().items() if names}
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self._form)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Default:
+        def tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
+
+        regressions = tuple(
+            Regression(
+                Family(**tuples(one["family"])),
+                {name: Input(**fields) for name, fields in one["inputs"].items()},
+                tuple(Term(**tuples(term)) for term in one["terms"]),
+                one["knots"],
+                one["layers"],
+            )
+            for one in saved["regressions"]
+        )
+        family, mechanism = Family(**tuples(saved["family"])), cls()
+        holding = saved["previous"], saved["action"], saved["holding"]
+        mechanism._chosen, mechanism.family = Form(family, regressions, *holding), family.name
+        return mechanism
+
+
+def contents(mechanism: Mechanism) -> Any:
+    """All that decides what a mechanism does: its function, its chosen form, or the object."""
+    return mechanism._form if type(mechanism) is Default else as_written(mechanism)
+
+
+def _family_with(support: Any) -> Override | None:
+    """The family that has this support, so that a node's first step agrees with its later ones."""
+    if support is None or support is constraints.real:
+        return None if support is None else "real"
+    if support.is_discrete:
+        bounded = support is constraints.boolean or hasattr(support, "upper_bound")
+        return "ordinal" if bounded else "count"
+    low, high = (getattr(support, end, None) for end in ("lower_bound", "upper_bound"))
+    if low is not None and high is not None:
+        return float(low), float(high)
+    return "positive" if low is not None and low >= 0 else None
+
+
+def _latest(observed: Observations, node: str | None) -> str | None:
+    """The parent that is this node's most recent value."""
+    lags = {name: lag for name, (source, lag) in observed.sources.items() if source == node}
+    return min(lags, key=lags.__getitem__, default=None)
+
+
+def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
+    moderators, inputs = (*observed.schema.sensitive, _latest(observed, observed.schema.action)), {}
+    for name, tensor in rows.parents.items():
+        values, levels = tensor.numpy(), observed.levels[name]
+        if levels > 1:
+            inputs[name] = Input(levels, name in moderators)
+        elif not levels and np.ptp(values) > 0:
+            logged = log and name != TIME and bool(values.min() > 0)
+            inputs[name] = Input.numeric(values, log=logged, extrapolate=name != TIME)
+    return inputs
+
+
+def _knots(family: Family, value: Tensor) -> list[float]:
+    """Where a warp may bend: half by the quantiles of the data, half evenly."""
+    if family.values:
+        return list(family.cuts)
+    latent = family.point(value)[0].numpy()
+    shares = np.linspace(0, 1, int(np.clip(1.5 * len(latent) ** (1 / 3), 4, 32)) + 1)
+    quantiles = np.quantile(latent, 0.005 + 0.99 * shares)
+    even = quantiles[0] + shares * (quantiles[-1] - quantiles[0])
+    return np.unique(((quantiles + even) / 2).round(2)).tolist()
+
+
+def _hidden_layers(regression: Regression, rows: Rows, sizes: tuple[int, ...]) -> list:
+    """Layers trained to predict the latent position. The last one is left to the posterior."""
+    features, rng = regression.features(rows.parents), np.random.default_rng(0)
+    x = torch.cat([features.basis("bounded", (name,)) for name in regression.inputs], -1)
+    y = rows.value if regression.family.values else regression.family.point(rows.value)[0]
+    y = (y - y.mean()) / y.std().clamp(min=1e-12)
+    layers = network.train(
+        network.new_layers([x.shape[1], *sizes, 1], rng),
+        lambda layers, batch: (network.forward(layers, x[batch])[:, 0] - y[batch]).square().mean(),
+        rng.random(len(y)) < 0.2,
+        rng,
+        learning_rate=0.01,
+        epochs=300,
+        patience=20,
+    )
+    return [[weight.tolist(), bias.tolist()] for weight, bias in layers[:-1]]
+
+
+def _regression(
+    observed: Observations, family: Family, rows: Rows, neural: tuple[int, ...], additive: bool
+) -> tuple[Regression, Weights]:
+    def candidates(family: Family) -> Candidates:
+        family = family.standardised(rows.value.numpy())
+        inputs = _inputs(observed, rows, family.link == "log")
+        regression = Regression(family, inputs, (), _knots(family, rows.value))
+        return Candidates(regression, _latest(observed, observed.schema.action), additive)
+
+    chosen, few = candidates(family), first_rows(rows)
+    if family.link == "softplus" and not additive:
+        rivals = chosen, candidates(replace(family, link="log"))
+        chosen = max(rivals, key=lambda rival: few.log_posterior(*start(rival, few)))
+    if neural and chosen.regression.inputs:
+        layers = _hidden_layers(chosen.regression, few, neural)
+        chosen = replace(chosen, regression=replace(chosen.regression, layers=layers))
+    return _with_traits(*select(chosen, rows), observed)
+
+
+def _with_traits(
+    regression: Regression, weights: Weights, observed: Observations
+) -> tuple[Regression, Weights]:
+    """Add a slope for each latent parent. The search for terms cannot see them."""
+    latent = [name for name in observed.levels if name not in observed.parents]
+    traits = {name: Input(observed.levels[name], reach=1e6) for name in latent}
+    terms = [Term("location", "linear", (name,)) for name in traits]
+    loadings = {t: np.full(max(traits[t.of[0]].levels - 1, 1), 0.3) for t in terms}
+    inputs = {**regression.inputs, **traits}
+    return replace(regression, inputs=inputs, terms=(*regression.terms, *terms)), {
+        **weights,
+        **loadings,
+    }
+
+
+def _holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, np.ndarray, Tensor]:
+    """A draft that says under which actions a value repeats, how often, and in which rows."""
+    schema, names = observed.schema, {source: name for name, source in observed.sources.items()}
+    previous, action = names.get((observed.node, 1), ""), names.get((str(schema.action), 1), "")
+    never = Form(family, ()), np.zeros(0), torch.zeros(len(rows), dtype=torch.bool)
+    if previous not in rows.parents or family.values:
+        return never
+    known = action in rows.parents
+    taken = rows.parents[action].long() if known else torch.zeros(len(rows), dtype=torch.long)
+    same, actions = rows.value == rows.parents[previous], len(schema.actions) if known else 1
+    # Counts, and values piled at an end, also repeat by chance.
+    telling = ~same | (rows.value != family.low) if family.censored else torch.ones_like(same)
+    totals = np.bincount(taken[telling], minlength=actions)
+    repeats = np.bincount(taken[same & telling], minlength=actions)
+    holding = (repeats >= 5) & (repeats > (0.9 if family.discrete else 0.3) * totals)
+    if not holding.any():
+        return never
+    draft = Form(family, (), previous, action if known else None, holding.tolist())
+    stay = special.ndtri((repeats + 0.5) / (totals + 1))[holding]
+    return draft, stay, same & torch.from_numpy(holding)[taken]
+
+
+def _choose(
+    observed: Observations, family: Family, neural: tuple[int, ...], additive: bool
+) -> tuple[Form, dict[str, Tensor]]:
+    """The form for these rows, and its parameters near the mode."""
+    rows = Rows({name: x.double() for name, x in observed.parents.items()}, observed.value)
+    draft, stay, held = _holding(observed, family, rows)
+    sites = {"stay": torch.from_numpy(stay)} if draft.previous else {}
+    tasks = {"": (family, rows if held.all() else rows.take(~held))}
+    if family.name == "categorical":
+        level, binary, tasks = family.level(rows.value), Family("binary", values=(0.0, 1.0)), {}
+        for k in range(len(family.values) - 1):
+            stop, reached = Rows(rows.parents, (level == k).double()), level >= k
+            tasks[f"level{k}."] = binary, stop.take(reached) if reached.any() else stop
+    regressions = []
+    for prefix, task in tasks.items():
+        regression, weights = _regression(observed, *task, neural, additive)
+        regressions.append(regression)
+        sites |= {prefix + part: x for part, x in by_part(regression, weights).items()}
+    return replace(draft, regressions=tuple(regressions)), sites

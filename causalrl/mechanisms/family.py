@@ -1,0 +1,255 @@
+"""The type of a column, and the map between its values and a standard latent scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from causalrl.data import Column
+from causalrl.errors import ModelError, listing
+from causalrl.scm.specification import Override
+
+FAMILIES = ("real", "positive", "bounded", "binary", "count", "ordinal", "categorical")
+_MOST_GRADES = 11  # A 0 to 10 rating is the longest scale that is read as ordinal.
+_TYPICAL_COUNT = 20  # Above this, whole numbers are a rounded measure rather than a count.
+_FINEST = 20  # With more marks than this to an SD, rounding hardly matters.
+
+
+def _passed(values: Tensor, cuts: Sequence[float]) -> Tensor:
+    """How many of the cuts lie below each value. For one, a comparison beats a search."""
+    if len(cuts) == 1:
+        return (values > cuts[0]).long()
+    return torch.bucketize(values.contiguous(), torch.tensor(cuts, dtype=torch.float64))
+
+
+@dataclass(frozen=True)
+class Family:
+    """A column's support. A continuous value is a point of the latent scale; others, a stretch."""
+
+    name: str
+    link: str = "identity"
+    low: float | None = None
+    high: float | None = None
+    """The ends of the support. Under the identity link, values pile up there."""
+    values: tuple[float, ...] = ()
+    """What a binary, ordinal or categorical column can be."""
+    cuts: tuple[float, ...] = ()
+    margin: float = 0.0
+    """The nearest to an open end that a value is taken to be."""
+    bend: float = 1.0
+    grid: float = 0.0
+    origin: float = 0.0
+    """If `grid` is not zero, values are rounded to `origin` plus a multiple of it."""
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @property
+    def discrete(self) -> bool:
+        return self.name == "count" or bool(self.values or self.grid)
+
+    @property
+    def censored(self) -> bool:
+        return self.link == "identity" and self.low is not None
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        return (
+            -math.inf if self.low is None else self.low,
+            math.inf if self.high is None else self.high,
+        )
+
+    def _rounded(self, value: Tensor) -> Tensor:
+        """The nearest grid point, as it would be typed: 3.3, and not 3.3000000000000003."""
+        digits = 10.0 ** max(6 - math.floor(math.log10(self.grid)), 0)
+        nearest = ((value - self.origin) / self.grid).round() * self.grid + self.origin
+        return ((nearest * digits).round() / digits).clamp(*self._ends)
+
+    def level(self, value: Tensor) -> Tensor:
+        """The position among `values` of the nearest one."""
+        return _passed(value, [(low + high) / 2 for low, high in pairwise(self.values)])
+
+    def point(self, value: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The latent position of a continuous value, and the log of the map's slope there."""
+        slope: Tensor | float = 0.0
+        if self.link == "logit":
+            assert self.low is not None and self.high is not None
+            width = self.high - self.low
+            share = (value - self.low).clamp(self.margin, width - self.margin) / width
+            value, slope = share.logit(), -(width * share * (1 - share)).log()
+        elif self.link == "log":
+            value = value.clamp(min=self.margin).log()
+            slope = -value
+        elif self.link == "softplus":
+            value = value.clamp(min=self.margin)
+            slope = -torch.log(-torch.expm1(-value / self.bend))
+            value = value - self.bend * slope
+        elif self.link == "root":
+            value = value.clamp(min=0).sqrt()
+        return (value - self.centre) / self.spread, slope - math.log(self.spread)
+
+    def stretch(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The latent ends of a value, and whether it reaches without end below and above."""
+        if self.values:
+            level, cuts = self.level(value), torch.tensor(self.cuts, dtype=torch.float64)
+            ends = torch.cat([cuts[:1], cuts, cuts[-1:]])
+            return ends[level], ends[level + 1], level == 0, level == len(cuts)
+        if self.name == "count":
+            count = value.round().clamp(min=0)
+            return self.point(count - 0.5)[0], self.point(count + 0.5)[0], count == 0, count < 0
+        if self.grid:
+            value = self._rounded(value)
+            lower, upper = (self.point(value + half * self.grid)[0] for half in (-0.5, 0.5))
+            low, high = self._ends
+            return lower, upper, value <= low, value >= high
+        assert self.low is not None
+        place = self.point(value.clamp(self.low, self.high))[0]
+        return (
+            place,
+            place,
+            value <= self.low,
+            value >= self._ends[1],
+        )
+
+    def value(self, latent: Tensor) -> Tensor:
+        """The value at a latent position."""
+        if self.values:
+            values = torch.tensor(self.values, dtype=torch.float64)
+            # Adding none of the latent lets a NaN through, to be reported.
+            return torch.add(values[_passed(latent, self.cuts)], latent, alpha=0)
+        linked = latent * self.spread + self.centre
+        if self.link == "logit":
+            assert self.low is not None and self.high is not None
+            return self.low + (self.high - self.low) * linked.clamp(-30, 30).sigmoid()
+        if self.link == "log":
+            return linked.clamp(-600, 600).exp()
+        if self.link == "softplus":
+            return self.bend * torch.nn.functional.softplus((linked / self.bend).clamp(min=-600))
+        if self.grid:
+            return self._rounded(linked)
+        if self.link == "root":
+            return linked.clamp(min=0).square().round()
+        return linked.clamp(self.low, self.high) if self.censored else linked
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Which of the values lie in the support."""
+        if self.values:
+            return np.isin(values, self.values)
+        if self.grid:
+            return np.abs(self._rounded(torch.tensor(values)).numpy() - values) < 1e-3 * self.grid
+        low, high = self._ends
+        if self.name == "count":
+            return (values >= 0) & (values == np.round(values))
+        closed = (values >= low) & (values <= high)
+        return closed if self.censored else closed & (values != low) & (values != high)
+
+    def standardised(self, values: np.ndarray) -> Family:
+        """This family, placed so that these values have a latent mean of 0 and an SD of 1."""
+        if self.name in ("binary", "categorical"):
+            return replace(self, cuts=(0.0,))
+        if self.values:
+            counts = np.bincount(self.level(torch.tensor(values)), minlength=len(self.values)) + 0.5
+            return replace(self, cuts=tuple(special.ndtri(counts.cumsum()[:-1] / counts.sum())))
+        linked = replace(self, centre=0.0, spread=1.0).point(torch.tensor(values))[0].numpy()
+        centre = float(linked.mean())
+        constant = np.ptp(linked) == 0
+        spread = 1e-3 * (abs(centre) or 1.0) if constant else float(linked.std())
+        return replace(self, centre=centre, spread=spread)
+
+
+def _guess(column: Column, values: np.ndarray, distinct: np.ndarray) -> str:
+    if column.levels is not None:
+        many = "ordinal" if column.ordered else "categorical"
+        return "binary" if len(column.levels) == 2 else many
+    whole, repeated = (distinct == distinct.round()).all(), len(values) >= 5 * len(distinct)
+    if len(distinct) == 1:
+        return "binary" if distinct[0] in (0, 1) else "real"
+    if len(distinct) == 2 and (repeated or set(distinct) == {0, 1}):
+        return "binary"
+    count = whole and distinct[0] >= 0 and np.median(values) <= _TYPICAL_COUNT
+    tails_off = distinct[0] == 0 and len(distinct) > 4 and (values == distinct[-1]).mean() < 0.01
+    if len(distinct) <= _MOST_GRADES and repeated and not (count and tails_off):
+        return "ordinal"
+    if count:
+        return "count"
+    if distinct[0] < 0:
+        return "real"
+    return "bounded" if 0.9 < distinct[-1] <= 1 else "positive"
+
+
+def family_of(column: Column, values: np.ndarray, override: Override | None = None) -> Family:
+    """The family of a column, from its recorded values or from the user's choice."""
+    values = values[~np.isnan(values)]
+    if not len(values):
+        raise ModelError(f"{column.name!r} has no recorded value to learn from. Leave it out.")
+    distinct = np.unique(values)
+    name = _guess(column, values, distinct) if override is None else override
+    low, high = (0.0, 1.0) if isinstance(name, str) else map(float, name)
+    name = name if isinstance(name, str) else "bounded"
+    if name not in FAMILIES:
+        raise ModelError(
+            f"{name!r}, given for {column.name!r}, is not a family. Choose from "
+            f"{listing(FAMILIES)}, or give the two ends of a bounded column."
+        )
+    if name in ("binary", "ordinal", "categorical"):
+        levels = distinct if column.levels is None else np.arange(len(column.levels))
+        if len(levels) == 1:
+            levels = np.union1d(levels, [float(levels[0] == 0)])
+        if len(levels) > (2 if name == "binary" else 64):
+            raise ModelError(f"{column.name!r} has {len(levels)} values, too many to be {name}.")
+        return Family(name, values=tuple(map(float, levels)))
+    if column.levels is not None:
+        raise ModelError(f"{column.name!r} holds labels, so it is binary, ordinal or categorical.")
+    family = Family(name)
+    if name == "count":
+        family = Family(name, "root", low=0.0)
+    elif name == "positive":
+        bend = 0.1 * float(values.std() or distinct[-1])
+        open_end = Family(name, "softplus", 0.0, bend=bend, margin=_rough(distinct[0] / 10))
+        family = open_end if distinct[0] > 0 else Family(name, low=0.0)
+    elif name == "bounded":
+        gap = min(distinct[0] - low, high - distinct[-1])
+        family = Family(
+            name, "logit" if gap > 0 else "identity", low, high, margin=_rough(gap / 10)
+        )
+    if len(outside := distinct[~family.holds(distinct)]):
+        raise ModelError(
+            f"{column.name!r} cannot be {name}: it holds {listing(outside.tolist(), 3)}. "
+            "Choose another family."
+        )
+    return _on_grid(family, values, distinct) if override is None and name != "count" else family
+
+
+def _on_grid(family: Family, values: np.ndarray, distinct: np.ndarray) -> Family:
+    """Keep a coarse rounding, as of a score. Between its marks, a cut-off would misjudge ties."""
+    if len(distinct) < 3 or len(values) < 3 * len(distinct):
+        return family
+    grid = float(f"{np.diff(distinct).min():.5g}")
+    marks = (distinct - distinct[0]) / grid
+    if values.std() > _FINEST * grid or np.abs(marks - marks.round()).max() > 1e-3:
+        return family
+    origin = round(float(distinct[0] / grid % 1), 3) % 1 * grid
+    rounded = Family(family.name, grid=grid, origin=origin)
+
+    def last_mark(end: float | None, inward: int, reached: float) -> float | None:
+        if end is None or end == reached:
+            return end
+        mark = origin + grid * inward * math.floor(inward * (end - origin) / grid + 1 + 1e-6)
+        return float(rounded._rounded(torch.tensor(mark, dtype=torch.float64)))
+
+    return replace(
+        rounded,
+        low=last_mark(family.low, 1, distinct[0]),
+        high=last_mark(family.high, -1, distinct[-1]),
+    )
+
+
+def _rough(number: float) -> float:
+    """One significant digit, so that a saved model repeats nobody's value."""
+    return float(f"{number:.0e}")

@@ -1,0 +1,145 @@
+"""The form that a default mechanism settles on: a Pyro function that is described by data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from causalrl.mechanisms.distribution import NEVER, Flexible, Nominal, Sticky, Warp
+from causalrl.mechanisms.family import Family
+from causalrl.mechanisms.predictor import Predictor
+from causalrl.mechanisms.terms import Features, Input, Term
+from causalrl.scm.equation import Values
+from causalrl.scm.noise import Distribution
+from causalrl.scm.scores import log_cdf
+
+PREDICTED = ("location", "scale", "skew", "tail")
+
+
+def _normal(site: str, scales: Tensor) -> Tensor:
+    prior = dist.Normal(torch.zeros_like(scales), scales, validate_args=False)
+    return pyro.sample(site, prior.to_event(1))
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The terms that one `Flexible` distribution is built from."""
+
+    family: Family
+    inputs: Mapping[str, Input]
+    terms: tuple[Term, ...] = ()
+    knots: Sequence[float] = ()
+    """The warp's knots, on the latent scale."""
+    layers: Sequence[Any] = ()
+    """The hidden layers of a neural basis, as (weight, bias) lists."""
+
+    @cached_property
+    def _layers(self) -> list[tuple[Tensor, ...]]:
+        return [tuple(torch.tensor(x, dtype=torch.float64) for x in pair) for pair in self.layers]
+
+    @cached_property
+    def predictors(self) -> dict[str, Predictor]:
+        units = len(self.layers[-1][1]) if self.layers else 0
+        parts = {part: [term for term in self.terms if term.part == part] for part in PREDICTED}
+        return {
+            part: Predictor(terms, self.inputs, units) for part, terms in parts.items() if terms
+        }
+
+    @cached_property
+    def prior_scales(self) -> dict[str, Tensor]:
+        scales = {part: predictor.prior_scales for part, predictor in self.predictors.items()}
+        for term in self.terms:
+            if term.part == "warp":
+                size = (len(self.knots) - 2,)
+                scales["warp"] = torch.full(size, term.prior_scale, dtype=torch.float64)
+        return scales
+
+    def features(self, parents: Values) -> Features:
+        return Features(self.inputs, self._layers, parents)
+
+    def predict(self, weights: Values, features: Features) -> dict[str, Tensor]:
+        return {part: sum_(weights[part], features) for part, sum_ in self.predictors.items()}
+
+    def distribution(self, parts: Values, steps: Tensor | None) -> Flexible:
+        warp = None if steps is None else Warp(torch.tensor(self.knots, dtype=torch.float64), steps)
+        return Flexible(self.family, warp=warp, **parts)
+
+    def __call__(self, prefix: str, parents: Values) -> Flexible:
+        weights = {part: _normal(prefix + part, s) for part, s in self.prior_scales.items()}
+        return self.distribution(self.predict(weights, self.features(parents)), weights.get("warp"))
+
+
+@dataclass(frozen=True)
+class Form:
+    """One regression or, for a categorical column, one for each level against the later ones."""
+
+    family: Family
+    regressions: tuple[Regression, ...]
+    previous: str | None = None
+    action: str | None = None
+    holding: Sequence[bool] = ()
+    """For each action, whether the node often keeps exactly its `previous` value under it."""
+
+    def __call__(self, parents: Values) -> Distribution:
+        if self.family.name == "categorical":
+            return Nominal(self.family, self._logits(parents))
+        moved = self.regressions[0]("", parents)
+        if self.previous is None:
+            return moved
+        holding = torch.tensor(self.holding)
+        stay = _normal("stay", torch.full((sum(self.holding),), 3.0, dtype=torch.float64))
+        stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
+        return Sticky(
+            moved, parents[self.previous], stay[parents[self.action] if self.action else 0]
+        )
+
+    @property
+    def parents(self) -> set[str | None]:
+        """The parents that some term uses."""
+        terms = [term for regression in self.regressions for term in regression.terms]
+        return {self.previous, self.action, *(name for t in terms for name in (*t.of, *t.by))}
+
+    def _logits(self, parents: Values) -> Tensor:
+        scores = [stick(prefix, parents).location for prefix, stick in self._named().items()]
+        stop = torch.stack(torch.broadcast_tensors(*scores), -1)
+        reached = torch.nn.functional.pad(log_cdf(-stop).cumsum(-1), (1, 0))
+        return reached + torch.nn.functional.pad(log_cdf(stop), (0, 1))
+
+    def describe(self) -> str:
+        """The terms that were kept, part by part."""
+        parts: dict[str, dict[str, None]] = {}
+        for term in (term for regression in self.regressions for term in regression.terms):
+            parts.setdefault(term.part, {})[str(term)] = None
+        lines = [
+            part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()
+        ]
+        return "; ".join(lines + (["may stay as it was"] if self.previous else []))
+
+    def _named(self) -> dict[str, Regression]:
+        """Each regression, by the prefix of its sites."""
+        several = self.family.name == "categorical"
+        return {f"level{k}." * several: one for k, one in enumerate(self.regressions)}
+
+    def labels(self) -> dict[str, list[str]]:
+        """A name for each weight of each site."""
+        labels = {"stay": [f"action {k}" for k, holds in enumerate(self.holding) if holds]}
+        for prefix, regression in self._named().items():
+            labels |= {prefix + part: one.labels for part, one in regression.predictors.items()}
+            if "warp" in regression.prior_scales:
+                labels[prefix + "warp"] = [f"bend at {knot:g}" for knot in regression.knots[1:-1]]
+        return labels
+
+    def shrinkage(self) -> dict[str, list[float]]:
+        """`Term.shrinkage` for each weight of the sites that have terms."""
+        return {
+            prefix + part: [term.shrinkage for term in predictor.terms]
+            for prefix, regression in self._named().items()
+            for part, predictor in regression.predictors.items()
+        }

@@ -1,0 +1,115 @@
+"""Policies in the loop: asking them in every world, and the layers that let them act."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causalrl.counterfactuals.layers import Decide, sample_actions
+from causalrl.counterfactuals.step import Layer, Message
+from causalrl.counterfactuals.worlds import Worlds, in_order
+from causalrl.data import Trajectories
+from causalrl.policies.protocol import Policy, ask
+from causalrl.policies.visit import Memory, Visit, remembered
+from causalrl.scm.graph import TIME
+from causalrl.scm.nodes import Phase
+
+
+def visit_of(worlds: Worlds, ids: np.ndarray, *, others: bool, like: Visit | None = None) -> Visit:
+    """The real world or the other ones, flattened from (draw, slot, person).
+
+    Whatever is missing from `like`, the recorded visit, is missing in every world.
+    """
+    schema, shape = worlds.schema, (len(worlds.draws), worlds.slots if others else 1, len(worlds))
+
+    def flat(name: str, lag: int, recorded: np.ndarray | None) -> np.ndarray:
+        source = worlds.others if others and (name, lag) in worlds.others else worlds.factual
+        values = source[name, lag].numpy() if (name, lag) in source else np.nan
+        if recorded is not None and np.isnan(recorded).any():
+            values = np.where(np.isnan(recorded), np.nan, values)
+        return np.broadcast_to(values, shape).flatten()
+
+    names = (*schema.baseline, *schema.states)
+    values = {name: flat(name, 0, like.values[name] if like else None) for name in names}
+    previous = flat(str(schema.action), 1, like.previous_action if like else None)
+    ids = ids if ids.ndim == 1 else np.broadcast_to(ids, shape).ravel()
+    return Visit(schema, worlds.step, ids, flat(TIME, 0, None), values, previous)
+
+
+class Consultation:
+    """Asks policies at every step of one run, and keeps each world's memory.
+
+    With `data`, the real world is the records, gaps and all. Without, it is the simulated one.
+    Answers are (draw, slot, person, action), one array for each policy.
+    """
+
+    def __init__(
+        self, policies: Sequence[Policy], data: Trajectories | None = None, *, gaps: bool = True
+    ) -> None:
+        self.policies, self.data, self.gaps = policies, data, gaps
+        self._memories: dict[tuple[bool, int], Memory] = {}
+        self._real: tuple[int, list[np.ndarray]] = -1, []
+
+    def _recorded(self, worlds: Worlds) -> Visit | None:
+        shown = self.data if self.gaps else None
+        return None if shown is None else Visit.recorded(shown, worlds.people, worlds.step)
+
+    def _ids(self, worlds: Worlds) -> np.ndarray:
+        if self.data is not None:
+            return self.data.ids[worlds.people]
+        return np.arange(len(worlds.draws) * len(worlds)).reshape(-1, 1, len(worlds))
+
+    def _ask(self, worlds: Worlds, visit: Visit, others: bool) -> list[np.ndarray]:
+        copies, found = len(visit) // len(worlds), []
+        kept = None if worlds.kept is None else np.tile(worlds.kept, copies)
+        for k, policy in enumerate(self.policies):
+            memory = remembered(self._memories.get((others, k)), kept)
+            answer, self._memories[others, k] = ask(policy, visit, memory)
+            found.append(
+                answer.reshape(-1, worlds.slots if others else 1, len(worlds), answer.shape[1])
+            )
+        return found
+
+    def real(self, worlds: Worlds) -> list[np.ndarray]:
+        """A recorded history is the same in every draw, so it is asked about once."""
+        if self._real[0] != worlds.step:
+            visit = self._recorded(worlds) or visit_of(worlds, self._ids(worlds), others=False)
+            self._real = worlds.step, self._ask(worlds, visit, False)
+        return self._real[1]
+
+    def others(self, worlds: Worlds) -> list[np.ndarray]:
+        visit = visit_of(worlds, self._ids(worlds), others=True, like=self._recorded(worlds))
+        return self._ask(worlds, visit, True)
+
+    def everywhere(self, worlds: Worlds) -> list[Tensor]:
+        """(action, draw, world, person), with the worlds in their fixed order."""
+        pairs = zip(self.real(worlds), self.others(worlds), strict=True)
+        turned = ([torch.from_numpy(x).movedim(-1, 0) for x in pair] for pair in pairs)
+        return [in_order(own, others, worlds.group) for own, others in turned]
+
+
+@dataclass(frozen=True)
+class Follow(Decide):
+    """The policy decides in the real world, and every world gets that action."""
+
+    consultation: Consultation
+
+    def probabilities(self, worlds: Worlds, message: Message) -> np.ndarray:
+        return self.consultation.real(worlds)[0][:, 0]
+
+
+class FollowEverywhere(Layer):
+    """The policy decides in each world on that world's own history, with one dice roll for all."""
+
+    def __init__(self, policy: Policy, data: Trajectories, rng: np.random.Generator) -> None:
+        self.consultation, self.rng = Consultation([policy], data, gaps=False), rng
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        if messages[0].node.phase == Phase.ACTION:
+            (chances,) = self.consultation.others(worlds)
+            uniform = self.rng.random((len(worlds.draws), 1, len(worlds)))
+            messages[0].forced = torch.from_numpy(sample_actions(chances, uniform))

@@ -1,1 +1,0 @@
-"""The default mechanisms: one flexible regression, adapted to each type of column."""

@@ -1,0 +1,155 @@
+"""A cohort's values as tensors, from which an equation's rows are picked: the flat view."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causalrl.data import Trajectories
+from causalrl.errors import ModelError, listing
+from causalrl.scm.equation import Equation, Values
+from causalrl.scm.graph import TIME
+from causalrl.scm.model import Model
+from causalrl.scm.nodes import Parent, Phase
+
+Cells = tuple[np.ndarray, np.ndarray]
+"""The person and the step of each row."""
+
+
+@dataclass(frozen=True)
+class Records:
+    """Values shaped (draw, person) or (draw, person, step). Unknown and absent ones are NaN.
+
+    The first axis has length one until missing cells or latent traits are filled in.
+    """
+
+    model: Model
+    data: Trajectories
+    values: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Model, data: Trajectories) -> Records:
+        """The data. A derived node with parameters is provisional until `derive` is given them."""
+        arrays = {**data.values, TIME: data.times}
+        arrays |= {trait: np.full(len(data), np.nan) for trait in model.traits}
+        values = {name: torch.tensor(x, dtype=torch.float64)[None] for name, x in arrays.items()}
+        equations = [e for node in model.derived for e in model.equations_of(node)]
+        typical = {site: x[None] for e in equations for site, x in e.typical.items()}
+        return cls(model, data, values).derive(typical, check=True)
+
+    def derive(
+        self, parameters: Values, *, only: Collection[str] | None = None, check: bool = False
+    ) -> Records:
+        """With the derived nodes worked out. They are blank wherever a parent is."""
+        model = self.model
+        nodes = [model.nodes[name] for name in model.derived if only is None or name in only]
+        # A list of steps, since gradients cannot pass through a tensor that is written in place.
+        made: dict[str, list[Tensor]] = {node.name: [] for node in nodes}
+        blank = torch.full((1, len(self.data)), torch.nan, dtype=torch.float64)
+
+        def at(parent: Parent, step: int) -> Tensor:
+            once = model.nodes[parent.node].phase == Phase.BASELINE
+            if parent.node in made:
+                return made[parent.node][0 if once else step - parent.lag]
+            values = self.values[parent.node]
+            return values if once else values[..., step - parent.lag]
+
+        for step in range(self.data.steps if nodes else 0):
+            for node in (x for x in nodes if x.phase != Phase.BASELINE or not step):
+                value, equation = blank, model.equation(node.name, step)
+                if equation:
+                    parents = {name: at(x, step) for name, x in equation.parents.items()}
+                    value = self._computed(equation, parameters, parents, check)
+                made[node.name].append(value)
+        values = {
+            node.name: made[node.name][0]
+            if node.phase == Phase.BASELINE
+            else torch.stack(torch.broadcast_tensors(*made[node.name]), -1)
+            for node in nodes
+        }
+        return replace(self, values=self.values | values)
+
+    def _computed(
+        self, equation: Equation, parameters: Values, parents: Values, check: bool
+    ) -> Tensor:
+        unknown = torch.zeros(1, len(self.data), dtype=torch.bool)
+        for values in parents.values():
+            unknown = unknown | values.isnan()
+        # A mask would not stop a NaN from reaching a gradient, so blanks get a stand-in first.
+        safe = {p: x.nan_to_num(float(p not in equation.labelled)) for p, x in parents.items()}
+        value = equation.replay(parameters, safe, torch.zeros(1, len(self.data), 1).double())
+        if check and (broken := (~value.isfinite() & ~unknown).any(0).numpy()).any():
+            raise ModelError(
+                f"The derived node {equation.name!r} is not finite for the people "
+                f"{listing(self.data.ids[broken].tolist(), 3)}. Look for the log of a zero, a "
+                "division by zero, or an exp that overflows."
+            )
+        return torch.where(unknown, torch.nan, value)
+
+    def pick(self, node: str, cells: Cells, lag: int = 0) -> Tensor:
+        """A node's values at these cells, or so many steps before them: (draw, row)."""
+        (person, step), values = cells, self.values[node]
+        return values[:, person] if values.ndim == 2 else values[:, person, step - lag]
+
+    def rows(self, parents: Mapping[str, Parent], cells: Cells) -> dict[str, Tensor]:
+        return {name: self.pick(node, cells, lag) for name, (node, lag) in parents.items()}
+
+    def exists(self, name: str) -> np.ndarray:
+        """Where a node has a value, recorded or not: (person, step)."""
+        node, steps = self.model.nodes[name], np.arange(self.data.steps)
+        if node.phase == Phase.BASELINE:
+            return np.broadcast_to(steps == 0, self.data.followed.shape)
+        rows = self.data.followed if node.phase == Phase.STATE else self.data.decisions
+        return rows if node.stages is None else rows & np.isin(steps, list(node.stages))
+
+    def governed(self, node: str, name: str) -> np.ndarray:
+        """Where the node's equation of this name applies: (person, step)."""
+        own = [slot is not None and slot.name == name for slot in self.model.nodes[node].schedule]
+        return self.exists(node) & np.take(own, np.arange(self.data.steps), mode="clip")
+
+    def cells(self, equation: Equation) -> Cells:
+        person, step = np.nonzero(self.governed(equation.node, equation.name))
+        return person, step
+
+    def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
+        """Those of the cells at which all of these have a value. Latent traits do not count."""
+        keep = np.ones(len(cells[0]), bool)
+        for node, lag in nodes:
+            if node not in self.model.traits:
+                keep &= ~self.pick(node, cells, lag)[0].isnan().numpy()
+        return cells[0][keep], cells[1][keep]
+
+    def whole(self, equation: Equation) -> Cells:
+        """The equation's rows that have both a value and all of its parents."""
+        return self.known([Parent(equation.node), *equation.parents.values()], self.cells(equation))
+
+    def observed(self, equation: Equation) -> Cells:
+        """Those of its whole rows whose value was recorded, and not filled in."""
+        person, step = self.whole(equation)
+        values = self.data.values[equation.node]
+        keep = ~np.isnan(values[person] if values.ndim == 1 else values[person, step])
+        return person[keep], step[keep]
+
+    def gaps(self, node: str) -> np.ndarray:
+        """Where a per-step node exists but was not recorded: (person, step)."""
+        return self.exists(node) & np.isnan(self.data.values[node])
+
+    @property
+    def gapped(self) -> list[str]:
+        """The per-step nodes that have gaps, and that a policy or another node reads."""
+        model = self.model
+        causes = {node for e in model.equations.values() for node, _ in e.parents.values()}
+        nodes = (*model.states, model.schema.action, *(n for n in model.outcomes if n in causes))
+        return [node for node in nodes if node and self.gaps(node).any()]
+
+    def draw(self, position: int) -> Records:
+        values = {name: x[[min(position, len(x) - 1)]] for name, x in self.values.items()}
+        return replace(self, values=values)
+
+    def take(self, people: np.ndarray) -> Records:
+        values = {name: x[:, people] for name, x in self.values.items()}
+        return Records(self.model, self.data.take(people), values)

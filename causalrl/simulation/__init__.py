@@ -1,1 +1,0 @@
-"""Running a policy in a model."""

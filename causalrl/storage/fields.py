@@ -1,0 +1,44 @@
+"""Which attributes of each class are saved. A class may gain others without changing the format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from causalrl.data import Clock, Column, Schema
+from causalrl.inference.fit import Fit
+from causalrl.policies.basis import Basis, Expansion
+from causalrl.policies.greedy import Convergence
+from causalrl.policies.guard import Guard
+from causalrl.policies.learners import Network
+from causalrl.policies.protocol import Certificate
+
+FIELDS: dict[type, str] = {
+    Schema: (
+        "id time has_id has_time sensitive states covariates action reward terminal layout clock"
+    ),
+    Clock: "step origin seconds months month_end",
+    Column: "name levels ordered",
+    Fit: "method chains diagnostics problems diverged seed fitted_to",
+    Basis: "centre axes low high curved knots pairs",
+    Expansion: "basis weights",
+    Network: "centre spread layers",
+    Guard: "logits threshold",
+    Convergence: "converged changes",
+    Certificate: "budget required probability upper trivial",
+}
+
+
+def plain(value: Any) -> Any:
+    """An object of these classes as a dict of its saved attributes. Anything else is left alone."""
+    if type(value) not in FIELDS:
+        return value
+    return {name: plain(getattr(value, name)) for name in FIELDS[type(value)].split()}
+
+
+def schema_to_dict(schema: Schema) -> dict[str, Any]:
+    return plain(schema) | {"columns": [plain(column) for column in schema.columns.values()]}
+
+
+def schema_from_dict(saved: dict[str, Any]) -> Schema:
+    columns = {column["name"]: Column(**column) for column in saved["columns"]}
+    return Schema(**{**saved, "columns": columns, "clock": Clock(**saved["clock"])})

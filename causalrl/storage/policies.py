@@ -1,0 +1,82 @@
+"""Trained policies as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from causalrl.data import Schema
+from causalrl.policies.basis import Basis, Expansion
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.greedy import Convergence, Critic, Greedy
+from causalrl.policies.guard import Guard
+from causalrl.policies.learners import Network
+from causalrl.policies.preprocessor import Observed
+from causalrl.policies.protocol import Certificate, Lottery, unsaveable
+from causalrl.scm.nodes import Parent
+from causalrl.scm.specification import Specification
+from causalrl.storage.fields import plain, schema_from_dict, schema_to_dict
+from causalrl.storage.models import centre_from_dict, centre_to_dict
+
+
+def _critic_to_dict(critic: Critic) -> dict[str, Any]:
+    source, states = critic.encoder, dict[str, Any]()
+    if isinstance(source, FairStates):
+        states = {
+            "fair": centre_to_dict(source.frozen),
+            "noise": source.noise,
+            "guesses": source.guesses,
+            "inputs": source.inputs,
+            "stages": source.stages,
+        }
+    elif isinstance(source, Observed):
+        states = {"aware": source.aware, "typical": source.typical}
+    else:
+        raise unsaveable("This policy's preprocessor")
+    if not isinstance(critic.q, Expansion | Network):
+        raise unsaveable("This policy's Q function")
+    return {"states": states} | {
+        x: plain(getattr(critic, x)) for x in ("q", "guard", "convergence")
+    }
+
+
+def _expansion(saved: Mapping[str, Any]) -> Expansion:
+    return Expansion(Basis(**saved["basis"]), saved["weights"])
+
+
+def _fair_states(saved: Mapping[str, Any], spec: Specification | None) -> FairStates:
+    frozen, inputs = (
+        centre_from_dict(saved["fair"], spec),
+        tuple(Parent(*x) for x in saved["inputs"]),
+    )
+    return FairStates(frozen, saved["noise"], saved["guesses"], inputs, tuple(saved["stages"]))
+
+
+def _critic_from_dict(
+    saved: Mapping[str, Any], schema: Schema, spec: Specification | None
+) -> Critic:
+    states, guard = saved["states"], saved["guard"]
+    return Critic(
+        _fair_states(states, spec) if "fair" in states else Observed(schema, **states),
+        _expansion(saved["q"]) if "basis" in saved["q"] else Network(**saved["q"]),
+        guard and Guard(_expansion(guard["logits"]), guard["threshold"]),
+        Convergence(**saved["convergence"]),
+    )
+
+
+def policy_to_dict(policy: Greedy | Lottery) -> dict[str, Any]:
+    saved: dict[str, Any] = {"kind": "policy", "schema": schema_to_dict(policy.schema)}
+    saved["certificate"] = plain(policy.certificate)
+    if isinstance(policy, Lottery):
+        return saved | {"probabilities": policy.probabilities}
+    critics = [_critic_to_dict(critic) for critic in policy.critics]
+    return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
+
+
+def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Greedy | Lottery:
+    schema = schema_from_dict(saved["schema"])
+    certificate = saved["certificate"] and Certificate(**saved["certificate"])
+    if "probabilities" in saved:
+        return Lottery(schema, saved["probabilities"], certificate)
+    critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
+    return Greedy(schema, critics, saved["weights"], saved["bonus"], certificate)
