@@ -150,3 +150,47 @@ def test_a_density_is_not_compared_with_a_mass():
         causalrl.compare_models(fits, data)
     with pytest.raises(causalrl.CausalRLError, match="a dict from names to posteriors"):
         causalrl.compare_models(list(fits.values()), data)
+
+
+def correlated(people, cut=()):
+    rng = np.random.default_rng(0)
+    values = rng.multivariate_normal([0, 0], [[1, 0.85], [0.85, 1]], people)
+    frame = pd.DataFrame(values, columns=["x", "y"]).assign(g=np.arange(people) % 2)
+    frame = frame.assign(**{name: (frame[name] > 0) * 1 for name in cut})
+    return causalrl.Trajectories.from_frame(frame, sensitive="g", states=["x", "y"])
+
+
+@pytest.mark.parametrize("cut", ["", "x", "xy"])
+def test_the_likelihood_includes_the_copula(cut):
+    data, scm = correlated(400, cut), causalrl.SCM(nx.DiGraph(["gx", "gy"]), sensitive="g")
+    for node in "xy":
+        kind = dist.Bernoulli(0.5) if node in cut else dist.Normal(0.0, 1.0)
+        scm.mechanism(lambda g, kind=kind: kind, node=node)
+    posterior = scm.fit(data, draws=2)
+    r, (x, y) = posterior._fit.centre.copula[0, 0, 1], (data.values[n][:, 0] for n in "xy")
+    exact = {
+        "": stats.multivariate_normal([0, 0], [[1, r], [r, 1]]).logpdf(np.c_[x, y]),
+        "x": stats.norm.logpdf(y) + stats.norm.logcdf((2 * x - 1) * r * y / np.sqrt(1 - r**2)),
+        "xy": np.log(0.25 + np.where(x == y, 1, -1) * np.arcsin(r) / 2 / np.pi),
+    }[cut]
+    found = posterior.to_arviz(log_likelihood=True).log_likelihood["person"][0, 0]
+    assert r == pytest.approx(0.85, abs=0.05)
+    np.testing.assert_allclose(found, exact, atol=0.03 if cut == "xy" else 1e-5)
+
+
+def test_an_edge_and_a_copula_that_say_the_same_are_tied():
+    data = correlated(600)
+    graphs = {"copula": ["gx", "gy"], "edge": ["gx", "gy", "xy"]}
+    fits = {n: causalrl.SCM(nx.DiGraph(x), sensitive="g").fit(data) for n, x in graphs.items()}
+    assert causalrl.compare_models(fits, data)["difference"].min() > -5  # The copula is worth 380.
+
+
+def test_models_with_different_lags_are_scored_on_the_same_cells():
+    rng = np.random.default_rng(0)
+    x = np.where(rng.random(1200) < 0.2, np.nan, 100 * rng.normal(size=1200))
+    frame = pd.DataFrame({"id": np.arange(1200) // 6, "t": np.arange(1200) % 6, "x": x})
+    roles = {"id": "id", "time": "t", "sensitive": "g", "states": "x"}
+    data = causalrl.Trajectories.from_frame(frame.assign(g=frame.id % 2), **roles)
+    graphs = {lag: nx.DiGraph([("g", "x"), (lag, "x")]) for lag in ("x_prev", "x_prev3")}
+    fits = {n: causalrl.SCM(x, sensitive="g").fit(data, draws=400) for n, x in graphs.items()}
+    assert causalrl.compare_models(fits, data)["difference"].min() > -15  # A cell is worth 6.

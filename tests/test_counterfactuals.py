@@ -313,3 +313,33 @@ def test_cross_fitting_leaves_each_person_out():
     assert not np.array_equal(*folds), "and shuffled"
     with pytest.raises(CausalRLError, match="straight from"):
         shifted().given({"y.gap": 1.0}, data=data).fair_table(data, folds=2)
+
+
+def test_a_node_cannot_be_set_to_a_value_that_it_cannot_take():
+    rng = np.random.default_rng(0)
+    columns = {"flag": rng.integers(2, size=200), "count": rng.poisson(2, 200)}
+    columns |= {"size": rng.gamma(2, size=200), "smoker": rng.integers(2, size=200)}
+    frame = pd.DataFrame(columns).assign(g=np.arange(200) % 2)
+    states = ["flag", "count", "size"]
+    data = causalrl.Trajectories.from_frame(
+        frame, sensitive="g", states=states, covariates="smoker"
+    )
+    scm = causalrl.SCM(nx.DiGraph(("g", state) for state in states), sensitive="g")
+    scm.mechanism(lambda g: dist.Poisson(2.0 + 0 * g), node="count")
+    posterior = scm.fit(data, draws=2)
+    for node, value in [
+        ("flag", 7),
+        ("flag", 0.5),
+        ("flag", {0: -1}),
+        ("count", 1.5),
+        ("count", -1),
+    ]:
+        with pytest.raises(CausalRLError, match=f"'{node}' cannot be"):
+            posterior.counterfactuals(data, do={node: value})
+    for node, message in {
+        "size": "cannot be -7.*extrapolation",
+        "smoker": "only ever 0 or 1",
+    }.items():
+        with pytest.warns(CausalRLWarning, match=message):
+            posterior.counterfactuals(data, do={node: -7})
+    assert (posterior.counterfactuals(data, do={"flag": 1, "count": 40})["count"] == 40).all()

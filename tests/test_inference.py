@@ -255,3 +255,67 @@ def test_fits_disturb_neither_each_other_nor_the_caller(method, validate):
     assert np.array_equal(first.parameters["y.b"], again.parameters["y.b"])
     assert not np.array_equal(first.parameters["y.b"], other.parameters["y.b"])
     assert first.counterfactuals(data).identical(worlds)
+
+
+def test_a_shifted_prior_has_no_draws_below_its_start():
+    def y(g):
+        prior = dist.TransformedDistribution(
+            dist.Exponential(1.0), dist.transforms.AffineTransform(2.0, 1.0)
+        )
+        return dist.Normal(pyro.sample("m", prior) + 0 * g, 1.0)
+
+    values = np.random.default_rng(0).normal(1.9, 1, 40)
+    data, exact = one_step(g=np.arange(40) % 2, y=values), values.mean() - 1 / 40
+    exact = stats.truncnorm((2 - exact) * 40**0.5, np.inf, exact, 40**-0.5)
+    for options in ({"method": "svi"}, {"method": "nuts", "chains": 2, "warmup": 80}):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CausalRLWarning)
+            draws = single(y).fit(data, **options).parameters["y.m"]
+        assert draws.min() > 2
+        assert draws.mean() == pytest.approx(exact.mean(), abs=0.03)
+    with pytest.raises(causalrl.ModelError, match=r"'y\.m' needs a value"):
+        single(y).given({"y.m": 1.0}, data=data)
+
+
+@pytest.mark.parametrize(("method", "centre"), [("laplace", -1.0), ("svi", 2.0)])
+def test_a_support_that_ends_at_a_parameter_holds_the_data(method, centre):
+    """Given the shape, log(smallest value / scale) is exponential, with the rate 200 * shape."""
+
+    def y(g):
+        scale = pyro.sample("scale", dist.LogNormal(centre, 2.0))
+        return dist.Pareto(scale + 0 * g, pyro.sample("shape", dist.LogNormal(0.0, 2.0)))
+
+    values = 2 * (1 + np.random.default_rng(0).pareto(3, 200))
+    found = single(y).fit(one_step(g=np.arange(200) % 2, y=values), method=method).parameters
+    shape = 200 / np.log(values / values.min()).sum()
+    assert found["y.scale"].max() <= values.min()
+    assert found["y.shape"].mean() == pytest.approx(shape, rel=0.03)
+    assert found["y.shape"].std() == pytest.approx(shape / 200**0.5, rel=0.3)
+    assert np.log(values.min() / found["y.scale"]).mean() == pytest.approx(1 / 200 / shape, rel=0.3)
+
+
+def test_a_value_beyond_a_shifted_support_names_the_person():
+    shift = dist.transforms.AffineTransform(2.0, 1.0)
+    scm = single(lambda g: dist.TransformedDistribution(dist.Exponential(1.0 + g), shift))
+    with pytest.raises(causalrl.DataError, match=r"'y' is 1\.5 for the people 3"):
+        scm.fit(one_step(g=np.arange(6) % 2, y=[2.5, 3, 4, 1.5, 5, 2.1]))
+
+
+def test_with_missing_cells_nuts_samples_the_posterior_and_describes_those_draws():
+    """x is missing for half of the people, and y = x + m + noise, so the truth is a normal."""
+    rng, g = np.random.default_rng(0), np.arange(40) % 2
+    x = rng.normal(1, 1, 40)
+    y, x = x - 1 + rng.normal(size=40), np.where(np.arange(40) < 20, np.nan, x)
+    scm = causalrl.SCM(nx.DiGraph([("g", "x"), ("x", "y")]), sensitive="g")
+    scm.mechanism(lambda g: dist.Normal(pyro.sample("m", dist.Normal(0, 1)) + 0 * g, 1), node="x")
+    scm.mechanism(lambda x: dist.Normal(pyro.sample("m", dist.Normal(0, 1)) + x, 1), node="y")
+    posterior = scm.fit(one_step(g=g, x=x, y=y), method="nuts", draws=1200, chains=2, warmup=60)
+    covariance = np.linalg.inv(21 * np.eye(2) + 10)
+    mean = covariance @ (np.array([x[20:].sum(), (y - x)[20:].sum()]) + y[:20].sum() / 2)
+    draws = np.stack([posterior.parameters[site] for site in ("x.m", "y.m")], 1)
+    assert_normal(draws, mean, covariance, 0.13)
+    for node, column in zip("xy", draws.T, strict=True):
+        chains = torch.tensor(column.reshape(2, -1))
+        figures = posterior.diagnostics.loc[node]
+        assert figures["r_hat"] == pytest.approx(float(pyro.ops.stats.split_gelman_rubin(chains)))
+        assert figures["ess"] == pytest.approx(float(pyro.ops.stats.effective_sample_size(chains)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,7 +16,7 @@ from causalrl.errors import CausalRLError, listing, warn
 from causalrl.evaluation.likelihood import measures, scored
 from causalrl.parallel import one_thread
 from causalrl.policies.protocol import Policy
-from causalrl.report.export import to_arviz
+from causalrl.report.export import leave_one_out
 from causalrl.storage import archive
 from causalrl.storage.models import fit_from_dict
 from causalrl.storage.policies import policy_from_dict
@@ -37,13 +36,11 @@ def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | 
 def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> pd.DataFrame:
     """Rank models fitted to `data` by how well they predict a person who was left out.
 
-    `elpd` is the expected log density, by Pareto-smoothed importance sampling (Vehtari, Gelman and
-    Gabry 2017), over the cells that every model can score. `difference` is
-    from the best model, with its standard error. `unreliable` counts the people for whom the
-    approximation fails. Models that predict alike can still differ in their counterfactuals.
+    `elpd` is the expected log density, by Pareto-smoothed importance sampling, of the cells that
+    every model can score. `difference` is from the best model, with its standard error.
+    `unreliable` counts the people for whom the approximation fails. Models that predict alike can
+    still differ in their counterfactuals.
     """
-    import arviz
-
     if not isinstance(posteriors, Mapping) or not posteriors:
         raise CausalRLError("Give compare_models a dict from names to posteriors.")
     for name, posterior in posteriors.items():
@@ -63,14 +60,9 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
     cells = {node: np.all([one[node] for one in each], 0) for node in each[0]}
     scores, unreliable = {}, {}
     for name, (fit, conformed) in fits.items():
-        with warnings.catch_warnings(), one_thread():
-            warnings.filterwarnings("ignore", "Estimated shape parameter")  # Counted below.
-            exported = to_arviz(
-                fit, conformed, likelihood=True, predictive=False, seed=0, cells=cells
-            )
-            found = arviz.loo(exported, pointwise=True, reff=1.0)
-        scores[name] = np.asarray(found.elpd_i if hasattr(found, "elpd_i") else found.loo_i)
-        unreliable[name] = int((np.asarray(found.pareto_k) > 0.7).sum())
+        with one_thread():
+            scores[name], shapes = leave_one_out(fit, conformed, cells)
+        unreliable[name] = int((shapes > 0.7).sum())
         if unreliable[name] > 0.05 * len(data):
             warn(
                 f"Leave-one-out is unreliable for {unreliable[name]} people under {name!r}. "

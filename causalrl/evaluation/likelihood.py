@@ -11,10 +11,12 @@ from scipy import special
 from torch import Tensor
 
 from causalrl.data import Trajectories
+from causalrl.inference.copula import noise_ends
 from causalrl.inference.latent import Marginal, objectives
+from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Phase
-from causalrl.scm.records import Records
+from causalrl.scm.records import Cells, Records
 from causalrl.scm.scores import between, log_mass
 
 Scored = Mapping[str, np.ndarray]
@@ -75,45 +77,36 @@ def _log_ratio(lower: Tensor, upper: Tensor, correlation: np.ndarray) -> Tensor:
 
 def _copula(draw: Draws, records: Records, cells: Scored) -> Tensor:
     """The copula's part of each person's log likelihood, for each value of any latent traits."""
-    model, states = draw.model, draw.model.states
-    points = max((len(records.values[trait]) for trait in model.traits), default=1)
-    ends = torch.zeros(2, len(states), points, *records.data.present.shape).double()
-    for end, far in zip(ends, (-8.0, 8.0), strict=True):
-        end += far  # What is not scored leaves its noise open.
-        for equation in (
-            e for e in model.equations.values() if e.node in states and e.rule.ordered
-        ):
-            person, step = np.nonzero(
-                cells[equation.node] & records.governed(equation.node, equation.name)
-            )
-            if len(person):
-                parents, value = (
-                    records.rows(equation.parents, (person, step)),
-                    records.pick(equation.node, (person, step)),
-                )
-                fresh = torch.full((1, len(person), equation.rule.width), far).double()
-                noise = equation.abduct(draw.parameters, parents, value, fresh)[..., 0]
-                end[states.index(equation.node)][:, person, step] = noise
-    total = torch.zeros(points, len(records.data)).double()
+
+    def counted(equation: Equation) -> Cells:
+        person, step = np.nonzero(
+            cells[equation.node] & records.governed(equation.node, equation.name)
+        )
+        return person, step
+
+    states, ends = draw.model.states, noise_ends(draw, records, counted)
+    total = torch.zeros(ends.shape[2], len(records.data)).double()
     person, step = np.nonzero(np.sum([cells[state] for state in states], 0) > 1)
     for rows, correlation in zip((step == 0, step > 0), draw.copula, strict=True):
         if rows.any():
             lower, upper = ends[..., person[rows], step[rows]]
-            ratio = _log_ratio(
-                torch.minimum(lower, upper), torch.maximum(lower, upper), correlation
-            )
+            ratio = _log_ratio(lower, upper, correlation)
             total.index_add_(1, torch.from_numpy(person[rows]), ratio)
     return total
 
 
-@torch.no_grad()
-def log_likelihood(draws: Draws, data: Trajectories, cells: Scored | None = None) -> np.ndarray:
-    """log p(a person's scored cells | draw), (draw, person), with latent traits summed out.
+def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
+    """log p(a person's scored cells | draw), (draw, person), with latent traits summed out."""
+    return likelihood_factors(draws, data, scored(draws.model, data)).sum(0)
 
-    By Sklar's theorem a step's density is the product of its states' and of their copula.
+
+@torch.no_grad()
+def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.ndarray:
+    """The logs of the equations' part and of the copula's: (2, draw, person).
+
+    By Sklar's theorem, a step's density is the product of its states' and of their copula.
     """
     model, records = draws.model, Records.of(draws.model, data)
-    cells = scored(model, data) if cells is None else cells
     parts = objectives(
         records, (e for e in model.equations.values() if e.node != data.schema.action)
     )
@@ -125,7 +118,7 @@ def log_likelihood(draws: Draws, data: Trajectories, cells: Scored | None = None
                 keep = cells[equation.node][person, step]
                 part.cells[k] = person[keep], step[keep]
     joined = not (draws.copula == np.eye(len(model.states))).all()
-    found = np.zeros((len(draws), len(data)))
+    found = np.zeros((2, len(draws), len(data)))
     for k in range(len(draws)):
         draw, total, traits = draws.take(slice(k, k + 1)), torch.zeros(1, len(data)).double(), {}
         parameters = {site: values[0] for site, values in draw.parameters.items()}
@@ -138,10 +131,10 @@ def log_likelihood(draws: Draws, data: Trajectories, cells: Scored | None = None
                 part.terms(parameters, part.rows)[0], part.cells, strict=True
             ):
                 total = total.index_add(1, torch.from_numpy(person), density[None])
+        found[0, k] = total.logsumexp(0)
         if joined:
             known = replace(records, values=records.values | traits).derive(draw.parameters)
-            total = total + _copula(draw, known, cells)
-        found[k] = total.logsumexp(0)
+            found[1, k] = (total + _copula(draw, known, cells)).logsumexp(0).numpy() - found[0, k]
     return found
 
 

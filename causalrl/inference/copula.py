@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, independent
 from causalrl.scm.records import Cells, Records
+from causalrl.scm.scores import between
+
+_ROUNDS, _MOST_ROWS = 120, 10_000
+_OPEN = 8.0  # A normal score that stands for no bound.
 
 
 def abducted(
@@ -22,6 +29,74 @@ def abducted(
     return cells, equation.abduct(draws.parameters, parents, value, fresh).numpy()
 
 
+def noise_ends(draw: Draws, records: Records, cells: Callable[[Equation], Cells]) -> Tensor:
+    """Between which scores each state's noise lies: (2, state, filling of records, person, step).
+
+    The ends meet for a continuous value. They are open outside the `cells` of each equation.
+    """
+    model, states = draw.model, draw.model.states
+    fillings = max(len(values) for values in records.values.values())
+    ends = torch.zeros(2, len(states), fillings, *records.data.present.shape).double()
+    for end, far in zip(ends, (-_OPEN, _OPEN), strict=True):
+        end += far
+        for equation in model.equations.values():
+            if (
+                equation.node in states
+                and equation.rule.ordered
+                and len((at := cells(equation))[0])
+            ):
+                parents, value = records.rows(equation.parents, at), records.pick(equation.node, at)
+                fresh = torch.full((1, len(at[0]), equation.rule.width), far).double()
+                noise = equation.abduct(draw.parameters, parents, value, fresh)[..., 0]
+                end[states.index(equation.node)][:, at[0], at[1]] = noise
+    return torch.stack([ends.amin(0), ends.amax(0)])
+
+
+def _correlation(matrix: np.ndarray, most: float = 0.999) -> np.ndarray:
+    """A positive definite correlation matrix close to this one."""
+    matrix = matrix.clip(-most, most)
+    np.fill_diagonal(matrix, 1.0)
+    strengths, axes = np.linalg.eigh(matrix)
+    matrix = (axes * strengths.clip(min=1e-3)) @ axes.T
+    return matrix / np.sqrt(np.outer(np.diag(matrix), np.diag(matrix)))
+
+
+def _refined(start: np.ndarray, ends: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """Maximum likelihood by stochastic EM, for noises known by their `ends`, (2, state, row).
+
+    Each noise is drawn between its ends given the others, as in Hoff (2007), and R becomes their
+    correlation. The result is the mean of the later rounds.
+    """
+    told = (ends.abs() < _OPEN - 0.5).any(0)
+    states, rows = np.flatnonzero(told.any(1)), np.flatnonzero(told.sum(0) > 1)
+    if len(rows) < 2:
+        return start
+    lower, upper = (
+        ends[:, states][..., rng.permutation(rows)[:_MOST_ROWS]].nan_to_num().clamp(-_OPEN, _OPEN)
+    )
+    noise, trail = (
+        ((lower + upper) / 2).clamp(-5, 5),
+        [_correlation(start[np.ix_(states, states)], 0.9)],
+    )
+    vague = upper - lower > 1e-9
+    for _ in range(_ROUNDS):
+        precision = torch.from_numpy(np.linalg.inv(trail[-1]))
+        for k in np.flatnonzero(vague.any(1)):
+            mean, sd = noise[k] - precision[k] @ noise / precision[k, k], precision[k, k] ** -0.5
+            fresh = torch.from_numpy(rng.standard_normal(len(mean)))
+            drawn = mean + sd * between((lower[k] - mean) / sd, (upper[k] - mean) / sd, fresh)
+            noise[k] = drawn.clamp(-5, 5).where(vague[k], noise[k])
+        moments = (noise @ noise.T).numpy() / noise.shape[1]
+        sizes = np.sqrt(np.diag(moments).clip(min=0.2))
+        # The first rounds only let the noise settle, since it begins in the middle of its ends.
+        trail.append(
+            trail[0] if len(trail) < 10 else _correlation(moments / np.outer(sizes, sizes))
+        )
+    found = np.eye(len(start))
+    found[np.ix_(states, states)] = np.mean(trail[_ROUNDS // 2 :], 0)
+    return found
+
+
 def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.ndarray:
     """The correlations of the noises' normal scores, at the first step and at later ones.
 
@@ -31,7 +106,7 @@ def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.
 
         R_jk = E[m_j m_k] / (a_j a_k),   a_j = E[z_j z'_j] / SD(z_j),
 
-    which is exact to first order in R. The result is then made positive definite.
+    which is right only while R is small. So with discrete states it is the start for `_refined`.
     """
     model, copula = centre.model, independent(centre.model)
     noise = np.full((2, len(model.states), *records.data.present.shape), np.nan)
@@ -48,9 +123,11 @@ def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.
         variance = (one**2).sum(1) / np.diag(counts)
         revealed = ((one * other).sum(1) / np.diag(counts)).clip(min=0.2)
         reach = revealed / np.sqrt(variance.clip(min=0.2))
-        matrix = (moments / np.outer(reach, reach)).clip(-0.999, 0.999)
-        np.fill_diagonal(matrix, 1.0)
-        strengths, axes = np.linalg.eigh(matrix)
-        matrix = (axes * strengths.clip(min=1e-3)) @ axes.T
-        copula[k] = matrix / np.sqrt(np.outer(np.diag(matrix), np.diag(matrix)))
+        copula[k] = _correlation(moments / np.outer(reach, reach))
+    if any(
+        e.rule.ordered and not e.rule.exact for n in model.states for e in model.equations_of(n)
+    ):
+        ends = noise_ends(centre, records, records.observed)[:, :, 0]
+        for k, steps in enumerate((slice(1), slice(1, None))):
+            copula[k] = _refined(copula[k], ends[..., steps].flatten(2), rng)
     return copula

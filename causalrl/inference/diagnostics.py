@@ -1,10 +1,27 @@
-"""What a fit's figures mean for its user, in words."""
+"""How well a fit went: the figures of its chains, and what any figure means in words."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 import numpy as np
+import torch
+from pyro.ops.stats import effective_sample_size, split_gelman_rubin
+
+from causalrl.inference.objective import Objective
+
+
+def diagnose(objective: Objective, points: np.ndarray) -> dict[str, float]:
+    """The parameters' worst split R-hat and effective sample size, from (chain, draw, ...)."""
+    parameters = objective.coordinates.parameters(torch.from_numpy(points)).values()
+    draws = torch.cat([x.reshape(*points.shape[:2], -1) for x in parameters], -1)
+    fixed = (draws == draws[0, 0]).all(0).all(0)  # Such as the zeros of a Cholesky factor.
+    draws = draws if fixed.all() else draws[..., ~fixed]
+    return {
+        "r_hat": float(split_gelman_rubin(draws).nan_to_num(np.inf, np.inf).max()),
+        # Antithetic chains can give a negative estimate, which means better than independent.
+        "ess": float(effective_sample_size(draws).abs().nan_to_num(0).min()),
+    }
 
 
 def problems(name: str, figures: Mapping[str, float], draws: int) -> list[str]:

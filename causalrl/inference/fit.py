@@ -13,10 +13,10 @@ from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, listing, warn
 from causalrl.inference.augmentation import Imputer, augment
 from causalrl.inference.copula import fit_copula
-from causalrl.inference.diagnostics import problems
+from causalrl.inference.diagnostics import diagnose, problems
 from causalrl.inference.laplace import Normal, find_normal, mismatch
 from causalrl.inference.latent import objectives
-from causalrl.inference.nuts import diagnose, nuts
+from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective
 from causalrl.inference.slicing import slice_sample
 from causalrl.inference.svi import svi
@@ -97,6 +97,12 @@ class Block:
         return np.linalg.solve(np.eye(len(precision)) + self.covariance * precision, self.centre)
 
 
+def _spills(objective: Objective, normal: Normal, rng: np.random.Generator) -> bool:
+    """Whether the normal reaches parameters under which the data or the prior have no mass."""
+    wider = replace(normal, root=2 * normal.root).sample(200, rng)
+    return any(objective.log_posterior(point) == -np.inf for point in wider)
+
+
 def approximate(
     objective: Objective,
     normal: Normal,
@@ -106,6 +112,11 @@ def approximate(
 ) -> Block:
     """Draws from normals at these modes, of which there is one for each imputation."""
     shifts, root = modes - normal.mean, normal.root
+    if objective.walled and _spills(objective, normal, rng):
+        points = slice_sample(objective, normal, max(sampling.draws, 200), rng)
+        # These come from one completed table, which is too sure of itself if there are others.
+        figures = diagnose(objective, points[None]) | {"converged": float(len(modes) == 1)}
+        return replace(Block.of(objective, points, figures), points=points[: sampling.draws])
     if sampling.method == "svi":
         normal = svi(objective, normal, rng, sampling.steps)
     misfit = mismatch(objective, normal, rng)
@@ -115,8 +126,6 @@ def approximate(
         misfit = mismatch(objective, normal, rng)
     figures = {"mismatch": misfit, "converged": float(normal.converged)}
     points, centre = normal.sample(sampling.draws, rng), normal.mean
-    if objective.walled and any(objective.log_posterior(x) == -np.inf for x in points):
-        return Block.of(objective, slice_sample(objective, normal, len(points), rng), figures)
     points = points + shifts[np.arange(sampling.draws) % len(shifts)]
     covariance = root @ root.T + np.cov(shifts.T, bias=True)
     return Block(objective, points, centre + shifts.mean(0), covariance, figures)
@@ -206,7 +215,11 @@ def fit(
     shape = sampling.chains, -(-sampling.draws // sampling.chains)
     runs = nuts(parts, normals, joined, impute, shape, sampling.warmup, rng, progress)
     blocks = [
-        Block.of(objective, np.concatenate(points), diagnose(objective, points, diverged))
+        Block.of(
+            objective,
+            np.concatenate(points),
+            diagnose(objective, points) | {"divergences": float(diverged.sum())},
+        )
         for objective, (points, diverged) in zip(parts, runs, strict=True)
     ]
     failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()

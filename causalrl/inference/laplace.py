@@ -89,10 +89,19 @@ def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
         # At a saddle the slope is flat too; a small fixed push finds the way up.
         push = 0.1 * root.sum(1) * (not peak and slope @ slope < 0.01)
         before, point = point, ascend(objective, point + push, root, 10 if adaptive else 40)
-        if np.array_equal(before, point):
+        # Against a wall the climb only creeps, and the slice sampler takes over.
+        creeps = (
+            objective.walled
+            and objective.log_posterior(point) < objective.log_posterior(before) + 1
+        )
+        if np.array_equal(before, point) or (creeps and slope @ slope > 4):
             break
     found = Normal(point, root, converged=peak and slope @ slope < 1)
-    return found if found.converged or near else _without_mode(objective, start, found)
+    return (
+        found
+        if found.converged or near or objective.walled
+        else _without_mode(objective, start, found)
+    )
 
 
 def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Normal:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from pyro.infer import NUTS
-from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from causalrl.inference.augmentation import Impute
@@ -86,17 +85,3 @@ def nuts(
         (np.stack(kept, 1), np.stack([np.isin(np.arange(length), x) for x in failed]))
         for kept, failed in zip(zip(*trail[warmup:], strict=True), failures, strict=True)
     ]
-
-
-def diagnose(objective: Objective, points: np.ndarray, diverged: np.ndarray) -> dict[str, float]:
-    """The worst split R-hat and effective sample size among the parameters that the user gets."""
-    parameters = objective.coordinates.parameters(torch.from_numpy(points)).values()
-    draws = torch.cat([x.reshape(*points.shape[:2], -1) for x in parameters], -1)
-    fixed = (draws == draws[0, 0]).all(0).all(0)  # Such as the zeros of a Cholesky factor.
-    draws = draws if fixed.all() else draws[..., ~fixed]
-    return {
-        "r_hat": float(split_gelman_rubin(draws).nan_to_num(np.inf, np.inf).max()),
-        # Antithetic chains can give a negative estimate, which means better than independent.
-        "ess": float(effective_sample_size(draws).abs().nan_to_num(0).min()),
-        "divergences": float(diverged.sum()),
-    }

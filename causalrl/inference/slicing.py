@@ -7,7 +7,7 @@ import numpy as np
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
 
-_WARMUP, _ROUNDS = 30, 3
+_WARMUP, _ROUNDS, _THIN = 30, 3, 3
 
 
 def _slide(
@@ -32,7 +32,7 @@ def slice_sample(
     shrinking a bracket. The axes start as the normal's, and are then learnt from the warm-up.
     """
     point, axes = normal.mean, 6 * normal.root.T
-    for length in (*[_WARMUP] * _ROUNDS, draws):
+    for length in (*[_WARMUP] * _ROUNDS, draws * _THIN):
         trail = []
         for _ in range(length):
             for axis in axes:
@@ -41,4 +41,4 @@ def slice_sample(
         variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(np.array(trail).T, bias=True)))
         if variances[0] > 1e-12 * variances[-1]:
             axes = 8 * (directions * np.sqrt(variances)).T
-    return np.array(trail)
+    return np.array(trail[::_THIN])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from causalrl.mechanisms.form import Form, Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
 from causalrl.mechanisms.selection import Candidates, first_rows, select, start
 from causalrl.mechanisms.terms import Input, Term
+from causalrl.names import record
 from causalrl.scm.graph import TIME
 from causalrl.scm.mechanism import Mechanism, Observations, as_written
 from causalrl.scm.noise import Distribution
@@ -90,13 +91,13 @@ class Default(Mechanism):
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Default:
-        def tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
+        def tuples(given: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(x) if isinstance(x, list) else x for key, x in given.items()}
 
         regressions = tuple(
             Regression(
                 Family(**tuples(one["family"])),
-                {name: Input(**fields) for name, fields in one["inputs"].items()},
+                {name: Input(**given) for name, given in one["inputs"].items()},
                 tuple(Term(**tuples(term)) for term in one["terms"]),
                 one["knots"],
                 one["layers"],
@@ -110,8 +111,10 @@ class Default(Mechanism):
 
 
 def contents(mechanism: Mechanism) -> Any:
-    """All that decides what a mechanism does: its function, its chosen form, or the object."""
-    return mechanism._form if type(mechanism) is Default else as_written(mechanism)
+    """All that decides what a mechanism does: its function, the object, or a default's form."""
+    if type(mechanism) is not Default:
+        return as_written(mechanism)
+    return record("Default", {x.name: getattr(mechanism._form, x.name) for x in fields(Form)})
 
 
 def _family_with(support: Any) -> Override | None:

@@ -17,7 +17,7 @@ from causalrl.policies.learners import QFunction
 from causalrl.policies.preprocessor import Encoder, Observed, Sample
 from causalrl.policies.protocol import Certificate, CodedPolicy
 from causalrl.policies.visit import Memory, Visit
-from causalrl.scm.admissible import check_records
+from causalrl.scm.admissible import check_records, check_step
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,11 @@ class Greedy(CodedPolicy):
             digest.update(values.numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def _check(self, data: Trajectories) -> None:
-        if self._fair:
-            check_records(self._fair.frozen.model, data, [node for node, _ in self._fair.inputs])
+    def _check(self, shown: Trajectories | Visit) -> None:
+        if self._fair and isinstance(shown, Visit):
+            check_step(self._fair.frozen.model, shown.step, shown.ids, shown.values)
+        elif self._fair and isinstance(shown, Trajectories):
+            check_records(self._fair.frozen.model, shown, [node for node, _ in self._fair.inputs])
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         results, after = [], dict[str, np.ndarray]()

@@ -70,7 +70,7 @@ class Policy:
             )
         return self.schema
 
-    def _check(self, data: Trajectories) -> None:
+    def _check(self, shown: Trajectories | Visit) -> None:
         """Refuse, or warn of, histories that the policy was not made for."""
 
     def action_probabilities(self, frame: pd.DataFrame | Trajectories) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.data import Schema, Trajectories
+from causalrl.data import Schema
 from causalrl.errors import DataError, listing
 from causalrl.policies.visit import Memory, Visit, catch_up, steps_between
 
@@ -51,7 +51,7 @@ def serve(
     step: Callable[[Visit, Memory], tuple[np.ndarray, Memory]],
     schema: Schema,
     mark: str,
-    check: Callable[[Trajectories], None],
+    check: Callable[[Visit], None],
     observation: Mapping[str, Any],
     memory: Mapping[str, Any] | None,
     previous_action: Any,
@@ -64,11 +64,6 @@ def serve(
     if schema.has_time and schema.time not in observation:
         raise DataError(f"The observation lacks its time, {schema.time!r}.")
     time = schema.clock.read_one(observation[schema.time]) if schema.has_time else 0.0
-    row = {
-        name: np.full((1, 1), values.get(name, np.nan)) for name in (*schema.states, *schema.events)
-    }
-    row |= {name: np.array([x]) for name, x in baseline.items()}
-    check(Trajectories(schema, np.array([person]), np.array([time]), np.ones((1, 1), bool), row))
     number, gap, action, arrays = 0, 1, np.nan, None
     if memory is not None:
         _check(memory, record)
@@ -82,6 +77,7 @@ def serve(
         arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
     rows = {name: np.array([x]) for name, x in values.items()}
     visit = Visit(schema, number, np.array([person]), np.array([time]), rows, np.array([action]))
+    check(visit)
     (probabilities,), arrays = catch_up(step, visit, gap, arrays)
     chosen = probabilities.argmax()
     if probabilities[chosen] < 1:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from scipy import special
 
 from causalrl.counterfactuals.imputation import complete
 from causalrl.data import Trajectories, limits
 from causalrl.errors import CausalRLError
-from causalrl.evaluation.likelihood import Scored, log_likelihood, predictions
+from causalrl.evaluation.likelihood import Scored, likelihood_factors, log_likelihood, predictions
 from causalrl.inference.fit import Fit
 from causalrl.names import apart
 from causalrl.scm.equation import Equation, Values
@@ -100,6 +102,13 @@ def inference_data(groups: Mapping[str, Any]) -> Any:
     return xr.DataTree.from_dict(dict(groups))
 
 
+def _check_size(cells: int) -> None:
+    if cells > limits.CELLS:
+        raise CausalRLError(
+            "That is too much to hold for every draw. Pass fewer people, with data=data.take(...)."
+        )
+
+
 def to_arviz(
     fit: Fit,
     data: Trajectories | None,
@@ -107,7 +116,6 @@ def to_arviz(
     likelihood: bool,
     predictive: bool,
     seed: int,
-    cells: Scored | None = None,
 ) -> Any:
     groups, draws = {"posterior": parameter_draws(fit)}, fit.draws
     if fit.method == "nuts":
@@ -124,17 +132,9 @@ def to_arviz(
     groups["observed_data"] = xr.Dataset(
         {names[n]: (list(grid), np.array(data.values[n])) for n in nodes}, grid
     )
-    if (
-        len(draws) * len(data) * (data.steps * len(nodes) if predictive else likelihood)
-        > limits.CELLS
-    ):
-        raise CausalRLError(
-            "That is too much to hold for every draw. Pass fewer people, with data=data.take(...)."
-        )
+    _check_size(len(draws) * len(data) * (data.steps * len(nodes) if predictive else likelihood))
     if likelihood:
-        by_person = _sampled(
-            log_likelihood(draws, data, cells), fit.chains, {"id": np.array(data.ids)}
-        )
+        by_person = _sampled(log_likelihood(draws, data), fit.chains, {"id": np.array(data.ids)})
         groups["log_likelihood"] = xr.Dataset({"person": by_person})
     if predictive:
         rng = np.random.default_rng(seed)
@@ -143,3 +143,24 @@ def to_arviz(
             {names[n]: _sampled(x, fit.chains, grid) for n, x in drawn.items()}
         )
     return inference_data(groups)
+
+
+def leave_one_out(fit: Fit, data: Trajectories, cells: Scored) -> tuple[np.ndarray, np.ndarray]:
+    """Each person's log density under a fit without them, and its Pareto shape.
+
+    The draws rest on the equations' likelihood L alone, so leaving a person out weights them by
+    1 / L (Vehtari, Gelman and Gabry 2017). With the copula's factor c, the density is then
+
+        E[L c / L] / E[1 / L] = E[c] / E[1 / L].
+    """
+    import arviz
+
+    _check_size(len(fit.draws) * len(data))
+    separate, copula = likelihood_factors(fit.draws, data, cells)
+    by_person = xr.Dataset({"person": _sampled(separate, fit.chains, {"id": np.arange(len(data))})})
+    exported = inference_data({"posterior": parameter_draws(fit), "log_likelihood": by_person})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Estimated shape parameter")  # The caller counts them.
+        found = arviz.loo(exported, pointwise=True, reff=1.0)
+    scores = np.asarray(found.elpd_i if hasattr(found, "elpd_i") else found.loo_i)
+    return scores + special.logsumexp(copula, 0, 1 / len(copula)), np.asarray(found.pareto_k)

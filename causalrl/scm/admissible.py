@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,46 +23,78 @@ def _impossible(equation: Equation, values: np.ndarray) -> np.ndarray:
     return ~equation.support.check(torch.tensor(values)).numpy()
 
 
-def _found(node: str, data: Trajectories, values: np.ndarray, people: np.ndarray) -> str:
-    return (
-        f"{node!r} is {listing(np.unique(values).tolist(), 3)} for the people "
-        f"{listing(data.ids[np.unique(people)].tolist(), 3)}"
-    )
+@dataclass(frozen=True)
+class _Seen:
+    """Some recorded values of one node, and whose they are."""
 
+    node: str
+    values: np.ndarray
+    ids: np.ndarray
 
-def _recorded(data: Trajectories, node: str, where: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A node's recorded values in these cells, and whose they are."""
-    values = np.broadcast_to(data.values[node].reshape(len(data), -1), where.shape)
-    person, step = np.nonzero(where & ~np.isnan(values))
-    return values[person, step], person
+    @classmethod
+    def of(cls, data: Trajectories, node: str, where: np.ndarray) -> _Seen:
+        values = np.broadcast_to(data.values[node].reshape(len(data), -1), where.shape)
+        person, step = np.nonzero(where & ~np.isnan(values))
+        return cls(node, values[person, step], data.ids[person])
+
+    def said(self, which: Any = ...) -> str:
+        return (
+            f"{self.node!r} is {listing(np.unique(self.values[which]).tolist(), 3)} for the people "
+            f"{listing(dict.fromkeys(self.ids[which].tolist()), 3)}"
+        )
+
+    def refuse_absent(self, stages: Collection[int]) -> None:
+        """A value at a stage where its node does not exist would be dropped."""
+        if len(self.values):
+            raise DataError(
+                f"{self.said()} outside its stages ({listing(stages)}). Leave those cells blank, "
+                "or give it more stages."
+            )
+
+    def refuse_impossible(self, equation: Equation) -> None:
+        if (outside := _impossible(equation, self.values)).any():
+            raise DataError(
+                f"{self.said(outside)}, which its mechanism cannot give ({equation.support}). "
+                "Correct the data, or choose a distribution that allows it."
+            )
+
+    def check(self, equation: Equation) -> bool:
+        """Refuse values outside the support; warn of any that the mechanism disowns, and say so."""
+        self.refuse_impossible(equation)
+        if (outside := ~equation.mechanism.holds(self.values)).any():
+            warn(
+                f"{self.said(outside)}, outside the {equation.mechanism.family} family that it was "
+                "fitted with. Its noise is read from the nearest value inside. To avoid that, "
+                f"refit with families={{{self.node!r}: 'real'}} or another wide enough."
+            )
+        return bool(outside.any())
 
 
 def refuse_impossible(equation: Equation, data: Trajectories, where: np.ndarray) -> None:
-    values, person = _recorded(data, equation.node, where)
-    if (outside := _impossible(equation, values)).any():
-        raise DataError(
-            f"{_found(equation.node, data, values[outside], person[outside])}, which its "
-            f"mechanism cannot give ({equation.support}). Correct the data, or choose a "
-            "distribution that allows it."
-        )
+    _Seen.of(data, equation.node, where).refuse_impossible(equation)
 
 
 def check_stages(records: Records) -> None:
-    """A value at a stage where its node does not exist would be dropped."""
     data = records.data
     for node, stages in records.model.graph.stages.items():
         if node in data.values:
             absent = data.followed & ~np.isin(np.arange(data.steps), stages)
-            values, person = _recorded(data, node, absent)
-            if len(values):
-                raise DataError(
-                    f"{_found(node, data, values, person)} outside its stages "
-                    f"({listing(stages)}). Leave those cells blank, or give it more stages."
-                )
+            _Seen.of(data, node, absent).refuse_absent(stages)
+
+
+def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+    """As `check_records`, for people's values at one step."""
+    for node, given in values.items():
+        seen = _Seen(node, given[~np.isnan(given)], ids[~np.isnan(given)])
+        stage = 0 if node in model.schema.baseline else step
+        if not model.nodes[node].exists(stage):
+            seen.refuse_absent(model.graph.stages[node])
+        elif equation := model.equation(node, stage):
+            seen.check(equation)
 
 
 def check_records(model: Model, data: Trajectories, nodes: Collection[str] | None = None) -> None:
-    """Refuse a value outside a distribution's support; warn of one that a mechanism disowns."""
+    """Refuse, or warn of, recorded values that their equations could not have given."""
     records, warned = Records.of(model, data), set()
     check_stages(records)
     for name, equation in model.equations.items():
@@ -75,17 +109,8 @@ def check_records(model: Model, data: Trajectories, nodes: Collection[str] | Non
                     f"{node!r} is deterministic, but one of its parents is latent or has missing "
                     "cells, and no filled-in value would match it exactly. Give it a little noise."
                 )
-            continue
-        refuse_impossible(equation, data, where)
-        values, person = _recorded(data, node, where)
-        if (outside := ~equation.mechanism.holds(values)).any():
+        elif _Seen.of(data, node, where).check(equation):
             warned.add(node)
-            warn(
-                f"{_found(node, data, values[outside], person[outside])}, outside the "
-                f"{equation.mechanism.family} family that it was fitted with. Its noise is read "
-                "from the nearest value inside. To avoid that, refit with "
-                f"families={{{node!r}: 'real'}} or another wide enough."
-            )
 
 
 def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
@@ -93,7 +118,7 @@ def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
 
     `settings` are (person, step), with NaN where the node is left alone.
     """
-    model, said = records.model, f"{node!r} cannot be {{:g}}"
+    model = records.model
     if model.nodes[node].kind == "given":
         seen = np.unique(records.data.values[node])
         if np.isin(seen, (0, 1)).all() and settings.flat[0] not in (0, 1):
@@ -104,7 +129,7 @@ def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
         impossible, family = _impossible(equation, values), equation.mechanism.family
         if not len(outside := values[impossible | ~equation.mechanism.holds(values)]):
             continue
-        words = f"{said.format(outside[0])}: its mechanism gives " + (
+        words = f"{node!r} cannot be {outside[0]:g}: its mechanism gives " + (
             f"values in {equation.support}" if impossible.any() else f"no such {family} value"
         )
         if family in ("binary", "categorical") or (

@@ -14,7 +14,7 @@ from causalrl.api.posterior import Posterior, fit_of, population
 from causalrl.api.scm import SCM, specification
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.default import contents
-from causalrl.mechanisms.form import Form
+from causalrl.names import record
 from causalrl.policies.protocol import Rule
 from causalrl.scm.equation import Equation, Site
 from causalrl.scm.graph import Graph
@@ -32,12 +32,10 @@ _MOVED = {
 
 
 def _shaped(kind: str, value: Any, names: str, **changes: Any) -> Any:
-    """An object of a class with this name, with these attributes in this order."""
-    shown = type(kind, (), {"__module__": __name__})()
-    vars(shown).update(
-        {x: changes[x] if x in changes else getattr(value, x) for x in names.split()}
+    """The value with these attributes alone, in this order."""
+    return record(
+        kind, {x: changes[x] if x in changes else getattr(value, x) for x in names.split()}
     )
-    return shown
 
 
 def _equations(model: Model) -> dict[str, Equation]:
@@ -98,8 +96,6 @@ def _version_1(value: Any) -> Any:
             )
         case Site():
             return _shaped("Site", value, "shape support")
-        case Form():
-            return _shaped("Default", value, "family regressions previous action holding")
     return value
 
 
