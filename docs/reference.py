@@ -75,7 +75,8 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
     if callable_:
         yield f"`{_call(name, thing)}`\n"
     yield inspect.getdoc(thing) + "\n"
-    members = list(_members(thing)) if inspect.isclass(thing) else []
+    # Default has the members of Mechanism and no others.
+    members = list(_members(thing)) if inspect.isclass(thing) and name != "Default" else []
     for member, words in members:
         if member.split("(")[0] not in INTERNAL or (name, member) == ("Audit", "values"):
             yield f"- `{member}`{': ' + ' '.join(words.split()) if words else ''}"

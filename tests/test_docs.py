@@ -49,5 +49,5 @@ def test_the_layout_is_the_one_that_is_enforced():
     rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/contributing.md").read_text("utf-8"), re.M)
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
-    shown = [name for row in rows for name in re.findall(r"`(\w+)", row)]
+    shown = [name for row in rows[1:] for name in re.findall(r"`(\w+)", row)]
     assert shown == [name for layer in reversed(layers) for name in layer.split(" | ")]

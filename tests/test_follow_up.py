@@ -1,6 +1,8 @@
 """Death, dropout, late entry and missing cells."""
 
+import networkx as nx
 import numpy as np
+import pyro.distributions as dist
 import pytest
 from cohorts import above, fitted, load, table
 from scipy import special
@@ -148,3 +150,34 @@ def test_degenerate_cohorts_give_finite_answers(linear, flaw):
     assert np.isfinite(results["fair"].values[["mean", "lower", "upper"]].to_numpy()).all()
     if flaw == "lone person":
         assert results["fair"].verdict == "inconclusive"
+
+
+@pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
+@pytest.mark.parametrize("care", ["by rule", "rare", "one action"])
+def test_the_care_is_fitted_however_it_was_given(linear, care):
+    frame = linear.frame[linear.frame.id < 100].astype({"action": float})
+    taken = {"by rule": frame.state > 0, "rare": frame.index == 5, "one action": 0}[care]
+    frame["action"] = (0 * frame.action + taken).mask(frame.index % 13 == 1)
+    posterior = fitted(data := load(frame))
+    assert all(np.isfinite(draws).all() for draws in posterior.parameters.values())
+    never = causalrl.audit(above(0 if care == "by rule" else 99), posterior, data, effort=0.05)
+    assert never.checks[-2].name == "overlap" and never.checks[-2].effect < 0.02
+    if care != "one action":
+        contrary = causalrl.audit(above(-99), posterior, data, effort=0.05)
+        assert not contrary.checks[-2].passed
+
+
+def test_unrecorded_actions_are_imputed_under_a_model_that_has_no_care():
+    """The next state shows which action it was, and treating adds exactly 20 to it."""
+    graph = nx.DiGraph([("group", "state"), ("action_prev", "state")])
+    scm = causalrl.SCM(graph, sensitive="group", action="action")
+    scm.initial(lambda group: dist.Normal(1.0 * group, 1.0), node="state")
+    scm.mechanism(lambda group, action_prev: dist.Normal(20.0 * action_prev, 1.0), node="state")
+    truth = scm.given(levels={"group": [0, 1], "action": [0, 1]})
+    whole = truth.simulate(40, horizon=2)
+    frame = whole.to_frame().astype({"action": float})
+    data = load(frame.assign(action=frame.action.mask(frame.id < 10)), reward=None)
+    for some in (slice(None), slice(1)):  # The first person has no recorded action at all.
+        untreated = truth.counterfactuals(data.take(some), do={"action": 0}, draws=21)["state"]
+        exact = whole.values["state"][some, 1:] - 20 * whole.values["action"][some, :2]
+        np.testing.assert_allclose(untreated.median("draw")[0, :, 1:], exact)

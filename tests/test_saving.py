@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from sklearn.linear_model import Ridge
 import causalrl
 
 VERSION_1 = Path(__file__).parent / "version1"
+VERSION_2 = Path(__file__).parent / "version2"
 
 
 def own_model(bend=1.0, site="carry", extra=()):
@@ -91,6 +93,57 @@ def test_version_1_files_still_open():
     np.testing.assert_allclose(
         found.state.isel(time=0).to_numpy().ravel(), expected["first states"]
     )
+
+
+def test_a_version_1_policy_saved_again_keeps_its_decisions_and_its_memories(tmp_path):
+    frame = pd.read_csv(VERSION_1 / "visits.csv")
+    expected = json.loads((VERSION_1 / "expected.json").read_text())
+    causalrl.load(VERSION_1 / "fair.policy").save(tmp_path / "again")
+    policy = causalrl.load(tmp_path / "again")
+    np.testing.assert_allclose(policy.action_probabilities(frame), expected["fair"])
+    decision = policy.decide(frame.iloc[1], expected["memory"], previous_action=frame.action[0])
+    np.testing.assert_allclose(list(decision.probabilities.values()), expected["fair"][1])
+
+
+def test_a_version_1_study_is_not_run_again(tmp_path):
+    folder = shutil.copytree(VERSION_1.with_name("version1_study"), tmp_path / "study")
+    saved = pd.DataFrame(json.loads(file.read_text()) for file in folder.iterdir())
+    options = {"people": 60, "seeds": 1, "horizon": 3, "effort": 0.05, "workers": 1}
+    methods = "fair", "unaware", "random"
+    table = causalrl.study(["linear", "spread", "root"], methods=methods, path=folder, **options)
+    assert len(list(folder.iterdir())) == len(table) == 9
+    assert sorted(table.value) == sorted(saved.value)
+
+
+def staged_model():
+    """What version 2 added: a second lag, a stage, a derived node and a class saved as data."""
+    parents = {
+        "state": ["group", "state_prev", "state_prev2", "total_prev"],
+        "late": ["group", "state"],
+        "total": ["total_prev", "action"],
+        "reward": ["state", "late", "action"],
+    }
+    graph = nx.DiGraph((cause, node) for node, causes in parents.items() for cause in causes)
+    roles = {"sensitive": "group", "action": "action", "reward": "reward"}
+    scm = causalrl.SCM(graph, **roles, stages={"late": [2, 3]})
+    scm.initial(lambda action: action, node="total")
+    scm.mechanism(lambda total_prev, action: total_prev + action, node="total")
+    scm.mechanism(causalrl.Default(additive=True), node="late", stages=[3])
+    return scm
+
+
+def test_version_2_files_still_open():
+    frame = pd.read_csv(VERSION_2 / "visits.csv")
+    expected = json.loads((VERSION_2 / "expected.json").read_text())
+    policy = causalrl.load(VERSION_2 / "fair.policy", model=staged_model())
+    np.testing.assert_allclose(policy.action_probabilities(frame), expected["fair"])
+    decision = policy.decide(frame.iloc[2], expected["memory"], previous_action=frame.action[1])
+    assert decision.memory["arrays"].keys() == expected["next"].keys()
+    for key, values in expected["next"].items():
+        np.testing.assert_allclose(decision.memory["arrays"][key], values)
+    posterior = causalrl.load(VERSION_2 / "fit.posterior", model=staged_model())
+    found = posterior.counterfactuals(load(frame, states=["state", "late"]), draws=1)
+    np.testing.assert_allclose(found.state.to_numpy().ravel(), expected["states"])
 
 
 def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):

@@ -42,6 +42,12 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
     data = _as_last_seen(
         data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some])), model
     )
+    action, count = str(data.schema.action), len(data.schema.actions)
+    if np.isnan(data.values[action]).all():  # With nothing to go by, the actions take turns.
+        turns = np.resize(np.arange(count), data.present.shape)
+        data = replace(
+            data, values={**data.values, action: np.where(data.decisions, turns, np.nan)}
+        )
     model = adapted(Specification(model.graph), model, data, [data.schema.action])
     records, parameters = Records.of(model, data), dict[str, Tensor]()
     for equation in model.equations_of(data.schema.action):

@@ -136,8 +136,9 @@ def adapted(
         name, mechanism = node.name, _written(spec, node, slot)
         observed = _observations(records, model, node, slot)
         if mechanism is None:
-            if node.phase == Phase.ACTION and not records.governed(name, slot.name).any():
-                continue  # Nobody decided at these stages, so there is no care to learn.
+            choices = len(data.schema.actions) > 1 and records.governed(name, slot.name).any()
+            if node.phase == Phase.ACTION and not choices:
+                continue  # Nobody had a choice at these stages, so there is no care to learn.
             family, neural = spec.families.get(name), spec.neural.get(name, ())
             mechanism = Default(family=family, neural=neural, additive=spec.additive)
             main = model.equations.get(node.slots[0].name)
@@ -159,5 +160,4 @@ def adapted(
 def bind(spec: Specification, data: Trajectories, progress: bool | None = False) -> Model:
     """The model for these data, with the default wherever the user wrote no mechanism."""
     model = _unrecorded(spec, data.schema, {})
-    lone = data.schema.action if len(data.schema.actions) < 2 else None
-    return adapted(spec, model, data, set(model.nodes) - {lone}, progress)
+    return adapted(spec, model, data, model.nodes, progress)

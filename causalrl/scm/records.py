@@ -35,6 +35,8 @@ class Records:
     def of(cls, model: Model, data: Trajectories) -> Records:
         """The data. A derived node with parameters is provisional until `derive` is given them."""
         arrays = {**data.values, TIME: data.times}
+        if len(data.schema.actions) == 1:  # An unrecorded action can only have been that one.
+            arrays[str(data.schema.action)] = np.where(data.decisions, 0.0, np.nan)
         arrays |= {trait: np.full(len(data), np.nan) for trait in model.traits}
         values = {name: torch.tensor(x, dtype=torch.float64)[None] for name, x in arrays.items()}
         equations = [e for node in model.derived for e in model.equations_of(node)]
@@ -143,7 +145,8 @@ class Records:
         """The per-step nodes that have gaps, and that a policy or another node reads."""
         model = self.model
         causes = {node for e in model.equations.values() for node, _ in e.parents.values()}
-        nodes = (*model.states, model.schema.action, *(n for n in model.outcomes if n in causes))
+        action = model.schema.action if len(model.schema.actions) > 1 else None
+        nodes = (*model.states, action, *(n for n in model.outcomes if n in causes))
         return [node for node in nodes if node and self.gaps(node).any()]
 
     def draw(self, position: int) -> Records:
