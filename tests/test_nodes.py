@@ -259,6 +259,7 @@ def test_what_is_absent_at_a_stage_is_not_imputed_or_summed(tmp_path):
     # The best fair rule treats first, and then if adherence net of the group is above 0.
     assert results["fair"].value.mean == pytest.approx(11.125 + stats.norm.pdf(0), abs=0.1)
     assert results["fair"].verdict == "pass"
+    assert "exists only at step 1, counting from 0" in results.to_html()
     policy.save(tmp_path / "policy")
     one = frame[frame.id == 7]
     assert (

@@ -89,7 +89,7 @@ class SCM:
             checked, families=dict(families or {}), neural=sizes, additive=additive
         )
         self._data: Trajectories | None = None
-        self._program: tuple[Specification, Records, list[Likelihood]] | None = None
+        self._program: tuple[Specification, Likelihood] | None = None
 
     @classmethod
     def default(
@@ -249,7 +249,8 @@ class SCM:
         require_data(data)
         require(samples, Mapping, "samples", "Give a dict from sites to their draws.")
         with one_thread():
-            found = from_samples(self._bound(data).model, samples, data, Sampler, stream(0, 1))
+            model = self._bound(data).records.model
+            found = from_samples(model, samples, data, Sampler, stream(0, 1))
         return _posterior(found, data, None)
 
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
@@ -287,15 +288,19 @@ class SCM:
                 shares = np.bincount(data.world, minlength=schema.worlds).tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
 
-    def _bound(self, data: Trajectories | None) -> Records:
+    def _bound(self, data: Trajectories | None) -> Likelihood:
         """Pyro calls a program many times, and the defaults need choosing only once."""
         data = self._data if data is None else data
         require_data(data)
         assert data is not None
-        if not (self._program and self._program[0] is self._spec and self._program[1].data is data):
+        kept = self._program
+        if not (kept and kept[0] is self._spec and kept[1].records.data is data):
             with one_thread():
-                self._program = self._spec, Records.of(bind(self._spec, data), data), []
-        return self._program[1]
+                kept = self._program = (
+                    self._spec,
+                    Likelihood(Records.of(bind(self._spec, data), data)),
+                )
+        return kept[1]
 
     def model(self, data: Trajectories | None = None, *, observe: bool = True) -> None:
         """The likelihood as a Pyro program, for `poutine.trace`, `Predictive`, `NUTS` or a guide.
@@ -304,11 +309,7 @@ class SCM:
         they are drawn given their recorded parents. So `poutine.do` on a recorded node that has
         children is refused: use `program`.
         """
-        records = self._bound(data)
-        assert self._program is not None
-        if not (made := self._program[2]):
-            made.append(Likelihood(records))
-        made[0](observe)
+        self._bound(data)(observe)
 
     def program(
         self, data: Trajectories | None = None, *, observe: bool = False
@@ -320,7 +321,7 @@ class SCM:
         of steps. With `observe=True`, every recorded cell is observed. It returns each node's
         values, (person, step), with labels as level numbers.
         """
-        return generate(self._bound(data), observe)
+        return generate(self._bound(data).records, observe)
 
     def draw(self, ax: Axes | None = None) -> Axes:
         """Plot the DAG."""
@@ -333,18 +334,12 @@ class SCM:
         written = {node for node, when in self._spec.mechanisms if when != INITIAL}
         for node in graph.ordered(graph.dag):
             if graph.parents(node) or node in (*graph.latent, *written):
-                kind = (
-                    "latent"
-                    if node in graph.latent
-                    else f"default {families.get(node, '')}".strip()
+                kind = "latent" if node in graph.latent else f"default {families.get(node, '')}"
+                kind = "own" if node in written else kind.strip()
+                stages = (
+                    f", at stages {listing(graph.stages[node])}" if node in graph.stages else ""
                 )
-                rows[node] = (
-                    ("own" if node in written else kind)
-                    + (
-                        f", at stages {listing(graph.stages[node])}" if node in graph.stages else ""
-                    ),
-                    ", ".join(graph.parents(node)),
-                )
+                rows[node] = kind + stages, ", ".join(graph.parents(node))
         return pd.DataFrame(rows.values(), list(rows), ["mechanism", "parents"])
 
     def __repr__(self) -> str:

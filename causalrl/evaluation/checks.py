@@ -120,7 +120,7 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
         if len(cells[0]) < FEWEST or _is_noise_free(centre, records, equation):
             continue
         # All that the graph offers, since the mechanism may have left out one that matters.
-        (slot,) = (x for x in model.nodes[equation.node].slots if x.name == equation.name)
+        slot = model.slot_of(equation)
         causes = records.rows(
             {p: x for p, x in slot.parents.items() if p not in schema.sensitive}, cells
         )

@@ -36,7 +36,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {name: getattr(words, name) for name in _FILTERS}
+    environment.filters |= {name: getattr(words, name) for name in _FILTERS} | {"listing": listing}
     return environment
 
 
@@ -113,7 +113,7 @@ def _mechanisms(model: Model) -> list[dict[str, Any]]:
     rows = []
     for name, equation in model.equations.items():
         node = model.nodes[equation.node]
-        family = equation.mechanism.family.replace("own", "the model's own")
+        family = equation.mechanism.family
         when = ", as recorded" * (node.name == model.schema.action)
         if name != node.slots[0].name or node.slots[0].when is not None:
             steps = [k for k, slot in enumerate(node.schedule) if slot and slot.name == name]
@@ -128,9 +128,9 @@ def _mechanisms(model: Model) -> list[dict[str, Any]]:
             {
                 "node": node.name,
                 "when": when,
-                "family": family,
+                "family": "the model's own" if family == "own" else family,
                 "form": equation.form,
-                "chosen": not equation.declared and family != "the model's own",
+                "chosen": not equation.declared and node.kind == "recorded",
             }
         )
     return rows

@@ -88,6 +88,7 @@ class Equation:
 
     @property
     def form(self) -> str:
+        """The mechanism in a line."""
         written = as_written(self.mechanism)
         name = getattr(written, "__name__", type(written).__name__)
         return self.mechanism.describe() or f"{name}({', '.join(self.parents)})"

@@ -13,7 +13,7 @@ from causalrl.data import Schema
 from causalrl.errors import ModelError
 from causalrl.scm.equation import Equation, Site
 from causalrl.scm.graph import Graph
-from causalrl.scm.nodes import Node, Phase, descendants, node_table, unseen
+from causalrl.scm.nodes import Node, Phase, Slot, descendants, node_table, unseen
 from causalrl.scm.specification import Specification
 
 
@@ -35,6 +35,9 @@ class Model:
     def equation(self, node: str, stage: int) -> Equation | None:
         slot = self.nodes[node].slot(stage)
         return self.equations.get(slot.name) if slot else None
+
+    def slot_of(self, equation: Equation) -> Slot:
+        return next(x for x in self.nodes[equation.node].slots if x.name == equation.name)
 
     def equations_of(self, node: str | None) -> list[Equation]:
         return [equation for equation in self.equations.values() if equation.node == node]

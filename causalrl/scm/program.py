@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import pyro
 import pyro.distributions as dist
@@ -14,7 +15,7 @@ from causalrl.errors import ModelError, listing, warn
 from causalrl.names import apart
 from causalrl.scm.equation import Equation
 from causalrl.scm.handlers import Scope, set_by, unvalidated
-from causalrl.scm.records import Records
+from causalrl.scm.records import Cells, Records
 
 
 def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
@@ -32,13 +33,18 @@ class Likelihood:
 
     def __init__(self, records: Records) -> None:
         self.records, self.equations = records, records.model.likelihood
+
+    @cached_property
+    def cells(self) -> dict[str, Cells]:
+        records = self.records
         rows = [e for e in self.equations if e.node not in records.model.derived]
-        self.cells = {equation.name: records.whole(equation) for equation in rows}
-        if left_out := sum(len(records.cells(e)[0]) - len(self.cells[e.name][0]) for e in rows):
+        cells = {equation.name: records.whole(equation) for equation in rows}
+        if left_out := sum(len(records.cells(e)[0]) - len(cells[e.name][0]) for e in rows):
             warn(
                 f"scm.model leaves out the {left_out:,} terms that have a missing cell. "
                 "scm.fit imputes them."
             )
+        return cells
 
     def _refuse_interventions(self) -> None:
         """Rows read their recorded parents, so `do` would move no child of a recorded node."""

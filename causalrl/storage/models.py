@@ -96,7 +96,7 @@ def _mechanism_to_dict(centre: Draws, equation: Equation) -> dict[str, Any]:
             f"The mechanism of {equation.name!r} adapts to the data, so it needs to_dict() and "
             "from_dict() to be saved."
         )
-    (slot,) = (x for x in centre.model.nodes[equation.node].slots if x.name == equation.name)
+    slot = centre.model.slot_of(equation)
     return {
         "declared": [equation.node, slot.when] if equation.declared else None,
         "class": None if form is None else kind.__name__,
