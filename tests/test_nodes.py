@@ -382,3 +382,90 @@ def test_a_column_may_have_any_of_the_names_that_the_package_uses(name, tmp_path
         assert pyro.poutine.trace(scm.model).get_trace(data).log_prob_sum().isfinite()
     result = causalrl.audit(causalrl.fqi(data, posterior), posterior, data, effort=0.05)
     assert result.story(0)["factual"].sum() == 3
+
+
+def test_a_default_child_does_not_bend_to_a_derived_nodes_provisional_values():
+    def fading(**written):
+        scm = model({"state": "group", "dose": "dose_prev action", "reward": "dose"}, **ROLES)
+        scm.initial(lambda action: action, node="dose")
+        kept = dist.Beta(2.0, 2.0)
+        scm.mechanism(
+            lambda dose_prev, action: pyro.sample("k", kept) * dose_prev + action, node="dose"
+        )
+        for node, function in written.items():
+            scm.mechanism(function, node=node)
+        return scm
+
+    written = {"state": lambda group: dist.Normal(1.0 * group, 1.0)}
+    written["reward"] = lambda dose: dist.Normal(2 * dose, 0.5)
+    data = fading(**written).given({"dose.k": 0.1}, levels=LEVELS).simulate(400, horizon=5)
+    draws = fading().fit(data).parameters["dose.k"]
+    assert abs(draws.mean() - 0.1) < 3 * draws.std() < 0.05
+
+
+def test_dropout_does_not_break_a_derived_node_with_a_narrow_domain():
+    scm = model({"state": "group", "odds": "state", "reward": "odds action"}, **ROLES)
+    scm.mechanism(lambda group: dist.Beta(2.0 + group, 2.0), node="state")
+    scm.mechanism(lambda state: weight("b") * state.logit(), node="odds")
+    scm.mechanism(lambda odds, action: dist.Normal(odds + action, 0.5), node="reward")
+    frame = scm.given({"odds.b": 1.5}, levels=LEVELS).simulate(150, horizon=3).to_frame()
+    draws = scm.fit(load(frame[frame.time <= frame.id % 4])).parameters["odds.b"]
+    assert draws.mean() == pytest.approx(1.5, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "more", [{"last": "reward_prev", "reward": "state action last"}, {"action": "reward_prev"}]
+)
+def test_what_reads_an_earlier_reward_is_left_out_of_decisions_and_kept_in_imputation(more):
+    scm = model({"state": "group state_prev", "reward": "state action"} | more, **ROLES)
+    if "last" in more:
+        scm.initial(lambda: torch.zeros(()), node="last")
+        scm.mechanism(lambda reward_prev: reward_prev.tanh(), node="last")
+    frame = echoes(100, 2, steps=3)[1]
+    holed = frame.assign(state=frame.state.mask(frame.index % 7 == 1))
+    data = load(holed.assign(action=frame.action.mask(frame.index % 11 == 4)))
+    posterior = scm.fit(data, draws=10)
+    policy = causalrl.fqi(data, posterior)
+    assert policy.action_probabilities(frame.assign(reward=9.0)).equals(
+        policy.action_probabilities(frame)
+    )
+    assert causalrl.audit(policy, posterior, data, effort=0.05).unfairness.mean < 0.25
+
+
+def test_a_blank_action_is_imputed_at_a_stage_that_the_written_care_leaves_out():
+    scm = model({"state": "group", "action": "action_prev", "reward": "group action"}, **ROLES)
+    scm.mechanism(lambda group: dist.Normal(1.0 * group, 1.0), node="state")
+    scm.mechanism(lambda action_prev: dist.Bernoulli(0.3 + 0.4 * action_prev), node="action")
+    scm.mechanism(lambda group, action: dist.Normal(1.0 * group + action, 1.0), node="reward")
+    frame = echoes(60, 2, steps=3)[1]
+    data = load(frame.assign(action=frame.action.mask(frame.index % 9 == 0)))
+    worlds = scm.given(data=data).counterfactuals(data, do={"action": 1})
+    np.testing.assert_allclose(worlds["reward"].diff("world"), 1)
+    assert abs(worlds["reward"]).max() < 20
+
+
+def test_a_node_that_starts_late_starts_with_its_initial_mechanism():
+    parents = {"state": "group", "late": "group late_prev", "dead": "state"}
+    stages = {"late": [1, 2, 3], "dead": [2]}
+    scm = model(parents, sensitive="group", action="action", terminal="dead", stages=stages)
+    scm.mechanism(lambda group: dist.Normal(1.0 * group, 1.0), node="state")
+    scm.mechanism(lambda state: dist.Bernoulli(logits=state), node="dead")
+    scm.initial(lambda group: dist.Normal(5.0 * group, 1.0), node="late")
+    scm.mechanism(lambda group, late_prev: dist.Normal(group + late_prev, 1.0), node="late")
+    truth = scm.given(levels=LEVELS)
+    frame = truth.simulate(20, horizon=3).to_frame()
+    frame["dead"] = frame.dead.where(frame.dead == 1)  # Reading fills the other cells with 0.
+    data = load(frame, states=["state", "late"], reward=None, terminal="dead")
+    gaps = truth.counterfactuals(data)["late"].diff("world").mean("id")
+    np.testing.assert_allclose(gaps[0, 0], [np.nan, 5, 6, 7])
+
+
+def test_the_parameters_of_a_fit_can_be_given_back():
+    scm = model({"state": "group", "reward": "state action"}, **ROLES)
+    scm.mechanism(lambda group: dist.Normal(weight("b") * group, 1.0), node="state")
+    scm.mechanism(
+        lambda state, action: dist.Normal(weight("b") * state * action, 1.0), node="reward"
+    )
+    data = load(echoes(60, 2, steps=2)[1])
+    means = {site: draws.mean(0) for site, draws in scm.fit(data).parameters.items()}
+    assert scm.given(means, data=data).parameters["state.b"] == means["state.b"]

@@ -136,6 +136,20 @@ def test_an_intervention_that_would_go_nowhere_is_refused(data, site):
     assert not poutine.runtime._PYRO_STACK
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"dose[0]": 0.9}, "level numbers, from 0 to 1"),
+        ({"group": 2}, "level numbers, from 0 to 1"),
+        ({"dose[4]": 1}, "no site 'dose.4.'"),
+        ({"total_prev[1]": 1.0}, "no site 'total_prev.1.'"),
+    ],
+)
+def test_an_impossible_or_idle_intervention_on_the_program_is_refused(data, setting, message):
+    with pytest.raises(ModelError, match=message):
+        poutine.do(KNOWN, setting)(data)
+
+
 def test_a_parameter_or_a_last_node_can_still_be_set_in_the_flat_program(data):
     forced = poutine.do(SCM.model, {"gaps": 0.001, "pain.noise": 0.01, "relief": 0.0})
     nodes = poutine.trace(forced).get_trace(data, observe=False).nodes

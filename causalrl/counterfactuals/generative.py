@@ -19,7 +19,7 @@ from causalrl.errors import ModelError, listing
 from causalrl.names import apart
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.handlers import set_by
-from causalrl.scm.model import Draws, independent
+from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.nodes import Node, Phase
 from causalrl.scm.program import sample_parameters
 from causalrl.scm.records import Records
@@ -31,6 +31,7 @@ class _Sampled(Layer):
     def __init__(self, records: Records, parameters: Values, observe: bool) -> None:
         self.records, self.parameters, self.observe = records, parameters, observe
         self.going = torch.ones(len(records.data), dtype=torch.bool)
+        self.named: set[str] = set()
         taken = {*records.model.nodes, *records.model.sites}
         self.people = pyro.plate(apart("people", taken), len(records.data))
 
@@ -53,6 +54,13 @@ class _Sampled(Layer):
             value = torch.zeros(())
         else:
             value = self._sample(name, worlds, node, equation, live)
+        self.named.add(name)
+        if (levels := worlds.model.levels(node.name)) and not torch.isin(
+            value, torch.arange(levels)
+        ).all():
+            raise ModelError(
+                f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one."
+            )
         message.value, message.equation = (
             value.double().reshape(-1).expand(people)[None, None],
             None,
@@ -82,18 +90,22 @@ class _Sampled(Layer):
             return pyro.sample(name, distribution, obs=seen, obs_mask=known)
 
 
+def _refuse_idle(model: Model, named: set[str]) -> None:
+    """Pyro passes over a name that is no site, which for a node would look like no effect."""
+    ours = {*model.nodes, *model.equations, *model.graph.dag}
+    idle = set_by(DoMessenger, ConditionMessenger) & ours
+    idle |= {name for name in set_by(DoMessenger) if name.rpartition("[")[0] in ours}
+    if names := sorted(idle - named - set(model.sites)):
+        raise ModelError(
+            f"scm.program has no site {listing(names)}, so nothing would change. It has one for "
+            f"each node at each step where it exists, such as '{model.states[0]}[0]'."
+        )
+
+
 def generate(records: Records, observe: bool) -> dict[str, Tensor]:
     """Each node's values, (person,) or (person, step), with NaN where it has none."""
     model, data = records.model, records.data
     stepwise = {name for name, node in model.nodes.items() if node.phase != Phase.BASELINE}
-    flat = (stepwise | {e.name for e in model.equations.values() if e.node in stepwise}) - set(
-        model.sites
-    )
-    if names := sorted(set_by(DoMessenger, ConditionMessenger) & flat):
-        raise ModelError(
-            f"scm.program has no site {listing(names)}, so nothing would change. It has one for "
-            f"each node and step, such as '{model.states[0]}[0]'."
-        )
     sampled = _Sampled(records, sample_parameters(model.equations.values()), observe)
     draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), independent(model))
     worlds, blank = Worlds.of(draws, data, 0), torch.full((len(data),), torch.nan).double()
@@ -104,5 +116,6 @@ def generate(records: Records, observe: bool) -> dict[str, Tensor]:
             column.append(value.where(sampled.live(worlds, model.nodes[name]), blank))
         if (ended := worlds.factual.get((str(data.schema.terminal), 0))) is not None:
             sampled.going = sampled.going & (ended[0, 0] == 0)
+    _refuse_idle(model, sampled.named)
     once = {name: worlds.factual[name, 0][0, 0] for name in model.nodes if name not in stepwise}
     return once | {name: torch.stack(column, 1) for name, column in columns.items()}

@@ -57,7 +57,8 @@ class Sampler:
         """Each gap begins as a simulation from the past."""
         data, values = self.records.data, self.records.values
         filled = {node: values[node].repeat(self.chains, 1, 1) for node in gapped}
-        worlds, outcomes = Worlds.of(draws, data, 0), bool(self.model.unseen & set(gapped))
+        worlds = Worlds.of(draws, data, 0)
+        outcomes = any(node in gapped or self.model.depths[node] for node in self.model.unseen)
         layers = Recorded(self.records), Chance(self.rng)
         for step in run(worlds, layers, data.lengths, outcomes=outcomes):
             for node in gapped:

@@ -48,16 +48,16 @@ class Layer:
         """Called for one node, once its parents have their values."""
 
 
-def to_decision(worlds: Worlds, layers: Sequence[Layer]) -> None:
+def to_decision(worlds: Worlds, layers: Sequence[Layer], *, outcomes: bool = True) -> None:
     """The first half of a step: all that is known when the action is chosen."""
     worlds.tick()
     if worlds.step == 0:
         _phase(worlds, layers, Phase.BASELINE)
-    _phase(worlds, layers, Phase.STATE)
+    _phase(worlds, layers, Phase.STATE, outcomes)
 
 
 def from_decision(worlds: Worlds, layers: Sequence[Layer], *, outcomes: bool = True) -> None:
-    """The second half: the action, and what follows. Without `outcomes`, what policies may see."""
+    """The second half: the action, and what follows it."""
     _phase(worlds, layers, Phase.ACTION)
     _phase(worlds, layers, Phase.OUTCOME, outcomes)
 
@@ -81,11 +81,12 @@ def run(
 ) -> Iterator[int]:
     """Follow each person for so many steps, and yield each step's number once `worlds` hold it.
 
-    After `decisions` steps, a step ends at its states.
+    After `decisions` steps, a step ends at its states. Without `outcomes`, only the nodes that a
+    policy may see get values.
     """
     for step, _, kept in follow_up(np.broadcast_to(lengths, len(worlds))):
         worlds.keep(kept)
-        to_decision(worlds, layers)
+        to_decision(worlds, layers, outcomes=outcomes)
         if decisions is None or step < decisions:
             from_decision(worlds, layers, outcomes=outcomes)
         yield step

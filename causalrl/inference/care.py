@@ -37,7 +37,7 @@ def _as_last_seen(data: Trajectories, model: Model) -> Trajectories:
 
 
 def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
-    """The model with the default mechanism for its action, and that mechanism's mode."""
+    """The model with the default mechanism wherever its action has none, and their mode."""
     some = max(int(_MOST_DECISIONS / data.lengths.mean()), 200)
     data = _as_last_seen(
         data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some])), model
@@ -48,9 +48,12 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
         data = replace(
             data, values={**data.values, action: np.where(data.decisions, turns, np.nan)}
         )
-    model = adapted(Specification(model.graph), model, data, [data.schema.action])
+    before, model = (
+        model.equations,
+        adapted(Specification(model.graph), model, data, [data.schema.action]),
+    )
     records, parameters = Records.of(model, data), dict[str, Tensor]()
-    for equation in model.equations_of(data.schema.action):
+    for equation in (e for name, e in model.equations.items() if name not in before):
         objective = Objective(records, [equation])
         mode = torch.from_numpy(find_normal(objective).mean[None])
         parameters |= objective.coordinates.parameters(mode)
@@ -59,8 +62,10 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
 
 def with_care(fit: Fit, data: Trajectories) -> Fit:
     """Unrecorded actions are imputed from the action's equation, so add one if it is lacking."""
-    model, action = fit.draws.model, data.schema.action
-    if not action or model.equations_of(action) or action not in Records.of(model, data).gapped:
+    model, action = fit.draws.model, str(data.schema.action)
+    records = Records.of(model, data)
+    steps = np.flatnonzero(records.gaps(action).any(0)) if action in records.gapped else ()
+    if all(model.equation(action, int(step)) for step in steps):
         return fit
     model, mode = _learn(model, data)
 

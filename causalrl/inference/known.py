@@ -66,7 +66,11 @@ def from_values(
 ) -> Fit:
     model = assemble(spec, schema, {})
     sites = model.sites
-    if odd := sorted(set(sites) ^ set(values)):
+    # A fit's parameters include those of the default care, which a known model does without.
+    slots = model.nodes[schema.action].slots if schema.action else []
+    care = [f"{slot.name}." for slot in slots if slot.name not in model.equations]
+    given = {name for name in values if name in sites or not name.startswith(tuple(care))}
+    if odd := sorted(set(sites) ^ given):
         raise ModelError(
             f"Give a value for each of the sites {listing(sites, 50)} and no other; check "
             f"{listing(odd)}."

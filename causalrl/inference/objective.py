@@ -88,22 +88,13 @@ class Coordinates:
         return middle + 0.1 * (high - low).clamp(max=1)
 
 
-def moving(model: Model) -> set[str]:
-    """The derived nodes whose values depend on parameters."""
-    found = {node for node in model.derived if any(e.sites for e in model.equations_of(node))}
-    for _ in model.derived:
-        readers = (e for e in model.equations.values() if e.node in model.derived)
-        found |= {e.node for e in readers if any(x.node in found for x in e.parents.values())}
-    return found
-
-
 def blocks(model: Model, equations: Iterable[Equation]) -> list[list[Equation]]:
     """Groups of equations whose posteriors are independent, given complete records.
 
     Equations are tied by a shared site, a latent trait, or a derived node that has parameters.
     """
     listed, ties = list(equations), nx.Graph()
-    unknown = dict.fromkeys(model.traits, "latent") | {node: (node,) for node in moving(model)}
+    unknown = dict.fromkeys(model.traits, "latent") | {node: (node,) for node in model.moving}
     for k, equation in enumerate(listed):
         nodes = equation.node, *(node for node, _ in equation.parents.values())
         ties.add_node(k)
@@ -123,7 +114,7 @@ class Objective:
         self.records, self.equations = records, equations
         self.names = [equation.name for equation in equations]
         self.coordinates = Coordinates(equations)
-        self.moving = moving(records.model) & {equation.node for equation in equations}
+        self.moving = records.model.moving & {equation.node for equation in equations}
 
     @property
     def walled(self) -> bool:

@@ -115,6 +115,7 @@ def _observations(records: Records, model: Model, node: Node, slot: Slot) -> Obs
         parents,
         levels,
         slot.parents,
+        frozenset(name for name, x in seen.items() if x.node in model.moving),
         values[~np.isnan(values)],
         written and written.support,
         model.schema,
@@ -131,7 +132,11 @@ def adapted(
     """With equations for these recorded nodes, each mechanism having seen its rows."""
     records = Records.of(model, data)
     check_stages(records)
-    slots = [(node, slot) for node, slot in _slots(model, "recorded") if node.name in nodes]
+    slots = [
+        (node, slot)
+        for node, slot in _slots(model, "recorded")
+        if node.name in nodes and slot.name not in model.equations
+    ]
     for node, slot in track(slots, "Choosing mechanisms", progress):
         name, mechanism = node.name, _written(spec, node, slot)
         observed = _observations(records, model, node, slot)

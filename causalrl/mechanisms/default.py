@@ -145,6 +145,8 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
         elif not levels and np.ptp(values) > 0:
             logged = log and name != TIME and bool(values.min() > 0)
             inputs[name] = Input.numeric(values, log=logged, extrapolate=name != TIME)
+            if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
+                inputs[name] = replace(inputs[name], knots=(), offsets=())
     return inputs
 
 

@@ -208,7 +208,7 @@ class FairStates(Encoder):
         if memory is None and model.traits:
             levels, noise, prior = trait_particles(model, self.particles, len(visit))
             seen |= levels
-        to_decision(worlds, [Observe(seen), _Frozen(self.noise, noise)])
+        to_decision(worlds, [Observe(seen), _Frozen(self.noise, noise)], outcomes=False)
         values = self._read(worlds, self.particles)
         features = self._features(values, worlds.step)
         after = {name: values[key].transpose(2, 0, 1) for name, key in self._remembered.items()}

@@ -48,7 +48,7 @@ class _Seen:
         if len(self.values):
             raise DataError(
                 f"{self.said()} outside its stages ({listing(stages)}). Leave those cells blank, "
-                "or give it more stages."
+                "or give it more stages. An outcome has the stage of the decision that it follows."
             )
 
     def refuse_impossible(self, equation: Equation) -> None:
@@ -79,6 +79,8 @@ def check_stages(records: Records) -> None:
     for node, stages in records.model.graph.stages.items():
         if node in data.values:
             absent = data.followed & ~np.isin(np.arange(data.steps), stages)
+            if node in data.schema.events:  # No reward, or no ending, may also be written as 0.
+                absent &= data.values[node] != 0
             _Seen.of(data, node, absent).refuse_absent(stages)
 
 

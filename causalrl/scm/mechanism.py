@@ -26,6 +26,8 @@ class Observations:
     """For every parent, latent ones too, how many labels it has; 0 for a number."""
     sources: Mapping[str, tuple[str, int]]
     """For every parent, its node and lag: `('pain', 2)` for `pain_prev2`."""
+    provisional: frozenset[str]
+    """Derived parents with parameters still to be fitted, shown at the priors' medians."""
     recorded: np.ndarray
     """The node's recorded values at all stages."""
     support: Any

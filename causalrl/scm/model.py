@@ -80,6 +80,12 @@ class Model:
         return self._named(None, "derived")
 
     @cached_property
+    def moving(self) -> set[str]:
+        """The derived nodes whose values depend on parameters."""
+        own = [node for node in self.derived if any(e.sites for e in self.equations_of(node))]
+        return descendants({name: self.nodes[name] for name in self.derived}, own)
+
+    @cached_property
     def affected(self) -> set[str]:
         """What an attribute reaches while the actions stay as they were."""
         return descendants(self.nodes, self.schema.sensitive)

@@ -220,6 +220,8 @@ def _schedule(
     depth = max((lag for _, lag in node.parents.values()), default=0)
     limited = [node, *(nodes[source] for source, _ in node.parents.values())]
     last = max([0, *chosen, *(max(one.stages) for one in limited if one.stages)])
+    own = max((lag for source, lag in node.parents.values() if source == node.name), default=1)
+    early = max(depth, min(node.stages or [0]) + own)  # The steps before it lack a lag.
     groups: dict[When | frozenset[str], list[int]] = {}
     offered: dict[int, frozenset[str]] = {}
     for stage in filter(node.exists, range(last + depth + 2)):
@@ -229,7 +231,7 @@ def _schedule(
             if nodes[source].exists(stage - lag)
         )
         key: When | frozenset[str] = chosen.get(stage)
-        if key is None and INITIAL in written and stage < max(depth, 1):
+        if key is None and INITIAL in written and stage < early:
             key = INITIAL
         elif key is None and len(offered[stage]) < len(node.parents):
             key = offered[stage]

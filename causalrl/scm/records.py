@@ -81,8 +81,10 @@ class Records:
         unknown = torch.zeros(1, len(self.data), dtype=torch.bool)
         for values in parents.values():
             unknown = unknown | values.isnan()
-        # A mask would not stop a NaN from reaching a gradient, so blanks get a stand-in first.
-        safe = {p: x.nan_to_num(float(p not in equation.labelled)) for p, x in parents.items()}
+        if not len(known := (~unknown.any(0)).nonzero()):
+            return torch.full((1, len(self.data)), torch.nan, dtype=torch.float64)
+        # A mask would not stop a NaN from reaching a gradient, so blanks copy a known row first.
+        safe = {p: torch.where(unknown.any(0), x[:, known[0]], x) for p, x in parents.items()}
         value = equation.replay(parameters, safe, torch.zeros(1, len(self.data), 1).double())
         if check and (broken := (~value.isfinite() & ~unknown).any(0).numpy()).any():
             raise ModelError(
