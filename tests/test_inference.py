@@ -17,6 +17,7 @@ from scipy import stats
 import causalrl
 from causalrl import CausalRLWarning
 from causalrl.inference.objective import Objective
+from causalrl.scm.records import Records
 
 pytestmark = pytest.mark.filterwarnings("error::causalrl.CausalRLWarning")
 
@@ -319,3 +320,17 @@ def test_with_missing_cells_nuts_samples_the_posterior_and_describes_those_draws
         figures = posterior.diagnostics.loc[node]
         assert figures["r_hat"] == pytest.approx(float(pyro.ops.stats.split_gelman_rubin(chains)))
         assert figures["ess"] == pytest.approx(float(pyro.ops.stats.effective_sample_size(chains)))
+
+
+def test_the_curvature_is_exact_when_some_sites_interact_and_others_do_not():
+    def y(g):
+        b = [pyro.sample(f"b{k}", dist.Normal(0.0, 1.0).expand([4])) for k in range(8)]
+        means = [b[0] @ b[1], b[2].sum(), (b[3] * b[4]).sum() + b[5][0], b[6].prod()]
+        return dist.Normal(torch.stack(means)[g], 1.0)
+
+    data = one_step(g=np.arange(40) % 4, y=np.random.default_rng(0).normal(size=40))
+    model = single(y).prior(data, draws=1)._fit.draws.model
+    objective = Objective(Records.of(model, data), list(model.equations.values()))
+    point = np.random.default_rng(1).normal(size=32)
+    exact = torch.autograd.functional.hessian(objective, torch.tensor(point))
+    np.testing.assert_allclose(objective.curvature(point), -exact, atol=1e-10)

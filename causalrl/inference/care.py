@@ -7,13 +7,10 @@ from dataclasses import replace
 import networkx as nx
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.inference.fit import Fit
-from causalrl.inference.laplace import find_normal
-from causalrl.inference.objective import Objective
 from causalrl.mechanisms.binding import adapted
 from causalrl.scm.graph import Graph
 from causalrl.scm.model import Draws, Model, independent
@@ -37,7 +34,7 @@ def _as_last_seen(data: Trajectories, model: Model) -> Trajectories:
 
 
 def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
-    """The model with the default mechanism wherever its action has none, and their mode."""
+    """The model with the default mechanism wherever its action has none, and its warm start."""
     some = max(int(_MOST_DECISIONS / data.lengths.mean()), 200)
     data = _as_last_seen(
         data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some])), model
@@ -52,12 +49,10 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
         model.equations,
         adapted(Specification(model.graph), model, data, [data.schema.action]),
     )
-    records, parameters = Records.of(model, data), dict[str, Tensor]()
-    for equation in (e for name, e in model.equations.items() if name not in before):
-        objective = Objective(records, [equation])
-        mode = torch.from_numpy(find_normal(objective).mean[None])
-        parameters |= objective.coordinates.parameters(mode)
-    return model, parameters
+    learnt = (e for name, e in model.equations.items() if name not in before)
+    return model, {
+        site: x[None] for e in learnt for site, x in e.scoped(e.mechanism.start()).items()
+    }
 
 
 def with_care(fit: Fit, data: Trajectories) -> Fit:

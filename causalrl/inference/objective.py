@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -104,6 +104,19 @@ def blocks(model: Model, equations: Iterable[Equation]) -> list[list[Equation]]:
     return [[e for k, e in enumerate(listed) if k in part] for part in parts]
 
 
+def _separate(sizes: Sequence[int], times: Callable[..., np.ndarray]) -> list[np.ndarray]:
+    """Sets of coordinates between which the Hessian is zero, by a random product for each site."""
+    site = np.repeat(np.arange(len(sizes)), sizes)
+    if not 6 <= len(sizes) <= len(site) / 3:  # Looking would cost more than it could save.
+        return [np.arange(len(site))]
+    rng = np.random.default_rng(0)
+    products = (times(site == k, rng.standard_normal(size)) for k, size in enumerate(sizes))
+    links = np.array([np.bincount(site, abs(product), len(sizes)) for product in products])
+    own = np.sqrt(np.diag(links))
+    ties = nx.from_numpy_array(~(links <= 1e-11 * np.outer(own, own)))
+    return [np.flatnonzero(np.isin(site, list(part))) for part in nx.connected_components(ties)]
+
+
 class Objective:
     """log p(θ | rows) = Σ log p(value | parents, θ) + log p(θ) + log |dθ / d point| + constant.
 
@@ -178,9 +191,26 @@ class Objective:
         return density if np.isfinite(density) else -np.inf
 
     def curvature(self, point: np.ndarray) -> np.ndarray:
-        """Minus the Hessian."""
+        """Minus the Hessian. Parts that do not interact share each backward pass, as the levels
+        of a categorical default do (Curtis, Powell and Reid 1974)."""
         with torch.enable_grad():
-            hessian = torch.autograd.functional.hessian(self, torch.tensor(point)).numpy()
+            leaf = torch.tensor(point, requires_grad=True)
+            (slope,) = torch.autograd.grad(self(leaf), leaf, create_graph=True)
+
+        def times(places: np.ndarray, entries: np.ndarray | float) -> np.ndarray:
+            vector = np.zeros(len(point))
+            vector[places] = entries
+            if not slope.requires_grad:
+                return 0 * vector
+            found = torch.autograd.grad(slope, leaf, torch.from_numpy(vector), retain_graph=True)
+            return found[0].numpy()
+
+        parts, hessian = _separate(self.coordinates.sizes, times), np.zeros((len(point),) * 2)
+        for k in range(max(map(len, parts))):
+            long = [part for part in parts if len(part) > k]
+            product = times(np.array([part[k] for part in long]), 1.0)
+            for part in long:
+                hessian[part[k], part] = product[part]
         return -(hessian + hessian.T) / 2
 
     def adapt(self, point: np.ndarray) -> bool:
