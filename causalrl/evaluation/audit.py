@@ -68,9 +68,9 @@ class Setting:
     def earned(self) -> Trajectories:
         """The data with a reward of 0 at the stages that have none, since it is not missing."""
         data, reward = self.data, str(self.data.schema.reward)
-        if (stages := self.fit.centre.model.graph.stages.get(reward)) is None:
+        if (node := self.fit.centre.model.nodes[reward]).stages is None:
             return data
-        paid = np.isin(np.arange(data.steps), stages) | ~data.followed
+        paid = node.existence(data.steps) | ~data.followed
         return replace(data, values={**data.values, reward: np.where(paid, data.values[reward], 0)})
 
     @cached_property

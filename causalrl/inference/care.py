@@ -28,7 +28,7 @@ def _as_last_seen(data: Trajectories, model: Model) -> Trajectories:
             seen = values[name][~np.isnan(values[name])]
             usual = np.quantile(seen, 0.5, method="lower") if len(seen) else 0.0
             latest = pd.DataFrame(values[name]).ffill(axis=1).fillna(usual).to_numpy()
-            gaps &= [model.nodes[name].exists(step) for step in range(data.steps)]
+            gaps &= model.nodes[name].existence(data.steps)
             values[name] = np.where(gaps, latest, values[name])
     return replace(data, values=values)
 
@@ -45,10 +45,8 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
         data = replace(
             data, values={**data.values, action: np.where(data.decisions, turns, np.nan)}
         )
-    before, model = (
-        model.equations,
-        adapted(Specification(model.graph), model, data, [data.schema.action]),
-    )
+    before = model.equations
+    model = adapted(Specification(model.graph), model, data, [action])
     learnt = (e for name, e in model.equations.items() if name not in before)
     return model, {
         site: x[None] for e in learnt for site, x in e.scoped(e.mechanism.start()).items()

@@ -78,7 +78,7 @@ def check_stages(records: Records) -> None:
     data = records.data
     for node, stages in records.model.graph.stages.items():
         if node in data.values:
-            absent = data.followed & ~np.isin(np.arange(data.steps), stages)
+            absent = data.followed & ~records.model.nodes[node].existence(data.steps)
             if node in data.schema.events:  # No reward, or no ending, may also be written as 0.
                 absent &= data.values[node] != 0
             _Seen.of(data, node, absent).refuse_absent(stages)

@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 import networkx as nx
+import numpy as np
 
 from causalrl.data import Schema, limits
 from causalrl.errors import ModelError, listing
@@ -73,6 +74,10 @@ class Node:
 
     def exists(self, stage: int) -> bool:
         return stage >= 0 and (self.stages is None or stage in self.stages)
+
+    def existence(self, steps: int) -> np.ndarray:
+        """`exists` for each of the first so many steps."""
+        return np.array([self.exists(step) for step in range(steps)], bool)
 
     def slot(self, stage: int) -> Slot | None:
         return self.schedule[min(stage, len(self.schedule) - 1)]

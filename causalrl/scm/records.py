@@ -108,7 +108,7 @@ class Records:
         if node.phase == Phase.BASELINE:
             return np.broadcast_to(steps == 0, self.data.followed.shape)
         rows = self.data.followed if node.phase == Phase.STATE else self.data.decisions
-        return rows if node.stages is None else rows & np.isin(steps, list(node.stages))
+        return rows if node.stages is None else rows & node.existence(len(steps))
 
     def governed(self, node: str, name: str) -> np.ndarray:
         """Where the node's equation of this name applies: (person, step)."""
