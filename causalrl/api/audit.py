@@ -12,7 +12,14 @@ from typing import Any, overload
 import numpy as np
 import pandas as pd
 
-from causalrl.api.posterior import Posterior, accept, fit_of, require, require_data, require_tails
+from causalrl.api.posterior import (
+    Posterior,
+    accept,
+    fit_of,
+    require_data,
+    require_policy,
+    require_tails,
+)
 from causalrl.data import Trajectories, atomic, limits
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation import sensitivity
@@ -184,12 +191,8 @@ class Comparison(Mapping[str, Audit]):
     def _shown(self) -> tuple[pd.DataFrame, list[str]]:
         rows, notes = [], dict[str, list[str]]()
         for name, one in self.items():
-            shares = ", ".join(
-                f"{action}: {share:.0%}" for action, share in one.action_shares.items()
-            )
-            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES} | {
-                "actions": shares
-            }
+            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES}
+            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in one.action_shares.items())
             rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
             for reason in one.reasons:
                 notes.setdefault(reason, []).append(name)
@@ -260,12 +263,7 @@ def audit(  # type: ignore[misc]
     policies = dict(policy) if isinstance(policy, Mapping) else {"policy": policy}
     fit = fit_of(posterior, "posterior", "The order is audit(policy, posterior, data).")
     for one in policies.values() or [None]:
-        require(
-            one,
-            Policy,
-            "A policy",
-            "Wrap a function in causalrl.Rule, or subclass causalrl.Policy.",
-        )
+        require_policy(one, "A policy")
     if not (tolerance is None or 0 <= tolerance <= 1) or not 0.5 < probability < 1:
         raise CausalRLError(
             "A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1."
@@ -274,10 +272,8 @@ def audit(  # type: ignore[misc]
         require_tails(fit, "A verdict")
     fit, data = accept(posterior, data)
     plan = Plan(seed, effort, workers=workers, progress=progress)
-    found = _audited(
-        policies,
-        Setting(fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability),
-    )
+    setting = Setting(fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability)
+    found = _audited(policies, setting)
     return found if isinstance(policy, Mapping) else found["policy"]
 
 
@@ -296,11 +292,11 @@ def off_policy_value(
     `outcome` is the Q function's form: "flexible", "linear" or "constant". `logging` is the
     policy that made the data, if it is known; otherwise it is estimated.
     """
-    require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
+    require_policy(policy)
     require_data(data)
     goal = goal_for(data, gamma, horizon)
     if logging is not None:
-        require(logging, Policy, "logging", "Wrap a function in causalrl.Rule.")
+        require_policy(logging, "logging")
     with one_thread():
         care = propensities(data) if logging is None else answers(logging, data)
         return Evaluation(policy, data, goal, care, outcome).estimates(stream(seed, 7))

@@ -49,9 +49,8 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
     fits = {name: accept(posterior, data) for name, posterior in posteriors.items()}
     models = [(fit.centre.model, conformed) for fit, conformed in fits.values()]
     for model, _ in models:
-        if odd := sorted(
-            {node for node, _ in measures(models[0][0]).items() ^ measures(model).items()}
-        ):
+        differing = measures(models[0][0]).items() ^ measures(model).items()
+        if odd := sorted({node for node, _ in differing}):
             raise CausalRLError(
                 f"The models treat {listing(odd)} differently (continuous in one, and discrete, "
                 "deterministic or absent in another), so their likelihoods cannot be compared."

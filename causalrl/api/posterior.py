@@ -43,6 +43,10 @@ def require_data(data: Any) -> None:
     require(data, Trajectories, "data", "Make one with causalrl.read or Trajectories.from_frame.")
 
 
+def require_policy(policy: Any, name: str = "policy") -> None:
+    require(policy, Policy, name, "Wrap a function in causalrl.Rule, or subclass causalrl.Policy.")
+
+
 def require_draws(draws: Any) -> None:
     if not isinstance(draws, int | np.integer) or not 1 <= draws <= 100_000:
         raise CausalRLError(f"draws must be a whole number from 1 to 100,000, not {draws!r}.")
@@ -89,9 +93,8 @@ class Posterior:
         """For NUTS, each block's worst R-hat and effective sample size, and its divergences.
         Otherwise its `mismatch` with a normal, which is fine up to 1.5, or for your own draws the
         `distance` of their centre from the mode, which is fine up to 2.5."""
-        return pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index").rename_axis(
-            "equations"
-        )
+        table = pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index")
+        return table.rename_axis("equations")
 
     def counterfactuals(
         self,
@@ -113,7 +116,7 @@ class Posterior:
         if draws is not None:
             require_draws(draws)
         if policy is not None:
-            require(policy, Policy, "policy", "Wrap a function in causalrl.Rule.")
+            require_policy(policy)
             actions_of(self.schema)
         (fit, data), rng = accept(self, data), stream(seed, 8)
         acting = None if policy is None else partial(FollowEverywhere, policy, data, rng)
@@ -154,6 +157,8 @@ class Posterior:
         everywhere: bool,
     ) -> list[Trajectories]:
         like, rng = population(self, data), stream(seed, 11)
+        if policy is not None:
+            require_policy(policy)
         if draw is not None and not 0 <= draw < len(self):
             raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
         care = self._fit.centre.model.equations_of(self.schema.action)
@@ -225,16 +230,11 @@ class Posterior:
     def __repr__(self) -> str:
         fit = self._fit
         count = sum(values[0].numel() for values in fit.draws.parameters.values())
-        source = "by your own sampler" if fit.method == "samples" else f"by {fit.method}"
-        size = (
-            "known parameters"
-            if fit.method == "given"
-            else f"{len(self)} draws {source} of {count} parameters"
-        )
-        return (
-            f"<Posterior: {size}; {self.schema.worlds} worlds; {len(fit.problems) or 'no'} "
-            "warnings>"
-        )
+        source = "your own sampler" if fit.method == "samples" else fit.method
+        size = f"{len(self)} draws by {source} of {count} parameters"
+        size = "known parameters" if fit.method == "given" else size
+        warned = len(fit.problems) or "no"
+        return f"<Posterior: {size}; {self.schema.worlds} worlds; {warned} warnings>"
 
     def _repr_html_(self) -> str:
         notes = "".join(

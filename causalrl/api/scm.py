@@ -166,9 +166,8 @@ class SCM:
         """What can be told before the data say which parents are lags, or what the action sees."""
         graph, parents = self._spec.graph, self._spec.graph.parents(node)
         others = [x for name, x in self._spec.mechanisms if name == node and isinstance(x, tuple)]
-        if isinstance(when, tuple) and (
-            twice := set(when) & {k for x in others if x != when for k in x}
-        ):
+        taken = {stage for stages in others if stages != when for stage in stages}
+        if isinstance(when, tuple) and (twice := taken.intersection(when)):
             raise ModelError(
                 f"{node!r} already has a mechanism at the stages {listing(sorted(twice))}."
             )
@@ -296,10 +295,8 @@ class SCM:
         kept = self._program
         if not (kept and kept[0] is self._spec and kept[1].records.data is data):
             with one_thread():
-                kept = self._program = (
-                    self._spec,
-                    Likelihood(Records.of(bind(self._spec, data), data)),
-                )
+                records = Records.of(bind(self._spec, data), data)
+            kept = self._program = self._spec, Likelihood(records)
         return kept[1]
 
     def model(self, data: Trajectories | None = None, *, observe: bool = True) -> None:
@@ -336,10 +333,9 @@ class SCM:
             if graph.parents(node) or node in (*graph.latent, *written):
                 kind = "latent" if node in graph.latent else f"default {families.get(node, '')}"
                 kind = "own" if node in written else kind.strip()
-                stages = (
-                    f", at stages {listing(graph.stages[node])}" if node in graph.stages else ""
-                )
-                rows[node] = kind + stages, ", ".join(graph.parents(node))
+                if node in graph.stages:
+                    kind += f", at stages {listing(graph.stages[node])}"
+                rows[node] = kind, ", ".join(graph.parents(node))
         return pd.DataFrame(rows.values(), list(rows), ["mechanism", "parents"])
 
     def __repr__(self) -> str:
@@ -366,9 +362,8 @@ def _fitted(
 ) -> Fit:
     rng = stream(seed, 1)
     with one_thread():
-        return replace(
-            fit(bind(spec, data, progress), data, sampling, Sampler, rng, progress), seed=seed
-        )
+        found = fit(bind(spec, data, progress), data, sampling, Sampler, rng, progress)
+    return replace(found, seed=seed)
 
 
 def _posterior(

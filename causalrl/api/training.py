@@ -115,10 +115,8 @@ def fqi(
         return learn(data, [fit], training, seed)[0]
     if not 0 <= budget <= 1 or not 0 < probability < 1:
         raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
-    fits, plan = (
-        [(fit, data), *(accept(rival, data) for rival in rivals)],
-        Plan(seed, progress=progress),
-    )
+    fits = [(fit, data), *(accept(rival, data) for rival in rivals)]
+    plan = Plan(seed, progress=progress)
     for one, _ in fits:
         require_tails(one, "A budget")
     models = [(audit_draws(one), conformed) for one, conformed in fits]

@@ -55,24 +55,19 @@ class _Sampled(Layer):
         else:
             value = self._sample(name, worlds, node, equation, live)
         self.named.add(name)
-        if (levels := worlds.model.levels(node.name)) and not torch.isin(
-            value, torch.arange(levels)
-        ).all():
+        levels = worlds.model.levels(node.name)
+        if levels and not torch.isin(value, torch.arange(levels)).all():
             raise ModelError(
                 f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one."
             )
-        message.value, message.equation = (
-            value.double().reshape(-1).expand(people)[None, None],
-            None,
-        )
+        message.value = value.double().reshape(-1).expand(people)[None, None]
+        message.equation = None
 
     def _sample(
         self, name: str, worlds: Worlds, node: Node, equation: Equation, live: Any
     ) -> Tensor:
         # People who no longer count repeat someone who does, so that their values stay valid.
-        rows = (
-            torch.where(live, torch.arange(len(live)), live.int().argmax()) if self.observe else ...
-        )
+        rows = torch.arange(len(live)).where(live | (not self.observe), live.int().argmax())
         parents = {p: worlds.factual[key][0, 0][rows] for p, key in equation.parents.items()}
         distribution, _ = equation.run(self.parameters, parents)
         if isinstance(distribution, dist.Delta):

@@ -17,7 +17,7 @@ from causalrl.inference.latent import Marginal, objectives
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import descendants
-from causalrl.scm.records import Cells, Records
+from causalrl.scm.records import Cells, Records, cells_of
 
 # How much of its noise a proposal keeps, in turn: none explores, and most suits a tight child.
 _PERSISTENCE = (0.0, 0.9, 0.0, 0.99, 0.6, 0.999)
@@ -110,8 +110,7 @@ class Sampler:
             turns = (np.arange(unknown.shape[1]) + 1) % max(self.model.depths[node] + 1, 2)
         turns = np.broadcast_to(turns, unknown.shape)
         for turn in np.unique(turns[unknown]):
-            person, step = np.nonzero(unknown & (turns == turn))
-            yield person, step
+            yield cells_of(unknown & (turns == turn))
 
     def _children(self, node: str, cells: Cells) -> Children:
         found, (person, step), steps = [], cells, self.records.data.steps
@@ -137,26 +136,20 @@ class Sampler:
     def _evidence(self, children: Children, size: int) -> Tensor:
         total = torch.zeros(self.chains, size, dtype=torch.float64)
         for child, cells, owner in children:
-            parents = self.records.rows(child.parents, cells)
-            density = child.log_density(
-                self.parameters, parents, self.records.pick(child.node, cells)
-            )
+            density = child.log_density(self.parameters, *self.records.inputs(child, cells))
             total.index_add_(1, owner, density.expand(self.chains, -1))
         return total.nan_to_num(-np.inf)
 
     def _update(self, equation: Equation, cells: Cells, persistences: list[float]) -> None:
         node, size = equation.node, len(cells[0])
-        children, current = self._children(node, cells), self.records.pick(node, cells)
-        evidence, parents = (
-            self._evidence(children, size),
-            self.records.rows(equation.parents, cells),
-        )
+        parents, current = self.records.inputs(equation, cells)
+        children = self._children(node, cells)
+        evidence = self._evidence(children, size)
         for keep in persistences[: None if equation.rule.exact else 2]:
             noise = self._fresh(equation, cells)
             if keep and equation.rule.exact:
-                own = equation.abduct(
-                    self.parameters, parents, current, self._fresh(equation, cells)
-                )
+                fresh = self._fresh(equation, cells)
+                own = equation.abduct(self.parameters, parents, current, fresh)
                 noise = keep * own + (1 - keep**2) ** 0.5 * noise
             proposal = equation.replay(self.parameters, parents, noise)
             self._put(node, cells, proposal)

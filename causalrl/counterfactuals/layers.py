@@ -145,6 +145,5 @@ class Decide(Layer):
             shape = len(worlds.draws), len(worlds)
             chances = self.probabilities(worlds, message)
             chances = np.broadcast_to(chances, (*shape, chances.shape[-1]))
-            message.value = torch.from_numpy(sample_actions(chances, self.rng.random(shape)))[
-                :, None
-            ]
+            actions = sample_actions(chances, self.rng.random(shape))
+            message.value = torch.from_numpy(actions)[:, None]

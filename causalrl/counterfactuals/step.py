@@ -125,12 +125,8 @@ def needs_equation(message: Message) -> bool:
 
 def _counterfactual(worlds: Worlds, message: Message, equation: Equation) -> None:
     """Where nothing was observed the noise is fresh, so simulation is a case of this too."""
-    node, value, noise, parameters = (
-        message.node,
-        message.value,
-        message.noise,
-        worlds.draws.parameters,
-    )
+    node, value, noise = message.node, message.value, message.noise
+    parameters = worlds.draws.parameters
     if noise is None:
         noise = torch.zeros((), dtype=torch.float64).expand(1, 1, len(worlds), equation.rule.width)
     real = {name: worlds.factual[key] for name, key in equation.parents.items()}

@@ -78,31 +78,16 @@ class Setting:
         rng, centre = stream(self.plan.seed, 6), self.fit.centre
         records = complete(centre, self.data.take(self.checked), rng)
         predictions, table = checks.predictive(centre, records, rng)
-        problems = " ".join(self.fit.problems)
-        inference = Check(
-            "inference",
-            not problems,
-            float(bool(problems)),
-            0.0,
-            problems
-            or (
-                "The fit's diagnostics raised nothing."
-                if self.fit.method != "samples"
-                else "The draws are the analyst's own. Only their centre was checked."
-            ),
-        )
         found = [
             *checks.noise_checks(centre, records, rng),
             predictions,
             checks.extrapolation(centre, records, rng),
-        ]
-        return [
-            *found,
             blind_spots.proxies(centre.model, self.data),
             blind_spots.record_keeping(self.data),
             blind_spots.group_sizes(self.data),
-            inference,
-        ], table
+            checks.inference(self.fit),
+        ]
+        return found, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -276,9 +261,8 @@ class Findings:
             [x.summary() for x in estimates.values()], pd.Index(estimates, name="estimator")
         )
         lower, upper = self.value.interval()
-        table["disagrees"] = ((table.lower > upper) | (table.upper < lower)) & (
-            table.index != "logged care"
-        )
+        misses = (table.lower > upper) | (table.upper < lower)
+        table["disagrees"] = misses & (table.index != "logged care")
         return table
 
 
@@ -286,48 +270,36 @@ def _table(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
     return pd.DataFrame([Estimate(column).summary() for column in draws.T], index)
 
 
+def _on_records(name: str, policy: Policy, setting: Setting) -> dict[str, Any]:
+    """The fields of `Findings` that need no counterfactuals."""
+    data = setting.data
+    blind_spots.refuse_peeking(name, policy, data)
+    chosen = answers(policy, data)[data.attended]
+    shares = np.zeros((data.schema.worlds, len(data.schema.actions)))
+    np.add.at(shares, data.world[np.nonzero(data.attended)[0]], chosen)
+    overlap = blind_spots.overlap(data, setting.care[data.attended], chosen)
+    return {
+        "name": name,
+        "policy": policy,
+        "setting": setting,
+        "checks": (*setting.model_checks[0], overlap, blind_spots.identities(policy, data)),
+        "constant": bool(np.ptp(chosen, 0).max() < 1e-9),
+        "_real_shares": shares,
+    }
+
+
 def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, Any]]:
     """The fields of each policy's `Findings`."""
-    data, plan, draws, listed = (
-        setting.data,
-        setting.plan,
-        audit_draws(setting.fit),
-        list(policies.values()),
-    )
-    person = np.nonzero(data.attended)[0]
-    own: list[dict[str, Any]] = []
     with one_thread():
-        for name, policy in policies.items():
-            blind_spots.refuse_peeking(name, policy, data)
-            chosen = answers(policy, data)[data.attended]
-            shares = np.zeros((data.schema.worlds, len(data.schema.actions)))
-            np.add.at(shares, data.world[person], chosen)
-            overlap = blind_spots.overlap(data, setting.care[data.attended], chosen)
-            own.append(
-                {
-                    "name": name,
-                    "policy": policy,
-                    "setting": setting,
-                    "_real_shares": shares,
-                    "checks": (
-                        *setting.model_checks[0],
-                        overlap,
-                        blind_spots.identities(policy, data),
-                    ),
-                    "constant": bool(np.ptp(chosen, 0).max() < 1e-9),
-                }
-            )
+        own = [_on_records(name, policy, setting) for name, policy in policies.items()]
+    subjects = list(policies.values()), audit_draws(setting.fit), setting.data
     passes = zip(
-        logged(listed, draws, data, plan),
-        deployed_unfairness(listed, draws, data, setting.goal, plan),
-        values(listed, draws, data, setting.goal, plan),
+        logged(*subjects, setting.plan),
+        deployed_unfairness(*subjects, setting.goal, setting.plan),
+        values(*subjects, setting.goal, setting.plan),
         strict=True,
     )
     for fields, (on_record, in_use, (value, groups)) in zip(own, passes, strict=True):
-        fields |= {
-            "unfairness": on_record.unfairness,
-            "_logged": on_record,
-            "deployed_unfairness": in_use,
-        }
-        fields |= {"value": value, "_group_values": groups}
+        fields |= {"unfairness": on_record.unfairness, "_logged": on_record}
+        fields |= {"deployed_unfairness": in_use, "value": value, "_group_values": groups}
     return own

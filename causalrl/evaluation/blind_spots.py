@@ -73,9 +73,8 @@ def record_keeping(data: Trajectories) -> Check:
 def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
     """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
     data = data.take(slice(_PROBED))
-    lower = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")[
-        : len(data) // 3 + 1
-    ]
+    order = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")
+    lower = order[: len(data) // 3 + 1]
     together, apart = answers(policy, data)[lower], answers(policy, data.take(lower))
     if np.abs(together - apart).mean() > 1e-3:
         raise CausalRLError(

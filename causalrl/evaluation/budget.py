@@ -107,9 +107,8 @@ def within_budget(
     shortlist = [rungs[k] for k in sorted({best - 4, best - 2, best - 1, best}) if k > 0]
     chosen, certificate = rungs[0], Certificate(budget, required, 1.0, 0.0, trivial=True)
     fresh = replace(plan, seed=plan.seed + 1)
-    for policy, found in zip(
-        shortlist, on_record(shortlist, certifying, fresh) if shortlist else [], strict=True
-    ):
+    recorded = on_record(shortlist, certifying, fresh) if shortlist else []
+    for policy, found in zip(shortlist, recorded, strict=True):
         found += in_use(policy, certifying, fresh)
         if chance(found) < required:
             break

@@ -6,7 +6,7 @@ sample does not fail by luck, and a large one does not fail on a trifle.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from causalrl.counterfactuals.layers import Chance, Recorded
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.inference.copula import abducted
+from causalrl.inference.fit import Fit
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.noise import Deterministic
@@ -41,7 +42,7 @@ class Check:
     advice: str = ""
 
 
-def judge(name: str, effects: Iterator[Effect], advice: str) -> Check:
+def judge(name: str, effects: Iterable[Effect], advice: str) -> Check:
     found = list(effects)
     if not found:
         return Check(name, True, 0.0, 0.0, "There was nothing to check, or too little data.")
@@ -54,11 +55,8 @@ def judge(name: str, effects: Iterator[Effect], advice: str) -> Check:
 
 def _correlation(x: np.ndarray, y: np.ndarray) -> float:
     x, y = x - x.mean(), y - y.mean()
-    return (
-        float(x @ y / np.sqrt((x @ x) * (y @ y)))
-        if np.ptp(x) > 1e-12 and np.ptp(y) > 1e-12
-        else 0.0
-    )
+    varies = min(np.ptp(x), np.ptp(y)) > 1e-12
+    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if varies else 0.0
 
 
 def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> Iterator[Effect]:
@@ -128,9 +126,8 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
             groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
             for cause, values in causes.items():
                 parents += _by_parent(noise, values[0].nan_to_num().numpy(), what, cause)
-        history.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = noises[
-            0, :, 0
-        ]
+        table = history.setdefault(equation.node, np.full(data.present.shape, np.nan))
+        table[cells] = noises[0, :, 0]
     for node, noise in history.items():
         both = np.isfinite(noise[:, 1:] + noise[:, :-1])
         if both.sum() >= FEWEST:
@@ -142,17 +139,17 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
     return [
         judge(
             "noise by group",
-            iter(groups),
+            groups,
             "Let that mechanism's location, scale or shape depend on the attribute.",
         ),
         judge(
             "noise by parents",
-            iter(parents),
+            parents,
             "Let that mechanism bend, or its scale vary, with that parent.",
         ),
         judge(
             "noise over time",
-            iter(past),
+            past,
             "Something lasting is missing: add a latent trait, or another state.",
         ),
     ]
@@ -160,7 +157,7 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
 
 def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
     cells = records.whole(equation)
-    parents, value = records.rows(equation.parents, cells), records.pick(equation.node, cells)
+    parents, value = records.inputs(equation, cells)
     typical = equation.replay(
         centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width)
     )
@@ -176,11 +173,10 @@ def predictive(
         cells = records.observed(equation)
         if not len(cells[0]):
             continue
-        seen = records.pick(equation.node, cells)[0].numpy()
+        parents, value = records.inputs(equation, cells)
+        seen = value[0].numpy()
         noise = torch.from_numpy(rng.standard_normal((_REPLICATES, len(seen), equation.rule.width)))
-        again = equation.replay(
-            centre.parameters, records.rows(equation.parents, cells), noise
-        ).numpy()
+        again = equation.replay(centre.parameters, parents, noise).numpy()
         keys, cell, count = np.unique(
             data.world[cells[0]] * data.steps + cells[1], return_inverse=True, return_counts=True
         )
@@ -214,9 +210,8 @@ def predictive(
         for row in table[table.people >= FEWEST].itertuples()
     )
     advice = "Let that mechanism depend on time, or on the attribute in another way."
-    return judge("predictions", effects, advice), table.sort_values(
-        ["node", "step"], kind="stable", ignore_index=True
-    )
+    ordered = table.sort_values(["node", "step"], kind="stable", ignore_index=True)
+    return judge("predictions", effects, advice), ordered
 
 
 def extrapolation(centre: Draws, records: Records, rng: np.random.Generator) -> Check:
@@ -255,3 +250,12 @@ def extrapolation(centre: Draws, records: Records, rng: np.random.Generator) -> 
         "overlap, or merge rare groups."
     )
     return judge("extrapolation", effects, advice)
+
+
+def inference(fit: Fit) -> Check:
+    if fit.problems:
+        return Check("inference", False, 1.0, 0.0, " ".join(fit.problems))
+    finding = "The fit's diagnostics raised nothing."
+    if fit.method == "samples":
+        finding = "The draws are the analyst's own. Only their centre was checked."
+    return Check("inference", True, 0.0, 0.0, finding)

@@ -6,7 +6,7 @@ draw's model is run forward under the policy, in antithetic pairs of people.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,6 +26,9 @@ from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 
 _FEWEST_DRAWS = 40
+
+Measure = partial[tuple[np.ndarray, ...]]
+"""From a policy, draws, people and a generator, to means by draw and their variances."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,7 @@ def _alive(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
 
 
 def _returns(
-    policy: Policy,
-    draws: Draws,
-    people: Population,
-    goal: Goal,
-    shared: float,
-    rng: np.random.Generator,
+    goal: Goal, policy: Policy, draws: Draws, people: Population, rng: np.random.Generator
 ) -> tuple[np.ndarray, ...]:
     """Each group's mean discounted reward, (draw, world), and the variance of that mean."""
     worlds, schema = people.worlds(draws, others=False), draws.model.schema
@@ -64,9 +62,8 @@ def _returns(
     late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
     for alive in _alive(worlds, run(worlds, layers, goal.horizon + late, decisions=goal.horizon)):
         if (step := worlds.step - late) >= 0:  # A reward that is a state comes a step later.
-            total = total + goal.gamma**step * (before if late else alive) * worlds.real(
-                schema.reward
-            )
+            earning = before if late else alive
+            total = total + goal.gamma**step * earning * worlds.real(schema.reward)
         before = alive
     pairs = np.mean(np.split(total, 2, 1), 0)
     world = people.world[: pairs.shape[1]]
@@ -78,18 +75,18 @@ def _returns(
 
 
 def _disagreement(
+    horizon: int,
+    shared: float,
     policy: Policy,
     draws: Draws,
     people: Population,
-    goal: Goal,
-    shared: float,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, ...]:
     """The worst pair's mean total variation, (draw,), and the variance of that mean."""
     world, gaps, decisions = people.world, np.zeros(()), np.zeros(())
     worlds, asked = people.worlds(draws, others=True), Consultation([policy])
     layers = Follow(rng, asked), Chance(rng), Unshared(shared, rng)
-    for alive in _alive(worlds, run(worlds, layers, goal.horizon)):
+    for alive in _alive(worlds, run(worlds, layers, horizon)):
         gaps = gaps + distances(asked.everywhere(worlds)[0]).numpy() * alive[:, None]
         decisions = decisions + alive
     weights = draws.shares[:, world] / np.bincount(world)[world]
@@ -101,38 +98,30 @@ def _disagreement(
 
 
 def _piece(
-    measure: Callable[..., tuple[np.ndarray, ...]],
-    policies: Sequence[Policy],
-    draws: Draws,
-    people: Population,
-    goal: Goal,
-    shared: float,
-    seed: list[int],
+    measure: Measure, policies: Sequence[Policy], draws: Draws, people: Population, seed: list[int]
 ) -> list[tuple[np.ndarray, ...]]:
     """Every policy meets the same people and noise, so differences between them are precise."""
-    return [measure(x, draws, people, goal, shared, np.random.default_rng(seed)) for x in policies]
+    return [measure(x, draws, people, np.random.default_rng(seed)) for x in policies]
 
 
 def _simulate(
-    measure: Callable[..., tuple[np.ndarray, ...]],
+    measure: Measure,
     policies: Sequence[Policy],
     draws: Draws,
     data: Trajectories,
     world: np.ndarray,
-    goal: Goal,
+    horizon: int,
     plan: Plan,
 ) -> list[list[np.ndarray]]:
-    mirrored, model = measure is _returns, draws.model
+    mirrored, model = measure.func is _returns, draws.model
     worlds, people = 1 if mirrored else model.schema.worlds, len(world) * (1 + mirrored)
     rng, tasks = stream(plan.seed, 3, mirrored), list[Task]()
     everyone = Population.like(model, data, world, len(draws), rng, mirrored=mirrored)
     for which in spans(len(draws), piece(model, policies, worlds) // people):
         seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)
-        tasks.append(
-            partial(_piece, measure, policies, draws.take(which), some, goal, plan.shared, seed)
-        )
+        tasks.append(partial(_piece, measure, policies, draws.take(which), some, seed))
     results: list[list[tuple[np.ndarray, ...]]] = []
-    work = len(draws) * people * goal.horizon * cost(model, policies, worlds)
+    work = len(draws) * people * horizon * cost(model, policies, worlds)
     plan.gather(
         tasks, "Value" if mirrored else "Deployed unfairness", work, lambda _, x: results.append(x)
     )
@@ -150,7 +139,8 @@ def values(
     affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, policies, 1))
     people = max(min(np.clip(len(data), 500, 8000) * plan.effort, affordable), 100)
     world, found = _groups(draws, int(people // 2)), []
-    for means, variances in _simulate(_returns, policies, draws, data, world, goal, plan):
+    measure = partial(_returns, goal)
+    for means, variances in _simulate(measure, policies, draws, data, world, goal.horizon, plan):
         noise = float(np.sqrt((variances * draws.shares**2).sum(1).mean()))
         groups = {
             int(g): Estimate(means[:, g], np.sqrt(variances[:, g].mean())) for g in np.unique(world)
@@ -168,5 +158,6 @@ def deployed_unfairness(
     kept = int(min(len(draws), max(affordable / wanted, _FEWEST_DRAWS)))
     draws = draws.take(np.linspace(0, len(draws) - 1, kept).round().astype(int))
     world = _groups(draws, int(max(min(wanted, affordable / kept), 100)))
-    results = _simulate(_disagreement, policies, draws, data, world, goal, plan)
+    measure = partial(_disagreement, goal.horizon, plan.shared)
+    results = _simulate(measure, policies, draws, data, world, goal.horizon, plan)
     return [Estimate(worst, float(np.sqrt(variances.mean()))) for worst, variances in results]

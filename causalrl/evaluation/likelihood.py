@@ -16,7 +16,7 @@ from causalrl.inference.latent import Marginal, objectives
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Phase
-from causalrl.scm.records import Cells, Records
+from causalrl.scm.records import Cells, Records, cells_of
 from causalrl.scm.scores import between, log_mass
 
 Scored = Mapping[str, np.ndarray]
@@ -79,10 +79,7 @@ def _copula(draw: Draws, records: Records, cells: Scored) -> Tensor:
     """The copula's part of each person's log likelihood, for each value of any latent traits."""
 
     def counted(equation: Equation) -> Cells:
-        person, step = np.nonzero(
-            cells[equation.node] & records.governed(equation.node, equation.name)
-        )
-        return person, step
+        return cells_of(cells[equation.node] & records.governed(equation.node, equation.name))
 
     states, ends = draw.model.states, noise_ends(draw, records, counted)
     total = torch.zeros(ends.shape[2], len(records.data)).double()
@@ -111,10 +108,9 @@ def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.nd
         records, (e for e in model.equations.values() if e.node != data.schema.action)
     )
     for part in parts:
-        for k, (equation, (person, step)) in enumerate(
-            zip(part.equations, part.cells, strict=True)
-        ):
+        for k, equation in enumerate(part.equations):
             if equation.node in cells:
+                person, step = part.cells[k]
                 keep = cells[equation.node][person, step]
                 part.cells[k] = person[keep], step[keep]
     joined = not (draws.copula == np.eye(len(model.states))).all()
@@ -127,9 +123,8 @@ def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.nd
                 terms, _, values = part.by_point(parameters)
                 total, traits = total + terms, dict(values)
                 continue
-            for density, (person, _) in zip(
-                part.terms(parameters, part.rows)[0], part.cells, strict=True
-            ):
+            densities, _ = part.terms(parameters, part.rows)
+            for density, (person, _) in zip(densities, part.cells, strict=True):
                 total = total.index_add(1, torch.from_numpy(person), density[None])
         found[0, k] = total.logsumexp(0)
         if joined:

@@ -104,17 +104,8 @@ def logged(
     """If every draw for every person is too much work, each subsample meets only some draws."""
     model, worlds = draws.model, data.schema.worlds
     work = len(draws) * int(data.decisions.sum()) * cost(model, policies, worlds)
-    count = int(
-        max(
-            1,
-            min(
-                np.ceil(work / plan.work),
-                _MOST_SUBSAMPLES,
-                len(draws) // 10,
-                len(data) // _FEWEST_PEOPLE,
-            ),
-        )
-    )
+    most = min(_MOST_SUBSAMPLES, len(draws) // 10, len(data) // _FEWEST_PEOPLE)
+    count = max(1, min(int(np.ceil(work / plan.work)), most))
     # Dealt in order of group and length, so that the subsamples are alike.
     order = np.lexsort((data.lengths, data.world)) if count > 1 else np.arange(len(data))
     subsamples = [order[k::count] for k in range(count)]

@@ -55,9 +55,8 @@ def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
             if x.dtype.kind in "biuf" and key.rpartition(".")[2] != "_weight":
                 for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
                     if (key, k) in held or len(held) < _MOST_REMEMBERED:
-                        held.setdefault((key, k), np.zeros(data.present.shape))[people, step] = (
-                            column
-                        )
+                        table = held.setdefault((key, k), np.zeros(data.present.shape))
+                        table[people, step] = column
     return answers, np.nan_to_num(np.array([*held.values()]).reshape(-1, *data.present.shape))
 
 
@@ -87,10 +86,8 @@ class Evaluation:
         self.chosen, actions = answers[:, data.followed], len(answers)
         basis = Basis.of(self.rows.states, max(240 // actions, 8), linear=outcome == "linear")
         self.terms, self.known = basis(self.rows.states), ~np.isnan(self.rows.reward)
-        self.reward, self.starts = (
-            np.nan_to_num(self.rows.reward),
-            data.lengths.cumsum() - data.lengths,
-        )
+        self.reward = np.nan_to_num(self.rows.reward)
+        self.starts = data.lengths.cumsum() - data.lengths
         self.kinds = np.tile(basis.kinds, actions)
         self.bundle = np.random.default_rng(0).permutation(len(data)) % _BUNDLES
         self.sums = self._sums(self.bundle)
@@ -144,10 +141,8 @@ class Evaluation:
             rows, starts = np.flatnonzero(owner == k), self.starts[bundle == k]
             x = self._taken(rows) if len(rows) else np.zeros((len(self.kinds), 0))
             following = self._following(rows) if len(rows) else x
-            weighted, first = (
-                x * self.rows.weight[rows],
-                self._design(starts, self.chosen[:, starts]),
-            )
+            weighted = x * self.rows.weight[rows]
+            first = self._design(starts, self.chosen[:, starts])
             found.append(
                 (
                     x * self.known[rows] @ x.T,
@@ -193,9 +188,8 @@ class Evaluation:
             slopes[-1] -= x @ now
             if step + 1 < self.goal.horizon:
                 following, later = self._following(at), discounted * rows.weight[at]
-                errors[who] += later * (
-                    weights[step + 1] @ following - (weights[step] - weights[-1]) @ x
-                )
+                future = (weights[step] - weights[-1]) @ x
+                errors[who] += later * (weights[step + 1] @ following - future)
                 slopes[step + 1] += following @ later
                 slopes[step] -= x @ later
                 slopes[-1] += x @ later
@@ -203,11 +197,8 @@ class Evaluation:
             carried, at_risk = np.zeros(people), np.zeros(people, bool)
             carried[who], at_risk[who] = weight * rows.going_on[at], still
             ended += weight @ (1 - rows.going_on[at])
-        return (
-            errors,
-            slopes,
-            float(np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes)))),
-        )
+        size = np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes)))
+        return errors, slopes, float(size)
 
     def _care(self, bundle: np.ndarray, masses: np.ndarray) -> np.ndarray:
         """The recorded discounted reward, with dropouts stood in for by those who stayed."""
@@ -219,10 +210,8 @@ class Evaluation:
         )
 
         def means(values: np.ndarray) -> np.ndarray:
-            known, sums = (
-                data.decisions & ~np.isnan(values),
-                np.zeros((2, masses.shape[1], data.steps)),
-            )
+            known = data.decisions & ~np.isnan(values)
+            sums = np.zeros((2, masses.shape[1], data.steps))
             np.add.at(sums[0], bundle, np.where(known, values, 0))
             np.add.at(sums[1], bundle, known)
             total, count = masses @ sums[..., :horizon]
@@ -232,9 +221,8 @@ class Evaluation:
         # Beyond the longest follow-up, the last step's rates go on.
         steps = np.arange(self.goal.horizon).clip(max=horizon - 1)
         lasting = self.goal.gamma * (1 - means(terminal)[:, steps])
-        return (
-            means(data.rewards)[:, steps] * np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)
-        ).sum(1)
+        weights = np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)
+        return (means(data.rewards)[:, steps] * weights).sum(1)
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
         """The Bayesian bootstrap, over people or, if there are many, random bundles of them."""

@@ -43,11 +43,7 @@ class Plan:
         return _WORK * self.effort
 
     def gather(
-        self,
-        tasks: Sequence[Task],
-        label: str,
-        work: float,
-        fold: Callable[[int, Any], None],
+        self, tasks: Sequence[Task], label: str, work: float, fold: Callable[[int, Any], None]
     ) -> None:
         """Run the tasks, and hand each result to `fold` in the tasks' order."""
         workers = self.workers

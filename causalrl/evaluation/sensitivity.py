@@ -43,10 +43,8 @@ class Sensitivity:
 def _row(findings: Findings, unfairness: Estimate) -> dict[str, Any]:
     row: dict[str, Any] = dict(unfairness.summary())
     if (tolerance := findings.setting.tolerance) is not None:
-        within, sound = (
-            unfairness.probability_at_most(tolerance),
-            all(c.passed for c in findings.checks),
-        )
+        within = unfairness.probability_at_most(tolerance)
+        sound = all(c.passed for c in findings.checks)
         row |= {
             "probability_within": within,
             "verdict": verdict_of(within, findings.setting.required, sound),

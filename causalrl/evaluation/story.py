@@ -37,10 +37,8 @@ def story(findings: Findings, person: Any) -> pd.DataFrame:
         chances = asked.everywhere(worlds)[0].numpy().mean(1)[..., 0]
         columns: dict[str, Any] = {"factual": np.arange(schema.worlds) == data.world[0]}
         for state in schema.states:
-            values, column = (
-                worlds.everywhere(state, absent=0)[..., 0].numpy(),
-                schema.columns[state],
-            )
+            values = worlds.everywhere(state, absent=0)[..., 0].numpy()
+            column = schema.columns[state]
             typical = (
                 values.mean(0)
                 if column.levels is None

@@ -36,21 +36,16 @@ def _as_last_seen(data: Trajectories, model: Model) -> Trajectories:
 def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
     """The model with the default mechanism wherever its action has none, and its warm start."""
     some = max(int(_MOST_DECISIONS / data.lengths.mean()), 200)
-    data = _as_last_seen(
-        data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some])), model
-    )
+    people = np.sort(np.random.default_rng(0).permutation(len(data))[:some])
+    data = _as_last_seen(data.take(people), model)
     action, count = str(data.schema.action), len(data.schema.actions)
     if np.isnan(data.values[action]).all():  # With nothing to go by, the actions take turns.
-        turns = np.resize(np.arange(count), data.present.shape)
-        data = replace(
-            data, values={**data.values, action: np.where(data.decisions, turns, np.nan)}
-        )
+        turns = np.where(data.decisions, np.resize(np.arange(count), data.present.shape), np.nan)
+        data = replace(data, values={**data.values, action: turns})
     before = model.equations
     model = adapted(Specification(model.graph), model, data, [action])
-    learnt = (e for name, e in model.equations.items() if name not in before)
-    return model, {
-        site: x[None] for e in learnt for site, x in e.scoped(e.mechanism.start()).items()
-    }
+    starts = (e.scoped(e.mechanism.start()) for n, e in model.equations.items() if n not in before)
+    return model, {site: x[None] for start in starts for site, x in start.items()}
 
 
 def with_care(fit: Fit, data: Trajectories) -> Fit:

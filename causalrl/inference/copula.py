@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from causalrl.scm.equation import Equation
-from causalrl.scm.model import Draws, independent
+from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Cells, Records
 from causalrl.scm.scores import between
 
 _ROUNDS, _MOST_ROWS = 120, 10_000
+_FIRST_AND_LATER = slice(1), slice(1, None)
 _OPEN = 8.0  # A normal score that stands for no bound.
+
+
+def _joined(model: Model) -> list[Equation]:
+    """The states' equations whose noise ranks the value, and so can be correlated."""
+    return [e for e in model.equations.values() if e.node in model.states and e.rule.ordered]
 
 
 def abducted(
@@ -25,7 +31,7 @@ def abducted(
     if not len(cells[0]):
         return cells, np.zeros((len(draws), 0, equation.rule.width))
     fresh = torch.from_numpy(rng.standard_normal((len(draws), len(cells[0]), equation.rule.width)))
-    parents, value = records.rows(equation.parents, cells), records.pick(equation.node, cells)
+    parents, value = records.inputs(equation, cells)
     return cells, equation.abduct(draws.parameters, parents, value, fresh).numpy()
 
 
@@ -34,21 +40,15 @@ def noise_ends(draw: Draws, records: Records, cells: Callable[[Equation], Cells]
 
     The ends meet for a continuous value. They are open outside the `cells` of each equation.
     """
-    model, states = draw.model, draw.model.states
-    fillings = max(len(values) for values in records.values.values())
+    states, fillings = draw.model.states, max(map(len, records.values.values()))
     ends = torch.zeros(2, len(states), fillings, *records.data.present.shape).double()
     for end, far in zip(ends, (-_OPEN, _OPEN), strict=True):
         end += far
-        for equation in model.equations.values():
-            if (
-                equation.node in states
-                and equation.rule.ordered
-                and len((at := cells(equation))[0])
-            ):
-                parents, value = records.rows(equation.parents, at), records.pick(equation.node, at)
+        for equation in _joined(draw.model):
+            if len((at := cells(equation))[0]):
                 fresh = torch.full((1, len(at[0]), equation.rule.width), far).double()
-                noise = equation.abduct(draw.parameters, parents, value, fresh)[..., 0]
-                end[states.index(equation.node)][:, at[0], at[1]] = noise
+                noise = equation.abduct(draw.parameters, *records.inputs(equation, at), fresh)
+                end[states.index(equation.node)][:, at[0], at[1]] = noise[..., 0]
     return torch.stack([ends.amin(0), ends.amax(0)])
 
 
@@ -71,13 +71,10 @@ def _refined(start: np.ndarray, ends: Tensor, rng: np.random.Generator) -> np.nd
     states, rows = np.flatnonzero(told.any(1)), np.flatnonzero(told.sum(0) > 1)
     if len(rows) < 2:
         return start
-    lower, upper = (
-        ends[:, states][..., rng.permutation(rows)[:_MOST_ROWS]].nan_to_num().clamp(-_OPEN, _OPEN)
-    )
-    noise, trail = (
-        ((lower + upper) / 2).clamp(-5, 5),
-        [_correlation(start[np.ix_(states, states)], 0.9)],
-    )
+    rows = rng.permutation(rows)[:_MOST_ROWS]
+    lower, upper = ends[:, states][..., rows].nan_to_num().clamp(-_OPEN, _OPEN)
+    noise = ((lower + upper) / 2).clamp(-5, 5)
+    trail = [_correlation(start[np.ix_(states, states)], 0.9)]
     vague = upper - lower > 1e-9
     for _ in range(_ROUNDS):
         precision = torch.from_numpy(np.linalg.inv(trail[-1]))
@@ -89,9 +86,8 @@ def _refined(start: np.ndarray, ends: Tensor, rng: np.random.Generator) -> np.nd
         moments = (noise @ noise.T).numpy() / noise.shape[1]
         sizes = np.sqrt(np.diag(moments).clip(min=0.2))
         # The first rounds only let the noise settle, since it begins in the middle of its ends.
-        trail.append(
-            trail[0] if len(trail) < 10 else _correlation(moments / np.outer(sizes, sizes))
-        )
+        settled = len(trail) >= 10
+        trail.append(_correlation(moments / np.outer(sizes, sizes)) if settled else trail[0])
     found = np.eye(len(start))
     found[np.ix_(states, states)] = np.mean(trail[_ROUNDS // 2 :], 0)
     return found
@@ -110,12 +106,11 @@ def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.
     """
     model, copula = centre.model, independent(centre.model)
     noise = np.full((2, len(model.states), *records.data.present.shape), np.nan)
-    for equation in model.equations.values():
-        if equation.node in model.states and equation.rule.ordered:
-            for twin in noise:
-                cells, values = abducted(centre, records, equation, rng)
-                twin[model.states.index(equation.node)][cells] = values[0, :, 0].clip(-5, 5)
-    for k, steps in enumerate((slice(1), slice(1, None))):
+    for equation in _joined(model):
+        for twin in noise:
+            cells, values = abducted(centre, records, equation, rng)
+            twin[model.states.index(equation.node)][cells] = values[0, :, 0].clip(-5, 5)
+    for k, steps in enumerate(_FIRST_AND_LATER):
         one, other = noise[..., steps].reshape(2, len(model.states), -1)
         seen, one, other = np.isfinite(one) * 1.0, np.nan_to_num(one), np.nan_to_num(other)
         counts = seen @ seen.T + 2
@@ -124,10 +119,8 @@ def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.
         revealed = ((one * other).sum(1) / np.diag(counts)).clip(min=0.2)
         reach = revealed / np.sqrt(variance.clip(min=0.2))
         copula[k] = _correlation(moments / np.outer(reach, reach))
-    if any(
-        e.rule.ordered and not e.rule.exact for n in model.states for e in model.equations_of(n)
-    ):
+    if not all(equation.rule.exact for equation in _joined(model)):
         ends = noise_ends(centre, records, records.observed)[:, :, 0]
-        for k, steps in enumerate((slice(1), slice(1, None))):
+        for k, steps in enumerate(_FIRST_AND_LATER):
             copula[k] = _refined(copula[k], ends[..., steps].flatten(2), rng)
     return copula

@@ -208,20 +208,15 @@ def fit(
             approximate(part, normal, mode, sampling, streams.get(part.equations[0].node, rng))
             for part, normal, mode in starts
         ]
-        return replace(
-            finish(model, blocks, data, sampling.draws, imputing, rng), method=sampling.method
-        )
+        found = finish(model, blocks, data, sampling.draws, imputing, rng)
+        return replace(found, method=sampling.method)
 
     shape = sampling.chains, -(-sampling.draws // sampling.chains)
     runs = nuts(parts, normals, joined, impute, shape, sampling.warmup, rng, progress)
-    blocks = [
-        Block.of(
-            objective,
-            np.concatenate(points),
-            diagnose(objective, points) | {"divergences": float(diverged.sum())},
-        )
-        for objective, (points, diverged) in zip(parts, runs, strict=True)
-    ]
+    blocks = []
+    for objective, (points, diverged) in zip(parts, runs, strict=True):
+        figures = diagnose(objective, points) | {"divergences": float(diverged.sum())}
+        blocks.append(Block.of(objective, np.concatenate(points), figures))
     failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()
     found = finish(model, blocks, data, shape[0] * shape[1], imputing, rng)
     return replace(found, method="nuts", chains=sampling.chains, diverged=failed)

@@ -18,11 +18,14 @@ from causalrl.inference.objective import Objective
 
 @dataclass(frozen=True)
 class Normal:
-    """`mean + root @ noise`, on the unconstrained scale."""
+    """A multivariate normal on the unconstrained scale."""
 
     mean: np.ndarray
     root: np.ndarray
     converged: bool = True
+
+    def at(self, noise: np.ndarray) -> np.ndarray:
+        return self.mean + self.root @ noise
 
     def sample(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         return self.mean + rng.standard_normal((draws, len(self.mean))) @ self.root.T
@@ -97,11 +100,9 @@ def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
         if np.array_equal(before, point) or (creeps and slope @ slope > 4):
             break
     found = Normal(point, root, converged=peak and slope @ slope < 1)
-    return (
-        found
-        if found.converged or near or objective.walled
-        else _without_mode(objective, start, found)
-    )
+    if found.converged or near or objective.walled:
+        return found
+    return _without_mode(objective, start, found)
 
 
 def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Normal:
@@ -115,7 +116,7 @@ def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Nor
     noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0))
 
     def bound(normal: Normal) -> float:
-        densities = [objective.log_posterior(normal.mean + normal.root @ x) for x in noise]
+        densities = [objective.log_posterior(normal.at(x)) for x in noise]
         return float(np.mean(densities) + np.linalg.slogdet(normal.root)[1])
 
     def loss(both: np.ndarray) -> tuple[float, np.ndarray]:
@@ -140,12 +141,10 @@ def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Nor
 def _refuse(objective: Objective, point: np.ndarray) -> None:
     parameters = objective.coordinates.parameters(torch.tensor(point))
     densities, _ = objective.terms(parameters, objective.rows)
-    who = ""
+    who, ids = "", objective.records.data.ids
     for density, (person, _) in zip(densities, objective.cells, strict=True):
         if not objective.records.model.traits and len(bad := person[~density.isfinite().numpy()]):
-            who = (
-                f" for the people {listing(objective.records.data.ids[np.unique(bad)].tolist(), 3)}"
-            )
+            who = f" for the people {listing(ids[np.unique(bad)].tolist(), 3)}"
     raise ModelError(
         f"The mechanism of {listing(objective.names)} gives the data no finite density{who}, near "
         "its prior's centre. Look for a value outside its support, the log of a zero, a scale "
@@ -159,8 +158,6 @@ def mismatch(objective: Objective, normal: Normal, rng: np.random.Generator) -> 
     It is 0 for a normal posterior. Small flaws add up over parameters, so the allowance grows.
     """
     noise = rng.standard_normal((32, len(normal.mean)))
-    ratios = np.array(
-        [objective.log_posterior(normal.mean + normal.root @ x) + x @ x / 2 for x in noise]
-    )
+    ratios = np.array([objective.log_posterior(normal.at(x)) + x @ x / 2 for x in noise])
     spread = ratios.std() if np.isfinite(ratios).all() else np.inf
     return float(spread / (1 + np.sqrt(len(normal.mean) / 2)))

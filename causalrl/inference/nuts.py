@@ -29,9 +29,7 @@ class _Chain:
         self.objective = objective
         self.mean, self.root = torch.from_numpy(normal.mean), torch.from_numpy(normal.root)
         offset = 1.5 * rng.standard_normal(len(normal.mean))  # Spread out, so that R-hat can tell.
-        while (
-            objective.log_posterior(normal.mean + normal.root @ offset) == -np.inf and offset.any()
-        ):
+        while offset.any() and objective.log_posterior(normal.at(offset)) == -np.inf:
             offset /= 2
         self.kernel = NUTS(potential_fn=self._potential, step_size=0.5, max_tree_depth=8)
         self.kernel.initial_params = self.position = {"offset": torch.from_numpy(offset)}

@@ -41,10 +41,9 @@ class Coordinates:
     def with_jacobian(self, point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         parameters, jacobian = {}, point.new_zeros(())
         for name, free in self._pieces(point).items():
-            parameters[name] = self.transforms[name](free)
-            jacobian = (
-                jacobian + self.transforms[name].log_abs_det_jacobian(free, parameters[name]).sum()
-            )
+            transform = self.transforms[name]
+            parameters[name] = transform(free)
+            jacobian = jacobian + transform.log_abs_det_jacobian(free, parameters[name]).sum()
         return parameters, jacobian
 
     def point(self, parameters: Values) -> Tensor:

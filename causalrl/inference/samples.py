@@ -80,8 +80,6 @@ def from_samples(
                 "each other. Write the action's mechanism, so that scm.model holds it too."
             )
         else:  # The default care is no part of scm.model, and is independent of the rest.
-            normal = find_normal(objective)
-            blocks.append(
-                approximate(objective, normal, normal.mean[None], Sampling("laplace", count), rng)
-            )
+            normal, sampling = find_normal(objective), Sampling("laplace", count)
+            blocks.append(approximate(objective, normal, normal.mean[None], sampling, rng))
     return finish(model, blocks, data, count, imputing, rng)

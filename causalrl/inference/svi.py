@@ -1,4 +1,7 @@
-"""Stochastic variational inference: a full-rank normal, fitted on minibatches of people."""
+"""Stochastic variational inference: a full-rank normal, fitted on minibatches of people.
+
+Pyro's `SVI` keeps its state in the global parameter store, and does not correct its minibatches.
+"""
 
 from __future__ import annotations
 

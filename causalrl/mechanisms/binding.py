@@ -20,7 +20,7 @@ from causalrl.scm.mechanism import Mechanism, Observations, as_mechanism, check_
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Node, Parent, Phase, Slot
 from causalrl.scm.noise import Deterministic, Distribution, NoiseRule
-from causalrl.scm.records import Records
+from causalrl.scm.records import Records, cells_of
 from causalrl.scm.specification import Specification
 from causalrl.scm.vetting import check_sites, vet
 
@@ -101,8 +101,8 @@ def assemble(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]
 
 
 def _observations(records: Records, model: Model, node: Node, slot: Slot) -> Observations:
-    person, step = np.nonzero(records.governed(node.name, slot.name))
-    cells = records.known([Parent(node.name), *slot.parents.values()], (person, step))
+    cells = cells_of(records.governed(node.name, slot.name))
+    cells = records.known([Parent(node.name), *slot.parents.values()], cells)
     levels = {name: model.levels(x.node) for name, x in slot.parents.items()}
     seen = {name: x for name, x in slot.parents.items() if x.node not in model.traits}
     parents = {p: x[0].long() if levels[p] else x[0] for p, x in records.rows(seen, cells).items()}
@@ -147,12 +147,8 @@ def adapted(
             family, neural = spec.families.get(name), spec.neural.get(name, ())
             mechanism = Default(family=family, neural=neural, additive=spec.additive)
             main = model.equations.get(node.slots[0].name)
-            if (
-                main
-                and observed.support
-                and not family
-                and not isinstance(main.rule, Deterministic)
-            ):
+            inherits = observed.support and not family
+            if main and inherits and not isinstance(main.rule, Deterministic):
                 # It takes the main mechanism's support, which must then hold at its stages too.
                 refuse_impossible(main, data, records.exists(name))
         mechanism = copy.copy(mechanism).adapt(observed)

@@ -206,11 +206,8 @@ def _with_traits(
     traits = {name: Input(observed.levels[name], reach=1e6) for name in latent}
     terms = [Term("location", "linear", (name,)) for name in traits]
     loadings = {t: np.full(max(traits[t.of[0]].levels - 1, 1), 0.3) for t in terms}
-    inputs = {**regression.inputs, **traits}
-    return replace(regression, inputs=inputs, terms=(*regression.terms, *terms)), {
-        **weights,
-        **loadings,
-    }
+    wider = replace(regression, inputs={**regression.inputs, **traits})
+    return replace(wider, terms=(*regression.terms, *terms)), {**weights, **loadings}
 
 
 def _holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, np.ndarray, Tensor]:

@@ -110,12 +110,7 @@ class Family:
             return lower, upper, value <= low, value >= high
         assert self.low is not None
         place = self.point(value.clamp(self.low, self.high))[0]
-        return (
-            place,
-            place,
-            value <= self.low,
-            value >= self._ends[1],
-        )
+        return (place, place, value <= self.low, value >= self._ends[1])
 
     def value(self, latent: Tensor) -> Tensor:
         """The value at a latent position."""

@@ -52,19 +52,16 @@ class _Chunk:
             return ((moved - self.base[..., None]) / _NUDGE).flatten(0, 1)
         if term.part not in self._slopes:
             nudged = self.parts.get(term.part, self.value.new_zeros(())) + _NUDGE
-            slope = (
-                self._split({**self.parts, term.part: nudged}, self.steps) - self.base
-            ) / _NUDGE
+            moved = self._split({**self.parts, term.part: nudged}, self.steps)
+            slope = (moved - self.base) / _NUDGE
             self._slopes[term.part] = slope if slope[1].any() else slope[:1]
         columns = self.features.columns(term, len(self.value))
         return (self._slopes[term.part][..., None] * columns).flatten(0, 1)
 
     def jacobians(self, terms: Sequence[Term]) -> Tensor:
         blocks = [self.jacobian(term) for term in terms]
-        whole, column = (
-            self.value.new_zeros(2 * len(self.value), sum(b.shape[1] for b in blocks)),
-            0,
-        )
+        whole = self.value.new_zeros(2 * len(self.value), sum(b.shape[1] for b in blocks))
+        column = 0
         for block in blocks:
             whole[: len(block), column : column + block.shape[1]] = block
             column += block.shape[1]

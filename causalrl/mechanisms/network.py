@@ -44,11 +44,10 @@ def train(
         (weight.clone().requires_grad_(), bias.clone().requires_grad_()) for weight, bias in layers
     ]
     optimiser = torch.optim.Adam([x for layer in live for x in layer], lr=learning_rate)
+    batches = min(len(training) // 256 + 1, 200)
     for _ in range(epochs):
         with torch.enable_grad():
-            for batch in np.array_split(
-                rng.permutation(training), min(len(training) // 256 + 1, 200)
-            ):
+            for batch in np.array_split(rng.permutation(training), batches):
                 optimiser.zero_grad()
                 loss(live, batch).backward()
                 optimiser.step()

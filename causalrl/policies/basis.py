@@ -62,10 +62,8 @@ class Basis:
         terms = np.empty((1 + width + bends + self.pairs.shape[1], states.shape[1]))
         terms[0] = 1
         x = np.matmul(self.axes, states - self.centre[:, None], out=terms[1 : 1 + width])
-        x, curves = (
-            x.clip(self.low[:, None], self.high[:, None]),
-            terms[1 + width : 1 + width + bends],
-        )
+        x = x.clip(self.low[:, None], self.high[:, None])
+        curves = terms[1 + width : 1 + width + bends]
         np.abs(np.subtract(x[self.curved], self.knots[:, None], out=curves), out=curves)
         np.multiply(x[self.pairs[0]], x[self.pairs[1]], out=terms[1 + width + bends :])
         return terms
@@ -83,7 +81,6 @@ class Expansion:
         values = np.empty((len(self.weights), states.shape[1]))
         size = max(512, 60_000 // self.weights.shape[1])
         for start in range(0, states.shape[1], size):
-            values[:, start : start + size] = self.weights @ self.basis(
-                states[:, start : start + size]
-            )
+            rows = slice(start, start + size)
+            values[:, rows] = self.weights @ self.basis(states[:, rows])
         return values

@@ -31,18 +31,13 @@ def fair_table(frozen: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
         if name != TIME or schema.time != TIME:  # Otherwise the time is there already.
             columns[apart(name, {*columns, *events})] = values
     decided = data.decisions[person, step]
-    if schema.action:
-        columns[schema.action] = schema.columns[schema.action].decode(
-            data.values[schema.action][person, step]
-        )
+    if action := schema.action:
+        columns[action] = schema.columns[action].decode(data.values[action][person, step])
     if frozen.model.has_reward:
-        columns[apart("fair_reward", {*columns, *events})] = np.where(
-            decided, sampled.reward[0, person, step], np.nan
-        )
-    if schema.terminal:
-        columns[schema.terminal] = np.where(
-            decided, data.values[schema.terminal][person, step], np.nan
-        )
+        name = apart("fair_reward", {*columns, *events})
+        columns[name] = np.where(decided, sampled.reward[0, person, step], np.nan)
+    if terminal := schema.terminal:
+        columns[terminal] = np.where(decided, data.values[terminal][person, step], np.nan)
     return pd.DataFrame(columns, pd.MultiIndex.from_arrays([person, step]))
 
 
@@ -55,9 +50,8 @@ def cross_fitted(
             "Cross-fitting needs from 2 folds to one per person, and two people in each group."
         )
     fold, parts = np.empty(len(data), int), []
-    fold[np.lexsort((stream(seed, 10).random(len(data)), data.world))] = (
-        np.arange(len(data)) % folds
-    )
+    order = np.lexsort((stream(seed, 10).random(len(data)), data.world))
+    fold[order] = np.arange(len(data)) % folds
     for k in range(folds):
         own = np.flatnonzero(fold == k)
         table = fair_table(refit(data.take(fold != k)), data.take(own), seed + k)

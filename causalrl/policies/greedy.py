@@ -53,10 +53,8 @@ class Critic:
         """Q values and which actions are allowed, each (action, particle, person)."""
         if self not in visit.shared:
             sample, after = self.encoder.encode(visit, memory)
-            states, shape = (
-                sample.features.reshape(len(sample.features), -1),
-                sample.features.shape[1:],
-            )
+            states = sample.features.reshape(len(sample.features), -1)
+            shape = sample.features.shape[1:]
             allowed = self.guard.allowed(states).reshape(-1, *shape) if self.guard else None
             visit.shared[self] = self.q(states).reshape(-1, *shape), allowed, sample, after
         return visit.shared[self]

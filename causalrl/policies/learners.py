@@ -36,12 +36,8 @@ class _Ridge:
         weight: np.ndarray,
         actions: int,
     ):
-        self.terms, self.rows, self.weight, self.actions = (
-            terms,
-            rows,
-            weight / rows.copies,
-            actions,
-        )
+        self.terms, self.rows, self.actions = terms, rows, actions
+        self.weight = weight / rows.copies
         self.coding = np.hstack([np.ones((actions, 1)), contrast(actions)])
         self.gram = np.zeros((actions * len(terms),) * 2)
         for action, code in enumerate(self.coding):
@@ -206,9 +202,8 @@ class RegressorLearner(_Refitted):
         unset = [
             k for k, x in regressor.get_params().items() if k.endswith("random_state") and x is None
         ]
-        self.regressor = clone(regressor).set_params(
-            **dict.fromkeys(unset, int(rng.integers(2**31)))
-        )
+        seeds = dict.fromkeys(unset, int(rng.integers(2**31)))
+        self.regressor = clone(regressor).set_params(**seeds)
 
     def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
         # Not every regressor takes weights, so the survivors' weight goes into the target.

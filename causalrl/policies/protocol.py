@@ -150,10 +150,8 @@ class CodedPolicy(Policy):
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
     ) -> tuple[pd.DataFrame, Memory]:
-        visit, memory = (
-            Visit.read(self.schema, now, previous_action),
-            checked_memory(memory, len(now)),
-        )
+        visit = Visit.read(self.schema, now, previous_action)
+        memory = checked_memory(memory, len(now))
         steps, gaps = np.zeros(len(now), int), np.ones(len(now), int)
         if memory is not None:
             if not {"step", "time"} <= set(memory):
@@ -189,10 +187,8 @@ def ask(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memor
     else:
         now = visit.frame()
         answer, memory = policy.step(now, visit.previous_labels(), memory)
-        probabilities, memory = (
-            _probabilities(answer, now, ours),
-            checked_memory(memory, len(visit)),
-        )
+        probabilities = _probabilities(answer, now, ours)
+        memory = checked_memory(memory, len(visit))
     if ours.actions == theirs.actions:
         return probabilities, memory
     columns = (schema.columns[str(schema.action)] for schema in (ours, theirs))
@@ -211,9 +207,8 @@ def answers(policy: Policy, data: Trajectories) -> np.ndarray:
 def _probabilities(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray:
     """A user's answer as (row, action), refusing anything that could pass for a decision."""
     column, actions = schema.columns[str(schema.action)], len(schema.actions)
-    if isinstance(answer, pd.Series | pd.DataFrame) and answer.index.sort_values().equals(
-        now.index
-    ):
+    indexed = isinstance(answer, pd.Series | pd.DataFrame)
+    if indexed and answer.index.sort_values().equals(now.index):
         answer = answer.sort_index()
     if np.ndim(answer) == 0:
         answer = [answer] * len(now)

@@ -70,10 +70,8 @@ def serve(
         if previous_action is UNSAID:
             raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
         gap = int(steps_between(schema, np.array([memory["time"]]), np.array([time]))[0])
-        number, action = (
-            memory["step"] + gap,
-            schema.columns[str(schema.action)].encode_one(previous_action),
-        )
+        number = memory["step"] + gap
+        action = schema.columns[str(schema.action)].encode_one(previous_action)
         arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
     rows = {name: np.array([x]) for name, x in values.items()}
     visit = Visit(schema, number, np.array([person]), np.array([time]), rows, np.array([action]))
@@ -81,9 +79,8 @@ def serve(
     (probabilities,), arrays = catch_up(step, visit, gap, arrays)
     chosen = probabilities.argmax()
     if probabilities[chosen] < 1:
-        chosen = np.random.default_rng(seed).choice(
-            len(probabilities), p=probabilities / probabilities.sum()
-        )
+        rng = np.random.default_rng(seed)
+        chosen = rng.choice(len(probabilities), p=probabilities / probabilities.sum())
     stored = {
         key: x[0].tolist() if x.ndim > 1 else x.tolist()[0] for key, x in (arrays or {}).items()
     }

@@ -102,24 +102,20 @@ def fair_histories(
         features[:, :, people, step] = fair.features(worlds, copies)
         action[:, people, step] = worlds.real(schema.action)
         if model.has_reward and earner >= 0:
-            reward[:, people, earner] = shares @ worlds.everywhere(str(schema.reward), 0, 0).numpy()
+            earned = worlds.everywhere(str(schema.reward), absent=0).numpy()
+            reward[:, people, earner] = shares @ earned
         if schema.terminal:
-            going_on[:, people, step] = (
-                1 - shares @ worlds.everywhere(schema.terminal, 0, 0).numpy()
-            )
-    if stages := model.graph.stages.get(str(schema.reward)):
-        going_on[..., max(max(stages) - schema.reward_is_state, 0) :] = (
-            0  # Nothing is left to earn.
-        )
+            ended = worlds.everywhere(schema.terminal, absent=0).numpy()
+            going_on[:, people, step] = 1 - shares @ ended
+    if stages := model.graph.stages.get(str(schema.reward)):  # After them, nothing is left to earn.
+        going_on[..., max(max(stages) - schema.reward_is_state, 0) :] = 0
     if traits := fair.trait_features:
         # In use, a trait is known from the past alone, so that is what the policy learns from.
         latest = np.minimum(np.arange(shape[-1]), data.lengths[:, None] - 1)
-        features[-traits:] = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)[
-            :, None
-        ]
-    return FairHistories(
-        features, action, reward, going_on, np.arange(shape[-1]) < lengths[:, None]
-    )
+        known = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)
+        features[-traits:] = known[:, None]
+    followed = np.arange(shape[-1]) < lengths[:, None]
+    return FairHistories(features, action, reward, going_on, followed)
 
 
 def fair_transitions(fair: FairStates, data: Trajectories, rng: np.random.Generator) -> Transitions:

@@ -110,12 +110,7 @@ def _check_size(cells: int) -> None:
 
 
 def to_arviz(
-    fit: Fit,
-    data: Trajectories | None,
-    *,
-    likelihood: bool,
-    predictive: bool,
-    seed: int,
+    fit: Fit, data: Trajectories | None, *, likelihood: bool, predictive: bool, seed: int
 ) -> Any:
     groups, draws = {"posterior": parameter_draws(fit)}, fit.draws
     if fit.method == "nuts":

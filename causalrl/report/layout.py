@@ -1,4 +1,7 @@
-"""A layered layout of a DAG (Sugiyama et al. 1981): causes on the left, effects on the right."""
+"""A layered layout of a DAG (Sugiyama et al. 1981): causes on the left, effects on the right.
+
+The layouts of networkx place nodes alone, so an edge that skips a column may run through a node.
+"""
 
 from __future__ import annotations
 

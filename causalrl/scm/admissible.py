@@ -131,12 +131,10 @@ def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
         impossible, family = _impossible(equation, values), equation.mechanism.family
         if not len(outside := values[impossible | ~equation.mechanism.holds(values)]):
             continue
-        words = f"{node!r} cannot be {outside[0]:g}: its mechanism gives " + (
-            f"values in {equation.support}" if impossible.any() else f"no such {family} value"
-        )
-        if family in ("binary", "categorical") or (
-            impossible.any() and equation.support.is_discrete
-        ):
+        gives = f"values in {equation.support}" if impossible.any() else f"no such {family} value"
+        words = f"{node!r} cannot be {outside[0]:g}: its mechanism gives {gives}"
+        no_such_level = impossible.any() and equation.support.is_discrete
+        if no_such_level or family in ("binary", "categorical"):
             raise CausalRLError(f"{words}. Set it to a value that it can take.")
         return warn(f"{words}. What follows from that value is an extrapolation.")
 
@@ -149,8 +147,7 @@ def check_deterministic(centre: Draws, data: Trajectories) -> None:
             continue
         if not len((cells := records.whole(equation))[0]):
             continue
-        seen = records.pick(equation.node, cells)
-        parents = records.rows(equation.parents, cells)
+        parents, seen = records.inputs(equation, cells)
         given = equation.replay(centre.parameters, parents, torch.zeros_like(seen)[..., None])
         wrong = ~torch.isclose(given, seen, 1e-5, 1e-5 * float(seen.abs().mean()))[0].numpy()
         if wrong.any():

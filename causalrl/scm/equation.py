@@ -74,10 +74,7 @@ class Equation:
     @property
     def example(self) -> dict[str, Tensor]:
         """Made-up parents, on which the function shows its sites and shapes."""
-        return {
-            parent: torch.full((7,), float(parent not in self.labelled), dtype=torch.float64)
-            for parent in self.parents
-        }
+        return {p: torch.full((7,), float(p not in self.labelled)).double() for p in self.parents}
 
     @cached_property
     def typical(self) -> dict[str, Tensor]:
@@ -144,9 +141,8 @@ class Equation:
         """The probability of each of a labelled node's levels, on a new last axis."""
         zero = torch.zeros(shape, dtype=torch.float64)
         if isinstance(self.rule, Deterministic):
-            return (
-                self.replay(parameters, parents, zero[..., None])[..., None] == torch.arange(levels)
-            ).double()
+            value = self.replay(parameters, parents, zero[..., None])
+            return (value[..., None] == torch.arange(levels)).double()
         logs = [self.log_density(parameters, parents, zero + level) for level in range(levels)]
         return torch.stack(logs, -1).exp()
 
@@ -192,12 +188,11 @@ class Equation:
             try:
                 result = torch.vmap(one, (0, axes))(own, rows)
             except (ModelError, RuntimeError):  # Code that branches on a parameter needs a loop.
-                result = torch.stack(
-                    [
-                        one([x[draw] for x in own], [x[draw] if x.ndim == 3 else x for x in rows])
-                        for draw in range(len(own[0]))
-                    ]
-                )
+                each = [
+                    one([x[draw] for x in own], [x[draw] if x.ndim == 3 else x for x in rows])
+                    for draw in range(len(own[0]))
+                ]
+                result = torch.stack(each)
             return result.reshape(-1, *shape[1:], *result.shape[2:])
 
 
@@ -276,13 +271,8 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
 
 def _fixed_support(one: Distribution, other: Distribution) -> Any:
     """The support that two runs share. A bound held in a tensor may vary, so it is not kept."""
-    try:
-        known = one.support is not None and not torch.distributions.constraints.is_dependent(
-            one.support
-        )
-    except NotImplementedError:
-        return None
-    if known and str(support := supports.support_of(one)) == str(supports.support_of(other)):
+    support = supports.support_of(one)
+    if supports.stated(one) is not None and str(support) == str(supports.support_of(other)):
         support = getattr(support, "base_constraint", support)
         ends = [getattr(support, end, 0) for end in ("lower_bound", "upper_bound")]
         if all(not isinstance(end, Tensor) or not end.ndim for end in ends):

@@ -77,7 +77,7 @@ class Node:
 
     def existence(self, steps: int) -> np.ndarray:
         """`exists` for each of the first so many steps."""
-        return np.array([self.exists(step) for step in range(steps)], bool)
+        return np.isin(np.arange(steps), list(self.stages or range(steps)))
 
     def slot(self, stage: int) -> Slot | None:
         return self.schedule[min(stage, len(self.schedule) - 1)]

@@ -67,16 +67,14 @@ class Likelihood:
             records = records.derive({site: value[None] for site, value in drawn.items()})
         for name, cells in self.cells.items():
             equation, rows = model.equations[name], len(cells[0])
+            parents, value = records.inputs(equation, cells)
             with Scope(name, drawn):
-                distribution = equation.call(
-                    {p: x[0] for p, x in records.rows(equation.parents, cells).items()}
-                )
+                distribution = equation.call({p: x[0] for p, x in parents.items()})
             if isinstance(distribution, dist.Delta) or not rows:
                 continue
             latent = equation.node in model.traits
-            value = equation.as_drawn(distribution, records.pick(equation.node, cells)[0])
+            seen = equation.as_drawn(distribution, value[0]) if observe and not latent else None
             with pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows):
-                seen = value if observe and not latent else None
                 value = pyro.sample(apart(name, sites), distribution, obs=seen)
             if latent:
                 records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)

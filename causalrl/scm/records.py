@@ -20,6 +20,11 @@ Cells = tuple[np.ndarray, np.ndarray]
 """The person and the step of each row."""
 
 
+def cells_of(mask: np.ndarray) -> Cells:
+    person, step = np.nonzero(mask)
+    return person, step
+
+
 @dataclass(frozen=True)
 class Records:
     """Values shaped (draw, person) or (draw, person, step). Unknown and absent ones are NaN.
@@ -102,6 +107,10 @@ class Records:
     def rows(self, parents: Mapping[str, Parent], cells: Cells) -> dict[str, Tensor]:
         return {name: self.pick(node, cells, lag) for name, (node, lag) in parents.items()}
 
+    def inputs(self, equation: Equation, cells: Cells) -> tuple[dict[str, Tensor], Tensor]:
+        """The parents and the node's own value, as `abduct` and `log_density` take them."""
+        return self.rows(equation.parents, cells), self.pick(equation.node, cells)
+
     def exists(self, name: str) -> np.ndarray:
         """Where a node has a value, recorded or not: (person, step)."""
         node, steps = self.model.nodes[name], np.arange(self.data.steps)
@@ -116,8 +125,7 @@ class Records:
         return self.exists(node) & np.take(own, np.arange(self.data.steps), mode="clip")
 
     def cells(self, equation: Equation) -> Cells:
-        person, step = np.nonzero(self.governed(equation.node, equation.name))
-        return person, step
+        return cells_of(self.governed(equation.node, equation.name))
 
     def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
         """Those of the cells at which all of these have a value. Latent traits do not count."""

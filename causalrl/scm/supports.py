@@ -21,13 +21,17 @@ def _unwrapped(distribution: Distribution) -> Distribution:
     return distribution
 
 
-def _declared(distribution: Distribution) -> Any:
-    """Its own account of its support; the real line if it gives none."""
+def stated(distribution: Distribution) -> Any:
+    """Its own account of its support, if it gives one."""
     try:
         support = distribution.support
     except NotImplementedError:
-        support = None
-    return constraints.real if support is None or constraints.is_dependent(support) else support
+        return None
+    return None if support is None or constraints.is_dependent(support) else support
+
+
+def _declared(distribution: Distribution) -> Any:
+    return stated(distribution) or constraints.real
 
 
 def _is_transformed(distribution: Distribution) -> bool:

@@ -35,9 +35,8 @@ def _critic_to_dict(critic: Critic) -> dict[str, Any]:
         raise unsaveable("This policy's preprocessor")
     if not isinstance(critic.q, Expansion | Network):
         raise unsaveable("This policy's Q function")
-    return {"states": states} | {
-        x: plain(getattr(critic, x)) for x in ("q", "guard", "convergence")
-    }
+    parts = {name: plain(getattr(critic, name)) for name in ("q", "guard", "convergence")}
+    return {"states": states, **parts}
 
 
 def _expansion(saved: Mapping[str, Any]) -> Expansion:
@@ -45,10 +44,8 @@ def _expansion(saved: Mapping[str, Any]) -> Expansion:
 
 
 def _fair_states(saved: Mapping[str, Any], spec: Specification | None) -> FairStates:
-    frozen, inputs = (
-        centre_from_dict(saved["fair"], spec),
-        tuple(Parent(*x) for x in saved["inputs"]),
-    )
+    frozen = centre_from_dict(saved["fair"], spec)
+    inputs = tuple(Parent(*x) for x in saved["inputs"])
     return FairStates(frozen, saved["noise"], saved["guesses"], inputs, tuple(saved["stages"]))
 
 

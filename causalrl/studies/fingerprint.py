@@ -1,4 +1,7 @@
-"""A digest of functions and their settings that is the same in every Python session."""
+"""A digest of functions and their settings that is the same in every Python process.
+
+`joblib.hash` knows a function by its name alone, and so would reuse rows after it was edited.
+"""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ import pandas as pd
 import torch
 
 from causalrl.api.audit import goal_for
-from causalrl.api.posterior import Posterior, fit_of, require
+from causalrl.api.posterior import Posterior, fit_of, require_policy
 from causalrl.api.scm import SCM, process
 from causalrl.api.training import fqi, learn
 from causalrl.data import Trajectories, atomic
@@ -68,7 +68,7 @@ def _figures(
     data = truth.simulate(people, horizon=horizon, seed=seed)
     with torch.enable_grad():  # A method may train a network.
         policy = method(data, seed)
-    require(policy, Policy, "A method's result", "Wrap a function in causalrl.Rule.")
+    require_policy(policy, "A method's result")
     refuse_peeking(repr(policy), policy, data)
     draws, goal = fit_of(truth).centre.take(np.zeros(_REPEATS, int)), goal_for(data, gamma, horizon)
     plan = Plan(seed, effort, workers=1, progress=False)
