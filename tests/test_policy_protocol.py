@@ -134,3 +134,17 @@ def test_step_takes_people_who_skipped_visits_or_are_at_different_steps(linear):
         policy.step(first, first.action, policy.step(first, None, None)[1])
     with pytest.raises(causalrl.DataError, match="not a memory from"):
         policy.step(later, first.action, {"high": np.zeros(200)})
+
+
+def test_step_refuses_the_memory_of_another_policy_or_of_other_people(linear):
+    policy, frame = linear.policy, linear.frame
+    first, later = frame[frame.time == 0], frame[frame.time == 1]
+    others = (
+        causalrl.baselines(linear.data)["unaware"],
+        causalrl.fqi(linear.data, causalrl.process()),
+    )
+    for other in others:
+        with pytest.raises(causalrl.DataError, match="from another policy"):
+            policy.step(later, first.action, other.step(first, None, None)[1])
+    with pytest.raises(causalrl.DataError, match="same people, in the same order"):
+        policy.step(later.sort_values("state"), first.action, policy.step(first, None, None)[1])

@@ -1,5 +1,6 @@
 """The generative program, interventions on the flat one, and the user's own draws."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -64,6 +65,15 @@ def test_the_two_programs_agree_for_default_mechanisms(linear):
     )
 
 
+def test_default_mechanisms_take_back_what_predictive_gave(linear):
+    scm, data = causalrl.SCM.default(linear.data), linear.data
+    draws = {site: torch.tensor(x[:4, None]) for site, x in linear.posterior.parameters.items()}
+    first = Predictive(scm.program, draws)(data)["state[0]"]
+    assert float(first.mean()) == pytest.approx(data.values["state"][:, 0].mean(), abs=0.15)
+    with pytest.raises(ModelError, match="parallel=False"):
+        Predictive(scm.program, draws, parallel=True)(data)
+
+
 def test_an_intervention_reaches_every_descendant_and_no_ancestor(data):
     def under(settings):
         with poutine.seed(rng_seed=1):
@@ -87,8 +97,10 @@ def test_conditioning_scores_the_value_and_passes_it_on(data):
     np.testing.assert_allclose(nodes["dose[0]"]["fn"].probs, special.expit(1.2 - 0.6 * data.world))
 
 
-def test_predictive_draws_whole_histories_as_simulate_does(data):
-    drawn = Predictive(SCM.program, {site: x.expand(20) for site, x in TRUE.items()})(data)
+@pytest.mark.parametrize("parallel", [False, True])
+def test_predictive_draws_whole_histories_as_simulate_does(data, parallel):
+    draws = {site: x.expand(20) for site, x in TRUE.items()}
+    drawn = Predictive(SCM.program, draws, parallel=parallel)(data)
     simulated = TRUTH.simulate(10_000, horizon=4)
     for node in ("pain", "dose", "relief"):
         ours, theirs = drawn[f"{node}[3]"].numpy(), simulated.values[node][:, 3]
@@ -96,6 +108,27 @@ def test_predictive_draws_whole_histories_as_simulate_does(data):
         np.testing.assert_allclose(
             [ours.mean(), ours.std()], [theirs.mean(), theirs.std()], atol=0.05
         )
+
+
+def test_draws_made_side_by_side_each_follow_their_own_parameters(data):
+    draws = {site: x.expand(3) for site, x in TRUE.items()}
+    draws |= {"pain.carry": torch.tensor([0.0, 0.5, 1.0]), "pain.echo": torch.zeros(3)}
+    raised = poutine.do(SCM.program, {"pain[1]": 100.0})
+    drawn = Predictive(raised, draws, parallel=True)(data)
+    np.testing.assert_allclose(drawn["pain[3]"].mean(1), [0, 25, 100], atol=1)
+    assert torch.equal(drawn["total[1]"], drawn["dose[0]"] + drawn["dose[1]"])
+
+
+@pytest.mark.parametrize("particles", [1, 4])
+def test_a_guide_meets_the_same_bound_on_both_programs(data, particles):
+    elbo = Trace_ELBO(particles, 1, vectorize_particles=particles > 1)
+
+    def guide(data, observe):
+        for site, value in TRUE.items():
+            pyro.sample(site, dist.Delta(value))
+
+    flat, stepwise = (elbo.loss(x, guide, data, observe=True) for x in (SCM.model, SCM.program))
+    assert stepwise == pytest.approx(flat)
 
 
 def test_a_missing_cell_is_a_latent_site_that_its_children_read(data):
@@ -124,13 +157,15 @@ def test_the_program_stops_where_the_process_ends():
     )
 
 
-@pytest.mark.parametrize("site", ["pain", "pain.initial", "dose", "group", "total"])
+@pytest.mark.parametrize(
+    "site", ["pain", "pain.initial", "dose", "group", "total", "pain_prev2", "pain[1]"]
+)
 def test_an_intervention_that_would_go_nowhere_is_refused(data, site):
     with pytest.raises(
-        ModelError, match=rf"'{site}' would not reach its descendants.*scm\.program"
+        ModelError, match=rf"'{re.escape(site)}' would not reach its descendants.*scm\.program"
     ):
         poutine.do(SCM.model, {site: 1.0})(data, observe=False)
-    if site != "group":
+    if site not in ("group", "pain[1]"):
         with pytest.raises(ModelError, match=rf"no site '{site}'.*'pain\[0\]'"):
             poutine.do(SCM.program, {site: 1.0})(data)
     assert not poutine.runtime._PYRO_STACK
@@ -141,6 +176,8 @@ def test_an_intervention_that_would_go_nowhere_is_refused(data, site):
     [
         ({"dose[0]": 0.9}, "level numbers, from 0 to 1"),
         ({"group": 2}, "level numbers, from 0 to 1"),
+        ({"pain[0]": torch.tensor(np.nan)}, "a finite number"),
+        ({"pain[0]": torch.zeros(3)}, "one for each person"),
         ({"dose[4]": 1}, "no site 'dose.4.'"),
         ({"total_prev[1]": 1.0}, "no site 'total_prev.1.'"),
     ],
@@ -148,6 +185,12 @@ def test_an_intervention_that_would_go_nowhere_is_refused(data, site):
 def test_an_impossible_or_idle_intervention_on_the_program_is_refused(data, setting, message):
     with pytest.raises(ModelError, match=message):
         poutine.do(KNOWN, setting)(data)
+
+
+def test_the_program_refuses_a_value_that_a_binary_state_cannot_take(linear):
+    data = load(linear.frame.assign(state=(linear.frame.state > 0) * 1))
+    with pytest.raises(causalrl.CausalRLError, match="'state' cannot be 7"):
+        poutine.do(causalrl.SCM.default(data).program, {"state[1]": 7.0})(data)
 
 
 def test_a_parameter_or_a_last_node_can_still_be_set_in_the_flat_program(data):

@@ -10,19 +10,24 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
-from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor
 
 from causalrl.counterfactuals.step import Layer, Message, run
-from causalrl.counterfactuals.worlds import Worlds
+from causalrl.counterfactuals.worlds import Key, Worlds
 from causalrl.errors import ModelError, listing
 from causalrl.names import apart
+from causalrl.scm.admissible import settable
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.handlers import set_by
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.nodes import Node, Phase
-from causalrl.scm.program import sample_parameters
+from causalrl.scm.program import intervened, sample_parameters
 from causalrl.scm.records import Records
+
+
+def _real(worlds: Worlds, key: Key) -> Tensor:
+    """(person,), or (draw, person) under a plate of draws such as `Predictive(parallel=True)`."""
+    return worlds.factual[key][:, 0].squeeze(0)
 
 
 class _Sampled(Layer):
@@ -31,9 +36,9 @@ class _Sampled(Layer):
     def __init__(self, records: Records, parameters: Values, observe: bool) -> None:
         self.records, self.parameters, self.observe = records, parameters, observe
         self.going = torch.ones(len(records.data), dtype=torch.bool)
-        self.named: set[str] = set()
+        self.intervened, self.named = intervened(records.model), set[str]()
         taken = {*records.model.nodes, *records.model.sites}
-        self.people = pyro.plate(apart("people", taken), len(records.data))
+        self.people = pyro.plate(apart("people", taken), len(records.data), dim=-1)
 
     def live(self, worlds: Worlds, node: Node) -> Tensor:
         """Whose value of this node counts: not those whose process or follow-up has ended."""
@@ -42,55 +47,59 @@ class _Sampled(Layer):
         return torch.tensor(self.records.exists(node.name)[:, worlds.step])
 
     def at(self, worlds: Worlds, message: Message) -> None:
-        node, equation, people = message.node, message.equation, len(worlds)
+        node, equation, value = message.node, message.equation, torch.zeros(())
         name = node.name if node.phase == Phase.BASELINE else f"{node.name}[{worlds.step}]"
-        if node.kind == "given":
-            value = pyro.deterministic(name, worlds.factual[node.name, 0][0, 0], 0)
-        elif not (live := self.live(worlds, node)).any() and self.observe:
-            value = torch.zeros(())
-        elif equation is None and len(worlds.schema.actions) > 1:
-            raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
-        elif equation is None:
-            value = torch.zeros(())
-        else:
-            value = self._sample(name, worlds, node, equation, live)
         self.named.add(name)
-        levels = worlds.model.levels(node.name)
-        if levels and not torch.isin(value, torch.arange(levels)).all():
-            raise ModelError(
-                f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one."
-            )
-        message.value = value.double().reshape(-1).expand(people)[None, None]
-        message.equation = None
+        if node.kind == "given":
+            with self.people:
+                value = pyro.deterministic(name, _real(worlds, (node.name, 0)), 0)
+        elif (live := self.live(worlds, node)).any() or not self.observe:
+            if equation:
+                value = self._sample(name, worlds, equation, live)
+            elif len(worlds.schema.actions) > 1:
+                raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
+        if name in self.intervened:
+            _check(name, value.detach().double(), worlds, message)
+        value = value.double().expand(*value.shape[:-1], len(worlds))
+        message.value, message.equation = value.reshape(-1, 1, len(worlds)), None
 
-    def _sample(
-        self, name: str, worlds: Worlds, node: Node, equation: Equation, live: Any
-    ) -> Tensor:
+    def _sample(self, name: str, worlds: Worlds, equation: Equation, live: Any) -> Tensor:
         # People who no longer count repeat someone who does, so that their values stay valid.
-        rows = torch.arange(len(live)).where(live | (not self.observe), live.int().argmax())
-        parents = {p: worlds.factual[key][0, 0][rows] for p, key in equation.parents.items()}
+        rows = torch.arange(len(worlds))
+        rows = rows.where(live, live.int().argmax()) if self.observe else rows
+        parents = {p: _real(worlds, key)[..., rows] for p, key in equation.parents.items()}
         distribution, _ = equation.run(self.parameters, parents)
         if isinstance(distribution, dist.Delta):
-            return pyro.deterministic(name, distribution.v.double().expand(len(live)), 0)
+            with self.people:
+                return pyro.deterministic(name, distribution.v + torch.zeros(len(rows)).double(), 0)
         seen: Any = None
         known: Any = None
-        if self.observe and node.kind == "recorded":
-            values = self.records.values[node.name][0]
+        if self.observe and equation.node in self.records.data.values:
+            values = self.records.values[equation.node][0]
             values = (values if values.ndim == 1 else values[:, worlds.step])[rows]
             if (recorded := ~values.isnan()).any():
                 stand_in = values[recorded][0]
                 seen = equation.as_drawn(distribution, values.where(recorded, stand_in))
                 known = None if recorded.all() else recorded
         with self.people, nullcontext() if live.all() else pyro.poutine.mask(mask=live):
-            return pyro.sample(name, distribution, obs=seen, obs_mask=known)
+            value = pyro.sample(name, distribution, obs=seen, obs_mask=known)
+        return value.squeeze(-1) if equation.trailing else value
+
+
+def _check(name: str, values: Tensor, worlds: Worlds, message: Message) -> None:
+    if values.shape[-1:] not in ((), (1,), (len(worlds),)) or not values.isfinite().all():
+        raise ModelError(f"Set {name!r} to a finite number, or to one for each person.")
+    levels = worlds.model.levels(message.node.name)
+    if levels and not torch.isin(values, torch.arange(levels)).all():
+        raise ModelError(f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one.")
+    if message.equation:
+        settable(message.equation, np.unique(values))
 
 
 def _refuse_idle(model: Model, named: set[str]) -> None:
     """Pyro passes over a name that is no site, which for a node would look like no effect."""
-    ours = {*model.nodes, *model.equations, *model.graph.dag}
-    idle = set_by(DoMessenger, ConditionMessenger) & ours
-    idle |= {name for name in set_by(DoMessenger) if name.rpartition("[")[0] in ours}
-    if names := sorted(idle - named - set(model.sites)):
+    conditioned = set_by(ConditionMessenger) & {*model.nodes, *model.equations, *model.graph.dag}
+    if names := sorted((intervened(model) | conditioned) - named - set(model.sites)):
         raise ModelError(
             f"scm.program has no site {listing(names)}, so nothing would change. It has one for "
             f"each node at each step where it exists, such as '{model.states[0]}[0]'."
@@ -107,10 +116,10 @@ def generate(records: Records, observe: bool) -> dict[str, Tensor]:
     columns: dict[str, list[Tensor]] = {name: [] for name in model.nodes if name in stepwise}
     for _ in run(worlds, [sampled], data.steps, decisions=data.horizon):
         for name, column in columns.items():
-            value = worlds.factual.get((name, 0), blank).reshape(-1)
+            value = _real(worlds, (name, 0)) if (name, 0) in worlds.factual else blank
             column.append(value.where(sampled.live(worlds, model.nodes[name]), blank))
-        if (ended := worlds.factual.get((str(data.schema.terminal), 0))) is not None:
-            sampled.going = sampled.going & (ended[0, 0] == 0)
+        if (terminal := (str(data.schema.terminal), 0)) in worlds.factual:
+            sampled.going = sampled.going & (_real(worlds, terminal) == 0)
     _refuse_idle(model, sampled.named)
-    once = {name: worlds.factual[name, 0][0, 0] for name in model.nodes if name not in stepwise}
-    return once | {name: torch.stack(column, 1) for name, column in columns.items()}
+    once = {name: _real(worlds, (name, 0)) for name in model.nodes if name not in stepwise}
+    return once | {n: torch.stack(torch.broadcast_tensors(*x), -1) for n, x in columns.items()}

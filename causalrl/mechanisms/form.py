@@ -12,6 +12,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from causalrl.errors import ModelError
 from causalrl.mechanisms.distribution import NEVER, Flexible, Nominal, Sticky, Warp
 from causalrl.mechanisms.family import Family
 from causalrl.mechanisms.predictor import Predictor
@@ -25,7 +26,13 @@ PREDICTED = ("location", "scale", "skew", "tail")
 
 def _normal(site: str, scales: Tensor) -> Tensor:
     prior = dist.Normal(torch.zeros_like(scales), scales, validate_args=False)
-    return pyro.sample(site, prior.to_event(1))
+    weights = pyro.sample(site, prior.to_event(1))
+    if weights.numel() > len(scales):
+        raise ModelError(
+            "A default mechanism takes one draw at a time. Use parallel=False in Predictive, and "
+            "vectorize_particles=False in an ELBO."
+        )
+    return weights.flatten()  # Predictive's draws carry an axis of length one for each plate.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -153,11 +154,10 @@ class CodedPolicy(Policy):
         visit = Visit.read(self.schema, now, previous_action)
         memory = checked_memory(memory, len(now))
         steps, gaps = np.zeros(len(now), int), np.ones(len(now), int)
+        # Numbers, and not text, so that a wrapper can treat all of a memory alike.
+        owner = {"policy": np.full(len(now), zlib.crc32(self._mark.encode())), "group": visit.world}
         if memory is not None:
-            if not {"step", "time"} <= set(memory):
-                raise DataError(
-                    "This is not a memory from this policy's `step`. Pass the last one."
-                )
+            _check_owner(memory, owner)
             gaps = steps_between(self.schema, memory.pop("time"), visit.time)
             steps = memory.pop("step") + gaps
         table, after = np.zeros((len(now), len(self.schema.actions))), dict[str, np.ndarray]()
@@ -167,8 +167,21 @@ class CodedPolicy(Policy):
             table[rows], kept = catch_up(self.answer, some, int(gap), past)
             for key, x in (kept or {}).items():
                 after.setdefault(key, np.zeros((len(now), *x.shape[1:]), x.dtype))[rows] = x
-        after |= {"step": steps, "time": visit.time}
+        after |= {"step": steps, "time": visit.time, **owner}
         return pd.DataFrame(table, now.index, list(self.schema.actions)), after
+
+
+def _check_owner(memory: dict[str, np.ndarray], owner: Mapping[str, np.ndarray]) -> None:
+    """Take out the marks of whose memory it is. Another's would give a wrong fair state."""
+    if not {"step", "time", *owner} <= set(memory):
+        raise DataError("This is not a memory from this policy's `step`. Pass the last one.")
+    if (memory.pop("policy") != owner["policy"]).any():
+        raise DataError("This memory comes from another policy. Keep one for each policy.")
+    if len(rows := np.flatnonzero(memory.pop("group") != owner["group"])):
+        raise DataError(
+            f"The rows {listing(rows.tolist(), 3)} are of another group than their memory. Give "
+            "`now` and the memory's arrays the same people, in the same order."
+        )
 
 
 def replays(policy: Policy) -> int:

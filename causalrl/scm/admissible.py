@@ -115,28 +115,31 @@ def check_records(model: Model, data: Trajectories, nodes: Collection[str] | Non
             warned.add(node)
 
 
-def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
-    """Refuse to set a node to a level that it lacks; warn of another value that it cannot take.
+def settable(equation: Equation, values: np.ndarray) -> bool:
+    """Refuse to set a node to a level that it lacks; warn of another value that it cannot take."""
+    if isinstance(equation.rule, Deterministic):
+        return True
+    impossible, family = _impossible(equation, values), equation.mechanism.family
+    if not len(outside := values[impossible | ~equation.mechanism.holds(values)]):
+        return True
+    gives = f"values in {equation.support}" if impossible.any() else f"no such {family} value"
+    words = f"{equation.node!r} cannot be {outside[0]:g}: its mechanism gives {gives}"
+    if (impossible.any() and equation.support.is_discrete) or family in ("binary", "categorical"):
+        raise CausalRLError(f"{words}. Set it to a value that it can take.")
+    warn(f"{words}. What follows from that value is an extrapolation.")
+    return False
 
-    `settings` are (person, step), with NaN where the node is left alone.
-    """
-    model = records.model
-    if model.nodes[node].kind == "given":
+
+def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
+    """`settings` are (person, step), with NaN where the node is left alone."""
+    if records.model.nodes[node].kind == "given":
         seen = np.unique(records.data.values[node])
         if np.isin(seen, (0, 1)).all() and settings.flat[0] not in (0, 1):
             warn(f"{node!r} is set to {settings.flat[0]:g}, but is only ever 0 or 1 in the data.")
-    equations = [e for e in model.equations_of(node) if not isinstance(e.rule, Deterministic)]
-    for equation in equations:
-        values = np.unique(settings[records.governed(node, equation.name) & ~np.isnan(settings)])
-        impossible, family = _impossible(equation, values), equation.mechanism.family
-        if not len(outside := values[impossible | ~equation.mechanism.holds(values)]):
-            continue
-        gives = f"values in {equation.support}" if impossible.any() else f"no such {family} value"
-        words = f"{node!r} cannot be {outside[0]:g}: its mechanism gives {gives}"
-        no_such_level = impossible.any() and equation.support.is_discrete
-        if no_such_level or family in ("binary", "categorical"):
-            raise CausalRLError(f"{words}. Set it to a value that it can take.")
-        return warn(f"{words}. What follows from that value is an extrapolation.")
+    for equation in records.model.equations_of(node):
+        chosen = records.governed(node, equation.name) & ~np.isnan(settings)
+        if not settable(equation, np.unique(settings[chosen])):
+            break
 
 
 def check_deterministic(centre: Draws, data: Trajectories) -> None:

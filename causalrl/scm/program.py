@@ -15,6 +15,7 @@ from causalrl.errors import ModelError, listing, warn
 from causalrl.names import apart
 from causalrl.scm.equation import Equation
 from causalrl.scm.handlers import Scope, set_by, unvalidated
+from causalrl.scm.model import Model
 from causalrl.scm.records import Cells, Records
 
 
@@ -26,6 +27,13 @@ def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
         with made_up, Scope(equation.name, drawn), unvalidated():
             equation.call(equation.example)
     return drawn
+
+
+def intervened(model: Model) -> set[str]:
+    """The names under `poutine.do` that stand for a node: as it is, at a lag, or at a step."""
+    ours = {*model.nodes, *model.equations, *model.graph.dag}
+    asked = set_by(DoMessenger) - set(model.sites)
+    return {name for name in asked if {name, name.rpartition("[")[0]} & ours}
 
 
 class Likelihood:
@@ -50,8 +58,8 @@ class Likelihood:
         """Rows read their recorded parents, so `do` would move no child of a recorded node."""
         model = self.records.model
         read = {node for e in self.equations for node, _ in e.parents.values()} - {*model.traits}
-        stuck = {*read, *(e.name for e in self.equations if e.node in read), *model.derived}
-        if names := sorted(set_by(DoMessenger) & stuck - set(model.sites)):
+        last = {e.name for e in self.equations if e.node not in {*read, *model.derived}}
+        if names := sorted(intervened(model) - last):
             raise ModelError(
                 f"An intervention on {listing(names)} would not reach its descendants, since "
                 "scm.model gives every row its recorded parents. Intervene on scm.program, or use "
