@@ -14,8 +14,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/causalrl demo
 
+# Idle threads would otherwise spin, and take the other worker's core.
 test: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
