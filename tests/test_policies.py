@@ -182,3 +182,22 @@ def test_a_simulation_can_be_given_its_groups(linear):
     assert cohort.values["state"][cohort.world == 1, 0].mean() == pytest.approx(0.7, abs=0.1)
     with pytest.raises(causalrl.CausalRLError, match="one of 0, 1"):
         linear.truth.simulate(["a"])
+
+
+def test_sampling_the_gaps_adds_a_sixteenth_of_one_samples_variance_to_q():
+    rng = np.random.default_rng(0)
+    group, action = rng.integers(2, size=(2, 400))
+    state = rng.normal(size=400) + group
+    reward = np.where(np.arange(400) % 2, np.nan, state + rng.normal(size=400))
+    frame = pd.DataFrame({"group": group, "state": state, "action": action, "reward": reward})
+    data = causalrl.Trajectories.from_frame(
+        frame, sensitive="group", states="state", action="action", reward="reward"
+    )
+    posterior, means = causalrl.SCM.default(data).fit(data, draws=20), []
+    for seed in range(24):
+        (critic,) = causalrl.fqi(data, posterior, gamma=0, seed=seed).critics
+        means.append(
+            critic.q(critic.encoder.histories(data)[..., 0])[action, np.arange(400)].mean()
+        )
+    # That is the mean reward, to which one sample of 200 blanks adds an SD of √200 / 400.
+    assert np.std(means, ddof=1) == pytest.approx(200**0.5 / 400 / 4, rel=0.4)

@@ -45,7 +45,7 @@ def _critic(
     rng = stream(seed, 12)
     with one_thread():
         encoder = FairStates.of(source.frozen, data, rng) if isinstance(source, Fit) else source
-        rows = transitions_for(encoder, data, rng)
+        rows = transitions_for(encoder, data, training, rng)
         if isinstance(encoder, FairStates):  # The care helped to fill gaps, but decides nothing.
             encoder = replace(encoder, frozen=encoder.frozen.without_default_care())
         return train(encoder, rows, data, care, training, rng), rows.states[:, rows.now]

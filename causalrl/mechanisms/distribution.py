@@ -6,6 +6,7 @@ import copy
 import math
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -83,9 +84,8 @@ class Flexible(_Replayable):
         self.skew = zero if skew is None else 1.5 * skew.tanh()
         self.power = zero + 1 if tail is None else (0.9 * tail.tanh()).exp()
         self.noise_rule = _ROUNDED if family.discrete or family.censored else _EXACT
-        super().__init__(
-            torch.broadcast_shapes(location.shape, self.scale.shape), validate_args=False
-        )
+        shape = np.broadcast_shapes(location.shape, self.scale.shape)  # Far quicker than torch's.
+        super().__init__(torch.Size(shape), validate_args=False)
 
     def _unit(self) -> tuple[Tensor, Tensor]:
         """The median and half-width of the raw transform, divided out to keep shape apart."""

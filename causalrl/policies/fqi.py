@@ -15,7 +15,7 @@ from causalrl.policies.guard import Guard
 from causalrl.policies.learners import learner_for
 from causalrl.policies.preprocessor import Encoder
 from causalrl.policies.protocol import actions_of
-from causalrl.policies.transitions import Transitions, fair_transitions, recorded
+from causalrl.policies.transitions import Transitions, copies_for, fair_transitions, recorded
 from causalrl.progress import track
 
 
@@ -38,7 +38,9 @@ class Training:
             raise CausalRLError(f"iterations must be at least 1, not {self.iterations}.")
 
 
-def transitions_for(encoder: Encoder, data: Trajectories, rng: np.random.Generator) -> Transitions:
+def transitions_for(
+    encoder: Encoder, data: Trajectories, training: Training, rng: np.random.Generator
+) -> Transitions:
     actions_of(data.schema)
     if np.isnan(data.rewards).all():
         raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
@@ -46,7 +48,7 @@ def transitions_for(encoder: Encoder, data: Trajectories, rng: np.random.Generat
         return recorded(data, encoder.histories(data), encoder.rewards(data))
     if not encoder.frozen.model.has_reward:
         raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
-    return fair_transitions(encoder, data, rng)
+    return fair_transitions(encoder, data, copies_for(encoder, data, cheap=training.q is None), rng)
 
 
 def train(

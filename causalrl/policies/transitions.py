@@ -71,14 +71,21 @@ class FairHistories:
     followed: np.ndarray
 
 
-def copies_for(fair: FairStates, data: Trajectories) -> int:
-    """Sample the worlds several times if they are uncertain, unless the data are plentiful."""
+def copies_for(fair: FairStates, data: Trajectories, *, cheap: bool = False) -> int:
+    """Sample the worlds several times if they are uncertain, unless the data are plentiful.
+
+    The variance that sampling adds to Q falls as one over the copies, and where actions differ
+    little it decides the policy. So a learner for which rows are `cheap` gets more.
+    """
     model = fair.frozen.model
     coupled = [e for e in model.equations.values() if not model.nodes[e.node].held]
     certain = all(e.rule.exact for e in coupled) and fair.particles == 1
-    if certain and not Records.of(model, data).gapped:
+    records = Records.of(model, data)
+    if certain and not records.gapped and not any(records.gaps(n).any() for n in model.outcomes):
         return 1
-    return int(np.clip(50_000 // data.followed.sum(), 1, 4))
+    rows = int(data.followed.sum())
+    few, room = min(50_000 // rows, 4), min(200_000, 4_000_000 // len(fair.names()))
+    return max(1, few, min(room // rows, 16) * cheap)
 
 
 @torch.no_grad()
@@ -118,8 +125,9 @@ def fair_histories(
     return FairHistories(features, action, reward, going_on, followed)
 
 
-def fair_transitions(fair: FairStates, data: Trajectories, rng: np.random.Generator) -> Transitions:
-    copies = copies_for(fair, data)
+def fair_transitions(
+    fair: FairStates, data: Trajectories, copies: int, rng: np.random.Generator
+) -> Transitions:
     sampled = fair_histories(fair, data, copies, rng)
     followed = np.broadcast_to(sampled.followed, sampled.action.shape)
     rows = np.nonzero(np.broadcast_to(data.decisions, (copies, *data.decisions.shape)))
