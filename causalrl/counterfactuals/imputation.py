@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.inference.latent import Marginal, objectives
-from causalrl.scm.equation import Equation
+from causalrl.scm.equation import Equation, Values
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import descendants
 from causalrl.scm.records import Cells, Records, cells_of
@@ -140,23 +140,37 @@ class Sampler:
             total.index_add_(1, owner, density.expand(self.chains, -1))
         return total.nan_to_num(-np.inf)
 
-    def _update(self, equation: Equation, cells: Cells, persistences: list[float]) -> None:
+    def _offer(
+        self, equation: Equation, cells: Cells, parents: Values, current: Tensor, keep: float
+    ) -> tuple[Tensor, Tensor]:
+        """A proposal, and the most evidence that it may lose and still be accepted."""
+        noise = self._fresh(equation, cells)
+        if keep:
+            own = equation.abduct(self.parameters, parents, current, self._fresh(equation, cells))
+            noise = keep * own + (1 - keep**2) ** 0.5 * noise
+        allowance = torch.from_numpy(self.rng.exponential(size=noise.shape[:2]))
+        return equation.replay(self.parameters, parents, noise), allowance
+
+    def _update(self, equation: Equation, cells: Cells, persistences: Sequence[float]) -> None:
         node, size = equation.node, len(cells[0])
         parents, current = self.records.inputs(equation, cells)
         children = self._children(node, cells)
         evidence = self._evidence(children, size)
-        for keep in persistences[: None if equation.rule.exact else 2]:
-            noise = self._fresh(equation, cells)
-            if keep and equation.rule.exact:
-                fresh = self._fresh(equation, cells)
-                own = equation.abduct(self.parameters, parents, current, fresh)
-                noise = keep * own + (1 - keep**2) ** 0.5 * noise
-            proposal = equation.replay(self.parameters, parents, noise)
-            self._put(node, cells, proposal)
-            offered = self._evidence(children, size)
-            chance = torch.from_numpy(self.rng.exponential(size=(self.chains, size)))
-            accept = (offered + chance > evidence) & proposal.isfinite()
-            current, evidence = proposal.where(accept, current), offered.where(accept, evidence)
+        # A discrete cell keeps none of its noise, so its proposals are made together. Equal ones
+        # then share a pass over the children, and a binary cell needs just one.
+        for keeps in [[keep] for keep in persistences] if equation.rule.exact else [[0.0, 0.0]]:
+            offers = (self._offer(equation, cells, parents, current, keep) for keep in keeps)
+            proposals, allowances = map(torch.stack, zip(*offers, strict=True))
+            offered = evidence.expand_as(proposals)
+            left = proposals.isfinite() & (proposals != current)
+            while left.any():
+                tried = proposals.gather(0, left.byte().argmax(0, keepdim=True))[0]
+                self._put(node, cells, tried)
+                same = left & (proposals == tried)
+                offered, left = self._evidence(children, size).where(same, offered), left & ~same
+            for proposal, found, allowance in zip(proposals, offered, allowances, strict=True):
+                accept = (found + allowance > evidence) & proposal.isfinite()
+                current, evidence = proposal.where(accept, current), found.where(accept, evidence)
         self._put(node, cells, current)
 
     @torch.no_grad()
@@ -165,7 +179,7 @@ class Sampler:
         self.records = self.records.derive(self.parameters)
         for _ in range(times):
             self.turn += 1
-            persistences = list(_PERSISTENCE[self.turn % 2 * 3 :][:3])
+            persistences = _PERSISTENCE[self.turn % 2 * 3 :][:3]
             for equation in self.model.equations.values():
                 for cells in self._batches(equation) if equation.node in self.unknown else ():
                     self._update(equation, cells, persistences)

@@ -196,13 +196,14 @@ class Objective:
             leaf = torch.tensor(point, requires_grad=True)
             (slope,) = torch.autograd.grad(self(leaf), leaf, create_graph=True)
 
+        @torch.enable_grad()
         def times(places: np.ndarray, entries: np.ndarray | float) -> np.ndarray:
             vector = np.zeros(len(point))
             vector[places] = entries
             if not slope.requires_grad:
                 return 0 * vector
-            found = torch.autograd.grad(slope, leaf, torch.from_numpy(vector), retain_graph=True)
-            return found[0].numpy()
+            product = slope @ torch.from_numpy(vector)  # With grad_outputs, torch imports SymPy.
+            return torch.autograd.grad(product, leaf, retain_graph=True)[0].numpy()
 
         parts, hessian = _separate(self.coordinates.sizes, times), np.zeros((len(point),) * 2)
         for k in range(max(map(len, parts))):

@@ -136,8 +136,10 @@ class Features:
                 torch.tensor(x, dtype=torch.float64) for x in (spec.knots, spec.offsets)
             )
             return (self.basis("bounded", of) - knots).abs() - offsets
+        if kind == "standard":
+            return spec.standardise(values)[:, None]
         reach = spec.reach if kind == "linear" else 0.0
-        return spec.standardise(values).clamp(spec.low - reach, spec.high + reach)[:, None]
+        return self.basis("standard", of).clamp(spec.low - reach, spec.high + reach)
 
     def columns(self, term: Term, rows: int) -> Tensor:
         """The term's design matrix: (row, weight)."""

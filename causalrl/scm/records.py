@@ -43,7 +43,7 @@ class Records:
         if len(data.schema.actions) == 1:  # An unrecorded action can only have been that one.
             arrays[str(data.schema.action)] = np.where(data.decisions, 0.0, np.nan)
         arrays |= {trait: np.full(len(data), np.nan) for trait in model.traits}
-        values = {name: torch.tensor(x, dtype=torch.float64)[None] for name, x in arrays.items()}
+        values = {name: torch.tensor(x).double().contiguous()[None] for name, x in arrays.items()}
         equations = [e for node in model.derived for e in model.equations_of(node)]
         typical = {site: x[None] for e in equations for site, x in e.typical.items()}
         return cls(model, data, values).derive(typical, check=True)
@@ -102,7 +102,8 @@ class Records:
     def pick(self, node: str, cells: Cells, lag: int = 0) -> Tensor:
         """A node's values at these cells, or so many steps before them: (draw, row)."""
         (person, step), values = cells, self.values[node]
-        return values[:, person] if values.ndim == 2 else values[:, person, step - lag]
+        places = person if values.ndim == 2 else person * values.shape[2] + (step - lag)
+        return values.flatten(1).gather(1, torch.from_numpy(places).expand(len(values), -1))
 
     def rows(self, parents: Mapping[str, Parent], cells: Cells) -> dict[str, Tensor]:
         return {name: self.pick(node, cells, lag) for name, (node, lag) in parents.items()}
