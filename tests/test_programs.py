@@ -187,10 +187,11 @@ def test_an_impossible_or_idle_intervention_on_the_program_is_refused(data, sett
         poutine.do(KNOWN, setting)(data)
 
 
-def test_the_program_refuses_a_value_that_a_binary_state_cannot_take(linear):
+@pytest.mark.parametrize("handler", [poutine.do, poutine.condition])
+def test_the_program_refuses_a_value_that_a_binary_state_cannot_take(linear, handler):
     data = load(linear.frame.assign(state=(linear.frame.state > 0) * 1))
     with pytest.raises(causalrl.CausalRLError, match="'state' cannot be 7"):
-        poutine.do(causalrl.SCM.default(data).program, {"state[1]": 7.0})(data)
+        handler(causalrl.SCM.default(data).program, {"state[1]": torch.tensor(7.0)})(data)
 
 
 def test_a_parameter_or_a_last_node_can_still_be_set_in_the_flat_program(data):

@@ -10,6 +10,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor
 
 from causalrl.counterfactuals.step import Layer, Message, run
@@ -36,7 +37,7 @@ class _Sampled(Layer):
     def __init__(self, records: Records, parameters: Values, observe: bool) -> None:
         self.records, self.parameters, self.observe = records, parameters, observe
         self.going = torch.ones(len(records.data), dtype=torch.bool)
-        self.intervened, self.named = intervened(records.model), set[str]()
+        self.given, self.named = set_by(DoMessenger, ConditionMessenger), set[str]()
         taken = {*records.model.nodes, *records.model.sites}
         self.people = pyro.plate(apart("people", taken), len(records.data), dim=-1)
 
@@ -58,7 +59,7 @@ class _Sampled(Layer):
                 value = self._sample(name, worlds, equation, live)
             elif len(worlds.schema.actions) > 1:
                 raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
-        if name in self.intervened:
+        if name in self.given:
             _check(name, value.detach().double(), worlds, message)
         value = value.double().expand(*value.shape[:-1], len(worlds))
         message.value, message.equation = value.reshape(-1, 1, len(worlds)), None
