@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from itertools import islice, pairwise
 from numbers import Integral
@@ -36,7 +37,13 @@ def one_thread() -> Iterator[None]:
     torch, which take turns on small arrays here, do not spin against each other.
     """
     torch.get_num_threads()  # Makes torch size its pool now, and not inside the block.
-    with threadpool_limits(1), torch.no_grad():
+    with threadpool_limits(1), torch.no_grad(), ExitStack() as undo:
+        # Once given a count, by `torch.set_num_threads` or MKL_NUM_THREADS, the MKL inside torch
+        # obeys only torch. Until then it is left alone, as a count cannot be taken back.
+        mkl = re.search(r"mkl_get_max_threads\(\) : (\d+)", torch.__config__.parallel_info())
+        if mkl and int(mkl[1]) > 1:
+            undo.callback(torch.set_num_threads, int(mkl[1]))
+            torch.set_num_threads(1)
         yield
 
 
