@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import get_cached_controller
 
 from causalrl.errors import CausalRLError
 
@@ -37,7 +37,7 @@ def one_thread() -> Iterator[None]:
     torch, which take turns on small arrays here, do not spin against each other.
     """
     torch.get_num_threads()  # Makes torch size its pool now, and not inside the block.
-    with threadpool_limits(1), torch.no_grad(), ExitStack() as undo:
+    with get_cached_controller().limit(limits=1), torch.no_grad(), ExitStack() as undo:
         # Once given a count, by `torch.set_num_threads` or MKL_NUM_THREADS, the MKL inside torch
         # obeys only torch. Until then it is left alone, as a count cannot be taken back.
         mkl = re.search(r"mkl_get_max_threads\(\) : (\d+)", torch.__config__.parallel_info())
