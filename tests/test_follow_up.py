@@ -43,7 +43,8 @@ def always(action):
 
 def values_of(frame, **roles):
     data = load(frame, **roles)
-    results = causalrl.audit({"rest": always(0), "act": always(1)}, fitted(data), data, horizon=8)
+    policies = {"rest": always(0), "act": always(1)}
+    results = causalrl.audit(policies, fitted(data), data, horizon=8, effort=0.2)
     return results["rest"], results["act"]
 
 

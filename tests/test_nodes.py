@@ -350,6 +350,22 @@ def test_a_reward_may_follow_its_own_past_but_no_policy_reads_it():
     )
 
 
+def second_state(column, folder):
+    """Data whose second state has this name, their model, and its posterior after saving."""
+    frame = echoes(120, 2, steps=3)[1]
+    frame[column] = 50 + frame.state + np.random.default_rng(1).normal(size=len(frame))
+    data = load(frame, states=["state", column])
+    scm = SCM.default(data)
+    scm.fit(data, draws=50).save(folder / "fit")
+    return data, scm, causalrl.load(folder / "fit")
+
+
+@pytest.fixture(scope="module")
+def plainly_named(tmp_path_factory):
+    data, _, posterior = second_state("state.z", tmp_path_factory.mktemp("plain"))
+    return posterior.counterfactuals(data).mean(["draw", "id"])
+
+
 @pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
 @pytest.mark.parametrize(
     "name",
@@ -364,18 +380,11 @@ def test_a_reward_may_follow_its_own_past_but_no_policy_reads_it():
         "_weight",
     ],
 )
-def test_a_column_may_have_any_of_the_names_that_the_package_uses(name, tmp_path):
-    frame = echoes(120, 2, steps=3)[1]
-    frame["other"] = 50 + frame.state + np.random.default_rng(1).normal(size=len(frame))
-    found = {}
-    for column in ("state.z", name):
-        data = load(frame.rename(columns={"other": column}), states=["state", column])
-        scm = SCM.default(data)
-        scm.fit(data, draws=50).save(tmp_path / "fit")
-        posterior = causalrl.load(tmp_path / "fit")
-        found[column] = posterior.counterfactuals(data).mean(["draw", "id"])
+def test_a_column_may_have_any_of_the_names_that_the_package_uses(name, plainly_named, tmp_path):
+    data, scm, posterior = second_state(name, tmp_path)
+    found = posterior.counterfactuals(data).mean(["draw", "id"])
     for ours, theirs in (("state", "state"), (name, "state.z")):
-        np.testing.assert_allclose(found[name][ours], found["state.z"][theirs], atol=0.15)
+        np.testing.assert_allclose(found[ours], plainly_named[theirs], atol=0.15)
     exported = posterior.to_arviz(log_likelihood=True, predictive=True, data=data)
     assert np.array_equal(exported.observed_data[name + "_" * (name == "chain")], data.values[name])
     with torch.random.fork_rng():

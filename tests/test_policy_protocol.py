@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import fitted, load
+from cohorts import load
 from sklearn.linear_model import Ridge
 
 import causalrl
@@ -73,7 +73,9 @@ def study(linear):
         ward=np.where(np.random.default_rng(0).random(len(frame)) < 0.4, "east", "west"),
     ).reset_index(drop=True)
     data = load(frame, states=["state", "ward"])
-    return frame, data, fitted(data)
+    scm = causalrl.SCM.default(data)
+    # A budget needs 40 draws. Two audits that are equal are so draw by draw, and a few show it.
+    return frame, data, scm.fit(data, draws=40), scm.fit(data, draws=4)
 
 
 def by_step(policy, frame):
@@ -99,7 +101,7 @@ def by_step(policy, frame):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_conformance(kind, study, tmp_path):
-    frame, data, posterior = study
+    frame, data, posterior, few = study
     policy = KINDS[kind](data, posterior, tmp_path)
     table = policy.action_probabilities(frame)
     assert list(table) == ACTIONS and (table >= 0).all(axis=None)
@@ -119,7 +121,7 @@ def test_conformance(kind, study, tmp_path):
         memory, taken = json.loads(json.dumps(decision.memory)), row["action"]
 
     both = {"itself": policy, "wrapped": Wrapper(policy, None)}
-    figures = causalrl.audit(both, posterior, data, effort=0.02, workers=1).table()
+    figures = causalrl.audit(both, few, data, effort=0.02, workers=1).table()
     np.testing.assert_allclose(figures.loc["wrapped"], figures.loc["itself"], atol=1e-9)
 
 
