@@ -18,6 +18,7 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     "page", [*filter(code_of, PAGES)], ids=lambda page: str(page.relative_to(ROOT))
 )
