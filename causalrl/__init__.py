@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from causalrl.policies.preprocessor import Preprocessor
     from causalrl.policies.protocol import Policy, Rule
     from causalrl.scm.handlers import shared
-    from causalrl.scm.mechanism import Mechanism
+    from causalrl.scm.mechanism import Doubt, Mechanism
     from causalrl.scm.noise import NoiseRule
     from causalrl.studies.runner import study
 
@@ -37,7 +37,7 @@ _HOMES = {
     "policies.preprocessor": ("Preprocessor",),
     "mechanisms.default": ("Default",),
     "scm.handlers": ("shared",),
-    "scm.mechanism": ("Mechanism",),
+    "scm.mechanism": ("Doubt", "Mechanism"),
     "scm.noise": ("NoiseRule",),
 }
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "Comparison",
     "DataError",
     "Default",
+    "Doubt",
     "Estimate",
     "Mechanism",
     "ModelError",

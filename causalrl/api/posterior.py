@@ -83,8 +83,12 @@ class Posterior:
 
     @property
     def mechanisms(self) -> pd.DataFrame:
-        """For each equation, the default's family and terms, or the user's function."""
-        equations = self._fit.draws.model.equations
+        """For each equation, the default's family and terms, or the user's function.
+
+        Any summaries of the past that they read come last, in the family `history`.
+        """
+        model = self._fit.draws.model
+        equations = {e.name: e for e in model.stated} | {n: model.equations[n] for n in model.summaries}
         rows = {name: (e.mechanism.family, e.form) for name, e in equations.items()}
         return pd.DataFrame(rows.values(), pd.Index(rows, name="equation"), ["family", "form"])
 
@@ -95,6 +99,11 @@ class Posterior:
         `distance` of their centre from the mode, which is fine up to 2.5."""
         table = pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index")
         return table.rename_axis("equations")
+
+    @property
+    def shortcuts(self) -> list[str]:
+        """The work that the fit cut short. `fit(effort=)` lifts the limits."""
+        return list(self._fit.shortcuts)
 
     def counterfactuals(
         self,

@@ -20,9 +20,9 @@ from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.evaluation.blind_spots import proxies
 from causalrl.inference import known
+from causalrl.inference.choice import choose
 from causalrl.inference.fit import Fit, Sampling, fit
 from causalrl.inference.samples import from_samples
-from causalrl.mechanisms.binding import bind
 from causalrl.mechanisms.family import family_of
 from causalrl.parallel import one_thread
 from causalrl.scm import processes
@@ -33,11 +33,13 @@ from causalrl.scm.program import Likelihood
 from causalrl.scm.records import Records
 from causalrl.scm.specification import INITIAL, Override, Specification, When, read_stages
 from causalrl.seeds import stream
+from causalrl.shortcuts import ledger
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Neural = Sequence[str] | Mapping[str, Sequence[int]]
+_HISTORY = "history"  # The graph's attribute, by which an edited default graph keeps its memory.
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -54,7 +56,8 @@ class SCM:
 
     For the default mechanisms, `families` overrides a column's type, by name or by the two ends
     of a bounded column. `neural` lists the nodes that get a network as well, or maps them to its
-    hidden layers. `additive` restricts the noise to one normal for everyone.
+    hidden layers. `additive` restricts the noise to one normal for everyone. With `history`, they
+    may read summaries of their parents' past. It is on for a graph that came from `SCM.default`.
     """
 
     def __init__(
@@ -71,8 +74,10 @@ class SCM:
         families: Mapping[str, Override] | None = None,
         neural: Neural = (),
         additive: bool = False,
+        history: bool | None = None,
     ) -> None:
         dag = nx.freeze(nx.DiGraph(graph)) if isinstance(graph, nx.DiGraph) else graph
+        marked = isinstance(dag, nx.DiGraph) and dag.graph.pop(_HISTORY, False)
         edges: Any = tuple(permitted)
         if any(isinstance(edge, str) for edge in edges):
             raise ModelError("permitted is a list of edges, such as [('sex', 'income')].")
@@ -85,9 +90,8 @@ class SCM:
         )
         layers = neural if isinstance(neural, Mapping) else dict.fromkeys(_names(neural), (32, 16))
         sizes = {node: tuple(hidden) for node, hidden in layers.items()}
-        self._spec = Specification(
-            checked, families=dict(families or {}), neural=sizes, additive=additive
-        )
+        remembers = bool(marked if history is None else history)
+        self._spec = Specification(checked, {}, {}, dict(families or {}), sizes, additive, remembers)
         self._data: Trajectories | None = None
         self._program: tuple[Specification, Likelihood] | None = None
 
@@ -100,8 +104,12 @@ class SCM:
         families: Mapping[str, Override] | None = None,
         neural: Neural = (),
         additive: bool = False,
+        history: bool = True,
     ) -> SCM:
-        """The standard graph: attributes, covariates, time and the last step cause each state."""
+        """The standard graph: attributes, covariates, time and the last step cause each state.
+
+        With `history`, so do summaries of the earlier steps, where the data support them.
+        """
         require_data(data)
         schema = data.schema
         scm = cls(
@@ -114,6 +122,7 @@ class SCM:
             families=families,
             neural=neural,
             additive=additive,
+            history=history,
         )
         scm._data = data
         return scm
@@ -121,7 +130,7 @@ class SCM:
     @property
     def graph(self) -> nx.DiGraph:
         """A copy of the DAG, to build another model from."""
-        return nx.DiGraph(self._spec.graph.dag)
+        return nx.DiGraph(self._spec.graph.dag, **({_HISTORY: True} if self._spec.history else {}))
 
     @property
     def families(self) -> dict[str, str]:
@@ -223,19 +232,19 @@ class SCM:
         warmup: int = 150,
         steps: int = 600,
         seed: int = 0,
+        effort: float = 1.0,
         progress: bool | None = None,
     ) -> Posterior:
         """Infer the parameters by "laplace", "nuts" or "svi", and warn of any sign of trouble.
 
         `draws` is the total: by default 200, or 800 for NUTS, which shares them among `chains`
-        that each take `warmup` steps first. SVI takes `steps` steps. A progress bar shows on long
-        work, unless `progress` is False.
+        that each take `warmup` steps first. SVI takes `steps` steps. An `effort` above 1 lifts the
+        posterior's `shortcuts`. A progress bar shows on long work, unless `progress` is False.
         """
         require_data(data)
         total = (800 if method == "nuts" else 200) if draws is None else draws
-        refit = partial(
-            _fitted, self._spec, Sampling(method, total, chains, warmup, steps), seed, progress
-        )
+        sampling = Sampling(method, total, chains, warmup, steps)
+        refit = partial(_fitted, self._spec, sampling, seed, effort, progress)
         return _posterior(refit(data), data, refit)
 
     def from_samples(self, samples: Mapping[str, Any], data: Trajectories) -> Posterior:
@@ -247,17 +256,18 @@ class SCM:
         """
         require_data(data)
         require(samples, Mapping, "samples", "Give a dict from sites to their draws.")
-        with one_thread():
+        with one_thread(), ledger(1) as taken:
             model = self._bound(data).records.model
             found = from_samples(model, samples, data, Sampler, stream(0, 1))
-        return _posterior(found, data, None)
+        return _posterior(replace(found, shortcuts=taken), data, None)
 
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
         """Draws from the priors, to simulate before fitting. `data` lend columns and levels."""
         require_data(data)
         require_draws(draws)
         with one_thread():
-            return Posterior(known.from_prior(bind(self._spec, data), data, draws, seed), data)
+            model = self._bound(data).records.model
+            return Posterior(known.from_prior(model, data, draws, seed), data)
 
     def given(
         self,
@@ -295,7 +305,7 @@ class SCM:
         kept = self._program
         if not (kept and kept[0] is self._spec and kept[1].records.data is data):
             with one_thread():
-                records = Records.of(bind(self._spec, data), data)
+                records = Records.of(choose(self._spec, data, Sampler)[0], data)
             kept = self._program = self._spec, Likelihood(records)
         return kept[1]
 
@@ -358,12 +368,18 @@ def specification(scm: SCM) -> Specification:
 
 
 def _fitted(
-    spec: Specification, sampling: Sampling, seed: int, progress: bool | None, data: Trajectories
+    spec: Specification,
+    sampling: Sampling,
+    seed: int,
+    effort: float,
+    progress: bool | None,
+    data: Trajectories,
 ) -> Fit:
     rng = stream(seed, 1)
-    with one_thread():
-        found = fit(bind(spec, data, progress), data, sampling, Sampler, rng, progress)
-    return replace(found, seed=seed)
+    with one_thread(), ledger(effort) as taken:
+        model, filled = choose(spec, data, Sampler, progress)
+        found = fit(model, data, filled, sampling, Sampler, rng, progress)
+    return replace(found, seed=seed, shortcuts=taken)
 
 
 def _posterior(

@@ -54,9 +54,12 @@ def _normals(
     noise = [torch.from_numpy(rng.standard_normal((len(worlds.draws), *shape, w))) for w in widths]
     if messages[0].node.phase != Phase.STATE or len(messages) == 1:
         return noise
-    places = [worlds.model.states.index(message.node.name) for message in messages]
-    root = np.linalg.cholesky(worlds.draws.copula[min(worlds.step, 1)][np.ix_(places, places)])
-    mixed = torch.stack([x[..., 0] for x in noise], -1) @ torch.from_numpy(root).T
+    roots = worlds.draws.roots(worlds.step, [message.node.name for message in messages])
+    scores = torch.stack([x[..., 0] for x in noise], -1)
+    mixed = scores @ roots[:, :1].mT
+    for group in range(1, roots.shape[1]):
+        members = worlds.group[: shape[1]] == group
+        mixed[:, :, members] = scores[:, :, members] @ roots[:, group, None].mT
     return [torch.cat([mixed[..., k, None], x[..., 1:]], -1) for k, x in enumerate(noise)]
 
 

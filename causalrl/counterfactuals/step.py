@@ -36,6 +36,8 @@ class Message:
     """Other worlds keep this multiple of the noise, and add this of their own."""
     forced: Tensor | None = None
     """The other worlds' value, wherever it is not NaN."""
+    shift: Tensor | None = None
+    """What other worlds add to the first noise, if the states' correlation differs there."""
 
 
 class Layer:
@@ -107,11 +109,15 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
     for message in messages:
         for layer in layers:
             layer.at(worlds, message)
+        if not needs_equation(message):
+            message.equation = None
+        _in_real_world(worlds, message)
+    if phase == Phase.STATE and worlds.slots and worlds.draws.copula.shape[2] > 1:
+        _recouple(worlds, messages)
+    for message in messages:
         key = message.node.name, 0
-        if message.equation is not None and needs_equation(message):
-            _counterfactual(worlds, message, message.equation)
-        elif message.value is not None:
-            worlds.factual[key] = message.value
+        if message.equation and not message.node.held:
+            _in_other_worlds(worlds, message, message.equation)
         if message.forced is not None:
             natural = worlds.others.get(key, worlds.factual[key])
             chosen = torch.where(message.forced.isnan(), natural, message.forced)
@@ -123,24 +129,64 @@ def needs_equation(message: Message) -> bool:
     return not message.node.held or message.value is None or bool(message.value.isnan().any())
 
 
-def _counterfactual(worlds: Worlds, message: Message, equation: Equation) -> None:
+def _real_parents(worlds: Worlds, equation: Equation) -> dict[str, Tensor]:
+    return {name: worlds.factual[key] for name, key in equation.parents.items()}
+
+
+def _fresh(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
+    none = torch.zeros((), dtype=torch.float64).expand(1, 1, len(worlds), equation.rule.width)
+    return none if message.noise is None else message.noise
+
+
+def _in_real_world(worlds: Worlds, message: Message) -> None:
     """Where nothing was observed the noise is fresh, so simulation is a case of this too."""
-    node, value, noise = message.node, message.value, message.noise
-    parameters = worlds.draws.parameters
-    if noise is None:
-        noise = torch.zeros((), dtype=torch.float64).expand(1, 1, len(worlds), equation.rule.width)
-    real = {name: worlds.factual[key] for name, key in equation.parents.items()}
-    gaps = None if value is None else value.isnan()
-    if value is None or gaps is None:
-        value = _replayed(equation, parameters, real, noise)
-    elif gaps.any():
-        value = torch.where(gaps, _replayed(equation, parameters, real, noise), value)
-    worlds.factual[node.name, 0] = value
-    if node.held or not any(key in worlds.others for key in equation.parents.values()):
+    value, equation = message.value, message.equation
+    if equation and (value is None or value.isnan().any()):
+        real, fresh = _real_parents(worlds, equation), _fresh(worlds, message, equation)
+        drawn = _replayed(equation, worlds.draws.parameters, real, fresh)
+        value = drawn if value is None else torch.where(value.isnan(), drawn, value)
+    if value is not None:
+        worlds.factual[message.node.name, 0] = value
+
+
+def _abducted(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
+    fresh, value = _fresh(worlds, message, equation), worlds.factual[message.node.name, 0]
+    if message.value is None:
+        return fresh
+    noise = equation.abduct(worlds.draws.parameters, _real_parents(worlds, equation), value, fresh)
+    gaps = message.value.isnan()
+    return torch.where(gaps[..., None], fresh, noise) if gaps.any() else noise
+
+
+def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
+    """Each state keeps its quantile given those listed before it (Rosenblatt 1952).
+
+    With L the Cholesky root of a world's copula, that is z_w = L_w L⁻¹ z for the real noises z.
+    """
+    named = {message.node.name: message for message in messages}
+    joined = [(m, e) for x in worlds.schema.states if (m := named.get(x)) and (e := m.equation)]
+    if len(joined) < 2:
         return
-    if gaps is not None:
-        abducted = equation.abduct(parameters, real, value, noise)
-        noise = torch.where(gaps[..., None], noise, abducted) if gaps.any() else abducted
+    scores = [_abducted(worlds, *pair)[:, 0, :, 0] for pair in joined]
+    z = torch.stack(torch.broadcast_tensors(*scores), -1)
+    roots = worlds.draws.roots(worlds.step, [message.node.name for message, _ in joined])
+    shifts = z.new_zeros(max(len(z), len(roots)), worlds.slots, *z.shape[1:])
+    for group, own in enumerate(roots.unbind(1)):
+        others = roots[:, (group + 1 + torch.arange(worlds.slots)) % roots.shape[1]]
+        change, members = (others - own[:, None]) @ own.inverse()[:, None], worlds.group == group
+        shifts[:, :, members] = z[:, None, members] @ change.mT
+    for (message, _), shift in zip(joined, shifts.unbind(-1), strict=True):
+        message.shift = shift if shift.any() else None
+
+
+def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> None:
+    node, shift, parameters = message.node, message.shift, worlds.draws.parameters
+    if shift is None and not any(key in worlds.others for key in equation.parents.values()):
+        return
+    real, value = _real_parents(worlds, equation), worlds.factual[node.name, 0]
+    noise = _abducted(worlds, message, equation)
+    if shift is not None:
+        noise = noise + torch.nn.functional.pad(shift[..., None], (0, equation.rule.width - 1))
     if message.unshared:
         noise = message.unshared[0] * noise + message.unshared[1]
     theirs = {
@@ -152,7 +198,7 @@ def _counterfactual(worlds: Worlds, message: Message, equation: Equation) -> Non
     replayed = _replayed(equation, parameters, theirs, noise)
     if (same := _unchanged(worlds, real, theirs)) is not None:
         # Exactly, or rounding could carry a value across a policy's threshold.
-        replayed = torch.where(same, value, replayed)
+        replayed = torch.where(same if shift is None else same & (shift == 0), value, replayed)
     worlds.others[node.name, 0] = replayed.expand(-1, worlds.slots, -1)
 
 

@@ -34,7 +34,7 @@ def _late(model: Model, node: str) -> bool:
 def _setting(model: Model, data: Trajectories, node: str, value: Any) -> np.ndarray:
     """One intervention as (person, step) numbers, with NaN where the node is left alone."""
     schema, column = data.schema, data.schema.columns.get(node, Column(node))
-    nodes = [name for name in model.nodes if name not in (*schema.sensitive, TIME)]
+    nodes = [n for n in model.nodes if n not in (*schema.sensitive, TIME, *model.summaries)]
     if node not in nodes:
         raise CausalRLError(
             f"Cannot set {node!r}. Choose from {listing(nodes, 30)}; the attributes "

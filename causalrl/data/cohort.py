@@ -85,6 +85,15 @@ class Cohort:
         return _frozen(np.where(self.decisions, rewards, np.nan))
 
     @cached_property
+    def known(self) -> Mapping[str, np.ndarray]:
+        """The `values`, and what follows from them: whoever was seen again had not ended."""
+        if (terminal := self.schema.terminal) is None:
+            return self.values
+        again = self.decisions & (np.arange(self.steps) < self.lengths[:, None] - 1)
+        flags = self.values[terminal]
+        return {**self.values, terminal: _frozen(np.where(again & np.isnan(flags), 0, flags))}
+
+    @cached_property
     def world(self) -> np.ndarray:
         """Each person's group, as a position in `schema.world_names`."""
         codes = [self.values[name].astype(np.int64) for name in self.schema.sensitive]

@@ -98,7 +98,7 @@ def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> I
 
 
 def _checked(model: Model) -> Iterator[Equation]:
-    for equation in model.equations.values():
+    for equation in model.stated:
         given = equation.node in (model.schema.action, *model.traits)
         if not given and not isinstance(equation.rule, Deterministic):
             yield equation

@@ -84,10 +84,11 @@ def _copula(draw: Draws, records: Records, cells: Scored) -> Tensor:
     states, ends = draw.model.states, noise_ends(draw, records, counted)
     total = torch.zeros(ends.shape[2], len(records.data)).double()
     person, step = np.nonzero(np.sum([cells[state] for state in states], 0) > 1)
-    for rows, correlation in zip((step == 0, step > 0), draw.copula, strict=True):
-        if rows.any():
+    world = records.data.world[person] % draw.copula.shape[2]
+    for later, group in np.ndindex(draw.copula.shape[1:3]):
+        if (rows := (np.minimum(step, 1) == later) & (world == group)).any():
             lower, upper = ends[..., person[rows], step[rows]]
-            ratio = _log_ratio(lower, upper, correlation)
+            ratio = _log_ratio(lower, upper, draw.copula[0, later, group])
             total.index_add_(1, torch.from_numpy(person[rows]), ratio)
     return total
 
@@ -104,9 +105,7 @@ def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.nd
     By Sklar's theorem, a step's density is the product of its states' and of their copula.
     """
     model, records = draws.model, Records.of(draws.model, data)
-    parts = objectives(
-        records, (e for e in model.equations.values() if e.node != data.schema.action)
-    )
+    parts = objectives(records, (e for e in model.stated if e.node != data.schema.action))
     for part in parts:
         for k, equation in enumerate(part.equations):
             if equation.node in cells:

@@ -12,12 +12,15 @@ from typing import Protocol
 
 import numpy as np
 
+from causalrl.data import Trajectories
+from causalrl.inference.copula import fit_copula
 from causalrl.inference.laplace import Normal, ascend, laplace
 from causalrl.inference.objective import Objective
 from causalrl.progress import track
 from causalrl.scm.equation import Values
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
+from causalrl.shortcuts import allowance, shortcut
 
 _WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 8
 
@@ -25,18 +28,21 @@ _WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 8
 class Imputer(Protocol):
     """A Markov chain over missing cells and latent traits, for each draw of the parameters."""
 
-    parameters: Values
-    records: Records
+    @property
+    def records(self) -> Records: ...
 
     def sweep(self, times: int) -> Records: ...
 
-    def branch(self, draws: Draws) -> None: ...
+    def use(self, draws: Draws) -> None: ...
 
     def redraw_traits(self) -> None: ...
 
 
-Impute = Callable[[Draws], Imputer]
+Imputing = Callable[[Draws, Trajectories, np.random.Generator, Values | None], Imputer]
 """Starts such chains. They run on the counterfactual step, so the caller of a fit supplies it."""
+
+Join = Callable[[Sequence[np.ndarray]], Draws]
+"""From each block's points to draws of the model."""
 
 
 def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndarray:
@@ -54,36 +60,39 @@ def _moved(normal: Normal, point: np.ndarray) -> float:
     return float(np.abs(np.linalg.solve(normal.root, point - normal.mean)).max())
 
 
-def augment(
+def _touched(objectives: Sequence[Objective], completed: Records) -> list[int]:
+    """The blocks that have rows with a gap."""
+    recorded = Records.of(completed.model, completed.data)
+
+    def rows(objective: Objective, records: Records) -> int:
+        return sum(len(person) for person, _ in objective.on(records).cells)
+
+    return [k for k, x in enumerate(objectives) if rows(x, completed) > rows(x, recorded)]
+
+
+def settle(
     objectives: Sequence[Objective],
     normals: Sequence[Normal],
-    as_draws: Callable[[Sequence[np.ndarray]], Draws],
-    impute: Impute,
+    join: Join,
+    sampler: Imputer,
     rng: np.random.Generator,
-    progress: bool | None,
-) -> tuple[list[Objective], list[Normal], list[np.ndarray]]:
-    """Each block's objective and normal for one imputation, and its modes over many.
-
-    The spread of the modes is the uncertainty that the missing cells add. Blocks whose rows no
-    imputation touches keep their one mode.
-    """
+) -> tuple[list[Objective], list[Normal], np.ndarray]:
+    """Stochastic EM until the modes stop drifting: each block's objective and normal for the last
+    imputation, and the copula."""
     objectives, normals = list(objectives), list(normals)
-    sampler = impute(as_draws([normal.mean[None] for normal in normals]))
-    touched = [
-        k
-        for k, objective in enumerate(objectives)
-        if sum(len(person) for person, _ in objective.on(sampler.records).cells)
-        > sum(len(person) for person, _ in objective.cells)
-    ]
-    # A discrete cell has few values to try, so its chain needs half the sweeps.
-    model, unknown = sampler.records.model, sampler.records.gapped
-    sweeps = 1 + any(e.rule.exact for n in (*unknown, *model.traits) for e in model.equations_of(n))
-    trail, settled = [list(normals)], False
+    touched, trail, settled = _touched(objectives, sampler.records), [list(normals)], False
     while not settled:
-        records = sampler.sweep(sweeps).draw(0)
+        draw = join([normal.mean[None] for normal in normals])
+        if len(trail) % _WINDOW == 1:
+            copula = fit_copula(draw, sampler.records, rng)[0]
+        sampler.use(replace(draw, copula=copula))
+        records = sampler.sweep(1).draw(0)
         # The more is missing, the more slowly the modes leave those of the complete rows.
         drift = [_moved(normals[k], trail[-_WINDOW:][0][k].mean) for k in touched]
-        settled = len(trail) >= _WINDOW and (max(drift, default=0) < 3 or len(trail) == _SETTLING)
+        settled = len(trail) >= allowance(_WINDOW) and max(drift, default=0) < 3
+        if not settled and len(trail) >= allowance(_SETTLING):
+            shortcut(f"Imputation was stopped after {len(trail)} rounds, with the fit still moving.")
+            settled = True
         for k in touched:
             objectives[k] = objectives[k].on(records)
             mode = _refit(objectives[k], normals[k].mean, normals[k].root)
@@ -93,17 +102,33 @@ def augment(
             else:
                 normals[k] = replace(normals[k], mean=mode)
         trail.append(list(normals))
-        sampler.parameters = as_draws([normal.mean[None] for normal in normals]).parameters
+    centre = join([normal.mean[None] for normal in normals])
+    return objectives, normals, fit_copula(centre, sampler.records, rng)[0]
 
+
+def augment(
+    objectives: Sequence[Objective],
+    normals: Sequence[Normal],
+    join: Join,
+    sampler: Imputer,
+    rng: np.random.Generator,
+    progress: bool | None,
+) -> list[np.ndarray]:
+    """Each block's modes over many imputations, from a sampler that has settled.
+
+    Their spread is the uncertainty that the missing cells add. Blocks whose rows no imputation
+    touches keep their one mode.
+    """
+    touched, kept = _touched(objectives, sampler.records), allowance(_KEPT)
     modes = [[np.tile(normal.mean, (_CHAINS, 1))] for normal in normals]
     # Chains that started afresh from the past would pull the modes back to the complete rows'.
-    sampler.branch(as_draws([history[-1] for history in modes]))
-    sampler.sweep(2 * sweeps)
-    for _ in track(range(_WARMUP + _KEPT), "Imputing", progress):
+    sampler.use(join([history[-1] for history in modes]))
+    sampler.sweep(2)
+    for _ in track(range(allowance(_WARMUP) + kept), "Imputing", progress):
         points = [
             h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)
         ]
-        sampler.parameters = as_draws(points).parameters
+        sampler.use(join(points))
         records = sampler.sweep(1)
         for k in touched:
             chains = enumerate(modes[k][-1])
@@ -111,4 +136,6 @@ def augment(
                 _refit(objectives[k].on(records.draw(c)), x, normals[k].root) for c, x in chains
             ]
             modes[k].append(np.stack(refits))
-    return objectives, normals, [np.concatenate(history[-_KEPT:]) for history in modes]
+    if touched:
+        shortcut(f"The doubt that missing cells add was measured on {kept * _CHAINS} imputations.")
+    return [np.concatenate(history[-kept:]) for history in modes]

@@ -43,7 +43,7 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
         turns = np.where(data.decisions, np.resize(np.arange(count), data.present.shape), np.nan)
         data = replace(data, values={**data.values, action: turns})
     before = model.equations
-    model = adapted(Specification(model.graph), model, data, [action])
+    model = adapted(Specification(model.graph), Records.of(model, data), [action])
     starts = (e.scoped(e.mechanism.start()) for n, e in model.equations.items() if n not in before)
     return model, {site: x[None] for start in starts for site, x in start.items()}
 

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.inference.correlation import Correlation, posterior
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Cells, Records
 from causalrl.scm.scores import between
+from causalrl.shortcuts import allowance, shortcut
 
-_ROUNDS, _MOST_ROWS = 120, 10_000
+_ROUNDS, _MOST_ROWS, _FEWEST_ROWS = 120, 10_000, 10
 _FIRST_AND_LATER = slice(1), slice(1, None)
 _OPEN = 8.0  # A normal score that stands for no bound.
 
@@ -61,22 +63,24 @@ def _correlation(matrix: np.ndarray, most: float = 0.999) -> np.ndarray:
     return matrix / np.sqrt(np.outer(np.diag(matrix), np.diag(matrix)))
 
 
-def _refined(start: np.ndarray, ends: Tensor, rng: np.random.Generator) -> np.ndarray:
+def _refined(start: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Generator) -> np.ndarray:
     """Maximum likelihood by stochastic EM, for noises known by their `ends`, (2, state, row).
 
     Each noise is drawn between its ends given the others, as in Hoff (2007), and R becomes their
     correlation. The result is the mean of the later rounds.
     """
     told = (ends.abs() < _OPEN - 0.5).any(0)
-    states, rows = np.flatnonzero(told.any(1)), np.flatnonzero(told.sum(0) > 1)
-    if len(rows) < 2:
+    states, rows = np.flatnonzero(told.any(1)), np.flatnonzero(told.any(0))
+    if (told.sum(0) > 1).sum() < 2 or (ends[1] - ends[0])[states][:, rows].max() < 1e-9:
         return start
-    rows = rng.permutation(rows)[:_MOST_ROWS]
+    if len(rows) > (most := allowance(_MOST_ROWS)):
+        shortcut(f"The correlations between states were refined on {most:,} rows.")
+        rows = rng.permutation(rows)[:most]
     lower, upper = ends[:, states][..., rows].nan_to_num().clamp(-_OPEN, _OPEN)
     noise = ((lower + upper) / 2).clamp(-5, 5)
     trail = [_correlation(start[np.ix_(states, states)], 0.9)]
     vague = upper - lower > 1e-9
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         precision = torch.from_numpy(np.linalg.inv(trail[-1]))
         for k in np.flatnonzero(vague.any(1)):
             mean, sd = noise[k] - precision[k] @ noise / precision[k, k], precision[k, k] ** -0.5
@@ -89,12 +93,12 @@ def _refined(start: np.ndarray, ends: Tensor, rng: np.random.Generator) -> np.nd
         settled = len(trail) >= 10
         trail.append(_correlation(moments / np.outer(sizes, sizes)) if settled else trail[0])
     found = np.eye(len(start))
-    found[np.ix_(states, states)] = np.mean(trail[_ROUNDS // 2 :], 0)
+    found[np.ix_(states, states)] = np.mean(trail[rounds // 2 :], 0)
     return found
 
 
-def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.ndarray:
-    """The correlations of the noises' normal scores, at the first step and at later ones.
+def _estimate(twins: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Generator) -> Correlation:
+    """The correlation of the noises' normal scores, from two abductions: (2, state, row).
 
     For continuous states that is the two-stage estimate of Joe and Xu (1996). A discrete value
     reveals only part of its noise, which weakens correlations. Two abductions z and z' of the same
@@ -102,25 +106,56 @@ def fit_copula(centre: Draws, records: Records, rng: np.random.Generator) -> np.
 
         R_jk = E[m_j m_k] / (a_j a_k),   a_j = E[z_j z'_j] / SD(z_j),
 
-    which is right only while R is small. So with discrete states it is the start for `_refined`.
+    which is right only while R is small, and if gaps fall by pure chance. So with discrete states
+    or gaps it is the start for `_refined`.
     """
-    model, copula = centre.model, independent(centre.model)
-    noise = np.full((2, len(model.states), *records.data.present.shape), np.nan)
+    seen, (one, other) = np.isfinite(twins[0]) * 1.0, np.nan_to_num(twins)
+    counts = seen @ seen.T + 2
+    moments = (one + other) @ (one + other).T / 4 / counts
+    variance = ((one**2).sum(1) / np.diag(counts)).clip(min=0.2)
+    revealed = ((one * other).sum(1) / np.diag(counts)).clip(min=0.2)
+    reach, share = revealed / np.sqrt(variance), (revealed / variance).clip(max=1)
+    matrix = _refined(_correlation(moments / np.outer(reach, reach)), ends, rounds, rng)
+    rows = counts - 2 - len(counts)
+    return Correlation(matrix, rows * (rows >= _FEWEST_ROWS) * np.outer(share, share))
+
+
+def _splitting(model: Model, state: str, step: int) -> tuple[str, ...]:
+    """The attributes by which this state's correlation with the earlier ones may differ."""
+    equation = model.equation(state, step)
+    if not (equation and equation.mechanism.correlation_by_group):
+        return ()
+    causes = (name for name in model.schema.sensitive if name in equation.parents)
+    return tuple(name for name in causes if (name, state) not in model.graph.permitted)
+
+
+def fit_copula(
+    centre: Draws, records: Records, rng: np.random.Generator, count: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """The copula's centre, and so many draws of it. Without draws, a quicker estimate will do."""
+    model, data, schema = centre.model, records.data, records.data.schema
+    if len(model.states) < 2:
+        return independent(model), independent(model)
+    order = [model.states.index(name) for name in schema.states]
+    twins = np.full((2, len(order), *data.present.shape), np.nan)
     for equation in _joined(model):
-        for twin in noise:
+        for twin in twins:
             cells, values = abducted(centre, records, equation, rng)
-            twin[model.states.index(equation.node)][cells] = values[0, :, 0].clip(-5, 5)
-    for k, steps in enumerate(_FIRST_AND_LATER):
-        one, other = noise[..., steps].reshape(2, len(model.states), -1)
-        seen, one, other = np.isfinite(one) * 1.0, np.nan_to_num(one), np.nan_to_num(other)
-        counts = seen @ seen.T + 2
-        moments = (one + other) @ (one + other).T / 4 / counts
-        variance = (one**2).sum(1) / np.diag(counts)
-        revealed = ((one * other).sum(1) / np.diag(counts)).clip(min=0.2)
-        reach = revealed / np.sqrt(variance.clip(min=0.2))
-        copula[k] = _correlation(moments / np.outer(reach, reach))
-    if not all(equation.rule.exact for equation in _joined(model)):
-        ends = noise_ends(centre, records, records.observed)[:, :, 0]
-        for k, steps in enumerate(_FIRST_AND_LATER):
-            copula[k] = _refined(copula[k], ends[..., steps].flatten(2), rng)
-    return copula
+            twin[schema.states.index(equation.node)][cells] = values[0, :, 0].clip(-5, 5)
+    ends, found = noise_ends(centre, records, records.observed)[:, order, 0], []
+    for step, steps in enumerate(_FIRST_AND_LATER):
+
+        def among(people: np.ndarray, rounds: int, steps: slice = steps) -> Correlation:
+            rows = twins[:, :, people, steps].reshape(2, len(order), -1)
+            return _estimate(rows, ends[:, :, people, steps].flatten(2), rounds, rng)
+
+        pooled = among(np.arange(len(data)), _ROUNDS if count else _ROUNDS // 4)
+        splits = [_splitting(model, state, step) for state in schema.states]
+        worlds = range(schema.worlds * any(splits[1:]))
+        own = [among(np.flatnonzero(data.world == w), _ROUNDS // 4) for w in worlds]
+        columns = ([schema.sensitive.index(name) for name in names] for names in splits)
+        groups = [np.unique(schema.world_codes[:, x], axis=0, return_inverse=True)[1] for x in columns]
+        found.append(posterior(pooled, own, groups, count, rng))
+    back = np.argsort(order)
+    middle, draws = (np.stack(np.broadcast_arrays(*x), 1) for x in zip(*found, strict=True))
+    return middle[..., back, :][..., back], draws[..., back, :][..., back]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, listing, warn
-from causalrl.inference.augmentation import Imputer, augment
+from causalrl.errors import CausalRLError, ModelError, listing, warn
+from causalrl.inference.augmentation import Imputing, augment, settle
+from causalrl.inference.averaging import Doubtful, Placed, sample_forms
 from causalrl.inference.copula import fit_copula
 from causalrl.inference.diagnostics import diagnose, problems
 from causalrl.inference.laplace import Normal, find_normal, mismatch
@@ -22,12 +23,11 @@ from causalrl.inference.slicing import slice_sample
 from causalrl.inference.svi import svi
 from causalrl.progress import track
 from causalrl.scm.admissible import check_deterministic, check_records
+from causalrl.scm.equation import Values
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
 
 METHODS = ("laplace", "nuts", "svi")
-
-Imputing = Callable[[Draws, Trajectories, np.random.Generator], Imputer]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Fit:
     shrunk: Draws | None = None
     fitted_to: str | None = None
     """The digest of the data, whose care is the one that the action's equation describes."""
+    shortcuts: Sequence[str] = ()
 
     @property
     def frozen(self) -> Draws:
@@ -111,7 +112,7 @@ def approximate(
     rng: np.random.Generator,
 ) -> Block:
     """Draws from normals at these modes, of which there is one for each imputation."""
-    shifts, root = modes - normal.mean, normal.root
+    shifts = modes - normal.mean
     if objective.walled and _spills(objective, normal, rng):
         points = slice_sample(objective, normal, max(sampling.draws, 200), rng)
         # These come from one completed table, which is too sure of itself if there are others.
@@ -127,19 +128,63 @@ def approximate(
     figures = {"mismatch": misfit, "converged": float(normal.converged)}
     points, centre = normal.sample(sampling.draws, rng), normal.mean
     points = points + shifts[np.arange(sampling.draws) % len(shifts)]
-    covariance = root @ root.T + np.cov(shifts.T, bias=True)
-    return Block(objective, points, centre + shifts.mean(0), covariance, figures)
+    return Block(objective, points, centre + shifts.mean(0), _covariance(normal, modes), figures)
+
+
+def _covariance(normal: Normal, modes: np.ndarray) -> np.ndarray:
+    """Within imputations, and between them (Rubin 1987)."""
+    return normal.root @ normal.root.T + np.cov(modes.T, bias=True)
+
+
+def _averaged(blocks: Sequence[Block], action: str | None) -> list[Block]:
+    """The blocks, with their draws spread over the forms that their mechanisms are in doubt about.
+
+    The forms have a fixed seed, so that the centre, and with it a policy, does not depend on the
+    fit's. The care's are drawn apart, and leave the rest as they would be without it.
+    """
+    found, sets = list(blocks), dict[bool, dict[int, Doubtful]]()
+    for k, block in enumerate(blocks):
+        equations, coordinates = block.objective.equations, block.objective.coordinates
+        placed = [
+            Placed(doubt, coordinates.places(equation, doubt), (equation.node, doubt.attributes))
+            for equation in equations
+            for doubt in equation.mechanism.doubts()
+        ]
+        if placed:
+            part = Doubtful(block.centre, block.covariance, placed)
+            sets.setdefault(equations[0].node == action, {})[k] = part
+    for parts in sets.values():
+        forms = sample_forms(list(parts.values()), np.random.default_rng(0))
+        for (k, part), own in zip(parts.items(), forms, strict=True):
+            points, centre = part.given(own, blocks[k].points)
+            found[k] = replace(blocks[k], points=points, centre=centre)
+    return found
 
 
 def as_draws(
-    model: Model, parts: Sequence[Objective], points: Sequence[np.ndarray], count: int = 1
+    model: Model,
+    parts: Sequence[Objective],
+    points: Sequence[np.ndarray],
+    count: int = 1,
+    copula: np.ndarray | None = None,
 ) -> Draws:
-    """Parameters from each block's points. The groups' shares and the copula are placeholders."""
+    """Parameters from each block's points. The groups' shares are placeholders."""
     parameters: dict[str, torch.Tensor] = {}
     for objective, block in zip(parts, points, strict=True):
         parameters |= objective.coordinates.parameters(torch.from_numpy(block))
     shares = np.zeros((len(points[0]) if points else count, model.schema.worlds))
-    return Draws(model, parameters, shares, independent(model))
+    return Draws(model, parameters, shares, independent(model) if copula is None else copula)
+
+
+def _require_finite(block: Block) -> None:
+    drawn = block.objective.coordinates.parameters(torch.from_numpy(block.points))
+    sites = [site for site, values in drawn.items() if not values.isfinite().all()]
+    if sites or not np.isfinite(block.covariance).all():
+        raise ModelError(
+            f"The fit of {listing(block.objective.names)} gave draws of {listing(sites or drawn)} "
+            "that are not finite. Tighten those priors, remove parameters that the data cannot "
+            "tell apart, or fit with method='nuts'."
+        )
 
 
 def finish(
@@ -149,6 +194,7 @@ def finish(
     count: int,
     imputing: Imputing,
     rng: np.random.Generator,
+    completed: Records | None = None,
 ) -> Fit:
     """Join the blocks, add the groups' shares and the copula, and warn of any trouble."""
     found: list[str] = []
@@ -162,14 +208,16 @@ def finish(
     counts = np.bincount(data.world, minlength=data.schema.worlds)
     centre = replace(joined([x.centre[None] for x in blocks]), shares=counts[None] / len(data))
     check_deterministic(centre, data)
+    copulas = centre.copula
     if len(model.states) > 1:
-        completed = imputing(centre, data, rng).sweep(4)
-        centre = replace(centre, copula=fit_copula(centre, completed, rng))
+        completed = completed or imputing(centre, data, rng, None).sweep(3)
+        middle, copulas = fit_copula(centre, completed, rng, count)
+        centre = replace(centre, copula=middle)
     # The Bayesian bootstrap (Rubin 1981), under which a group that nobody is in has no share.
     masses = rng.gamma(counts, size=(count, len(counts)))
     shares = masses / masses.sum(1, keepdims=True)
     return Fit(
-        replace(joined([x.points for x in blocks], count), shares=shares, copula=centre.copula),
+        replace(joined([x.points for x in blocks], count), shares=shares, copula=copulas),
         centre,
         "samples",
         diagnostics={", ".join(block.objective.names): block.figures for block in blocks},
@@ -179,9 +227,16 @@ def finish(
     )
 
 
+def modes(records: Records, progress: bool | None) -> tuple[list[Objective], list[Normal]]:
+    """Each block that has parameters, and the normal at its mode."""
+    parts = [x for x in objectives(records, records.model.stated) if x.coordinates.sizes]
+    return parts, [find_normal(objective) for objective in track(parts, "Finding modes", progress)]
+
+
 def fit(
     model: Model,
     data: Trajectories,
+    filled: Values,
     sampling: Sampling,
     imputing: Imputing,
     rng: np.random.Generator,
@@ -190,33 +245,43 @@ def fit(
     """p(θ | data) = Π p(θ_block | data), exactly if no cell is missing.
 
     The priors are independent between blocks and the likelihood is a product over equations
-    (Spiegelhalter and Lauritzen 1990). Missing cells tie the blocks through their imputations.
+    (Spiegelhalter and Lauritzen 1990). Missing cells tie the blocks through their imputations,
+    which begin at `filled`.
     """
     check_records(model, data)
-    records = Records.of(model, data)
-    parts = [x for x in objectives(records, model.equations.values()) if x.coordinates.sizes]
-    normals = [find_normal(objective) for objective in track(parts, "Finding modes", progress)]
-    modes, joined = [normal.mean[None] for normal in normals], partial(as_draws, model, parts)
-    impute = (lambda draws: imputing(draws, data, rng)) if records.gapped and parts else None
-    if impute:
-        parts, normals, modes = augment(parts, normals, joined, impute, rng, progress)
-    if sampling.method != "nuts":
-        starts = track(list(zip(parts, normals, modes, strict=True)), "Sampling", progress)
+    gapped = Records.of(model, data).gapped
+    filled = {node: x for node, x in filled.items() if node in gapped}
+    parts, normals = modes(Records.of(model, data, filled), progress)
+    peaks, completed = [normal.mean[None] for normal in normals], None
+    join = partial(as_draws, model, parts)
+    if gapped and parts:
+        sampler = imputing(join(peaks), data, rng, filled)
+        parts, normals, copula = settle(parts, normals, join, sampler, rng)
+        join, completed = partial(join, copula=copula), sampler.records.draw(0)
+        peaks = augment(parts, normals, join, sampler, rng, progress)
+    starts, count = list(zip(parts, normals, peaks, strict=True)), sampling.draws
+    chains, failed = 1, list[int]()
+    if sampling.method == "nuts":
+        chains, length = sampling.chains, -(-sampling.draws // sampling.chains)
+        impute = completed and (lambda draws: imputing(draws, data, rng, completed.values))
+        runs = nuts(parts, normals, join, impute, (chains, length), sampling.warmup, rng, progress)
+        blocks, count = [], chains * length
+        for (objective, normal, own), (points, diverged) in zip(starts, runs, strict=True):
+            figures = diagnose(objective, points) | {"divergences": float(diverged.sum())}
+            block = Block.of(objective, np.concatenate(points), figures)
+            if any(e.mechanism.doubts() for e in objective.equations):  # It will be inverted.
+                block = replace(block, covariance=_covariance(normal, own))
+            blocks.append(block)
+        failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()
+    else:
         # With a stream of its own, the care leaves the other draws as they would be without it.
         streams = {data.schema.action: rng.spawn(1)[0]}
         blocks = [
-            approximate(part, normal, mode, sampling, streams.get(part.equations[0].node, rng))
-            for part, normal, mode in starts
+            approximate(part, normal, own, sampling, streams.get(part.equations[0].node, rng))
+            for part, normal, own in track(starts, "Sampling", progress)
         ]
-        found = finish(model, blocks, data, sampling.draws, imputing, rng)
-        return replace(found, method=sampling.method)
-
-    shape = sampling.chains, -(-sampling.draws // sampling.chains)
-    runs = nuts(parts, normals, joined, impute, shape, sampling.warmup, rng, progress)
-    blocks = []
-    for objective, (points, diverged) in zip(parts, runs, strict=True):
-        figures = diagnose(objective, points) | {"divergences": float(diverged.sum())}
-        blocks.append(Block.of(objective, np.concatenate(points), figures))
-    failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()
-    found = finish(model, blocks, data, shape[0] * shape[1], imputing, rng)
-    return replace(found, method="nuts", chains=sampling.chains, diverged=failed)
+    for block in blocks:
+        _require_finite(block)
+    blocks = _averaged(blocks, data.schema.action)
+    found = finish(model, blocks, data, count, imputing, rng, completed)
+    return replace(found, method=sampling.method, chains=chains, diverged=failed)

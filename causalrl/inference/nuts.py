@@ -13,7 +13,7 @@ import torch
 from pyro.infer import NUTS
 from torch import Tensor
 
-from causalrl.inference.augmentation import Impute
+from causalrl.inference.augmentation import Imputer, Join
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
 from causalrl.progress import track
@@ -52,8 +52,8 @@ class _Chain:
 def nuts(
     objectives: Sequence[Objective],
     normals: Sequence[Normal],
-    as_draws: Callable[[Sequence[np.ndarray]], Draws],
-    impute: Impute | None,
+    join: Join,
+    impute: Callable[[Draws], Imputer] | None,
     shape: tuple[int, int],
     warmup: int,
     rng: np.random.Generator,
@@ -68,10 +68,10 @@ def nuts(
         def points() -> list[np.ndarray]:
             return [np.stack([chain.point for chain in chains]) for chains in blocks]
 
-        imputer, trail = impute and impute(as_draws(points())), []
+        imputer, trail = impute and impute(join(points())), []
         for _ in track(range(warmup + length), "Sampling", progress):
             if imputer:
-                imputer.parameters = as_draws(points()).parameters
+                imputer.use(join(points()))
                 imputer.redraw_traits()  # The transition had them integrated out.
                 imputer.sweep(1)
             for chains in blocks:

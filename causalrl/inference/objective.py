@@ -10,11 +10,13 @@ import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import biject_to, constraints
 
+from causalrl.errors import ModelError
 from causalrl.scm import supports
 from causalrl.scm.equation import Equation, Values, prior_draw
 from causalrl.scm.handlers import seeded, unvalidated
+from causalrl.scm.mechanism import Doubt
 from causalrl.scm.model import Model
 from causalrl.scm.records import Cells, Records
 
@@ -59,6 +61,20 @@ class Coordinates:
             np.broadcast_to(given.get(site, 0.0), shape) for site, shape in self.shapes.items()
         )
         return np.concatenate([x.ravel() for x in spread])
+
+    def places(self, equation: Equation, doubt: Doubt) -> np.ndarray:
+        """The coordinates that one of a mechanism's doubts covers."""
+        (site,) = equation.scoped({doubt.site: None})
+        k = list(self.shapes).index(site)
+        entries = np.arange(self.sizes[k]) if doubt.entries is None else np.array(doubt.entries)
+        support = getattr(equation.sites[site].support, "base_constraint", None)
+        real = constraints.real in (support, equation.sites[site].support)
+        if not (real and np.isin(entries, range(self.sizes[k])).all() and len(entries)):
+            raise ModelError(
+                f"A Doubt of {equation.name!r} must name entries of {site!r}, from 0 to "
+                f"{self.sizes[k] - 1}, and that site must have a normal prior."
+            )
+        return sum(self.sizes[:k]) + entries
 
     @cached_property
     def hints(self) -> dict[str, Tensor]:

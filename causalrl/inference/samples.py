@@ -11,7 +11,8 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing
-from causalrl.inference.fit import Block, Fit, Imputing, Sampling, approximate, finish
+from causalrl.inference.augmentation import Imputing
+from causalrl.inference.fit import Block, Fit, Sampling, approximate, finish
 from causalrl.inference.laplace import find_normal
 from causalrl.inference.latent import objectives
 from causalrl.inference.objective import Objective
@@ -68,7 +69,7 @@ def from_samples(
             f"{listing(sorted(counts))}."
         )
     blocks = []
-    for objective in objectives(Records.of(model, data), model.equations.values()):
+    for objective in objectives(Records.of(model, data), model.stated):
         if not objective.coordinates.sizes:
             continue
         if set(objective.coordinates.shapes) <= set(given):

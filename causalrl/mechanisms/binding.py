@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
@@ -12,16 +13,18 @@ import torch
 
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import ModelError
+from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
 from causalrl.progress import track
 from causalrl.scm.admissible import check_stages, refuse_impossible
-from causalrl.scm.equation import Equation, compiled
+from causalrl.scm.equation import Equation, Values, compiled
 from causalrl.scm.mechanism import Mechanism, Observations, as_mechanism, check_arguments
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Node, Parent, Phase, Slot
 from causalrl.scm.noise import Deterministic, Distribution, NoiseRule
 from causalrl.scm.records import Records, cells_of
 from causalrl.scm.specification import Specification
+from causalrl.scm.summaries import Summary
 from causalrl.scm.vetting import check_sites, vet
 
 _MOST_TRAITS = 3
@@ -46,10 +49,15 @@ def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
     return as_mechanism(function)
 
 
+def _offered(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> dict[str, Parent]:
+    return {**slot.parents, **(history.offered(model, node, slot) if mechanism.remembers else {})}
+
+
 def _filled(
     spec: Specification, model: Model, node: Node, slot: Slot, mechanism: Mechanism
 ) -> Model:
-    parents = {name: slot.parents[name] for name in mechanism.reads(tuple(slot.parents))}
+    offered = _offered(model, node, slot, mechanism)
+    parents = {name: offered[name] for name in mechanism.reads(tuple(offered))}
     labelled = {name: size for name, x in parents.items() if (size := model.levels(x.node))}
     declared = (node.name, slot.when) in spec.mechanisms
     draft = Equation(node.name, slot.name, parents, labelled, mechanism, declared, {}, NoiseRule())
@@ -81,15 +89,21 @@ def _unrecorded(spec: Specification, schema: Schema, saved: Mapping[str, Mechani
 
 
 def _checked(model: Model) -> Model:
+    model = history.wired(model)
     check_sites(list(model.equations.values()), model.nodes)
     order = [slot.name for _, slot in _slots(model, "latent", "derived", "recorded")]
     equations = {name: model.equations[name] for name in order if name in model.equations}
     return replace(model, equations=equations)
 
 
-def assemble(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]) -> Model:
+def assemble(
+    spec: Specification,
+    schema: Schema,
+    saved: Mapping[str, Mechanism],
+    summaries: Mapping[str, Summary] | None = None,
+) -> Model:
     """The model whose mechanisms are all at hand, `saved` or written. The action needs none."""
-    model = _unrecorded(spec, schema, saved)
+    model = history.with_summaries(_unrecorded(spec, schema, saved), summaries or {})
     for node, slot in _slots(model, "recorded"):
         if mechanism := saved.get(slot.name) or _written(spec, node, slot):
             model = _filled(spec, model, node, slot, mechanism)
@@ -100,37 +114,46 @@ def assemble(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]
     return _checked(model)
 
 
-def _observations(records: Records, model: Model, node: Node, slot: Slot) -> Observations:
-    cells = cells_of(records.governed(node.name, slot.name))
-    cells = records.known([Parent(node.name), *slot.parents.values()], cells)
-    levels = {name: model.levels(x.node) for name, x in slot.parents.items()}
-    seen = {name: x for name, x in slot.parents.items() if x.node not in model.traits}
-    parents = {p: x[0].long() if levels[p] else x[0] for p, x in records.rows(seen, cells).items()}
+def _support(model: Model, node: Node) -> Any:
+    """That of the node's main mechanism, if the user wrote one."""
     main = model.equations.get(node.slots[0].name)
-    written = main if main and main.declared and node.slots[0].when is None else None
-    values = records.data.values[node.name]
+    return main.support if main and main.declared and node.slots[0].when is None else None
+
+
+def _observations(
+    records: Records, model: Model, node: Node, slot: Slot, offered: Mapping[str, Parent]
+) -> Observations:
+    rows, values = records.governed(node.name, slot.name), records.data.known[node.name]
+    if node.phase == Phase.OUTCOME:  # One that was filled in would only repeat the rough model.
+        rows = rows & ~np.isnan(values)
+    cells = records.known([Parent(node.name), *offered.values()], cells_of(rows))
+    levels = {name: model.levels(x.node) for name, x in offered.items()}
+    seen = {name: x for name, x in offered.items() if x.node not in model.traits}
+    parents = {p: x[0].long() if levels[p] else x[0] for p, x in records.rows(seen, cells).items()}
     return Observations(
         node.name,
         records.pick(node.name, cells)[0],
         parents,
         levels,
-        slot.parents,
+        offered,
         frozenset(name for name, x in seen.items() if x.node in model.moving),
         values[~np.isnan(values)],
-        written and written.support,
+        _support(model, node),
         model.schema,
+        {p: model.summaries[x.node].source for p, x in offered.items() if p not in slot.parents},
     )
 
 
 def adapted(
     spec: Specification,
-    model: Model,
-    data: Trajectories,
+    records: Records,
     nodes: Collection[str | None],
     progress: bool | None = False,
+    *,
+    rough: bool = False,
 ) -> Model:
-    """With equations for these recorded nodes, each mechanism having seen its rows."""
-    records = Records.of(model, data)
+    """The model with equations for these recorded nodes, each mechanism having seen its rows."""
+    model, data = records.model, records.data
     check_stages(records)
     slots = [
         (node, slot)
@@ -139,7 +162,6 @@ def adapted(
     ]
     for node, slot in track(slots, "Choosing mechanisms", progress):
         name, mechanism = node.name, _written(spec, node, slot)
-        observed = _observations(records, model, node, slot)
         if mechanism is None:
             choices = len(data.schema.actions) > 1 and records.governed(name, slot.name).any()
             if node.phase == Phase.ACTION and not choices:
@@ -147,18 +169,38 @@ def adapted(
             family, neural = spec.families.get(name), spec.neural.get(name, ())
             mechanism = Default(family=family, neural=neural, additive=spec.additive)
             main = model.equations.get(node.slots[0].name)
-            inherits = observed.support and not family
+            inherits = _support(model, node) and not family
             if main and inherits and not isinstance(main.rule, Deterministic):
                 # It takes the main mechanism's support, which must then hold at its stages too.
                 refuse_impossible(main, data, records.exists(name))
-        mechanism = copy.copy(mechanism).adapt(observed)
+        observed = _observations(records, model, node, slot, _offered(model, node, slot, mechanism))
+        mechanism = copy.copy(mechanism).adapt(replace(observed, rough=rough))
         if not isinstance(mechanism, Mechanism):
             raise ModelError(f"adapt() must return the Mechanism to fit to {slot.name!r}.")
         model = _filled(spec, model, node, slot, mechanism)
     return _checked(model)
 
 
-def bind(spec: Specification, data: Trajectories, progress: bool | None = False) -> Model:
+def bind_roughly(spec: Specification, data: Trajectories) -> Model:
+    """A plain model of the complete rows, with which to fill the gaps for `bind`."""
+    model = _unrecorded(spec, data.schema, {})
+    return adapted(spec, Records.of(model, data), model.nodes, rough=True)
+
+
+def bind(
+    spec: Specification, data: Trajectories, filled: Values, progress: bool | None = False
+) -> Model:
     """The model for these data, with the default wherever the user wrote no mechanism."""
     model = _unrecorded(spec, data.schema, {})
-    return adapted(spec, model, data, model.nodes, progress)
+    if spec.history:
+        model = history.with_summaries(model, history.candidates(model, data))
+    return adapted(spec, Records.of(model, data, filled), model.nodes, progress)
+
+
+def needs_filling(spec: Specification, data: Trajectories) -> bool:
+    """Whether cells are missing, and a state's or an outcome's mechanism will look at the data."""
+    records = Records.of(_unrecorded(spec, data.schema, {}), data)
+    slots = [x for x in _slots(records.model, "recorded") if x[0].phase != Phase.BASELINE]
+    written = [_written(spec, *x) for x in slots if x[0].phase != Phase.ACTION]
+    adapts = any(x is None or type(x).adapt is not Mechanism.adapt for x in written)
+    return adapts and any(records.gaps(node.name).any() for node, _ in slots)

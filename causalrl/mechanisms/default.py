@@ -14,14 +14,15 @@ from torch.distributions import constraints
 
 from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import network
+from causalrl.mechanisms.candidates import Candidates
 from causalrl.mechanisms.family import Family, family_of
 from causalrl.mechanisms.form import Form, Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
-from causalrl.mechanisms.selection import Candidates, first_rows, select, start
+from causalrl.mechanisms.selection import first_rows, plain, select, start
 from causalrl.mechanisms.terms import Input, Term
 from causalrl.names import record
 from causalrl.scm.graph import TIME
-from causalrl.scm.mechanism import Mechanism, Observations, as_written
+from causalrl.scm.mechanism import Doubt, Mechanism, Observations, as_written
 from causalrl.scm.noise import Distribution
 from causalrl.scm.specification import Override
 
@@ -34,13 +35,14 @@ class Default(Mechanism):
     restricts the noise to one normal for everyone.
     """
 
-    repair = True
+    repair = remembers = True
 
     def __init__(
         self, *, family: Override | None = None, neural: Sequence[int] = (), additive: bool = False
     ) -> None:
         self._family, self._neural, self._additive = family, tuple(neural), additive
         self._chosen: Form | None = None
+        self.correlation_by_group = not additive
         self._start: dict[str, Tensor] = {}
 
     @property
@@ -74,8 +76,8 @@ class Default(Mechanism):
     def start(self) -> Mapping[str, Any]:
         return self._start
 
-    def shrinkage(self) -> Mapping[str, Any]:
-        return self._form.shrinkage()
+    def doubts(self) -> Sequence[Doubt]:
+        return self._form.doubts()
 
     def holds(self, values: np.ndarray) -> np.ndarray:
         return self._form.family.holds(values)
@@ -143,7 +145,7 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
         if levels > 1:
             inputs[name] = Input(levels, name in moderators)
         elif not levels and np.ptp(values) > 0:
-            logged = log and name != TIME and bool(values.min() > 0)
+            logged = log and name not in (TIME, *observed.history) and bool(values.min() > 0)
             inputs[name] = Input.numeric(values, log=logged, extrapolate=name != TIME)
             if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
                 inputs[name] = replace(inputs[name], knots=(), offsets=())
@@ -161,10 +163,11 @@ def _knots(family: Family, value: Tensor) -> list[float]:
     return np.unique(((quantiles + even) / 2).round(2)).tolist()
 
 
-def _hidden_layers(regression: Regression, rows: Rows, sizes: tuple[int, ...]) -> list:
+def _hidden_layers(options: Candidates, rows: Rows, sizes: tuple[int, ...]) -> list:
     """Layers trained to predict the latent position. The last one is left to the posterior."""
+    regression = options.regression
     features, rng = regression.features(rows.parents), np.random.default_rng(0)
-    x = torch.cat([features.basis("bounded", (name,)) for name in regression.inputs], -1)
+    x = torch.cat([features.basis("bounded", (name,)) for name in options.networked], -1)
     y = rows.value if regression.family.values else regression.family.point(rows.value)[0]
     y = (y - y.mean()) / y.std().clamp(min=1e-12)
     layers = network.train(
@@ -182,18 +185,22 @@ def _hidden_layers(regression: Regression, rows: Rows, sizes: tuple[int, ...]) -
 def _regression(
     observed: Observations, family: Family, rows: Rows, neural: tuple[int, ...], additive: bool
 ) -> tuple[Regression, Weights]:
+    action = observed.schema.action
+
     def candidates(family: Family) -> Candidates:
         family = family.standardised(rows.value.numpy())
         inputs = _inputs(observed, rows, family.link == "log")
         regression = Regression(family, inputs, (), _knots(family, rows.value))
-        return Candidates(regression, _latest(observed, observed.schema.action), additive)
+        return Candidates.of(regression, observed, _latest(observed, action), additive)
 
     chosen, few = candidates(family), first_rows(rows)
     if family.link == "softplus" and not additive:
         rivals = chosen, candidates(replace(family, link="log"))
         chosen = max(rivals, key=lambda rival: few.log_posterior(*start(rival, few)))
-    if neural and chosen.regression.inputs:
-        layers = _hidden_layers(chosen.regression, few, neural)
+    if observed.rough:
+        return _with_traits(*plain(chosen, few), observed)
+    if neural and chosen.networked:
+        layers = _hidden_layers(chosen, few, neural)
         chosen = replace(chosen, regression=replace(chosen.regression, layers=layers))
     return _with_traits(*select(chosen, rows), observed)
 

@@ -19,6 +19,7 @@ from causalrl.scm.scores import between, log_mass
 SMALLEST_SCALE = 1e-3
 """The floor of the noise, in SDs of the column, which a noise-free column settles on."""
 _OPEN = 40.0  # So many SDs stand for an end that is open, and keep gradients finite.
+_COINCIDENCE = 20.0
 
 
 class Warp:
@@ -177,11 +178,17 @@ class Sticky(_Replayable):
 
     def log_prob(self, value: Tensor) -> Tensor:
         stayed, lower, upper = self.second_noise(value)
-        return log_mass(lower, upper) + torch.where(stayed, 0, self.moved.log_prob(value))
+        moved, family = self.moved.log_prob(value), self.moved.family
+        if not family.discrete:
+            # A density cannot explain an exact repeat, whatever the units. So a repeat tells an
+            # unrecorded action, and a rare one under another action only costs a constant.
+            piled = torch.logical_or(*family.stretch(value)[2:]) if family.censored else stayed
+            moved = moved - _COINCIDENCE * ((value == self.previous) & ~piled)
+        return log_mass(lower, upper) + torch.where(stayed, 0, moved)
 
 
 class _StickyRule(NoiseRule):
-    width = 2
+    width, repeats = 2, True
 
     def __init__(self, exact: bool) -> None:
         # Worlds share the action, hence whether the value stays: what is left open is unused.

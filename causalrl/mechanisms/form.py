@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -16,8 +17,9 @@ from causalrl.errors import ModelError
 from causalrl.mechanisms.distribution import NEVER, Flexible, Nominal, Sticky, Warp
 from causalrl.mechanisms.family import Family
 from causalrl.mechanisms.predictor import Predictor
-from causalrl.mechanisms.terms import Features, Input, Term
+from causalrl.mechanisms.terms import Features, Input, Term, contrast
 from causalrl.scm.equation import Values
+from causalrl.scm.mechanism import Doubt
 from causalrl.scm.noise import Distribution
 from causalrl.scm.scores import log_cdf
 
@@ -143,10 +145,16 @@ class Form:
                 labels[prefix + "warp"] = [f"bend at {knot:g}" for knot in regression.knots[1:-1]]
         return labels
 
-    def shrinkage(self) -> dict[str, list[float]]:
-        """`Term.shrinkage` for each weight of the sites that have terms."""
-        return {
-            prefix + part: [term.shrinkage for term in predictor.terms]
-            for prefix, regression in self._named().items()
-            for part, predictor in regression.predictors.items()
-        }
+    def doubts(self) -> list[Doubt]:
+        """One for each term that involves an attribute."""
+        found = []
+        for prefix, regression in self._named().items():
+            for part, predictor in regression.predictors.items():
+                for term in (x for x in dict.fromkeys(predictor.terms) if x.attributes):
+                    entries = [k for k, x in enumerate(predictor.terms) if x == term]
+                    levels = (regression.inputs[name].levels for name in term.attributes)
+                    coding = reduce(np.kron, map(contrast, levels))
+                    sizes = term.prior_scale, term.typical, entries, term.main
+                    each = coding if coding.shape[1] == len(entries) else None
+                    found.append(Doubt(prefix + part, term.attributes, *sizes, each))
+        return found

@@ -88,7 +88,21 @@ class Term:
     by: tuple[str, ...] = ()
     prior_scale: float = field(default=1.0, compare=False)
     shrinkage: float = field(default=0.0, compare=False)
-    """Prior precision that is added for the estimate that a policy freezes, and for that alone."""
+    """Unused. Files of version 1 hold it, and it is part of the names of their studies' rows."""
+    attributes: tuple[str, ...] = field(default=(), compare=False)
+    """Those of `by` whose effect it carries, if the fit is to average over it."""
+
+    @property
+    def typical(self) -> float:
+        """The size that one of its weights is expected to have."""
+        if self.part == "warp" or self.basis in ("smooth", "neural"):
+            return 0.1
+        return 0.3 if self.part in ("skew", "tail") or len(self.of) + len(self.by) == 1 else 0.15
+
+    @property
+    def main(self) -> bool:
+        """Whether it shifts each group, or each action, by a constant."""
+        return self.part == "location" and not self.of and len(self.by) == 1
 
     def __str__(self) -> str:
         shape = f"{self.basis}({', '.join(self.of)})" if self.of else ""

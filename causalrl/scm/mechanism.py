@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from causalrl.errors import ModelError, listing
 
 @dataclass(frozen=True)
 class Observations:
-    """What `Mechanism.adapt` is shown: the rows that record a node with all of its parents."""
+    """What `Mechanism.adapt` is shown: a node's rows, with any gaps filled unless it is `rough`."""
 
     node: str
     value: Tensor
@@ -33,6 +33,28 @@ class Observations:
     support: Any
     """The torch constraint of the node's main mechanism, if you wrote one and it has one."""
     schema: Schema
+    history: Mapping[str, str | None] = field(default_factory=dict)
+    """The parents that are summaries of the past, and of which node. None is for `newness`."""
+    rough: bool = False
+    """Whether the mechanism will only fill gaps, and be chosen again from the filled rows."""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Weights that carry an attribute's effect on a node, and that may well be zero."""
+
+    site: str
+    attributes: tuple[str, ...]
+    scale: float
+    """The SD of their prior in `__call__`, which must be a normal at 0, and should be wide."""
+    typical: float
+    """The size that one of them is expected to have, if they are not zero."""
+    entries: Sequence[int] | None = None
+    """Which of the site's entries they are; by default, all."""
+    main: bool = True
+    """Whether they are the plainest form of the effect, and so the likeliest."""
+    coding: np.ndarray | None = None
+    """If given, the groups' effects are `coding @ weights`, and one may differ from the rest."""
 
 
 class Mechanism:
@@ -47,6 +69,12 @@ class Mechanism:
 
     repair: bool = False
     """Whether a Laplace fit that matches the posterior badly is moved by a variational step."""
+
+    remembers: bool = False
+    """Whether, in a model with `history`, `adapt` is also offered summaries of the past."""
+
+    correlation_by_group: bool = False
+    """Whether its noise may correlate with earlier states' differently in each group."""
 
     def __call__(self, /, **parents: Tensor) -> Any:
         """The node's distribution, or its value, as from a function given to `scm.mechanism`."""
@@ -70,6 +98,10 @@ class Mechanism:
         It bears on the one estimate that a policy freezes, and never on the posterior's draws.
         """
         return {}
+
+    def doubts(self) -> Sequence[Doubt]:
+        """Blocks of weights that `fit` averages over, from zero to large, in place of their prior."""
+        return ()
 
     def holds(self, values: np.ndarray) -> np.ndarray:
         """Which of the values it can give. Others are warned of, in new data and in `do`."""

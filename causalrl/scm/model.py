@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from causalrl.data import Schema
@@ -15,6 +16,7 @@ from causalrl.scm.equation import Equation, Site
 from causalrl.scm.graph import Graph
 from causalrl.scm.nodes import Node, Phase, Slot, descendants, node_table, unseen
 from causalrl.scm.specification import Specification
+from causalrl.scm.summaries import Summary
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Model:
     nodes: Mapping[str, Node]
     equations: Mapping[str, Equation] = field(default_factory=dict)
     """By the names of their slots. The action's may be left empty."""
+    summaries: Mapping[str, Summary] = field(default_factory=dict)
+    """The derived nodes that the package added, to carry the past."""
 
     @classmethod
     def of(cls, spec: Specification, schema: Schema) -> Model:
@@ -77,7 +81,8 @@ class Model:
 
     @cached_property
     def derived(self) -> tuple[str, ...]:
-        return self._named(None, "derived")
+        """Those that the user wrote."""
+        return tuple(name for name in self._named(None, "derived") if name not in self.summaries)
 
     @cached_property
     def moving(self) -> set[str]:
@@ -109,6 +114,11 @@ class Model:
         return [e for e in self.equations.values() if e.declared or e.node != self.schema.action]
 
     @property
+    def stated(self) -> list[Equation]:
+        """The equations of the graph's own nodes: all but the summaries'."""
+        return [e for e in self.equations.values() if e.node not in self.summaries]
+
+    @property
     def sites(self) -> dict[str, Site]:
         return {name: site for e in self.equations.values() for name, site in e.sites.items()}
 
@@ -130,14 +140,24 @@ class Draws:
     shares: np.ndarray
     """The population's share of each group: (draw, world)."""
     copula: np.ndarray
-    """Correlation of the states' noises, at the first step and at later ones: (2, state, state)."""
+    """Correlation of the states' noises: (draw, first or later step, world, state, state).
+
+    The axes of draws and of worlds have length one if it is the same in all.
+    """
 
     def __len__(self) -> int:
         return len(self.shares)
 
     def take(self, positions: np.ndarray | slice) -> Draws:
         parameters = {site: values[positions] for site, values in self.parameters.items()}
-        return replace(self, parameters=parameters, shares=self.shares[positions])
+        copula = self.copula[positions] if len(self.copula) > 1 else self.copula
+        return replace(self, parameters=parameters, shares=self.shares[positions], copula=copula)
+
+    def roots(self, step: int, states: Sequence[str]) -> Tensor:
+        """The Cholesky roots of the copula of these states: (draw, world, state, state)."""
+        places = [self.model.states.index(name) for name in states]
+        copula = self.copula[:, min(step, 1)][..., places, :][..., places]
+        return torch.from_numpy(np.linalg.cholesky(copula))
 
     def without_default_care(self) -> Draws:
         """Less the action's equations, unless the user wrote them."""
@@ -148,4 +168,4 @@ class Draws:
 
 def independent(model: Model) -> np.ndarray:
     """The copula of states whose noises are unrelated."""
-    return np.stack([np.eye(len(model.states))] * 2)
+    return np.tile(np.eye(len(model.states)), (1, 2, 1, 1, 1))

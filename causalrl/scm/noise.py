@@ -37,6 +37,9 @@ class NoiseRule:
     width: int = 1
     """How many standard normal numbers make one value."""
 
+    repeats: bool = False
+    """Whether a value may be an exact copy of the node's last, so that it can fix a missing one."""
+
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         """A draw of the noise given the value, using the standard normal `fresh` for chance."""
         raise NotImplementedError

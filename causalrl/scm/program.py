@@ -45,7 +45,7 @@ class Likelihood:
     @cached_property
     def cells(self) -> dict[str, Cells]:
         records = self.records
-        rows = [e for e in self.equations if e.node not in records.model.derived]
+        rows = [e for e in self.equations if records.model.nodes[e.node].kind != "derived"]
         cells = {equation.name: records.whole(equation) for equation in rows}
         if left_out := sum(len(records.cells(e)[0]) - len(cells[e.name][0]) for e in rows):
             warn(
@@ -58,7 +58,8 @@ class Likelihood:
         """Rows read their recorded parents, so `do` would move no child of a recorded node."""
         model = self.records.model
         read = {node for e in self.equations for node, _ in e.parents.values()} - {*model.traits}
-        last = {e.name for e in self.equations if e.node not in {*read, *model.derived}}
+        read |= {*model.derived, *model.summaries}
+        last = {e.name for e in self.equations if e.node not in read}
         if names := sorted(intervened(model) - last):
             raise ModelError(
                 f"An intervention on {listing(names)} would not reach its descendants, since "

@@ -37,13 +37,17 @@ class Records:
     values: dict[str, Tensor]
 
     @classmethod
-    def of(cls, model: Model, data: Trajectories) -> Records:
-        """The data. A derived node with parameters is provisional until `derive` is given them."""
-        arrays = {**data.values, TIME: data.times}
+    def of(cls, model: Model, data: Trajectories, filled: Values | None = None) -> Records:
+        """The data, with any `filled` columns in place of their own.
+
+        A derived node with parameters is provisional until `derive` is given them.
+        """
+        arrays = {**data.known, TIME: data.times}
         if len(data.schema.actions) == 1:  # An unrecorded action can only have been that one.
             arrays[str(data.schema.action)] = np.where(data.decisions, 0.0, np.nan)
         arrays |= {trait: np.full(len(data), np.nan) for trait in model.traits}
         values = {name: torch.tensor(x).double().contiguous()[None] for name, x in arrays.items()}
+        values |= filled or {}
         equations = [e for node in model.derived for e in model.equations_of(node)]
         typical = {site: x[None] for e in equations for site, x in e.typical.items()}
         return cls(model, data, values).derive(typical, check=True)
@@ -78,6 +82,9 @@ class Records:
             else torch.stack(torch.broadcast_tensors(*made[node.name]), -1)
             for node in nodes
         }
+        for name, summary in model.summaries.items():
+            if only is None or name in only:
+                values[name] = summary.along(self.values[summary.source or TIME])
         return replace(self, values=self.values | values)
 
     def _computed(
@@ -143,13 +150,13 @@ class Records:
     def observed(self, equation: Equation) -> Cells:
         """Those of its whole rows whose value was recorded, and not filled in."""
         person, step = self.whole(equation)
-        values = self.data.values[equation.node]
+        values = self.data.known[equation.node]
         keep = ~np.isnan(values[person] if values.ndim == 1 else values[person, step])
         return person[keep], step[keep]
 
     def gaps(self, node: str) -> np.ndarray:
         """Where a per-step node exists but was not recorded: (person, step)."""
-        return self.exists(node) & np.isnan(self.data.values[node])
+        return self.exists(node) & np.isnan(self.data.known[node])
 
     @property
     def gapped(self) -> list[str]:

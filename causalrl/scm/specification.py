@@ -31,6 +31,7 @@ class Specification:
     families: Mapping[str, Override] = field(default_factory=dict)
     neural: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     additive: bool = False
+    history: bool = False
 
 
 def read_stages(node: str, stages: int | Iterable[int]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from causalrl.policies.greedy import Convergence
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.protocol import Certificate
+from causalrl.scm.summaries import Summary
 
 FIELDS: dict[type, str] = {
     Schema: (
@@ -18,7 +19,8 @@ FIELDS: dict[type, str] = {
     ),
     Clock: "step origin seconds months month_end",
     Column: "name levels ordered",
-    Fit: "method chains diagnostics problems diverged seed fitted_to",
+    Fit: "method chains diagnostics problems diverged seed fitted_to shortcuts",
+    Summary: "kind source start level floor",
     Basis: "centre axes low high curved knots pairs",
     Expansion: "basis weights",
     Network: "centre spread layers",

@@ -18,6 +18,7 @@ from causalrl.scm.graph import Graph
 from causalrl.scm.mechanism import Mechanism
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.specification import Specification, When
+from causalrl.scm.summaries import Summary
 from causalrl.storage.fields import plain, schema_from_dict, schema_to_dict
 
 _WRONG = "The model passed is not the one that was saved"
@@ -57,7 +58,9 @@ def draws_to_dict(draws: Draws) -> dict[str, Any]:
 
 def draws_from_dict(model: Model, saved: Mapping[str, Any]) -> Draws:
     parameters = {site: torch.from_numpy(values) for site, values in saved["parameters"].items()}
-    return Draws(model, parameters, saved["shares"], saved["copula"])
+    copula = saved["copula"]  # One that all draws and worlds share may come without those axes.
+    copula = copula[None, :, None] if copula.ndim == 3 else copula
+    return Draws(model, parameters, saved["shares"], copula)
 
 
 def graph_to_dict(graph: Graph) -> dict[str, Any]:
@@ -111,7 +114,8 @@ def centre_to_dict(centre: Draws) -> dict[str, Any]:
     return {
         "schema": schema_to_dict(model.schema),
         "graph": graph_to_dict(model.graph),
-        "mechanisms": {name: _mechanism_to_dict(centre, e) for name, e in model.equations.items()},
+        "mechanisms": {e.name: _mechanism_to_dict(centre, e) for e in model.stated},
+        "summaries": {name: plain(summary) for name, summary in model.summaries.items()},
         **draws_to_dict(centre),
     }
 
@@ -164,7 +168,9 @@ def centre_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Dr
     if changed := [key for key, x in passed.items() if x != saved["graph"][key]]:
         raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
     spec, rebuilt = _mechanisms(saved["mechanisms"], graph, spec)
-    centre = draws_from_dict(assemble(spec, schema_from_dict(saved["schema"]), rebuilt), saved)
+    summaries = {name: Summary(**one) for name, one in saved.get("summaries", {}).items()}
+    model = assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
+    centre = draws_from_dict(model, saved)
     sites = {name: site.shape for name, site in centre.model.sites.items()}
     stored = {name: values.shape[1:] for name, values in centre.parameters.items()}
     if odd := sorted({name for name, _ in set(sites.items()) ^ set(stored.items())}):

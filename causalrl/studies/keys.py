@@ -10,15 +10,18 @@ from __future__ import annotations
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from causalrl.api.posterior import Posterior, fit_of, population
 from causalrl.api.scm import SCM, specification
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.default import contents
+from causalrl.mechanisms.terms import Term
 from causalrl.names import record
 from causalrl.policies.protocol import Rule
 from causalrl.scm.equation import Equation, Site
 from causalrl.scm.graph import Graph
-from causalrl.scm.model import Model
+from causalrl.scm.model import Draws, Model
 from causalrl.scm.processes import logged_care
 from causalrl.scm.specification import Specification
 from causalrl.storage.models import graph_to_dict
@@ -54,6 +57,11 @@ def _staged(model: Model) -> list[tuple[int, ...]]:
     return [slot.when for slot in slots if isinstance(slot.when, tuple)]
 
 
+def _copula(draws: Draws) -> np.ndarray:
+    copula = draws.copula
+    return copula[0, :, 0] if copula.shape[0] == copula.shape[2] == 1 else copula
+
+
 def _version_1(value: Any) -> Any:
     match value:
         case FunctionType() if value.__module__ in _MOVED:
@@ -70,7 +78,7 @@ def _version_1(value: Any) -> Any:
                 for (node, when), function in value.mechanisms.items()
                 if function is not logged_care
             }
-            names = "graph mechanisms rules families neural additive"
+            names = "graph mechanisms rules families neural additive" + " history" * value.history
             return _shaped("Specification", value, names, mechanisms=mechanisms)
         case Graph() if not value.stages:
             return _shaped("Graph", value, "dag sensitive action reward terminal latent permitted")
@@ -94,6 +102,11 @@ def _version_1(value: Any) -> Any:
                 labelled=labelled,
                 function=contents(value.mechanism),
             )
+        case Term() if not value.attributes:
+            return _shaped("Term", value, "part basis of by prior_scale shrinkage")
+        case Draws():
+            names = "model parameters shares copula"
+            return _shaped("Draws", value, names, copula=_copula(value))
         case Site():
             return _shaped("Site", value, "shape support")
     return value
@@ -116,7 +129,7 @@ def process_key(truth: Posterior) -> str:
             form,
             centre.parameters,
             centre.shares,
-            centre.copula,
+            _copula(centre),
             _care(model),
             people and people.digest,
             *_staged(model),

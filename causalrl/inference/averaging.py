@@ -1,0 +1,169 @@
+"""Averaging over the forms that an attribute's effect on a node may have (Hoeting et al. 1999).
+
+A mechanism names blocks of weights as `Doubt`s. It is fitted with a wide normal prior on each,
+which is then divided out: if their posterior is N(m, C) under the precision P, the likelihood has
+the information H = C⁻¹ - P and the pull b = C⁻¹ m. In its place comes a prior in three tiers.
+
+1. The attribute has no effect on the node, or has few, or has many.
+2. Given that, each block is zero or is not: a spike and a slab (George and McCulloch 1993).
+3. A block that is not zero is N(0, τ²), with τ half-Cauchy. Among three or more groups, one may
+   also stand apart from the rest, so that many equal groups cannot hide a small harmed one.
+
+Each draw gets a form by Gibbs sampling, and its other parameters follow by their regression on the
+blocks. So the intervals hold the doubt about which form is right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg, special
+
+from causalrl.scm.mechanism import Doubt
+
+_FORMS, _SWEEPS = 200, 12
+_NONE_FEW_MANY = np.array([0.1, 0.6, 0.3])
+_MAIN, _OTHER = np.array([0.0, 0.8, 0.98]), np.array([0.0, 0.1, 0.8])
+"""The chance that a block is not zero, in each of those three cases."""
+_MULTIPLES = np.geomspace(0.04, 12, 10)
+_ALONE, _APART = 1 / 3, 3.0  # The chance that one group stands apart, and by how many `typical`s.
+_FAINTEST = 0.05  # Less information than this share of the prior's is an error of estimation.
+
+
+class Slab:
+    """The priors that one block may have, zero first, and what its information makes of each.
+
+    Under the prior N(0, S S'), with M = S (I + S' H S)⁻¹ S', the posterior is N(M b, M) and
+
+        log Bayes factor against zero = (b' M b - log |I + S' H S|) / 2.
+    """
+
+    def __init__(self, information: np.ndarray, typical: float, coding: np.ndarray | None) -> None:
+        one, masses = np.eye(len(information)), _MULTIPLES / (1 + _MULTIPLES**2)
+        roots, masses = [typical * x * one for x in (0, *_MULTIPLES)], masses / masses.sum()
+        if coding is not None and len(coding) > 2:
+            axes = [np.outer(row, row) / (row @ row) for row in coding]
+            apart = [typical * (x * one + _APART * axis) for axis in axes for x in (0, 0.1, 0.4)]
+            masses = np.r_[(1 - _ALONE) * masses, np.full(len(apart), _ALONE / len(apart))]
+            roots += apart
+        self.roots, self.log_masses = np.stack(roots), np.log(masses)
+        inner = np.linalg.cholesky(one + self.roots @ information @ self.roots)
+        self.halves = np.linalg.solve(inner, self.roots)
+        self.costs = np.log(np.diagonal(inner, 0, 1, 2)).sum(1)
+
+    def _factors(self, pulls: np.ndarray) -> np.ndarray:
+        """Each slab's log Bayes factor plus its log prior share: (pull, slab)."""
+        return (((self.halves @ pulls.T) ** 2).sum(1).T / 2 - self.costs)[:, 1:] + self.log_masses
+
+    def factor(self, pull: np.ndarray) -> float:
+        """The log Bayes factor of the slabs together."""
+        return float(special.logsumexp(self._factors(pull[None])))
+
+    def draw(
+        self, pulls: np.ndarray, chances: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each pull and prior chance of not being zero: which prior holds, and the weights."""
+        with np.errstate(divide="ignore"):
+            logs = np.c_[np.log1p(-chances), np.log(chances)[:, None] + self._factors(pulls)]
+        chosen = (logs + rng.gumbel(size=logs.shape)).argmax(1)
+        halves = self.halves[chosen]
+        scores = np.einsum("fij,fj->fi", halves, pulls) + rng.standard_normal(pulls.shape)
+        return chosen, np.einsum("fji,fj->fi", halves, scores)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A doubt, the coordinates that it covers, and the node and attributes that it is about."""
+
+    doubt: Doubt
+    places: np.ndarray
+    question: Hashable
+
+    @property
+    def chances(self) -> np.ndarray:
+        return _MAIN if self.doubt.main else _OTHER
+
+
+class Doubtful:
+    """Some doubtful blocks of a normal posterior, with its other parameters integrated out."""
+
+    def __init__(self, mean: np.ndarray, covariance: np.ndarray, blocks: Sequence[Placed]) -> None:
+        self.mean, self.covariance, self.blocks = mean, covariance, blocks
+        sizes = [len(block.places) for block in blocks]
+        self.places = np.concatenate([block.places for block in blocks])
+        self.spans = [slice(end - n, end) for end, n in zip(np.cumsum(sizes), sizes, strict=True)]
+        wide = np.repeat([block.doubt.scale for block in blocks], sizes)
+        units = np.outer(wide, wide)
+        variances, axes = np.linalg.eigh(covariance[np.ix_(self.places, self.places)] / units)
+        strengths = 1 / variances.clip(1e-13, 1 / (1 + _FAINTEST))
+        self.precision = (axes * strengths) @ axes.T / units
+        self.information = self.precision - np.diag(wide**-2.0)
+        self.pull = self.precision @ mean[self.places]
+        self.slabs = [
+            Slab(self.information[span, span], block.doubt.typical, block.doubt.coding)
+            for block, span in zip(blocks, self.spans, strict=True)
+        ]
+
+    def evidence(self, question: Hashable) -> np.ndarray:
+        """Log Bayes factors for no, few and many effects, each block taken with the rest at zero.
+
+        Blocks that are alike count the same signs twice, which errs toward finding an effect.
+        """
+        blocks = [block for block in self.blocks if block.question == question]
+        own, total = Doubtful(self.mean, self.covariance, blocks), np.zeros(3)
+        for block, span, slab in zip(blocks, own.spans, own.slabs, strict=True):
+            chances, factor = block.chances[1:], slab.factor(own.pull[span])
+            total[1:] += np.logaddexp(np.log1p(-chances), np.log(chances) + factor)
+        return total
+
+    def given(self, forms: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points, each moved to the posterior under a form, and the mean over the forms."""
+        own, means = points[:, self.places], []
+        noise = (own - self.mean[self.places]) @ np.linalg.cholesky(self.precision)
+        moved, root = np.empty_like(own), np.zeros_like(self.information)
+        for k, form in enumerate(forms):
+            for slab, span, chosen in zip(self.slabs, self.spans, form, strict=True):
+                root[span, span] = slab.roots[chosen]
+            inner = np.linalg.cholesky(np.eye(len(root)) + root @ self.information @ root)
+            half = linalg.solve_triangular(inner, root, lower=True, check_finite=False)
+            means.append(half @ self.pull @ half)
+            moved[k :: len(forms)] = means[-1] + noise[k :: len(forms)] @ half
+        slopes = self.precision @ self.covariance[self.places]
+        slopes[:, self.places] = np.eye(len(root))
+        points = points + (moved - own) @ slopes
+        points[:, self.places] = moved  # A zero must be exact, so that worlds agree exactly.
+        return points, self.mean + (np.mean(means, 0) - self.mean[self.places]) @ slopes
+
+
+def sample_forms(parts: Sequence[Doubtful], rng: np.random.Generator) -> list[np.ndarray]:
+    """For each part, which prior each block has: (form, block). Every form has its own chain."""
+    odds: dict[Hashable, np.ndarray] = {}
+    for part in parts:
+        for question in dict.fromkeys(block.question for block in part.blocks):
+            odds[question] = odds.get(question, np.log(_NONE_FEW_MANY)) + part.evidence(question)
+    # Evenly spread, so that the share of forms with no effect is its probability.
+    tiers = {
+        question: special.softmax(x).cumsum()[:-1].searchsorted(_strata(rng))
+        for question, x in odds.items()
+    }
+    weights = [np.tile(part.mean[part.places], (_FORMS, 1)) for part in parts]
+    forms = [np.zeros((_FORMS, len(part.blocks)), int) for part in parts]
+    for _ in range(_SWEEPS):
+        many = dict.fromkeys(tiers, np.log(_NONE_FEW_MANY[2] / _NONE_FEW_MANY[1]))
+        for part, w, form in zip(parts, weights, forms, strict=True):
+            for k, (block, span) in enumerate(zip(part.blocks, part.spans, strict=True)):
+                w[:, span], chances = 0, block.chances
+                pulls = part.pull[span] - w @ part.information[:, span]
+                tier = tiers[block.question]
+                form[:, k], w[:, span] = part.slabs[k].draw(pulls, chances[tier], rng)
+                ratios = np.log([(1 - chances[2]) / (1 - chances[1]), chances[2] / chances[1]])
+                many[block.question] = many[block.question] + ratios[np.sign(form[:, k])]
+        for question, tier in tiers.items():
+            tiers[question] = (tier > 0) * (1 + (rng.logistic(size=_FORMS) < many[question]))
+    return forms
+
+
+def _strata(rng: np.random.Generator) -> np.ndarray:
+    return (rng.permutation(_FORMS) + 0.5) / _FORMS

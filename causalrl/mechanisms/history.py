@@ -1,0 +1,105 @@
+"""Which summaries of the past a mechanism is offered, and their rows in the node table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy import stats
+
+from causalrl.data import Trajectories
+from causalrl.names import apart
+from causalrl.scm.equation import Equation
+from causalrl.scm.model import Model
+from causalrl.scm.nodes import Node, Parent, Phase, Slot
+from causalrl.scm.noise import Deterministic
+from causalrl.scm.specification import INITIAL
+from causalrl.scm.summaries import NEWNESS, RATES, Summary, Update
+
+_MOST_LEVELS = 12  # Of a labelled column's levels, so many of the commonest are remembered.
+
+
+def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:
+    """The numbers of a column that can be averaged, each with its words."""
+    column, values = data.schema.columns[source], data.values[source]
+    values, plain = values[~np.isnan(values)], Summary("last", source)
+    if not len(values) or not np.ptp(values):
+        return
+    labels = column.levels or ()
+    if len(labels) > 2 and (not column.ordered or source == data.schema.action):
+        counts = np.bincount(values.astype(int))
+        for level in sorted(np.argsort(-counts, kind="stable")[:_MOST_LEVELS].tolist()):
+            if counts[level]:
+                yield f"{source}={labels[level]}", replace(plain, level=level)
+    elif values.min() > 0 and stats.skew(values) > max(1, 2 * abs(stats.skew(np.log(values)))):
+        yield source, replace(plain, floor=float(np.median(values)) / 1e3)
+    else:
+        yield source, plain
+
+
+def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
+    """Every summary of the states, the action and the reward. One with stages has none."""
+    schema, taken = data.schema, {*model.nodes, *model.equations, *model.graph.dag}
+    found = {apart(NEWNESS, taken): Summary(NEWNESS)}
+    for source in dict.fromkeys((*schema.states, schema.action, schema.reward)):
+        if source not in model.nodes or model.nodes[source].stages is not None:
+            continue
+        for words, view in _views(data, source):
+            start = float(view.number(torch.tensor(data.values[source])).nanmean())
+            for kind in RATES:
+                name = apart(f"{kind}({words})", {*taken, *found})
+                found[name] = replace(view, kind=kind, start=start)
+    return found if len(found) > 1 and data.lengths.max() > 1 else {}
+
+
+def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
+    """Summaries of a node's recorded parents, and of an outcome's own past.
+
+    A state reads them as they were a step ago, beside that step's values. So states and outcomes
+    both depend on the past through what was known at one decision. A latent parent already stands
+    for what lasts, and a permitted edge passes on one value alone.
+    """
+    lag = int(node.phase == Phase.STATE)
+    if node.phase not in (Phase.STATE, Phase.OUTCOME):
+        return {}
+    if any(source in model.traits for source, _ in slot.parents.values()):
+        return {}
+    barred = {slot.parents.get(cause) for cause, to in model.graph.permitted if to == node.name}
+    sources = {x.node for x in slot.parents.values() if x.lag >= lag and x not in barred}
+    sources |= set() if lag else {node.name}
+    names = [name for name, summary in model.summaries.items() if summary.source in sources]
+    names += [name for name, summary in model.summaries.items() if names and not summary.source]
+    return {apart(str(Parent(name, lag)), slot.parents): Parent(name, lag) for name in names}
+
+
+def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
+    """The model with a derived node for each. The newness, which running means read, is first."""
+    nodes, equations = dict(model.nodes), dict(model.equations)
+    for name, summary in summaries.items():
+        parents = summary.parents(name, next(iter(summaries)))
+        slots = Slot(f"{name}.{INITIAL}", {}, (0,)), Slot(name, parents, None)
+        nodes[name] = Node(name, Phase.STATE, "derived", parents, schedule=slots)
+        for slot in slots:
+            parts = slot.name, slot.parents, {}, Update(summary), False, {}, Deterministic()
+            equations[slot.name] = Equation(name, *parts)
+    nodes = dict(sorted(nodes.items(), key=lambda row: row[1].phase))
+    return replace(model, nodes=nodes, equations=equations, summaries=dict(summaries))
+
+
+def wired(model: Model) -> Model:
+    """With an edge from each summary to the nodes that read it, and without those that none do."""
+    nodes = dict(model.nodes)
+    for e in model.equations.values():
+        read = {p: x for p, x in e.parents.items() if x.node in model.summaries}
+        nodes[e.node] = replace(nodes[e.node], parents={**nodes[e.node].parents, **read})
+    used = {x.node for n in nodes if n not in model.summaries for x in nodes[n].parents.values()}
+    used |= {x.node for name in used & set(model.summaries) for x in nodes[name].parents.values()}
+    idle = set(model.summaries) - used
+    return replace(
+        model,
+        nodes={name: node for name, node in nodes.items() if name not in idle},
+        equations={name: e for name, e in model.equations.items() if e.node not in idle},
+        summaries={name: x for name, x in model.summaries.items() if name not in idle},
+    )

@@ -1,0 +1,94 @@
+"""Running summaries of a person's past: the derived nodes through which a model remembers.
+
+At step t a summary h covers the values before t, and moves toward the latest of them:
+
+    h_0 = the column's mean,    h_t = h_{t-1} + k (x_{t-1} - h_{t-1}).
+
+With k = 1 it is the last value, and with k = 1/2 or 1/5 an exponential average, as a Kalman filter
+makes of noisy readings. With k = 1 / (t + 1), the `newness`, it is a running mean, as Bayes' rule
+makes of a lasting trait. Each costs one number to carry, however long the history.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from causalrl.scm.mechanism import Mechanism
+from causalrl.scm.nodes import Parent
+
+RATES = {"last": 1.0, "recent": 0.5, "slow": 0.2, "mean": None}
+NEWNESS = "newness"
+
+_WORDS = {
+    "last": "the last value",
+    "recent": "an average that gives the last value a weight of 1/2",
+    "slow": "an average that gives the last value a weight of 1/5",
+    "mean": "the mean so far",
+    NEWNESS: "1 / (step + 1)",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One summary of one node."""
+
+    kind: str
+    """One of the `RATES`, or `NEWNESS`, which has no source."""
+    source: str | None = None
+    start: float = 1.0
+    level: int | None = None
+    """For a labelled source: it is the share of steps at this level."""
+    floor: float | None = None
+    """For a skewed source: it is of the logarithm, of values taken to be at least this."""
+
+    def number(self, values: Tensor) -> Tensor:
+        """What is averaged."""
+        values = values.double()
+        if self.level is not None:
+            return (values == self.level) + 0 * values
+        return values if self.floor is None else values.clamp(min=self.floor).log()
+
+    def along(self, values: Tensor) -> Tensor:
+        """The summary at every step, from the source's values, with steps on the last axis."""
+        if self.kind == NEWNESS:
+            return (1 / torch.arange(1, values.shape[-1] + 1).double()).expand(values.shape)
+        numbers, rate = self.number(values).unbind(-1), RATES[self.kind]
+        found = [torch.full_like(numbers[0], self.start)]
+        for step, x in enumerate(numbers[:-1], 1):
+            found.append(x if rate == 1 else found[-1].lerp(x, rate or 1 / (step + 1)))
+        return torch.stack(found, -1)
+
+    def weights(self, step: Tensor, later: Tensor) -> Tensor:
+        """How much the value at a step counts in the summary at a later one."""
+        if (rate := RATES[self.kind]) is None:
+            return 1 / (later.double() + 1)
+        return rate * (1 - rate) ** (later - step - 1).double()
+
+    def parents(self, name: str, newness: str) -> dict[str, Parent]:
+        found = {"before": Parent(name, 1)}
+        found |= {"value": Parent(self.source, 1)} if self.source else {}
+        return found | ({"rate": Parent(newness)} if self.kind == "mean" else {})
+
+
+@dataclass(frozen=True)
+class Update(Mechanism):
+    """A summary's equation: one step of `Summary.along`."""
+
+    summary: Summary
+    family = "history"
+
+    def __call__(self, /, **parents: Tensor) -> Tensor:
+        summary = self.summary
+        if not parents:
+            return torch.tensor(summary.start, dtype=torch.float64)
+        before = parents["before"]
+        if summary.kind == NEWNESS:
+            return before / (1 + before)
+        latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
+        return latest if summary.kind == "last" else before + rate * (latest - before)
+
+    def describe(self) -> str:
+        return _WORDS[self.summary.kind] + ", on the log scale" * (self.summary.floor is not None)
