@@ -42,7 +42,7 @@ def svi(objective: Objective, start: Normal, rng: np.random.Generator, steps: in
         # Both vanish when the posterior is this very normal.
         shift, stretch = (up + down) / 2, np.outer((up - down) / 2 + noise, noise)
         stretch = (stretch + stretch.T) / 4
-        if not np.isfinite(stretch).all():
+        if not np.isfinite(stretch).all():  # The draw went too far, so draw in that direction.
             shift, stretch = 0 * noise, -np.outer(noise, noise) / (noise @ noise)
         rate = 0.15 / (1 + 8 * step / steps)
         rate = min(rate, 0.4 / np.max([np.linalg.norm(shift), np.linalg.norm(stretch), 1e-9]))

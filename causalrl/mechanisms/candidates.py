@@ -136,11 +136,12 @@ class Candidates:
         is a prior that thins out as there are more terms to try (Scott and Berger 2010). The first
         term that reads the past needs more, since it says that the process has a memory at all.
         """
-        past = self._past
-        if past.intersection(term.of) and not any(past.intersection(x.of) for x in present):
-            return 1.5 + math.log(len(past))
-        rivals = math.log(max(len(self.regressors), 1)) * len(term.of) / 2
-        plain = (
-            term.part == "location" and term.basis in ("constant", "linear") and len(term.by) < 2
-        )
-        return rivals + (0.5 if plain and term.of != (TIME,) else 2.0)
+        read = {name for x in present for name in x.of}
+        for past in map(set, (self.summaries, self.outcomes)):
+            if past.intersection(term.of) and not past & read:
+                return 1.5 + math.log(len(self._past))
+        remembers = bool(self._past.intersection(term.of))
+        pool = len(self.regressors) + remembers * len(self._past)
+        plain = term.part == "location" and term.basis in ("constant", "linear")
+        plain &= len(term.by) + remembers < 2 and term.of != (TIME,)
+        return math.log(max(pool, 1)) * len(term.of) / 2 + (0.5 if plain else 2.0)

@@ -16,8 +16,6 @@ from causalrl.mechanisms.family import Family
 from causalrl.scm.noise import Distribution, NoiseRule, rule_for
 from causalrl.scm.scores import between, log_mass
 
-SMALLEST_SCALE = 1e-3
-"""The floor of the noise, in SDs of the column, which a noise-free column settles on."""
 _OPEN = 40.0  # So many SDs stand for an end that is open, and keep gradients finite.
 _COINCIDENCE = 20.0
 
@@ -79,7 +77,9 @@ class Flexible(_Replayable):
     ) -> None:
         """`scale` is a logarithm, and `skew` and `tail` are 0 for a normal. None means absent."""
         self.family, self.location, self.warp = family, location, warp
-        self.scale = location.new_ones(()) if scale is None else SMALLEST_SCALE + scale.exp()
+        self.scale = location.new_ones(())
+        if scale is not None:  # The cap keeps a wild step of the fit from overflowing.
+            self.scale = family.floor + scale.clamp(max=20).exp()
         self.shaped = skew is not None or tail is not None
         zero = location.new_zeros(())
         self.skew = zero if skew is None else 1.5 * skew.tanh()

@@ -20,6 +20,11 @@ FAMILIES = ("real", "positive", "bounded", "binary", "count", "ordinal", "catego
 _MOST_GRADES = 11  # A 0 to 10 rating is the longest scale that is read as ordinal.
 _TYPICAL_COUNT = 20  # Above this, whole numbers are a rounded measure rather than a count.
 _FINEST = 20  # With more marks than this to an SD, rounding hardly matters.
+SMALLEST_SCALE = 1e-3
+"""The floor of the noise, in SDs of the column, which a noise-free column settles on."""
+# The floor for a discrete column, as a share of one level's width. It lets a level be all but
+# certain. With less, a rare move would be explained by a location on the very edge of a level.
+_SHARPEST = 0.1
 
 
 def _passed(values: Tensor, cuts: Sequence[float]) -> Tensor:
@@ -49,6 +54,8 @@ class Family:
     """If `grid` is not zero, values are rounded to `origin` plus a multiple of it."""
     centre: float = 0.0
     spread: float = 1.0
+    floor: float = SMALLEST_SCALE
+    """The least scale of the noise, on the latent scale."""
 
     @property
     def discrete(self) -> bool:
@@ -150,12 +157,16 @@ class Family:
             return replace(self, cuts=(0.0,))
         if self.values:
             counts = np.bincount(self.level(torch.tensor(values)), minlength=len(self.values)) + 0.5
-            return replace(self, cuts=tuple(special.ndtri(counts.cumsum()[:-1] / counts.sum())))
+            cuts = special.ndtri(counts.cumsum()[:-1] / counts.sum())
+            width = float(np.median(np.diff(cuts))) if len(cuts) > 1 else 1.0
+            return replace(self, cuts=tuple(cuts), floor=_SHARPEST * min(width, 1.0))
         linked = replace(self, centre=0.0, spread=1.0).point(torch.tensor(values))[0].numpy()
         centre = float(linked.mean())
         constant = np.ptp(linked) == 0
         spread = 1e-3 * (abs(centre) or 1.0) if constant else float(linked.std())
-        return replace(self, centre=centre, spread=spread)
+        width = 0.5 / math.sqrt(values.max() + 1) if self.name == "count" else self.grid
+        floor = float(np.clip(_SHARPEST * width / spread, SMALLEST_SCALE, _SHARPEST))
+        return replace(self, centre=centre, spread=spread, floor=floor)
 
 
 def _guess(column: Column, values: np.ndarray, distinct: np.ndarray) -> str:

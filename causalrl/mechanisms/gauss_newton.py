@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from causalrl.mechanisms.form import Regression
 from causalrl.mechanisms.terms import Term
 from causalrl.scm.equation import Values
+from causalrl.scm.scores import log_mass
 
 Weights = Mapping[Term, np.ndarray]
 _CHUNK, _NUDGE = 50_000, 1e-6
@@ -25,35 +28,84 @@ def by_part(regression: Regression, weights: Weights) -> dict[str, Tensor]:
     return {part: torch.from_numpy(np.concatenate(blocks)) for part, blocks in parts.items()}
 
 
-class _Chunk:
-    """Some rows at given weights. A row's log likelihood is `rest - score² / 2`.
+def _interval_rows(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    """For log(Φ(upper) - Φ(lower)): R, (2, 2, row), and r, (2, row), in the ends (upper, lower).
 
-    With J the derivative of (score, rest), J'J is the Gauss-Newton information of a continuous
-    value, and the outer product of gradients for a discrete one.
+    R'R is minus its Hessian and R'r its gradient. It is concave in the ends (Pratt 1981), so steps
+    stay sound where a value is all but certain, or all but impossible.
+    """
+    mass = log_mass(lower, upper) + 0.5 * math.log(2 * math.pi)
+    a, b = ((-(end**2) / 2 - mass).exp() for end in (upper, lower))
+    first = (a * (a + upper)).clamp(min=1e-12).sqrt()
+    cross = -a * b / first
+    second = (b * (b - lower) - cross**2).clamp(min=1e-12).sqrt()
+    root = torch.stack([torch.stack([first, cross]), torch.stack([0 * first, second])])
+    return root, torch.stack([a / first, (-b - cross * a / first) / second])
+
+
+class _Chunk:
+    """Some rows at given weights, each as two residuals r with a Jacobian J.
+
+    J'r is the gradient and J'J the Gauss-Newton information. For a continuous value, whose log
+    likelihood is `rest - score² / 2`, J is the derivative of (score, rest). For one that is a
+    stretch of the latent scale, it is R times the derivative of the stretch's ends.
     """
 
     def __init__(self, regression: Regression, weights: Weights, parents: Values, value: Tensor):
         self.regression, self.value, sites = regression, value, by_part(regression, weights)
         self.features, self.steps = regression.features(parents), sites.get("warp")
         self.parts = regression.predict(sites, self.features)
-        self.base = self._split(self.parts, self.steps)
-        self.residual = torch.cat([-self.base[0], torch.ones_like(value)])
         self._slopes: dict[str, Tensor] = {}
 
-    def _split(self, parts: Values, steps: Tensor | None) -> Tensor:
-        return torch.stack(self.regression.distribution(parts, steps).split(self.value))
+    def log_likelihood(self) -> float:
+        return float(self.regression.distribution(self.parts, self.steps).log_prob(self.value).sum())
+
+    @cached_property
+    def _stretched(self) -> Tensor:
+        family = self.regression.family
+        if family.discrete or not family.censored:
+            return torch.full(self.value.shape, family.discrete)
+        return torch.logical_or(*family.stretch(self.value)[2:])
+
+    def _pair(self, parts: Values, steps: Tensor | None) -> Tensor:
+        """(score, rest) or (upper, lower), for each row."""
+        distribution, stretched = self.regression.distribution(parts, steps), self._stretched
+        if not stretched.any():
+            return torch.stack(distribution.split(self.value))
+        ends = torch.stack(distribution.ends(self.value)[::-1])
+        if stretched.all():
+            return ends
+        return ends.where(stretched, torch.stack(distribution.split(self.value)))
+
+    @cached_property
+    def _base(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The pair, its R if that is not the identity, and the residuals."""
+        pair, stretched = self._pair(self.parts, self.steps), self._stretched
+        residual = torch.stack([-pair[0], torch.ones_like(self.value)])
+        if not stretched.any():
+            return pair, None, residual
+        root, own = _interval_rows(pair[1], pair[0])
+        root = root.where(stretched, torch.eye(2, dtype=torch.float64)[..., None])
+        return pair, root, own.where(stretched, residual)
+
+    @property
+    def residual(self) -> Tensor:
+        return self._base[2].flatten()
+
+    def _slope(self, parts: Values, steps: Tensor | None) -> Tensor:
+        pair, root, _ = self._base
+        slope = (self._pair(parts, steps) - pair) / _NUDGE
+        return slope if root is None else (root * slope).sum(1)
 
     def jacobian(self, term: Term) -> Tensor:
-        """(2 * row, weight), or (row, weight) where `rest` does not move."""
+        """(2 * row, weight), or (row, weight) where the second residual does not move."""
         if term.part == "warp":
             nudges = _NUDGE * torch.eye(len(self.regression.knots) - 2, dtype=torch.float64)
             nudged = nudges if self.steps is None else nudges + self.steps
-            moved = torch.stack([self._split(self.parts, steps) for steps in nudged], -1)
-            return ((moved - self.base[..., None]) / _NUDGE).flatten(0, 1)
+            return torch.stack([self._slope(self.parts, x) for x in nudged], -1).flatten(0, 1)
         if term.part not in self._slopes:
             nudged = self.parts.get(term.part, self.value.new_zeros(())) + _NUDGE
-            moved = self._split({**self.parts, term.part: nudged}, self.steps)
-            slope = (moved - self.base) / _NUDGE
+            slope = self._slope({**self.parts, term.part: nudged}, self.steps)
             self._slopes[term.part] = slope if slope[1].any() else slope[:1]
         columns = self.features.columns(term, len(self.value))
         return (self._slopes[term.part][..., None] * columns).flatten(0, 1)
@@ -87,8 +139,7 @@ class Rows:
             yield _Chunk(regression, weights, rows.parents, rows.value)
 
     def log_posterior(self, regression: Regression, weights: Weights) -> float:
-        chunks = self._chunks(regression, weights)
-        total = sum(float((chunk.base[1] - chunk.base[0].square() / 2).sum()) for chunk in chunks)
+        total = sum(chunk.log_likelihood() for chunk in self._chunks(regression, weights))
         return total - sum(np.sum((weights[t] / t.prior_scale) ** 2) / 2 for t in regression.terms)
 
     def quadratic(self, regression: Regression, weights: Weights) -> tuple[np.ndarray, np.ndarray]:

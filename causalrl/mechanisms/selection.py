@@ -117,7 +117,8 @@ def _search(
         weights, *quadratic = climb(rows, regression, weights)
         terms, shrunk = _prune(options, regression.terms, weights, tuple(quadratic))
         regression = replace(regression, terms=terms)
-        starts = shrunk, {term: weights[term] for term in terms}
+        # Where some values never occur, dropping a term can land on a cliff. Zero never does.
+        starts = shrunk, *({term: x * weights[term] for term in terms} for x in (1, 0))
         start = max(
             starts, key=lambda w: np.nan_to_num(rows.log_posterior(regression, w), nan=-np.inf)
         )

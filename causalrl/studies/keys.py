@@ -16,6 +16,7 @@ from causalrl.api.posterior import Posterior, fit_of, population
 from causalrl.api.scm import SCM, specification
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.default import contents
+from causalrl.mechanisms.family import SMALLEST_SCALE, Family
 from causalrl.mechanisms.terms import Term
 from causalrl.names import record
 from causalrl.policies.protocol import Rule
@@ -104,6 +105,9 @@ def _version_1(value: Any) -> Any:
             )
         case Term() if not value.attributes:
             return _shaped("Term", value, "part basis of by prior_scale shrinkage")
+        case Family() if value.floor == SMALLEST_SCALE:
+            names = "name link low high values cuts margin bend grid origin centre spread"
+            return _shaped("Family", value, names)
         case Draws():
             names = "model parameters shares copula"
             return _shaped("Draws", value, names, copula=_copula(value))
