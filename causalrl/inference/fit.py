@@ -83,6 +83,8 @@ class Block:
     centre: np.ndarray
     covariance: np.ndarray
     figures: dict[str, float]
+    averaged: np.ndarray | None = None
+    """The mean of the points, if they were spread over forms. `centre` is from before that."""
 
     @classmethod
     def of(cls, objective: Objective, points: np.ndarray, figures: dict[str, float]) -> Block:
@@ -139,8 +141,8 @@ def _covariance(normal: Normal, modes: np.ndarray) -> np.ndarray:
 def _averaged(blocks: Sequence[Block], action: str | None) -> list[Block]:
     """The blocks, with their draws spread over the forms that their mechanisms are in doubt about.
 
-    The forms have a fixed seed, so that the centre, and with it a policy, does not depend on the
-    fit's. The care's are drawn apart, and leave the rest as they would be without it.
+    The forms have a fixed seed, so that the centre does not depend on the fit's.
+    The care's are drawn apart, and leave the rest as they would be without it.
     """
     found, sets = list(blocks), dict[bool, dict[int, Doubtful]]()
     for k, block in enumerate(blocks):
@@ -157,7 +159,7 @@ def _averaged(blocks: Sequence[Block], action: str | None) -> list[Block]:
         forms = sample_forms(list(parts.values()), np.random.default_rng(0))
         for (k, part), own in zip(parts.items(), forms, strict=True):
             points, centre = part.given(own, blocks[k].points)
-            found[k] = replace(blocks[k], points=points, centre=centre)
+            found[k] = replace(blocks[k], points=points, averaged=centre)
     return found
 
 
@@ -206,7 +208,8 @@ def finish(
         warn(problem)
     joined = partial(as_draws, model, [block.objective for block in blocks])
     counts = np.bincount(data.world, minlength=data.schema.worlds)
-    centre = replace(joined([x.centre[None] for x in blocks]), shares=counts[None] / len(data))
+    means = [(x.centre if x.averaged is None else x.averaged)[None] for x in blocks]
+    centre = replace(joined(means), shares=counts[None] / len(data))
     check_deterministic(centre, data)
     copulas = centre.copula
     if len(model.states) > 1:

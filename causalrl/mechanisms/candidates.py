@@ -70,8 +70,9 @@ class Candidates:
         terms += [Term("location", "linear", (name,)) for name in slopes]
         if self.action in self.moderators:
             terms += [Term("location", by=tuple(sorted((g, str(self.action))))) for g in groups]
-        if len(slopes) * sum(inputs[name].levels - 1 for name in groups) <= 12:
-            terms += [Term("location", "linear", (x,), (g,)) for x in slopes for g in groups]
+        for names in (groups, [m for m in self.moderators if m == self.action]):
+            if len(slopes) * sum(inputs[name].levels - 1 for name in names) <= 12:
+                terms += [Term("location", "linear", (x,), (m,)) for x in slopes for m in names]
         if len(self.regression.family.cuts) != 1:
             terms.append(Term("scale", prior_scale=_LEVEL))
         return terms
@@ -139,7 +140,7 @@ class Candidates:
         read = {name for x in present for name in x.of}
         for past in map(set, (self.summaries, self.outcomes)):
             if past.intersection(term.of) and not past & read:
-                return 1.5 + math.log(len(self._past))
+                return 2.5 + math.log(len(self._past))
         remembers = bool(self._past.intersection(term.of))
         pool = len(self.regressors) + remembers * len(self._past)
         plain = term.part == "location" and term.basis in ("constant", "linear")

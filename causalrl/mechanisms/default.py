@@ -76,6 +76,9 @@ class Default(Mechanism):
     def start(self) -> Mapping[str, Any]:
         return self._start
 
+    def shrinkage(self) -> Mapping[str, Any]:
+        return self._form.shrinkage()
+
     def doubts(self) -> Sequence[Doubt]:
         return self._form.doubts()
 

@@ -145,6 +145,14 @@ class Form:
                 labels[prefix + "warp"] = [f"bend at {knot:g}" for knot in regression.knots[1:-1]]
         return labels
 
+    def shrinkage(self) -> dict[str, list[float]]:
+        """`Term.shrinkage` for each weight of the sites that have terms."""
+        return {
+            prefix + part: [term.shrinkage for term in predictor.terms]
+            for prefix, regression in self._named().items()
+            for part, predictor in regression.predictors.items()
+        }
+
     def doubts(self) -> list[Doubt]:
         """One for each term that involves an attribute."""
         found = []

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from causalrl.mechanisms.candidates import Candidates
+from causalrl.mechanisms.curves import share_curves
 from causalrl.mechanisms.evidence import Evidence
 from causalrl.mechanisms.form import Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, blocks, climb, prior_precision
@@ -28,14 +29,27 @@ from causalrl.mechanisms.terms import Term
 _ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 20_000, 400
 _NOISE_FREE = 0.05  # Below this many SDs, a residual is the basis's error rather than noise.
 _WINDOW = 2.5  # How far short of its threshold an attribute's term may fall, and be averaged over.
+_NOT_FROZEN = 1e8  # The shrinkage of such a term, which would only add noise to a policy.
 
 
 def _noisy(weights: Weights) -> bool:
     return bool(weights.get(Term("scale"), [0.0])[0] > math.log(_NOISE_FREE))
 
 
-def _rescaled(term: Term, evidence: Mapping[Term, Evidence]) -> Term:
-    return replace(term, prior_scale=evidence[term].scale()) if term in evidence else term
+def _rescaled(options: Candidates, term: Term, evidence: Mapping[Term, Evidence]) -> Term:
+    """The term with its scales set by the evidence.
+
+    A policy does best with an estimate that allows, at odds of one in three, that an attribute
+    hardly matters to the node. All of the attribute's terms tell whether it does.
+    """
+    if term not in evidence:
+        return term
+    groups, scale = options.groups(term), evidence[term].scale()
+    if not groups:
+        return replace(term, prior_scale=scale)
+    kin = [x for t, x in evidence.items() if t != term and options.groups(t) == groups]
+    frozen = evidence[term].scale(math.log(1 / 2) + sum(x.slightness for x in kin))
+    return replace(term, prior_scale=scale, shrinkage=max(frozen**-2 - scale**-2, 0.0))
 
 
 def _prune(
@@ -62,7 +76,7 @@ def _prune(
             for t, x in evidence.items()
             if t not in required
         }
-        terms, settled = tuple(_rescaled(term, evidence) for term in terms), settled + 1
+        terms, settled = tuple(_rescaled(options, term, evidence) for term in terms), settled + 1
         if surplus and min(surplus.values()) < 0:
             weakest = min(surplus, key=surplus.__getitem__)
             kept = np.delete(np.arange(len(pull)), where[weakest])
@@ -134,41 +148,6 @@ def _search(
     return regression, weights
 
 
-def _share_curves(
-    rows: Rows, regression: Regression, weights: Weights
-) -> tuple[Regression, Weights]:
-    """Where groups or actions bend a parent's effect, try one shape at different strengths.
-
-    That takes a weight for each, not a whole curve. The shape is the first principal component of
-    their curves. If it does not suit them all, the search brings their own curves back.
-    """
-    features, inputs = regression.features(rows.parents), dict(regression.inputs)
-    located = [term for term in regression.terms if term.part == "location"]
-    terms, weights = list(regression.terms), dict(weights)
-    for of in dict.fromkeys(term.of for term in located if term.basis == "smooth" and term.by):
-        basis = np.hstack([features.basis(kind, of) for kind in ("bounded", "smooth")])
-        own = [term for term in located if term.of == of and term.basis in ("linear", "smooth")]
-        parts, curves = {}, np.zeros(basis.shape)
-        for term in own:
-            coding = features.columns(Term("location", by=term.by), len(rows)).numpy()
-            block = weights[term].reshape(coding.shape[1], -1)
-            parts[term] = np.pad(block, [(0, 0), (int(term.basis == "smooth"), 0)])
-            parts[term] = np.pad(parts[term], [(0, 0), (0, basis.shape[1] - parts[term].shape[1])])
-            curves += coding @ parts[term]
-        covariance = np.cov(basis.T)
-        strengths, shapes = np.linalg.eig(curves.T @ curves @ covariance)
-        shape = shapes[:, strengths.real.argmax()].real
-        shape /= np.sqrt(shape @ covariance @ shape) * np.sign(shape.sum() or 1)
-        inputs[of[0]] = replace(inputs[of[0]], curve=shape.tolist())
-        for by in dict.fromkeys(term.by for term in own if term.by):
-            merged = [term for term in own if term.by == by]
-            shared = Term("location", "curve", of, by, prior_scale=0.3)
-            weights[shared] = sum(parts[term] for term in merged) @ covariance @ shape
-            weights |= {term: 0 * weights[term] for term in merged}
-            terms = [t for t in terms if t not in merged or t.basis == "linear"] + [shared]
-    return replace(regression, inputs=inputs, terms=tuple(terms)), weights
-
-
 def start(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The mode of the regression with the required terms alone."""
     regression = replace(options.regression, terms=tuple(options.required()))
@@ -201,12 +180,13 @@ def _with_doubts(
     for term in sorted(found, key=lambda term: -found[term][0].factor):
         evidence, size = found[term]
         if evidence.factor > options.threshold(term, terms) - _WINDOW and size <= room:
-            terms.append(replace(term, prior_scale=evidence.scale()))
+            terms.append(replace(term, prior_scale=evidence.scale(), shrinkage=_NOT_FROZEN))
             weights[term], room = np.zeros(size), room - size
     for k, term in enumerate(terms):
         if groups := options.groups(term):
             wide = max(term.prior_scale, term.typical)
-            terms[k] = replace(term, prior_scale=wide, attributes=groups)
+            shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
+            terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
     regression = replace(regression, terms=tuple(terms))
     return regression, climb(rows, regression, weights)[0]
 
@@ -222,7 +202,7 @@ def select(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     regression, weights = _search(options, few, *start(options, few), _ROUNDS)
     if few is not rows:
         regression, weights = _search(options, rows, regression, weights, 3)
-    shared, start_at = _share_curves(few, regression, weights)
+    shared, start_at = share_curves(few, regression, weights)
     if shared.terms != regression.terms and _noisy(weights):
         regression, weights = _search(options, rows, shared, start_at, 3)
     return _with_doubts(options, rows, regression, weights)

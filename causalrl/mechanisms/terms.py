@@ -88,7 +88,7 @@ class Term:
     by: tuple[str, ...] = ()
     prior_scale: float = field(default=1.0, compare=False)
     shrinkage: float = field(default=0.0, compare=False)
-    """Unused. Files of version 1 hold it, and it is part of the names of their studies' rows."""
+    """Prior precision that is added for the estimate that a policy freezes, and for that alone."""
     attributes: tuple[str, ...] = field(default=(), compare=False)
     """Those of `by` whose effect it carries, if the fit is to average over it."""
 
