@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -76,6 +76,17 @@ class Candidates:
         if len(self.regression.family.cuts) != 1:
             terms.append(Term("scale", prior_scale=_LEVEL))
         return terms
+
+    def companions(self, present: Iterable[Term]) -> list[Term]:
+        """Terms that are required once the past is read, and whose priors stay wide.
+
+        A summary starts at everyone's mean, and comes to tell the groups apart as it fills. So
+        what is left for the group to explain must be free to change while the history is new.
+        """
+        if not any(name in self.summaries for term in present for name in term.of):
+            return []
+        by = [(), *((m,) for m in self.moderators if m != self.action)]
+        return [Term("location", "linear", (x,), m, 0.15) for x in self.newness for m in by]
 
     def _without_main_effects(self, regressors: Sequence[str], shaping: bool) -> list[Term]:
         """Interactions that may cancel out over groups or actions, and leave no main effect."""

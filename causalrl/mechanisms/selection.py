@@ -65,9 +65,9 @@ def _prune(
     while settled < 3:
         where, precision = blocks(terms, weights), prior_precision(terms, weights)
         covariance = np.linalg.inv(information + np.diag(precision))
-        mean, evidence = covariance @ pull, {}
+        mean, evidence, companions = covariance @ pull, {}, options.companions(terms)
         for term, block in where.items():
-            if term.of or term.by or term.part not in ("location", "scale"):
+            if term not in (Term("location"), Term("scale"), *companions):
                 marginal = np.linalg.inv(covariance[block, block])
                 alone = marginal - np.diag(precision[block])
                 evidence[term] = Evidence(alone, marginal @ mean[block], term.typical)
@@ -120,6 +120,10 @@ def _screen(
     for term in ranked:
         if term.part in parts and sizes[term] <= room and gains[term] > gains[ranked[0]] / 50:
             added[term], room = np.zeros(sizes[term]), room - sizes[term]
+    for term in options.companions((*present, *added)):
+        if term not in present:
+            added.pop(term, None)
+            added[term] = np.zeros(math.prod(regression.inputs[x].levels - 1 for x in term.by))
     return added
 
 
