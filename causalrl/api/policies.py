@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import fields, replace
 
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Lottery, Policy
@@ -21,6 +22,8 @@ class Constant(Lottery):
         archive.write(policy_to_dict(self), path)
 
 
-def saveable(policy: Greedy | Lottery) -> Policy:
+def saveable(policy: Greedy | Lottery, shortcuts: Sequence[str] = ()) -> Policy:
+    if shortcuts and isinstance(policy, Greedy):
+        policy = replace(policy, shortcuts=tuple(shortcuts))
     kind = Learnt if isinstance(policy, Greedy) else Constant
     return kind(**{field.name: getattr(policy, field.name) for field in fields(policy)})

@@ -15,6 +15,7 @@ from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.audit import audit_draws
 from causalrl.evaluation.budget import ladder, within_budget
+from causalrl.evaluation.lookahead import best_lookahead
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
@@ -25,6 +26,7 @@ from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
 from causalrl.policies.protocol import Lottery, Policy, actions_of
 from causalrl.seeds import stream
+from causalrl.shortcuts import ledger
 
 
 def _care(data: Trajectories, fit: Fit | None, training: Training) -> np.ndarray | None:
@@ -48,16 +50,24 @@ def _critic(
         rows = transitions_for(encoder, data, training, rng)
         if isinstance(encoder, FairStates):  # The care helped to fill gaps, but decides nothing.
             encoder = replace(encoder, frozen=encoder.frozen.without_default_care())
-        return train(encoder, rows, data, care, training, rng), rows.states[:, rows.now]
+        critics = train(encoder, rows, data, care, training, rng)
+        if len(critics) > 1 and isinstance(source, Fit):
+            critics = [best_lookahead(critics, source.centre, data, training.gamma, seed)]
+        return critics[-1], rows.states[:, rows.now]
 
 
 def learn(
     data: Trajectories, sources: Sequence[Fit | Encoder], training: Training, seed: int
 ) -> list[Policy]:
     """A policy from each source of states."""
-    care = _care(data, sources[0] if isinstance(sources[0], Fit) else None, training)
-    critics = (_critic(data, source, care, training, seed)[0] for source in sources)
-    return [saveable(Greedy(data.schema, (critic,))) for critic in critics]
+    with ledger(training.effort) as shared:
+        care = _care(data, sources[0] if isinstance(sources[0], Fit) else None, training)
+    policies = []
+    for source in sources:
+        with ledger(training.effort) as taken:
+            critic = _critic(data, source, care, training, seed)[0]
+        policies.append(saveable(Greedy(data.schema, (critic,)), shared + taken))
+    return policies
 
 
 def _ladder(
@@ -84,6 +94,7 @@ def fqi(
     q: Any = None,
     iterations: int | None = None,
     guard: bool = True,
+    effort: float = 1.0,
     progress: bool | None = None,
 ) -> Policy:
     """Learn a fair policy by fitted Q-iteration on the posterior's fair states and rewards.
@@ -94,10 +105,10 @@ def fqi(
 
     `q` is None for a penalised spline basis, `Neural(...)`, or a scikit-learn regressor.
     `iterations` caps the iterations; see the policy's `convergence`. The `guard` rules out
-    actions for which the data hold no evidence.
+    actions for which the data hold no evidence. An `effort` above 1 lifts the policy's `shortcuts`.
     """
     require_data(data)
-    training = Training(gamma, q, iterations, guard, progress)
+    training = Training(gamma, q, iterations, guard, progress, effort)
     if (posterior is None) == (preprocessor is None):
         raise CausalRLError("Give fqi a posterior, or else a preprocessor of your own.")
     if budget is None and rivals:
@@ -116,12 +127,13 @@ def fqi(
     if not 0 <= budget <= 1 or not 0 < probability < 1:
         raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
     fits = [(fit, data), *(accept(rival, data) for rival in rivals)]
-    plan = Plan(seed, progress=progress)
+    plan = Plan(seed, effort, progress=progress)
     for one, _ in fits:
         require_tails(one, "A budget")
     models = [(audit_draws(one), conformed) for one, conformed in fits]
-    rungs, goal = list(_ladder(data, fit, training, plan).values()), goal_for(data, gamma, None)
-    return saveable(within_budget(rungs, models, budget, probability, goal, plan))
+    with ledger(effort) as taken:
+        rungs, goal = list(_ladder(data, fit, training, plan).values()), goal_for(data, gamma, None)
+        return saveable(within_budget(rungs, models, budget, probability, goal, plan), taken)
 
 
 def baselines(
@@ -130,12 +142,13 @@ def baselines(
     gamma: float = 0.9,
     seed: int = 0,
     q: Any = None,
+    effort: float = 1.0,
     progress: bool | None = None,
 ) -> dict[str, Policy]:
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
     sources = [Observed.of(data, aware=aware) for aware in (False, True)]
-    unaware, full = learn(data, sources, Training(gamma, q, progress=progress), seed)
+    unaware, full = learn(data, sources, Training(gamma, q, progress=progress, effort=effort), seed)
     return {"unaware": unaware, "full": full, "random": saveable(Lottery.even(data.schema))}
 
 
@@ -153,9 +166,10 @@ def frontier(
     Each one's policy is `result[name].policy`.
     """
     fit, data = accept(posterior, data)
-    rungs = _ladder(data, fit, Training(gamma, progress=progress), Plan(seed, progress=progress))
+    with ledger(effort) as taken:
+        rungs = _ladder(data, fit, Training(gamma, progress=progress), Plan(seed, progress=progress))
     shown = {
-        n: saveable(policy)
+        n: saveable(policy, taken)
         for k, (n, policy) in enumerate(rungs.items())
         if k % 3 == 0 or " " not in n
     }

@@ -22,8 +22,10 @@ from causalrl.policies.visit import Memory, Visit
 from causalrl.scm.graph import TIME
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Parent, Phase
+from causalrl.shortcuts import allowance, shortcut
 
 _CYCLE = 32  # Steps after which the frozen random numbers repeat.
+_PARTICLES = 16
 
 
 def particles_for(model: Model) -> int:
@@ -34,7 +36,7 @@ def particles_for(model: Model) -> int:
     if all(equation.rule.exact for equation in model.equations.values() if equation.node in nodes):
         return 1
     # Each particle costs a replay of every node in every world.
-    return int(np.clip(64 // (len(nodes) * model.schema.worlds), 4, 16))
+    return int(np.clip(allowance(64) // (len(nodes) * model.schema.worlds), 4, _PARTICLES))
 
 
 def fair_inputs(model: Model) -> tuple[Parent, ...]:
@@ -101,6 +103,8 @@ class FairStates(Encoder):
     @classmethod
     def of(cls, frozen: Draws, data: Trajectories, rng: np.random.Generator) -> FairStates:
         model, count = frozen.model, particles_for(frozen.model)
+        if 1 < count < _PARTICLES:
+            shortcut(f"The policy follows {count} sampled sets of worlds, and not {_PARTICLES}.")
 
         def strata(*shape: int) -> np.ndarray:
             """Evenly spread probabilities, shuffled on the particle axis. A lone one is 1/2."""
@@ -120,6 +124,12 @@ class FairStates(Encoder):
     @property
     def particles(self) -> int:
         return self.guesses.shape[1]
+
+    @property
+    def has_long_memory(self) -> bool:
+        summaries = self.frozen.model.summaries
+        read = (summaries[node] for node, _ in self.inputs if node in summaries)
+        return any(summary.source and summary.kind != "last" for summary in read)
 
     @cached_property
     def _layout(self) -> dict[Parent, tuple[str, bool, tuple]]:

@@ -18,6 +18,8 @@ from causalrl.policies.protocol import actions_of
 from causalrl.policies.transitions import Transitions, copies_for, fair_transitions, recorded
 from causalrl.progress import track
 
+_LOOKAHEADS = 2, 4, 7, 12, 24
+
 
 def check_gamma(gamma: float) -> None:
     if not 0 <= gamma <= 1:
@@ -31,6 +33,7 @@ class Training:
     iterations: int | None = None
     guard: bool = True
     progress: bool | None = None
+    effort: float = 1.0
 
     def __post_init__(self) -> None:
         check_gamma(self.gamma)
@@ -58,12 +61,13 @@ def train(
     care: np.ndarray | None,
     training: Training,
     rng: np.random.Generator,
-) -> Critic:
+) -> list[Critic]:
     """Fitted Q-iteration (Ernst, Geurts and Wehenkel 2005): until it settles, regress
 
         Q(s, a) <- r + gamma * P(going on) * max over allowed a' of Q(s', a').
 
-    `care` holds the logged care's probabilities, for the guard; None for no guard.
+    `care` holds the logged care's probabilities, for the guard; None for no guard. The last critic
+    is the settled one. If the state has a long memory, some that look less far come before it.
     """
     gamma, learner = training.gamma, learner_for(training.q, rows, len(data.schema.actions), rng)
     guard = None if care is None else Guard.of(rows, data, care)
@@ -76,7 +80,9 @@ def train(
     low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
     unit = (np.nanstd(rows.reward) or 1.0) * reach
     worth, before, changes = np.zeros(rows.states.shape[1]), 0.0, []
-    for _ in track(range(most), "Fitted Q-iteration", training.progress):
+    long = isinstance(encoder, FairStates) and encoder.has_long_memory
+    stops, critics = _LOOKAHEADS if long and training.iterations is None else (), []
+    for done in track(range(1, most + 1), "Fitted Q-iteration", training.progress):
         q, values = learner.fit(gamma * rows.going_on * worth[rows.then])
         # No policy can collect more than the best reward at every step: this stops divergence.
         worth = (values + barred).max(0).clip(low, high)
@@ -85,10 +91,12 @@ def train(
         # A reward that comes late must have time to reach the decisions that earn it.
         if len(changes) > min(reach, data.horizon) and changes[-1] < learner.tolerance:
             break
+        if done in stops and done < most:
+            critics.append(Critic(encoder, q, guard, Convergence(True, list(changes), True)))
     converged = changes[-1] < learner.tolerance or gamma in (0, 1)
     if not converged and changes[-1] > 4 * learner.tolerance:
         warn(
             f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
             "short of the best. Raise iterations, lower gamma, or use a smoother Q function."
         )
-    return Critic(encoder, q, guard, Convergence(converged, changes))
+    return [*critics, Critic(encoder, q, guard, Convergence(converged, changes))]

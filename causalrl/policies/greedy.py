@@ -26,12 +26,16 @@ class Convergence:
 
     converged: bool
     changes: Sequence[float]
+    stopped: bool = False
+    """Whether it was stopped early, because looking further ahead did worse in simulation."""
 
     @property
     def iterations(self) -> int:
         return len(self.changes)
 
     def __repr__(self) -> str:
+        if self.stopped:
+            return f"looks {self.iterations} decisions ahead"
         return (
             f"{'converged' if self.converged else 'not converged'} after {self.iterations} "
             "iterations"
@@ -72,6 +76,7 @@ class Greedy(CodedPolicy):
     weights: Sequence[float] = (1.0,)
     bonus: Sequence[float] | None = None
     certificate: Certificate | None = None
+    shortcuts: Sequence[str] = ()
 
     @property
     def convergence(self) -> Convergence:

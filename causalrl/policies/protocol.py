@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -49,6 +49,8 @@ class Policy:
     schema: Schema | None = None
     certificate: Certificate | None = None
     """Set on a policy that was trained to a budget."""
+    shortcuts: Sequence[str] = ()
+    """The work that its training cut short. `fqi(effort=)` lifts the limits."""
 
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory

@@ -13,6 +13,7 @@ from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.policies.fair_states import FairStates
 from causalrl.scm.records import Records
+from causalrl.shortcuts import allowance, shortcut
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,11 @@ def copies_for(fair: FairStates, data: Trajectories, *, cheap: bool = False) -> 
     records = Records.of(model, data)
     if certain and not records.gapped and not any(records.gaps(n).any() for n in model.outcomes):
         return 1
-    rows = int(data.followed.sum())
-    few, room = min(50_000 // rows, 4), min(200_000, 4_000_000 // len(fair.names()))
-    return max(1, few, min(room // rows, 16) * cheap)
+    rows, wanted = int(data.followed.sum()), 16 if cheap else 4
+    room = max(50_000, min(200_000, 4_000_000 // len(fair.names()))) if cheap else 50_000
+    if (copies := int(np.clip(allowance(room) // rows, 1, wanted))) < wanted:
+        shortcut(f"The policy learnt from {copies} of {wanted} samples of each person's worlds.")
+    return copies
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ FIELDS: dict[type, str] = {
     Expansion: "basis weights",
     Network: "centre spread layers",
     Guard: "logits threshold",
-    Convergence: "converged changes",
+    Convergence: "converged changes stopped",
     Certificate: "budget required probability upper trivial",
 }
 

@@ -67,6 +67,7 @@ def policy_to_dict(policy: Greedy | Lottery) -> dict[str, Any]:
     if isinstance(policy, Lottery):
         return saved | {"probabilities": policy.probabilities}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
+    saved["shortcuts"] = list(policy.shortcuts)
     return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
 
 
@@ -76,4 +77,5 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Gr
     if "probabilities" in saved:
         return Lottery(schema, saved["probabilities"], certificate)
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
-    return Greedy(schema, critics, saved["weights"], saved["bonus"], certificate)
+    shortcuts = tuple(saved.get("shortcuts", ()))
+    return Greedy(schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts)
