@@ -38,8 +38,7 @@ def allowance(usual: float) -> int:
     return math.ceil(usual * max(effort, 1))
 
 
-def shortcut(words: str) -> None:
-    """Record, in a sentence for the user, that a limit was met."""
+def shortcut(*sentences: str) -> None:
+    """Record, in words for the user, that a limit was met."""
     _, taken = _OPEN.get() or (1.0, [])
-    if words not in taken:
-        taken.append(words)
+    taken[:] = dict.fromkeys([*taken, *sentences])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
 from typing import Any, overload
@@ -29,11 +29,12 @@ from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.sensitivity import Sensitivity
 from causalrl.evaluation.story import story
-from causalrl.inference.care import propensities
+from causalrl.inference.care import propensities, summaries_for
 from causalrl.parallel import Workers, one_thread
 from causalrl.policies.fqi import check_gamma
 from causalrl.policies.protocol import Policy, actions_of, answers
 from causalrl.seeds import stream
+from causalrl.shortcuts import ledger
 
 Path = str | os.PathLike[str]
 _MEASURES = ("unfairness", "deployed_unfairness", "value")
@@ -93,6 +94,7 @@ class Audit(Findings):
             "action_shares": {str(action): float(x) for action, x in self.action_shares.items()},
             "demographic_parity": self.demographic_parity,
             "checks": [asdict(check) for check in self.checks],
+            "shortcuts": self.shortcuts,
         }
 
     def table(self) -> pd.DataFrame:
@@ -166,6 +168,7 @@ class Comparison(Mapping[str, Audit]):
             **asdict(setting.goal),
             "tolerance": setting.tolerance,
             "probability": setting.required,
+            "shortcuts": self._said(lambda one: one.shortcuts),
             "versions": {package: metadata.version(package) for package in packages},
         }
 
@@ -188,19 +191,27 @@ class Comparison(Mapping[str, Audit]):
                 temporary.write_text(page, encoding="utf-8")
         return page
 
-    def _shown(self) -> tuple[pd.DataFrame, list[str]]:
-        rows, notes = [], dict[str, list[str]]()
+    def _said(self, of: Callable[[Audit], list[str]]) -> list[str]:
+        """Each sentence once, after the policies that it is about, unless that is all of them."""
+        notes: dict[str, list[str]] = {}
         for name, one in self.items():
-            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES}
-            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in one.action_shares.items())
-            rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
-            for reason in one.reasons:
-                notes.setdefault(reason, []).append(name)
-        said = [
+            for note in of(one):
+                notes.setdefault(note, []).append(name)
+        return [
             note if len(names) == len(self) else f"{', '.join(names)}: {note}"
             for note, names in notes.items()
         ]
-        return pd.DataFrame(rows, list(self)), ["Means with 90% intervals.", *said]
+
+    def _shown(self) -> tuple[pd.DataFrame, list[str]]:
+        rows = []
+        for one in self.values():
+            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in _MEASURES}
+            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in one.action_shares.items())
+            rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
+        said = ["Means with 90% intervals.", *self._said(lambda one: one.reasons)]
+        if taken := self._said(lambda one: one.shortcuts):
+            said += ["Shortcuts, which a higher effort= lifts:", *(f"  {x}" for x in taken)]
+        return pd.DataFrame(rows, list(self)), said
 
     def __repr__(self) -> str:
         table, notes = self._shown()
@@ -257,7 +268,8 @@ def audit(  # type: ignore[misc]
     anyone faced. With a `tolerance`, the verdict is a pass if logged unfairness is within it with
     this `probability` and every check passes, and a fail if it is as surely beyond it.
 
-    `effort` scales the simulation; raise it if an estimate's `noise` is large. `workers` is a
+    `effort` scales the simulation; raise it if an estimate's `noise` is large, or to lift the
+    result's `shortcuts`. `workers` is a
     number of processes or a Dask client, and never changes the result.
     """
     policies = dict(policy) if isinstance(policy, Mapping) else {"policy": policy}
@@ -286,17 +298,22 @@ def off_policy_value(
     outcome: str = "flexible",
     logging: Policy | None = None,
     seed: int = 0,
+    effort: float = 1.0,
 ) -> OffPolicy:
     """Value by fitted Q evaluation and the doubly robust estimate, with no causal model.
 
     `outcome` is the Q function's form: "flexible", "linear" or "constant". `logging` is the
-    policy that made the data, if it is known; otherwise it is estimated.
+    policy that made the data, if it is known; otherwise it is estimated. An `effort` above 1 lifts
+    the result's `shortcuts`.
     """
     require_policy(policy)
     require_data(data)
     goal = goal_for(data, gamma, horizon)
     if logging is not None:
         require_policy(logging, "logging")
-    with one_thread():
+    with one_thread(), ledger(effort) as taken:
         care = propensities(data) if logging is None else answers(logging, data)
-        return Evaluation(policy, data, goal, care, outcome).estimates(stream(seed, 7))
+        summaries = {} if outcome == "constant" else summaries_for(data)
+        evaluation = Evaluation(policy, data, goal, care, summaries, effort, outcome)
+        found = evaluation.estimates(stream(seed, 7))
+    return replace(found, shortcuts=[*taken, *found.shortcuts])

@@ -88,7 +88,9 @@ class Posterior:
         Any summaries of the past that they read come last, in the family `history`.
         """
         model = self._fit.draws.model
-        equations = {e.name: e for e in model.stated} | {n: model.equations[n] for n in model.summaries}
+        equations = {e.name: e for e in model.stated} | {
+            n: model.equations[n] for n in model.summaries
+        }
         rows = {name: (e.mechanism.family, e.form) for name, e in equations.items()}
         return pd.DataFrame(rows.values(), pd.Index(rows, name="equation"), ["family", "form"])
 

@@ -91,7 +91,9 @@ class SCM:
         layers = neural if isinstance(neural, Mapping) else dict.fromkeys(_names(neural), (32, 16))
         sizes = {node: tuple(hidden) for node, hidden in layers.items()}
         remembers = bool(marked if history is None else history)
-        self._spec = Specification(checked, {}, {}, dict(families or {}), sizes, additive, remembers)
+        self._spec = Specification(
+            checked, {}, {}, dict(families or {}), sizes, additive, remembers
+        )
         self._data: Trajectories | None = None
         self._program: tuple[Specification, Likelihood] | None = None
 

@@ -167,7 +167,9 @@ def frontier(
     """
     fit, data = accept(posterior, data)
     with ledger(effort) as taken:
-        rungs = _ladder(data, fit, Training(gamma, progress=progress), Plan(seed, progress=progress))
+        rungs = _ladder(
+            data, fit, Training(gamma, progress=progress), Plan(seed, progress=progress)
+        )
     shown = {
         n: saveable(policy, taken)
         for k, (n, policy) in enumerate(rungs.items())

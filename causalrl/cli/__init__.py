@@ -76,7 +76,10 @@ def _auditing(parser: argparse.ArgumentParser) -> None:
         "--tolerance", type=float, help="the unfairness that a verdict allows, such as 0.05"
     )
     parser.add_argument(
-        "--effort", type=float, default=1.0, help="scales the simulation (default: 1)"
+        "--effort",
+        type=float,
+        default=1.0,
+        help="scales the simulation, and lifts shortcuts (default: 1)",
     )
     parser.add_argument(
         "--out", metavar="DIR", help="write report.html, audit.json and the fair policy there"

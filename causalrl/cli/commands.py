@@ -45,6 +45,11 @@ def _common(arguments: Namespace) -> dict[str, Any]:
     return {"seed": arguments.seed, "progress": False if arguments.quiet else None}
 
 
+def _effort(arguments: Namespace) -> float:
+    """A low effort only thins the audit's simulation."""
+    return max(getattr(arguments, "effort", 1.0), 1.0)
+
+
 def _read(arguments: Namespace) -> Trajectories:
     step = arguments.step
     with suppress(TypeError, ValueError):
@@ -78,14 +83,14 @@ def _policy(path: str, model: SCM | None) -> Policy:
 
 def _fit(arguments: Namespace, data: Trajectories, scm: SCM | None) -> Posterior:
     return (scm or SCM.default(data)).fit(
-        data, **_some(arguments, "method", "draws"), **_common(arguments)
+        data, **_some(arguments, "method", "draws"), effort=_effort(arguments), **_common(arguments)
     )
 
 
 def _trained(
     arguments: Namespace, data: Trajectories, posterior: Posterior, budget: float | None
 ) -> dict[str, Policy]:
-    options = {"gamma": arguments.gamma, **_common(arguments)}
+    options = {"gamma": arguments.gamma, "effort": _effort(arguments), **_common(arguments)}
     return {"fair": fqi(data, posterior, budget=budget, **options), **baselines(data, **options)}
 
 

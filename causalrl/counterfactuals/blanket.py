@@ -72,7 +72,9 @@ class Table:
         return max((x for child in children for x in self.offsets(node, child)), default=0)
 
 
-def _between(cells: Cells, first: int, last: np.ndarray, usable: np.ndarray) -> tuple[Cells, Tensor]:
+def _between(
+    cells: Cells, first: int, last: np.ndarray, usable: np.ndarray
+) -> tuple[Cells, Tensor]:
     """The usable rows from `first` to `last` steps after each cell, and whose they are."""
     (person, step), steps = cells, usable.shape[1]
     offsets = np.arange(first, min(int(last.max()) + 1, steps))

@@ -1,6 +1,6 @@
 """Metropolis-Hastings moves for unknown cells, one for each kind of node.
 
-A cell's target is p(value | parents) exp(evidence), and in terms of its noise u, φ(u) exp(evidence).
+A cell's target is p(value | parents) exp(evidence), or φ(u) exp(evidence) for its noise u.
 """
 
 from __future__ import annotations
@@ -98,7 +98,9 @@ class Moves:
             good = curve.isfinite() & (curve > precision / 4)
             step = ((high - low) / (2 * width) / curve).where(good, 0)
             mean, precision = (mean + step).clamp(-8, 8), curve.where(good, precision)
-            if not ((precision > _TIGHT) & ((step.abs() > 3 * precision.rsqrt()) | (not turn))).any():
+            if not (
+                (precision > _TIGHT) & ((step.abs() > 3 * precision.rsqrt()) | (not turn))
+            ).any():
                 break
         return mean, precision.rsqrt()
 

@@ -63,7 +63,7 @@ class Cohort:
         recorded = ~np.isnan(self.values[self.schema.action])
         # A step that ended the process is a decision even if its action is blank: leaving it out
         # would turn a death into a dropout.
-        return _frozen((inner | recorded | self._ends) & self._running)
+        return _frozen((inner | recorded | self.ends) & self._running)
 
     @cached_property
     def decisions(self) -> np.ndarray:
@@ -123,7 +123,8 @@ class Cohort:
         return hashlib.sha256(heading.encode() + records[order].astype("<f8").tobytes()).hexdigest()
 
     @property
-    def _ends(self) -> np.ndarray:
+    def ends(self) -> np.ndarray:
+        """(people, steps): the step ended the process."""
         if self.schema.terminal is None:
             return np.zeros_like(self.present)
         return self.values[self.schema.terminal] == 1
@@ -133,5 +134,5 @@ class Cohort:
         """Followed, and not ended by an earlier step."""
         if self.schema.terminal is None:
             return self.followed
-        ends = self._ends
+        ends = self.ends
         return self.followed & (ends.cumsum(1) == ends)

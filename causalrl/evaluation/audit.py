@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.counterfactuals.imputation import complete
 from causalrl.data import Trajectories
-from causalrl.evaluation import blind_spots, checks
+from causalrl.evaluation import blind_spots
 from causalrl.evaluation.checks import Check
 from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.groundwork import Groundwork
 from causalrl.evaluation.logged import Logged, logged
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.evaluation.plan import Plan
-from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
 from causalrl.policies.protocol import Policy, answers, replays
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
+from causalrl.shortcuts import ledger
 
-_MOST_CHECKED_ROWS, _KNOWN_REPEATS = 100_000, 100
+_KNOWN_REPEATS = 100
 
 
 def audit_draws(fit: Fit) -> Draws:
@@ -54,15 +54,9 @@ class Setting:
     """The probability that a pass or a fail needs."""
 
     @cached_property
-    def checked(self) -> np.ndarray:
-        """The people whom the checks read: everyone, or a large sample."""
-        most = max(int(_MOST_CHECKED_ROWS / self.data.lengths.mean()), 200)
-        return np.sort(stream(self.plan.seed, 5).permutation(len(self.data))[:most])
-
-    @cached_property
-    def care(self) -> np.ndarray:
-        """The logged care's probabilities: (person, step, action)."""
-        return propensities(self.data, self.fit)
+    def groundwork(self) -> Groundwork:
+        with ledger(self.plan.effort) as taken:
+            return Groundwork.of(self.fit, self.data, self.plan.seed, taken)
 
     @cached_property
     def earned(self) -> Trajectories:
@@ -72,22 +66,6 @@ class Setting:
             return data
         paid = node.existence(data.steps) | ~data.followed
         return replace(data, values={**data.values, reward: np.where(paid, data.values[reward], 0)})
-
-    @cached_property
-    def model_checks(self) -> tuple[list[Check], pd.DataFrame]:
-        rng, centre = stream(self.plan.seed, 6), self.fit.centre
-        records = complete(centre, self.data.take(self.checked), rng)
-        predictions, table = checks.predictive(centre, records, rng)
-        found = [
-            *checks.noise_checks(centre, records, rng),
-            predictions,
-            checks.extrapolation(centre, records, rng),
-            blind_spots.proxies(centre.model, self.data),
-            blind_spots.record_keeping(self.data),
-            blind_spots.group_sizes(self.data),
-            checks.inference(self.fit),
-        ]
-        return found, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,6 +87,7 @@ class Findings:
     _logged: Logged = field(repr=False)
     _group_values: Mapping[int, Estimate] = field(repr=False)
     _real_shares: np.ndarray = field(repr=False)
+    _taken: Sequence[str] = field(repr=False)
 
     @property
     def probability_within(self) -> float | None:
@@ -134,11 +113,20 @@ class Findings:
                 f"Unfairness is at most {self.setting.tolerance:g} with probability {within:.2f}; "
                 f"a pass needs {self.setting.required:g}."
             )
-        said += [
-            f"The check '{c.name}' failed. {c.finding} {c.advice}".strip()
-            for c in self.checks
-            if not c.passed
-        ]
+        for check in self.checks:
+            if check.outcome != "passed":
+                how = "failed" if check.outcome == "failed" else "had too little data to tell"
+                said.append(
+                    f"The check '{check.name}' {how}. {check.finding} {check.advice}".strip()
+                )
+        if self._has_rewards:
+            table = self.values
+            said += [
+                f"The estimates of value disagree: the model gives {self.value!r}, and the "
+                f"{row.Index} estimate {row.mean:.3f} [{row.lower:.3f}, {row.upper:.3f}]. "
+                "At least one is wrong."
+                for row in table[table.disagrees].itertuples()
+            ]
         if self.constant:
             said.append(
                 "The policy is constant: it answers alike for everyone, which is fair but "
@@ -160,6 +148,18 @@ class Findings:
                 "however much data there is. Train it to a budget to bound that."
             )
         return said
+
+    @property
+    def shortcuts(self) -> list[str]:
+        """The work that was cut short. Each begins with the call whose `effort` lifts the limit."""
+        own = [*self.setting.groundwork.shortcuts, *self._taken]
+        own += self.evaluation.shortcuts if self._has_rewards else []
+        calls = {"fit": self.setting.fit.shortcuts, "fqi": self.policy.shortcuts, "audit": own}
+        return [f"{call}: {words}" for call, some in calls.items() for words in dict.fromkeys(some)]
+
+    @property
+    def _has_rewards(self) -> bool:
+        return not np.isnan(self.setting.data.rewards).all()
 
     @property
     def _worlds(self) -> tuple:
@@ -232,14 +232,14 @@ class Findings:
     @property
     def predictions(self) -> pd.DataFrame:
         """The table behind the check of predictions: by node, group and step."""
-        return self.setting.model_checks[1].copy()
+        return self.setting.groundwork.predictions.copy()
 
     @cached_property
     def evaluation(self) -> Evaluation:
+        setting, summaries = self.setting, self.setting.fit.centre.model.summaries
         with one_thread():
-            return Evaluation(
-                self.policy, self.setting.earned, self.setting.goal, self.setting.care
-            )
+            care, effort = setting.groundwork.care, setting.plan.effort
+            return Evaluation(self.policy, setting.earned, setting.goal, care, summaries, effort)
 
     @cached_property
     def off_policy(self) -> OffPolicy:
@@ -271,35 +271,44 @@ def _table(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
 
 
 def _on_records(name: str, policy: Policy, setting: Setting) -> dict[str, Any]:
-    """The fields of `Findings` that need no counterfactuals."""
-    data = setting.data
+    """The fields of `Findings` that need no pass over all the draws."""
+    data, groundwork = setting.data, setting.groundwork
     blind_spots.refuse_peeking(name, policy, data)
     chosen = answers(policy, data)[data.attended]
     shares = np.zeros((data.schema.worlds, len(data.schema.actions)))
     np.add.at(shares, data.world[np.nonzero(data.attended)[0]], chosen)
-    overlap = blind_spots.overlap(data, setting.care[data.attended], chosen)
+    with ledger(setting.plan.effort) as taken:
+        checks = groundwork.checks(policy, chosen, audit_draws(setting.fit), setting.tolerance)
     return {
         "name": name,
         "policy": policy,
         "setting": setting,
-        "checks": (*setting.model_checks[0], overlap, blind_spots.identities(policy, data)),
+        "checks": checks,
         "constant": bool(np.ptp(chosen, 0).max() < 1e-9),
         "_real_shares": shares,
+        "_taken": taken,
     }
 
 
 def measure(policies: Mapping[str, Policy], setting: Setting) -> list[dict[str, Any]]:
-    """The fields of each policy's `Findings`."""
+    """The fields of each policy's `Findings`.
+
+    The work is planned by a policy's own cost, and only policies of one cost share a pass. So no
+    figure depends on which other policies are audited.
+    """
     with one_thread():
-        own = [_on_records(name, policy, setting) for name, policy in policies.items()]
-    subjects = list(policies.values()), audit_draws(setting.fit), setting.data
-    passes = zip(
-        logged(*subjects, setting.plan),
-        deployed_unfairness(*subjects, setting.goal, setting.plan),
-        values(*subjects, setting.goal, setting.plan),
-        strict=True,
-    )
-    for fields, (on_record, in_use, (value, groups)) in zip(own, passes, strict=True):
-        fields |= {"unfairness": on_record.unfairness, "_logged": on_record}
-        fields |= {"deployed_unfairness": in_use, "value": value, "_group_values": groups}
-    return own
+        found = [_on_records(name, policy, setting) for name, policy in policies.items()]
+    draws, data, goal, plan = audit_draws(setting.fit), setting.data, setting.goal, setting.plan
+    with ledger(plan.effort) as taken:
+        worth = values(list(policies.values()), draws, data, goal, plan)
+    for fields, (value, groups) in zip(found, worth, strict=True):
+        fields |= {"value": value, "_group_values": groups, "_taken": fields["_taken"] + taken}
+    for cost in dict.fromkeys(map(replays, policies.values())):
+        alike = [fields for fields in found if replays(fields["policy"]) == cost]
+        subjects = [fields["policy"] for fields in alike], draws, data
+        with ledger(plan.effort) as taken:
+            passes = logged(*subjects, plan), deployed_unfairness(*subjects, goal, plan)
+        for fields, on_record, in_use in zip(alike, *passes, strict=True):
+            fields |= {"unfairness": on_record.unfairness, "_logged": on_record}
+            fields |= {"deployed_unfairness": in_use, "_taken": fields["_taken"] + taken}
+    return found

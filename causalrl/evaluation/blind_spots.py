@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -33,8 +34,11 @@ def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelle
     )
 
 
-def proxies(model: Model, data: Trajectories) -> Check:
-    """A covariate is the same in every world, so a rule on a proxy of the group would look fair."""
+def proxies(model: Model, data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
+    """A covariate is the same in every world, so a rule on a proxy of the group would look fair.
+
+    `in_use` holds what a policy was seen to do with the covariates.
+    """
     effects = (
         _predicts_group(
             f"the covariate {name!r}",
@@ -49,10 +53,10 @@ def proxies(model: Model, data: Trajectories) -> Check:
         "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
         "attribute, and mark that edge as permitted if its use is accepted."
     )
-    return judge("proxies", effects, advice)
+    return judge("proxies", [*effects, *in_use], advice, vital=True)
 
 
-def record_keeping(data: Trajectories) -> Check:
+def record_keeping(data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
     """So are the time of entry and the pattern of missing cells, which a policy can also see."""
     seen = {"the time of entry": data.start}
     for state in data.schema.states:
@@ -67,7 +71,7 @@ def record_keeping(data: Trajectories) -> Check:
         "A policy that responds to it can discriminate and still score as fair. Count time from "
         "each person's entry, or add a state that says whether the value was recorded."
     )
-    return judge("record keeping", effects, advice)
+    return judge("record keeping", [*effects, *in_use], advice, vital=True)
 
 
 def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
@@ -110,7 +114,9 @@ def group_sizes(data: Trajectories) -> Check:
     if sizes[smallest] >= FEWEST:
         return Check("group sizes", True, float(sizes[smallest]), FEWEST, finding)
     advice = "That is too few to check the model with. Get more of them, or merge rare groups."
-    return Check("group sizes", False, float(sizes[smallest]), FEWEST, finding, advice)
+    return Check(
+        "group sizes", False, float(sizes[smallest]), FEWEST, finding, advice, "too little data"
+    )
 
 
 def overlap(data: Trajectories, care: np.ndarray, chosen: np.ndarray) -> Check:

@@ -1,13 +1,15 @@
 """Checks of the model against the data.
 
 A check fails when an effect exceeds a size that matters by more than chance explains. So a small
-sample does not fail by luck, and a large one does not fail on a trifle.
+sample does not fail by luck, and a large one does not fail on a trifle. It passes when no
+effect exceeds that size, and the data could have shown one. Otherwise there is too little data.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,6 @@ from scipy import special
 from causalrl.counterfactuals.layers import Chance, Recorded
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
-from causalrl.inference.copula import abducted
 from causalrl.inference.fit import Fit
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model
@@ -29,10 +30,16 @@ FEWEST, _REPLICATES = 10, 20
 Effect = tuple[float, float, float, str]
 """Its size, its standard error, the size that matters, and what it is in words."""
 
+Outcome = Literal["passed", "failed", "too little data"]
+
 
 @dataclass(frozen=True)
 class Check:
-    """One check's outcome, with the effect that came nearest to failing it."""
+    """One check, with the effect that came nearest to failing it.
+
+    Its `outcome` is 'passed', 'failed' or 'too little data'. `passed` says whether it allows a
+    pass. Too little data does, unless the check is for a flaw that no interval includes.
+    """
 
     name: str
     passed: bool
@@ -40,128 +47,62 @@ class Check:
     limit: float
     finding: str
     advice: str = ""
+    outcome: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.outcome:
+            object.__setattr__(self, "outcome", "passed" if self.passed else "failed")
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        outcome: Outcome,
+        effect: float,
+        limit: float,
+        finding: str,
+        advice: str = "",
+        *,
+        vital: bool = False,
+    ) -> Check:
+        passed = outcome == "passed" or (outcome != "failed" and not vital)
+        advice = "" if passed else advice
+        return cls(name, passed, float(effect), float(limit), finding, advice, outcome)
 
 
-def judge(name: str, effects: Iterable[Effect], advice: str) -> Check:
+def too_few(rows: float) -> list[Effect]:
+    """In place of no effects: was there nothing to look at, or too little to look with?"""
+    return [(0.0, np.inf, 0.1, "there are too few rows to check")] * bool(rows < 3 * FEWEST)
+
+
+def judge(name: str, effects: Iterable[Effect], advice: str, *, vital: bool = False) -> Check:
     found = list(effects)
     if not found:
-        return Check(name, True, 0.0, 0.0, "There was nothing to check, or too little data.")
+        return Check(name, True, 0.0, 0.0, "There was nothing to check.")
     allowance = -special.ndtri(0.05 / len(found))  # The more effects, the more chance explains.
-    size, error, limit, words = max(found, key=lambda e: (abs(e[0]) - allowance * e[1]) / e[2])
-    passed = bool(abs(size) - allowance * error <= limit)
-    finding = f"{'At worst, ' + words if passed else words[0].upper() + words[1:]}."
-    return Check(name, passed, abs(float(size)), limit, finding, "" if passed else advice)
+
+    def excess(effect: Effect) -> float:
+        return (abs(effect[0]) - allowance * effect[1]) / effect[2]
+
+    over = [effect for effect in found if abs(effect[0]) > effect[2]]
+    size, error, limit, words = worst = max(over or found, key=excess)
+    finding = f"{words[0].upper()}{words[1:]}."
+    if excess(worst) > 1:
+        return Check.of(name, "failed", abs(size), limit, finding, advice)
+    if over:
+        finding += " That is over the limit, but may be chance."
+    elif all(effect[1] > effect[2] for effect in found):
+        finding += " Even a flaw of twice the limit could be missed." * bool(np.isfinite(error))
+    else:
+        return Check.of(name, "passed", abs(size), limit, f"At worst, {words}.")
+    return Check.of(name, "too little data", abs(size), limit, finding, advice, vital=vital)
 
 
-def _correlation(x: np.ndarray, y: np.ndarray) -> float:
-    x, y = x - x.mean(), y - y.mean()
-    varies = min(np.ptp(x), np.ptp(y)) > 1e-12
-    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if varies else 0.0
-
-
-def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> Iterator[Effect]:
-    order = np.argsort(noise)
-    for group in np.unique(world)[: 1 if len(names) == 2 else None]:
-        inside = world == group
-        own, rest = noise[inside], noise[~inside]
-        if min(len(own), len(rest)) < FEWEST or not own.std() or not rest.std():
-            continue
-        error, where = np.sqrt(1 / len(own) + 1 / len(rest)), f"in the group {names[group]!r}"
-        shift, ratio = (own.mean() - rest.mean()) / noise.std(), own.std() / rest.std()
-        yield shift, error, 0.1, f"{what} is {shift:+.2f} SD {where}, against the others"
-        heavy = np.sqrt(max(np.mean(((noise - noise.mean()) / noise.std()) ** 4) - 1, 1)) / 2
-        yield (
-            np.log(ratio),
-            heavy * error,
-            0.15,
-            f"{what} is {ratio:.2f} times as wide {where} as in the others",
-        )
-        gap = np.abs(np.cumsum(np.where(inside[order], 1 / len(own), -1 / len(rest)))).max()
-        yield (
-            gap,
-            0.6 * error,
-            0.05,
-            f"{what} has another distribution {where} (distance {gap:.2f})",
-        )
-
-
-def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> Iterator[Effect]:
-    ranks = np.searchsorted(np.sort(parent), parent) / len(parent) - 0.5
-    shapes = {
-        "correlates": (noise, ranks),
-        "curves": (noise, ranks**2),
-        "changes in spread": (abs(noise), ranks),
-    }
-    for verb, pair in shapes.items():
-        size = _correlation(*pair)
-        yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name!r} (r = {size:.2f})"
-
-
-def _checked(model: Model) -> Iterator[Equation]:
+def checked_equations(model: Model) -> Iterator[Equation]:
     for equation in model.stated:
         given = equation.node in (model.schema.action, *model.traits)
         if not given and not isinstance(equation.rule, Deterministic):
             yield equation
-
-
-def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> list[Check]:
-    """Abducted noise should be independent of the group, of what came before, and of its past."""
-    model, data, schema = centre.model, records.data, records.data.schema
-    groups: list[Effect] = []
-    parents: list[Effect] = []
-    past: list[Effect] = []
-    history: dict[str, np.ndarray] = {}
-    for equation in _checked(model):
-        cells, noises = abducted(centre, records, equation, rng)
-        what = f"the noise of {equation.name!r}"
-        # What is left of a noise-free column is too small to matter, whatever its pattern.
-        if len(cells[0]) < FEWEST or _is_noise_free(centre, records, equation):
-            continue
-        # All that the graph offers, since the mechanism may have left out one that matters.
-        slot = model.slot_of(equation)
-        causes = records.rows(
-            {p: x for p, x in slot.parents.items() if p not in schema.sensitive}, cells
-        )
-        for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
-            groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
-            for cause, values in causes.items():
-                parents += _by_parent(noise, values[0].nan_to_num().numpy(), what, cause)
-        table = history.setdefault(equation.node, np.full(data.present.shape, np.nan))
-        table[cells] = noises[0, :, 0]
-    for node, noise in history.items():
-        both = np.isfinite(noise[:, 1:] + noise[:, :-1])
-        if both.sum() >= FEWEST:
-            size = _correlation(noise[:, 1:][both].clip(-6, 6), noise[:, :-1][both].clip(-6, 6))
-            words = (
-                f"the noise of {node!r} correlates with its value a step earlier (r = {size:.2f})"
-            )
-            past.append((size, both.sum() ** -0.5, 0.1, words))
-    return [
-        judge(
-            "noise by group",
-            groups,
-            "Let that mechanism's location, scale or shape depend on the attribute.",
-        ),
-        judge(
-            "noise by parents",
-            parents,
-            "Let that mechanism bend, or its scale vary, with that parent.",
-        ),
-        judge(
-            "noise over time",
-            past,
-            "Something lasting is missing: add a latent trait, or another state.",
-        ),
-    ]
-
-
-def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
-    cells = records.whole(equation)
-    parents, value = records.inputs(equation, cells)
-    typical = equation.replay(
-        centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width)
-    )
-    return bool((typical - value).square().mean().sqrt() <= 0.05 * value.std())
 
 
 def predictive(
@@ -169,7 +110,7 @@ def predictive(
 ) -> tuple[Check, pd.DataFrame]:
     """Each group's mean at each step, against what the model predicts from the step before."""
     model, data, tables = centre.model, records.data, []
-    for equation in _checked(model):
+    for equation in checked_equations(model):
         cells = records.observed(equation)
         if not len(cells[0]):
             continue
@@ -211,7 +152,7 @@ def predictive(
     )
     advice = "Let that mechanism depend on time, or on the attribute in another way."
     ordered = table.sort_values(["node", "step"], kind="stable", ignore_index=True)
-    return judge("predictions", effects, advice), ordered
+    return judge("predictions", list(effects) or too_few(0), advice), ordered
 
 
 def extrapolation(centre: Draws, records: Records, rng: np.random.Generator) -> Check:

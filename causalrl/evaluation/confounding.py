@@ -47,7 +47,7 @@ class Confounding:
 
     def _value(self, odds: float, sign: int) -> float:
         fitted, rows = self.fitted, self.fitted.rows
-        immediate = self._regress(self.rewarded, fitted.reward)
+        immediate = self._regress(self.rewarded, rows.reward_weight * fitted.reward)
         worth = np.zeros(fitted.terms.shape[1])
         for left in range(fitted.goal.horizon):
             future = fitted.goal.gamma * rows.going_on * worth[rows.then]
@@ -55,7 +55,7 @@ class Confounding:
             error = fitted.reward + future - (weights @ fitted.terms)[rows.action, rows.now]
             tail = self._tail(sign * error, fitted.known & ((rows.weight > 0) | (left == 0)), odds)
             lean = (1 - fitted.propensity) * (1 - 1 / odds) * tail
-            weights = weights + sign * self._regress(self.rewarded, lean)
+            weights = weights + sign * self._regress(self.rewarded, rows.reward_weight * lean)
             worth = (fitted.chosen * (weights @ fitted.terms)).sum(0)
             worth = worth.clip(*fitted.within(left + 1))
         return float(worth[fitted.starts].mean())

@@ -21,9 +21,11 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation, Follow
-from causalrl.policies.protocol import Policy
+from causalrl.policies.fair_states import particles_for
+from causalrl.policies.protocol import Policy, replays
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
+from causalrl.shortcuts import shortcut
 
 _FEWEST_DRAWS = 40
 
@@ -112,16 +114,20 @@ def _simulate(
     world: np.ndarray,
     horizon: int,
     plan: Plan,
+    *,
+    heaviest: int,
+    mirrored: bool,
 ) -> list[list[np.ndarray]]:
-    mirrored, model = measure.func is _returns, draws.model
+    """If `mirrored`, people come in pairs, in the real world alone; otherwise in every world."""
+    model = draws.model
     worlds, people = 1 if mirrored else model.schema.worlds, len(world) * (1 + mirrored)
     rng, tasks = stream(plan.seed, 3, mirrored), list[Task]()
     everyone = Population.like(model, data, world, len(draws), rng, mirrored=mirrored)
-    for which in spans(len(draws), piece(model, policies, worlds) // people):
+    for which in spans(len(draws), piece(model, heaviest, worlds) // people):
         seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)
         tasks.append(partial(_piece, measure, policies, draws.take(which), some, seed))
     results: list[list[tuple[np.ndarray, ...]]] = []
-    work = len(draws) * people * horizon * cost(model, policies, worlds)
+    work = len(draws) * people * horizon * cost(model, heaviest, worlds)
     plan.gather(
         tasks, "Value" if mirrored else "Deployed unfairness", work, lambda _, x: results.append(x)
     )
@@ -135,12 +141,17 @@ def values(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
 ) -> list[tuple[Estimate, dict[int, Estimate]]]:
     """Each policy's value in the population, and in each group that has people."""
-    # A larger sample has a narrower posterior, which takes more simulated people to resolve.
-    affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, policies, 1))
-    people = max(min(np.clip(len(data), 500, 8000) * plan.effort, affordable), 100)
-    world, found = _groups(draws, int(people // 2)), []
-    measure = partial(_returns, goal)
-    for means, variances in _simulate(measure, policies, draws, data, world, goal.horizon, plan):
+    # A larger sample has a narrower posterior, which takes more simulated people to resolve. The
+    # plan suits the model's own fair policy, so that any policy meets the same people and noise.
+    heaviest, wanted = particles_for(draws.model), np.clip(len(data), 500, 8000) * plan.crowd
+    affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, heaviest, 1))
+    people = max(min(wanted, affordable), 100)
+    if people < wanted:
+        shortcut(f"For value, each draw had {people:,.0f} simulated people, of {wanted:,.0f}.")
+    subjects, found = (policies, draws, data, world := _groups(draws, int(people // 2))), []
+    for means, variances in _simulate(
+        partial(_returns, goal), *subjects, goal.horizon, plan, heaviest=heaviest, mirrored=True
+    ):
         noise = float(np.sqrt((variances * draws.shares**2).sum(1).mean()))
         groups = {
             int(g): Estimate(means[:, g], np.sqrt(variances[:, g].mean())) for g in np.unique(world)
@@ -153,11 +164,14 @@ def deployed_unfairness(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
 ) -> list[Estimate]:
     """Noise makes the worst pair look worse, so a costly model thins the draws, not the people."""
-    affordable = plan.work / (goal.horizon * cost(draws.model, policies, data.schema.worlds))
-    wanted = np.clip(len(data) / 2, 300, 2000) * plan.effort
-    kept = int(min(len(draws), max(affordable / wanted, _FEWEST_DRAWS)))
-    draws = draws.take(np.linspace(0, len(draws) - 1, kept).round().astype(int))
-    world = _groups(draws, int(max(min(wanted, affordable / kept), 100)))
-    measure = partial(_disagreement, goal.horizon, plan.shared)
-    results = _simulate(measure, policies, draws, data, world, goal.horizon, plan)
-    return [Estimate(worst, float(np.sqrt(variances.mean()))) for worst, variances in results]
+    heaviest, count = max(map(replays, policies)), len(draws)
+    affordable = plan.work / (goal.horizon * cost(draws.model, heaviest, data.schema.worlds))
+    wanted = np.clip(len(data) / 2, 300, 2000) * plan.crowd
+    kept = int(min(count, max(affordable / wanted, _FEWEST_DRAWS)))
+    people = int(max(min(wanted, affordable / kept), 100))
+    if kept < count or people < int(wanted):
+        shortcut(f"Deployed unfairness used {kept} of {count} draws, with {people:,} people each.")
+    draws, measure = draws.take(slice(kept)), partial(_disagreement, goal.horizon, plan.shared)
+    subjects = policies, draws, data, _groups(draws, people)
+    results = _simulate(measure, *subjects, goal.horizon, plan, heaviest=heaviest, mirrored=False)
+    return [Estimate(worst, float(np.sqrt(x.mean())), count - kept) for worst, x in results]

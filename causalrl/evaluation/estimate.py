@@ -16,6 +16,8 @@ class Estimate:
     draws: np.ndarray
     noise: float = 0.0
     """The SD that finite simulation adds to each draw. It can only widen the interval."""
+    skipped: int = 0
+    """How many of the posterior's last draws it left out, to save time."""
 
     def __post_init__(self) -> None:
         draws = np.array(self.draws, float)
@@ -51,11 +53,13 @@ class Estimate:
         return dict(zip(("mean", "lower", "upper"), (self.mean, *self.interval()), strict=True))
 
     def __sub__(self, other: Estimate) -> Estimate:
-        if len(self.draws) != len(other.draws):
+        if len(self.draws) + self.skipped != len(other.draws) + other.skipped:
             raise CausalRLError(
                 "Only estimates from the same draws can be paired. Audit them together."
             )
-        return Estimate(self.draws - other.draws, float(np.hypot(self.noise, other.noise)))
+        count, noise = min(len(self.draws), len(other.draws)), np.hypot(self.noise, other.noise)
+        skipped = max(self.skipped, other.skipped)
+        return Estimate(self.draws[:count] - other.draws[:count], float(noise), skipped)
 
     def __repr__(self) -> str:
         return "{mean:.3f} [{lower:.3f}, {upper:.3f}]".format(**self.summary())

@@ -24,8 +24,9 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation
-from causalrl.policies.protocol import Policy
+from causalrl.policies.protocol import Policy, replays
 from causalrl.scm.model import Draws
+from causalrl.shortcuts import shortcut
 
 _MOST_SUBSAMPLES, _FEWEST_PEOPLE = 20, 60
 
@@ -102,16 +103,18 @@ def logged(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan
 ) -> list[Logged]:
     """If every draw for every person is too much work, each subsample meets only some draws."""
-    model, worlds = draws.model, data.schema.worlds
-    work = len(draws) * int(data.decisions.sum()) * cost(model, policies, worlds)
+    model, worlds, heaviest = draws.model, data.schema.worlds, max(map(replays, policies))
+    work = len(draws) * int(data.decisions.sum()) * cost(model, heaviest, worlds)
     most = min(_MOST_SUBSAMPLES, len(draws) // 10, len(data) // _FEWEST_PEOPLE)
     count = max(1, min(int(np.ceil(work / plan.work)), most))
+    if count > 1:
+        shortcut(f"For logged unfairness, each draw met 1 in {count} of the people.")
     # Dealt in order of group and length, so that the subsamples are alike.
     order = np.lexsort((data.lengths, data.world)) if count > 1 else np.arange(len(data))
     subsamples = [order[k::count] for k in range(count)]
     allotted = np.array_split(np.arange(len(draws)), count)
     size = min(
-        piece(model, policies, worlds), max(1, 20_000_000 // (data.steps * len(model.states)))
+        piece(model, heaviest, worlds), max(1, 20_000_000 // (data.steps * len(model.states)))
     )
     places, tasks = [], list[Task]()
     for k, (subsample, own) in enumerate(zip(subsamples, allotted, strict=True)):

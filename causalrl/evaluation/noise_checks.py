@@ -41,12 +41,9 @@ def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> 
             f"{what} is {ratio:.2f} times as wide {where} as in the others",
         )
         gap = np.abs(np.cumsum(np.where(inside[order], 1 / len(own), -1 / len(rest)))).max()
-        yield (
-            gap,
-            0.6 * error,
-            0.05,
-            f"{what} has another distribution {where} (distance {gap:.2f})",
-        )
+        gap = max(gap - 0.87 * error, 0)  # Less the mean of Kolmogorov's distribution.
+        words = f"{what} has another distribution {where} (distance {gap:.2f} beyond chance)"
+        yield gap, 0.26 * error, 0.05, words
 
 
 def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> Iterator[Effect]:
@@ -58,7 +55,7 @@ def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> I
     }
     for verb, pair in shapes.items():
         size = _correlation(*pair)
-        yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name!r} (r = {size:.2f})"
+        yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name} (r = {size:.2f})"
 
 
 def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
@@ -70,3 +67,161 @@ def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
     return bool((typical - value).square().mean().sqrt() <= 0.05 * value.std())
 
 
+def _by_step(
+    noise: np.ndarray, step: np.ndarray, world: np.ndarray, names: tuple, what: str
+) -> Iterator[Effect]:
+    """Within each group, since opposite trends would cancel."""
+    for group in np.unique(world):
+        own = world == group
+        if own.sum() >= FEWEST and np.ptp(step[own]):
+            where = f"{what}, in the group {names[group]!r},"
+            yield from _by_parent(noise[own], step[own], where, "the step")
+
+
+def _by_past(
+    noise: np.ndarray, past: np.ndarray, first: int, what: str, of: str
+) -> Iterator[Effect]:
+    """Against another table's earlier values, and their mean. Both are (person, step)."""
+    known = np.isfinite(past)
+    with np.errstate(invalid="ignore"):
+        mean = np.where(known, past, 0).cumsum(1) / known.cumsum(1)
+    tables = {
+        f"{lag} step{'s' * (lag > 1)} earlier": (past, lag) for lag in range(first, _LAGS + 1)
+    }
+    for when, (table, lag) in (tables | {"on average so far": (mean, first)}).items():
+        now, before = noise[:, lag:], table[:, :-lag]
+        if (both := np.isfinite(now + before)).sum() >= FEWEST:
+            size = _correlation(now[both], before[both])
+            yield (
+                size,
+                both.sum() ** -0.5,
+                0.1,
+                f"{what} correlates with {of} {when} (r = {size:.2f})",
+            )
+
+
+def _over_time(records: Records, noises: Mapping[str, np.ndarray]) -> Iterator[Effect]:
+    model, data = records.model, records.data
+    for node, noise in noises.items():
+        what, seen = f"the noise of {node!r}", np.isfinite(noise)
+        person, step = np.nonzero(seen)
+        yield from _by_step(noise[seen], step, data.world[person], data.schema.world_names, what)
+        yield from _by_past(noise, noise, 1, what, "itself")
+        if model.nodes[node].phase == Phase.BASELINE:
+            continue
+        for source in filter(None, (*model.states, data.schema.action)):
+            values = data.values[source]
+            # Ranks, so that one far value cannot make or hide a correlation.
+            ranks = np.where(np.isnan(values), np.nan, np.sort(values, None).searchsorted(values))
+            first = 1 + (model.nodes[node].phase == Phase.STATE)
+            yield from _by_past(noise, ranks, first, what, repr(source))
+
+
+def _replicated(centre: Draws, records: Records, rng: np.random.Generator) -> np.ndarray:
+    """The noise that would be read from states drawn by the model: (copy, state, person, step)."""
+    model, data = centre.model, records.data
+    drawn = rng.standard_normal((_REPLICATES, *data.present.shape, len(model.states)))
+    for later, steps in enumerate((slice(1), slice(1, None))):
+        roots = centre.roots(later, model.states)[0].numpy()
+        for group, root in enumerate(roots):
+            own = data.world % len(roots) == group
+            drawn[:, own, steps] = drawn[:, own, steps] @ root.T
+    for equation in (e for state in model.states for e in model.equations_of(state)):
+        (person, step), k = (cells := records.observed(equation)), model.states.index(equation.node)
+        if len(person) and equation.rule.ordered:
+            shape = 2, _REPLICATES, len(person), equation.rule.width
+            noise, fresh = torch.from_numpy(rng.standard_normal(shape))
+            noise[..., 0] = torch.from_numpy(drawn[:, person, step, k])
+            parents = records.rows(equation.parents, cells)
+            values = equation.replay(centre.parameters, parents, noise)
+            again = equation.abduct(centre.parameters, parents, values, fresh)
+            drawn[:, person, step, k] = again[..., 0].numpy()
+    return drawn.transpose(0, 3, 1, 2).clip(-6, 6)
+
+
+def _between(
+    centre: Draws, records: Records, noises: Mapping[str, np.ndarray], rng: np.random.Generator
+) -> Iterator[Effect]:
+    """How the states' noises go together in each group, against replicates from the copula."""
+    model, data = centre.model, records.data
+    states = [s for s in model.states if s in noises and model.equations_of(s)[0].rule.ordered]
+    if len(states) < 2:
+        return
+    real = np.stack([noises[state] for state in states])
+    copies = _replicated(centre, records, rng)[:, [model.states.index(state) for state in states]]
+    shapes = {
+        "correlates with": (np.positive, np.positive, 0.1),
+        "curves with": (np.positive, np.abs, 0.15),
+        "grows in size with": (np.abs, np.abs, 0.15),
+    }
+    for group in np.unique(data.world):
+        rows = np.concatenate([real[None], copies])[:, :, data.world == group]
+        rows = rows.reshape(*rows.shape[:2], -1)
+        seen = np.isfinite(rows[0]) * 1.0
+        counts, rows = seen @ seen.T, np.nan_to_num(rows)
+        for verb, (left, right, limit) in shapes.items():
+            x, y = (_standardised(shape(rows), seen) for shape in (left, right))
+            first, *rest = x @ y.swapaxes(1, 2) / counts.clip(min=1)
+            sizes = first - np.mean(rest, 0)
+            pairs = np.tri(len(states), k=-1) if left is right else 1 - np.eye(len(states))
+            for j, k in np.argwhere(pairs * (counts >= FEWEST)):
+                words = (
+                    f"the noise of {states[j]!r} {verb} that of {states[k]!r} in the group "
+                    f"{data.schema.world_names[group]!r} (r is {sizes[j, k]:+.2f} from the model's)"
+                )
+                yield sizes[j, k], np.sqrt((1 + 1 / _REPLICATES) / counts[j, k]), limit, words
+
+
+def _standardised(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    count = seen.sum(-1, keepdims=True).clip(min=1)
+    centred = (rows - (rows * seen).sum(-1, keepdims=True) / count) * seen
+    return centred / np.sqrt((centred**2).sum(-1, keepdims=True) / count).clip(min=1e-12)
+
+
+def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> list[Check]:
+    """Noise should be independent of the group, of its causes and of the past."""
+    model, data, schema = centre.model, records.data, records.data.schema
+    groups: list[Effect] = []
+    parents: list[Effect] = []
+    tables: dict[str, np.ndarray] = {}
+    for equation in checked_equations(model):
+        cells, noises = abducted(centre, records, equation, rng)
+        what = f"the noise of {equation.name!r}"
+        # What is left of a noise-free column is too small to matter, whatever its pattern.
+        if len(cells[0]) < FEWEST or _is_noise_free(centre, records, equation):
+            continue
+        # All that the graph offers, since the mechanism may have left out one that matters.
+        slot = model.slot_of(equation)
+        causes = records.rows(
+            {p: x for p, x in slot.parents.items() if p not in schema.sensitive}, cells
+        )
+        for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
+            groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
+            for cause, values in causes.items():
+                parents += _by_parent(noise, values[0].nan_to_num().numpy(), what, repr(cause))
+        table = tables.setdefault(equation.node, np.full(data.present.shape, np.nan))
+        table[cells] = noises[0, :, 0].clip(-6, 6)
+    rows = int(data.followed.sum())
+    return [
+        judge(
+            "noise by group",
+            groups or too_few(np.bincount(data.world, data.lengths, schema.worlds).min()),
+            "Let that mechanism's location, scale or shape depend on the attribute.",
+        ),
+        judge(
+            "noise by parents",
+            parents or too_few(rows),
+            "Let that mechanism bend, or its scale vary, with that parent.",
+        ),
+        judge(
+            "noise over time",
+            list(_over_time(records, tables)) or too_few(rows),
+            "Something lasts or changes that the model lacks. Let that mechanism read the time or "
+            "the past: by history=True, a longer lag such as x_prev2, or a latent trait.",
+        ),
+        judge(
+            "noise between states",
+            list(_between(centre, records, tables, rng)) or too_few(rows),
+            "Draw an edge from one of these states to the other, or add what they both depend on.",
+        ),
+    ]

@@ -8,27 +8,36 @@ It is linear in a basis, so resampling people only reweights a few small matrice
 estimate (Jiang and Li 2016) adds its errors, weighted by w_t = Π_{u ≤ t} π(a_u | s_u) / care(a_u):
 
     V_0(s_0) + Σ_t gamma^t w_t (r_t + gamma V_{t+1}(s_{t+1}) - Q_t(s_t, a_t)).
+
+It is cross-fitted: a person's Q comes from the other folds (Chernozhukov et al. 2018). The weights
+also make those who stayed stand for those who dropped out, and recorded visits for skipped ones.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import torch
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.deployed import Goal
 from causalrl.evaluation.estimate import Estimate
+from causalrl.inference.care import carried
 from causalrl.policies.basis import Basis
+from causalrl.policies.censoring import Censoring
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.transitions import Transitions, recorded
 from causalrl.policies.visit import along_records
+from causalrl.scm.summaries import Summary
+from causalrl.shortcuts import allowance, ledger, shortcut
 
-_BUNDLES, _RESAMPLES, _MOST_REMEMBERED = 150, 200, 64
+_BUNDLES, _FOLDS, _RESAMPLES, _MOST_REMEMBERED, _HEAVIEST = 150, 5, 200, 64, 1000
 OUTCOMES = ("flexible", "linear", "constant")
 
 
@@ -43,6 +52,8 @@ class OffPolicy:
     """How many people the importance weights amount to, averaged over discounted steps."""
     by_person: pd.Series = field(repr=False)
     """FQE's value for each person's first state."""
+    shortcuts: Sequence[str] = ()
+    """The work that was cut short. `effort` lifts the limits."""
 
 
 def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
@@ -54,14 +65,31 @@ def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
         for key, x in (memory or {}).items():
             if x.dtype.kind in "biuf" and key.rpartition(".")[2] != "_weight":
                 for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
-                    if (key, k) in held or len(held) < _MOST_REMEMBERED:
+                    if (key, k) not in held and len(held) >= (most := allowance(_MOST_REMEMBERED)):
+                        shortcut(f"FQE read only {most} of the numbers in the policy's memory.")
+                    else:
                         table = held.setdefault((key, k), np.zeros(data.present.shape))
                         table[people, step] = column
     return answers, np.nan_to_num(np.array([*held.values()]).reshape(-1, *data.present.shape))
 
 
+def _states(data: Trajectories, memory: np.ndarray, summaries: Mapping[str, Summary]) -> np.ndarray:
+    """(feature, person, step). The past's summaries and the policy's memory make it Markov."""
+    past = [
+        summary.along(
+            torch.tensor(carried(data.values[x]) if (x := summary.source) else data.times)
+        )
+        for summary in summaries.values()
+    ]
+    seen = Observed.of(data, aware=True).histories(data)
+    states = np.stack([*seen, data.times, *past, *memory])
+    rows = states[:, data.followed][:, :: data.followed.sum() // 5000 + 1]
+    # A fair policy's memory holds some of the summaries again.
+    return states[np.sort(np.unique(rows.round(9), axis=0, return_index=True)[1])]
+
+
 class Evaluation:
-    """The regressions behind FQE. The state includes the policy's memory, which makes it Markov."""
+    """The regressions behind FQE."""
 
     def __init__(
         self,
@@ -69,6 +97,8 @@ class Evaluation:
         data: Trajectories,
         goal: Goal,
         care: np.ndarray,
+        summaries: Mapping[str, Summary],
+        effort: float,
         outcome: str = "flexible",
     ) -> None:
         """`care` holds the logged care's probabilities: (person, step, action)."""
@@ -77,14 +107,26 @@ class Evaluation:
         if np.isnan(data.rewards).all():
             raise DataError("These data hold no rewards, so only a model can give a value.")
         self.data, self.goal = data, goal
+        with ledger(effort) as self.shortcuts:
+            self._prepare(policy, care, summaries, outcome)
+
+    def _prepare(
+        self, policy: Policy, care: np.ndarray, summaries: Mapping[str, Summary], outcome: str
+    ) -> None:
+        data = self.data
         answers, memory = _trace(policy, data)
-        seen = Observed.of(data, aware=True).histories(data)
-        states = np.concatenate([seen, data.times[None], memory]) * (outcome != "constant")
-        self.rows: Transitions = recorded(data, states, data.rewards)
-        self.propensity = care[self.rows.person, self.rows.step, self.rows.action].clip(min=1e-3)
+        states = _states(data, memory, summaries)
+        self.censoring = Censoring(data, states)
+        self.rows: Transitions = recorded(self.censoring, data.rewards)
+        self.rewarded = self.censoring.recorded(~np.isnan(data.rewards))
+        chances = care[self.rows.person, self.rows.step, self.rows.action]
+        self.propensity = chances.clip(min=1 / allowance(_HEAVIEST))
         """The chance that each recorded action had."""
         self.chosen, actions = answers[:, data.followed], len(answers)
-        basis = Basis.of(self.rows.states, max(240 // actions, 8), linear=outcome == "linear")
+        if (self.chosen[self.rows.action, self.rows.now] * (self.propensity > chances)).any():
+            shortcut(f"Some importance weights were clipped at {allowance(_HEAVIEST):,} a step.")
+        read = self.rows.states * (outcome != "constant")
+        basis = Basis.of(read, max(240 // actions, 8), "FQE", linear=outcome == "linear")
         self.terms, self.known = basis(self.rows.states), ~np.isnan(self.rows.reward)
         self.reward = np.nan_to_num(self.rows.reward)
         self.starts = data.lengths.cumsum() - data.lengths
@@ -96,6 +138,8 @@ class Evaluation:
             self.penalty = np.diag(penalties[self.kinds])
             if self._is_stable():
                 break
+        if stiffness > 1:
+            shortcut(f"FQE's ridge was raised {stiffness:,.0f}-fold, to keep its values possible.")
 
     def within(self, steps: int) -> tuple[float, float]:
         """The least and the most that so many steps can be worth, by the rewards seen."""
@@ -111,7 +155,7 @@ class Evaluation:
         errors without bound. A stiffer fit damps that.
         """
         least, most = self.within(self.goal.horizon)
-        slack = 0.1 * (most - least) + 1e-3 * max(abs(least), abs(most))
+        slack = allowance(1) * (0.1 * (most - least) + 1e-3 * max(abs(least), abs(most)))
         some = slice(None, None, len(self.reward) // 5000 + 1)
         for mass in np.random.default_rng(0).exponential(size=(12, self.bundle.max() + 1)):
             first = self._weights([np.tensordot(mass, x, 1) for x in self.sums])[0]
@@ -145,8 +189,8 @@ class Evaluation:
             first = self._design(starts, self.chosen[:, starts])
             found.append(
                 (
-                    x * self.known[rows] @ x.T,
-                    x @ self.reward[rows],
+                    x * self.rows.reward_weight[rows] @ x.T,
+                    x * self.rows.reward_weight[rows] @ self.reward[rows],
                     weighted @ x.T,
                     weighted @ following.T,
                     first.sum(1),
@@ -169,66 +213,86 @@ class Evaluation:
         steps = np.split(order, np.bincount(self.rows.step).cumsum()[:-1])[: self.goal.horizon]
         return steps[: next((t for t, rows in enumerate(steps) if not len(rows)), len(steps))]
 
-    def _correction(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """Each person's weighted errors, their slope in the Q weights, and the sample size."""
-        rows, people = self.rows, len(self.data)
-        ratio = self.chosen[rows.action, rows.now] / self.propensity
-        carried, at_risk, ended = np.ones(people), np.ones(people, bool), 0.0
-        errors, slopes, sizes = np.zeros(people), np.zeros_like(weights), []
-        for step, at in enumerate(self._steps()):
-            who = rows.person[at]
-            weight = carried[who] * ratio[at] * at_risk.sum() / max(at_risk[who].sum(), 1)
+    def _importance(self) -> tuple[np.ndarray, float]:
+        """Each row's weight, and how many people the weights amount to.
+
+        Nobody knows the action at a skipped visit, so a person's weight passes over it unchanged.
+        """
+        data, rows = self.data, self.rows
+        ratios, weights = np.ones(data.present.shape), np.zeros(data.present.shape)
+        ratios[rows.person, rows.step] = self.chosen[rows.action, rows.now] / self.propensity
+        passed, ended, sizes = np.ones(len(data)), 0.0, []
+        for step in range(min(self.goal.horizon, data.horizon)):
+            # A last row may hold no decision. Those who had one stand in for it.
+            deciding = data.decisions[:, step]
+            weight = passed * deciding * passed.sum() / max(passed @ deciding, 1e-300)
+            weight *= ratios[:, step]
             # The weights should average 1. Scaling them back when they exceed it tames the tail.
-            excess = max((weight.sum() + ended) / people, 1)
-            weight, ended = weight / excess, ended / excess
+            excess = max((weight.sum() + ended) / len(data), 1)
+            weights[:, step], ended = (
+                weight / excess,
+                (ended + weight @ data.ends[:, step]) / excess,
+            )
             sizes.append(weight.sum() ** 2 / max(weight @ weight, 1e-300))
-            x, discounted = self._taken(at), self.goal.gamma**step * weight
-            now = discounted * self.known[at] / max(self.known[at].mean(), 1e-9)
-            errors[who] += now * (self.reward[at] - weights[-1] @ x)
+            passed = weights[:, step] * self.censoring.stayed[:, step]
+        size = np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes)))
+        return weights[rows.person, rows.step], float(size)
+
+    def _corrected(self, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each person's doubly robust value, and the slope of their sum in the Q weights."""
+        rows, fold = self.rows, self.bundle % _FOLDS
+        others = np.arange(len(self.sums[0])) % _FOLDS != np.arange(_FOLDS)[:, None]
+        fitted = np.stack([self._weights([x[own].sum(0) for x in self.sums]) for own in others])
+
+        def predicted(step: int, x: np.ndarray, who: np.ndarray) -> np.ndarray:
+            return (fitted[:, step] @ x)[fold[who], np.arange(len(who))]
+
+        first = self._design(self.starts, self.chosen[:, self.starts])
+        values, slopes = predicted(0, first, np.arange(len(fold))), np.zeros_like(fitted[0])
+        slopes[0] += first.sum(1)
+        for step, at in enumerate(self._steps()):
+            who, x = rows.person[at], self._taken(at)
+            discounted, immediate = self.goal.gamma**step * importance[at], predicted(-1, x, who)
+            now = discounted * rows.reward_weight[at]
+            values[who] += now * (self.reward[at] - immediate)
             slopes[-1] -= x @ now
             if step + 1 < self.goal.horizon:
                 following, later = self._following(at), discounted * rows.weight[at]
-                future = (weights[step] - weights[-1]) @ x
-                errors[who] += later * (weights[step + 1] @ following - future)
+                future = predicted(step, x, who) - immediate
+                values[who] += later * (predicted(step + 1, following, who) - future)
                 slopes[step + 1] += following @ later
                 slopes[step] -= x @ later
                 slopes[-1] += x @ later
-            still = at_risk[who] & (rows.going_on[at] > 0)
-            carried, at_risk = np.zeros(people), np.zeros(people, bool)
-            carried[who], at_risk[who] = weight * rows.going_on[at], still
-            ended += weight @ (1 - rows.going_on[at])
-        size = np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes)))
-        return errors, slopes, float(size)
+        return values, slopes
 
     def _care(self, bundle: np.ndarray, masses: np.ndarray) -> np.ndarray:
         """The recorded discounted reward, with dropouts stood in for by those who stayed."""
         data, horizon = self.data, min(self.goal.horizon, self.data.horizon)
-        terminal = (
-            data.values[data.schema.terminal]
-            if data.schema.terminal
-            else np.zeros(data.present.shape)
-        )
+        # Each decision's weight among those who would have faced it, had nobody dropped out.
+        stayed = self.censoring.stayed
+        reached = np.c_[np.ones(len(data)), stayed[:, :-1].cumprod(1)] * data.decisions
+        terminal = data.known[data.schema.terminal] if data.schema.terminal else 0 * reached
 
-        def means(values: np.ndarray) -> np.ndarray:
-            known = data.decisions & ~np.isnan(values)
-            sums = np.zeros((2, masses.shape[1], data.steps))
-            np.add.at(sums[0], bundle, np.where(known, values, 0))
-            np.add.at(sums[1], bundle, known)
+        def means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            sums, weights = np.zeros((2, masses.shape[1], data.steps)), weights * ~np.isnan(values)
+            np.add.at(sums[0], bundle, np.nan_to_num(values) * weights)
+            np.add.at(sums[1], bundle, weights)
             total, count = masses @ sums[..., :horizon]
             overall = total.sum(1, keepdims=True) / count.sum(1, keepdims=True).clip(min=1e-12)
             return np.where(count > 0, total / count.clip(min=1e-12), overall)
 
         # Beyond the longest follow-up, the last step's rates go on.
         steps = np.arange(self.goal.horizon).clip(max=horizon - 1)
-        lasting = self.goal.gamma * (1 - means(terminal)[:, steps])
+        lasting = self.goal.gamma * (1 - means(terminal, reached)[:, steps])
         weights = np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)
-        return (means(data.rewards)[:, steps] * weights).sum(1)
+        return (means(data.rewards, reached * self.rewarded)[:, steps] * weights).sum(1)
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
         """The Bayesian bootstrap, over people or, if there are many, random bundles of them."""
         bundle, sums, sizes = self.bundle, self.sums, np.bincount(self.bundle)
         weights = self._weights([x.sum(0) for x in sums])
-        errors, slopes, size = self._correction(weights)
+        importance, size = self._importance()
+        values, slopes = self._corrected(importance)
         masses = rng.exponential(size=(_RESAMPLES, len(sizes)))
         masses *= len(self.data) / (masses @ sizes)[:, None]
         resampled = [np.tensordot(masses, x, 1) for x in sums]
@@ -236,13 +300,16 @@ class Evaluation:
         for k, mass in enumerate(masses):
             refitted = self._weights([x[k] for x in resampled])
             fqe.append(resampled[-1][k] @ refitted[0] / len(self.data))
-            change = mass @ np.bincount(bundle, errors) + np.sum(slopes * (refitted - weights))
-            corrected.append(fqe[-1] + change / len(self.data))
+            # Where few people follow the policy it rests on Q, and must carry Q's own doubt.
+            total = mass @ np.bincount(bundle, values) + np.sum(slopes * (refitted - weights))
+            corrected.append(total / len(self.data))
+        care = self._care(bundle, masses)
         personal = weights[0] @ self._design(self.starts, self.chosen[:, self.starts])
         return OffPolicy(
             Estimate(np.array(fqe)),
             Estimate(np.array(corrected)),
-            Estimate(self._care(bundle, masses)),
+            Estimate(care),
             size,
             pd.Series(personal, pd.Index(self.data.ids, name=self.data.schema.id), name="value"),
+            self.shortcuts,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pickle import PicklingError
 from typing import Any
 
@@ -11,11 +12,10 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from causalrl.errors import CausalRLError
 from causalrl.parallel import Workers, run
-from causalrl.policies.protocol import Policy, replays
 from causalrl.progress import track
 from causalrl.scm.model import Model
+from causalrl.shortcuts import check_effort, ledger, shortcut
 
 Task = Callable[[], Any]
 _WORK = 4e8  # Evaluations that each part of an audit may spend: five to ten seconds of a core.
@@ -35,12 +35,17 @@ class Plan:
     progress: bool | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.effort <= 1000:
-            raise CausalRLError(f"effort must be above 0 and at most 1000, not {self.effort}.")
+        check_effort(self.effort)
 
     @property
     def work(self) -> float:
         return _WORK * self.effort
+
+    @property
+    def crowd(self) -> float:
+        """Scales the simulated people. Above 1 it grows more slowly than the `work` that is
+        allowed, so that more effort also lifts the shortcuts."""
+        return min(self.effort, self.effort**0.5)
 
     def gather(
         self, tasks: Sequence[Task], label: str, work: float, fold: Callable[[int, Any], None]
@@ -50,12 +55,20 @@ class Plan:
         # Starting processes takes seconds, which only a long audit wins back.
         if workers is None and (work < _LONG or not _can_travel(tasks[0])):
             workers = 1
-        waiting, turn = {}, 0
+        waiting, turn, tasks = {}, 0, [partial(_recorded, task, self.effort) for task in tasks]
         for number, result in track(run(tasks, workers), label, self.progress, len(tasks)):
             waiting[number] = result
             while turn in waiting:
-                fold(turn, waiting.pop(turn))
+                found, taken = waiting.pop(turn)
+                fold(turn, found)
+                shortcut(*taken)
                 turn += 1
+
+
+def _recorded(task: Task, effort: float) -> tuple[Any, list[str]]:
+    """A task may run in another process, so it keeps a ledger of its own."""
+    with ledger(effort) as taken:
+        return task(), taken
 
 
 def _can_travel(task: Task) -> bool:
@@ -67,16 +80,17 @@ def _can_travel(task: Task) -> bool:
     return True
 
 
-def cost(model: Model, policies: Sequence[Policy], worlds: int) -> float:
-    """Roughly the evaluations that one person's step takes in so many worlds."""
+def cost(model: Model, replays: int, worlds: int) -> float:
+    """Roughly the evaluations that one person's step takes in so many worlds, for a policy that
+    builds so many sets of worlds for a decision."""
     equations = [model.equations_of(node)[0] for node in model.states]
     step = sum((4 if e.rule.exact else 8) + len(e.parents) / 3 for e in equations)
-    return worlds * step * (1 + max(map(replays, policies)) * model.schema.worlds)
+    return worlds * step * (1 + replays * model.schema.worlds)
 
 
-def piece(model: Model, policies: Sequence[Policy], worlds: int) -> int:
+def piece(model: Model, replays: int, worlds: int) -> int:
     """How many (draw, person) pairs go into one piece."""
-    held = max(map(replays, policies)) * model.schema.worlds * len(model.states)
+    held = replays * model.schema.worlds * len(model.states)
     return max(1, int(_CELLS / worlds / max(1, held / 24)))
 
 

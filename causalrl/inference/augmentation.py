@@ -91,7 +91,9 @@ def settle(
         drift = [_moved(normals[k], trail[-_WINDOW:][0][k].mean) for k in touched]
         settled = len(trail) >= allowance(_WINDOW) and max(drift, default=0) < 3
         if not settled and len(trail) >= allowance(_SETTLING):
-            shortcut(f"Imputation was stopped after {len(trail)} rounds, with the fit still moving.")
+            shortcut(
+                f"Imputation was stopped after {len(trail)} rounds, with the fit still moving."
+            )
             settled = True
         for k in touched:
             objectives[k] = objectives[k].on(records)
@@ -111,6 +113,7 @@ def augment(
     normals: Sequence[Normal],
     join: Join,
     sampler: Imputer,
+    draws: int,
     rng: np.random.Generator,
     progress: bool | None,
 ) -> list[np.ndarray]:
@@ -136,6 +139,6 @@ def augment(
                 _refit(objectives[k].on(records.draw(c)), x, normals[k].root) for c, x in chains
             ]
             modes[k].append(np.stack(refits))
-    if touched:
-        shortcut(f"The doubt that missing cells add was measured on {kept * _CHAINS} imputations.")
+    if touched and kept * _CHAINS < draws:
+        shortcut(f"The {draws} draws share {kept * _CHAINS} imputations of the missing cells.")
     return [np.concatenate(history[-kept:]) for history in modes]

@@ -2,42 +2,69 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import networkx as nx
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from causalrl.data import Trajectories
+from causalrl.errors import ModelError, warn
 from causalrl.inference.fit import Fit
-from causalrl.mechanisms.binding import adapted
-from causalrl.scm.graph import Graph
+from causalrl.mechanisms.binding import adapted, bind
+from causalrl.scm.graph import Graph, standard_dag
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
 from causalrl.scm.specification import Specification
+from causalrl.scm.summaries import Summary
+from causalrl.shortcuts import allowance, shortcut
 
 _MOST_DECISIONS = 50_000
 
 
-def _as_last_seen(data: Trajectories, model: Model) -> Trajectories:
+def carried(values: np.ndarray) -> np.ndarray:
+    """(person, step), with each blank holding the last value before it, or else the median."""
+    seen = values[~np.isnan(values)]
+    usual = np.quantile(seen, 0.5, method="lower") if len(seen) else 0.0
+    return pd.DataFrame(values).ffill(axis=1).fillna(usual).to_numpy()
+
+
+def as_last_seen(data: Trajectories, model: Model | None = None) -> Trajectories:
     """A gap in a state holds its last recorded value, or else its median: what staff went by."""
     values = dict(data.values)
     for name in data.schema.states:
-        if (gaps := np.isnan(values[name]) & data.followed).any():
-            seen = values[name][~np.isnan(values[name])]
-            usual = np.quantile(seen, 0.5, method="lower") if len(seen) else 0.0
-            latest = pd.DataFrame(values[name]).ffill(axis=1).fillna(usual).to_numpy()
-            gaps &= model.nodes[name].existence(data.steps)
-            values[name] = np.where(gaps, latest, values[name])
+        exists = model.nodes[name].existence(data.steps) if model else True
+        values[name] = np.where(data.followed & exists, carried(values[name]), values[name])
     return replace(data, values=values)
+
+
+def _sample(data: Trajectories, purpose: str) -> Trajectories:
+    some = max(int(allowance(_MOST_DECISIONS) / data.lengths.mean()), 200)
+    if some < len(data):
+        shortcut(f"{purpose} from {some:,} of the {len(data):,} people.")
+    return data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some]))
+
+
+def summaries_for(data: Trajectories) -> Mapping[str, Summary]:
+    """The summaries of the past that the default model would read, for when there is no fit."""
+    schema, data = data.schema, as_last_seen(_sample(data, "The summaries of the past were chosen"))
+    action = str(schema.action)
+    filled = {action: torch.from_numpy(carried(data.values[action]).copy())[None]}
+    try:
+        dag = standard_dag(schema, int(data.lengths.max()))
+        graph = Graph(dag, schema.sensitive, schema.action, schema.reward, schema.terminal)
+        return bind(Specification(graph, additive=True, history=True), data, filled).summaries
+    except ModelError as error:
+        warn(f"The default model cannot say which history matters, so none is used. {error}")
+        return {}
 
 
 def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
     """The model with the default mechanism wherever its action has none, and its warm start."""
-    some = max(int(_MOST_DECISIONS / data.lengths.mean()), 200)
-    people = np.sort(np.random.default_rng(0).permutation(len(data))[:some])
-    data = _as_last_seen(data.take(people), model)
+    data = as_last_seen(_sample(data, "The logged care was learnt"), model)
     action, count = str(data.schema.action), len(data.schema.actions)
     if np.isnan(data.values[action]).all():  # With nothing to go by, the actions take turns.
         turns = np.where(data.decisions, np.resize(np.arange(count), data.present.shape), np.nan)
@@ -87,7 +114,7 @@ def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
     if count == 1:
         return chances
     care = _care_of(data, fit)
-    records = Records.of(care.model, _as_last_seen(data, care.model)).derive(care.parameters)
+    records = Records.of(care.model, as_last_seen(data, care.model)).derive(care.parameters)
     for equation in care.model.equations_of(action):
         cells = records.cells(equation)
         if len(cells[0]) > len(records.known(equation.parents.values(), cells)[0]):

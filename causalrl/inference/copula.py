@@ -97,7 +97,9 @@ def _refined(start: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Genera
     return found
 
 
-def _estimate(twins: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Generator) -> Correlation:
+def _estimate(
+    twins: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Generator
+) -> Correlation:
     """The correlation of the noises' normal scores, from two abductions: (2, state, row).
 
     For continuous states that is the two-stage estimate of Joe and Xu (1996). A discrete value
@@ -154,7 +156,9 @@ def fit_copula(
         worlds = range(schema.worlds * any(splits[1:]))
         own = [among(np.flatnonzero(data.world == w), _ROUNDS // 4) for w in worlds]
         columns = ([schema.sensitive.index(name) for name in names] for names in splits)
-        groups = [np.unique(schema.world_codes[:, x], axis=0, return_inverse=True)[1] for x in columns]
+        groups = [
+            np.unique(schema.world_codes[:, x], axis=0, return_inverse=True)[1] for x in columns
+        ]
         found.append(posterior(pooled, own, groups, count, rng))
     back = np.argsort(order)
     middle, draws = (np.stack(np.broadcast_arrays(*x), 1) for x in zip(*found, strict=True))

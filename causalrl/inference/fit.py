@@ -261,7 +261,8 @@ def fit(
         sampler = imputing(join(peaks), data, rng, filled)
         parts, normals, copula = settle(parts, normals, join, sampler, rng)
         join, completed = partial(join, copula=copula), sampler.records.draw(0)
-        peaks = augment(parts, normals, join, sampler, rng, progress)
+        shared = sampling.draws * (sampling.method != "nuts")  # Its chains impute for themselves.
+        peaks = augment(parts, normals, join, sampler, shared, rng, progress)
     starts, count = list(zip(parts, normals, peaks, strict=True)), sampling.draws
     chains, failed = 1, list[int]()
     if sampling.method == "nuts":

@@ -19,6 +19,7 @@ _LEVEL = 3.0  # The prior scale of an intercept, in SDs of the column.
 class Candidates:
     """The terms that one regression may have."""
 
+    node: str
     regression: Regression
     action: str | None
     additive: bool
@@ -38,7 +39,7 @@ class Candidates:
         outcomes = tuple(name for name, source in sources.items() if source in own)
         newness = tuple(name for name, source in sources.items() if source is None)
         summaries = tuple(name for name in sources if name not in (*outcomes, *newness))
-        return cls(regression, action, additive, summaries, outcomes, newness)
+        return cls(observed.node, regression, action, additive, summaries, outcomes, newness)
 
     @property
     def _past(self) -> set[str]:
@@ -95,7 +96,9 @@ class Candidates:
             slopes = (*regressors, *self.summaries * (m == self.action))
             terms += [Term("location", "linear", (name,), (m,)) for name in slopes]
             if m != self.action:
-                bent = [name for name in regressors if inputs[name].knots and name not in self._past]
+                bent = [
+                    name for name in regressors if inputs[name].knots and name not in self._past
+                ]
                 terms += [Term("location", "smooth", (name,), (m,)) for name in bent]
                 terms += [Term("scale", "bounded", (name,), (m,)) for name in regressors] * shaping
                 if TIME in bent and shaping:

@@ -22,7 +22,7 @@ _ROUNDS = 25
 def _rank_one(
     information: np.ndarray, pull: np.ndarray, curves: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Strengths and a shape near these `curves`, (strength, weight), whose first weight is a slope."""
+    """Strengths and a shape near these `curves`, each a row that begins with its slope."""
     count, size = curves.shape
     strengths = np.linalg.svd(curves.cumsum(1))[0][:, 0]
     variances = np.r_[9.0, np.full(size - 1, 0.01)]
@@ -78,7 +78,9 @@ def _share(
     }
 
 
-def share_curves(rows: Rows, regression: Regression, weights: Weights) -> tuple[Regression, Weights]:
+def share_curves(
+    rows: Rows, regression: Regression, weights: Weights
+) -> tuple[Regression, Weights]:
     """If the shape does not suit them all, the search for terms brings their own curves back."""
     bent = (t.of for t in regression.terms if (t.part, t.basis) == ("location", "smooth") and t.by)
     for of in list(dict.fromkeys(bent)):

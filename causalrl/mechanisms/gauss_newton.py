@@ -58,7 +58,9 @@ class _Chunk:
         self._slopes: dict[str, Tensor] = {}
 
     def log_likelihood(self) -> float:
-        return float(self.regression.distribution(self.parts, self.steps).log_prob(self.value).sum())
+        return float(
+            self.regression.distribution(self.parts, self.steps).log_prob(self.value).sum()
+        )
 
     @cached_property
     def _stretched(self) -> Tensor:

@@ -17,6 +17,7 @@ from causalrl.scm.nodes import Node, Parent, Phase, Slot
 from causalrl.scm.noise import Deterministic
 from causalrl.scm.specification import INITIAL
 from causalrl.scm.summaries import NEWNESS, RATES, Summary, Update
+from causalrl.shortcuts import allowance, shortcut
 
 _MOST_LEVELS = 12  # Of a labelled column's levels, so many of the commonest are remembered.
 
@@ -30,7 +31,9 @@ def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:
     labels = column.levels or ()
     if len(labels) > 2 and (not column.ordered or source == data.schema.action):
         counts = np.bincount(values.astype(int))
-        for level in sorted(np.argsort(-counts, kind="stable")[:_MOST_LEVELS].tolist()):
+        if np.count_nonzero(counts) > (most := allowance(_MOST_LEVELS)):
+            shortcut(f"Only the {most} commonest levels of {source!r} could be remembered.")
+        for level in sorted(np.argsort(-counts, kind="stable")[:most].tolist()):
             if counts[level]:
                 yield f"{source}={labels[level]}", replace(plain, level=level)
     elif values.min() > 0 and stats.skew(values) > max(1, 2 * abs(stats.skew(np.log(values)))):

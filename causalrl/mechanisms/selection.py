@@ -25,8 +25,9 @@ from causalrl.mechanisms.evidence import Evidence
 from causalrl.mechanisms.form import Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, blocks, climb, prior_precision
 from causalrl.mechanisms.terms import Term
+from causalrl.shortcuts import allowance, shortcut
 
-_ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 20_000, 400
+_ROUNDS, _LAST_ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 3, 20_000, 400
 _NOISE_FREE = 0.05  # Below this many SDs, a residual is the basis's error rather than noise.
 _WINDOW = 2.5  # How far short of its threshold an attribute's term may fall, and be averaged over.
 _NOT_FROZEN = 1e8  # The shrinkage of such a term, which would only add noise to a policy.
@@ -116,10 +117,12 @@ def _screen(
     parts = {"location"}
     if shaping is not None and gains[shaping] > gains[ranked[0]] / 3:
         parts.add(shaping.part)
-    added, room = {}, _MOST_WEIGHTS - len(information)
-    for term in ranked:
-        if term.part in parts and sizes[term] <= room and gains[term] > gains[ranked[0]] / 50:
+    added, room = {}, allowance(_MOST_WEIGHTS) - len(information)
+    for term in (t for t in ranked if t.part in parts and gains[t] > gains[ranked[0]] / 50):
+        if sizes[term] <= room:
             added[term], room = np.zeros(sizes[term]), room - sizes[term]
+        else:
+            shortcut(f"The mechanism of {options.node!r} had no room for all the terms it needs.")
     for term in options.companions((*present, *added)):
         if term not in present:
             added.pop(term, None)
@@ -142,10 +145,12 @@ def _search(
         )
         weights, information, _ = climb(rows, regression, start)
         barred = {term for term, count in tries.items() if count > 1}
-        added = (
-            _screen(options, rows, regression, weights, information, barred) if remaining else {}
-        )
-        if not added:
+        added = _screen(options, rows, regression, weights, information, barred) if rounds else {}
+        if added and not remaining:
+            shortcut(
+                f"The search for the terms of {options.node!r} was stopped while it still grew."
+            )
+        if not (added and remaining):
             break
         tries.update(list(added))
         regression, weights = replace(regression, terms=(*terms, *added)), {**weights, **added}
@@ -162,11 +167,10 @@ def start(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
 
 def first_rows(rows: Rows) -> Rows:
     """Evenly spread rows, enough to find most of the structure."""
-    if len(rows) <= _FIRST_ROWS:
+    if len(rows) <= (most := allowance(_FIRST_ROWS)):
         return rows
-    return rows.take(
-        torch.from_numpy(np.random.default_rng(0).choice(len(rows), _FIRST_ROWS, False))
-    )
+    shortcut(f"The search for terms began on {most:,} rows, and only its last rounds read all.")
+    return rows.take(torch.from_numpy(np.random.default_rng(0).choice(len(rows), most, False)))
 
 
 def _with_doubts(
@@ -180,10 +184,14 @@ def _with_doubts(
     terms, weights = list(regression.terms), dict(weights)
     information = rows.quadratic(regression, weights)[0]
     absent = [t for t in options.additions(regression.terms, _noisy(weights)) if options.groups(t)]
-    found, room = _absent(rows, regression, weights, information, absent), _MOST_WEIGHTS
+    found, room = _absent(rows, regression, weights, information, absent), allowance(_MOST_WEIGHTS)
     for term in sorted(found, key=lambda term: -found[term][0].factor):
         evidence, size = found[term]
-        if evidence.factor > options.threshold(term, terms) - _WINDOW and size <= room:
+        if evidence.factor <= options.threshold(term, terms) - _WINDOW:
+            continue
+        if size > room:
+            shortcut(f"Some forms of a group's effect on {options.node!r} were not averaged over.")
+        else:
             terms.append(replace(term, prior_scale=evidence.scale(), shrinkage=_NOT_FROZEN))
             weights[term], room = np.zeros(size), room - size
     for k, term in enumerate(terms):
@@ -203,10 +211,10 @@ def plain(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
 def select(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The terms that the data support or leave in doubt, and their weights at the mode."""
     few = first_rows(rows)
-    regression, weights = _search(options, few, *start(options, few), _ROUNDS)
+    regression, weights = _search(options, few, *start(options, few), allowance(_ROUNDS))
     if few is not rows:
-        regression, weights = _search(options, rows, regression, weights, 3)
+        regression, weights = _search(options, rows, regression, weights, allowance(_LAST_ROUNDS))
     shared, start_at = share_curves(few, regression, weights)
     if shared.terms != regression.terms and _noisy(weights):
-        regression, weights = _search(options, rows, shared, start_at, 3)
+        regression, weights = _search(options, rows, shared, start_at, allowance(_LAST_ROUNDS))
     return _with_doubts(options, rows, regression, weights)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from causalrl.shortcuts import allowance, shortcut
+
 _KNOTS, _MOST_MULTIPLIED, _SAMPLE = 5, 8, 20_000
 
 
@@ -24,8 +26,9 @@ class Basis:
     pairs: np.ndarray
 
     @classmethod
-    def of(cls, states: np.ndarray, most: int, *, linear: bool = False) -> Basis:
-        """A basis of at most about `most` terms."""
+    def of(cls, states: np.ndarray, most: int, whose: str, *, linear: bool = False) -> Basis:
+        """A basis of at most about `most` terms, at the usual effort."""
+        most, lost = allowance(most), False
         states = states[:, :: max(1, states.shape[1] // _SAMPLE) | 1]
         centre, spread = states.mean(1), states.std(1)
         varies = spread > 1e-9 * np.abs(centre)
@@ -34,21 +37,23 @@ class Basis:
             x = axes @ (states - centre[:, None])
             strengths, components = np.linalg.eigh(x @ x.T / x.shape[1])
             components = components[:, strengths > 1e-9][:, ::-1][:, : max(most // 2, 1)]
+            lost = components.shape[1] < (strengths > 1e-9).sum()
             axes = (components * np.sign(components.sum(0))).T @ axes
         x = axes @ (states - centre[:, None])
         low, high = np.floor(x.min(1) * 8 - 1e-6) / 8, np.ceil(x.max(1) * 8 + 1e-6) / 8
-        multiplied = (
-            0 if linear else min(len(x), _MOST_MULTIPLIED if len(x) < 20 else 4, int(most**0.5))
-        )
-        pairs = np.array(np.triu_indices(multiplied))
-        if not linear and multiplied < len(x) and len(x) * (len(x) + 2 * _KNOTS + 3) <= 2 * most:
-            pairs = np.array(np.triu_indices(len(x)))
+        pairs = np.array(np.triu_indices(0 if linear else len(x)))
+        if not linear and len(x) * (len(x) + 2 * _KNOTS + 3) > 2 * most:
+            multiplied = min(len(x), _MOST_MULTIPLIED if len(x) < 20 else 4, int(most**0.5))
+            pairs, lost = np.array(np.triu_indices(multiplied)), lost or multiplied < len(x)
         bends = [
             (k, knot)
             for k, values in enumerate(x)
             for knot in np.unique(np.quantile(values, (np.arange(_KNOTS) + 0.5) / _KNOTS).round(2))
-            if values.min() + 0.01 < knot < values.max() - 0.01
-        ][: 0 if linear else max(most - len(x) - pairs.shape[1], 0)]
+            if values.min() + 0.01 < knot < values.max() - 0.01 and not linear
+        ]
+        if len(bends) > (room := max(most - len(x) - pairs.shape[1], 0)) or lost:
+            shortcut(f"The basis of {whose} was cut to about {most} terms.")
+        bends = bends[:room]
         curved, knots = np.array([k for k, _ in bends], int), np.array([knot for _, knot in bends])
         return cls(centre, axes, low, high, curved, knots, pairs)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, ModelError, warn
+from causalrl.policies.censoring import Censoring
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic
 from causalrl.policies.guard import Guard
@@ -48,7 +49,7 @@ def transitions_for(
     if np.isnan(data.rewards).all():
         raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
     if not isinstance(encoder, FairStates):
-        return recorded(data, encoder.histories(data), encoder.rewards(data))
+        return recorded(Censoring(data, encoder.histories(data)), encoder.rewards(data))
     if not encoder.frozen.model.has_reward:
         raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
     return fair_transitions(encoder, data, copies_for(encoder, data, cheap=training.q is None), rng)

@@ -14,6 +14,7 @@ from causalrl.data import Trajectories
 from causalrl.errors import warn
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.transitions import Transitions
+from causalrl.shortcuts import allowance, shortcut
 
 _MOST_ROWS = 50_000
 _RARE, _ENOUGH = 0.02, 50
@@ -26,10 +27,12 @@ def _as_seen(rows: Transitions, care: np.ndarray) -> Expansion:
     It is a multinomial logistic regression whose outcomes are the care's probabilities (Papke and
     Wooldridge 1996).
     """
-    actions, count = care.shape[-1], min(len(rows.now), _MOST_ROWS)
-    picked = np.random.default_rng(0).permutation(len(rows.now))[: _MOST_ROWS // actions]
+    actions, count = care.shape[-1], min(len(rows.now), most := allowance(_MOST_ROWS))
+    picked = np.random.default_rng(0).permutation(len(rows.now))[: most // actions]
+    if len(picked) < len(rows.now) // rows.copies:
+        shortcut(f"The guard was learnt from {len(picked):,} decisions.")
     states, chances = rows.states[:, rows.now[picked]], care[rows.person[picked], rows.step[picked]]
-    basis = Basis.of(states, 60, linear=True)
+    basis = Basis.of(states, 60, "the guard", linear=True)
     weights, (row, action) = np.zeros((actions, len(basis.kinds))), np.nonzero(chances)
     seen = np.unique(action)
     weights[:, 0] = np.log(chances.mean(0).clip(min=np.exp(_NEVER)))

@@ -79,9 +79,9 @@ class BasisLearner:
 
     def __init__(self, rows: Transitions, actions: int) -> None:
         most = int(np.clip(min(1000 / actions, 1e8 / rows.states.shape[1]), 12, 250))
-        self.basis, self.fits = Basis.of(rows.states, most), 0
+        self.basis, self.fits = Basis.of(rows.states, most, "the Q function"), 0
         self.terms, known = self.basis(rows.states), ~np.isnan(rows.reward)
-        immediate = _Ridge(self.terms, self.basis.kinds, rows, known * 1.0, actions)
+        immediate = _Ridge(self.terms, self.basis.kinds, rows, known * rows.reward_weight, actions)
         immediate.tune(np.nan_to_num(rows.reward))
         self.immediate = immediate.solve(np.nan_to_num(rows.reward))
         self.future = _Ridge(self.terms, self.basis.kinds, rows, rows.weight, actions)

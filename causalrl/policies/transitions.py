@@ -11,6 +11,7 @@ from causalrl.counterfactuals.imputation import retrace
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.policies.censoring import Censoring
 from causalrl.policies.fair_states import FairStates
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance, shortcut
@@ -32,32 +33,32 @@ class Transitions:
     """The chance that the process did not end."""
     weight: np.ndarray
     """How much the row says about what comes next: 0 if the person was not seen again."""
+    reward_weight: np.ndarray
+    """How many decisions the row's reward stands for: 0 if it was not recorded."""
     copies: int = 1
     """How many sampled sets of worlds stand for each recorded decision."""
 
 
-def recorded(data: Trajectories, features: np.ndarray, rewards: np.ndarray) -> Transitions:
-    """The decisions whose actions were recorded, with features shaped (feature, person, step)."""
+def recorded(weights: Censoring, rewards: np.ndarray) -> Transitions:
+    """The decisions whose actions were recorded, between the states that the weights read."""
+    data, features = weights.data, weights.states
     taken = data.values[str(data.schema.action)]
-    person, step = np.nonzero(data.decisions & ~np.isnan(taken))
-    column = data.followed.cumsum().reshape(data.followed.shape) - 1
-    seen = step + 1 < data.lengths[person]
-    terminal = (
-        data.values[data.schema.terminal][person, step] if data.schema.terminal else 0.0 * step
-    )
-    ended = terminal == 1
-    # Dropouts are survivors: those seen again at that step stand in for them, or deaths would
-    # look more common than they are.
-    stayed = np.bincount(step, seen & ~ended, data.steps)
-    alive = np.bincount(step, ~ended & (seen | (terminal == 0)), data.steps)
-    informative = (stayed > 0) | (alive == 0)
-    weight = np.where(ended, informative[step], seen * (alive / stayed.clip(min=1))[step])
+    person, step = rows = np.nonzero(data.decisions & ~np.isnan(taken))
+    now = (data.followed.cumsum().reshape(data.followed.shape) - 1)[rows]
+    going_on, weight = 1.0 - data.ends[rows], weights.sequel[rows]
     if data.horizon == 1:
-        ended, weight = np.ones_like(ended), np.ones_like(weight)
-    now = column[person, step]
-    action, states = taken[person, step].astype(int), features[:, data.followed]
+        going_on, weight = np.zeros_like(going_on), np.ones_like(weight)
     return Transitions(
-        states, person, step, now, now + seen, action, rewards[person, step], 1.0 - ended, weight
+        features[:, data.followed],
+        person,
+        step,
+        now,
+        now + (step + 1 < data.lengths[person]),
+        taken[rows].astype(int),
+        rewards[rows],
+        going_on,
+        weight,
+        weights.recorded(~np.isnan(taken + rewards))[rows],
     )
 
 
@@ -145,6 +146,7 @@ def fair_transitions(
         sampled.action[rows].astype(int),
         sampled.reward[rows],
         going_on,
+        np.ones(len(now)),
         np.ones(len(now)),
         copies,
     )

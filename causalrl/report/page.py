@@ -111,7 +111,8 @@ def _groups(subject: Findings) -> list[dict[str, Any]]:
 
 def _mechanisms(model: Model) -> list[dict[str, Any]]:
     rows = []
-    for name, equation in model.equations.items():
+    for equation in (*model.stated, *(model.equations[name] for name in model.summaries)):
+        name = equation.name
         node = model.nodes[equation.node]
         family = equation.mechanism.family
         when = ", as recorded" * (node.name == model.schema.action)
@@ -189,7 +190,8 @@ def render(
             thin=thin,
             recorded=_recorded_shares(data),
             scale=max(abs(end) for one in audits.values() for end in one.value.interval()),
-            failed=[check for check in subject.checks if not check.passed],
+            failed=[check for check in subject.checks if check.outcome == "failed"],
+            untold=[check for check in subject.checks if check.outcome == "too little data"],
             pairs=subject.by_pair.sort_values("mean", ascending=False, kind="stable"),
             direction=_direction(subject),
             spread={"median": shares.median(), "tenth": shares.quantile(0.9)},

@@ -100,7 +100,7 @@ class Mechanism:
         return {}
 
     def doubts(self) -> Sequence[Doubt]:
-        """Blocks of weights that `fit` averages over, from zero to large, in place of their prior."""
+        """Blocks of weights whose size `fit` averages over, from zero to large."""
         return ()
 
     def holds(self, values: np.ndarray) -> np.ndarray:

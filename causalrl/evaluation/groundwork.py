@@ -1,0 +1,81 @@
+"""The checks of an audit, and the work behind them that all of its policies share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from causalrl.counterfactuals.imputation import complete
+from causalrl.data import Trajectories
+from causalrl.evaluation import blind_spots, checks, decisions
+from causalrl.evaluation.checks import Check, Effect
+from causalrl.evaluation.exchanges import Exchange, exchanges
+from causalrl.evaluation.noise_checks import noise_checks
+from causalrl.inference.care import propensities
+from causalrl.inference.fit import Fit
+from causalrl.policies.protocol import Policy
+from causalrl.scm.model import Draws
+from causalrl.scm.records import Records
+from causalrl.seeds import stream
+from causalrl.shortcuts import allowance, shortcut
+
+_MOST_ROWS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Groundwork:
+    data: Trajectories
+    seed: int
+    care: np.ndarray
+    """The logged care's probabilities: (person, step, action)."""
+    records: Records
+    """The people whom the checks read, completed: everyone, or a large sample."""
+    of_model: Sequence[Check]
+    predictions: pd.DataFrame
+    replicates: dict[str, np.ndarray]
+    exchanges: Mapping[str, list[Exchange]]
+    shortcuts: Sequence[str]
+
+    @classmethod
+    def of(cls, fit: Fit, data: Trajectories, seed: int, shortcuts: Sequence[str]) -> Groundwork:
+        most = max(int(allowance(_MOST_ROWS) / data.lengths.mean()), 200)
+        if most < len(data):
+            shortcut(f"The checks read {most:,} of the {len(data):,} people.")
+        checked = np.sort(stream(seed, 5).permutation(len(data))[:most])
+        rng, centre = stream(seed, 6), fit.centre
+        records = complete(centre, data.take(checked), rng)
+        predictions, table = checks.predictive(centre, records, rng)
+        of_model = [
+            *noise_checks(centre, records, rng),
+            predictions,
+            checks.extrapolation(centre, records, rng),
+            blind_spots.group_sizes(data),
+            checks.inference(fit),
+        ]
+        copies = decisions.replicates(centre, records, rng), exchanges(centre, records, rng)
+        return cls(
+            data, seed, propensities(data, fit), records, of_model, table, *copies, shortcuts
+        )
+
+    def checks(
+        self, policy: Policy, chosen: np.ndarray, draws: Draws, tolerance: float | None
+    ) -> tuple[Check, ...]:
+        """Those of the model, and those of this policy, whose recorded answers are `chosen`."""
+        data = self.data
+
+        def in_use(check: str) -> Iterator[Effect]:
+            for exchange in self.exchanges.get(check, ()):
+                yield from exchange.effects(policy)
+
+        return (
+            *self.of_model,
+            decisions.replicated_decisions(policy, self.records.data, self.replicates),
+            blind_spots.proxies(draws.model, data, in_use("proxies")),
+            blind_spots.record_keeping(data, in_use("record keeping")),
+            decisions.blanks(policy, draws, self.records, tolerance, stream(self.seed, 14)),
+            blind_spots.overlap(data, self.care[data.attended], chosen),
+            blind_spots.identities(policy, data),
+        )
