@@ -16,8 +16,7 @@ from causalrl.scm.nodes import descendants
 from causalrl.scm.records import Cells, Records
 from causalrl.shortcuts import allowance
 
-# The steps over which a value's weight in a summary falls to a few hundredths.
-_LASTS = {"last": 1, "recent": 5, "slow": 10, "mean": 10}
+_LASTS = 10  # The steps over which a value's weight in a running average falls to a few hundredths.
 _WEAK = np.array([0.2, 0.1])  # Correlations that explain too little, at the first and later steps.
 
 
@@ -63,7 +62,7 @@ class Table:
             elif source == node:
                 found.append(lag)
             elif (summary := model.summaries.get(source)) and summary.source == node:
-                lasts = 1 if summary.kind == "last" else allowance(_LASTS[summary.kind])
+                lasts = allowance(_LASTS) if summary.lasting else 1
                 found += [lag + 1, lag + lasts]
         return found
 
@@ -136,7 +135,8 @@ class Blanket:
             else:
                 after = values[:, owner].where(weights, before)
             column = table.records.values[name]
-            column[(slice(None), *rows[: column.ndim - 1])] = after
+            places = rows[0] if column.ndim == 2 else rows[0] * column.shape[2] + rows[1]
+            column.view(len(column), -1)[:, places] = after
         if self.carriers:
             table.records = table.records.derive(table.parameters, only=self.carriers)
 

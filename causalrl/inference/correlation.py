@@ -72,7 +72,7 @@ def posterior(
     correlation with the earlier states may differ.
     """
     size, differing = len(pooled.matrix), {}
-    for later, earlier in zip(*np.tril_indices(size * bool(own), -1), strict=True):
+    for later, earlier in np.transpose(np.tril_indices(size * bool(own), -1)).tolist():
         values, rows = np.array([(x.fisher[later, earlier], x.rows[later, earlier]) for x in own]).T
         sums, totals = (np.bincount(groups[later], x) for x in (values * rows, rows))
         means, pairs = sums / totals.clip(min=1e-9), size * (size - 1) // 2

@@ -267,7 +267,7 @@ def fit(
     chains, failed = 1, list[int]()
     if sampling.method == "nuts":
         chains, length = sampling.chains, -(-sampling.draws // sampling.chains)
-        impute = completed and (lambda draws: imputing(draws, data, rng, completed.values))
+        impute = (lambda draws: imputing(draws, data, rng, completed.values)) if completed else None
         runs = nuts(parts, normals, join, impute, (chains, length), sampling.warmup, rng, progress)
         blocks, count = [], chains * length
         for (objective, normal, own), (points, diverged) in zip(starts, runs, strict=True):

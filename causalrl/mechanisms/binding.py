@@ -140,7 +140,7 @@ def _observations(
         values[~np.isnan(values)],
         _support(model, node),
         model.schema,
-        {p: model.summaries[x.node].source for p, x in offered.items() if p not in slot.parents},
+        {p: model.summaries[x.node] for p, x in offered.items() if p not in slot.parents},
     )
 
 

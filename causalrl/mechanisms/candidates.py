@@ -3,47 +3,49 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 
 from causalrl.mechanisms.form import Regression
 from causalrl.mechanisms.terms import Term
 from causalrl.scm.graph import TIME
 from causalrl.scm.mechanism import Observations
+from causalrl.scm.summaries import Summary
 
 _LEVEL = 3.0  # The prior scale of an intercept, in SDs of the column.
+_FEW = 12  # So many weights are cheap enough to keep, shrunk, without asking for evidence.
+
+Block = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The terms that one regression may have."""
+    """The terms that one regression may have.
+
+    The past enters in blocks: a variable's last value, or its running averages. The averages come
+    and go together. They are so alike that a choice among them would be luck, and what it left out
+    would understate how long things last.
+    """
 
     node: str
     regression: Regression
     action: str | None
     additive: bool
-    summaries: tuple[str, ...]
-    """Of the past states and actions."""
-    outcomes: tuple[str, ...]
-    """Summaries of an outcome's own past. The states do not read them, so simulation would lose
-    how the two go together. They only add to the location, whose mean that leaves right."""
-    newness: tuple[str, ...]
+    history: Mapping[str, Summary]
+    """The inputs that are summaries of the past."""
+    outcome: bool
+    """The states do not read an outcome's own past, so simulation loses how the two go together.
+    That past therefore only adds to the location, whose mean is then still right."""
 
     @classmethod
     def of(
         cls, regression: Regression, observed: Observations, action: str | None, additive: bool
     ) -> Candidates:
-        sources = {x: observed.history[x] for x in regression.inputs if x in observed.history}
-        own = set() if observed.node in observed.schema.states else {observed.node}
-        outcomes = tuple(name for name, source in sources.items() if source in own)
-        newness = tuple(name for name, source in sources.items() if source is None)
-        summaries = tuple(name for name in sources if name not in (*outcomes, *newness))
-        return cls(observed.node, regression, action, additive, summaries, outcomes, newness)
-
-    @property
-    def _past(self) -> set[str]:
-        return {*self.summaries, *self.outcomes, *self.newness}
+        history = {name: x for name, x in observed.history.items() if name in regression.inputs}
+        outcome = observed.node not in observed.schema.states
+        return cls(observed.node, regression, action, additive, history, outcome)
 
     @property
     def moderators(self) -> list[str]:
@@ -52,12 +54,27 @@ class Candidates:
     @property
     def networked(self) -> tuple[str, ...]:
         """The graph's own parents, which a network reads."""
-        past = self._past
-        return tuple(name for name in self.regression.inputs if name not in past)
+        return tuple(name for name in self.regression.inputs if name not in self.history)
 
-    @property
+    @cached_property
     def regressors(self) -> list[str]:
         return [name for name in self.networked if not self.regression.inputs[name].moderates]
+
+    @cached_property
+    def _newness(self) -> list[str]:
+        return [name for name, summary in self.history.items() if summary.source is None]
+
+    @cached_property
+    def _own(self) -> set[str]:
+        return {name for name, x in self.history.items() if self.outcome and x.source == self.node}
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        blocks: dict[tuple[str, bool], list[str]] = {}
+        for name, summary in self.history.items():
+            if summary.source:
+                blocks.setdefault((summary.source, summary.lasting), []).append(name)
+        return list(map(tuple, blocks.values()))
 
     def groups(self, term: Term) -> tuple[str, ...]:
         return tuple(name for name in term.by if name != self.action)
@@ -72,11 +89,15 @@ class Candidates:
         if self.action in self.moderators:
             terms += [Term("location", by=tuple(sorted((g, str(self.action))))) for g in groups]
         for names in (groups, [m for m in self.moderators if m == self.action]):
-            if len(slopes) * sum(inputs[name].levels - 1 for name in names) <= 12:
+            if len(slopes) * sum(inputs[name].levels - 1 for name in names) <= _FEW:
                 terms += [Term("location", "linear", (x,), (m,)) for x in slopes for m in names]
         if len(self.regression.family.cuts) != 1:
             terms.append(Term("scale", prior_scale=_LEVEL))
         return terms
+
+    def _past(self, present: Iterable[Term]) -> list[Term]:
+        """The terms that read the past of the states or the action."""
+        return [term for term in present if term.basis == "past" and term.of[0] not in self._own]
 
     def companions(self, present: Iterable[Term]) -> list[Term]:
         """Terms that are required once the past is read, and whose priors stay wide.
@@ -84,59 +105,67 @@ class Candidates:
         A summary starts at everyone's mean, and comes to tell the groups apart as it fills. So
         what is left for the group to explain must be free to change while the history is new.
         """
-        if not any(name in self.summaries for term in present for name in term.of):
+        by = [(), *((m,) for m in self.moderators if m != self.action)] * bool(self._past(present))
+        return [Term("location", "linear", (x,), m, 0.15) for x in self._newness for m in by]
+
+    def implied(self, present: Iterable[Term]) -> list[Term]:
+        """If something unrecorded lasts, every variable's past is a sign of it."""
+        lasting = [x for x in self._blocks if self.history[x[0]].lasting and x[0] not in self._own]
+        found = [term.by for term in self._past(present) if term.of in lasting]
+        if not found or sum(map(len, lasting)) > _FEW:
             return []
-        by = [(), *((m,) for m in self.moderators if m != self.action)]
-        return [Term("location", "linear", (x,), m, 0.15) for x in self.newness for m in by]
+        by = [(), *[(str(self.action),)] * ((self.action,) in found)]
+        return [Term("location", "past", block, m, 0.1) for block in lasting for m in by]
 
     def _without_main_effects(self, regressors: Sequence[str], shaping: bool) -> list[Term]:
         """Interactions that may cancel out over groups or actions, and leave no main effect."""
         inputs, terms = self.regression.inputs, list[Term]()
+        bent = [name for name in self.regressors if inputs[name].knots]
         for m in self.moderators:
-            slopes = (*regressors, *self.summaries * (m == self.action))
-            terms += [Term("location", "linear", (name,), (m,)) for name in slopes]
-            if m != self.action:
-                bent = [
-                    name for name in regressors if inputs[name].knots and name not in self._past
-                ]
-                terms += [Term("location", "smooth", (name,), (m,)) for name in bent]
-                terms += [Term("scale", "bounded", (name,), (m,)) for name in regressors] * shaping
-                if TIME in bent and shaping:
-                    terms.append(Term("scale", "smooth", (TIME,), (m,)))
-                if shaping and not self.regression.family.values:
-                    terms += [Term("skew", by=(m,)), Term("tail", by=(m,))]
-                if self.action in self.moderators:
-                    both = tuple(sorted((m, str(self.action))))
-                    terms += [Term("location", "linear", (name,), both) for name in regressors]
+            terms += [Term("location", "linear", (name,), (m,)) for name in regressors]
+            if m == self.action:
+                blocks = (block for block in self._blocks if block[0] not in self._own)
+                terms += [Term("location", "past", block, (m,)) for block in blocks]
+                continue
+            terms += [Term("location", "smooth", (name,), (m,)) for name in bent]
+            if self.action in self.moderators:
+                both = tuple(sorted((m, str(self.action))))
+                terms += [Term("location", "linear", (name,), both) for name in regressors]
+            if shaping:
+                terms += [Term("scale", "bounded", (name,), (m,)) for name in regressors]
+                terms += [Term("scale", "smooth", (TIME,), (m,))] * (TIME in bent)
+            if shaping and not self.regression.family.values:
+                terms += [Term("skew", by=(m,)), Term("tail", by=(m,))]
         return terms
 
     def additions(self, present: tuple[Term, ...], noisy: bool) -> list[Term]:
         """Mostly, a term is tried once the simpler one that it builds on is present."""
-        regression, read = self.regression, {name for term in present for name in term.of}
-        regressors = self.regressors + [name for name in self.summaries if name in read]
-        regressors += self.newness * bool(read & self._past)
-        curved = [x for x in regressors if regression.inputs[x].knots and x not in self.newness]
-        slopes = *regressors, *self.summaries, *self.outcomes
-        terms = [Term("location", "linear", (name,)) for name in slopes]
+        regression, past = self.regression, self._past(present)
+        plain = self.regressors + self._newness * bool(past)
+        # One summary of a block stands for it in curves, products and the scale.
+        levels = [x.of[-1] for x in past if self.history[x.of[-1]].level is None]
+        regressors = plain + list(dict.fromkeys(levels))
+        curved = [x for x in regressors if regression.inputs[x].knots and x not in self._newness]
+        terms = [Term("location", "linear", (name,)) for name in plain]
+        terms += [Term("location", "past", block) for block in self._blocks]
         terms += [Term("location", "smooth", (name,)) for name in curved]
         terms += [Term("location", "product", pair) for pair in combinations(regressors, 2)]
         terms += [Term("location", "neural", self.networked)] * bool(regression.layers)
-        present_ones = [term for term in present if not set(term.of) & set(self.outcomes)]
         terms += [
             replace(term, basis="smooth")
-            for term in present_ones
+            for term in present
             if term.part == "location"
             and term.basis in ("linear", "curve")
             and term.of[0] in curved
         ]
         shaping = noisy and not self.additive and Term("scale") in present
-        terms += self._without_main_effects(regressors, shaping)
+        terms += self._without_main_effects(plain, shaping)
         if shaping:
             terms += [Term("scale", "bounded", (name,)) for name in regressors]
             terms += [Term("scale", "smooth", (name,)) for name in curved]
             terms += [Term("skew"), Term("tail")] * (not regression.family.values)
             terms += [Term("warp")] * (len(regression.knots) > 2)
-        for term in present_ones:
+        for term in (x for x in present if not self._own.intersection(x.of)):
             # A spread takes far more data to learn than a mean, so it gets fewer interactions.
             most = 3 if term.part == "location" else 2 - len(term.of) - (term.basis == "smooth")
             if len(term.by) < most and (term.part == "location" or shaping) and term.part != "warp":
@@ -149,14 +178,15 @@ class Candidates:
 
         c is 0.5 for a group's or a parent's plain effect, and 2 for anything else. The second part
         is a prior that thins out as there are more terms to try (Scott and Berger 2010). The first
-        term that reads the past needs more, since it says that the process has a memory at all.
+        block of the past needs more, since it says that the process has a memory at all.
         """
-        read = {name for x in present for name in x.of}
-        for past in map(set, (self.summaries, self.outcomes)):
-            if past.intersection(term.of) and not past & read:
-                return 2.5 + math.log(len(self._past))
-        remembers = bool(self._past.intersection(term.of))
-        pool = len(self.regressors) + remembers * len(self._past)
-        plain = term.part == "location" and term.basis in ("constant", "linear")
+        if term.basis == "past":
+            own = term.of[0] in self._own
+            kin = [x for x in present if x.basis == "past" and (x.of[0] in self._own) == own]
+            if not set(kin) - {term}:
+                return 3 + math.log(len(self._blocks))
+        remembers = any(name in self.history for name in term.of)
+        pool = len(self.regressors) + remembers * len(self._blocks)
+        plain = term.part == "location" and term.basis in ("constant", "linear", "past")
         plain &= len(term.by) + remembers < 2 and term.of != (TIME,)
-        return math.log(max(pool, 1)) * len(term.of) / 2 + (0.5 if plain else 2.0)
+        return math.log(max(pool, 1)) * term.order / 2 + (0.5 if plain else 2.0)

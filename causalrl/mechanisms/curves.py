@@ -43,6 +43,7 @@ def _share(
 ) -> tuple[Regression, Weights]:
     features, spec = regression.features(rows.parents), regression.inputs[of[0]]
     own = [t for t in regression.terms if t.part == "location" and t.of == of]
+    own = [term for term in own if term.basis != "past"]
     rest = [term for term in regression.terms if term not in own]
     moderators = list(dict.fromkeys([(), *(term.by for term in own)]))
     pairs = [[Term("location", kind, of, by) for kind in ("linear", "smooth")] for by in moderators]

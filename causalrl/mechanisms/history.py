@@ -46,7 +46,7 @@ def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
     """Every summary of the states, the action and the reward. One with stages has none."""
     schema, taken = data.schema, {*model.nodes, *model.equations, *model.graph.dag}
     found = {apart(NEWNESS, taken): Summary(NEWNESS)}
-    for source in dict.fromkeys((*schema.states, schema.action, schema.reward)):
+    for source in filter(None, dict.fromkeys((*schema.states, schema.action, schema.reward))):
         if source not in model.nodes or model.nodes[source].stages is not None:
             continue
         for words, view in _views(data, source):
@@ -85,8 +85,9 @@ def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
         slots = Slot(f"{name}.{INITIAL}", {}, (0,)), Slot(name, parents, None)
         nodes[name] = Node(name, Phase.STATE, "derived", parents, schedule=slots)
         for slot in slots:
-            parts = slot.name, slot.parents, {}, Update(summary), False, {}, Deterministic()
-            equations[slot.name] = Equation(name, *parts)
+            equations[slot.name] = Equation(
+                name, slot.name, slot.parents, {}, Update(summary), False, {}, Deterministic()
+            )
     nodes = dict(sorted(nodes.items(), key=lambda row: row[1].phase))
     return replace(model, nodes=nodes, equations=equations, summaries=dict(summaries))
 

@@ -16,6 +16,8 @@ from causalrl.mechanisms.terms import Features, Input, Term, contrast
 def _width(kind: str, of: tuple[str, ...], inputs: Mapping[str, Input], units: int) -> int:
     if kind == "neural":
         return units
+    if kind == "past":
+        return len(of)
     if kind == "smooth":
         return len(inputs[of[0]].knots)
     return math.prod(max(inputs[name].levels - 1, 1) for name in of)
@@ -91,6 +93,10 @@ class Predictor:
                 total = torch.addcmul(
                     total, look_up(block, moderated), features.basis(kind, of)[:, 0]
                 )
+            elif kind == "past":  # Column by column, so that no matrix is built.
+                for name, column in zip(of, block.split(1, 1), strict=True):
+                    values = features.basis("linear", (name,))[:, 0]
+                    total = torch.addcmul(total, look_up(column, moderated), values)
             elif moderated:
                 total = total + (block[cell] * features.basis(kind, of)).sum(-1)
             else:

@@ -75,7 +75,7 @@ def _prune(
         surplus = {
             t: x.factor - options.threshold(t, terms)
             for t, x in evidence.items()
-            if t not in required
+            if t not in required and t not in options.implied(terms)
         }
         terms, settled = tuple(_rescaled(options, term, evidence) for term in terms), settled + 1
         if surplus and min(surplus.values()) < 0:
@@ -123,10 +123,15 @@ def _screen(
             added[term], room = np.zeros(sizes[term]), room - sizes[term]
         else:
             shortcut(f"The mechanism of {options.node!r} had no room for all the terms it needs.")
-    for term in options.companions((*present, *added)):
-        if term not in present:
+    joined = *present, *added
+    features, companions = (
+        regression.features(rows.take(slice(1)).parents),
+        options.companions(joined),
+    )
+    for term in (t for t in (*companions, *options.implied(joined)) if t not in present):
+        if term in companions:  # It keeps the scale that it is given there.
             added.pop(term, None)
-            added[term] = np.zeros(math.prod(regression.inputs[x].levels - 1 for x in term.by))
+        added.setdefault(term, np.zeros(features.columns(term, 1).shape[1]))
     return added
 
 

@@ -93,11 +93,16 @@ class Term:
     """Those of `by` whose effect it carries, if the fit is to average over it."""
 
     @property
+    def order(self) -> int:
+        """How many parents it joins. A block of the past stands for one."""
+        return 1 if self.basis == "past" else len(self.of)
+
+    @property
     def typical(self) -> float:
         """The size that one of its weights is expected to have."""
-        if self.part == "warp" or self.basis in ("smooth", "neural"):
+        if self.part == "warp" or self.basis in ("smooth", "neural", "past"):
             return 0.1
-        return 0.3 if self.part in ("skew", "tail") or len(self.of) + len(self.by) == 1 else 0.15
+        return 0.3 if self.part in ("skew", "tail") or self.order + len(self.by) == 1 else 0.15
 
     @property
     def main(self) -> bool:
@@ -134,6 +139,8 @@ class Features:
             for weight, bias in self.layers:
                 hidden = torch.tanh(hidden @ weight + bias)
             return hidden
+        if kind == "past":
+            return torch.cat([self.basis("linear", (name,)) for name in of], -1)
         if kind == "product":
             left, right = (self.basis("bounded", (name,)) for name in of)
             return (left[:, :, None] * right[:, None, :]).flatten(1)

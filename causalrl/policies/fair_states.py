@@ -128,8 +128,7 @@ class FairStates(Encoder):
     @property
     def has_long_memory(self) -> bool:
         summaries = self.frozen.model.summaries
-        read = (summaries[node] for node, _ in self.inputs if node in summaries)
-        return any(summary.source and summary.kind != "last" for summary in read)
+        return any(summaries[node].lasting for node, _ in self.inputs if node in summaries)
 
     @cached_property
     def _layout(self) -> dict[Parent, tuple[str, bool, tuple]]:

@@ -33,8 +33,8 @@ class Observations:
     support: Any
     """The torch constraint of the node's main mechanism, if you wrote one and it has one."""
     schema: Schema
-    history: Mapping[str, str | None] = field(default_factory=dict)
-    """The parents that are summaries of the past, and of which node. None is for `newness`."""
+    history: Mapping[str, Any] = field(default_factory=dict)
+    """The parents that are summaries of the past, each with its `kind` and its `source` node."""
     rough: bool = False
     """Whether the mechanism will only fill gaps, and be chosen again from the filled rows."""
 

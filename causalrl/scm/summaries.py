@@ -44,6 +44,11 @@ class Summary:
     floor: float | None = None
     """For a skewed source: it is of the logarithm, of values taken to be at least this."""
 
+    @property
+    def lasting(self) -> bool:
+        """Whether it is a running average."""
+        return self.kind not in ("last", NEWNESS)
+
     def number(self, values: Tensor) -> Tensor:
         """What is averaged."""
         values = values.double()
