@@ -18,7 +18,7 @@ INTRODUCTION = """# API reference
 Built from the docstrings by `python docs/reference.py`. The names here are the public ones, and
 they keep working in later releases. Anything else may change.
 """
-CONSTRUCTED = {"SCM", "Rule", "Neural", "Default", "Environment", "FairObservations"}
+CONSTRUCTED = {"SCM", "Rule", "Neural", "Default", "Doubt", "Environment", "FairObservations"}
 INTERNAL = {
     "setting",
     "values",

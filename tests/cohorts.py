@@ -91,3 +91,23 @@ def small_q(horizon, policy=None, gamma=0.9):
 
 def small_value(policy, horizon=6):
     return small_q(horizon, policy)[[0, 1], policy] @ [0.7, 0.3]
+
+
+def chain(shocks, keep=0.5):
+    """An autoregression along the last axis."""
+    x = shocks * 1.0
+    for t in range(1, x.shape[-1]):
+        x[..., t] += keep * x[..., t - 1]
+    return x
+
+
+def coins(people, steps, seed=0):
+    """A generator, alternating groups, random actions, and two arrays of standard normal noise."""
+    rng = np.random.default_rng(seed)
+    action = rng.integers(2, size=(people, steps))
+    return rng, np.arange(people) % 2, action, *rng.normal(size=(2, people, steps))
+
+
+def holds(estimate, truth, level=0.99):
+    lower, upper = estimate.interval(level)
+    return lower <= truth <= upper

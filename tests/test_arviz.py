@@ -167,7 +167,7 @@ def test_the_likelihood_includes_the_copula(cut):
         kind = dist.Bernoulli(0.5) if node in cut else dist.Normal(0.0, 1.0)
         scm.mechanism(lambda g, kind=kind: kind, node=node)
     posterior = scm.fit(data, draws=2)
-    r, (x, y) = posterior._fit.centre.copula[0, 0, 1], (data.values[n][:, 0] for n in "xy")
+    r, (x, y) = posterior._fit.centre.copula[0, 0, 0, 0, 1], (data.values[n][:, 0] for n in "xy")
     exact = {
         "": stats.multivariate_normal([0, 0], [[1, r], [r, 1]]).logpdf(np.c_[x, y]),
         "x": stats.norm.logpdf(y) + stats.norm.logcdf((2 * x - 1) * r * y / np.sqrt(1 - r**2)),

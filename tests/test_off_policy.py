@@ -91,3 +91,22 @@ def test_confounding_bounds_start_at_the_audit_and_bracket_a_known_violation():
     )
     assert found.table.lower[1.2] > 0 > found.table.lower[2] > -0.4
     assert 1.5 < found.tipping_point <= 2
+
+
+def test_survival_is_corrected_for_dropout_that_depends_on_the_state():
+    """The frail die sooner and leave sooner, so those who stay look healthier than everyone."""
+    rng = np.random.default_rng(0)
+    frail = np.tile(rng.random((3000, 1)) < 0.5, 5)
+    dead = rng.random(frail.shape) < np.where(frail, 0.3, 0.02)
+    leaves = rng.random(frail.shape) < np.where(frail, 0.35, 0.03)
+    gone, action = dead | leaves, rng.random(frail.shape) < 0.9
+    frame = table(rng.integers(2, size=3000), state=frail, action=action, reward=~dead, dead=dead)
+    data = load(frame[(gone.cumsum(1) == gone).ravel()], terminal="dead")
+    truth = sum(0.7**t + 0.98**t for t in range(1, 6)) / 2
+    for outcome in ("flexible", "constant"):
+        found = causalrl.off_policy_value(
+            causalrl.Rule(lambda now: 1), data, gamma=1, outcome=outcome
+        )
+        assert found.doubly_robust.mean == pytest.approx(truth, abs=0.1)
+        assert found.logged_care.mean == pytest.approx(truth, abs=0.1)
+    assert found.fqe.mean > truth + 0.2

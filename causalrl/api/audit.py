@@ -266,7 +266,7 @@ def audit(  # type: ignore[misc]
     A dict of policies gives a `Comparison`. The people and the model need not be the ones that
     the policy was trained with. Value looks `horizon` decisions ahead, by default the most that
     anyone faced. With a `tolerance`, the verdict is a pass if logged unfairness is within it with
-    this `probability` and every check passes, and a fail if it is as surely beyond it.
+    this `probability` and no check bars it, and a fail if it is as surely beyond it.
 
     `effort` scales the simulation; raise it if an estimate's `noise` is large, or to lift the
     result's `shortcuts`. `workers` is a

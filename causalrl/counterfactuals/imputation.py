@@ -99,12 +99,16 @@ class Sampler:
         lasting = (x for x in self.model.summaries.values() if x.lasting)
         if reach < steps - 1 and any(x.source == equation.node for x in lasting):
             shortcut(f"A gap in {equation.node!r} was filled from the next {reach} steps alone.")
-        apart = max(reach + 1, 2) + _LONGEST_HOLD * equation.rule.repeats
+        apart = max(reach + 1, 2) + _LONGEST_HOLD * bool(self._holder(equation.node))
         turns = unknown.cumsum(1)
         if turns.max(initial=0) > apart:
             turns = np.broadcast_to((np.arange(steps) + 1) % apart, unknown.shape)
         for turn in np.unique(turns[unknown]):
             yield cells_of(unknown & (turns == turn))
+
+    def _holder(self, node: str) -> Equation | None:
+        """The node's equation under which it may keep its last value."""
+        return next((e for e in self.model.equations_of(node) if e.rule.repeats), None)
 
     def _holding(self, equation: Equation, cells: Cells) -> tuple[Tensor, Tensor, Tensor]:
         """How many of the gaps after each cell move with it, and the values around them all.
@@ -140,10 +144,10 @@ class Sampler:
         return distinct.tolist() if len(distinct) <= _FEW else []
 
     def _update(self, equation: Equation, cells: Cells, levels: list[float]) -> None:
-        rule = equation.rule
-        tied, *around = self._holding(equation, cells) if rule.repeats else (None,)
+        rule, holder = equation.rule, self._holder(equation.node)
+        tied, *around = self._holding(holder, cells) if holder else (None,)
         moves = Moves(Blanket(self.table, equation.node, cells, tied), equation, self.rng)
-        if rule.repeats:
+        if holder:
             moves.copy(around[0], around[1], 3)
         elif levels and self.turn == 1:
             moves.enumerate(levels)

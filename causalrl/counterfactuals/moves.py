@@ -16,6 +16,7 @@ from causalrl.scm.equation import Equation
 
 _TAILS = 8  # The degrees of freedom of an aimed proposal, whose tails must outlast the target's.
 _TIGHT = 100  # The precision of the noise beyond which a parabola is fitted again, more closely.
+_ROUNDS = 8
 _ATOM = 20.0  # The log odds by which an exact match beats a density.
 
 
@@ -88,15 +89,18 @@ class Moves:
         """
         mean = torch.zeros_like(self.current)
         precision = mean + 1
-        for turn in range(4):
+        for turn in range(_ROUNDS):
             width = precision.rsqrt()
             low, middle, high = (
                 self.blanket.evidence(self._replay(u[..., None])) - u**2 / 2
                 for u in (mean - width, mean, mean + width)
             )
-            curve = (2 * middle - low - high) * precision
-            good = curve.isfinite() & (curve > precision / 4)
-            step = ((high - low) / (2 * width) / curve).where(good, 0)
+            slope, curve = (high - low) / (2 * width), (2 * middle - low - high) * precision
+            # Far from a narrow peak the target is minus half a squared error, and may bend the
+            # wrong way. The step is then Newton's, toward that error's zero.
+            curve = curve.maximum(slope**2 / (-2 * middle)).where(middle < -_TIGHT, curve)
+            good = curve.isfinite() & (curve > (precision / 4).clamp(max=_TIGHT))
+            step = (slope / curve).where(good, 0)
             mean, precision = (mean + step).clamp(-8, 8), curve.where(good, precision)
             if not (
                 (precision > _TIGHT) & ((step.abs() > 3 * precision.rsqrt()) | (not turn))

@@ -4,10 +4,11 @@ A mechanism names blocks of weights as `Doubt`s. It is fitted with a wide normal
 which is then divided out: if their posterior is N(m, C) under the precision P, the likelihood has
 the information H = C⁻¹ - P and the pull b = C⁻¹ m. In its place comes a prior in three tiers.
 
-1. The attribute has no effect on the node, or has few, or has many.
+1. The attribute has no effect on the node, or has few, or has many. Among three or more
+   groups, one may stand apart, so that many equal groups cannot hide a small harmed one.
 2. Given that, each block is zero or is not: a spike and a slab (George and McCulloch 1993).
-3. A block that is not zero is N(0, τ²), with τ half-Cauchy. Among three or more groups, one may
-   also stand apart from the rest, so that many equal groups cannot hide a small harmed one.
+3. A block that is not zero is N(0, τ²), with τ half-Cauchy. If one group stands apart, its
+   effect is large and the others' are small.
 
 Each draw gets a form by Gibbs sampling, and its other parameters follow by their regression on the
 blocks. So the intervals hold the doubt about which form is right.
@@ -28,7 +29,8 @@ _NONE_FEW_MANY = np.array([0.1, 0.6, 0.3])
 _MAIN, _OTHER = np.array([0.0, 0.8, 0.98]), np.array([0.0, 0.1, 0.8])
 """The chance that a block is not zero, in each of those three cases."""
 _MULTIPLES = np.geomspace(0.04, 12, 10)
-_ALONE, _APART = 1 / 3, 3.0  # The chance that one group stands apart, and by how many `typical`s.
+_ALONE = 1 / 3  # The chance that one group stands apart.
+_APART = (1, 0), (3, 0), (3, 0.3)  # Its scale then, and the others', in `typical`s.
 _FAINTEST = 0.05  # Less information than this share of the prior's is an error of estimation.
 
 
@@ -42,35 +44,44 @@ class Slab:
 
     def __init__(self, information: np.ndarray, typical: float, coding: np.ndarray | None) -> None:
         one, masses = np.eye(len(information)), _MULTIPLES / (1 + _MULTIPLES**2)
-        roots, masses = [typical * x * one for x in (0, *_MULTIPLES)], masses / masses.sum()
-        if coding is not None and len(coding) > 2:
-            axes = [np.outer(row, row) / (row @ row) for row in coding]
-            apart = [typical * (x * one + _APART * axis) for axis in axes for x in (0, 0.1, 0.4)]
-            masses = np.r_[(1 - _ALONE) * masses, np.full(len(apart), _ALONE / len(apart))]
-            roots += apart
-        self.roots, self.log_masses = np.stack(roots), np.log(masses)
+        roots, shares = [typical * x * one for x in (0, *_MULTIPLES)], [masses / masses.sum()]
+        for row in coding if coding is not None and len(coding) > 2 else ():
+            axis = np.outer(row, row) / (row @ row)
+            roots += [typical * (rest * one + own * axis) for own, rest in _APART]
+            shares.append(np.full(len(_APART), 1 / len(_APART)))
+        self.roots, self.shares = np.stack(roots), linalg.block_diag(*shares)
+        """`shares` is (case, slab). In case 0 no group stands apart, and in case k the kth does."""
         inner = np.linalg.cholesky(one + self.roots @ information @ self.roots)
         self.halves = np.linalg.solve(inner, self.roots)
         self.costs = np.log(np.diagonal(inner, 0, 1, 2)).sum(1)
 
-    def _factors(self, pulls: np.ndarray) -> np.ndarray:
+    def _factors(self, pulls: np.ndarray, cases: np.ndarray) -> np.ndarray:
         """Each slab's log Bayes factor plus its log prior share: (pull, slab)."""
-        return (((self.halves @ pulls.T) ** 2).sum(1).T / 2 - self.costs)[:, 1:] + self.log_masses
+        factors = ((self.halves @ pulls.T) ** 2).sum(1).T / 2 - self.costs
+        return factors[:, 1:] + _log(self.shares[cases % len(self.shares)])
 
-    def factor(self, pull: np.ndarray) -> float:
-        """The log Bayes factor of the slabs together."""
-        return float(special.logsumexp(self._factors(pull[None])))
+    def factor(self, pull: np.ndarray) -> np.ndarray:
+        """The log Bayes factor of the slabs together, in each case."""
+        return special.logsumexp(self._factors(pull[None], np.arange(len(self.shares))), 1)
 
     def draw(
-        self, pulls: np.ndarray, chances: np.ndarray, rng: np.random.Generator
+        self, pulls: np.ndarray, chances: np.ndarray, cases: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each pull and prior chance of not being zero: which prior holds, and the weights."""
-        with np.errstate(divide="ignore"):
-            logs = np.c_[np.log1p(-chances), np.log(chances)[:, None] + self._factors(pulls)]
+        """For each pull, chance of not being zero and case: which prior holds, and the weights."""
+        logs = np.c_[_log(1 - chances), _log(chances)[:, None] + self._factors(pulls, cases)]
         chosen = (logs + rng.gumbel(size=logs.shape)).argmax(1)
         halves = self.halves[chosen]
         scores = np.einsum("fij,fj->fi", halves, pulls) + rng.standard_normal(pulls.shape)
         return chosen, np.einsum("fji,fj->fi", halves, scores)
+
+
+def _log(chances: np.ndarray) -> np.ndarray:
+    return special.xlogy(1, chances)
+
+
+def case_prior(cases: int) -> np.ndarray:
+    """The log chance that no group stands apart, and that each does."""
+    return np.log([1 - _ALONE * (cases > 1), *[_ALONE / max(cases - 1, 1)] * (cases - 1)])
 
 
 @dataclass(frozen=True)
@@ -107,15 +118,15 @@ class Doubtful:
         ]
 
     def evidence(self, question: Hashable) -> np.ndarray:
-        """Log Bayes factors for no, few and many effects, each block taken with the rest at zero.
+        """Log Bayes factors, (no, few or many effects, case), each block with the rest at zero.
 
         Blocks that are alike count the same signs twice, which errs toward finding an effect.
         """
         blocks = [block for block in self.blocks if block.question == question]
-        own, total = Doubtful(self.mean, self.covariance, blocks), np.zeros(3)
+        own, total = Doubtful(self.mean, self.covariance, blocks), np.zeros((3, 1))
         for block, span, slab in zip(blocks, own.spans, own.slabs, strict=True):
-            chances, factor = block.chances[1:], slab.factor(own.pull[span])
-            total[1:] += np.logaddexp(np.log1p(-chances), np.log(chances) + factor)
+            chances, factor = block.chances[:, None], slab.factor(own.pull[span])
+            total = total + np.logaddexp(_log(1 - chances), _log(chances) + factor)
         return total
 
     def given(self, forms: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -142,12 +153,15 @@ def sample_forms(parts: Sequence[Doubtful], rng: np.random.Generator) -> list[np
     odds: dict[Hashable, np.ndarray] = {}
     for part in parts:
         for question in dict.fromkeys(block.question for block in part.blocks):
-            odds[question] = odds.get(question, np.log(_NONE_FEW_MANY)) + part.evidence(question)
-    # Evenly spread, so that the share of forms with no effect is its probability.
-    tiers = {
-        question: special.softmax(x).cumsum()[:-1].searchsorted(_strata(rng))
-        for question, x in odds.items()
-    }
+            odds[question] = odds.get(question, 0) + part.evidence(question)
+    tiers, cases = {}, {}
+    for question, x in odds.items():
+        chances = special.softmax(x + np.log(_NONE_FEW_MANY)[:, None] + case_prior(x.shape[1]))
+        # Evenly spread, so that the share of forms with no effect is its probability.
+        strata = (rng.permutation(_FORMS) + 0.5) / _FORMS
+        tiers[question], cases[question] = divmod(
+            chances.cumsum()[:-1].searchsorted(strata), x.shape[1]
+        )
     weights = [np.tile(part.mean[part.places], (_FORMS, 1)) for part in parts]
     forms = [np.zeros((_FORMS, len(part.blocks)), int) for part in parts]
     for _ in range(_SWEEPS):
@@ -156,14 +170,10 @@ def sample_forms(parts: Sequence[Doubtful], rng: np.random.Generator) -> list[np
             for k, (block, span) in enumerate(zip(part.blocks, part.spans, strict=True)):
                 w[:, span], chances = 0, block.chances
                 pulls = part.pull[span] - w @ part.information[:, span]
-                tier = tiers[block.question]
-                form[:, k], w[:, span] = part.slabs[k].draw(pulls, chances[tier], rng)
+                tier, case = tiers[block.question], cases[block.question]
+                form[:, k], w[:, span] = part.slabs[k].draw(pulls, chances[tier], case, rng)
                 ratios = np.log([(1 - chances[2]) / (1 - chances[1]), chances[2] / chances[1]])
                 many[block.question] = many[block.question] + ratios[np.sign(form[:, k])]
         for question, tier in tiers.items():
             tiers[question] = (tier > 0) * (1 + (rng.logistic(size=_FORMS) < many[question]))
     return forms
-
-
-def _strata(rng: np.random.Generator) -> np.ndarray:
-    return (rng.permutation(_FORMS) + 0.5) / _FORMS

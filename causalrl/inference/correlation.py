@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from causalrl.inference.averaging import Slab
+from causalrl.inference.averaging import Slab, case_prior
 from causalrl.mechanisms.terms import contrast
 
 _TYPICAL, _NEGLIGIBLE, _FOR_THE_MEAN = 0.2, 0.15, 400
@@ -53,9 +53,12 @@ def _by_group(
     coding = coding - np.average(coding, 0, rows)  # So the common level is a matter apart.
     slab = Slab(coding.T * rows @ coding, _TYPICAL, contrast(len(rows)))
     pull, chance = rows * (values - overall) @ coding, 1 / (2 + pairs)
-    if special.expit(special.logit(chance) + slab.factor(pull)) < _NEGLIGIBLE:
+    factors = slab.factor(pull) + case_prior(len(slab.shares))
+    if special.expit(special.logit(chance) + special.logsumexp(factors)) < _NEGLIGIBLE:
         return None
-    weights = slab.draw(np.tile(pull, (count, 1)), np.full(count, chance), rng)[1]
+    odds = np.logaddexp(np.log1p(-chance) + case_prior(len(factors)), np.log(chance) + factors)
+    cases = rng.choice(len(odds), count, p=special.softmax(odds))
+    weights = slab.draw(np.tile(pull, (count, 1)), np.full(count, chance), cases, rng)[1]
     return overall + weights @ coding.T
 
 

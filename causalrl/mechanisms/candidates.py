@@ -141,7 +141,7 @@ class Candidates:
     def additions(self, present: tuple[Term, ...], noisy: bool) -> list[Term]:
         """Mostly, a term is tried once the simpler one that it builds on is present."""
         regression, past = self.regression, self._past(present)
-        plain = self.regressors + self._newness * bool(past)
+        plain = self.regressors + self._newness * any(x.basis == "past" for x in present)
         # One summary of a block stands for it in curves, products and the scale.
         levels = [x.of[-1] for x in past if self.history[x.of[-1]].level is None]
         regressors = plain + list(dict.fromkeys(levels))
@@ -150,6 +150,8 @@ class Candidates:
         terms += [Term("location", "past", block) for block in self._blocks]
         terms += [Term("location", "smooth", (name,)) for name in curved]
         terms += [Term("location", "product", pair) for pair in combinations(regressors, 2)]
+        own = [x.of[-1] for x in present if x.basis == "past" and x not in past]
+        terms += [Term("location", "product", (x, new)) for x in own for new in self._newness]
         terms += [Term("location", "neural", self.networked)] * bool(regression.layers)
         terms += [
             replace(term, basis="smooth")

@@ -75,8 +75,12 @@ def _prune(
         surplus = {
             t: x.factor - options.threshold(t, terms)
             for t, x in evidence.items()
-            if t not in required and t not in options.implied(terms)
+            if t not in required
         }
+        for by in {term.by for term in options.implied(terms)}:  # One of them carries the rest.
+            kin = [term for term in options.implied(terms) if term.by == by and term in surplus]
+            if any(surplus[term] > 0 for term in kin):
+                surplus |= dict.fromkeys(kin, 0.0)
         terms, settled = tuple(_rescaled(options, term, evidence) for term in terms), settled + 1
         if surplus and min(surplus.values()) < 0:
             weakest = min(surplus, key=surplus.__getitem__)
@@ -204,7 +208,9 @@ def _with_doubts(
             wide = max(term.prior_scale, term.typical)
             shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
             terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
-    regression = replace(regression, terms=tuple(terms))
+    idle = set(options.history) - {name for term in terms for name in term.of}
+    inputs = {name: spec for name, spec in regression.inputs.items() if name not in idle}
+    regression = replace(regression, inputs=inputs, terms=tuple(terms))
     return regression, climb(rows, regression, weights)[0]
 
 
