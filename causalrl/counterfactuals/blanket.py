@@ -16,8 +16,9 @@ from causalrl.scm.nodes import descendants
 from causalrl.scm.records import Cells, Records
 from causalrl.shortcuts import allowance
 
-_LASTS = 10  # The steps over which a value's weight in a running average falls to a few hundredths.
+_LASTS = 3  # The steps through which a gap is judged by the running averages that it enters.
 _WEAK = np.array([0.2, 0.1])  # Correlations that explain too little, at the first and later steps.
+_STRONG = 0.3  # Above this correlation, two children of a cell are no longer separate evidence.
 
 
 def linked_states(model: Model, copula: np.ndarray) -> list[str]:
@@ -104,8 +105,13 @@ class Blanket:
                 self.children += [(child, rows, owner)] * bool(len(owner))
         self.reach = self.longest + table.reach(node)
         self.carriers = table.carriers(node)
-        moved = {node, *(child.node for child, _, _ in self.children)}
-        self.copula = _Copula(self, moved) if moved & set(table.within) else None
+        strong = int(np.abs(np.triu(table.copula.mean(0)[1], 1)).max() > _STRONG)
+        ahead = self.longest + min(strong, table.reach(node))
+        moved = {
+            node,
+            *(e.node for e, _, _ in self.children if min(table.offsets(node, e)) <= ahead.max()),
+        }
+        self.copula = _Copula(table, cells, ahead, moved) if moved & set(table.within) else None
         self.places = self._places()
 
     def _places(self) -> list[tuple[str, Cells, Tensor, Tensor, Tensor]]:
@@ -153,12 +159,12 @@ class Blanket:
 
 
 class _Copula:
-    """The copula's density, exp(-z' (R⁻¹ - I) z / 2), at the steps that some cells bear on."""
+    """The copula's density, exp(-z' (R⁻¹ - I) z / 2), at some cells' steps and so many `ahead`."""
 
-    def __init__(self, blanket: Blanket, moved: set[str]) -> None:
-        self.table = table = blanket.table
+    def __init__(self, table: Table, cells: Cells, ahead: np.ndarray, moved: set[str]) -> None:
+        self.table = table
         data, self.states = table.records.data, list(table.within)
-        self.rows, self.owner = _between(blanket.cells, 0, blanket.reach, data.followed)
+        self.rows, self.owner = _between(cells, 0, ahead, data.followed)
         self.moved = [name for name in self.states if name in moved]
         places = [table.model.states.index(name) for name in self.states]
         excess = np.linalg.inv(table.copula[..., places, :][..., places]) - np.eye(len(places))

@@ -25,7 +25,7 @@ from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance, shortcut
 
 _REPLICATES, _AT_ONCE = 4, 2000
-_FEW_BLANKS, _DRAWS, _PEOPLE = 0.02, 20, 300
+_FEW_BLANKS, _DRAWS, _PEOPLE = 0.02, 10, 200
 
 
 class _Baseline(Recorded):

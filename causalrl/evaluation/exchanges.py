@@ -23,7 +23,7 @@ from causalrl.scm.model import Draws, independent
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance
 
-_VERSIONS, _ROUNDS, _LIMIT = 2400, 3, 0.05
+_VERSIONS, _ROUNDS, _LIMIT = 1200, 3, 0.05
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,8 @@ class Term:
         """The size that one of its weights is expected to have."""
         if self.part == "warp" or self.basis in ("smooth", "neural", "past"):
             return 0.1
-        return 0.3 if self.part in ("skew", "tail") or self.order + len(self.by) == 1 else 0.15
+        plain = 0 if self.part in ("skew", "tail") else 1
+        return 0.3 if self.order + len(self.by) == plain else 0.15
 
     @property
     def main(self) -> bool:
