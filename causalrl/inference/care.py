@@ -15,6 +15,7 @@ from causalrl.data import Trajectories
 from causalrl.errors import ModelError, warn
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import adapted, bind
+from causalrl.mechanisms.history import candidates, with_summaries
 from causalrl.scm.graph import Graph, standard_dag
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
@@ -48,6 +49,13 @@ def _sample(data: Trajectories, purpose: str) -> Trajectories:
     return data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:some]))
 
 
+def _as_known(model: Model, data: Trajectories) -> Records:
+    """Records without gaps in the states, or in the past actions."""
+    action = str(data.schema.action)
+    filled = {action: torch.tensor(carried(data.values[action]))[None]}
+    return Records.of(model, as_last_seen(data, model), filled)
+
+
 def summaries_for(data: Trajectories) -> Mapping[str, Summary]:
     """The summaries of the past that the default model would read, for when there is no fit."""
     schema, data = data.schema, as_last_seen(_sample(data, "The summaries of the past were chosen"))
@@ -56,21 +64,22 @@ def summaries_for(data: Trajectories) -> Mapping[str, Summary]:
     try:
         dag = standard_dag(schema, int(data.lengths.max()))
         graph = Graph(dag, schema.sensitive, schema.action, schema.reward, schema.terminal)
-        return bind(Specification(graph, additive=True, history=True), data, filled).summaries
+        model = bind(Specification(graph, additive=True, history=True), data, filled)
     except ModelError as error:
         warn(f"The default model cannot say which history matters, so none is used. {error}")
         return {}
+    return model.summaries
 
 
 def _learn(model: Model, data: Trajectories) -> tuple[Model, dict[str, Tensor]]:
     """The model with the default mechanism wherever its action has none, and its warm start."""
-    data = as_last_seen(_sample(data, "The logged care was learnt"), model)
+    data = _sample(data, "The logged care was learnt")
     action, count = str(data.schema.action), len(data.schema.actions)
     if np.isnan(data.values[action]).all():  # With nothing to go by, the actions take turns.
         turns = np.where(data.decisions, np.resize(np.arange(count), data.present.shape), np.nan)
         data = replace(data, values={**data.values, action: turns})
     before = model.equations
-    model = adapted(Specification(model.graph), Records.of(model, data), [action])
+    model = adapted(Specification(model.graph), _as_known(model, data), [action])
     starts = (e.scoped(e.mechanism.start()) for n, e in model.equations.items() if n not in before)
     return model, {site: x[None] for start in starts for site, x in start.items()}
 
@@ -100,7 +109,9 @@ def _care_of(data: Trajectories, fit: Fit | None) -> Draws:
         return fit.centre
     dag = nx.empty_graph(schema.columns, nx.DiGraph)
     graph = Graph(dag, schema.sensitive, schema.action, schema.reward, schema.terminal)
-    model, mode = _learn(Model.of(Specification(graph), schema), data)
+    model = Model.of(Specification(graph), schema)
+    past = {n: x for n, x in candidates(model, data).items() if x.source in (None, schema.action)}
+    model, mode = _learn(with_summaries(model, past), data)
     return Draws(model, mode, np.zeros((1, schema.worlds)), independent(model))
 
 
@@ -114,11 +125,11 @@ def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
     if count == 1:
         return chances
     care = _care_of(data, fit)
-    records = Records.of(care.model, as_last_seen(data, care.model)).derive(care.parameters)
+    records = _as_known(care.model, data).derive(care.parameters)
     for equation in care.model.equations_of(action):
         cells = records.cells(equation)
         if len(cells[0]) > len(records.known(equation.parents.values(), cells)[0]):
-            return propensities(data)  # It reads an earlier action or reward that has gaps.
+            return propensities(data)  # It reads an earlier reward that has gaps.
         if len(cells[0]):
             parents = records.rows(equation.parents, cells)
             found = equation.chances(care.parameters, parents, (1, len(cells[0])), count)

@@ -124,7 +124,7 @@ def _observations(
     records: Records, model: Model, node: Node, slot: Slot, offered: Mapping[str, Parent]
 ) -> Observations:
     rows, values = records.governed(node.name, slot.name), records.data.known[node.name]
-    if node.phase == Phase.OUTCOME:  # One that was filled in would only repeat the rough model.
+    if node.phase > Phase.STATE:  # One that was filled in would only repeat the rough model.
         rows = rows & ~np.isnan(values)
     cells = records.known([Parent(node.name), *offered.values()], cells_of(rows))
     levels = {name: model.levels(x.node) for name, x in offered.items()}

@@ -225,7 +225,7 @@ def _holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, 
     schema, names = observed.schema, {source: name for name, source in observed.sources.items()}
     previous, action = names.get((observed.node, 1), ""), names.get((str(schema.action), 1), "")
     never = Form(family, ()), np.zeros(0), torch.zeros(len(rows), dtype=torch.bool)
-    if previous not in rows.parents or family.values:
+    if previous not in rows.parents or family.name == "categorical":
         return never
     known = action in rows.parents
     taken = rows.parents[action].long() if known else torch.zeros(len(rows), dtype=torch.long)
@@ -235,6 +235,10 @@ def _holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, 
     totals = np.bincount(taken[telling], minlength=actions)
     repeats = np.bincount(taken[same & telling], minlength=actions)
     holding = (repeats >= 5) & (repeats > (0.9 if family.discrete else 0.3) * totals)
+    if family.values:
+        # Grades repeat all the time. A hold is an action that never moves any, where others do.
+        kinds = [len(rows.value[taken == k].unique()) > 1 for k in range(actions)]
+        holding = (repeats == totals) & (totals >= 30) & kinds & (repeats.sum() < 0.9 * totals.sum())
     if not holding.any():
         return never
     draft = Form(family, (), previous, action if known else None, holding.tolist())

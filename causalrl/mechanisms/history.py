@@ -58,20 +58,21 @@ def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
 
 
 def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
-    """Summaries of a node's recorded parents, and of an outcome's own past.
+    """Summaries of a node's parents, and of an outcome's own past. The action gets only its own.
 
     A state reads them as they were a step ago, beside that step's values. So states and outcomes
     both depend on the past through what was known at one decision. A latent parent already stands
     for what lasts, and a permitted edge passes on one value alone.
     """
     lag = int(node.phase == Phase.STATE)
-    if node.phase not in (Phase.STATE, Phase.OUTCOME):
+    if node.phase == Phase.BASELINE:
         return {}
     if any(source in model.traits for source, _ in slot.parents.values()):
         return {}
     barred = {slot.parents.get(cause) for cause, to in model.graph.permitted if to == node.name}
     sources = {x.node for x in slot.parents.values() if x.lag >= lag and x not in barred}
-    sources |= set() if lag else {node.name}
+    if not lag:
+        sources = {node.name} | (sources if node.phase == Phase.OUTCOME else set())
     names = [name for name, summary in model.summaries.items() if summary.source in sources]
     names += [name for name, summary in model.summaries.items() if names and not summary.source]
     return {apart(str(Parent(name, lag)), slot.parents): Parent(name, lag) for name in names}
