@@ -102,7 +102,7 @@ def test_an_edited_default_graph_remembers_and_a_drawn_one_does_not(traits):
     graph, data = causalrl.SCM.default(traits.data).graph, traits.data.take(slice(150))
     drawn, roles = (
         nx.DiGraph(graph.edges),
-        dict(sensitive="group", action="action", reward="reward"),
+        {"sensitive": "group", "action": "action", "reward": "reward"},
     )
     models = [(graph, None), (drawn, None), (drawn, True), (graph, False)]
     fits = (causalrl.SCM(x, **roles, history=on).prior(data, draws=1) for x, on in models)

@@ -122,8 +122,8 @@ def test_shortcuts_show_and_no_policy_depends_on_its_neighbours(linear, monkeypa
     assert both["rule"].to_dict() == alone.to_dict()
     assert len(both["fair"].deployed_unfairness.draws) < len(alone.deployed_unfairness.draws)
     assert both.difference("rule", "fair")["mean"]["deployed_unfairness"] > 0.3
-    assert len(said := both["fair"].shortcuts) >= 3 and alone.shortcuts
-    for words in said:
+    assert len(both["fair"].shortcuts) >= 3 and alone.shortcuts
+    for words in both["fair"].shortcuts:
         assert words in repr(both) and any(words in x for x in both.provenance()["shortcuts"])
     assert not causalrl.audit(rule, linear.posterior, data, effort=16).shortcuts
 

@@ -73,7 +73,7 @@ class Moves:
 
     def enumerate(self, levels: Sequence[float]) -> None:
         """A Gibbs step over a few values, which finds the only one that a child allows."""
-        values = torch.tensor(levels).double()[:, None, None].expand(-1, *self.current.shape)
+        values = torch.tensor(levels).double()[:, None, None].repeat(1, *self.current.shape)
         evidence = self._weighed(values)
         logs = evidence + torch.stack([self._own(x) for x in values])
         chosen = (logs + torch.from_numpy(self.rng.gumbel(size=logs.shape))).argmax(0, keepdim=True)

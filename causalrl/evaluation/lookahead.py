@@ -18,6 +18,7 @@ from causalrl.policies.greedy import Critic, Greedy
 from causalrl.scm.model import Draws
 
 _REPEATS = 8
+_FADED = 0.02  # A step that is discounted to less than this cannot change the order.
 
 
 def best_lookahead(
@@ -26,7 +27,8 @@ def best_lookahead(
     """Of critics that look ever further ahead, the last that is as good as any, but for noise."""
     policies = [Greedy(data.schema, (critic,)) for critic in critics]
     draws, plan = centre.take(np.zeros(_REPEATS, int)), Plan(seed, workers=1, progress=False)
-    worth = [value for value, _ in values(policies, draws, data, Goal(gamma, data.horizon), plan)]
+    goal = Goal(gamma, int((gamma ** np.arange(data.horizon) >= _FADED).sum()))
+    worth = [value for value, _ in values(policies, draws, data, goal, plan)]
     best = max(worth, key=lambda value: value.mean)
     losses = [best - value for value in worth]
     return [c for c, loss in zip(critics, losses, strict=True) if loss.mean <= loss.mc_error][-1]

@@ -238,7 +238,9 @@ def _holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, 
     if family.values:
         # Grades repeat all the time. A hold is an action that never moves any, where others do.
         kinds = [len(rows.value[taken == k].unique()) > 1 for k in range(actions)]
-        holding = (repeats == totals) & (totals >= 30) & kinds & (repeats.sum() < 0.9 * totals.sum())
+        holding = (
+            (repeats == totals) & (totals >= 30) & kinds & (repeats.sum() < 0.9 * totals.sum())
+        )
     if not holding.any():
         return never
     draft = Form(family, (), previous, action if known else None, holding.tolist())
