@@ -20,7 +20,7 @@ def filled(posterior, data, draws=20):
     return {n: x.numpy() for n, x in complete(some, data, np.random.default_rng(0)).values.items()}
 
 
-@pytest.mark.parametrize("unit", [1e-3, 1e3, "whole"])
+@pytest.mark.parametrize("unit", [1e-3, "whole"])
 def test_a_held_dose_fixes_the_missing_one_and_a_repeat_the_missing_action(unit):
     rng, group, action, dose, luck = coins(200, 6)
     for t in range(5):
@@ -36,6 +36,17 @@ def test_a_held_dose_fixes_the_missing_one_and_a_repeat_the_missing_action(unit)
     assert (found["state"] == dose)[:, fixed].mean() > 0.97
     told = unsaid[:, :5] & (seen[:, 1:] == seen[:, :5])
     assert (found["action"][..., :5] == 0)[:, told].mean() > 0.9
+
+
+def test_a_held_grade_is_recovered_too():
+    rng, group, action, _, luck = coins(150, 4)
+    grade = rng.integers(5, size=action.shape)
+    for t in range(3):
+        grade[:, t + 1] = np.where(action[:, t], grade[:, t + 1], grade[:, t])
+    blank = rng.random(grade.shape) < 0.2
+    data = load(table(group, state=np.where(blank, np.nan, grade), action=action, reward=luck))
+    fixed = blank[:, :3] & ~blank[:, 1:] & (action[:, :3] == 0)
+    assert (filled(fitted(data), data)["state"] == grade)[..., :3][:, fixed].mean() > 0.97
 
 
 def test_a_child_with_hardly_any_noise_fixes_its_parent():

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import GAIN, RISE, fitted, load, small_problem, small_q, small_value, table
+from cohorts import GAIN, RISE, fitted, holds, load, small_problem, small_q, small_value, table
 
 import causalrl
 
@@ -91,6 +91,19 @@ def test_confounding_bounds_start_at_the_audit_and_bracket_a_known_violation():
     )
     assert found.table.lower[1.2] > 0 > found.table.lower[2] > -0.4
     assert 1.5 < found.tipping_point <= 2
+
+
+def test_people_who_keep_one_arm_and_skip_visits_are_weighted_once():
+    rng = np.random.default_rng(0)
+    action = np.tile(rng.integers(2, size=(1000, 1)), 6)
+    dead = rng.random(action.shape) < np.where(action, 0.1, 0.2)
+    state = rng.normal(size=action.shape)
+    frame = table(rng.integers(2, size=1000), state=state, action=action, reward=~dead, dead=dead)
+    seen = (rng.random(action.shape) > 0.3) | dead | np.isin(np.arange(6), (0, 5))
+    data = load(frame[(seen & (dead.cumsum(1) == dead)).ravel()], terminal="dead")
+    found = causalrl.off_policy_value(causalrl.Rule(lambda now: 1), data, gamma=1)
+    assert holds(found.doubly_robust, sum(0.9**t for t in range(1, 7)))
+    assert found.effective_sample_size > 250 and np.ptp(found.doubly_robust.interval()) < 0.5
 
 
 def test_survival_is_corrected_for_dropout_that_depends_on_the_state():

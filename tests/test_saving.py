@@ -146,6 +146,20 @@ def test_version_2_files_still_open():
     np.testing.assert_allclose(found.state.to_numpy().ravel(), expected["states"])
 
 
+@pytest.mark.filterwarnings("ignore:These groups have only")
+def test_version_2_files_with_history_and_a_copula_for_each_group_still_open():
+    folder = VERSION_2 / "history"
+    frame = pd.read_csv(folder / "visits.csv")
+    expected = json.loads((folder / "expected.json").read_text())
+    policy, posterior = (causalrl.load(folder / name) for name in ("fair.policy", "fit.posterior"))
+    np.testing.assert_allclose(policy.action_probabilities(frame)[1], expected["fair"])
+    decision = policy.decide(frame.iloc[2], expected["memory"], previous_action=frame.action[1])
+    for key, values in expected["next"].items():
+        np.testing.assert_allclose(decision.memory["arrays"][key], values)
+    found = posterior.counterfactuals(load(frame, states=["state", "y"]), draws=1)
+    np.testing.assert_allclose(found.y.to_numpy().ravel(), expected["y"])
+
+
 def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):
     policy = causalrl.fqi(linear.data, own_model().fit(linear.data, draws=5))
     policy.save(path := tmp_path / "own.policy")

@@ -16,7 +16,9 @@ from causalrl.evaluation.plan import Plan
 from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
 from causalrl.scm.model import Draws
+from causalrl.shortcuts import allowance, shortcut
 
+_RANKING_DRAWS = 24
 _KEPT = (0.03, 0.07, 0.11, 0.15, 0.19, 0.23, 0.27, 0.31, 0.35, 0.4, 0.45, 0.52, 0.6, 0.7, 0.85)
 _BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.45, 0.55, 0.75)
 
@@ -25,9 +27,10 @@ def _worth(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
 ) -> np.ndarray:
     """Values good enough to rank by, as all policies meet the same noise."""
-    return np.array(
-        [value.mean for value, _ in values(policies, draws.take(slice(24)), data, goal, plan)]
-    )
+    if len(draws) > (most := allowance(_RANKING_DRAWS)):
+        shortcut(f"The candidate policies were ranked by value on {most} draws.")
+    found = values(policies, draws.take(slice(most)), data, goal, plan)
+    return np.array([value.mean for value, _ in found])
 
 
 def ladder(

@@ -96,6 +96,8 @@ def train(
             critics.append(Critic(encoder, q, guard, Convergence(True, list(changes), True)))
     converged = changes[-1] < learner.tolerance or gamma in (0, 1)
     if not converged and changes[-1] > 4 * learner.tolerance:
+        if critics:  # It drifts, so only the shorter lookaheads compete.
+            return critics
         warn(
             f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
             "short of the best. Raise iterations, lower gamma, or use a smoother Q function."

@@ -38,7 +38,7 @@ def write(tree: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         arrays[name := str(len(arrays))] = np.array(value, order="C")
         return {_ARRAY: name}
 
-    content = json.dumps(tree, default=set_aside)
+    content = json.dumps(tree, default=set_aside, separators=(",", ":"))
     header = {"format": "causalrl", "version": str(VERSION), "content": content}
     packed = save(arrays, header | {"sha256": _checksum(content, arrays)})
     with atomic(path) as temporary:
