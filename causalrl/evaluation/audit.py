@@ -151,11 +151,15 @@ class Findings:
 
     @property
     def shortcuts(self) -> list[str]:
-        """The work that was cut short. Each begins with the call whose `effort` lifts the limit."""
+        """The work that was cut short. Each names the call whose `effort` lifts the limit."""
         own = [*self.setting.groundwork.shortcuts, *self._taken]
         own += self.evaluation.shortcuts if self._has_rewards else []
         calls = {"fit": self.setting.fit.shortcuts, "fqi": self.policy.shortcuts, "audit": own}
-        return [f"{call}: {words}" for call, some in calls.items() for words in dict.fromkeys(some)]
+        return [
+            f"In {call}, {words[0].lower()}{words[1:]}"
+            for call, some in calls.items()
+            for words in dict.fromkeys(some)
+        ]
 
     @property
     def _has_rewards(self) -> bool:

@@ -76,7 +76,7 @@ def _shares(surplus: np.ndarray, data: Trajectories) -> Iterator[Effect]:
     for group in np.unique(data.world[person]):
         own = data.world[person] == group
         cells = {"": (own, 0.03)}
-        cells |= {f" at step {k}": (own & (step == k), 0.1) for k in np.unique(step[own])}
+        cells |= {f"at step {k}, ": (own & (step == k), 0.1) for k in np.unique(step[own])}
         for when, (cell, limit) in cells.items():
             if (count := cell.sum()) < FEWEST:
                 continue
@@ -85,8 +85,8 @@ def _shares(surplus: np.ndarray, data: Trajectories) -> Iterator[Effect]:
             for k in range(len(schema.actions))[len(schema.actions) == 2 :]:
                 size = rows[cell, k].mean()
                 words = (
-                    f"the policy chooses {schema.actions[k]!r} for the group "
-                    f"{schema.world_names[group]!r}{when} {100 * abs(size):.1f} points "
+                    f"{when}the policy chooses {schema.actions[k]!r} for the group "
+                    f"{schema.world_names[group]!r} {100 * abs(size):.1f} points "
                     f"{'more' if size > 0 else 'less'} often on real records than on the model's"
                 )
                 yield size, errors[k], limit, words

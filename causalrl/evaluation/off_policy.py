@@ -66,7 +66,7 @@ def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
             if x.dtype.kind in "biuf" and key.rpartition(".")[2] != "_weight":
                 for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
                     if (key, k) not in held and len(held) >= (most := allowance(_MOST_REMEMBERED)):
-                        shortcut(f"FQE read only {most} of the numbers in the policy's memory.")
+                        shortcut(f"Only {most} numbers of the policy's memory reached FQE.")
                     else:
                         table = held.setdefault((key, k), np.zeros(data.present.shape))
                         table[people, step] = column
@@ -139,7 +139,9 @@ class Evaluation:
             if self._is_stable():
                 break
         if stiffness > 1:
-            shortcut(f"FQE's ridge was raised {stiffness:,.0f}-fold, to keep its values possible.")
+            shortcut(
+                f"The ridge of FQE was raised {stiffness:,.0f}-fold, to keep its values possible."
+            )
 
     def within(self, steps: int) -> tuple[float, float]:
         """The least and the most that so many steps can be worth, by the rewards seen."""

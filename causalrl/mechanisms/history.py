@@ -37,7 +37,7 @@ def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:
             if counts[level]:
                 yield f"{source}={labels[level]}", replace(plain, level=level)
     elif values.min() > 0 and stats.skew(values) > max(1, 2 * abs(stats.skew(np.log(values)))):
-        yield source, replace(plain, floor=float(np.median(values)) / 1e3)
+        yield f"log {source}", replace(plain, floor=float(np.median(values)) / 1e3)
     else:
         yield source, plain
 

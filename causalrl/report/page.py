@@ -111,7 +111,7 @@ def _groups(subject: Findings) -> list[dict[str, Any]]:
 
 def _mechanisms(model: Model) -> list[dict[str, Any]]:
     rows = []
-    for equation in (*model.stated, *(model.equations[name] for name in model.summaries)):
+    for equation in model.stated:
         name = equation.name
         node = model.nodes[equation.node]
         family = equation.mechanism.family
@@ -134,7 +134,12 @@ def _mechanisms(model: Model) -> list[dict[str, Any]]:
                 "chosen": not equation.declared and node.kind == "recorded",
             }
         )
-    return rows
+    kinds = {
+        f"{x.kind}(…)" if x.source else name: model.equations[name].form
+        for name, x in model.summaries.items()
+    }
+    common = {"when": "", "family": "history", "chosen": False}
+    return rows + [{"node": name, "form": form, **common} for name, form in kinds.items()]
 
 
 def _checked_nodes(subject: Findings) -> list[str]:

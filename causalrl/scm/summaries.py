@@ -96,4 +96,4 @@ class Update(Mechanism):
         return latest if summary.kind == "last" else before + rate * (latest - before)
 
     def describe(self) -> str:
-        return _WORDS[self.summary.kind] + ", on the log scale" * (self.summary.floor is not None)
+        return _WORDS[self.summary.kind]
