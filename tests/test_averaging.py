@@ -6,7 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 from cohorts import above, chain, coins, fitted, holds, load, table
-from scipy import special, stats
+from scipy import stats
 
 import causalrl
 from causalrl.inference import averaging
@@ -19,6 +19,15 @@ def audited(worlds, group, action, luck, rule=None, **options):
     return causalrl.audit(rule or above(0), posterior, data, effort=0.2, **options)
 
 
+def mixture(estimate, information):
+    """The prior scales of a main effect of typical size 0.3, zero first, and their chances now."""
+    scales, chance = 0.3 * np.r_[0, averaging._MULTIPLES], 0.65 * 0.95 + 0.3 * 0.98
+    slabs = averaging._MULTIPLES / (1 + averaging._MULTIPLES**2)
+    prior = np.r_[1 - chance, chance * slabs / slabs.sum()]
+    weights = prior * stats.norm.pdf(estimate, 0, np.sqrt(scales**2 + 1 / information))
+    return scales, weights / weights.sum()
+
+
 def test_the_forms_follow_bayes_rule():
     """One weight and a parameter that moves with it, against the mixture in closed form."""
     mean, covariance = np.array([0.2, 1.0]), np.array([[0.01, 0.005], [0.005, 0.04]])
@@ -28,10 +37,7 @@ def test_the_forms_follow_bayes_rule():
     points, centre = part.given(forms, rng.multivariate_normal(mean, covariance, len(forms)))
 
     information, estimate = 100 - 1, 0.2 * 100 / 99
-    scales, chance = 0.3 * np.r_[0, averaging._MULTIPLES], 0.6 * 0.8 + 0.3 * 0.98
-    slabs = averaging._MULTIPLES / (1 + averaging._MULTIPLES**2)
-    likelihood = stats.norm.pdf(estimate, 0, np.sqrt(scales**2 + 1 / information))
-    weights = special.softmax(np.log(np.r_[1 - chance, chance * slabs / slabs.sum()] * likelihood))
+    scales, weights = mixture(estimate, information)
     expected = weights @ (estimate * scales**2 / (scales**2 + 1 / information))
     assert (points[:, 0] == 0).mean() == pytest.approx(weights[0], abs=0.03)
     np.testing.assert_allclose(centre, [expected, 1 + 0.5 * (expected - 0.2)], atol=0.006)
@@ -52,7 +58,7 @@ def test_a_fair_rule_passes():
     _, group, action, noise, luck = coins(1500, 4)
     result = audited(np.stack([chain(noise)] * 2), group, action, luck, tolerance=0.05)
     assert result.verdict == "pass"
-    assert result.unfairness.interval()[0] == 0 and result.unfairness.mean < 0.02
+    assert result.unfairness.interval()[0] == 0 and result.unfairness.mean < 0.025
 
 
 @pytest.mark.parametrize(("harm", "verdicts"), [(0, {"pass", "inconclusive"}), (0.5, {"fail"})])
@@ -75,7 +81,7 @@ def test_a_correlation_that_differs_by_group_moves_the_later_state(states, tmp_p
     first, later = (data.values[name] for name in states)
     worlds = posterior.counterfactuals(data).mean("draw")
     moved = [worlds[name].to_numpy()[1 - group, np.arange(600)] for name in states]
-    assert abs(moved[0] - first).mean() < 0.05
+    assert abs(moved[0] - first).mean() < 0.08
     assert abs(moved[1] - (later - np.where(group, 1.6, -1.6)[:, None] * first)).mean() < 0.08
     simulated = posterior.simulate(2000).to_frame().groupby("group")
     assert simulated.x.corr(simulated.obj.y).tolist() == pytest.approx([-0.8, 0.8], abs=0.04)
@@ -103,7 +109,8 @@ def test_your_own_mechanism_can_be_in_doubt(method):
         data = load(table(group, state=noise + gap * group[:, None]), action=None, reward=None)
         posterior = scm.fit(data, method=method, chains=1, warmup=30, draws=300)
         gaps.append(posterior.parameters["state.gap"])
-    assert 0.3 < (gaps[0] == 0).mean() < 0.8
+    _, weights = mixture(noise[group == 1].mean() - noise[group == 0].mean(), 400 / 4)
+    assert (gaps[0] == 0).mean() == pytest.approx(weights[0], abs=0.04)
     assert gaps[1].mean() == pytest.approx(1, abs=0.25) and 0.08 < gaps[1].std() < 0.125
     scm.mechanism(Shift(3), node="state")
     with pytest.raises(causalrl.ModelError, match=r"must name entries of 'state\.gap'"):

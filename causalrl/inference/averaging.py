@@ -25,8 +25,8 @@ from scipy import linalg, special
 from causalrl.scm.mechanism import Doubt
 
 _FORMS, _SWEEPS = 200, 12
-_NONE_FEW_MANY = np.array([0.1, 0.6, 0.3])
-_MAIN, _OTHER = np.array([0.0, 0.8, 0.98]), np.array([0.0, 0.1, 0.8])
+_NONE_FEW_MANY = np.array([0.05, 0.65, 0.3])  # "None" is rare: a false pass is the worse fault.
+_MAIN, _OTHER = np.array([0.0, 0.95, 0.98]), np.array([0.0, 0.1, 0.8])
 """The chance that a block is not zero, in each of those three cases."""
 _MULTIPLES = np.geomspace(0.04, 12, 10)
 _ALONE = 1 / 3  # The chance that one group stands apart.
