@@ -73,7 +73,7 @@ def test_a_plain_process_gets_no_extra_terms_and_a_policy_shrinks_a_null_effect(
 
 def test_the_posterior_does_not_shrink_a_small_gap_away():
     """The gap is about two standard errors, where "no effect" takes the most weight from it."""
-    found, truths = [], []
+    found, raw, truths = [], [], []
     for seed in range(6):
         slight = worlds(
             lambda z, u: u + z / 8, lambda z, s, a, u, t: 0.7 * s + u + z / 20, 400, seed
@@ -82,7 +82,8 @@ def test_the_posterior_does_not_shrink_a_small_gap_away():
         gaps = fitted(data).counterfactuals(data).state.diff("world")
         found.append(gaps.mean(("world", "id", "time")))
         truths.append(np.diff(slight[2], axis=0).mean())
-    assert np.mean(found) == pytest.approx(np.mean(truths), rel=0.15)
+        raw.append(np.diff([data.values["state"][data.world == g].mean() for g in (0, 1)]))
+    assert 0.75 < np.mean(found) / np.mean(raw) < 1
     assert (np.quantile(found, 0.95, 1) > truths).sum() >= 5
 
 
