@@ -135,3 +135,16 @@ def test_a_reward_reads_its_own_past_but_no_policy_does():
     assert not any("(reward)" in name for name in posterior.fair_table(data))
     simulated = posterior.simulate(2000).values["reward"]
     assert np.corrcoef(simulated[:, 2], simulated[:, 5])[0, 1] == pytest.approx(0.8, abs=0.07)
+
+
+def test_a_past_that_only_the_care_reads_stays_out_of_the_policy(tmp_path):
+    rng, group, _, x, luck = coins(400, 6)
+    action = rng.random(x.shape) < rng.choice([0.15, 0.85], (400, 1))
+    data = load(table(group, state=x, action=action, reward=action * x + luck))
+    posterior = fitted(data)
+    assert "mean(action)" in posterior.mechanisms.index
+    policy = causalrl.fqi(data, posterior)
+    policy.save(tmp_path / "policy")
+    expected = policy.action_probabilities(data)
+    assert causalrl.load(tmp_path / "policy").action_probabilities(data).equals(expected)
+    assert not posterior.fair_table(data).columns.str.contains("mean").any()

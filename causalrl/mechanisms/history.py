@@ -99,12 +99,4 @@ def wired(model: Model) -> Model:
     for e in model.equations.values():
         read = {p: x for p, x in e.parents.items() if x.node in model.summaries}
         nodes[e.node] = replace(nodes[e.node], parents={**nodes[e.node].parents, **read})
-    used = {x.node for n in nodes if n not in model.summaries for x in nodes[n].parents.values()}
-    used |= {x.node for name in used & set(model.summaries) for x in nodes[name].parents.values()}
-    idle = set(model.summaries) - used
-    return replace(
-        model,
-        nodes={name: node for name, node in nodes.items() if name not in idle},
-        equations={name: e for name, e in model.equations.items() if e.node not in idle},
-        summaries={name: x for name, x in model.summaries.items() if name not in idle},
-    )
+    return replace(model, nodes=nodes).trimmed()

@@ -119,7 +119,13 @@ class FairStates(Encoder):
             counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=1) + 1e-9
             shares = np.broadcast_to(counts / counts.sum(), (*guesses.shape, len(counts)))
             guesses = sample_actions(shares, strata())
-        return cls(frozen, noise, guesses, fair_inputs(model), turning_points(model))
+        inputs = fair_inputs(frozen.without_default_care().model)
+        return cls(frozen, noise, guesses, inputs, turning_points(model))
+
+    @cached_property
+    def _serving(self) -> Draws:
+        """The care helps to fill gaps in training, but decides nothing."""
+        return self.frozen.without_default_care()
 
     @property
     def particles(self) -> int:
@@ -193,7 +199,7 @@ class FairStates(Encoder):
         model, schema = self.frozen.model, self.frozen.model.schema
         given = {name: visit.values[name] for name in model.fixed}
         given[TIME] = visit.time - visit.step * schema.clock.step
-        worlds = Worlds(self.frozen, visit.world, given, schema.worlds - 1)
+        worlds = Worlds(self._serving, visit.world, given, schema.worlds - 1)
         if memory is None:
             return worlds
         worlds.set_step(visit.step - 1)

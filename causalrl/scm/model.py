@@ -40,6 +40,22 @@ class Model:
         slot = self.nodes[node].slot(stage)
         return self.equations.get(slot.name) if slot else None
 
+    def trimmed(self) -> Model:
+        """Without the summaries that no equation reads."""
+        used = {x.node for equation in self.stated for x in equation.parents.values()}
+        used |= {x.node for n in used & set(self.summaries) for x in self.nodes[n].parents.values()}
+        idle = set(self.summaries) - used
+        nodes = {
+            name: replace(
+                node, parents={p: x for p, x in node.parents.items() if x.node not in idle}
+            )
+            for name, node in self.nodes.items()
+            if name not in idle
+        }
+        equations = {name: e for name, e in self.equations.items() if e.node not in idle}
+        summaries = {name: x for name, x in self.summaries.items() if name not in idle}
+        return replace(self, nodes=nodes, equations=equations, summaries=summaries)
+
     def slot_of(self, equation: Equation) -> Slot:
         return next(x for x in self.nodes[equation.node].slots if x.name == equation.name)
 
@@ -160,8 +176,8 @@ class Draws:
         return torch.from_numpy(np.linalg.cholesky(copula))
 
     def without_default_care(self) -> Draws:
-        """Less the action's equations, unless the user wrote them."""
-        model = replace(self.model, equations={e.name: e for e in self.model.likelihood})
+        """Less the action's equations, unless the user wrote them, and what only they read."""
+        model = replace(self.model, equations={e.name: e for e in self.model.likelihood}).trimmed()
         parameters = {site: x for site, x in self.parameters.items() if site in model.sites}
         return replace(self, model=model, parameters=parameters)
 
