@@ -111,3 +111,20 @@ def coins(people, steps, seed=0):
 def holds(estimate, truth, level=0.99):
     lower, upper = estimate.interval(level)
     return lower <= truth <= upper
+
+
+def value_of(policy, posterior, data, **options):
+    return causalrl.audit(policy, posterior, data, **({"effort": 0.1} | options)).value
+
+
+def always(action):
+    return causalrl.Rule(lambda now: action)
+
+
+def chances(policy, frame, action):
+    return policy.action_probabilities(frame)[action].to_numpy()
+
+
+def reloaded(thing, folder):
+    thing.save(folder / "saved")
+    return causalrl.load(folder / "saved")

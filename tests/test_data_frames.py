@@ -175,7 +175,7 @@ def test_even_numeric_steps(step):
 
 def test_step_turns_uneven_visits_into_missed_ones():
     frame = cohort().assign(week=lambda f: np.array([0, 1, 3, 7])[f["week"]])
-    with pytest.raises(DataError, match=r"irregular.*step=1.*number each person's visits"):
+    with pytest.raises(DataError, match=r'irregular.*step="irregular".*window="nearest"'):
         build(frame)
     with pytest.warns(CausalRLWarning, match="No one has a row at 4 of the 8 steps"):
         build(frame.assign(week=frame["week"].replace(3, 2)))
@@ -187,7 +187,7 @@ REFUSALS = [
     (cohort(), {"states": "Pain"}, "no column 'Pain'. Did you mean 'pain'"),
     (cohort(), {"states": ["pain", "dose"]}, "'dose' is named twice"),
     (cohort(), {"reward": "pain"}, "layout='outcome'"),
-    (cohort(), {"layout": "wide"}, "Unknown layout"),
+    (cohort(), {"layout": "tall"}, "Unknown layout"),
     (cohort(), {"id": None}, "time= needs id="),
     (cohort(), {"time": None}, "duplicate rows.*time="),
     (cohort(), {"layout": "outcome"}, "Pass layout='decision'"),
@@ -328,8 +328,10 @@ def test_conform_recodes_levels_and_times():
         build(frame.replace({"group": {"b": "c"}})).conform(trained.schema)
     with pytest.raises(DataError, match="no column 'relief'"):
         build(frame, reward=None).conform(trained.schema)
+    with pytest.warns(CausalRLWarning, match="of the steps of follow-up have no row"):
+        daily = build(frame, step="1 day")
     with pytest.raises(DataError, match="A step is 1 day in these data, but was 1 week"):
-        build(frame, step="1 day").conform(trained.schema)
+        daily.conform(trained.schema)
 
 
 def test_split_is_by_person_and_within_group():

@@ -102,7 +102,7 @@ def test_a_gap_is_imputed_from_the_children_at_every_lag():
     truth = known_echo()
     frame = truth.simulate(30, horizon=5).to_frame()
     frame.loc[frame.time.isin([2, 4]), ["state", "reward"]] = np.nan
-    data = load(frame)
+    data = load(frame, stages={"reward": "all"})
     found = truth.counterfactuals(data, draws=600)["state"]
     own = found.sel(world=found.own_world).transpose("draw", "id", "time").values[..., [2, 4]]
     links = np.eye(6) - 0.3 * np.eye(6, k=-1) - 0.6 * np.eye(6, k=-2)
@@ -238,9 +238,12 @@ def trial(people=1500):
     return frame, model(parents, **ROLES, stages={"adherence": [1], "reward": 1})
 
 
+UNSTAGED = {"adherence": "all", "reward": "all"}  # So that only the graph has stages.
+
+
 def test_what_is_absent_at_a_stage_is_not_imputed_or_summed(tmp_path):
     frame, scm = trial()
-    data = load(frame, states=["state", "adherence"])
+    data = load(frame, states=["state", "adherence"], stages=UNSTAGED)
     posterior = scm.fit(data, draws=50)
     worlds = posterior.counterfactuals(data, draws=2)
     simulated = posterior.simulate(50)
@@ -272,7 +275,7 @@ def test_a_value_outside_its_stages_is_never_dropped():
     frame, scm = trial(50)
     frame.loc[(frame.id == 4) & (frame.time == 0), "adherence"] = 0.25
     with pytest.raises(DataError, match=r"'adherence' is 0.25 for the people 4 outside its stages"):
-        scm.fit(load(frame, states=["state", "adherence"]))
+        scm.fit(load(frame, states=["state", "adherence"], stages=UNSTAGED))
 
 
 def test_a_mechanism_for_some_stages():
@@ -464,7 +467,9 @@ def test_a_node_that_starts_late_starts_with_its_initial_mechanism():
     truth = scm.given(levels=LEVELS)
     frame = truth.simulate(20, horizon=3).to_frame()
     frame["dead"] = frame.dead.where(frame.dead == 1)  # Reading fills the other cells with 0.
-    data = load(frame, states=["state", "late"], reward=None, terminal="dead")
+    data = load(
+        frame, states=["state", "late"], reward=None, terminal="dead", stages={"late": "all"}
+    )
     gaps = truth.counterfactuals(data)["late"].diff("world").mean("id")
     np.testing.assert_allclose(gaps[0, 0], [np.nan, 5, 6, 7])
 

@@ -132,6 +132,7 @@ def staged_model():
     return scm
 
 
+@pytest.mark.filterwarnings("ignore:Nobody has 'late'")
 def test_version_2_files_still_open():
     frame = pd.read_csv(VERSION_2 / "visits.csv")
     expected = json.loads((VERSION_2 / "expected.json").read_text())

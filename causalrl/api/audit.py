@@ -20,8 +20,10 @@ from causalrl.api.posterior import (
     require_policy,
     require_tails,
 )
+from causalrl.counterfactuals.simulation import within_stages
 from causalrl.data import Trajectories, atomic, limits
-from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.data.schema import existence
+from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.evaluation import sensitivity
 from causalrl.evaluation.audit import Findings, Setting, measure
 from causalrl.evaluation.deployed import Goal
@@ -86,6 +88,8 @@ class Audit(Findings):
             | {"mc_error": x.mc_error, "simulation_noise": x.noise}
             for name in _MEASURES
         }
+        if self.setting.data.schema.allowed:
+            found["by_source"] = self.by_source.to_dict("index")
         return found | {
             "verdict": self.verdict,
             "probability_within": self.probability_within,
@@ -233,7 +237,18 @@ def goal_for(data: Trajectories, gamma: float, horizon: int | None) -> Goal:
         raise CausalRLError(
             f"horizon must be a whole number from 1 to {limits.STEPS:,}, not {horizon}."
         )
-    return Goal(float(gamma), int(horizon or data.horizon))
+    schema = data.schema
+    horizon = within_stages(schema, int(horizon or data.horizon))
+    if not existence(schema.presence(str(schema.reward)), horizon + schema.reward_is_state).any():
+        warn(f"The reward {schema.reward!r} does not exist within {horizon} decisions, so is 0.")
+    wait = float(np.median(data.waits[data.decisions]))
+    if schema.clock.irregular and gamma > 0 and gamma**wait < 0.05:
+        warn(
+            f"With irregular visits gamma is per unit of {schema.time!r}, and the usual gap is "
+            f"{wait:.3g} units, so all but the first reward are discounted away. For {gamma:g} at "
+            f"each visit, use gamma={gamma ** (1 / wait):.6g}."
+        )
+    return Goal(float(gamma), horizon)
 
 
 def _audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:

@@ -61,6 +61,7 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
     for name, (fit, conformed) in fits.items():
         with one_thread():
             scores[name], shapes = leave_one_out(fit, conformed, cells)
+        scores[name] = scores[name] * conformed.mass
         unreliable[name] = int((shapes > 0.7).sum())
         if unreliable[name] > 0.05 * len(data):
             warn(

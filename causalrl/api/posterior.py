@@ -16,7 +16,7 @@ import xarray as xr
 from causalrl.counterfactuals import simulation, what_if
 from causalrl.counterfactuals.layers import Decide
 from causalrl.data import Schema, Trajectories
-from causalrl.errors import CausalRLError, DataError
+from causalrl.errors import CausalRLError, DataError, warn
 from causalrl.inference.care import with_care
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
@@ -177,7 +177,7 @@ class Posterior:
             policy = Lottery.even(self.schema)
         decide = Decide(rng) if policy is None else Follow(rng, Consultation([policy]))
         if horizon is None:
-            horizon = like.horizon if like else 10 if self.schema.has_time else 1
+            horizon = default_horizon(self, like)
         one = self._fit.centre if draw is None else self._fit.draws.take(np.array([draw]))
         with one_thread():
             return simulation.simulate(one, decide, people, horizon, like, others=everywhere)
@@ -270,6 +270,12 @@ def population(posterior: Posterior, data: Trajectories | None = None) -> Trajec
     return data.conform(posterior.schema)
 
 
+def default_horizon(posterior: Posterior, like: Trajectories | None) -> int:
+    schema = posterior.schema
+    usual = like.horizon if like else schema.horizon or (10 if schema.has_time else 1)
+    return min(usual, schema.horizon or usual) if schema.finite else usual
+
+
 def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]:
     """The fit, ready for these data, and the data in its levels, if it could have given them."""
     fit = fit_of(posterior)
@@ -279,11 +285,19 @@ def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]
         raise DataError("These data have no people.")
     for role in ("sensitive", "terminal"):
         theirs, ours = getattr(data.schema, role), getattr(schema, role)
-        if theirs != ours and not (role == "sensitive" and set(theirs) == set(ours)):
+        made = {theirs, ours} <= {None, *schema.made, *data.schema.made}
+        if theirs != ours and not made and not (role == "sensitive" and set(theirs) == set(ours)):
             raise DataError(
                 f"These data have {role}={theirs!r}, but the model was fitted with {ours!r}. "
                 "Read them with the same keywords, or fit again."
             )
+    reward = fit.centre.model.nodes.get(str(data.schema.reward))
+    staged = data.schema.reward in data.schema.stages or data.schema.payoffs[:2] == (0, None)
+    if staged and reward and reward.always and not reward.fixed:
+        warn(
+            f"In these data {reward.name!r} is not earned at every step, but in the model it is, "
+            "so values will be wrong. Fit again to data that were read in the same way."
+        )
     data = data.conform(schema)
     with one_thread():
         check_records(fit.centre.model, data)

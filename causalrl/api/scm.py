@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
-import numpy as np
 import pandas as pd
 import torch
 
@@ -17,6 +16,7 @@ from causalrl.api.posterior import Posterior, require, require_data, require_dra
 from causalrl.counterfactuals.generative import generate
 from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
+from causalrl.data.schema import PREVIOUS
 from causalrl.errors import ModelError, listing, warn
 from causalrl.evaluation.blind_spots import proxies
 from causalrl.inference import known
@@ -26,7 +26,7 @@ from causalrl.inference.samples import from_samples
 from causalrl.mechanisms.family import family_of
 from causalrl.parallel import one_thread
 from causalrl.scm import processes
-from causalrl.scm.graph import PREVIOUS, Graph, standard_dag
+from causalrl.scm.graph import Graph, standard_dag
 from causalrl.scm.mechanism import as_mechanism, check_arguments
 from causalrl.scm.noise import NoiseRule
 from causalrl.scm.program import Likelihood
@@ -296,7 +296,7 @@ class SCM:
             require_data(data)
             schema = data.schema
             if shares is None:
-                shares = np.bincount(data.world, minlength=schema.worlds).tolist()
+                shares = data.group_sizes.tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
 
     def _bound(self, data: Trajectories | None) -> Likelihood:

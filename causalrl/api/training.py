@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from causalrl.api.audit import Comparison, audit, goal_for
 from causalrl.api.policies import saveable
 from causalrl.api.posterior import Posterior, accept, require, require_data, require_tails
@@ -23,37 +21,50 @@ from causalrl.parallel import one_thread
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Training, train, transitions_for
 from causalrl.policies.greedy import Critic, Greedy
+from causalrl.policies.guard import Care
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
 from causalrl.policies.protocol import Lottery, Policy, actions_of
+from causalrl.policies.transitions import Transitions
+from causalrl.policies.voids import find_voids
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
 
-def _care(data: Trajectories, fit: Fit | None, training: Training) -> np.ndarray | None:
-    """The logged care's probabilities, if the guard needs them."""
+def _care(data: Trajectories, fit: Fit | None, training: Training) -> Care | None:
+    """The logged care, if there is to be a guard."""
     actions_of(data.schema)
     with one_thread():
-        return propensities(data, fit) if training.guard else None
+        return Care(propensities(data, fit), find_voids(data)) if training.guard else None
+
+
+def _planned(data: Trajectories, training: Training, horizon: int | None) -> Training:
+    """With the horizon that was given, or else that of a staged or an undiscounted study."""
+    if horizon is not None and training.iterations is not None:
+        raise CausalRLError("A horizon sets the number of iterations. Give only one of the two.")
+    goal = goal_for(data, training.gamma, horizon) if data.horizon or horizon else None
+    usual = (training.gamma == 1 or data.schema.horizon) and data.horizon > 1
+    finite = horizon or data.schema.finite or (usual and training.iterations is None)
+    return replace(training, horizon=goal.horizon) if goal and finite else training
 
 
 def _critic(
     data: Trajectories,
     source: Fit | Encoder,
-    care: np.ndarray | None,
+    care: Care | None,
     training: Training,
     seed: int,
-) -> tuple[Critic, np.ndarray]:
-    """The trained critic, and the states at which it learnt to decide."""
+) -> tuple[Critic, Transitions]:
+    """The trained critic, and what it learnt from."""
     rng = stream(seed, 12)
     with one_thread():
         encoder = FairStates.of(source.frozen, data, rng) if isinstance(source, Fit) else source
-        rows = transitions_for(encoder, data, training, rng)
+        rows = transitions_for(encoder, data, care, training, rng)
         if isinstance(encoder, FairStates):  # The care helped to fill gaps, but decides nothing.
             encoder = replace(encoder, frozen=encoder.frozen.without_default_care())
         critics = train(encoder, rows, data, care, training, rng)
         if len(critics) > 1 and isinstance(source, Fit):
             critics = [best_lookahead(critics, source.centre, data, training.gamma, seed)]
-        return critics[-1], rows.states[:, rows.now]
+        return critics[-1], rows
 
 
 def learn(
@@ -74,11 +85,13 @@ def _ladder(
     data: Trajectories, fit: Fit, training: Training, plan: Plan
 ) -> dict[str, Greedy | Lottery]:
     care = _care(data, fit, training)
-    fair, states = _critic(data, fit, care, training, plan.seed)
+    fair, rows = _critic(data, fit, care, training, plan.seed)
     full, _ = _critic(data, Observed.of(data, aware=True), care, training, plan.seed)
     draws = audit_draws(fit).take(slice(0, None, 2))
     with one_thread():
-        return ladder(fair, full, states, draws, data, goal_for(data, training.gamma, None), plan)
+        return ladder(
+            fair, full, rows, draws, data, goal_for(data, training.gamma, training.horizon), plan
+        )
 
 
 def fqi(
@@ -86,6 +99,7 @@ def fqi(
     posterior: Posterior | None = None,
     *,
     gamma: float = 0.9,
+    horizon: int | None = None,
     seed: int = 0,
     budget: float | None = None,
     probability: float = 0.9,
@@ -98,6 +112,9 @@ def fqi(
     progress: bool | None = None,
 ) -> Policy:
     """Learn a fair policy by fitted Q-iteration on the posterior's fair states and rewards.
+
+    With a `horizon` it is backward induction, which gives a rule for each of so many decisions.
+    That is the default in a staged study, and if `gamma` is 1.
 
     With a `budget`, the result is the best policy found whose logged and deployed unfairness are
     within it with this `probability`, under the posterior and any `rivals`; see its
@@ -119,9 +136,10 @@ def fqi(
             raise CausalRLError(
                 "A budget is measured with a posterior, so it cannot go with a preprocessor."
             )
-        return learn(data, [Own(preprocessor)], training, seed)[0]
+        return learn(data, [Own(preprocessor)], _planned(data, training, horizon), seed)[0]
     assert posterior is not None
     fit, data = accept(posterior, data)
+    training = _planned(data, training, horizon)
     if budget is None:
         return learn(data, [fit], training, seed)[0]
     if not 0 <= budget <= 1 or not 0 < probability < 1:
@@ -132,7 +150,10 @@ def fqi(
         require_tails(one, "A budget")
     models = [(audit_draws(one), conformed) for one, conformed in fits]
     with ledger(effort) as taken:
-        rungs, goal = list(_ladder(data, fit, training, plan).values()), goal_for(data, gamma, None)
+        rungs, goal = (
+            list(_ladder(data, fit, training, plan).values()),
+            goal_for(data, gamma, training.horizon),
+        )
         return saveable(within_budget(rungs, models, budget, probability, goal, plan), taken)
 
 
@@ -140,6 +161,7 @@ def baselines(
     data: Trajectories,
     *,
     gamma: float = 0.9,
+    horizon: int | None = None,
     seed: int = 0,
     q: Any = None,
     effort: float = 1.0,
@@ -148,7 +170,8 @@ def baselines(
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
     sources = [Observed.of(data, aware=aware) for aware in (False, True)]
-    unaware, full = learn(data, sources, Training(gamma, q, progress=progress, effort=effort), seed)
+    training = _planned(data, Training(gamma, q, progress=progress, effort=effort), horizon)
+    unaware, full = learn(data, sources, training, seed)
     return {"unaware": unaware, "full": full, "random": saveable(Lottery.even(data.schema))}
 
 
@@ -167,9 +190,8 @@ def frontier(
     """
     fit, data = accept(posterior, data)
     with ledger(effort) as taken:
-        rungs = _ladder(
-            data, fit, Training(gamma, progress=progress), Plan(seed, progress=progress)
-        )
+        training = _planned(data, Training(gamma, progress=progress), None)
+        rungs = _ladder(data, fit, training, Plan(seed, progress=progress))
     shown = {
         n: saveable(policy, taken)
         for k, (n, policy) in enumerate(rungs.items())

@@ -26,6 +26,13 @@ def _file(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--encoding", default="utf-8-sig", help="of a text file (default: UTF-8)")
 
 
+def _pair(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign or value.startswith("=") or name.endswith(("<", ">", "!")):
+        raise argparse.ArgumentTypeError(f"{text!r} must start with a name and '='")
+    return name.strip(), value.strip()
+
+
 def _columns(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("columns")
     group.add_argument("--id", help="the person")
@@ -44,16 +51,35 @@ def _columns(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--terminal", help="true where the step ended the process")
     group.add_argument(
         "--layout",
-        choices=["decision", "outcome"],
+        choices=["decision", "outcome", "wide"],
         default="decision",
         help=(
-            "a row holds a state and the action taken on it (default), or an action and its outcome"
+            "a row holds a state and the action taken on it (default), an action and its outcome, "
+            "or all of a person's stages"
         ),
     )
-    group.add_argument("--step", help="the time between decisions, such as 2 or '1 week'")
+    group.add_argument("--weights", help="sampling weights")
+    group.add_argument("--cluster", help="the site")
+    group.add_argument("--end", help="the time at which follow-up ended")
     group.add_argument(
         "--drop-missing-sensitive", action="store_true", help="leave out people with no attribute"
     )
+    group = parser.add_argument_group("the study's design")
+    group.add_argument(
+        "--step", help="the time between decisions, such as 2 or '1 week'; or 'irregular'"
+    )
+    group.add_argument("--unit", help="of time, for irregular dates, such as '1 week'")
+    group.add_argument(
+        "--window",
+        choices=["nearest", "first", "last", "mean"],
+        help="put visits at the nearest step, and merge those that share one by this rule",
+    )
+    for flag, form, purpose in [
+        ("--allowed", "ACTION=CONDITION", "where an action exists, such as 'treat=age < 70'"),
+        ("--stages", "COLUMN=STEPS", "where a column exists, such as x=1,2 or x=all or y=last"),
+        ("--endings", "LABEL=VALUE", "kinds of ending in --terminal, and what each is worth"),
+    ]:
+        group.add_argument(flag, nargs="+", action="extend", type=_pair, metavar=form, help=purpose)
 
 
 def _fitting(parser: argparse.ArgumentParser) -> None:

@@ -33,6 +33,12 @@ _ROLES = (
     "reward",
     "terminal",
     "layout",
+    "weights",
+    "cluster",
+    "end",
+    "unit",
+    "window",
+    "drop_missing_sensitive",
 )
 _STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -50,13 +56,22 @@ def _effort(arguments: Namespace) -> float:
     return max(getattr(arguments, "effort", 1.0), 1.0)
 
 
+def _mapping(arguments: Namespace, name: str) -> Any:
+    pairs = getattr(arguments, name)
+    if pairs and len(dict(pairs)) < len(pairs):
+        raise CausalRLError(f"--{name} gives one name twice. Give each once.")
+    return pairs and dict(pairs)
+
+
 def _read(arguments: Namespace) -> Trajectories:
     step = arguments.step
     with suppress(TypeError, ValueError):
         step = float(step)
-    return read(
-        arguments.file, step=step, **_some(arguments, *_FILE, *_ROLES, "drop_missing_sensitive")
-    )
+    design = {name: _mapping(arguments, name) for name in ("allowed", "stages", "endings")}
+    for name, text in (stages := design["stages"] or {}).items():
+        with suppress(ValueError):
+            stages[name] = [int(part) for part in text.split(",")]
+    return read(arguments.file, step=step, **design, **_some(arguments, *_FILE, *_ROLES))
 
 
 def _model(path: str | None) -> SCM | None:
@@ -91,6 +106,8 @@ def _trained(
     arguments: Namespace, data: Trajectories, posterior: Posterior, budget: float | None
 ) -> dict[str, Policy]:
     options = {"gamma": arguments.gamma, "effort": _effort(arguments), **_common(arguments)}
+    # A policy that plans for a fixed number of decisions must plan for those that are valued.
+    options["horizon"] = arguments.horizon if arguments.gamma == 1 or data.schema.horizon else None
     return {"fair": fqi(data, posterior, budget=budget, **options), **baselines(data, **options)}
 
 

@@ -25,7 +25,7 @@ def linked_states(model: Model, copula: np.ndarray) -> list[str]:
     """The states whose noise says something of another's."""
     sizes = np.abs(copula.mean(0) - np.eye(len(model.states))).max((1, 3))
     strong = zip(model.states, (sizes.T > _WEAK).any(1), strict=True)
-    linked = [name for name, is_so in strong if is_so and model.nodes[name].stages is None]
+    linked = [name for name, is_so in strong if is_so and model.nodes[name].always]
     return linked if len(linked) > 1 else []
 
 
@@ -63,7 +63,7 @@ class Table:
             elif source == node:
                 found.append(lag)
             elif (summary := model.summaries.get(source)) and summary.source == node:
-                lasts = allowance(_LASTS) if summary.lasting else 1
+                lasts = allowance(_LASTS) if summary.lasting or not model.nodes[node].always else 1
                 found += [lag + 1, lag + lasts]
         return found
 

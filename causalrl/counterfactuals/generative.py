@@ -15,6 +15,7 @@ from torch import Tensor
 
 from causalrl.counterfactuals.step import Layer, Message, run
 from causalrl.counterfactuals.worlds import Key, Worlds
+from causalrl.data.schema import STAGE
 from causalrl.errors import ModelError, listing
 from causalrl.names import apart
 from causalrl.scm.admissible import settable
@@ -22,7 +23,7 @@ from causalrl.scm.equation import Equation, Values
 from causalrl.scm.handlers import set_by
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.nodes import Node, Phase
-from causalrl.scm.program import intervened, sample_parameters
+from causalrl.scm.program import intervened, sample_parameters, weighted
 from causalrl.scm.records import Records
 
 
@@ -72,19 +73,25 @@ class _Sampled(Layer):
         distribution, _ = equation.run(self.parameters, parents)
         if isinstance(distribution, dist.Delta):
             with self.people:
-                return pyro.deterministic(name, distribution.v + torch.zeros(len(rows)).double(), 0)
+                value = distribution.v + torch.zeros(len(rows)).double()
+                return pyro.deterministic(name, equation.settled(parents, value), 0)
+        fixed = equation.settled(parents, torch.full((len(rows),), torch.nan).double())
+        live = live & fixed.isnan()
         seen: Any = None
         known: Any = None
         if self.observe and equation.node in self.records.data.values:
             values = self.records.values[equation.node][0]
             values = (values if values.ndim == 1 else values[:, worlds.step])[rows]
-            if (recorded := ~values.isnan()).any():
+            if (recorded := ~values.isnan() & fixed.isnan()).any():
                 stand_in = values[recorded][0]
                 seen = equation.as_drawn(distribution, values.where(recorded, stand_in))
                 known = None if recorded.all() else recorded
-        with self.people, nullcontext() if live.all() else pyro.poutine.mask(mask=live):
+        masked = nullcontext() if live.all() else pyro.poutine.mask(mask=live)
+        scaled = weighted(self.records.data, rows.numpy()) if self.observe else nullcontext()
+        with self.people, masked, scaled:
             value = pyro.sample(name, distribution, obs=seen, obs_mask=known)
-        return value.squeeze(-1) if equation.trailing else value
+        value = value.squeeze(-1) if equation.trailing else value
+        return value.where(fixed.isnan(), fixed) if equation.fixed else value
 
 
 def _check(name: str, values: Tensor, worlds: Worlds, message: Message) -> None:
@@ -114,7 +121,9 @@ def generate(records: Records, observe: bool) -> dict[str, Tensor]:
     sampled = _Sampled(records, sample_parameters(model.equations.values()), observe)
     draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), independent(model))
     worlds, blank = Worlds.of(draws, data, 0), torch.full((len(data),), torch.nan).double()
-    columns: dict[str, list[Tensor]] = {name: [] for name in model.nodes if name in stepwise}
+    columns: dict[str, list[Tensor]] = {
+        name: [] for name in model.nodes if name in stepwise - {STAGE}
+    }
     for _ in run(worlds, [sampled], data.steps, decisions=data.horizon):
         for name, column in columns.items():
             value = _real(worlds, (name, 0)) if (name, 0) in worlds.factual else blank

@@ -120,6 +120,13 @@ class Do(Layer):
             message.forced = torch.from_numpy(values[None, None, worlds.people, worlds.step])
 
 
+def restricted(probabilities: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    """The same odds among the actions that are allowed, or even odds if none of them had any."""
+    kept = probabilities * choices
+    kept = np.where(kept.sum(-1, keepdims=True) > 1e-9, kept, choices)
+    return kept / kept.sum(-1, keepdims=True)
+
+
 def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
     """Level numbers, by inverse CDF on the last axis."""
     reached, actions = np.zeros(probabilities.shape[:-1]), np.zeros(probabilities.shape[:-1])
@@ -141,7 +148,11 @@ class Decide(Layer):
             raise ModelError(f"The action has no mechanism at step {worlds.step}. Give a policy.")
         real = {name: worlds.factual[key] for name, key in equation.parents.items()}
         shape, count = (1, 1, len(worlds)), len(worlds.schema.actions)
-        return equation.chances(worlds.draws.parameters, real, shape, count)[:, 0].numpy()
+        chances = equation.chances(worlds.draws.parameters, real, shape, count)[:, 0].numpy()
+        if not worlds.schema.allowed:
+            return chances
+        choices = worlds.schema.choices(worlds.known(everywhere=False))
+        return restricted(chances, np.moveaxis(choices[:, :, 0], 0, -1))
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if (message := messages[0]).node.phase == Phase.ACTION:

@@ -14,9 +14,9 @@ import torch
 from causalrl.counterfactuals.layers import Chance, Decide
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
-from causalrl.data import Trajectories, limits
-from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.scm.graph import TIME
+from causalrl.data import Schema, Trajectories, limits
+from causalrl.data.schema import TIME
+from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.scm.model import Draws, Model
 
 
@@ -40,7 +40,8 @@ class Population:
     ) -> Population:
         """Give each person the baseline of someone of their group in the data.
 
-        Several draws each reweight the data first, which carries the sample's own uncertainty.
+        Several draws each reweight the data first, which carries the sample's own uncertainty:
+        by site if there are sites, so that a figure is about all such sites and not just these.
         If `mirrored`, everyone comes twice, to be given opposite noise.
         """
         if data is None:
@@ -52,11 +53,20 @@ class Population:
         donors = np.zeros((1, len(world)), int)
         if data is not None and any(np.ptp(values) for values in source.values()):
             donors = np.zeros((draws, len(world)), int)
+            masses = np.broadcast_to(data.mass, (draws, len(data)))
+            if data.sites is not None and draws > 1:
+                masses = masses * rng.exponential(size=(draws, data.sites.max() + 1))[:, data.sites]
             for group in np.unique(world):
                 members, wanted = np.flatnonzero(data.world == group), world == group
                 members = members if len(members) else np.arange(len(data))
-                for row in donors:
-                    chances = rng.dirichlet(np.ones(len(members))) if draws > 1 else None
+                for row, mass in zip(donors, masses, strict=True):
+                    chances = None
+                    if draws > 1 or data.weights is not None:
+                        singly = draws > 1 and data.sites is None
+                        chances = mass[members] * (
+                            rng.dirichlet(np.ones(len(members))) if singly else 1
+                        )
+                        chances = chances / chances.sum()
                     row[wanted] = rng.choice(members, wanted.sum(), p=chances)
         copies = 1 + mirrored
         given = {name: np.tile(values[donors], copies) for name, values in source.items()}
@@ -69,6 +79,13 @@ class Population:
 
     def worlds(self, draws: Draws, *, others: bool) -> Worlds:
         return Worlds(draws, self.world, self.given, (draws.model.schema.worlds - 1) * others)
+
+
+def within_stages(schema: Schema, horizon: int) -> int:
+    if not schema.finite or horizon <= (stages := schema.horizon or 0):
+        return horizon
+    warn(f"The study ends after {stages} decisions, so the horizon is {stages}, and not {horizon}.")
+    return stages
 
 
 @torch.no_grad()
@@ -87,6 +104,7 @@ def simulate(
     people = int(who) if isinstance(who, Integral | int) else len(who)
     if people < 1 or not 1 <= horizon <= limits.STEPS:
         raise CausalRLError(f"Simulate at least one person, for 1 to {limits.STEPS:,} steps.")
+    horizon = within_stages(schema, horizon)
     steps = horizon + (schema.action is not None or schema.reward_is_state)
     copies = 1 + others * schema.worlds
     limits.check_cells(people * copies, steps, len(schema.states) + len(schema.events))
@@ -103,23 +121,25 @@ def simulate(
     def read(name: str) -> np.ndarray:
         real = worlds.real(name, np.nan)
         # Every world keeps the real follow-up, so it ends where the real one does.
-        shown = others and name != schema.terminal
-        return np.concatenate([real, worlds.everywhere(name)[0]]) if shown else real
+        differs = others and name != schema.terminal
+        return np.concatenate([real, worlds.everywhere(name)[0]]) if differs else real
 
-    names, alive = (*schema.states, *schema.events), np.ones(people, bool)
+    shown = (*schema.states, *schema.timing)
+    names, alive = (*shown, *schema.events), np.ones(people, bool)
     values = {name: np.full((copies, people, steps), np.nan) for name in names}
     present = np.zeros((people, steps), bool)
     for step in run(worlds, [decide, Chance(rng)], steps, decisions=horizon):
         present[:, step] |= alive
         for name in names:
-            rows = present[:, step] if name in schema.states else alive
+            rows = present[:, step] if name in shown else alive
             values[name][:, rows, step] = read(name)[:, rows]
         if schema.layout == "outcome" and step + 1 < steps:
             present[:, step + 1] = alive  # There, a step's outcomes sit on the next row.
         alive = alive & (worlds.real(schema.terminal)[0] == 0)
     values |= {name: read(name) for name in schema.baseline}
     ids, start = np.arange(people), worlds.start[0, 0].numpy()
+    sites = values[schema.cluster][0].astype(int) if schema.cluster else None
     return [
-        Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()})
+        Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()}, None, sites)
         for k in range(copies)
     ]

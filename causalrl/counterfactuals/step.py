@@ -55,6 +55,9 @@ def to_decision(worlds: Worlds, layers: Sequence[Layer], *, outcomes: bool = Tru
     worlds.tick()
     if worlds.step == 0:
         _phase(worlds, layers, Phase.BASELINE)
+    if worlds.schema.clock.irregular:
+        _phase(worlds, layers, Phase.ARRIVAL)
+        worlds.arrive()
     _phase(worlds, layers, Phase.STATE, outcomes)
 
 
@@ -104,6 +107,8 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
         and (unseen or name not in model.unseen)
         and not (node.kind == "given" and phase == Phase.STATE)
     ]
+    if step >= (model.schema.horizon or np.inf) or model.schema.stages:
+        messages = _possible(worlds, messages)
     for layer in layers if messages else ():
         layer.before(worlds, messages)
     for message in messages:
@@ -122,6 +127,19 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
             natural = worlds.others.get(key, worlds.factual[key])
             chosen = torch.where(message.forced.isnan(), natural, message.forced)
             worlds.others[key] = chosen.expand(-1, worlds.slots, -1)
+
+
+def _possible(worlds: Worlds, messages: Sequence[Message]) -> list[Message]:
+    """After a study's last stage, a node whose equation has lost a parent is absent too."""
+    have, kept = set(worlds.factual), []
+    for message in messages:
+        if message.equation and not have.issuperset(message.equation.parents.values()):
+            if message.node.phase != Phase.ACTION:
+                continue
+            message.equation = None
+        have.add((message.node.name, 0))
+        kept.append(message)
+    return kept
 
 
 def needs_equation(message: Message) -> bool:

@@ -12,12 +12,12 @@ from causalrl.counterfactuals.imputation import retrace
 from causalrl.counterfactuals.layers import Do
 from causalrl.counterfactuals.step import Layer, run
 from causalrl.counterfactuals.worlds import Worlds
-from causalrl.data import Column, Trajectories, limits
+from causalrl.data import Clock, Column, Trajectories, limits
+from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import CausalRLError, listing
 from causalrl.names import apart
 from causalrl.parallel import spans
 from causalrl.scm.admissible import check_setting
-from causalrl.scm.graph import TIME
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Phase
 from causalrl.scm.records import Records
@@ -31,10 +31,24 @@ def _late(model: Model, node: str) -> bool:
     return model.schema.layout == "outcome" and model.nodes[node].phase > Phase.STATE
 
 
+def _clock(data: Trajectories) -> Clock:
+    """Irregular visits share no times, so they go by their numbers."""
+    return Clock() if data.schema.clock.irregular else data.schema.clock
+
+
+def _axis(data: Trajectories) -> np.ndarray:
+    """(person, step): each record's place on that clock."""
+    return 0 * data.times + np.arange(data.steps) if data.schema.clock.irregular else data.times
+
+
 def _setting(model: Model, data: Trajectories, node: str, value: Any) -> np.ndarray:
     """One intervention as (person, step) numbers, with NaN where the node is left alone."""
     schema, column = data.schema, data.schema.columns.get(node, Column(node))
-    nodes = [n for n in model.nodes if n not in (*schema.sensitive, TIME, *model.summaries)]
+    nodes = [
+        n
+        for n in model.nodes
+        if n not in (*schema.sensitive, TIME, STAGE, *schema.timing, *model.summaries)
+    ]
     if node not in nodes:
         raise CausalRLError(
             f"Cannot set {node!r}. Choose from {listing(nodes, 30)}; the attributes "
@@ -52,9 +66,9 @@ def _setting(model: Model, data: Trajectories, node: str, value: Any) -> np.ndar
             f"{node!r} is fixed at baseline, so it takes one value, not one for each time."
         )
     setting = np.full(data.present.shape, np.nan)
-    written = data.times + schema.clock.step * _late(model, node)
+    written = _axis(data) + schema.clock.step * _late(model, node)
     for time, label in value.items():
-        then = np.isclose(written, schema.clock.read_one(time), 0, 1e-6) & data.followed
+        then = np.isclose(written, _clock(data).read_one(time), 0, 1e-6) & data.followed
         if not then.any():
             raise CausalRLError(
                 f"Cannot set {node!r} at {time!r}: nobody was followed at that time."
@@ -76,9 +90,12 @@ def _labelled(
         "draw": np.arange(len(arrays[schema.states[0]])),
         "world": list(schema.world_names),
         "id": np.array(data.ids),
-        "time": schema.clock.label(times),
+        "time": _clock(data).label(times),
         apart("own_world", variables): ("id", np.array(schema.world_names)[data.world]),
     }
+    if schema.clock.irregular:
+        visits = np.where(data.followed, data.times, np.nan)[:, : len(times)]
+        coordinates[apart("visit_time", variables)] = ("id", "time"), schema.clock.label(visits)
     return xr.Dataset(variables, coordinates)
 
 
@@ -104,8 +121,8 @@ def counterfactuals(
         raise CausalRLError(
             f"Rename the column {listing(taken)}: the result has a dimension of that name."
         )
-    times = np.unique(data.times.round(9)[data.followed])
-    place = np.searchsorted(times, data.times.round(9))
+    times = np.unique(_axis(data).round(9)[data.followed])
+    place = np.searchsorted(times, _axis(data).round(9))
     shape = len(draws), schema.worlds, len(data), len(times)
     if (cells := np.prod(shape, dtype=float) * len(varying)) > limits.CELLS:
         raise CausalRLError(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from causalrl.data import Trajectories
-from causalrl.scm.graph import TIME
+from causalrl.data.schema import ELAPSED, STAGE, TIME
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import Phase
 
@@ -37,7 +38,7 @@ class Worlds:
         self.kept: np.ndarray | None = None
         """Which of the previous step's people they are, if not all."""
         values = {name: torch.tensor(x).reshape(-1, 1, len(group)) for name, x in given.items()}
-        self.start = values.pop(TIME)
+        self.start = self._visited = values.pop(TIME)
         self.factual: dict[Key, Tensor] = {(name, 0): x for name, x in values.items()}
         self.others: dict[Key, Tensor] = {}
         count, codes = self.schema.worlds, self.schema.world_codes.astype(float)
@@ -61,7 +62,7 @@ class Worlds:
         self.kept = kept
         if kept is not None:
             self.people, self.group = self.people[kept], self.group[kept]
-            self.start = self.start[..., kept]
+            self.start, self._visited = self.start[..., kept], self._visited[..., kept]
             self.factual = {key: x[..., kept] for key, x in self.factual.items()}
             self.others = {key: x[..., kept] for key, x in self.others.items()}
 
@@ -79,8 +80,31 @@ class Worlds:
         self.set_step(self.step + 1)
 
     def set_step(self, step: int) -> None:
-        self.step = step
-        self.factual[TIME, 0] = self.start + step * self.schema.clock.step
+        self.step, clock = step, self.schema.clock
+        self.factual[TIME, 0] = self._visited if clock.irregular else self.start + step * clock.step
+        self.factual[STAGE, 0] = self.start.new_full((1, 1, 1), step).expand(1, 1, len(self))
+
+    def arrive(self) -> None:
+        """Move an irregular clock on by the gap that this step has been given."""
+        if (gap := self.factual.get((ELAPSED, 0))) is not None:
+            self.factual[TIME, 0] = self._visited = self._visited + gap
+
+    def discount(self, gamma: float) -> Any:
+        """What a reward now is worth at the first step. Irregular steps count by their length."""
+        if not self.schema.clock.irregular:
+            return gamma**self.step
+        return gamma ** (self._visited - self.start)[:, 0].numpy()
+
+    def known(self, *, everywhere: bool) -> dict[str, Any]:
+        """What a condition may read now: (draw, world, person), or the real world alone."""
+        schema, values = self.schema, {}
+        for name in (*schema.covariates, *schema.states, *schema.timing):
+            if (name, 0) in self.factual:
+                values[name] = (
+                    self.everywhere(name) if everywhere else self.factual[name, 0]
+                ).numpy()
+        previous = self.factual.get((str(schema.action), 1), self.start).numpy()
+        return schema.known_at(self.step, values, self.factual[TIME, 0].numpy(), previous)
 
     def real(self, name: str | None, absent: float = 0.0) -> np.ndarray:
         """A node's factual values, (draw, person), or `absent` if it has none at this step."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
 from causalrl.data import limits
 from causalrl.data.cells import distinct, plain
 from causalrl.data.cohort import Cohort
+from causalrl.data.eligibility import check_allowed
 from causalrl.data.grid import Grid, time_name, visit_name
 from causalrl.data.infer import is_missing_label
 from causalrl.data.tables import action_counts
@@ -70,11 +73,24 @@ def check_gaps(grid: Grid, times: np.ndarray) -> None:
         )
 
 
-def check_layout_blanks(grid: Grid, frame: pd.DataFrame) -> None:
-    """Refuse a layout that the blank first or last rows contradict."""
+def check_fill(grid: Grid) -> None:
+    """A step far shorter than the gaps between visits leaves a table of blanks."""
+    schema, steps = grid.schema, grid.present.shape[1]
+    filled = len(grid.person) - grid.repeats
+    due = (steps - grid.present[:, ::-1].argmax(1)).sum() - len(grid.ids) * bool(schema.end)
+    if filled < due / 2:
+        warn(
+            f"With a step of {schema.clock.describe()}, {1 - filled / due:.1%} of the steps of "
+            'follow-up have no row, and must be filled in by the model. Pass step="irregular" to '
+            'make each visit a step, or use a longer step with window="nearest".'
+        )
+
+
+def check_layout_blanks(grid: Grid, frame: pd.DataFrame, settled: Iterable[str]) -> None:
+    """Refuse a layout that blank first or last rows contradict, unless stages explain them."""
     schema, last_step = grid.schema, np.zeros(len(grid.ids), dtype=np.int64)
     np.maximum.at(last_step, grid.person, grid.step)
-    if not last_step.any():
+    if schema.wide or not last_step.any():
         if schema.layout == "outcome":
             raise DataError(
                 "Everyone has one row, and layout='outcome' ignores a first row's "
@@ -86,7 +102,7 @@ def check_layout_blanks(grid: Grid, frame: pd.DataFrame) -> None:
     edge, other = (first, last) if schema.layout == "decision" else (last, first)
     where, layout = ("first", "outcome") if schema.layout == "decision" else ("last", "decision")
     for name in schema.events:
-        if name == schema.terminal:
+        if name in (schema.terminal, *settled):
             continue
         if frame[name].dtype.kind in "biuf":
             blank = frame[name].isna().to_numpy()
@@ -110,6 +126,7 @@ def check_cohort(data: Cohort) -> None:
     _check_groups(data)
     _check_terminal(data)
     _check_columns(data)
+    check_allowed(data)
     _warn_of_small_groups(data)
     _warn_of_rare_actions(data)
     _warn_of_placeholder_action(data)
@@ -135,7 +152,7 @@ def _check_terminal(data: Cohort) -> None:
     schema = data.schema
     if schema.terminal is None:
         return
-    ends = data.values[schema.terminal] == 1
+    ends = data.ends
     people = np.flatnonzero(ends.any(1))
     step = ends[people].argmax(1)
     after = data.lengths[people] - 1 - step
@@ -145,7 +162,7 @@ def _check_terminal(data: Cohort) -> None:
         continues |= (after == 1) & ~np.isnan(following)
     for i in np.flatnonzero(continues)[:1]:
         row = step[i] + (schema.layout == "outcome")
-        visit = visit_name(schema, data.ids[people[i]], data.start[people[i]], row)
+        visit = visit_name(schema, data.ids[people[i]], data.times[people[i], row])
         raise DataError(
             f"Column {schema.terminal!r} ends the process for {visit}, but later rows "
             "go on. Remove them, or mark only the step that ended it as terminal."
@@ -153,7 +170,7 @@ def _check_terminal(data: Cohort) -> None:
     if schema.action is not None and schema.layout == "decision" and len(people):
         unrecorded = np.isnan(data.values[schema.action][people, step])
         if (unrecorded & (after == 0)).all():
-            visit = visit_name(schema, data.ids[people[0]], data.start[people[0]], step[0])
+            visit = visit_name(schema, data.ids[people[0]], data.times[people[0], step[0]])
             raise DataError(
                 f"Column {schema.terminal!r} is true only on last rows with no action, "
                 f"as for {visit}. Put it beside the action and reward of the step "
@@ -164,10 +181,10 @@ def _check_terminal(data: Cohort) -> None:
 def _check_columns(data: Cohort) -> None:
     schema = data.schema
     for name in (*schema.covariates, *schema.states, *schema.events):
-        if name == schema.terminal:
+        if name in (schema.terminal, *schema.made):
             continue
         cells = data.rewards if name == schema.reward else data.values[name]
-        known = cells[~np.isnan(cells)]
+        known = cells[~np.isnan(cells) & (data.exists(name) if name in schema.events else True)]
         if not len(known):
             raise DataError(
                 f"Column {name!r} is blank in every row that counts. Fill it in, or "

@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from causalrl.data.cells import as_number, distinct, has_number_dtype, is_blank, plain, row_name
-from causalrl.errors import DataError
+from causalrl.errors import DataError, listing
 
 Step = float | str | dt.timedelta
 
@@ -21,6 +21,10 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?")
 _DAY = 86_400
 _UNITS = {"second": 1, "minute": 60, "hour": 3_600, "day": _DAY, "week": 7 * _DAY}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
+_MEAN_MONTH = 2_629_800
+
+IRREGULAR = "irregular"
+WINDOWS = ("nearest", "first", "last", "mean")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Clock:
     seconds: int = 0
     months: int = 0
     month_end: bool = False
+    irregular: bool = False
+    """Whether each visit is a step, however long after the last. The step is then just a unit."""
+    window: str | None = None
+    """If visits go to the nearest step: which of the `WINDOWS` merges those that share one."""
 
     def read(self, series: pd.Series) -> np.ndarray:
         """The model time of each row."""
@@ -78,6 +86,8 @@ class Clock:
     def count(self, start: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The nearest whole number of steps from `start` to `times`, and whether it is exact."""
         elapsed = (times - start) / self.step
+        if self.window:
+            return np.floor(elapsed + 0.5), np.ones(elapsed.shape, bool)
         steps = np.rint(elapsed)
         if self.origin is None:
             return steps, np.abs(elapsed - steps) < 1e-4
@@ -86,11 +96,12 @@ class Clock:
     def describe(self) -> str:
         """The length of a step, in words."""
         if self.origin is None:
-            return f"{self.step:g}"
-        length, units = (self.months, _MONTHS) if self.months else (self.seconds, _UNITS)
+            return IRREGULAR if self.irregular else f"{self.step:g}"
+        months = self.months or self.seconds // _MEAN_MONTH * (self.seconds % _MEAN_MONTH == 0)
+        length, units = (months, _MONTHS) if months else (self.seconds, _UNITS)
         unit = [name for name, size in units.items() if length % size == 0][-1]
         count = length // units[unit]
-        return f"{count} {unit}{'s' * (count != 1)}"
+        return f"{IRREGULAR}, in units of " * self.irregular + f"{count} {unit}{'s' * (count != 1)}"
 
     def _month(self, dates: np.ndarray) -> np.ndarray:
         """Months since 1970. Every month counts as 31 days, so the 15th is always one fraction."""
@@ -153,6 +164,35 @@ def _time(value: Any, subject: str) -> float | np.datetime64:
     )
 
 
+def clock_for(
+    times: np.ndarray,
+    person: np.ndarray,
+    name: str,
+    step: Step | None,
+    unit: Step | None,
+    window: str | None,
+) -> Clock:
+    """The clock that the user's keywords ask for."""
+    irregular, dates = isinstance(step, str) and step.lower() == IRREGULAR, times.dtype.kind == "M"
+    if window is not None and (window not in WINDOWS or step is None or irregular):
+        raise DataError(
+            f"window= is one of {listing(WINDOWS)}, and needs step= for the length of a window."
+        )
+    if (unit is not None) != (irregular and dates):
+        raise DataError(
+            f'Column {name!r} holds dates, so step="irregular" needs the unit of time that gamma '
+            'refers to, such as unit="1 week".'
+            if unit is None
+            else 'unit= is for dates with step="irregular". Leave it out, or rescale the times.'
+        )
+    if not irregular:
+        return replace(infer_clock(times, person, step, name), window=window)
+    if unit is None:
+        return Clock(irregular=True)
+    seconds, months = _date_step(unit, name, "unit")
+    return Clock(origin=str(times.min()), seconds=seconds + months * _MEAN_MONTH, irregular=True)
+
+
 def infer_clock(times: np.ndarray, person: np.ndarray, step: Step | None, name: str) -> Clock:
     """The clock of a cohort: `step` if it is given, or else the usual gap between visits."""
     order = np.lexsort((times, person))
@@ -184,12 +224,11 @@ def infer_clock(times: np.ndarray, person: np.ndarray, step: Step | None, name: 
 
 
 def irregular_advice(dates: bool) -> str:
-    example = 'step="1 day"' if dates else "step=1"
+    example = 'step="4 weeks"' if dates else "step=30"
     correct = "Correct the dates, dropping any time of day" if dates else "Correct the times"
     return (
-        f"{correct}; or give the length of one step, such as {example}, and the steps with no "
-        "row count as missing; or number each person's visits 0, 1, 2, ... and use that column "
-        "as the time."
+        f'{correct}; or pass step="irregular", to make each visit a step; or put the visits in '
+        f'windows, as with {example} and window="nearest".'
     )
 
 
@@ -207,14 +246,14 @@ def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:
     return usual
 
 
-def _date_step(step: Step, name: str) -> tuple[int, int]:
+def _date_step(step: Step, name: str, keyword: str = "step") -> tuple[int, int]:
     """Seconds and months in a step such as "2 weeks"."""
     if isinstance(step, dt.timedelta) and step.total_seconds() >= 1:
         return round(step.total_seconds()), 0
     match = re.fullmatch(r"([1-9]\d*)?\s*([a-z]+?)s?", str(step).strip().lower())
     if not match or match[2] not in _UNITS | _MONTHS:
         raise DataError(
-            f"Column {name!r} holds dates, so step= must be a length of time such as "
+            f"Column {name!r} holds dates, so {keyword}= must be a length of time such as "
             f'"1 day", "2 weeks", "1 month" or "1 year", not {step!r}.'
         )
     count = int(match[1] or 1)

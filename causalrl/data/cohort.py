@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from causalrl.data.cells import plain
-from causalrl.data.schema import Schema
+from causalrl.data.conditions import holds
+from causalrl.data.schema import ELAPSED, STAGE, Schema, existence
 
 
 def _frozen(array: ArrayLike, dtype: type | None = None) -> np.ndarray:
@@ -30,6 +31,10 @@ class Cohort:
     start: np.ndarray
     present: np.ndarray
     values: Mapping[str, np.ndarray]
+    weights: np.ndarray | None = None
+    """Each person's sampling weight, as it was given."""
+    sites: np.ndarray | None = None
+    """A number for each person's site, which tells apart even those that are new to a model."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ids", _frozen(self.ids))
@@ -77,21 +82,74 @@ class Cohort:
 
     @cached_property
     def rewards(self) -> np.ndarray:
-        """(people, steps): the reward that followed each decision, and NaN elsewhere."""
-        rewards = np.full(self.present.shape, np.nan)
-        if self.schema.reward is not None:
-            shift = int(self.schema.reward_is_state)
-            rewards[:, : self.steps - shift] = self.values[self.schema.reward][:, shift:]
+        """(people, steps): the reward that followed each decision, and NaN elsewhere.
+
+        It is 0 where none exists, and includes what an ending is worth.
+        """
+        rewards, schema = np.full(self.present.shape, np.nan), self.schema
+        if schema.reward is not None:
+            shift = int(schema.reward_is_state)
+            earned = np.where(self.exists(schema.reward), self.known[schema.reward], 0)
+            rewards[:, : self.steps - shift] = earned[:, shift:]
+        if schema.endings:
+            flags = self.known[str(schema.terminal)]
+            rewards += schema.worth(flags) + 0 * flags
         return _frozen(np.where(self.decisions, rewards, np.nan))
 
     @cached_property
     def known(self) -> Mapping[str, np.ndarray]:
-        """The `values`, and what follows from them: whoever was seen again had not ended."""
+        """The `values`, and what follows from them: whoever was seen again had not ended, and an
+        ending may fix the reward."""
         if (terminal := self.schema.terminal) is None:
             return self.values
         again = self.decisions & (np.arange(self.steps) < self.lengths[:, None] - 1)
         flags = self.values[terminal]
-        return {**self.values, terminal: _frozen(np.where(again & np.isnan(flags), 0, flags))}
+        known = {**self.values, terminal: _frozen(np.where(again & np.isnan(flags), 0, flags))}
+        reward, steps = str(self.schema.reward), np.arange(self.steps)[None]
+        for condition, amount in self.schema.fixed.get(reward, ()):
+            fixed = holds(condition, {terminal: known[terminal], STAGE: steps})
+            fixed = fixed & np.isnan(known[reward]) & self.exists(reward)
+            known[reward] = _frozen(np.where(fixed, amount, known[reward]))
+        return known
+
+    def exists(self, name: str) -> np.ndarray:
+        """For each step, whether the variable exists at that stage."""
+        return existence(self.schema.presence(name), self.steps)
+
+    def known_at(self, step: int) -> dict[str, np.ndarray]:
+        """What a condition may read at a step, for everyone."""
+        schema = self.schema
+        values = {name: self.values[name] for name in schema.covariates}
+        values |= {name: self.values[name][:, step] for name in (*schema.states, *schema.timing)}
+        previous = self.values[str(schema.action)][:, step - 1]
+        return schema.known_at(step, values, self.times[:, step], previous)
+
+    def allowed(self, *, unknown: bool = False) -> np.ndarray:
+        """(people, steps, actions): `Schema.open_actions` for every record."""
+        steps = map(self.known_at, range(self.steps))
+        return np.stack([self.schema.open_actions(x, unknown=unknown).T for x in steps], 1)
+
+    @cached_property
+    def mass(self) -> np.ndarray:
+        """How much each person counts. The weights are scaled to add up to the number of equally
+        weighted people who would tell as much, (Σ w)² / Σ w² (Kish 1965)."""
+        if self.weights is None:
+            return _frozen(np.ones(len(self)))
+        relative = self.weights / self.weights.max()
+        return _frozen(relative * relative.sum() / (relative @ relative))
+
+    @property
+    def group_sizes(self) -> np.ndarray:
+        """The `mass` of each world's people."""
+        return np.bincount(self.world, self.mass, self.schema.worlds)
+
+    def representatives(self) -> np.ndarray:
+        """People who, counted equally, stand for the weighted sample. Some may come twice."""
+        if self.weights is None:
+            return np.arange(len(self))
+        order = np.lexsort((self.mass, self.world))
+        marks = np.arange(0.5, self.mass.sum())
+        return np.sort(order[self.mass[order].cumsum().searchsorted(marks)])
 
     @cached_property
     def world(self) -> np.ndarray:
@@ -102,7 +160,20 @@ class Cohort:
     @cached_property
     def times(self) -> np.ndarray:
         """(people, steps): model time, which runs on past the end of follow-up."""
+        if self.schema.clock.irregular:
+            gaps = np.nan_to_num(self.values[ELAPSED], nan=1.0) * (np.arange(self.steps) > 0)
+            return _frozen((self.start[:, None] + gaps.cumsum(1)).round(10))
         return _frozen(self.start[:, None] + np.arange(self.steps) * self.schema.clock.step)
+
+    @cached_property
+    def waits(self) -> np.ndarray:
+        """(people, steps): the units of time until the next step, for a discount. Where nobody
+        knows, it is the usual wait."""
+        if not self.schema.clock.irregular:
+            return np.broadcast_to(1.0, self.present.shape)
+        waits = np.roll(self.values[ELAPSED], -1, 1)
+        known = waits[~np.isnan(waits)]
+        return _frozen(np.nan_to_num(waits, nan=np.median(known) if len(known) else 1.0))
 
     @cached_property
     def horizon(self) -> int:
@@ -114,6 +185,7 @@ class Cohort:
         """A SHA-256 fingerprint of the schema and the records, whatever the order of the rows."""
         steps = int(self.lengths.max(initial=1))
         parts = [self.start, self.present, *(self.values[name] for name in sorted(self.values))]
+        parts += [] if self.weights is None else [self.weights]
         records = np.column_stack([p if p.ndim == 1 else p[:, :steps] for p in parts])
         records = np.where(np.isnan(records), np.inf, records + 0.0)  # one NaN, and one zero
         # Without an id column the ids are row positions, which say nothing about the people.
@@ -127,7 +199,7 @@ class Cohort:
         """(people, steps): the step ended the process."""
         if self.schema.terminal is None:
             return np.zeros_like(self.present)
-        return self.values[self.schema.terminal] == 1
+        return self.values[self.schema.terminal] > 0
 
     @property
     def _running(self) -> np.ndarray:

@@ -22,7 +22,7 @@ from causalrl.data.cells import (
     plain,
     row_name,
 )
-from causalrl.errors import DataError, listing
+from causalrl.errors import DataError, listing, warn
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Column:
     name: str
     levels: tuple | None = None
     ordered: bool = False
+    spare: bool = False
+    """Whether the last level stands for every label that was not seen in training."""
 
     def __post_init__(self) -> None:
         if self.levels is not None:
@@ -78,6 +80,16 @@ class Column:
         return {level: float(i) for i, level in enumerate(self.levels or ())}
 
     def _code(self, value: Any) -> float | None:
+        code = self._known_code(value)
+        if code is None and self.spare:
+            warn(
+                f"Column {self.name!r} has {plain(value)!r}, which was not seen in training. It is "
+                "taken to be a new one, of which nothing is known but what the others share."
+            )
+            return len(self._positions) - 1.0
+        return code
+
+    def _known_code(self, value: Any) -> float | None:
         if self.levels is None:
             number = as_number(value)
             return None if number is None or math.isinf(number) else number

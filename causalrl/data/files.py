@@ -7,7 +7,7 @@ import io
 import re
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -36,6 +36,8 @@ class Wanted:
     required: Sequence[str]
     optional: Sequence[str]
     keys: Sequence[str]
+    further: Callable[[list], list] = lambda header: []
+    """Picks more columns from the header, which keep their own names."""
 
     def found(self, header: Sequence[Any]) -> int:
         spellings = set(map(_spelling, header))
@@ -44,7 +46,7 @@ class Wanted:
     def positions(self, header: Sequence[Any]) -> dict[str, int]:
         """Where each column is. Case and spaces are ignored unless they tell two columns apart."""
         positions: dict[str, int] = {}
-        for name in (*self.required, *self.optional):
+        for name in (*self.required, *self.optional, *self.further(list(header))):
             matches = [i for i, cell in enumerate(header) if cell == name] or [
                 i for i, cell in enumerate(header) if _spelling(cell) == _spelling(name)
             ]

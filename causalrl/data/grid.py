@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -76,6 +77,8 @@ class Grid:
     person: np.ndarray
     step: np.ndarray
     present: np.ndarray
+    times: np.ndarray
+    """Each row's own model time."""
 
     @classmethod
     def of(cls, schema: Schema, ids: np.ndarray, person: np.ndarray, times: np.ndarray) -> Grid:
@@ -83,6 +86,9 @@ class Grid:
         clock, start = schema.clock, np.full(len(ids), np.inf)
         np.minimum.at(start, person, times)
         step, exact = clock.count(start[person], times)
+        if clock.irregular:
+            step = pd.Series(times.round(9)).groupby(person).rank("dense").to_numpy() - 1
+            exact = np.ones(len(step), bool)
 
         def span(row: np.integer) -> str:
             first, last = (time_name(schema, time) for time in (start[person[row]], times[row]))
@@ -100,25 +106,66 @@ class Grid:
                 f"{clock.describe()}, but {span(exact.argmin())}. "
                 f"{irregular_advice(clock.origin is not None)}"
             )
-        steps, step = int(step.max()) + 1, step.astype(np.int64)
-        limits.check_cells(len(ids), steps, len(schema.states) + len(schema.events))
-        present = np.zeros((len(ids), steps), dtype=bool)
-        present[person, step] = True
-        return cls(schema, ids, start, person, step, present)
+        return cls(schema, ids, start, person, step, np.zeros(0), times).ending(step, None)
+
+    def ending(self, step: np.ndarray, last: np.ndarray | None) -> Grid:
+        """The rows at these steps, with everyone followed until their `last`, if that is given."""
+        if (steps := int((step if last is None else last).max()) + 1) > limits.STEPS:
+            raise DataError(
+                f"Column {self.schema.end!r} is up to {steps - 1:,} steps after a first row, and "
+                f"the limit is {limits.STEPS:,}. Correct it, or use longer steps."
+            )
+        limits.check_cells(len(self.ids), steps, len(self.schema.states) + len(self.schema.events))
+        present, step = np.zeros((len(self.ids), steps), dtype=bool), step.astype(np.int64)
+        present[self.person, step] = True
+        if last is not None:
+            present[np.arange(len(last)), last.astype(np.int64)] = True
+        return replace(self, step=step, present=present)
 
     @property
     def repeats(self) -> int:
         """How many rows share their person and step with an earlier row."""
-        return len(self.person) - int(np.count_nonzero(self.present))
+        return int(self.repeated.sum())
+
+    @cached_property
+    def repeated(self) -> np.ndarray:
+        return pd.Series(self.person * self.present.shape[1] + self.step).duplicated().to_numpy()
+
+    @property
+    def elapsed(self) -> np.ndarray:
+        """(people, steps): the time since the visit before."""
+        times = np.full(self.present.shape, np.nan)
+        times[self.person, self.step] = self.times
+        return np.diff(times, prepend=np.nan).round(10)
 
     def name(self, row: int | np.integer) -> str:
         """A row's person and time, for a message."""
-        person = self.person[row]
-        return visit_name(self.schema, self.ids[person], self.start[person], self.step[row])
+        return visit_name(self.schema, self.ids[self.person[row]], self.times[row])
+
+    def _merged(self, name: str, cells: np.ndarray) -> np.ndarray:
+        """Each row's cell, once those that share a window have become one. Blanks do not count."""
+        schema, rule = self.schema, self.schema.clock.window
+        if name in schema.events and name != schema.action:
+            rule = "max" if name == schema.terminal else "sum"
+        elif rule == "mean" and schema.columns[name].levels:
+            rule = "nearest"
+        rank = self.times
+        if rule == "nearest":
+            rule, rank = (
+                "first",
+                abs(rank - self.start[self.person] - self.step * schema.clock.step),
+            )
+        rows = pd.DataFrame(
+            {"place": self.person * self.present.shape[1] + self.step, "cell": cells}
+        )
+        rows = rows.assign(time=self.times, rank=rank)
+        known = rows.dropna().drop_duplicates().sort_values(["rank", "time", "cell"])
+        return known.groupby("place").cell.agg(rule).reindex(rows.place).to_numpy(float)
 
     def per_step(self, name: str, cells: np.ndarray) -> np.ndarray:
         """A column as (people, steps), in decision alignment."""
         values = np.full(self.present.shape, np.nan)
+        cells = self._merged(name, cells) if self.schema.clock.window else cells
         values[self.person, self.step] = cells
         if self.repeats:
             kept = values[self.person, self.step]
@@ -143,9 +190,12 @@ class Grid:
         values[self.person[known]] = cells[known]
         sensitive = name in self.schema.sensitive
         role = "sensitive attribute" if sensitive else "covariate"
+        covariate = name in self.schema.covariates
+        role = role if sensitive or covariate else "column"
         for row in np.flatnonzero(known & (cells != values[self.person]))[:1]:
-            both = self.schema.columns[name].decode([cells[row], values[self.person[row]]])
-            fix = "Correct it." if sensitive else "Make it a state, or use its first value."
+            column = self.schema.columns.get(name, Column(name))
+            both = column.decode([cells[row], values[self.person[row]]])
+            fix = "Make it a state, or use its first value." if covariate else "Correct it."
             raise DataError(
                 f"The {role} {name!r} changes within person "
                 f"{plain(self.ids[self.person[row]])!r}: {listing(both.tolist())}. "
@@ -157,7 +207,7 @@ class Grid:
             fix = (
                 ", or in training pass drop_missing_sensitive=True to leave them out"
                 if sensitive
-                else ", or make it a state, which may have missing cells"
+                else ", or make it a state, which may have missing cells" * covariate
             )
             raise DataError(
                 f"The {role} {name!r} is missing for {len(people)} of {len(self.ids)} "
@@ -170,15 +220,15 @@ def time_name(schema: Schema, time: float) -> str:
     return str(schema.clock.label([time])[0]).removesuffix("T00:00:00")
 
 
-def visit_name(schema: Schema, id: object, start: float, step: int | np.integer) -> str:
-    time = time_name(schema, start + int(step) * schema.clock.step)
-    return f"person {plain(id)!r}" + (f" at {schema.time} {time}" if schema.has_time else "")
+def visit_name(schema: Schema, id: object, time: float) -> str:
+    when = f" at {schema.time} {time_name(schema, time)}" if schema.has_time else ""
+    return f"person {plain(id)!r}{when}"
 
 
 def encode(frame: pd.DataFrame, schema: Schema, name: str) -> np.ndarray:
     """One column as numbers. The reward and the terminal flag may be written as yes and no."""
     series = frame[name]
-    if name not in schema.events or name == schema.action:
+    if name not in schema.events or schema.columns[name].levels:
         return schema.columns[name].encode(series)
     if series.dtype.kind not in "biuf":
         codes, values = distinct(series)
@@ -190,7 +240,8 @@ def encode(frame: pd.DataFrame, schema: Schema, name: str) -> np.ndarray:
         for row in np.flatnonzero((cells != 0) & (cells != 1) & ~np.isnan(cells))[:1]:
             raise DataError(
                 f"The terminal column {name!r} has {cells[row]:g} in "
-                f"{row_name(series, row)}. Use 1 and 0, true and false, or yes and no."
+                f"{row_name(series, row)}. Use 1 and 0, true and false, or yes and no. For "
+                "several kinds of ending, give endings=."
             )
     return cells
 

@@ -23,8 +23,9 @@ from causalrl.data.cells import (
     row_name,
 )
 from causalrl.data.column import Column
-from causalrl.data.schema import Schema
+from causalrl.data.schema import ELAPSED, Schema
 from causalrl.errors import DataError, listing, warn
+from causalrl.names import apart
 
 Names = str | Iterable[str]
 
@@ -43,9 +44,13 @@ def name_roles(
     covariates: Names,
     terminal: str | None,
     layout: str,
+    weights: str | None = None,
+    cluster: str | None = None,
+    end: str | None = None,
 ) -> Schema:
     """A schema with roles but no types yet."""
     single = {"id": id, "time": time, "action": action, "reward": reward, "terminal": terminal}
+    single |= {"weights": weights, "cluster": cluster, "end": end}
     roles: dict[str, tuple] = {k: () if name is None else (name,) for k, name in single.items()}
     for role, names in {"sensitive": sensitive, "states": states, "covariates": covariates}.items():
         roles[role] = (
@@ -79,7 +84,13 @@ def name_roles(
     for role in ("sensitive", "states"):
         if not roles[role]:
             raise DataError(f"{role}= is empty. Name at least one column.")
-    if time is not None and id is None:
+    wide = layout == "wide"
+    if end is not None and (terminal is None or time is None or layout != "decision"):
+        raise DataError(
+            "end= needs time=, the decision layout, and terminal= for the column that says how "
+            "each person's follow-up ended."
+        )
+    if time is not None and id is None and not wide:
         raise DataError(
             "time= needs id= as well, to say whose rows belong together. "
             "For one row per person, leave both out."
@@ -89,25 +100,32 @@ def name_roles(
             "layout='outcome' needs id= and time=, because an action sits one row "
             "after its state. For one row per person, use layout='decision'."
         )
+    key = id or apart("id", taken)
     return Schema(
-        id or _unused("id", taken),
-        time or _unused("time", taken),
-        id is not None,
-        time is not None,
+        key,
+        time or apart("stage" if wide else "time", taken),
+        id is not None or wide,
+        time is not None or wide,
         roles["sensitive"],
         roles["states"],
         roles["covariates"],
         action,
         reward,
         terminal,
-        layout,
+        "decision" if wide else layout,
+        weights=weights,
+        cluster=cluster,
+        end=end,
+        wide=wide,
+        made=(key,) * (wide and id is None),
     )
 
 
 def table_columns(schema: Schema) -> list[str]:
-    """Every column that a table with this schema has."""
+    """Every column that a table with this schema has. Only training reads weights and ends."""
     keys = [schema.id] * schema.has_id + [schema.time] * schema.has_time
-    return [*keys, *schema.baseline, *schema.states, *schema.events]
+    once = () if schema.columns else filter(None, (schema.weights, schema.end))
+    return [*keys, *schema.baseline, *schema.states, *schema.events, *once]
 
 
 def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
@@ -117,7 +135,11 @@ def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
         for name in schema.sensitive
     }
     columns |= {name: _measurement(frame[name]) for name in (*schema.covariates, *schema.states)}
-    columns |= {name: Column(name) for name in schema.events}
+    if schema.clock.irregular and ELAPSED in table_columns(schema):
+        raise DataError(f"Rename the column {ELAPSED!r}: that is the gap between irregular visits.")
+    columns |= {name: Column(name) for name in (*schema.events, *schema.timing)}
+    if schema.cluster is not None:
+        columns[schema.cluster] = _sites(frame[schema.cluster])
     if schema.action is not None:
         columns[schema.action] = _grouping(frame[schema.action][used], "action", limits.ACTIONS)
     if schema.reward is not None and (levels := columns[schema.reward].levels) is not None:
@@ -139,10 +161,6 @@ def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
 
 def is_missing_label(value: object) -> bool:
     return is_blank(value) or (isinstance(value, str) and folded(value) in MISSING)
-
-
-def _unused(name: str, taken: Iterable[str]) -> str:
-    return _unused(name + "_", taken) if name in taken else name
 
 
 def _tally(series: pd.Series) -> dict:
@@ -182,6 +200,18 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
     if words and 10 * sum(counts[word] for word in words) < cells:
         raise _stray(series, words[0])
     return _labelled(name, spellings)
+
+
+def _sites(series: pd.Series) -> Column:
+    """Labels, and a spare one for the sites that a policy will meet later."""
+    name, labels = str(series.name), list(_tally(series))
+    levels = _labelled(name, labels).levels or ()
+    if not 2 <= len(levels) <= limits.SITES:
+        raise DataError(
+            f"cluster= needs from 2 to {limits.SITES} sites, but {name!r} has {len(levels):,}. "
+            "Name another column, or merge small clusters, as into regions."
+        )
+    return Column(name, (*levels, apart("(new)", levels)), spare=True)
 
 
 def _measurement(series: pd.Series) -> Column:

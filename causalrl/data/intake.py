@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from causalrl.data import checks
-from causalrl.data.cells import distinct, is_blank
-from causalrl.data.clock import Step, infer_clock, read_times
+from causalrl.data.cells import distinct, is_blank, row_name
+from causalrl.data.clock import Step, clock_for, read_times
+from causalrl.data.cohort import Cohort
+from causalrl.data.column import Column
+from causalrl.data.eligibility import with_allowed
+from causalrl.data.endings import Endings, same_action_throughout, until_the_end, with_kinds
 from causalrl.data.grid import Grid, encode, read_ids, with_columns
 from causalrl.data.infer import is_missing_label, table_columns, with_types
 from causalrl.data.schema import Schema
+from causalrl.data.stages import Stages
+from causalrl.data.wide import as_long
 from causalrl.errors import DataError, listing, warn
+from causalrl.names import apart
 
 Values = dict[str, np.ndarray]
 
 
-def training_rows(
-    frame: pd.DataFrame, roles: Schema, step: Step | None, drop_missing_sensitive: bool
-) -> tuple[Grid, Values]:
+@dataclass(frozen=True)
+class Design:
+    """The keywords of `from_frame` that say how the study was run."""
+
+    step: Step | None
+    unit: Step | None
+    window: str | None
+    stages: Stages | None
+    endings: Endings | None
+    allowed: Mapping[Any, str] | None
+    drop_missing_sensitive: bool
+
+
+def training_rows(frame: pd.DataFrame, roles: Schema, design: Design) -> Cohort:
     """Infer the schema of a cohort, and lay its rows out."""
-    frame = with_columns(frame, table_columns(roles))
+    frame = with_columns(as_long(frame, roles), table_columns(roles))
+    if roles.weights is not None:
+        frame = _with_weight(frame, roles)
     ids, person = _people(frame, roles)
-    if drop_missing_sensitive:
+    if design.drop_missing_sensitive:
         frame, ids, person = _with_known_group(frame, roles, ids, person)
     checks.check_ids(ids, roles.id)
-    times = np.zeros(len(frame))
-    if roles.has_time:
-        written = read_times(frame[roles.time])
-        roles = replace(roles, clock=infer_clock(written, person, step, roles.time))
-        times = roles.clock.place(written, roles.time)
-    grid = Grid.of(roles, ids, person, times)
-    if step is None:
-        checks.check_gaps(grid, times)
-    checks.check_layout_blanks(grid, frame)
-
-    schema = with_types(roles, frame, _counted(grid))
-    grid = replace(grid, schema=schema)
-    values = {name: _stepwise(frame, grid, name) for name in (*schema.states, *schema.events)}
+    grid = _placed(frame, roles, design, ids, person)
+    grid = replace(grid, schema=_typed(frame, grid, design))
+    grid, values = _with_endings(frame, grid, design)
+    schema = grid.schema
     for name in schema.baseline:
         cells = encode(frame, schema, name)
         values[name] = grid.per_person(name, cells)
@@ -48,17 +61,113 @@ def training_rows(
                 f"Column {name!r} is blank in {blanks:,} rows. Each took the value on that "
                 "person's other rows."
             )
-    if grid.repeats:
-        first = pd.Series(grid.person * grid.present.shape[1] + grid.step).duplicated().argmax()
+    _report_repeats(grid)
+    weights = None
+    if schema.weights is not None:
+        weights = grid.per_person(
+            schema.weights, Column(schema.weights).encode(frame[schema.weights])
+        )
+    sites = values[schema.cluster].astype(np.int64) if schema.cluster else None
+    return Cohort(schema, grid.ids, grid.start, grid.present, values, weights, sites)
+
+
+def _placed(
+    frame: pd.DataFrame, roles: Schema, design: Design, ids: np.ndarray, person: np.ndarray
+) -> Grid:
+    times = np.zeros(len(frame))
+    if roles.has_time:
+        written = read_times(frame[roles.time])
+        clock = clock_for(written, person, roles.time, design.step, design.unit, design.window)
+        roles, times = replace(roles, clock=clock), clock.place(written, roles.time)
+    if roles.end and roles.clock.irregular:
+        raise DataError(
+            'end= is not supported with step="irregular": the wait after a last visit is cut '
+            "short, which would bias survival. Put the visits in windows, with step= and "
+            'window="nearest".'
+        )
+    grid = Grid.of(roles, ids, person, times)
+    if design.step is None:
+        checks.check_gaps(grid, times)
+    checks.check_layout_blanks(
+        grid, frame, design.stages if isinstance(design.stages, Mapping) else ()
+    )
+    return grid
+
+
+def _typed(frame: pd.DataFrame, grid: Grid, design: Design) -> Schema:
+    schema = with_types(grid.schema, frame, _counted(grid))
+    if design.endings is not None:
+        if schema.terminal is None:
+            raise DataError("endings= needs terminal=, for the column that holds their labels.")
+        schema = with_kinds(schema, frame[schema.terminal][_counted(grid)], design.endings)
+    return schema if design.allowed is None else with_allowed(schema, design.allowed)
+
+
+def _with_endings(frame: pd.DataFrame, grid: Grid, design: Design) -> tuple[Grid, Values]:
+    """The variables that change, with a flag at each step, and any reward that endings imply."""
+    schema, terminal, flags = grid.schema, str(grid.schema.terminal), None
+    if schema.end:
+        grid, flags = until_the_end(grid, frame)
+    checks.check_fill(grid)
+    values = _changing(frame, grid, [x for x in schema.events if x != terminal or flags is None])
+    if flags is not None:
+        values[terminal] = flags
+        if action := schema.action:
+            values[action] = same_action_throughout(grid, values[action], ~np.isnan(flags))
+    elif schema.terminal is not None and not (values[terminal] == 0).any():
+        # A column that marks only the endings: its blanks mean "no", not "unknown".
+        values[terminal] = grid.per_step(terminal, np.nan_to_num(encode(frame, schema, terminal)))
+    if schema.reward is None and (schema.end or design.endings is not None):
+        reward = apart(
+            "survival" if schema.end else "reward", {schema.id, schema.time, *schema.columns}
+        )
+        # With `end`, it is the time lived: a whole step, or half of the one in which it ended.
+        whole = schema.clock.step if schema.end else 0.0
+        payoffs = whole, *[whole / 2] * max(len(schema.endings), 1)
+        values[reward] = np.where(values[terminal] > 0, whole / 2, whole) + 0 * values[terminal]
+        columns, made = {**schema.columns, reward: Column(reward)}, (*schema.made, reward)
+        schema = replace(schema, reward=reward, columns=columns, payoffs=payoffs, made=made)
+    return replace(grid, schema=schema), values
+
+
+def _changing(frame: pd.DataFrame, grid: Grid, events: Iterable[str]) -> Values:
+    values = {name: _stepwise(frame, grid, name) for name in (*grid.schema.states, *events)}
+    return values | dict.fromkeys(grid.schema.timing, grid.elapsed)
+
+
+def _report_repeats(grid: Grid) -> None:
+    if not grid.repeats:
+        return
+    first, schema = grid.name(grid.repeated.argmax()), grid.schema
+    if rule := schema.clock.window:
+        added = ", and their rewards added up" * (
+            schema.reward not in (None, *schema.made, *schema.states)
+        )
+        warn(
+            f"{grid.repeats:,} rows share a window with an earlier one, the first for {first}. "
+            f"They were merged by the rule {rule!r}{added}."
+        )
+    else:
         warn(
             f"Kept one copy of each duplicate row and left out {grid.repeats:,}, the first for "
-            f"{grid.name(first)}."
+            f"{first}."
         )
-    if schema.terminal is not None and not (values[schema.terminal] == 0).any():
-        # A column that marks only the endings: its blanks mean "no", not "unknown".
-        flags = np.nan_to_num(encode(frame, schema, schema.terminal))
-        values[schema.terminal] = grid.per_step(schema.terminal, flags)
-    return grid, values
+
+
+def _with_weight(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """Without the people who stand for nobody."""
+    name = str(schema.weights)
+    weights, (ids, person) = Column(name).encode(frame[name]), _people(frame, schema)
+    if (weights < 0).any() or not (weights > 0).any():
+        row = np.argmax(weights < 0)
+        raise DataError(
+            f"Column {name!r} has {weights[row]:g} in {row_name(frame[name], row)}. Sampling "
+            "weights cannot be negative, and some must be above 0."
+        )
+    zero = (np.bincount(person, weights == 0) > 0) & (np.bincount(person, weights > 0) == 0)
+    if zero.any():
+        warn(f"Left out {zero.sum():,} people whose {name!r} is 0: {listing(ids[zero].tolist())}.")
+    return frame[~zero[person]] if zero.any() else frame
 
 
 def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Grid, Values]:
@@ -67,11 +176,11 @@ def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Grid, Values]:
     ids, person = _people(frame, schema)
     times = schema.clock.read(frame[schema.time]) if schema.has_time else np.zeros(len(frame))
     grid = Grid.of(schema, ids, person, times)
-    if grid.repeats:
-        row = pd.Series(person * grid.present.shape[1] + grid.step).duplicated().argmax()
+    if grid.repeats and not schema.clock.window:
+        row = grid.repeated.argmax()
         raise DataError(f"There are duplicate rows for {grid.name(row)}. {grid.duplicate_advice()}")
     values = {name: grid.per_person(name, encode(frame, schema, name)) for name in schema.baseline}
-    values |= {name: _stepwise(frame, grid, name) for name in schema.states}
+    values |= _changing(frame, grid, ())
     values |= {name: np.full(grid.present.shape, np.nan) for name in schema.events}
     if schema.action is not None and (schema.action in frame.columns or grid.step.any()):
         frame = with_columns(frame, [schema.action])

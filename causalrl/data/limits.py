@@ -8,7 +8,10 @@ WORLDS = 128
 ACTIONS = 64
 LEVELS = 1_000
 """Labels of one state or covariate."""
+SITES = 500
 STEPS = 10_000
+FEW_STAGES = 5
+"""With at most so many decisions, each may have effects of its own."""
 CELLS = 200_000_000
 """People x steps of the longest follow-up x variables that change over time."""
 

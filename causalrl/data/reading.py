@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ import pandas as pd
 from causalrl.data import dates, files, spelling
 from causalrl.data.cells import MISSING_NUMBER
 from causalrl.data.clock import Step
+from causalrl.data.endings import Endings
 from causalrl.data.infer import Names, name_roles, table_columns
 from causalrl.data.schema import Schema
 from causalrl.data.spelling import Cells
+from causalrl.data.stages import Stages
 from causalrl.data.trajectories import Trajectories
+from causalrl.data.wide import as_long, numbered
 from causalrl.errors import DataError
 
 _OTHER_FORMATS = (
@@ -49,6 +52,14 @@ def read(
     terminal: str | None = None,
     layout: str = "decision",
     step: Step | None = None,
+    unit: Step | None = None,
+    window: str | None = None,
+    stages: Stages | None = None,
+    allowed: Mapping[Any, str] | None = None,
+    endings: Endings | None = None,
+    end: str | None = None,
+    weights: str | None = None,
+    cluster: str | None = None,
     drop_missing_sensitive: bool = False,
     sheet: str | int | None = None,
     dayfirst: bool | None = None,
@@ -60,34 +71,32 @@ def read(
     `sheet`, `dayfirst` and `decimal` are needed only where the file leaves them in doubt, and an
     error then asks for them. `encoding` is needed for text that is not UTF-8.
     """
-    roles = name_roles(
-        id=id,
-        time=time,
-        sensitive=sensitive,
-        states=states,
-        action=action,
-        reward=reward,
-        covariates=covariates,
-        terminal=terminal,
-        layout=layout,
-    )
+    named: dict[str, Any] = {"id": id, "time": time, "action": action, "reward": reward}
+    named |= {
+        "terminal": terminal,
+        "layout": layout,
+        "weights": weights,
+        "cluster": cluster,
+        "end": end,
+    }
+    roles = name_roles(sensitive=sensitive, states=states, covariates=covariates, **named)
     frame = read_table(
         path, roles, sheet=sheet, dayfirst=dayfirst, decimal=decimal, encoding=encoding
     )
     with _naming(path):
         return Trajectories.from_frame(
             frame,
-            id=id,
-            time=time,
             sensitive=roles.sensitive,
             states=roles.states,
-            action=action,
-            reward=reward,
             covariates=roles.covariates,
-            terminal=terminal,
-            layout=layout,
             step=step,
+            unit=unit,
+            window=window,
+            stages=stages,
+            allowed=allowed,
+            endings=endings,
             drop_missing_sensitive=drop_missing_sensitive,
+            **named,
         )
 
 
@@ -111,13 +120,7 @@ def read_table(
         )
     if decimal not in (None, ".", ","):
         raise DataError(f"decimal= must be '.' or ',', not {decimal!r}.")
-    file, names = Path(path).expanduser(), table_columns(schema)
-    optional = schema.events if schema.columns else ()
-    wanted = files.Wanted(
-        [name for name in names if name not in optional],
-        optional,
-        names[: schema.has_id + schema.has_time],
-    )
+    file, wanted = Path(path).expanduser(), _wanted(schema)
     suffix = file.suffix.lower()
     with _naming(path):
         if not file.exists() or file.is_dir():
@@ -136,13 +139,35 @@ def read_table(
         elif sheet is not None:
             raise DataError("sheet= is for Excel workbooks, and this is not one. Leave it out.")
         elif suffix in (".parquet", ".pq", ".dta"):
-            frame = files.typed_table(file, wanted)
-            if schema.has_time and frame[schema.time].dtype.kind in "Oiu":
-                frame[schema.time] = _typed_times(frame[schema.time], schema, dayfirst)
+            frame = as_long(files.typed_table(file, wanted), schema)
+            for name in (
+                x for x in _clocked(schema) if x in frame and frame[x].dtype.kind in "Oiu"
+            ):
+                frame[name] = _typed_times(frame[name], schema, dayfirst)
             return frame
         else:
             frame, separator = files.text_table(file, wanted, encoding)
-        return _cleaned(frame, schema, separator, dayfirst, decimal)
+        return _cleaned(as_long(frame, schema), schema, separator, dayfirst, decimal)
+
+
+def _wanted(schema: Schema) -> files.Wanted:
+    names = table_columns(schema)
+    keys, optional = names[: schema.has_id + schema.has_time], schema.events * bool(schema.columns)
+    if not schema.wide:
+        return files.Wanted([name for name in names if name not in optional], optional, keys)
+    optional = (schema.time, *schema.states, *schema.events, *schema.made)
+    required = [name for name in names if name not in optional]
+    return files.Wanted(
+        required,
+        list(dict.fromkeys(optional)),
+        [key for key in keys if key in required],
+        lambda header: [x for some in numbered(header, schema).values() for x in some.values()],
+    )
+
+
+def _clocked(schema: Schema) -> list[str]:
+    """The columns that hold times."""
+    return [schema.time] * schema.has_time + ([schema.end] if schema.end else [])
 
 
 @contextmanager
@@ -160,7 +185,7 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _typed_times(series: pd.Series, schema: Schema, dayfirst: bool | None) -> pd.Series:
     cells = Cells.of(series)
-    if _is_numeric(schema.time, cells, schema):
+    if _is_numeric(str(series.name), cells, schema):
         return series
     return cells.spread(dates.times(cells, dayfirst))
 
@@ -181,9 +206,9 @@ def _cleaned(
     def values(name: str, cells: Cells) -> list[Any]:
         if name in numeric:
             return spelling.numbers(cells, marks[name])
-        if name == schema.id:
+        if name in (schema.id, schema.cluster):
             return spelling.ids(cells)
-        if name == schema.time:
+        if name in _clocked(schema):
             return dates.times(cells, dayfirst)
         known = schema.columns.get(name)
         return spelling.labels(cells, known.levels if known else None, blanks)
@@ -193,9 +218,9 @@ def _cleaned(
 
 def _is_numeric(name: str, cells: Cells, schema: Schema) -> bool:
     """A training schema decides. Without one, the cells do."""
-    if name == schema.id:
+    if name in (schema.id, schema.cluster):
         return False
-    if name == schema.time:
+    if name in _clocked(schema):
         may_be_dates = not schema.columns or schema.clock.origin is not None
         if may_be_dates and dates.compact_dates(cells):
             return False

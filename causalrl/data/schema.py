@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -12,9 +13,31 @@ import numpy as np
 
 from causalrl.data.clock import Clock
 from causalrl.data.column import Column
+from causalrl.data.conditions import Condition, Variable, holds, parse
 from causalrl.errors import DataError
 
 LAYOUTS = ("decision", "outcome")
+TIME, ELAPSED, STAGE = "time", "elapsed", "(stage)"
+"""What a model calls the clock, the gap since the last visit, and the number of the step."""
+PREVIOUS = "_prev"
+
+Presence = tuple[bool, ...]
+"""Whether a variable exists at each stage. The last goes on for ever."""
+
+ALWAYS: Presence = (True,)
+LATER = "stages horizon final payoffs endings allowed weights cluster end wide made"
+LATER += " irregular window spare"
+"""The fields that are saved, and digested, only where they are used. So older digests stay."""
+
+
+def existence(presence: Presence, steps: int) -> np.ndarray:
+    return np.take(presence, np.arange(steps), mode="clip")
+
+
+def in_use(value: Any) -> dict[str, Any]:
+    """The fields of a schema, a clock or a column, less the `LATER` ones that are not used."""
+    entries = {f.name: getattr(value, f.name) for f in fields(value)}
+    return {name: x for name, x in entries.items() if x or name not in LATER.split()}
 
 
 def check_layout(layout: str) -> None:
@@ -22,7 +45,7 @@ def check_layout(layout: str) -> None:
         raise DataError(
             f"Unknown layout {layout!r}. Use 'decision' if a row holds a state and the "
             "action taken on it, or 'outcome' if it holds an action and the state "
-            "that it led to."
+            "that it led to. A table with all of a person's stages in one row is read as 'wide'."
         )
 
 
@@ -43,11 +66,30 @@ class Schema:
     layout: str = "decision"
     columns: Mapping[str, Column] = field(default_factory=dict, hash=False)
     clock: Clock = field(default_factory=Clock)
+    stages: Mapping[str, Presence] = field(default_factory=dict, hash=False)
+    """For the states and the reward, if they do not always exist."""
+    horizon: int | None = None
+    """The number of decisions, if the study is a fixed series of stages."""
+    final: bool = False
+    """Whether the reward comes with an ending, or else at the last stage."""
+    payoffs: tuple[float | None, ...] = ()
+    """The reward at each level of the terminal column, where that alone fixes it."""
+    endings: tuple[float, ...] = ()
+    """What each kind of ending is worth to the user. They are the terminal's levels from 1."""
+    allowed: tuple[str | None, ...] = ()
+    """For each action, where it exists, as the user wrote it."""
+    weights: str | None = None
+    cluster: str | None = None
+    end: str | None = None
+    wide: bool = False
+    made: tuple[str, ...] = ()
+    """The columns that reading added."""
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
-        for role in ("sensitive", "states", "covariates"):
+        for role in ("sensitive", "states", "covariates", "payoffs", "endings", "allowed", "made"):
             object.__setattr__(self, role, tuple(getattr(self, role)))
+        object.__setattr__(self, "stages", {k: tuple(x) for k, x in self.stages.items()})
 
     @property
     def actions(self) -> tuple:
@@ -83,7 +125,89 @@ class Schema:
     @property
     def baseline(self) -> tuple[str, ...]:
         """The columns with one value per person."""
-        return (*self.sensitive, *self.covariates)
+        return (*self.sensitive, *self.covariates, *filter(None, [self.cluster]))
+
+    @property
+    def timing(self) -> tuple[str, ...]:
+        """The gap since the last visit, if visits are irregular."""
+        return (ELAPSED,) * self.clock.irregular
+
+    @property
+    def finite(self) -> bool:
+        """Whether nothing can be said of decisions after the last of the stages."""
+        stops, reward = (
+            any(not x[-1] for x in self.stages.values()),
+            self.presence(str(self.reward)),
+        )
+        # A reward that only starts late goes on like any other.
+        steady = not any(reward[:-1]) and len(reward) < (self.horizon or 0) + self.reward_is_state
+        return bool(self.horizon) and (self.wide or self.final or stops or not steady)
+
+    def presence(self, name: str) -> Presence:
+        return (False, True) if name in self.timing else self.stages.get(name, ALWAYS)
+
+    def exists(self, name: str, step: int) -> bool:
+        presence = self.presence(name)
+        return presence[min(step, len(presence) - 1)]
+
+    @cached_property
+    def conditions(self) -> tuple[Condition | None, ...]:
+        """`allowed`, parsed."""
+        names = (*self.covariates, *self.states, *self.timing)
+        variables = {name: Variable(name, self.columns[name]) for name in names if self.allowed}
+        if self.has_time and self.allowed:
+            variables[self.time] = Variable(TIME, Column(self.time), self.clock.read_one)
+            previous = f"{self.action}{PREVIOUS}"
+            variables[previous] = Variable(previous, self.columns[str(self.action)])
+        found = []
+        for action, text in zip(self.actions, self.allowed, strict=False):
+            try:
+                found.append(None if text is None else parse(text, variables))
+            except DataError as error:
+                raise DataError(
+                    f"The condition for the action {action!r} is wrong: {error}"
+                ) from None
+        return tuple(found)
+
+    def known_at(
+        self, step: int, values: Mapping[str, Any], time: Any, previous_action: Any
+    ) -> dict[str, Any]:
+        """What a condition may read at a step."""
+        found = {name: x for name, x in values.items() if self.exists(name, step)}
+        earlier = {f"{self.action}{PREVIOUS}": previous_action} if step else {}
+        return found | earlier | {TIME: time, STAGE: np.full(np.shape(time), float(step))}
+
+    def open_actions(self, known: Mapping[str, Any], *, unknown: bool = False) -> np.ndarray:
+        """Whether each action is surely allowed, on a new first axis; if `unknown`, possibly."""
+        conditions = self.conditions or [None] * len(self.actions)
+        found = [x is None or holds(x, known, unknown=unknown) for x in conditions]
+        return np.stack(np.broadcast_arrays(*found, known[TIME])[:-1])
+
+    def choices(self, known: Mapping[str, Any]) -> np.ndarray:
+        """The actions that a policy may take: those that are surely allowed or, if blanks leave
+        none, those that may be. Where the conditions leave none at all, they do not bind."""
+        found = self.open_actions(known)
+        if not (some := found.any(0)).all():
+            found = np.where(some, found, self.open_actions(known, unknown=True))
+        return found | ~found.any(0)
+
+    @cached_property
+    def fixed(self) -> dict[str, tuple[tuple[Condition, float], ...]]:
+        """For an outcome, the conditions under which the design leaves it one value."""
+        terminal, last = str(self.terminal), (">=", STAGE, (self.horizon or math.inf) - 1)
+        cases: list[tuple[Condition, float]] = []
+        for level, amount in enumerate(self.payoffs):
+            reached: Condition = "in", terminal, (level,)
+            if self.final and not level:
+                reached = "and", reached, ("not", last)
+            cases += [] if amount is None else [(reached, amount)]
+        found = {str(self.reward): tuple(cases)} if cases else {}
+        return found | ({terminal: ((last, 1.0),)} if terminal in self.made else {})
+
+    def worth(self, terminal: np.ndarray) -> np.ndarray:
+        """What these values of the terminal column add to the reward."""
+        levels = np.nan_to_num(terminal).astype(int)
+        return np.take((0.0, *self.endings), levels, mode="clip")
 
     @property
     def events(self) -> tuple[str, ...]:
@@ -93,7 +217,7 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as plain JSON values, for digests."""
-        entries = {f.name: getattr(self, f.name) for f in fields(self)}
+        entries = in_use(self)
         entries = {key: list(v) if isinstance(v, tuple) else v for key, v in entries.items()}
         columns = [
             {
@@ -103,4 +227,4 @@ class Schema:
             }
             for c in self.columns.values()
         ]
-        return {**entries, "columns": columns, "clock": asdict(self.clock)}
+        return {**entries, "columns": columns, "clock": in_use(self.clock)}

@@ -39,13 +39,16 @@ def as_table(data: Cohort, layout: str) -> pd.DataFrame:
             rows |= ~np.isnan(cells[name])
 
     person, step = np.nonzero(rows)
+    times = np.c_[data.times, data.times[:, -1] + schema.clock.step]
     table: dict[str, Any] = {}
     if schema.has_id:
         table[schema.id] = data.ids[person]
     if schema.has_time:
-        table[schema.time] = schema.clock.label(data.start[person] + step * schema.clock.step)
+        table[schema.time] = schema.clock.label(times[person, step])
     for name in schema.baseline:
         table[name] = _labels(schema.columns[name], data.values[name][person])
+    if schema.weights and data.weights is not None:
+        table[schema.weights] = data.weights[person]
     for name, values in cells.items():
         table[name] = _labels(schema.columns.get(name, Column(name)), values[person, step])
     return pd.DataFrame(table)
@@ -104,10 +107,13 @@ def summary(data: Cohort) -> pd.DataFrame:
         "decisions": count(data.decisions),
     }
     if schema.terminal is not None:
-        table["terminated"] = count(data.decisions & (data.values[schema.terminal] == 1))
+        table["terminated"] = count(data.decisions & data.ends)
+        for k, kind in enumerate((schema.columns[schema.terminal].levels or ())[1:], 1):
+            table[f"{schema.terminal} = {kind}"] = count(data.values[schema.terminal] == k)
     for name in (*schema.states, *schema.events):
-        due = data.followed if name in schema.states else data.decisions
-        missing = count(due & np.isnan(data.values[name]))
+        due = (data.followed if name in schema.states else data.decisions) & data.exists(name)
+        cells = data.known if name == schema.reward else data.values
+        missing = count(due & np.isnan(cells[name]))
         table[f"missing {name}"] = missing / np.maximum(count(due), 1)
     if schema.action is not None:
         for label, counts in zip(schema.actions, action_counts(data).T, strict=True):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,15 @@ from numpy.typing import ArrayLike
 from causalrl.data import arrays, checks, tables
 from causalrl.data.clock import Step
 from causalrl.data.cohort import Cohort
+from causalrl.data.endings import Endings
 from causalrl.data.infer import Names, name_roles
-from causalrl.data.intake import decision_rows, training_rows
-from causalrl.data.schema import Schema
+from causalrl.data.intake import Design, decision_rows, training_rows
+from causalrl.data.schema import Schema, existence
+from causalrl.data.stages import Stages, recognise
 from causalrl.data.writing import write_table
-from causalrl.errors import DataError
+from causalrl.errors import DataError, warn
+
+_ROLES = "sensitive", "covariates", "states", "action", "reward", "terminal", "weights", "cluster"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,14 +50,34 @@ class Trajectories(Cohort):
         terminal: str | None = None,
         layout: str = "decision",
         step: Step | None = None,
+        unit: Step | None = None,
+        window: str | None = None,
+        stages: Stages | None = None,
+        allowed: Mapping[Any, str] | None = None,
+        endings: Endings | None = None,
+        end: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
         drop_missing_sensitive: bool = False,
     ) -> Trajectories:
         """Check a table with one row per person and time, in any order.
 
         In the "decision" layout a row holds a state, the action taken on it and the reward that
         followed. In the "outcome" layout it holds an action, and the reward and state that it led
-        to. Without `id` and `time`, each row is a person. `step` is the time between decisions,
-        such as 2 or "1 week"; by default it is the usual gap between a person's rows.
+        to. In the "wide" one it holds all of a person's stages, such as `x1, a1, x2, a2, y`.
+        Without `id` and `time`, each row is a person.
+
+        `step` is the time between decisions, such as 2 or "1 week"; by default it is the usual gap
+        between a person's rows. With a `window` ("nearest", "first", "last" or "mean"), visits go
+        to the nearest step, and that rule merges those that share one. With `step="irregular"`
+        each visit is a step, and dates need the `unit` of time.
+
+        `stages` maps a state or the reward to the steps at which it exists, or to "all"; a final
+        outcome is "last". By default the blanks tell. `allowed` maps an action to the condition
+        under which it exists, such as "age < 70". `endings` maps labels of the terminal column to
+        what each is worth. `end` names a column with the time at which follow-up ended; without a
+        `reward`, the time survived is the reward. `weights` names sampling weights, and `cluster`
+        sites.
         """
         roles = name_roles(
             id=id,
@@ -65,9 +89,13 @@ class Trajectories(Cohort):
             covariates=covariates,
             terminal=terminal,
             layout=layout,
+            weights=weights,
+            cluster=cluster,
+            end=end,
         )
-        grid, values = training_rows(frame, roles, step, drop_missing_sensitive)
-        data = cls(grid.schema, grid.ids, grid.start, grid.present, values)
+        design = Design(step, unit, window, stages, endings, allowed, drop_missing_sensitive)
+        rows = training_rows(frame, roles, design)
+        data = recognise(cls(*(getattr(rows, x.name) for x in fields(rows))), stages)
         checks.check_cohort(data)
         return data
 
@@ -127,6 +155,7 @@ class Trajectories(Cohort):
             self.start[rows],
             self.present[rows],
             {name: values[rows] for name, values in self.values.items()},
+            *(None if x is None else x[rows] for x in (self.weights, self.sites)),
         )
 
     def split(self, fraction: float, *, seed: int) -> tuple[Trajectories, Trajectories]:
@@ -147,9 +176,13 @@ class Trajectories(Cohort):
         own = self.schema
         if schema is own or schema == own:
             return self
-        values = {}
+        _check_design(own, schema)
+        start, values = self._restarted(schema), {name: self.values[name] for name in schema.timing}
         for role in ("baseline", "states", "events"):
             for name in getattr(schema, role):
+                if name in schema.made and name not in self.values:
+                    values[name] = np.where(self.decisions, 0.0, np.nan)
+                    continue
                 swapped = (name == schema.action) != (name == own.action)
                 if swapped or name not in getattr(own, role):
                     raise DataError(
@@ -157,7 +190,12 @@ class Trajectories(Cohort):
                         "in training. Read them with the same keywords."
                     )
                 values[name] = self._recoded(name, schema)
-        return replace(self, schema=schema, start=self._restarted(schema), values=values)
+        for name in schema.stages:
+            absent = ~existence(schema.stages[name], self.steps)
+            if np.nan_to_num(values[name][:, absent]).any():
+                warn_of_absent(name)
+            values[name] = np.where(absent, np.nan, values[name])
+        return replace(self, schema=schema, start=start, values=values)
 
     def _recoded(self, name: str, schema: Schema) -> np.ndarray:
         old, new, cells = self.schema.columns[name], schema.columns[name], self.values[name]
@@ -175,7 +213,11 @@ class Trajectories(Cohort):
         times = new.read(pd.Series(old.label(self.times[person, step]), name=self.schema.time))
         start = times[step == 0]
         counted, exact = new.count(start[person], times)
-        if not (exact & (counted == step)).all():
+        if not (
+            old.describe() == new.describe()
+            if old.irregular or new.irregular
+            else (exact & (counted == step)).all()
+        ):
             raise DataError(
                 f"A step is {old.describe()} in these data, but was {new.describe()} "
                 "in training. Read them with step= set to the training step."
@@ -184,10 +226,7 @@ class Trajectories(Cohort):
 
     def __repr__(self) -> str:
         schema = self.schema
-        roles: dict[str, Any] = {
-            role: getattr(schema, role)
-            for role in ("sensitive", "covariates", "states", "action", "reward", "terminal")
-        }
+        roles: dict[str, Any] = {role: getattr(schema, role) for role in _ROLES}
         named = "; ".join(
             f"{role}: {names if isinstance(names, str) else ', '.join(names)}"
             for role, names in roles.items()
@@ -195,12 +234,41 @@ class Trajectories(Cohort):
         )
         return (
             f"<Trajectories: {len(self):,} people in {schema.worlds} groups, up to "
-            f"{self.steps:,} step{'s' * (self.steps != 1)}; {named}>"
+            f"{self.steps:,} {'irregular ' * schema.clock.irregular}step{'s' * (self.steps != 1)}"
+            f"{f', in {schema.horizon} stages' if schema.horizon else ''}; {named}>"
         )
 
     def _repr_html_(self) -> str:
         table = self.summary().to_html(escape=True, float_format="{:.3g}".format)
         return f"<p>{html.escape(repr(self)[1:-1])}</p>\n{table}"
+
+
+def warn_of_absent(name: str) -> None:
+    warn(
+        f"{name!r} has values at a stage where nobody had it in training, and they are not used. "
+        f"To use them, train on data that have them, or read with stages={{{name!r}: 'all'}}."
+    )
+
+
+def _check_design(own: Schema, theirs: Schema) -> None:
+    """Declarations that a model or a policy lacks would be lost without a word."""
+
+    def declared(schema: Schema) -> dict[str, Any]:
+        kinds = schema.columns[str(schema.terminal)].levels if schema.endings else ()
+        return {
+            "allowed": {a: x for a, x in zip(schema.actions, schema.allowed, strict=False) if x},
+            "endings": dict(zip((kinds or ())[1:], schema.endings, strict=True)),
+            "cluster": schema.cluster,
+        }
+
+    for (keyword, ours), other in zip(
+        declared(own).items(), declared(theirs).values(), strict=True
+    ):
+        if ours and ours != other:
+            raise DataError(
+                f"These data have {keyword}={ours!r}, but the model was fitted with "
+                f"{other or None!r}. Read them with the same keywords, or fit again."
+            )
 
 
 def histories(frame: pd.DataFrame, schema: Schema) -> tuple[Trajectories, np.ndarray, np.ndarray]:

@@ -62,10 +62,10 @@ class Setting:
     def earned(self) -> Trajectories:
         """The data with a reward of 0 at the stages that have none, since it is not missing."""
         data, reward = self.data, str(self.data.schema.reward)
-        if (node := self.fit.centre.model.nodes[reward]).stages is None:
+        if (node := self.fit.centre.model.nodes[reward]).presence == data.schema.presence(reward):
             return data
-        paid = node.existence(data.steps) | ~data.followed
-        return replace(data, values={**data.values, reward: np.where(paid, data.values[reward], 0)})
+        stages = {**data.schema.stages, reward: node.presence}
+        return replace(data, schema=replace(data.schema, stages=stages))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,6 +119,14 @@ class Findings:
                 said.append(
                     f"The check '{check.name}' {how}. {check.finding} {check.advice}".strip()
                 )
+        if self.setting.data.schema.allowed and self._logged.barred.any():
+            rules, own = (
+                f"{x.mean:.3f} [{x.lower:.3f}, {x.upper:.3f}]" for x in self.by_source.itertuples()
+            )
+            said.append(
+                f"Which actions are allowed depends on the group. That accounts for {rules} of the "
+                f"unfairness, and the policy's own choices for {own}."
+            )
         if self._has_rewards:
             table = self.values
             said += [
@@ -174,6 +182,15 @@ class Findings:
         """Logged unfairness for each pair of worlds."""
         index = pd.MultiIndex.from_tuples(combinations(self._worlds, 2), names=["world", "other"])
         return _table(self._logged.pairs, index)
+
+    @property
+    def by_source(self) -> pd.DataFrame:
+        """Logged unfairness in two parts that add up to it. `eligibility` is the share of decisions
+        that are for an action which the other world does not allow. The rest is the `policy`'s."""
+        pairs, barred = self._logged.pairs, self._logged.barred
+        rules = barred[np.arange(len(pairs)), pairs.argmax(1)]
+        index = pd.Index(["eligibility", "policy"], name="source")
+        return _table(np.c_[rules, pairs.max(1) - rules], index)
 
     @property
     def by_step(self) -> pd.DataFrame:
@@ -280,7 +297,8 @@ def _on_records(name: str, policy: Policy, setting: Setting) -> dict[str, Any]:
     blind_spots.refuse_peeking(name, policy, data)
     chosen = answers(policy, data)[data.attended]
     shares = np.zeros((data.schema.worlds, len(data.schema.actions)))
-    np.add.at(shares, data.world[np.nonzero(data.attended)[0]], chosen)
+    person = np.nonzero(data.attended)[0]
+    np.add.at(shares, data.world[person], chosen * data.mass[person, None])
     with ledger(setting.plan.effort) as taken:
         checks = groundwork.checks(policy, chosen, audit_draws(setting.fit), setting.tolerance)
     return {

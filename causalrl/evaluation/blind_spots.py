@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from causalrl.data import Trajectories
+from causalrl.data.conditions import holds
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks import FEWEST, Check, Effect, judge
 from causalrl.policies.protocol import Policy, answers
+from causalrl.policies.voids import Void, decisions_of
 from causalrl.scm.model import Model
+from causalrl.scm.records import cells_of
 
-_UNSUPPORTED, _PROBED = 0.02, 300
+_UNSUPPORTED, _IN_VOID, _PROBED = 0.02, 0.02, 300
 
 
 def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
@@ -60,7 +63,9 @@ def record_keeping(data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
     """So are the time of entry and the pattern of missing cells, which a policy can also see."""
     seen = {"the time of entry": data.start}
     for state in data.schema.states:
-        missing = (np.isnan(data.values[state]) & data.followed).sum(1) / data.lengths
+        missing = (np.isnan(data.values[state]) & data.followed & data.exists(state)).sum(
+            1
+        ) / data.lengths
         seen[f"how often {state!r} is missing"] = missing > missing.mean()
     effects = (
         _predicts_group(what, x, data.world, labelled=False)
@@ -119,16 +124,61 @@ def group_sizes(data: Trajectories) -> Check:
     )
 
 
-def overlap(data: Trajectories, care: np.ndarray, chosen: np.ndarray) -> Check:
+def allowed_actions(policy: Policy, data: Trajectories) -> Check:
+    """Every figure is for the policy as held to the allowed actions, and not as it was written."""
+    schema, wished = data.schema, answers(policy, data, bound=False)
+    steps = map(data.known_at, range(data.steps))
+    broken = wished * ~np.stack([schema.choices(x).T for x in steps], 1) * data.attended[..., None]
+    if (share := float(broken.sum() / data.attended.sum())) < 1e-9:
+        return Check("allowed actions", True, 0.0, 0.0, "The policy keeps to the allowed actions.")
+    k = int(broken.sum((0, 1)).argmax())
+    step = int(broken[..., k].sum(0).argmax())
+    finding = (
+        f"{share:.1%} of the policy's choices are not allowed, most often {schema.actions[k]!r}, "
+        f"which needs {schema.allowed[k]!r}, and most often at stage {step}."
+    )
+    advice = (
+        "The figures are for the policy with those choices moved to the actions that are allowed. "
+        "Correct the policy, or the conditions."
+    )
+    return Check("allowed actions", False, share, 0.0, finding, advice)
+
+
+def _on_course(data: Trajectories, chosen: np.ndarray) -> np.ndarray:
+    """How much each decision counts: by the chance that the policy took the action before it.
+
+    A policy that always treats never meets someone who went untreated at the last step.
+    """
+    taken = data.values[str(data.schema.action)][data.attended]
+    agreed = np.ones(data.present.shape)
+    own = np.take_along_axis(chosen, np.nan_to_num(taken).astype(int)[:, None], 1)[:, 0]
+    agreed[data.attended] = np.where(np.isnan(taken), 1, own)
+    return (np.c_[np.ones(len(data)), agreed[:, :-1]] * data.mass[:, None])[data.attended]
+
+
+def _in_voids(
+    data: Trajectories, voids: Sequence[Void], chosen: np.ndarray, counts: np.ndarray
+) -> Iterator[Effect]:
+    known = decisions_of(data, cells_of(data.attended))
+    for void in voids:
+        share = np.average(chosen[:, void.action] * holds(void.condition, known), weights=counts)
+        words = f"{void.words}, and {share:.0%} of the policy's choices are to do just that"
+        yield share, np.sqrt(share * (1 - share) / len(data)), _IN_VOID, words
+
+
+def overlap(
+    data: Trajectories, care: np.ndarray, voids: Sequence[Void], chosen: np.ndarray
+) -> Check:
     """How much of the policy's choice goes to actions that the logged care all but never took.
 
     `care` and `chosen` are their probabilities: (decision, action).
     """
     unsupported = care < min(_UNSUPPORTED, 0.2 / care.shape[1])
+    counts = _on_course(data, chosen)
     world, stray = data.world[np.nonzero(data.attended)[0]], (chosen * unsupported).sum(1)
     effects = (
         (
-            share := stray[world == g].mean(),
+            share := np.average(stray[world == g], weights=counts[world == g]),
             np.sqrt(share * (1 - share) / (data.world == g).sum()),
             0.1,
             f"{share:.0%} of the policy's choices for the group "
@@ -138,6 +188,6 @@ def overlap(data: Trajectories, care: np.ndarray, chosen: np.ndarray) -> Check:
     )
     return judge(
         "overlap",
-        effects,
+        [*_in_voids(data, voids, chosen, counts), *effects],
         "What those actions do is a guess. Restrict the policy, or log more varied care.",
     )

@@ -8,13 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from causalrl.data import Trajectories
-from causalrl.errors import warn
+from causalrl.errors import CausalRLError, warn
 from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
+from causalrl.policies.fqi import shortfalls
 from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
+from causalrl.policies.transitions import Transitions
 from causalrl.scm.model import Draws
 from causalrl.shortcuts import allowance, shortcut
 
@@ -36,7 +38,7 @@ def _worth(
 def ladder(
     fair: Critic,
     full: Critic,
-    states: np.ndarray,
+    rows: Transitions,
     draws: Draws,
     data: Trajectories,
     goal: Goal,
@@ -49,11 +51,11 @@ def ladder(
     it, the fair Q function is blended with one that sees the group.
     """
     schema, single = data.schema, np.eye(len(data.schema.actions))
-    allowed = fair.guard.allowed(states).mean(1) if fair.guard else np.ones(len(single))
+    losses, allowed = shortfalls(fair, rows)
+    allowed = allowed.mean(1)
     constants = [Lottery(schema, row) for row in single[allowed >= min(0.5, allowed.max())]]
     constant = constants[_worth(constants, draws, data, goal, plan).argmax()]
-    q = fair.q(states)
-    gains = q.max(0) - constant.probabilities @ q
+    gains = -constant.probabilities @ losses
     rungs: dict[str, Greedy | Lottery] = {"constant": constant}
     for kept in _KEPT if gains.any() else ():
         bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
@@ -99,9 +101,14 @@ def within_budget(
     def chance(estimates: Sequence[Estimate]) -> float:
         return min(estimate.probability_at_most(budget) for estimate in estimates)
 
+    def bound(estimates: Sequence[Estimate]) -> float:
+        return max(float(np.quantile(x.draws, required, method="inverted_cdf")) for x in estimates)
+
     margin = required + (1 - required) / 4
     passing = [
-        k for k, found in enumerate(on_record(rungs, choosing, plan)) if chance(found) >= margin
+        k
+        for k, found in enumerate(on_record(rungs, choosing, plan))
+        if chance(found) >= margin or not k
     ]
     worth = _worth([rungs[k] for k in passing], *choosing[0], goal, plan)
     ranked = (passing[k] for k in np.argsort(-worth, kind="stable"))
@@ -110,15 +117,26 @@ def within_budget(
     shortlist = [rungs[k] for k in sorted({best - 4, best - 2, best - 1, best}) if k > 0]
     chosen, certificate = rungs[0], Certificate(budget, required, 1.0, 0.0, trivial=True)
     fresh = replace(plan, seed=plan.seed + 1)
+    if chosen.schema.allowed:  # Then even one action for all differs between worlds.
+        found = on_record([chosen], certifying, fresh)[0] + in_use(chosen, certifying, fresh)
+        certificate = replace(certificate, probability=chance(found), upper=bound(found))
     recorded = on_record(shortlist, certifying, fresh) if shortlist else []
     for policy, found in zip(shortlist, recorded, strict=True):
         found += in_use(policy, certifying, fresh)
         if chance(found) < required:
             break
-        upper = max(float(np.quantile(x.draws, required, method="inverted_cdf")) for x in found)
         given = answers(policy, models[0][1])[models[0][1].attended]
         trivial = bool(np.ptp(given, 0).max() < 1e-9)
-        chosen, certificate = policy, Certificate(budget, required, chance(found), upper, trivial)
+        chosen, certificate = (
+            policy,
+            Certificate(budget, required, chance(found), bound(found), trivial),
+        )
+    if certificate.probability < required:
+        raise CausalRLError(
+            f"No policy was found within a budget of {budget:g}. Which actions are allowed depends "
+            f"on the group, so that even the plainest has an unfairness of up to "
+            f"{certificate.upper:.3f}. Raise the budget, or change the conditions."
+        )
     if certificate.trivial:
         warn(
             f"The best policy within a budget of {budget:g} at probability {required:g} is a "

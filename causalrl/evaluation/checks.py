@@ -100,7 +100,7 @@ def judge(name: str, effects: Iterable[Effect], advice: str, *, vital: bool = Fa
 
 def checked_equations(model: Model) -> Iterator[Equation]:
     for equation in model.stated:
-        given = equation.node in (model.schema.action, *model.traits)
+        given = equation.node in (model.schema.action, *model.schema.timing, *model.traits)
         if not given and not isinstance(equation.rule, Deterministic):
             yield equation
 

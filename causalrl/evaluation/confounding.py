@@ -50,7 +50,7 @@ class Confounding:
         immediate = self._regress(self.rewarded, rows.reward_weight * fitted.reward)
         worth = np.zeros(fitted.terms.shape[1])
         for left in range(fitted.goal.horizon):
-            future = fitted.goal.gamma * rows.going_on * worth[rows.then]
+            future = fitted.discount * worth[rows.then]
             weights = immediate + self._regress(self.continued, rows.weight * future)
             error = fitted.reward + future - (weights @ fitted.terms)[rows.action, rows.now]
             tail = self._tail(sign * error, fitted.known & ((rows.weight > 0) | (left == 0)), odds)
@@ -58,4 +58,4 @@ class Confounding:
             weights = weights + sign * self._regress(self.rewarded, rows.reward_weight * lean)
             worth = (fitted.chosen * (weights @ fitted.terms)).sum(0)
             worth = worth.clip(*fitted.within(left + 1))
-        return float(worth[fitted.starts].mean())
+        return float(np.average(worth[fitted.starts], weights=fitted.data.mass))

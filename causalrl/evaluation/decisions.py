@@ -30,7 +30,7 @@ _FEW_BLANKS, _DRAWS, _PEOPLE = 0.02, 10, 200
 
 class _Baseline(Recorded):
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if messages[0].node.phase == Phase.BASELINE:
+        if messages[0].node.phase < Phase.STATE:
             super().before(worlds, messages)
 
 

@@ -1,6 +1,6 @@
 """Value and unfairness when the policy itself chooses the actions, by simulation.
 
-Value is E Σ_t gamma^t r_t until the process ends, by the parametric g-formula (Robins 1986): each
+Value is E Σ gamma^t r_t until the process ends, by the parametric g-formula (Robins 1986): each
 draw's model is run forward under the policy, in antithetic pairs of people.
 """
 
@@ -63,10 +63,10 @@ def _returns(
     layers = Follow(rng, Consultation([policy])), Chance(rng, mirrored=True)
     late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
     for alive in _alive(worlds, run(worlds, layers, goal.horizon + late, decisions=goal.horizon)):
-        if (step := worlds.step - late) >= 0:  # A reward that is a state comes a step later.
-            earning = before if late else alive
-            total = total + goal.gamma**step * earning * worlds.real(schema.reward)
-        before = alive
+        counts = worlds.discount(goal.gamma) * alive
+        # A reward that is a state comes a step later.
+        total = total + (before if late else counts) * worlds.real(schema.reward)
+        total, before = total + counts * schema.worth(worlds.real(schema.terminal)), counts
     pairs = np.mean(np.split(total, 2, 1), 0)
     world = people.world[: pairs.shape[1]]
     means, variances = np.zeros((2, *draws.shares.shape))

@@ -16,6 +16,7 @@ from causalrl.counterfactuals.layers import Chance, Do, Recorded
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.data.schema import ELAPSED
 from causalrl.errors import listing
 from causalrl.evaluation.checks import Effect
 from causalrl.policies.protocol import Policy, answers
@@ -60,15 +61,19 @@ class Exchange:
             yield size, float(np.sqrt(weights**2 @ variance)), _LIMIT, words
 
 
-def _with_covariates(
+def _with_given(
     centre: Draws, records: Records, given: dict[str, np.ndarray], rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """These covariates, and the states that they would have led to in each person's own world."""
+    """These values, and the states that they would have led to in each person's own world."""
     data = records.data
     worlds = Worlds.of(replace(centre, copula=independent(centre.model)), data, 1)
     worlds.others.clear()
     states = {name: data.values[name].copy() for name in data.schema.states}
-    layers = Recorded(records), Chance(rng), Do({name: x[:, None] for name, x in given.items()})
+    layers = (
+        Recorded(records),
+        Chance(rng),
+        Do({name: x.reshape(len(x), -1) for name, x in given.items()}),
+    )
     for step in run(worlds, layers, data.lengths, outcomes=False):
         for name, values in states.items():
             if (moved := worlds.others.get((name, 0))) is not None:
@@ -96,8 +101,9 @@ def exchanges(
         sizes = np.array([len(own) for own in members], float)
         found.setdefault(check, []).append(Exchange(what, version, groups, sizes))
 
-    if held := [name for name in data.schema.covariates if name not in model.affected]:
-        changed = _with_covariates(centre, copies, {n: data.values[n][donors] for n in held}, rng)
+    names = data.schema.baseline[len(data.schema.sensitive) :]
+    if held := [name for name in names if name not in model.affected]:
+        changed = _with_given(centre, copies, {n: data.values[n][donors] for n in held}, rng)
         add(
             "proxies",
             f"the covariates ({listing(held, 4)})",
@@ -105,6 +111,16 @@ def exchanges(
         )
     if np.ptp(data.start):
         add("record keeping", "the times of entry", start=data.start[donors])
+    if data.schema.clock.irregular and (again := data.lengths[donors, None] - 1).any():
+        gaps = data.values[ELAPSED][
+            donors[:, None], (np.arange(data.steps) - 1) % again.clip(min=1) + 1
+        ]
+        gaps = (
+            np.where(np.isnan(gaps), copies.data.values[ELAPSED], gaps)
+            + 0 * copies.data.values[ELAPSED]
+        )
+        changed = _with_given(centre, copies, {ELAPSED: gaps}, rng)
+        add("record keeping", "the gaps between visits", values={**copies.data.values, **changed})
     if gapped := [state for state in model.states if records.gaps(state).any()]:
         # A donor who was followed for less long lends the same pattern again.
         cells = donors[:, None], np.arange(data.steps) % data.lengths[donors, None]

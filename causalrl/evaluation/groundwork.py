@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from causalrl.evaluation.noise_checks import noise_checks
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
 from causalrl.policies.protocol import Policy
+from causalrl.policies.voids import Void, find_voids
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 from causalrl.seeds import stream
@@ -31,6 +32,7 @@ class Groundwork:
     seed: int
     care: np.ndarray
     """The logged care's probabilities: (person, step, action)."""
+    voids: Sequence[Void]
     records: Records
     """The people whom the checks read, completed: everyone, or a large sample."""
     of_model: Sequence[Check]
@@ -44,9 +46,9 @@ class Groundwork:
         most = max(int(allowance(_MOST_ROWS) / data.lengths.mean()), 200)
         if most < len(data):
             shortcut(f"The checks read {most:,} of the {len(data):,} people.")
-        checked = np.sort(stream(seed, 5).permutation(len(data))[:most])
+        checked = np.sort(stream(seed, 5).permutation(data.representatives())[:most])
         rng, centre = stream(seed, 6), fit.centre
-        records = complete(centre, data.take(checked), rng)
+        records = complete(centre, replace(data.take(checked), weights=None), rng)
         predictions, table = checks.predictive(centre, records, rng)
         of_model = [
             *noise_checks(centre, records, rng),
@@ -56,9 +58,8 @@ class Groundwork:
             checks.inference(fit),
         ]
         copies = decisions.replicates(centre, records, rng), exchanges(centre, records, rng)
-        return cls(
-            data, seed, propensities(data, fit), records, of_model, table, *copies, shortcuts
-        )
+        care = propensities(data, fit), find_voids(data)
+        return cls(data, seed, *care, records, of_model, table, *copies, shortcuts)
 
     def checks(
         self, policy: Policy, chosen: np.ndarray, draws: Draws, tolerance: float | None
@@ -76,6 +77,7 @@ class Groundwork:
             blind_spots.proxies(draws.model, data, in_use("proxies")),
             blind_spots.record_keeping(data, in_use("record keeping")),
             decisions.blanks(policy, draws, self.records, tolerance, stream(self.seed, 14)),
-            blind_spots.overlap(data, self.care[data.attended], chosen),
+            blind_spots.overlap(data, self.care[data.attended], self.voids, chosen),
+            *([blind_spots.allowed_actions(policy, data)] if data.schema.allowed else []),
             blind_spots.identities(policy, data),
         )

@@ -24,11 +24,12 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation
-from causalrl.policies.protocol import Policy, replays
+from causalrl.policies.protocol import Lottery, Policy, replays
 from causalrl.scm.model import Draws
 from causalrl.shortcuts import shortcut
 
 _MOST_SUBSAMPLES, _FEWEST_PEOPLE = 20, 60
+_TINY = 1e-100
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,27 @@ class Logged:
     people: np.ndarray
     """Total variation from the own world, over all draws: (person, world)."""
     noise: float
+    barred: np.ndarray
+    """The part of each of the `pairs` that is on actions which one of its worlds does not allow."""
 
     @property
     def unfairness(self) -> Estimate:
         return Estimate(self.pairs.max(1), self.noise)
+
+
+def _weights(data: Trajectories) -> np.ndarray:
+    """As they were given, so that they are on one scale in every subset of the people."""
+    return np.ones(len(data)) if data.weights is None else data.weights
+
+
+def _barred(chances: np.ndarray, closed: np.ndarray) -> np.ndarray:
+    """For each pair of worlds, the chance of an action in one that the other does not allow.
+
+    It is the larger of the two ways round, and never exceeds their total variation.
+    """
+    lost = np.einsum("adwp,advp->dwvp", chances, closed * 1.0)
+    one, other = np.triu_indices(lost.shape[1], 1)
+    return np.maximum(lost[:, one, other], lost[:, other, one])
 
 
 def _piece(
@@ -59,6 +77,7 @@ def _piece(
     shapes = {
         "steps": (count, pairs, data.steps),
         "halves": (count, pairs, 2),
+        "barred": (count, pairs),
         "actions": (count, schema.worlds, len(schema.actions)),
         "people": (len(data), schema.worlds),
     }
@@ -66,17 +85,22 @@ def _piece(
     pair_of = np.zeros((schema.worlds,) * 2, int)
     pair_of[np.triu_indices(schema.worlds, 1)] = np.arange(1, pairs + 1)
     pair_of += pair_of.T
-    worlds, asked = Worlds.of(draws, data), Consultation(policies, data)
+    # A lottery among all the actions shows which are allowed, just as the policies are told.
+    witness = [Lottery.even(schema)] if schema.allowed else []
+    worlds, asked = Worlds.of(draws, data), Consultation([*policies, *witness], data)
     layers = *retrace(draws, data, rng), Unshared(shared, rng)
     for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=False):
         people = worlds.people
         decides = data.attended[people, step]
-        halves = np.c_[people % 2 == 0, people % 2 == 1] * decides[:, None] * 1.0
-        for k, chances in enumerate(asked.everywhere(worlds)):
+        counted, answers = decides * _weights(data)[people], asked.everywhere(worlds)
+        halves = np.c_[people % 2 == 0, people % 2 == 1] * counted[:, None]
+        for k, chances in enumerate(answers[: len(policies)]):
             gaps = distances(chances).numpy()
+            if witness:
+                sums[k]["barred"] += _barred(chances.numpy(), answers[-1].numpy() == 0) @ counted
             sums[k]["halves"] += (split := gaps @ halves)
             sums[k]["steps"][..., step] = split.sum(-1)
-            sums[k]["actions"] += (chances.numpy() @ (decides * 1.0)).transpose(1, 2, 0)
+            sums[k]["actions"] += (chances.numpy() @ counted).transpose(1, 2, 0)
             by_pair = np.vstack([np.zeros(len(people)), gaps.sum(0) * decides]).T
             sums[k]["people"][people] += np.take_along_axis(by_pair, pair_of[data.world[people]], 1)
     return sums
@@ -88,12 +112,12 @@ def _pooled(sums: Sequence[np.ndarray], counts: Sequence[np.ndarray]) -> np.ndar
     A draw is the mean over all subsamples, plus how far its own moved from its own mean. Who
     happens to be in a subsample then adds no spread.
     """
-    total = np.maximum(sum(counts), 1)
+    total = np.maximum(sum(counts), _TINY)
     if len(sums) == 1:
         return sums[0] / total
     overall = sum(x.mean(0) for x in sums) / total
     moves = [
-        (x - x.mean(0)) / np.maximum(n, 1) * np.sqrt(len(x) / (len(x) - 1))
+        (x - x.mean(0)) / np.maximum(n, _TINY) * np.sqrt(len(x) / (len(x) - 1))
         for x, n in zip(sums, counts, strict=True)
     ]
     return (overall + np.concatenate(moves)).clip(0, 1)
@@ -139,14 +163,14 @@ def logged(
                 total[key][k][which] += x
 
     plan.gather(tasks, "Logged unfairness", work / count, fold)
-    by_step = [data.attended[subsample].sum(0) for subsample in subsamples]
+    by_step = [_weights(data)[subsample] @ data.attended[subsample] for subsample in subsamples]
     decisions, found = [x.sum() for x in by_step], []
     for total, personal in zip(totals, by_person, strict=True):
         pairs = _pooled([x.sum(-1) for x in total["halves"]], decisions)
         # Two halves of a subsample differ by just the noise that leaving people out adds.
         worst = pairs.mean(0).argmax()
         split = [
-            np.diff(x[:, worst]).var() / max(n, 1) ** 2
+            np.diff(x[:, worst]).var() / max(n, _TINY) ** 2
             for x, n in zip(total["halves"], decisions, strict=True)
         ]
         noise = float(np.sqrt(np.mean(split) * (1 - 1 / count)))
@@ -156,5 +180,6 @@ def logged(
         people_mean = np.divide(
             personal, faced, out=np.full_like(personal, np.nan), where=faced > 0
         )
-        found.append(Logged(pairs, steps, _pooled(total["actions"], decisions), people_mean, noise))
+        actions, barred = (_pooled(total[key], decisions) for key in ("actions", "barred"))
+        found.append(Logged(pairs, steps, actions, people_mean, noise, np.minimum(barred, pairs)))
     return found

@@ -27,7 +27,9 @@ def best_lookahead(
     """Of critics that look ever further ahead, the last that is as good as any, but for noise."""
     policies = [Greedy(data.schema, (critic,)) for critic in critics]
     draws, plan = centre.take(np.zeros(_REPEATS, int)), Plan(seed, workers=1, progress=False)
-    goal = Goal(gamma, int((gamma ** np.arange(data.horizon) >= _FADED).sum()))
+    goal = Goal(
+        gamma, int(((gamma ** data.waits.mean()) ** np.arange(data.horizon) >= _FADED).sum())
+    )
     worth = [value for value, _ in values(policies, draws, data, goal, plan)]
     best = max(worth, key=lambda value: value.mean)
     losses = [best - value for value in worth]

@@ -193,7 +193,8 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
         # All that the graph offers, since the mechanism may have left out one that matters.
         slot = model.slot_of(equation)
         causes = records.rows(
-            {p: x for p, x in slot.parents.items() if p not in schema.sensitive}, cells
+            {p: x for p, x in slot.parents.items() if p not in (*schema.sensitive, schema.cluster)},
+            cells,
         )
         for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
             groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)

@@ -24,6 +24,7 @@ import pandas as pd
 import torch
 
 from causalrl.data import Trajectories
+from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.deployed import Goal
 from causalrl.evaluation.estimate import Estimate
@@ -88,6 +89,16 @@ def _states(data: Trajectories, memory: np.ndarray, summaries: Mapping[str, Summ
     return states[np.sort(np.unique(rows.round(9), axis=0, return_index=True)[1])]
 
 
+def _blocks(data: Trajectories) -> np.ndarray:
+    """Indicators, (block, step), of the stages that have a regression of their own."""
+    schema, steps = data.schema, np.arange(data.steps)
+    if schema.horizon and schema.horizon <= FEW_STAGES:
+        kinds = steps.clip(max=schema.horizon - 1)
+    else:
+        kinds = np.roll(data.exists(str(schema.reward)), -int(schema.reward_is_state))
+    return np.unique(kinds)[:, None] == kinds
+
+
 class Evaluation:
     """The regressions behind FQE."""
 
@@ -126,12 +137,24 @@ class Evaluation:
         if (self.chosen[self.rows.action, self.rows.now] * (self.propensity > chances)).any():
             shortcut(f"Some importance weights were clipped at {allowance(_HEAVIEST):,} a step.")
         read = self.rows.states * (outcome != "constant")
-        basis = Basis.of(read, max(240 // actions, 8), "FQE", linear=outcome == "linear")
-        self.terms, self.known = basis(self.rows.states), ~np.isnan(self.rows.reward)
+        blocks = _blocks(data)[:, np.nonzero(data.followed)[1]]
+        most = max(240 // actions // len(blocks), 8)
+        basis = Basis.of(read, most, "FQE", linear=outcome == "linear")
+        self.terms = (blocks[:, None] * basis(self.rows.states)).reshape(-1, blocks.shape[1])
+        self.known, self.discount = ~np.isnan(self.rows.reward), self.rows.discount(self.goal.gamma)
+        waited = np.c_[np.zeros(len(data)), data.waits[:, :-1].cumsum(1)]
+        self.faded = self.goal.gamma**waited
+        """What each (person, step) counts for at the first."""
         self.reward = np.nan_to_num(self.rows.reward)
         self.starts = data.lengths.cumsum() - data.lengths
-        self.kinds = np.tile(basis.kinds, actions)
-        self.bundle = np.random.default_rng(0).permutation(len(data)) % _BUNDLES
+        self.kinds = np.tile(basis.kinds, actions * len(blocks))
+        units = (
+            np.arange(len(data))
+            if data.sites is None
+            else np.unique(data.sites, return_inverse=True)[1]
+        )
+        units = units if units.any() else np.arange(len(data))
+        self.bundle = np.random.default_rng(0).permutation(units.max() + 1)[units] % _BUNDLES
         self.sums = self._sums(self.bundle)
         for stiffness in 3.0 ** np.arange(16):
             penalties = np.array([1e-6, 0.1 * stiffness, 5 * stiffness, 5 * stiffness])
@@ -147,6 +170,8 @@ class Evaluation:
         """The least and the most that so many steps can be worth, by the rewards seen."""
         rewards, reach = self.reward[self.known], np.sum(self.goal.gamma ** np.arange(steps))
         shortest = 1 if self.data.schema.terminal else reach
+        if self.data.schema.clock.irregular:
+            shortest, reach = 1, steps
         ends = np.outer([rewards.min(), rewards.max()], [shortest, reach])
         return float(ends.min()), float(ends.max())
 
@@ -178,7 +203,7 @@ class Evaluation:
 
     def _following(self, rows: np.ndarray) -> np.ndarray:
         then = self.rows.then[rows]
-        return self._design(then, self.chosen[:, then] * self.goal.gamma * self.rows.going_on[rows])
+        return self._design(then, self.chosen[:, then] * self.discount[rows])
 
     def _sums(self, bundle: np.ndarray) -> list[np.ndarray]:
         """The sufficient statistics of each bundle of people."""
@@ -195,7 +220,7 @@ class Evaluation:
                     x * self.rows.reward_weight[rows] @ self.reward[rows],
                     weighted @ x.T,
                     weighted @ following.T,
-                    first.sum(1),
+                    first @ self.data.mass[bundle == k],
                 )
             )
         return [np.stack(parts) for parts in zip(*found, strict=True)]
@@ -223,25 +248,25 @@ class Evaluation:
         data, rows = self.data, self.rows
         ratios, weights = np.ones(data.present.shape), np.zeros(data.present.shape)
         ratios[rows.person, rows.step] = self.chosen[rows.action, rows.now] / self.propensity
-        passed, ended, sizes = np.ones(len(data)), 0.0, []
+        passed, ended, sizes = data.mass, 0.0, []
         for step in range(min(self.goal.horizon, data.horizon)):
             # A last row may hold no decision. Those who had one stand in for it.
             deciding = data.decisions[:, step]
             weight = passed * deciding * passed.sum() / max(passed @ deciding, 1e-300)
             weight *= ratios[:, step]
             # The weights should average 1. Scaling them back when they exceed it tames the tail.
-            excess = max((weight.sum() + ended) / len(data), 1)
+            excess = max((weight.sum() + ended) / data.mass.sum(), 1)
             weights[:, step], ended = (
                 weight / excess,
                 (ended + weight @ data.ends[:, step]) / excess,
             )
             sizes.append(weight.sum() ** 2 / max(weight @ weight, 1e-300))
             passed = weights[:, step] * self.censoring.stayed[:, step]
-        size = np.average(sizes, weights=self.goal.gamma ** np.arange(len(sizes)))
-        return weights[rows.person, rows.step], float(size)
+        size = np.average(sizes, weights=self.faded.mean(0)[: len(sizes)])
+        return weights[rows.person, rows.step] / rows.mass, float(size)
 
     def _corrected(self, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each person's doubly robust value, and the slope of their sum in the Q weights."""
+        """Each person's weighted doubly robust value, and the slope of their sum in Q's weights."""
         rows, fold = self.rows, self.bundle % _FOLDS
         others = np.arange(len(self.sums[0])) % _FOLDS != np.arange(_FOLDS)[:, None]
         fitted = np.stack([self._weights([x[own].sum(0) for x in self.sums]) for own in others])
@@ -249,12 +274,12 @@ class Evaluation:
         def predicted(step: int, x: np.ndarray, who: np.ndarray) -> np.ndarray:
             return (fitted[:, step] @ x)[fold[who], np.arange(len(who))]
 
-        first = self._design(self.starts, self.chosen[:, self.starts])
+        first = self._design(self.starts, self.chosen[:, self.starts]) * self.data.mass
         values, slopes = predicted(0, first, np.arange(len(fold))), np.zeros_like(fitted[0])
         slopes[0] += first.sum(1)
         for step, at in enumerate(self._steps()):
             who, x = rows.person[at], self._taken(at)
-            discounted, immediate = self.goal.gamma**step * importance[at], predicted(-1, x, who)
+            discounted, immediate = self.faded[who, step] * importance[at], predicted(-1, x, who)
             now = discounted * rows.reward_weight[at]
             values[who] += now * (self.reward[at] - immediate)
             slopes[-1] -= x @ now
@@ -273,7 +298,15 @@ class Evaluation:
         # Each decision's weight among those who would have faced it, had nobody dropped out.
         stayed = self.censoring.stayed
         reached = np.c_[np.ones(len(data)), stayed[:, :-1].cumprod(1)] * data.decisions
-        terminal = data.known[data.schema.terminal] if data.schema.terminal else 0 * reached
+        reached *= data.mass[:, None]
+        flags = data.known[data.schema.terminal] if data.schema.terminal else 0 * reached
+        # Irregular visits fade at the usual rate, and each reward is corrected for its own time.
+        usual = self.goal.gamma ** np.median(data.waits[data.decisions])
+        own = (
+            self.faded / np.maximum(usual ** np.arange(data.steps), 1e-300)
+            if data.schema.timing
+            else 1
+        )
 
         def means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
             sums, weights = np.zeros((2, masses.shape[1], data.steps)), weights * ~np.isnan(values)
@@ -285,26 +318,26 @@ class Evaluation:
 
         # Beyond the longest follow-up, the last step's rates go on.
         steps = np.arange(self.goal.horizon).clip(max=horizon - 1)
-        lasting = self.goal.gamma * (1 - means(terminal, reached)[:, steps])
+        lasting = usual * (1 - means(flags.clip(max=1), reached)[:, steps])
         weights = np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)
-        return (means(data.rewards, reached * self.rewarded)[:, steps] * weights).sum(1)
+        return (means(data.rewards * own, reached * self.rewarded)[:, steps] * weights).sum(1)
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
-        """The Bayesian bootstrap, over people or, if there are many, random bundles of them."""
-        bundle, sums, sizes = self.bundle, self.sums, np.bincount(self.bundle)
+        """The Bayesian bootstrap, over people or sites or, if there are many, bundles of them."""
+        bundle, sums, sizes = self.bundle, self.sums, np.bincount(self.bundle, self.data.mass)
         weights = self._weights([x.sum(0) for x in sums])
         importance, size = self._importance()
         values, slopes = self._corrected(importance)
         masses = rng.exponential(size=(_RESAMPLES, len(sizes)))
-        masses *= len(self.data) / (masses @ sizes)[:, None]
+        masses *= sizes.sum() / (masses @ sizes)[:, None]
         resampled = [np.tensordot(masses, x, 1) for x in sums]
         fqe, corrected = [], []
         for k, mass in enumerate(masses):
             refitted = self._weights([x[k] for x in resampled])
-            fqe.append(resampled[-1][k] @ refitted[0] / len(self.data))
+            fqe.append(resampled[-1][k] @ refitted[0] / sizes.sum())
             # Where few people follow the policy it rests on Q, and must carry Q's own doubt.
             total = mass @ np.bincount(bundle, values) + np.sum(slopes * (refitted - weights))
-            corrected.append(total / len(self.data))
+            corrected.append(total / sizes.sum())
         care = self._care(bundle, masses)
         personal = weights[0] @ self._design(self.starts, self.chosen[:, self.starts])
         return OffPolicy(

@@ -151,10 +151,10 @@ def fit_copula(
             rows = twins[:, :, people, steps].reshape(2, len(order), -1)
             return _estimate(rows, ends[:, :, people, steps].flatten(2), rounds, rng)
 
-        pooled = among(np.arange(len(data)), _ROUNDS if count else _ROUNDS // 4)
+        pooled = among(everyone := data.representatives(), _ROUNDS if count else _ROUNDS // 4)
         splits = [_splitting(model, state, step) for state in schema.states]
         worlds = range(schema.worlds * any(splits[1:]))
-        own = [among(np.flatnonzero(data.world == w), _ROUNDS // 4) for w in worlds]
+        own = [among(everyone[data.world[everyone] == w], _ROUNDS // 4) for w in worlds]
         columns = ([schema.sensitive.index(name) for name in names] for names in splits)
         groups = [
             np.unique(schema.world_codes[:, x], axis=0, return_inverse=True)[1] for x in columns

@@ -189,6 +189,20 @@ def _require_finite(block: Block) -> None:
         )
 
 
+def _blind_to_sites(model: Model) -> list[str]:
+    site, nodes = model.schema.cluster, (*model.states, *model.outcomes)
+    blind = [
+        e.name
+        for e in model.stated
+        if e.node in nodes and e.sites and site and site not in e.parents
+    ]
+    words = (
+        f"The mechanisms of {listing(blind)} do not read the site {site!r}, so intervals leave out "
+        "how sites differ in them. Draw the edges, and give each site a pooled effect."
+    )
+    return [words] * bool(blind)
+
+
 def finish(
     model: Model,
     blocks: Sequence[Block],
@@ -204,12 +218,13 @@ def finish(
         # The care is a by-product unless the user wrote it, and no figure rests on its tails.
         if any(e.declared or e.node != data.schema.action for e in block.objective.equations):
             found += problems(listing(block.objective.names), block.figures, count)
+    found += _blind_to_sites(model)
     for problem in found:
         warn(problem)
     joined = partial(as_draws, model, [block.objective for block in blocks])
-    counts = np.bincount(data.world, minlength=data.schema.worlds)
+    counts = data.group_sizes
     means = [(x.centre if x.averaged is None else x.averaged)[None] for x in blocks]
-    centre = replace(joined(means), shares=counts[None] / len(data))
+    centre = replace(joined(means), shares=counts[None] / counts.sum())
     check_deterministic(centre, data)
     copulas = centre.copula
     if len(model.states) > 1:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from causalrl.data import Column, Schema, Trajectories
+from causalrl.data.schema import PREVIOUS, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
 from causalrl.scm.equation import prior_draw
-from causalrl.scm.graph import PREVIOUS, TIME
 from causalrl.scm.handlers import seeded
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.nodes import Parent
@@ -89,6 +89,6 @@ def from_prior(model: Model, data: Trajectories, count: int, seed: int) -> Fit:
     with seeded(seed):
         runs = [prior_draw(model.equations.values()) for _ in range(count)]
     parameters = {site: torch.stack([run[site] for run in runs]) for site in model.sites}
-    shares = np.bincount(data.world, minlength=model.schema.worlds) / len(data)
+    shares = data.group_sizes / data.mass.sum()
     draws = Draws(model, parameters, np.tile(shares, (count, 1)), independent(model))
     return Fit(draws, draws.take(slice(1)), "prior", seed=seed)

@@ -181,7 +181,7 @@ class Marginal(Objective):
 
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
         total, prior, _ = self.by_point(parameters)
-        return total.logsumexp(0).sum(), prior
+        return total.logsumexp(0) @ torch.tensor(self.records.data.mass), prior
 
     def adapt(self, point: np.ndarray) -> bool:
         self.settle(self.coordinates.parameters(torch.tensor(point)))

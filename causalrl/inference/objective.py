@@ -135,7 +135,8 @@ def _separate(sizes: Sequence[int], times: Callable[..., np.ndarray]) -> list[np
 class Objective:
     """log p(θ | rows) = Σ log p(value | parents, θ) + log p(θ) + log |dθ / d point| + constant.
 
-    The sum is over the rows of these equations. Rows with a gap are left out.
+    The sum is over the rows of these equations. Rows with a gap are left out. With sampling
+    weights, each counts by its person's `mass`: a pseudo-posterior (Savitsky and Toth 2016).
     """
 
     def __init__(self, records: Records, equations: Sequence[Equation]) -> None:
@@ -186,7 +187,13 @@ class Objective:
 
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
         densities, prior = self.terms(parameters, self.rows)
+        if self.records.data.weights is not None:
+            densities = [x * mass for x, mass in zip(densities, self._masses, strict=True)]
         return torch.stack([density.sum() for density in densities]).sum(), prior
+
+    @cached_property
+    def _masses(self) -> list[Tensor]:
+        return [torch.from_numpy(self.records.data.mass[person]) for person, _ in self.cells]
 
     def __call__(self, point: Tensor, weight: float = 1.0) -> Tensor:
         """The log posterior, with the likelihood counted `weight` times."""

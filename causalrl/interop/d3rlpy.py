@@ -48,14 +48,18 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
     with one_thread():
         fair, data = _fair_states(data, posterior, rng)
         fair.frozen.model.require_reward("A dataset")
+        if data.weights is not None or data.schema.clock.irregular:
+            raise DataError(
+                "d3rlpy has no sampling weights, and one discount for every step. For weighted "
+                "data or irregular visits, use causalrl.fqi."
+            )
         if not data.horizon:
             raise DataError("These data hold no decision: no row has an action.")
         sampled = fair_histories(fair, data, copies_for(fair, data), rng)
     counts, episodes = data.decisions.sum(1), []
     # A lone decision has no future to learn from, which is how `fqi` reads it too.
     ended = np.full(len(data), data.horizon == 1)
-    if data.schema.terminal:
-        ended |= (data.values[data.schema.terminal] == 1).any(1)
+    ended |= data.ends.any(1) | (data.schema.finite & (counts == data.schema.horizon))
     for k, states in enumerate(np.moveaxis(sampled.features, 0, -1).astype(np.float32)):
         for person in np.flatnonzero(counts):
             # d3rlpy makes no transition from a timed-out episode's last row. So that row is one

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from causalrl.api.posterior import Posterior, fit_of, population
+from causalrl.api.posterior import Posterior, default_horizon, fit_of, population
 from causalrl.counterfactuals.layers import Chance, Observe, sample_actions
-from causalrl.counterfactuals.simulation import Population
+from causalrl.counterfactuals.simulation import Population, within_stages
 from causalrl.counterfactuals.step import from_decision, to_decision
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
+from causalrl.data.schema import TIME
 from causalrl.errors import CausalRLError, DataError
 from causalrl.interop._extras import extra
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.visit import Memory, Visit
-from causalrl.scm.graph import TIME
 from causalrl.seeds import stream
 
 with extra("gymnasium"):
@@ -36,7 +36,7 @@ def _box(size: int) -> gym.spaces.Box:
 
 def _observation_space(schema: Schema) -> gym.spaces.Dict:
     spaces: list[tuple[str, gym.Space]] = [(schema.time, _box(1))]
-    for name in (*schema.baseline, *schema.states):
+    for name in (*schema.baseline, *schema.states, *schema.timing):
         levels = schema.columns[name].levels
         spaces.append((name, gym.spaces.Discrete(len(levels)) if levels else _box(1)))
     return gym.spaces.Dict(spaces)
@@ -48,6 +48,7 @@ class Environment(gym.Env):
     An observation is a dict of the time, attributes, covariates and states. Labels, and actions,
     are level numbers, and a state that is absent at a stage is 0. `info["row"]` has the same values
     with their labels, as `Policy.decide` takes them, and `info["draw"]` is the draw.
+    With `allowed=` in the data, `info["action_mask"]` marks the actions that may be taken.
     `reset(options={"draw": k})` chooses it.
 
     An episode is terminated when the model's terminal node says so, and otherwise truncated after
@@ -65,10 +66,10 @@ class Environment(gym.Env):
         self._draws.model.require_reward("An environment")
         self._like = population(posterior, data)
         if horizon is None:
-            horizon = self._like.horizon if self._like else 10
+            horizon = default_horizon(posterior, self._like)
         if not isinstance(horizon, int | np.integer) or horizon < 1:
             raise CausalRLError(f"horizon must be a whole number of at least 1, not {horizon!r}.")
-        self.horizon, self._draw = int(horizon), 0
+        self.horizon, self._draw = within_stages(self.schema, int(horizon)), 0
         self._running: Worlds | None = None
 
     @torch.no_grad()
@@ -98,10 +99,16 @@ class Environment(gym.Env):
                 f"An action is a whole number from 0 to {len(schema.actions) - 1}, a position in "
                 f"{schema.actions}, not {action!r}."
             )
+        if schema.allowed and not self._choices(worlds)[action]:
+            raise CausalRLError(
+                f"The action {schema.actions[action]!r} is not allowed here. Choose among those "
+                "that info['action_mask'] marks."
+            )
         taken = Observe({str(schema.action): torch.full((1, 1, 1), float(action)).double()})
         from_decision(worlds, [taken, Chance(self.np_random)])
         reward = worlds.real(schema.reward).item()
-        terminated = worlds.real(schema.terminal).item() > 0
+        ending = worlds.real(schema.terminal)
+        terminated = ending.item() > 0
         to_decision(worlds, [Chance(self.np_random)])
         if schema.reward_is_state:
             reward = worlds.real(schema.reward).item()
@@ -109,17 +116,21 @@ class Environment(gym.Env):
         if terminated or truncated:
             self._running = None
         observation, info = self._observe(worlds)
-        return observation, float(reward), terminated, truncated, info
+        return observation, float(reward + schema.worth(ending).item()), terminated, truncated, info
 
     def _observe(self, worlds: Worlds) -> tuple[dict[str, Any], dict[str, Any]]:
         schema, time = self.schema, np.array(worlds.real(TIME)[0], float)
         observation: dict[str, Any] = {schema.time: time}
         row = {schema.time: schema.clock.label(time).tolist()[0]}
-        for name in (*schema.baseline, *schema.states):
+        for name in (*schema.baseline, *schema.states, *schema.timing):
             column, value = schema.columns[name], np.array(worlds.real(name)[0], float)
             observation[name] = np.int64(value[0]) if column.levels else value
             row[name] = column.decode(worlds.real(name, np.nan)[0]).tolist()[0]
-        return observation, {"row": row, "draw": self._draw}
+        mask = {"action_mask": self._choices(worlds).astype(np.int8)} if schema.allowed else {}
+        return observation, {"row": row, "draw": self._draw, **mask}
+
+    def _choices(self, worlds: Worlds) -> np.ndarray:
+        return self.schema.choices(worlds.known(everywhere=False)).ravel()
 
 
 class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):

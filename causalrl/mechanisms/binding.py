@@ -12,13 +12,15 @@ import pyro.distributions as dist
 import torch
 
 from causalrl.data import Schema, Trajectories
+from causalrl.data.conditions import variables_of
+from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
 from causalrl.progress import track
 from causalrl.scm.admissible import check_stages, refuse_impossible
 from causalrl.scm.equation import Equation, Values, compiled
-from causalrl.scm.mechanism import Mechanism, Observations, as_mechanism, check_arguments
+from causalrl.scm.mechanism import Idle, Mechanism, Observations, as_mechanism, check_arguments
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Node, Parent, Phase, Slot
 from causalrl.scm.noise import Deterministic, Distribution, NoiseRule
@@ -50,7 +52,12 @@ def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
 
 
 def _offered(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> dict[str, Parent]:
-    return {**slot.parents, **(history.offered(model, node, slot) if mechanism.remembers else {})}
+    if not mechanism.remembers:
+        return dict(slot.parents)
+    schema = model.schema
+    timed = node.phase != Phase.BASELINE and (TIME in slot.parents or schema.horizon)
+    design = {name: Parent(name) for name in (schema.cluster, timed and STAGE) if name}
+    return {**slot.parents, **design, **history.offered(model, node, slot)}
 
 
 def _filled(
@@ -58,12 +65,15 @@ def _filled(
 ) -> Model:
     offered = _offered(model, node, slot, mechanism)
     parents = {name: offered[name] for name in mechanism.reads(tuple(offered))}
+    unread = variables_of(*(condition for condition, _ in node.fixed)) - set(parents)
+    parents |= {name: Parent(name) for name in sorted(unread)}
     labelled = {name: size for name, x in parents.items() if (size := model.levels(x.node))}
     declared = (node.name, slot.when) in spec.mechanisms
     draft = Equation(node.name, slot.name, parents, labelled, mechanism, declared, {}, NoiseRule())
-    equation = compiled(draft, spec.rules)
+    equation = compiled(replace(draft, unread=frozenset(unread)), spec.rules)
     if declared:
         vet(equation, node, model.schema.columns.get(node.name))
+    equation = replace(equation, fixed=node.fixed)
     return replace(model, equations={**model.equations, slot.name: equation})
 
 
@@ -107,7 +117,7 @@ def assemble(
     for node, slot in _slots(model, "recorded"):
         if mechanism := saved.get(slot.name) or _written(spec, node, slot):
             model = _filled(spec, model, node, slot, mechanism)
-        elif node.phase != Phase.ACTION:
+        elif node.phase != Phase.ACTION and not (saved and node.schedule.index(slot)):
             raise ModelError(
                 f"{slot.name!r} has no mechanism, and a default one needs data. Write it."
             )
@@ -123,7 +133,11 @@ def _support(model: Model, node: Node) -> Any:
 def _observations(
     records: Records, model: Model, node: Node, slot: Slot, offered: Mapping[str, Parent]
 ) -> Observations:
-    rows, values = records.governed(node.name, slot.name), records.data.known[node.name]
+    data, free = records.data, records.free(node.name)
+    rows, values = records.governed(node.name, slot.name) & free, data.known[node.name]
+    values = (
+        values if values.ndim == 1 else np.where(free & node.existence(data.steps), values, np.nan)
+    )
     if node.phase > Phase.STATE:  # One that was filled in would only repeat the rough model.
         rows = rows & ~np.isnan(values)
     cells = records.known([Parent(node.name), *offered.values()], cells_of(rows))
@@ -140,8 +154,17 @@ def _observations(
         values[~np.isnan(values)],
         _support(model, node),
         model.schema,
-        {p: model.summaries[x.node] for p, x in offered.items() if p not in slot.parents},
+        {p: model.summaries[x.node] for p, x in offered.items() if x.node in model.summaries},
+        weights=None if data.weights is None else torch.from_numpy(data.mass[cells[0]]),
     )
+
+
+def _unreached(records: Records, node: Node, slot: Slot) -> bool:
+    """Whether the slot comes after the last decision, where nothing was recorded."""
+    data, first = records.data, node.schedule.index(slot)
+    if not (data.schema.stages or data.schema.horizon) or first < max(data.horizon, 1):
+        return False
+    return bool(np.isnan(data.known[node.name][records.governed(node.name, slot.name)]).all())
 
 
 def adapted(
@@ -162,10 +185,14 @@ def adapted(
     ]
     for node, slot in track(slots, "Choosing mechanisms", progress):
         name, mechanism = node.name, _written(spec, node, slot)
+        rows = records.governed(name, slot.name)
+        if mechanism is None and node.fixed and not (rows & records.free(name)).any():
+            mechanism = Idle()
         if mechanism is None:
-            choices = len(data.schema.actions) > 1 and records.governed(name, slot.name).any()
-            if node.phase == Phase.ACTION and not choices:
+            if node.phase == Phase.ACTION and not (len(data.schema.actions) > 1 and rows.any()):
                 continue  # Nobody had a choice at these stages, so there is no care to learn.
+            if _unreached(records, node, slot):
+                continue
             family, neural = spec.families.get(name), spec.neural.get(name, ())
             mechanism = Default(family=family, neural=neural, additive=spec.additive)
             main = model.equations.get(node.slots[0].name)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
+from causalrl.data.schema import STAGE, TIME
 from causalrl.mechanisms.form import Regression
 from causalrl.mechanisms.terms import Term
-from causalrl.scm.graph import TIME
 from causalrl.scm.mechanism import Observations
 from causalrl.scm.summaries import Summary
 
@@ -38,6 +38,8 @@ class Candidates:
     outcome: bool
     """The states do not read an outcome's own past, so simulation loses how the two go together.
     That past therefore only adds to the location, whose mean is then still right."""
+    site: str | None
+    """The input whose levels are sites. Their effects share a scale, and so are pooled."""
 
     @classmethod
     def of(
@@ -45,16 +47,28 @@ class Candidates:
     ) -> Candidates:
         history = {name: x for name, x in observed.history.items() if name in regression.inputs}
         outcome = observed.node not in observed.schema.states
-        return cls(observed.node, regression, action, additive, history, outcome)
+        site = observed.schema.cluster if observed.schema.cluster in regression.inputs else None
+        return cls(observed.node, regression, action, additive, history, outcome, site)
 
     @property
     def moderators(self) -> list[str]:
-        return [name for name, spec in self.regression.inputs.items() if spec.moderates]
+        """The attributes and the action."""
+        return [name for name in self.networked if self.regression.inputs[name].moderates]
+
+    @property
+    def _acting(self) -> list[tuple[str, ...]]:
+        """A term's `by` without the action, and with it."""
+        return [(), *((m,) for m in self.moderators if m == self.action)]
+
+    @property
+    def site_weights(self) -> int:
+        return self.regression.inputs[self.site].levels * 4 if self.site else 0
 
     @property
     def networked(self) -> tuple[str, ...]:
         """The graph's own parents, which a network reads."""
-        return tuple(name for name in self.regression.inputs if name not in self.history)
+        offered = {*self.history, STAGE, self.site}
+        return tuple(name for name in self.regression.inputs if name not in offered)
 
     @cached_property
     def regressors(self) -> list[str]:
@@ -77,7 +91,7 @@ class Candidates:
         return list(map(tuple, blocks.values()))
 
     def groups(self, term: Term) -> tuple[str, ...]:
-        return tuple(name for name in term.by if name != self.action)
+        return tuple(name for name in term.by if name not in (self.action, STAGE))
 
     def required(self) -> list[Term]:
         """Terms that are shrunk but never dropped."""
@@ -91,6 +105,7 @@ class Candidates:
         for names in (groups, [m for m in self.moderators if m == self.action]):
             if len(slopes) * sum(inputs[name].levels - 1 for name in names) <= _FEW:
                 terms += [Term("location", "linear", (x,), (m,)) for x in slopes for m in names]
+        terms += [Term("location", "linear", (self.site,), by) for by in self._acting if self.site]
         if len(self.regression.family.cuts) != 1:
             terms.append(Term("scale", prior_scale=_LEVEL))
         return terms
@@ -138,6 +153,25 @@ class Candidates:
                 terms += [Term("skew", by=(m,)), Term("tail", by=(m,))]
         return terms
 
+    def _of_the_design(self, present: Sequence[Term], shaping: bool) -> list[Term]:
+        """How stages and sites may differ. An effect may even change its sign between stages."""
+        terms = []
+        if STAGE in self.regression.inputs:
+            plain = [Term("location", by=by) for by in self._acting]
+            slopes = [x for x in self.regressors if x != TIME]
+            plain += [Term("location", "linear", (x,), by) for x in slopes for by in self._acting]
+            plain += [x for x in present if x.part == "location" and len(x.by) < 3]
+            terms += [
+                Term(x.part, x.basis, x.of, tuple(sorted((*x.by, STAGE))))
+                for x in plain + [Term("scale")] * shaping
+                if not {TIME, STAGE, self.site, *self._newness, *self._own} & {*x.of, *x.by}
+            ]
+        if self.site:
+            numbers = [x for x in self.regressors if not self.regression.inputs[x].levels]
+            terms += [Term("location", "product", (self.site, x)) for x in numbers]
+            terms += [Term("scale", "bounded", (self.site,))] * shaping
+        return terms
+
     def additions(self, present: tuple[Term, ...], noisy: bool) -> list[Term]:
         """Mostly, a term is tried once the simpler one that it builds on is present."""
         regression, past = self.regression, self._past(present)
@@ -161,7 +195,7 @@ class Candidates:
             and term.of[0] in curved
         ]
         shaping = noisy and not self.additive and Term("scale") in present
-        terms += self._without_main_effects(plain, shaping)
+        terms += self._without_main_effects(plain, shaping) + self._of_the_design(present, shaping)
         if shaping:
             terms += [Term("scale", "bounded", (name,)) for name in regressors]
             terms += [Term("scale", "smooth", (name,)) for name in curved]
@@ -190,5 +224,8 @@ class Candidates:
         remembers = any(name in self.history for name in term.of)
         pool = len(self.regressors) + remembers * len(self._blocks)
         plain = term.part == "location" and term.basis in ("constant", "linear", "past")
-        plain &= len(term.by) + remembers < 2 and term.of != (TIME,)
+        plain &= len(term.by) + remembers < 2 and not {TIME, STAGE, self.site} & {
+            *term.of,
+            *term.by,
+        }
         return math.log(max(pool, 1)) * term.order / 2 + (0.5 if plain else 2.0)

@@ -12,6 +12,9 @@ from scipy import special
 from torch import Tensor
 from torch.distributions import constraints
 
+from causalrl.data import limits
+from causalrl.data.conditions import Condition
+from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import network
 from causalrl.mechanisms.candidates import Candidates
@@ -21,7 +24,6 @@ from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
 from causalrl.mechanisms.selection import first_rows, plain, select, start
 from causalrl.mechanisms.terms import Input, Term
 from causalrl.names import record
-from causalrl.scm.graph import TIME
 from causalrl.scm.mechanism import Doubt, Mechanism, Observations, as_written
 from causalrl.scm.noise import Distribution
 from causalrl.scm.specification import Override
@@ -62,6 +64,10 @@ class Default(Mechanism):
         column = observed.schema.columns[observed.node]
         implied = None if column.levels else _family_with(observed.support)
         family = family_of(column, observed.recorded, self._family or implied)
+        if observed.node in observed.schema.timing and family.name == "count":
+            family = family_of(column, observed.recorded, "positive")  # A gap is never 0.
+        if _conditions(observed) and family.name == "ordinal":
+            family = family_of(column, observed.recorded, "categorical")
         self._chosen, self._start = _choose(observed, family, self._neural, self._additive)
         self.family = family.name
         return self
@@ -110,7 +116,7 @@ class Default(Mechanism):
             for one in saved["regressions"]
         )
         family, mechanism = Family(**tuples(saved["family"])), cls()
-        holding = saved["previous"], saved["action"], saved["holding"]
+        holding = saved["previous"], saved["action"], saved["holding"], saved.get("allowed", ())
         mechanism._chosen, mechanism.family = Form(family, regressions, *holding), family.name
         return mechanism
 
@@ -119,7 +125,13 @@ def contents(mechanism: Mechanism) -> Any:
     """All that decides what a mechanism does: its function, the object, or a default's form."""
     if type(mechanism) is not Default:
         return as_written(mechanism)
-    return record("Default", {x.name: getattr(mechanism._form, x.name) for x in fields(Form)})
+    parts = {x.name: getattr(mechanism._form, x.name) for x in fields(Form)}
+    return record("Default", {name: x for name, x in parts.items() if x or name != "allowed"})
+
+
+def _conditions(observed: Observations) -> tuple[Condition | None, ...]:
+    """Where each of the node's levels is allowed, if it is the action."""
+    return observed.schema.conditions if observed.node == observed.schema.action else ()
 
 
 def _family_with(support: Any) -> Override | None:
@@ -145,10 +157,15 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
     moderators, inputs = (*observed.schema.sensitive, _latest(observed, observed.schema.action)), {}
     for name, tensor in rows.parents.items():
         values, levels = tensor.numpy(), observed.levels[name]
-        if levels > 1:
+        if name == STAGE:
+            if 0 < np.ptp(values) < limits.FEW_STAGES:
+                inputs[name] = Input(int(np.ptp(values)) + 1, True, low=float(values.min()))
+        elif levels > 1:
             inputs[name] = Input(levels, name in moderators)
         elif not levels and np.ptp(values) > 0:
-            logged = log and name not in (TIME, *observed.history) and bool(values.min() > 0)
+            # What fades with time does so over orders of magnitude.
+            logged = log or observed.sources[name][0] in observed.schema.timing
+            logged = logged and name not in (TIME, *observed.history) and bool(values.min() > 0)
             inputs[name] = Input.numeric(values, log=logged, extrapolate=name != TIME)
             if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
                 inputs[name] = replace(inputs[name], knots=(), offsets=())
@@ -191,7 +208,7 @@ def _regression(
     action = observed.schema.action
 
     def candidates(family: Family) -> Candidates:
-        family = family.standardised(rows.value.numpy())
+        family = family.standardised(rows.value.numpy(), rows.mass)
         inputs = _inputs(observed, rows, family.link == "log")
         regression = Regression(family, inputs, (), _knots(family, rows.value))
         return Candidates.of(regression, observed, _latest(observed, action), additive)
@@ -252,18 +269,25 @@ def _choose(
     observed: Observations, family: Family, neural: tuple[int, ...], additive: bool
 ) -> tuple[Form, dict[str, Tensor]]:
     """The form for these rows, and its parameters near the mode."""
-    rows = Rows({name: x.double() for name, x in observed.parents.items()}, observed.value)
+    parents = {name: x.double() for name, x in observed.parents.items()}
+    rows = Rows(parents, observed.value, observed.weights)
     draft, stay, held = _holding(observed, family, rows)
     sites = {"stay": torch.from_numpy(stay)} if draft.previous else {}
     tasks = {"": (family, rows if held.all() else rows.take(~held))}
     if family.name == "categorical":
         level, binary, tasks = family.level(rows.value), Family("binary", values=(0.0, 1.0)), {}
         for k in range(len(family.values) - 1):
-            stop, reached = Rows(rows.parents, (level == k).double()), level >= k
+            stop, reached = replace(rows, value=(level == k).double()), level >= k
             tasks[f"level{k}."] = binary, stop.take(reached) if reached.any() else stop
-    regressions = []
-    for prefix, task in tasks.items():
-        regression, weights = _regression(observed, *task, neural, additive)
+    regressions, draft = [], replace(draft, allowed=_conditions(observed))
+    for k, (prefix, (kind, own)) in enumerate(tasks.items()):
+        if draft.allowed:  # Only where there was a choice is there anything to learn.
+            own = own.take((draft.forced(k, own.parents) == 0).expand(len(own)))
+        if len(own):
+            regression, weights = _regression(observed, kind, own, neural, additive)
+        else:
+            weights = {Term("location"): np.zeros(1)}
+            regression = Regression(replace(kind, cuts=(0.0,)), {}, tuple(weights))
         regressions.append(regression)
         sites |= {prefix + part: x for part, x in by_part(regression, weights).items()}
     return replace(draft, regressions=tuple(regressions)), sites

@@ -151,12 +151,12 @@ class Family:
         closed = (values >= low) & (values <= high)
         return closed if self.censored else closed & (values != low) & (values != high)
 
-    def standardised(self, values: np.ndarray) -> Family:
+    def standardised(self, values: np.ndarray, mass: Tensor | None = None) -> Family:
         """This family, placed so that these values have a latent mean of 0 and an SD of 1."""
         if self.name in ("binary", "categorical"):
             return replace(self, cuts=(0.0,))
         if self.values:
-            counts = np.bincount(self.level(torch.tensor(values)), minlength=len(self.values)) + 0.5
+            counts = np.bincount(self.level(torch.tensor(values)), mass, len(self.values)) + 0.5
             cuts = special.ndtri(counts.cumsum()[:-1] / counts.sum())
             width = float(np.median(np.diff(cuts))) if len(cuts) > 1 else 1.0
             return replace(self, cuts=tuple(cuts), floor=_SHARPEST * min(width, 1.0))

@@ -13,6 +13,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from causalrl.data.conditions import Condition, holds, variables_of
+from causalrl.data.schema import STAGE
 from causalrl.errors import ModelError
 from causalrl.mechanisms.distribution import NEVER, Flexible, Nominal, Sticky, Warp
 from causalrl.mechanisms.family import Family
@@ -23,6 +25,7 @@ from causalrl.scm.mechanism import Doubt
 from causalrl.scm.noise import Distribution
 from causalrl.scm.scores import log_cdf
 
+_SURE = 7.0  # A score whose chance of failing is 1e-12.
 PREDICTED = ("location", "scale", "skew", "tail")
 
 
@@ -71,6 +74,8 @@ class Regression:
         return scales
 
     def features(self, parents: Values) -> Features:
+        if stage := self.inputs.get(STAGE):  # Those after the last that was seen are like it.
+            parents = {**parents, STAGE: (parents[STAGE] - stage.low).clamp(0, stage.levels - 1)}
         return Features(self.inputs, self._layers, parents)
 
     def predict(self, weights: Values, features: Features) -> dict[str, Tensor]:
@@ -95,11 +100,28 @@ class Form:
     action: str | None = None
     holding: Sequence[bool] = ()
     """For each action, whether the node often keeps exactly its `previous` value under it."""
+    allowed: Sequence[Condition | None] = ()
+    """If the node is the action: where each of its levels exists."""
+
+    def forced(self, k: int, parents: Values) -> Tensor:
+        """Where the kth regression has no say: 1 if its outcome is certain, -1 if barred."""
+        own, *later = (
+            torch.as_tensor(x is None or holds(x, parents)).double() for x in self.allowed[k:]
+        )
+        sign = own - reduce(torch.maximum, later)
+        return sign if self.family.name == "categorical" else -sign
+
+    def _regressed(self, k: int, prefix: str, parents: Values) -> Flexible:
+        found = self.regressions[k](prefix, parents)
+        if not self.allowed:
+            return found
+        forced = self.forced(k, parents)
+        return Flexible(found.family, torch.where(forced == 0, found.location, _SURE * forced))
 
     def __call__(self, parents: Values) -> Distribution:
         if self.family.name == "categorical":
             return Nominal(self.family, self._logits(parents))
-        moved = self.regressions[0]("", parents)
+        moved = self._regressed(0, "", parents)
         if self.previous is None:
             return moved
         holding = torch.tensor(self.holding)
@@ -113,10 +135,11 @@ class Form:
     def parents(self) -> set[str | None]:
         """The parents that some term uses."""
         terms = [term for regression in self.regressions for term in regression.terms]
-        return {self.previous, self.action, *(name for t in terms for name in (*t.of, *t.by))}
+        named = {name for term in terms for name in (*term.of, *term.by)}
+        return {self.previous, self.action, *named, *variables_of(*self.allowed)}
 
     def _logits(self, parents: Values) -> Tensor:
-        scores = [stick(prefix, parents).location for prefix, stick in self._named().items()]
+        scores = [self._regressed(k, x, parents).location for k, x in enumerate(self._named())]
         stop = torch.stack(torch.broadcast_tensors(*scores), -1)
         reached = torch.nn.functional.pad(log_cdf(-stop).cumsum(-1), (1, 0))
         return reached + torch.nn.functional.pad(log_cdf(stop), (0, 1))

@@ -51,16 +51,16 @@ class _Chunk:
     stretch of the latent scale, it is R times the derivative of the stretch's ends.
     """
 
-    def __init__(self, regression: Regression, weights: Weights, parents: Values, value: Tensor):
-        self.regression, self.value, sites = regression, value, by_part(regression, weights)
-        self.features, self.steps = regression.features(parents), sites.get("warp")
+    def __init__(self, regression: Regression, weights: Weights, rows: Rows):
+        self.regression, self.value, sites = regression, rows.value, by_part(regression, weights)
+        self.features, self.steps = regression.features(rows.parents), sites.get("warp")
+        self.mass = rows.value.new_ones(()) if rows.mass is None else rows.mass
         self.parts = regression.predict(sites, self.features)
         self._slopes: dict[str, Tensor] = {}
 
     def log_likelihood(self) -> float:
-        return float(
-            self.regression.distribution(self.parts, self.steps).log_prob(self.value).sum()
-        )
+        density = self.regression.distribution(self.parts, self.steps).log_prob(self.value)
+        return float((density * self.mass).sum())
 
     @cached_property
     def _stretched(self) -> Tensor:
@@ -92,11 +92,11 @@ class _Chunk:
 
     @property
     def residual(self) -> Tensor:
-        return self._base[2].flatten()
+        return (self._base[2] * self.mass.sqrt()).flatten()
 
     def _slope(self, parts: Values, steps: Tensor | None) -> Tensor:
         pair, root, _ = self._base
-        slope = (self._pair(parts, steps) - pair) / _NUDGE
+        slope = (self._pair(parts, steps) - pair) * (self.mass.sqrt() / _NUDGE)
         return slope if root is None else (root * slope).sum(1)
 
     def jacobian(self, term: Term) -> Tensor:
@@ -128,17 +128,19 @@ class Rows:
 
     parents: Values
     value: Tensor
+    mass: Tensor | None = None
+    """How much each row counts, if not all alike."""
 
     def __len__(self) -> int:
         return len(self.value)
 
     def take(self, rows: Tensor | slice) -> Rows:
-        return Rows({name: x[rows] for name, x in self.parents.items()}, self.value[rows])
+        parents = {name: x[rows] for name, x in self.parents.items()}
+        return Rows(parents, self.value[rows], None if self.mass is None else self.mass[rows])
 
     def _chunks(self, regression: Regression, weights: Weights) -> Iterator[_Chunk]:
         for start in range(0, len(self), _CHUNK):
-            rows = self.take(slice(start, start + _CHUNK))
-            yield _Chunk(regression, weights, rows.parents, rows.value)
+            yield _Chunk(regression, weights, self.take(slice(start, start + _CHUNK)))
 
     def log_posterior(self, regression: Regression, weights: Weights) -> float:
         total = sum(chunk.log_likelihood() for chunk in self._chunks(regression, weights))

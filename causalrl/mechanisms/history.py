@@ -43,17 +43,18 @@ def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:
 
 
 def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
-    """Every summary of the states, the action and the reward. One with stages has none."""
+    """Every summary of the states, the action and the reward."""
     schema, taken = data.schema, {*model.nodes, *model.equations, *model.graph.dag}
     found = {apart(NEWNESS, taken): Summary(NEWNESS)}
     for source in filter(None, dict.fromkeys((*schema.states, schema.action, schema.reward))):
-        if source not in model.nodes or model.nodes[source].stages is not None:
+        if source not in model.nodes:
             continue
+        node = model.nodes[source]
         for words, view in _views(data, source):
             start = float(view.number(torch.tensor(data.values[source])).nanmean())
-            for kind in RATES:
+            for kind in (kind for kind, rate in RATES.items() if rate or node.always):
                 name = apart(f"{kind}({words})", {*taken, *found})
-                found[name] = replace(view, kind=kind, start=start)
+                found[name] = replace(view, kind=kind, start=start, presence=node.presence)
     return found if len(found) > 1 and data.lengths.max() > 1 else {}
 
 
@@ -65,12 +66,16 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
     for what lasts, and a permitted edge passes on one value alone.
     """
     lag = int(node.phase == Phase.STATE)
-    if node.phase == Phase.BASELINE:
+    if node.phase < Phase.STATE:
         return {}
     if any(source in model.traits for source, _ in slot.parents.values()):
         return {}
-    barred = {slot.parents.get(cause) for cause, to in model.graph.permitted if to == node.name}
-    sources = {x.node for x in slot.parents.values() if x.lag >= lag and x not in barred}
+    barred = {node.parents.get(cause) for cause, to in model.graph.permitted if to == node.name}
+    staged = (x for x in node.parents.values() if not model.nodes[x.node].always)
+    read = (*slot.parents.values(), *staged)
+    sources = {x.node for x in read if x.lag >= lag and x not in barred}
+    if lag and slot == node.slot(0):
+        return {}
     if not lag:
         sources = {node.name} | (sources if node.phase == Phase.OUTCOME else set())
     names = [name for name, summary in model.summaries.items() if summary.source in sources]
@@ -83,7 +88,9 @@ def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
     nodes, equations = dict(model.nodes), dict(model.equations)
     for name, summary in summaries.items():
         parents = summary.parents(name, next(iter(summaries)))
-        slots = Slot(f"{name}.{INITIAL}", {}, (0,)), Slot(name, parents, None)
+        kept = Slot(f"{name}.kept", {"before": parents["before"]}, ())
+        later = (Slot(name, parents, None) if exists else kept for exists in summary.presence)
+        slots = Slot(f"{name}.{INITIAL}", {}, (0,)), *later
         nodes[name] = Node(name, Phase.STATE, "derived", parents, schedule=slots)
         for slot in slots:
             equations[slot.name] = Equation(

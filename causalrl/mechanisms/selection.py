@@ -19,6 +19,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from causalrl.data.schema import STAGE
 from causalrl.mechanisms.candidates import Candidates
 from causalrl.mechanisms.curves import share_curves
 from causalrl.mechanisms.evidence import Evidence
@@ -47,7 +48,9 @@ def _rescaled(options: Candidates, term: Term, evidence: Mapping[Term, Evidence]
         return term
     groups, scale = options.groups(term), evidence[term].scale()
     if not groups:
-        return replace(term, prior_scale=scale)
+        # A slope for each action is there unasked, so at even odds it hardly differs by action.
+        unasked = term.by and term.of and term.of != (options.site,) and term in options.required()
+        return replace(term, prior_scale=evidence[term].scale(0.0) if unasked else scale)
     kin = [x for t, x in evidence.items() if t != term and options.groups(t) == groups]
     frozen = evidence[term].scale(math.log(1 / 2) + sum(x.slightness for x in kin))
     return replace(term, prior_scale=scale, shrinkage=max(frozen**-2 - scale**-2, 0.0))
@@ -121,7 +124,7 @@ def _screen(
     parts = {"location"}
     if shaping is not None and gains[shaping] > gains[ranked[0]] / 3:
         parts.add(shaping.part)
-    added, room = {}, allowance(_MOST_WEIGHTS) - len(information)
+    added, room = {}, allowance(_MOST_WEIGHTS) + options.site_weights - len(information)
     for term in (t for t in ranked if t.part in parts and gains[t] > gains[ranked[0]] / 50):
         if sizes[term] <= room:
             added[term], room = np.zeros(sizes[term]), room - sizes[term]
@@ -208,15 +211,22 @@ def _with_doubts(
             wide = max(term.prior_scale, term.typical)
             shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
             terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
-    idle = set(options.history) - {name for term in terms for name in term.of}
-    inputs = {name: spec for name, spec in regression.inputs.items() if name not in idle}
-    regression = replace(regression, inputs=inputs, terms=tuple(terms))
+    regression = _trimmed(options, replace(regression, terms=tuple(terms)))
     return regression, climb(rows, regression, weights)[0]
+
+
+def _trimmed(options: Candidates, regression: Regression) -> Regression:
+    """Without the inputs that were offered beyond the graph's, and that no term uses."""
+    used = {name for term in regression.terms for name in (*term.of, *term.by)}
+    idle = {*options.history, STAGE} - used
+    inputs = {name: spec for name, spec in regression.inputs.items() if name not in idle}
+    return replace(regression, inputs=inputs)
 
 
 def plain(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The required terms alone, with their prior scales set."""
-    return _search(options, rows, *start(options, rows), 0)
+    regression, weights = _search(options, rows, *start(options, rows), 0)
+    return _trimmed(options, regression), weights
 
 
 def select(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:

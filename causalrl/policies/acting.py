@@ -13,9 +13,9 @@ from causalrl.counterfactuals.layers import Decide, sample_actions
 from causalrl.counterfactuals.step import Layer, Message
 from causalrl.counterfactuals.worlds import Worlds, in_order
 from causalrl.data import Trajectories
+from causalrl.data.schema import TIME
 from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.visit import Memory, Visit, remembered
-from causalrl.scm.graph import TIME
 from causalrl.scm.nodes import Phase
 
 
@@ -33,7 +33,7 @@ def visit_of(worlds: Worlds, ids: np.ndarray, *, others: bool, like: Visit | Non
             values = np.where(np.isnan(recorded), np.nan, values)
         return np.broadcast_to(values, shape).flatten()
 
-    names = (*schema.baseline, *schema.states)
+    names = (*schema.baseline, *schema.states, *schema.timing)
     values = {name: flat(name, 0, like.values[name] if like else None) for name in names}
     previous = flat(str(schema.action), 1, like.previous_action if like else None)
     ids = ids if ids.ndim == 1 else np.broadcast_to(ids, shape).ravel()

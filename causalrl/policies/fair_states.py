@@ -16,10 +16,11 @@ from causalrl.counterfactuals.particles import trait_particles
 from causalrl.counterfactuals.step import Layer, Message, from_decision, to_decision
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.data.limits import FEW_STAGES
+from causalrl.data.schema import ELAPSED, STAGE, TIME
 from causalrl.names import apart
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
 from causalrl.policies.visit import Memory, Visit
-from causalrl.scm.graph import TIME
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Parent, Phase
 from causalrl.shortcuts import allowance, shortcut
@@ -50,7 +51,7 @@ def fair_inputs(model: Model) -> tuple[Parent, ...]:
         # An outcome is computed at this step, and a state at the next, when all is one lag older.
         reach = nodes[equation.node].phase > Phase.STATE
         for source, lag in equation.parents.values():
-            if nodes[source].phase != Phase.BASELINE and source not in model.unseen:
+            if nodes[source].phase != Phase.BASELINE and source not in (*model.unseen, STAGE):
                 first = nodes[source].phase > Phase.STATE
                 inputs += [Parent(source, k) for k in range(first, lag + reach)]
     return tuple(dict.fromkeys([*inputs, *map(Parent, model.graph.latent)]))
@@ -58,7 +59,11 @@ def fair_inputs(model: Model) -> tuple[Parent, ...]:
 
 def turning_points(model: Model) -> tuple[int, ...]:
     """The steps from which a decision meets other variables or other equations than before."""
-    found = set()
+    found, schema = set(), model.schema
+    for equation in (e for e in model.stated if e.node != schema.action):
+        if STAGE in set(equation.parents) - equation.unread:
+            found |= set(range(FEW_STAGES))
+    found |= {(schema.horizon or 1) - 1} if schema.final else set()
     for node in model.nodes.values():
         if node.phase in (Phase.STATE, Phase.OUTCOME):
             changes = [k for k in range(1, len(node.schedule)) if node.slot(k) != node.slot(k - 1)]
@@ -199,6 +204,8 @@ class FairStates(Encoder):
         model, schema = self.frozen.model, self.frozen.model.schema
         given = {name: visit.values[name] for name in model.fixed}
         given[TIME] = visit.time - visit.step * schema.clock.step
+        if schema.clock.irregular:  # Its clock runs on from the last visit.
+            given[TIME] = visit.time - np.nan_to_num(visit.values[ELAPSED])
         worlds = Worlds(self._serving, visit.world, given, schema.worlds - 1)
         if memory is None:
             return worlds
@@ -223,16 +230,19 @@ class FairStates(Encoder):
         if memory is None and model.traits:
             levels, noise, prior = trait_particles(model, self.particles, len(visit))
             seen |= levels
-        to_decision(worlds, [Observe(seen), _Frozen(self.noise, noise)], outcomes=False)
+        gap = {name: torch.tensor(visit.values[name])[None, None] for name in model.schema.timing}
+        to_decision(worlds, [Observe(seen | gap), _Frozen(self.noise, noise)], outcomes=False)
         values = self._read(worlds, self.particles)
         features = self._features(values, worlds.step)
         after = {name: values[key].transpose(2, 0, 1) for name, key in self._remembered.items()}
+        known = visit.known
+        known |= {key.node: x for key, x in values.items() if not key.lag and key.node in known}
         if not model.traits:
-            return Sample(features), after
+            return Sample(features, known=known), after
         key, traits = apart("_weight", after), self.trait_features
         before = prior if memory is None else memory[key].T
         evidence = special.log_softmax(before + self._evidence(worlds, seen), 0)
-        sample = Sample(features, np.exp(evidence))
+        sample = Sample(features, np.exp(evidence), known)
         features[-traits:] = sample.average(features[-traits:])[:, None]
         return sample, after | {key: evidence.T}
 

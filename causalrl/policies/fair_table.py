@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data import Trajectories
+from causalrl.data.schema import TIME
 from causalrl.errors import CausalRLError
 from causalrl.names import apart
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.transitions import fair_histories
-from causalrl.scm.graph import TIME
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 
@@ -37,7 +37,10 @@ def fair_table(frozen: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
         name = apart("fair_reward", {*columns, *events})
         columns[name] = np.where(decided, sampled.reward[0, person, step], np.nan)
     if terminal := schema.terminal:
-        columns[terminal] = np.where(decided, data.values[terminal][person, step], np.nan)
+        flags = np.where(decided, data.values[terminal][person, step], np.nan)
+        columns[terminal] = schema.columns[terminal].decode(flags)
+    if schema.weights and data.weights is not None:
+        columns[apart(schema.weights, columns)] = data.weights[person]
     return pd.DataFrame(columns, pd.MultiIndex.from_arrays([person, step]))
 
 

@@ -1,25 +1,30 @@
-"""Fitted Q-iteration."""
+"""Fitted Q-iteration, and backward induction."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, ModelError, warn
-from causalrl.policies.censoring import Censoring
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic
-from causalrl.policies.guard import Guard
-from causalrl.policies.learners import learner_for
+from causalrl.policies.guard import Care, Guard, permitted
+from causalrl.policies.learners import QFunction, learner_for
 from causalrl.policies.preprocessor import Encoder
 from causalrl.policies.protocol import actions_of
-from causalrl.policies.transitions import Transitions, copies_for, fair_transitions, recorded
+from causalrl.policies.transitions import (
+    Transitions,
+    copies_for,
+    fair_transitions,
+    recorded_transitions,
+)
 from causalrl.progress import track
 
 _LOOKAHEADS = 2, 4, 7, 12, 24
+_FEWEST = 50
 
 
 def check_gamma(gamma: float) -> None:
@@ -35,6 +40,8 @@ class Training:
     guard: bool = True
     progress: bool | None = None
     effort: float = 1.0
+    horizon: int | None = None
+    """The decisions to plan for, if they do not go on for ever."""
 
     def __post_init__(self) -> None:
         check_gamma(self.gamma)
@@ -43,23 +50,71 @@ class Training:
 
 
 def transitions_for(
-    encoder: Encoder, data: Trajectories, training: Training, rng: np.random.Generator
+    encoder: Encoder,
+    data: Trajectories,
+    care: Care | None,
+    training: Training,
+    rng: np.random.Generator,
 ) -> Transitions:
     actions_of(data.schema)
+    voids = care.voids if care else ()
     if np.isnan(data.rewards).all():
         raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
     if not isinstance(encoder, FairStates):
-        return recorded(Censoring(data, encoder.histories(data)), encoder.rewards(data))
+        return recorded_transitions(encoder, data, voids)
     if not encoder.frozen.model.has_reward:
         raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
-    return fair_transitions(encoder, data, copies_for(encoder, data, cheap=training.q is None), rng)
+    copies = copies_for(encoder, data, cheap=training.q is None)
+    return fair_transitions(encoder, data, copies, rng, voids)
+
+
+class Best:
+    """A state's worth from its Q values: that of the best action that may be taken there.
+
+    Where worlds differ in what they allow, it is the mean over the worlds, by the groups' shares.
+    """
+
+    def __init__(self, rows: Transitions, guard: Guard | None, data: Trajectories) -> None:
+        objections = guard.objections(rows.states, rows.voids)[:, None] if guard else None
+        self.open, sizes = permitted(objections, rows.choices), data.group_sizes
+        several = self.open is not None and self.open.shape[1] > 1
+        self.shares = sizes / sizes.sum() if several else np.ones(1)
+
+    def __call__(self, values: np.ndarray, states: Any = slice(None)) -> np.ndarray:
+        if self.open is None:
+            return values.max(0)
+        worlds = self.open[..., states].swapaxes(0, 1)
+        return self.shares @ [np.where(x, values, -np.inf).max(0) for x in worlds]
+
+
+def _has_full_stages(data: Trajectories, horizon: int) -> bool:
+    """Whether the study has stages, and enough people at each to learn its rule from them alone."""
+    counts = data.decisions.sum(0)[:horizon]
+    enough = min(max(_FEWEST, len(data) / 10), len(data) / 2)
+    return horizon <= (data.schema.horizon or 0) and bool(counts.min() >= enough)
+
+
+def _by_stage(
+    rows: Transitions, best: Best, actions: int, training: Training, rng: np.random.Generator
+) -> list[QFunction]:
+    """Q-learning for a dynamic regime (Murphy 2005): one regression for each stage, last first."""
+    worth, discount = np.zeros(rows.states.shape[1]), rows.discount(training.gamma)
+    found: list[QFunction] = []
+    for stage in track(range(training.horizon or 0)[::-1], "Backward induction", training.progress):
+        own, decided, states = rows.at(stage), rows.step == stage, rows.stage == stage
+        if not found:  # Nothing follows, so it does not matter who was seen again.
+            own = replace(own, going_on=0 * own.going_on, weight=own.reward_weight)
+        learner = learner_for(training.q, own, actions, rng)
+        q = learner.solve(discount[decided] * worth[rows.then[decided]])
+        worth[states], found = best(q(rows.states[:, states]), states), [q, *found]
+    return found
 
 
 def train(
     encoder: Encoder,
     rows: Transitions,
     data: Trajectories,
-    care: np.ndarray | None,
+    care: Care | None,
     training: Training,
     rng: np.random.Generator,
 ) -> list[Critic]:
@@ -67,34 +122,48 @@ def train(
 
         Q(s, a) <- r + gamma * P(going on) * max over allowed a' of Q(s', a').
 
-    `care` holds the logged care's probabilities, for the guard; None for no guard. The last critic
-    is the settled one. If the state has a long memory, some that look less far come before it.
+    With a horizon H it is backward induction: the kth iterate is the rule with k decisions left.
+    Without `care` there is no guard. The last critic is the one that looks furthest. If the state
+    has a long memory, some that look less far come before it.
     """
-    gamma, learner = training.gamma, learner_for(training.q, rows, len(data.schema.actions), rng)
-    guard = None if care is None else Guard.of(rows, data, care)
-    barred = np.where(guard.allowed(rows.states), 0, -np.inf) if guard else 0.0
+    guard, actions = Guard.of(rows, data, care) if care else None, len(data.schema.actions)
+    best, gamma, horizon = Best(rows, guard, data), training.gamma, training.horizon
+    if horizon and _has_full_stages(data, horizon):
+        q, *later = _by_stage(rows, best, actions, training, rng)
+        return [Critic(encoder, q, guard, Convergence(True, (), horizon=horizon), later)]
+    learner, discount = learner_for(training.q, rows, actions, rng), rows.discount(gamma)
+    usual = float(np.mean(gamma**rows.wait)) if data.schema.clock.irregular else gamma
     # Undiscounted values have no fixed point, so they look as far ahead as the data do.
-    reach = 1 / (1 - gamma) if gamma < 1 else data.horizon
-    most = training.iterations or (
-        int(np.clip(10 * reach, 20, 2000)) if gamma < 1 else data.horizon
-    )
+    reach = min(1 / (1 - usual), horizon or np.inf) if usual < 1 else horizon or data.horizon
+    endless = int(np.clip(10 * reach, 20, 2000)) if usual < 1 else data.horizon
+    most = horizon or training.iterations or endless
     low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
     unit = (np.nanstd(rows.reward) or 1.0) * reach
-    worth, before, changes = np.zeros(rows.states.shape[1]), 0.0, []
-    long = isinstance(encoder, FairStates) and encoder.has_long_memory
+    worth, before = np.zeros(rows.states.shape[1]), 0.0
+    changes, iterates = list[float](), list[QFunction]()
+    long = isinstance(encoder, FairStates) and encoder.has_long_memory and not data.schema.finite
     stops, critics = _LOOKAHEADS if long and training.iterations is None else (), []
+
+    def critic(converged: bool, stopped: bool = False) -> Critic:
+        left = range(horizon, 0, -1) if horizon else [most]
+        q, *later = (iterates[min(k, len(iterates)) - 1] for k in left)
+        return Critic(
+            encoder, q, guard, Convergence(converged, list(changes), stopped, horizon), later
+        )
+
     for done in track(range(1, most + 1), "Fitted Q-iteration", training.progress):
-        q, values = learner.fit(gamma * rows.going_on * worth[rows.then])
+        q, values = learner.fit(discount * worth[rows.then])
+        iterates = [*iterates * bool(horizon), q]
         # No policy can collect more than the best reward at every step: this stops divergence.
-        worth = (values + barred).max(0).clip(low, high)
+        worth = best(values).clip(low, high)
         changes.append(float(np.sqrt(np.mean((values - before) ** 2)) / unit))
         before = values
         # A reward that comes late must have time to reach the decisions that earn it.
         if len(changes) > min(reach, data.horizon) and changes[-1] < learner.tolerance:
             break
         if done in stops and done < most:
-            critics.append(Critic(encoder, q, guard, Convergence(True, list(changes), True)))
-    converged = changes[-1] < learner.tolerance or gamma in (0, 1)
+            critics.append(critic(True, stopped=True))
+    converged = changes[-1] < learner.tolerance or gamma in (0, 1) or bool(horizon)
     if not converged and changes[-1] > 4 * learner.tolerance:
         if critics:  # It drifts, so only the shorter lookaheads compete.
             return critics
@@ -102,4 +171,14 @@ def train(
             f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
             "short of the best. Raise iterations, lower gamma, or use a smoother Q function."
         )
-    return [*critics, Critic(encoder, q, guard, Convergence(converged, changes))]
+    return [*critics, critic(converged)]
+
+
+def shortfalls(critic: Critic, rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
+    """At each decision, Q less the best Q, and whether the guard lets an action be taken."""
+    values = critic.q(states := rows.states[:, rows.now])
+    for step in np.unique(rows.step).tolist() if critic.later else ():
+        values[:, rows.step == step] = critic.at(step)(states[:, rows.step == step])
+    voids = None if rows.voids is None else rows.voids[:, rows.now]
+    free = permitted(critic.guard.objections(states, voids), None) if critic.guard else None
+    return values - values.max(0), np.ones(values.shape, bool) if free is None else free

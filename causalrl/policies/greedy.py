@@ -10,13 +10,14 @@ from functools import cached_property
 import numpy as np
 
 from causalrl.data import Schema, Trajectories
-from causalrl.errors import listing
+from causalrl.errors import listing, warn
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.guard import Guard
+from causalrl.policies.guard import Guard, permitted
 from causalrl.policies.learners import QFunction
 from causalrl.policies.preprocessor import Encoder, Observed, Sample
 from causalrl.policies.protocol import Certificate, CodedPolicy
 from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.voids import in_any_world
 from causalrl.scm.admissible import check_records, check_step
 
 
@@ -28,12 +29,17 @@ class Convergence:
     changes: Sequence[float]
     stopped: bool = False
     """Whether it was stopped early, because looking further ahead did worse in simulation."""
+    horizon: int | None = None
+    """The number of decisions, if it was backward induction."""
 
     @property
     def iterations(self) -> int:
         return len(self.changes)
 
     def __repr__(self) -> str:
+        if self.horizon:
+            ahead = f", looking at most {self.iterations} ahead" * self.stopped
+            return f"a rule for each of {self.horizon} decisions{ahead}"
         if self.stopped:
             return f"looks {self.iterations} decisions ahead"
         return (
@@ -50,17 +56,29 @@ class Critic:
     q: QFunction
     guard: Guard | None
     convergence: Convergence
+    later: Sequence[QFunction] = ()
+    """After backward induction, those of the steps from 1. The last goes on for ever."""
+
+    def at(self, step: int) -> QFunction:
+        return self.later[min(step, len(self.later)) - 1] if step and self.later else self.q
 
     def values(
         self, visit: Visit, memory: Memory
     ) -> tuple[np.ndarray, np.ndarray | None, Sample, Memory]:
-        """Q values and which actions are allowed, each (action, particle, person)."""
+        """Q values and which actions may be taken, each (action, particle, person)."""
         if self not in visit.shared:
             sample, after = self.encoder.encode(visit, memory)
             states = sample.features.reshape(len(sample.features), -1)
             shape = sample.features.shape[1:]
-            allowed = self.guard.allowed(states).reshape(-1, *shape) if self.guard else None
-            visit.shared[self] = self.q(states).reshape(-1, *shape), allowed, sample, after
+            values, objections = self.at(visit.step)(states).reshape(-1, *shape), None
+            if guard := self.guard:
+                known = sample.known or visit.known
+                voids = in_any_world(guard.voids, known, len(values), shape).reshape(
+                    len(values), -1
+                )
+                objections = guard.objections(states, voids).reshape(values.shape)
+            choices = visit.choices.T[:, None] if visit.schema.allowed else None
+            visit.shared[self] = values, permitted(objections, choices), sample, after
         return visit.shared[self]
 
 
@@ -100,6 +118,13 @@ class Greedy(CodedPolicy):
         return digest.hexdigest()[:16]
 
     def _check(self, shown: Trajectories | Visit) -> None:
+        # A table's last row may only hold the state that the last decision led to.
+        step = shown.step if isinstance(shown, Visit) else max(shown.horizon - 1, shown.steps - 2)
+        if (horizon := self.convergence.horizon) and step >= horizon:
+            warn(
+                f"This policy was learnt for {horizon} decisions, and is asked about a later one. "
+                "It uses the rule of its last, which looks no further ahead."
+            )
         if self._fair and isinstance(shown, Visit):
             check_step(self._fair.frozen.model, shown.step, shown.ids, shown.values)
         elif self._fair and isinstance(shown, Trajectories):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -14,6 +15,7 @@ from causalrl.data import Trajectories
 from causalrl.errors import warn
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.transitions import Transitions
+from causalrl.policies.voids import Void
 from causalrl.shortcuts import allowance, shortcut
 
 _MOST_ROWS = 50_000
@@ -53,28 +55,54 @@ def rarity(decisions: int) -> float:
 
 
 @dataclass(frozen=True)
+class Care:
+    """What the guard is made from."""
+
+    chances: np.ndarray
+    """The logged care's probabilities: (person, step, action)."""
+    voids: Sequence[Void]
+
+
+@dataclass(frozen=True)
 class Guard:
     """Rules out actions that were hardly ever taken in states like this one.
 
-    It reads only what the Q function reads, so a fair policy's guard is the same in every world.
+    It reads what the Q function reads, so a fair policy's guard is the same in every world.
     """
 
-    logits: Expansion
+    logits: Expansion | None
+    """None if they would rule out nothing in the data."""
     threshold: float
+    voids: Sequence[Void] = ()
 
     @classmethod
-    def of(cls, rows: Transitions, data: Trajectories, care: np.ndarray) -> Guard | None:
-        """None if it would rule out nothing in the data."""
-        logits = _as_seen(rows, care)
+    def of(cls, rows: Transitions, data: Trajectories, care: Care) -> Guard | None:
+        logits = _as_seen(rows, care.chances)
         untried = _untried(data)
         logits.weights[untried] = 0
         logits.weights[untried, 0] = 20 * _NEVER
-        guard = cls(logits, rarity(len(rows.now) // rows.copies))
-        return None if guard.allowed(rows.states).all() else guard
+        guard = cls(logits, rarity(len(rows.now) // rows.copies), care.voids)
+        if guard.objections(rows.states, None).any():
+            return guard
+        return replace(guard, logits=None) if care.voids else None
 
-    def allowed(self, states: np.ndarray) -> np.ndarray:
+    def objections(self, states: np.ndarray, voids: np.ndarray | None) -> np.ndarray:
+        """(action, state): 1 where an action is rare, and 2 more where it enters a void."""
+        found = np.zeros((1, 1), np.int8) if voids is None else 2 * voids.astype(np.int8)
+        if self.logits is None:
+            return found
         chances = special.softmax(self.logits(states), 0)
-        return chances >= np.minimum(self.threshold, chances.max(0))
+        return found + (chances < np.minimum(self.threshold, chances.max(0)))
+
+
+def permitted(objections: np.ndarray | None, choices: np.ndarray | None) -> np.ndarray | None:
+    """Among the allowed `choices`, those with the fewest objections. Actions come first."""
+    if choices is None and objections is None:
+        return None
+    counts = np.where(
+        True if choices is None else choices, 0 if objections is None else objections, 9
+    )
+    return counts == counts.min(0)
 
 
 def _untried(data: Trajectories) -> np.ndarray:
@@ -83,7 +111,10 @@ def _untried(data: Trajectories) -> np.ndarray:
     person, step = np.nonzero(~np.isnan(taken))
     counts = np.zeros((schema.worlds, len(schema.actions)))
     np.add.at(counts, (data.world[person], taken[person, step].astype(int)), 1)
-    withheld = (counts == 0) & (np.outer(counts.sum(1), counts.sum(0)) / counts.sum() >= 5)
+    chances = np.repeat(counts.sum(1, keepdims=True), len(schema.actions), 1)
+    if schema.allowed:  # Only where an action existed could it have been given.
+        np.add.at(chances := 0 * counts, data.world[person], data.allowed()[person, step])
+    withheld = (counts == 0) & (chances * counts.sum(0) / chances.sum(0).clip(min=1) >= 5)
     untried = withheld.any(0) | (counts.sum(0) == 0)
     if untried.all():
         warn(

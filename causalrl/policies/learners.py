@@ -17,6 +17,8 @@ from causalrl.mechanisms.terms import contrast
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.transitions import Transitions
 
+_REFITS = 5
+
 QFunction = Callable[[np.ndarray], np.ndarray]
 """From states, (feature, row), to values, (action, row)."""
 
@@ -94,6 +96,10 @@ class BasisLearner:
         weights = self.immediate + self.future.solve(future)
         return Expansion(self.basis, weights), weights @ self.terms
 
+    def solve(self, future: np.ndarray) -> QFunction:
+        """The Q function for a target that will not change."""
+        return self.fit(future)[0]
+
 
 class _Refitted:
     """A learner that regresses the whole target afresh, and so never settles exactly."""
@@ -108,6 +114,12 @@ class _Refitted:
             self.reward = np.where(
                 np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward
             )
+
+    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
+        raise NotImplementedError
+
+    def solve(self, future: np.ndarray) -> QFunction:
+        return self.fit(future)[0]
 
 
 @dataclass(frozen=True)
@@ -180,6 +192,10 @@ class NeuralLearner(_Refitted):
         q = Network(self.centre, self.spread, [*hidden, (last * unit, bias * unit + level)])
         return q, q(self.rows.states)
 
+    def solve(self, future: np.ndarray) -> QFunction:
+        """One fit is short, since iteration carries the network from each to the next."""
+        return [self.fit(future)[0] for _ in range(_REFITS)][-1]
+
 
 @dataclass(frozen=True)
 class Regressors:
@@ -205,19 +221,23 @@ class RegressorLearner(_Refitted):
         seeds = dict.fromkeys(unset, int(rng.integers(2**31)))
         self.regressor = clone(regressor).set_params(**seeds)
 
+    def _fitted(self, usable: np.ndarray, future: np.ndarray) -> Any:
+        """Not every regressor takes weights. So the survivors' goes into the target, and people
+        with sampling weights are repeated in proportion."""
+        rows, picked = self.rows, np.flatnonzero(usable)
+        weight, mass = rows.weight[picked], np.broadcast_to(rows.mass, usable.shape)[picked]
+        share = weight / mass / np.average(weight / mass, weights=mass)
+        y = self.reward[picked] + future[picked] * (share if (rows.going_on < 1).any() else 1)
+        copies = np.diff(np.rint(mass.cumsum() / mass.mean()), prepend=0).astype(int)
+        x = rows.states[:, rows.now[picked]].T
+        return clone(self.regressor).fit(x.repeat(copies, 0), y.repeat(copies))
+
     def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
-        # Not every regressor takes weights, so the survivors' weight goes into the target.
         rows, target, fitted = self.rows, self.reward + future, []
         for action in range(self.actions):
             own = rows.action == action
             if (usable := own & self.usable).any():
-                share = rows.weight[usable] / rows.weight[usable].mean()
-                y = (
-                    self.reward[usable] + share * future[usable]
-                    if (rows.going_on < 1).any()
-                    else target[usable]
-                )
-                fitted.append(clone(self.regressor).fit(rows.states[:, rows.now[usable]].T, y))
+                fitted.append(self._fitted(usable, future))
             else:
                 fitted.append(None)
         q = Regressors(fitted, float(target.min()))

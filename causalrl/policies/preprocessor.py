@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data import Column, Schema, Trajectories
+from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import CausalRLError
 from causalrl.policies.visit import Memory, Visit, along_records, checked_memory
 
@@ -20,6 +21,8 @@ class Sample:
 
     features: np.ndarray
     weights: np.ndarray | None = None
+    known: Mapping[str, np.ndarray] | None = None
+    """What the guard may read, (particle, world, person), if not the visit itself."""
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """The mean of (..., particle, person) over particles."""
@@ -56,6 +59,10 @@ class Encoder:
     def rewards(self, data: Trajectories) -> np.ndarray:
         return data.rewards
 
+    def shown(self, schema: Schema, known: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """What the guard may read of the records."""
+        return known
+
     def histories(self, data: Trajectories) -> np.ndarray:
         """(feature, person, step) for recorded histories, averaged over particles."""
         features = np.zeros(0)
@@ -84,7 +91,12 @@ class Own(Encoder):
         features, memory = np.asarray(answer, float), checked_memory(memory, len(visit))
         if features.shape[:1] != (len(visit),) or not np.isfinite(features).all():
             raise CausalRLError("A preprocessor must give finite numbers, a row for each person.")
-        return Sample(features.reshape(len(visit), -1).T[:, None]), memory
+        known = self.shown(visit.schema, visit.known)
+        return Sample(features.reshape(len(visit), -1).T[:, None], known=known), memory
+
+    def shown(self, schema: Schema, known: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Not the real states, whose link to the group the preprocessor may be there to remove."""
+        return {name: x for name, x in known.items() if name not in schema.states}
 
 
 def indicators(column: Column | None) -> tuple:
@@ -106,6 +118,8 @@ class Observed(Encoder):
     aware: bool
     typical: Mapping[str, float]
     """What stands in for a state that has not yet been recorded."""
+    stages: int = 0
+    """How many of the first steps it tells apart. In a staged study it sees the last action too."""
 
     @classmethod
     def of(cls, data: Trajectories, *, aware: bool) -> Observed:
@@ -118,7 +132,7 @@ class Observed(Encoder):
                 typical[name] = float(np.bincount(values.astype(int)).argmax())
             else:
                 typical[name] = float(values.mean())
-        return cls(data.schema, aware, typical)
+        return cls(data.schema, aware, typical, data.horizon * (data.horizon <= FEW_STAGES))
 
     @property
     def kind(self) -> tuple[str, bool | None]:
@@ -133,4 +147,6 @@ class Observed(Encoder):
         values = {**visit.values, **latest}
         names = (*schema.states, *schema.covariates, *schema.sensitive * self.aware)
         columns = [x for n in names for x in numbers(values[n], len(indicators(schema.columns[n])))]
+        columns += [np.full(len(visit), visit.step >= k) * 1.0 for k in range(1, self.stages)]
+        columns += numbers(visit.previous_action, len(schema.actions)) if schema.horizon else []
         return Sample(np.stack(columns)[:, None]), latest

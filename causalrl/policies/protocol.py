@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl.counterfactuals.layers import restricted
 from causalrl.data import Schema, Trajectories, histories
-from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.data.wide import as_long
+from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.policies.serving import UNSAID, Decision, serve
 from causalrl.policies.visit import (
     Memory,
@@ -23,7 +25,6 @@ from causalrl.policies.visit import (
     checked_memory,
     recode,
     remembered,
-    steps_between,
 )
 
 
@@ -84,7 +85,7 @@ class Policy:
         """
         schema = self._schema()
         frame = frame.to_frame(schema.layout) if isinstance(frame, Trajectories) else frame
-        data, person, step = histories(frame, schema)
+        data, person, step = histories(frame := as_long(frame, schema), schema)
         self._check(data)
         keys = {
             schema.id: data.ids[person],
@@ -92,7 +93,9 @@ class Policy:
         }
         keys |= {name: frame[name].array for name in keys if name in frame}
         index = pd.MultiIndex.from_arrays(list(keys.values()), names=list(keys))
-        return pd.DataFrame(answers(self, data)[person, step], index, list(schema.actions))
+        return pd.DataFrame(
+            answers(self, data, warning=True)[person, step], index, list(schema.actions)
+        )
 
     def decide(
         self,
@@ -109,7 +112,7 @@ class Policy:
         taken (None if nobody knows). `seed` fixes the draw when the probabilities are not 0 or 1.
         """
         return serve(
-            partial(ask, self),
+            partial(ask, self, warning=True),
             self._schema(),
             self._mark,
             self._check,
@@ -155,13 +158,12 @@ class CodedPolicy(Policy):
     ) -> tuple[pd.DataFrame, Memory]:
         visit = Visit.read(self.schema, now, previous_action)
         memory = checked_memory(memory, len(now))
-        steps, gaps = np.zeros(len(now), int), np.ones(len(now), int)
         # Numbers, and not text, so that a wrapper can treat all of a memory alike.
         owner = {"policy": np.full(len(now), zlib.crc32(self._mark.encode())), "group": visit.world}
         if memory is not None:
             _check_owner(memory, owner)
-            gaps = steps_between(self.schema, memory.pop("time"), visit.time)
-            steps = memory.pop("step") + gaps
+        visit, gaps = visit.after(None if memory is None else memory.pop("time"))
+        steps = 0 * gaps if memory is None else memory.pop("step") + gaps
         table, after = np.zeros((len(now), len(self.schema.actions))), dict[str, np.ndarray]()
         turns = pd.DataFrame({"step": steps, "gap": gaps}).groupby(["step", "gap"]).indices
         for (step, gap), rows in turns.items():
@@ -190,7 +192,22 @@ def replays(policy: Policy) -> int:
     return policy.replays if isinstance(policy, CodedPolicy) else 0
 
 
-def ask(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+def ask(
+    policy: Policy, visit: Visit, memory: Memory, *, warning: bool = False
+) -> tuple[np.ndarray, Memory]:
+    """`wishes`, held to the actions that are allowed."""
+    probabilities, memory = wishes(policy, visit, memory)
+    if not visit.schema.allowed:
+        return probabilities, memory
+    if warning and (barred := (probabilities * ~visit.choices).sum(0) > 1e-9).any():
+        warn(
+            f"The policy chose {listing(np.array(visit.schema.actions, object)[barred])} where "
+            "that is not allowed. It was held to the actions that are."
+        )
+    return restricted(probabilities, visit.choices), memory
+
+
+def wishes(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
     """Probabilities of the visit's own actions, whichever data trained the policy.
 
     It is `policy.step`, less the round trip through labels where the policy can do without.
@@ -211,10 +228,13 @@ def ask(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memor
     return probabilities @ np.eye(len(theirs.actions))[places], memory
 
 
-def answers(policy: Policy, data: Trajectories) -> np.ndarray:
+def answers(
+    policy: Policy, data: Trajectories, *, warning: bool = False, bound: bool = True
+) -> np.ndarray:
     """(person, step, action), for recorded histories."""
     table = np.zeros((*data.present.shape, len(data.schema.actions)))
-    for step, people, probabilities, _ in along_records(partial(ask, policy), data):
+    asked = partial(ask, policy, warning=warning) if bound else partial(wishes, policy)
+    for step, people, probabilities, _ in along_records(asked, data):
         table[people, step] = probabilities
     return table
 
@@ -297,11 +317,13 @@ class Lottery(CodedPolicy):
         return "Lottery"
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        return np.tile(self.probabilities, (len(visit), 1)), None
+        table = np.tile(self.probabilities, (len(visit), 1))
+        return restricted(table, visit.choices) if self.schema.allowed else table, None
 
     def __repr__(self) -> str:
         if self.probabilities.max() == 1:
-            return f"<Policy: always {self.schema.actions[self.probabilities.argmax()]!r}>"
+            where = ", where it is allowed" * bool(self.schema.allowed)
+            return f"<Policy: always {self.schema.actions[self.probabilities.argmax()]!r}{where}>"
         return f"<Policy: at random among {listing(self.schema.actions)}>"
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from causalrl.data import Schema
 from causalrl.errors import DataError, listing
-from causalrl.policies.visit import Memory, Visit, catch_up, steps_between
+from causalrl.policies.visit import Memory, Visit, catch_up
 
 UNSAID: Any = ...
 
@@ -26,6 +26,7 @@ class Decision:
 
 def _read(schema: Schema, observation: Mapping[str, Any]) -> dict[str, float]:
     names = (*schema.baseline, *schema.states)
+    observation = {**dict.fromkeys(set(schema.stages) & set(schema.states)), **observation}
     if absent := [name for name in names if name not in observation]:
         raise DataError(f"The observation lacks {listing(absent)}. Give None for a missing state.")
     values = {name: schema.columns[name].encode_one(observation[name]) for name in names}
@@ -64,17 +65,18 @@ def serve(
     if schema.has_time and schema.time not in observation:
         raise DataError(f"The observation lacks its time, {schema.time!r}.")
     time = schema.clock.read_one(observation[schema.time]) if schema.has_time else 0.0
-    number, gap, action, arrays = 0, 1, np.nan, None
+    before, action, arrays = None, np.nan, None
     if memory is not None:
         _check(memory, record)
         if previous_action is UNSAID:
             raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
-        gap = int(steps_between(schema, np.array([memory["time"]]), np.array([time]))[0])
-        number = memory["step"] + gap
+        before = np.array([memory["time"]])
         action = schema.columns[str(schema.action)].encode_one(previous_action)
         arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
     rows = {name: np.array([x]) for name, x in values.items()}
-    visit = Visit(schema, number, np.array([person]), np.array([time]), rows, np.array([action]))
+    visit = Visit(schema, 0, np.array([person]), np.array([time]), rows, np.array([action]))
+    visit, (gap,) = visit.after(before)
+    visit = replace(visit, step=0 if memory is None else memory["step"] + int(gap))
     check(visit)
     (probabilities,), arrays = catch_up(step, visit, gap, arrays)
     chosen = probabilities.argmax()
@@ -87,5 +89,5 @@ def serve(
     return Decision(
         schema.actions[chosen],
         dict(zip(schema.actions, probabilities.tolist(), strict=True)),
-        record | {"step": number, "time": float(time), "arrays": stored},
+        record | {"step": visit.step, "time": float(visit.time[0]), "arrays": stored},
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,9 +11,12 @@ import torch
 from causalrl.counterfactuals.imputation import retrace
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
-from causalrl.data import Trajectories
+from causalrl.data import Schema, Trajectories
+from causalrl.data.schema import ELAPSED
 from causalrl.policies.censoring import Censoring
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.preprocessor import Encoder
+from causalrl.policies.voids import Known, Void, in_any_world
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance, shortcut
 
@@ -37,6 +41,57 @@ class Transitions:
     """How many decisions the row's reward stands for: 0 if it was not recorded."""
     copies: int = 1
     """How many sampled sets of worlds stand for each recorded decision."""
+    wait: np.ndarray | float = 1.0
+    """The units of time until the next decision."""
+    mass: np.ndarray | float = 1.0
+    """The part of the two weights that is the person's sampling weight."""
+    stage: np.ndarray | None = None
+    """Each state's step."""
+    choices: np.ndarray | None = None
+    """The allowed actions, (action, world, state), with one world unless the state is fair."""
+    voids: np.ndarray | None = None
+    """Which actions would be taken in a void, in any of those worlds: (action, state)."""
+
+    def discount(self, gamma: float) -> np.ndarray:
+        """What the next state's value counts for."""
+        return gamma**self.wait * self.going_on
+
+    def at(self, stage: int) -> Transitions:
+        """The decisions of one stage, with their own states alone, and no way on."""
+        rows, order = self.step == stage, np.arange(np.count_nonzero(self.step == stage))
+        parts = (self.action, self.reward, self.going_on, self.weight, self.reward_weight)
+        own = self.states[:, self.now[rows]], self.person[rows], self.step[rows], order, order
+        mass = np.broadcast_to(self.mass, rows.shape)[rows]
+        return Transitions(*own, *(x[rows] for x in parts), copies=self.copies, mass=mass)  # type: ignore[misc]
+
+
+class Limits:
+    """Collects, step by step, the actions that are allowed and those that enter a void."""
+
+    def __init__(self, schema: Schema, voids: Sequence[Void], worlds: int, *shape: int) -> None:
+        """`shape` is (copy, person, step)."""
+        self.schema, self.voids, count = schema, voids, len(schema.actions)
+        self.choices = np.ones((count, worlds, *shape), bool) if schema.allowed else None
+        self.entered = np.zeros((count, *shape), bool) if voids else None
+
+    def note(self, people: np.ndarray, step: int, known: Known, guarded: Known) -> None:
+        """The values broadcast to (copy, world, person)."""
+        if self.choices is not None:
+            found = self.schema.choices(known)
+            self.choices[..., people, step] = (
+                found if found.ndim == 4 else found[:, None, None]
+            ).swapaxes(1, 2)
+        if self.entered is not None:
+            shape = self.entered.shape[1], len(people)
+            self.entered[..., people, step] = in_any_world(
+                self.voids, guarded, len(self.entered), shape
+            )
+
+    def added(self, rows: Transitions, followed: np.ndarray) -> Transitions:
+        choices, voids = (
+            None if x is None else x[..., followed] for x in (self.choices, self.entered)
+        )
+        return replace(rows, stage=np.nonzero(followed)[-1], choices=choices, voids=voids)
 
 
 def recorded(weights: Censoring, rewards: np.ndarray) -> Transitions:
@@ -46,8 +101,9 @@ def recorded(weights: Censoring, rewards: np.ndarray) -> Transitions:
     person, step = rows = np.nonzero(data.decisions & ~np.isnan(taken))
     now = (data.followed.cumsum().reshape(data.followed.shape) - 1)[rows]
     going_on, weight = 1.0 - data.ends[rows], weights.sequel[rows]
-    if data.horizon == 1:
-        going_on, weight = np.zeros_like(going_on), np.ones_like(weight)
+    if data.horizon == 1 or data.schema.finite:
+        last = step == (data.schema.horizon or 1) - 1
+        going_on, weight = np.where(last, 0, going_on), np.where(last, 1, weight)
     return Transitions(
         features[:, data.followed],
         person,
@@ -57,9 +113,22 @@ def recorded(weights: Censoring, rewards: np.ndarray) -> Transitions:
         taken[rows].astype(int),
         rewards[rows],
         going_on,
-        weight,
-        weights.recorded(~np.isnan(taken + rewards))[rows],
+        weight * data.mass[person],
+        weights.recorded(~np.isnan(taken + rewards))[rows] * data.mass[person],
+        wait=data.waits[rows],
+        mass=data.mass[person],
     )
+
+
+def recorded_transitions(
+    encoder: Encoder, data: Trajectories, voids: Sequence[Void]
+) -> Transitions:
+    rows = recorded(Censoring(data, encoder.histories(data)), encoder.rewards(data))
+    limits = Limits(data.schema, voids, 1, 1, *data.present.shape)
+    for step in range(data.steps) if voids or data.schema.allowed else ():
+        known = data.known_at(step)
+        limits.note(np.arange(len(data)), step, known, encoder.shown(data.schema, known))
+    return limits.added(rows, data.followed[None])
 
 
 @dataclass(frozen=True)
@@ -71,6 +140,8 @@ class FairHistories:
     reward: np.ndarray
     going_on: np.ndarray
     followed: np.ndarray
+    wait: np.ndarray
+    limits: Limits
 
 
 def copies_for(fair: FairStates, data: Trajectories, *, cheap: bool = False) -> int:
@@ -94,7 +165,11 @@ def copies_for(fair: FairStates, data: Trajectories, *, cheap: bool = False) -> 
 
 @torch.no_grad()
 def fair_histories(
-    fair: FairStates, data: Trajectories, copies: int, rng: np.random.Generator
+    fair: FairStates,
+    data: Trajectories,
+    copies: int,
+    rng: np.random.Generator,
+    voids: Sequence[Void] = (),
 ) -> FairHistories:
     """Every world of every person, with gaps filled from the model and all that was recorded.
 
@@ -107,7 +182,8 @@ def fair_histories(
     shape = copies, len(data), data.steps + 1
     features = np.zeros((len(fair.names()), *shape))
     action, reward, going_on = np.zeros(shape), np.full(shape, np.nan), np.ones(shape)
-    worlds = Worlds.of(draws, data)
+    worlds, wait, worth = Worlds.of(draws, data), np.ones(shape), np.zeros(shape)
+    limits = Limits(schema, voids, schema.worlds, *shape)
     for step in run(worlds, retrace(draws, data, rng), lengths):
         people, earner = worlds.people, step - schema.reward_is_state
         features[:, :, people, step] = fair.features(worlds, copies)
@@ -117,27 +193,38 @@ def fair_histories(
             reward[:, people, earner] = shares @ earned
         if schema.terminal:
             ended = worlds.everywhere(schema.terminal, absent=0).numpy()
-            going_on[:, people, step] = 1 - shares @ ended
-    if stages := model.graph.stages.get(str(schema.reward)):  # After them, nothing is left to earn.
-        going_on[..., max(max(stages) - schema.reward_is_state, 0) :] = 0
+            going_on[:, people, step] = 1 - shares @ (ended > 0)
+            worth[:, people, step] = shares @ schema.worth(ended)
+        if step and schema.clock.irregular:
+            wait[:, people, step - 1] = worlds.real(ELAPSED)
+        if voids or schema.allowed:
+            limits.note(people, step, now := worlds.known(everywhere=True), now)
+    stages = model.graph.stages.get(str(schema.reward))
+    if (stages and not schema.endings) or schema.finite:  # After them, nothing is left to earn.
+        last = max(stages) - schema.reward_is_state if stages else (schema.horizon or 0) - 1
+        going_on[..., max(last, 0) :] = 0
     if traits := fair.trait_features:
         # In use, a trait is known from the past alone, so that is what the policy learns from.
         latest = np.minimum(np.arange(shape[-1]), data.lengths[:, None] - 1)
         known = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)
         features[-traits:] = known[:, None]
     followed = np.arange(shape[-1]) < lengths[:, None]
-    return FairHistories(features, action, reward, going_on, followed)
+    return FairHistories(features, action, reward + worth, going_on, followed, wait, limits)
 
 
 def fair_transitions(
-    fair: FairStates, data: Trajectories, copies: int, rng: np.random.Generator
+    fair: FairStates,
+    data: Trajectories,
+    copies: int,
+    rng: np.random.Generator,
+    voids: Sequence[Void],
 ) -> Transitions:
-    sampled = fair_histories(fair, data, copies, rng)
+    sampled = fair_histories(fair, data, copies, rng, voids)
     followed = np.broadcast_to(sampled.followed, sampled.action.shape)
     rows = np.nonzero(np.broadcast_to(data.decisions, (copies, *data.decisions.shape)))
     now = (followed.cumsum().reshape(followed.shape) - 1)[rows]
     going_on = sampled.going_on[rows] * (data.horizon > 1)
-    return Transitions(
+    found = Transitions(
         sampled.features[:, followed],
         rows[1],
         rows[2],
@@ -146,7 +233,10 @@ def fair_transitions(
         sampled.action[rows].astype(int),
         sampled.reward[rows],
         going_on,
-        np.ones(len(now)),
-        np.ones(len(now)),
+        data.mass[rows[1]],
+        data.mass[rows[1]],
         copies,
+        sampled.wait[rows],
+        data.mass[rows[1]],
     )
+    return sampled.limits.added(found, followed)

@@ -72,7 +72,7 @@ class Visit:
     def recorded(cls, data: Trajectories, people: np.ndarray, step: int) -> Visit:
         schema = data.schema
         values = {name: data.values[name][people] for name in schema.baseline}
-        values |= {name: data.values[name][people, step] for name in schema.states}
+        values |= {n: data.values[n][people, step] for n in (*schema.states, *schema.timing)}
         previous = np.full(len(people), np.nan)
         if step and schema.action:
             previous = data.values[schema.action][people, step - 1]
@@ -97,6 +97,27 @@ class Visit:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    @property
+    def known(self) -> dict[str, np.ndarray]:
+        """What a condition may read."""
+        return self.schema.known_at(self.step, self.values, self.time, self.previous_action)
+
+    @property
+    def choices(self) -> np.ndarray:
+        """Which actions are allowed: (row, action)."""
+        return self.schema.choices(self.known).T
+
+    def after(self, before: np.ndarray | None) -> tuple[Visit, np.ndarray]:
+        """The visit as it stands to the last one's time, and how many steps later it comes."""
+        schema, clock = self.schema, self.schema.clock
+        gaps = (
+            np.ones(len(self), int) if before is None else _steps_between(schema, before, self.time)
+        )
+        elapsed = self.time * np.nan if before is None else (self.time - before).round(10)
+        time = before + gaps * clock.step if clock.window and before is not None else self.time
+        values = {**self.values, **dict.fromkeys(schema.timing, elapsed)}
+        return replace(self, time=time, values=values), gaps
 
     @property
     def world(self) -> np.ndarray:
@@ -141,6 +162,7 @@ class Visit:
                 f"{old.clock.describe()} here. Read both tables with the same step."
             )
         values = {n: recode(self.values[n], old.columns[n], schema.columns[n]) for n in names}
+        values |= {name: self.values[name] for name in schema.timing}
         previous, time = self.previous_action, self.time
         if schema.action and old.action:
             previous = recode(previous, old.columns[old.action], schema.columns[schema.action])
@@ -159,13 +181,19 @@ def along_records(
         yield step, people, found, memory
 
 
-def steps_between(schema: Schema, before: np.ndarray, now: np.ndarray) -> np.ndarray:
+def _steps_between(schema: Schema, before: np.ndarray, now: np.ndarray) -> np.ndarray:
     steps, exact = schema.clock.count(before, now)
+    when = (
+        f"a whole number of steps ({schema.clock.describe()}) after the last, and within {STEPS:,}"
+    )
+    if schema.clock.irregular:
+        steps, exact, when = np.ones(len(now)), now > before, "after the last"
+    elif schema.clock.window:
+        when = f"in a later window than the last, and within {STEPS:,} of them"
     for row in np.flatnonzero(~exact | (steps < 1) | (steps > STEPS))[:1]:
         last, this = schema.clock.label([before[row], now[row]])
         raise DataError(
-            f"The last visit was at {last} and this one is at {this}. A visit must come a whole "
-            f"number of steps ({schema.clock.describe()}) after the last, and within {STEPS:,}."
+            f"The last visit was at {last} and this one is at {this}. A visit must come {when}."
         )
     return steps.astype(int)
 

@@ -12,11 +12,12 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
 from matplotlib.path import Path
 
+from causalrl.data.schema import TIME
 from causalrl.errors import CausalRLError
 from causalrl.report import canvas
 from causalrl.report.canvas import COLOURS, GREY, LITERAL, RED, SMALL, label
 from causalrl.report.layout import Point, layout
-from causalrl.scm.graph import TIME, Graph
+from causalrl.scm.graph import Graph
 from causalrl.scm.nodes import Parent
 
 # The outline differs with the fill, so that roles stay apart in grey print.

@@ -91,7 +91,8 @@ def _direction(subject: Findings) -> dict[str, Any] | None:
 
 def _recorded_shares(data: Trajectories) -> dict[Any, float]:
     taken, actions = data.values[str(data.schema.action)][data.decisions], data.schema.actions
-    counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=len(actions))
+    mass, seen = data.mass[np.nonzero(data.decisions)[0]], ~np.isnan(taken)
+    counts = np.bincount(taken[seen].astype(int), mass[seen], len(actions))
     return dict(zip(actions, counts / max(counts.sum(), 1), strict=True))
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from causalrl.data.schema import Presence, Schema, existence
+from causalrl.errors import listing
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
@@ -26,6 +29,7 @@ QUESTIONS = {
     "identities": "Does the policy decide from a person's record, and not their id?",
     "group sizes": "Has every group enough people to check the model with?",
     "inference": "Did fitting the model go smoothly?",
+    "allowed actions": "Does the policy keep to the actions that are allowed?",
     "overlap": "Does the policy keep to actions that the data hold evidence on?",
 }
 METHODS = {
@@ -109,3 +113,43 @@ def describe(policy: Policy) -> str:
             f"Learned from the recorded states, {'with' if first.aware else 'without'} the group."
         )
     return "Learned from custom features."
+
+
+def _stages(presence: Presence, horizon: int | None) -> str:
+    steps = np.flatnonzero(existence(presence, horizon or len(presence))).tolist()
+    onward = " and later" * (presence[-1] and not horizon)
+    return f"at step{'s' * (len(steps) > 1)} {listing(steps)}{onward}" if steps else "at the end"
+
+
+def design(schema: Schema) -> list[str]:
+    """What was declared or recognised of the study, beyond one row for each person and step."""
+    clock, said = schema.clock, []
+    if schema.horizon:
+        said.append(
+            f"The study is a series of {schema.horizon} decisions, at steps counted from 0."
+        )
+    for name, presence in schema.stages.items():
+        said.append(f"{name!r} exists only {_stages(presence, schema.horizon)}.")
+    if schema.final:
+        said.append(f"{schema.reward!r} is earned once, when follow-up ends.")
+    if schema.end and schema.reward in schema.made:
+        said.append(f"The reward is the time survived, until {schema.end!r}.")
+    kinds = (schema.columns[schema.terminal].levels or ()) if schema.terminal else ()
+    for kind, worth in zip(kinds[1:], schema.endings, strict=True):
+        said.append(f"The ending {kind!r} in {schema.terminal!r} adds {worth:g} to the reward.")
+    for action, text in zip(schema.actions, schema.allowed, strict=False):
+        said += [f"The action {action!r} is allowed only where: {text}"] * bool(text)
+    if clock.irregular:
+        said.append("Visits come at irregular times, which are the same in every world.")
+    if clock.window:
+        said.append(
+            f"Visits were put in windows of {clock.describe()}. Those that share one were merged "
+            f"by the rule {clock.window!r}."
+        )
+    if schema.weights:
+        said.append(f"Each person counts by their sampling weight, {schema.weights!r}.")
+    if schema.cluster:
+        said.append(
+            f"Value is for all sites like those in {schema.cluster!r}, not for these alone."
+        )
+    return said

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from causalrl.data import Trajectories
+from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model
@@ -89,21 +90,28 @@ def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np
     for node, given in values.items():
         seen = _Seen(node, given[~np.isnan(given)], ids[~np.isnan(given)])
         stage = 0 if node in model.schema.baseline else step
-        if not model.nodes[node].exists(stage):
+        if model.nodes[node].exists(stage):
+            if (equation := model.equation(node, stage)) and node not in model.schema.timing:
+                seen.check(equation)
+        elif node in model.graph.stages:
             seen.refuse_absent(model.graph.stages[node])
-        elif equation := model.equation(node, stage):
-            seen.check(equation)
+        elif len(seen.values):
+            warn_of_absent(node)
 
 
 def check_records(model: Model, data: Trajectories, nodes: Collection[str] | None = None) -> None:
     """Refuse, or warn of, recorded values that their equations could not have given."""
-    records, warned = Records.of(model, data), set()
+    records, warned = Records.of(model, data), set(model.schema.timing)
     check_stages(records)
+    for node in set(model.schema.stages) & set(model.states):
+        if not np.isnan(data.values[node][:, ~model.nodes[node].existence(data.steps)]).all():
+            warn_of_absent(node)
     for name, equation in model.equations.items():
         node = equation.node
         if node not in data.values or node in warned or (nodes and node not in nodes):
             continue
-        where = records.governed(node, name)
+        if not (where := records.governed(node, name) & records.free(node)).any():
+            continue
         if isinstance(equation.rule, Deterministic):
             known = records.known(equation.parents.values(), records.cells(equation))
             if len(known[0]) < where.sum() or set(equation.parents) & set(model.traits):

@@ -12,6 +12,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from causalrl.data.conditions import Condition, holds
 from causalrl.errors import ModelError, listing
 from causalrl.scm import supports
 from causalrl.scm.handlers import Parameters, seeded, unvalidated
@@ -20,6 +21,7 @@ from causalrl.scm.nodes import Parent
 from causalrl.scm.noise import Deterministic, Distribution, NoiseRule, rule_for
 
 Values = Mapping[str, Tensor]
+_RULED_OUT = -50.0  # A log density that is finite, so that one odd record cannot stall a sampler.
 _BLOCK = 48_000  # Rows at a time: few enough for the work to stay in the processor's cache.
 
 
@@ -70,6 +72,10 @@ class Equation:
     """How many values a Bernoulli or categorical node has."""
     walled: bool = False
     """Whether its support, or a prior's, has an end that moves with a parameter or a parent."""
+    fixed: tuple[tuple[Condition, float], ...] = ()
+    """As the node's. The mechanism describes the other rows."""
+    unread: frozenset[str] = frozenset()
+    """The parents that only those conditions read."""
 
     @property
     def example(self) -> dict[str, Tensor]:
@@ -105,8 +111,9 @@ class Equation:
 
     def call(self, parents: Values) -> Distribution:
         """Run the mechanism under whichever handlers are active."""
+        read = (p for p in self.parents if p not in self.unread)
         result = self.mechanism(
-            **{p: parents[p].long() if p in self.labelled else parents[p] for p in self.parents}
+            **{p: parents[p].long() if p in self.labelled else parents[p] for p in read}
         )
         return dist.Delta(result) if isinstance(result, Tensor) else result
 
@@ -131,9 +138,20 @@ class Equation:
         return value[:, None] if self.trailing else value
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
-        return self._across(
+        density = self._across(
             lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
         )
+        for condition, amount in self.fixed:
+            density = torch.where(
+                holds(condition, parents), _RULED_OUT * (value != amount), density
+            )
+        return density
+
+    def settled(self, parents: Values, values: Tensor) -> Tensor:
+        """The values, but for the rows in which the node is `fixed`."""
+        for condition, amount in self.fixed:
+            values = torch.where(holds(condition, parents), amount, values)
+        return values
 
     def chances(
         self, parameters: Values, parents: Values, shape: tuple[int, ...], levels: int
@@ -152,7 +170,10 @@ class Equation:
                 return self.rule.abduct(distribution, value, fresh[:, None])[:, 0]
             return self.rule.abduct(distribution, value[:, 0], fresh)
 
-        return self._across(one, parameters, parents, value[..., None], fresh)
+        noise = self._across(one, parameters, parents, value[..., None], fresh)
+        for condition, _ in self.fixed:
+            noise = torch.where(holds(condition, parents)[..., None], fresh, noise)
+        return noise
 
     def replay(self, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
         def one(distribution: Distribution, noise: Tensor) -> Tensor:
@@ -160,7 +181,7 @@ class Equation:
                 return self.rule.replay(distribution, noise[:, None])[:, 0]
             return self.rule.replay(distribution, noise)
 
-        return self._across(one, parameters, parents, noise)
+        return self.settled(parents, self._across(one, parameters, parents, noise))
 
     def _across(
         self, compute: Callable[..., Tensor], parameters: Values, parents: Values, *extras: Tensor

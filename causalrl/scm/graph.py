@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from causalrl.data import Schema
+from causalrl.data.schema import ELAPSED, PREVIOUS, STAGE, TIME
 from causalrl.errors import ModelError, listing
 
-TIME = "time"
-PREVIOUS = "_prev"
+_WHOLE_HISTORY = 3  # With at most so many stages, each reads all the earlier ones.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ class Graph:
             )
         for role in ("action", "reward", "terminal"):
             ours, theirs = getattr(self, role), getattr(schema, role)
-            if ours != theirs and (ours is not None or role == "terminal"):
+            if ours != theirs and (
+                ours is not None or (role == "terminal" and theirs not in schema.made)
+            ):
                 raise ModelError(
                     f"The model has {role}={ours!r} but the data have {role}={theirs!r}. "
                     "Name the same in both."
@@ -103,21 +105,36 @@ class Graph:
 
 
 def _check_names(schema: Schema) -> None:
-    if taken := [name for name in schema.columns if name == TIME or name.endswith(PREVIOUS)]:
+    if taken := [
+        name for name in schema.columns if name in (TIME, STAGE) or name.endswith(PREVIOUS)
+    ]:
         raise ModelError(
             f"Rename the column {listing(taken)}: in a graph, 'time' is the clock and a name "
             "that ends in '_prev' is an earlier value."
         )
 
 
+def lagged(name: str, lag: int) -> str:
+    return name + PREVIOUS * (lag > 0) + str(lag) * (lag > 1)
+
+
 def standard_dag(schema: Schema, steps: int) -> nx.DiGraph:
-    """Every state depends on the whole step before, and every outcome on the whole step."""
+    """Every state depends on the whole step before, and every outcome on the whole step. In a
+    trial of two or three stages, they depend on all the steps before."""
     _check_names(schema)
-    baseline = [*schema.sensitive, *schema.covariates]
+    baseline = [*schema.baseline]
     now = [name for name in (*schema.states, schema.action) if name]
     clock = [TIME] if steps > 2 else []
-    before = [name + PREVIOUS for name in now] if steps > 1 else []
+    short = (schema.finite or schema.stages) and (schema.horizon or steps) <= _WHOLE_HISTORY
+    past = [
+        lagged(name, lag) for lag in range(1, (schema.horizon or 0) * bool(short)) for name in now
+    ]
+    before = past or [lagged(name, 1) for name in now] * (steps > 1)
     outcomes = [n for n in (schema.reward, schema.terminal) if n and n not in schema.states]
-    dag = nx.DiGraph([(c, state) for state in schema.states for c in baseline + before + clock])
-    dag.add_edges_from((c, outcome) for outcome in outcomes for c in baseline + now + clock)
+    causes = [*baseline, *before, *clock, *schema.timing]
+    dag = nx.DiGraph([(cause, state) for state in schema.states for cause in causes])
+    causes = [*baseline, *now, *past, *clock]
+    dag.add_edges_from((cause, outcome) for outcome in outcomes for cause in causes)
+    if schema.clock.irregular:
+        dag.add_edges_from((cause, ELAPSED) for cause in (*baseline, *before))
     return dag

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from causalrl.data import Schema
@@ -37,6 +38,8 @@ class Observations:
     """The parents that are summaries of the past, each with its `kind` and its `source` node."""
     rough: bool = False
     """Whether the mechanism will only fill gaps, and be chosen again from the filled rows."""
+    weights: Tensor | None = None
+    """How much each row counts, if the data have sampling weights."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Mechanism:
     """Whether a Laplace fit that matches the posterior badly is moved by a variational step."""
 
     remembers: bool = False
-    """Whether, in a model with `history`, `adapt` is also offered summaries of the past."""
+    """Whether `adapt` is also offered the site, the step's number as `(stage)` and, in a model
+    with `history`, summaries of the past."""
 
     correlation_by_group: bool = False
     """Whether its noise may correlate with earlier states' differently in each group."""
@@ -136,6 +140,25 @@ class Function(Mechanism):
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
         return _arguments(self.function, parents)[0]
+
+
+class Idle(Mechanism):
+    """That of a node whose every value the design fixes."""
+
+    family = "fixed"
+
+    def __call__(self, /) -> Tensor:  # type: ignore[override]
+        return torch.zeros((), dtype=torch.float64)
+
+    def describe(self) -> str:
+        return "set by whether, and how, the process ends"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Idle:
+        return cls()
 
 
 def as_mechanism(given: Callable[..., Any]) -> Mechanism:

@@ -37,8 +37,14 @@ class Model:
         return cls(schema, spec.graph, node_table(spec, schema))
 
     def equation(self, node: str, stage: int) -> Equation | None:
-        slot = self.nodes[node].slot(stage)
-        return self.equations.get(slot.name) if slot else None
+        """A stage that the data never reached goes on with the equation before it."""
+        row = self.nodes[node]
+        if not (slot := row.slot(stage)):
+            return None
+        if slot.name in self.equations or row.phase == Phase.ACTION:
+            return self.equations.get(slot.name)
+        earlier = (self.equations.get(x.name) for x in row.schedule[stage::-1] if x)
+        return next(filter(None, earlier), None)
 
     def trimmed(self) -> Model:
         """Without the summaries that no equation reads."""
@@ -79,8 +85,9 @@ class Model:
 
     @cached_property
     def fixed(self) -> tuple[str, ...]:
-        """Covariates that are taken as given, in every world."""
-        return tuple(name for name in self.schema.covariates if self.nodes[name].kind == "given")
+        """Covariates that are taken as given, in every world, and the site."""
+        names = self.schema.baseline[len(self.schema.sensitive) :]
+        return tuple(name for name in names if self.nodes[name].kind == "given")
 
     @cached_property
     def states(self) -> tuple[str, ...]:

@@ -12,8 +12,11 @@ import networkx as nx
 import numpy as np
 
 from causalrl.data import Schema, limits
+from causalrl.data.conditions import Condition, variables_of
+from causalrl.data.schema import ALWAYS, ELAPSED, PREVIOUS, STAGE, TIME, Presence, existence
+from causalrl.data.stages import only_at
 from causalrl.errors import ModelError, listing
-from causalrl.scm.graph import PREVIOUS, TIME
+from causalrl.scm.graph import lagged
 from causalrl.scm.mechanism import as_mechanism
 from causalrl.scm.specification import INITIAL, Specification, When
 
@@ -32,16 +35,17 @@ class Parent(NamedTuple):
         return cls(found[1], int(found[2] or 1)) if found else cls(name)
 
     def __str__(self) -> str:
-        return self.node + PREVIOUS * (self.lag > 0) + str(self.lag) * (self.lag > 1)
+        return lagged(*self)
 
 
 class Phase(IntEnum):
     """When a node gets its value: once for each person, or in one part of every step."""
 
     BASELINE = 0
-    STATE = 1
-    ACTION = 2
-    OUTCOME = 3
+    ARRIVAL = 1
+    STATE = 2
+    ACTION = 3
+    OUTCOME = 4
 
 
 @dataclass(frozen=True)
@@ -63,21 +67,26 @@ class Node:
     name: str
     phase: Phase
     kind: Literal["given", "recorded", "latent", "derived"]
-    """A given node has no mechanism: an attribute, the time, or a covariate without causes."""
+    """A given node has no mechanism: an attribute, a site, the clock, or an uncaused covariate."""
     parents: Mapping[str, Parent]
-    stages: frozenset[int] | None = None
-    """The only steps at which it exists."""
+    presence: Presence = ALWAYS
     held: bool = False
     """Whether every world keeps its real value, and not just its noise."""
     schedule: tuple[Slot | None, ...] = (None,)
     """The slot at each stage. The last goes on for ever."""
+    fixed: tuple[tuple[Condition, float], ...] = ()
+    """The conditions on its parents under which it has one value, whatever its mechanism says."""
+
+    @property
+    def always(self) -> bool:
+        return self.presence == ALWAYS
 
     def exists(self, stage: int) -> bool:
-        return stage >= 0 and (self.stages is None or stage in self.stages)
+        return stage >= 0 and self.presence[min(stage, len(self.presence) - 1)]
 
     def existence(self, steps: int) -> np.ndarray:
         """`exists` for each of the first so many steps."""
-        return np.isin(np.arange(steps), list(self.stages or range(steps)))
+        return existence(self.presence, steps)
 
     def slot(self, stage: int) -> Slot | None:
         return self.schedule[min(stage, len(self.schedule) - 1)]
@@ -92,9 +101,11 @@ class Node:
 def node_table(spec: Specification, schema: Schema) -> dict[str, Node]:
     """Every node, in the order in which a step gives them their values."""
     spec.graph.check_roles(schema)
-    nodes = _rows(spec, schema)
-    _check_edges(nodes)
-    nodes = {name: replace(x, schedule=_schedule(x, nodes, spec)) for name, x in nodes.items()}
+    nodes = _scheduled(spec, schema)
+    if _idle(spec, nodes) and set(schema.stages) & set(schema.states):
+        # Someone who wrote a mechanism for those stages takes the blanks there to be missing.
+        kept = {name: x for name, x in schema.stages.items() if name not in schema.states}
+        nodes = _scheduled(spec, replace(schema, stages=kept))
     modelled = [name for name, node in nodes.items() if node.slots]
     named = [*(node for node, _ in spec.mechanisms), *spec.families, *spec.neural]
     if unknown := [name for name in named if name not in modelled]:
@@ -102,13 +113,23 @@ def node_table(spec: Specification, schema: Schema) -> dict[str, Node]:
             f"{listing(unknown)} has no mechanism to set. The nodes that do are "
             f"{listing(modelled, 30)}; attributes and covariates without causes are given."
         )
-    for name, when in spec.mechanisms:
-        if all(slot.when != when for slot in nodes[name].slots):
-            raise ModelError(
-                f"A mechanism of {name!r} would never be used: there is no stage left for it at "
-                "which the node and all of its parents exist. Remove it, or change the stages."
-            )
+    for name in _idle(spec, nodes):
+        raise ModelError(
+            f"A mechanism of {name!r} would never be used: there is no stage left for it at "
+            "which the node and all of its parents exist. Remove it, or change the stages."
+        )
     return _named_apart(nodes)
+
+
+def _scheduled(spec: Specification, schema: Schema) -> dict[str, Node]:
+    nodes = _with_design(_rows(spec, schema), spec, schema)
+    _check_edges(nodes)
+    return {name: replace(x, schedule=_schedule(x, nodes, spec)) for name, x in nodes.items()}
+
+
+def _idle(spec: Specification, nodes: Mapping[str, Node]) -> list[str]:
+    places = {(name, slot.when) for name, node in nodes.items() for slot in node.slots}
+    return [name for name, when in spec.mechanisms if (name, when) not in places]
 
 
 def _rows(spec: Specification, schema: Schema) -> dict[str, Node]:
@@ -116,7 +137,7 @@ def _rows(spec: Specification, schema: Schema) -> dict[str, Node]:
     caused = [name for name in schema.covariates if graph.parents(name)]
     given = [name for name in schema.baseline if name not in caused]
     nodes = {name: Node(name, Phase.BASELINE, "given", {}) for name in given}
-    nodes[TIME] = Node(TIME, Phase.STATE, "given", {})
+    nodes |= {name: Node(name, Phase.STATE, "given", {}) for name in (TIME, STAGE)}
     # A column called `x_prev2` is that column, and not a lag.
     own = {*schema.columns, *graph.latent, *written, TIME}
     sources = {name: Parent(name) if name in own else Parent.named(name) for name in graph.dag}
@@ -135,6 +156,7 @@ def _rows(spec: Specification, schema: Schema) -> dict[str, Node]:
 
     phases = dict.fromkeys((schema.reward, schema.terminal), Phase.OUTCOME)
     phases |= dict.fromkeys(schema.states, Phase.STATE) | {schema.action: Phase.ACTION}
+    phases |= dict.fromkeys(schema.timing, Phase.ARRIVAL)
     phases |= dict.fromkeys((*caused, *graph.latent), Phase.BASELINE)
     for name in graph.ordered(own - set(nodes)):
         parents = {parent: sources[parent] for parent in graph.parents(name)}
@@ -145,9 +167,8 @@ def _rows(spec: Specification, schema: Schema) -> dict[str, Node]:
         # A derived node comes as early as its parents allow.
         after = [Phase.STATE if p.lag else nodes[p.node].phase for p in parents.values()]
         phase = max(after, default=Phase.BASELINE)
-        nodes[name] = Node(
-            name, Phase.OUTCOME if phase == Phase.ACTION else phase, "derived", parents
-        )
+        alone = phase in (Phase.ARRIVAL, Phase.ACTION)
+        nodes[name] = Node(name, Phase(phase + alone), "derived", parents)
 
     if action := schema.action:
         seen = graph.parents(action)
@@ -156,14 +177,45 @@ def _rows(spec: Specification, schema: Schema) -> dict[str, Node]:
             if (action, None) in spec.mechanisms:
                 seen = as_mechanism(spec.mechanisms[action, None]).reads(seen)
         parents = {name: sources.get(name, Parent(name)) for name in seen}
+        for name in sorted(variables_of(*schema.conditions)):
+            parents[name] = Parent(name) if name in own else Parent.named(name)
         nodes[action] = Node(action, Phase.ACTION, "recorded", parents, held=True)
+    return nodes
+
+
+def _with_design(nodes: dict[str, Node], spec: Specification, schema: Schema) -> dict[str, Node]:
+    """Add what the data say of the study: the gaps between visits, stages, and fixed outcomes."""
+    graph, reward, terminal = spec.graph, str(schema.reward), str(schema.terminal)
+    now = [name for name in (*schema.states, schema.action) if name]
+    baseline = {name: Parent(name) for name in schema.baseline}
+    if schema.clock.irregular:
+        usual = baseline | {lagged(name, 1): Parent(name, 1) for name in now}
+        parents = (ELAPSED in nodes and nodes[ELAPSED].parents) or usual
+        nodes[ELAPSED] = Node(ELAPSED, Phase.ARRIVAL, "recorded", parents, (False, True), True)
+    if terminal in schema.made and terminal not in nodes:
+        parents = baseline | {name: Parent(name) for name in (*now, TIME)}
+        nodes[terminal] = Node(terminal, Phase.OUTCOME, "recorded", parents)
+    for name in set(schema.stages) & set(nodes):
+        nodes[name] = replace(nodes[name], presence=schema.stages[name])
     for name, stages in graph.stages.items():
-        if name not in nodes or nodes[name].phase in (Phase.BASELINE, Phase.ACTION) or name == TIME:
+        node = nodes.get(name)
+        if not node or node.kind == "given" or node.held or node.phase == Phase.BASELINE:
             raise ModelError(
                 f"{name!r} cannot have stages. A state, an outcome or a derived node can."
             )
-        nodes[name] = replace(nodes[name], stages=frozenset(stages))
-    return dict(sorted(nodes.items(), key=lambda row: row[1].phase))
+        nodes[name] = replace(node, presence=only_at(stages))
+    later = {reward, *nx.descendants(graph.dag, reward)} if reward in graph.dag else set()
+    fixed = dict(schema.fixed)
+    # The user's own account of the reward stands, unless it is of a final outcome.
+    own = any(name == reward for name, _ in spec.mechanisms) or terminal in later | {*graph.stages}
+    final = schema.payoffs[:2] == (0, None) and terminal not in later | {*graph.stages}
+    if reward not in nodes or (own and not final):
+        fixed.pop(reward, None)
+    for name, cases in fixed.items():
+        read = {x: Parent(x) for x in sorted(variables_of(*(case[0] for case in cases)))}
+        nodes[name] = replace(nodes[name], parents={**nodes[name].parents, **read}, fixed=cases)
+    order = sorted(nodes, key=lambda name: (nodes[name].phase, reward in fixed and name in later))
+    return {name: nodes[name] for name in order}
 
 
 def descendants(nodes: Mapping[str, Node], sources: Collection[str]) -> set[str]:
@@ -189,7 +241,9 @@ def _check_edges(nodes: Mapping[str, Node]) -> None:
     for effect, node in nodes.items():
         for cause, (source, lag) in node.parents.items():
             origin = nodes.get(source)
-            if origin is None or (lag and (origin.phase == Phase.BASELINE or source == TIME)):
+            if origin is None or (
+                lag and (origin.phase == Phase.BASELINE or source in (TIME, STAGE))
+            ):
                 raise ModelError(
                     f"{cause!r} cannot be a cause: only a state, the action, an outcome in the "
                     f"graph or a derived node has earlier values. Use {source!r}."
@@ -224,9 +278,9 @@ def _schedule(
     chosen = {stage: when for when in written if isinstance(when, tuple) for stage in when}
     depth = max((lag for _, lag in node.parents.values()), default=0)
     limited = [node, *(nodes[source] for source, _ in node.parents.values())]
-    last = max([0, *chosen, *(max(one.stages) for one in limited if one.stages)])
+    last = max([0, *chosen, *(len(one.presence) - 1 for one in limited)])
     own = max((lag for source, lag in node.parents.values() if source == node.name), default=1)
-    early = max(depth, min(node.stages or [0]) + own)  # The steps before it lack a lag.
+    early = max(depth, node.presence.index(True) + own)  # The steps before it lack a lag.
     groups: dict[When | frozenset[str], list[int]] = {}
     offered: dict[int, frozenset[str]] = {}
     for stage in filter(node.exists, range(last + depth + 2)):

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor
 
+from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.names import apart
 from causalrl.scm.equation import Equation
@@ -27,6 +31,13 @@ def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
         with made_up, Scope(equation.name, drawn), unvalidated():
             equation.call(equation.example)
     return drawn
+
+
+def weighted(data: Trajectories, people: np.ndarray) -> AbstractContextManager:
+    """Count these people's rows by their sampling weights, if they have any."""
+    if data.weights is None:
+        return nullcontext()
+    return pyro.poutine.scale(scale=torch.from_numpy(data.mass[people]))
 
 
 def intervened(model: Model) -> set[str]:
@@ -47,7 +58,9 @@ class Likelihood:
         records = self.records
         rows = [e for e in self.equations if records.model.nodes[e.node].kind != "derived"]
         cells = {equation.name: records.whole(equation) for equation in rows}
-        if left_out := sum(len(records.cells(e)[0]) - len(cells[e.name][0]) for e in rows):
+        if left_out := sum(
+            records.free(e.node)[records.cells(e)].sum() - len(cells[e.name][0]) for e in rows
+        ):
             warn(
                 f"scm.model leaves out the {left_out:,} terms that have a missing cell. "
                 "scm.fit imputes them."
@@ -83,7 +96,8 @@ class Likelihood:
                 continue
             latent = equation.node in model.traits
             seen = equation.as_drawn(distribution, value[0]) if observe and not latent else None
-            with pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows):
+            plate = pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows)
+            with plate, weighted(records.data, cells[0]):
                 value = pyro.sample(apart(name, sites), distribution, obs=seen)
             if latent:
                 records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from causalrl.data import Trajectories
+from causalrl.data.conditions import holds, variables_of
+from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.scm.equation import Equation, Values
-from causalrl.scm.graph import TIME
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Parent, Phase
 
@@ -47,6 +48,7 @@ class Records:
             arrays[str(data.schema.action)] = np.where(data.decisions, 0.0, np.nan)
         arrays |= {trait: np.full(len(data), np.nan) for trait in model.traits}
         values = {name: torch.tensor(x).double().contiguous()[None] for name, x in arrays.items()}
+        values[STAGE] = torch.arange(data.steps).double().expand(1, len(data), -1)
         values |= filled or {}
         equations = [e for node in model.derived for e in model.equations_of(node)]
         typical = {site: x[None] for e in equations for site, x in e.typical.items()}
@@ -109,6 +111,8 @@ class Records:
     def pick(self, node: str, cells: Cells, lag: int = 0) -> Tensor:
         """A node's values at these cells, or so many steps before them: (draw, row)."""
         (person, step), values = cells, self.values[node]
+        if node == STAGE:
+            return torch.from_numpy(step).double()[None]
         places = person if values.ndim == 2 else person * values.shape[2] + (step - lag)
         return values.flatten(1).gather(1, torch.from_numpy(places).expand(len(values), -1))
 
@@ -124,13 +128,21 @@ class Records:
         node, steps = self.model.nodes[name], np.arange(self.data.steps)
         if node.phase == Phase.BASELINE:
             return np.broadcast_to(steps == 0, self.data.followed.shape)
-        rows = self.data.followed if node.phase == Phase.STATE else self.data.decisions
-        return rows if node.stages is None else rows & node.existence(len(steps))
+        rows = self.data.followed if node.phase <= Phase.STATE else self.data.decisions
+        return rows if node.always else rows & node.existence(len(steps))
 
     def governed(self, node: str, name: str) -> np.ndarray:
         """Where the node's equation of this name applies: (person, step)."""
         own = [slot is not None and slot.name == name for slot in self.model.nodes[node].schedule]
         return self.exists(node) & np.take(own, np.arange(self.data.steps), mode="clip")
+
+    def free(self, node: str) -> np.ndarray:
+        """Where the design does not fix the node's value: (person, step)."""
+        free = np.ones(self.data.present.shape, bool)
+        for condition, _ in self.model.nodes[node].fixed:
+            values = {name: self.values[name][0].numpy() for name in variables_of(condition)}
+            free &= ~holds(condition, values, unknown=True)
+        return free
 
     def cells(self, equation: Equation) -> Cells:
         return cells_of(self.governed(equation.node, equation.name))
@@ -144,8 +156,9 @@ class Records:
         return cells[0][keep], cells[1][keep]
 
     def whole(self, equation: Equation) -> Cells:
-        """The equation's rows that have both a value and all of its parents."""
-        return self.known([Parent(equation.node), *equation.parents.values()], self.cells(equation))
+        """The rows that its mechanism describes, and that have a value and all of its parents."""
+        cells = cells_of(self.governed(equation.node, equation.name) & self.free(equation.node))
+        return self.known([Parent(equation.node), *equation.parents.values()], cells)
 
     def observed(self, equation: Equation) -> Cells:
         """Those of its whole rows whose value was recorded, and not filled in."""

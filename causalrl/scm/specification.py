@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
-from causalrl.data import limits
-from causalrl.errors import ModelError
+from causalrl.data.stages import steps_given
+from causalrl.errors import DataError, ModelError
 from causalrl.scm.graph import Graph
 from causalrl.scm.noise import NoiseRule
 
@@ -35,10 +34,7 @@ class Specification:
 
 
 def read_stages(node: str, stages: int | Iterable[int]) -> tuple[int, ...]:
-    steps: list[Any] = list(stages) if isinstance(stages, Iterable) else [stages]
-    if not steps or not all(isinstance(x, Integral) and 0 <= int(x) < limits.STEPS for x in steps):
-        raise ModelError(
-            f"The stages of {node!r} must be whole numbers below {limits.STEPS:,}, counted from 0 "
-            "at each person's first step, such as [1] or range(2, 10)."
-        )
-    return tuple(sorted(set(map(int, steps))))
+    try:
+        return steps_given(node, stages)
+    except DataError as error:
+        raise ModelError(str(error)) from None

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from causalrl.data.schema import ALWAYS, Presence, existence
 from causalrl.scm.mechanism import Mechanism
 from causalrl.scm.nodes import Parent
 
@@ -43,6 +44,11 @@ class Summary:
     """For a labelled source: it is the share of steps at this level."""
     floor: float | None = None
     """For a skewed source: it is of the logarithm, of values taken to be at least this."""
+    presence: Presence = ALWAYS
+    """The source's. Where that is absent, the summary stays as it was."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "presence", tuple(self.presence))
 
     @property
     def lasting(self) -> bool:
@@ -62,15 +68,19 @@ class Summary:
             return (1 / torch.arange(1, values.shape[-1] + 1).double()).expand(values.shape)
         numbers, rate = self.number(values).unbind(-1), RATES[self.kind]
         found = [torch.full_like(numbers[0], self.start)]
+        exists = existence(self.presence, len(numbers))
         for step, x in enumerate(numbers[:-1], 1):
-            found.append(x if rate == 1 else found[-1].lerp(x, rate or 1 / (step + 1)))
+            moved = x if rate == 1 else found[-1].lerp(x, rate or 1 / (step + 1))
+            found.append(moved if exists[step - 1] else found[-1])
         return torch.stack(found, -1)
 
     def weights(self, step: Tensor, later: Tensor) -> Tensor:
         """How much the value at a step counts in the summary at a later one."""
         if (rate := RATES[self.kind]) is None:
             return 1 / (later.double() + 1)
-        return rate * (1 - rate) ** (later - step - 1).double()
+        last = int(max(step.max(), later.max())) if len(later) else 0
+        counts = torch.from_numpy(existence(self.presence, last + 1).cumsum())
+        return rate * (1 - rate) ** (counts[later - 1] - counts[step]).double()
 
     def parents(self, name: str, newness: str) -> dict[str, Parent]:
         found = {"before": Parent(name, 1)}
@@ -92,6 +102,8 @@ class Update(Mechanism):
         before = parents["before"]
         if summary.kind == NEWNESS:
             return before / (1 + before)
+        if "value" not in parents:
+            return before
         latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
         return latest if summary.kind == "last" else before + rate * (latest - before)
 

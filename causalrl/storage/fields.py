@@ -5,36 +5,44 @@ from __future__ import annotations
 from typing import Any
 
 from causalrl.data import Clock, Column, Schema
+from causalrl.data.schema import in_use
 from causalrl.inference.fit import Fit
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.greedy import Convergence
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.protocol import Certificate
+from causalrl.policies.voids import Void
 from causalrl.scm.summaries import Summary
 
 FIELDS: dict[type, str] = {
     Schema: (
-        "id time has_id has_time sensitive states covariates action reward terminal layout clock"
+        "id time has_id has_time sensitive states covariates action reward terminal layout clock "
+        "stages horizon final payoffs endings allowed weights cluster end wide made"
     ),
-    Clock: "step origin seconds months month_end",
-    Column: "name levels ordered",
+    Clock: "step origin seconds months month_end irregular window",
+    Column: "name levels ordered spare",
     Fit: "method chains diagnostics problems diverged seed fitted_to shortcuts",
-    Summary: "kind source start level floor",
+    Summary: "kind source start level floor presence",
     Basis: "centre axes low high curved knots pairs",
     Expansion: "basis weights",
     Network: "centre spread layers",
-    Guard: "logits threshold",
-    Convergence: "converged changes stopped",
+    Guard: "logits threshold voids",
+    Void: "action condition words",
+    Convergence: "converged changes stopped horizon",
     Certificate: "budget required probability upper trivial",
 }
 
 
 def plain(value: Any) -> Any:
     """An object of these classes as a dict of its saved attributes. Anything else is left alone."""
+    if isinstance(value, tuple | list):
+        return [plain(part) for part in value]
     if type(value) not in FIELDS:
         return value
-    return {name: plain(getattr(value, name)) for name in FIELDS[type(value)].split()}
+    names = FIELDS[type(value)].split()
+    used = in_use(value) if isinstance(value, Schema | Clock | Column) else names
+    return {name: plain(getattr(value, name)) for name in names if name in used}
 
 
 def schema_to_dict(schema: Schema) -> dict[str, Any]:

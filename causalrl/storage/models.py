@@ -15,7 +15,7 @@ from causalrl.mechanisms.binding import assemble
 from causalrl.mechanisms.default import Default
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.graph import Graph
-from causalrl.scm.mechanism import Mechanism
+from causalrl.scm.mechanism import Idle, Mechanism
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.specification import Specification, When
 from causalrl.scm.summaries import Summary
@@ -134,7 +134,7 @@ def _defined(kind: type[Mechanism] = Mechanism) -> Iterator[type[Mechanism]]:
 def _class_of(saved: Mapping[str, Any], spec: Specification | None) -> type[Mechanism] | None:
     """A file only names a class. It must be in the model passed, or be defined already."""
     if not saved["declared"]:
-        return Default
+        return Idle if saved["class"] == Idle.__name__ else Default
     kinds = _defined() if spec is None else [type(spec.mechanisms[_place(saved)])]
     found = [x for x in kinds if issubclass(x, Mechanism) and x.__name__ == saved["class"]]
     return found[-1] if found else None

@@ -13,6 +13,7 @@ from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Certificate, Lottery, unsaveable
+from causalrl.policies.voids import Void
 from causalrl.scm.nodes import Parent
 from causalrl.scm.specification import Specification
 from causalrl.storage.fields import plain, schema_from_dict, schema_to_dict
@@ -30,17 +31,26 @@ def _critic_to_dict(critic: Critic) -> dict[str, Any]:
             "stages": source.stages,
         }
     elif isinstance(source, Observed):
-        states = {"aware": source.aware, "typical": source.typical}
+        states = {"aware": source.aware, "typical": source.typical, "stages": source.stages}
     else:
         raise unsaveable("This policy's preprocessor")
     if not isinstance(critic.q, Expansion | Network):
         raise unsaveable("This policy's Q function")
-    parts = {name: plain(getattr(critic, name)) for name in ("q", "guard", "convergence")}
+    parts = {name: plain(getattr(critic, name)) for name in ("q", "later", "guard", "convergence")}
     return {"states": states, **parts}
 
 
 def _expansion(saved: Mapping[str, Any]) -> Expansion:
     return Expansion(Basis(**saved["basis"]), saved["weights"])
+
+
+def _q(saved: Mapping[str, Any]) -> Expansion | Network:
+    return _expansion(saved) if "basis" in saved else Network(**saved)
+
+
+def _guard(saved: Mapping[str, Any]) -> Guard:
+    voids = tuple(Void(**void) for void in saved.get("voids", ()))
+    return Guard(saved["logits"] and _expansion(saved["logits"]), saved["threshold"], voids)
 
 
 def _fair_states(saved: Mapping[str, Any], spec: Specification | None) -> FairStates:
@@ -55,9 +65,10 @@ def _critic_from_dict(
     states, guard = saved["states"], saved["guard"]
     return Critic(
         _fair_states(states, spec) if "fair" in states else Observed(schema, **states),
-        _expansion(saved["q"]) if "basis" in saved["q"] else Network(**saved["q"]),
-        guard and Guard(_expansion(guard["logits"]), guard["threshold"]),
+        _q(saved["q"]),
+        guard and _guard(guard),
         Convergence(**saved["convergence"]),
+        [_q(one) for one in saved.get("later", ())],
     )
 
 

@@ -14,6 +14,8 @@ import numpy as np
 
 from causalrl.api.posterior import Posterior, fit_of, population
 from causalrl.api.scm import SCM, specification
+from causalrl.data import Clock, Column, Schema, Trajectories
+from causalrl.data.schema import in_use
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.default import contents
 from causalrl.mechanisms.family import SMALLEST_SCALE, Family
@@ -111,6 +113,10 @@ def _version_1(value: Any) -> Any:
         case Draws():
             names = "model parameters shares copula"
             return _shaped("Draws", value, names, copula=_copula(value))
+        case Schema() | Clock() | Column():
+            return record(type(value).__name__, in_use(value))
+        case Trajectories() if value.weights is None and value.sites is None:
+            return _shaped("Trajectories", value, "schema ids start present values")
         case Site():
             return _shaped("Site", value, "shape support")
     return value

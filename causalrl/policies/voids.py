@@ -1,0 +1,194 @@
+"""Voids: kinds of record in which an action was all but never taken, though nobody said so.
+
+For each action, a classification tree proposes boxes in the covariates, the states, the stage and
+the previous action. A box is a void if the action is rarer there than chance explains. That is
+judged by people and not by decisions, since a person's actions are often alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from sklearn.tree import DecisionTreeClassifier
+
+from causalrl.data import Schema, Trajectories
+from causalrl.data.conditions import Condition, holds, variables_of
+from causalrl.data.schema import PREVIOUS, STAGE
+from causalrl.errors import listing
+from causalrl.shortcuts import allowance, shortcut
+
+_MOST_ROWS, _LEAVES, _MOST_LABELS = 20_000, 24, 30
+_RARE, _ENOUGH = (
+    0.005,
+    10,
+)  # A void holds less than this share, and fewer than so many, of its kind.
+_CHANCE = 1e-6  # Small, because the tree has tried a great many boxes.
+
+Known = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Void:
+    action: int
+    condition: Condition
+    words: str
+
+
+def entered(voids: Sequence[Void], known: Mapping[str, Any], actions: int) -> list[Any]:
+    """For each action, where it would be taken in a void. A blank is in none."""
+    found: list[Any] = [False] * actions
+    for void in voids:
+        unseen = (name for name in variables_of(void.condition) if not name.endswith(PREVIOUS))
+        inside = holds(void.condition, {**dict.fromkeys(unseen, np.nan), **known})
+        found[void.action] = found[void.action] | inside
+    return found
+
+
+def in_any_world(
+    voids: Sequence[Void], known: Known, actions: int, shape: tuple[int, ...]
+) -> np.ndarray:
+    """`entered` as (action, particle, person), for values that are (particle, world, person). A
+    void counts if any world is in it, so that it bars the same in them all."""
+    each = (x.any(1) if np.ndim(x) == 3 else x for x in entered(voids, known, actions))
+    return np.stack([np.broadcast_to(x, shape) for x in each])
+
+
+def decisions_of(data: Trajectories, cells: tuple[np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
+    """What a void may be about, at these (person, step) cells."""
+    schema, (person, step) = data.schema, cells
+    known = {name: data.values[name][person] for name in schema.covariates}
+    known |= {name: data.values[name][cells] for name in schema.states}
+    previous = data.values[str(schema.action)][person, step - 1]
+    return known | {STAGE: step * 1.0, f"{schema.action}{PREVIOUS}": np.where(step, previous, -1)}
+
+
+def _levels(schema: Schema, name: str) -> tuple:
+    if name == f"{schema.action}{PREVIOUS}":
+        return schema.actions
+    return () if name == STAGE else schema.columns[name].levels or ()
+
+
+def _tidy(cut: float, values: np.ndarray) -> float:
+    """The shortest number that splits the values as this one does, so that it is nobody's own."""
+    below, above = values[values < cut].max(), values[values >= cut].min()
+    rounded = (float(f"{x:.{digits}g}") for digits in range(1, 16) for x in (above, cut))
+    return next((x for x in rounded if below < x <= above), float(above))
+
+
+def _proposals(schema: Schema, known: Known, taken: np.ndarray) -> Iterator[list[Condition]]:
+    """The conditions that lead to each node of the tree in which the action is rare."""
+    columns: list[tuple[str, float | None]] = []
+    for name, values in known.items():
+        codes, counts = np.unique(values[values >= 0], return_counts=True)
+        common = codes[np.argsort(-counts)[:_MOST_LABELS]].tolist()
+        columns += [(name, code) for code in common] if _levels(schema, name) else [(name, None)]
+    # Ranks keep their digits in the tree's single precision.
+    ranked = {n: np.unique(known[n][~np.isnan(known[n])]) for n, code in columns if code is None}
+    table = [
+        known[name] == code
+        if code is not None
+        else np.where(np.isnan(known[name]), np.nan, ranked[name].searchsorted(known[name]))
+        for name, code in columns
+    ]
+    tree = DecisionTreeClassifier(
+        criterion="entropy", max_leaf_nodes=_LEAVES, min_samples_leaf=10, random_state=0
+    )
+    tree = tree.fit(np.column_stack(table).astype(float), taken).tree_
+    paths: list[tuple[int, list[Condition]]] = [(0, [])]
+    for node, path in paths:
+        if path and tree.value[node, 0, 1] <= _RARE * tree.value[node].sum():
+            yield path
+        elif tree.children_left[node] >= 0:
+            (name, code), rank = columns[tree.feature[node]], tree.threshold[node]
+            sides: list[list[Condition]] = [[], []]  # A split on blanks says nothing of values.
+            if code is not None:
+                sides = [[("not", ("in", name, (code,)))], [("in", name, (code,))]]
+            elif rank < len(ranked[name]) - 1:
+                cut = _tidy(ranked[name][int(rank) : int(rank) + 2].mean(), ranked[name])
+                sides = [[("<", name, cut)], [(">=", name, cut)]]
+            children = tree.children_left[node], tree.children_right[node]
+            paths += [(child, path + side) for child, side in zip(children, sides, strict=True)]
+
+
+def _is_rare(taken: np.ndarray) -> bool:
+    return bool(taken.sum() <= min(_RARE * len(taken), _ENOUGH))
+
+
+def _widened(path: list[Condition], known: Known, taken: np.ndarray) -> Condition:
+    """Without the conditions that the action's absence does not need."""
+    while len(path) > 1:
+        shorter = [[*path[:k], *path[k + 1 :]] for k in range(len(path))]
+        inside = [holds(("and", *x), known) for x in shorter]
+        sizes = [rows.sum() * _is_rare(taken[rows]) for rows in inside]
+        if not max(sizes):
+            break
+        path = shorter[int(np.argmax(sizes))]
+    inside = holds(("and", *path), known)
+    for name in (x for x in known if x.endswith(PREVIOUS)):  # The plainer of two ways to say it.
+        same = "in", name, (float(known[name][inside][0]),)
+        path = [same] if same[2][0] >= 0 and (holds(same, known) == inside).all() else path
+    return "and", *path
+
+
+def _in_words(schema: Schema, condition: Condition) -> str:
+    negated = condition[0] == "not"
+    kind, name, constant = condition[1] if negated else condition
+    subject = {STAGE: "the stage", f"{schema.action}{PREVIOUS}": "the previous action"}
+    if kind == "in":
+        labels = [_levels(schema, name)[int(k)] for k in constant] if name != STAGE else constant
+        return f"{subject.get(name, repr(name))} is {'not ' * negated}{listing(labels)}"
+    sign = "below" if kind == "<" else "at least"
+    return f"{subject.get(name, repr(name))} is {sign} {constant:.15g}"
+
+
+def _void(schema: Schema, action: int, condition: Condition, taken: np.ndarray) -> Void:
+    where = " and ".join(_in_words(schema, part) for part in condition[1:])
+    how = "was hardly ever" if taken.any() else "was never"
+    count = f"{taken.sum():,} of {len(taken):,} decisions"
+    words = f"the action {schema.actions[action]!r} {how} taken where {where} ({count})"
+    return Void(action, condition, words)
+
+
+def _of_action(
+    schema: Schema, action: int, known: Known, taken: np.ndarray, person: np.ndarray
+) -> Iterator[Void]:
+    left = np.ones(len(taken), bool)
+    for stage in np.unique(known[STAGE]).astype(int).tolist() if schema.horizon else ():
+        if not taken[inside := known[STAGE] == stage].any():
+            yield _void(schema, action, ("and", ("in", STAGE, (stage,))), taken[inside])
+            left &= ~inside
+    if taken[left].all() or not taken.any():
+        return
+    paths = (
+        path for path in _proposals(schema, known, taken) if holds(("and", *path), known).any()
+    )
+    boxes = [_widened(path, known, taken) for path in paths]
+    for box in sorted(boxes, key=lambda box: -np.sum(holds(box, known))):
+        inside = holds(box, known)
+        people = len(np.unique(person[inside & left]))
+        usual = taken[left].mean()
+        if (
+            _is_rare(taken[inside])
+            and stats.binom.cdf(taken[inside].sum(), people, usual) < _CHANCE
+        ):
+            yield _void(schema, action, box, taken[inside])
+            left &= ~inside
+
+
+def find_voids(data: Trajectories) -> tuple[Void, ...]:
+    """Among the decisions at which each action was allowed."""
+    schema, actions = data.schema, data.values[str(data.schema.action)]
+    person, step = np.nonzero(data.attended & ~np.isnan(actions))
+    if len(person) > (most := allowance(_MOST_ROWS)):
+        shortcut(f"The search for what care never did read {most:,} decisions.")
+        kept = np.random.default_rng(0).permutation(len(person))[:most]
+        person, step = person[kept], step[kept]
+    allowed, found = data.allowed()[person, step] if schema.allowed else None, list[Void]()
+    for k in range(len(schema.actions)):
+        cells = (person, step) if allowed is None else (person[allowed[:, k]], step[allowed[:, k]])
+        found += _of_action(schema, k, decisions_of(data, cells), actions[cells] == k, cells[0])
+    return tuple(found)
