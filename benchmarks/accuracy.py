@@ -1,6 +1,6 @@
 """How fair the policies truly are, and how often intervals, checks and budgets are right.
 
-python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets]
+python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets] [sites]
 """
 
 from __future__ import annotations
@@ -91,7 +91,39 @@ def budgets() -> pd.DataFrame:
     )
 
 
+def sites() -> pd.Series:
+    """Twenty sites that differ in size, in their people's level, and in what treatment gains."""
+    treat = causalrl.Rule(lambda now: 1)
+    # Under treatment the state's mean is m = 0.25 + 0.5 m_prev - 0.3, and the reward's 0.5 - m.
+    means = -0.1 + 0.35 * 0.5 ** np.arange(5)
+    truth = 0.9 ** np.arange(5) @ (0.5 - means)
+
+    def replicate(seed: int) -> dict:
+        rng, rows = np.random.default_rng(seed), []
+        site = np.repeat(np.arange(20), rng.integers(10, 50, 20))
+        level, gain = rng.normal(0, 0.4, (2, 20))[:, site]
+        group, state, action = rng.integers(2, size=len(site)), 0.0, 0
+        for time in range(5):
+            state = 0.5 * (state + group) + level - 0.3 * action + rng.normal(size=len(site))
+            action = rng.integers(2, size=len(site))
+            reward = action * (0.5 + gain) - state + rng.normal(size=len(site))
+            columns = {"state": state, "action": action, "reward": reward}
+            rows.append(pd.DataFrame({"time": time, "site": site, "group": group, **columns}))
+        frame, held = pd.concat(rows).rename_axis("id"), {}
+        roles = {name: name for name in ("id", "time", "action", "reward")}
+        for name, cluster in {"held with cluster=": "site", "held without": None}.items():
+            data = causalrl.Trajectories.from_frame(
+                frame, **roles, sensitive="group", states="state", cluster=cluster
+            )
+            posterior = causalrl.SCM.default(data).fit(data, seed=seed, progress=False)
+            result = causalrl.audit(treat, posterior, data, seed=seed, progress=False)
+            held[name] = result.value.interval()[0] <= truth <= result.value.interval()[1]
+        return held
+
+    return _over_seeds(replicate, 40).sum()
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (policies, coverage, checks, budgets)}
+    parts = {part.__name__: part for part in (policies, coverage, checks, budgets, sites)}
     for name in sys.argv[1:] or parts:
         print(f"{name}\n{parts[name]().round(3).to_string()}\n", flush=True)
