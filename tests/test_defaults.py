@@ -84,7 +84,9 @@ def test_the_posterior_does_not_shrink_a_small_gap_away():
         truths.append(np.diff(slight[2], axis=0).mean())
         raw.append(np.diff([data.values["state"][data.world == g].mean() for g in (0, 1)]))
     assert 0.75 < np.mean(found) / np.mean(raw) < 1
-    assert (np.quantile(found, 0.95, 1) > truths).sum() >= 5
+    # Where a sample shows hardly any gap, the upper bound may fall short, but not by much.
+    reach = np.quantile(found, 0.95, 1) / truths
+    assert reach.min() > 0.8 and (reach[np.ravel(raw) > 0.1] > 1).all()
 
 
 def test_a_neural_mechanism_learns_a_joint_effect_and_is_uncertain():
