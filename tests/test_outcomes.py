@@ -157,3 +157,11 @@ def test_time_to_an_event_from_the_end_of_follow_up():
         load(registry().assign(until=10), **roles)
     with pytest.raises(causalrl.DataError, match='not supported with step="irregular"'):
         load(registry(), **roles | {"step": "irregular", "window": None})
+
+
+def test_a_flag_that_only_marks_the_last_stage_ends_nobody_early():
+    _, group, action, x, luck = coins(200, 9)
+    done = np.tile(np.arange(9) == 8, (200, 1))
+    frame = table(group, state=x, action=action, reward=done * (100 + luck), done=done)
+    data = load(frame, terminal="done", stages={"reward": "last"})
+    assert value_of(always(1), fitted(data), data, gamma=1).mean == pytest.approx(100, abs=0.6)

@@ -42,6 +42,7 @@ def test_a_wide_table_becomes_stages_with_nothing_missing(learnt):
 def test_a_wide_file_as_people_save_it(suffix, tmp_path):
     frame, path = trial(40).round(3), tmp_path / f"trial{suffix}"
     odd = frame.rename(columns={"x1": "X_1", "x2": "x.2", "a2": "A 2"}).iloc[:, ::-1]
+    odd["stage"] = "IV"
     causalrl.data.write_table(odd, path)
     expected = causalrl.Trajectories.from_frame(frame, **WIDE)
     assert causalrl.read(path, **WIDE).digest == expected.digest

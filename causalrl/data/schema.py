@@ -25,7 +25,7 @@ Presence = tuple[bool, ...]
 """Whether a variable exists at each stage. The last goes on for ever."""
 
 ALWAYS: Presence = (True,)
-LATER = "stages horizon final payoffs endings allowed weights cluster end wide made"
+LATER = "stages horizon final closed payoffs endings allowed weights cluster end wide made"
 LATER += " irregular window spare"
 """The fields that are saved, and digested, only where they are used. So older digests stay."""
 
@@ -72,6 +72,8 @@ class Schema:
     """The number of decisions, if the study is a fixed series of stages."""
     final: bool = False
     """Whether the reward comes with an ending, or else at the last stage."""
+    closed: bool = False
+    """Whether the terminal flag is true for everyone at the last stage."""
     payoffs: tuple[float | None, ...] = ()
     """The reward at each level of the terminal column, where that alone fixes it."""
     endings: tuple[float, ...] = ()
@@ -202,7 +204,7 @@ class Schema:
                 reached = "and", reached, ("not", last)
             cases += [] if amount is None else [(reached, amount)]
         found = {str(self.reward): tuple(cases)} if cases else {}
-        return found | ({terminal: ((last, 1.0),)} if terminal in self.made else {})
+        return found | ({terminal: ((last, 1.0),)} if self.closed else {})
 
     def worth(self, terminal: np.ndarray) -> np.ndarray:
         """What these values of the terminal column add to the reward."""

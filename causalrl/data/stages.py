@@ -105,15 +105,8 @@ def _ended_by_outcome(data: Data, name: str, outcomes: np.ndarray) -> Data:
         terminal = apart("ended", {schema.id, schema.time, *schema.columns})
         flags = np.where(data.decisions, outcomes | last, np.nan)
         columns, made = {**schema.columns, terminal: Column(terminal)}, (*schema.made, terminal)
-        return _with(
-            data,
-            {terminal: flags},
-            terminal=terminal,
-            columns=columns,
-            made=made,
-            final=True,
-            payoffs=(0.0, None),
-        )
+        data = _with(data, {terminal: flags}, terminal=terminal, columns=columns, made=made)
+        return _with(data, final=True, payoffs=(0.0, None))
     if (early := outcomes & ~data.ends & ~last).any():
         person, step = np.argwhere(early)[0]
         found = (
@@ -171,15 +164,12 @@ def _payoffs(data: Data) -> Data:
     flags, values = data.known[str(schema.terminal)], data.values[str(schema.reward)]
     due = data.decisions & data.exists(str(schema.reward))
     found = list(schema.payoffs or [None] * (1 + max(len(schema.endings), 1)))
+    declared = schema.endings or schema.payoffs or schema.reward in schema.stages
     for level in (k for k, x in enumerate(found) if x is None):
         own, rest = (
             values[due & ~np.isnan(values + flags) & x] for x in (flags == level, flags != level)
         )
-        if (
-            level
-            and not len(own)
-            and (schema.endings or schema.payoffs or schema.reward in schema.stages)
-        ):
+        if level and declared and not len(own):
             found[level] = 0.0
         elif len(own) > 2 and len(rest) and not np.ptp(own):
             found[level] = float(own[0]) if (rest == own[0]).mean() ** len(own) < 1e-4 else None
@@ -191,9 +181,8 @@ def _is_staged(data: Cohort) -> bool:
     schema, horizon = data.schema, data.horizon
     if schema.action is None or horizon < 2:
         return False
-    if replace(schema, horizon=horizon).finite and (
-        schema.wide or schema.final or schema.reward in schema.stages
-    ):
+    marked = schema.wide or schema.final or schema.reward in schema.stages
+    if marked and replace(schema, horizon=horizon).finite:
         return True
     if horizon > limits.FEW_STAGES:
         return False
@@ -240,4 +229,8 @@ def recognise(data: Data, stages: Stages | None) -> Data:
             data = _as_given(data, name, given)
     if data.schema.terminal and schema.reward in schema.events:
         data = _payoffs(data)
-    return _with(data, horizon=data.horizon) if _is_staged(data) else data
+    if not _is_staged(data):
+        return data
+    data, last = _with(data, horizon=data.horizon), data.horizon - 1
+    closed = data.ends[data.decisions[:, last], last].all() and not data.schema.endings
+    return _with(data, closed=bool(closed and data.schema.finite))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -70,9 +71,23 @@ def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, dict[int, str]]:
     return columns
 
 
+def _stacked(frame: pd.DataFrame, own: dict[int, str], stages: list[int]) -> Any:
+    """A variable's cells by person and stage. Only the columns that exist decide their type."""
+    cells = pd.concat([frame[x] for x in own.values()] or [pd.Series(dtype=float)])
+    starts = np.array([list(own).index(k) * len(frame) if k in own else -1 for k in stages])
+    places = np.where(starts < 0, -1, starts + np.arange(len(frame))[:, None])
+    return cells.convert_dtypes().array.take(places.ravel(), allow_fill=True)
+
+
+def _remaining(reached: np.ndarray) -> np.ndarray:
+    """(person, stage): how many of the stages from this one on were reached."""
+    return reached[:, ::-1].cumsum(1)[:, ::-1]
+
+
 def as_long(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
-    """A row for each stage that a person reached. A table that has the time already is left."""
-    if not schema.wide or schema.time in with_columns(frame, []).columns:
+    """A row for each stage that a person reached. A table that is long already is left."""
+    header = list(with_columns(frame, []).columns) if schema.wide else []
+    if not schema.wide or (schema.time in header and not numbered(header, schema)):
         return frame
     if schema.id in schema.made:
         frame = frame.assign(**{schema.id: np.arange(len(frame))})
@@ -80,37 +95,20 @@ def as_long(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     frame = with_columns(frame, fixed)
     columns = _columns(frame, schema)
     stages = sorted({k for some in columns.values() for k in some})
-    person, place = np.divmod(np.arange(len(frame) * len(stages)), len(stages))
-    table = frame[fixed].iloc[person].assign(**{schema.time: np.take(stages, place)})
-    reached = place == 0
-    for stem in (*schema.states, *columns.keys() - set(schema.states)):
-        own = columns.get(stem, {})
-        # Stacking only the columns that exist keeps their type, such as an order of labels.
-        cells = pd.concat(
-            [frame[x] for x in own.values()] or [pd.Series(dtype=float)]
-        ).convert_dtypes()
-        start = np.array([list(own).index(k) * len(frame) if k in own else -1 for k in stages])
-        table[stem] = cells.array.take(
-            np.where(start[place] < 0, -1, start[place] + person), allow_fill=True
-        )
-        reached |= _filled(table[stem])
+    table = frame[fixed].iloc[np.arange(len(frame)).repeat(len(stages))]
+    table = table.assign(**{schema.time: np.tile(stages, len(frame))})
+    reached = np.tile(np.equal(stages, stages[0]), (len(frame), 1))
+    for stem in dict.fromkeys((*schema.states, *columns)):
+        table[stem] = _stacked(frame, columns.get(stem, {}), stages)
+        reached |= _filled(table[stem]).reshape(reached.shape)
     if schema.reward in frame and schema.action in columns:
-        reached |= _add_outcome(
-            table,
-            frame[schema.reward],
-            schema,
-            reached.reshape(len(frame), -1),
-            max(columns[schema.action]),
-        )
-    return table[reached.reshape(len(frame), -1)[:, ::-1].cumsum(1)[:, ::-1].ravel() > 0]
+        decided = reached & np.less_equal(stages, max(columns[schema.action]))
+        _add_outcome(table, frame[schema.reward], schema, decided & (_remaining(decided) == 1))
+    return table[_remaining(reached).ravel() > 0]
 
 
-def _add_outcome(
-    table: pd.DataFrame, outcome: pd.Series, schema: Schema, reached: np.ndarray, final: int
-) -> np.ndarray:
-    """Put the one outcome beside the last decision that each person reached, and say where."""
-    offered = reached & (table[schema.time].to_numpy() <= final).reshape(reached.shape)
-    last = offered & (offered[:, ::-1].cumsum(1)[:, ::-1] == 1)
+def _add_outcome(table: pd.DataFrame, outcome: pd.Series, schema: Schema, last: np.ndarray) -> None:
+    """Put the one outcome beside the `last` decision that each person reached."""
     undecided = ~_filled(table[schema.action])[last.ravel()] & _filled(outcome)
     if undecided.any():
         found = (
@@ -123,4 +121,3 @@ def _add_outcome(
         warn(f"{found} They count as having dropped out before it. {fix}")
     places = np.where(last & ~undecided[:, None], np.arange(len(last))[:, None], -1).ravel()
     table[outcome.name] = outcome.convert_dtypes().array.take(places, allow_fill=True)
-    return places >= 0

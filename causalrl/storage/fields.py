@@ -18,7 +18,7 @@ from causalrl.scm.summaries import Summary
 FIELDS: dict[type, str] = {
     Schema: (
         "id time has_id has_time sensitive states covariates action reward terminal layout clock "
-        "stages horizon final payoffs endings allowed weights cluster end wide made"
+        "stages horizon final closed payoffs endings allowed weights cluster end wide made"
     ),
     Clock: "step origin seconds months month_end irregular window",
     Column: "name levels ordered spare",
