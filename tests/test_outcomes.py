@@ -165,3 +165,15 @@ def test_a_flag_that_only_marks_the_last_stage_ends_nobody_early():
     frame = table(group, state=x, action=action, reward=done * (100 + luck), done=done)
     data = load(frame, terminal="done", stages={"reward": "last"})
     assert value_of(always(1), fitted(data), data, gamma=1).mean == pytest.approx(100, abs=0.6)
+
+
+def test_each_stage_may_act_on_the_outcome_in_its_own_way(tmp_path):
+    _, group, action, x, luck = coins(800, 6)
+    effects = np.array([1, -1, 0.5, -0.7, -0.5, 1])
+    outcome = np.where(np.arange(6) == 5, (action @ effects + x[:, 1])[:, None] + luck, np.nan)
+    frame = table(group, state=x, action=action, reward=outcome)
+    data = load(frame, stages={"reward": "last"})
+    posterior = reloaded(fitted(data), tmp_path)
+    policy = reloaded(causalrl.fqi(data, posterior, gamma=1), tmp_path)
+    assert (chances(policy, frame, 1).reshape(-1, 6) == (effects > 0)).mean() > 0.97
+    assert holds(value_of(policy, posterior, data, gamma=1), 2.5)

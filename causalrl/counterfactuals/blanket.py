@@ -64,7 +64,7 @@ class Table:
                 found.append(lag)
             elif (summary := model.summaries.get(source)) and summary.source == node:
                 lasts = allowance(_LASTS) if summary.lasting or not model.nodes[node].always else 1
-                found += [lag + 1, lag + lasts]
+                found += [lag + 1, lag + lasts if summary.stage is None else steps]
         return found
 
     def reach(self, node: str) -> int:

@@ -24,9 +24,9 @@ Block = tuple[str, ...]
 class Candidates:
     """The terms that one regression may have.
 
-    The past enters in blocks: a variable's last value, or its running averages. The averages come
-    and go together. They are so alike that a choice among them would be luck, and what it left out
-    would understate how long things last.
+    The past enters in blocks: a variable's last value, its running averages, or in a trial its
+    value at each stage. The averages come and go together. They are so alike that a choice among
+    them would be luck, and what it left out would understate how long things last.
     """
 
     node: str
@@ -84,10 +84,11 @@ class Candidates:
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        blocks: dict[tuple[str, bool], list[str]] = {}
+        blocks: dict[tuple[str, bool, bool], list[str]] = {}
         for name, summary in self.history.items():
             if summary.source:
-                blocks.setdefault((summary.source, summary.lasting), []).append(name)
+                kind = summary.source, summary.lasting, summary.stage is None
+                blocks.setdefault(kind, []).append(name)
         return list(map(tuple, blocks.values()))
 
     def groups(self, term: Term) -> tuple[str, ...]:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from scipy import stats
 
-from causalrl.data import Trajectories
+from causalrl.data import Schema, Trajectories
+from causalrl.data.stages import only_at
 from causalrl.names import apart
 from causalrl.scm.equation import Equation
+from causalrl.scm.graph import WHOLE_HISTORY
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Node, Parent, Phase, Slot
 from causalrl.scm.noise import Deterministic
@@ -19,6 +21,7 @@ from causalrl.scm.specification import INITIAL
 from causalrl.scm.summaries import NEWNESS, RATES, Summary, Update
 from causalrl.shortcuts import allowance, shortcut
 
+_MOST_STAGES = 12
 _MOST_LEVELS = 12  # Of a labelled column's levels, so many of the commonest are remembered.
 
 
@@ -42,6 +45,13 @@ def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:
         yield source, plain
 
 
+def _kept_stages(schema: Schema, source: str) -> range:
+    """In a trial each stage may act on the outcome in its own way, which no average can follow."""
+    horizon = schema.horizon or 0
+    wanted = schema.finite and WHOLE_HISTORY < horizon <= _MOST_STAGES and source != schema.reward
+    return range(horizon - 1 if wanted else 0)
+
+
 def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
     """Every summary of the states, the action and the reward."""
     schema, taken = data.schema, {*model.nodes, *model.equations, *model.graph.dag}
@@ -55,6 +65,9 @@ def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
             for kind in (kind for kind, rate in RATES.items() if rate or node.always):
                 name = apart(f"{kind}({words})", {*taken, *found})
                 found[name] = replace(view, kind=kind, start=start, presence=node.presence)
+            for stage in filter(node.exists, _kept_stages(schema, source)):
+                name = apart(f"step{stage}({words})", {*taken, *found})
+                found[name] = replace(view, start=start, presence=only_at([stage]), stage=stage)
     return found if len(found) > 1 and data.lengths.max() > 1 else {}
 
 
@@ -79,6 +92,8 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
     if not lag:
         sources = {node.name} | (sources if node.phase == Phase.OUTCOME else set())
     names = [name for name, summary in model.summaries.items() if summary.source in sources]
+    if node.phase != Phase.OUTCOME:
+        names = [name for name in names if model.summaries[name].stage is None]
     names += [name for name, summary in model.summaries.items() if names and not summary.source]
     return {apart(str(Parent(name, lag)), slot.parents): Parent(name, lag) for name in names}
 

@@ -136,7 +136,7 @@ def _mechanisms(model: Model) -> list[dict[str, Any]]:
             }
         )
     kinds = {
-        f"{x.kind}(…)" if x.source else name: model.equations[name].form
+        f"{x.kind}(…)" if x.source and x.stage is None else name: model.equations[name].form
         for name, x in model.summaries.items()
     }
     common = {"when": "", "family": "history", "chosen": False}

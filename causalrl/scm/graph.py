@@ -11,7 +11,7 @@ from causalrl.data import Schema
 from causalrl.data.schema import ELAPSED, PREVIOUS, STAGE, TIME
 from causalrl.errors import ModelError, listing
 
-_WHOLE_HISTORY = 3  # With at most so many stages, each reads all the earlier ones.
+WHOLE_HISTORY = 3  # With at most so many stages, each reads all the earlier ones.
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def standard_dag(schema: Schema, steps: int) -> nx.DiGraph:
     baseline = [*schema.baseline]
     now = [name for name in (*schema.states, schema.action) if name]
     clock = [TIME] if steps > 2 else []
-    short = (schema.finite or schema.stages) and (schema.horizon or steps) <= _WHOLE_HISTORY
+    short = (schema.finite or schema.stages) and (schema.horizon or steps) <= WHOLE_HISTORY
     past = [
         lagged(name, lag) for lag in range(1, (schema.horizon or 0) * bool(short)) for name in now
     ]

@@ -46,6 +46,8 @@ class Summary:
     """For a skewed source: it is of the logarithm, of values taken to be at least this."""
     presence: Presence = ALWAYS
     """The source's. Where that is absent, the summary stays as it was."""
+    stage: int | None = None
+    """If it keeps the value of this one stage, at which alone it takes the source to exist."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "presence", tuple(self.presence))
@@ -108,4 +110,5 @@ class Update(Mechanism):
         return latest if summary.kind == "last" else before + rate * (latest - before)
 
     def describe(self) -> str:
-        return _WORDS[self.summary.kind]
+        stage = self.summary.stage
+        return _WORDS[self.summary.kind] if stage is None else f"the value at step {stage}"

@@ -23,7 +23,7 @@ FIELDS: dict[type, str] = {
     Clock: "step origin seconds months month_end irregular window",
     Column: "name levels ordered spare",
     Fit: "method chains diagnostics problems diverged seed fitted_to shortcuts",
-    Summary: "kind source start level floor presence",
+    Summary: "kind source start level floor presence stage",
     Basis: "centre axes low high curved knots pairs",
     Expansion: "basis weights",
     Network: "centre spread layers",
