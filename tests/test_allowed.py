@@ -185,8 +185,10 @@ def test_chance_alone_makes_no_void():
     for seed in range(10):
         rng, group, _, noise, luck = coins(300, 6, seed)
         arms = np.tile(rng.random((300, 1)) < 0.2, 6)
-        for action in rng.random((300, 6)) < 0.1, arms:
-            voids = find_voids(load(table(group, state=chain(noise), action=action, reward=luck)))
+        by_group = rng.random((300, 6)) < 0.2 + 0.6 * group[:, None]
+        for action in rng.random((300, 6)) < 0.1, by_group, arms:
+            state = chain(noise + 2 * group[:, None])
+            voids = find_voids(load(table(group, state=state, action=action, reward=luck)))
             assert all("previous action" in void.words and action is arms for void in voids)
 
 

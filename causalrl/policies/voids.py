@@ -153,10 +153,24 @@ def _void(schema: Schema, action: int, condition: Condition, taken: np.ndarray) 
     return Void(action, condition, words)
 
 
+def _usual(
+    box: Condition, known: Known, taken: np.ndarray, world: np.ndarray, left: np.ndarray
+) -> float:
+    """The action's rate in the box, were it no void: the lowest of that in its people's groups, and
+    those beyond each of its sides. Where an action is merely uncommon, chance leaves many holes."""
+    inside = holds(box, known)
+    rates = np.bincount(world, taken & left) / np.bincount(world, left).clip(min=1)
+    found = [rates[world[inside]].mean()]
+    for k in range(1, len(box) if len(box) > 2 else 1):
+        beyond = holds((*box[:k], *box[k + 1 :]), known) & ~inside & left
+        found += [taken[beyond].mean()] if beyond.any() else []
+    return float(min(found))
+
+
 def _of_action(
-    schema: Schema, action: int, known: Known, taken: np.ndarray, person: np.ndarray
+    data: Trajectories, action: int, known: Known, taken: np.ndarray, person: np.ndarray
 ) -> Iterator[Void]:
-    left = np.ones(len(taken), bool)
+    schema, left = data.schema, np.ones(len(taken), bool)
     for stage in np.unique(known[STAGE]).astype(int).tolist() if schema.horizon else ():
         if not taken[inside := known[STAGE] == stage].any():
             yield _void(schema, action, ("and", ("in", STAGE, (stage,))), taken[inside])
@@ -170,7 +184,7 @@ def _of_action(
     for box in sorted(boxes, key=lambda box: -np.sum(holds(box, known))):
         inside = holds(box, known)
         people = len(np.unique(person[inside & left]))
-        usual = taken[left].mean()
+        usual = _usual(box, known, taken, data.world[person], left)
         if (
             _is_rare(taken[inside])
             and stats.binom.cdf(taken[inside].sum(), people, usual) < _CHANCE
@@ -190,5 +204,5 @@ def find_voids(data: Trajectories) -> tuple[Void, ...]:
     allowed, found = data.allowed()[person, step] if schema.allowed else None, list[Void]()
     for k in range(len(schema.actions)):
         cells = (person, step) if allowed is None else (person[allowed[:, k]], step[allowed[:, k]])
-        found += _of_action(schema, k, decisions_of(data, cells), actions[cells] == k, cells[0])
+        found += _of_action(data, k, decisions_of(data, cells), actions[cells] == k, cells[0])
     return tuple(found)
