@@ -4,15 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from causalrl.api.audit import Audit, Comparison, audit, off_policy_value
+    from causalrl.api.audit import audit, off_policy_value
     from causalrl.api.models import compare_models, load
     from causalrl.api.posterior import Posterior
+    from causalrl.api.results import Audit, Comparison
     from causalrl.api.scm import SCM, process
-    from causalrl.api.training import baselines, fqi, frontier
+    from causalrl.api.scores import ScoreAudit, audit_score
+    from causalrl.api.training import baselines, decision_tree, fqi, frontier
     from causalrl.data import Trajectories, read
     from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
     from causalrl.evaluation.estimate import Estimate
     from causalrl.mechanisms.default import Default
+    from causalrl.policies.care import LoggedCare
     from causalrl.policies.learners import Neural
     from causalrl.policies.preprocessor import Preprocessor
     from causalrl.policies.protocol import Policy, Rule
@@ -23,12 +26,15 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that the command's help does not wait for torch.
 _HOMES = {
-    "api.audit": ("Audit", "Comparison", "audit", "off_policy_value"),
+    "api.audit": ("audit", "off_policy_value"),
+    "api.results": ("Audit", "Comparison"),
+    "api.scores": ("ScoreAudit", "audit_score"),
+    "policies.care": ("LoggedCare",),
     "api.models": ("compare_models", "load"),
     "api.posterior": ("Posterior",),
     "api.scm": ("SCM", "process"),
     "studies.runner": ("study",),
-    "api.training": ("baselines", "fqi", "frontier"),
+    "api.training": ("baselines", "decision_tree", "fqi", "frontier"),
     "data": ("Trajectories", "read"),
     "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
     "evaluation.estimate": ("Estimate",),
@@ -50,6 +56,7 @@ __all__ = [
     "Default",
     "Doubt",
     "Estimate",
+    "LoggedCare",
     "Mechanism",
     "ModelError",
     "Neural",
@@ -58,10 +65,13 @@ __all__ = [
     "Posterior",
     "Preprocessor",
     "Rule",
+    "ScoreAudit",
     "Trajectories",
     "audit",
+    "audit_score",
     "baselines",
     "compare_models",
+    "decision_tree",
     "fqi",
     "frontier",
     "load",

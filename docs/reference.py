@@ -25,6 +25,7 @@ INTERNAL = {
     "present",
     "start",
     "conform",
+    "choices",
     "followed",
     "acted",
     "attended",
@@ -38,6 +39,7 @@ RETURNED = {
     "policies.protocol": "Certificate",
     "policies.greedy": "Convergence",
     "policies.serving": "Decision",
+    "policies.tree": "Tree",
 }
 BRIDGES = {
     "gymnasium": ("Environment", "FairObservations"),

@@ -25,7 +25,7 @@ def run(linear, tmp_path, monkeypatch, capsys):
 def test_audit_prints_one_json_object_and_writes_its_folder(run, tmp_path):
     status, out, _ = run(f"audit visits.csv {COLUMNS} {FAST} --json --out results --tolerance 0.1")
     policies = json.loads(out)["policies"]
-    assert (status, list(policies)) == (0, ["fair", "unaware", "full", "random"])
+    assert (status, list(policies)) == (0, ["fair", "unaware", "full", "random", "logged care"])
     fair = policies["fair"]["unfairness"]
     assert (
         0
@@ -52,6 +52,25 @@ def test_only_a_pass_exits_zero(run, linear, tolerance, status, verdict):
     )
     assert code == status
     assert verdict in out
+
+
+def test_the_table_begins_with_the_logged_care_and_a_tree_can_join_it(run, linear, tmp_path):
+    linear.policy.save("fair.policy")
+    line = f"audit visits.csv {COLUMNS} {FAST} --policy fair.policy --tolerance 0.1"
+    status, out, _ = run(f"{line} --tree 2 --out results --person 7")
+    assert [row.split("  ")[0] for row in out.splitlines()[3:6]] == ["logged care", "saved", "tree"]
+    assert status == 0 and repr(causalrl.load("results/tree.policy")) in out
+    assert 'the id <bdi class="label">7<' in (tmp_path / "results/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "columns", [COLUMNS.removesuffix("--reward reward"), COLUMNS + " --care-only"]
+)
+def test_the_logged_care_can_be_the_subject(run, columns):
+    status, out, _ = run(f"audit visits.csv {columns} {FAST} --tolerance 0.1 --json --out results")
+    ((name, care),) = json.loads(out)["policies"].items()
+    assert (status, name) == (1, "logged care")
+    assert care["by_path"]["direct"]["mean"] == pytest.approx(0.6, abs=0.04)
 
 
 def test_demo_shows_the_truth_beside_the_estimates(run):
@@ -108,6 +127,8 @@ def test_a_model_file_is_used(run, tmp_path):
         (f"audit visits.csv {COLUMNS} --seed -1", "seed"),
         (f"audit visits.csv {COLUMNS} --model visits.csv", "model file visits.csv failed"),
         ("audit visits.csv --id id --time time --sensitive group --states state", "action"),
+        (f"audit visits.csv {COLUMNS} --out results --person 9999", "nobody has the id"),
+        (f"audit visits.csv {COLUMNS} --tree 0", "depth"),
         ("decide visits.csv visits.csv", "not saved by causalrl"),
         (f"preprocess visits.csv {COLUMNS} --out visits.csv", "overwrite"),
     ],

@@ -56,6 +56,8 @@ KINDS = {
     "unaware": lambda d, p, _: causalrl.baselines(d)["unaware"],
     "full": lambda d, p, _: causalrl.baselines(d)["full"],
     "random": lambda d, p, _: causalrl.baselines(d)["random"],
+    "tree": lambda d, p, _: causalrl.decision_tree(causalrl.fqi(d, p), d),
+    "care": lambda d, p, _: causalrl.audit(causalrl.LoggedCare(), p, d, effort=0.1).policy,
     "rule": lambda d, p, _: causalrl.Rule(lambda now: np.take(ACTIONS, now.state > 0), data=d),
     "wrapper": lambda d, p, _: Wrapper(causalrl.fqi(d, p), d.schema),
     "d3rlpy": lambda d, p, _: from_d3rlpy(d, p),

@@ -10,6 +10,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from cohorts import load
 from matplotlib import pyplot
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -17,7 +18,7 @@ from matplotlib.text import Text
 
 import causalrl
 from causalrl.evaluation.checks import Check
-from causalrl.report import plots, svg, words
+from causalrl.report import cohort, plots, svg, words
 from causalrl.report.layout import layout
 
 GROUPS = ["$x_1$", "<script>", "_hidden"]
@@ -106,7 +107,7 @@ def page(audits, analyses):
 def read(monkeypatch):
     """The prose of an audit's page, without the cost of its plots."""
     monkeypatch.setattr(svg, "inline", lambda *_: "")
-    return lambda audit: Page(audit.to_html()).prose
+    return lambda audit, **options: Page(audit.to_html(**options)).prose
 
 
 @pytest.fixture
@@ -244,7 +245,8 @@ def test_without_axes_a_plot_goes_to_pyplot(audit):
 
 def test_the_page_is_in_order_and_self_contained(page):
     sections = [attrs["id"] for tag, attrs in page.elements if tag == "section"]
-    order = "verdict policies affected value checks sensitivity model assumptions reproduce"
+    order = "verdict studied policies care rule sources affected value checks sensitivity model"
+    order += " assumptions reproduce"
     assert sections == order.split()
     ids = [attrs["id"] for _, attrs in page.elements if "id" in attrs]
     links = {attrs["href"] for _, attrs in page.elements if "href" in attrs}
@@ -264,9 +266,59 @@ def test_the_page_gives_the_audits_figures(page, audits, audit, analyses):
     assert all(check.finding in page.prose for check in audit.checks)
 
 
-def test_the_page_names_one_person_and_says_so(page, audit):
-    assert set(re.findall(r"<i>\d+</i>", page.prose)) == {audit.by_person.index[0]}
-    assert "names one person" in page.prose
+def test_the_page_names_a_person_only_if_asked_and_then_says_so(page, audit, read):
+    assert not re.search(r"<i>\d+</i>", page.prose) and "names one person" not in page.prose
+    for person, id in ((True, audit.by_person.index[0]), ("<i>7</i>", "<i>7</i>")):
+        prose = read(audit, person=person)
+        assert set(re.findall(r"<i>\d+</i>", prose)) == {id} and "names one person" in prose
+
+
+def test_the_logged_care_comes_first_unasked(page, audit):
+    table = page.prose[page.prose.index("What it chooses") :]
+    assert table.index("logged care") < table.index(SUBJECT)
+    assert "show no clear dependence on the group" in page.prose
+    assert f"{STATE!r} is at least 0.5" in page.prose and "against a limit" not in page.prose
+
+
+def test_parts_and_decisions_are_drawn_as_they_are(audit, ax):
+    plots.by_variable(audit, ax=ax)
+    drawn = [x for line in ax.lines[1:] for x in line.get_xdata()]
+    np.testing.assert_allclose(drawn, audit.by_variable["mean"])
+    ax.clear()
+    x, y = np.concatenate([line.get_xydata() for line in plots.decisions(audit, ax=ax).lines]).T
+    assert len(ax.lines) == 3 and "_no" in ax.get_ylabel()
+    assert (y[x < -0.2] == 0).all() and (y[x > 1.2] == 1).all() and np.ptp(y) == 1
+
+
+def test_endings_are_told_apart_from_dropout():
+    fate = ["died"] * 6 + ["moved"] * 3 + [None] * 11
+    steps = [2] * 6 + [3] * 3 + [1] * 4 + [3] * 7
+    rows = [
+        (
+            k,
+            t,
+            "rare" if k < 2 else "usual",
+            10.0 + k,
+            t % 2,
+            0.1 * t,
+            fate[k] * (t == n - 1) or None,
+        )
+        if fate[k]
+        else (k, t, "usual", 10.0 + k, t % 2, 0.1 * t, None)
+        for k, n in enumerate(steps)
+        for t in range(n)
+    ]
+    frame = pd.DataFrame(rows, columns=["id", "time", "group", "state", "action", "reward", "end"])
+    with pytest.warns(causalrl.CausalRLWarning):
+        data = load(frame, terminal="end", endings={"died": -1, "moved": 0})
+    assert {fate: cells[0] for fate, _, cells in cohort.flow_table(data)} == {
+        "Ended: end = died": "6 (30%)",
+        "Ended: end = moved": "3 (15%)",
+        "Dropped out": "4 (20%)",
+        "Followed to the end": "7 (35%)",
+    }
+    states = next(cells for name, _, cells in cohort.studied(data) if name == "state")
+    assert states == ["19.5 (5.9)", "too few", "20.5 (5.3)"]
 
 
 def test_labels_stay_text(page):
@@ -275,10 +327,11 @@ def test_labels_stay_text(page):
     assert {*GROUPS, *ACTIONS, STATE, SUBJECT, "_rival $m$"} <= set(page.plotted)
 
 
-def test_the_page_repeats_and_leaves_matplotlib_alone(page, audits, analyses):
-    before = dict(dict.items(matplotlib.rcParams)), pyplot.get_fignums()
-    assert audits.to_html(sensitivity=analyses) == page.html
-    assert (dict(dict.items(matplotlib.rcParams)), pyplot.get_fignums()) == before
+def test_the_page_is_the_same_in_any_style_and_leaves_matplotlib_alone(page, audits, analyses):
+    with pyplot.style.context(["dark_background", {"font.size": 30, "text.usetex": True}]):
+        before = dict(dict.items(matplotlib.rcParams)), pyplot.get_fignums()
+        assert audits.to_html(sensitivity=analyses) == page.html
+        assert (dict(dict.items(matplotlib.rcParams)), pyplot.get_fignums()) == before
 
 
 def test_each_opening(audits, audit, read):

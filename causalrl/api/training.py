@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
-from causalrl.api.audit import Comparison, audit, goal_for
+from causalrl.api.audit import audit, goal_for, require_decisions
 from causalrl.api.policies import saveable
-from causalrl.api.posterior import Posterior, accept, require, require_data, require_tails
+from causalrl.api.posterior import (
+    Posterior,
+    accept,
+    require,
+    require_data,
+    require_policy,
+    require_tails,
+)
+from causalrl.api.results import Comparison
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError
-from causalrl.evaluation.audit import audit_draws
+from causalrl.data.infer import Names
+from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.budget import ladder, within_budget
 from causalrl.evaluation.lookahead import best_lookahead
 from causalrl.evaluation.plan import Plan
@@ -23,11 +32,14 @@ from causalrl.policies.fqi import Training, train, transitions_for
 from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.guard import Care
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
-from causalrl.policies.protocol import Lottery, Policy, actions_of
+from causalrl.policies.protocol import Lottery, Policy, actions_of, answers
 from causalrl.policies.transitions import Transitions
+from causalrl.policies.tree import grow, readable
 from causalrl.policies.voids import find_voids
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
+
+_DEEPEST = 8
 
 
 def _care(data: Trajectories, fit: Fit | None, training: Training) -> Care | None:
@@ -87,7 +99,7 @@ def _ladder(
     care = _care(data, fit, training)
     fair, rows = _critic(data, fit, care, training, plan.seed)
     full, _ = _critic(data, Observed.of(data, aware=True), care, training, plan.seed)
-    draws = audit_draws(fit).take(slice(0, None, 2))
+    draws = fit.audited.take(slice(0, None, 2))
     with one_thread():
         return ladder(
             fair, full, rows, draws, data, goal_for(data, training.gamma, training.horizon), plan
@@ -148,7 +160,7 @@ def fqi(
     plan = Plan(seed, effort, progress=progress)
     for one, _ in fits:
         require_tails(one, "A budget")
-    models = [(audit_draws(one), conformed) for one, conformed in fits]
+    models = [(one.audited, conformed) for one, conformed in fits]
     with ledger(effort) as taken:
         rungs, goal = (
             list(_ladder(data, fit, training, plan).values()),
@@ -198,3 +210,29 @@ def frontier(
         if k % 3 == 0 or " " not in n
     }
     return audit(shown, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress)
+
+
+def check_depth(depth: int) -> None:
+    if not isinstance(depth, Integral) or not 1 <= depth <= _DEEPEST:
+        raise CausalRLError(f"depth must be a whole number from 1 to {_DEEPEST}, not {depth!r}.")
+
+
+def decision_tree(
+    policy: Policy, data: Trajectories, *, depth: int = 3, columns: Names | None = None
+) -> Policy:
+    """A short `Tree` that imitates the policy at the recorded decisions, and is itself a policy.
+
+    It may read the attributes, covariates, states, step and previous action, or only `columns`.
+    Its cuts come from at most 50,000 of the decisions, and its `agreement` from all of them.
+    It is another policy than the one that it imitates, so audit it before you use it.
+    """
+    require_policy(policy)
+    require_data(data)
+    require_decisions(data)
+    check_depth(depth)
+    offered = readable(data.schema)
+    names = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    if names is not None and (not names or not set(names) <= set(offered)):
+        raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
+    with one_thread():
+        return saveable(grow(answers(policy, data)[data.attended], data, depth, names))

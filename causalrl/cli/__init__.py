@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from causalrl.errors import CausalRLError
 
-_EXITS = """exit status: 0 when done; with --tolerance, 0 only if the first policy passes, 1 if it
-fails and 3 if the audit is inconclusive; 2 for bad input."""
+_EXITS = """exit status: 0 when done; with --tolerance, 0 only if the subject passes, 1 if it
+fails and 3 if the audit is inconclusive; 2 for bad input. The subject is the fair or saved policy,
+or the logged care if there is no other."""
 
 
 def _file(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +111,16 @@ def _auditing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="write report.html, audit.json and the fair policy there"
     )
+    parser.add_argument(
+        "--person",
+        nargs="?",
+        const=True,
+        metavar="ID",
+        help="show this person's records in the report (default ID: the most affected)",
+    )
+    parser.add_argument(
+        "--tree", type=int, metavar="DEPTH", help="also audit a decision tree of the subject"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -125,7 +136,9 @@ def parser() -> argparse.ArgumentParser:
         )
 
     audit = command(
-        "audit", "train the fair, unaware, full and random policies, and audit them", _EXITS
+        "audit",
+        "audit the logged care and, given a reward, four policies trained on the file",
+        _EXITS,
     )
     demo = command("demo", "do the same on simulated data, next to the true figures", _EXITS)
     decide = command("decide", "give a saved policy's action probabilities for each row of a file")
@@ -144,6 +157,9 @@ def parser() -> argparse.ArgumentParser:
         _auditing(one)
     subject = audit.add_mutually_exclusive_group()
     subject.add_argument("--policy", metavar="FILE", help="audit this saved policy, and train none")
+    subject.add_argument(
+        "--care-only", action="store_true", help="audit the logged care alone, as with no --reward"
+    )
     subject.add_argument(
         "--budget", type=float, help="train the fair policy to this unfairness, at 90%%"
     )

@@ -15,11 +15,14 @@ import pandas as pd
 from causalrl.api import audit as auditing
 from causalrl.api.models import load
 from causalrl.api.posterior import Posterior
+from causalrl.api.results import CARE, Comparison
 from causalrl.api.scm import SCM, process
-from causalrl.api.training import baselines, fqi
+from causalrl.api.training import baselines, check_depth, decision_tree, fqi
 from causalrl.data import Trajectories, atomic, read, read_table, write_table
 from causalrl.data.writing import check_destination, guarded
 from causalrl.errors import CausalRLError, ModelError
+from causalrl.evaluation.findings import care_first, has_rewards, is_care, subject_of
+from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy
 
 _FILE = ("sheet", "dayfirst", "decimal", "encoding")
@@ -111,35 +114,59 @@ def _trained(
     return {"fair": fqi(data, posterior, budget=budget, **options), **baselines(data, **options)}
 
 
+def _with_companions(
+    arguments: Namespace, policies: dict[str, Policy], data: Trajectories
+) -> dict[str, Policy]:
+    """The subject stays first in the JSON. The table and the report begin with the logged care."""
+    if arguments.tree is not None:
+        subject = next(iter(policies.values()))
+        policies = {**policies, "tree": decision_tree(subject, data, depth=arguments.tree)}
+    recorded = not pd.isna(data.values[str(data.schema.action)]).all()
+    return policies | ({CARE: LoggedCare()} if recorded else {})
+
+
 def _audit(
     arguments: Namespace, policies: dict[str, Policy], posterior: Posterior, data: Trajectories
-) -> auditing.Comparison:
+) -> Comparison:
     options = _some(arguments, "gamma", "horizon", "tolerance", "effort")
     return auditing.audit(policies, posterior, data, **options, **_common(arguments))
+
+
+def _person(arguments: Namespace, data: Trajectories) -> Any:
+    """The id that `--person` spells."""
+    if not isinstance(arguments.person, str):
+        return arguments.person
+    for id in data.ids.tolist():
+        if arguments.person in (str(id), str(id).removesuffix(".0")):
+            return id
+    raise CausalRLError(f"--person: nobody has the id {arguments.person!r}.")
 
 
 def _prepare(arguments: Namespace, data: Trajectories) -> None:
     """Refuse now what would otherwise be refused after the long work."""
     auditing.goal_for(data, arguments.gamma, arguments.horizon)
+    if arguments.tree is not None:
+        check_depth(arguments.tree)
+    if _person(arguments, data) is not None and not arguments.out:
+        raise CausalRLError("--person adds to the report, so it needs --out.")
     if arguments.out:
         Path(arguments.out).mkdir(parents=True, exist_ok=True)
 
 
-def _publish(
-    arguments: Namespace, found: auditing.Comparison, record: dict[str, Any], text: str
-) -> int:
-    subject, written = next(iter(found.values())), json.dumps(record, indent=2)
+def _publish(arguments: Namespace, found: Comparison, record: dict[str, Any], text: str) -> int:
+    subject, written = found[subject_of(found)], json.dumps(record, indent=2)
     print(written if arguments.json else text, flush=True)
     if arguments.out:
         folder = Path(arguments.out)
         with atomic(folder / "audit.json") as temporary:
             temporary.write_text(written + "\n", encoding="utf-8")
-        if "fair" in found:
-            found["fair"].policy.save(folder / "fair.policy")
+        for name in {"fair", "tree"} & set(found):
+            found[name].policy.save(folder / f"{name}.policy")
         analyses = [subject.noise_sensitivity((0.01, 0.1))]
-        if not pd.isna(subject.setting.data.rewards).all():
+        if has_rewards(subject) and not is_care(subject):
             analyses.append(subject.confounding_sensitivity())
-        found.to_html(folder / "report.html", sensitivity=analyses)
+        person = _person(arguments, subject.setting.data)
+        found.to_html(folder / "report.html", sensitivity=analyses, person=person)
         print(f"Wrote {folder / 'report.html'}", file=sys.stderr)
     return _STATUS[subject.verdict]
 
@@ -147,14 +174,24 @@ def _publish(
 def audit(arguments: Namespace) -> int:
     data, scm = _read(arguments), _model(arguments.model)
     _prepare(arguments, data)
-    saved = arguments.policy and {
-        "saved": _policy(arguments.policy, _model(arguments.policy_model) or scm)
-    }
+    policies: dict[str, Policy] = {}
+    if arguments.policy:
+        policies["saved"] = _policy(arguments.policy, _model(arguments.policy_model) or scm)
+    # A budget is asked of a learnt policy, whose own error then names the missing reward.
+    wanted = data.schema.reward or arguments.budget is not None
+    learns = wanted and not (policies or arguments.care_only)
+    if arguments.tree is not None and not (learns or policies):
+        raise CausalRLError("--tree imitates the fair or saved policy. Give --reward or --policy.")
     posterior = _fit(arguments, data, scm)
-    found = _audit(
-        arguments, saved or _trained(arguments, data, posterior, arguments.budget), posterior, data
-    )
-    return _publish(arguments, found, found.to_dict(), f"{repr(data)[1:-1]}\n\n{found!r}")
+    if learns:
+        policies = _trained(arguments, data, posterior, arguments.budget)
+    found = _audit(arguments, _with_companions(arguments, policies, data), posterior, data)
+    text = f"{repr(data)[1:-1]}\n\n{found!r}{_rules(found)}"
+    return _publish(arguments, found, found.to_dict(), text)
+
+
+def _rules(found: Comparison) -> str:
+    return f"\n\n{found['tree'].policy!r}" if "tree" in found else ""
 
 
 def demo(arguments: Namespace) -> int:
@@ -162,10 +199,10 @@ def demo(arguments: Namespace) -> int:
     data = truth.simulate(arguments.people, seed=arguments.seed)
     _prepare(arguments, data)
     posterior = _fit(arguments, data, None)
-    policies = _trained(arguments, data, posterior, None)
+    policies = _with_companions(arguments, _trained(arguments, data, posterior, None), data)
     found, true = (_audit(arguments, policies, model, data) for model in (posterior, truth))
     record, rows = found.to_dict(), {}
-    for name, one in found.items():
+    for name, one in care_first(found).items():
         figures = {
             measure: getattr(true[name], measure).mean for measure in ("unfairness", "value")
         }
@@ -187,6 +224,7 @@ def demo(arguments: Namespace) -> int:
         f"{table.round(3).to_string()}\n\n"
         "Unfairness is the share of decisions that would change with a person's group.\n"
         "Value is the expected discounted reward. The random policy is constant, so trivially fair."
+        f"{_rules(found)}"
     )
     verdict = found["fair"].verdict
     return _publish(

@@ -136,28 +136,40 @@ def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray
     return actions
 
 
+def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
+    """The chances that the action's own equation gives: (draw, slot, person, action)."""
+    schema, shape = worlds.schema, (1, worlds.slots if others else 1, len(worlds))
+    equation, count = worlds.model.equation(str(schema.action), worlds.step), len(schema.actions)
+    if count == 1:
+        return np.ones((*shape, 1))
+    if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
+        raise ModelError(
+            f"The action has no mechanism at step {worlds.step}, so the care there is unknown. "
+            "Give a policy, or a shorter horizon."
+        )
+    view = worlds.elsewhere if others else worlds.factual.__getitem__
+    real = {name: worlds.factual[key] for name, key in equation.parents.items()}
+    parents = worlds.parents_elsewhere(equation) if others else real
+    chances = equation.chances(worlds.draws.parameters, parents, shape, count).numpy()
+    if not schema.allowed:
+        return chances
+    return restricted(chances, np.moveaxis(schema.choices(worlds.known(view)), 0, -1))
+
+
 @dataclass(frozen=True)
 class Decide(Layer):
     """Draws the real world's action, which the others then share. By default, from its equation."""
 
     rng: np.random.Generator
 
-    def probabilities(self, worlds: Worlds, message: Message) -> np.ndarray:
+    def probabilities(self, worlds: Worlds) -> np.ndarray:
         """(draw, person, action)."""
-        if (equation := message.equation) is None:
-            raise ModelError(f"The action has no mechanism at step {worlds.step}. Give a policy.")
-        real = {name: worlds.factual[key] for name, key in equation.parents.items()}
-        shape, count = (1, 1, len(worlds)), len(worlds.schema.actions)
-        chances = equation.chances(worlds.draws.parameters, real, shape, count)[:, 0].numpy()
-        if not worlds.schema.allowed:
-            return chances
-        choices = worlds.schema.choices(worlds.known(everywhere=False))
-        return restricted(chances, np.moveaxis(choices[:, :, 0], 0, -1))
+        return care_in(worlds, others=False)[:, 0]
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if (message := messages[0]).node.phase == Phase.ACTION:
             shape = len(worlds.draws), len(worlds)
-            chances = self.probabilities(worlds, message)
+            chances = self.probabilities(worlds)
             chances = np.broadcast_to(chances, (*shape, chances.shape[-1]))
             actions = sample_actions(chances, self.rng.random(shape))
             message.value = torch.from_numpy(actions)[:, None]

@@ -124,8 +124,7 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
         if message.equation and not message.node.held:
             _in_other_worlds(worlds, message, message.equation)
         if message.forced is not None:
-            natural = worlds.others.get(key, worlds.factual[key])
-            chosen = torch.where(message.forced.isnan(), natural, message.forced)
+            chosen = torch.where(message.forced.isnan(), worlds.elsewhere(key), message.forced)
             worlds.others[key] = chosen.expand(-1, worlds.slots, -1)
 
 
@@ -207,12 +206,7 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
         noise = noise + torch.nn.functional.pad(shift[..., None], (0, equation.rule.width - 1))
     if message.unshared:
         noise = message.unshared[0] * noise + message.unshared[1]
-    theirs = {
-        name: worlds.own(key)
-        if (name, node.name) in worlds.model.graph.permitted or key not in worlds.others
-        else worlds.others[key]
-        for name, key in equation.parents.items()
-    }
+    theirs = worlds.parents_elsewhere(equation)
     replayed = _replayed(equation, parameters, theirs, noise)
     if (same := _unchanged(worlds, real, theirs)) is not None:
         # Exactly, or rounding could carry a value across a policy's threshold.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED, STAGE, TIME
+from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import Phase
 
@@ -89,22 +90,31 @@ class Worlds:
         if (gap := self.factual.get((ELAPSED, 0))) is not None:
             self.factual[TIME, 0] = self._visited = self._visited + gap
 
-    def discount(self, gamma: float) -> Any:
-        """What a reward now is worth at the first step. Irregular steps count by their length."""
-        if not self.schema.clock.irregular:
-            return gamma**self.step
-        return gamma ** (self._visited - self.start)[:, 0].numpy()
+    @property
+    def waited(self) -> Any:
+        """The units of time since the first step, for a discount: steps, unless irregular."""
+        irregular = self.schema.clock.irregular
+        return (self._visited - self.start)[:, 0].numpy() if irregular else self.step
 
-    def known(self, *, everywhere: bool) -> dict[str, Any]:
-        """What a condition may read now: (draw, world, person), or the real world alone."""
-        schema, values = self.schema, {}
-        for name in (*schema.covariates, *schema.states, *schema.timing):
-            if (name, 0) in self.factual:
-                values[name] = (
-                    self.everywhere(name) if everywhere else self.factual[name, 0]
-                ).numpy()
-        previous = self.factual.get((str(schema.action), 1), self.start).numpy()
-        return schema.known_at(self.step, values, self.factual[TIME, 0].numpy(), previous)
+    def known(self, view: Callable[[Key], Tensor]) -> dict[str, Any]:
+        """What a condition may read now, in the worlds whose values `view` gives."""
+        schema, last = self.schema, (str(self.schema.action), 1)
+        names = (*schema.covariates, *schema.states, *schema.timing)
+        values = {name: view((name, 0)).numpy() for name in names if (name, 0) in self.factual}
+        before = view(last) if last in self.others else self.factual.get(last, self.start)
+        return schema.known_at(self.step, values, self.factual[TIME, 0].numpy(), before.numpy())
+
+    def elsewhere(self, key: Key) -> Tensor:
+        """The other worlds' values, or the one that they all share."""
+        return self.others.get(key, self.factual[key])
+
+    def parents_elsewhere(self, equation: Equation) -> dict[str, Tensor]:
+        """What an equation reads in the other worlds. A permitted edge passes on the real value."""
+        permitted = self.model.graph.permitted
+        return {
+            name: self.own(key) if (name, equation.node) in permitted else self.elsewhere(key)
+            for name, key in equation.parents.items()
+        }
 
     def real(self, name: str | None, absent: float = 0.0) -> np.ndarray:
         """A node's factual values, (draw, person), or `absent` if it has none at this step."""

@@ -129,6 +129,11 @@ class Cohort:
         steps = map(self.known_at, range(self.steps))
         return np.stack([self.schema.open_actions(x, unknown=unknown).T for x in steps], 1)
 
+    @property
+    def choices(self) -> np.ndarray:
+        """(people, steps, actions): `Schema.choices` for every record."""
+        return np.stack([self.schema.choices(self.known_at(k)).T for k in range(self.steps)], 1)
+
     @cached_property
     def mass(self) -> np.ndarray:
         """How much each person counts. The weights are scaled to add up to the number of equally

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from causalrl.data import Trajectories
 from causalrl.data.conditions import holds
@@ -18,23 +19,29 @@ from causalrl.scm.model import Model
 from causalrl.scm.records import cells_of
 
 _UNSUPPORTED, _IN_VOID, _PROBED = 0.02, 0.02, 300
+_PROXY, _LUCK = 0.15, 0.002  # Every covariate is tried, so a link must be unlikely by chance.
 
 
 def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
-    """Cramér's V, less what chance could give."""
+    """Cramér's V, less its bias in a sample (Bergsma 2013), if the link is more than chance."""
     if len(np.unique(values)) > 10 and not labelled:
         values = np.searchsorted(np.quantile(values, np.linspace(0.1, 0.9, 9)), values)
     table = pd.crosstab(values, world).to_numpy()
     expected = np.outer(table.sum(1), table.sum(0)) / len(world)
-    freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
-    excess = ((table - expected) ** 2 / expected).sum() - freedom - 4 * np.sqrt(2 * freedom)
-    size = np.sqrt(max(excess, 0) / len(world) / max(min(table.shape) - 1, 1))
-    return (
-        size,
-        0.0,
-        0.15,
-        f"{what}, held fixed in every world, predicts the group (Cramér's V {size:.2f})",
+    freedom, squares = (
+        np.prod(np.subtract(table.shape, 1)),
+        ((table - expected) ** 2 / expected).sum(),
     )
+    rows, excess = len(world) * max(min(table.shape) - 1, 1), squares - freedom
+    if excess <= 0 or stats.chi2.sf(squares, freedom) > _LUCK:
+        words = f"{what}, which is held fixed in every world, shows no clear link with the group"
+        return 0.0, 0.0, _PROXY, words
+    size = np.sqrt(excess / rows)
+    words = (
+        f"{what} differs between the groups, but is held fixed in every world (the link is "
+        f"{size:.2f} by Cramér's V, where 0 is none and 1 is perfect; the limit is {_PROXY:g})"
+    )
+    return size, min(rows**-0.5, _PROXY), _PROXY, words
 
 
 def proxies(model: Model, data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
@@ -79,15 +86,15 @@ def record_keeping(data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
     return judge("record keeping", [*effects, *in_use], advice, vital=True)
 
 
-def refuse_peeking(name: str, policy: Policy, data: Trajectories) -> None:
+def refuse_peeking(name: str, policy: Policy, data: Trajectories, scale: float = 1.0) -> None:
     """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
     data = data.take(slice(_PROBED))
     order = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")
-    lower = order[: len(data) // 3 + 1]
-    together, apart = answers(policy, data)[lower], answers(policy, data.take(lower))
-    if np.abs(together - apart).mean() > 1e-3:
+    together, third = answers(policy, data), len(data) // 3 + 1
+    gaps = (together[x] - answers(policy, data.take(x)) for x in (order[:third], order[-third:]))
+    if any(np.abs(gap).mean() > 1e-3 * scale for gap in gaps):
         raise CausalRLError(
-            f"The policy {name!r} answered differently for the same people when asked about fewer "
+            f"The {name} answered differently for the same people when asked about fewer "
             "of them. An answer must depend on its own row alone: compute cut-offs such as a "
             "median beforehand, and return probabilities rather than random draws."
         )
@@ -114,7 +121,7 @@ def group_sizes(data: Trajectories) -> Check:
     smallest = int(np.where(sizes > 0, sizes, len(data) + 1).argmin())
     finding = (
         f"The smallest group, {data.schema.world_names[smallest]!r}, has {sizes[smallest]:,} "
-        "people."
+        f"people (at least {FEWEST} are needed)."
     )
     if sizes[smallest] >= FEWEST:
         return Check("group sizes", True, float(sizes[smallest]), FEWEST, finding)
@@ -127,15 +134,14 @@ def group_sizes(data: Trajectories) -> Check:
 def allowed_actions(policy: Policy, data: Trajectories) -> Check:
     """Every figure is for the policy as held to the allowed actions, and not as it was written."""
     schema, wished = data.schema, answers(policy, data, bound=False)
-    steps = map(data.known_at, range(data.steps))
-    broken = wished * ~np.stack([schema.choices(x).T for x in steps], 1) * data.attended[..., None]
+    broken = wished * ~data.choices * data.attended[..., None]
     if (share := float(broken.sum() / data.attended.sum())) < 1e-9:
         return Check("allowed actions", True, 0.0, 0.0, "The policy keeps to the allowed actions.")
     k = int(broken.sum((0, 1)).argmax())
     step = int(broken[..., k].sum(0).argmax())
     finding = (
         f"{share:.1%} of the policy's choices are not allowed, most often {schema.actions[k]!r}, "
-        f"which needs {schema.allowed[k]!r}, and most often at stage {step}."
+        f"which needs {schema.allowed[k]!r}, and most often at step {step}."
     )
     advice = (
         "The figures are for the policy with those choices moved to the actions that are allowed. "
@@ -162,7 +168,10 @@ def _in_voids(
     known = decisions_of(data, cells_of(data.attended))
     for void in voids:
         share = np.average(chosen[:, void.action] * holds(void.condition, known), weights=counts)
-        words = f"{void.words}, and {share:.0%} of the policy's choices are to do just that"
+        words = (
+            f"{void.words}, and {share:.1%} of the policy's choices are to do just that (the limit "
+            f"is {_IN_VOID:.0%})"
+        )
         yield share, np.sqrt(share * (1 - share) / len(data)), _IN_VOID, words
 
 
@@ -181,8 +190,8 @@ def overlap(
             share := np.average(stray[world == g], weights=counts[world == g]),
             np.sqrt(share * (1 - share) / (data.world == g).sum()),
             0.1,
-            f"{share:.0%} of the policy's choices for the group "
-            f"{data.schema.world_names[g]!r} were hardly ever made in such states",
+            f"{share:.1%} of the policy's choices for the group {data.schema.world_names[g]!r} "
+            "were hardly ever made in such states (the limit is 10%)",
         )
         for g in np.unique(world)
     )

@@ -28,7 +28,7 @@ from causalrl.scm.records import Records
 FEWEST, _REPLICATES = 10, 20
 
 Effect = tuple[float, float, float, str]
-"""Its size, its standard error, the size that matters, and what it is in words."""
+"""Its size, its standard error, the size that matters, and all that in words for a lay reader."""
 
 Outcome = Literal["passed", "failed", "too little data"]
 
@@ -85,7 +85,8 @@ def judge(name: str, effects: Iterable[Effect], advice: str, *, vital: bool = Fa
         return (abs(effect[0]) - allowance * effect[1]) / effect[2]
 
     over = [effect for effect in found if abs(effect[0]) > effect[2]]
-    size, error, limit, words = worst = max(over or found, key=excess)
+    worst = max(over, key=excess) if over else max(found, key=lambda x: abs(x[0]) / x[2])
+    size, error, limit, words = worst
     finding = f"{words[0].upper()}{words[1:]}."
     if excess(worst) > 1:
         return Check.of(name, "failed", abs(size), limit, finding, advice)
@@ -146,11 +147,12 @@ def predictive(
             row.error / row.sd,
             0.2,
             f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is "
-            f"{size:+.2f} SD from its prediction",
+            f"{abs(size):.2f} standard deviations {'above' if size > 0 else 'below'} the model's "
+            "prediction (the limit is 0.2)",
         )
         for row in table[table.people >= FEWEST].itertuples()
     )
-    advice = "Let that mechanism depend on time, or on the attribute in another way."
+    advice = "Let that variable's mechanism depend on time, or on the group in another way."
     ordered = table.sort_values(["node", "step"], kind="stable", ignore_index=True)
     return judge("predictions", list(effects) or too_few(0), advice), ordered
 
@@ -180,8 +182,8 @@ def extrapolation(centre: Draws, records: Records, rng: np.random.Generator) -> 
             share,
             1 / (sizes[w] + 1) if sizes[w] else 0.0,
             0.1,
-            f"{share:.0%} of the values of {state!r} in the world {names[w]!r} lie outside "
-            "all that its group showed",
+            f"{share:.1%} of the values of {state!r} that others would have had in the group "
+            f"{names[w]!r} lie outside all that its own people showed (the limit is 10%)",
         )
         for state, shares in zip(schema.states, outside / total.clip(min=1), strict=True)
         for w, share in enumerate(shares)

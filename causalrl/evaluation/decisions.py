@@ -17,7 +17,8 @@ from causalrl.evaluation.checks import FEWEST, Check, Effect, Outcome, judge, to
 from causalrl.evaluation.plan import distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation
-from causalrl.policies.protocol import Policy, ask, replays
+from causalrl.policies.care import LoggedCare
+from causalrl.policies.protocol import Policy, ask, labels_of, replays
 from causalrl.policies.visit import Memory, Visit, remembered
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import Phase
@@ -54,7 +55,10 @@ def replicates(centre: Draws, records: Records, rng: np.random.Generator) -> dic
 
 def _surplus(policy: Policy, data: Trajectories, copies: dict[str, np.ndarray]) -> np.ndarray:
     """The policy's probabilities on the real states less those on their replicates."""
-    found, count = np.zeros((*data.present.shape, len(data.schema.actions))), 1 + _REPLICATES
+    found, count = (
+        np.zeros((*data.present.shape, len(labels_of(policy, data.schema)))),
+        1 + _REPLICATES,
+    )
     memory: Memory = None
     for step, people, kept in follow_up(data.lengths):
         visit, memory = Visit.recorded(data, people, step), remembered(memory, kept)
@@ -70,7 +74,7 @@ def _surplus(policy: Policy, data: Trajectories, copies: dict[str, np.ndarray]) 
     return found
 
 
-def _shares(surplus: np.ndarray, data: Trajectories) -> Iterator[Effect]:
+def _shares(surplus: np.ndarray, data: Trajectories, labels: tuple) -> Iterator[Effect]:
     person, step = np.nonzero(data.attended)
     rows, schema = surplus[data.attended], data.schema
     for group in np.unique(data.world[person]):
@@ -82,12 +86,12 @@ def _shares(surplus: np.ndarray, data: Trajectories) -> Iterator[Effect]:
                 continue
             errors = np.maximum(rows[cell].std(0), rows[own].std(0)) / np.sqrt(count)
             # With two actions, one's share says all.
-            for k in range(len(schema.actions))[len(schema.actions) == 2 :]:
+            for k in range(len(labels))[len(labels) == 2 :]:
                 size = rows[cell, k].mean()
                 words = (
-                    f"{when}the policy chooses {schema.actions[k]!r} for the group "
-                    f"{schema.world_names[group]!r} {100 * abs(size):.1f} points "
-                    f"{'more' if size > 0 else 'less'} often on real records than on the model's"
+                    f"{when}the answer for the group {schema.world_names[group]!r} is "
+                    f"{labels[k]!r} {100 * abs(size):.1f} points {'more' if size > 0 else 'less'} "
+                    f"often on real records than on the model's (the limit is {100 * limit:g})"
                 )
                 yield size, errors[k], limit, words
 
@@ -103,7 +107,8 @@ def replicated_decisions(
         _surplus(policy, data.take(who), {state: x[:, who] for state, x in copies.items()})
         for who in spans(len(data), _AT_ONCE)
     ]
-    effects = list(_shares(np.concatenate(parts), data)) or too_few(0)
+    labels = labels_of(policy, data.schema)
+    effects = list(_shares(np.concatenate(parts), data, labels)) or too_few(0)
     advice = (
         "The model is wrong where this policy decides. Let the mechanisms of the states that it "
         "reads bend or change shape there."
@@ -136,6 +141,8 @@ def blanks(
     """A blank is blank in every world, so a policy has less to be unfair with than in use."""
     model, data = draws.model, records.data
     share = max(records.gaps(state)[data.attended].mean() for state in model.states)
+    if isinstance(policy, LoggedCare):
+        return Check.of("blanks", "passed", 0.0, 0.0, "The care is judged with blanks filled in.")
     if share <= _FEW_BLANKS:
         return Check.of("blanks", "passed", 0.0, 0.0, "The states are hardly ever blank.")
     if len(data) > (most := allowance(_PEOPLE)):
@@ -153,7 +160,8 @@ def blanks(
         outcome = "too little data"
     finding = (
         f"A state is blank at {share:.0%} of the decisions. With the blanks filled in, unfairness "
-        f"goes from {logged.mean():.1%} to {filled.mean():.1%}."
+        f"goes from {logged.mean():.1%} to {filled.mean():.1%} (the limit is a rise of "
+        f"{100 * limit:.1f} points)."
     )
     advice = "Go by the deployed unfairness, or audit on records in which the states are known."
     return Check.of("blanks", outcome, max(hidden.mean(), 0), limit, finding, advice, vital=True)

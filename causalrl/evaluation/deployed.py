@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from causalrl.counterfactuals.layers import Chance, Unshared
 from causalrl.counterfactuals.simulation import Population
-from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.step import Layer, run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.evaluation.estimate import Estimate
@@ -55,18 +56,27 @@ def _alive(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
         alive = alive & (worlds.real(worlds.schema.terminal) <= 0)
 
 
+def earnings(worlds: Worlds, layers: Sequence[Layer], goal: Goal, first: int = 0) -> np.ndarray:
+    """The discounted reward of the horizon's decisions from the step `first`: (draw, person)."""
+    schema, end, origin = worlds.schema, first + goal.horizon, None
+    late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
+    for alive in _alive(
+        worlds, islice(run(worlds, layers, end + late, decisions=end), first, None)
+    ):
+        origin = worlds.waited if origin is None else origin
+        counts = goal.gamma ** (worlds.waited - origin) * alive
+        # A reward that is a state comes a step later.
+        total = total + (before if late else counts) * worlds.real(schema.reward)
+        total, before = total + counts * schema.worth(worlds.real(schema.terminal)), counts
+    return total
+
+
 def _returns(
     goal: Goal, policy: Policy, draws: Draws, people: Population, rng: np.random.Generator
 ) -> tuple[np.ndarray, ...]:
     """Each group's mean discounted reward, (draw, world), and the variance of that mean."""
-    worlds, schema = people.worlds(draws, others=False), draws.model.schema
     layers = Follow(rng, Consultation([policy])), Chance(rng, mirrored=True)
-    late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
-    for alive in _alive(worlds, run(worlds, layers, goal.horizon + late, decisions=goal.horizon)):
-        counts = worlds.discount(goal.gamma) * alive
-        # A reward that is a state comes a step later.
-        total = total + (before if late else counts) * worlds.real(schema.reward)
-        total, before = total + counts * schema.worth(worlds.real(schema.terminal)), counts
+    total = earnings(people.worlds(draws, others=False), layers, goal)
     pairs = np.mean(np.split(total, 2, 1), 0)
     world = people.world[: pairs.shape[1]]
     means, variances = np.zeros((2, *draws.shares.shape))

@@ -55,8 +55,8 @@ class Exchange:
             personal = (np.sign(one) * other + np.sign(other) * one).sum((1, 2)).mean() / 4
             size = float(max(overall, personal))
             words = (
-                f"{size:.0%} of the policy's decisions change when people are given {self.what} of "
-                f"the group {names[group]!r}, and not of another"
+                f"{size:.1%} of the decisions change when people are given {self.what} of the "
+                f"group {names[group]!r}, and not of another (the limit is {_LIMIT:.0%})"
             )
             yield size, float(np.sqrt(weights**2 @ variance)), _LIMIT, words
 

@@ -11,14 +11,15 @@ import pandas as pd
 from causalrl.counterfactuals.imputation import complete
 from causalrl.data import Trajectories
 from causalrl.evaluation import blind_spots, checks, decisions
+from causalrl.evaluation.care_check import recorded_actions
 from causalrl.evaluation.checks import Check, Effect
 from causalrl.evaluation.exchanges import Exchange, exchanges
 from causalrl.evaluation.noise_checks import noise_checks
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
-from causalrl.policies.protocol import Policy
+from causalrl.policies.care import LoggedCare
+from causalrl.policies.protocol import Policy, Reading
 from causalrl.policies.voids import Void, find_voids
-from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 from causalrl.seeds import stream
 from causalrl.shortcuts import allowance, shortcut
@@ -28,6 +29,7 @@ _MOST_ROWS = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Groundwork:
+    fit: Fit
     data: Trajectories
     seed: int
     care: np.ndarray
@@ -42,7 +44,10 @@ class Groundwork:
     shortcuts: Sequence[str]
 
     @classmethod
-    def of(cls, fit: Fit, data: Trajectories, seed: int, shortcuts: Sequence[str]) -> Groundwork:
+    def of(
+        cls, fit: Fit, data: Trajectories, seed: int, shortcuts: Sequence[str], *, acts: bool = True
+    ) -> Groundwork:
+        """Unless what is audited `acts`, the logged care plays no part."""
         most = max(int(allowance(_MOST_ROWS) / data.lengths.mean()), 200)
         if most < len(data):
             shortcut(f"The checks read {most:,} of the {len(data):,} people.")
@@ -58,14 +63,14 @@ class Groundwork:
             checks.inference(fit),
         ]
         copies = decisions.replicates(centre, records, rng), exchanges(centre, records, rng)
-        care = propensities(data, fit), find_voids(data)
-        return cls(data, seed, *care, records, of_model, table, *copies, shortcuts)
+        care, voids = (propensities(data, fit), find_voids(data)) if acts else (np.zeros(0), ())
+        return cls(fit, data, seed, care, voids, records, of_model, table, *copies, shortcuts)
 
     def checks(
-        self, policy: Policy, chosen: np.ndarray, draws: Draws, tolerance: float | None
+        self, policy: Policy, chosen: np.ndarray, tolerance: float | None
     ) -> tuple[Check, ...]:
         """Those of the model, and those of this policy, whose recorded answers are `chosen`."""
-        data = self.data
+        data, draws = self.data, self.fit.audited
 
         def in_use(check: str) -> Iterator[Effect]:
             for exchange in self.exchanges.get(check, ()):
@@ -77,7 +82,14 @@ class Groundwork:
             blind_spots.proxies(draws.model, data, in_use("proxies")),
             blind_spots.record_keeping(data, in_use("record keeping")),
             decisions.blanks(policy, draws, self.records, tolerance, stream(self.seed, 14)),
-            blind_spots.overlap(data, self.care[data.attended], self.voids, chosen),
-            *([blind_spots.allowed_actions(policy, data)] if data.schema.allowed else []),
+            *([] if isinstance(policy, Reading) else self._of_actions(policy, chosen)),
             blind_spots.identities(policy, data),
         )
+
+    def _of_actions(self, policy: Policy, chosen: np.ndarray) -> Iterator[Check]:
+        data = self.data
+        yield blind_spots.overlap(data, self.care[data.attended], self.voids, chosen)
+        if data.schema.allowed:
+            yield blind_spots.allowed_actions(policy, data)
+        if isinstance(policy, LoggedCare):
+            yield recorded_actions(self.fit, data, chosen)

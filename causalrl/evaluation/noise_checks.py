@@ -10,8 +10,8 @@ import torch
 from causalrl.evaluation.checks import FEWEST, Check, Effect, checked_equations, judge, too_few
 from causalrl.inference.copula import abducted
 from causalrl.scm.equation import Equation
-from causalrl.scm.model import Draws
-from causalrl.scm.nodes import Phase
+from causalrl.scm.model import Draws, Model
+from causalrl.scm.nodes import Parent, Phase
 from causalrl.scm.records import Records
 
 _LAGS, _REPLICATES = 4, 4
@@ -32,30 +32,39 @@ def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> 
             continue
         error, where = np.sqrt(1 / len(own) + 1 / len(rest)), f"in the group {names[group]!r}"
         shift, ratio = (own.mean() - rest.mean()) / noise.std(), own.std() / rest.std()
-        yield shift, error, 0.1, f"{what} is {shift:+.2f} SD {where}, against the others"
-        heavy = np.sqrt(max(np.mean(((noise - noise.mean()) / noise.std()) ** 4) - 1, 1)) / 2
-        yield (
-            np.log(ratio),
-            heavy * error,
-            0.15,
-            f"{what} is {ratio:.2f} times as wide {where} as in the others",
+        words = (
+            f"{what} is {abs(shift):.2f} standard deviations {'higher' if shift > 0 else 'lower'} "
+            f"{where} than in the others (the limit is 0.1)"
         )
+        yield shift, error, 0.1, words
+        heavy = np.sqrt(max(np.mean(((noise - noise.mean()) / noise.std()) ** 4) - 1, 1)) / 2
+        words = (
+            f"{what} is {ratio:.2f} times as wide {where} as in the others (the limits are 0.86 "
+            "and 1.16)"
+        )
+        yield np.log(ratio), heavy * error, 0.15, words
         gap = np.abs(np.cumsum(np.where(inside[order], 1 / len(own), -1 / len(rest)))).max()
         gap = max(gap - 0.87 * error, 0)  # Less the mean of Kolmogorov's distribution.
-        words = f"{what} has another distribution {where} (distance {gap:.2f} beyond chance)"
+        words = (
+            f"{what} is spread differently {where}: its share below some level differs from the "
+            f"others' by {100 * gap:.1f} points more than chance gives (the limit is 5)"
+        )
         yield gap, 0.26 * error, 0.05, words
+
+
+def _correlated(size: float, rows: int, words: str) -> Effect:
+    return size, rows**-0.5, 0.1, f"{words} (a correlation of {size:z.2f}; the limit is 0.1)"
 
 
 def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> Iterator[Effect]:
     ranks = np.searchsorted(np.sort(parent), parent) / len(parent) - 0.5
     shapes = {
-        "correlates": (noise, ranks),
+        "rises or falls": (noise, ranks),
         "curves": (noise, ranks**2),
         "changes in spread": (abs(noise), ranks),
     }
     for verb, pair in shapes.items():
-        size = _correlation(*pair)
-        yield size, len(noise) ** -0.5, 0.1, f"{what} {verb} with {name} (r = {size:.2f})"
+        yield _correlated(_correlation(*pair), len(noise), f"{what} {verb} with {name}")
 
 
 def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
@@ -92,18 +101,13 @@ def _by_past(
         now, before = noise[:, lag:], table[:, :-lag]
         if (both := np.isfinite(now + before)).sum() >= FEWEST:
             size = _correlation(now[both], before[both])
-            yield (
-                size,
-                both.sum() ** -0.5,
-                0.1,
-                f"{what} correlates with {of} {when} (r = {size:.2f})",
-            )
+            yield _correlated(size, both.sum(), f"{what} goes with {of} {when}")
 
 
 def _over_time(records: Records, noises: Mapping[str, np.ndarray]) -> Iterator[Effect]:
     model, data = records.model, records.data
     for node, noise in noises.items():
-        what, seen = f"the noise of {node!r}", np.isfinite(noise)
+        what, seen = f"the unexplained part of {node!r}", np.isfinite(noise)
         person, step = np.nonzero(seen)
         yield from _by_step(noise[seen], step, data.world[person], data.schema.world_names, what)
         yield from _by_past(noise, noise, 1, what, "itself")
@@ -150,7 +154,7 @@ def _between(
     real = np.stack([noises[state] for state in states])
     copies = _replicated(centre, records, rng)[:, [model.states.index(state) for state in states]]
     shapes = {
-        "correlates with": (np.positive, np.positive, 0.1),
+        "goes with": (np.positive, np.positive, 0.1),
         "curves with": (np.positive, np.abs, 0.15),
         "grows in size with": (np.abs, np.abs, 0.15),
     }
@@ -166,8 +170,9 @@ def _between(
             pairs = np.tri(len(states), k=-1) if left is right else 1 - np.eye(len(states))
             for j, k in np.argwhere(pairs * (counts >= FEWEST)):
                 words = (
-                    f"the noise of {states[j]!r} {verb} that of {states[k]!r} in the group "
-                    f"{data.schema.world_names[group]!r} (r is {sizes[j, k]:+.2f} from the model's)"
+                    f"in the group {data.schema.world_names[group]!r}, the unexplained part of "
+                    f"{states[j]!r} {verb} that of {states[k]!r} otherwise than in the model (a "
+                    f"correlation that is {abs(sizes[j, k]):.2f} off; the limit is {limit:g})"
                 )
                 yield sizes[j, k], np.sqrt((1 + 1 / _REPLICATES) / counts[j, k]), limit, words
 
@@ -178,6 +183,30 @@ def _standardised(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
     return centred / np.sqrt((centred**2).sum(-1, keepdims=True) / count).clip(min=1e-12)
 
 
+def _named(model: Model, equation: Equation) -> str:
+    steps = model.nodes[equation.node].schedule
+    first = next(k for k, slot in enumerate(steps) if slot and slot.name == equation.name)
+    main = equation.name == equation.node
+    return repr(equation.node) + ("" if main else f" at step {first}")
+
+
+def _cause(parent: Parent) -> str:
+    return repr(parent.node) + f" {parent.lag} step{'s' * (parent.lag > 1)} earlier" * bool(
+        parent.lag
+    )
+
+
+def _for_time(model: Model) -> str:
+    """Only what the package accepts, and has not been done already."""
+    longer = "a longer lag (for a state x, the node x_prev2)"
+    fixes = longer if model.summaries else f"history=True if it is off, {longer}"
+    return (
+        "Something lasts or changes that the model lacks. Let that variable's mechanism read the "
+        f"time or more of the past: by {fixes}, or a trait that is fixed for each person, as in "
+        "latent=['frailty']. A latent node cannot change over time."
+    )
+
+
 def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> list[Check]:
     """Noise should be independent of the group, of its causes and of the past."""
     model, data, schema = centre.model, records.data, records.data.schema
@@ -186,7 +215,7 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
     tables: dict[str, np.ndarray] = {}
     for equation in checked_equations(model):
         cells, noises = abducted(centre, records, equation, rng)
-        what = f"the noise of {equation.name!r}"
+        what = f"the unexplained part of {_named(model, equation)}"
         # What is left of a noise-free column is too small to matter, whatever its pattern.
         if len(cells[0]) < FEWEST or _is_noise_free(centre, records, equation):
             continue
@@ -199,7 +228,9 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
         for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
             groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
             for cause, values in causes.items():
-                parents += _by_parent(noise, values[0].nan_to_num().numpy(), what, repr(cause))
+                parents += _by_parent(
+                    noise, values[0].nan_to_num().numpy(), what, _cause(slot.parents[cause])
+                )
         table = tables.setdefault(equation.node, np.full(data.present.shape, np.nan))
         table[cells] = noises[0, :, 0].clip(-6, 6)
     rows = int(data.followed.sum())
@@ -207,18 +238,17 @@ def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> l
         judge(
             "noise by group",
             groups or too_few(np.bincount(data.world, data.lengths, schema.worlds).min()),
-            "Let that mechanism's location, scale or shape depend on the attribute.",
+            "Let that variable's mechanism differ by group, in its level, spread or shape.",
         ),
         judge(
             "noise by parents",
             parents or too_few(rows),
-            "Let that mechanism bend, or its scale vary, with that parent.",
+            "Let that variable's mechanism bend with that cause, or its spread vary with it.",
         ),
         judge(
             "noise over time",
             list(_over_time(records, tables)) or too_few(rows),
-            "Something lasts or changes that the model lacks. Let that mechanism read the time or "
-            "the past: by history=True, a longer lag such as x_prev2, or a latent trait.",
+            _for_time(model),
         ),
         judge(
             "noise between states",

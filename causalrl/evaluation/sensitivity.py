@@ -13,9 +13,10 @@ import pandas as pd
 from scipy import optimize
 
 from causalrl.errors import CausalRLError
-from causalrl.evaluation.audit import Findings, audit_draws, verdict_of
 from causalrl.evaluation.confounding import Confounding
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.findings import Findings, is_care, value_of
+from causalrl.evaluation.judged import verdict_of
 from causalrl.evaluation.logged import logged
 from causalrl.parallel import one_thread
 
@@ -56,7 +57,7 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
     if not all(0 <= strength <= 1 for strength in strengths):
         raise CausalRLError("A strength is one minus a correlation, so it lies between 0 and 1.")
     setting, grid = findings.setting, sorted({0.0, *map(float, strengths)})
-    draws, found = audit_draws(setting.fit), [findings.unfairness]
+    draws, found = setting.fit.audited, [findings.unfairness]
     for strength in grid[1:]:
         plan = replace(setting.plan, shared=1 - strength)
         found.append(logged([findings.policy], draws, setting.data, plan)[0].unfairness)
@@ -82,10 +83,16 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
 def confounding(findings: Findings, odds: Sequence[float], reference: float | None) -> Sensitivity:
     if not all(1 <= factor <= 1000 for factor in odds):
         raise CausalRLError("Each of the odds is a factor from 1, for no confounding, to 1000.")
+    value = value_of(findings)
+    if is_care(findings):
+        raise CausalRLError(
+            "The logged care's value is what the records show, whatever drove the actions. Ask "
+            "for the confounding sensitivity of another policy."
+        )
     rival = "the logged care's" if reference is None else "the reference"
     reference = findings.off_policy.logged_care.mean if reference is None else reference
-    lower, upper = findings.value.interval()
-    grid, mean = sorted({1.0, *map(float, odds)}), findings.value.mean
+    lower, upper = value.interval()
+    grid, mean = sorted({1.0, *map(float, odds)}), value.mean
     with one_thread():
         bounds = Confounding(findings.evaluation)
         down, up = (np.array([bounds.shift(factor, sign) for factor in grid]) for sign in (-1, 1))
@@ -120,7 +127,10 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
 
 def rival_models(audits: Mapping[str, Findings]) -> Sensitivity:
     """The first audit is the one that the others are held against."""
-    rows = [_row(one, one.unfairness) | {"value": one.value.mean} for one in audits.values()]
+    rows = [
+        _row(one, one.unfairness) | ({} if one.value is None else {"value": one.value.mean})
+        for one in audits.values()
+    ]
     table = pd.DataFrame(rows, pd.Index(audits, name="model"))
     table["checks_passed"] = [all(check.passed for check in one.checks) for one in audits.values()]
     table["worst"] = table.index == (worst := table.upper.idxmax())

@@ -10,10 +10,11 @@ import pandas as pd
 from causalrl.counterfactuals.imputation import retrace
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
+from causalrl.data import Trajectories
 from causalrl.errors import DataError
-from causalrl.evaluation.audit import Findings, audit_draws
+from causalrl.evaluation.findings import Findings
 from causalrl.names import apart
-from causalrl.policies.acting import Consultation
+from causalrl.policies.acting import Consultation, reads_outcomes
 from causalrl.seeds import stream
 
 
@@ -23,17 +24,22 @@ def story_column(state: str) -> str:
     return state + "_" if own else state
 
 
-def story(findings: Findings, person: Any) -> pd.DataFrame:
-    setting, policy = findings.setting, findings.policy
-    matches = [k for k, id in enumerate(setting.data.ids.tolist()) if id == person]
+def records_of(data: Trajectories, person: Any) -> Trajectories:
+    matches = [k for k, id in enumerate(data.ids.tolist()) if id == person]
     if not matches:
         raise DataError(
             f"Nobody in the audited data has the id {person!r}. See by_person for the ids."
         )
-    data, draws = setting.data.take(matches), audit_draws(setting.fit)
+    return data.take(matches[:1])
+
+
+def story(findings: Findings, person: Any) -> pd.DataFrame:
+    setting, policy = findings.setting, findings.policy
+    data, draws = records_of(setting.data, person), setting.fit.audited
     rng, schema = stream(setting.plan.seed, 13), data.schema
     worlds, asked, steps = Worlds.of(draws, data), Consultation([policy], data), []
-    for step in run(worlds, retrace(draws, data, rng), data.decisions.sum(1), outcomes=False):
+    outcomes = reads_outcomes([policy], draws.model)
+    for step in run(worlds, retrace(draws, data, rng), data.decisions.sum(1), outcomes=outcomes):
         chances = asked.everywhere(worlds)[0].numpy().mean(1)[..., 0]
         columns: dict[str, Any] = {"factual": np.arange(schema.worlds) == data.world[0]}
         for state in schema.states:

@@ -16,7 +16,7 @@ blocks. So the intervals hold the doubt about which form is right.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,12 +26,18 @@ from causalrl.scm.mechanism import Doubt
 
 _FORMS, _SWEEPS = 200, 12
 _NONE_FEW_MANY = np.array([0.05, 0.65, 0.3])  # "None" is rare: a false pass is the worse fault.
+_RANDOMISED = np.r_[1, _NONE_FEW_MANY[1:] / _NONE_FEW_MANY[1:].sum()] / 2
+"""Care is often randomised. So at even odds it ignores the records, whose blocks have no
+attribute, and if it does, at even odds it ignores an attribute too."""
 _MAIN, _OTHER = np.array([0.0, 0.95, 0.98]), np.array([0.0, 0.1, 0.8])
 """The chance that a block is not zero, in each of those three cases."""
 _MULTIPLES = np.geomspace(0.04, 12, 10)
 _ALONE = 1 / 3  # The chance that one group stands apart.
 _APART = (1, 0), (3, 0), (3, 0.3)  # Its scale then, and the others', in `typical`s.
 _FAINTEST = 0.05  # Less information than this share of the prior's is an error of estimation.
+
+Question = tuple[str, tuple[str, ...]]
+"""A node, and the attributes that may or may not affect it."""
 
 
 class Slab:
@@ -90,7 +96,7 @@ class Placed:
 
     doubt: Doubt
     places: np.ndarray
-    question: Hashable
+    question: Question
 
     @property
     def chances(self) -> np.ndarray:
@@ -117,7 +123,7 @@ class Doubtful:
             for block, span in zip(blocks, self.spans, strict=True)
         ]
 
-    def evidence(self, question: Hashable) -> np.ndarray:
+    def evidence(self, question: Question) -> np.ndarray:
         """Log Bayes factors, (no, few or many effects, case), each block with the rest at zero.
 
         Blocks that are alike count the same signs twice, which errs toward finding an effect.
@@ -150,18 +156,22 @@ class Doubtful:
 
 def sample_forms(parts: Sequence[Doubtful], rng: np.random.Generator) -> list[np.ndarray]:
     """For each part, which prior each block has: (form, block). Every form has its own chain."""
-    odds: dict[Hashable, np.ndarray] = {}
+    odds: dict[Question, np.ndarray] = {}
     for part in parts:
         for question in dict.fromkeys(block.question for block in part.blocks):
             odds[question] = odds.get(question, 0) + part.evidence(question)
-    tiers, cases = {}, {}
-    for question, x in odds.items():
-        chances = special.softmax(x + np.log(_NONE_FEW_MANY)[:, None] + case_prior(x.shape[1]))
+    tiers, cases = dict[Question, np.ndarray](), dict[Question, np.ndarray]()
+    for question in sorted(odds, key=lambda question: bool(question[1])):
         # Evenly spread, so that the share of forms with no effect is its probability.
-        strata = (rng.permutation(_FORMS) + 0.5) / _FORMS
-        tiers[question], cases[question] = divmod(
-            chances.cumsum()[:-1].searchsorted(strata), x.shape[1]
+        x, strata = odds[question], (rng.permutation(_FORMS) + 0.5) / _FORMS
+        usual, wary = (
+            special.softmax(x + np.log(prior)[:, None] + case_prior(x.shape[1]))
+            .cumsum()[:-1]
+            .searchsorted(strata)
+            for prior in (_NONE_FEW_MANY, _RANDOMISED)
         )
+        blind = tiers.get((question[0], ()), 1) == 0 if question[1] else True
+        tiers[question], cases[question] = divmod(np.where(blind, wary, usual), x.shape[1])
     weights = [np.tile(part.mean[part.places], (_FORMS, 1)) for part in parts]
     forms = [np.zeros((_FORMS, len(part.blocks)), int) for part in parts]
     for _ in range(_SWEEPS):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import networkx as nx
@@ -13,9 +13,13 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, warn
-from causalrl.inference.fit import Fit
+from causalrl.inference.augmentation import Imputing, augment, settle
+from causalrl.inference.fit import Fit, Sampling, approximate, as_draws, averaged
+from causalrl.inference.laplace import find_normal
+from causalrl.inference.objective import Objective
 from causalrl.mechanisms.binding import adapted, bind
 from causalrl.mechanisms.history import candidates, with_summaries
+from causalrl.scm.equation import Values
 from causalrl.scm.graph import Graph, standard_dag
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
@@ -93,12 +97,80 @@ def with_care(fit: Fit, data: Trajectories) -> Fit:
         return fit
     model, mode = _learn(model, data)
 
-    def joined(draws: Draws) -> Draws:
-        tiled = {site: x.expand(len(draws), *x.shape[1:]) for site, x in mode.items()}
-        return replace(draws, model=model, parameters={**draws.parameters, **tiled})
+    draws, centre, shrunk = (_joined(x, model, mode) for x in (fit.draws, fit.centre, fit.frozen))
+    return replace(fit, draws=draws, centre=centre, shrunk=shrunk)
 
+
+def _joined(draws: Draws, model: Model, care: Values) -> Draws:
+    """The draws, in a model that differs in its care, with these parameters for that."""
+    given = {**draws.parameters, **care}
+    tiled = {site: given[site].expand(len(draws), *x.shape) for site, x in model.sites.items()}
+    return replace(draws, model=model, parameters=tiled)
+
+
+def _is_tied(model: Model) -> bool:
+    """Whether the care has parameters in common with the rest of the model."""
+    action = str(model.schema.action)
+    shared = any(x.shared for e in model.equations_of(action) for x in e.sites.values())
+    return shared or any(x.node in model.moving for x in model.nodes[action].parents.values())
+
+
+def _open_to_new_care(centre: Draws, data: Trajectories) -> Model:
+    """The model without its default care, and with every summary that a new one may read."""
+    model = centre.without_default_care().model
+    if model.graph.parents(model.schema.action) and not centre.model.summaries:
+        return model  # Edges that the user drew say all that the care reads.
+    nodes = {name: node for name, node in model.nodes.items() if name not in model.summaries}
+    bare = replace(model, nodes=nodes, equations={e.name: e for e in model.stated})
+    return with_summaries(bare, {**candidates(bare, data), **model.summaries})
+
+
+def with_care_of(data: Trajectories, fit: Fit, imputing: Imputing, rng: np.random.Generator) -> Fit:
+    """The fit, with draws of the care that made these records. Other data may have had other care.
+
+    Its parameters are independent of the rest given complete records, so it is fitted alone.
+    """
+    model, action = fit.centre.model, str(data.schema.action)
+    own = model.equations_of(action)
+    known = fit.method in ("given", "prior") and any(e.declared for e in own)
+    if known or len(data.schema.actions) == 1 or (own and fit.fitted_to == data.digest):
+        return fit
+    if _is_tied(model):
+        if not own:
+            raise ModelError(f"The model has no mechanism for {action!r}. Fit it to these data.")
+        warn(
+            "The logged care shares parameters with the rest of the model, so it is that of the "
+            "data that were fitted. To audit the care in these data, fit the model to them."
+        )
+        return fit
+    completed = imputing(fit.centre, data, rng, None).sweep(3)
+    filled = {node: completed.values[node] for node in completed.gapped}
+    model = _open_to_new_care(fit.centre, data)
+    model = adapted(Specification(model.graph), Records.of(model, data, filled), [action])
+    records = Records.of(model, data, filled)
+    equations = model.equations_of(action)
+    parts = [Objective(records, [e]) for e in equations if e.sites]
+    normals = [find_normal(part) for part in parts]
+
+    def join(points: Sequence[np.ndarray], rest: Draws | None = None) -> Draws:
+        care = as_draws(model, parts, points)
+        return _joined(rest or fit.centre.take(np.zeros(len(care), int)), model, care.parameters)
+
+    peaks, sampling = [x.mean[None] for x in normals], Sampling("laplace", len(fit.audited))
+    if records.gapped and parts:
+        sampler = imputing(join(peaks), data, rng, None)
+        parts, normals, _ = settle(parts, normals, join, sampler, rng)
+        peaks = augment(parts, normals, join, sampler, sampling.draws, rng, False)
+    starts = zip(parts, normals, peaks, strict=True)
+    blocks = averaged([approximate(*start, sampling, rng) for start in starts], action)
+    means = [block.mean[None] for block in blocks]
     return replace(
-        fit, draws=joined(fit.draws), centre=joined(fit.centre), shrunk=joined(fit.frozen)
+        fit,
+        draws=join([block.points for block in blocks], fit.audited),
+        centre=join(means),
+        shrunk=join(means, fit.frozen),
+        diagnostics={**fit.diagnostics, **{x.objective.names[0]: x.figures for x in blocks}},
+        fitted_to=data.digest,
     )
 
 

@@ -28,6 +28,7 @@ from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
 
 METHODS = ("laplace", "nuts", "svi")
+_REPEATS = 100
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Fit:
     fitted_to: str | None = None
     """The digest of the data, whose care is the one that the action's equation describes."""
     shortcuts: Sequence[str] = ()
+
+    @property
+    def audited(self) -> Draws:
+        """The draws. Known parameters are repeated, as noise and simulation still vary."""
+        return self.draws if len(self.draws) > 1 else self.draws.take(np.zeros(_REPEATS, int))
 
     @property
     def frozen(self) -> Draws:
@@ -90,6 +96,10 @@ class Block:
     def of(cls, objective: Objective, points: np.ndarray, figures: dict[str, float]) -> Block:
         covariance = np.atleast_2d(np.cov(points.T, bias=True))
         return cls(objective, points, points.mean(0), covariance, figures)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.centre if self.averaged is None else self.averaged
 
     @property
     def shrunk(self) -> np.ndarray:
@@ -138,7 +148,7 @@ def _covariance(normal: Normal, modes: np.ndarray) -> np.ndarray:
     return normal.root @ normal.root.T + np.cov(modes.T, bias=True)
 
 
-def _averaged(blocks: Sequence[Block], action: str | None) -> list[Block]:
+def averaged(blocks: Sequence[Block], action: str | None) -> list[Block]:
     """The blocks, with their draws spread over the forms that their mechanisms are in doubt about.
 
     The forms have a fixed seed, so that the centre does not depend on the fit's.
@@ -215,7 +225,7 @@ def finish(
     """Join the blocks, add the groups' shares and the copula, and warn of any trouble."""
     found: list[str] = []
     for block in blocks:
-        # The care is a by-product unless the user wrote it, and no figure rests on its tails.
+        # The care is a by-product unless the user wrote it. Its own audit says how its fit went.
         if any(e.declared or e.node != data.schema.action for e in block.objective.equations):
             found += problems(listing(block.objective.names), block.figures, count)
     found += _blind_to_sites(model)
@@ -223,8 +233,7 @@ def finish(
         warn(problem)
     joined = partial(as_draws, model, [block.objective for block in blocks])
     counts = data.group_sizes
-    means = [(x.centre if x.averaged is None else x.averaged)[None] for x in blocks]
-    centre = replace(joined(means), shares=counts[None] / counts.sum())
+    centre = replace(joined([x.mean[None] for x in blocks]), shares=counts[None] / counts.sum())
     check_deterministic(centre, data)
     copulas = centre.copula
     if len(model.states) > 1:
@@ -301,6 +310,6 @@ def fit(
         ]
     for block in blocks:
         _require_finite(block)
-    blocks = _averaged(blocks, data.schema.action)
+    blocks = averaged(blocks, data.schema.action)
     found = finish(model, blocks, data, count, imputing, rng, completed)
     return replace(found, method=sampling.method, chains=chains, diverged=failed)

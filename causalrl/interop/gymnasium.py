@@ -130,7 +130,7 @@ class Environment(gym.Env):
         return observation, {"row": row, "draw": self._draw, **mask}
 
     def _choices(self, worlds: Worlds) -> np.ndarray:
-        return self.schema.choices(worlds.known(everywhere=False)).ravel()
+        return self.schema.choices(worlds.known(worlds.own)).ravel()
 
 
 class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):

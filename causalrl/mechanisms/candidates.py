@@ -10,7 +10,7 @@ from itertools import combinations
 
 from causalrl.data.schema import STAGE, TIME
 from causalrl.mechanisms.form import Regression
-from causalrl.mechanisms.terms import Term
+from causalrl.mechanisms.terms import RECORDS, Term
 from causalrl.scm.mechanism import Observations
 from causalrl.scm.summaries import Summary
 
@@ -40,6 +40,8 @@ class Candidates:
     That past therefore only adds to the location, whose mean is then still right."""
     site: str | None
     """The input whose levels are sites. Their effects share a scale, and so are pooled."""
+    care: bool
+    """Whether the node is the action."""
 
     @classmethod
     def of(
@@ -48,7 +50,8 @@ class Candidates:
         history = {name: x for name, x in observed.history.items() if name in regression.inputs}
         outcome = observed.node not in observed.schema.states
         site = observed.schema.cluster if observed.schema.cluster in regression.inputs else None
-        return cls(observed.node, regression, action, additive, history, outcome, site)
+        care = observed.node == observed.schema.action
+        return cls(observed.node, regression, action, additive, history, outcome, site, care)
 
     @property
     def moderators(self) -> list[str]:
@@ -93,6 +96,12 @@ class Candidates:
 
     def groups(self, term: Term) -> tuple[str, ...]:
         return tuple(name for name in term.by if name not in (self.action, STAGE))
+
+    def doubted(self, term: Term) -> tuple[str, ...]:
+        """Whose effect the term carries, if the fit is to average over it. Care may have been
+        randomised, and then no slope may pass on what the group does to the states."""
+        alike = {TIME, STAGE, self.site, *self._newness, *self._own}
+        return self.groups(term) or (RECORDS if self.care and set(term.of) - alike else ())
 
     def required(self) -> list[Term]:
         """Terms that are shrunk but never dropped."""

@@ -19,7 +19,7 @@ from causalrl.errors import ModelError
 from causalrl.mechanisms.distribution import NEVER, Flexible, Nominal, Sticky, Warp
 from causalrl.mechanisms.family import Family
 from causalrl.mechanisms.predictor import Predictor
-from causalrl.mechanisms.terms import Features, Input, Term, contrast
+from causalrl.mechanisms.terms import RECORDS, Features, Input, Term, contrast
 from causalrl.scm.equation import Values
 from causalrl.scm.mechanism import Doubt
 from causalrl.scm.noise import Distribution
@@ -177,15 +177,18 @@ class Form:
         }
 
     def doubts(self) -> list[Doubt]:
-        """One for each term that involves an attribute."""
+        """One for each term that involves an attribute, or the care's response to the records."""
         found = []
         for prefix, regression in self._named().items():
             for part, predictor in regression.predictors.items():
                 for term in (x for x in dict.fromkeys(predictor.terms) if x.attributes):
                     entries = [k for k, x in enumerate(predictor.terms) if x == term]
+                    sizes = term.prior_scale, term.typical, entries
+                    if term.attributes == RECORDS:
+                        found.append(Doubt(prefix + part, (), *sizes, term.basis == "linear"))
+                        continue
                     levels = (regression.inputs[name].levels for name in term.attributes)
                     coding = reduce(np.kron, map(contrast, levels))
-                    sizes = term.prior_scale, term.typical, entries, term.main
                     each = coding if coding.shape[1] == len(entries) else None
-                    found.append(Doubt(prefix + part, term.attributes, *sizes, each))
+                    found.append(Doubt(prefix + part, term.attributes, *sizes, term.main, each))
         return found

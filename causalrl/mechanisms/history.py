@@ -72,7 +72,7 @@ def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
 
 
 def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
-    """Summaries of a node's parents, and of an outcome's own past. The action gets only its own.
+    """Summaries of a node's parents, and of the action's or an outcome's own past.
 
     A state reads them as they were a step ago, beside that step's values. So states and outcomes
     both depend on the past through what was known at one decision. A latent parent already stands
@@ -90,7 +90,7 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
     if lag and slot == node.slot(0):
         return {}
     if not lag:
-        sources = {node.name} | (sources if node.phase == Phase.OUTCOME else set())
+        sources.add(node.name)
     names = [name for name, summary in model.summaries.items() if summary.source in sources]
     if node.phase != Phase.OUTCOME:
         names = [name for name in names if model.summaries[name].stage is None]

@@ -207,7 +207,7 @@ def _with_doubts(
             terms.append(replace(term, prior_scale=evidence.scale(), shrinkage=_NOT_FROZEN))
             weights[term], room = np.zeros(size), room - size
     for k, term in enumerate(terms):
-        if groups := options.groups(term):
+        if groups := options.doubted(term):
             wide = max(term.prior_scale, term.typical)
             shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
             terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)

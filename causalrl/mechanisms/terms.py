@@ -16,6 +16,8 @@ from torch import Tensor
 from causalrl.scm.equation import Values
 
 _GRID = 200  # Knots are hundredths of an SD, and the ends of a range are eighths.
+RECORDS = ("(records)",)
+"""In place of a term's attributes: the care's response to covariates and states."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Term:
     shrinkage: float = field(default=0.0, compare=False)
     """Prior precision that is added for the estimate that a policy freezes, and for that alone."""
     attributes: tuple[str, ...] = field(default=(), compare=False)
-    """Those of `by` whose effect it carries, if the fit is to average over it."""
+    """Those of `by` whose effect it carries, or `RECORDS`, if the fit is to average over it."""
 
     @property
     def order(self) -> int:

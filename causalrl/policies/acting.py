@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.counterfactuals.layers import Decide, sample_actions
+from causalrl.counterfactuals.layers import Decide, care_in, sample_actions
 from causalrl.counterfactuals.step import Layer, Message
 from causalrl.counterfactuals.worlds import Worlds, in_order
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
+from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.visit import Memory, Visit, remembered
+from causalrl.scm.model import Model
 from causalrl.scm.nodes import Phase
 
 
@@ -63,10 +65,21 @@ class Consultation:
             return self.data.ids[worlds.people]
         return np.arange(len(worlds.draws) * len(worlds)).reshape(-1, 1, len(worlds))
 
-    def _ask(self, worlds: Worlds, visit: Visit, others: bool) -> list[np.ndarray]:
-        copies, found = len(visit) // len(worlds), []
-        kept = None if worlds.kept is None else np.tile(worlds.kept, copies)
+    def _visit(self, worlds: Worlds, others: bool) -> Visit:
+        like = self._recorded(worlds)
+        return like if like and not others else self._modelled(worlds, others, like)
+
+    def _modelled(self, worlds: Worlds, others: bool, like: Visit | None) -> Visit:
+        return visit_of(worlds, self._ids(worlds), others=others, like=like)
+
+    def _ask(self, worlds: Worlds, others: bool) -> list[np.ndarray]:
+        visit, found = None, []
         for k, policy in enumerate(self.policies):
+            if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
+                found.append(care_in(worlds, others=others))
+                continue
+            visit = visit or self._visit(worlds, others)
+            kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
             memory = remembered(self._memories.get((others, k)), kept)
             answer, self._memories[others, k] = ask(policy, visit, memory)
             found.append(
@@ -77,13 +90,11 @@ class Consultation:
     def real(self, worlds: Worlds) -> list[np.ndarray]:
         """A recorded history is the same in every draw, so it is asked about once."""
         if self._real[0] != worlds.step:
-            visit = self._recorded(worlds) or visit_of(worlds, self._ids(worlds), others=False)
-            self._real = worlds.step, self._ask(worlds, visit, False)
+            self._real = worlds.step, self._ask(worlds, False)
         return self._real[1]
 
     def others(self, worlds: Worlds) -> list[np.ndarray]:
-        visit = visit_of(worlds, self._ids(worlds), others=True, like=self._recorded(worlds))
-        return self._ask(worlds, visit, True)
+        return self._ask(worlds, True)
 
     def everywhere(self, worlds: Worlds) -> list[Tensor]:
         """(action, draw, world, person), with the worlds in their fixed order."""
@@ -92,13 +103,26 @@ class Consultation:
         return [in_order(own, others, worlds.group) for own, others in turned]
 
 
+class Supposition(Consultation):
+    """The real world is the model's, with the records' blanks for as long as the records last."""
+
+    def _visit(self, worlds: Worlds, others: bool) -> Visit:
+        lasts = self.data is not None and worlds.step < self.data.steps
+        return self._modelled(worlds, others, self._recorded(worlds) if lasts else None)
+
+
+def reads_outcomes(policies: Sequence[Policy], model: Model) -> bool:
+    """Whether a run must give the outcomes their values, for these policies to be asked."""
+    return model.care_reads_outcomes and any(isinstance(x, LoggedCare) for x in policies)
+
+
 @dataclass(frozen=True)
 class Follow(Decide):
     """The policy decides in the real world, and every world gets that action."""
 
     consultation: Consultation
 
-    def probabilities(self, worlds: Worlds, message: Message) -> np.ndarray:
+    def probabilities(self, worlds: Worlds) -> np.ndarray:
         return self.consultation.real(worlds)[0][:, 0]
 
 

@@ -17,10 +17,10 @@ from causalrl.counterfactuals.step import Layer, Message, from_decision, to_deci
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
-from causalrl.data.schema import ELAPSED, STAGE, TIME
+from causalrl.data.schema import STAGE, TIME
 from causalrl.names import apart
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Memory, Visit, worlds_before
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Parent, Phase
 from causalrl.shortcuts import allowance, shortcut
@@ -201,15 +201,10 @@ class FairStates(Encoder):
 
     def _resume(self, visit: Visit, memory: Memory) -> Worlds:
         """The worlds at the last decision, taken on through the action that followed it."""
-        model, schema = self.frozen.model, self.frozen.model.schema
-        given = {name: visit.values[name] for name in model.fixed}
-        given[TIME] = visit.time - visit.step * schema.clock.step
-        if schema.clock.irregular:  # Its clock runs on from the last visit.
-            given[TIME] = visit.time - np.nan_to_num(visit.values[ELAPSED])
-        worlds = Worlds(self._serving, visit.world, given, schema.worlds - 1)
+        schema = self.frozen.model.schema
+        worlds = worlds_before(visit, self._serving, schema.worlds - 1, resumed=memory is not None)
         if memory is None:
             return worlds
-        worlds.set_step(visit.step - 1)
         for name, key in self._remembered.items():
             worlds.restore(key, torch.from_numpy(memory[name]).permute(1, 2, 0))
         action = visit.previous_action[None]

@@ -175,6 +175,21 @@ class CodedPolicy(Policy):
         return pd.DataFrame(table, now.index, list(self.schema.actions)), after
 
 
+class Reading(CodedPolicy):
+    """Is asked as a policy is, but answers with something other than actions, as a score does."""
+
+    labels: tuple
+    """What each column of its answer stands for."""
+
+    def tallies(self, answers: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """Further sums over people, by draw, of answers that are (label, draw, world, person)."""
+        return {}
+
+
+def labels_of(policy: Policy, schema: Schema) -> tuple:
+    return policy.labels if isinstance(policy, Reading) else schema.actions
+
+
 def _check_owner(memory: dict[str, np.ndarray], owner: Mapping[str, np.ndarray]) -> None:
     """Take out the marks of whose memory it is. Another's would give a wrong fair state."""
     if not {"step", "time", *owner} <= set(memory):
@@ -197,7 +212,7 @@ def ask(
 ) -> tuple[np.ndarray, Memory]:
     """`wishes`, held to the actions that are allowed."""
     probabilities, memory = wishes(policy, visit, memory)
-    if not visit.schema.allowed:
+    if not visit.schema.allowed or isinstance(policy, Reading):
         return probabilities, memory
     if warning and (barred := (probabilities * ~visit.choices).sum(0) > 1e-9).any():
         warn(
@@ -232,7 +247,7 @@ def answers(
     policy: Policy, data: Trajectories, *, warning: bool = False, bound: bool = True
 ) -> np.ndarray:
     """(person, step, action), for recorded histories."""
-    table = np.zeros((*data.present.shape, len(data.schema.actions)))
+    table = np.zeros((*data.present.shape, len(labels_of(policy, data.schema))))
     asked = partial(ask, policy, warning=warning) if bound else partial(wishes, policy)
     for step, people, probabilities, _ in along_records(asked, data):
         table[people, step] = probabilities
@@ -330,7 +345,7 @@ class Lottery(CodedPolicy):
 def actions_of(schema: Schema) -> tuple:
     if schema.action is None:
         raise DataError(
-            "A policy needs an action column; name one with action=. For fair prediction without "
-            "actions, use posterior.fair_table(data)."
+            "A policy needs an action column; name one with action=. Without actions, audit a "
+            "score with audit_score, or make fair features with posterior.fair_table(data)."
         )
     return schema.actions

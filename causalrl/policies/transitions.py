@@ -16,7 +16,8 @@ from causalrl.data.schema import ELAPSED
 from causalrl.policies.censoring import Censoring
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.preprocessor import Encoder
-from causalrl.policies.voids import Known, Void, in_any_world
+from causalrl.policies.splits import Known
+from causalrl.policies.voids import Void, in_any_world
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance, shortcut
 
@@ -198,7 +199,8 @@ def fair_histories(
         if step and schema.clock.irregular:
             wait[:, people, step - 1] = worlds.real(ELAPSED)
         if voids or schema.allowed:
-            limits.note(people, step, now := worlds.known(everywhere=True), now)
+            now = worlds.known(lambda key: worlds.everywhere(*key))
+            limits.note(people, step, now, now)
     stages = model.graph.stages.get(str(schema.reward))
     if (stages and not schema.endings) or schema.finite:  # After them, nothing is left to earn.
         last = max(stages) - schema.reward_is_state if stages else (schema.horizon or 0) - 1

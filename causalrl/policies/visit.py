@@ -10,9 +10,12 @@ import numpy as np
 import pandas as pd
 
 from causalrl.counterfactuals.step import follow_up
+from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Column, Schema, Trajectories
 from causalrl.data.limits import STEPS
+from causalrl.data.schema import ELAPSED, TIME
 from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.scm.model import Draws
 
 Memory = dict[str, np.ndarray] | None
 """Arrays with a row for each person. None before the first step."""
@@ -169,6 +172,19 @@ class Visit:
         if schema.clock != old.clock:
             time = schema.clock.read(pd.Series(old.clock.label(time), name=schema.time))
         return Visit(schema, self.step, self.ids, time, values, previous)
+
+
+def worlds_before(visit: Visit, draws: Draws, slots: int, *, resumed: bool) -> Worlds:
+    """The visit's people, before their first step or, if `resumed`, at their last one."""
+    clock = draws.model.schema.clock
+    given = {name: visit.values[name] for name in draws.model.fixed}
+    given[TIME] = visit.time - visit.step * clock.step
+    if clock.irregular:  # Its clock runs on from the last visit.
+        given[TIME] = visit.time - np.nan_to_num(visit.values[ELAPSED])
+    worlds = Worlds(draws, visit.world, given, slots)
+    if resumed:
+        worlds.set_step(visit.step - 1)
+    return worlds
 
 
 def along_records(

@@ -18,17 +18,12 @@ from sklearn.tree import DecisionTreeClassifier
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import PREVIOUS, STAGE
-from causalrl.errors import listing
+from causalrl.policies.splits import Known, Splits, in_words, levels_of
 from causalrl.shortcuts import allowance, shortcut
 
-_MOST_ROWS, _LEAVES, _MOST_LABELS = 20_000, 24, 30
-_RARE, _ENOUGH = (
-    0.005,
-    10,
-)  # A void holds less than this share, and fewer than so many, of its kind.
+_MOST_ROWS, _LEAVES = 20_000, 24
+_RARE, _ENOUGH = 0.005, 10  # A void holds at most this share, and so many, of its action.
 _CHANCE = 1e-6  # Small, because the tree has tried a great many boxes.
-
-Known = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -66,52 +61,21 @@ def decisions_of(data: Trajectories, cells: tuple[np.ndarray, np.ndarray]) -> di
     return known | {STAGE: step * 1.0, f"{schema.action}{PREVIOUS}": np.where(step, previous, -1)}
 
 
-def _levels(schema: Schema, name: str) -> tuple:
-    if name == f"{schema.action}{PREVIOUS}":
-        return schema.actions
-    return () if name == STAGE else schema.columns[name].levels or ()
-
-
-def _tidy(cut: float, values: np.ndarray) -> float:
-    """The shortest number that splits the values as this one does, so that it is nobody's own."""
-    below, above = values[values < cut].max(), values[values >= cut].min()
-    rounded = (float(f"{x:.{digits}g}") for digits in range(1, 16) for x in (above, cut))
-    return next((x for x in rounded if below < x <= above), float(above))
-
-
 def _proposals(schema: Schema, known: Known, taken: np.ndarray) -> Iterator[list[Condition]]:
     """The conditions that lead to each node of the tree in which the action is rare."""
-    columns: list[tuple[str, float | None]] = []
-    for name, values in known.items():
-        codes, counts = np.unique(values[values >= 0], return_counts=True)
-        common = codes[np.argsort(-counts)[:_MOST_LABELS]].tolist()
-        columns += [(name, code) for code in common] if _levels(schema, name) else [(name, None)]
-    # Ranks keep their digits in the tree's single precision.
-    ranked = {n: np.unique(known[n][~np.isnan(known[n])]) for n, code in columns if code is None}
-    table = [
-        known[name] == code
-        if code is not None
-        else np.where(np.isnan(known[name]), np.nan, ranked[name].searchsorted(known[name]))
-        for name, code in columns
-    ]
+    splits = Splits(known, {name: bool(levels_of(schema, name)) for name in known})
     tree = DecisionTreeClassifier(
         criterion="entropy", max_leaf_nodes=_LEAVES, min_samples_leaf=10, random_state=0
     )
-    tree = tree.fit(np.column_stack(table).astype(float), taken).tree_
+    tree = tree.fit(splits.table, taken).tree_
     paths: list[tuple[int, list[Condition]]] = [(0, [])]
     for node, path in paths:
         if path and tree.value[node, 0, 1] <= _RARE * tree.value[node].sum():
             yield path
         elif tree.children_left[node] >= 0:
-            (name, code), rank = columns[tree.feature[node]], tree.threshold[node]
-            sides: list[list[Condition]] = [[], []]  # A split on blanks says nothing of values.
-            if code is not None:
-                sides = [[("not", ("in", name, (code,)))], [("in", name, (code,))]]
-            elif rank < len(ranked[name]) - 1:
-                cut = _tidy(ranked[name][int(rank) : int(rank) + 2].mean(), ranked[name])
-                sides = [[("<", name, cut)], [(">=", name, cut)]]
+            sides = splits.sides(tree.feature[node], tree.threshold[node])
             children = tree.children_left[node], tree.children_right[node]
-            paths += [(child, path + side) for child, side in zip(children, sides, strict=True)]
+            paths += [(x, [*path, sides[k]] if sides else path) for k, x in enumerate(children)]
 
 
 def _is_rare(taken: np.ndarray) -> bool:
@@ -134,19 +98,8 @@ def _widened(path: list[Condition], known: Known, taken: np.ndarray) -> Conditio
     return "and", *path
 
 
-def _in_words(schema: Schema, condition: Condition) -> str:
-    negated = condition[0] == "not"
-    kind, name, constant = condition[1] if negated else condition
-    subject = {STAGE: "the stage", f"{schema.action}{PREVIOUS}": "the previous action"}
-    if kind == "in":
-        labels = [_levels(schema, name)[int(k)] for k in constant] if name != STAGE else constant
-        return f"{subject.get(name, repr(name))} is {'not ' * negated}{listing(labels)}"
-    sign = "below" if kind == "<" else "at least"
-    return f"{subject.get(name, repr(name))} is {sign} {constant:.15g}"
-
-
 def _void(schema: Schema, action: int, condition: Condition, taken: np.ndarray) -> Void:
-    where = " and ".join(_in_words(schema, part) for part in condition[1:])
+    where = " and ".join(in_words(schema, part) for part in condition[1:])
     how = "was hardly ever" if taken.any() else "was never"
     count = f"{taken.sum():,} of {len(taken):,} decisions"
     words = f"the action {schema.actions[action]!r} {how} taken where {where} ({count})"

@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from causalrl.errors import CausalRLError
-from causalrl.evaluation.audit import Findings
+from causalrl.evaluation.findings import Findings, subject_of
+from causalrl.evaluation.judged import Judged
 
 # Okabe and Ito's palette, whose colours stay apart under each kind of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#c4b800")
@@ -57,7 +58,18 @@ def axes(ax: Axes | None, height: float = 3.2, width: float | None = None) -> Ax
 
 def one(audit: Findings | Mapping[str, Findings]) -> Findings:
     """The audit itself, or a comparison's subject."""
-    return next(iter(several(audit).values()))
+    return (found := several(audit))[subject_of(found)]
+
+
+def judged(audit: Judged | Mapping[str, Findings]) -> Judged:
+    """The same, or the audit of a score."""
+    return audit if isinstance(audit, Judged) else one(audit)
+
+
+def styles(names: Sequence[Any], shown: Sequence[Any]) -> list[tuple[str, str]]:
+    """A colour and a marker for each group that is shown, the same in every plot if it can be."""
+    places = [names.index(name) for name in shown] if len(names) <= 8 else range(len(shown))
+    return [(COLOURS[k], MARKERS[k]) for k in places]
 
 
 def several(audits: Findings | Mapping[str, Findings]) -> Mapping[str, Findings]:

@@ -11,9 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from causalrl.errors import CausalRLError, listing
+from causalrl.evaluation.findings import value_of
 from causalrl.evaluation.sensitivity import Sensitivity
 from causalrl.report import canvas
-from causalrl.report.canvas import BLUE, COLOURS, GREY, MARKERS, RED, label
+from causalrl.report.canvas import BLUE, GREY, RED, label
 from causalrl.report.unfairness import Audits
 
 _VALUE, _MOST_GROUPS, _FEWEST = "Value (higher is better)", 6, 10
@@ -25,7 +26,7 @@ def value_by_group(audit: Audits, *, ax: Axes | None = None) -> Axes:
     table = audit.value_by_group
     ax = canvas.rows(ax, [label(group) for group in table.index])
     canvas.intervals(ax, table)
-    canvas.legend(ax, [(ax.axvline(audit.value.mean, color=GREY, ls=":"), "everyone")])
+    canvas.legend(ax, [(ax.axvline(value_of(audit).mean, color=GREY, ls=":"), "everyone")])
     canvas.name_axes(ax, _VALUE)
     return ax
 
@@ -57,7 +58,7 @@ def predictions(
     The node is by default the first that was checked. Without a `group`, the six largest are
     drawn. Means of fewer than ten people are left out, unless there are no others.
     """
-    table = canvas.one(audit).predictions
+    table = canvas.judged(audit).predictions
     if table.empty:
         raise CausalRLError("No node's predictions were checked: none is both noisy and recorded.")
     node = table["node"].iloc[0] if node is None else node
@@ -65,16 +66,13 @@ def predictions(
     table = table if group is None else _rows_of(table, "group", group)
     table = table[table["people"] >= _FEWEST] if table["people"].max() >= _FEWEST else table
     sizes = table.groupby("group", sort=False)["people"].sum()
-    worlds = canvas.one(audit).setting.data.schema.world_names
+    worlds = canvas.judged(audit).setting.data.schema.world_names
     groups = [name for name in worlds if name in sizes.nlargest(_MOST_GROUPS).index]
     ax, last = canvas.axes(ax, 3.1), table["step"].max()
     entries: list[tuple[Artist, Any]] = []
-    for k, name in enumerate(groups):
+    for name, (colour, marker) in zip(groups, canvas.styles(worlds, groups), strict=True):
         own = table[table["group"] == name]
         steps, predicted, error = (own[key].to_numpy() for key in ("step", "predicted", "error"))
-        # A group keeps its colour from one node's plot to the next.
-        style = worlds.index(name) if len(worlds) <= len(COLOURS) else k
-        colour, marker = COLOURS[style], MARKERS[style]
         canvas.band(ax, steps, predicted - 1.645 * error, predicted + 1.645 * error, colour, 0.13)
         ax.plot(steps, predicted, color=colour, lw=1.2, marker="_" * (len(own) == 1), ms=16)
         size = 3.5 if last <= 60 else 1.2

@@ -14,10 +14,22 @@ from markupsafe import Markup
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, listing
-from causalrl.evaluation.audit import Findings
+from causalrl.evaluation.findings import (
+    CLEAR,
+    Findings,
+    care_first,
+    has_rewards,
+    is_care,
+    subject_of,
+)
+from causalrl.evaluation.judged import Judged
+from causalrl.evaluation.scores import ScoreFindings
 from causalrl.evaluation.sensitivity import Sensitivity
 from causalrl.evaluation.story import story_column
-from causalrl.report import canvas, plots, svg, words
+from causalrl.parallel import one_thread
+from causalrl.policies.tree import Tree, grow
+from causalrl.report import canvas, cohort, plots, svg, words
+from causalrl.report.behaviour import responses
 from causalrl.report.person import Story
 from causalrl.scm.model import Model
 from causalrl.scm.records import Records
@@ -25,6 +37,9 @@ from causalrl.scm.records import Records
 _FILTERS = ("points", "percent", "share", "exact", "chance", "number", "cell", "tally", "describe")
 _MOST_PLOTS, _MOST_ROWS = 6, 60
 """The most plots of one kind, and the longest table, that the page holds."""
+
+Provenance = Callable[[], dict[str, Any]]
+"""Asked for last, so that it lists the shortcuts of what the page itself computes."""
 
 
 def _environment() -> jinja2.Environment:
@@ -40,12 +55,13 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _person(subject: Findings) -> dict[str, Any] | None:
-    """The most affected person. If nobody is affected, nobody's records need be shown."""
-    people = subject.by_person
-    if not people["unfairness"].iloc[0] > 1e-9:
+def _person(subject: Findings, wanted: Any) -> dict[str, Any] | None:
+    """The one with this id or, for True, the most affected."""
+    if wanted is None or wanted is False:
         return None
-    story, first = Story.of(subject, people.index[0]), people.iloc[0]
+    people = subject.by_person
+    id = people.index[0] if wanted is True else wanted
+    story, first = Story.of(subject, id), people.loc[[id]].iloc[0]
     schema = story.schema
     other = schema.world_names.index(first["world"])
     states, chances = [story.column(story_column(state)) for state in schema.states], story.chances
@@ -62,7 +78,8 @@ def _person(subject: Findings) -> dict[str, Any] | None:
         for world in (story.own, other)
     ]
     return {
-        "id": people.index[0],
+        "id": id,
+        "extreme": wanted is True,
         "group": schema.world_names[story.own],
         "world": schema.world_names[other],
         "unfairness": first["unfairness"],
@@ -97,7 +114,8 @@ def _recorded_shares(data: Trajectories) -> dict[Any, float]:
 
 
 def _groups(subject: Findings) -> list[dict[str, Any]]:
-    data, values, shares = subject.setting.data, subject.value_by_group, subject.shares_by_group
+    data, shares = subject.setting.data, subject.shares_by_group
+    values = subject.value_by_group if subject.value else shares.iloc[:0]
     sizes = np.bincount(data.world, minlength=data.schema.worlds)
     return [
         {
@@ -143,7 +161,7 @@ def _mechanisms(model: Model) -> list[dict[str, Any]]:
     return rows + [{"node": name, "form": form, **common} for name, form in kinds.items()]
 
 
-def _checked_nodes(subject: Findings) -> list[str]:
+def _checked_nodes(subject: Judged) -> list[str]:
     """The nodes whose predictions were checked, the furthest off first."""
     table = subject.predictions
     if table.empty:
@@ -153,62 +171,103 @@ def _checked_nodes(subject: Findings) -> list[str]:
     return worst.sort_values(ascending=False, kind="stable").index.tolist()
 
 
+def _trouble_sharing(subject: Judged) -> str | None:
+    """Why there is no `by_variable`: a policy or a model may refuse a mixed history."""
+    try:
+        subject.by_variable  # noqa: B018
+    except (CausalRLError, ArithmeticError) as error:
+        return str(error)
+    return None
+
+
+def _tree(subject: Findings) -> Tree:
+    if isinstance(subject.policy, Tree):
+        return subject.policy
+    with one_thread():
+        return grow(subject._chosen, subject.setting.data, 3, None)
+
+
+def _render(template: str, subject: Judged, provenance: Provenance, **more: Any) -> str:
+    setting, model, numbers = subject.setting, subject.setting.fit.draws.model, count(1)
+    data, records = setting.data, Records.of(model, setting.data)
+    states = np.concatenate([data.values[state][records.exists(state)] for state in model.states])
+    rewards = setting.earned.rewards[data.attended]
+
+    def plot(draw: Callable[..., Any], description: str, *given: Any, **options: Any) -> Markup:
+        return svg.inline(partial(draw, *given, **options), f"p{next(numbers)}", description)
+
+    page = _environment().get_template(template)
+    return page.render(
+        subject=subject,
+        setting=setting,
+        schema=data.schema,
+        model=model,
+        unshared=_trouble_sharing(subject),
+        provenance=provenance(),
+        people=len(data),
+        decisions=len(rewards),
+        missing={"states": np.isnan(states).mean(), "rewards": np.isnan(rewards).mean()},
+        finished=int((data.decisions.sum(1) == data.horizon).sum()),
+        dropped=int(cohort.fates(data)[cohort.DROPPED].sum()),
+        failed=[check for check in subject.checks if check.outcome == "failed"],
+        untold=[check for check in subject.checks if check.outcome == "too little data"],
+        pairs=subject.by_pair.sort_values("mean", ascending=False, kind="stable"),
+        nodes=_checked_nodes(subject),
+        mechanisms=_mechanisms(model),
+        cohort=cohort,
+        plot=plot,
+        plots=plots,
+        words=words,
+        most_plots=_MOST_PLOTS,
+        most_rows=_MOST_ROWS,
+        **more,
+    )
+
+
 def render(
     audits: Mapping[str, Findings],
-    provenance: dict[str, Any],
-    sensitivity: Sequence[Sensitivity] = (),
+    provenance: Provenance,
+    sensitivity: Sequence[Sensitivity],
+    person: Any,
+    why_no_care: str | None,
 ) -> str:
-    """The page for the first of `audits`, with the others for comparison."""
+    """The page for the subject of `audits`, with the others for comparison."""
     analyses = [sensitivity] if isinstance(sensitivity, Sensitivity) else list(sensitivity)
     if not all(isinstance(analysis, Sensitivity) for analysis in analyses):
         raise CausalRLError(
             "sensitivity takes a list of analyses, such as [audit.noise_sensitivity()]."
         )
-    subject, numbers = canvas.one(audits), count(1)
-    setting, model = subject.setting, subject.setting.fit.draws.model
-    data, shares = setting.data, subject.by_person["unfairness"].dropna()
-
-    def plot(draw: Callable[..., Any], description: str, *given: Any, **options: Any) -> Markup:
-        return svg.inline(partial(draw, *given, **options), f"p{next(numbers)}", description)
-
-    records = Records.of(model, data)
-    states = np.concatenate([data.values[state][records.exists(state)] for state in model.states])
-    rewards = setting.earned.rewards[data.attended]
-    values = None if np.isnan(rewards).all() else subject.values
+    subject, care = canvas.one(audits), next(filter(is_care, audits.values()), None)
+    data, shares = subject.setting.data, subject.by_person["unfairness"].dropna()
+    values = subject.values if has_rewards(subject) else None
     thin = values is not None and subject.off_policy.effective_sample_size < max(30, len(data) / 20)
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            audits=audits,
-            name=next(iter(audits)),
-            subject=subject,
-            setting=setting,
-            schema=data.schema,
-            model=model,
-            provenance=provenance,
-            analyses=analyses,
-            people=len(data),
-            decisions=len(rewards),
-            missing={"states": np.isnan(states).mean(), "rewards": np.isnan(rewards).mean()},
-            finished=int((data.decisions.sum(1) == data.horizon).sum()),
-            values=values,
-            thin=thin,
-            recorded=_recorded_shares(data),
-            scale=max(abs(end) for one in audits.values() for end in one.value.interval()),
-            failed=[check for check in subject.checks if check.outcome == "failed"],
-            untold=[check for check in subject.checks if check.outcome == "too little data"],
-            pairs=subject.by_pair.sort_values("mean", ascending=False, kind="stable"),
-            direction=_direction(subject),
-            spread={"median": shares.median(), "tenth": shares.quantile(0.9)},
-            person=_person(subject),
-            groups=_groups(subject),
-            nodes=_checked_nodes(subject),
-            mechanisms=_mechanisms(model),
-            plot=plot,
-            plots=plots,
-            words=words,
-            most_plots=_MOST_PLOTS,
-            most_rows=_MOST_ROWS,
-        )
+    ends = np.array([one.value.interval() for one in audits.values() if one.value] or [(0, 1)])
+    # Values get enough digits to show their intervals.
+    scale = min(np.abs(ends).max(), 10 * np.ptp(ends, 1).max() or np.inf)
+    return _render(
+        "page.html",
+        subject,
+        provenance,
+        person=_person(subject, person),
+        audits=care_first(audits),
+        name=subject_of(audits),
+        care=care,
+        why_no_care=why_no_care,
+        care_unshared=care and _trouble_sharing(care),
+        clear=CLEAR,
+        analyses=analyses,
+        values=values,
+        thin=thin,
+        recorded=_recorded_shares(data),
+        scale=scale,
+        direction=_direction(subject),
+        spread={"median": shares.median(), "tenth": shares.quantile(0.9)},
+        groups=_groups(subject),
+        tree=_tree(subject),
+        states=sorted(data.schema.states, key=lambda name: -responses(subject, name).max()),
     )
+
+
+def render_score(subject: ScoreFindings, provenance: Provenance) -> str:
+    scale = max(subject.spread, subject.shift.mean)
+    return _render("score.html", subject, provenance, scale=scale)

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation import story as telling
-from causalrl.evaluation.audit import Findings
+from causalrl.evaluation.findings import Findings
 from causalrl.report import canvas
 from causalrl.report.canvas import COLOURS, GREY, LITERAL, MARKERS, label
 from causalrl.report.unfairness import Audits

@@ -4,17 +4,32 @@ Each function draws on `ax`, or else on a new pyplot figure, and returns the axe
 means, and bars and bands are 90% intervals.
 """
 
+from causalrl.report.behaviour import decisions
+from causalrl.report.cohort import flow
 from causalrl.report.diagram import dag
 from causalrl.report.evidence import predictions, sensitivity, value_by_group, values
 from causalrl.report.person import story
-from causalrl.report.unfairness import by_action, by_pair, by_person, by_step, frontier, policies
+from causalrl.report.unfairness import (
+    by_action,
+    by_pair,
+    by_person,
+    by_step,
+    by_threshold,
+    by_variable,
+    frontier,
+    policies,
+)
 
 __all__ = [
     "by_action",
     "by_pair",
     "by_person",
     "by_step",
+    "by_threshold",
+    "by_variable",
     "dag",
+    "decisions",
+    "flow",
     "frontier",
     "policies",
     "predictions",

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import io
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 from xml.etree import ElementTree
 
 from markupsafe import Markup
+from matplotlib import style
 from matplotlib.backends.backend_svg import FigureCanvasSVG, RendererSVG
 from matplotlib.colors import to_hex
 
 from causalrl.report.canvas import Sheet
+
+_DRAWING = threading.Lock()
 
 
 class _Renderer(RendererSVG):
@@ -49,9 +53,10 @@ class _Renderer(RendererSVG):
 
 def inline(draw: Callable[..., Any], key: str, description: str) -> Markup:
     """What `draw(ax=...)` plots. `key` keeps its ids apart from those of the page's other plots."""
-    figure, text = Sheet(dpi=72, layout="constrained"), io.StringIO()
-    FigureCanvasSVG(figure)
-    with warnings.catch_warnings():
+    # Matplotlib's style is global, so the user's is set aside while one plot is drawn.
+    with _DRAWING, style.context("default"), warnings.catch_warnings():
+        figure, text = Sheet(dpi=72, layout="constrained"), io.StringIO()
+        FigureCanvasSVG(figure)
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         draw(ax=figure.add_subplot())
         width, height = figure.get_size_inches() * 72

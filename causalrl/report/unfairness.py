@@ -10,9 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from causalrl.errors import CausalRLError
-from causalrl.evaluation.audit import Findings
+from causalrl.evaluation.findings import Findings, care_first, value_of
+from causalrl.evaluation.judged import Judged
+from causalrl.evaluation.scores import ScoreFindings
 from causalrl.report import canvas
-from causalrl.report.canvas import BLUE, COLOURS, GREY, LITERAL, MARKERS, SMALL, label
+from causalrl.report.canvas import BLUE, COLOURS, GREY, LITERAL, MARKERS, RED, SMALL, label
 
 Audits = Findings | Mapping[str, Findings]
 _UNFAIRNESS = "Unfairness (decisions that change)"
@@ -37,7 +39,7 @@ def _largest(table: pd.DataFrame, most: int, what: str) -> tuple[pd.DataFrame, s
 
 def policies(audits: Audits, *, ax: Axes | None = None) -> Axes:
     """Each policy's logged and deployed unfairness, against the tolerance."""
-    found = canvas.several(audits)
+    found = care_first(canvas.several(audits))
     ax = canvas.rows(ax, [_named(name, audit, 18, 2) for name, audit in found.items()], 0.16)
     at = np.arange(len(found))
     logged = canvas.intervals(ax, _summaries(found, "unfairness"), at - 0.15)
@@ -63,7 +65,8 @@ def frontier(audits: Audits, *, ax: Axes | None = None) -> Axes:
     """Value against logged unfairness. The best policies lie towards the top left."""
     found = canvas.several(audits)
     ax = canvas.axes(ax, max(3.0, 1.0 + 0.2 * len(found)))
-    x, y = _summaries(found, "unfairness"), _summaries(found, "value")
+    x = _summaries(found, "unfairness")
+    y = pd.DataFrame([value_of(audit).summary() for audit in found.values()])
     ax.hlines(y["mean"], x["lower"], x["upper"], color=BLUE, lw=1.4, alpha=0.6)
     ax.vlines(x["mean"], y["lower"], y["upper"], color=BLUE, lw=1.4, alpha=0.6)
     ax.plot(x["mean"].to_numpy(), y["mean"].to_numpy(), "o", color=BLUE, ms=5.5)
@@ -102,6 +105,51 @@ def by_pair(audit: Audits, *, most: int = 12, ax: Axes | None = None) -> Axes:
         canvas.legend(ax, limit)
     canvas.from_zero(ax, "x")
     canvas.name_axes(ax, _UNFAIRNESS + note)
+    return ax
+
+
+def by_variable(
+    audit: Judged | Mapping[str, Findings], *, most: int = 12, ax: Axes | None = None
+) -> Axes:
+    """Each variable's part of logged unfairness, or of a score's shift: the `most` largest."""
+    audit = canvas.judged(audit)
+    table, note = _largest(audit.by_variable, most, "parts")
+    ax = canvas.rows(ax, [label(name) for name in table.index])
+    ax.axvline(0, color=GREY, lw=0.8)
+    direct = table.index.isin(audit.setting.data.schema.sensitive)
+    paths = (direct, RED, "s", "directly"), (~direct, BLUE, "o", "through this variable")
+    canvas.legend(
+        ax,
+        [
+            (canvas.intervals(ax, table[rows], np.flatnonzero(rows), colour, marker), words)
+            for rows, colour, marker, words in paths
+            if rows.any()
+        ],
+    )
+    if isinstance(audit, ScoreFindings):
+        canvas.name_axes(ax, "Part of the shift in the score" + note)
+        return ax
+    ax.update_datalim([(0.01, 0)], updatey=False)  # So that a trifle looks like one.
+    ax.autoscale_view(scaley=False)
+    canvas.percent(ax.xaxis, "")
+    canvas.name_axes(ax, "Part of unfairness (percentage points)" + note)
+    return ax
+
+
+def by_threshold(audit: ScoreFindings, *, ax: Axes | None = None) -> Axes:
+    """The share of decisions that change between worlds, at each threshold of a score."""
+    if not isinstance(audit, ScoreFindings):
+        raise CausalRLError(
+            f"This plot takes the result of causalrl.audit_score, not a {type(audit).__name__}."
+        )
+    ax, table = canvas.axes(ax, 2.8), audit.by_threshold
+    cuts = table.index.to_numpy()
+    canvas.band(ax, cuts, table["lower"], table["upper"])
+    ax.plot(cuts, table["mean"].to_numpy(), color=BLUE, marker="o" * (len(cuts) <= 40), ms=3.5)
+    if limit := canvas.mark_tolerance(ax, audit.setting.tolerance, "y"):
+        canvas.legend(ax, limit)
+    canvas.from_zero(ax, "y")
+    canvas.name_axes(ax, "Threshold of the score", "Decisions that change")
     return ax
 
 

@@ -10,26 +10,29 @@ import pandas as pd
 
 from causalrl.data.schema import Presence, Schema, existence
 from causalrl.errors import listing
+from causalrl.policies.care import LoggedCare
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Lottery, Policy, Rule
+from causalrl.policies.tree import Tree
 
 QUESTIONS = {
     "noise by group": "Is what the model leaves unexplained alike in every group?",
     "noise by parents": "Has the model captured how each variable depends on its causes?",
     "noise over time": "Is what the model leaves unexplained new at each step?",
     "noise between states": "Do the states vary together as the model says?",
-    "decisions": "Does the policy decide alike on real records and on the model's?",
-    "blanks": "Would the policy be as fair if no state were blank?",
+    "decisions": "Are the decisions alike on real records and on the model's?",
+    "blanks": "Would the decisions be as fair if no state were blank?",
     "predictions": "Does the model predict each group's average at each step?",
     "extrapolation": "Do the imagined histories stay within what the data show?",
-    "proxies": "Can the covariates, which are held fixed, not stand in for the group?",
+    "proxies": "Are the covariates, which are held fixed, unrelated to the group?",
     "record keeping": "Are the time of entry and missing values unrelated to the group?",
-    "identities": "Does the policy decide from a person's record, and not their id?",
+    "identities": "Do the decisions rest on a person's record, and not their id?",
     "group sizes": "Has every group enough people to check the model with?",
     "inference": "Did fitting the model go smoothly?",
     "allowed actions": "Does the policy keep to the actions that are allowed?",
+    "recorded actions": "Does the model of the care give the actions that were recorded?",
     "overlap": "Does the policy keep to actions that the data hold evidence on?",
 }
 METHODS = {
@@ -99,6 +102,12 @@ def describe(policy: Policy) -> str:
     if isinstance(policy, Lottery):
         single = max(policy.probabilities) == 1
         return "Always takes one action." if single else "Picks an action at random."
+    if isinstance(policy, LoggedCare):
+        return "The decisions that were recorded, as the model estimates them."
+    if isinstance(policy, Tree):
+        return (
+            f"A decision tree, which agrees with its source at {policy.agreement:.0%} of decisions."
+        )
     if isinstance(policy, Rule):
         return "A rule given as a function."
     if not isinstance(policy, Greedy):

@@ -51,7 +51,10 @@ class Graph:
         for node in self.dag:
             if node in self.sensitive or node == TIME or node.endswith(PREVIOUS):
                 self.refuse_parents(node)
-        if taken := [n for n in self.latent if n in self.sensitive or n.endswith(PREVIOUS)]:
+        for name in self.latent:
+            if name.endswith(PREVIOUS):
+                raise drifting(name.removesuffix(PREVIOUS))
+        if taken := [name for name in self.latent if name in self.sensitive]:
             raise ModelError(f"{listing(taken)} is given, so it cannot be declared latent.")
         if hidden := [node for node in self.parents(self.action) if node in self.latent]:
             raise ModelError(
@@ -102,6 +105,17 @@ class Graph:
         if seen := [node for node in self.latent if node in schema.columns]:
             raise ModelError(f"{listing(seen)} is declared latent but has a column.")
         _check_names(schema)
+
+
+def drifting(name: str) -> ModelError:
+    return ModelError(
+        f"{name!r} has no column and yet has earlier values, but something that nobody measured "
+        "cannot change over time here. For noise that is correlated over time, remove it and its "
+        "lags, and pass history=True so that default mechanisms read the past; a mechanism of your "
+        "own can read longer lags, such as x_prev2. For a trait that is fixed for each person, "
+        f"remove its lags and pass latent=[{name!r}]. If it is computed from other nodes, write "
+        "its mechanism, which returns a tensor."
+    )
 
 
 def _check_names(schema: Schema) -> None:

@@ -48,6 +48,7 @@ class Doubt:
 
     site: str
     attributes: tuple[str, ...]
+    """With none, it joins the node's other such blocks, which have even odds of all being zero."""
     scale: float
     """The SD of their prior in `__call__`, which must be a normal at 0, and should be wide."""
     typical: float

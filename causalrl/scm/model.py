@@ -122,6 +122,11 @@ class Model:
     def unseen(self) -> set[str]:
         return unseen(self.nodes)
 
+    @property
+    def care_reads_outcomes(self) -> bool:
+        read = (x.node for e in self.equations_of(self.schema.action) for x in e.parents.values())
+        return not self.unseen.isdisjoint(read)
+
     @cached_property
     def depths(self) -> dict[str, int]:
         """How many steps each node's value must be kept. Any policy sees the last action."""

@@ -16,7 +16,7 @@ from causalrl.data.conditions import Condition, variables_of
 from causalrl.data.schema import ALWAYS, ELAPSED, PREVIOUS, STAGE, TIME, Presence, existence
 from causalrl.data.stages import only_at
 from causalrl.errors import ModelError, listing
-from causalrl.scm.graph import lagged
+from causalrl.scm.graph import drifting, lagged
 from causalrl.scm.mechanism import as_mechanism
 from causalrl.scm.specification import INITIAL, Specification, When
 
@@ -141,7 +141,16 @@ def _rows(spec: Specification, schema: Schema) -> dict[str, Node]:
     # A column called `x_prev2` is that column, and not a lag.
     own = {*schema.columns, *graph.latent, *written, TIME}
     sources = {name: Parent(name) if name in own else Parent.named(name) for name in graph.dag}
+    unmeasured = {*graph.latent, *set(graph.dag) - own}
+    for source in sources.values():
+        if source.lag and source.node in unmeasured:
+            raise drifting(source.node)
     for name, source in sources.items():
+        if source.node not in own and source.lag:
+            raise ModelError(
+                f"The node {name!r} is an earlier value of {source.node!r}, which has no column. "
+                f"The data offer {listing(sorted(schema.columns), 30)}. Rename it, or remove it."
+            )
         if source.node not in own:
             raise ModelError(
                 f"The node {name!r} has no column. The data offer "

@@ -11,6 +11,7 @@ from torch import Tensor
 from causalrl.data import Column
 from causalrl.errors import ModelError, listing
 from causalrl.scm.equation import Equation, Values, prior_draw
+from causalrl.scm.graph import drifting
 from causalrl.scm.handlers import seeded, unvalidated
 from causalrl.scm.nodes import Node
 from causalrl.scm.noise import Deterministic
@@ -23,6 +24,8 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
     """Run a mechanism and its noise rule on made-up rows."""
     name, rule, sizes = equation.name, equation.rule, equation.labelled
     if node.kind == "derived" and not isinstance(rule, Deterministic):
+        if any(source == node.name for source, _ in node.parents.values()):
+            raise drifting(node.name)
         raise ModelError(
             f"The node {node.name!r} has no column, so it is computed from its parents, and the "
             f"mechanism of {name!r} must return a tensor. Or rename it, or declare a trait that "

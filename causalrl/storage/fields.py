@@ -12,6 +12,7 @@ from causalrl.policies.greedy import Convergence
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.protocol import Certificate
+from causalrl.policies.tree import Leaf
 from causalrl.policies.voids import Void
 from causalrl.scm.summaries import Summary
 
@@ -29,6 +30,7 @@ FIELDS: dict[type, str] = {
     Network: "centre spread layers",
     Guard: "logits threshold voids",
     Void: "action condition words",
+    Leaf: "path chances certain share agreement used",
     Convergence: "converged changes stopped horizon",
     Certificate: "budget required probability upper trivial",
 }

@@ -13,11 +13,14 @@ from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Certificate, Lottery, unsaveable
+from causalrl.policies.tree import Leaf, Tree
 from causalrl.policies.voids import Void
 from causalrl.scm.nodes import Parent
 from causalrl.scm.specification import Specification
 from causalrl.storage.fields import plain, schema_from_dict, schema_to_dict
 from causalrl.storage.models import centre_from_dict, centre_to_dict
+
+Saveable = Greedy | Lottery | Tree
 
 
 def _critic_to_dict(critic: Critic) -> dict[str, Any]:
@@ -72,21 +75,25 @@ def _critic_from_dict(
     )
 
 
-def policy_to_dict(policy: Greedy | Lottery) -> dict[str, Any]:
+def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     saved: dict[str, Any] = {"kind": "policy", "schema": schema_to_dict(policy.schema)}
     saved["certificate"] = plain(policy.certificate)
     if isinstance(policy, Lottery):
         return saved | {"probabilities": policy.probabilities}
+    if isinstance(policy, Tree):
+        return saved | {"leaves": plain(policy._leaves), "typical": policy._typical}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
     saved["shortcuts"] = list(policy.shortcuts)
     return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
 
 
-def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Greedy | Lottery:
+def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Saveable:
     schema = schema_from_dict(saved["schema"])
     certificate = saved["certificate"] and Certificate(**saved["certificate"])
     if "probabilities" in saved:
         return Lottery(schema, saved["probabilities"], certificate)
+    if "leaves" in saved:
+        return Tree(schema, tuple(Leaf(**leaf) for leaf in saved["leaves"]), saved["typical"])
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
     return Greedy(schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts)

@@ -1,0 +1,300 @@
+"""The results of audits, as users hold them."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.api.posterior import Posterior, accept, fit_of, require_tails
+from causalrl.data import Trajectories, atomic, histories
+from causalrl.data.wide import as_long
+from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.evaluation import sensitivity
+from causalrl.evaluation.advantages import advantages
+from causalrl.evaluation.audit import measure
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.findings import Findings, care_first, is_care, subject_of, value_of
+from causalrl.evaluation.judged import Judged
+from causalrl.evaluation.sensitivity import Sensitivity
+from causalrl.evaluation.setting import Setting
+from causalrl.evaluation.story import records_of, story
+from causalrl.names import apart
+from causalrl.parallel import one_thread
+from causalrl.policies.care import LoggedCare
+from causalrl.policies.protocol import Policy
+from causalrl.scm.admissible import check_records
+
+Path = str | os.PathLike[str]
+_MEASURES = ("unfairness", "deployed_unfairness", "value")
+CARE = "logged care"
+
+
+class Audit(Findings):
+    """One policy's unfairness and value, who is affected, the model's checks, and a verdict."""
+
+    def story(self, person: Any) -> pd.DataFrame:
+        """One person's history in every world, and what the policy would do in each.
+
+        States are posterior means, or the likeliest labels. `p(action)` is averaged over draws.
+        """
+        with one_thread():
+            return story(self, person)
+
+    def advantages(self, person: Any, time: Any = None) -> pd.DataFrame:
+        """What each allowed action would gain for one person, over what the policy does.
+
+        `person` is an id in the audited data, or a table of one person's rows so far. The decision
+        is their last, or the one at `time`, and the policy makes the later ones. `chosen` is the
+        policy's probability, `probability_best` the posterior's, and `noise` as in an `Estimate`.
+        """
+        value_of(self)
+        records, step = _decision_of(self.setting.data, person, time)
+        with one_thread():
+            check_records(self.setting.fit.centre.model, records)
+            return advantages(self, records, step)
+
+    def noise_sensitivity(
+        self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)
+    ) -> Sensitivity:
+        """Logged unfairness if noise has a correlation of 1 - strength between worlds."""
+        return sensitivity.unshared_noise(self, strengths)
+
+    def confounding_sensitivity(
+        self, odds: Sequence[float] = (1.1, 1.25, 1.5, 2, 3), *, reference: float | None = None
+    ) -> Sensitivity:
+        """Bounds on value if something unrecorded changed each action's odds by these factors.
+
+        `lowest` and `highest` bound the mean, and `lower` and `upper` the 90% interval. The
+        conclusion tips when that interval reaches `reference`, by default the logged care's value.
+        """
+        return sensitivity.confounding(self, odds, reference)
+
+    def model_sensitivity(self, rivals: Mapping[str, Posterior]) -> Sensitivity:
+        """The same audit under each rival model, and the worst case."""
+        audits: dict[str, Findings] = {"audited model": self}
+        for name, rival in rivals.items():
+            fit = fit_of(rival, f"The rival {name!r}")
+            if self.setting.tolerance is not None:
+                require_tails(fit, "A verdict")
+            fit, data = accept(rival, self.setting.data)
+            setting = replace(self.setting, fit=fit, data=data)
+            audits[name] = audited({self.name: self.policy}, setting)[self.name]
+        return sensitivity.rival_models(audits)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The headline figures as plain JSON values. Intervals are 90%."""
+        found: dict[str, Any] = {m: (x := getattr(self, m)) and in_full(x) for m in _MEASURES}
+        if self.setting.data.schema.allowed:
+            found["by_source"] = self.by_source.to_dict("index")
+        if is_care(self):
+            found["by_path"] = self.by_path.to_dict("index")
+        return found | {
+            "constant": self.constant,
+            "action_shares": {str(action): float(x) for action, x in self.action_shares.items()},
+            "demographic_parity": self.demographic_parity,
+            **verdict_record(self, self.reasons, self.shortcuts),
+        }
+
+    @cached_property
+    def _care(self) -> Audit:
+        return audited({CARE: LoggedCare()}, self.setting)[CARE]
+
+    def table(self) -> pd.DataFrame:
+        """The means and 90% intervals of unfairness and value."""
+        return Comparison({self.name: self}).table()
+
+    def to_html(
+        self,
+        path: Path | None = None,
+        *,
+        sensitivity: Sequence[Sensitivity] = (),
+        person: Any = None,
+    ) -> str:
+        """The report, as `Comparison.to_html` makes it."""
+        return Comparison({self.name: self}).to_html(path, sensitivity=sensitivity, person=person)
+
+    def __repr__(self) -> str:
+        return repr(Comparison({self.name: self}))
+
+    def _repr_html_(self) -> str:
+        return Comparison({self.name: self})._repr_html_()
+
+
+class Comparison(Mapping[str, Audit]):
+    """Audits of several policies on the same draws, by name.
+
+    The report's subject is the first that is not the logged care.
+    """
+
+    def __init__(self, audits: Mapping[str, Audit]) -> None:
+        self._audits = dict(audits)
+
+    def __getitem__(self, name: str) -> Audit:
+        return self._audits[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._audits)
+
+    def __len__(self) -> int:
+        return len(self._audits)
+
+    @property
+    def _measures(self) -> list[str]:
+        return [m for m in _MEASURES if all(getattr(one, m) for one in self.values())]
+
+    def table(self) -> pd.DataFrame:
+        """A row for each policy, with the means and 90% intervals of unfairness and value."""
+        rows = [
+            {(m, key): x for m in self._measures for key, x in getattr(one, m).summary().items()}
+            for one in self.values()
+        ]
+        return pd.DataFrame(
+            [list(row.values()) for row in rows],
+            pd.Index(self, name="policy"),
+            pd.MultiIndex.from_tuples(rows[0]),
+        )
+
+    def difference(self, name: str, other: str) -> pd.DataFrame:
+        """One policy minus another, paired by draw, and the probability that it is above zero."""
+        if unknown := [key for key in (name, other) if key not in self]:
+            raise CausalRLError(
+                f"No policy is named {listing(unknown)}. Choose from {listing(self, 30)}."
+            )
+        gaps = [getattr(self[name], m) - getattr(self[other], m) for m in self._measures]
+        rows = [
+            gap.summary() | {"probability_above_zero": 1 - gap.probability_at_most(0)}
+            for gap in gaps
+        ]
+        return pd.DataFrame(rows, self._measures)
+
+    def provenance(self) -> dict[str, Any]:
+        """What it takes to reproduce these figures."""
+        setting = self[subject_of(self)].setting
+        return provenance_of(setting, self._said(lambda one: one.shortcuts))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "policies": {name: one.to_dict() for name, one in self.items()},
+            **self.provenance(),
+        }
+
+    def to_html(
+        self,
+        path: Path | None = None,
+        *,
+        sensitivity: Sequence[Sensitivity] = (),
+        person: Any = None,
+    ) -> str:
+        """The report, as one self-contained page. It is also written to `path`, if given.
+
+        It includes the subject's `sensitivity` analyses that are passed in, and the logged care,
+        which is audited now if it was not before. It shows no one's id or records, unless `person`
+        is an id, or True for the most affected person.
+        """
+        from causalrl.report.page import render
+
+        shown, lacking = self, None
+        if not any(map(is_care, self.values())):
+            try:
+                shown = Comparison({**self, apart(CARE, self): self[subject_of(self)]._care})
+            except CausalRLError as error:
+                lacking = str(error)
+        return written(render(shown, shown.provenance, sensitivity, person, lacking), path)
+
+    def _said(self, of: Callable[[Audit], list[str]]) -> list[str]:
+        """Each sentence once, after the policies that it is about, unless that is all of them."""
+        notes: dict[str, list[str]] = {}
+        for name in care_first(self):
+            for note in of(self[name]):
+                notes.setdefault(note, []).append(name)
+        return [
+            note if len(names) == len(self) else f"{', '.join(map(str, names))}: {note}"
+            for note, names in notes.items()
+        ]
+
+    def _shown(self) -> tuple[pd.DataFrame, list[str]]:
+        rows, audits = [], care_first(self)
+        for one in audits.values():
+            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in self._measures}
+            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in one.action_shares.items())
+            rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
+        said = ["Means with 90% intervals.", *self._said(lambda one: one.reasons)]
+        if taken := self._said(lambda one: one.shortcuts):
+            said += ["Shortcuts, which a higher effort= lifts:", *(f"  {x}" for x in taken)]
+        return pd.DataFrame(rows, list(audits)), said
+
+    def __repr__(self) -> str:
+        table, notes = self._shown()
+        return "\n".join([table.to_string(), *notes])
+
+    def _repr_html_(self) -> str:
+        table, notes = self._shown()
+        return table.to_html() + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+def audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:
+    return Comparison({fields["name"]: Audit(**fields) for fields in measure(policies, setting)})
+
+
+def in_full(estimate: Estimate) -> dict[str, float]:
+    return estimate.summary() | {"mc_error": estimate.mc_error, "simulation_noise": estimate.noise}
+
+
+def verdict_record(result: Judged, reasons: list[str], shortcuts: list[str]) -> dict[str, Any]:
+    return {
+        "verdict": result.verdict,
+        "probability_within": result.probability_within,
+        "reasons": reasons,
+        "checks": [asdict(check) for check in result.checks],
+        "shortcuts": shortcuts,
+    }
+
+
+def provenance_of(setting: Setting, shortcuts: list[str]) -> dict[str, Any]:
+    packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
+    return {
+        "data_sha256": setting.data.digest,
+        "people": len(setting.data),
+        "decisions": int(setting.data.attended.sum()),
+        "method": setting.fit.method,
+        "draws": len(setting.fit.draws),
+        "fit_seed": setting.fit.seed,
+        "seed": setting.plan.seed,
+        "effort": setting.plan.effort,
+        **(asdict(setting.goal) if setting.acts else {}),
+        "tolerance": setting.tolerance,
+        "probability": setting.required,
+        "shortcuts": shortcuts,
+        "versions": {package: metadata.version(package) for package in packages},
+    }
+
+
+def written(page: str, path: Path | None) -> str:
+    if path is not None:
+        with atomic(path) as temporary:
+            temporary.write_text(page, encoding="utf-8")
+    return page
+
+
+def _decision_of(data: Trajectories, person: Any, time: Any) -> tuple[Trajectories, int]:
+    """One person's records, and the step of the decision that is asked about."""
+    if isinstance(person, pd.DataFrame):
+        data = histories(as_long(person, data.schema), data.schema)[0]
+        if len(data) != 1:
+            raise DataError(f"The table must hold one person's rows, but holds {len(data):,}.")
+        due = data.present[0, : data.schema.horizon if data.schema.finite else None]
+    else:
+        due = (data := records_of(data, person)).attended[0]
+    if time is not None:
+        due = due & np.isclose(data.times[0, : len(due)], data.schema.clock.read_one(time), 0, 1e-6)
+    if not due.any():
+        raise DataError(f"This person faced no decision{'' if time is None else f' at {time!r}'}.")
+    return data, int(np.flatnonzero(due)[-1])

@@ -1,0 +1,113 @@
+"""What each action is worth to one person at one decision, by simulation in every draw.
+
+With h the person's history so far, Q(h, a) is the expected discounted reward if a is taken now and
+the policy π decides from then on. The advantage is Q(h, a) - Σ_b π(b | h) Q(h, b).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from causalrl.counterfactuals.imputation import complete
+from causalrl.counterfactuals.layers import Chance, Recorded
+from causalrl.counterfactuals.step import Message
+from causalrl.counterfactuals.worlds import Worlds
+from causalrl.data import Trajectories
+from causalrl.evaluation.deployed import Goal, earnings
+from causalrl.evaluation.findings import Findings
+from causalrl.evaluation.judged import summarised
+from causalrl.evaluation.plan import cost, piece
+from causalrl.inference.care import with_care
+from causalrl.parallel import spans
+from causalrl.policies.acting import Follow, Supposition
+from causalrl.policies.protocol import Policy, replays
+from causalrl.policies.visit import Visit
+from causalrl.scm.model import Draws
+from causalrl.scm.nodes import Phase
+from causalrl.seeds import stream
+
+_FUTURES = 20, 2000  # The fewest and the most that are simulated for each draw and action.
+
+
+@dataclass(frozen=True)
+class _Depart(Follow):
+    """The recorded actions, then this one, and then the policy's. It is shown every step."""
+
+    step: int
+    action: int
+    chances: list[np.ndarray] = field(default_factory=list)
+    """What the policy would have done at that step, once it has been reached."""
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        message, recorded = messages[0], messages[0].value
+        super().before(worlds, messages)
+        if message.node.phase == Phase.ACTION and worlds.step < self.step:
+            message.value = recorded
+        elif message.node.phase == Phase.ACTION and worlds.step == self.step:
+            message.value = torch.full((1, 1, len(worlds)), self.action, dtype=torch.float64)
+            self.chances.append(self.probabilities(worlds))
+
+
+def _until(data: Trajectories, step: int) -> Trajectories:
+    """What was known when that step's decision was due."""
+    values = {n: x if x.ndim == 1 else x[:, : step + 1].copy() for n, x in data.values.items()}
+    for name in data.schema.events:
+        values[name][:, step] = np.nan
+    return replace(data, present=data.present[:, : step + 1], values=values, weights=None)
+
+
+def _futures(
+    policy: Policy,
+    draws: Draws,
+    copies: Trajectories,
+    actions: np.ndarray,
+    goal: Goal,
+    seed: tuple[int, ...],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each future's advantage, and the policy's probability: (draw, copy, action). Every action
+    meets the same noise."""
+    records, step, totals = complete(draws, copies, stream(*seed, 0)), copies.steps - 1, []
+    for action in actions:
+        rng = stream(*seed, 1)
+        depart = _Depart(rng, Supposition([policy], copies), step, action)
+        layers = Recorded(records), depart, Chance(rng, mirrored=True)
+        totals.append(earnings(Worlds.of(draws, copies, 0), layers, goal, step))
+    worth = np.stack(totals, -1)
+    chances = np.broadcast_to(depart.chances[0][..., actions], worth.shape)
+    chances = chances / chances.sum(-1, keepdims=True)
+    return worth - (chances * worth).sum(-1, keepdims=True), chances
+
+
+def advantages(findings: Findings, person: Trajectories, step: int) -> pd.DataFrame:
+    setting, policy, past = findings.setting, findings.policy, _until(person, step)
+    draws, schema, goal = with_care(setting.fit, past).audited, past.schema, setting.goal
+    # A study or a plan that ends has so many decisions left. Any other looks as far as ever.
+    planned = getattr(getattr(policy, "convergence", None), "horizon", None)
+    if schema.finite or goal.gamma == 1 or planned:
+        goal = replace(goal, horizon=max(goal.horizon - step, 1))
+    actions = np.flatnonzero(Visit.recorded(past, np.zeros(1, int), step).choices[0])
+    each = cost(draws.model, replays(policy), 1) * (step + goal.horizon) * len(actions)
+    fewest, most = _FUTURES
+    wanted = min(setting.plan.work / 4 / each / len(draws), most * setting.plan.effort)
+    copies = past.take(np.zeros(int(max(wanted, fewest)) // 2 * 2, int))
+    parts = [
+        _futures(policy, draws.take(which), copies, actions, goal, (setting.plan.seed, 16, k))
+        for k, which in enumerate(
+            spans(len(draws), piece(draws.model, replays(policy), 1) // len(copies))
+        )
+    ]
+    gains, chances = map(np.concatenate, zip(*parts, strict=True))
+    pairs = np.mean(np.split(gains, 2, 1), 0)
+    means = pairs.mean(1)
+    best = np.isclose(means, means.max(1, keepdims=True), rtol=0, atol=1e-12)
+    index = pd.Index([schema.actions[k] for k in actions], name=schema.action)
+    return summarised(means, index).assign(
+        probability_best=(best / best.sum(1, keepdims=True)).mean(0),
+        chosen=chances.mean((0, 1)),
+        noise=np.sqrt(pairs.var(1, ddof=1).mean(0) / pairs.shape[1]),
+    )

@@ -1,0 +1,240 @@
+"""The findings of one policy's audit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.errors import CausalRLError, listing
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.judged import Judged, summarised
+from causalrl.evaluation.off_policy import Evaluation, OffPolicy
+from causalrl.parallel import one_thread
+from causalrl.policies.care import LoggedCare
+from causalrl.policies.protocol import Policy, replays
+from causalrl.seeds import stream
+
+CLEAR = 0.005
+"""Unfairness is spoken of as real if its interval starts above this."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Findings(Judged):
+    """One policy's audit."""
+
+    name: str
+    policy: Policy
+    deployed_unfairness: Estimate
+    """Unfairness in the population, when the policy chooses the actions."""
+    value: Estimate | None
+    """The expected discounted reward from the first step. None if the model has no reward."""
+    _group_values: Mapping[int, Estimate] = field(repr=False)
+    _chosen: np.ndarray = field(repr=False)
+    """The policy's probabilities at the recorded decisions: (decision, action)."""
+
+    @property
+    def _asked(self) -> Policy:
+        return self.policy
+
+    @property
+    def constant(self) -> bool:
+        """Whether it gave every recorded decision the same answer."""
+        return bool(np.ptp(self._chosen, 0).max() < 1e-9)
+
+    @property
+    def reasons(self) -> list[str]:
+        """The verdict's grounds, and anything else that a reader must not miss."""
+        said, within, schema = self._grounds, self.probability_within, self.setting.data.schema
+        if is_care(self):
+            said.insert(0, self._dependence())
+        if schema.allowed and self._logged.barred.any():
+            rules, own = map(_interval, self.by_source.itertuples())
+            said.append(
+                f"Which actions are allowed depends on the group. That accounts for {rules} of the "
+                f"unfairness, and the policy's own choices for {own}."
+            )
+        if schema.reward and self.value is None:
+            said.append(f"There is no value, since {schema.reward!r} is not in the model's graph.")
+        if has_rewards(self):
+            table = self.values
+            said += [
+                f"The estimates of value disagree: the model gives {self.value!r}, and the "
+                f"{row.Index} estimate {_interval(row)}. At least one is wrong."
+                for row in table[table.disagrees].itertuples()
+            ]
+        if self.constant and not is_care(self):
+            said.append(
+                "The policy is constant: it answers alike for everyone, which is fair but "
+                "ignores their needs."
+            )
+        elif (shares := self.action_shares).max() >= 0.99:
+            said.append(
+                f"The policy is nearly constant: {shares.max():.1%} of its decisions are "
+                f"{shares.index.tolist()[shares.argmax()]!r}, which leaves little room to be "
+                "unfair."
+            )
+        if (
+            replays(self.policy) > 1
+            and self.verdict in ("fail", "inconclusive")
+            and (within or 0) < self.setting.required
+        ):
+            said.append(
+                "With discrete states or latent traits, part of a fair policy's unfairness stays "
+                "however much data there is. Train it to a budget to bound that."
+            )
+        return said
+
+    def _dependence(self) -> str:
+        """Whether the recorded decisions depended on the attributes, and by which path."""
+        attributes = listing(self.setting.data.schema.sensitive)
+        lower, upper = self.unfairness.interval()
+        if lower <= CLEAR:
+            return (
+                f"The recorded decisions show no clear dependence on {attributes}: with "
+                f"probability 0.95, at most {upper:.1%} of them would have changed with it."
+            )
+        paths = self.by_path
+        direct, indirect = (
+            f"{100 * x.mean:z.1f} ({100 * x.lower:z.1f} to {100 * x.upper:z.1f})"
+            for x in paths.itertuples()
+        )
+        words = (
+            f"The recorded decisions depended on {attributes}: {self.unfairness.mean:.1%} of them "
+            f"({lower:.1%} to {upper:.1%}) would differ between the groups {self._between}. "
+            f"In points, {direct} of that is direct, and {indirect} comes through the states."
+        )
+        if (alone := paths.alone["direct"]) > self.unfairness.mean + 2 * CLEAR:
+            words += f" The two offset each other: the direct path alone would change {alone:.1%}."
+        return words
+
+    @property
+    def shortcuts(self) -> list[str]:
+        """The work that was cut short. Each names the call whose `effort` lifts the limit."""
+        own = self.evaluation.shortcuts if has_rewards(self) else []
+        return self._cut_short(self.policy.shortcuts, own)
+
+    @property
+    def by_source(self) -> pd.DataFrame:
+        """Logged unfairness in two parts that add up to it. `eligibility` is the share of decisions
+        that are for an action which the other world does not allow. The rest is the `policy`'s."""
+        pairs, barred = self._logged.pairs, self._logged.barred
+        rules = barred[np.arange(len(pairs)), pairs.argmax(1)]
+        index = pd.Index(["eligibility", "policy"], name="source")
+        return summarised(np.c_[rules, pairs.max(1) - rules], index)
+
+    @property
+    def by_step(self) -> pd.DataFrame:
+        """Logged unfairness at each step of follow-up, for that step's worst pair."""
+        steps = np.flatnonzero(~np.isnan(self._logged.steps[0]))
+        return summarised(self._logged.steps[:, steps], pd.Index(steps, name="step"))
+
+    @property
+    def by_action(self) -> pd.DataFrame:
+        """Who gets less of what: an action's `share` of decisions were everyone in one world,
+        and by how much that exceeds its share over all worlds."""
+        shares, actions = self._logged.actions, self.setting.data.schema.actions
+        index = pd.MultiIndex.from_product([self._worlds, actions], names=["world", "action"])
+        table = summarised((shares - shares.mean(1, keepdims=True)).reshape(len(shares), -1), index)
+        table.insert(0, "share", shares.mean(0).ravel())
+        return table
+
+    @property
+    def value_by_group(self) -> pd.DataFrame:
+        value_of(self)
+        index = pd.Index([self._worlds[g] for g in self._group_values], name="group")
+        return pd.DataFrame([value.summary() for value in self._group_values.values()], index)
+
+    @cached_property
+    def _real_shares(self) -> np.ndarray:
+        data = self.setting.data
+        shares, person = np.zeros(self._logged.actions.shape[1:]), np.nonzero(data.attended)[0]
+        np.add.at(shares, data.world[person], self._chosen * data.mass[person, None])
+        return shares
+
+    @property
+    def action_shares(self) -> pd.Series:
+        """The policy's share of each action, on the recorded histories."""
+        shares = self._real_shares.sum(0)
+        return pd.Series(
+            shares / shares.sum(),
+            pd.Index(self.setting.data.schema.actions, name="action"),
+            name="share",
+        )
+
+    @property
+    def shares_by_group(self) -> pd.DataFrame:
+        """The same for each group's own people."""
+        present = self._real_shares.sum(1) > 0
+        counts, index = self._real_shares[present], pd.Index(self._worlds, name="group")[present]
+        return pd.DataFrame(counts / counts.sum(1, keepdims=True), index, self.action_shares.index)
+
+    @property
+    def demographic_parity(self) -> float:
+        """The largest total variation between two groups' action shares. It compares different
+        people, so it is not a counterfactual measure."""
+        shares = self.shares_by_group.to_numpy()
+        return float(np.abs(shares[:, None] - shares).sum(-1).max() / 2)
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        setting, summaries = self.setting, self.setting.fit.centre.model.summaries
+        with one_thread():
+            care, effort = setting.groundwork.care, setting.plan.effort
+            return Evaluation(self.policy, setting.earned, setting.goal, care, summaries, effort)
+
+    @cached_property
+    def off_policy(self) -> OffPolicy:
+        """Values that do not use the causal model. They are computed when first asked for."""
+        with one_thread():
+            return self.evaluation.estimates(stream(self.setting.plan.seed, 7))
+
+    @property
+    def values(self) -> pd.DataFrame:
+        """Every estimate of value. One `disagrees` if its interval misses the model's."""
+        value, found = value_of(self), self.off_policy
+        estimates = {
+            "model": value,
+            "FQE": found.fqe,
+            "doubly robust": found.doubly_robust,
+            "logged care": found.logged_care,
+        }
+        table = pd.DataFrame(
+            [x.summary() for x in estimates.values()], pd.Index(estimates, name="estimator")
+        )
+        lower, upper = value.interval()
+        misses = (table.lower > upper) | (table.upper < lower)
+        table["disagrees"] = misses & ((table.index != "logged care") | is_care(self))
+        return table
+
+
+def _interval(row: Any) -> str:
+    return f"{row.mean:z.3f} [{row.lower:z.3f}, {row.upper:z.3f}]"
+
+
+def is_care(findings: Findings) -> bool:
+    return isinstance(findings.policy, LoggedCare)
+
+
+def has_rewards(findings: Findings) -> bool:
+    """Whether the model's value can be held against the records."""
+    return findings.value is not None and not np.isnan(findings.setting.data.rewards).all()
+
+
+def value_of(findings: Findings) -> Estimate:
+    if findings.value is None:
+        raise CausalRLError("This audit has no value: that takes a reward, in the data and graph.")
+    return findings.value
+
+
+def subject_of(audits: Mapping[str, Findings]) -> str:
+    """The first policy, or the logged care if there is no other."""
+    return min(audits, key=lambda name: is_care(audits[name]))
+
+
+def care_first(audits: Mapping[str, Findings]) -> dict[str, Findings]:
+    return dict(sorted(audits.items(), key=lambda row: not is_care(row[1])))

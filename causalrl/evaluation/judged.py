@@ -1,0 +1,149 @@
+"""What the audits of a policy and of a score have in common: a verdict, and its grounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from causalrl.evaluation.attribution import Attribution, attribution
+from causalrl.evaluation.checks import Check
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.logged import Logged
+from causalrl.evaluation.setting import Setting
+from causalrl.policies.protocol import Policy
+from causalrl.shortcuts import ledger
+
+
+def verdict_of(within: float, required: float, checks_pass: bool) -> str:
+    if 1 - within >= required - 1e-12:
+        return "fail"
+    return "pass" if within >= required and checks_pass else "inconclusive"
+
+
+def summarised(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
+    """A row for each column of draws."""
+    return pd.DataFrame([Estimate(column).summary() for column in draws.T], index)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Judged:
+    """Tables give means and 90% intervals."""
+
+    setting: Setting
+    checks: Sequence[Check]
+    unfairness: Estimate
+    """Logged unfairness: on the audited people's own histories."""
+    _logged: Logged = field(repr=False)
+    _taken: Sequence[str] = field(repr=False)
+
+    @property
+    def _asked(self) -> Policy:
+        raise NotImplementedError
+
+    @property
+    def probability_within(self) -> float | None:
+        """The posterior probability that logged unfairness is at most the tolerance."""
+        tolerance = self.setting.tolerance
+        return None if tolerance is None else self.unfairness.probability_at_most(tolerance)
+
+    @property
+    def verdict(self) -> str | None:
+        """'pass', 'fail' or 'inconclusive'; None without a tolerance."""
+        if self.probability_within is None:
+            return None
+        return verdict_of(
+            self.probability_within, self.setting.required, all(c.passed for c in self.checks)
+        )
+
+    @property
+    def _grounds(self) -> list[str]:
+        said = []
+        if (within := self.probability_within) is not None:
+            said.append(
+                f"Unfairness is at most {self.setting.tolerance:g} with probability {within:.2f}; "
+                f"a pass needs {self.setting.required:g}."
+            )
+        for check in self.checks:
+            if check.outcome != "passed":
+                how = "failed" if check.outcome == "failed" else "had too little data to tell"
+                said.append(
+                    f"The check '{check.name}' {how}. {check.finding} {check.advice}".strip()
+                )
+        return said
+
+    def _cut_short(self, training: Sequence[str], own: Sequence[str]) -> list[str]:
+        later = self._parts[1] if "_parts" in vars(self) else ()
+        own = [*self.setting.groundwork.shortcuts, *self._taken, *own, *later]
+        calls: Mapping = {"fit": self.setting.fit.shortcuts, "fqi": training, "audit": own}
+        return [
+            f"In {call}, {words[0].lower()}{words[1:]}"
+            for call, some in calls.items()
+            for words in dict.fromkeys(some)
+        ]
+
+    @property
+    def _worlds(self) -> tuple:
+        return self.setting.data.schema.world_names
+
+    @property
+    def by_pair(self) -> pd.DataFrame:
+        """Logged unfairness, or a score's shift, for each pair of worlds."""
+        index = pd.MultiIndex.from_tuples(combinations(self._worlds, 2), names=["world", "other"])
+        return summarised(self._logged.pairs, index)
+
+    @property
+    def _worst_pair(self) -> tuple:
+        return list(combinations(self._worlds, 2))[self._logged.pairs.mean(0).argmax()]
+
+    @property
+    def _between(self) -> str:
+        one, other = self._worst_pair
+        return f"{one!r} and {other!r}" + ", or whichever two differ most" * (len(self._worlds) > 2)
+
+    @cached_property
+    def _parts(self) -> tuple[Attribution, list[str]]:
+        setting = self.setting
+        given = self._logged.pairs, setting.fit.audited, setting.data, setting.plan
+        with ledger(setting.plan.effort) as taken:
+            return attribution(self._asked, *given), taken
+
+    @property
+    def by_variable(self) -> pd.DataFrame:
+        """Logged unfairness, or a score's shift, shared among the attributes, covariates and
+        states. The parts add up to it, and one that offsets the others is negative. They are
+        computed when first asked for."""
+        parts = self._parts[0].parts
+        return summarised(np.transpose([*parts.values()]), pd.Index(parts, name="variable"))
+
+    @property
+    def by_path(self) -> pd.DataFrame:
+        """The same in two parts: `direct`, from the attributes themselves, and `indirect`, through
+        the states and covariates. `alone` is how much there would be with that path alone."""
+        found, first = self._parts[0], len(self.setting.data.schema.sensitive)
+        parts = np.add.reduceat([*found.parts.values()], [0, first]).T
+        table = summarised(parts, pd.Index(["direct", "indirect"], name="path"))
+        return table.assign(alone=found.alone.mean(0))
+
+    @property
+    def by_person(self) -> pd.DataFrame:
+        """Each person's expected share of changed decisions, or shift in a score, in the world
+        that changes most."""
+        data, people, names = self.setting.data, self._logged.people, np.array(self._worlds, object)
+        foreign = np.where(np.arange(len(names)) == data.world[:, None], -1, np.nan_to_num(people))
+        columns = {
+            "group": names[data.world],
+            "world": names[foreign.argmax(1)],
+            "unfairness": people.max(1),
+        }
+        table = pd.DataFrame(columns, pd.Index(data.ids, name=data.schema.id))
+        return table.sort_values("unfairness", ascending=False, kind="stable")
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """The table behind the check of predictions: by node, group and step."""
+        return self.setting.groundwork.predictions.copy()

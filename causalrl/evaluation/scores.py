@@ -1,0 +1,119 @@
+"""The audit of a score: how far it moves between worlds, and which decisions that changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.evaluation import blind_spots
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.judged import Judged, summarised
+from causalrl.evaluation.logged import logged
+from causalrl.evaluation.setting import Setting
+from causalrl.parallel import one_thread
+from causalrl.policies.protocol import Policy, answers
+from causalrl.policies.scores import Flag, Score, Scorer
+from causalrl.shortcuts import ledger
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScoreFindings(Judged):
+    """One score's audit."""
+
+    shift: Estimate
+    """How far the score moves between the worst pair of worlds, on average, in its own units."""
+    spread: float
+    """The SD of the recorded people's scores, to set the shift against."""
+    _score: Score = field(repr=False)
+
+    @property
+    def _asked(self) -> Policy:
+        return self._score
+
+    @property
+    def by_threshold(self) -> pd.DataFrame:
+        """The share of decisions that change between the worst pair of worlds, if a score of this
+        or more is flagged. `fewest` and `most` are the shares flagged in the extreme worlds."""
+        tallies, index = self._logged.tallies, pd.Index(self._score.thresholds, name="threshold")
+        table, reached = summarised(_changed(tallies), index), tallies["reached"].mean(0)
+        return table.assign(fewest=reached.min(1), most=reached.max(1))
+
+    @property
+    def by_world(self) -> pd.DataFrame:
+        """Who is scored higher: the mean `score` were everyone in one world, and by how much that
+        exceeds its mean over all worlds."""
+        means = self._logged.actions[..., 0]
+        table = summarised(
+            means - means.mean(1, keepdims=True), pd.Index(self._worlds, name="world")
+        )
+        table.insert(0, "score", means.mean(0))
+        return table
+
+    @property
+    def _idle(self) -> list[str]:
+        """Why it may look fair for no good reason."""
+        table = self.by_threshold
+        if not self.spread:
+            return ["The score is the same for everyone, which is fair but says nothing."]
+        return [
+            f"The threshold {cut:g} flags everyone or no one in every world, so no decision can "
+            "change there. Check that it is on the score's scale."
+            for cut in table.index[(table.most < 1e-9) | (table.fewest > 1 - 1e-9)][:1]
+        ]
+
+    @property
+    def reasons(self) -> list[str]:
+        """The verdict's grounds, and anything else that a reader must not miss."""
+        return self._grounds + self._idle
+
+    @property
+    def shortcuts(self) -> list[str]:
+        """The work that was cut short. Each names the call whose `effort` lifts the limit."""
+        return self._cut_short((), ())
+
+
+def _changed(tallies: Any) -> np.ndarray:
+    return tallies["changed"].clip(0, 1).max(-1)
+
+
+def _deciles(scores: np.ndarray) -> np.ndarray:
+    """Rounded to about a hundredth of the scores' SD. A score with few values is cut at each."""
+    distinct, digits = np.unique(scores), 2 - round(np.log10(scores.std() or 1))
+    if 1 < len(distinct) <= 10:
+        return (distinct[:-1] + distinct[1:]) / 2
+    return np.unique(np.quantile(scores, np.arange(1, 10) / 10).round(digits))
+
+
+def measure_score(
+    function: Scorer, thresholds: Sequence[float] | None, setting: Setting
+) -> dict[str, Any]:
+    """The fields of its `ScoreFindings`."""
+    data, plan, score = setting.data, setting.plan, Score(setting.data.schema, function)
+    with one_thread():
+        scores = answers(score, data)[data.attended][:, 0]
+        blind_spots.refuse_peeking("score", score, data, scale=scores.std() or 1.0)
+    cuts = _deciles(scores) if thresholds is None else np.unique(thresholds)
+    score = replace(score, thresholds=tuple(map(float, cuts)))
+    with ledger(plan.effort) as taken:
+        (found,) = logged([score], setting.fit.audited, data, plan)
+        changed = _changed(found.tallies)
+        # A flaw that the figures miss may well show where they are nil, so ties go to the middle.
+        central = -np.abs(np.mean(scores[:, None] >= cuts, 0) - 0.5)
+        flag = Flag(data.schema, function, cuts[np.argmax(changed.mean(0) + 0.1 * central)])
+        with one_thread():
+            chosen = answers(flag, data)[data.attended]
+            checks = setting.groundwork.checks(flag, chosen, setting.tolerance)
+    return {
+        "setting": setting,
+        "checks": checks,
+        "unfairness": Estimate(changed.max(1)),
+        "shift": found.unfairness,
+        "spread": float(scores.std()),
+        "_logged": found,
+        "_taken": taken,
+        "_score": score,
+    }

@@ -1,0 +1,56 @@
+"""What an audit measures against."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from causalrl.counterfactuals.imputation import Sampler
+from causalrl.data import Trajectories
+from causalrl.evaluation.deployed import Goal
+from causalrl.evaluation.groundwork import Groundwork
+from causalrl.evaluation.plan import Plan
+from causalrl.inference.care import with_care_of
+from causalrl.inference.fit import Fit
+from causalrl.parallel import one_thread
+from causalrl.seeds import stream
+from causalrl.shortcuts import ledger
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """What the policies of one audit were all measured against."""
+
+    fit: Fit
+    data: Trajectories
+    goal: Goal
+    plan: Plan
+    tolerance: float | None
+    required: float
+    """The probability that a pass or a fail needs."""
+    acts: bool = True
+    """False if it is a score that is audited."""
+
+    @cached_property
+    def groundwork(self) -> Groundwork:
+        with ledger(self.plan.effort) as taken:
+            return Groundwork.of(self.fit, self.data, self.plan.seed, taken, acts=self.acts)
+
+    @cached_property
+    def earned(self) -> Trajectories:
+        """The data with a reward of 0 at the stages that have none, since it is not missing."""
+        data, reward = self.data, str(self.data.schema.reward)
+        node = self.fit.centre.model.nodes.get(reward)
+        if node is None or node.presence == data.schema.presence(reward):
+            return data
+        stages = {**data.schema.stages, reward: node.presence}
+        return replace(data, schema=replace(data.schema, stages=stages))
+
+    @cached_property
+    def of_care(self) -> Setting:
+        """The same, with a model whose care is the one that made these records."""
+        with one_thread(), ledger(self.plan.effort) as taken:
+            fit = with_care_of(self.data, self.fit, Sampler, stream(self.plan.seed, 15))
+        if fit is self.fit:
+            return self
+        return replace(self, fit=replace(fit, shortcuts=[*fit.shortcuts, *taken]))
