@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import causalrl
+from causalrl.policies.protocol import CodedPolicy
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
@@ -18,7 +19,16 @@ INTRODUCTION = """# API reference
 Built from the docstrings by `python docs/reference.py`. The names here are the public ones, and
 they keep working in later releases. Anything else may change.
 """
-CONSTRUCTED = {"SCM", "Rule", "Neural", "Default", "Doubt", "Environment", "FairObservations"}
+CONSTRUCTED = {
+    "SCM",
+    "Rule",
+    "LoggedCare",
+    "Neural",
+    "Default",
+    "Doubt",
+    "Environment",
+    "FairObservations",
+}
 INTERNAL = {
     "setting",
     "values",
@@ -79,6 +89,9 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
     yield inspect.getdoc(thing) + "\n"
     # Default has the members of Mechanism and no others.
     members = list(_members(thing)) if inspect.isclass(thing) and name != "Default" else []
+    if members and issubclass(thing, causalrl.Policy) and thing is not causalrl.Policy:
+        inherited = {member.split("(")[0] for member, _ in _members(CodedPolicy)}
+        members = [x for x in members if x[0].split("(")[0] not in inherited]
     for member, words in members:
         if member.split("(")[0] not in INTERNAL or (name, member) == ("Audit", "values"):
             yield f"- `{member}`{': ' + ' '.join(words.split()) if words else ''}"

@@ -156,7 +156,7 @@ def test_conditions_cannot_be_lost_between_fit_and_audit(limited):
     [
         (lambda age, x, t, before: age >= 70, "where 'age' is at least 70 "),
         (lambda age, x, t, before: (x > 0.2) & (x < 0.7), "'state' is .* and 'state' is "),
-        (lambda age, x, t, before: t == 3, "the stage is .* and the stage is "),
+        (lambda age, x, t, before: t == 3, "the step is .* and the step is "),
         (lambda age, x, t, before: before == 1, "the previous action is 1"),
         (lambda age, x, t, before: (age < 50) & (t > 2), "'age' is below 50"),
     ],

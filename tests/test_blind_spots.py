@@ -6,6 +6,8 @@ import pytest
 from cohorts import above, fitted, load, observed, worlds
 
 import causalrl
+from causalrl.evaluation import blind_spots
+from causalrl.evaluation.checks import judge
 
 
 def failed(policy, posterior, data):
@@ -102,3 +104,21 @@ def test_a_reserved_name_asks_to_be_renamed(linear, name):
     data = load(linear.frame.rename(columns={"state": name}), states=name)
     with pytest.raises(causalrl.CausalRLError, match=f"Rename the column '{name}'"):
         fitted(data).counterfactuals(data)
+
+
+@pytest.mark.parametrize(
+    ("link", "outcome"), [(0, "passed"), (0.19, "too little data"), (0.5, "failed")]
+)
+def test_a_real_link_with_the_group_is_given_at_its_size(link, outcome):
+    """Five kinds, of which the first and last lean toward one group, so that V is `link`."""
+    shares = 0.5 + link * np.sqrt(5 / 8) * np.array([-1, 0, 0, 0, 1])
+    world = (np.arange(140) < 140 * shares[:, None]).ravel() * 1
+    effect = blind_spots._predicts_group("it", np.arange(5).repeat(140), world, labelled=True)
+    check = judge("proxies", [effect], "", vital=True)
+    assert check.outcome == outcome and check.effect == pytest.approx(link, abs=0.025)
+    assert (f"{check.effect:.2f} by Cramér's V" if link else "no clear link") in check.finding
+
+
+def test_a_passed_check_gives_its_largest_effect():
+    check = judge("any", [(0.0, 0.0, 0.1, "nothing"), (0.08, 0.05, 0.1, "something")], "")
+    assert check.finding == "At worst, something." and check.passed

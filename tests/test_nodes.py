@@ -317,7 +317,7 @@ def test_a_shared_parameter_pools_its_mechanisms_and_its_prior_counts_once():
     ("more", "written", "options", "message"),
     [
         ({"state": "group_prev2"}, {}, {}, "'group_prev2' cannot be a cause"),
-        ({"state": "mood_prev2"}, {}, {}, "'mood_prev2' has no column"),
+        ({"state": "mood_prev2"}, {}, {}, "'mood', which has no column"),
         ({"state_prev2": "group"}, {}, {}, "'state_prev2' cannot have a parent"),
         ({"state": "state_prev99999"}, {}, {}, "looks back too far"),
         ({"sum": "sum_prev state"}, {"sum": lambda sum_prev, state: state}, {}, "scm.initial"),

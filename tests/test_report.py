@@ -321,10 +321,11 @@ def test_endings_are_told_apart_from_dropout():
     assert states == ["19.5 (5.9)", "too few", "20.5 (5.3)"]
 
 
-def test_labels_stay_text(page):
+def test_labels_stay_text(page, audit):
     assert not {tag for tag, _ in page.elements} & {"script", "i"}
     assert all(label in page.prose for label in [*GROUPS, *ACTIONS, STATE, SUBJECT])
-    assert {*GROUPS, *ACTIONS, STATE, SUBJECT, "_rival $m$"} <= set(page.plotted)
+    assert {*GROUPS, STATE, SUBJECT, "_rival $m$", "Chooses _no"} <= set(page.plotted)
+    assert {*ACTIONS} <= set(Page(audit.to_html(person=True)).plotted)
 
 
 def test_the_page_is_the_same_in_any_style_and_leaves_matplotlib_alone(page, audits, analyses):

@@ -351,3 +351,19 @@ def test_an_autoguide_runs_on_the_program(line, own_pyro):
             svi.step(data)
     for name, mean in exact_means(data).items():
         np.testing.assert_allclose(guide.median()[name], mean, atol=0.1)
+
+
+@pytest.mark.parametrize("latent", [(), "h", "h_prev"])
+@pytest.mark.parametrize("written", [False, True])
+def test_the_advice_for_noise_that_lasts_can_be_followed(latent, written, linear):
+    data, roles = linear.data.take(slice(60)), {"sensitive": "group", "action": "action"}
+    plain = [("group", "state"), ("state_prev", "state")]
+    with pytest.raises(ModelError, match=r"cannot change over time.*history=True.*remove its lags"):
+        scm = causalrl.SCM(
+            nx.DiGraph([*plain, ("h_prev", "h"), ("h", "state")]), latent=latent, **roles
+        )
+        if written:
+            scm.initial(lambda: torch.zeros(()), node="h")
+            scm.mechanism(lambda h_prev: dist.Normal(h_prev, 1.0), node="h")
+        scm.fit(data)
+    assert len(causalrl.SCM(nx.DiGraph(plain), history=True, **roles).fit(data, draws=5)) == 5

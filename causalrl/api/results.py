@@ -86,7 +86,7 @@ class Audit(Findings):
                 require_tails(fit, "A verdict")
             fit, data = accept(rival, self.setting.data)
             setting = replace(self.setting, fit=fit, data=data)
-            audits[name] = audited({self.name: self.policy}, setting)[self.name]
+            audits[name] = audited({self.name: self._asked}, setting)[self.name]
         return sensitivity.rival_models(audits)
 
     def to_dict(self) -> dict[str, Any]:

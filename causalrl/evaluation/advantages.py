@@ -84,7 +84,7 @@ def _futures(
 
 
 def advantages(findings: Findings, person: Trajectories, step: int) -> pd.DataFrame:
-    setting, policy, past = findings.setting, findings.policy, _until(person, step)
+    setting, policy, past = findings.setting, findings._asked, _until(person, step)
     draws, schema, goal = with_care(setting.fit, past).audited, past.schema, setting.goal
     # A study or a plan that ends has so many decisions left. Any other looks as far as ever.
     planned = getattr(getattr(policy, "convergence", None), "horizon", None)

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.counterfactuals.imputation import retrace
+from causalrl.counterfactuals.layers import Chance, Recorded
 from causalrl.counterfactuals.step import Layer, Message, run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
@@ -30,6 +30,7 @@ from causalrl.policies.acting import Supposition, reads_outcomes
 from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy, replays
 from causalrl.scm.model import Draws, Model
+from causalrl.scm.records import Records
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,12 @@ def _piece(
     pairs: np.ndarray,
     draws: Draws,
     positions: np.ndarray,
-    data: Trajectories,
+    records: Records,
     rng: np.random.Generator,
 ) -> list[Sums]:
+    data, layers = records.data, (Recorded(records), Chance(rng))
     model, names, first = draws.model, _inputs(policy, draws.model), len(data.schema.sensitive)
-    worlds, layers, count = Worlds.of(draws, data), retrace(draws, data, rng), len(names)
+    worlds, count = Worlds.of(draws, data), len(names)
     ranks = _ranks(first, count, (len(draws), len(data)), rng.spawn(1)[0])
     # The versions go round a ring: from w to v in that order, and back to w in the same.
     turn = np.arange(2 * count)[:, None]

@@ -21,16 +21,19 @@ Fields = dict[str, Any]
 """Those of one policy's `Findings`."""
 
 
-def _on_records(name: str, policy: Policy, setting: Setting) -> Fields:
+def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
     """The fields that need no pass over all the draws."""
     data, groundwork = setting.data, setting.groundwork
+    care = isinstance(asked, LoggedCare)
+    policy = EstimatedCare(data.schema, setting.fit.centre) if care else asked
     blind_spots.refuse_peeking(f"policy {name!r}", policy, data)
     chosen = answers(policy, data)[data.attended]
     with ledger(setting.plan.effort) as taken:
-        checks = groundwork.checks(policy, chosen, setting.tolerance)
+        checks = groundwork.checks(policy, chosen, setting.tolerance, care=care)
     return {
         "name": name,
         "policy": policy,
+        "_asked": asked,
         "setting": setting,
         "checks": checks,
         "value": None,
@@ -50,8 +53,8 @@ def _measured(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
         for fields, (value, groups) in zip(found, worth, strict=True):
             fields |= {"value": value, "_group_values": groups, "_taken": fields["_taken"] + taken}
     for cost in dict.fromkeys(map(replays, policies.values())):
-        alike = [fields for fields in found if replays(fields["policy"]) == cost]
-        subjects = [fields["policy"] for fields in alike], draws, data
+        alike = [fields for fields in found if replays(fields["_asked"]) == cost]
+        subjects = [fields["_asked"] for fields in alike], draws, data
         with ledger(plan.effort) as taken:
             passes = logged(*subjects, plan), deployed_unfairness(*subjects, goal, plan)
         for fields, on_record, in_use in zip(alike, *passes, strict=True):
@@ -68,6 +71,5 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
     if names := [name for name in policies if name not in others]:
         if np.isnan(setting.data.values[str(setting.data.schema.action)]).all():
             raise DataError("These data record no action, so there is no logged care to audit.")
-        care = EstimatedCare(setting.data.schema, setting.of_care.fit.centre)
-        found += _measured(dict.fromkeys(names, care), setting.of_care)
+        found += _measured({name: policies[name] for name in names}, setting.of_care)
     return sorted(found, key=lambda fields: list(policies).index(fields["name"]))

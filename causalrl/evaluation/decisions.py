@@ -17,7 +17,6 @@ from causalrl.evaluation.checks import FEWEST, Check, Effect, Outcome, judge, to
 from causalrl.evaluation.plan import distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation
-from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy, ask, labels_of, replays
 from causalrl.policies.visit import Memory, Visit, remembered
 from causalrl.scm.model import Draws
@@ -141,8 +140,6 @@ def blanks(
     """A blank is blank in every world, so a policy has less to be unfair with than in use."""
     model, data = draws.model, records.data
     share = max(records.gaps(state)[data.attended].mean() for state in model.states)
-    if isinstance(policy, LoggedCare):
-        return Check.of("blanks", "passed", 0.0, 0.0, "The care is judged with blanks filled in.")
     if share <= _FEW_BLANKS:
         return Check.of("blanks", "passed", 0.0, 0.0, "The states are hardly ever blank.")
     if len(data) > (most := allowance(_PEOPLE)):

@@ -29,6 +29,7 @@ class Findings(Judged):
 
     name: str
     policy: Policy
+    """The one that was audited or, for the logged care, its estimate."""
     deployed_unfairness: Estimate
     """Unfairness in the population, when the policy chooses the actions."""
     value: Estimate | None
@@ -36,10 +37,6 @@ class Findings(Judged):
     _group_values: Mapping[int, Estimate] = field(repr=False)
     _chosen: np.ndarray = field(repr=False)
     """The policy's probabilities at the recorded decisions: (decision, action)."""
-
-    @property
-    def _asked(self) -> Policy:
-        return self.policy
 
     @property
     def constant(self) -> bool:
@@ -67,7 +64,9 @@ class Findings(Judged):
                 f"{row.Index} estimate {_interval(row)}. At least one is wrong."
                 for row in table[table.disagrees].itertuples()
             ]
-        if self.constant and not is_care(self):
+        if is_care(self):
+            return said
+        if self.constant:
             said.append(
                 "The policy is constant: it answers alike for everyone, which is fair but "
                 "ignores their needs."
@@ -99,17 +98,20 @@ class Findings(Judged):
                 f"probability 0.95, at most {upper:.1%} of them would have changed with it."
             )
         paths = self.by_path
-        direct, indirect = (
+        straight, indirect = (
             f"{100 * x.mean:z.1f} ({100 * x.lower:z.1f} to {100 * x.upper:z.1f})"
             for x in paths.itertuples()
         )
         words = (
             f"The recorded decisions depended on {attributes}: {self.unfairness.mean:.1%} of them "
             f"({lower:.1%} to {upper:.1%}) would differ between the groups {self._between}. "
-            f"In points, {direct} of that is direct, and {indirect} comes through the states."
+            f"In points, {straight} of that is direct, and {indirect} comes through the states."
         )
-        if (alone := paths.alone["direct"]) > self.unfairness.mean + 2 * CLEAR:
-            words += f" The two offset each other: the direct path alone would change {alone:.1%}."
+        if (direct := paths.loc["direct"]).alone > self.unfairness.mean + 2 * CLEAR:
+            words += (
+                f" The two offset each other: the direct path alone would change "
+                f"{direct.alone:.1%} ({direct.alone_lower:.1%} to {direct.alone_upper:.1%})."
+            )
         return words
 
     @property
@@ -217,7 +219,7 @@ def _interval(row: Any) -> str:
 
 
 def is_care(findings: Findings) -> bool:
-    return isinstance(findings.policy, LoggedCare)
+    return isinstance(findings._asked, LoggedCare)
 
 
 def has_rewards(findings: Findings) -> bool:

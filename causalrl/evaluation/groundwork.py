@@ -17,7 +17,6 @@ from causalrl.evaluation.exchanges import Exchange, exchanges
 from causalrl.evaluation.noise_checks import noise_checks
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
-from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy, Reading
 from causalrl.policies.voids import Void, find_voids
 from causalrl.scm.records import Records
@@ -67,7 +66,7 @@ class Groundwork:
         return cls(fit, data, seed, care, voids, records, of_model, table, *copies, shortcuts)
 
     def checks(
-        self, policy: Policy, chosen: np.ndarray, tolerance: float | None
+        self, policy: Policy, chosen: np.ndarray, tolerance: float | None, *, care: bool = False
     ) -> tuple[Check, ...]:
         """Those of the model, and those of this policy, whose recorded answers are `chosen`."""
         data, draws = self.data, self.fit.audited
@@ -81,7 +80,10 @@ class Groundwork:
             decisions.replicated_decisions(policy, self.records.data, self.replicates),
             blind_spots.proxies(draws.model, data, in_use("proxies")),
             blind_spots.record_keeping(data, in_use("record keeping")),
-            decisions.blanks(policy, draws, self.records, tolerance, stream(self.seed, 14)),
+            # The care is judged with the blanks filled in, so they hide nothing of it.
+            recorded_actions(self.fit, data, chosen)
+            if care
+            else decisions.blanks(policy, draws, self.records, tolerance, stream(self.seed, 14)),
             *([] if isinstance(policy, Reading) else self._of_actions(policy, chosen)),
             blind_spots.identities(policy, data),
         )
@@ -91,5 +93,3 @@ class Groundwork:
         yield blind_spots.overlap(data, self.care[data.attended], self.voids, chosen)
         if data.schema.allowed:
             yield blind_spots.allowed_actions(policy, data)
-        if isinstance(policy, LoggedCare):
-            yield recorded_actions(self.fit, data, chosen)

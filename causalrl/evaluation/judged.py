@@ -38,12 +38,10 @@ class Judged:
     checks: Sequence[Check]
     unfairness: Estimate
     """Logged unfairness: on the audited people's own histories."""
+    _asked: Policy = field(repr=False)
+    """What answered in every draw's worlds."""
     _logged: Logged = field(repr=False)
     _taken: Sequence[str] = field(repr=False)
-
-    @property
-    def _asked(self) -> Policy:
-        raise NotImplementedError
 
     @property
     def probability_within(self) -> float | None:
@@ -123,11 +121,13 @@ class Judged:
     @property
     def by_path(self) -> pd.DataFrame:
         """The same in two parts: `direct`, from the attributes themselves, and `indirect`, through
-        the states and covariates. `alone` is how much there would be with that path alone."""
+        the states and covariates. `alone` is how much there would be with that path alone, and
+        has an interval of its own."""
         found, first = self._parts[0], len(self.setting.data.schema.sensitive)
         parts = np.add.reduceat([*found.parts.values()], [0, first]).T
         table = summarised(parts, pd.Index(["direct", "indirect"], name="path"))
-        return table.assign(alone=found.alone.mean(0))
+        alone = summarised(found.alone, table.index)
+        return table.assign(alone=alone["mean"], alone_lower=alone.lower, alone_upper=alone.upper)
 
     @property
     def by_person(self) -> pd.DataFrame:

@@ -15,8 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from causalrl.counterfactuals.imputation import retrace
-from causalrl.counterfactuals.layers import Unshared
+from causalrl.counterfactuals.layers import Chance, Recorded, Unshared
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
@@ -26,6 +25,7 @@ from causalrl.evaluation.sweep import PEOPLE, Sums, Totals, pooled, sweep, weigh
 from causalrl.policies.acting import Consultation, reads_outcomes
 from causalrl.policies.protocol import Lottery, Policy, Reading, labels_of, replays
 from causalrl.scm.model import Draws
+from causalrl.scm.records import Records
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def _piece(
     shared: float,
     draws: Draws,
     _: np.ndarray,
-    data: Trajectories,
+    records: Records,
     rng: np.random.Generator,
 ) -> list[Sums]:
-    schema, count = data.schema, len(draws)
+    data, schema, count = records.data, records.data.schema, len(draws)
     pairs = schema.worlds * (schema.worlds - 1) // 2
     shapes = {
         "steps": (count, pairs, data.steps),
@@ -86,7 +86,7 @@ def _piece(
     acting = schema.allowed and not isinstance(policies[0], Reading)
     witness = [Lottery.even(schema)] if acting else []
     worlds, asked = Worlds.of(draws, data), Consultation([*policies, *witness], data)
-    layers = *retrace(draws, data, rng), Unshared(shared, rng)
+    layers = Recorded(records), Chance(rng), Unshared(shared, rng)
     outcomes = reads_outcomes(policies, draws.model)
     for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=outcomes):
         people = worlds.people

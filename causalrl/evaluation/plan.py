@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pickle import PicklingError
 from typing import Any
@@ -33,6 +33,8 @@ class Plan:
     """The correlation of a person's noise between any two worlds."""
     workers: Workers = None
     progress: bool | None = None
+    kept: list[tuple[Any, Any]] = field(default_factory=list, compare=False, repr=False)
+    """Work that its passes share, each with what it was done for."""
 
     def __post_init__(self) -> None:
         check_effort(self.effort)

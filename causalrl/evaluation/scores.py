@@ -15,7 +15,7 @@ from causalrl.evaluation.judged import Judged, summarised
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.setting import Setting
 from causalrl.parallel import one_thread
-from causalrl.policies.protocol import Policy, answers
+from causalrl.policies.protocol import answers
 from causalrl.policies.scores import Flag, Score, Scorer
 from causalrl.shortcuts import ledger
 
@@ -28,17 +28,13 @@ class ScoreFindings(Judged):
     """How far the score moves between the worst pair of worlds, on average, in its own units."""
     spread: float
     """The SD of the recorded people's scores, to set the shift against."""
-    _score: Score = field(repr=False)
-
-    @property
-    def _asked(self) -> Policy:
-        return self._score
+    _asked: Score = field(repr=False)
 
     @property
     def by_threshold(self) -> pd.DataFrame:
         """The share of decisions that change between the worst pair of worlds, if a score of this
         or more is flagged. `fewest` and `most` are the shares flagged in the extreme worlds."""
-        tallies, index = self._logged.tallies, pd.Index(self._score.thresholds, name="threshold")
+        tallies, index = self._logged.tallies, pd.Index(self._asked.thresholds, name="threshold")
         table, reached = summarised(_changed(tallies), index), tallies["reached"].mean(0)
         return table.assign(fewest=reached.min(1), most=reached.max(1))
 
@@ -115,5 +111,5 @@ def measure_score(
         "spread": float(scores.std()),
         "_logged": found,
         "_taken": taken,
-        "_score": score,
+        "_asked": score,
     }

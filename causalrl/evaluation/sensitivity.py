@@ -60,7 +60,7 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
     draws, found = setting.fit.audited, [findings.unfairness]
     for strength in grid[1:]:
         plan = replace(setting.plan, shared=1 - strength)
-        found.append(logged([findings.policy], draws, setting.data, plan)[0].unfairness)
+        found.append(logged([findings._asked], draws, setting.data, plan)[0].unfairness)
     table = pd.DataFrame([_row(findings, x) for x in found], pd.Index(grid, name="strength"))
     # Errors add in squares, so between two strengths each quantile's square is nearly linear.
     squares = [np.sort(x.draws) ** 2 for x in found]

@@ -34,7 +34,7 @@ def records_of(data: Trajectories, person: Any) -> Trajectories:
 
 
 def story(findings: Findings, person: Any) -> pd.DataFrame:
-    setting, policy = findings.setting, findings.policy
+    setting, policy = findings.setting, findings._asked
     data, draws = records_of(setting.data, person), setting.fit.audited
     rng, schema = stream(setting.plan.seed, 13), data.schema
     worlds, asked, steps = Worlds.of(draws, data), Consultation([policy], data), []

@@ -11,11 +11,14 @@ from functools import partial
 
 import numpy as np
 
+from causalrl.counterfactuals.imputation import complete
 from causalrl.data import Trajectories
+from causalrl.evaluation.completion import MOST_KEPT, Completion, completions, unknowns
 from causalrl.evaluation.plan import Plan, Task
 from causalrl.parallel import spans
 from causalrl.scm.model import Draws
-from causalrl.shortcuts import shortcut
+from causalrl.scm.records import Records
+from causalrl.shortcuts import ledger, shortcut
 
 _MOST_SUBSAMPLES, _FEWEST_PEOPLE = 20, 60
 _TINY = 1e-100
@@ -25,8 +28,8 @@ Sums = dict[str, np.ndarray]
 """Over some people's decisions, with draws on the first axis. Those under `PEOPLE` are over the
 draws, with people on the first axis."""
 
-Piece = Callable[[Draws, np.ndarray, Trajectories, np.random.Generator], list[Sums]]
-"""From some draws, their positions among all, and some people, to the sums for each policy."""
+Piece = Callable[[Draws, np.ndarray, Records, np.random.Generator], list[Sums]]
+"""From some draws, their positions among all, and some completed records, to each policy's sums."""
 
 
 def weights_of(data: Trajectories) -> np.ndarray:
@@ -69,8 +72,35 @@ class Totals:
         return pooled(self.sums[key], self.decisions)
 
 
-def _run(piece: Piece, draws: Draws, at: np.ndarray, data: Trajectories, seed: list[int]) -> list:
-    return piece(draws, at, data, np.random.default_rng(seed))
+def _run(
+    piece: Piece,
+    draws: Draws,
+    positions: np.ndarray,
+    data: Trajectories,
+    known: Completion | None,
+    seed: list[int],
+) -> list[Sums]:
+    rng = np.random.default_rng(seed)
+    records = known.records(draws, data) if known else complete(draws, data, rng)
+    return piece(draws, positions, records, rng)
+
+
+def _completed(
+    draws: Draws, data: Trajectories, parts: list[tuple[np.ndarray, np.ndarray]], plan: Plan
+) -> Sequence[Completion | None]:
+    """Passes that split the draws and the people alike share their imputations."""
+    size = len(draws) * sum(x.sum() for x in unknowns(draws.model, data).values()) / len(parts)
+    if not 0 < size <= MOST_KEPT:
+        return [None] * len(parts)
+    key = draws, data, len(parts), plan.seed
+    same = (x for (a, b, *rest), x in plan.kept if a is draws and b is data and rest == [*key[2:]])
+    if (kept := next(same, None)) is None:
+        with ledger(plan.effort) as taken:
+            found = completions([(draws.take(own), data.take(who)) for own, who in parts], plan)
+        plan.kept.append((key, kept := (found, taken)))
+    found, taken = kept
+    shortcut(*taken)
+    return found
 
 
 def sweep(
@@ -88,13 +118,16 @@ def sweep(
     allotted = np.array_split(np.arange(len(draws)), count)
     size = min(size, max(1, 20_000_000 // (data.steps * len(draws.model.states))))
     places, tasks = [], list[Task]()
-    for k, (subsample, own) in enumerate(zip(subsamples, allotted, strict=True)):
+    parts = list(zip(allotted, subsamples, strict=True))
+    for k, known in enumerate(_completed(draws, data, parts, plan)):
+        own, subsample = parts[k]
         for who in spans(len(subsample), max(size // 10, 2)):
             people = data.take(subsample[who])
             for which in spans(len(own), size // len(people)):
                 places.append((k, subsample[who], which))
                 some, seed = draws.take(own[which]), [plan.seed, 2, len(tasks)]
-                tasks.append(partial(_run, piece, some, own[which], people, seed))
+                filled = known and known.take(which, who)
+                tasks.append(partial(_run, piece, some, own[which], people, filled, seed))
     totals: dict[int, dict[str, list[np.ndarray]]] = {}
     personal: dict[int, np.ndarray] = {}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ class Fit:
     """The digest of the data, whose care is the one that the action's equation describes."""
     shortcuts: Sequence[str] = ()
 
-    @property
+    @cached_property
     def audited(self) -> Draws:
         """The draws. Known parameters are repeated, as noise and simulation still vary."""
         return self.draws if len(self.draws) > 1 else self.draws.take(np.zeros(_REPEATS, int))

@@ -24,7 +24,7 @@ _UNKNOWN = (
 
 
 class LoggedCare(Policy):
-    """The policy that made the records: `audit(LoggedCare(), posterior, data)`.
+    """The `Policy` that made the records: `audit(LoggedCare(), posterior, data)`.
 
     It is the action's mechanism, so each draw has its own, and intervals hold the doubt about it.
     If the posterior came from other data, the audit fits the care afresh to those that it is given.
@@ -36,17 +36,15 @@ class LoggedCare(Policy):
         raise CausalRLError(_UNKNOWN)
 
     def _schema(self) -> Schema:
-        if self.schema is None:
-            raise CausalRLError(_UNKNOWN)
-        return self.schema
+        raise CausalRLError(_UNKNOWN)
 
     def __repr__(self) -> str:
         return "<Policy: the logged care>"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EstimatedCare(CodedPolicy, LoggedCare):
-    """Outside the loop it answers from the posterior's centre, and a blank is its prediction."""
+class EstimatedCare(CodedPolicy):
+    """The care at the posterior's centre. It takes a blank to be what the model predicts."""
 
     schema: Schema = field()
     centre: Draws = field()
@@ -73,6 +71,9 @@ class EstimatedCare(CodedPolicy, LoggedCare):
         if model.equation(action, visit.step) is None or visit.step >= _end(self.schema):
             return np.full((len(visit), count), 1 / count), after  # Nobody decided then.
         return care_in(worlds, others=False)[0, 0], after
+
+    def __repr__(self) -> str:
+        return "<Policy: an estimate of the logged care>"
 
 
 def _end(schema: Schema) -> float:

@@ -293,7 +293,7 @@ def _probabilities(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray
 
 
 class Rule(Policy):
-    """A policy that is a function of the current rows: `Rule(lambda now: now.pain > 5)`.
+    """A `Policy` that is a function of the current rows: `Rule(lambda now: now.pain > 5)`.
 
     The function gets id, time, attributes, covariates and states, with missing ones blank. It
     returns an action label for each row, or a table of probabilities with a column per action.

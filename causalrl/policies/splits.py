@@ -71,7 +71,8 @@ def in_words(schema: Schema, condition: Condition) -> str:
     if name == STAGE and constant == 1:
         return f"it is {'not ' * (kind == '>=')}the first step"
     if kind == "in":
-        labels = [levels_of(schema, name)[int(k)] for k in constant] if name != STAGE else constant
+        levels = levels_of(schema, name)
+        labels = [levels[int(k)] if levels else int(k) for k in constant]
         either = " or ".join(listing([label]) for label in labels)
         return f"{subject.get(name, repr(name))} is {'not ' * negated}{either}"
     sign = "below" if kind == "<" else "at least"

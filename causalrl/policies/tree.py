@@ -32,6 +32,7 @@ from causalrl.policies.visit import Memory, Visit, along_records
 _FEWEST, _MOST_ROWS = 10, 50_000  # Decisions in a leaf, and in the search for cuts.
 _LOOKAHEAD, _LEVELS = 2, 3  # So many first splits try so many of a label's commonest levels.
 _SLACK = 0.005  # The share of a node's decisions that rounding its cut may move, either way.
+_PLAINER = 0.05  # Chances must add this much to a leaf's agreement, as one action is plainer.
 _SLIGHT = 0.002  # A split must add this much to the agreement.
 
 
@@ -78,7 +79,7 @@ def _seen(visit: Visit, memory: Memory, typical: Mapping[str, float]) -> tuple[K
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tree(CodedPolicy):
-    """A policy that is a few rules. Printing it shows them."""
+    """A `Policy` that is a few rules. Printing it shows them."""
 
     schema: Schema = field()
     _leaves: Sequence[Leaf] = field()
@@ -151,6 +152,7 @@ def _plainly(schema: Schema, path: Sequence[Condition]) -> list[Condition]:
             for sign, tightest in ((">=", max), ("<", min)):
                 bounds = [part[2] for part in own if part[0] == sign]
                 found += [(sign, name, tightest(bounds))] if bounds else []
+            found += [part for part in own if part[0] in ("in", "not")]
             continue
         codes = np.arange(-1.0 * name.endswith(PREVIOUS), count)  # At first there is no action.
         inside = holds(("and", *own), {name: codes})
@@ -176,8 +178,8 @@ class _Grower:
         mean, scored = np.average(chances, 0, weights).tolist(), []
         for certain in (True, False):
             gaps = np.abs(Leaf(path, mean, certain).answer(self.choices[rows]) - chances).sum(1)
-            scored.append((1 - np.average(gaps, weights=weights) / 2 + 1e-9 * certain, certain))
-        agreement, certain = max(scored)
+            scored.append((1 - np.average(gaps, weights=weights) / 2, certain))
+        agreement, certain = max(scored, key=lambda x: x[0] + _PLAINER * x[1])
         share = float(weights.sum() / self.weights.sum())
         used = int(self.choices[rows][:, np.argsort(mean)[::-1]].argmax(1).max()) + 1
         return Leaf(_plainly(self.schema, path), mean, certain, share, min(agreement, 1.0), used)
@@ -186,6 +188,8 @@ class _Grower:
         if sides[0][0] != "<":
             return list(sides)
         _, name, cut = sides[0]
+        if np.isin(self.known[name], (0, 1)).all() and name != STAGE:
+            return [("not", ("in", name, (1.0,))), ("in", name, (1.0,))]
         values = np.sort(self.known[name][rows])
         place, slack = int(values.searchsorted(cut)), int(_SLACK * len(values))
         if 0 < place < len(values):
@@ -255,7 +259,8 @@ def grow(
         if levels_of(schema, name):
             typical[name] = float(np.bincount(values.astype(int), minlength=1).argmax())
         else:
-            typical[name] = float(np.quantile(values, 0.5, method="lower")) if len(values) else 0.0
+            middle = np.quantile(values, [0.45, 0.55, 0.5], method="lower") if len(values) else None
+            typical[name] = 0.0 if middle is None else shortest(*middle)
     names = columns or [*readable(schema), STAGE, f"{schema.action}{PREVIOUS}"]
     tables = {name: np.zeros(data.present.shape) for name in names}
     for step, people, seen, _ in along_records(partial(_seen, typical=typical), data):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from causalrl.data.schema import Presence, Schema, existence
 from causalrl.errors import listing
-from causalrl.policies.care import LoggedCare
+from causalrl.policies.care import EstimatedCare
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
@@ -102,7 +102,7 @@ def describe(policy: Policy) -> str:
     if isinstance(policy, Lottery):
         single = max(policy.probabilities) == 1
         return "Always takes one action." if single else "Picks an action at random."
-    if isinstance(policy, LoggedCare):
+    if isinstance(policy, EstimatedCare):
         return "The decisions that were recorded, as the model estimates them."
     if isinstance(policy, Tree):
         return (
