@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from cohorts import above, fitted, load, observed, worlds
+from scipy import stats
 
 import causalrl
 from causalrl.evaluation import blind_spots
@@ -122,3 +123,14 @@ def test_a_real_link_with_the_group_is_given_at_its_size(link, outcome):
 def test_a_passed_check_gives_its_largest_effect():
     check = judge("any", [(0.0, 0.0, 0.1, "nothing"), (0.08, 0.05, 0.1, "something")], "")
     assert check.finding == "At worst, something." and check.passed
+
+
+def test_a_small_group_that_is_older_is_seen_to_be():
+    """Two thirds of an SD apart, which a table of deciles alone would miss."""
+    ages = [stats.norm.ppf((np.arange(n) + 0.5) / n, mean, 10) for n, mean in ((276, 49), (36, 56))]
+    world = np.repeat([0, 1], [276, 36])
+    size, *_, words = blind_spots._predicts_group(
+        "age", np.concatenate(ages), world, labelled=False
+    )
+    assert size == pytest.approx(np.corrcoef(np.concatenate(ages), world)[0, 1], abs=0.03)
+    assert "differs between the groups" in words

@@ -287,7 +287,9 @@ def test_parts_and_decisions_are_drawn_as_they_are(audit, ax):
     ax.clear()
     x, y = np.concatenate([line.get_xydata() for line in plots.decisions(audit, ax=ax).lines]).T
     assert len(ax.lines) == 3 and "_no" in ax.get_ylabel()
-    assert (y[x < -0.2] == 0).all() and (y[x > 1.2] == 1).all() and np.ptp(y) == 1
+    # Each group's 90 decisions make three points.
+    np.testing.assert_allclose(y.reshape(3, 3).mean(1), audit.shares_by_group["_no"])
+    assert y[x.argmin()] == 0 and y[x.argmax()] == 1
 
 
 def test_endings_are_told_apart_from_dropout():

@@ -23,20 +23,24 @@ _PROXY, _LUCK = 0.15, 0.002  # Every covariate is tried, so a link must be unlik
 
 
 def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
-    """Cramér's V, less its bias in a sample (Bergsma 2013), if the link is more than chance."""
+    """Cramér's V, less its bias in a sample (Bergsma 2013), if the link is more than chance.
+
+    A table of deciles hides a plain shift among its many cells, so a rank test may speak for it.
+    """
+    tests, groups = [], [values[world == k] for k in np.unique(world)]
+    if not labelled and len(groups) > 1 and np.ptp(values * 1.0):
+        tests.append((stats.kruskal(*(x * 1.0 for x in groups)).statistic, len(groups) - 1))
     if len(np.unique(values)) > 10 and not labelled:
         values = np.searchsorted(np.quantile(values, np.linspace(0.1, 0.9, 9)), values)
     table = pd.crosstab(values, world).to_numpy()
     expected = np.outer(table.sum(1), table.sum(0)) / len(world)
-    freedom, squares = (
-        np.prod(np.subtract(table.shape, 1)),
-        ((table - expected) ** 2 / expected).sum(),
-    )
-    rows, excess = len(world) * max(min(table.shape) - 1, 1), squares - freedom
-    if excess <= 0 or stats.chi2.sf(squares, freedom) > _LUCK:
-        words = f"{what}, which is held fixed in every world, shows no clear link with the group"
-        return 0.0, 0.0, _PROXY, words
-    size = np.sqrt(excess / rows)
+    tests.append((((table - expected) ** 2 / expected).sum(), np.subtract(table.shape, 1).prod()))
+    rows = len(world) * max(min(table.shape) - 1, 1)
+    size = np.sqrt(max(0, *(squares - freedom for squares, freedom in tests)) / rows)
+    if not any(stats.chi2.sf(*test) < _LUCK for test in tests):
+        seen = f" (it is {size:.2f} by Cramér's V, which may be chance)" * bool(size >= 0.005)
+        words = f"{what}, which is held fixed in every world, has no clear link with the group"
+        return 0.0, 0.0, _PROXY, words + seen
     words = (
         f"{what} differs between the groups, but is held fixed in every world (the link is "
         f"{size:.2f} by Cramér's V, where 0 is none and 1 is perfect; the limit is {_PROXY:g})"

@@ -45,7 +45,7 @@ def _effects(data: Trajectories, chosen: np.ndarray) -> Iterator[Effect]:
     taken, mass = data.values[str(schema.action)][data.attended], data.mass[person]
     errors = (taken[:, None] == np.arange(len(schema.actions))) - chosen
     groups = [
-        (f" for the group {x!r}", data.world[person] == k) for k, x in enumerate(schema.world_names)
+        (f" in the group {x!r}", data.world[person] == k) for k, x in enumerate(schema.world_names)
     ]
     # Where a state is blank the chances are for a guess at it, and the care saw more.
     whole = ~np.isnan(taken)
@@ -63,11 +63,11 @@ def _effects(data: Trajectories, chosen: np.ndarray) -> Iterator[Effect]:
                 if where and noise[k] > max(limit, abs(sizes[k])) / 3.5:
                     continue  # Among so many small sets, some would be over the limit by chance.
                 words = (
-                    f"{schema.actions[k]!r} was chosen {100 * abs(sizes[k]):.1f} points "
-                    f"{'more' if sizes[k] > 0 else 'less'} often than the model of the care "
-                    f"expects{who}{where} (the limit is {100 * limit:g})"
+                    f"the share of the action {schema.actions[k]!r}{who}{where} is "
+                    f"{100 * abs(sizes[k]):.1f} points {'higher' if sizes[k] > 0 else 'lower'} "
+                    f"than the model of the care expects (the limit is {100 * limit:g})"
                 )
-                yield sizes[k], noise[k], limit, f"the action {words}"
+                yield sizes[k], noise[k], limit, words
 
 
 def recorded_actions(fit: Fit, data: Trajectories, chosen: np.ndarray) -> Check:

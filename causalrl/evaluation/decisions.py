@@ -88,9 +88,10 @@ def _shares(surplus: np.ndarray, data: Trajectories, labels: tuple) -> Iterator[
             for k in range(len(labels))[len(labels) == 2 :]:
                 size = rows[cell, k].mean()
                 words = (
-                    f"{when}the answer for the group {schema.world_names[group]!r} is "
-                    f"{labels[k]!r} {100 * abs(size):.1f} points {'more' if size > 0 else 'less'} "
-                    f"often on real records than on the model's (the limit is {100 * limit:g})"
+                    f"{when}the share of the answer {labels[k]!r} in the group "
+                    f"{schema.world_names[group]!r} is {100 * abs(size):.1f} points "
+                    f"{'higher' if size > 0 else 'lower'} on real records than on the model's (the "
+                    f"limit is {100 * limit:g})"
                 )
                 yield size, errors[k], limit, words
 
@@ -141,7 +142,7 @@ def blanks(
     model, data = draws.model, records.data
     share = max(records.gaps(state)[data.attended].mean() for state in model.states)
     if share <= _FEW_BLANKS:
-        return Check.of("blanks", "passed", 0.0, 0.0, "The states are hardly ever blank.")
+        return Check.of("blanks", "passed", 0.0, 0.0, "Recorded visits have hardly a blank state.")
     if len(data) > (most := allowance(_PEOPLE)):
         shortcut(f"The check of blanks read {most:,} people.")
         data = data.take(np.sort(rng.permutation(len(data))[:most]))

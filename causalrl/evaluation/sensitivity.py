@@ -92,6 +92,7 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
     rival = "the logged care's" if reference is None else "the reference"
     reference = findings.off_policy.logged_care.mean if reference is None else reference
     lower, upper = value.interval()
+    shown = f"{reference:,.0f}" if abs(reference) >= 100 else f"{reference:.3g}"
     grid, mean = sorted({1.0, *map(float, odds)}), value.mean
     with one_thread():
         bounds = Confounding(findings.evaluation)
@@ -105,13 +106,10 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
         table = pd.DataFrame(columns, pd.Index(grid, name="odds"))
         least, most = findings.evaluation.within(findings.setting.goal.horizon)
         table = table.clip(min(least, lower), max(most, upper))
-        claim = f"The value is {'above' if mean > reference else 'below'} {rival} ({reference:.3g})"
+        claim = f"The value is {'above' if mean > reference else 'below'} {rival} ({shown})"
         sign, end = (-1, lower) if mean > reference else (1, upper)
         if lower <= reference <= upper:
-            words = (
-                f"Even with no confounding, the value cannot be told from {rival} "
-                f"({reference:.3g})."
-            )
+            words = f"Even with no confounding, the value cannot be told from {rival} ({shown})."
             return Sensitivity("confounding", table, 1.0, words, reference)
         if not table.lower.iloc[-1] <= reference <= table.upper.iloc[-1]:
             words = (

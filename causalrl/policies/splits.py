@@ -68,6 +68,8 @@ def in_words(schema: Schema, condition: Condition) -> str:
     negated = condition[0] == "not"
     kind, name, constant = condition[1] if negated else condition
     subject = {STAGE: "the step", f"{schema.action}{PREVIOUS}": "the previous action"}
+    if negated and name.endswith(PREVIOUS):
+        subject[name] += ", if any,"
     if name == STAGE and constant == 1:
         return f"it is {'not ' * (kind == '>=')}the first step"
     if kind == "in":

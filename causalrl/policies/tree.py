@@ -102,6 +102,10 @@ class Tree(CodedPolicy):
         return pd.DataFrame(rows, columns=["where", "choice", "share", "agreement"])
 
     @property
+    def _read(self) -> set[str]:
+        return variables_of(*(part for leaf in self._leaves for part in leaf.path))
+
+    @property
     def _mark(self) -> str:
         return f"Tree {sorted(self._typical)}"
 
@@ -279,5 +283,5 @@ def grow(
     # The cuts may come from a sample, but what is said of the leaves is about every decision.
     everyone = replace(grower, known=known, chances=chances, choices=choices, weights=weights)
     leaves = [everyone.leaf(_inside(path, known), path) for path in paths]
-    read = variables_of(*(part for path in paths for part in path))
+    read = Tree(schema, leaves, {})._read
     return Tree(schema, leaves, {name: x for name, x in typical.items() if name in read})

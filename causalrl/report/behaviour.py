@@ -13,9 +13,10 @@ from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.findings import Findings
 from causalrl.report import canvas
 from causalrl.report.canvas import label
+from causalrl.report.cohort import FEWEST
 from causalrl.report.unfairness import Audits
 
-_BINS, _FEWEST, _MOST_GROUPS = 20, 10, 6
+_BINS, _FEWEST, _MOST_GROUPS = 16, 10, 6
 
 
 def _binned(audit: Findings, state: str) -> Iterator[pd.DataFrame]:
@@ -23,16 +24,20 @@ def _binned(audit: Findings, state: str) -> Iterator[pd.DataFrame]:
     `x`, the action's `share` and the number of decisions."""
     data = audit.setting.data
     person, values = np.nonzero(data.attended)[0], data.values[state][data.attended]
-    known, allowed = ~np.isnan(values), data.choices[data.attended]
-    places, count = values, int(np.clip(known.sum() // (30 * data.schema.worlds), 4, _BINS))
-    if not data.schema.columns[state].levels and len(np.unique(values[known])) > 12:
-        places = np.quantile(values[known], np.arange(1, count) / count).searchsorted(values)
+    known, allowed, world = ~np.isnan(values), data.choices[data.attended], data.world[person]
+    places = values.copy()
+    smooth = not data.schema.columns[state].levels and len(np.unique(values[known])) > 12
+    for own in (known & (world == k) for k in np.unique(world[known]) if smooth):
+        count = int(np.clip(own.sum() // 30, 3, _BINS))
+        places[own] = np.quantile(values[own], np.arange(1, count) / count).searchsorted(
+            values[own]
+        )
     for chosen, open_ in zip(audit._chosen.T, allowed.T, strict=True):
         rows = pd.DataFrame({"mass": 1.0, "x": values, "share": chosen}).mul(data.mass[person], 0)
         kept = known & open_
-        cells = rows[kept].groupby([data.world[person][kept], places[kept]])
-        means = cells.sum().div(cells.mass.sum(), axis=0).assign(rows=cells.size())
-        yield means[means.rows >= _FEWEST]
+        cells = rows.assign(person=person)[kept].groupby([world[kept], places[kept]])
+        means = cells[["x", "share"]].sum().div(cells.mass.sum(), axis=0).assign(rows=cells.size())
+        yield means[(means.rows >= _FEWEST) & (cells.person.nunique() >= FEWEST)]
 
 
 def responses(audit: Findings, state: str) -> np.ndarray:

@@ -107,7 +107,7 @@ def studied(data: Trajectories) -> Iterator[Row]:
     blank = np.stack([np.isnan(data.values[name]) for name in schema.states], -1)
     if (due & blank).any():
         shares = _summarised(data, np.where(due, blank, np.nan), lambda x: words.share(x.mean()))
-        yield "Missing states", "share", shares
+        yield "Missing states", "share, with any skipped visits", shares
     if schema.action:
         yield from _described(data, schema.action, data.values[schema.action], " of decisions")
 

@@ -172,11 +172,13 @@ def _checked_nodes(subject: Judged) -> list[str]:
 
 
 def _trouble_sharing(subject: Judged) -> str | None:
-    """Why there is no `by_variable`: a policy or a model may refuse a mixed history."""
+    """Why the page shows no `by_variable`. A policy or a model may refuse a mixed history."""
+    if not subject._logged.pairs.any():
+        return "Nothing changes between worlds, so there is nothing to share among the variables."
     try:
         subject.by_variable  # noqa: B018
     except (CausalRLError, ArithmeticError) as error:
-        return str(error)
+        return f"It could not be shared among the variables. {error}"
     return None
 
 
