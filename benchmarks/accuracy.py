@@ -1,6 +1,6 @@
 """How fair the policies truly are, and how often intervals, checks and budgets are right.
 
-python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets] [sites]
+python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets] [sites] [trees]
 """
 
 from __future__ import annotations
@@ -123,7 +123,23 @@ def sites() -> pd.Series:
     return _over_seeds(replicate, 40).sum()
 
 
+def trees() -> pd.DataFrame:
+    def replicate(seed: int) -> dict:
+        truth, data, posterior = _fitted("linear", seed)
+        fair = causalrl.fqi(data, posterior, seed=seed)
+        tree = causalrl.decision_tree(fair, data, depth=3)
+        constants = {f"always {k}": causalrl.Rule(lambda now, k=k: k) for k in range(2)}
+        compared = {"fair": fair, "tree": tree, **constants}
+        true = causalrl.audit(compared, truth, data, seed=seed, progress=False).table()
+        return true.xs("mean", axis=1, level=1).stack().to_dict() | {
+            ("tree", "agreement"): tree.agreement
+        }
+
+    means = _over_seeds(replicate, 20).mean()
+    return means.set_axis(pd.MultiIndex.from_tuples(means.index)).unstack()
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (policies, coverage, checks, budgets, sites)}
+    parts = {part.__name__: part for part in (policies, coverage, checks, budgets, sites, trees)}
     for name in sys.argv[1:] or parts:
         print(f"{name}\n{parts[name]().round(3).to_string()}\n", flush=True)

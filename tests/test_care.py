@@ -163,3 +163,15 @@ def test_it_can_act_in_simulations_and_in_other_worlds(linear):
     np.testing.assert_allclose(shares, [0.2, 0.8], atol=0.05)
     with pytest.raises(causalrl.CausalRLError, match="only through a posterior"):
         CARE.action_probabilities(linear.frame)
+
+
+def test_a_state_counts_along_its_other_edges_when_one_is_permitted():
+    data, _ = visits(lambda g, x, _: x[:, -1] + 0.3 * g - 1)
+    edges = [(cause, "action") for cause in ("group", "state", "state_prev")]
+    graph = nx.compose(causalrl.SCM.default(data).graph, nx.DiGraph(edges))
+    roles = {"sensitive": "group", "action": "action", "reward": "reward", "history": False}
+    model = causalrl.SCM(graph, permitted=[("state", "action")], **roles)
+    result = audited(model.fit(data, draws=60), data)
+    # The care reads the earlier state not at all, so next to nothing comes through it.
+    assert result.by_path.alone["indirect"] < 0.03
+    assert result.by_path["mean"]["direct"] == pytest.approx(result.unfairness.mean, abs=0.02)

@@ -60,6 +60,8 @@ def test_the_table_begins_with_the_logged_care_and_a_tree_can_join_it(run, linea
     status, out, _ = run(f"{line} --tree 2 --out results --person 7")
     assert [row.split("  ")[0] for row in out.splitlines()[3:6]] == ["logged care", "saved", "tree"]
     assert status == 0 and repr(causalrl.load("results/tree.policy")) in out
+    again = run(f"audit visits.csv {COLUMNS} --policy results/tree.policy --tree 1 --out results")
+    assert again[0] == 2 and "would overwrite" in again[2]
     assert 'the id <bdi class="label">7<' in (tmp_path / "results/report.html").read_text()
 
 

@@ -19,6 +19,7 @@ from cohorts import (
 
 import causalrl
 from causalrl.evaluation import plan
+from causalrl.report import cohort, page
 
 
 @pytest.fixture(scope="module")
@@ -166,3 +167,51 @@ def test_a_tree_keeps_to_the_allowed_actions(ward):
 def test_a_tree_refuses_what_it_cannot_do(options, words, ward):
     with pytest.raises(causalrl.CausalRLError, match=words):
         causalrl.decision_tree(always("wait"), ward[0], **options)
+
+
+def test_a_column_may_be_named_like_a_lag(ward):
+    frame = ward[1].assign(smoker_prev=np.take(["no", "yes"], ward[1].id // 2 % 2))
+    data = load(frame, states="dose", covariates="smoker_prev")
+    rule = causalrl.Rule(lambda now: np.where(now.smoker_prev == "yes", "treat", "wait"))
+    tree = causalrl.decision_tree(rule, data)
+    assert tree.agreement == 1 and "'smoker_prev' is 'yes': choose 'treat'" in repr(tree)
+
+
+def test_no_leaf_is_about_a_few_people():
+    _, group, action, u, _ = coins(60, 30)
+    frame = table(group, state=u, action=action, reward=u)
+    data = load(frame.assign(age=frame.id + 30.0), covariates="age")
+    for oldest, leaves in ((88, 1), (85, 2)):
+        rule = causalrl.Rule(lambda now, oldest=oldest: (now.age >= oldest) * 1)
+        assert len(causalrl.decision_tree(rule, data).rules) == leaves
+
+
+def test_advantages_say_when_they_are_and_take_a_visits_own_time():
+    frame = small_problem(200, 0)
+    frame = frame.assign(time=10 * frame.time + 2 * (frame.time == 2))
+    data = load(frame, step=10, window="nearest")
+    result = causalrl.audit(above(0.5), fitted(data), data, effort=0.05)
+    assert result.advantages(0, 22).columns.name == "time 20"
+    assert result.advantages(frame.iloc[0]).columns.name == "time 0"
+    with pytest.raises(causalrl.DataError, match="first were at 0, 10, 20"):
+        result.advantages(0, 300)
+
+
+def test_the_report_survives_a_rule_that_refuses_a_mixed_history(two):
+    calls = []
+
+    def rule(now):
+        if calls:
+            raise KeyError("patient 4711")
+        return (now.x > 0) * 1
+
+    result = causalrl.audit(causalrl.Rule(rule), *two, effort=0.1)
+    calls.append(True)
+    assert "KeyError" in (said := page._trouble_sharing(result)) and "4711" not in said
+
+
+def test_the_tables_of_people_show_nothing_of_a_few(ward):
+    frame = ward[1].assign(job=np.where(ward[1].id < 2, "bishop", "clerk"))
+    data = load(frame.assign(group=(frame.id < 3) * 1), states="dose", covariates="job")
+    assert [row[0] for row in cohort.studied(data) if "job" in row[0]] == ["job = clerk"]
+    assert {row[2][-1] for row in cohort.flow_table(data)} == {"too few"}

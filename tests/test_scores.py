@@ -68,8 +68,35 @@ def test_over_time_a_threshold_is_the_same_as_a_rule(linear):
 
 
 def test_a_threshold_on_another_scale_is_named(school):
-    result = causalrl.audit_score(lambda x: x.exam, *school[:2], thresholds=0.5)
+    result = causalrl.audit_score(lambda x: x.exam, *school[:2], thresholds=0.5, tolerance=0.1)
     assert "0.5 flags everyone or no one" in result.reasons[-1]
+    assert result.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("scale", [lambda x: np.exp(x / 2), lambda x: 1e-14 * x])
+def test_a_scores_scale_changes_neither_its_decisions_nor_its_source(scale, school):
+    plain, scaled = (
+        causalrl.audit_score(lambda x, f=f: f(x.exam), *school[:2]) for f in (np.abs, scale)
+    )
+    np.testing.assert_allclose(scaled.by_threshold["mean"], plain.by_threshold["mean"], atol=0.02)
+    assert scaled.by_variable["mean"]["exam"] == pytest.approx(scaled.shift.mean, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("ends", [(70, None), (None, 35)])
+def test_a_score_that_is_mostly_tied_is_cut_where_it_starts_to_vary(ends, school):
+    result = causalrl.audit_score(lambda x: x.exam.clip(*ends), *school[:2], tolerance=0.01)
+    assert len(result.by_threshold) == 1 and result.verdict == "fail"
+
+
+def test_the_spread_and_the_deciles_are_the_populations(school):
+    frame = school[2].assign(weight=np.where(school[2].exam > 55, 5.0, 1.0))
+    data = causalrl.Trajectories.from_frame(
+        frame, sensitive="group", states=["exam", "<b>"], weights="weight"
+    )
+    result = causalrl.audit_score(lambda x: x.exam, fitted(data), data)
+    everyone = frame.exam.repeat(frame.weight.astype(int))
+    assert result.spread == pytest.approx(everyone.std(ddof=0))
+    assert result.by_threshold.index[4] == pytest.approx(everyone.median(), abs=0.3)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import pandas as pd
 
 from causalrl.api.posterior import Posterior, accept, fit_of, require_tails
 from causalrl.data import Trajectories, atomic, histories
+from causalrl.data.grid import time_name
 from causalrl.data.wide import as_long
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation import sensitivity
@@ -52,8 +53,9 @@ class Audit(Findings):
         """What each allowed action would gain for one person, over what the policy does.
 
         `person` is an id in the audited data, or a table of one person's rows so far. The decision
-        is their last, or the one at `time`, and the policy makes the later ones. `chosen` is the
-        policy's probability, `probability_best` the posterior's, and `noise` as in an `Estimate`.
+        is the one at `time`, or else an id's last or that of the table's last row. The policy makes
+        the later ones. `chosen` is its probability, `probability_best` the posterior's, and `noise`
+        as in an `Estimate`.
         """
         value_of(self)
         records, step = _decision_of(self.setting.data, person, time)
@@ -286,6 +288,8 @@ def written(page: str, path: Path | None) -> str:
 
 def _decision_of(data: Trajectories, person: Any, time: Any) -> tuple[Trajectories, int]:
     """One person's records, and the step of the decision that is asked about."""
+    if isinstance(person, pd.Series | Mapping):
+        person = pd.DataFrame([dict(person)])
     if isinstance(person, pd.DataFrame):
         data = histories(as_long(person, data.schema), data.schema)[0]
         if len(data) != 1:
@@ -293,8 +297,18 @@ def _decision_of(data: Trajectories, person: Any, time: Any) -> tuple[Trajectori
         due = data.present[0, : data.schema.horizon if data.schema.finite else None]
     else:
         due = (data := records_of(data, person)).attended[0]
+    clock, times = data.schema.clock, data.times[0, : len(due)]
+    if time is None and due.any():
+        return data, int(np.flatnonzero(due)[-1])
     if time is not None:
-        due = due & np.isclose(data.times[0, : len(due)], data.schema.clock.read_one(time), 0, 1e-6)
-    if not due.any():
-        raise DataError(f"This person faced no decision{'' if time is None else f' at {time!r}'}.")
-    return data, int(np.flatnonzero(due)[-1])
+        asked = np.array([clock.read_one(time)])
+        if clock.window:  # A visit's own time stands for its window.
+            asked = data.start + clock.count(data.start, asked)[0] * clock.step
+        for step in np.flatnonzero(due & np.isclose(times, asked, 0, 1e-6)):
+            return data, int(step)
+    others = ", ".join(time_name(data.schema, x) for x in times[due][:12])
+    raise DataError(
+        f"This person faced no decision at {time!r}. Their first were at {others}."
+        if due.any()
+        else "This person faced no decision."
+    )

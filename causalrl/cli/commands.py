@@ -176,12 +176,16 @@ def audit(arguments: Namespace) -> int:
     _prepare(arguments, data)
     policies: dict[str, Policy] = {}
     if arguments.policy:
+        tree = Path(arguments.out or "", "tree.policy").resolve()
+        if arguments.out and arguments.tree and tree == Path(arguments.policy).resolve():
+            raise CausalRLError(f"--tree would overwrite {arguments.policy}. Choose another --out.")
         policies["saved"] = _policy(arguments.policy, _model(arguments.policy_model) or scm)
     # A budget is asked of a learnt policy, whose own error then names the missing reward.
     wanted = data.schema.reward or arguments.budget is not None
     learns = wanted and not (policies or arguments.care_only)
     if arguments.tree is not None and not (learns or policies):
-        raise CausalRLError("--tree imitates the fair or saved policy. Give --reward or --policy.")
+        fix = "Leave out --care-only" if arguments.care_only else "Give --reward or --policy"
+        raise CausalRLError(f"--tree imitates the fair or saved policy. {fix}.")
     posterior = _fit(arguments, data, scm)
     if learns:
         policies = _trained(arguments, data, posterior, arguments.budget)

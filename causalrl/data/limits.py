@@ -14,6 +14,8 @@ FEW_STAGES = 5
 """With at most so many decisions, each may have effects of its own."""
 CELLS = 200_000_000
 """People x steps of the longest follow-up x variables that change over time."""
+FEWEST = 5
+"""A published summary of fewer people would all but show their records."""
 
 
 def check_cells(people: int, steps: int, variables: int) -> None:

@@ -152,6 +152,11 @@ class Schema:
         presence = self.presence(name)
         return presence[min(step, len(presence) - 1)]
 
+    @property
+    def last_action(self) -> str:
+        """What conditions call the previous action."""
+        return f"{self.action}{PREVIOUS}"
+
     @cached_property
     def conditions(self) -> tuple[Condition | None, ...]:
         """`allowed`, parsed."""
@@ -159,8 +164,7 @@ class Schema:
         variables = {name: Variable(name, self.columns[name]) for name in names if self.allowed}
         if self.has_time and self.allowed:
             variables[self.time] = Variable(TIME, Column(self.time), self.clock.read_one)
-            previous = f"{self.action}{PREVIOUS}"
-            variables[previous] = Variable(previous, self.columns[str(self.action)])
+            variables[self.last_action] = Variable(self.last_action, self.columns[str(self.action)])
         found = []
         for action, text in zip(self.actions, self.allowed, strict=False):
             try:
@@ -176,7 +180,7 @@ class Schema:
     ) -> dict[str, Any]:
         """What a condition may read at a step."""
         found = {name: x for name, x in values.items() if self.exists(name, step)}
-        earlier = {f"{self.action}{PREVIOUS}": previous_action} if step else {}
+        earlier = {self.last_action: previous_action} if step else {}
         return found | earlier | {TIME: time, STAGE: np.full(np.shape(time), float(step))}
 
     def open_actions(self, known: Mapping[str, Any], *, unknown: bool = False) -> np.ndarray:

@@ -18,6 +18,7 @@ from causalrl.counterfactuals.layers import Chance, Recorded
 from causalrl.counterfactuals.step import Message
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.data.grid import time_name
 from causalrl.evaluation.deployed import Goal, earnings
 from causalrl.evaluation.findings import Findings
 from causalrl.evaluation.judged import summarised
@@ -106,8 +107,13 @@ def advantages(findings: Findings, person: Trajectories, step: int) -> pd.DataFr
     means = pairs.mean(1)
     best = np.isclose(means, means.max(1, keepdims=True), rtol=0, atol=1e-12)
     index = pd.Index([schema.actions[k] for k in actions], name=schema.action)
-    return summarised(means, index).assign(
-        probability_best=(best / best.sum(1, keepdims=True)).mean(0),
-        chosen=chances.mean((0, 1)),
-        noise=np.sqrt(pairs.var(1, ddof=1).mean(0) / pairs.shape[1]),
+    when = f"{schema.time} {time_name(schema, past.times[0, step])}" if schema.has_time else None
+    return (
+        summarised(means, index)
+        .rename_axis(columns=when)
+        .assign(
+            probability_best=(best / best.sum(1, keepdims=True)).mean(0),
+            chosen=chances.mean((0, 1)),
+            noise=np.sqrt(pairs.var(1, ddof=1).mean(0) / pairs.shape[1]),
+        )
     )

@@ -27,7 +27,6 @@ from causalrl.data import Trajectories
 from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.sweep import Sums, sweep, weights_of
 from causalrl.policies.acting import Supposition, reads_outcomes
-from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy, replays
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.records import Records
@@ -51,19 +50,12 @@ def _inputs(policy: Policy, model: Model) -> list[str]:
     return [name for name in names if name in model.affected or name in schema.states]
 
 
-def _permitted(policy: Policy, model: Model) -> set[str]:
-    """What reaches the logged care only along permitted edges, and so keeps its real value."""
-    action = str(model.schema.action)
-    if not isinstance(policy, LoggedCare):
-        return set()
-    parents = model.nodes[action].parents.items()
-    barred = {x.node for name, x in parents if (name, action) not in model.graph.permitted}
-    return {x.node for _, x in parents} - barred
-
-
 @dataclass(frozen=True)
 class _Mixed(Layer):
-    """Versions of each person, in which some variables are from one world and some from another."""
+    """Versions of each person, in which some variables are from one world and some from another.
+
+    They are the other world of copies of the real person, whose values a permitted edge passes on.
+    """
 
     worlds: Worlds
     pairs: Tensor
@@ -72,17 +64,21 @@ class _Mixed(Layer):
     """Whether a variable is from the second: (draw, version, person)."""
     versions: int
 
+    def real(self, name: str) -> Tensor:
+        return self.worlds.factual[name, 0].tile(self.versions)
+
     def value(self, name: str) -> Tensor:
         worlds, draws = self.worlds, torch.arange(len(self.pairs))[:, None]
-        values = worlds.factual[name, 0]
-        if name in self.switched:
-            ends = worlds.everywhere(name).expand(len(draws), -1, -1)[draws, self.pairs]
-            values = torch.where(self.switched[name][..., worlds.people], ends[:, 1:], ends[:, :1])
-        return values.expand(-1, self.versions, -1).reshape(len(values), 1, -1)
+        ends = worlds.everywhere(name).expand(len(draws), -1, -1)[draws, self.pairs]
+        values = torch.where(self.switched[name][..., worlds.people], ends[:, 1:], ends[:, :1])
+        return values.reshape(len(values), 1, -1)
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        for message in (m for m in messages if m.node.kind in ("recorded", "latent")):
-            message.value = self.value(message.node.name)
+        for message in (m for m in messages if m.node.kind != "given"):
+            name = message.node.name
+            message.value = self.real(name)
+            message.equation = message.equation if message.node.kind == "derived" else None
+            message.forced = self.value(name) if name in self.switched else None
 
 
 def _ranks(attributes: int, count: int, shape: tuple, rng: np.random.Generator) -> np.ndarray:
@@ -109,23 +105,22 @@ def _piece(
     switched = {
         name: torch.from_numpy((rank[:, None] < turn) & (rank[:, None] >= turn - count))
         for name, rank in zip(names, ranks, strict=True)
-        if name not in _permitted(policy, model)
     }
     mixing = _Mixed(worlds, torch.from_numpy(pairs[positions]), switched, len(turn))
     copies = data.take(np.tile(np.arange(len(data)), len(turn)))
-    mixed, asked = Worlds.of(draws, copies, 0), Supposition([policy], copies)
-    mixed.factual |= {(name, 0): mixing.value(name) for name in data.schema.sensitive}
+    mixed, asked = Worlds.of(draws, copies, 1), Supposition([policy], copies)
+    mixed.others |= {(name, 0): mixing.value(name) for name in data.schema.sensitive}
     follow = partial(run, outcomes=reads_outcomes([policy], model))
     lengths = data.lengths.clip(max=data.horizon)
     runs = follow(worlds, layers, lengths), follow(mixed, [mixing], np.tile(lengths, len(turn)))
     parts, alone = np.zeros((len(draws), count)), np.zeros((len(draws), 2))
     for step, _ in zip(*runs, strict=True):
-        people, (answers,) = worlds.people, asked.real(mixed)
+        people, (answers,) = worlds.people, asked.others(mixed)
         counted = data.attended[people, step] * weights_of(data)[people]
         ring = answers.reshape(len(answers), len(turn), len(people), -1)
         ring = np.broadcast_to(ring, (len(draws), *ring.shape[1:]))
         whole, moves = ring[:, count] - ring[:, 0], np.roll(ring, -1, 1) - ring
-        signs = np.sign(whole) * (np.abs(whole) > 1e-9)
+        signs = np.sign(whole) * (np.abs(whole) > 1e-11 * np.abs(ring[:, 0]).max())
         by_turn = np.einsum("dtpa,dpa->tdp", moves[:, :count] - moves[:, count:], signs) / 4
         parts += (np.take_along_axis(by_turn, ranks[..., people], 0) @ counted).T
         corners = ring[:, [0, first, count, count + first]]

@@ -17,7 +17,10 @@ from causalrl.evaluation.setting import Setting
 from causalrl.parallel import one_thread
 from causalrl.policies.protocol import answers
 from causalrl.policies.scores import Flag, Score, Scorer
+from causalrl.policies.splits import shortest
 from causalrl.shortcuts import ledger
+
+_SLACK = 0.005  # Rounding may move a decile past this share of the scores.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,15 +53,26 @@ class ScoreFindings(Judged):
         return table
 
     @property
+    def _idle_cuts(self) -> pd.Index:
+        table = self.by_threshold
+        return table.index[(table.most < 1e-9) | (table.fewest > 1 - 1e-9)]
+
+    @property
+    def verdict(self) -> str | None:
+        """'pass', 'fail' or 'inconclusive'; None without a tolerance. A score that moves cannot
+        pass on thresholds at which nothing can change."""
+        untested = len(self._idle_cuts) == len(self._asked.thresholds) and self.shift.mean > 0
+        return "inconclusive" if untested and super().verdict else super().verdict
+
+    @property
     def _idle(self) -> list[str]:
         """Why it may look fair for no good reason."""
-        table = self.by_threshold
         if not self.spread:
             return ["The score is the same for everyone, which is fair but says nothing."]
         return [
             f"The threshold {cut:g} flags everyone or no one in every world, so no decision can "
             "change there. Check that it is on the score's scale."
-            for cut in table.index[(table.most < 1e-9) | (table.fewest > 1 - 1e-9)][:1]
+            for cut in self._idle_cuts[:1]
         ]
 
     @property
@@ -76,12 +90,19 @@ def _changed(tallies: Any) -> np.ndarray:
     return tallies["changed"].clip(0, 1).max(-1)
 
 
-def _deciles(scores: np.ndarray) -> np.ndarray:
-    """Rounded to about a hundredth of the scores' SD. A score with few values is cut at each."""
-    distinct, digits = np.unique(scores), 2 - round(np.log10(scores.std() or 1))
-    if 1 < len(distinct) <= 10:
-        return (distinct[:-1] + distinct[1:]) / 2
-    return np.unique(np.quantile(scores, np.arange(1, 10) / 10).round(digits))
+def _deciles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Round numbers near them, each with some scores on both sides however many are tied. A score
+    with few values is cut after each."""
+    distinct, which = np.unique(scores, return_inverse=True)
+    if len(distinct) <= 10:
+        return (distinct[:-1] + distinct[1:]) / 2 if len(distinct) > 1 else distinct
+    shares = np.arange(1, 10) / 10 + np.c_[[-_SLACK, 0, _SLACK]]
+    low, middle, high = distinct[
+        np.bincount(which, weights).cumsum().searchsorted(shares * weights.sum())
+    ]
+    low = np.minimum(low, distinct[-2])
+    high = np.maximum(high, distinct[distinct.searchsorted(low, "right")])
+    return np.unique([*map(shortest, low, high, middle)])
 
 
 def measure_score(
@@ -92,7 +113,8 @@ def measure_score(
     with one_thread():
         scores = answers(score, data)[data.attended][:, 0]
         blind_spots.refuse_peeking("score", score, data, scale=scores.std() or 1.0)
-    cuts = _deciles(scores) if thresholds is None else np.unique(thresholds)
+    weights = data.mass[np.nonzero(data.attended)[0]]
+    cuts = _deciles(scores, weights) if thresholds is None else np.unique(thresholds)
     score = replace(score, thresholds=tuple(map(float, cuts)))
     with ledger(plan.effort) as taken:
         (found,) = logged([score], setting.fit.audited, data, plan)
@@ -108,7 +130,9 @@ def measure_score(
         "checks": checks,
         "unfairness": Estimate(changed.max(1)),
         "shift": found.unfairness,
-        "spread": float(scores.std()),
+        "spread": float(np.sqrt(np.cov(scores, aweights=weights, ddof=0)))
+        if np.ptp(scores)
+        else 0.0,
         "_logged": found,
         "_taken": taken,
         "_asked": score,

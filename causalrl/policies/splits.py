@@ -8,7 +8,7 @@ import numpy as np
 
 from causalrl.data import Schema
 from causalrl.data.conditions import Condition
-from causalrl.data.schema import PREVIOUS, STAGE
+from causalrl.data.schema import STAGE
 from causalrl.errors import listing
 
 _MOST_LABELS = 30
@@ -17,7 +17,7 @@ Known = Mapping[str, np.ndarray]
 
 
 def levels_of(schema: Schema, name: str) -> tuple:
-    if name == f"{schema.action}{PREVIOUS}":
+    if name == schema.last_action:
         return schema.actions
     return () if name == STAGE else schema.columns[name].levels or ()
 
@@ -67,8 +67,8 @@ class Splits:
 def in_words(schema: Schema, condition: Condition) -> str:
     negated = condition[0] == "not"
     kind, name, constant = condition[1] if negated else condition
-    subject = {STAGE: "the step", f"{schema.action}{PREVIOUS}": "the previous action"}
-    if negated and name.endswith(PREVIOUS):
+    subject = {STAGE: "the step", schema.last_action: "the previous action"}
+    if negated and name == schema.last_action:
         subject[name] += ", if any,"
     if name == STAGE and constant == 1:
         return f"it is {'not ' * (kind == '>=')}the first step"

@@ -23,7 +23,8 @@ from sklearn.tree import DecisionTreeRegressor
 from causalrl.counterfactuals.layers import restricted
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import Condition, holds, variables_of
-from causalrl.data.schema import PREVIOUS, STAGE
+from causalrl.data.limits import FEWEST
+from causalrl.data.schema import STAGE
 from causalrl.errors import listing
 from causalrl.policies.protocol import CodedPolicy
 from causalrl.policies.splits import Known, Splits, in_words, levels_of, shortest
@@ -72,7 +73,7 @@ def _seen(visit: Visit, memory: Memory, typical: Mapping[str, float]) -> tuple[K
     latest = {n: np.where(np.isnan(x := visit.values[n]), earlier[n], x) for n in typical}
     design = {
         STAGE: np.full(len(visit), float(visit.step)),
-        f"{visit.schema.action}{PREVIOUS}": np.nan_to_num(visit.previous_action, nan=-1),
+        visit.schema.last_action: np.nan_to_num(visit.previous_action, nan=-1),
     }
     return {**visit.values, **latest, **design}, latest or None
 
@@ -158,7 +159,7 @@ def _plainly(schema: Schema, path: Sequence[Condition]) -> list[Condition]:
                 found += [(sign, name, tightest(bounds))] if bounds else []
             found += [part for part in own if part[0] in ("in", "not")]
             continue
-        codes = np.arange(-1.0 * name.endswith(PREVIOUS), count)  # At first there is no action.
+        codes = np.arange(-1.0 * (name == schema.last_action), count)  # At first there is none.
         inside = holds(("and", *own), {name: codes})
         # No action has no label, so it must be on the side that is left unsaid.
         listed = not inside[0] if codes[0] < 0 else inside.sum() <= max((~inside).sum(), 2)
@@ -175,6 +176,7 @@ class _Grower:
     chances: np.ndarray
     choices: np.ndarray
     weights: np.ndarray
+    person: np.ndarray
 
     def leaf(self, rows: np.ndarray, path: list[Condition]) -> Leaf:
         """With one action or with chances, whichever agrees more with the policy."""
@@ -210,7 +212,8 @@ class _Grower:
     ) -> list[Leaf]:
         """The leaves that grow on the two sides, unless one leaf does nearly as well."""
         whole, parts = self.leaf(rows, path), [rows & holds(side, self.known) for side in sides]
-        if not parts or min(part.sum() for part in parts) < _FEWEST:
+        people = (len(np.unique(self.person[part])) for part in parts)
+        if not parts or min(part.sum() for part in parts) < _FEWEST or min(people) < FEWEST:
             return [whole]
         each = zip(grow, parts, sides, strict=True)
         found = [leaf for one, part, side in each for leaf in one(part, [*path, side])]
@@ -231,7 +234,7 @@ class _Grower:
 
     def contexts(self, rows: np.ndarray) -> Iterator[Condition]:
         """The splits that may only pay further down: by group, previous action or first step."""
-        for name in (*self.schema.sensitive, f"{self.schema.action}{PREVIOUS}"):
+        for name in (*self.schema.sensitive, self.schema.last_action):
             values = self.known[name][rows] if name in self.known else np.zeros(0)
             codes, counts = np.unique(values, return_counts=True)
             common = [code for code in codes[np.argsort(-counts, kind="stable")] if code >= 0]
@@ -265,7 +268,7 @@ def grow(
         else:
             middle = np.quantile(values, [0.45, 0.55, 0.5], method="lower") if len(values) else None
             typical[name] = 0.0 if middle is None else shortest(*middle)
-    names = columns or [*readable(schema), STAGE, f"{schema.action}{PREVIOUS}"]
+    names = columns or [*readable(schema), STAGE, schema.last_action]
     tables = {name: np.zeros(data.present.shape) for name in names}
     for step, people, seen, _ in along_records(partial(_seen, typical=typical), data):
         for name, table in tables.items():
@@ -273,11 +276,15 @@ def grow(
     known = {name: table[data.attended] for name, table in tables.items()}
     ordered = {name for name, column in schema.columns.items() if column.ordered}
     labelled = {name: bool(levels_of(schema, name)) and name not in ordered for name in names}
-    weights, choices = data.mass[np.nonzero(data.attended)[0]], data.choices[data.attended]
+    person, choices = np.nonzero(data.attended)[0], data.choices[data.attended]
+    weights = data.mass[person]
     rows = np.random.default_rng(0).permutation(len(chances))[:_MOST_ROWS]
     some = {name: x[rows] for name, x in known.items()}
     grower = _Grower(
-        schema, some, Splits(some, labelled), chances[rows], choices[rows], weights[rows]
+        schema,
+        some,
+        Splits(some, labelled),
+        *(x[rows] for x in (chances, choices, weights, person)),
     )
     paths = [list(leaf.path) for leaf in grower.best(depth, np.ones(len(rows), bool), [])]
     # The cuts may come from a sample, but what is said of the leaves is about every decision.

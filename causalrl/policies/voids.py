@@ -58,7 +58,7 @@ def decisions_of(data: Trajectories, cells: tuple[np.ndarray, np.ndarray]) -> di
     known = {name: data.values[name][person] for name in schema.covariates}
     known |= {name: data.values[name][cells] for name in schema.states}
     previous = data.values[str(schema.action)][person, step - 1]
-    return known | {STAGE: step * 1.0, f"{schema.action}{PREVIOUS}": np.where(step, previous, -1)}
+    return known | {STAGE: step * 1.0, schema.last_action: np.where(step, previous, -1)}
 
 
 def _proposals(schema: Schema, known: Known, taken: np.ndarray) -> Iterator[list[Condition]]:
@@ -82,7 +82,7 @@ def _is_rare(taken: np.ndarray) -> bool:
     return bool(taken.sum() <= min(_RARE * len(taken), _ENOUGH))
 
 
-def _widened(path: list[Condition], known: Known, taken: np.ndarray) -> Condition:
+def _widened(schema: Schema, path: list[Condition], known: Known, taken: np.ndarray) -> Condition:
     """Without the conditions that the action's absence does not need."""
     while len(path) > 1:
         shorter = [[*path[:k], *path[k + 1 :]] for k in range(len(path))]
@@ -92,9 +92,9 @@ def _widened(path: list[Condition], known: Known, taken: np.ndarray) -> Conditio
             break
         path = shorter[int(np.argmax(sizes))]
     inside = holds(("and", *path), known)
-    for name in (x for x in known if x.endswith(PREVIOUS)):  # The plainer of two ways to say it.
-        same = "in", name, (float(known[name][inside][0]),)
-        path = [same] if same[2][0] >= 0 and (holds(same, known) == inside).all() else path
+    same = "in", schema.last_action, (float(known[schema.last_action][inside][0]),)
+    if same[2][0] >= 0 and (holds(same, known) == inside).all():
+        path = [same]  # The plainer of two ways to say it.
     return "and", *path
 
 
@@ -133,7 +133,7 @@ def _of_action(
     paths = (
         path for path in _proposals(schema, known, taken) if holds(("and", *path), known).any()
     )
-    boxes = [_widened(path, known, taken) for path in paths]
+    boxes = [_widened(schema, path, known, taken) for path in paths]
     for box in sorted(boxes, key=lambda box: -np.sum(holds(box, known))):
         inside = holds(box, known)
         people = len(np.unique(person[inside & left]))

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from causalrl.data.limits import FEWEST
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.findings import Findings
 from causalrl.report import canvas
 from causalrl.report.canvas import label
-from causalrl.report.cohort import FEWEST
 from causalrl.report.unfairness import Audits
 
 _BINS, _FEWEST, _MOST_GROUPS = 16, 10, 6

@@ -10,13 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from causalrl.data import Schema, Trajectories
+from causalrl.data.limits import FEWEST
 from causalrl.evaluation.findings import Findings
 from causalrl.evaluation.judged import Judged
 from causalrl.report import canvas, words
 from causalrl.report.canvas import COLOURS, GREY
 
-FEWEST = 5
-"""A summary of fewer people would all but show their records."""
 _MOST_LABELS = 6
 COMPLETED, DROPPED = "followed to the end", "dropped out"
 
@@ -54,8 +53,9 @@ def headings(schema: Schema) -> list[str]:
 
 def flow_table(data: Trajectories) -> Iterator[Row]:
     def counted(who: np.ndarray, members: np.ndarray) -> str:
-        share = who[members].mean() if members.any() else 0.0
-        return f"{who[members].sum():,} ({words.share(share)})"
+        if members.sum() < FEWEST:
+            return "too few"
+        return f"{who[members].sum():,} ({words.share(who[members].mean())})"
 
     for fate, who in fates(data).items():
         yield fate[0].upper() + fate[1:], "", _by_group(data, partial(counted, who))
@@ -84,8 +84,11 @@ def _described(data: Trajectories, name: str, values: np.ndarray, when: str) -> 
         yield name, f"mean (SD){when}", _summarised(data, values, moments)
         return
     labels = labels or (0, 1)
-    common = np.argsort(-np.bincount(known.astype(int), minlength=len(labels)), kind="stable")
-    for k in [1] if len(labels) == 2 else sorted(common[:_MOST_LABELS]):
+    rows = values.reshape(len(values), -1)
+    holders = np.array([(rows == k).any(1).sum() for k in range(len(labels))])
+    # A label that hardly anyone has may itself say who they are.
+    common = [k for k in np.argsort(-holders, kind="stable") if holders[k] >= FEWEST]
+    for k in sorted(common)[-1:] if len(labels) == 2 else sorted(common[:_MOST_LABELS]):
         shares = _summarised(data, (values == k) + 0 * values, lambda x: words.share(x.mean()))
         yield f"{name} = {labels[k]}", f"share{when}", shares
 

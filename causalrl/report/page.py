@@ -177,8 +177,11 @@ def _trouble_sharing(subject: Judged) -> str | None:
         return "Nothing changes between worlds, so there is nothing to share among the variables."
     try:
         subject.by_variable  # noqa: B018
-    except (CausalRLError, ArithmeticError) as error:
-        return f"It could not be shared among the variables. {error}"
+    except Exception as error:  # Whatever a user's function raises. Its words may name people.
+        return (
+            f"It could not be shared among the variables: a history that mixes two worlds raised "
+            f"{type(error).__name__}. Ask for by_variable to see why."
+        )
     return None
 
 
