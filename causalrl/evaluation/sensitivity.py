@@ -89,7 +89,7 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
             "The logged care's value is what the records show, whatever drove the actions. Ask "
             "for the confounding sensitivity of another policy."
         )
-    rival = "the logged care's" if reference is None else "the reference"
+    rival = "that of the recorded rewards" if reference is None else "the reference"
     reference = findings.off_policy.logged_care.mean if reference is None else reference
     lower, upper = value.interval()
     shown = f"{reference:,.0f}" if abs(reference) >= 100 else f"{reference:.3g}"

@@ -122,9 +122,13 @@ class Tree(CodedPolicy):
     def _where(self, leaf: Leaf) -> str:
         parts = [in_words(self.schema, part) for part in leaf.path]
         for k, (before, part) in enumerate(pairwise(leaf.path), 1):
-            if (*before[:2], part[0]) == (">=", part[1], "<") and tuple(before) != (">=", STAGE, 1):
+            if (*before[:2], part[0]) != (">=", part[1], "<"):
+                continue
+            if part[1] == STAGE and part[2] == before[2] + 1:
+                parts[k - 1 : k + 1] = f"the step is {before[2]:g}", ""
+            elif tuple(before) != (">=", STAGE, 1):
                 parts[k] = f"below {part[2]:.15g}"
-        return " and ".join(parts) or "always"
+        return " and ".join(filter(None, parts)) or "always"
 
     def _choice(self, leaf: Leaf) -> str:
         names = [listing([action]) for action in self.schema.actions]

@@ -127,6 +127,8 @@ def describe(policy: Policy) -> str:
 def _stages(presence: Presence, horizon: int | None) -> str:
     steps = np.flatnonzero(existence(presence, horizon or len(presence))).tolist()
     onward = " and later" * (presence[-1] and not horizon)
+    if len(steps) > 3 and len(steps) == steps[-1] - steps[0] + 1:
+        return f"at steps {steps[0]} to {steps[-1]}{onward}"
     return f"at step{'s' * (len(steps) > 1)} {listing(steps)}{onward}" if steps else "at the end"
 
 
