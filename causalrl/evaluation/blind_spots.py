@@ -42,7 +42,7 @@ def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelle
         words = f"{what}, which is held fixed in every world, has no clear link with the group"
         return 0.0, 0.0, _PROXY, words + seen
     words = (
-        f"{what} differs between the groups, but is held fixed in every world (the link is "
+        f"{what}, held fixed in every world, predicts the group (the link is "
         f"{size:.2f} by Cramér's V, where 0 is none and 1 is perfect; the limit is {_PROXY:g})"
     )
     return size, min(rows**-0.5, _PROXY), _PROXY, words
