@@ -98,7 +98,10 @@ def simulate(
     *,
     others: bool,
 ) -> list[Trajectories]:
-    """The real cohort and, if asked, the same people in each world, with the same actions."""
+    """The real cohort and, if asked, the same people in each world, with the same actions.
+
+    Several draws each have so many people, in one cohort.
+    """
     rng = decide.rng
     model, schema = draw.model, draw.model.schema
     people = int(who) if isinstance(who, Integral | int) else len(who)
@@ -116,10 +119,11 @@ def simulate(
             raise CausalRLError(
                 f"Each person's group must be one of {listing(schema.world_names, 30)}."
             )
-    worlds = Population.like(model, like, world, 1, rng).worlds(draw, others=others)
+    worlds = Population.like(model, like, world, len(draw), rng).worlds(draw, others=others)
+    people *= len(draw)
 
     def read(name: str) -> np.ndarray:
-        real = worlds.real(name, np.nan)
+        real = worlds.real(name, np.nan).reshape(1, -1)
         # Every world keeps the real follow-up, so it ends where the real one does.
         differs = others and name != schema.terminal
         return np.concatenate([real, worlds.everywhere(name)[0]]) if differs else real
@@ -135,9 +139,9 @@ def simulate(
             values[name][:, rows, step] = read(name)[:, rows]
         if schema.layout == "outcome" and step + 1 < steps:
             present[:, step + 1] = alive  # There, a step's outcomes sit on the next row.
-        alive = alive & (worlds.real(schema.terminal)[0] == 0)
+        alive = alive & (worlds.real(schema.terminal).ravel() == 0)
     values |= {name: read(name) for name in schema.baseline}
-    ids, start = np.arange(people), worlds.start[0, 0].numpy()
+    ids, start = np.arange(people), worlds.start.expand(len(draw), 1, -1).flatten().numpy()
     sites = values[schema.cluster][0].astype(int) if schema.cluster else None
     return [
         Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()}, None, sites)

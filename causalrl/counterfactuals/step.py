@@ -160,7 +160,7 @@ def _in_real_world(worlds: Worlds, message: Message) -> None:
     value, equation = message.value, message.equation
     if equation and (value is None or value.isnan().any()):
         real, fresh = _real_parents(worlds, equation), _fresh(worlds, message, equation)
-        drawn = _replayed(equation, worlds.draws.parameters, real, fresh)
+        drawn = _plausible(equation, real, _replayed(equation, worlds.draws.parameters, real, fresh))
         value = drawn if value is None else torch.where(value.isnan(), drawn, value)
     if value is not None:
         worlds.factual[message.node.name, 0] = value
@@ -208,6 +208,9 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
         noise = message.unshared[0] * noise + message.unshared[1]
     theirs = worlds.parents_elsewhere(equation)
     replayed = _replayed(equation, parameters, theirs, noise)
+    if message.value is None or (gaps := message.value.isnan()).any():
+        kept = _plausible(equation, theirs, replayed)
+        replayed = kept if message.value is None else kept.where(gaps, replayed)
     if (same := _unchanged(worlds, real, theirs)) is not None:
         # Exactly, or rounding could carry a value across a policy's threshold.
         replayed = torch.where(same if shift is None else same & (shift == 0), value, replayed)
@@ -229,6 +232,20 @@ def _replayed(equation: Equation, parameters: Values, parents: Values, noise: Te
             "a scale that can be negative, or an exp that overflows."
         )
     return values
+
+
+def _plausible(equation: Equation, parents: Values, values: Tensor) -> Tensor:
+    """Simulated values within the mechanism's limits, or no further out than the node just was.
+
+    The counterfactuals of a recorded value are left alone, so that they keep its noise.
+    """
+    if not (limits := equation.mechanism.limits()):
+        return values
+    if (kept := values.clamp(*limits)).equal(values):
+        return values
+    for last in (parents[name] for name, x in equation.parents.items() if x == (equation.node, 1)):
+        kept = values.clamp(last.clamp(max=limits[0]), last.clamp(min=limits[1]))
+    return equation.settled(parents, kept)
 
 
 def _unchanged(worlds: Worlds, real: Values, theirs: Values) -> Tensor | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -16,7 +15,7 @@ from causalrl.data import limits
 from causalrl.data.conditions import Condition
 from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError, listing
-from causalrl.mechanisms import network
+from causalrl.mechanisms import changes, network
 from causalrl.mechanisms.candidates import Candidates
 from causalrl.mechanisms.family import Family, family_of
 from causalrl.mechanisms.form import Form, Regression
@@ -91,6 +90,9 @@ class Default(Mechanism):
     def holds(self, values: np.ndarray) -> np.ndarray:
         return self._form.family.holds(values)
 
+    def limits(self) -> Sequence[float]:
+        return self._form.limits
+
     def describe(self) -> str:
         return self._form.describe()
 
@@ -116,8 +118,8 @@ class Default(Mechanism):
             for one in saved["regressions"]
         )
         family, mechanism = Family(**tuples(saved["family"])), cls()
-        holding = saved["previous"], saved["action"], saved["holding"], saved.get("allowed", ())
-        mechanism._chosen, mechanism.family = Form(family, regressions, *holding), family.name
+        mechanism._chosen = Form(**{**saved, "family": family, "regressions": regressions})
+        mechanism.family = family.name
         return mechanism
 
 
@@ -126,7 +128,9 @@ def contents(mechanism: Mechanism) -> Any:
     if type(mechanism) is not Default:
         return as_written(mechanism)
     parts = {x.name: getattr(mechanism._form, x.name) for x in fields(Form)}
-    return record("Default", {name: x for name, x in parts.items() if x or name != "allowed"})
+    # Studies that were saved without the later fields must keep their fingerprints.
+    later = "allowed", "ways", "slips", "limits"
+    return record("Default", {name: x for name, x in parts.items() if x or name not in later})
 
 
 def _conditions(observed: Observations) -> tuple[Condition | None, ...]:
@@ -237,41 +241,13 @@ def _with_traits(
     return replace(wider, terms=(*regression.terms, *terms)), {**weights, **loadings}
 
 
-def _holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, np.ndarray, Tensor]:
-    """A draft that says under which actions a value repeats, how often, and in which rows."""
-    schema, names = observed.schema, {source: name for name, source in observed.sources.items()}
-    previous, action = names.get((observed.node, 1), ""), names.get((str(schema.action), 1), "")
-    never = Form(family, ()), np.zeros(0), torch.zeros(len(rows), dtype=torch.bool)
-    if previous not in rows.parents or family.name == "categorical":
-        return never
-    known = action in rows.parents
-    taken = rows.parents[action].long() if known else torch.zeros(len(rows), dtype=torch.long)
-    same, actions = rows.value == rows.parents[previous], len(schema.actions) if known else 1
-    # Counts, and values piled at an end, also repeat by chance.
-    telling = ~same | (rows.value != family.low) if family.censored else torch.ones_like(same)
-    totals = np.bincount(taken[telling], minlength=actions)
-    repeats = np.bincount(taken[same & telling], minlength=actions)
-    holding = (repeats >= 5) & (repeats > (0.9 if family.discrete else 0.3) * totals)
-    if family.values:
-        # Grades repeat all the time. A hold is an action that never moves any, where others do.
-        kinds = [len(rows.value[taken == k].unique()) > 1 for k in range(actions)]
-        holding = (
-            (repeats == totals) & (totals >= 30) & kinds & (repeats.sum() < 0.9 * totals.sum())
-        )
-    if not holding.any():
-        return never
-    draft = Form(family, (), previous, action if known else None, holding.tolist())
-    stay = special.ndtri((repeats + 0.5) / (totals + 1))[holding]
-    return draft, stay, same & torch.from_numpy(holding)[taken]
-
-
 def _choose(
     observed: Observations, family: Family, neural: tuple[int, ...], additive: bool
 ) -> tuple[Form, dict[str, Tensor]]:
     """The form for these rows, and its parameters near the mode."""
     parents = {name: x.double() for name, x in observed.parents.items()}
     rows = Rows(parents, observed.value, observed.weights)
-    draft, stay, held = _holding(observed, family, rows)
+    draft, stay, held = changes.holding(observed, family, rows)
     sites = {"stay": torch.from_numpy(stay)} if draft.previous else {}
     tasks = {"": (family, rows if held.all() else rows.take(~held))}
     if family.name == "categorical":
@@ -290,4 +266,10 @@ def _choose(
             regression = Regression(replace(kind, cuts=(0.0,)), {}, tuple(weights))
         regressions.append(regression)
         sites |= {prefix + part: x for part, x in by_part(regression, weights).items()}
+    if observed.node in observed.schema.states and family.name != "categorical":
+        latent = {name: 0 * own.value for name in regression.inputs if name not in own.parents}
+        parts = regression.predict(sites, regression.features({**own.parents, **latent}))
+        fitted = regression.distribution(parts, sites.get("warp"))
+        draft = changes.with_directions(draft, observed, own, fitted)
+        draft = replace(draft, limits=changes.plausible(family, observed.recorded))
     return replace(draft, regressions=tuple(regressions)), sites

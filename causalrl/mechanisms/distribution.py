@@ -14,7 +14,7 @@ from torch.distributions import constraints
 
 from causalrl.mechanisms.family import Family
 from causalrl.scm.noise import Distribution, NoiseRule, rule_for
-from causalrl.scm.scores import between, log_mass
+from causalrl.scm.scores import between, log_cdf, log_mass
 
 _OPEN = 40.0  # So many SDs stand for an end that is open, and keep gradients finite.
 _COINCIDENCE = 20.0
@@ -162,10 +162,66 @@ class _FlexibleRule(NoiseRule):
 _EXACT, _ROUNDED = _FlexibleRule(exact=True), _FlexibleRule(exact=False)
 
 
+class Directed(_Replayable):
+    """A `Flexible` value that moves one `way` from the previous one, but for a rare slip.
+
+    A way of ±1 allows a repeat, one of ±2 does not, and one of 0 changes nothing. On each side of
+    the previous value the density keeps its shape, and the wrong side gets a chance of at most
+    Φ(`slip`). The noise still ranks the value, so abduction is as exact as it was.
+    """
+
+    def __init__(self, free: Flexible, previous: Tensor, way: Tensor, slip: Tensor) -> None:
+        self.free, self.family, self.previous = free, free.family, previous
+        self.sign, self.noise_rule = way.sign().double(), _DirectedRule(free.noise_rule.exact)
+        self.strict = way.abs() > 1
+        if self.family.discrete or self.family.censored:
+            (lower, upper), (bottom, top) = free.ends(previous), self.family.stretch(previous)[2:]
+            # A value at the end of its scale has nowhere to go, and may stay.
+            self.strict = (self.strict | (not self.family.discrete)) & ~top.where(way > 0, bottom)
+            self.cut = upper.where(self.strict == (way > 0), lower)
+        else:
+            self.cut = free.score(self.family.point(previous)[0])[0]
+        self.moved = self.cut.where(way == 0, self.sign * slip.minimum(self.sign * self.cut))
+        super().__init__(self.cut.shape, validate_args=False)
+
+    def strays(self, value: Tensor) -> Tensor:
+        change = (value - self.previous) * self.sign
+        return (change < 0) | (self.strict & (change == 0))
+
+    def quantile(self, score: Tensor) -> Tensor:
+        value = self.free.quantile(_carried(score, self.moved, self.cut))
+        # Rounding, or a cut far out in a tail, must not make a slip.
+        spoilt = ((value - self.previous) * self.sign < 0) & ((score - self.moved) * self.sign > 0)
+        return self.previous.where(spoilt, value)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        side = self.sign.where(self.strays(value), -self.sign)
+        return self.free.log_prob(value) + log_cdf(side * self.moved) - log_cdf(side * self.cut)
+
+
+def _carried(score: Tensor, cut: Tensor, to: Tensor) -> Tensor:
+    """The score that has the same quantile within its side, once the `cut` has moved `to`."""
+    side = torch.where(score < cut, 1.0, -1.0)
+    tail = log_cdf(side * score) - log_cdf(side * cut) + log_cdf(side * to)
+    return score.where(cut == to, side * torch.special.ndtri(tail.clamp(-700, -1e-16).exp()))
+
+
+class _DirectedRule(NoiseRule):
+    def __init__(self, exact: bool) -> None:
+        self.exact = exact
+
+    def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        score = distribution.free.noise_rule.abduct(distribution.free, value, fresh)[..., 0]
+        return _carried(score, distribution.cut, distribution.moved)[..., None]
+
+    def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
+        return distribution.quantile(noise[..., 0])
+
+
 class Sticky(_Replayable):
     """Exactly the previous value with probability Φ(`stay`), and otherwise a draw of `moved`."""
 
-    def __init__(self, moved: Flexible, previous: Tensor, stay: Tensor) -> None:
+    def __init__(self, moved: Flexible | Directed, previous: Tensor, stay: Tensor) -> None:
         self.moved, self.previous, self.stay = moved, previous, stay
         self.noise_rule = _StickyRule(moved.noise_rule.exact)
         super().__init__(previous.shape, validate_args=False)

@@ -16,7 +16,7 @@ from torch import Tensor
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import STAGE
 from causalrl.errors import ModelError
-from causalrl.mechanisms.distribution import NEVER, Flexible, Nominal, Sticky, Warp
+from causalrl.mechanisms.distribution import NEVER, Directed, Flexible, Nominal, Sticky, Warp
 from causalrl.mechanisms.family import Family
 from causalrl.mechanisms.predictor import Predictor
 from causalrl.mechanisms.terms import RECORDS, Features, Input, Term, contrast
@@ -102,6 +102,10 @@ class Form:
     """For each action, whether the node often keeps exactly its `previous` value under it."""
     allowed: Sequence[Condition | None] = ()
     """If the node is the action: where each of its levels exists."""
+    ways: Sequence[int] = ()
+    slips: Sequence[float] = ()
+    """For each action, the way that it is `Directed`, and the chance of going against that."""
+    limits: Sequence[float] = ()
 
     def forced(self, k: int, parents: Values) -> Tensor:
         """Where the kth regression has no say: 1 if its outcome is certain, -1 if barred."""
@@ -121,15 +125,19 @@ class Form:
     def __call__(self, parents: Values) -> Distribution:
         if self.family.name == "categorical":
             return Nominal(self.family, self._logits(parents))
-        moved = self._regressed(0, "", parents)
+        moved: Any = self._regressed(0, "", parents)
         if self.previous is None:
+            return moved
+        previous, taken = parents[self.previous], parents[self.action] if self.action else 0
+        if self.ways:
+            slips = torch.special.ndtri(torch.tensor(self.slips, dtype=torch.float64))
+            moved = Directed(moved, previous, torch.tensor(self.ways)[taken], slips[taken])
+        if not self.holding:
             return moved
         holding = torch.tensor(self.holding)
         stay = _normal("stay", torch.full((sum(self.holding),), 3.0, dtype=torch.float64))
         stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
-        return Sticky(
-            moved, parents[self.previous], stay[parents[self.action] if self.action else 0]
-        )
+        return Sticky(moved, previous, stay[taken])
 
     @property
     def parents(self) -> set[str | None]:
@@ -152,7 +160,9 @@ class Form:
         lines = [
             part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()
         ]
-        return "; ".join(lines + (["may stay as it was"] if self.previous else []))
+        lines += ["may stay as it was"] * bool(self.holding)
+        directed = "the action fixes which way it moves" if self.action else "moves one way"
+        return "; ".join(lines + [directed] * bool(self.ways))
 
     def _named(self) -> dict[str, Regression]:
         """Each regression, by the prefix of its sites."""

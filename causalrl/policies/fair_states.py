@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,10 +11,10 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from causalrl.counterfactuals.layers import Observe, sample_actions
+from causalrl.counterfactuals.layers import Observe, care_in, sample_actions
 from causalrl.counterfactuals.particles import trait_particles
 from causalrl.counterfactuals.step import Layer, Message, from_decision, to_decision
-from causalrl.counterfactuals.worlds import Worlds
+from causalrl.counterfactuals.worlds import Worlds, in_order
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
@@ -40,10 +40,14 @@ def particles_for(model: Model) -> int:
     return int(np.clip(allowance(64) // (len(nodes) * model.schema.worlds), 4, _PARTICLES))
 
 
-def fair_inputs(model: Model) -> tuple[Parent, ...]:
-    """All that is known at a decision and that a later node reads, so the state is Markov."""
+def fair_inputs(model: Model, *, care: bool = False) -> tuple[Parent, ...]:
+    """All that is known at a decision and that a later node reads, so the state is Markov.
+
+    With `care`, also all that it takes to work out the action's own equation.
+    """
     schema, nodes = model.schema, model.nodes
-    equations = [e for e in model.equations.values() if e.node != schema.action]
+    equations = [e for e in model.equations.values() if care or e.node != schema.action]
+    unseen = () if care and model.care_reads_outcomes else model.unseen
     inputs = [Parent(name) for name in (*schema.states, *schema.covariates)]
     inputs += [Parent(TIME)] * any(TIME in equation.parents for equation in equations)
     inputs += [Parent(name) for name in model.derived if nodes[name].phase == Phase.BASELINE]
@@ -51,7 +55,7 @@ def fair_inputs(model: Model) -> tuple[Parent, ...]:
         # An outcome is computed at this step, and a state at the next, when all is one lag older.
         reach = nodes[equation.node].phase > Phase.STATE
         for source, lag in equation.parents.values():
-            if nodes[source].phase != Phase.BASELINE and source not in (*model.unseen, STAGE):
+            if nodes[source].phase != Phase.BASELINE and source not in (*unseen, STAGE):
                 first = nodes[source].phase > Phase.STATE
                 inputs += [Parent(source, k) for k in range(first, lag + reach)]
     return tuple(dict.fromkeys([*inputs, *map(Parent, model.graph.latent)]))
@@ -104,6 +108,8 @@ class FairStates(Encoder):
     """The values that make the state, with latent traits last. An absent one counts as 0."""
     stages: tuple[int, ...]
     """For each of these steps, the state says whether it has been reached."""
+    with_care: bool = False
+    """Whether a sample also holds the logged care's chances."""
 
     @classmethod
     def of(cls, frozen: Draws, data: Trajectories, rng: np.random.Generator) -> FairStates:
@@ -129,8 +135,22 @@ class FairStates(Encoder):
 
     @cached_property
     def _serving(self) -> Draws:
-        """The care helps to fill gaps in training, but decides nothing."""
-        return self.frozen.without_default_care()
+        """The care helps to fill gaps in training. It is left out unless it is to decide."""
+        return self.frozen if self.with_care else self.frozen.without_default_care()
+
+    @property
+    def served(self) -> FairStates:
+        return replace(self, frozen=self._serving)
+
+    def care(self, worlds: Worlds, particles: int) -> np.ndarray:
+        """Σ over worlds of the group's share times the care there: (action, particle, person)."""
+        schema = worlds.schema
+        equation, count = worlds.model.equation(str(schema.action), worlds.step), len(schema.actions)
+        if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
+            return np.full((count, particles, len(worlds)), 1 / count)  # Nobody decided then.
+        own, others = (torch.tensor(care_in(worlds, others=x)).movedim(-1, 0) for x in (False, True))
+        chances = self.frozen.shares[0] @ in_order(own, others, worlds.group).numpy()
+        return np.broadcast_to(chances, (count, particles, len(worlds)))
 
     @property
     def particles(self) -> int:
@@ -145,7 +165,7 @@ class FairStates(Encoder):
     def _layout(self) -> dict[Parent, tuple[str, bool, tuple]]:
         """For each input: its name, whether it differs by world, and its indicators."""
         model, layout = self.frozen.model, {}
-        for key in self.inputs:
+        for key in (*self.inputs, *(fair_inputs(model, care=True) if self.with_care else ())):
             levels = indicators(model.schema.columns.get(key.node))
             if key.node in model.traits and model.levels(key.node) > 2:
                 levels = tuple(range(model.levels(key.node)))
@@ -183,8 +203,8 @@ class FairStates(Encoder):
     def _features(self, values: Mapping[Parent, np.ndarray], step: int) -> np.ndarray:
         blocks = [
             x.transpose(1, 0, 2)
-            for key, (_, _, levels) in self._layout.items()
-            for x in numbers(values[key], len(levels))
+            for key in self.inputs
+            for x in numbers(values[key], len(self._layout[key][2]))
         ]
         reached = [np.full_like(blocks[0][:1], step >= stage) for stage in self.stages]
         return np.concatenate(reached + blocks)
@@ -199,6 +219,11 @@ class FairStates(Encoder):
         nodes = self.frozen.model.nodes
         return {x[0]: key for key, x in self._layout.items() if nodes[key.node].kind != "given"}
 
+    @property
+    def _outcomes(self) -> bool:
+        """No policy sees a reward, so a care that reads one gets the model's prediction."""
+        return self.with_care and self.frozen.model.care_reads_outcomes
+
     def _resume(self, visit: Visit, memory: Memory) -> Worlds:
         """The worlds at the last decision, taken on through the action that followed it."""
         schema = self.frozen.model.schema
@@ -211,7 +236,7 @@ class FairStates(Encoder):
         if np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
         taken = Observe({str(schema.action): torch.tensor(action)[:, None]})
-        from_decision(worlds, [taken], outcomes=False)
+        from_decision(worlds, [taken], outcomes=self._outcomes)
         return worlds
 
     @torch.no_grad()
@@ -226,18 +251,20 @@ class FairStates(Encoder):
             levels, noise, prior = trait_particles(model, self.particles, len(visit))
             seen |= levels
         gap = {name: torch.tensor(visit.values[name])[None, None] for name in model.schema.timing}
-        to_decision(worlds, [Observe(seen | gap), _Frozen(self.noise, noise)], outcomes=False)
+        layers = Observe(seen | gap), _Frozen(self.noise, noise)
+        to_decision(worlds, layers, outcomes=self._outcomes)
         values = self._read(worlds, self.particles)
         features = self._features(values, worlds.step)
         after = {name: values[key].transpose(2, 0, 1) for name, key in self._remembered.items()}
         known = visit.known
         known |= {key.node: x for key, x in values.items() if not key.lag and key.node in known}
+        care = self.care(worlds, self.particles) if self.with_care else None
         if not model.traits:
-            return Sample(features, known=known), after
+            return Sample(features, None, known, care), after
         key, traits = apart("_weight", after), self.trait_features
         before = prior if memory is None else memory[key].T
         evidence = special.log_softmax(before + self._evidence(worlds, seen), 0)
-        sample = Sample(features, np.exp(evidence), known)
+        sample = Sample(features, np.exp(evidence), known, care)
         features[-traits:] = sample.average(features[-traits:])[:, None]
         return sample, after | {key: evidence.T}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, ModelError, warn
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic
-from causalrl.policies.guard import Care, Guard, permitted
+from causalrl.policies.guard import Guard, permitted
 from causalrl.policies.learners import QFunction, learner_for
 from causalrl.policies.preprocessor import Encoder
 from causalrl.policies.protocol import actions_of
@@ -21,6 +22,7 @@ from causalrl.policies.transitions import (
     fair_transitions,
     recorded_transitions,
 )
+from causalrl.policies.voids import Void
 from causalrl.progress import track
 
 _LOOKAHEADS = 2, 4, 7, 12, 24
@@ -42,6 +44,8 @@ class Training:
     effort: float = 1.0
     horizon: int | None = None
     """The decisions to plan for, if they do not go on for ever."""
+    simulate: bool | None = None
+    """Whether to learn from the model's transitions too. None lets held-out records decide."""
 
     def __post_init__(self) -> None:
         check_gamma(self.gamma)
@@ -52,19 +56,19 @@ class Training:
 def transitions_for(
     encoder: Encoder,
     data: Trajectories,
-    care: Care | None,
-    training: Training,
+    voids: Sequence[Void],
     rng: np.random.Generator,
+    *,
+    cheap: bool,
 ) -> Transitions:
     actions_of(data.schema)
-    voids = care.voids if care else ()
     if np.isnan(data.rewards).all():
         raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
     if not isinstance(encoder, FairStates):
         return recorded_transitions(encoder, data, voids)
     if not encoder.frozen.model.has_reward:
         raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
-    copies = copies_for(encoder, data, cheap=training.q is None)
+    copies = copies_for(encoder, data, cheap=cheap)
     return fair_transitions(encoder, data, copies, rng, voids)
 
 
@@ -72,26 +76,47 @@ class Best:
     """A state's worth from its Q values: that of the best action that may be taken there.
 
     Where worlds differ in what they allow, it is the mean over the worlds, by the groups' shares.
+    An action whose capacity is limited costs its price.
     """
 
-    def __init__(self, rows: Transitions, guard: Guard | None, data: Trajectories) -> None:
+    def __init__(
+        self,
+        rows: Transitions,
+        guard: Guard | None,
+        data: Trajectories,
+        prices: np.ndarray | None = None,
+    ) -> None:
+        self.prices = prices
         objections = guard.objections(rows.states, rows.voids)[:, None] if guard else None
         self.open, sizes = permitted(objections, rows.choices), data.group_sizes
         several = self.open is not None and self.open.shape[1] > 1
         self.shares = sizes / sizes.sum() if several else np.ones(1)
 
     def __call__(self, values: np.ndarray, states: Any = slice(None)) -> np.ndarray:
+        values = values if self.prices is None else values - self.prices[:, None]
         if self.open is None:
             return values.max(0)
         worlds = self.open[..., states].swapaxes(0, 1)
         return self.shares @ [np.where(x, values, -np.inf).max(0) for x in worlds]
 
 
-def _has_full_stages(data: Trajectories, horizon: int) -> bool:
+def has_full_stages(data: Trajectories, horizon: int) -> bool:
     """Whether the study has stages, and enough people at each to learn its rule from them alone."""
     counts = data.decisions.sum(0)[:horizon]
     enough = min(max(_FEWEST, len(data) / 10), len(data) / 2)
     return horizon <= (data.schema.horizon or 0) and bool(counts.min() >= enough)
+
+
+def stages_of(
+    rows: Transitions, training: Training
+) -> Iterator[tuple[Transitions, np.ndarray, np.ndarray]]:
+    """From the last stage back: its transitions, and which of all decisions and states it has."""
+    stages = range(training.horizon or 0)[::-1]
+    for stage in track(stages, "Backward induction", training.progress):
+        own = rows.at(stage)
+        if stage == stages[0]:  # Nothing follows, so it does not matter who was seen again.
+            own = replace(own, going_on=0 * own.going_on, weight=own.reward_weight)
+        yield own, rows.step == stage, rows.stage == stage
 
 
 def _by_stage(
@@ -100,10 +125,7 @@ def _by_stage(
     """Q-learning for a dynamic regime (Murphy 2005): one regression for each stage, last first."""
     worth, discount = np.zeros(rows.states.shape[1]), rows.discount(training.gamma)
     found: list[QFunction] = []
-    for stage in track(range(training.horizon or 0)[::-1], "Backward induction", training.progress):
-        own, decided, states = rows.at(stage), rows.step == stage, rows.stage == stage
-        if not found:  # Nothing follows, so it does not matter who was seen again.
-            own = replace(own, going_on=0 * own.going_on, weight=own.reward_weight)
+    for own, decided, states in stages_of(rows, training):
         learner = learner_for(training.q, own, actions, rng)
         q = learner.solve(discount[decided] * worth[rows.then[decided]])
         worth[states], found = best(q(rows.states[:, states]), states), [q, *found]
@@ -114,21 +136,22 @@ def train(
     encoder: Encoder,
     rows: Transitions,
     data: Trajectories,
-    care: Care | None,
+    guard: Guard | None,
     training: Training,
     rng: np.random.Generator,
+    prices: np.ndarray | None = None,
 ) -> list[Critic]:
     """Fitted Q-iteration (Ernst, Geurts and Wehenkel 2005): until it settles, regress
 
         Q(s, a) <- r + gamma * P(going on) * max over allowed a' of Q(s', a').
 
     With a horizon H it is backward induction: the kth iterate is the rule with k decisions left.
-    Without `care` there is no guard. The last critic is the one that looks furthest. If the state
-    has a long memory, some that look less far come before it.
+    The last critic is the one that looks furthest. If the state has a long memory, some that look
+    less far come before it.
     """
-    guard, actions = Guard.of(rows, data, care) if care else None, len(data.schema.actions)
-    best, gamma, horizon = Best(rows, guard, data), training.gamma, training.horizon
-    if horizon and _has_full_stages(data, horizon):
+    best, actions = Best(rows, guard, data, prices), len(data.schema.actions)
+    gamma, horizon = training.gamma, training.horizon
+    if horizon and has_full_stages(data, horizon):
         q, *later = _by_stage(rows, best, actions, training, rng)
         return [Critic(encoder, q, guard, Convergence(True, (), horizon=horizon), later)]
     learner, discount = learner_for(training.q, rows, actions, rng), rows.discount(gamma)
@@ -138,6 +161,7 @@ def train(
     endless = int(np.clip(10 * reach, 20, 2000)) if usual < 1 else data.horizon
     most = horizon or training.iterations or endless
     low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
+    low -= 0 if prices is None else prices.max() * reach
     unit = (np.nanstd(rows.reward) or 1.0) * reach
     worth, before = np.zeros(rows.states.shape[1]), 0.0
     changes, iterates = list[float](), list[QFunction]()
@@ -174,11 +198,18 @@ def train(
     return [*critics, critic(converged)]
 
 
+def values_of(critic: Critic, rows: Transitions) -> np.ndarray:
+    """Q at every state, by the rule of its step: (action, state)."""
+    values = critic.q(rows.states)
+    assert rows.stage is not None
+    for step in np.unique(rows.stage).tolist() if critic.later else ():
+        values[:, rows.stage == step] = critic.at(step)(rows.states[:, rows.stage == step])
+    return values
+
+
 def shortfalls(critic: Critic, rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
     """At each decision, Q less the best Q, and whether the guard lets an action be taken."""
-    values = critic.q(states := rows.states[:, rows.now])
-    for step in np.unique(rows.step).tolist() if critic.later else ():
-        values[:, rows.step == step] = critic.at(step)(states[:, rows.step == step])
+    values, states = values_of(critic, rows)[:, rows.now], rows.states[:, rows.now]
     voids = None if rows.voids is None else rows.voids[:, rows.now]
     free = permitted(critic.guard.objections(states, voids), None) if critic.guard else None
     return values - values.max(0), np.ones(values.shape, bool) if free is None else free

@@ -6,8 +6,10 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy import special
 
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import listing, warn
@@ -31,12 +33,18 @@ class Convergence:
     """Whether it was stopped early, because looking further ahead did worse in simulation."""
     horizon: int | None = None
     """The number of decisions, if it was backward induction."""
+    simulated: int = 0
+    """How many decisions from the model it learnt from, beside the recorded ones."""
 
     @property
     def iterations(self) -> int:
         return len(self.changes)
 
     def __repr__(self) -> str:
+        return self._ending + f", with {self.simulated:,} simulated decisions" * bool(self.simulated)
+
+    @property
+    def _ending(self) -> str:
         if self.horizon:
             ahead = f", looking at most {self.iterations} ahead" * self.stopped
             return f"a rule for each of {self.horizon} decisions{ahead}"
@@ -82,9 +90,22 @@ class Critic:
         return visit.shared[self]
 
 
+@dataclass(frozen=True)
+class Ration:
+    """What keeps actions within their capacity: a price for each, which is the same for everyone."""
+
+    limits: Sequence[float]
+    prices: np.ndarray
+    """(step, action), taken off the scores. The last step's go on for ever."""
+    softness: float
+    """Scores this close share the action, so that a limit can be met when many are tied."""
+    shares: Sequence[float]
+    """Each action's share of all decisions, in simulation."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Greedy(CodedPolicy):
-    """The best action by a weighted sum of critics, plus a bonus for each action.
+    """The action with the best score: a weighted sum of critics, plus a bonus for each action.
 
     It decides for each of the first critic's particles, and averages the decisions.
     """
@@ -95,6 +116,7 @@ class Greedy(CodedPolicy):
     bonus: Sequence[float] | None = None
     certificate: Certificate | None = None
     shortcuts: Sequence[str] = ()
+    ration: Ration | None = None
 
     @property
     def convergence(self) -> Convergence:
@@ -130,37 +152,62 @@ class Greedy(CodedPolicy):
         elif self._fair and isinstance(shown, Trajectories):
             check_records(self._fair.frozen.model, shown, [node for node, _ in self._fair.inputs])
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        results, after = [], dict[str, np.ndarray]()
-        for k, critic in enumerate(self.critics):
-            own = {key[2:]: x for key, x in (memory or {}).items() if key.startswith(f"{k}.")}
-            results.append(critic.values(visit, own or None))
-            after |= {f"{k}.{key}": x for key, x in (results[-1][3] or {}).items()}
-        values, allowed, sample, _ = results[0]
-        if len(results) > 1:
-            values = sum(
-                (w * r[0] for w, r in zip(self.weights, results, strict=True)), np.zeros(())
-            )
+    @staticmethod
+    def _own(memory: Memory, critic: int) -> Memory:
+        start = f"{critic}."
+        return {k[2:]: x for k, x in (memory or {}).items() if k.startswith(start)} or None
+
+    @staticmethod
+    def _kept(memories: Sequence[Memory]) -> Memory:
+        kept = {f"{k}.{key}": x for k, own in enumerate(memories) for key, x in (own or {}).items()}
+        return kept or None
+
+    def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
+        """(action, particle, person), and minus infinity where an action may not be taken."""
+        found = [critic.values(visit, self._own(memory, k)) for k, critic in enumerate(self.critics)]
+        _, allowed, sample, _ = found[0]
+        values: Any = sum(w * x[0] for w, x in zip(self.weights, found, strict=True))
         if self.bonus is not None:
             values = values + np.reshape(self.bonus, (-1, 1, 1))
         if allowed is not None:
             values = np.where(allowed, values, -np.inf)
-        best = values.max(0)
-        if not np.isfinite(best).all():
-            raise ArithmeticError("The Q function gave a value that is not finite.")
-        chosen = values == best
-        return sample.average(chosen / chosen.sum(0)).T, after or None
+        return values, sample, self._kept([x[3] for x in found])
 
-    def __repr__(self) -> str:
+    @property
+    def softness(self) -> float:
+        return self.ration.softness if self.ration else 0.0
+
+    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        scores, sample, memory = self.scores(visit, memory)
+        if not np.isfinite(best := scores.max(0)).all():
+            raise ArithmeticError("The Q function gave a value that is not finite.")
+        if self.ration:
+            prices = self.ration.prices
+            scores = scores - prices[min(visit.step, len(prices) - 1), :, None, None]
+        chosen = special.softmax(scores / self.softness, 0) if self.softness else scores == best
+        return sample.average(chosen / chosen.sum(0)).T, memory
+
+    def _kind(self) -> str:
         first, kind = self.critics[0].encoder, "your preprocessor's features"
+        if not any(self.weights):
+            return "the same chances for everyone"
         if self._fair:
             kind = f"fair states of {self.schema.worlds} worlds"
         elif isinstance(first, Observed):
             kind = "states and attributes" if first.aware else "states alone"
-        text = f"FQI on {kind}; actions {listing(self.schema.actions)}; {self.convergence}"
-        if self.certificate:
-            promise = self.certificate
-            text += (
-                f"; unfairness within {promise.budget:g} with probability {promise.probability:.2f}"
+        return f"FQI on {kind}"
+
+    def _notes(self) -> list[str]:
+        notes, promise = [], self.certificate
+        if ration := self.ration:
+            each = zip(self.schema.actions, ration.shares, ration.limits, strict=True)
+            notes += [f"{a!r} at {x:.1%} of decisions, of {m:.1%}" for a, x, m in each if m < 1]
+        if promise:
+            notes.append(
+                f"unfairness within {promise.budget:g} with probability {promise.probability:.2f}"
             )
-        return f"<Policy: {text}>"
+        return notes + ["its certificate is withheld"] * (promise is not None and not promise)
+
+    def __repr__(self) -> str:
+        parts = self._kind(), f"actions {listing(self.schema.actions)}", repr(self.convergence)
+        return f"<Policy: {'; '.join([*parts, *self._notes()])}>"

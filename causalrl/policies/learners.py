@@ -8,70 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import linalg
 from sklearn.base import clone
 
 from causalrl.errors import CausalRLError
 from causalrl.mechanisms import network
-from causalrl.mechanisms.terms import contrast
 from causalrl.policies.basis import Basis, Expansion
+from causalrl.policies.ridge import Ridge
 from causalrl.policies.transitions import Transitions
 
 _REFITS = 5
 
 QFunction = Callable[[np.ndarray], np.ndarray]
 """From states, (feature, row), to values, (action, row)."""
-
-
-class _Ridge:
-    """Least squares on a basis, as a part that actions share and parts in which they differ.
-
-    w = (X'X + Λ)⁻¹ X'y. Each kind of term has its own penalty in each part, set by marginal
-    likelihood: λ <- σ² Σ (1 - λ C_jj) / Σ w_j², with C = (X'X + Λ)⁻¹ (MacKay 1992).
-    """
-
-    def __init__(
-        self,
-        terms: np.ndarray,
-        kinds: np.ndarray,
-        rows: Transitions,
-        weight: np.ndarray,
-        actions: int,
-    ):
-        self.terms, self.rows, self.actions = terms, rows, actions
-        self.weight = weight / rows.copies
-        self.coding = np.hstack([np.ones((actions, 1)), contrast(actions)])
-        self.gram = np.zeros((actions * len(terms),) * 2)
-        for action, code in enumerate(self.coding):
-            own = np.flatnonzero(rows.action == action)
-            parts = np.array_split(own, len(own) // 50_000 + 1)
-            gram = sum((x := terms[:, rows.now[part]]) * self.weight[part] @ x.T for part in parts)
-            self.gram += np.kron(np.outer(code, code), gram)
-        self.block = np.concatenate([kinds, *[kinds + 4] * (actions - 1)])
-        self.penalty = np.array([1e-6, 1, 30, 30, 1, 1, 30, 30], float)
-
-    def _moments(self, target: np.ndarray) -> np.ndarray:
-        spread = np.zeros((self.actions, self.terms.shape[1]))
-        spread[self.rows.action, self.rows.now] = self.weight * target
-        return (self.coding.T @ (spread @ self.terms.T)).ravel()
-
-    def tune(self, target: np.ndarray) -> None:
-        total = self.weight.sum()
-        target = target - self.weight @ target / max(total, 1e-9)
-        moments, square = self._moments(target), self.weight @ target**2
-        for _ in range(12 if square > 0 else 0):
-            covariance = linalg.inv(
-                self.gram + np.diag(self.penalty[self.block]), check_finite=False
-            )
-            mean = covariance @ moments
-            used = np.bincount(self.block, 1 - self.penalty[self.block] * np.diag(covariance), 8)
-            error = max(square - mean @ (2 * moments - self.gram @ mean), 1e-6 * square)
-            sizes = np.bincount(self.block, mean**2, 8) * max(total - used.sum(), 1) / error
-            self.penalty[1:] = (used / sizes.clip(min=1e-12)).clip(1e-3, 1e7)[1:]
-        self.inverse = linalg.inv(self.gram + np.diag(self.penalty[self.block]), check_finite=False)
-
-    def solve(self, target: np.ndarray) -> np.ndarray:
-        return self.coding @ (self.inverse @ self._moments(target)).reshape(self.actions, -1)
 
 
 class BasisLearner:
@@ -83,14 +31,19 @@ class BasisLearner:
         most = int(np.clip(min(1000 / actions, 1e8 / rows.states.shape[1]), 12, 250))
         self.basis, self.fits = Basis.of(rows.states, most, "the Q function"), 0
         self.terms, known = self.basis(rows.states), ~np.isnan(rows.reward)
-        immediate = _Ridge(self.terms, self.basis.kinds, rows, known * rows.reward_weight, actions)
-        immediate.tune(np.nan_to_num(rows.reward))
-        self.immediate = immediate.solve(np.nan_to_num(rows.reward))
-        self.future = _Ridge(self.terms, self.basis.kinds, rows, rows.weight, actions)
+        self.reward = Ridge(self.terms, self.basis.kinds, rows, known * rows.reward_weight, actions)
+        self.reward.tune(np.nan_to_num(rows.reward))
+        self.immediate = self.reward.solve(np.nan_to_num(rows.reward))
+        self.future = Ridge(self.terms, self.basis.kinds, rows, rows.weight, actions)
 
-    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
+    @property
+    def tunes(self) -> bool:
+        """Whether the next fit sets the penalties. Then they stay put, so iteration settles."""
+        return self.fits in (0, 1, 5, 15)
+
+    def fit(self, future: np.ndarray) -> tuple[Expansion, np.ndarray]:
         """The Q function for reward + `future`, and its values at every state."""
-        if self.fits in (0, 1, 5, 15):  # Then the penalties stay put, so that iteration settles.
+        if self.tunes:
             self.future.tune(future)
         self.fits += 1
         weights = self.immediate + self.future.solve(future)

@@ -23,6 +23,8 @@ class Sample:
     weights: np.ndarray | None = None
     known: Mapping[str, np.ndarray] | None = None
     """What the guard may read, (particle, world, person), if not the visit itself."""
+    care: np.ndarray | None = None
+    """The logged care's chances, averaged over worlds: (action, particle, person)."""
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """The mean of (..., particle, person) over particles."""

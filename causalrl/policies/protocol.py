@@ -30,15 +30,25 @@ from causalrl.policies.visit import (
 
 @dataclass(frozen=True)
 class Certificate:
-    """The chance that a policy is within its budget, on draws that did not choose it."""
+    """The chance that a policy is within its budget, on draws that did not choose it.
+
+    Its figures allow for Monte Carlo error, at 95%. If it is `withheld` they are NaN, and it is
+    false in an `if`.
+    """
 
     budget: float
     required: float
     probability: float
+    """The least that the chance can be."""
     upper: float
     """The `required` quantile of unfairness: logged or deployed, under the worst model."""
     trivial: bool
     """Whether only a policy that treats everyone alike qualified."""
+    withheld: str = ""
+    """Why it promises nothing, if it does not."""
+
+    def __bool__(self) -> bool:
+        return not self.withheld
 
 
 class Policy:

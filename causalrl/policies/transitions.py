@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ from causalrl.policies.splits import Known
 from causalrl.policies.voids import Void, in_any_world
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance, shortcut
+
+_BY_ROW = "person step now then action reward going_on weight reward_weight wait mass".split()  # noqa: SIM905
+_BY_STATE = "states", "stage", "choices", "voids", "care"
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,35 @@ class Transitions:
     """The allowed actions, (action, world, state), with one world unless the state is fair."""
     voids: np.ndarray | None = None
     """Which actions would be taken in a void, in any of those worlds: (action, state)."""
+    care: np.ndarray | None = None
+    """The logged care, averaged over worlds: (action, state)."""
 
     def discount(self, gamma: float) -> np.ndarray:
         """What the next state's value counts for."""
         return gamma**self.wait * self.going_on
+
+    def _by_row(self) -> dict[str, np.ndarray]:
+        return {name: np.broadcast_to(getattr(self, name), self.now.shape) for name in _BY_ROW}
+
+    def take(self, rows: np.ndarray) -> Transitions:
+        """These decisions, with the states that they link."""
+        parts = {name: x[rows] for name, x in self._by_row().items()}
+        used, places = np.unique(np.r_[parts["now"], parts["then"]], return_inverse=True)
+        parts["now"], parts["then"] = np.split(places, 2)
+        parts |= {n: x[..., used] for n in _BY_STATE if (x := getattr(self, n)) is not None}
+        return replace(self, **parts)  # type: ignore[arg-type]
+
+    def joined(self, other: Transitions) -> Transitions:
+        """The decisions of both, whose people are not the same."""
+        ours, theirs, count = self._by_row(), other._by_row(), self.states.shape[1]
+        for name, shift in ("now", count), ("then", count), ("person", self.person.max() + 1):
+            theirs[name] = theirs[name] + shift
+        for own, copies in (ours, self.copies), (theirs, other.copies):
+            own |= {name: own[name] / copies for name in ("weight", "reward_weight", "mass")}
+        for name in (name for name in _BY_STATE if getattr(other, name) is not None):
+            ours[name], theirs[name] = getattr(self, name), getattr(other, name)
+        both: Any = {name: np.concatenate([x, theirs[name]], -1) for name, x in ours.items()}
+        return Transitions(**both)
 
     def at(self, stage: int) -> Transitions:
         """The decisions of one stage, with their own states alone, and no way on."""
@@ -143,6 +172,7 @@ class FairHistories:
     followed: np.ndarray
     wait: np.ndarray
     limits: Limits
+    care: np.ndarray | None
 
 
 def copies_for(fair: FairStates, data: Trajectories, *, cheap: bool = False) -> int:
@@ -185,10 +215,13 @@ def fair_histories(
     action, reward, going_on = np.zeros(shape), np.full(shape, np.nan), np.ones(shape)
     worlds, wait, worth = Worlds.of(draws, data), np.ones(shape), np.zeros(shape)
     limits = Limits(schema, voids, schema.worlds, *shape)
+    care = np.zeros((len(schema.actions), *shape)) if fair.with_care else None
     for step in run(worlds, retrace(draws, data, rng), lengths):
         people, earner = worlds.people, step - schema.reward_is_state
         features[:, :, people, step] = fair.features(worlds, copies)
         action[:, people, step] = worlds.real(schema.action)
+        if care is not None:
+            care[:, :, people, step] = fair.care(worlds, copies)
         if model.has_reward and earner >= 0:
             earned = worlds.everywhere(str(schema.reward), absent=0).numpy()
             reward[:, people, earner] = shares @ earned
@@ -211,7 +244,7 @@ def fair_histories(
         known = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)
         features[-traits:] = known[:, None]
     followed = np.arange(shape[-1]) < lengths[:, None]
-    return FairHistories(features, action, reward + worth, going_on, followed, wait, limits)
+    return FairHistories(features, action, reward + worth, going_on, followed, wait, limits, care)
 
 
 def fair_transitions(
@@ -240,5 +273,6 @@ def fair_transitions(
         copies,
         sampled.wait[rows],
         data.mass[rows[1]],
+        care=None if sampled.care is None else sampled.care[:, followed],
     )
     return sampled.limits.added(found, followed)

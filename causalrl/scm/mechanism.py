@@ -112,6 +112,10 @@ class Mechanism:
         """Which of the values it can give. Others are warned of, in new data and in `do`."""
         return np.ones(len(values), bool)
 
+    def limits(self) -> Sequence[float]:
+        """The lowest and the highest plausible value, between which simulated ones are kept."""
+        return ()
+
     def describe(self) -> str:
         """Its form in a line, for `posterior.mechanisms` and the report."""
         return ""

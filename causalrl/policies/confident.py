@@ -1,0 +1,100 @@
+"""A policy that departs from the logged care only where it is sure of a gain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from causalrl.counterfactuals.layers import restricted
+from causalrl.policies.basis import Expansion
+from causalrl.policies.greedy import Greedy
+from causalrl.policies.visit import Memory, Visit
+
+NEVER = 1e9
+"""A `caution` under which a policy keeps to the care."""
+
+_ROWS = 2_000
+
+
+@dataclass(frozen=True)
+class Improvement:
+    """How a policy that was trained with `confidence` stands to the logged care."""
+
+    confidence: float
+    probability: float
+    """The posterior probability that its value is above the logged care's."""
+    departures: float
+    """The share of the recorded decisions at which it departs from that care."""
+
+
+@dataclass(frozen=True)
+class Doubtful(Expansion):
+    """A Q function with draws of its weights' errors, (action, draw, term)."""
+
+    errors: np.ndarray
+    bar: float
+    """How many posterior SDs make a gain sure."""
+
+    def choose(
+        self, terms: np.ndarray, care: np.ndarray, allowed: np.ndarray, caution: float = 0.0
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The best action that is sure to gain on the care, or else the care's own chances.
+
+        That is (action, row), with whether it departs, and the errors of its worth, (row, draw).
+        """
+        care = restricted(care.T, allowed.T).T
+        values, flat = self.weights @ terms, self.errors.reshape(-1, len(terms))
+        errors = (flat @ terms).reshape(len(values), -1, terms.shape[1])
+        gains, usual = values - (care * values).sum(0), np.einsum("an,adn->dn", care, errors)
+        errors -= usual
+        spread = np.sqrt(np.einsum("adn,adn->an", errors, errors) / errors.shape[1])
+        least = (self.bar + caution) * (spread + 1e-12 * np.abs(values).max(0))
+        sure = allowed & (gains > least) & (care < 1 - 1e-9)
+        best, departs = np.where(sure, gains, -np.inf).argmax(0), sure.any(0)
+        chances = np.where(departs, np.arange(len(values))[:, None] == best, care)
+        return chances, departs, usual.T + errors[best, :, np.arange(len(best))] * departs[:, None]
+
+
+def bar_for(confidence: float, evidence: float) -> float:
+    """A gain needs the action to matter, which had even odds before this log Bayes factor."""
+    matters = special.expit(evidence)
+    return float(special.ndtri(confidence / matters)) if matters > confidence else NEVER
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Confident(Greedy):
+    """Its critic is `Doubtful`, and its fair states carry the care, averaged over worlds."""
+
+    caution: float = 0.0
+    """Posterior SDs that a gain needs beyond its Q function's own bar."""
+    improvement: Improvement | None = None
+
+    def departures(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        """The action's probabilities, and in a last column how much of them is a departure."""
+        (critic,) = self.critics
+        _, allowed, sample, after = critic.values(visit, self._own(memory, 0))
+        q, care = critic.at(visit.step), sample.care
+        assert isinstance(q, Doubtful) and care is not None
+        states, shape = sample.features.reshape(len(sample.features), -1), care.shape[1:]
+        allowed = np.broadcast_to(True if allowed is None else allowed, care.shape)
+        care, allowed = (x.reshape(len(x), -1) for x in (care, allowed))
+        found = np.empty((len(care) + 1, care.shape[1]))
+        for rows in (slice(k, k + _ROWS) for k in range(0, care.shape[1], _ROWS)):
+            given = q.basis(states[:, rows]), care[:, rows], allowed[:, rows]
+            found[:-1, rows], found[-1, rows], _ = q.choose(*given, self.caution)
+        return sample.average(found.reshape(-1, *shape)).T, self._kept([after])
+
+    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        found, memory = self.departures(visit, memory)
+        return found[:, :-1], memory
+
+    def _notes(self) -> list[str]:
+        if not (found := self.improvement):
+            return super()._notes()
+        return [
+            f"departs from the logged care at {found.departures:.0%} of decisions",
+            f"beats it with probability {found.probability:.2f}",
+            *super()._notes(),
+        ]

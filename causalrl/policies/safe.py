@@ -1,0 +1,123 @@
+"""Safe improvement: Q-iteration with a posterior, for a policy that keeps to the care in doubt.
+
+The policy takes the action a at a state s only if, with the care's chances μ,
+
+    P(Q(s, a) > Σ_b μ(b | s) Q(s, b)) ≥ confidence,
+
+where Q is that of the policy itself. Keeping to the care elsewhere is from Laroche et al. (2019).
+A draw of Q comes from the same iteration with each person's residuals, and the prior's mean,
+moved at random (Osband et al. 2016). So doubt about later steps reaches the earlier ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.policies.confident import Doubtful, bar_for
+from causalrl.policies.fqi import Best, Training, has_full_stages, stages_of
+from causalrl.policies.greedy import Critic
+from causalrl.policies.learners import BasisLearner
+from causalrl.policies.transitions import Transitions
+from causalrl.progress import track
+
+_DRAWS, _ROWS, _FADED = 64, 4_000, 0.03
+
+
+class _Learner:
+    def __init__(
+        self, rows: Transitions, data: Trajectories, confidence: float, rng: np.random.Generator
+    ) -> None:
+        self.rows, self.confidence = rows, confidence
+        self.mean = mean = BasisLearner(rows, len(data.schema.actions))
+        self.moves = _normal(len(data), rng)[rows.person]
+        self.priors = [_normal(len(mean.future.gram), rng) for _ in range(2)]
+        # Filled cells add no information, and their mean over the copies hides their noise.
+        self.inflation = [1 / max(x, 0.05) for x in _recorded_shares(data)]
+        reward = np.nan_to_num(rows.reward)
+        self.expected = self._taken(mean.immediate @ mean.terms)
+        moved = self.moves * self.inflation[0] * (reward - self.expected)[:, None]
+        self.immediate = mean.reward.errors(moved, self.priors[0])
+        self.evidence = [mean.reward.evidence(reward, self.inflation[0]), -np.inf]
+
+    def _taken(self, values: np.ndarray) -> np.ndarray:
+        return values[self.rows.action, self.rows.now]
+
+    def fit(self, future: np.ndarray, errors: np.ndarray) -> Doubtful:
+        """`errors` are those of the `future`: (row, draw)."""
+        mean, tunes = self.mean, self.mean.tunes
+        q, values = mean.fit(future)
+        if tunes:
+            self.evidence[1] = mean.future.evidence(future, self.inflation[1])
+        residuals = future + self.expected - self._taken(values)
+        moved = errors + self.moves * self.inflation[1] * residuals[:, None]
+        errors = self.immediate + mean.future.errors(moved, self.priors[1])
+        evidence = np.logaddexp(*self.evidence) - np.log(max(np.isfinite(self.evidence).sum(), 1))
+        return Doubtful(q.basis, q.weights, errors, bar_for(self.confidence, evidence))
+
+
+def _normal(count: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.standard_normal((count, _DRAWS))
+
+
+def _recorded_shares(data: Trajectories) -> list[float]:
+    """Of the rewards, and of the states, that exist."""
+    schema = data.schema
+    states = [data.values[x][data.followed & data.exists(x)] for x in schema.states]
+    rewards = data.rewards[data.decisions & data.exists(str(schema.reward))]
+    return [1 - np.isnan(x).sum() / max(len(x), 1) for x in (rewards, np.concatenate(states))]
+
+
+def _worth(
+    q: Doubtful, terms: np.ndarray, states: np.ndarray, rows: Transitions, best: Best
+) -> tuple[np.ndarray, np.ndarray]:
+    """What these states are worth under the policy, and the errors of that: (state, draw)."""
+    assert rows.care is not None
+    worth, errors = np.zeros(len(states)), np.zeros((len(states), _DRAWS))
+    for some in (slice(k, k + _ROWS) for k in range(0, len(states), _ROWS)):
+        care = rows.care[:, states[some]]
+        worlds = [care > -1] if best.open is None else best.open[..., states[some]].swapaxes(0, 1)
+        for share, allowed in zip(best.shares, worlds, strict=True):
+            chances, _, moved = q.choose(terms[:, some], care, allowed)
+            worth[some] += share * (chances * (q.weights @ terms[:, some])).sum(0)
+            errors[some] += share * moved
+    return worth, errors
+
+
+def with_doubt(
+    critic: Critic,
+    rows: Transitions,
+    data: Trajectories,
+    training: Training,
+    confidence: float,
+    rng: np.random.Generator,
+) -> Critic:
+    """The critic of the safe policy. It has the guard and the lookahead of the plain `critic`."""
+    best, discount = Best(rows, critic.guard, data), rows.discount(training.gamma)
+    everywhere, horizon = np.arange(rows.states.shape[1]), training.horizon
+    worth, errors = np.zeros(len(everywhere)), np.zeros((len(everywhere), _DRAWS))
+    found: list[Doubtful] = []
+
+    def fit(learner: _Learner, decided: np.ndarray | slice) -> Doubtful:
+        then, counts = rows.then[decided], discount[decided]
+        return learner.fit(counts * worth[then], counts[:, None] * errors[then])
+
+    if horizon and has_full_stages(data, horizon):
+        for own, decided, states in stages_of(rows, training):
+            found.insert(0, q := fit(_Learner(own, data, confidence, rng), decided))
+            terms = q.basis(rows.states[:, states])
+            worth[states], errors[states] = _worth(q, terms, everywhere[states], rows, best)
+        return replace(critic, q=found[0], later=found[1:])
+    learner, usual = _Learner(rows, data, confidence, rng), np.mean(training.gamma**rows.wait)
+    most = critic.convergence.iterations
+    if not horizon and usual < 1:  # What comes later is discounted too far to move a decision.
+        most = int((usual ** np.arange(most) >= _FADED).sum())
+    low, high = np.nanmin(rows.reward), np.nanmax(rows.reward)
+    for done in track(range(1, most + 1), "Safe improvement", training.progress):
+        found = [*found * bool(horizon), fit(learner, slice(None))]
+        worth, errors = _worth(found[-1], learner.mean.terms, everywhere, rows, best)
+        worth = worth.clip(min(low, 0) * done, max(high, 0) * done)
+    q, *later = (found[min(k, len(found)) - 1] for k in range(horizon or 1, 0, -1))
+    return replace(critic, q=q, later=later)

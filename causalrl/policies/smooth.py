@@ -1,0 +1,56 @@
+"""A policy whose probabilities are a smooth function of the group and the recent visits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from causalrl.policies.greedy import Greedy
+from causalrl.policies.learners import Network
+from causalrl.policies.preprocessor import Sample, indicators, numbers
+from causalrl.policies.visit import Memory, Visit
+
+_FADING = 0.7
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Smooth(Greedy):
+    """A softmax of a small network. Its one critic sees the group, and brings the guard."""
+
+    network: Network | None = None
+
+    @property
+    def _mark(self) -> str:
+        return "Smooth"
+
+    @property
+    def softness(self) -> float:
+        return 1.0
+
+    def inputs(
+        self, visit: Visit, memory: Memory
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Memory]:
+        """What the network reads, the Q values and the actions that may be taken, each by row.
+
+        It reads what the critic does, the last states, a fading mean of those before, and the
+        last action.
+        """
+        (critic,), schema = self.critics, self.schema
+        values, allowed, sample, after = critic.values(visit, self._own(memory, 0))
+        values, features = values[:, 0], sample.features[:, 0]
+        now = features[: sum(len(indicators(schema.columns[x])) or 1 for x in schema.states)]
+        last, usual = (now, now) if memory is None else (memory["last"].T, memory["usual"].T)
+        taken = numbers(visit.previous_action, len(schema.actions))
+        kept = {"last": now.T, "usual": (_FADING * usual + (1 - _FADING) * last).T}
+        allowed = np.broadcast_to(True if allowed is None else allowed[:, 0], values.shape)
+        inputs = np.vstack([features, last, usual, taken, values - values.mean(0)])
+        return inputs, values, allowed, (self._kept([after]) or {}) | kept
+
+    def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
+        assert self.network is not None
+        inputs, _, allowed, memory = self.inputs(visit, memory)
+        return np.where(allowed, self.network(inputs), -np.inf)[:, None], Sample(inputs), memory
+
+    def _kind(self) -> str:
+        return "a smooth function of the group and the recent visits"
