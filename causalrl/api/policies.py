@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from causalrl.policies.confident import Confident
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Lottery, Policy
+from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Tree
 from causalrl.storage import archive
 from causalrl.storage.policies import Saveable, policy_to_dict
@@ -23,6 +25,14 @@ class Learnt(_Saves, Greedy):
     pass
 
 
+class Safe(_Saves, Confident):
+    pass
+
+
+class Searched(_Saves, Smooth):
+    pass
+
+
 class Constant(_Saves, Lottery):
     pass
 
@@ -34,5 +44,6 @@ class Simplified(_Saves, Tree):
 def saveable(policy: Saveable, shortcuts: Sequence[str] = ()) -> Policy:
     if shortcuts and isinstance(policy, Greedy):
         policy = replace(policy, shortcuts=tuple(shortcuts))
-    kind = next(x for x in (Learnt, Constant, Simplified) if isinstance(policy, x.__bases__[1]))
+    kinds = Safe, Searched, Learnt, Constant, Simplified
+    kind = next(x for x in kinds if isinstance(policy, x.__bases__[1]))
     return kind(**{field.name: getattr(policy, field.name) for field in fields(policy)})

@@ -243,7 +243,9 @@ class Comparison(Mapping[str, Audit]):
 
 
 def audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:
-    return Comparison({fields["name"]: Audit(**fields) for fields in measure(policies, setting)})
+    together: dict[str, Any] = {}
+    together |= {x["name"]: Audit(**x, _others=together) for x in measure(policies, setting)}
+    return Comparison(together)
 
 
 def in_full(estimate: Estimate) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -18,35 +18,32 @@ from causalrl.api.posterior import (
     require_tails,
 )
 from causalrl.api.results import Comparison
+from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.data.infer import Names
 from causalrl.errors import CausalRLError, listing
-from causalrl.evaluation.budget import ladder, within_budget
-from causalrl.evaluation.lookahead import best_lookahead
+from causalrl.evaluation.budget import Budget, choosing, within_budget
+from causalrl.evaluation.candidates import Workshop
+from causalrl.evaluation.capacity import limits_of
+from causalrl.evaluation.findings import dominates
+from causalrl.evaluation.improvement import confident_ladder, with_improvement
 from causalrl.evaluation.plan import Plan
-from causalrl.inference.care import propensities
+from causalrl.evaluation.trainer import Trainer
+from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
-from causalrl.policies.fair_states import FairStates
-from causalrl.policies.fqi import Training, train, transitions_for
-from causalrl.policies.greedy import Critic, Greedy
-from causalrl.policies.guard import Care
+from causalrl.policies.confident import Confident
+from causalrl.policies.fqi import Training
+from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
 from causalrl.policies.protocol import Lottery, Policy, actions_of, answers
-from causalrl.policies.transitions import Transitions
 from causalrl.policies.tree import grow, readable
-from causalrl.policies.voids import find_voids
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
 _DEEPEST = 8
-
-
-def _care(data: Trajectories, fit: Fit | None, training: Training) -> Care | None:
-    """The logged care, if there is to be a guard."""
-    actions_of(data.schema)
-    with one_thread():
-        return Care(propensities(data, fit), find_voids(data)) if training.guard else None
+_SHARES_OF_BUDGET = 0.2, 0.35, 0.45, 0.55, 0.63, 0.71, 0.79, 0.87
+_FRONTIER = 0.01, 0.025, 0.05, 0.1, 0.2
 
 
 def _planned(data: Trajectories, training: Training, horizon: int | None) -> Training:
@@ -59,51 +56,60 @@ def _planned(data: Trajectories, training: Training, horizon: int | None) -> Tra
     return replace(training, horizon=goal.horizon) if goal and finite else training
 
 
-def _critic(
-    data: Trajectories,
-    source: Fit | Encoder,
-    care: Care | None,
-    training: Training,
-    seed: int,
-) -> tuple[Critic, Transitions]:
-    """The trained critic, and what it learnt from."""
-    rng = stream(seed, 12)
-    with one_thread():
-        encoder = FairStates.of(source.frozen, data, rng) if isinstance(source, Fit) else source
-        rows = transitions_for(encoder, data, care, training, rng)
-        if isinstance(encoder, FairStates):  # The care helped to fill gaps, but decides nothing.
-            encoder = replace(encoder, frozen=encoder.frozen.without_default_care())
-        critics = train(encoder, rows, data, care, training, rng)
-        if len(critics) > 1 and isinstance(source, Fit):
-            critics = [best_lookahead(critics, source.centre, data, training.gamma, seed)]
-        return critics[-1], rows
-
-
 def learn(
-    data: Trajectories, sources: Sequence[Fit | Encoder], training: Training, seed: int
+    data: Trajectories, encoders: Sequence[Encoder], training: Training, seed: int
 ) -> list[Policy]:
-    """A policy from each source of states."""
-    with ledger(training.effort) as shared:
-        care = _care(data, sources[0] if isinstance(sources[0], Fit) else None, training)
-    policies = []
-    for source in sources:
-        with ledger(training.effort) as taken:
-            critic = _critic(data, source, care, training, seed)[0]
+    """A policy from each encoder's states, with no causal model."""
+    trainer, policies = Trainer(data, None, training, seed), []
+    with one_thread(), ledger(training.effort) as shared:
+        actions_of(data.schema)
+        _ = training.guard and trainer.care
+    for encoder in encoders:
+        with one_thread(), ledger(training.effort) as taken:
+            critic = trainer.lesson(encoder).critic
         policies.append(saveable(Greedy(data.schema, (critic,)), shared + taken))
     return policies
 
 
-def _ladder(
-    data: Trajectories, fit: Fit, training: Training, plan: Plan
-) -> dict[str, Greedy | Lottery]:
-    care = _care(data, fit, training)
-    fair, rows = _critic(data, fit, care, training, plan.seed)
-    full, _ = _critic(data, Observed.of(data, aware=True), care, training, plan.seed)
-    draws = fit.audited.take(slice(0, None, 2))
-    with one_thread():
-        return ladder(
-            fair, full, rows, draws, data, goal_for(data, training.gamma, training.horizon), plan
+def _workshop(data: Trajectories, fit: Fit, training: Training, seed: int) -> Workshop:
+    goal = goal_for(data, training.gamma, training.horizon)
+    plan = Plan(seed, training.effort, progress=training.progress)
+    return Workshop(Trainer(data, fit, training, seed), choosing(fit.audited), goal, plan)
+
+
+def _check_aims(
+    budget: float | None, probability: float, confidence: float | None, capacity: Any, q: Any
+) -> None:
+    if budget is not None and not (0 <= budget <= 1 and 0 < probability < 1):
+        raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
+    if confidence is None:
+        return
+    if not 0.5 <= confidence < 1:
+        raise CausalRLError(f"confidence lies from 0.5 to below 1, such as 0.9, not {confidence}.")
+    if q is not None:
+        raise CausalRLError("confidence needs the default Q function's posterior. Leave out q=.")
+    if capacity is not None:
+        raise CausalRLError(
+            "confidence keeps to the logged care, which may exceed a capacity. Give one of the two."
         )
+
+
+def _within_aims(
+    workshop: Workshop,
+    models: Sequence[tuple[Fit, Trajectories]],
+    budget: Budget | None,
+    confidence: float | None,
+) -> Greedy | Lottery:
+    if confidence is not None:
+        rungs = confident_ladder(workshop, confidence)
+        policy = within_budget([rungs], models, budget, workshop) if budget else rungs[-1]
+        assert isinstance(policy, Confident)
+        return with_improvement(policy, confidence, workshop)
+    if budget is None:
+        return workshop.learnt()[0]
+    levels = [share * budget.limit for share in _SHARES_OF_BUDGET if budget.limit]
+    ladders = [list(x.values()) for x in workshop.ladders(levels) if x]
+    return within_budget(ladders, models, budget, workshop)
 
 
 def fqi(
@@ -116,6 +122,9 @@ def fqi(
     budget: float | None = None,
     probability: float = 0.9,
     rivals: Sequence[Posterior] = (),
+    confidence: float | None = None,
+    capacity: Mapping[Any, float] | None = None,
+    simulate: bool | None = None,
     preprocessor: Preprocessor | None = None,
     q: Any = None,
     iterations: int | None = None,
@@ -130,43 +139,49 @@ def fqi(
 
     With a `budget`, the result is the best policy found whose logged and deployed unfairness are
     within it with this `probability`, under the posterior and any `rivals`; see its
-    `certificate`. A `preprocessor` of your own can take the posterior's place.
+    `certificate`. With a `confidence`, it keeps to the logged care, averaged over worlds, but where
+    it is that sure of a gain; see its `improvement`. A `capacity` such as `{"visit": 0.2}` limits
+    an action's share at each step. Either can go with a budget.
+
+    `simulate` says whether to learn from transitions that the posterior draws, too. By default
+    held-out people decide. A `preprocessor` of your own can take the posterior's place.
 
     `q` is None for a penalised spline basis, `Neural(...)`, or a scikit-learn regressor.
     `iterations` caps the iterations; see the policy's `convergence`. The `guard` rules out
     actions for which the data hold no evidence. An `effort` above 1 lifts the policy's `shortcuts`.
     """
     require_data(data)
-    training = Training(gamma, q, iterations, guard, progress, effort)
+    training = Training(gamma, q, iterations, guard, progress, effort, simulate=simulate)
     if (posterior is None) == (preprocessor is None):
         raise CausalRLError("Give fqi a posterior, or else a preprocessor of your own.")
     if budget is None and rivals:
         raise CausalRLError("Rival models only bear on a budget. Give budget= as well.")
     if preprocessor is not None:
         require(preprocessor, Preprocessor, "preprocessor", "Subclass causalrl.Preprocessor.")
-        if budget is not None:
-            raise CausalRLError(
-                "A budget is measured with a posterior, so it cannot go with a preprocessor."
-            )
+        aims = {"A budget": budget, "confidence": confidence, "A capacity": capacity}
+        for aim in (
+            x for x, given in (aims | {"simulate": simulate or None}).items() if given is not None
+        ):
+            raise CausalRLError(f"{aim} needs a posterior, so it cannot go with a preprocessor.")
         return learn(data, [Own(preprocessor)], _planned(data, training, horizon), seed)[0]
     assert posterior is not None
     fit, data = accept(posterior, data)
-    training = _planned(data, training, horizon)
-    if budget is None:
-        return learn(data, [fit], training, seed)[0]
-    if not 0 <= budget <= 1 or not 0 < probability < 1:
-        raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
-    fits = [(fit, data), *(accept(rival, data) for rival in rivals)]
-    plan = Plan(seed, effort, progress=progress)
-    for one, _ in fits:
-        require_tails(one, "A budget")
-    models = [(one.audited, conformed) for one, conformed in fits]
-    with ledger(effort) as taken:
-        rungs, goal = (
-            list(_ladder(data, fit, training, plan).values()),
-            goal_for(data, gamma, training.horizon),
-        )
-        return saveable(within_budget(rungs, models, budget, probability, goal, plan), taken)
+    _check_aims(budget, probability, confidence, capacity, q)
+    training, models = _planned(data, training, horizon), [(fit, data)]
+    models += [accept(rival, data) for rival in rivals]
+    for one, _ in models if budget is not None or confidence else ():
+        require_tails(one, "confidence" if budget is None else "A budget")
+    actions_of(data.schema)
+    limits = None if capacity is None else limits_of(capacity, data.schema)
+    with one_thread(), ledger(effort) as taken:
+        if budget is None and confidence is None and limits is None:
+            critic = Trainer(data, fit, training, seed).lesson().critic
+            return saveable(Greedy(data.schema, (critic,)), taken)
+        if confidence is not None:
+            fit = with_care_of(data, fit, Sampler, stream(seed, 15))
+        workshop = replace(_workshop(data, fit, training, seed), limits=limits)
+        wanted = None if budget is None else Budget(budget, probability)
+        return saveable(_within_aims(workshop, models, wanted, confidence), taken)
 
 
 def baselines(
@@ -198,18 +213,23 @@ def frontier(
 ) -> Comparison:
     """Audits of policies from constant, through fair, to unconstrained: value against unfairness.
 
-    Each one's policy is `result[name].policy`.
+    Smooth policies are among them where none of the others is as good. Each one's policy is
+    `result[name].policy`.
     """
     fit, data = accept(posterior, data)
-    with ledger(effort) as taken:
+    with one_thread(), ledger(effort) as taken:
         training = _planned(data, Training(gamma, progress=progress), None)
-        rungs = _ladder(data, fit, training, Plan(seed, progress=progress))
-    shown = {
-        n: saveable(policy, taken)
-        for k, (n, policy) in enumerate(rungs.items())
-        if k % 3 == 0 or " " not in n
-    }
-    return audit(shown, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress)
+        rungs, smooth = _workshop(data, fit, training, seed).ladders(_FRONTIER)
+    shown = {n: x for k, (n, x) in enumerate(rungs.items()) if k % 3 == 0 or " " not in n}
+    policies = {name: saveable(policy, taken) for name, policy in (shown | smooth).items()}
+    found = audit(
+        policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress
+    )
+    order = list(shown)
+    for name in (x for x in smooth if not any(dominates(found[n], found[x]) for n in shown)):
+        fairer = [found[n].unfairness.mean <= found[name].unfairness.mean for n in order[:-1]]
+        order.insert(max(sum(fairer), 1), name)
+    return Comparison({name: found[name] for name in order})
 
 
 def check_depth(depth: int) -> None:

@@ -160,7 +160,9 @@ def _in_real_world(worlds: Worlds, message: Message) -> None:
     value, equation = message.value, message.equation
     if equation and (value is None or value.isnan().any()):
         real, fresh = _real_parents(worlds, equation), _fresh(worlds, message, equation)
-        drawn = _plausible(equation, real, _replayed(equation, worlds.draws.parameters, real, fresh))
+        drawn = _plausible(
+            equation, real, _replayed(equation, worlds.draws.parameters, real, fresh)
+        )
         value = drawn if value is None else torch.where(value.isnan(), drawn, value)
     if value is not None:
         worlds.factual[message.node.name, 0] = value

@@ -1,145 +1,191 @@
-"""Policies between constant, fair and unconstrained, and the best one within a budget."""
+"""The best policy within a budget, and its certificate."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, warn
-from causalrl.evaluation.deployed import Goal, deployed_unfairness, values
+from causalrl.evaluation.candidates import Workshop
+from causalrl.evaluation.deployed import deployed_unfairness
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.groundwork import Groundwork
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
-from causalrl.policies.fqi import shortfalls
-from causalrl.policies.greedy import Critic, Greedy
+from causalrl.inference.fit import Fit
+from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
-from causalrl.policies.transitions import Transitions
 from causalrl.scm.model import Draws
-from causalrl.shortcuts import allowance, shortcut
 
-_RANKING_DRAWS = 24
-_KEPT = (0.03, 0.07, 0.11, 0.15, 0.19, 0.23, 0.27, 0.31, 0.35, 0.4, 0.45, 0.52, 0.6, 0.7, 0.85)
-_BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.45, 0.55, 0.75)
+_SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
+_AROUND = -5, -2, -1, 0, 1
 
-
-def _worth(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
-) -> np.ndarray:
-    """Values good enough to rank by, as all policies meet the same noise."""
-    if len(draws) > (most := allowance(_RANKING_DRAWS)):
-        shortcut(f"The candidate policies were ranked by value on {most} draws.")
-    found = values(policies, draws.take(slice(most)), data, goal, plan)
-    return np.array([value.mean for value, _ in found])
+Candidate = Greedy | Lottery
 
 
-def ladder(
-    fair: Critic,
-    full: Critic,
-    rows: Transitions,
-    draws: Draws,
-    data: Trajectories,
-    goal: Goal,
-    plan: Plan,
-) -> dict[str, Greedy | Lottery]:
-    """Policies from the safest to the boldest.
+def choosing(draws: Draws) -> Draws:
+    """A quarter of the draws make and choose the candidates, and the rest certify one."""
+    return draws.take(slice(0, None, 4))
 
-    Below the fair policy, a bonus for the best single action leaves only the clearest cases
-    treated differently, and few of those lie near a boundary that model error could move. Above
-    it, the fair Q function is blended with one that sees the group.
-    """
-    schema, single = data.schema, np.eye(len(data.schema.actions))
-    losses, allowed = shortfalls(fair, rows)
-    allowed = allowed.mean(1)
-    constants = [Lottery(schema, row) for row in single[allowed >= min(0.5, allowed.max())]]
-    constant = constants[_worth(constants, draws, data, goal, plan).argmax()]
-    gains = -constant.probabilities @ losses
-    rungs: dict[str, Greedy | Lottery] = {"constant": constant}
-    for kept in _KEPT if gains.any() else ():
-        bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
-        rungs[f"cautious {kept:g}"] = Greedy(schema, (fair,), bonus=bonus.tolist())
-    rungs["fair"] = Greedy(schema, (fair,))
-    rungs |= {
-        f"blend {share:g}": Greedy(schema, (fair, full), (1 - share, share)) for share in _BLENDS
+
+def _certifying(draws: Draws) -> Draws:
+    return draws.take(np.flatnonzero(np.arange(len(draws)) % 4))
+
+
+def least_chance(within: int, draws: int) -> float:
+    """The lower confidence limit of a probability (Clopper and Pearson 1934)."""
+    return float(stats.beta.ppf(1 - _SURE, within, draws - within + 1)) if within else 0.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: float
+    required: float
+
+    def needed(self, draws: int) -> int:
+        """How many of so many draws must be within the limit, or all if even that is too few."""
+        return int(min(stats.binom.ppf(_SURE, draws, self.required) + 1, draws))
+
+    def chance(self, estimates: Sequence[Estimate]) -> float:
+        return min(least_chance((x.draws <= self.limit).sum(), len(x.draws)) for x in estimates)
+
+    def bound(self, estimates: Sequence[Estimate]) -> float:
+        return max(float(np.sort(x.draws)[self.needed(len(x.draws)) - 1]) for x in estimates)
+
+
+@dataclass(frozen=True, eq=False)
+class _Jury:
+    """Measures candidates under some of each model's draws."""
+
+    models: Sequence[tuple[Draws, Trajectories]]
+    workshop: Workshop
+    plan: Plan
+
+    def on_record(self, policies: Sequence[Policy]) -> list[list[Estimate]]:
+        found = [[x.unfairness for x in logged(policies, *one, self.plan)] for one in self.models]
+        return [list(estimates) for estimates in zip(*found, strict=True)]
+
+    def in_use(self, policy: Policy) -> list[Estimate]:
+        given = self.workshop.goal, replace(self.plan, effort=2 * self.plan.effort)
+        return [deployed_unfairness([policy], *x, *given, strict=True)[0] for x in self.models]
+
+
+def _shortlist(
+    ladders: Sequence[Sequence[Candidate]], jury: _Jury, limit: float, level: float
+) -> list[tuple[Candidate, float]]:
+    """The best candidate that seems within the limit, and its neighbours, each with its worth."""
+
+    def seems_within(estimates: Sequence[Estimate]) -> bool:
+        return all(np.quantile(x.draws, level) <= limit for x in estimates)
+
+    worth, passing = jury.workshop.worth, dict[tuple[int, int], float]()
+    for n, rungs in enumerate(ladders):
+        within = [k for k, x in enumerate(jury.on_record(rungs)) if seems_within(x) or not n + k]
+        within = sorted({*within[::3], *within[-4:]})
+        passing |= {
+            (n, k): x for k, x in zip(within, worth([rungs[k] for k in within]), strict=True)
+        }
+    ranked = sorted(passing, key=passing.__getitem__, reverse=True)
+    n, best = next(
+        x for x in ranked if not sum(x) or seems_within(jury.in_use(ladders[x[0]][x[1]]))
+    )
+    listed = [k for k in np.add(best, _AROUND).tolist() if (n == 0) <= k < len(ladders[n])]
+    unknown = [k for k in listed if (n, k) not in passing]
+    passing |= {
+        (n, k): x for k, x in zip(unknown, worth([ladders[n][k] for k in unknown]), strict=True)
     }
-    return rungs | {"full": Greedy(schema, (full,))}
+    return [(ladders[n][k], passing[n, k]) for n, k in [(0, 0), *((n, k) for k in listed)]]
+
+
+def _failed_checks(policy: Policy, fit: Fit, data: Trajectories, limit: float, seed: int) -> str:
+    checks = Groundwork.of(fit, data, seed, ()).checks(
+        policy, answers(policy, data)[data.attended], limit
+    )
+    return " ".join(
+        f"The check '{x.name}' {'failed' if x.outcome == 'failed' else 'had too little data'}. "
+        f"{x.finding} {x.advice}".strip()
+        for x in checks
+        if not x.passed
+    )
+
+
+def _doubts(
+    policy: Policy,
+    models: Sequence[tuple[Fit, Trajectories]],
+    budget: Budget,
+    chance: float,
+    seed: int,
+) -> str:
+    """Why the certificate cannot be given. It holds under every model, so one sound one will do."""
+    if chance < budget.required:
+        draws = int(np.ceil(4 / 3 * np.log(1 - _SURE) / np.log(budget.required))) + 1
+        return (
+            f"A probability of {budget.required:g} cannot be shown with fewer than {draws:,} draws."
+        )
+    first = _failed_checks(policy, *models[0], budget.limit, seed)
+    sound = first and any(not _failed_checks(policy, *x, budget.limit, seed) for x in models[1:])
+    return "" if sound else first
 
 
 def within_budget(
-    rungs: Sequence[Greedy | Lottery],
-    models: Sequence[tuple[Draws, Trajectories]],
-    budget: float,
-    required: float,
-    goal: Goal,
-    plan: Plan,
-) -> Greedy | Lottery:
-    """Choose on each model's even draws, and certify on its odd ones.
+    ladders: Sequence[Sequence[Candidate]],
+    models: Sequence[tuple[Fit, Trajectories]],
+    budget: Budget,
+    workshop: Workshop,
+) -> Candidate:
+    """The first rung of the first ladder is the one to fall back on.
 
-    The choice is made with a margin, and fixes a short list that ends in it. The list is then
-    certified from its safe end and stops at the first failure, so a retry cannot fish for a pass.
+    The choice fixes a short list. That is certified from its safe end, and stops at the first
+    failure, so a retry cannot fish for a pass (Angelopoulos et al. 2025).
     """
-    choosing, certifying = (
-        [(draws.take(slice(k, None, 2)), data) for draws, data in models] for k in (0, 1)
-    )
-
-    def on_record(
-        policies: Sequence[Policy], half: list[tuple[Draws, Trajectories]], plan: Plan
-    ) -> list[list[Estimate]]:
-        found = [[one.unfairness for one in logged(policies, *model, plan)] for model in half]
-        return [list(estimates) for estimates in zip(*found, strict=True)]
-
-    def in_use(
-        policy: Policy, half: list[tuple[Draws, Trajectories]], plan: Plan
-    ) -> list[Estimate]:
-        return [
-            deployed_unfairness([policy], *model, goal, replace(plan, effort=2 * plan.effort))[0]
-            for model in half
-        ]
-
-    def chance(estimates: Sequence[Estimate]) -> float:
-        return min(estimate.probability_at_most(budget) for estimate in estimates)
-
-    def bound(estimates: Sequence[Estimate]) -> float:
-        return max(float(np.quantile(x.draws, required, method="inverted_cdf")) for x in estimates)
-
-    margin = required + (1 - required) / 4
-    passing = [
-        k
-        for k, found in enumerate(on_record(rungs, choosing, plan))
-        if chance(found) >= margin or not k
-    ]
-    worth = _worth([rungs[k] for k in passing], *choosing[0], goal, plan)
-    ranked = (passing[k] for k in np.argsort(-worth, kind="stable"))
-    best = next(k for k in ranked if k == 0 or chance(in_use(rungs[k], choosing, plan)) >= margin)
-
-    shortlist = [rungs[k] for k in sorted({best - 4, best - 2, best - 1, best}) if k > 0]
-    chosen, certificate = rungs[0], Certificate(budget, required, 1.0, 0.0, trivial=True)
-    fresh = replace(plan, seed=plan.seed + 1)
-    if chosen.schema.allowed:  # Then even one action for all differs between worlds.
-        found = on_record([chosen], certifying, fresh)[0] + in_use(chosen, certifying, fresh)
-        certificate = replace(certificate, probability=chance(found), upper=bound(found))
-    recorded = on_record(shortlist, certifying, fresh) if shortlist else []
-    for policy, found in zip(shortlist, recorded, strict=True):
-        found += in_use(policy, certifying, fresh)
-        if chance(found) < required:
+    plan, data = workshop.plan, workshop.data
+    chooser = _Jury([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
+    rest = [(_certifying(fit.audited), own) for fit, own in models]
+    jury, count = _Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
+    listed = _shortlist(ladders, chooser, budget.limit, budget.needed(count) / count)
+    (chosen, most), *others = listed
+    chance, upper = 1.0, 0.0
+    # Where actions are limited by conditions, even one for all differs between worlds.
+    certain = not data.schema.allowed and (isinstance(chosen, Lottery) or not any(chosen.weights))
+    if not certain:
+        found = jury.on_record([chosen])[0] + jury.in_use(chosen)
+        chance, upper = budget.chance(found), budget.bound(found)
+        most = most if upper <= budget.limit else -np.inf
+    while others and others[-1][1] < max(most, *(worth for _, worth in others)):
+        others.pop()
+    recorded = jury.on_record([policy for policy, _ in others]) if others else []
+    for (policy, worth), found in zip(others, recorded, strict=True):
+        if budget.bound(found) > budget.limit:
             break
-        given = answers(policy, models[0][1])[models[0][1].attended]
-        trivial = bool(np.ptp(given, 0).max() < 1e-9)
-        chosen, certificate = (
-            policy,
-            Certificate(budget, required, chance(found), bound(found), trivial),
+        if budget.bound(found := found + jury.in_use(policy)) > budget.limit:
+            break
+        if worth > most:
+            chosen, most, certain = policy, worth, False
+            chance, upper = budget.chance(found), budget.bound(found)
+    if upper > budget.limit:
+        cause = (
+            "Which actions are allowed depends on the group, so that even the plainest"
+            if data.schema.allowed
+            else "Even the logged care, averaged over worlds,"
         )
-    if certificate.probability < required:
         raise CausalRLError(
-            f"No policy was found within a budget of {budget:g}. Which actions are allowed depends "
-            f"on the group, so that even the plainest has an unfairness of up to "
-            f"{certificate.upper:.3f}. Raise the budget, or change the conditions."
+            f"No policy was found within a budget of {budget.limit:g}. {cause} has an unfairness "
+            f"of up to {upper:.3f}. Raise the budget."
         )
-    if certificate.trivial:
+    trivial = bool(np.ptp(answers(chosen, data)[data.attended], 0).max() < 1e-9) or certain
+    if trivial:
         warn(
-            f"The best policy within a budget of {budget:g} at probability {required:g} is a "
-            "trivial one, which treats everyone alike. Raise the budget, or get more data."
+            f"The best policy within a budget of {budget.limit:g} at probability "
+            f"{budget.required:g} is a trivial one, which treats everyone alike. Raise the budget, "
+            "or get more data."
         )
-    return replace(chosen, certificate=certificate)
+    doubts = "" if certain else _doubts(chosen, models, budget, chance, plan.seed)
+    if doubts:
+        chance, upper = np.nan, np.nan
+        warn(f"The certificate is withheld, so the budget may not be met. {doubts}")
+    promise = Certificate(budget.limit, budget.required, chance, upper, trivial, doubts)
+    return replace(chosen, certificate=promise)

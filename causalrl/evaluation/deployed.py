@@ -40,7 +40,7 @@ class Goal:
     horizon: int
 
 
-def _groups(draws: Draws, people: int) -> np.ndarray:
+def groups_for(draws: Draws, people: int) -> np.ndarray:
     """Groups in their shares, with enough of each to measure its spread."""
     shares = draws.shares.mean(0)
     return np.repeat(
@@ -48,7 +48,7 @@ def _groups(draws: Draws, people: int) -> np.ndarray:
     )
 
 
-def _alive(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
+def living(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
     """At each step, whose process had not ended before it: (draw, person)."""
     alive = np.ones((len(worlds.draws), len(worlds)), bool)
     for _ in steps:
@@ -60,7 +60,7 @@ def earnings(worlds: Worlds, layers: Sequence[Layer], goal: Goal, first: int = 0
     """The discounted reward of the horizon's decisions from the step `first`: (draw, person)."""
     schema, end, origin = worlds.schema, first + goal.horizon, None
     late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
-    for alive in _alive(
+    for alive in living(
         worlds, islice(run(worlds, layers, end + late, decisions=end), first, None)
     ):
         origin = worlds.waited if origin is None else origin
@@ -98,7 +98,7 @@ def _disagreement(
     world, gaps, decisions = people.world, np.zeros(()), np.zeros(())
     worlds, asked = people.worlds(draws, others=True), Consultation([policy])
     layers = Follow(rng, asked), Chance(rng), Unshared(shared, rng)
-    for alive in _alive(worlds, run(worlds, layers, horizon)):
+    for alive in living(worlds, run(worlds, layers, horizon)):
         gaps = gaps + distances(asked.everywhere(worlds)[0]).numpy() * alive[:, None]
         decisions = decisions + alive
     weights = draws.shares[:, world] / np.bincount(world)[world]
@@ -151,6 +151,8 @@ def values(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
 ) -> list[tuple[Estimate, dict[int, Estimate]]]:
     """Each policy's value in the population, and in each group that has people."""
+    if not policies:
+        return []
     # A larger sample has a narrower posterior, which takes more simulated people to resolve. The
     # plan suits the model's own fair policy, so that any policy meets the same people and noise.
     heaviest, wanted = particles_for(draws.model), np.clip(len(data), 500, 8000) * plan.crowd
@@ -158,7 +160,7 @@ def values(
     people = max(min(wanted, affordable), 100)
     if people < wanted:
         shortcut(f"For value, each draw had {people:,.0f} simulated people, of {wanted:,.0f}.")
-    subjects, found = (policies, draws, data, world := _groups(draws, int(people // 2))), []
+    subjects, found = (policies, draws, data, world := groups_for(draws, int(people // 2))), []
     for means, variances in _simulate(
         partial(_returns, goal), *subjects, goal.horizon, plan, heaviest=heaviest, mirrored=True
     ):
@@ -171,17 +173,26 @@ def values(
 
 
 def deployed_unfairness(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+    policies: Sequence[Policy],
+    draws: Draws,
+    data: Trajectories,
+    goal: Goal,
+    plan: Plan,
+    *,
+    strict: bool = False,
 ) -> list[Estimate]:
-    """Noise makes the worst pair look worse, so a costly model thins the draws, not the people."""
+    """Noise makes the worst pair look worse, so a costly model thins the draws, not the people.
+
+    A `strict` bound needs every draw, and more people if they can be afforded.
+    """
     heaviest, count = max(map(replays, policies)), len(draws)
     affordable = plan.work / (goal.horizon * cost(draws.model, heaviest, data.schema.worlds))
     wanted = np.clip(len(data) / 2, 300, 2000) * plan.crowd
-    kept = int(min(count, max(affordable / wanted, _FEWEST_DRAWS)))
-    people = int(max(min(wanted, affordable / kept), 100))
+    kept = count if strict else int(min(count, max(affordable / wanted, _FEWEST_DRAWS)))
+    people = int(max(min(wanted * (1 + 2 * strict), affordable / kept), 100))
     if kept < count or people < int(wanted):
         shortcut(f"Deployed unfairness used {kept} of {count} draws, with {people:,} people each.")
     draws, measure = draws.take(slice(kept)), partial(_disagreement, goal.horizon, plan.shared)
-    subjects = policies, draws, data, _groups(draws, people)
+    subjects = policies, draws, data, groups_for(draws, people)
     results = _simulate(measure, *subjects, goal.horizon, plan, heaviest=heaviest, mirrored=False)
     return [Estimate(worst, float(np.sqrt(x.mean())), count - kept) for worst, x in results]

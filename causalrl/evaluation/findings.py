@@ -13,10 +13,14 @@ import pandas as pd
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.judged import Judged, summarised
+from causalrl.evaluation.merit import unfamiliar
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
+from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Policy, replays
+from causalrl.policies.smooth import Smooth
+from causalrl.policies.tree import Tree
 from causalrl.seeds import stream
 
 CLEAR = 0.005
@@ -37,6 +41,8 @@ class Findings(Judged):
     _group_values: Mapping[int, Estimate] = field(repr=False)
     _chosen: np.ndarray = field(repr=False)
     """The policy's probabilities at the recorded decisions: (decision, action)."""
+    _others: dict[str, Findings] = field(repr=False)
+    """The audits that were made together with it."""
 
     @property
     def constant(self) -> bool:
@@ -66,6 +72,7 @@ class Findings(Judged):
             ]
         if is_care(self):
             return said
+        said += self._cautions
         if self.constant:
             said.append(
                 "The policy is constant: it answers alike for everyone, which is fair but "
@@ -85,6 +92,54 @@ class Findings(Judged):
             said.append(
                 "With discrete states or latent traits, part of a fair policy's unfairness stays "
                 "however much data there is. Train it to a budget to bound that."
+            )
+        return said
+
+    @property
+    def gains(self) -> pd.DataFrame:
+        """Value less that of the logged care, and of the best single action for everyone, with
+        the `probability` that the gain is above zero. They are computed when first asked for."""
+        value, setting = value_of(self), self.setting
+        care = next((x.value for x in self._others.values() if is_care(x)), None)
+        rivals = {
+            "logged care": care or setting.value_of_care,
+            "best constant": setting.best_constant[1],
+        }
+        gains = {name: value - x for name, x in rivals.items() if x}
+        rows = [x.summary() | {"probability": np.mean(x.draws > 0)} for x in gains.values()]
+        return pd.DataFrame(rows, pd.Index(gains, name="over"))
+
+    @cached_property
+    def _cautions(self) -> list[str]:
+        """What speaks against a learnt policy, apart from its unfairness."""
+        policy, setting, said = self.policy, self.setting, list[str]()
+        if (promise := policy.certificate) is not None and not promise:
+            said.append(
+                f"Its certificate was withheld: a budget of {promise.budget:g} may not hold."
+            )
+        learnt = isinstance(policy, Greedy | Tree) or promise is not None
+        if not learnt or self.value is None:
+            return said
+        action = listing([setting.data.schema.actions[setting.best_constant[0]]])
+        names = {"logged care": "the logged care", "best constant": f"always choosing {action}"}
+        if doubts := [
+            f"{_interval(row)} over {names[row.Index]}"
+            for row in self.gains.itertuples()
+            if row.lower <= 0
+        ]:
+            said.append(
+                f"The policy is not clearly an improvement: it gains {', and '.join(doubts)}."
+            )
+        with one_thread():
+            given = setting.fit.audited, setting.groundwork.records, setting.goal
+            said += filter(None, [unfamiliar(policy, *given, stream(setting.plan.seed, 20))])
+        rivals = {n: x for n, x in self._others.items() if not _aims_to_be_fair(x.policy)}
+        if _aims_to_be_fair(policy) and (
+            better := [n for n, x in rivals.items() if dominates(x, self)]
+        ):
+            said.append(
+                f"The policy is outdone: on the means it is neither fairer nor more valuable "
+                f"than {listing(better)}."
             )
         return said
 
@@ -216,6 +271,18 @@ class Findings(Judged):
 
 def _interval(row: Any) -> str:
     return f"{row.mean:z.3f} [{row.lower:z.3f}, {row.upper:z.3f}]"
+
+
+def _aims_to_be_fair(policy: Policy) -> bool:
+    return policy.certificate is not None or isinstance(policy, Smooth) or replays(policy) > 0
+
+
+def dominates(one: Findings, other: Findings) -> bool:
+    """Whether one is, on the means, as fair as the other and as valuable, and not its equal."""
+    if one.value is None or other.value is None:
+        return False
+    leads = other.unfairness.mean - one.unfairness.mean, one.value.mean - other.value.mean
+    return min(leads) >= 0 and max(leads) > 0
 
 
 def is_care(findings: Findings) -> bool:

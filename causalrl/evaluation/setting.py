@@ -5,14 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
-from causalrl.evaluation.deployed import Goal
+from causalrl.errors import ModelError
+from causalrl.evaluation.deployed import Goal, values
+from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.groundwork import Groundwork
+from causalrl.evaluation.merit import best_constant
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
+from causalrl.policies.care import LoggedCare
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
@@ -35,6 +41,21 @@ class Setting:
     def groundwork(self) -> Groundwork:
         with ledger(self.plan.effort) as taken:
             return Groundwork.of(self.fit, self.data, self.plan.seed, taken, acts=self.acts)
+
+    @cached_property
+    def best_constant(self) -> tuple[int, Estimate]:
+        return best_constant(self.fit.audited, self.data, self.goal, self.plan)
+
+    @cached_property
+    def value_of_care(self) -> Estimate | None:
+        """None if the records or the model cannot say what the care is over the whole horizon."""
+        if np.isnan(self.data.values[str(self.data.schema.action)]).all():
+            return None
+        try:
+            draws = self.of_care.fit.audited
+            return values([LoggedCare()], draws, self.data, self.goal, self.plan)[0][0]
+        except ModelError:
+            return None
 
     @cached_property
     def earned(self) -> Trajectories:

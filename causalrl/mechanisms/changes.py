@@ -49,7 +49,11 @@ def holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, n
     if not holds.any():
         return never
     stay = special.ndtri((repeats + 0.5) / (totals + 1))[holds]
-    return Form(family, (), previous, action, holds.tolist()), stay, same & torch.tensor(holds)[taken]
+    return (
+        Form(family, (), previous, action, holds.tolist()),
+        stay,
+        same & torch.tensor(holds)[taken],
+    )
 
 
 def _strays(fitted: Flexible, previous: Tensor, value: Tensor, way: int) -> tuple[Tensor, Tensor]:

@@ -133,6 +133,10 @@ class FairStates(Encoder):
         inputs = fair_inputs(frozen.without_default_care().model)
         return cls(frozen, noise, guesses, inputs, turning_points(model))
 
+    @property
+    def kind(self) -> tuple[str, bool | None]:
+        return "FairStates", self.with_care or None
+
     @cached_property
     def _serving(self) -> Draws:
         """The care helps to fill gaps in training. It is left out unless it is to decide."""
@@ -145,10 +149,15 @@ class FairStates(Encoder):
     def care(self, worlds: Worlds, particles: int) -> np.ndarray:
         """Σ over worlds of the group's share times the care there: (action, particle, person)."""
         schema = worlds.schema
-        equation, count = worlds.model.equation(str(schema.action), worlds.step), len(schema.actions)
+        equation, count = (
+            worlds.model.equation(str(schema.action), worlds.step),
+            len(schema.actions),
+        )
         if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
             return np.full((count, particles, len(worlds)), 1 / count)  # Nobody decided then.
-        own, others = (torch.tensor(care_in(worlds, others=x)).movedim(-1, 0) for x in (False, True))
+        own, others = (
+            torch.tensor(care_in(worlds, others=x)).movedim(-1, 0) for x in (False, True)
+        )
         chances = self.frozen.shares[0] @ in_order(own, others, worlds.group).numpy()
         return np.broadcast_to(chances, (count, particles, len(worlds)))
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from causalrl.data import Trajectories
+from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import CausalRLError, DataError, ModelError, warn
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic
@@ -59,7 +60,8 @@ def transitions_for(
     voids: Sequence[Void],
     rng: np.random.Generator,
     *,
-    cheap: bool,
+    cheap: bool = False,
+    copies: int | None = None,
 ) -> Transitions:
     actions_of(data.schema)
     if np.isnan(data.rewards).all():
@@ -68,7 +70,7 @@ def transitions_for(
         return recorded_transitions(encoder, data, voids)
     if not encoder.frozen.model.has_reward:
         raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
-    copies = copies_for(encoder, data, cheap=cheap)
+    copies = copies or copies_for(encoder, data, cheap=cheap)
     return fair_transitions(encoder, data, copies, rng, voids)
 
 
@@ -101,10 +103,16 @@ class Best:
 
 
 def has_full_stages(data: Trajectories, horizon: int) -> bool:
-    """Whether the study has stages, and enough people at each to learn its rule from them alone."""
+    """Whether the study has stages, and enough people at each to learn its rule from them alone.
+
+    A long series of like steps has none, even if the reward is lacking at a few.
+    """
+    schema, rewarded = data.schema, data.exists(str(data.schema.reward)).mean() > 0.5
+    if horizon > FEW_STAGES and rewarded and set(schema.stages) <= {schema.reward}:
+        return False
     counts = data.decisions.sum(0)[:horizon]
     enough = min(max(_FEWEST, len(data) / 10), len(data) / 2)
-    return horizon <= (data.schema.horizon or 0) and bool(counts.min() >= enough)
+    return horizon <= (schema.horizon or 0) and bool(counts.min() >= enough)
 
 
 def stages_of(
@@ -116,7 +124,7 @@ def stages_of(
         own = rows.at(stage)
         if stage == stages[0]:  # Nothing follows, so it does not matter who was seen again.
             own = replace(own, going_on=0 * own.going_on, weight=own.reward_weight)
-        yield own, rows.step == stage, rows.stage == stage
+        yield own, rows.step == stage, np.asarray(rows.stage) == stage
 
 
 def _by_stage(

@@ -41,7 +41,9 @@ class Convergence:
         return len(self.changes)
 
     def __repr__(self) -> str:
-        return self._ending + f", with {self.simulated:,} simulated decisions" * bool(self.simulated)
+        return self._ending + f", with {self.simulated:,} simulated decisions" * bool(
+            self.simulated
+        )
 
     @property
     def _ending(self) -> str:
@@ -92,7 +94,7 @@ class Critic:
 
 @dataclass(frozen=True)
 class Ration:
-    """What keeps actions within their capacity: a price for each, which is the same for everyone."""
+    """What keeps actions within their capacity: a price for each, the same for everyone."""
 
     limits: Sequence[float]
     prices: np.ndarray
@@ -164,7 +166,9 @@ class Greedy(CodedPolicy):
 
     def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
         """(action, particle, person), and minus infinity where an action may not be taken."""
-        found = [critic.values(visit, self._own(memory, k)) for k, critic in enumerate(self.critics)]
+        found = [
+            critic.values(visit, self._own(memory, k)) for k, critic in enumerate(self.critics)
+        ]
         _, allowed, sample, _ = found[0]
         values: Any = sum(w * x[0] for w, x in zip(self.weights, found, strict=True))
         if self.bonus is not None:

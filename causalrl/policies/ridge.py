@@ -69,12 +69,18 @@ class Ridge:
         """How the weights move, (action, draw, term), if the targets move by (row, draw) and the
         prior's mean by standard `normal` numbers, (weight, draw)."""
         moments = [
-            sum(self.terms[:, self.rows.now[x]] @ (self.weight[x, None] * targets[x]) for x in parts)
+            sum(
+                self.terms[:, self.rows.now[x]] @ (self.weight[x, None] * targets[x]) for x in parts
+            )
             for parts in self.parts
         ]
         moments = np.einsum("ac,akd->ckd", self.coding, moments).reshape(normal.shape)
-        moved = self.inverse @ (moments + self.noise * self.penalty[self.block, None] ** 0.5 * normal)
-        return np.einsum("ac,ckd->adk", self.coding, moved.reshape(self.actions, len(self.terms), -1))
+        moved = self.inverse @ (
+            moments + self.noise * self.penalty[self.block, None] ** 0.5 * normal
+        )
+        return np.einsum(
+            "ac,ckd->adk", self.coding, moved.reshape(self.actions, len(self.terms), -1)
+        )
 
     def evidence(self, target: np.ndarray, inflation: float) -> float:
         """The log Bayes factor for the action mattering at all, if errors are so many times as

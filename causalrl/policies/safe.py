@@ -54,7 +54,9 @@ class _Learner:
         residuals = future + self.expected - self._taken(values)
         moved = errors + self.moves * self.inflation[1] * residuals[:, None]
         errors = self.immediate + mean.future.errors(moved, self.priors[1])
-        evidence = np.logaddexp(*self.evidence) - np.log(max(np.isfinite(self.evidence).sum(), 1))
+        evidence = np.logaddexp.reduce(self.evidence) - np.log(
+            max(np.isfinite(self.evidence).sum(), 1)
+        )
         return Doubtful(q.basis, q.weights, errors, bar_for(self.confidence, evidence))
 
 
@@ -66,7 +68,7 @@ def _recorded_shares(data: Trajectories) -> list[float]:
     """Of the rewards, and of the states, that exist."""
     schema = data.schema
     states = [data.values[x][data.followed & data.exists(x)] for x in schema.states]
-    rewards = data.rewards[data.decisions & data.exists(str(schema.reward))]
+    rewards = data.rewards[data.decisions]
     return [1 - np.isnan(x).sum() / max(len(x), 1) for x in (rewards, np.concatenate(states))]
 
 

@@ -72,7 +72,7 @@ class Transitions:
         used, places = np.unique(np.r_[parts["now"], parts["then"]], return_inverse=True)
         parts["now"], parts["then"] = np.split(places, 2)
         parts |= {n: x[..., used] for n in _BY_STATE if (x := getattr(self, n)) is not None}
-        return replace(self, **parts)  # type: ignore[arg-type]
+        return replace(self, **parts)
 
     def joined(self, other: Transitions) -> Transitions:
         """The decisions of both, whose people are not the same."""

@@ -260,6 +260,7 @@ def render(
         why_no_care=why_no_care,
         care_unshared=care and _trouble_sharing(care),
         clear=CLEAR,
+        cautions=subject._cautions,
         analyses=analyses,
         values=values,
         thin=thin,

@@ -11,10 +11,12 @@ import pandas as pd
 from causalrl.data.schema import Presence, Schema, existence
 from causalrl.errors import listing
 from causalrl.policies.care import EstimatedCare
+from causalrl.policies.confident import Confident
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Lottery, Policy, Rule
+from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Tree
 
 QUESTIONS = {
@@ -112,7 +114,18 @@ def describe(policy: Policy) -> str:
         return "A rule given as a function."
     if not isinstance(policy, Greedy):
         return f"A policy of the class {type(policy).__name__}."
+    limited = " Held to a capacity." * bool(policy.ration)
+    return _learnt(policy) + limited
+
+
+def _learnt(policy: Greedy) -> str:
     first = policy.critics[0].encoder
+    if isinstance(policy, Confident):
+        return "Keeps to the logged care, averaged over worlds, unless it is sure of a gain."
+    if isinstance(policy, Smooth):
+        return "Learned; gives chances that change little between worlds."
+    if not any(policy.weights):
+        return "Picks an action at random."
     if len(policy.critics) > 1:
         return "Learned; blends a fair policy with one that sees the group."
     if isinstance(first, FairStates):

@@ -8,7 +8,8 @@ from causalrl.data import Clock, Column, Schema
 from causalrl.data.schema import in_use
 from causalrl.inference.fit import Fit
 from causalrl.policies.basis import Basis, Expansion
-from causalrl.policies.greedy import Convergence
+from causalrl.policies.confident import Doubtful, Improvement
+from causalrl.policies.greedy import Convergence, Ration
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.protocol import Certificate
@@ -27,12 +28,15 @@ FIELDS: dict[type, str] = {
     Summary: "kind source start level floor presence stage",
     Basis: "centre axes low high curved knots pairs",
     Expansion: "basis weights",
+    Doubtful: "basis weights errors bar",
+    Ration: "limits prices softness shares",
+    Improvement: "confidence probability departures",
     Network: "centre spread layers",
     Guard: "logits threshold voids",
     Void: "action condition words",
     Leaf: "path chances certain share agreement used",
-    Convergence: "converged changes stopped horizon",
-    Certificate: "budget required probability upper trivial",
+    Convergence: "converged changes stopped horizon simulated",
+    Certificate: "budget required probability upper trivial withheld",
 }
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from causalrl.data import Schema
 from causalrl.policies.basis import Basis, Expansion
+from causalrl.policies.confident import Confident, Doubtful, Improvement
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.greedy import Convergence, Critic, Greedy
+from causalrl.policies.greedy import Convergence, Critic, Greedy, Ration
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Certificate, Lottery, unsaveable
+from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Leaf, Tree
 from causalrl.policies.voids import Void
 from causalrl.scm.nodes import Parent
@@ -32,6 +34,7 @@ def _critic_to_dict(critic: Critic) -> dict[str, Any]:
             "guesses": source.guesses,
             "inputs": source.inputs,
             "stages": source.stages,
+            "with_care": source.with_care,
         }
     elif isinstance(source, Observed):
         states = {"aware": source.aware, "typical": source.typical, "stages": source.stages}
@@ -44,7 +47,8 @@ def _critic_to_dict(critic: Critic) -> dict[str, Any]:
 
 
 def _expansion(saved: Mapping[str, Any]) -> Expansion:
-    return Expansion(Basis(**saved["basis"]), saved["weights"])
+    kind = Doubtful if "errors" in saved else Expansion
+    return kind(**{**saved, "basis": Basis(**saved["basis"])})
 
 
 def _q(saved: Mapping[str, Any]) -> Expansion | Network:
@@ -59,7 +63,8 @@ def _guard(saved: Mapping[str, Any]) -> Guard:
 def _fair_states(saved: Mapping[str, Any], spec: Specification | None) -> FairStates:
     frozen = centre_from_dict(saved["fair"], spec)
     inputs = tuple(Parent(*x) for x in saved["inputs"])
-    return FairStates(frozen, saved["noise"], saved["guesses"], inputs, tuple(saved["stages"]))
+    stages, care = tuple(saved["stages"]), saved.get("with_care", False)
+    return FairStates(frozen, saved["noise"], saved["guesses"], inputs, stages, care)
 
 
 def _critic_from_dict(
@@ -83,7 +88,9 @@ def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     if isinstance(policy, Tree):
         return saved | {"leaves": plain(policy._leaves), "typical": policy._typical}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
-    saved["shortcuts"] = list(policy.shortcuts)
+    own = {Smooth: ["network"], Confident: ["caution", "improvement"]}
+    names = [name for kind in own if isinstance(policy, kind) for name in own[kind]]
+    saved |= {name: plain(getattr(policy, name)) for name in ("shortcuts", "ration", *names)}
     return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
 
 
@@ -96,4 +103,10 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
         return Tree(schema, tuple(Leaf(**leaf) for leaf in saved["leaves"]), saved["typical"])
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
-    return Greedy(schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts)
+    ration = Ration(**saved["ration"]) if saved.get("ration") else None
+    parts = schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts, ration
+    if "network" in saved:
+        return Smooth(*parts, Network(**saved["network"]))
+    if "caution" in saved:
+        return Confident(*parts, saved["caution"], Improvement(**saved["improvement"]))
+    return Greedy(*parts)

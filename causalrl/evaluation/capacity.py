@@ -1,0 +1,146 @@
+"""Limits on actions' shares, met by prices (Luedtke and van der Laan 2016).
+
+The policy takes the action with the best score less price. A simulated population is followed
+step by step, and at each the prices are raised from zero until every share is within its limit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+from causalrl.counterfactuals.layers import Chance, Decide
+from causalrl.counterfactuals.simulation import Population
+from causalrl.counterfactuals.step import run
+from causalrl.counterfactuals.worlds import Worlds
+from causalrl.data import Schema, Trajectories
+from causalrl.errors import CausalRLError, listing
+from causalrl.evaluation.deployed import Goal, groups_for, living
+from causalrl.evaluation.plan import Plan, cost
+from causalrl.policies.acting import visit_of
+from causalrl.policies.greedy import Greedy, Ration
+from causalrl.policies.smooth import Smooth
+from causalrl.policies.visit import Memory, Visit
+from causalrl.scm.model import Draws
+from causalrl.seeds import stream
+from causalrl.shortcuts import shortcut
+
+_PEOPLE, _FEWEST, _DRAWS = 8_000, 1_000, 40
+_SOFTNESS, _SWEEPS, _SLACK = 0.03, 30, 0.005
+_LEFT = 50  # With fewer people than this, a step keeps the prices of the one before.
+
+
+def limits_of(capacity: Any, schema: Schema) -> np.ndarray:
+    """Each action's largest share."""
+    example = f"such as {{{schema.actions[-1]!r}: 0.2}}"
+    if not isinstance(capacity, Mapping) or not capacity:
+        raise CausalRLError(f"capacity gives the largest share for some actions, {example}.")
+    limits, column = np.ones(len(schema.actions)), schema.columns[str(schema.action)]
+    for action, share in capacity.items():
+        if not isinstance(share, Real) or not 0 <= float(share) <= 1:
+            raise CausalRLError(f"A capacity is a share from 0 to 1, {example}, not {share!r}.")
+        try:
+            limits[int(column.encode_one(action))] = share
+        except (CausalRLError, ValueError) as error:
+            raise CausalRLError(
+                f"capacity names {action!r}, but the actions are {listing(schema.actions, 30)}."
+            ) from error
+    if limits.sum() < 1 - 1e-9:
+        raise CausalRLError(
+            f"The capacities add up to {limits.sum():g}, but everyone needs an action. Raise one."
+        )
+    return limits
+
+
+def _prices(scores: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """For softmax scores, (action, row): each price in turn, until they settle."""
+    prices, limited = np.zeros(len(limits)), np.flatnonzero(limits < 1)
+    highest = np.ptp(scores[np.isfinite(scores)]) + 40
+
+    def excess(price: float, lead: np.ndarray, limit: float) -> float:
+        return float(special.expit(lead - price) @ weights - limit)
+
+    for _ in range(_SWEEPS if len(limited) > 1 else 1):
+        before = prices.copy()
+        for k in limited:
+            others = special.logsumexp(np.delete(scores - prices[:, None], k, 0), 0)
+            given, top = (scores[k] - others, limits[k]), highest + np.delete(prices, k).max()
+            if excess(0, *given) <= 0 or excess(top, *given) >= 0:
+                prices[k] = top * (excess(0, *given) > 0)
+            else:
+                prices[k] = optimize.brentq(excess, 0, top, given, xtol=1e-3)
+        if np.abs(prices - before).max() < 0.01:
+            break
+    return prices
+
+
+@dataclass(frozen=True)
+class _Market(Decide):
+    """Decides as the policy would, once this step's prices have been set."""
+
+    policy: Greedy
+    limits: np.ndarray
+    data: Trajectories
+    weights: np.ndarray
+    """(draw, person), and 0 for those whose process has ended."""
+    prices: list[np.ndarray] = field(default_factory=list)
+    counts: list[np.ndarray] = field(default_factory=list)
+    memories: list[Memory] = field(default_factory=lambda: [None])
+    softness: list[float] = field(default_factory=list)
+
+    def _visit(self, worlds: Worlds) -> Visit:
+        """With blanks like the records', since the policy will meet them in use."""
+        present = np.flatnonzero(self.data.attended[:, worlds.step :][:, :1])
+        donors = self.rng.choice(present, len(worlds)) if len(present) else None
+        like = None if donors is None else Visit.recorded(self.data, donors, worlds.step)
+        return visit_of(worlds, np.zeros(1), others=False, like=like)
+
+    def probabilities(self, worlds: Worlds) -> np.ndarray:
+        scores, sample, self.memories[0] = self.policy.scores(self._visit(worlds), self.memories[0])
+        if not self.softness:
+            gaps = (scores.max(0) - scores)[np.isfinite(scores)]
+            own = isinstance(self.policy, Smooth)
+            self.softness.append(1.0 if own else _SOFTNESS * float(gaps.mean()) or 1.0)
+        scores, people = scores / self.softness[0], self.weights.ravel()
+        if not self.prices or np.count_nonzero(people) >= _LEFT:
+            each = np.broadcast_to(
+                1 if sample.weights is None else sample.weights, scores.shape[1:]
+            )
+            rows = (each * people).ravel()
+            self.prices.append(
+                _prices(scores.reshape(len(scores), -1), rows / rows.sum(), self.limits)
+            )
+        chances = sample.average(special.softmax(scores - self.prices[-1][:, None, None], 0))
+        self.counts.append(chances @ people)
+        return chances.T.reshape(*self.weights.shape, -1)
+
+
+def rationed(
+    policy: Greedy, limits: np.ndarray, draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+) -> Greedy:
+    """The policy, with the prices that keep it within the limits at every step."""
+    wanted, each = _PEOPLE * plan.crowd, goal.horizon * cost(draws.model, policy.replays, 1)
+    if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
+        shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
+    draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, 17)
+    world = groups_for(draws, int(people / len(draws)))
+    worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=False)
+    market = _Market(rng, policy, limits, data, draws.shares[:, world] / np.bincount(world)[world])
+    for _ in living(worlds, run(worlds, [market, Chance(rng)], goal.horizon)):
+        market.weights[worlds.real(data.schema.terminal) > 0] = 0
+    counts, (softness,) = np.array(market.counts), market.softness
+    shares = counts[: len(market.prices)] / counts[: len(market.prices)].sum(1, keepdims=True)
+    for step, k in zip(*np.nonzero(shares > limits + _SLACK), strict=True):
+        raise CausalRLError(
+            f"The capacity for {data.schema.actions[k]!r} cannot be met: at step {step}, "
+            f"{shares[step, k]:.0%} of people have no other action with room that is allowed and "
+            "that the guard lets through. Raise the capacity, or pass guard=False."
+        )
+    overall = (counts.sum(0) / counts.sum()).tolist()
+    prices = softness * np.array(market.prices)
+    return replace(policy, ration=Ration(limits.tolist(), prices, softness, overall))

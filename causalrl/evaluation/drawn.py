@@ -1,0 +1,89 @@
+"""Transitions drawn from the posterior (Sutton 1991), and a test of whether they help.
+
+A model shares what it knows between actions and states, where a Q function learns each effect
+from its own few rows. But it may be wrong, so people that it was not fitted to judge it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from causalrl.counterfactuals.imputation import complete
+from causalrl.counterfactuals.simulation import simulate
+from causalrl.data import Trajectories
+from causalrl.inference.fit import Block, Fit, as_draws
+from causalrl.inference.laplace import laplace
+from causalrl.inference.latent import objectives
+from causalrl.policies.acting import Consultation, Follow
+from causalrl.policies.learners import BasisLearner
+from causalrl.policies.protocol import Lottery
+from causalrl.policies.transitions import Transitions
+from causalrl.scm.model import Draws
+from causalrl.scm.records import Records
+
+_PLENTY, _HELD_OUT, _DRAWS = 100, 0.3, 50
+
+
+def scarce(rows: Transitions, data: Trajectories) -> bool:
+    """Whether the records have few decisions for each slope that the Q function must learn."""
+    return len(rows.now) / rows.copies < _PLENTY * (len(data.schema.actions) - 1) * len(rows.states)
+
+
+def cohort(
+    draws: Draws, data: Trajectories, decisions: int, rng: np.random.Generator
+) -> Trajectories:
+    """People like the data's, under random actions, with about so many decisions in all."""
+    draws = draws.take(rng.permutation(len(draws))[:_DRAWS])
+    people = int(np.ceil(decisions / data.horizon / len(draws)))
+    decide = Follow(rng, Consultation([Lottery.even(data.schema)]))
+    return simulate(draws, decide, people, data.horizon, data, others=False)[0]
+
+
+def _refitted(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Draws:
+    """The same forms, with parameters from these people alone."""
+    centre = fit.centre
+    completed = complete(centre, data, rng)
+    records = Records.of(centre.model, data, {x: completed.values[x] for x in completed.gapped})
+    equations = [e for e in centre.model.stated if e.node != data.schema.action]
+    parts, points = [x for x in objectives(records, equations) if x.coordinates.sizes], []
+    for part in parts:
+        start = part.coordinates.point(centre.parameters)[0].numpy()
+        normal = laplace(part, start, near=True)
+        points.append(Block(part, start, normal.mean, normal.root @ normal.root.T, {}).shrunk[None])
+    parameters = as_draws(centre.model, parts, points).parameters
+    return replace(centre, parameters={**centre.parameters, **parameters})
+
+
+def helps(
+    fit: Fit,
+    data: Trajectories,
+    rows: Transitions,
+    future: Callable[[Transitions], np.ndarray],
+    drawn_from: Callable[[Draws], Transitions],
+    care: np.ndarray,
+    rng: np.random.Generator,
+) -> bool:
+    """Whether a Q function tells the actions apart better, for held-out people, with drawn rows.
+
+    The loss is (y - m(s) - [Q(s, a) - Σ_b care(b | s) Q(s, b)])² for the target y (Nie and Wager
+    2021). Both rivals get the same m, so what a state is worth cannot decide it.
+    """
+    held = rng.permutation(len(data)) < _HELD_OUT * len(data)
+    # A reward or an action that the model filled in would only agree with the model.
+    seen = ~np.isnan(data.rewards + data.values[str(data.schema.action)])
+    judging, taught = held[rows.person] & seen[rows.person, rows.step], ~held[rows.person]
+    if not judging.any() or not taught.any():
+        return False
+    test, own, model = rows.take(judging), rows.take(taught), fit.frozen
+    if fit.fitted_to == data.digest:
+        model = _refitted(fit, data.take(np.flatnonzero(~held)), rng)
+    states, chances = test.states[:, test.now], care[test.person, test.step].T
+    rivals = own, own.joined(drawn_from(model))
+    values = np.array([BasisLearner(x, len(chances)).solve(future(x))(states) for x in rivals])
+    usual = (values * chances).sum(1)
+    gains = values[:, test.action, np.arange(len(test.now))] - usual
+    alone, helped = (test.reward + future(test) - usual.mean(0) - gains) ** 2 @ test.reward_weight
+    return bool(helped < alone)

@@ -1,0 +1,60 @@
+"""Holding a confident policy against the logged care, in the causal model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from causalrl.evaluation.candidates import Workshop
+from causalrl.evaluation.deployed import values
+from causalrl.evaluation.estimate import Estimate
+from causalrl.policies.care import LoggedCare
+from causalrl.policies.confident import NEVER, Confident, Improvement
+from causalrl.policies.protocol import Policy
+from causalrl.policies.safe import with_doubt
+from causalrl.policies.visit import along_records
+from causalrl.seeds import stream
+
+_CAUTIONS = 0.0, 0.5, 1.0, 2.0, 4.0
+
+
+def _departures(policy: Confident, workshop: Workshop) -> float:
+    data, total = workshop.data, 0.0
+    for step, people, found, _ in along_records(policy.departures, data):
+        total += found[:, -1] @ (data.attended[:, step] * data.mass)[people]
+    return float(total / (data.mass @ data.attended).sum())
+
+
+def _value(policy: Policy, workshop: Workshop) -> Estimate:
+    assert workshop.trainer.fit is not None
+    draws = workshop.trainer.fit.audited
+    return values([policy], draws, workshop.data, workshop.goal, workshop.plan)[0][0]
+
+
+def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confident]:
+    """From the care, averaged over worlds, to the boldest policy that is sure enough to beat it.
+
+    A Q function answers for single decisions, and its errors can line up. So the causal model must
+    be as sure of the policy as a whole, and the bar is raised until it is.
+    """
+    trainer, data = workshop.trainer, workshop.data
+    lesson, rng = trainer.lesson(with_care=True), stream(trainer.seed, 19)
+    critic = with_doubt(lesson.critic, lesson.recorded, data, trainer.training, confidence, rng)
+    rungs = [Confident(data.schema, (critic,), caution=x) for x in (NEVER, *_CAUTIONS[::-1])]
+    usual = None
+    while len(rungs) > 1:
+        if not _departures(rungs[-1], workshop):
+            return rungs[:1]
+        usual = usual or _value(rungs[0], workshop)
+        if 1 - (_value(rungs[-1], workshop) - usual).probability_at_most(0) >= confidence:
+            break
+        rungs.pop()
+    return rungs
+
+
+def with_improvement(policy: Confident, confidence: float, workshop: Workshop) -> Confident:
+    gain = _value(policy, workshop) - _value(LoggedCare(), workshop)
+    found = Improvement(confidence, float(np.mean(gain.draws > 0)), _departures(policy, workshop))
+    return replace(policy, improvement=found)

@@ -1,0 +1,97 @@
+"""Whether a policy learnt anything: what it must beat, and whether it leaves the records behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from sklearn.neighbors import NearestNeighbors
+
+from causalrl.counterfactuals.simulation import simulate
+from causalrl.data import Trajectories
+from causalrl.errors import listing
+from causalrl.evaluation.deployed import Goal, values
+from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.plan import Plan
+from causalrl.policies.acting import Consultation, Follow
+from causalrl.policies.preprocessor import indicators, numbers
+from causalrl.policies.protocol import Lottery, Policy
+from causalrl.scm.model import Draws
+from causalrl.scm.records import Records
+
+_RANKING_DRAWS, _DRAWS, _DECISIONS, _ROWS = 24, 20, 10_000, 4_000
+_HARDLY, _OFTEN = 0.01, 0.1
+
+
+def best_constant(draws: Draws, data: Trajectories, goal: Goal, plan: Plan) -> tuple[int, Estimate]:
+    """Of the actions that were ever taken, the one that is best for everyone, and its value."""
+    taken, single = data.values[str(data.schema.action)], np.eye(len(data.schema.actions))
+    tried = [k for k in range(len(single)) if (taken == k).any()] or list(range(len(single)))
+    constants = [Lottery(data.schema, single[k]) for k in tried]
+    rough = values(constants, draws.take(slice(_RANKING_DRAWS)), data, goal, plan)
+    best = int(np.argmax([value.mean for value, _ in rough]))
+    return tried[best], values([constants[best]], draws, data, goal, plan)[0][0]
+
+
+def _one_at_a_time(
+    data: Trajectories, name: str, recorded: np.ndarray, simulated: np.ndarray
+) -> Iterator[tuple[float, str]]:
+    recorded, simulated = (x[~np.isnan(x)] for x in (recorded, simulated))
+    if not len(recorded) or not len(simulated):
+        return
+    if levels := data.schema.columns[name].levels:
+        rare = np.bincount(recorded.astype(int), minlength=len(levels)) < _HARDLY * len(recorded)
+        labels = " or ".join(listing([x]) for x, y in zip(levels, rare, strict=True) if y)
+        yield rare[simulated.astype(int)].mean(), f"{name!r} is {labels}"
+        return
+    low, high = np.quantile(recorded, [_HARDLY, 1 - _HARDLY], method="nearest")
+    yield (simulated < low).mean(), f"{name!r} is below {float(f'{low:.3g}'):g}"
+    yield (simulated > high).mean(), f"{name!r} is above {float(f'{high:.3g}'):g}"
+
+
+def _together(
+    recorded: np.ndarray, person: np.ndarray, simulated: np.ndarray, rng: np.random.Generator
+) -> float:
+    """The share of simulated rows that are further from half of the people than all but a few of
+    the other half's rows are."""
+    spread, odd = np.where(np.ptp(recorded, 0) > 0, recorded.std(0), 1), person % 2 == 1
+    known, other, new = (
+        x[rng.permutation(len(x))[:_ROWS]] / spread
+        for x in (recorded[odd], recorded[~odd], simulated)
+    )
+    if not len(known) or not len(other):
+        return 0.0
+    nearest = NearestNeighbors(n_neighbors=1).fit(known).kneighbors
+    return float(np.mean(nearest(new)[0] > np.quantile(nearest(other)[0], 1 - _HARDLY) + 1e-6))
+
+
+def unfamiliar(
+    policy: Policy, draws: Draws, records: Records, goal: Goal, rng: np.random.Generator
+) -> str | None:
+    """In words, the states that the policy often leads to and that the records hardly hold."""
+    data, schema, draws = records.data, records.data.schema, draws.take(slice(_DRAWS))
+    people, decide = (
+        max(_DECISIONS // goal.horizon // len(draws), 5),
+        Follow(rng, Consultation([policy])),
+    )
+    (cohort,) = simulate(draws, decide, people, goal.horizon, data, others=False)
+    recorded = {x: records.values[x][0].numpy()[data.followed] for x in schema.states}
+    simulated = {x: cohort.values[x][cohort.attended] for x in schema.states}
+    found = (y for x in schema.states for y in _one_at_a_time(data, x, recorded[x], simulated[x]))
+    share, where = max(found, default=(0.0, ""))
+    if share < _OFTEN and len(schema.states) > 1:
+        known, new = (
+            np.nan_to_num(
+                [y for n, x in own.items() for y in numbers(x, len(indicators(schema.columns[n])))]
+            ).T
+            for own in (recorded, simulated)
+        )
+        share = _together(known, np.nonzero(data.followed)[0], new, rng)
+        where = "the states come in a mix that is unlike anyone's"
+    if share < _OFTEN:
+        return None
+    return (
+        f"The policy takes people to states that the records hardly hold: {where} at {share:.0%} "
+        f"of its decisions, and at about {_HARDLY:.0%} or fewer of the recorded ones. Its value "
+        "there is the model's guess."
+    )

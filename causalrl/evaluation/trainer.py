@@ -1,0 +1,99 @@
+"""From records and a model to critics: the part of training that all kinds of policy share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.evaluation import drawn
+from causalrl.evaluation.lookahead import best_lookahead
+from causalrl.inference.care import propensities
+from causalrl.inference.fit import Fit
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.fqi import Best, Training, train, transitions_for, values_of
+from causalrl.policies.greedy import Critic
+from causalrl.policies.guard import Care, Guard
+from causalrl.policies.preprocessor import Encoder
+from causalrl.policies.protocol import actions_of
+from causalrl.policies.transitions import Transitions
+from causalrl.policies.voids import find_voids
+from causalrl.scm.model import Draws
+from causalrl.seeds import stream
+from causalrl.shortcuts import allowance
+
+_TRIED, _DRAWN = 40_000, 100_000
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A critic, and what it learnt from."""
+
+    critic: Critic
+    recorded: Transitions
+    rows: Transitions
+    """The recorded ones, and any from the model."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    data: Trajectories
+    fit: Fit | None
+    """None for policies that are to owe nothing to a model."""
+    training: Training
+    seed: int
+
+    @cached_property
+    def care(self) -> Care:
+        actions_of(self.data.schema)
+        voids = find_voids(self.data) if self.training.guard else ()
+        return Care(propensities(self.data, self.fit), voids)
+
+    def lesson(self, encoder: Encoder | None = None, *, with_care: bool = False) -> Lesson:
+        """By default, on the model's fair states."""
+        data, fit, training, rng = self.data, self.fit, self.training, stream(self.seed, 12)
+        if encoder is None:
+            assert fit is not None
+            encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=with_care)
+        voids = self.care.voids if training.guard else ()
+        cheap = training.q is None and not with_care
+        rows = transitions_for(encoder, data, voids, rng, cheap=cheap)
+        guard = Guard.of(rows, data, self.care) if training.guard else None
+        served = encoder.served if isinstance(encoder, FairStates) else encoder
+        critics = partial(train, served, data=data, guard=guard, training=training, rng=rng)
+
+        def drawn_from(draws: Draws, decisions: int = _TRIED) -> Transitions:
+            people = drawn.cohort(draws, data, allowance(decisions), rng)
+            return transitions_for(encoder, people, voids, rng, copies=1)
+
+        if fit is None or with_care or not training.simulate:
+            found, future = critics(rows), lambda x: self._future(found[-1], x)
+            tried = training.simulate is None and cheap and drawn.scarce(rows, data)
+            given = data, rows, future, drawn_from
+            if not (fit and tried and drawn.helps(fit, *given, self.care.chances, rng)):
+                return Lesson(self._furthest(found), rows, rows)
+        more = drawn_from(fit.draws, _DRAWN)
+        # Beside so many rows, further samples of the records' worlds would only take time.
+        one = replace(rows.take(np.arange(len(rows.now) // rows.copies)), copies=1)
+        critic = self._furthest(critics(both := one.joined(more)))
+        convergence = replace(critic.convergence, simulated=len(more.now))
+        return Lesson(replace(critic, convergence=convergence), rows, both)
+
+    def _future(self, critic: Critic, rows: Transitions) -> np.ndarray:
+        worth = Best(rows, critic.guard, self.data)(values_of(critic, rows))
+        return rows.discount(self.training.gamma) * worth[rows.then]
+
+    def _furthest(self, critics: list[Critic]) -> Critic:
+        if len(critics) == 1 or self.fit is None:
+            return critics[-1]
+        return best_lookahead(critics, self.fit.centre, self.data, self.training.gamma, self.seed)
+
+    def priced(self, lesson: Lesson, prices: np.ndarray) -> Lesson:
+        """Learnt again, knowing what each action will cost at later steps."""
+        old, rng = lesson.critic, stream(self.seed, 16)
+        found = train(old.encoder, lesson.rows, self.data, old.guard, self.training, rng, prices)
+        critic = self._furthest(found)
+        convergence = replace(critic.convergence, simulated=old.convergence.simulated)
+        return replace(lesson, critic=replace(critic, convergence=convergence))
