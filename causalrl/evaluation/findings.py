@@ -13,7 +13,7 @@ import pandas as pd
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.judged import Judged, summarised
-from causalrl.evaluation.merit import unfamiliar
+from causalrl.evaluation.merit import OFTEN, unfamiliar
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
@@ -132,7 +132,8 @@ class Findings(Judged):
             )
         with one_thread():
             given = setting.fit.audited, setting.groundwork.records, setting.goal
-            said += filter(None, [unfamiliar(policy, *given, stream(setting.plan.seed, 20))])
+            share, words = unfamiliar(policy, *given, stream(setting.plan.seed, 20))
+        said += [words] * (share >= OFTEN)
         rivals = {n: x for n, x in self._others.items() if not _aims_to_be_fair(x.policy)}
         if _aims_to_be_fair(policy) and (
             better := [n for n, x in rivals.items() if dominates(x, self)]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
+from causalrl.counterfactuals.imputation import complete
 from causalrl.evaluation.candidates import Workshop
 from causalrl.evaluation.deployed import values
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.merit import OFTEN, unfamiliar
 from causalrl.policies.care import LoggedCare
 from causalrl.policies.confident import NEVER, Confident, Improvement
 from causalrl.policies.protocol import Policy
@@ -36,19 +39,27 @@ def _value(policy: Policy, workshop: Workshop) -> Estimate:
 def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confident]:
     """From the care, averaged over worlds, to the boldest policy that is sure enough to beat it.
 
-    A Q function answers for single decisions, and its errors can line up. So the causal model must
-    be as sure of the policy as a whole, and the bar is raised until it is.
+    A Q function answers for single decisions, and its errors can line up. So the bar is raised
+    until the causal model is as sure of the policy as a whole. Where the records hold little, both
+    are surer than they should be, so a policy that leads there needs up to one SD more.
     """
     trainer, data = workshop.trainer, workshop.data
     lesson, rng = trainer.lesson(with_care=True), stream(trainer.seed, 19)
     critic = with_doubt(lesson.critic, lesson.recorded, data, trainer.training, confidence, rng)
     rungs = [Confident(data.schema, (critic,), caution=x) for x in (NEVER, *_CAUTIONS[::-1])]
-    usual = None
-    while len(rungs) > 1:
-        if not _departures(rungs[-1], workshop):
+    records, draws = complete(workshop.draws.take(slice(1)), data, rng), workshop.draws
+    usual = cache(lambda: _value(rungs[0], workshop))
+
+    def strays(policy: Confident) -> bool:
+        return unfamiliar(policy, draws, records, workshop.goal, rng)[0] >= OFTEN / 2
+
+    def gains(policy: Confident) -> bool:
+        return bool(np.mean((_value(policy, workshop) - usual()).draws > 0) >= confidence)
+
+    while (boldest := rungs[-1]) is not rungs[0]:
+        if not _departures(boldest, workshop):
             return rungs[:1]
-        usual = usual or _value(rungs[0], workshop)
-        if 1 - (_value(rungs[-1], workshop) - usual).probability_at_most(0) >= confidence:
+        if (boldest.caution >= 1 or not strays(boldest)) and gains(boldest):
             break
         rungs.pop()
     return rungs

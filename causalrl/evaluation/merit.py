@@ -20,7 +20,7 @@ from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 
 _RANKING_DRAWS, _DRAWS, _DECISIONS, _ROWS = 24, 20, 10_000, 4_000
-_HARDLY, _OFTEN = 0.01, 0.1
+_HARDLY, OFTEN = 0.01, 0.1
 
 
 def best_constant(draws: Draws, data: Trajectories, goal: Goal, plan: Plan) -> tuple[int, Estimate]:
@@ -67,8 +67,8 @@ def _together(
 
 def unfamiliar(
     policy: Policy, draws: Draws, records: Records, goal: Goal, rng: np.random.Generator
-) -> str | None:
-    """In words, the states that the policy often leads to and that the records hardly hold."""
+) -> tuple[float, str]:
+    """The share of the policy's decisions in states that the records hardly hold, and a sentence."""
     data, schema, draws = records.data, records.data.schema, draws.take(slice(_DRAWS))
     people, decide = (
         max(_DECISIONS // goal.horizon // len(draws), 5),
@@ -79,18 +79,16 @@ def unfamiliar(
     simulated = {x: cohort.values[x][cohort.attended] for x in schema.states}
     found = (y for x in schema.states for y in _one_at_a_time(data, x, recorded[x], simulated[x]))
     share, where = max(found, default=(0.0, ""))
-    if share < _OFTEN and len(schema.states) > 1:
+    if share < OFTEN and len(schema.states) > 1:
         known, new = (
             np.nan_to_num(
                 [y for n, x in own.items() for y in numbers(x, len(indicators(schema.columns[n])))]
             ).T
             for own in (recorded, simulated)
         )
-        share = _together(known, np.nonzero(data.followed)[0], new, rng)
-        where = "the states come in a mix that is unlike anyone's"
-    if share < _OFTEN:
-        return None
-    return (
+        mixed = _together(known, np.nonzero(data.followed)[0], new, rng)
+        share, where = max((share, where), (mixed, "the states are in a mix unlike anyone's"))
+    return share, (
         f"The policy takes people to states that the records hardly hold: {where} at {share:.0%} "
         f"of its decisions, and at about {_HARDLY:.0%} or fewer of the recorded ones. Its value "
         "there is the model's guess."

@@ -40,9 +40,11 @@ class Doubtful(Expansion):
     def choose(
         self, terms: np.ndarray, care: np.ndarray, allowed: np.ndarray, caution: float = 0.0
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The best action that is sure to gain on the care, or else the care's own chances.
+        """The care's chances, moved to the best action that is sure enough to gain on them.
 
-        That is (action, row), with whether it departs, and the errors of its worth, (row, draw).
+        The share that moves grows from none at the bar to all at certainty, since a jump would
+        fall on other sides in other worlds. It returns the chances, (action, row), that share,
+        and the errors of the state's worth, (row, draw).
         """
         care = restricted(care.T, allowed.T).T
         values, flat = self.weights @ terms, self.errors.reshape(-1, len(terms))
@@ -50,11 +52,14 @@ class Doubtful(Expansion):
         gains, usual = values - (care * values).sum(0), np.einsum("an,adn->dn", care, errors)
         errors -= usual
         spread = np.sqrt(np.einsum("adn,adn->an", errors, errors) / errors.shape[1])
-        least = (self.bar + caution) * (spread + 1e-12 * np.abs(values).max(0))
-        sure = allowed & (gains > least) & (care < 1 - 1e-9)
-        best, departs = np.where(sure, gains, -np.inf).argmax(0), sure.any(0)
-        chances = np.where(departs, np.arange(len(values))[:, None] == best, care)
-        return chances, departs, usual.T + errors[best, :, np.arange(len(best))] * departs[:, None]
+        scores = gains / (spread + 1e-12 * np.abs(values).max(0) + 1e-300) - caution
+        sure = allowed & (scores > self.bar) & (care < 1 - 1e-9)
+        moved = np.zeros(sure.shape)
+        moved[sure] = -np.expm1(special.log_ndtr(-scores[sure]) - special.log_ndtr(-self.bar))
+        best, rows = (moved * gains).argmax(0), np.arange(terms.shape[1])
+        chances = care * (1 - (share := moved[best, rows]))
+        chances[best, rows] += share
+        return chances, share, usual.T + errors[best, :, rows] * share[:, None]
 
 
 def bar_for(confidence: float, evidence: float) -> float:
