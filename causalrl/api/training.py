@@ -42,8 +42,9 @@ from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
 _DEEPEST = 8
-_SHARES_OF_BUDGET = 0.2, 0.35, 0.45, 0.55, 0.63, 0.71, 0.79, 0.87
-_FRONTIER = 0.01, 0.025, 0.05, 0.1, 0.2
+# Smooth policies are searched for at these levels of unfairness, and then at multiples of them.
+_SHARE_OF_BUDGET, _NEAR = 0.8, (0.45, 0.62, 0.73, 0.81, 0.88, 0.94, 1.0, 1.06, 1.13, 1.21, 1.32)
+_FRONTIER = (0.02, 0.16), (0.5, 1, 2)
 
 
 def _planned(data: Trajectories, training: Training, horizon: int | None) -> Training:
@@ -107,9 +108,8 @@ def _within_aims(
         return with_improvement(policy, confidence, workshop)
     if budget is None:
         return workshop.learnt()[0]
-    levels = [share * budget.limit for share in _SHARES_OF_BUDGET if budget.limit]
-    ladders = [list(x.values()) for x in workshop.ladders(levels) if x]
-    return within_budget(ladders, models, budget, workshop)
+    ladders = workshop.ladders([_SHARE_OF_BUDGET * budget.limit], _NEAR)
+    return within_budget([list(x.values()) for x in ladders if x], models, budget, workshop)
 
 
 def fqi(
@@ -219,7 +219,7 @@ def frontier(
     fit, data = accept(posterior, data)
     with one_thread(), ledger(effort) as taken:
         training = _planned(data, Training(gamma, progress=progress), None)
-        rungs, smooth = _workshop(data, fit, training, seed).ladders(_FRONTIER)
+        rungs, smooth = _workshop(data, fit, training, seed).ladders(*_FRONTIER)
     shown = {n: x for k, (n, x) in enumerate(rungs.items()) if k % 3 == 0 or " " not in n}
     policies = {name: saveable(policy, taken) for name, policy in (shown | smooth).items()}
     found = audit(

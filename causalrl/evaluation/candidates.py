@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -65,14 +66,14 @@ class Workshop:
             policy = self.within_capacity(replace(policy, critics=(lesson.critic,)))
         return policy, lesson
 
-    def ladders(self, levels: Sequence[float]) -> tuple[Ladder, Ladder]:
-        """One from constant, through fair, to unconstrained, and smooth ones of these `levels`.
+    def ladders(self, levels: Sequence[float], factors: Sequence[float]) -> tuple[Ladder, Ladder]:
+        """One from constant, through fair, to unconstrained, and one of smooth policies.
 
         Below the fair policy, a bonus for the best single action leaves only the clearest cases
         treated differently, and few of those lie near a boundary that model error could move.
         Above it, the fair Q function is blended with one that sees the group.
         """
-        (fair, lesson), (full, _) = self.learnt(), self.learnt(aware=True)
+        (fair, lesson), (full, seen) = self.learnt(), self.learnt(aware=True)
         schema, (losses, allowed) = self.data.schema, shortfalls(lesson.critic, lesson.recorded)
         singles, allowed = [Lottery(schema, x) for x in np.eye(len(losses))], allowed.mean(1)
         worth = self.worth(singles)
@@ -91,10 +92,9 @@ class Workshop:
         for share in _BLENDS[::thin]:
             blend = Greedy(schema, (*fair.critics, *full.critics), (1 - share, share))
             rungs[f"blend {share:g}"] = self.within_capacity(blend)
-        found = (
-            smooth_policies(full, levels, self.draws, self.data, self.goal, self.plan)
-            if levels
-            else []
-        )
-        smooth = zip(levels, map(self.within_capacity, found), strict=True)
+        if not any(levels):
+            return rungs | {"full": full}, {}
+        given = levels, factors, self.draws, self.data, self.goal, self.plan
+        found = smooth_policies(full, partial(self.trainer.evaluated, seen), *given)
+        smooth = zip(np.outer(levels, factors).flat, map(self.within_capacity, found), strict=True)
         return rungs | {"full": full}, {f"smooth {level:g}": x for level, x in smooth}

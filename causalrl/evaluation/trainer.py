@@ -13,11 +13,11 @@ from causalrl.evaluation.lookahead import best_lookahead
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.fqi import Best, Training, train, transitions_for, values_of
+from causalrl.policies.fqi import Best, Following, Training, train, transitions_for, values_of
 from causalrl.policies.greedy import Critic
 from causalrl.policies.guard import Care, Guard
 from causalrl.policies.preprocessor import Encoder
-from causalrl.policies.protocol import actions_of
+from causalrl.policies.protocol import Policy, actions_of, answers
 from causalrl.policies.transitions import Transitions
 from causalrl.policies.voids import find_voids
 from causalrl.scm.model import Draws
@@ -90,10 +90,17 @@ class Trainer:
             return critics[-1]
         return best_lookahead(critics, self.fit.centre, self.data, self.training.gamma, self.seed)
 
+    def evaluated(self, lesson: Lesson, policy: Policy) -> Critic:
+        """The Q function of another policy, from a lesson on the states as they were recorded."""
+        old, best = lesson.critic, Following(answers(policy, self.data)[self.data.followed].T)
+        training = replace(self.training, q=None, progress=False)
+        return train(old.encoder, lesson.recorded, self.data, None, training, stream(0), best)[-1]
+
     def priced(self, lesson: Lesson, prices: np.ndarray) -> Lesson:
         """Learnt again, knowing what each action will cost at later steps."""
         old, rng = lesson.critic, stream(self.seed, 16)
-        found = train(old.encoder, lesson.rows, self.data, old.guard, self.training, rng, prices)
+        best = Best(lesson.rows, old.guard, self.data, prices)
+        found = train(old.encoder, lesson.rows, self.data, old.guard, self.training, rng, best)
         critic = self._furthest(found)
         convergence = replace(critic.convergence, simulated=old.convergence.simulated)
         return replace(lesson, critic=replace(critic, convergence=convergence))

@@ -102,6 +102,16 @@ class Best:
         return self.shares @ [np.where(x, values, -np.inf).max(0) for x in worlds]
 
 
+class Following(Best):
+    """A state's worth under a policy with these chances, (action, state), to evaluate it."""
+
+    def __init__(self, chances: np.ndarray) -> None:
+        self.chances, self.prices = chances, None
+
+    def __call__(self, values: np.ndarray, states: Any = slice(None)) -> np.ndarray:
+        return (self.chances[:, states] * values).sum(0)
+
+
 def has_full_stages(data: Trajectories, horizon: int) -> bool:
     """Whether the study has stages, and enough people at each to learn its rule from them alone.
 
@@ -147,7 +157,7 @@ def train(
     guard: Guard | None,
     training: Training,
     rng: np.random.Generator,
-    prices: np.ndarray | None = None,
+    best: Best | None = None,
 ) -> list[Critic]:
     """Fitted Q-iteration (Ernst, Geurts and Wehenkel 2005): until it settles, regress
 
@@ -157,7 +167,7 @@ def train(
     The last critic is the one that looks furthest. If the state has a long memory, some that look
     less far come before it.
     """
-    best, actions = Best(rows, guard, data, prices), len(data.schema.actions)
+    best, actions = best or Best(rows, guard, data), len(data.schema.actions)
     gamma, horizon = training.gamma, training.horizon
     if horizon and has_full_stages(data, horizon):
         q, *later = _by_stage(rows, best, actions, training, rng)
@@ -169,7 +179,7 @@ def train(
     endless = int(np.clip(10 * reach, 20, 2000)) if usual < 1 else data.horizon
     most = horizon or training.iterations or endless
     low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
-    low -= 0 if prices is None else prices.max() * reach
+    low -= 0 if best.prices is None else best.prices.max() * reach
     unit = (np.nanstd(rows.reward) or 1.0) * reach
     worth, before = np.zeros(rows.states.shape[1]), 0.0
     changes, iterates = list[float](), list[QFunction]()

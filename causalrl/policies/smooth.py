@@ -28,10 +28,8 @@ class Smooth(Greedy):
     def softness(self) -> float:
         return 1.0
 
-    def inputs(
-        self, visit: Visit, memory: Memory
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Memory]:
-        """What the network reads, the Q values and the actions that may be taken, each by row.
+    def inputs(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, np.ndarray, Memory]:
+        """What the network reads, and the actions that may be taken, each by row.
 
         It reads what the critic does, the last states, a fading mean of those before, and the
         last action.
@@ -45,11 +43,11 @@ class Smooth(Greedy):
         kept = {"last": now.T, "usual": (_FADING * usual + (1 - _FADING) * last).T}
         allowed = np.broadcast_to(True if allowed is None else allowed[:, 0], values.shape)
         inputs = np.vstack([features, last, usual, taken, values - values.mean(0)])
-        return inputs, values, allowed, (self._kept([after]) or {}) | kept
+        return inputs, allowed, (self._kept([after]) or {}) | kept
 
     def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
         assert self.network is not None
-        inputs, _, allowed, memory = self.inputs(visit, memory)
+        inputs, allowed, memory = self.inputs(visit, memory)
         return np.where(allowed, self.network(inputs), -np.inf)[:, None], Sample(inputs), memory
 
     def _kind(self) -> str:
