@@ -78,7 +78,7 @@ def _workshop(data: Trajectories, fit: Fit, training: Training, seed: int) -> Wo
     return Workshop(Trainer(data, fit, training, seed), choosing(fit.audited), goal, plan)
 
 
-def _check_aims(
+def check_aims(
     budget: float | None, probability: float, confidence: float | None, capacity: Any, q: Any
 ) -> None:
     if budget is not None and not (0 <= budget <= 1 and 0 < probability < 1):
@@ -166,7 +166,7 @@ def fqi(
         return learn(data, [Own(preprocessor)], _planned(data, training, horizon), seed)[0]
     assert posterior is not None
     fit, data = accept(posterior, data)
-    _check_aims(budget, probability, confidence, capacity, q)
+    check_aims(budget, probability, confidence, capacity, q)
     training, models = _planned(data, training, horizon), [(fit, data)]
     models += [accept(rival, data) for rival in rivals]
     for one, _ in models if budget is not None or confidence else ():

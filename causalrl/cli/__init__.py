@@ -164,6 +164,20 @@ def parser() -> argparse.ArgumentParser:
         "--budget", type=float, help="train the fair policy to this unfairness, at 90%%"
     )
     audit.add_argument(
+        "--capacity",
+        nargs="+",
+        action="extend",
+        type=_pair,
+        metavar="ACTION=SHARE",
+        help="the most that the fair policy may give an action, such as visit=0.2",
+    )
+    audit.add_argument(
+        "--confidence",
+        type=float,
+        default=0.9,
+        help="how sure of a gain the confident policy must be (default: 0.9)",
+    )
+    audit.add_argument(
         "--policy-model", metavar="FILE", help="the saved policy's own model, if --model is another"
     )
     demo.add_argument("--people", type=int, default=500, help="how many to simulate (default: 500)")

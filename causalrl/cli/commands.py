@@ -17,10 +17,11 @@ from causalrl.api.models import load
 from causalrl.api.posterior import Posterior
 from causalrl.api.results import CARE, Comparison
 from causalrl.api.scm import SCM, process
-from causalrl.api.training import baselines, check_depth, decision_tree, fqi
+from causalrl.api.training import baselines, check_aims, check_depth, decision_tree, fqi
 from causalrl.data import Trajectories, atomic, read, read_table, write_table
 from causalrl.data.writing import check_destination, guarded
-from causalrl.errors import CausalRLError, ModelError
+from causalrl.errors import CausalRLError, ModelError, warn
+from causalrl.evaluation.capacity import limits_of
 from causalrl.evaluation.findings import care_first, has_rewards, is_care, subject_of
 from causalrl.policies.care import LoggedCare
 from causalrl.policies.protocol import Policy
@@ -105,13 +106,29 @@ def _fit(arguments: Namespace, data: Trajectories, scm: SCM | None) -> Posterior
     )
 
 
+def _capacity(arguments: Namespace, data: Trajectories) -> dict[Any, float] | None:
+    if not (given := _mapping(arguments, "capacity")):
+        return None
+    try:
+        shares = {action: float(share) for action, share in given.items()}
+    except ValueError as error:
+        raise CausalRLError("--capacity gives each action a share, such as visit=0.2.") from error
+    limits_of(shares, data.schema)
+    return shares
+
+
 def _trained(
-    arguments: Namespace, data: Trajectories, posterior: Posterior, budget: float | None
+    arguments: Namespace, data: Trajectories, posterior: Posterior, confidence: float, **aims: Any
 ) -> dict[str, Policy]:
     options = {"gamma": arguments.gamma, "effort": _effort(arguments), **_common(arguments)}
     # A policy that plans for a fixed number of decisions must plan for those that are valued.
     options["horizon"] = arguments.horizon if arguments.gamma == 1 or data.schema.horizon else None
-    return {"fair": fqi(data, posterior, budget=budget, **options), **baselines(data, **options)}
+    policies = {"fair": fqi(data, posterior, **aims, **options)}
+    try:
+        policies["confident"] = fqi(data, posterior, confidence=confidence, **options)
+    except CausalRLError as error:
+        warn(f"The confident policy is left out. {error}")
+    return policies | baselines(data, **options)
 
 
 def _with_companions(
@@ -160,7 +177,7 @@ def _publish(arguments: Namespace, found: Comparison, record: dict[str, Any], te
         folder = Path(arguments.out)
         with atomic(folder / "audit.json") as temporary:
             temporary.write_text(written + "\n", encoding="utf-8")
-        for name in {"fair", "tree"} & set(found):
+        for name in {"fair", "confident", "tree"} & set(found):
             found[name].policy.save(folder / f"{name}.policy")
         analyses = [subject.noise_sensitivity((0.01, 0.1))]
         if has_rewards(subject) and not is_care(subject):
@@ -181,14 +198,18 @@ def audit(arguments: Namespace) -> int:
             raise CausalRLError(f"--tree would overwrite {arguments.policy}. Choose another --out.")
         policies["saved"] = _policy(arguments.policy, _model(arguments.policy_model) or scm)
     # A budget is asked of a learnt policy, whose own error then names the missing reward.
-    wanted = data.schema.reward or arguments.budget is not None
+    aims = {"budget": arguments.budget, "capacity": _capacity(arguments, data)}
+    wanted = data.schema.reward or arguments.budget is not None or aims["capacity"]
     learns = wanted and not (policies or arguments.care_only)
+    check_aims(arguments.budget, 0.9, arguments.confidence, None, None)
+    if aims["capacity"] and not learns:
+        raise CausalRLError("--capacity limits the fair policy, and here none is trained.")
     if arguments.tree is not None and not (learns or policies):
         fix = "Leave out --care-only" if arguments.care_only else "Give --reward or --policy"
         raise CausalRLError(f"--tree imitates the fair or saved policy. {fix}.")
     posterior = _fit(arguments, data, scm)
     if learns:
-        policies = _trained(arguments, data, posterior, arguments.budget)
+        policies = _trained(arguments, data, posterior, arguments.confidence, **aims)
     found = _audit(arguments, _with_companions(arguments, policies, data), posterior, data)
     text = f"{repr(data)[1:-1]}\n\n{found!r}{_rules(found)}"
     return _publish(arguments, found, found.to_dict(), text)
@@ -203,7 +224,7 @@ def demo(arguments: Namespace) -> int:
     data = truth.simulate(arguments.people, seed=arguments.seed)
     _prepare(arguments, data)
     posterior = _fit(arguments, data, None)
-    policies = _with_companions(arguments, _trained(arguments, data, posterior, None), data)
+    policies = _with_companions(arguments, _trained(arguments, data, posterior, 0.9), data)
     found, true = (_audit(arguments, policies, model, data) for model in (posterior, truth))
     record, rows = found.to_dict(), {}
     for name, one in care_first(found).items():

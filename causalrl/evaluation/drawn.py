@@ -6,6 +6,7 @@ from its own few rows. But it may be wrong, so people that it was not fitted to 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -28,8 +29,9 @@ _PLENTY, _HELD_OUT, _DRAWS = 100, 0.3, 50
 
 
 def scarce(rows: Transitions, data: Trajectories) -> bool:
-    """Whether the records have few decisions for each slope that the Q function must learn."""
-    return len(rows.now) / rows.copies < _PLENTY * (len(data.schema.actions) - 1) * len(rows.states)
+    """Whether the records have few decisions for each pair of actions and each feature."""
+    pairs = math.comb(len(data.schema.actions), 2)
+    return len(rows.now) / rows.copies < _PLENTY * pairs * len(rows.states)
 
 
 def cohort(
