@@ -99,7 +99,9 @@ if __name__ == "__main__":
         data = records(1000, seed)
         posterior = causalrl.SCM.default(data).fit(data, seed=seed, progress=False)
         kinds = {"default": None, "records alone": False}
-        policies = {n: causalrl.fqi(data, posterior, simulate=x, seed=seed) for n, x in kinds.items()}
+        policies = {
+            n: causalrl.fqi(data, posterior, simulate=x, seed=seed) for n, x in kinds.items()
+        }
         rows.append({name: gap_closed(policy) for name, policy in policies.items()})
         print(seed, rows[-1], policies["default"].convergence, flush=True)
     print(pd.DataFrame(rows).mean().round(2).to_string())

@@ -43,7 +43,7 @@ from causalrl.shortcuts import ledger
 
 _DEEPEST = 8
 # Smooth policies are searched for at these levels of unfairness, and then at multiples of them.
-_SHARE_OF_BUDGET, _NEAR = 0.8, (0.45, 0.62, 0.73, 0.81, 0.88, 0.94, 1.0, 1.06, 1.13, 1.21, 1.32)
+_SHARE_OF_BUDGET, _NEAR = 0.8, (0.45, 0.62, 0.73, 0.81, 0.88, 0.94, 1.0, 1.06, 1.13, 1.22, 1.4)
 _FRONTIER = (0.02, 0.16), (0.5, 1, 2)
 
 

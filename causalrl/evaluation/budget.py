@@ -22,7 +22,7 @@ from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
 from causalrl.scm.model import Draws
 
 _SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
-_AROUND = -5, -2, -1, 0, 1
+_AROUND = -6, -4, -3, -2, -1, 0, 1, 2
 
 Candidate = Greedy | Lottery
 

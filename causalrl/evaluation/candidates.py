@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -73,7 +72,7 @@ class Workshop:
         treated differently, and few of those lie near a boundary that model error could move.
         Above it, the fair Q function is blended with one that sees the group.
         """
-        (fair, lesson), (full, seen) = self.learnt(), self.learnt(aware=True)
+        (fair, lesson), (full, _) = self.learnt(), self.learnt(aware=True)
         schema, (losses, allowed) = self.data.schema, shortfalls(lesson.critic, lesson.recorded)
         singles, allowed = [Lottery(schema, x) for x in np.eye(len(losses))], allowed.mean(1)
         worth = self.worth(singles)
@@ -95,6 +94,6 @@ class Workshop:
         if not any(levels):
             return rungs | {"full": full}, {}
         given = levels, factors, self.draws, self.data, self.goal, self.plan
-        found = smooth_policies(full, partial(self.trainer.evaluated, seen), *given)
+        found = smooth_policies(full, self.trainer.evaluator(*full.critics), *given)
         smooth = zip(np.outer(levels, factors).flat, map(self.within_capacity, found), strict=True)
         return rungs | {"full": full}, {f"smooth {level:g}": x for level, x in smooth}

@@ -189,7 +189,7 @@ def deployed_unfairness(
     affordable = plan.work / (goal.horizon * cost(draws.model, heaviest, data.schema.worlds))
     wanted = np.clip(len(data) / 2, 300, 2000) * plan.crowd
     kept = count if strict else int(min(count, max(affordable / wanted, _FEWEST_DRAWS)))
-    people = int(max(min(wanted * (1 + 2 * strict), affordable / kept), 100))
+    people = int(max(min(wanted * (1 + strict / 2), affordable / kept), 100))
     if kept < count or people < int(wanted):
         shortcut(f"Deployed unfairness used {kept} of {count} draws, with {people:,} people each.")
     draws, measure = draws.take(slice(kept)), partial(_disagreement, goal.horizon, plan.shared)

@@ -29,7 +29,8 @@ from causalrl.seeds import stream
 from causalrl.shortcuts import allowance, shortcut
 
 _FEW, _MANY, _DRAWS = 60_000, 300_000, 25
-_ROUNDS, _STEPS, _FIRST, _LAST = 20, 50, 2, 5
+_ROUNDS, _STEPS, _SLACK = 20, 50, 4.0
+_FIRST, _LAST = 2, 5  # How many times longer than the others these rounds are.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -117,10 +118,11 @@ def smooth_policies(
         ]
 
     descent.train(
-        [_in_use(probe, full, draws, data, goal, _FEW, rng)] * len(levels), _FIRST * _STEPS
+        [_in_use(probe, full, draws, data, goal, _FEW, rng)] * len(levels), _FIRST * _STEPS, _SLACK
     )
-    for _ in track(range(_ROUNDS), "Smooth policies", plan.progress):
-        descent.train(own_histories(_FEW), _STEPS)
+    # A tight level from the start would shut out an action before its use had been found.
+    for done in track(range(_ROUNDS), "Smooth policies", plan.progress):
+        descent.train(own_histories(_FEW), _STEPS, _SLACK ** max(1 - 2 * done / _ROUNDS, 0))
     deployed = [x for x in own_histories(_MANY) for _ in factors]
     descent.branch(factors)
     descent.train(deployed, _LAST * _STEPS, last=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -24,7 +25,7 @@ from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 from causalrl.shortcuts import allowance
 
-_TRIED, _DRAWN = 40_000, 100_000
+_TRIED, _DRAWN = 30_000, 100_000
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,19 @@ class Trainer:
             return critics[-1]
         return best_lookahead(critics, self.fit.centre, self.data, self.training.gamma, self.seed)
 
-    def evaluated(self, lesson: Lesson, policy: Policy) -> Critic:
-        """The Q function of another policy, from a lesson on the states as they were recorded."""
-        old, best = lesson.critic, Following(answers(policy, self.data)[self.data.followed].T)
+    def evaluator(self, critic: Critic) -> Callable[[Policy], Critic]:
+        """Gives any policy's own Q function, on the recorded states that the `critic` reads."""
+        data, rng = self.data, stream(self.seed, 21)
+        if self.fit and self.training.simulate is not False:
+            data = drawn.cohort(self.fit.draws, data, allowance(_TRIED), rng)
+        rows = transitions_for(critic.encoder, data, (), rng)
         training = replace(self.training, q=None, progress=False)
-        return train(old.encoder, lesson.recorded, self.data, None, training, stream(0), best)[-1]
+
+        def evaluated(policy: Policy) -> Critic:
+            best = Following(answers(policy, data)[data.followed].T)
+            return train(critic.encoder, rows, data, None, training, rng, best)[-1]
+
+        return evaluated
 
     def priced(self, lesson: Lesson, prices: np.ndarray) -> Lesson:
         """Learnt again, knowing what each action will cost at later steps."""

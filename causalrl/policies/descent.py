@@ -64,7 +64,10 @@ class Descent:
         self.centre, spread = inputs.mean(0), inputs.std(0, correction=0)
         self.spread = spread.where(spread > 1e-6 * self.centre.abs(), 1)
         self.unit = float(logged.table[..., : self.actions].std(correction=0)) or 1.0
-        self.costs, self.prices = torch.ones(len(levels)), torch.zeros(len(levels), self.actions)
+        self.costs, self.prices = (
+            torch.full((len(levels),), 0.3),
+            torch.zeros(len(levels), self.actions),
+        )
         self.recent = torch.zeros(len(levels), 1)
         fresh = network.new_layers([len(spread), _UNITS, self.actions], rng)
         self.layers = [
@@ -89,7 +92,7 @@ class Descent:
         logits = logits.reshape(allowed.shape) + _BARRED * (1 - allowed)
         return logits.movedim(-1, 0).contiguous().log_softmax(0)
 
-    def _step(self, batch: Tensor, before: network.Layers) -> None:
+    def _step(self, batch: Tensor, before: network.Layers, slack: float) -> None:
         """Find the gradient, from (level, logged or deployed, draw, decision, world, column)."""
         deployed, (one, other) = batch[:, 1], np.triu_indices(len(self.shares), 1)
         pull = deployed[..., : self.actions].movedim(-1, 0) / self.unit
@@ -103,13 +106,18 @@ class Descent:
             unfairness = (focus.expand_as(gaps) * gaps).sum(1) / focus.expand_as(gaps).sum(1)
             (self.costs @ unfairness - worth.mean((1, 2)).sum()).backward()
         self.recent = self.recent + _MEMORY * (gaps.detach() - self.recent)
-        over = (unfairness.detach() / self.levels - 1).clamp(-1, 2)
+        over = (unfairness.detach() / (slack * self.levels) - 1).clamp(-1, 2)
         self.costs = (self.costs * (_DUAL_RATE * over).exp()).clamp(0.01, 100)
         used = (chances.detach()[:, :, 1] @ self.shares).mean((2, 3)).T
         self.prices = (self.prices + 10 * _DUAL_RATE * (used - self.limits)).clamp(min=0)
 
-    def train(self, deployed: Sequence[Histories], steps: int, *, last: bool = False) -> None:
-        """One round. `deployed` holds the histories that each level's policy leads to."""
+    def train(
+        self, deployed: Sequence[Histories], steps: int, slack: float = 1.0, *, last: bool = False
+    ) -> None:
+        """One round. `deployed` holds the histories that each level's policy leads to.
+
+        The levels are raised by the factor `slack`.
+        """
         before = [(weight.detach().clone(), bias.detach().clone()) for weight, bias in self.layers]
         optimiser = torch.optim.Adam([x.requires_grad_() for own in self.layers for x in own])
         size = max(_BATCH // (2 * len(np.unique(self.logged.draw)) * len(self.shares)), 2)
@@ -117,7 +125,7 @@ class Descent:
         for step in range(steps):
             logged, *own = (table[picks[step]] for table, picks in sets)
             optimiser.zero_grad()
-            self._step(torch.stack([torch.stack([logged, x]) for x in own]), before)
+            self._step(torch.stack([torch.stack([logged, x]) for x in own]), before, slack)
             optimiser.param_groups[0]["lr"] = _RATE * (1 - last * step / steps)
             optimiser.step()
 

@@ -206,7 +206,7 @@ def train(
         if done in stops and done < most:
             critics.append(critic(True, stopped=True))
     converged = changes[-1] < learner.tolerance or gamma in (0, 1) or bool(horizon)
-    if not converged and changes[-1] > 4 * learner.tolerance:
+    if not converged and changes[-1] > 4 * learner.tolerance and not isinstance(best, Following):
         if critics:  # It drifts, so only the shorter lookaheads compete.
             return critics
         warn(
