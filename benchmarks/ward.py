@@ -24,7 +24,7 @@ ACTIONS = ["".join(x for x, y in zip("abc", own, strict=True) if y) or "none" fo
 
 
 def _laws() -> tuple[np.ndarray, ...]:
-    """By (group, state, action): the next state's chances, the mean reward and the risk of death."""
+    """By (group, state, action): the next state's chances, the mean reward, the risk of death."""
     group, s, drug = np.arange(2)[:, None, None, None], STATES[:, None] - 1.0, DRUGS[None]
     a, b, c = np.moveaxis(drug, -1, 0)
     pain, breath, nausea, sleep, mood = np.moveaxis(s, -1, 0)

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from cohorts import fitted
+from scipy import stats
 
 import causalrl
+from causalrl.evaluation.budget import Budget
 
 
 def test_budgets_are_truly_met_and_buy_value(linear, tmp_path):
@@ -53,3 +55,35 @@ def test_the_frontier_runs_from_constant_to_unconstrained(linear):
     for measure in ("unfairness", "value"):
         assert table.loc[["constant", "fair", "full"], (measure, "mean")].is_monotonic_increasing
         assert table[measure, "mean"].diff().min() > -0.03
+
+
+def test_a_certificate_allows_for_its_monte_carlo_error():
+    """At a true chance of just 0.9, no more than one set of draws in twenty may certify."""
+    budget = Budget(0.05, 0.9)
+    for draws in (30, 75, 150):
+        assert stats.binom.sf(budget.needed(draws) - 1, draws, 0.9) <= 0.05
+        for within in range(draws - 12, draws + 1):
+            found = [causalrl.Estimate(np.where(np.arange(draws) < within, 0.01, 0.1))]
+            assert (budget.chance(found) >= 0.9) == (budget.bound(found) <= 0.05)
+            assert budget.chance(found) < within / draws
+
+
+def test_a_failed_check_withholds_the_certificate(tmp_path):
+    data = causalrl.process("spread").simulate(300, seed=0)
+    additive = fitted(data, additive=True)
+    with pytest.warns(causalrl.CausalRLWarning, match="withheld.*'noise by group' failed"):
+        policy = causalrl.fqi(data, additive, budget=0.08, confidence=0.9)
+    policy.save(tmp_path / "doubtful.policy")
+    promise = causalrl.load(tmp_path / "doubtful.policy").certificate
+    assert not promise and "noise by group" in promise.withheld
+    assert np.isnan([promise.probability, promise.upper]).all()
+    result = causalrl.audit(policy, additive, data, effort=0.1)
+    assert any("certificate was withheld" in reason for reason in result.reasons)
+
+
+def test_too_few_draws_cannot_certify_a_high_probability(linear):
+    with pytest.warns(causalrl.CausalRLWarning, match="0.999 cannot be shown with fewer than 3,99"):
+        policy = causalrl.fqi(
+            linear.data, fitted(linear.data), budget=0.1, probability=0.999, confidence=0.9
+        )
+    assert not policy.certificate

@@ -213,8 +213,8 @@ def frontier(
 ) -> Comparison:
     """Audits of policies from constant, through fair, to unconstrained: value against unfairness.
 
-    Smooth policies are among them where none of the others is as good. Each one's policy is
-    `result[name].policy`.
+    Besides those three, it keeps each candidate that no other outdoes on both. Each one's policy
+    is `result[name].policy`.
     """
     fit, data = accept(posterior, data)
     with one_thread(), ledger(effort) as taken:
@@ -225,11 +225,11 @@ def frontier(
     found = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress
     )
-    order = list(shown)
-    for name in (x for x in smooth if not any(dominates(found[n], found[x]) for n in shown)):
-        fairer = [found[n].unfairness.mean <= found[name].unfairness.mean for n in order[:-1]]
-        order.insert(max(sum(fairer), 1), name)
-    return Comparison({name: found[name] for name in order})
+    best = [
+        x for x in found if x == "fair" or not any(dominates(y, found[x]) for y in found.values())
+    ]
+    between = sorted(set(best) - {"constant", "full"}, key=lambda x: (found[x].unfairness.mean, x))
+    return Comparison({name: found[name] for name in ("constant", *between, "full")})
 
 
 def check_depth(depth: int) -> None:

@@ -50,10 +50,10 @@ class Workshop:
         found = values(policies, self.draws.take(slice(most)), self.data, self.goal, self.plan)
         return np.array([value.mean for value, _ in found])
 
-    def within_capacity(self, policy: Greedy) -> Greedy:
+    def within_capacity(self, policy: Greedy, softer: float = 1.0) -> Greedy:
         if self.limits is None:
             return policy
-        return rationed(policy, self.limits, self.draws, self.data, self.goal, self.plan)
+        return rationed(policy, self.limits, self.draws, self.data, self.goal, self.plan, softer)
 
     def learnt(self, *, aware: bool = False) -> tuple[Greedy, Lesson]:
         """The fair policy, or else the one that sees the group."""
@@ -86,7 +86,9 @@ class Workshop:
         gains = -constant.probabilities @ losses
         for kept in _KEPT[::thin] if gains.any() else ():
             bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
-            rungs[f"cautious {kept:g}"] = self.within_capacity(replace(fair, bonus=bonus.tolist()))
+            # A price would undo the bonus, so under a capacity more is also left to the lot.
+            cautious = replace(fair, bonus=bonus.tolist())
+            rungs[f"cautious {kept:g}"] = self.within_capacity(cautious, kept**-1.5)
         rungs["fair"] = fair
         for share in _BLENDS[::thin]:
             blend = Greedy(schema, (*fair.critics, *full.critics), (1 - share, share))

@@ -86,6 +86,7 @@ class _Market(Decide):
     policy: Greedy
     limits: np.ndarray
     data: Trajectories
+    softer: float
     weights: np.ndarray
     """(draw, person), and 0 for those whose process has ended."""
     prices: list[np.ndarray] = field(default_factory=list)
@@ -105,7 +106,9 @@ class _Market(Decide):
         if not self.softness:
             gaps = (scores.max(0) - scores)[np.isfinite(scores)]
             own = isinstance(self.policy, Smooth)
-            self.softness.append(1.0 if own else _SOFTNESS * float(gaps.mean()) or 1.0)
+            self.softness.append(
+                1.0 if own else self.softer * _SOFTNESS * float(gaps.mean()) or 1.0
+            )
         scores, people = scores / self.softness[0], self.weights.ravel()
         if not self.prices or np.count_nonzero(people) >= _LEFT:
             each = np.broadcast_to(
@@ -121,16 +124,27 @@ class _Market(Decide):
 
 
 def rationed(
-    policy: Greedy, limits: np.ndarray, draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+    policy: Greedy,
+    limits: np.ndarray,
+    draws: Draws,
+    data: Trajectories,
+    goal: Goal,
+    plan: Plan,
+    softer: float = 1.0,
 ) -> Greedy:
-    """The policy, with the prices that keep it within the limits at every step."""
+    """The policy, with the prices that keep it within the limits at every step.
+
+    A `softer` one leaves more to the lot.
+    """
     wanted, each = _PEOPLE * plan.crowd, goal.horizon * cost(draws.model, policy.replays, 1)
     if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
     draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, 17)
     world = groups_for(draws, int(people / len(draws)))
     worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=False)
-    market = _Market(rng, policy, limits, data, draws.shares[:, world] / np.bincount(world)[world])
+    market = _Market(
+        rng, policy, limits, data, softer, draws.shares[:, world] / np.bincount(world)[world]
+    )
     for _ in living(worlds, run(worlds, [market, Chance(rng)], goal.horizon)):
         market.weights[worlds.real(data.schema.terminal) > 0] = 0
     counts, (softness,) = np.array(market.counts), market.softness

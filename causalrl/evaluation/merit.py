@@ -68,7 +68,7 @@ def _together(
 def unfamiliar(
     policy: Policy, draws: Draws, records: Records, goal: Goal, rng: np.random.Generator
 ) -> tuple[float, str]:
-    """The share of the policy's decisions in states that the records hardly hold, and a sentence."""
+    """The share of its decisions in states that the records hardly hold, in words too."""
     data, schema, draws = records.data, records.data.schema, draws.take(slice(_DRAWS))
     people, decide = (
         max(_DECISIONS // goal.horizon // len(draws), 5),
@@ -88,7 +88,7 @@ def unfamiliar(
         )
         mixed = _together(known, np.nonzero(data.followed)[0], new, rng)
         share, where = max((share, where), (mixed, "the states are in a mix unlike anyone's"))
-    return share, (
+    return float(share), (
         f"The policy takes people to states that the records hardly hold: {where} at {share:.0%} "
         f"of its decisions, and at about {_HARDLY:.0%} or fewer of the recorded ones. Its value "
         "there is the model's guess."

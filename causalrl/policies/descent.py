@@ -26,7 +26,7 @@ from causalrl.policies.learners import Network
 
 _UNITS, _BATCH, _RATE, _DUAL_RATE, _TRUST = 24, 1200, 0.01, 0.02, 0.3
 _SOFT, _MEMORY = 0.2, 0.02  # The maximum's softness, as a share of U, and its estimates' fading.
-_BARRED = -1e4
+_BARRED, _FLOOR, _DAMPING = -1e4, -7.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class Descent:
         """Find the gradient, from (level, logged or deployed, draw, decision, world, column)."""
         deployed, (one, other) = batch[:, 1], np.triu_indices(len(self.shares), 1)
         pull = deployed[..., : self.actions].movedim(-1, 0) / self.unit
-        pull = pull + _TRUST * self._logs(before, deployed) - self.prices.T[..., None, None, None]
+        # The floor lets an action come back that was all but given up.
+        pull = pull + _TRUST * self._logs(before, deployed).clamp(min=_FLOOR)
         with torch.enable_grad():
             chances = (logs := self._logs(self.layers, batch)).exp()
             worth = (chances[:, :, 1] * (pull - _TRUST * logs[:, :, 1])).sum(0) @ self.shares
@@ -104,12 +105,14 @@ class Descent:
             # A batch is too small to say which gaps are largest, so the earlier ones do.
             focus = (self.recent / (_SOFT * self.recent.mean(1, keepdim=True) + 1e-9)).softmax(1)
             unfairness = (focus.expand_as(gaps) * gaps).sum(1) / focus.expand_as(gaps).sum(1)
-            (self.costs @ unfairness - worth.mean((1, 2)).sum()).backward()
+            excess = (chances[:, :, 1] @ self.shares).mean((2, 3)).T - self.limits
+            # Squares damp the prices and the costs, which would overshoot (Hestenes 1969).
+            over = (unfairness.detach() / (slack * self.levels) - 1).clamp(max=2)
+            crowding = (self.prices + _DAMPING * excess).relu().square().sum() / (2 * _DAMPING)
+            ((self.costs * (1 + over)) @ unfairness + crowding - worth.mean((1, 2)).sum()).backward()
         self.recent = self.recent + _MEMORY * (gaps.detach() - self.recent)
-        over = (unfairness.detach() / (slack * self.levels) - 1).clamp(-1, 2)
         self.costs = (self.costs * (_DUAL_RATE * over).exp()).clamp(0.01, 100)
-        used = (chances.detach()[:, :, 1] @ self.shares).mean((2, 3)).T
-        self.prices = (self.prices + 10 * _DUAL_RATE * (used - self.limits)).clamp(min=0)
+        self.prices = (self.prices + 5 * _DUAL_RATE * excess.detach()).clamp(min=0)
 
     def train(
         self, deployed: Sequence[Histories], steps: int, slack: float = 1.0, *, last: bool = False

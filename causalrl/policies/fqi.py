@@ -164,8 +164,8 @@ def train(
         Q(s, a) <- r + gamma * P(going on) * max over allowed a' of Q(s', a').
 
     With a horizon H it is backward induction: the kth iterate is the rule with k decisions left.
-    The last critic is the one that looks furthest. If the state has a long memory, some that look
-    less far come before it.
+    The last critic is the one that looks furthest. If the fair state has a long memory, some that
+    look less far come before it. If iteration drifts, there are only those.
     """
     best, actions = best or Best(rows, guard, data), len(data.schema.actions)
     gamma, horizon = training.gamma, training.horizon
@@ -183,8 +183,9 @@ def train(
     unit = (np.nanstd(rows.reward) or 1.0) * reach
     worth, before = np.zeros(rows.states.shape[1]), 0.0
     changes, iterates = list[float](), list[QFunction]()
-    long = isinstance(encoder, FairStates) and encoder.has_long_memory and not data.schema.finite
-    stops, critics = _LOOKAHEADS if long and training.iterations is None else (), []
+    free = isinstance(encoder, FairStates) and not data.schema.finite and not training.iterations
+    long = isinstance(encoder, FairStates) and encoder.has_long_memory
+    stops, critics = _LOOKAHEADS if free else (), []
 
     def critic(converged: bool, stopped: bool = False) -> Critic:
         left = range(horizon, 0, -1) if horizon else [most]
@@ -213,7 +214,7 @@ def train(
             f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
             "short of the best. Raise iterations, lower gamma, or use a smoother Q function."
         )
-    return [*critics, critic(converged)]
+    return [*critics * long, critic(converged)]
 
 
 def values_of(critic: Critic, rows: Transitions) -> np.ndarray:
