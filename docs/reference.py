@@ -48,6 +48,7 @@ RETURNED = {
     "evaluation.sensitivity": "Sensitivity",
     "policies.protocol": "Certificate",
     "policies.greedy": "Convergence",
+    "policies.confident": "Improvement",
     "policies.serving": "Decision",
     "policies.tree": "Tree",
 }

@@ -25,7 +25,10 @@ def run(linear, tmp_path, monkeypatch, capsys):
 def test_audit_prints_one_json_object_and_writes_its_folder(run, tmp_path):
     status, out, _ = run(f"audit visits.csv {COLUMNS} {FAST} --json --out results --tolerance 0.1")
     policies = json.loads(out)["policies"]
-    assert (status, list(policies)) == (0, ["fair", "unaware", "full", "random", "logged care"])
+    assert (status, list(policies)) == (
+        0,
+        ["fair", "confident", "unaware", "full", "random", "logged care"],
+    )
     fair = policies["fair"]["unfairness"]
     assert (
         0

@@ -92,7 +92,10 @@ def with_directions(form: Form, observed: Observations, rows: Rows, fitted: Flex
 
 
 def plausible(family: Family, recorded: np.ndarray) -> tuple[float, ...]:
-    """The recorded range and half as much again on each side, unless the family has few values."""
+    """The recorded range and half as much again on each side, unless the family has few values.
+
+    A column that never reaches 0 goes no lower than half of its least value.
+    """
     low, high = np.nanmin(recorded), np.nanmax(recorded)
     if family.values or low == high:
         return ()
@@ -102,4 +105,6 @@ def plausible(family: Family, recorded: np.ndarray) -> tuple[float, ...]:
     if family.discrete:
         mark = family.grid or 1.0
         ends = (np.round((ends - family.origin) / mark) * mark + family.origin).round(10)
+    elif family.name == "positive" and low > 0:
+        ends[0] = max(ends[0], float(f"{low / 2:.0e}"))
     return tuple(ends.tolist())

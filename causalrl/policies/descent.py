@@ -109,7 +109,9 @@ class Descent:
             # Squares damp the prices and the costs, which would overshoot (Hestenes 1969).
             over = (unfairness.detach() / (slack * self.levels) - 1).clamp(max=2)
             crowding = (self.prices + _DAMPING * excess).relu().square().sum() / (2 * _DAMPING)
-            ((self.costs * (1 + over)) @ unfairness + crowding - worth.mean((1, 2)).sum()).backward()
+            (
+                (self.costs * (1 + over)) @ unfairness + crowding - worth.mean((1, 2)).sum()
+            ).backward()
         self.recent = self.recent + _MEMORY * (gaps.detach() - self.recent)
         self.costs = (self.costs * (_DUAL_RATE * over).exp()).clamp(0.01, 100)
         self.prices = (self.prices + 5 * _DUAL_RATE * excess.detach()).clamp(min=0)
