@@ -100,8 +100,11 @@ def test_an_audit_says_when_nothing_was_learnt(futile, linear):
 
 
 def test_a_fair_policy_that_is_outdone_says_so(linear):
-    myopic = causalrl.fqi(linear.data, linear.posterior, capacity={1: 0.05})
-    policies = {"fair": myopic, "always": causalrl.Rule(lambda now: 1)}
+    misled = load(linear.frame.assign(reward=-linear.frame.reward))
+    policies = {
+        "fair": causalrl.fqi(misled, fitted(misled)),
+        "always": causalrl.Rule(lambda now: 1),
+    }
     reasons = causalrl.audit(policies, linear.posterior, linear.data, effort=0.1)["fair"].reasons
     assert any("outdone" in x and "'always'" in x for x in reasons)
 
@@ -133,7 +136,31 @@ def test_a_capacity_goes_to_those_who_gain_most(linear, tmp_path):
     true = causalrl.audit({"best": policy, "lot": lot}, linear.truth, linear.data, effort=0.3)
     assert true["best"].value.mean > true["lot"].value.mean + 1
     assert true["best"].unfairness.mean < 0.06
+    assert true["best"].gains.loc["best constant", "mean"] == pytest.approx(
+        true["best"].value.mean - true["lot"].value.mean
+    )
     saves_and_serves(policy, linear.frame, tmp_path)
+
+
+def test_a_capacity_does_not_depend_on_the_rewards_units_or_a_first_step_without_a_choice():
+    frame = clinic(lambda noise: 1 + noise, people=200)[0].to_frame()
+    frame.loc[frame.time == 0, "action"] = 0
+    data = load(frame.assign(reward=frame.reward / 1000), allowed={1: "time > 0"})
+    policy = causalrl.fqi(data, fitted(data), capacity={1: 0.3})
+    treated, later = policy.action_probabilities(data)[1].to_numpy(), frame.time > 0
+    assert (
+        treated[later & (frame.state > 2.5)].mean() > 0.95 > 0.05 > treated[frame.state < -1].mean()
+    )
+
+
+def test_what_the_guard_takes_from_the_care_is_a_departure():
+    frame = clinic(lambda noise: 1, people=200)[0].to_frame()
+    frame.loc[(frame.group == 1) & frame.action.notna(), "action"] = 0
+    data = load(frame)
+    with pytest.warns(causalrl.CausalRLWarning) as said:
+        policy = causalrl.fqi(data, fitted(data), confidence=0.9)
+    assert "probably worse than the logged care" in str(said[-1].message)
+    assert policy.improvement.departures == pytest.approx(frame.action.mean(), abs=0.04)
 
 
 def test_a_capacity_is_met_when_everyone_is_tied():

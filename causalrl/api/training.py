@@ -21,7 +21,7 @@ from causalrl.api.results import Comparison
 from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.data.infer import Names
-from causalrl.errors import CausalRLError, listing
+from causalrl.errors import CausalRLError, listing, warn
 from causalrl.evaluation.budget import Budget, choosing, within_budget
 from causalrl.evaluation.candidates import Workshop
 from causalrl.evaluation.capacity import limits_of
@@ -105,6 +105,8 @@ def _within_aims(
         rungs = confident_ladder(workshop, confidence)
         policy = within_budget([rungs], models, budget, workshop) if budget else rungs[-1]
         assert isinstance(policy, Confident)
+        if len(rungs) > 1 and not policy.reach:
+            warn("No departure from the logged care fits the budget. Raise it, or get more data.")
         return with_improvement(policy, confidence, workshop)
     if budget is None:
         return workshop.learnt()[0]

@@ -31,7 +31,7 @@ from causalrl.seeds import stream
 from causalrl.shortcuts import shortcut
 
 _PEOPLE, _FEWEST, _DRAWS = 8_000, 1_000, 40
-_SOFTNESS, _SWEEPS, _SLACK = 0.03, 30, 0.005
+_SOFTNESS, _SWEEPS, _SLACK = 0.015, 30, 0.005
 _LEFT = 50  # With fewer people than this, a step keeps the prices of the one before.
 
 
@@ -101,24 +101,27 @@ class _Market(Decide):
         like = None if donors is None else Visit.recorded(self.data, donors, worlds.step)
         return visit_of(worlds, np.zeros(1), others=False, like=like)
 
+    def _softness(self, scores: np.ndarray) -> float:
+        """In the scores' own units, whatever those of the reward."""
+        if isinstance(self.policy, Smooth):
+            return 1.0
+        gaps, finite = scores.max(0) - scores, np.isfinite(scores)
+        usual = gaps[finite & (finite.sum(0) > 1)].sum() / max((finite.sum(0) - 1).sum(), 1)
+        least = 1e-6 * (np.abs(scores[finite]).max() or 1)  # All may be tied.
+        return float(max(self.softer * _SOFTNESS * usual, least))
+
     def probabilities(self, worlds: Worlds) -> np.ndarray:
         scores, sample, self.memories[0] = self.policy.scores(self._visit(worlds), self.memories[0])
-        if not self.softness:
-            gaps = (scores.max(0) - scores)[np.isfinite(scores)]
-            own = isinstance(self.policy, Smooth)
-            self.softness.append(
-                1.0 if own else self.softer * _SOFTNESS * float(gaps.mean()) or 1.0
-            )
-        scores, people = scores / self.softness[0], self.weights.ravel()
+        people = self.weights.ravel()
         if not self.prices or np.count_nonzero(people) >= _LEFT:
-            each = np.broadcast_to(
-                1 if sample.weights is None else sample.weights, scores.shape[1:]
+            self.softness.append(unit := self._softness(scores))
+            rows = people * (
+                np.ones(scores.shape[1:]) if sample.weights is None else sample.weights
             )
-            rows = (each * people).ravel()
-            self.prices.append(
-                _prices(scores.reshape(len(scores), -1), rows / rows.sum(), self.limits)
-            )
-        chances = sample.average(special.softmax(scores - self.prices[-1][:, None, None], 0))
+            flat = scores.reshape(len(scores), -1) / unit
+            self.prices.append(unit * _prices(flat, rows.ravel() / rows.sum(), self.limits))
+        priced = (scores - self.prices[-1][:, None, None]) / self.softness[-1]
+        chances = sample.average(special.softmax(priced, 0))
         self.counts.append(chances @ people)
         return chances.T.reshape(*self.weights.shape, -1)
 
@@ -147,7 +150,7 @@ def rationed(
     )
     for _ in living(worlds, run(worlds, [market, Chance(rng)], goal.horizon)):
         market.weights[worlds.real(data.schema.terminal) > 0] = 0
-    counts, (softness,) = np.array(market.counts), market.softness
+    counts = np.array(market.counts)
     shares = counts[: len(market.prices)] / counts[: len(market.prices)].sum(1, keepdims=True)
     for step, k in zip(*np.nonzero(shares > limits + _SLACK), strict=True):
         raise CausalRLError(
@@ -156,5 +159,5 @@ def rationed(
             "that the guard lets through. Raise the capacity, or pass guard=False."
         )
     overall = (counts.sum(0) / counts.sum()).tolist()
-    prices = softness * np.array(market.prices)
-    return replace(policy, ration=Ration(limits.tolist(), prices, softness, overall))
+    ration = Ration(limits.tolist(), np.array(market.prices), market.softness, overall)
+    return replace(policy, ration=ration)

@@ -96,14 +96,21 @@ class Findings(Judged):
         return said
 
     @property
+    def _limits(self) -> dict[Any, float]:
+        """The capacity of each action, if the policy was held to one."""
+        if not isinstance(policy := self.policy, Greedy) or not policy.ration:
+            return {}
+        return dict(zip(policy.schema.actions, policy.ration.limits, strict=True))
+
+    @property
     def gains(self) -> pd.DataFrame:
         """Value less that of the logged care, and of the best single action for everyone, with
         the `probability` that the gain is above zero. They are computed when first asked for."""
-        value, setting = value_of(self), self.setting
+        value, setting, actions = value_of(self), self.setting, self.setting.data.schema.actions
         care = next((x.value for x in self._others.values() if is_care(x)), None)
         rivals = {
             "logged care": care or setting.value_of_care,
-            "best constant": setting.best_constant[1],
+            "best constant": setting.best_constant([self._limits.get(x, 1) for x in actions]),
         }
         gains = {name: value - x for name, x in rivals.items() if x}
         rows = [x.summary() | {"probability": np.mean(x.draws > 0)} for x in gains.values()]
@@ -120,8 +127,13 @@ class Findings(Judged):
         learnt = isinstance(policy, Greedy | Tree) or promise is not None
         if not learnt or self.value is None:
             return said
-        action = listing([setting.data.schema.actions[setting.best_constant[0]]])
+        action = listing([setting.data.schema.actions[setting.ranked_actions[0]]])
         names = {"logged care": "the logged care", "best constant": f"always choosing {action}"}
+        if self._limits:
+            names = {
+                "logged care": "the logged care, which is held to no capacity",
+                "best constant": "sharing out the capacity by lot",
+            }
         if doubts := [
             f"{_interval(row)} over {names[row.Index]}"
             for row in self.gains.itertuples()
@@ -135,9 +147,8 @@ class Findings(Judged):
             share, words = unfamiliar(policy, *given, stream(setting.plan.seed, 20))
         said += [words] * (share >= OFTEN)
         rivals = {n: x for n, x in self._others.items() if not _aims_to_be_fair(x.policy)}
-        if _aims_to_be_fair(policy) and (
-            better := [n for n, x in rivals.items() if dominates(x, self)]
-        ):
+        better = [name for name, x in rivals.items() if dominates(x, self)]
+        if better and _aims_to_be_fair(policy) and not self._limits:
             said.append(
                 f"The policy is outdone: on the means it is neither fairer nor more valuable "
                 f"than {listing(better)}."

@@ -9,18 +9,20 @@ from functools import cache
 import numpy as np
 
 from causalrl.counterfactuals.imputation import complete
+from causalrl.errors import warn
 from causalrl.evaluation.candidates import Workshop
 from causalrl.evaluation.deployed import values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.merit import OFTEN, unfamiliar
 from causalrl.policies.care import LoggedCare
-from causalrl.policies.confident import NEVER, Confident, Improvement
+from causalrl.policies.confident import Confident, Improvement
 from causalrl.policies.protocol import Policy
 from causalrl.policies.safe import with_doubt
 from causalrl.policies.visit import along_records
 from causalrl.seeds import stream
 
 _CAUTIONS = 0.0, 0.5, 1.0, 2.0, 4.0
+_REACHES = 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
 
 
 def _departures(policy: Confident, workshop: Workshop) -> float:
@@ -46,9 +48,9 @@ def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confiden
     trainer, data = workshop.trainer, workshop.data
     lesson, rng = trainer.lesson(with_care=True), stream(trainer.seed, 19)
     critic = with_doubt(lesson.critic, lesson.recorded, data, trainer.training, confidence, rng)
-    rungs = [Confident(data.schema, (critic,), caution=x) for x in (NEVER, *_CAUTIONS[::-1])]
+    care = Confident(data.schema, (critic,), reach=0.0)
     records, draws = complete(workshop.draws.take(slice(1)), data, rng), workshop.draws
-    usual = cache(lambda: _value(rungs[0], workshop))
+    usual, forced = cache(lambda: _value(care, workshop)), _departures(care, workshop)
 
     def strays(policy: Confident) -> bool:
         return unfamiliar(policy, draws, records, workshop.goal, rng)[0] >= OFTEN / 2
@@ -56,16 +58,20 @@ def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confiden
     def gains(policy: Confident) -> bool:
         return bool(np.mean((_value(policy, workshop) - usual()).draws > 0) >= confidence)
 
-    while (boldest := rungs[-1]) is not rungs[0]:
-        if not _departures(boldest, workshop):
-            return rungs[:1]
-        if (boldest.caution >= 1 or not strays(boldest)) and gains(boldest):
+    for policy in (replace(care, caution=x, reach=1.0) for x in _CAUTIONS):
+        if _departures(policy, workshop) <= forced:
             break
-        rungs.pop()
-    return rungs
+        if (policy.caution >= 1 or not strays(policy)) and gains(policy):
+            return [replace(policy, reach=x) for x in _REACHES]
+    return [care]
 
 
 def with_improvement(policy: Confident, confidence: float, workshop: Workshop) -> Confident:
     gain = _value(policy, workshop) - _value(LoggedCare(), workshop)
     found = Improvement(confidence, float(np.mean(gain.draws > 0)), _departures(policy, workshop))
+    if np.mean(gain.draws < 0) >= max(confidence, 0.95):
+        warn(
+            f"The confident policy is probably worse than the logged care: it gains {gain!r}. The "
+            "care that it keeps to is averaged over worlds, and held to the guard."
+        )
     return replace(policy, improvement=found)

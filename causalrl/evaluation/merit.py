@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
@@ -11,7 +11,6 @@ from causalrl.counterfactuals.simulation import simulate
 from causalrl.data import Trajectories
 from causalrl.errors import listing
 from causalrl.evaluation.deployed import Goal, values
-from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.preprocessor import indicators, numbers
@@ -23,14 +22,19 @@ _RANKING_DRAWS, _DRAWS, _DECISIONS, _ROWS = 24, 20, 10_000, 4_000
 _HARDLY, OFTEN = 0.01, 0.1
 
 
-def best_constant(draws: Draws, data: Trajectories, goal: Goal, plan: Plan) -> tuple[int, Estimate]:
-    """Of the actions that were ever taken, the one that is best for everyone, and its value."""
+def ranked_actions(draws: Draws, data: Trajectories, goal: Goal, plan: Plan) -> list[int]:
+    """By their value if everyone got them, the best first. Those never taken come last."""
     taken, single = data.values[str(data.schema.action)], np.eye(len(data.schema.actions))
-    tried = [k for k in range(len(single)) if (taken == k).any()] or list(range(len(single)))
-    constants = [Lottery(data.schema, single[k]) for k in tried]
+    constants = [Lottery(data.schema, row) for row in single]
     rough = values(constants, draws.take(slice(_RANKING_DRAWS)), data, goal, plan)
-    best = int(np.argmax([value.mean for value, _ in rough]))
-    return tried[best], values([constants[best]], draws, data, goal, plan)[0][0]
+    return sorted(range(len(single)), key=lambda k: (not (taken == k).any(), -rough[k][0].mean))
+
+
+def best_lottery(ranked: Sequence[int], limits: Sequence[float]) -> tuple[float, ...]:
+    """The best action up to its capacity, then the next, and so on."""
+    chances = np.zeros(len(limits))
+    chances[list(ranked)] = np.diff(np.take(limits, ranked).cumsum().clip(max=1), prepend=0)
+    return tuple(chances)
 
 
 def _one_at_a_time(

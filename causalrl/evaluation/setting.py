@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,12 +14,13 @@ from causalrl.errors import ModelError
 from causalrl.evaluation.deployed import Goal, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.groundwork import Groundwork
-from causalrl.evaluation.merit import best_constant
+from causalrl.evaluation.merit import best_lottery, ranked_actions
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
+from causalrl.policies.protocol import Lottery
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
@@ -43,8 +45,21 @@ class Setting:
             return Groundwork.of(self.fit, self.data, self.plan.seed, taken, acts=self.acts)
 
     @cached_property
-    def best_constant(self) -> tuple[int, Estimate]:
-        return best_constant(self.fit.audited, self.data, self.goal, self.plan)
+    def ranked_actions(self) -> list[int]:
+        return ranked_actions(self.fit.audited, self.data, self.goal, self.plan)
+
+    @cached_property
+    def _lotteries(self) -> dict[tuple[float, ...], Estimate]:
+        return {}
+
+    def best_constant(self, limits: Sequence[float]) -> Estimate:
+        """The value of the best policy that treats everyone alike, within these capacities."""
+        if (chances := best_lottery(self.ranked_actions, limits)) not in self._lotteries:
+            given = self.fit.audited, self.data, self.goal, self.plan
+            self._lotteries[chances] = values(
+                [Lottery(self.data.schema, np.array(chances))], *given
+            )[0][0]
+        return self._lotteries[chances]
 
     @cached_property
     def value_of_care(self) -> Estimate | None:

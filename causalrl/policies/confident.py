@@ -12,10 +12,7 @@ from causalrl.policies.basis import Expansion
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.visit import Memory, Visit
 
-NEVER = 1e9
-"""A `caution` under which a policy keeps to the care."""
-
-_ROWS = 2_000
+_ROWS, _NEVER = 2_000, 1e9
 
 
 @dataclass(frozen=True)
@@ -38,13 +35,18 @@ class Doubtful(Expansion):
     """How many posterior SDs make a gain sure."""
 
     def choose(
-        self, terms: np.ndarray, care: np.ndarray, allowed: np.ndarray, caution: float = 0.0
+        self,
+        terms: np.ndarray,
+        care: np.ndarray,
+        allowed: np.ndarray,
+        caution: float = 0.0,
+        reach: float = 1.0,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The care's chances, moved to the best action that is sure enough to gain on them.
 
-        The share that moves grows from none at the bar to all at certainty, since a jump would
-        fall on other sides in other worlds. It returns the chances, (action, row), that share,
-        and the errors of the state's worth, (row, draw).
+        The share that moves grows from none at the bar to `reach` at certainty, since a jump
+        would fall on other sides in other worlds. It returns the chances, (action, row), that
+        share, and the errors of the state's worth, (row, draw).
         """
         care = restricted(care.T, allowed.T).T
         values, flat = self.weights @ terms, self.errors.reshape(-1, len(terms))
@@ -57,7 +59,7 @@ class Doubtful(Expansion):
         moved = np.zeros(sure.shape)
         moved[sure] = -np.expm1(special.log_ndtr(-scores[sure]) - special.log_ndtr(-self.bar))
         best, rows = (moved * gains).argmax(0), np.arange(terms.shape[1])
-        chances = care * (1 - (share := moved[best, rows]))
+        chances = care * (1 - (share := reach * moved[best, rows]))
         chances[best, rows] += share
         return chances, share, usual.T + errors[best, :, rows] * share[:, None]
 
@@ -65,7 +67,7 @@ class Doubtful(Expansion):
 def bar_for(confidence: float, evidence: float) -> float:
     """A gain needs the action to matter, which had even odds before this log Bayes factor."""
     matters = special.expit(evidence)
-    return float(special.ndtri(confidence / matters)) if matters > confidence else NEVER
+    return float(special.ndtri(confidence / matters)) if matters > confidence else _NEVER
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,6 +76,8 @@ class Confident(Greedy):
 
     caution: float = 0.0
     """Posterior SDs that a gain needs beyond its Q function's own bar."""
+    reach: float = 1.0
+    """The most of a decision that it takes from the care."""
     improvement: Improvement | None = None
 
     def departures(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
@@ -81,14 +85,17 @@ class Confident(Greedy):
         (critic,) = self.critics
         _, allowed, sample, after = critic.values(visit, self._own(memory, 0))
         q, care = critic.at(visit.step), sample.care
-        assert isinstance(q, Doubtful) and care is not None
+        assert isinstance(q, Doubtful) and care is not None and sample.care is not None
         states, shape = sample.features.reshape(len(sample.features), -1), care.shape[1:]
         allowed = np.broadcast_to(True if allowed is None else allowed, care.shape)
         care, allowed = (x.reshape(len(x), -1) for x in (care, allowed))
         found = np.empty((len(care) + 1, care.shape[1]))
         for rows in (slice(k, k + _ROWS) for k in range(0, care.shape[1], _ROWS)):
             given = q.basis(states[:, rows]), care[:, rows], allowed[:, rows]
-            found[:-1, rows], found[-1, rows], _ = q.choose(*given, self.caution)
+            found[:-1, rows], found[-1, rows], _ = q.choose(*given, self.caution, self.reach)
+        # What the guard takes from the care is a departure too.
+        offered = restricted(sample.care.transpose(1, 2, 0), visit.choices).reshape(-1, len(care)).T
+        found[-1] = 1 - (1 - found[-1]) * (offered * allowed).sum(0).round(12)
         return sample.average(found.reshape(-1, *shape)).T, self._kept([after])
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:

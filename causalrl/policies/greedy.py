@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special
@@ -99,8 +99,8 @@ class Ration:
     limits: Sequence[float]
     prices: np.ndarray
     """(step, action), taken off the scores. The last step's go on for ever."""
-    softness: float
-    """Scores this close share the action, so that a limit can be met when many are tied."""
+    softness: Sequence[float]
+    """By step. Scores this close share the action, so that a limit is met when many are tied."""
     shares: Sequence[float]
     """Each action's share of all decisions, in simulation."""
 
@@ -119,6 +119,8 @@ class Greedy(CodedPolicy):
     certificate: Certificate | None = None
     shortcuts: Sequence[str] = ()
     ration: Ration | None = None
+    softness: ClassVar[float] = 0.0
+    """Above 0, the chances are a softmax of the scores."""
 
     @property
     def convergence(self) -> Convergence:
@@ -177,18 +179,15 @@ class Greedy(CodedPolicy):
             values = np.where(allowed, values, -np.inf)
         return values, sample, self._kept([x[3] for x in found])
 
-    @property
-    def softness(self) -> float:
-        return self.ration.softness if self.ration else 0.0
-
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         scores, sample, memory = self.scores(visit, memory)
         if not np.isfinite(best := scores.max(0)).all():
             raise ArithmeticError("The Q function gave a value that is not finite.")
-        if self.ration:
-            prices = self.ration.prices
-            scores = scores - prices[min(visit.step, len(prices) - 1), :, None, None]
-        chosen = special.softmax(scores / self.softness, 0) if self.softness else scores == best
+        softness = self.softness
+        if ration := self.ration:
+            step = min(visit.step, len(ration.prices) - 1)
+            scores, softness = scores - ration.prices[step, :, None, None], ration.softness[step]
+        chosen = special.softmax(scores / softness, 0) if softness else scores == best
         return sample.average(chosen / chosen.sum(0)).T, memory
 
     def _kind(self) -> str:

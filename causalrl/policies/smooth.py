@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,13 +23,12 @@ class Smooth(Greedy):
 
     network: Network | None = None
 
-    @property
-    def _mark(self) -> str:
-        return "Smooth"
+    softness: ClassVar[float] = 1.0
 
-    @property
-    def softness(self) -> float:
-        return 1.0
+    @cached_property
+    def _mark(self) -> str:
+        assert self.network is not None
+        return hashlib.sha256(self.network.layers[-1][0].tobytes()).hexdigest()[:16]
 
     def inputs(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, np.ndarray, Memory]:
         """What the network reads, and the actions that may be taken, each by row.

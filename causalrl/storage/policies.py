@@ -88,7 +88,7 @@ def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     if isinstance(policy, Tree):
         return saved | {"leaves": plain(policy._leaves), "typical": policy._typical}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
-    own = {Smooth: ["network"], Confident: ["caution", "improvement"]}
+    own = {Smooth: ["network"], Confident: ["caution", "reach", "improvement"]}
     names = [name for kind in own if isinstance(policy, kind) for name in own[kind]]
     saved |= {name: plain(getattr(policy, name)) for name in ("shortcuts", "ration", *names)}
     return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
@@ -108,5 +108,7 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
     if "network" in saved:
         return Smooth(*parts, Network(**saved["network"]))
     if "caution" in saved:
-        return Confident(*parts, saved["caution"], Improvement(**saved["improvement"]))
+        return Confident(
+            *parts, saved["caution"], saved["reach"], Improvement(**saved["improvement"])
+        )
     return Greedy(*parts)
