@@ -133,4 +133,4 @@ def test_a_small_group_that_is_older_is_seen_to_be():
         "age", np.concatenate(ages), world, labelled=False
     )
     assert size == pytest.approx(np.corrcoef(np.concatenate(ages), world)[0, 1], abs=0.03)
-    assert "differs between the groups" in words
+    assert "predicts the group" in words

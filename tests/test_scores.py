@@ -55,7 +55,7 @@ def test_a_score_that_hides_behind_a_proxy_does_not_pass(school):
     data = causalrl.Trajectories.from_frame(
         school[2], sensitive="group", states="exam", covariates="postcode"
     )
-    with pytest.warns(causalrl.CausalRLWarning, match="'postcode' differs between the groups"):
+    with pytest.warns(causalrl.CausalRLWarning, match="'postcode', held fixed.*predicts"):
         posterior = fitted(data)
     result = causalrl.audit_score(lambda x: x.postcode, posterior, data, tolerance=0.05)
     assert result.shift.mean == 0 and result.verdict == "inconclusive"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from scipy import stats
@@ -22,7 +23,7 @@ from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
 from causalrl.scm.model import Draws
 
 _SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
-_AROUND = -6, -4, -3, -2, -1, 0, 1, 2
+_STAGES, _AROUND = (0.4, 0.75, 1.0), range(-3, 3)
 
 Candidate = Greedy | Lottery
 
@@ -76,29 +77,34 @@ class _Jury:
 
 def _shortlist(
     ladders: Sequence[Sequence[Candidate]], jury: _Jury, limit: float, level: float
-) -> list[tuple[Candidate, float]]:
-    """The best candidate that seems within the limit, and its neighbours, each with its worth."""
+) -> list[Candidate]:
+    """Ever more valuable candidates.
 
-    def seems_within(estimates: Sequence[Estimate]) -> bool:
-        return all(np.quantile(x.draws, level) <= limit for x in estimates)
+    After the fallback come the best that seem well within the limit, in case the choosing draws
+    flatter the bolder ones. The last are the best that seems within it, and its neighbours.
+    """
 
-    worth, passing = jury.workshop.worth, dict[tuple[int, int], float]()
-    for n, rungs in enumerate(ladders):
-        within = [k for k, x in enumerate(jury.on_record(rungs)) if seems_within(x) or not n + k]
-        within = sorted({*within[::3], *within[-4:]})
-        passing |= {
-            (n, k): x for k, x in zip(within, worth([rungs[k] for k in within]), strict=True)
-        }
-    ranked = sorted(passing, key=passing.__getitem__, reverse=True)
-    n, best = next(
-        x for x in ranked if not sum(x) or seems_within(jury.in_use(ladders[x[0]][x[1]]))
-    )
-    listed = [k for k in np.add(best, _AROUND).tolist() if (n == 0) <= k < len(ladders[n])]
-    unknown = [k for k in listed if (n, k) not in passing]
-    passing |= {
-        (n, k): x for k, x in zip(unknown, worth([ladders[n][k] for k in unknown]), strict=True)
-    }
-    return [(ladders[n][k], passing[n, k]) for n, k in [(0, 0), *((n, k) for k in listed)]]
+    def risk(estimates: Sequence[Estimate]) -> float:
+        return max(float(np.quantile(x.draws, level)) for x in estimates)
+
+    on_record = [[risk(x) for x in jury.on_record(rungs)] for rungs in ladders]
+    in_use = cache(lambda n, k: risk(jury.in_use(ladders[n][k])))
+    worth = cache(lambda n, k: jury.workshop.worth([ladders[n][k]])[0])
+
+    def best_within(most: float) -> tuple[int, int]:
+        tried = [(0, 0)]
+        for n, risks in enumerate(on_record):
+            within = [k for k, x in enumerate(risks) if x <= most]
+            tried += [(n, k) for k in sorted({*within[::3], *within[-3:]})]
+        ranked = sorted(tried, key=lambda x: -worth(*x))
+        return next(x for x in ranked if x == (0, 0) or in_use(*x) <= most)
+
+    *safer, (n, best) = (best_within(share * limit) for share in _STAGES)
+    near = [(n, best + k) for k in _AROUND if 0 <= best + k < len(ladders[n])]
+    listed = [(0, 0)]
+    for x in (*safer, *near):
+        listed += [x] * bool(worth(*x) > worth(*listed[-1]))
+    return [ladders[n][k] for n, k in listed]
 
 
 def _failed_checks(policy: Policy, fit: Fit, data: Trajectories, limit: float, seed: int) -> str:
@@ -146,26 +152,20 @@ def within_budget(
     chooser = _Jury([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
     rest = [(_certifying(fit.audited), own) for fit, own in models]
     jury, count = _Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
-    listed = _shortlist(ladders, chooser, budget.limit, budget.needed(count) / count)
-    (chosen, most), *others = listed
+    chosen, *others = _shortlist(ladders, chooser, budget.limit, budget.needed(count) / count)
     chance, upper = 1.0, 0.0
     # Where actions are limited by conditions, even one for all differs between worlds.
     certain = not data.schema.allowed and (isinstance(chosen, Lottery) or not any(chosen.weights))
     if not certain:
         found = jury.on_record([chosen])[0] + jury.in_use(chosen)
         chance, upper = budget.chance(found), budget.bound(found)
-        most = most if upper <= budget.limit else -np.inf
-    while others and others[-1][1] < max(most, *(worth for _, worth in others)):
-        others.pop()
-    recorded = jury.on_record([policy for policy, _ in others]) if others else []
-    for (policy, worth), found in zip(others, recorded, strict=True):
+    for policy, found in zip(others, jury.on_record(others) if others else [], strict=True):
         if budget.bound(found) > budget.limit:
             break
         if budget.bound(found := found + jury.in_use(policy)) > budget.limit:
             break
-        if worth > most:
-            chosen, most, certain = policy, worth, False
-            chance, upper = budget.chance(found), budget.bound(found)
+        chosen, certain = policy, False
+        chance, upper = budget.chance(found), budget.bound(found)
     if upper > budget.limit:
         cause = (
             "Which actions are allowed depends on the group, so that even the plainest"
