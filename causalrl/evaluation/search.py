@@ -62,7 +62,7 @@ def _on_record(
     probe: _Probe, draws: Draws, data: Trajectories, rng: np.random.Generator
 ) -> Histories:
     each = len(draws) * data.schema.worlds * data.decisions.sum(1).mean()
-    if (people := max(int(allowance(_MANY) / each), 200)) < len(data):
+    if (people := max(int(allowance(_MANY) / each), 30)) < len(data):
         shortcut(f"The search for smooth policies read {people:,} people's records.")
         data = data.take(np.sort(rng.permutation(len(data))[:people]))
     worlds, asked = Worlds.of(draws, data), Consultation([probe], data)

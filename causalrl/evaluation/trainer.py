@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError, warn
 from causalrl.evaluation import drawn
 from causalrl.evaluation.lookahead import best_lookahead
 from causalrl.inference.care import propensities
@@ -69,13 +70,18 @@ class Trainer:
             people = drawn.cohort(draws, data, allowance(decisions), rng)
             return transitions_for(encoder, people, voids, rng, copies=1)
 
-        if fit is None or with_care or not training.simulate:
-            found, future = critics(rows), lambda x: self._future(found[-1], x)
-            tried = training.simulate is None and cheap and drawn.scarce(rows, data)
-            given = data, rows, future, drawn_from
-            if not (fit and tried and drawn.helps(fit, *given, self.care.chances, rng)):
-                return Lesson(self._furthest(found), rows, rows)
-        more = drawn_from(fit.draws, _DRAWN)
+        more = (
+            drawn_from(fit.draws, _DRAWN) if fit and training.simulate and not with_care else None
+        )
+        found = [] if more else critics(rows)
+        if fit and training.simulate is None and cheap and drawn.scarce(rows, data):
+            given = data, rows, partial(self._future, found[-1]), drawn_from, self.care.chances
+            try:
+                more = drawn_from(fit.draws, _DRAWN) if drawn.helps(fit, *given, rng) else None
+            except CausalRLError as error:
+                warn(f"The model could not be tried as a source of transitions. {error}")
+        if more is None:
+            return Lesson(self._furthest(found), rows, rows)
         # Beside so many rows, further samples of the records' worlds would only take time.
         one = replace(rows.take(np.arange(len(rows.now) // rows.copies)), copies=1)
         critic = self._furthest(critics(both := one.joined(more)))
