@@ -103,5 +103,5 @@ if __name__ == "__main__":
             n: causalrl.fqi(data, posterior, simulate=x, seed=seed) for n, x in kinds.items()
         }
         rows.append({name: gap_closed(policy) for name, policy in policies.items()})
-        print(seed, rows[-1], policies["default"].convergence, flush=True)
+        print(f"{rows[-1]['default']:.2f}: {policies['default'].convergence}", flush=True)
     print(pd.DataFrame(rows).mean().round(2).to_string())
