@@ -36,15 +36,22 @@ def test_an_impossible_budget_says_that_the_answer_is_trivial(linear):
     assert (policy.action_probabilities(linear.frame)[1] == 1).all()
 
 
-def test_a_rival_model_binds_too():
+@pytest.fixture(scope="module")
+def misled():
+    """A policy trained to a budget under a model that cannot see the unfairness."""
     truth = causalrl.process("spread")
     data = truth.simulate(300, seed=0)
     additive = fitted(data, additive=True)
-    policies = {
-        "alone": causalrl.fqi(data, additive, budget=0.08),
-        "with rival": causalrl.fqi(data, additive, budget=0.08, rivals=[fitted(data)]),
-    }
-    true = causalrl.audit(policies, truth, data, effort=0.3)
+    with pytest.warns(causalrl.CausalRLWarning, match="withheld.*'noise by group' failed"):
+        policy = causalrl.fqi(data, additive, budget=0.08)
+    return truth, data, additive, policy
+
+
+@pytest.mark.filterwarnings("ignore:The certificate is withheld")
+def test_a_rival_model_binds_too(misled):
+    truth, data, additive, alone = misled
+    bound = causalrl.fqi(data, additive, budget=0.08, rivals=[fitted(data)])
+    true = causalrl.audit({"alone": alone, "with rival": bound}, truth, data, effort=0.3)
     assert true["with rival"].unfairness.mean <= 0.08 < true["alone"].unfairness.mean
 
 
@@ -68,11 +75,8 @@ def test_a_certificate_allows_for_its_monte_carlo_error():
             assert budget.chance(found) < within / draws
 
 
-def test_a_failed_check_withholds_the_certificate(tmp_path):
-    data = causalrl.process("spread").simulate(300, seed=0)
-    additive = fitted(data, additive=True)
-    with pytest.warns(causalrl.CausalRLWarning, match="withheld.*'noise by group' failed"):
-        policy = causalrl.fqi(data, additive, budget=0.08, confidence=0.9)
+def test_a_failed_check_withholds_the_certificate(misled, tmp_path):
+    _, data, additive, policy = misled
     policy.save(tmp_path / "doubtful.policy")
     promise = causalrl.load(tmp_path / "doubtful.policy").certificate
     assert not promise and "noise by group" in promise.withheld

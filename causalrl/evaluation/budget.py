@@ -23,7 +23,9 @@ from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
 from causalrl.scm.model import Draws
 
 _SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
-_STAGES, _AROUND = (0.4, 0.75, 1.0), range(-3, 3)
+# Room below the limit, in standard deviations beyond what a normal posterior would need. The first
+# is enough for a posterior of any shape, by Cantelli's inequality.
+_MARGINS = (4.0, 2.0, 1.2, 0.7, 0.3, 0.0, -0.4)
 
 Candidate = Greedy | Lottery
 
@@ -78,31 +80,28 @@ class _Jury:
 def _shortlist(
     ladders: Sequence[Sequence[Candidate]], jury: _Jury, limit: float, level: float
 ) -> list[Candidate]:
-    """Ever more valuable candidates.
+    """The fallback, and then ever more valuable candidates that are ever less sure to pass.
 
-    After the fallback come the best that seem well within the limit, in case the choosing draws
-    flatter the bolder ones. The last are the best that seems within it, and its neighbours.
+    A failure ends the list, so the order is by the risk of one (Laufer-Goldshtein et al. 2023).
+    On so few draws, a mean and a spread tell that more steadily than a quantile would.
     """
-
-    def risk(estimates: Sequence[Estimate]) -> float:
-        return max(float(np.quantile(x.draws, level)) for x in estimates)
-
-    on_record = [[risk(x) for x in jury.on_record(rungs)] for rungs in ladders]
-    in_use = cache(lambda n, k: risk(jury.in_use(ladders[n][k])))
+    on_record = [jury.on_record(rungs) for rungs in ladders]
+    in_use = cache(lambda n, k: jury.in_use(ladders[n][k]))
     worth = cache(lambda n, k: jury.workshop.worth([ladders[n][k]])[0])
 
-    def best_within(most: float) -> tuple[int, int]:
-        tried = [(0, 0)]
-        for n, risks in enumerate(on_record):
-            within = [k for k, x in enumerate(risks) if x <= most]
-            tried += [(n, k) for k in sorted({*within[::3], *within[-3:]})]
-        ranked = sorted(tried, key=lambda x: -worth(*x))
-        return next(x for x in ranked if x == (0, 0) or in_use(*x) <= most)
+    def best_with(spreads: float) -> tuple[int, int]:
+        def fits(estimates: Sequence[Estimate]) -> bool:
+            return all(x.mean + spreads * x.draws.std() <= limit for x in estimates)
 
-    *safer, (n, best) = (best_within(share * limit) for share in _STAGES)
-    near = [(n, best + k) for k in _AROUND if 0 <= best + k < len(ladders[n])]
-    listed = [(0, 0)]
-    for x in (*safer, *near):
+        tried = [(0, 0)]
+        for n, found in enumerate(on_record):
+            within = [k for k, x in enumerate(found) if fits(x)]
+            tried += [(n, k) for k in within if k % 3 == 0 or k in within[-3:]]
+        ranked = sorted(tried, key=lambda x: -worth(*x))
+        return next(x for x in ranked if x == (0, 0) or fits(in_use(*x)))
+
+    listed, needed = [(0, 0)], stats.norm.ppf(level)
+    for x in (best_with(needed + margin) for margin in _MARGINS):
         listed += [x] * bool(worth(*x) > worth(*listed[-1]))
     return [ladders[n][k] for n, k in listed]
 
@@ -152,7 +151,8 @@ def within_budget(
     chooser = _Jury([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
     rest = [(_certifying(fit.audited), own) for fit, own in models]
     jury, count = _Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
-    chosen, *others = _shortlist(ladders, chooser, budget.limit, budget.needed(count) / count)
+    level = budget.needed(count) / (count + 1)
+    chosen, *others = _shortlist(ladders, chooser, budget.limit, level)
     chance, upper = 1.0, 0.0
     # Where actions are limited by conditions, even one for all differs between worlds.
     certain = not data.schema.allowed and (isinstance(chosen, Lottery) or not any(chosen.weights))
