@@ -1,12 +1,14 @@
 """Policies trained to a fairness budget."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from cohorts import fitted
 from scipy import stats
 
 import causalrl
-from causalrl.evaluation.budget import Budget
+from causalrl.evaluation.budget import Budget, _shortlist
 
 
 def test_budgets_are_truly_met_and_buy_value(linear, tmp_path):
@@ -73,6 +75,25 @@ def test_a_certificate_allows_for_its_monte_carlo_error():
             found = [causalrl.Estimate(np.where(np.arange(draws) < within, 0.01, 0.1))]
             assert (budget.chance(found) >= 0.9) == (budget.bound(found) <= 0.05)
             assert budget.chance(found) < within / draws
+
+
+def test_a_borderline_candidate_cannot_end_the_list_before_a_surer_and_better_one():
+    normal = stats.norm.ppf(np.linspace(0.01, 0.99, 50))
+    # Each one's mean unfairness, its spread, and its value.
+    known = {
+        "constant": (0, 0, 0),
+        "borderline": (0.02, 0.01, 1),
+        "steady": (0.035, 0.002, 2),
+        "bold": (0.035, 0.009, 3),
+    }
+    found = {name: [causalrl.Estimate(m + s * normal)] for name, (m, s, _) in known.items()}
+    jury = SimpleNamespace(
+        on_record=lambda names: [found[x] for x in names],
+        in_use=found.get,
+        workshop=SimpleNamespace(worth=lambda names: [known[x][2] for x in names]),
+    )
+    ladders = [["constant", "borderline", "bold"], ["steady"]]
+    assert _shortlist(ladders, jury, 0.05, 0.94) == ["constant", "steady", "bold"]
 
 
 def test_a_failed_check_withholds_the_certificate(misled, tmp_path):

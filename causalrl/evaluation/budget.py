@@ -24,7 +24,7 @@ from causalrl.scm.model import Draws
 
 _SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
 # Room below the limit, in standard deviations beyond what a normal posterior would need. The first
-# is enough for a posterior of any shape, by Cantelli's inequality.
+# is enough at the default probability for a posterior of any shape, by Cantelli's inequality.
 _MARGINS = (4.0, 2.0, 1.2, 0.7, 0.3, 0.0, -0.4)
 
 Candidate = Greedy | Lottery
