@@ -107,6 +107,10 @@ def test_a_fair_policy_that_is_outdone_says_so(linear):
     }
     reasons = causalrl.audit(policies, linear.posterior, linear.data, effort=0.1)["fair"].reasons
     assert any("outdone" in x and "'always'" in x for x in reasons)
+    (said,) = [x for x in reasons if "not clearly an improvement" in x]
+    assert " loses " in said
+    assert "gains" not in said
+    assert "-" not in said
 
 
 def test_an_audit_says_when_people_are_taken_beyond_the_records():

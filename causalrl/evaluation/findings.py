@@ -134,14 +134,8 @@ class Findings(Judged):
                 "logged care": "the logged care, which is held to no capacity",
                 "best constant": "sharing out the capacity by lot",
             }
-        if doubts := [
-            f"{_interval(row)} over {names[row.Index]}"
-            for row in self.gains.itertuples()
-            if row.lower <= 0
-        ]:
-            said.append(
-                f"The policy is not clearly an improvement: it gains {', and '.join(doubts)}."
-            )
+        if doubts := [_gain(x, names[x.Index]) for x in self.gains.itertuples() if x.lower <= 0]:
+            said.append(f"The policy is not clearly an improvement: it {', and '.join(doubts)}.")
         with one_thread():
             given = setting.fit.audited, setting.groundwork.records, setting.goal
             share, words = unfamiliar(policy, *given, stream(setting.plan.seed, 20))
@@ -283,6 +277,13 @@ class Findings(Judged):
 
 def _interval(row: Any) -> str:
     return f"{row.mean:z.3f} [{row.lower:z.3f}, {row.upper:z.3f}]"
+
+
+def _gain(row: Any, rival: str) -> str:
+    if row.upper >= 0:
+        return f"gains {_interval(row)} over {rival}"
+    loss = row._replace(mean=-row.mean, lower=-row.upper, upper=-row.lower)
+    return f"loses {_interval(loss)} to {rival}"
 
 
 def _aims_to_be_fair(policy: Policy) -> bool:
