@@ -28,7 +28,7 @@ METHADONE = (
 )
 
 
-def _pipeline(load: Callable[[], Trajectories]) -> dict[str, float]:
+def _pipeline(load: Callable[[], Trajectories], *, fqe: bool = True) -> dict[str, float]:
     watch = Stopwatch()
     data = load()
     posterior = SCM.default(data).fit(data, progress=False)
@@ -36,9 +36,15 @@ def _pipeline(load: Callable[[], Trajectories]) -> dict[str, float]:
     policy = fqi(data, posterior, progress=False)
     watch.lap("learning")
     result = audit(policy, posterior, data, progress=False)
-    fqe = result.off_policy.fqe  # The peer's workflow includes FQE, so ours does too.
+    figures = {"unfairness": result.unfairness.mean}
+    if fqe:  # The peer's workflow includes FQE, so ours does too.
+        figures["fqe"] = result.off_policy.fqe.mean
     watch.lap("audit")
-    return watch.finish() | {"unfairness": result.unfairness.mean, "fqe": fqe.mean}
+    return watch.finish() | figures
+
+
+def cohort(path: Path, roles: dict) -> dict[str, float]:
+    return _pipeline(lambda: read(path, **roles), fqe=False)
 
 
 def small(path: Path) -> dict[str, float]:
