@@ -16,6 +16,7 @@ from causalrl.errors import ModelError
 from causalrl.scm import supports
 from causalrl.scm.equation import Equation, Values, prior_draw
 from causalrl.scm.handlers import seeded, unvalidated
+from causalrl.scm.kernel import LogPosterior
 from causalrl.scm.mechanism import Doubt
 from causalrl.scm.model import Model
 from causalrl.scm.records import Cells, Records
@@ -201,7 +202,18 @@ class Objective:
         likelihood, prior = self.likelihood_and_prior(parameters)
         return weight * likelihood + prior + jacobian
 
+    @cached_property
+    def _compiled(self) -> LogPosterior | None:
+        """A lone equation's own, if it has a kernel. It differs by a constant."""
+        first, *others = self.equations
+        if others or not first.kernel:
+            return None
+        rows, mass = self.rows[0], None if self.records.data.weights is None else self._masses[0]
+        return first.kernel.log_posterior(rows, rows[first.node], mass)
+
     def gradient(self, point: np.ndarray, weight: float = 1.0) -> tuple[float, np.ndarray]:
+        if self._compiled:
+            return self._compiled.gradient(point, weight)
         with torch.enable_grad():
             leaf = torch.tensor(point, requires_grad=True)
             density = self(leaf, weight)
@@ -209,12 +221,16 @@ class Objective:
 
     def log_posterior(self, point: np.ndarray) -> float:
         with torch.no_grad():
-            density = float(self(torch.tensor(point)))
+            density = (
+                self._compiled.value(point) if self._compiled else float(self(torch.tensor(point)))
+            )
         return density if np.isfinite(density) else -np.inf
 
     def curvature(self, point: np.ndarray) -> np.ndarray:
-        """Minus the Hessian. Parts that do not interact share each backward pass, as the levels
-        of a categorical default do (Curtis, Powell and Reid 1974)."""
+        """Minus the Hessian. Parts that do not interact share each backward pass (Curtis, Powell
+        and Reid 1974)."""
+        if self._compiled:
+            return self._compiled.curvature(point)
         with torch.enable_grad():
             leaf = torch.tensor(point, requires_grad=True)
             (slope,) = torch.autograd.grad(self(leaf), leaf, create_graph=True)

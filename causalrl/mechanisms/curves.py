@@ -49,7 +49,7 @@ def _share(
     pairs = [[Term("location", kind, of, by) for kind in ("linear", "smooth")] for by in moderators]
     full = replace(regression, terms=(*rest, *(term for pair in pairs for term in pair)))
     known = {t: weights[t] for t in regression.terms}
-    start = {t: known.get(t, np.zeros(features.columns(t, len(rows)).shape[1])) for t in full.terms}
+    start = {t: known.get(t, np.zeros(regression.width(t))) for t in full.terms}
     information, gradient = rows.quadratic(full, start)
     flat, where = np.concatenate(list(start.values())), blocks(full.terms, start)
     everything, pull = np.arange(len(flat)), gradient + information @ flat

@@ -17,12 +17,14 @@ from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import changes, network
 from causalrl.mechanisms.candidates import Candidates
+from causalrl.mechanisms.compiled import Compiled
 from causalrl.mechanisms.family import Family, family_of
 from causalrl.mechanisms.form import Form, Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
 from causalrl.mechanisms.selection import first_rows, plain, select, start
 from causalrl.mechanisms.terms import Input, Term
 from causalrl.names import record
+from causalrl.scm.kernel import Kernel
 from causalrl.scm.mechanism import Doubt, Mechanism, Observations, as_written
 from causalrl.scm.noise import Distribution
 from causalrl.scm.specification import Override
@@ -73,6 +75,11 @@ class Default(Mechanism):
 
     def __call__(self, /, **parents: Tensor) -> Distribution:
         return self._form(parents)
+
+    def _kernel(self) -> Kernel | None:
+        networked = any(regression.layers for regression in self._form.regressions)
+        ours = type(self).__call__ is Default.__call__
+        return Compiled(self._form) if ours and not networked else None
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
         used = parents if self._chosen is None else self._chosen.parents

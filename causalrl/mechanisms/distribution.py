@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from causalrl.kernels.flexible import COINCIDENCE
+from causalrl.kernels.latent import OPEN
 from causalrl.mechanisms.family import Family
 from causalrl.scm.noise import Distribution, NoiseRule, rule_for
 from causalrl.scm.scores import between, log_cdf, log_mass
-
-_OPEN = 40.0  # So many SDs stand for an end that is open, and keep gradients finite.
-_COINCIDENCE = 20.0
 
 
 class Warp:
@@ -114,8 +113,8 @@ class Flexible(_Replayable):
         lower = self.score(start)[0]
         upper = lower if end is start else self.score(end)[0]
         return (
-            torch.where(bottom, upper.clamp(max=0) - _OPEN, lower),
-            torch.where(top, lower.clamp(min=0) + _OPEN, upper),
+            torch.where(bottom, upper.clamp(max=0) - OPEN, lower),
+            torch.where(top, lower.clamp(min=0) + OPEN, upper),
         )
 
     def quantile(self, score: Tensor) -> Tensor:
@@ -228,9 +227,9 @@ class Sticky(_Replayable):
 
     def second_noise(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Whether the value stayed, and the ends of the noise that decides it."""
-        stayed = (value == self.previous) & (self.stay > -_OPEN)
-        lower = torch.where(stayed, -2 * _OPEN, self.stay)
-        return stayed, lower, torch.where(stayed, self.stay, 2 * _OPEN)
+        stayed = (value == self.previous) & (self.stay > -OPEN)
+        lower = torch.where(stayed, -2 * OPEN, self.stay)
+        return stayed, lower, torch.where(stayed, self.stay, 2 * OPEN)
 
     def log_prob(self, value: Tensor) -> Tensor:
         stayed, lower, upper = self.second_noise(value)
@@ -239,7 +238,7 @@ class Sticky(_Replayable):
             # A density cannot explain an exact repeat, whatever the units. So a repeat tells an
             # unrecorded action, and a rare one under another action only costs a constant.
             piled = torch.logical_or(*family.stretch(value)[2:]) if family.censored else stayed
-            moved = moved - _COINCIDENCE * ((value == self.previous) & ~piled)
+            moved = moved - COINCIDENCE * ((value == self.previous) & ~piled)
         return log_mass(lower, upper) + torch.where(stayed, 0, moved)
 
 
@@ -291,5 +290,5 @@ class _NominalRule(NoiseRule):
         return values[level.nan_to_num().long()] + 0 * level
 
 
-NEVER = -_OPEN
+NEVER = -OPEN
 """The `stay` of an action under which the value always moves."""

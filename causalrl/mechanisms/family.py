@@ -66,17 +66,21 @@ class Family:
         return self.link == "identity" and self.low is not None
 
     @property
-    def _ends(self) -> tuple[float, float]:
+    def ends(self) -> tuple[float, float]:
         return (
             -math.inf if self.low is None else self.low,
             math.inf if self.high is None else self.high,
         )
 
+    @property
+    def digits(self) -> float:
+        """The power of ten that makes every grid point a whole number."""
+        return 10.0 ** max(6 - math.floor(math.log10(self.grid or 1)), 0)
+
     def _rounded(self, value: Tensor) -> Tensor:
         """The nearest grid point, as it would be typed: 3.3, and not 3.3000000000000003."""
-        digits = 10.0 ** max(6 - math.floor(math.log10(self.grid)), 0)
         nearest = ((value - self.origin) / self.grid).round() * self.grid + self.origin
-        return ((nearest * digits).round() / digits).clamp(*self._ends)
+        return ((nearest * self.digits).round() / self.digits).clamp(*self.ends)
 
     def level(self, value: Tensor) -> Tensor:
         """The position among `values` of the nearest one."""
@@ -113,11 +117,11 @@ class Family:
         if self.grid:
             value = self._rounded(value)
             lower, upper = (self.point(value + half * self.grid)[0] for half in (-0.5, 0.5))
-            low, high = self._ends
+            low, high = self.ends
             return lower, upper, value <= low, value >= high
         assert self.low is not None
         place = self.point(value.clamp(self.low, self.high))[0]
-        return (place, place, value <= self.low, value >= self._ends[1])
+        return (place, place, value <= self.low, value >= self.ends[1])
 
     def value(self, latent: Tensor) -> Tensor:
         """The value at a latent position."""
@@ -145,7 +149,7 @@ class Family:
             return np.isin(values, self.values)
         if self.grid:
             return np.abs(self._rounded(torch.tensor(values)).numpy() - values) < 1e-3 * self.grid
-        low, high = self._ends
+        low, high = self.ends
         if self.name == "count":
             return (values >= 0) & (values == np.round(values))
         closed = (values >= low) & (values <= high)

@@ -16,16 +16,17 @@ from torch import Tensor
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import STAGE
 from causalrl.errors import ModelError
+from causalrl.kernels.flexible import SURE
 from causalrl.mechanisms.distribution import NEVER, Directed, Flexible, Nominal, Sticky, Warp
 from causalrl.mechanisms.family import Family
-from causalrl.mechanisms.predictor import Predictor
+from causalrl.mechanisms.predictor import Predictor, width
 from causalrl.mechanisms.terms import RECORDS, Features, Input, Term, contrast
 from causalrl.scm.equation import Values
 from causalrl.scm.mechanism import Doubt
 from causalrl.scm.noise import Distribution
 from causalrl.scm.scores import log_cdf
 
-_SURE = 7.0  # A score whose chance of failing is 1e-12.
+STAY_SCALE = 3.0
 PREDICTED = ("location", "scale", "skew", "tail")
 
 
@@ -56,13 +57,27 @@ class Regression:
     def _layers(self) -> list[tuple[Tensor, ...]]:
         return [tuple(torch.tensor(x, dtype=torch.float64) for x in pair) for pair in self.layers]
 
+    @property
+    def _units(self) -> int:
+        return len(self.layers[-1][1]) if self.layers else 0
+
+    @cached_property
+    def parts(self) -> dict[str, list[Term]]:
+        """The terms of each part that has any, in the order of the sites."""
+        parts = {part: [t for t in self.terms if t.part == part] for part in (*PREDICTED, "warp")}
+        return {part: terms for part, terms in parts.items() if terms}
+
     @cached_property
     def predictors(self) -> dict[str, Predictor]:
-        units = len(self.layers[-1][1]) if self.layers else 0
-        parts = {part: [term for term in self.terms if term.part == part] for part in PREDICTED}
-        return {
-            part: Predictor(terms, self.inputs, units) for part, terms in parts.items() if terms
-        }
+        predicted = (part for part in self.parts if part != "warp")
+        return {part: Predictor(self.parts[part], self.inputs, self._units) for part in predicted}
+
+    def width(self, term: Term) -> int:
+        """How many weights a term has."""
+        if term.part == "warp":
+            return len(self.knots) - 2
+        own = width(term.basis, term.of, self.inputs, self._units)
+        return own * width("linear", term.by, self.inputs, 0)
 
     @cached_property
     def prior_scales(self) -> dict[str, Tensor]:
@@ -120,7 +135,7 @@ class Form:
         if not self.allowed:
             return found
         forced = self.forced(k, parents)
-        return Flexible(found.family, torch.where(forced == 0, found.location, _SURE * forced))
+        return Flexible(found.family, torch.where(forced == 0, found.location, SURE * forced))
 
     def __call__(self, parents: Values) -> Distribution:
         if self.family.name == "categorical":
@@ -135,7 +150,7 @@ class Form:
         if not self.holding:
             return moved
         holding = torch.tensor(self.holding)
-        stay = _normal("stay", torch.full((sum(self.holding),), 3.0, dtype=torch.float64))
+        stay = _normal("stay", torch.full((sum(self.holding),), STAY_SCALE, dtype=torch.float64))
         stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
         return Sticky(moved, previous, stay[taken])
 

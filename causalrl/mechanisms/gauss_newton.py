@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations_with_replacement, groupby
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.mechanisms.form import Regression
+from causalrl.mechanisms.design import Design
+from causalrl.mechanisms.form import PREDICTED, Regression
+from causalrl.mechanisms.slopes import Pairs
+from causalrl.mechanisms.tables import law_of, sums_of
 from causalrl.mechanisms.terms import Term
 from causalrl.scm.equation import Values
-from causalrl.scm.scores import log_mass
 
 Weights = Mapping[Term, np.ndarray]
-_CHUNK, _NUDGE = 50_000, 1e-6
+_CHUNK, _AT_ONCE = 50_000, 48
 
 
 def by_part(regression: Regression, weights: Weights) -> dict[str, Tensor]:
@@ -28,98 +32,115 @@ def by_part(regression: Regression, weights: Weights) -> dict[str, Tensor]:
     return {part: torch.from_numpy(np.concatenate(blocks)) for part, blocks in parts.items()}
 
 
-def _interval_rows(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-    """For log(Φ(upper) - Φ(lower)): R, (2, 2, row), and r, (2, row), in the ends (upper, lower).
+def _roots(pairs: Pairs) -> tuple[np.ndarray, ...]:
+    """For each row: the three entries of an upper triangular R, and then r, (2, row).
 
-    R'R is minus its Hessian and R'r its gradient. It is concave in the ends (Pratt 1981), so steps
-    stay sound where a value is all but certain, or all but impossible.
+    For a stretch, R'R is minus the Hessian of log(Φ(upper) - Φ(lower)) and R'r its gradient. It is
+    concave in the ends (Pratt 1981), so steps stay sound where a value is all but certain, or all
+    but impossible. For a continuous value R is the identity.
     """
-    mass = log_mass(lower, upper) + 0.5 * math.log(2 * math.pi)
-    a, b = ((-(end**2) / 2 - mass).exp() for end in (upper, lower))
-    first = (a * (a + upper)).clamp(min=1e-12).sqrt()
-    cross = -a * b / first
-    second = (b * (b - lower) - cross**2).clamp(min=1e-12).sqrt()
-    root = torch.stack([torch.stack([first, cross]), torch.stack([0 * first, second])])
-    return root, torch.stack([a / first, (-b - cross * a / first) / second])
+    (upper, lower), (a, b), stretched = pairs.pair, pairs.pulls, pairs.stretched
+    first = np.where(stretched, np.sqrt((a * (a + upper)).clip(min=1e-12)), 1)
+    cross = np.where(stretched, a * b / first, 0)
+    second = np.where(stretched, np.sqrt((b * (b + lower) - cross**2).clip(min=1e-12)), 1)
+    return first, cross, second, np.stack([a / first, (b - cross * a / first) / second])
 
 
 class _Chunk:
     """Some rows at given weights, each as two residuals r with a Jacobian J.
 
-    J'r is the gradient and J'J the Gauss-Newton information. For a continuous value, whose log
-    likelihood is `rest - score² / 2`, J is the derivative of (score, rest). For one that is a
-    stretch of the latent scale, it is R times the derivative of the stretch's ends.
+    J'r is the gradient and J'J the Gauss-Newton information, where J is R times the derivative of
+    the row's pair. A weight moves the pair through one of the row's few sums, so J is never built:
+    each block of J'J is that of two design matrices, with a number for each row between them.
     """
 
-    def __init__(self, regression: Regression, weights: Weights, rows: Rows):
-        self.regression, self.value, sites = regression, rows.value, by_part(regression, weights)
-        self.features, self.steps = regression.features(rows.parents), sites.get("warp")
-        self.mass = rows.value.new_ones(()) if rows.mass is None else rows.mass
-        self.parts = regression.predict(sites, self.features)
-        self._slopes: dict[str, Tensor] = {}
-
-    def log_likelihood(self) -> float:
-        density = self.regression.distribution(self.parts, self.steps).log_prob(self.value)
-        return float((density * self.mass).sum())
-
-    @cached_property
-    def _stretched(self) -> Tensor:
-        family = self.regression.family
-        if family.discrete or not family.censored:
-            return torch.full(self.value.shape, family.discrete)
-        return torch.logical_or(*family.stretch(self.value)[2:])
-
-    def _pair(self, parts: Values, steps: Tensor | None) -> Tensor:
-        """(score, rest) or (upper, lower), for each row."""
-        distribution, stretched = self.regression.distribution(parts, steps), self._stretched
-        if not stretched.any():
-            return torch.stack(distribution.split(self.value))
-        ends = torch.stack(distribution.ends(self.value)[::-1])
-        if stretched.all():
-            return ends
-        return ends.where(stretched, torch.stack(distribution.split(self.value)))
+    def __init__(
+        self, regression: Regression, weights: Weights, rows: Rows, also: Collection[str] = ()
+    ) -> None:
+        """The parts in `also` are wanted, though the regression may have no term for them."""
+        self.design, parts = rows.design(regression), regression.parts
+        self.mass = np.ones(len(rows)) if rows.mass is None else rows.mass.numpy()
+        self.columns = {x: self.design.matrix(x, parts[x]) for x in parts if x != "warp"}
+        own = {x: np.concatenate([weights[term] for term in terms]) for x, terms in parts.items()}
+        law = law_of(regression.family, [*parts, *also])
+        sums = np.zeros((sums_of(law), len(rows)))
+        for part, matrix in self.columns.items():
+            sums[PREDICTED.index(part)] = own[part] @ matrix
+        steps = own.get("warp", np.zeros((len(regression.knots) - 2) * ("warp" in also)))
+        values = rows.value.numpy()
+        self.pairs, self.parts = Pairs(law, regression.knots, steps, sums, values), list(parts)
 
     @cached_property
-    def _base(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The pair, its R if that is not the identity, and the residuals."""
-        pair, stretched = self._pair(self.parts, self.steps), self._stretched
-        residual = torch.stack([-pair[0], torch.ones_like(self.value)])
-        if not stretched.any():
-            return pair, None, residual
-        root, own = _interval_rows(pair[1], pair[0])
-        root = root.where(stretched, torch.eye(2, dtype=torch.float64)[..., None])
-        return pair, root, own.where(stretched, residual)
+    def _root(self) -> tuple[np.ndarray, ...]:
+        return _roots(self.pairs)
 
-    @property
-    def residual(self) -> Tensor:
-        return (self._base[2] * self.mass.sqrt()).flatten()
+    def _rooted(self, slopes: np.ndarray) -> np.ndarray:
+        if self.pairs.stretched.any():
+            first, cross, second, _ = self._root
+            slopes = np.stack([first * slopes[0] + cross * slopes[1], second * slopes[1]])
+        return slopes * np.sqrt(self.mass)
 
-    def _slope(self, parts: Values, steps: Tensor | None) -> Tensor:
-        pair, root, _ = self._base
-        slope = (self._pair(parts, steps) - pair) * (self.mass.sqrt() / _NUDGE)
-        return slope if root is None else (root * slope).sum(1)
+    @cached_property
+    def _by_sum(self) -> np.ndarray:
+        return self._rooted(self.pairs.slopes)
 
-    def jacobian(self, term: Term) -> Tensor:
-        """(2 * row, weight), or (row, weight) where the second residual does not move."""
-        if term.part == "warp":
-            nudges = _NUDGE * torch.eye(len(self.regression.knots) - 2, dtype=torch.float64)
-            nudged = nudges if self.steps is None else nudges + self.steps
-            return torch.stack([self._slope(self.parts, x) for x in nudged], -1).flatten(0, 1)
-        if term.part not in self._slopes:
-            nudged = self.parts.get(term.part, self.value.new_zeros(())) + _NUDGE
-            slope = self._slope({**self.parts, term.part: nudged}, self.steps)
-            self._slopes[term.part] = slope if slope[1].any() else slope[:1]
-        columns = self.features.columns(term, len(self.value))
-        return (self._slopes[term.part][..., None] * columns).flatten(0, 1)
+    @cached_property
+    def _by_step(self) -> np.ndarray:
+        return self._rooted(self.pairs.bends())
 
-    def jacobians(self, terms: Sequence[Term]) -> Tensor:
-        blocks = [self.jacobian(term) for term in terms]
-        whole = self.value.new_zeros(2 * len(self.value), sum(b.shape[1] for b in blocks))
-        column = 0
-        for block in blocks:
-            whole[: len(block), column : column + block.shape[1]] = block
-            column += block.shape[1]
-        return whole
+    def slopes(self, part: str) -> np.ndarray:
+        """Those of the two residuals: (2, row) by a sum, and (2, step, row) by the warp."""
+        return self._by_step if part == "warp" else self._by_sum[:, PREDICTED.index(part)]
+
+    def between(self, one: str, other: str) -> np.ndarray:
+        left, right = self.slopes(one), self.slopes(other)
+        return left[0] * right[0] + left[1] * right[1]
+
+    def pull(self, part: str) -> np.ndarray:
+        """The likelihood's slope by each row's sum or, row by row, by the warp's steps."""
+        residual = (self._root[3] if self.pairs.stretched.any() else self.pairs.pulls) * np.sqrt(
+            self.mass
+        )
+        return residual[0] * self.slopes(part)[0] + residual[1] * self.slopes(part)[1]
+
+    def facing(self, part: str, other: str) -> np.ndarray:
+        """What a design matrix of `part` is multiplied by, for its information with `other`."""
+        between = self.between(part, other)
+        return between if other == "warp" else self.columns[other] * between
+
+    def information(self, part: str, other: str) -> np.ndarray:
+        """The block of two present parts, or of the warp and a present one."""
+        if part == other == "warp":
+            return sum(x @ x.T for x in self._by_step)
+        if part == other:
+            scaled = self.columns[part] * np.sqrt(self.between(part, part))
+            return scaled @ scaled.T
+        if part == "warp" or (
+            other != "warp" and len(self.columns[part]) < len(self.columns[other])
+        ):
+            return self.information(other, part).T
+        return self.columns[part] @ self.facing(part, other).T
+
+    def gradient(self, part: str) -> np.ndarray:
+        return self.pull(part).sum(1) if part == "warp" else self.columns[part] @ self.pull(part)
+
+    def additions(self, part: str, terms: Sequence[Term]) -> Iterator[tuple[np.ndarray, ...]]:
+        """For each absent term of a part, as in `Rows.additions`, with the present by part."""
+        if part == "warp":
+            shared = np.hstack([self.information(part, other) for other in self.parts])
+            yield self.information(part, part), shared, self.gradient(part)
+            return
+        width, own = self.design.regression.width, self.between(part, part)
+        facing = np.vstack([*(self.facing(part, other) for other in self.parts), self.pull(part)])
+        room = np.empty((_AT_ONCE + max(map(width, terms)), len(own)))
+        batches = np.cumsum([width(term) for term in terms]) // _AT_ONCE
+        for _, batch in groupby(zip(batches, terms, strict=True), itemgetter(0)):
+            some = [term for _, term in batch]
+            columns = self.design.fill(some, room)
+            found, start = columns @ facing.T, 0
+            for term in some:
+                span = slice(start, start := start + width(term))
+                yield columns[span] * own @ columns[span].T, found[span, :-1], found[span, -1]
 
 
 @dataclass(frozen=True)
@@ -135,40 +156,76 @@ class Rows:
         return len(self.value)
 
     def take(self, rows: Tensor | slice) -> Rows:
+        rows = (
+            rows.nonzero()[:, 0] if isinstance(rows, Tensor) and rows.dtype == torch.bool else rows
+        )
         parents = {name: x[rows] for name, x in self.parents.items()}
         return Rows(parents, self.value[rows], None if self.mass is None else self.mass[rows])
 
-    def _chunks(self, regression: Regression, weights: Weights) -> Iterator[_Chunk]:
+    def chunks(self) -> Iterator[Rows]:
+        """Parts whose design matrices fit in memory. They are kept only if there is one."""
         for start in range(0, len(self), _CHUNK):
-            yield _Chunk(regression, weights, self.take(slice(start, start + _CHUNK)))
+            yield self if len(self) <= _CHUNK else self.take(slice(start, start + _CHUNK))
 
+    @cached_property
+    def _latest(self) -> dict[str, Any]:
+        return {}
+
+    def design(self, regression: Regression) -> Design:
+        if "design" not in self._latest or not self._latest["design"].suits(regression):
+            self._latest["design"] = Design(regression, self.parents, len(self))
+        return self._latest["design"]
+
+    def _at(self, regression: Regression, weights: Weights) -> _Chunk:
+        """A climb measures the slope where it has just found the height."""
+        last = self._latest.get("chunk")
+        if not (last and last[0] is regression and last[1] is weights):
+            self._latest["chunk"] = last = regression, weights, _Chunk(regression, weights, self)
+        return last[2]
+
+    @np.errstate(all="ignore")  # A wild step gives NaN, and is turned down.
     def log_posterior(self, regression: Regression, weights: Weights) -> float:
-        total = sum(chunk.log_likelihood() for chunk in self._chunks(regression, weights))
-        return total - sum(np.sum((weights[t] / t.prior_scale) ** 2) / 2 for t in regression.terms)
+        chunks = (rows._at(regression, weights) for rows in self.chunks())
+        total = sum(chunk.pairs.density @ chunk.mass for chunk in chunks)
+        return total - sum(weights[t] @ weights[t] / t.prior_scale**2 for t in regression.terms) / 2
 
+    @np.errstate(all="ignore")
     def quadratic(self, regression: Regression, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
         """The likelihood's information and gradient."""
-        size = sum(len(weights[term]) for term in regression.terms)
-        information, gradient = np.zeros((size, size)), np.zeros(size)
-        for chunk in self._chunks(regression, weights):
-            jacobian = chunk.jacobians(regression.terms)
-            information += (jacobian.T @ jacobian).numpy()
-            gradient += (chunk.residual @ jacobian).numpy()
-        return information, gradient
+        spans, order = _by_part(regression, weights)
+        information, gradient = np.zeros((len(order),) * 2), np.zeros(len(order))
+        for chunk in (rows._at(regression, weights) for rows in self.chunks()):
+            for one, other in combinations_with_replacement(spans, 2):
+                information[spans[one], spans[other]] += chunk.information(one, other)
+                information[spans[other], spans[one]] = information[spans[one], spans[other]].T
+            gradient += np.concatenate([chunk.gradient(part) for part in spans])
+        return information[np.ix_(order, order)], gradient[order]
 
+    @np.errstate(all="ignore")
     def additions(
         self, regression: Regression, weights: Weights, candidates: Sequence[Term]
     ) -> dict[Term, list[np.ndarray]]:
         """For each absent term: its information, that shared with the others, and its gradient."""
-        totals: dict[Term, list[np.ndarray]] = {}
-        for chunk in self._chunks(regression, weights):
-            present = chunk.jacobians(regression.terms)
-            for term in candidates:
-                new = chunk.jacobian(term)
-                sums = new.T @ new, new.T @ present[: len(new)], chunk.residual[: len(new)] @ new
-                before = totals.get(term, [0.0] * 3)
-                totals[term] = [old + x.numpy() for old, x in zip(before, sums, strict=True)]
+        totals: dict[Term, list[Any]] = {term: [0.0] * 3 for term in candidates}
+        parts, order = dict.fromkeys(t.part for t in candidates), _by_part(regression, weights)[1]
+        for chunk in (_Chunk(regression, weights, rows, parts) for rows in self.chunks()):
+            for part in parts:
+                terms = [term for term in candidates if term.part == part]
+                for term, (own, shared, pull) in zip(
+                    terms, chunk.additions(part, terms), strict=True
+                ):
+                    before = totals[term]
+                    totals[term] = [before[0] + own, before[1] + shared[:, order], before[2] + pull]
         return totals
+
+
+def _by_part(regression: Regression, weights: Weights) -> tuple[dict[str, slice], np.ndarray]:
+    """With the weights laid out part by part: each part's span, and where each weight then is."""
+    where = blocks([term for terms in regression.parts.values() for term in terms], weights)
+    spans = {x: slice(where[t[0]].start, where[t[-1]].stop) for x, t in regression.parts.items()}
+    return spans, np.concatenate(
+        [np.arange(where[t].start, where[t].stop) for t in regression.terms]
+    )
 
 
 def blocks(terms: Sequence[Term], weights: Weights) -> dict[Term, slice]:

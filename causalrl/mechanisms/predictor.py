@@ -13,7 +13,7 @@ from torch import Tensor
 from causalrl.mechanisms.terms import Features, Input, Term, contrast
 
 
-def _width(kind: str, of: tuple[str, ...], inputs: Mapping[str, Input], units: int) -> int:
+def width(kind: str, of: tuple[str, ...], inputs: Mapping[str, Input], units: int) -> int:
     if kind == "neural":
         return units
     if kind == "past":
@@ -39,7 +39,7 @@ class Predictor:
         bases = list(dict.fromkeys([("constant", ()), *((t.basis, t.of) for t in terms)]))
         moderators = list(dict.fromkeys(term.by for term in terms))
         codings = [self._coding(by) for by in moderators]
-        self.widths = [_width(kind, of, inputs, units) for kind, of in bases]
+        self.widths = [width(kind, of, inputs, units) for kind, of in bases]
         tops, lefts = np.cumsum([0] + [c.shape[1] for c in codings]), np.cumsum([0, *self.widths])
         place = np.zeros((tops[-1], lefts[-1]), int)
         self.terms: list[Term] = []

@@ -131,14 +131,11 @@ def _screen(
         else:
             shortcut(f"The mechanism of {options.node!r} had no room for all the terms it needs.")
     joined = *present, *added
-    features, companions = (
-        regression.features(rows.take(slice(1)).parents),
-        options.companions(joined),
-    )
+    companions = options.companions(joined)
     for term in (t for t in (*companions, *options.implied(joined)) if t not in present):
         if term in companions:  # It keeps the scale that it is given there.
             added.pop(term, None)
-        added.setdefault(term, np.zeros(features.columns(term, 1).shape[1]))
+        added.setdefault(term, np.zeros(regression.width(term)))
     return added
 
 
@@ -172,8 +169,7 @@ def _search(
 def start(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The mode of the regression with the required terms alone."""
     regression = replace(options.regression, terms=tuple(options.required()))
-    features = regression.features(rows.take(slice(1)).parents)
-    zeros = {term: np.zeros(features.columns(term, 1).shape[1]) for term in regression.terms}
+    zeros = {term: np.zeros(regression.width(term)) for term in regression.terms}
     return regression, climb(rows, regression, zeros)[0]
 
 

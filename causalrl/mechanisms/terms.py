@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -164,10 +164,3 @@ class Features:
             return spec.standardise(values)[:, None]
         reach = spec.reach if kind == "linear" else 0.0
         return self.basis("standard", of).clamp(spec.low - reach, spec.high + reach)
-
-    def columns(self, term: Term, rows: int) -> Tensor:
-        """The term's design matrix: (row, weight)."""
-        factors = [self.basis("linear", (name,)) for name in term.by]
-        factors += [self.basis(term.basis, term.of)] if term.of else []
-        ones = torch.ones(rows, 1, dtype=torch.float64)
-        return reduce(lambda a, b: (a[:, :, None] * b[:, None, :]).flatten(1), factors, ones)

@@ -16,6 +16,7 @@ from causalrl.data.conditions import Condition, holds
 from causalrl.errors import ModelError, listing
 from causalrl.scm import supports
 from causalrl.scm.handlers import Parameters, seeded, unvalidated
+from causalrl.scm.kernel import Kernel
 from causalrl.scm.mechanism import Mechanism, as_written
 from causalrl.scm.nodes import Parent
 from causalrl.scm.noise import Deterministic, Distribution, NoiseRule, rule_for
@@ -138,9 +139,11 @@ class Equation:
         return value[:, None] if self.trailing else value
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
-        density = self._across(
-            lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
-        )
+        density = self._quickly("log_density", parameters, parents, value)
+        if density is None:
+            density = self._across(
+                lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
+            )
         for condition, amount in self.fixed:
             density = torch.where(
                 holds(condition, parents), _RULED_OUT * (value != amount), density
@@ -161,6 +164,9 @@ class Equation:
         if isinstance(self.rule, Deterministic):
             value = self.replay(parameters, parents, zero[..., None])
             return (value[..., None] == torch.arange(levels)).double()
+        found = None if self.fixed else self._quickly("log_chances", parameters, parents)
+        if found is not None and found.shape[-1] == levels:
+            return found.exp() + zero[..., None]
         logs = [self.log_density(parameters, parents, zero + level) for level in range(levels)]
         return torch.stack(logs, -1).exp()
 
@@ -170,7 +176,9 @@ class Equation:
                 return self.rule.abduct(distribution, value, fresh[:, None])[:, 0]
             return self.rule.abduct(distribution, value[:, 0], fresh)
 
-        noise = self._across(one, parameters, parents, value[..., None], fresh)
+        noise = self._quickly("abduct", parameters, parents, value, fresh)
+        if noise is None:
+            noise = self._across(one, parameters, parents, value[..., None], fresh)
         for condition, _ in self.fixed:
             noise = torch.where(holds(condition, parents)[..., None], fresh, noise)
         return noise
@@ -181,7 +189,27 @@ class Equation:
                 return self.rule.replay(distribution, noise[:, None])[:, 0]
             return self.rule.replay(distribution, noise)
 
-        return self.settled(parents, self._across(one, parameters, parents, noise))
+        values = self._quickly("replay", parameters, parents, noise)
+        if values is None:
+            values = self._across(one, parameters, parents, noise)
+        return self.settled(parents, values)
+
+    @cached_property
+    def kernel(self) -> Kernel | None:
+        return self.mechanism._kernel()
+
+    def _quickly(
+        self, method: str, parameters: Values, parents: Values, *extras: Tensor
+    ) -> Tensor | None:
+        """The kernel's answer, if it has one. No gradient passes through it."""
+        if self.kernel is None:
+            return None
+        own = tuple(parameters[site] for site in self.sites)
+        if torch.is_grad_enabled() and any(
+            x.requires_grad for x in (*own, *parents.values(), *extras)
+        ):
+            return None
+        return getattr(self.kernel, method)(own, parents, *extras)
 
     def _across(
         self, compute: Callable[..., Tensor], parameters: Values, parents: Values, *extras: Tensor

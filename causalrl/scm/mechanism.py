@@ -13,6 +13,7 @@ from torch import Tensor
 
 from causalrl.data import Schema
 from causalrl.errors import ModelError, listing
+from causalrl.scm.kernel import Kernel
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,10 @@ class Mechanism:
     def __call__(self, /, **parents: Tensor) -> Any:
         """The node's distribution, or its value, as from a function given to `scm.mechanism`."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__().")
+
+    def _kernel(self) -> Kernel | None:
+        """A quicker way to the same numbers, which only the package's own mechanisms have."""
+        return None
 
     def adapt(self, observed: Observations) -> Mechanism:
         """The mechanism to fit to these rows. It is called on a copy, which it may change."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from causalrl.data.schema import ALWAYS, Presence, existence
+from causalrl.scm.kernel import Kernel, Parents, Weights
 from causalrl.scm.mechanism import Mechanism
 from causalrl.scm.nodes import Parent
 
@@ -109,6 +110,23 @@ class Update(Mechanism):
         latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
         return latest if summary.kind == "last" else before + rate * (latest - before)
 
+    def _kernel(self) -> Kernel:
+        return _Broadcast(self)
+
     def describe(self) -> str:
         stage = self.summary.stage
         return _WORDS[self.summary.kind] if stage is None else f"the value at step {stage}"
+
+
+@dataclass(frozen=True)
+class _Broadcast(Kernel):
+    """An update takes its parents in any shape, so they need not be laid out as rows."""
+
+    update: Update
+
+    def abduct(self, weights: Weights, parents: Parents, value: Tensor, fresh: Tensor) -> Tensor:
+        return fresh
+
+    def replay(self, weights: Weights, parents: Parents, noise: Tensor) -> Tensor:
+        found = self.update(**parents)
+        return found if parents else found.expand(noise.shape[:-1])
