@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.kernels.copula import log_density
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import descendants
-from causalrl.scm.records import Cells, Records
+from causalrl.scm.records import Cells, Records, View
 from causalrl.shortcuts import allowance
 
+_MOST = np.finfo(float).max
 _LASTS = 3  # The steps through which a gap is judged by the running averages that it enters.
 _WEAK = np.array([0.2, 0.1])  # Correlations that explain too little, at the first and later steps.
 _STRONG = 0.3  # Above this correlation, two children of a cell are no longer separate evidence.
@@ -27,6 +30,16 @@ def linked_states(model: Model, copula: np.ndarray) -> list[str]:
     strong = zip(model.states, (sizes.T > _WEAK).any(1), strict=True)
     linked = [name for name, is_so in strong if is_so and model.nodes[name].always]
     return linked if len(linked) > 1 else []
+
+
+class Bearing(NamedTuple):
+    """What a cell of some node bears on."""
+
+    carriers: set[str]
+    """The user's derived nodes that take it to later steps."""
+    children: list[tuple[Equation, int, int]]
+    """Each with the fewest and the most steps after the cell at which its rows may depend on it."""
+    reach: int
 
 
 @dataclass
@@ -48,15 +61,33 @@ class Table:
     def governed(self) -> dict[str, np.ndarray]:
         return {e.name: self.records.governed(e.node, e.name) for e in self.model.stated}
 
-    def carriers(self, node: str) -> set[str]:
-        """The user's derived nodes that take this one to later steps."""
-        derived = {name: self.model.nodes[name] for name in self.model.derived}
-        return descendants(derived, [node]) - {node}
+    @cached_property
+    def usable(self) -> dict[str, np.ndarray]:
+        """The rows of each equation that have a value. An outcome that nothing reads may not."""
+        found = {}
+        for equation in self.model.stated:
+            rows, values = self.governed[equation.name], self.records.values[equation.node]
+            found[equation.name] = rows if values.ndim == 2 else rows & ~values[0].isnan().numpy()
+        return found
 
-    def offsets(self, node: str, child: Equation) -> list[int]:
-        """How many steps after a cell of the node the child's rows may depend on it."""
+    @cached_property
+    def _bearings(self) -> dict[str, Bearing]:
+        return {}
+
+    def bearing(self, node: str) -> Bearing:
+        if node not in self._bearings:
+            model = self.model
+            carriers = descendants({x: model.nodes[x] for x in model.derived}, [node]) - {node}
+            spans = [
+                (child, min(offsets), max(offsets))
+                for child in model.stated
+                if child.node not in model.derived and (offsets := self._offsets(node, carriers, child))
+            ]
+            self._bearings[node] = Bearing(carriers, spans, max((x[2] for x in spans), default=0))
+        return self._bearings[node]
+
+    def _offsets(self, node: str, carriers: set[str], child: Equation) -> list[int]:
         model, steps, found = self.model, self.records.data.steps, list[int]()
-        carriers = self.carriers(node)
         for source, lag in child.parents.values():
             if source in carriers or (source == node and node in model.traits):
                 found += [int(child.node == node), steps]
@@ -67,21 +98,34 @@ class Table:
                 found += [lag + 1, lag + lasts if summary.stage is None else steps]
         return found
 
-    def reach(self, node: str) -> int:
-        children = (e for e in self.model.stated if e.node not in self.model.derived)
-        return max((x for child in children for x in self.offsets(node, child)), default=0)
-
 
 def _between(
     cells: Cells, first: int, last: np.ndarray, usable: np.ndarray
-) -> tuple[Cells, Tensor]:
+) -> tuple[Cells, np.ndarray]:
     """The usable rows from `first` to `last` steps after each cell, and whose they are."""
     (person, step), steps = cells, usable.shape[1]
     offsets = np.arange(first, min(int(last.max()) + 1, steps))
     later = step[:, None] + offsets
     inside = (offsets <= last[:, None]) & (later < steps)
     owner, k = np.nonzero(inside & usable[person[:, None], later % steps])
-    return (person[owner], later[owner, k]), torch.from_numpy(owner)
+    return (person[owner], later[owner, k]), owner
+
+
+def _totals(owner: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """For each chain and cell, the sum of the values, (chain, row), of the rows that it owns."""
+    places = owner + shape[1] * np.arange(shape[0])[:, None]
+    values = values if len(values) == shape[0] else np.broadcast_to(values, places.shape)
+    return np.bincount(places.ravel(), values.ravel(), shape[0] * shape[1]).reshape(shape)
+
+
+class _Place(NamedTuple):
+    """Where a node or one of its summaries changes with the cells."""
+
+    name: str
+    places: np.ndarray
+    owner: np.ndarray
+    weights: np.ndarray
+    before: np.ndarray
 
 
 class Blanket:
@@ -91,119 +135,126 @@ class Blanket:
     """
 
     def __init__(self, table: Table, node: str, cells: Cells, tied: Tensor | None = None) -> None:
-        self.table, self.node, self.cells = table, node, cells
-        records, model = table.records, table.model
-        self.first = records.pick(node, cells)
-        self.tied = torch.zeros(self.first.shape, dtype=torch.long) if tied is None else tied
-        self.longest = self.tied.amax(0).numpy()
-        self.children = []
-        for child in (e for e in model.stated if e.node not in model.derived):
-            if offsets := table.offsets(node, child):
-                usable, values = table.governed[child.name], records.values[child.node]
-                usable = usable if values.ndim == 2 else usable & ~values[0].isnan().numpy()
-                rows, owner = _between(cells, min(offsets), self.longest + max(offsets), usable)
-                self.children += [(child, rows, owner)] * bool(len(owner))
-        self.reach = self.longest + table.reach(node)
-        self.carriers = table.carriers(node)
+        self.table, self.node, self.cells, self.bearing = table, node, cells, table.bearing(node)
+        self.first = table.records.pick(node, cells)
+        self.tied = np.zeros((1, len(cells[0])), int) if tied is None else tied.numpy()
+        self.longest, self.children = self.tied.max(0), []
         strong = int(np.abs(np.triu(table.copula.mean(0)[1], 1)).max() > _STRONG)
-        ahead = self.longest + min(strong, table.reach(node))
-        moved = {
-            node,
-            *(e.node for e, _, _ in self.children if min(table.offsets(node, e)) <= ahead.max()),
-        }
+        ahead, moved = self.longest + min(strong, self.bearing.reach), {node}
+        for child, first, last in self.bearing.children:
+            rows, owner = _between(cells, first, self.longest + last, table.usable[child.name])
+            if len(owner):
+                self.children.append((child, View(rows), owner))
+                moved |= {child.node} if first <= ahead.max() else set()
         self.copula = _Copula(table, cells, ahead, moved) if moved & set(table.within) else None
-        self.places = self._places()
+        self.places = list(self._places())
 
-    def _places(self) -> list[tuple[str, Cells, Tensor, Tensor, Tensor]]:
-        """Where the node and its summaries change: rows, their cells, their weights and values."""
-        records, found = self.table.records, []
-        anywhere, start = np.ones(records.data.present.shape, bool), torch.from_numpy(self.cells[1])
+    def _places(self) -> Iterator[_Place]:
+        records, start = self.table.records, self.cells[1]
+        anywhere = np.ones(records.data.present.shape, bool)
+
+        def place(name: str, rows: Cells, owner: np.ndarray, weights: np.ndarray) -> _Place:
+            places = rows[0] if records.values[name].ndim == 2 else rows[0] * anywhere.shape[1] + rows[1]
+            return _Place(name, places, owner, weights, records.pick(name, rows).numpy())
+
         rows, owner = _between(self.cells, 0, self.longest, anywhere)
-        inside = torch.from_numpy(rows[1]) - start[owner] <= self.tied[:, owner]
-        found.append((self.node, rows, owner, inside, records.pick(self.node, rows)))
+        yield place(self.node, rows, owner, rows[1] - start[owner] <= self.tied[:, owner])
+        rows, owner = _between(self.cells, 1, self.longest + self.bearing.reach, anywhere)
         for name, summary in self.table.model.summaries.items():
             if summary.source == self.node:
-                rows, owner = _between(self.cells, 1, self.reach, anywhere)
-                later, weights = torch.from_numpy(rows[1]), torch.zeros(()).double()
+                weights = np.zeros(())
                 for k in range(int(self.longest.max()) + 1):
-                    counts = (k <= self.tied[:, owner]) & (start[owner] + k < later)
-                    weights = weights + summary.weights(start[owner] + k, later).where(counts, 0)
-                found.append((name, rows, owner, weights, records.pick(name, rows)))
-        return found
+                    counts = (k <= self.tied[:, owner]) & (start[owner] + k < rows[1])
+                    weights = weights + np.where(counts, summary.weights(start[owner] + k, rows[1]), 0)
+                yield place(name, rows, owner, weights)
 
     def put(self, values: Tensor) -> None:
         """Give the cells these values, (chain, cell)."""
-        table = self.table
-        for name, rows, owner, weights, before in self.places:
+        table, carriers = self.table, self.bearing.carriers
+        for name, places, owner, weights, before in self.places:
             if summary := table.model.summaries.get(name):
-                change = summary.number(values) - summary.number(self.first)
-                after = before + weights * change[:, owner]
+                change = summary.number(values).numpy() - summary.number(self.first).numpy()
+                after = before + weights * change.take(owner, 1)
             else:
-                after = values[:, owner].where(weights, before)
+                after = np.where(weights, values.numpy().take(owner, 1), before)
             column = table.records.values[name]
-            places = rows[0] if column.ndim == 2 else rows[0] * column.shape[2] + rows[1]
-            column.view(len(column), -1)[:, places] = after
-        if self.carriers:
-            table.records = table.records.derive(table.parameters, only=self.carriers)
+            column.view(len(column), -1).numpy()[:, places] = after
+        if carriers:
+            table.records = table.records.derive(table.parameters, only=carriers)
+        changed = {*carriers, *(place.name for place in self.places)}
+        for view in (*(x[1] for x in self.children), *(self.copula.views if self.copula else ())):
+            view.forget(changed)
 
-    def evidence(self, values: Tensor) -> Tensor:
-        """The log density of all that depends on each cell, were these its values."""
-        self.put(values.where(values.isfinite(), self.first))
-        table, total = self.table, torch.zeros(self.first.shape, dtype=torch.float64)
-        for child, rows, owner in self.children:
-            density = child.log_density(table.parameters, *table.records.inputs(child, rows))
-            total.index_add_(1, owner, density.expand(len(total), -1))
-        if self.copula:
-            total.index_add_(1, self.copula.owner, self.copula.log_density())
-        return total.nan_to_num(-np.inf).where(values.isfinite(), -np.inf)
+    @np.errstate(invalid="ignore")
+    def evidence(self, values: Tensor | None = None) -> Tensor:
+        """The log density of all that depends on each cell, were these its values, or as it is."""
+        table, finite = self.table, np.isfinite((self.first if values is None else values).numpy())
+        if values is not None:
+            self.put(values if finite.all() else values.where(torch.from_numpy(finite), self.first))
+        total = np.zeros(self.first.shape)
+        for child, view, owner in self.children:
+            density = child.log_density(table.parameters, *view.inputs(table.records, child))
+            total += _totals(owner, density.numpy(), total.shape)
+        if copula := self.copula:
+            total += _totals(copula.owner, copula.log_density(moved=values is not None), total.shape)
+        return torch.from_numpy(np.where(finite & ~np.isnan(total), total.clip(-_MOST, _MOST), -np.inf))
 
 
 class _Copula:
     """The copula's density, exp(-z' (R⁻¹ - I) z / 2), at some cells' steps and so many `ahead`."""
 
     def __init__(self, table: Table, cells: Cells, ahead: np.ndarray, moved: set[str]) -> None:
-        self.table = table
-        data, self.states = table.records.data, list(table.within)
-        self.rows, self.owner = _between(cells, 0, ahead, data.followed)
-        self.moved = [name for name in self.states if name in moved]
+        self.table, self.states, data = table, list(table.within), table.records.data
+        (person, step), self.owner = self.rows, _ = _between(cells, 0, ahead, data.followed)
+        self.moved = [k for k, name in enumerate(self.states) if name in moved]
         places = [table.model.states.index(name) for name in self.states]
         excess = np.linalg.inv(table.copula[..., places, :][..., places]) - np.eye(len(places))
-        self.excess = torch.from_numpy(excess).flatten(1, 2)
-        worlds = excess.shape[2]
-        kind = np.minimum(self.rows[1], 1) * worlds + data.world[self.rows[0]] % worlds
-        self.kinds = {k: torch.from_numpy(np.flatnonzero(kind == k)) for k in np.unique(kind)}
-        self.scores = {name: self._score(name) for name in self.states}
+        self.excess, worlds = excess.reshape(len(excess), -1, *excess.shape[3:]), excess.shape[2]
+        self.kind = np.minimum(step, 1) * worlds + data.world[person] % worlds
+        self.parts, views = list[list[tuple[Equation, Any, View]]](), dict[bytes, View]()
+        for state in self.states:
+            self.parts.append([])
+            for equation in table.model.equations_of(state):
+                if (own := table.governed[equation.name][person, step]).any() and equation.rule.ordered:
+                    view = views.setdefault(own.tobytes(), View((person[own], step[own])))
+                    self.parts[-1].append((equation, slice(None) if own.all() else np.flatnonzero(own), view))
+        self.views = list(views.values())
+        self.within = [table.within[state].numpy()[:, person, step] for state in self.states]
+        self.scores = np.empty((len(places), table.chains, len(person)))
 
-    def _score(self, state: str, within: Tensor | None = None) -> Tensor:
-        table, (person, step) = self.table, self.rows
-        within = table.within[state][:, person, step] if within is None else within
-        found = torch.zeros(table.chains, len(person), dtype=torch.float64)
-        for equation in table.model.equations_of(state):
-            if (own := table.governed[equation.name][person, step]).any() and equation.rule.ordered:
-                fresh = within[:, own, None].expand(-1, -1, equation.rule.width)
-                inputs = table.records.inputs(equation, (person[own], step[own]))
-                found[:, own] = equation.abduct(table.parameters, *inputs, fresh)[..., 0]
-        return found.clamp(-8, 8)
+    def _scores(self, k: int, within: np.ndarray) -> np.ndarray:
+        """A state's scores for one or more tries, both (chain, try, row)."""
+        table, found = self.table, np.zeros(within.shape)
+        for equation, own, view in self.parts[k]:
+            fresh = torch.from_numpy(within[..., own, None]).expand(-1, -1, -1, equation.rule.width)
+            parents, value = view.inputs(table.records, equation)
+            parents = {name: x.unsqueeze(1) for name, x in parents.items()}
+            noise = equation.abduct(table.parameters, parents, value.unsqueeze(1), fresh)
+            found[..., own] = noise.numpy()[..., 0]
+        return found.clip(-8, 8)
 
-    def _density(self, scores: Mapping[str, Tensor]) -> Tensor:
-        z = torch.stack([scores[name] for name in self.states], -1)
-        found = torch.empty(z.shape[:2], dtype=torch.float64)
-        for kind, rows in self.kinds.items():
-            found[:, rows] = (z[:, rows] @ self.excess[:, kind] * z[:, rows]).sum(-1) / -2
+    def _density(self, scores: np.ndarray) -> np.ndarray:
+        log_density(np.ascontiguousarray(self.excess), self.kind, scores, found := np.empty(scores.shape[1:]))
         return found
 
-    def log_density(self) -> Tensor:
-        return self._density(self.scores | {name: self._score(name) for name in self.moved})
+    def log_density(self, *, moved: bool) -> np.ndarray:
+        scores = self.scores.copy()
+        for k in self.moved if moved else ():
+            scores[k] = self._scores(k, self.within[k][:, None])[:, 0]
+        return self._density(scores)
 
     def refresh(self, rng: np.random.Generator) -> None:
-        """A Metropolis step for the part of each state's noise that its value leaves open."""
-        table, (person, step) = self.table, self.rows
-        for state in self.states:
-            if all(e.rule.exact and e.rule.width == 1 for e in table.model.equations_of(state)):
-                continue
-            fresh = torch.from_numpy(rng.standard_normal((table.chains, len(person))))
-            score, held = self._score(state, fresh), table.within[state][:, person, step]
-            gain = self._density(self.scores | {state: score}) - self._density(self.scores)
-            accept = gain > -torch.from_numpy(rng.exponential(size=gain.shape))
-            table.within[state][:, person, step] = fresh.where(accept, held)
-            self.scores[state] = score.where(accept, self.scores[state])
+        """Find the scores, with a Metropolis step for what each value leaves open of its noise."""
+        table, shape, tries = self.table, self.scores.shape[1:], {}
+        for k, state in enumerate(self.states):
+            within = [self.within[k]]
+            if not all(e.rule.exact and e.rule.width == 1 for e in table.model.equations_of(state)):
+                within.append(rng.standard_normal(shape))
+            self.scores[k], *tried = self._scores(k, np.stack(within, 1)).swapaxes(0, 1)
+            tries |= {k: (within[1], tried[0], rng.exponential(size=shape))} if tried else {}
+        for k, (fresh, score, slack) in tries.items():
+            before, held = self._density(self.scores), self.scores[k].copy()
+            self.scores[k] = score
+            accept = self._density(self.scores) - before > -slack
+            self.scores[k], self.within[k] = np.where(accept, score, held), np.where(accept, fresh, self.within[k])
+            table.within[self.states[k]].numpy()[:, *self.rows] = self.within[k]

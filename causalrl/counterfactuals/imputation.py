@@ -95,7 +95,7 @@ class Sampler:
     def _batches(self, equation: Equation) -> Iterator[Cells]:
         """The equation's unknown cells, in as few sets as leave no two bearing on one row."""
         unknown = self.unknown[equation.node] & self.table.governed[equation.name]
-        reach, steps = self.table.reach(equation.node), unknown.shape[1]
+        reach, steps = self.table.bearing(equation.node).reach, unknown.shape[1]
         lasting = (x for x in self.model.summaries.values() if x.lasting)
         if reach < steps - 1 and any(x.source == equation.node for x in lasting):
             shortcut(f"A gap in {equation.node!r} was filled from the next {reach} steps alone.")

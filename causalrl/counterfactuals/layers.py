@@ -69,7 +69,7 @@ def _noisy(messages: Sequence[Message]) -> list[Message]:
 
 def _pins_its_noise(message: Message) -> bool:
     rule = message.equation and message.equation.rule
-    known = message.value is not None and not message.value.isnan().any()
+    known = message.value is not None and message.gaps is None
     return bool(known and rule and rule.exact and rule.width == 1)
 
 

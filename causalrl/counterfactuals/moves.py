@@ -29,7 +29,7 @@ class Moves:
         self.parents, self.current = blanket.table.records.inputs(equation, blanket.cells)
         if blanket.copula:
             blanket.copula.refresh(rng)
-        self.evidence = blanket.evidence(self.current)
+        self.evidence = blanket.evidence()
 
     def _fresh(self) -> Tensor:
         shape = *self.current.shape, self.equation.rule.width

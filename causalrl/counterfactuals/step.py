@@ -18,6 +18,8 @@ from torch import Tensor
 
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.errors import ModelError
+from causalrl.kernels.jit import fitted
+from causalrl.kernels.rings import mix
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.nodes import Node, Phase
 
@@ -38,6 +40,14 @@ class Message:
     """The other worlds' value, wherever it is not NaN."""
     shift: Tensor | None = None
     """What other worlds add to the first noise, if the states' correlation differs there."""
+    abducted: Tensor | None = None
+    """The real world's noise, once it has been needed."""
+
+    @property
+    def gaps(self) -> Tensor | None:
+        """Where the value is blank, if there is a value and it is blank anywhere."""
+        blank = None if self.value is None else np.isnan(self.value.numpy())
+        return torch.from_numpy(blank) if blank is not None and blank.any() else None
 
 
 class Layer:
@@ -106,7 +116,10 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
         and node.exists(step)
         and (unseen or name not in model.unseen)
         and not (node.kind == "given" and phase == Phase.STATE)
+        and name not in model.summaries
     ]
+    if phase == Phase.STATE:
+        _summarise(worlds, unseen)
     if step >= (model.schema.horizon or np.inf) or model.schema.stages:
         messages = _possible(worlds, messages)
     for layer in layers if messages else ():
@@ -128,6 +141,22 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
             worlds.others[key] = chosen.expand(-1, worlds.slots, -1)
 
 
+def _summarise(worlds: Worlds, unseen: bool) -> None:
+    """Move the summaries of the past on. They have no noise, and no layer sets them."""
+    model, factual, others = worlds.model, worlds.factual, worlds.others
+    for name, summary in model.summaries.items():
+        equation = model.equation(name, worlds.step)
+        if equation is None or (name in model.unseen and not unseen):
+            continue
+        if not (keys := equation.parents):
+            factual[name, 0] = worlds.start.new_full((1, 1, 1), summary.start).expand(1, 1, len(worlds))
+        elif all(key in factual for key in keys.values()):
+            factual[name, 0] = equation.mechanism(**{p: factual[key] for p, key in keys.items()})
+            if any(key in others for key in keys.values()):
+                theirs = equation.mechanism(**{p: worlds.elsewhere(key) for p, key in keys.items()})
+                others[name, 0] = theirs.expand(-1, worlds.slots, -1)
+
+
 def _possible(worlds: Worlds, messages: Sequence[Message]) -> list[Message]:
     """After a study's last stage, a node whose equation has lost a parent is absent too."""
     have, kept = set(worlds.factual), []
@@ -143,7 +172,7 @@ def _possible(worlds: Worlds, messages: Sequence[Message]) -> list[Message]:
 
 def needs_equation(message: Message) -> bool:
     """A held node that was observed has its value in every world."""
-    return not message.node.held or message.value is None or bool(message.value.isnan().any())
+    return not message.node.held or message.value is None or message.gaps is not None
 
 
 def _real_parents(worlds: Worlds, equation: Equation) -> dict[str, Tensor]:
@@ -158,7 +187,7 @@ def _fresh(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
 def _in_real_world(worlds: Worlds, message: Message) -> None:
     """Where nothing was observed the noise is fresh, so simulation is a case of this too."""
     value, equation = message.value, message.equation
-    if equation and (value is None or value.isnan().any()):
+    if equation and (value is None or message.gaps is not None):
         real, fresh = _real_parents(worlds, equation), _fresh(worlds, message, equation)
         drawn = _plausible(
             equation, real, _replayed(equation, worlds.draws.parameters, real, fresh)
@@ -169,12 +198,15 @@ def _in_real_world(worlds: Worlds, message: Message) -> None:
 
 
 def _abducted(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
-    fresh, value = _fresh(worlds, message, equation), worlds.factual[message.node.name, 0]
-    if message.value is None:
-        return fresh
-    noise = equation.abduct(worlds.draws.parameters, _real_parents(worlds, equation), value, fresh)
-    gaps = message.value.isnan()
-    return torch.where(gaps[..., None], fresh, noise) if gaps.any() else noise
+    if message.abducted is None:
+        fresh, value = _fresh(worlds, message, equation), worlds.factual[message.node.name, 0]
+        message.abducted = fresh
+        if message.value is not None:
+            real = _real_parents(worlds, equation)
+            noise = equation.abduct(worlds.draws.parameters, real, value, fresh)
+            gaps = message.gaps
+            message.abducted = noise if gaps is None else torch.where(gaps[..., None], fresh, noise)
+    return message.abducted
 
 
 def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
@@ -186,16 +218,15 @@ def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
     joined = [(m, e) for x in worlds.schema.states if (m := named.get(x)) and (e := m.equation)]
     if len(joined) < 2:
         return
-    scores = [_abducted(worlds, *pair)[:, 0, :, 0] for pair in joined]
-    z = torch.stack(torch.broadcast_tensors(*scores), -1)
-    roots = worlds.draws.roots(worlds.step, [message.node.name for message, _ in joined])
-    shifts = z.new_zeros(max(len(z), len(roots)), worlds.slots, *z.shape[1:])
-    for group, own in enumerate(roots.unbind(1)):
-        others = roots[:, (group + 1 + torch.arange(worlds.slots)) % roots.shape[1]]
-        change, members = (others - own[:, None]) @ own.inverse()[:, None], worlds.group == group
-        shifts[:, :, members] = z[:, None, members] @ change.mT
-    for (message, _), shift in zip(joined, shifts.unbind(-1), strict=True):
-        message.shift = shift if shift.any() else None
+    names = tuple(message.node.name for message, _ in joined)
+    changes = worlds.draws.recouplings(worlds.step, names, worlds.slots)
+    scores = [_abducted(worlds, *pair)[..., 0].double() for pair in joined]
+    shape = max(len(changes), *map(len, scores)), worlds.slots, len(worlds)
+    for k, (message, _) in enumerate(joined):
+        if (weights := changes[:, :, k, : k + 1]).any():
+            table, shift = fitted(scores[: k + 1], shape), np.empty(shape)
+            mix(table, worlds.group.numpy(), weights.reshape(-1, weights.shape[-1]).copy(), shift)
+            message.shift = torch.from_numpy(shift)
 
 
 def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> None:
@@ -205,12 +236,14 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
     real, value = _real_parents(worlds, equation), worlds.factual[node.name, 0]
     noise = _abducted(worlds, message, equation)
     if shift is not None:
-        noise = noise + torch.nn.functional.pad(shift[..., None], (0, equation.rule.width - 1))
+        rest = noise[..., 1:].expand(*shift.shape, -1)
+        noise = (noise[..., 0] + shift)[..., None]
+        noise = torch.cat([noise, rest], -1) if rest.numel() else noise
     if message.unshared:
         noise = message.unshared[0] * noise + message.unshared[1]
     theirs = worlds.parents_elsewhere(equation)
     replayed = _replayed(equation, parameters, theirs, noise)
-    if message.value is None or (gaps := message.value.isnan()).any():
+    if message.value is None or (gaps := message.gaps) is not None:
         kept = _plausible(equation, theirs, replayed)
         replayed = kept if message.value is None else kept.where(gaps, replayed)
     if (same := _unchanged(worlds, real, theirs)) is not None:

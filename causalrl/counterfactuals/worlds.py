@@ -11,6 +11,8 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED, STAGE, TIME
+from causalrl.kernels import rings
+from causalrl.kernels.jit import fitted
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import Phase
@@ -33,7 +35,7 @@ class Worlds:
     ) -> None:
         """`given` holds the fixed covariates and the first time, by person or (draw, person)."""
         self.draws, self.model, self.schema = draws, draws.model, draws.model.schema
-        self.group, self.slots, self.step = torch.tensor(group), slots, -1
+        self.group, self.slots, self.step = torch.tensor(group, dtype=torch.int64), slots, -1
         self.people = np.arange(len(group))
         """The positions of those who are still followed."""
         self.kept: np.ndarray | None = None
@@ -127,32 +129,46 @@ class Worlds:
         intervened = self.slots == self.schema.worlds and key in self.others
         return self.others[key][:, -1:] if intervened else self.factual[key]
 
-    def everywhere(self, name: str, lag: int = 0, absent: float = torch.nan) -> Tensor:
-        """(draw, world, person), with the worlds in their fixed order."""
+    def everywhere(
+        self, name: str, lag: int = 0, absent: float = torch.nan, out: np.ndarray | None = None
+    ) -> Tensor:
+        """(draw, world, person), with the worlds in their fixed order. It is written to `out`,
+        (world, draw, person), if that is given."""
         key, count = (name, lag), self.schema.worlds
-        if key not in self.factual:
-            return torch.full((1, count, len(self)), absent, dtype=torch.float64)
-        if key not in self.others:
-            return self.own(key).expand(-1, count, -1)
-        return in_order(self.own(key), self.others[key][:, : count - 1], self.group)
+        if key in self.others and key in self.factual:
+            return in_order(self.own(key), self.others[key][:, : count - 1], self.group, out)
+        found = self.own(key) if key in self.factual else self.start.new_full((1, 1, 1), absent)
+        if out is None:
+            return found.expand(-1, count, len(self))
+        out[:] = found.numpy()[:, 0]
+        return torch.from_numpy(out.swapaxes(0, 1))
 
     def restore(self, key: Key, values: Tensor) -> None:
         """Set a node from what `everywhere` gave, or from one value for all worlds."""
+        values = values.double()
         if values.shape[1] == 1:
             self.factual[key] = values
-        else:
-            ring = _turned(values, self.group)
-            self.factual[key], self.others[key] = ring[:, :1], ring[:, 1:]
+            return
+        ring = np.empty((self.schema.worlds, len(values), len(self)))
+        alike = rings.to_ring(fitted([values], ring.swapaxes(0, 1).shape), self.group.numpy(), ring)
+        # Particles agree on what was recorded, and the work on that is then done once.
+        self.factual[key] = torch.from_numpy(ring[0, : 1 if alike else None, None])
+        self.others[key] = torch.from_numpy(ring[1:].swapaxes(0, 1))
 
 
-def _turned(ring: Tensor, by: Tensor) -> Tensor:
-    count = ring.shape[-2]
-    table = (torch.arange(count)[:, None] + torch.arange(count)) % count
-    return ring.gather(-2, table.index_select(1, by).expand(ring.shape))
+def in_order(own: Tensor, others: Tensor, group: Tensor, out: np.ndarray | None = None) -> Tensor:
+    """Join (draw, 1, person) and (draw, slot, person) into (draw, world, person)."""
+    if out is None:
+        out = np.empty((1 + others.shape[1], max(len(own), len(others)), len(group)))
+    both = own.double(), others.double()
+    rings.to_order(fitted(both, (out.shape[1], len(out) - 1, len(group))), group.numpy(), out)
+    return torch.from_numpy(out.swapaxes(0, 1))
 
 
-def in_order(own: Tensor, others: Tensor, group: Tensor) -> Tensor:
-    """Join (..., 1, person) and (..., slot, person) into (..., world, person)."""
-    leading = tuple(map(max, own.shape[:-2], others.shape[:-2]))
-    ring = torch.cat([x.expand(*leading, -1, -1) for x in (own, others)], -2)
-    return _turned(ring, torch.where(group == 0, 0, ring.shape[-2] - group))
+def answers_in_order(own: np.ndarray, others: np.ndarray, group: Tensor) -> np.ndarray:
+    """The same for (draw, slot, person, action), giving (action, draw, world, person)."""
+    out = np.empty((own.shape[-1], 1 + others.shape[1], max(len(own), len(others)), len(group)))
+    own_, others_ = (torch.from_numpy(np.require(x, float, "W")).unbind(-1) for x in (own, others))
+    for given in zip(own_, others_, [group] * len(out), out, strict=True):
+        in_order(*given)
+    return out.swapaxes(1, 2)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from causalrl.inference.correlation import Correlation, posterior
+from causalrl.kernels.copula import redraw
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Cells, Records
-from causalrl.scm.scores import between
 from causalrl.shortcuts import allowance, shortcut
 
 _ROUNDS, _MOST_ROWS, _FEWEST_ROWS = 120, 10_000, 10
@@ -76,18 +76,14 @@ def _refined(start: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Genera
     if len(rows) > (most := allowance(_MOST_ROWS)):
         shortcut(f"The correlations between states were refined on {most:,} rows.")
         rows = rng.permutation(rows)[:most]
-    lower, upper = ends[:, states][..., rows].nan_to_num().clamp(-_OPEN, _OPEN)
-    noise = ((lower + upper) / 2).clamp(-5, 5)
+    lower, upper = ends[:, states][..., rows].nan_to_num().clamp(-_OPEN, _OPEN).contiguous().numpy()
+    noise = ((lower + upper) / 2).clip(-5, 5)
     trail = [_correlation(start[np.ix_(states, states)], 0.9)]
-    vague = upper - lower > 1e-9
+    vague = np.flatnonzero((upper - lower > 1e-9).any(1))
     for _ in range(rounds):
-        precision = torch.from_numpy(np.linalg.inv(trail[-1]))
-        for k in np.flatnonzero(vague.any(1)):
-            mean, sd = noise[k] - precision[k] @ noise / precision[k, k], precision[k, k] ** -0.5
-            fresh = torch.from_numpy(rng.standard_normal(len(mean)))
-            drawn = mean + sd * between((lower[k] - mean) / sd, (upper[k] - mean) / sd, fresh)
-            noise[k] = drawn.clamp(-5, 5).where(vague[k], noise[k])
-        moments = (noise @ noise.T).numpy() / noise.shape[1]
+        fresh = rng.standard_normal((len(vague), len(rows)))
+        redraw(np.linalg.inv(trail[-1]), lower, upper, vague, fresh, noise)
+        moments = noise @ noise.T / noise.shape[1]
         sizes = np.sqrt(np.diag(moments).clip(min=0.2))
         # The first rounds only let the noise settle, since it begins in the middle of its ends.
         settled = len(trail) >= 10

@@ -104,6 +104,15 @@ def operands(tensors: Sequence[Tensor | None], draws: Sized) -> Operands | None:
     return Operands(np.array(table, np.int64).reshape(-1, 4), *whole, kept)
 
 
+def fitted(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> np.ndarray:
+    """The table of float64 tensors that must broadcast to this shape."""
+    found = operands(tensors, range(shape[0]))
+    if found is None or any(size not in (1, x) for size, x in zip(found.shape, shape, strict=True)):
+        raise ValueError(f"Arrays of shapes {[tuple(x.shape) for x in tensors]} are not {shape}.")
+    assert all(x is y for x, y in zip(found.tensors, tensors, strict=True))
+    return found.table
+
+
 @lru_cache(maxsize=1024)
 def _broadcast(
     shapes: frozenset[torch.Size], draws: int

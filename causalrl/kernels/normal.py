@@ -177,12 +177,3 @@ def carry(score: np.ndarray, cut: np.ndarray, to: np.ndarray, work: np.ndarray, 
 @kernel(floats(1), floats(1))
 def log_cdf(scores: np.ndarray, out: np.ndarray) -> None:
     log_cdfs(scores, out, len(out))
-
-
-@kernel(floats(1), floats(1), floats(1), floats(2), floats(1))
-def truncate(
-    lower: np.ndarray, upper: np.ndarray, fresh: np.ndarray, work: np.ndarray, out: np.ndarray
-) -> None:
-    """`between` these ends, with `INTERVAL` rows of room to work in."""
-    intervals(lower, upper, work, len(out))
-    between(work, fresh, out, len(out))

@@ -34,7 +34,7 @@ class Compiled(Kernel):
 
     @cached_property
     def _actions(self) -> int:
-        return max(len(self.form.holding), len(self.form.ways), 1)
+        return min(filter(None, map(len, (self.form.holding, self.form.ways))), default=1)
 
     @cached_property
     def _tables(self) -> list[Tables]:

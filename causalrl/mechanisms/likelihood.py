@@ -21,7 +21,8 @@ from causalrl.mechanisms.slopes import Pairs
 from causalrl.mechanisms.tables import Tables, sums_of
 from causalrl.scm.equation import Values
 
-_NUDGE = 1e-6
+# The location and the warp may count in units of a very small scale, unlike the other sums.
+_NUDGES = np.array([2e-8, 1e-5, 1e-5, 1e-5])
 
 
 def _hazard(score: np.ndarray) -> np.ndarray:
@@ -135,15 +136,13 @@ class _Regressed:
         moved = self._slopes(sums, steps)[3] if self.sides else None
 
         def change(nudge: np.ndarray) -> list[np.ndarray]:
-            of_sums, of_steps = _NUDGE * nudge[: len(sums), None], _NUDGE * nudge[len(sums) :]
-            up, down = (
-                self._slopes(sums + k * of_sums, steps + k * of_steps, moved)[1:3] for k in (1, -1)
-            )
-            return [(low - high) / (2 * _NUDGE) for low, high in zip(down, up, strict=True)]
+            of_sums, of_steps = nudge[: len(sums), None], nudge[len(sums) :]
+            up, down = (self._slopes(sums + k * of_sums, steps + k * of_steps, moved) for k in (1, -1))
+            return [(down[k] - up[k]) / (2 * nudge.max()) for k in (1, 2)]
 
         found, nudges, last = (
             np.zeros((len(weights),) * 2),
-            np.eye(len(sums) + len(steps)),
+            np.diag(np.r_[_NUDGES[: len(sums)], _NUDGES[0] + 0 * steps]),
             self.ends[-1],
         )
         for k, (own, matrix) in parts.items():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from causalrl.kernels import choices
 from causalrl.shortcuts import allowance, shortcut
 
 _KNOTS, _MOST_MULTIPLIED, _SAMPLE = 5, 8, 20_000
@@ -68,9 +70,11 @@ class Basis:
         terms[0] = 1
         x = np.matmul(self.axes, states - self.centre[:, None], out=terms[1 : 1 + width])
         x = x.clip(self.low[:, None], self.high[:, None])
-        curves = terms[1 + width : 1 + width + bends]
-        np.abs(np.subtract(x[self.curved], self.knots[:, None], out=curves), out=curves)
-        np.multiply(x[self.pairs[0]], x[self.pairs[1]], out=terms[1 + width + bends :])
+        rest = iter(terms[1 + width :])
+        for k, knot, out in zip(self.curved, self.knots, rest, strict=False):
+            np.abs(np.subtract(x[k], knot, out=out), out=out)
+        for (one, other), out in zip(self.pairs.T, rest, strict=True):
+            np.multiply(x[one], x[other], out=out)
         return terms
 
 
@@ -81,11 +85,31 @@ class Expansion:
     basis: Basis
     weights: np.ndarray
 
+    @cached_property
+    def _folded(self) -> tuple[np.ndarray, ...]:
+        """The linear terms as one product with the states, beside the axes that the others read."""
+        basis, width = self.basis, 1 + len(self.basis.axes)
+        read, places = np.unique(np.r_[basis.curved, basis.pairs.ravel()], return_inverse=True)
+        read, (curved, pairs) = read.astype(int), np.split(places, [len(basis.knots)])
+        factors = np.r_[np.c_[curved, np.full(len(curved), -1)], pairs.reshape(2, -1).T]
+        spare = -len(factors) % choices.AT_ONCE
+        weights = np.zeros((len(self.weights), len(factors) + spare))
+        weights[:, : len(factors)] = self.weights[:, width:]
+        matrix = np.vstack([self.weights[:, 1:width] @ basis.axes, basis.axes[read]])
+        levels, shifts = np.split(-matrix @ basis.centre, [len(weights)])
+        return (
+            matrix,
+            (levels + self.weights[:, 0])[:, None],
+            np.stack([shifts, basis.low[read], basis.high[read]], 1),
+            np.ascontiguousarray(np.pad(factors, ((0, spare), (0, 0))), np.int64),
+            np.pad(basis.knots.astype(float), (0, len(factors) + spare - len(curved))),
+            weights,
+        )
+
     def __call__(self, states: np.ndarray) -> np.ndarray:
-        """(action, row), a few rows at a time, so that the terms stay in the processor's cache."""
-        values = np.empty((len(self.weights), states.shape[1]))
-        size = max(512, 60_000 // self.weights.shape[1])
-        for start in range(0, states.shape[1], size):
-            rows = slice(start, start + size)
-            values[:, rows] = self.weights @ self.basis(states[:, rows])
+        """(action, row). It is `weights @ basis(states)`, with no terms built."""
+        matrix, levels, *rest = self._folded
+        found = np.ascontiguousarray(matrix @ states)
+        values = found[: len(levels)] + levels
+        choices.add_terms(found[len(levels) :], *rest, values)
         return values

@@ -14,7 +14,7 @@ from torch import Tensor
 from causalrl.counterfactuals.layers import Observe, care_in, sample_actions
 from causalrl.counterfactuals.particles import trait_particles
 from causalrl.counterfactuals.step import Layer, Message, from_decision, to_decision
-from causalrl.counterfactuals.worlds import Worlds, in_order
+from causalrl.counterfactuals.worlds import Worlds, answers_in_order
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
@@ -155,10 +155,8 @@ class FairStates(Encoder):
         )
         if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
             return np.full((count, particles, len(worlds)), 1 / count)  # Nobody decided then.
-        own, others = (
-            torch.tensor(care_in(worlds, others=x)).movedim(-1, 0) for x in (False, True)
-        )
-        chances = self.frozen.shares[0] @ in_order(own, others, worlds.group).numpy()
+        own, others = (care_in(worlds, others=x) for x in (False, True))
+        chances = self.frozen.shares[0] @ answers_in_order(own, others, worlds.group)
         return np.broadcast_to(chances, (count, particles, len(worlds)))
 
     @property
@@ -200,27 +198,36 @@ class FairStates(Encoder):
         """How many features, at the end, belong to latent traits."""
         return len(self._names([x for x in self.inputs if x.node in self.frozen.model.traits]))
 
-    def _read(self, worlds: Worlds, particles: int) -> dict[Parent, np.ndarray]:
-        """Each input, (particle, world, person), with one world if it is the same in all."""
-        found = {}
-        for key, (_, differs, _) in self._layout.items():
-            real = not differs and key in worlds.factual
-            values = worlds.factual[key] if real else worlds.everywhere(*key, absent=0)
-            found[key] = values[:, : None if differs else 1].expand(particles, -1, -1).numpy()
-        return found
+    @cached_property
+    def _spans(self) -> dict[Parent, slice]:
+        """Where each input is among the features."""
+        sizes = [len(self._names([key])) for key in self.inputs]
+        ends = (len(self.stages) + np.cumsum(sizes)).tolist()
+        return {key: slice(end - n, end) for key, n, end in zip(self.inputs, sizes, ends, strict=True)}
 
-    def _features(self, values: Mapping[Parent, np.ndarray], step: int) -> np.ndarray:
-        blocks = [
-            x.transpose(1, 0, 2)
-            for key in self.inputs
-            for x in numbers(values[key], len(self._layout[key][2]))
-        ]
-        reached = [np.full_like(blocks[0][:1], step >= stage) for stage in self.stages]
-        return np.concatenate(reached + blocks)
+    def _read(self, worlds: Worlds, particles: int) -> tuple[np.ndarray, dict[Parent, np.ndarray]]:
+        """The features, and each input as (particle, world, person), with one world if it is the
+        same in all. An input that is a feature as it stands is written there and nowhere else."""
+        features = np.empty((self._spans[self.inputs[-1]].stop, particles, len(worlds)))
+        features[: len(self.stages)] = worlds.step >= np.reshape(self.stages, (-1, 1, 1))
+        found = {}
+        for key, (_, differs, levels) in self._layout.items():
+            span, shape = self._spans.get(key), (worlds.schema.worlds if differs else 1, *features.shape[1:])
+            # A trait's features are averaged afterwards, and its particles must be remembered.
+            direct = span and not levels and key.node not in worlds.model.traits
+            own = features[span] if direct else np.empty(shape)
+            if differs:
+                worlds.everywhere(*key, absent=0, out=own)
+            else:
+                own[0] = worlds.factual[key].numpy()[:, 0] if key in worlds.factual else 0
+            if span and not direct:
+                np.concatenate(numbers(own, len(levels)), out=features[span])
+            found[key] = own.swapaxes(0, 1)
+        return features, found
 
     def features(self, worlds: Worlds, particles: int) -> np.ndarray:
         """(feature, particle, person)."""
-        return self._features(self._read(worlds, particles), worlds.step)
+        return self._read(worlds, particles)[0]
 
     @cached_property
     def _remembered(self) -> dict[str, Parent]:
@@ -240,7 +247,7 @@ class FairStates(Encoder):
         if memory is None:
             return worlds
         for name, key in self._remembered.items():
-            worlds.restore(key, torch.from_numpy(memory[name]).permute(1, 2, 0))
+            worlds.restore(key, torch.from_numpy(memory[name].transpose(1, 2, 0)))
         action = visit.previous_action[None]
         if np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
@@ -262,8 +269,7 @@ class FairStates(Encoder):
         gap = {name: torch.tensor(visit.values[name])[None, None] for name in model.schema.timing}
         layers = Observe(seen | gap), _Frozen(self.noise, noise)
         to_decision(worlds, layers, outcomes=self._outcomes)
-        values = self._read(worlds, self.particles)
-        features = self._features(values, worlds.step)
+        features, values = self._read(worlds, self.particles)
         after = {name: values[key].transpose(2, 0, 1) for name, key in self._remembered.items()}
         known = visit.known
         known |= {key.node: x for key, x in values.items() if not key.lag and key.node in known}

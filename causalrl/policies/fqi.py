@@ -199,7 +199,7 @@ def train(
         iterates = [*iterates * bool(horizon), q]
         # No policy can collect more than the best reward at every step: this stops divergence.
         worth = best(values).clip(low, high)
-        changes.append(float(np.sqrt(np.mean((values - before) ** 2)) / unit))
+        changes.append(float(np.linalg.norm(values - before) / np.sqrt(values.size) / unit))
         before = values
         # A reward that comes late must have time to reach the decisions that earn it.
         if len(changes) > min(reach, data.horizon) and changes[-1] < learner.tolerance:

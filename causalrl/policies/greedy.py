@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, ClassVar
+from functools import cached_property, reduce
+from typing import ClassVar
 
 import numpy as np
 from scipy import special
 
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import listing, warn
+from causalrl.kernels.choices import share_best
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.guard import Guard, permitted
 from causalrl.policies.learners import QFunction
@@ -172,7 +173,8 @@ class Greedy(CodedPolicy):
             critic.values(visit, self._own(memory, k)) for k, critic in enumerate(self.critics)
         ]
         _, allowed, sample, _ = found[0]
-        values: Any = sum(w * x[0] for w, x in zip(self.weights, found, strict=True))
+        weighted = (x[0] if w == 1 else w * x[0] for w, x in zip(self.weights, found, strict=True))
+        values = reduce(np.add, weighted)
         if self.bonus is not None:
             values = values + np.reshape(self.bonus, (-1, 1, 1))
         if allowed is not None:
@@ -181,14 +183,14 @@ class Greedy(CodedPolicy):
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         scores, sample, memory = self.scores(visit, memory)
-        if not np.isfinite(best := scores.max(0)).all():
-            raise ArithmeticError("The Q function gave a value that is not finite.")
         softness = self.softness
         if ration := self.ration:
             step = min(visit.step, len(ration.prices) - 1)
             scores, softness = scores - ration.prices[step, :, None, None], ration.softness[step]
-        chosen = special.softmax(scores / softness, 0) if softness else scores == best
-        return sample.average(chosen / chosen.sum(0)).T, memory
+        scores, chosen = np.require(scores, float, "CW"), np.empty(scores.shape)
+        if not share_best(scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)):
+            raise ArithmeticError("The Q function gave a value that is not finite.")
+        return sample.average(special.softmax(scores / softness, 0) if softness else chosen).T, memory
 
     def _kind(self) -> str:
         first, kind = self.critics[0].encoder, "your preprocessor's features"

@@ -13,7 +13,7 @@ from sklearn.base import clone
 from causalrl.errors import CausalRLError
 from causalrl.mechanisms import network
 from causalrl.policies.basis import Basis, Expansion
-from causalrl.policies.ridge import Ridge
+from causalrl.policies.ridge import Distinct, Ridge
 from causalrl.policies.transitions import Transitions
 
 _REFITS = 5
@@ -30,11 +30,11 @@ class BasisLearner:
     def __init__(self, rows: Transitions, actions: int) -> None:
         most = int(np.clip(min(1000 / actions, 1e8 / rows.states.shape[1]), 12, 250))
         self.basis, self.fits = Basis.of(rows.states, most, "the Q function"), 0
-        self.terms, known = self.basis(rows.states), ~np.isnan(rows.reward)
-        self.reward = Ridge(self.terms, self.basis.kinds, rows, known * rows.reward_weight, actions)
+        self.design, known = Distinct(self.basis, rows, actions), ~np.isnan(rows.reward)
+        self.reward = Ridge(self.design, known * rows.reward_weight)
         self.reward.tune(np.nan_to_num(rows.reward))
         self.immediate = self.reward.solve(np.nan_to_num(rows.reward))
-        self.future = Ridge(self.terms, self.basis.kinds, rows, rows.weight, actions)
+        self.future = Ridge(self.design, rows.weight)
 
     @property
     def tunes(self) -> bool:
@@ -47,7 +47,7 @@ class BasisLearner:
             self.future.tune(future)
         self.fits += 1
         weights = self.immediate + self.future.solve(future)
-        return Expansion(self.basis, weights), weights @ self.terms
+        return Expansion(self.basis, weights), self.design.values(weights)
 
     def solve(self, future: np.ndarray) -> QFunction:
         """The Q function for a target that will not change."""

@@ -2,14 +2,65 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import linalg, special
 
 from causalrl.mechanisms.evidence import Evidence
 from causalrl.mechanisms.terms import contrast
+from causalrl.parallel import spans
+from causalrl.policies.basis import Basis
 from causalrl.policies.transitions import Transitions
 
 _TYPICAL = 0.1, 0.1, 0.02, 0.02  # An action's effect by each kind of term, in SDs of the noise.
+_AT_ONCE = 4_000
+
+
+class Distinct:
+    """The basis at each distinct pair of a state and the action taken there, in order of action.
+
+    Sampled sets of worlds often agree, and then the work on them is done once.
+    """
+
+    def __init__(self, basis: Basis, rows: Transitions, actions: int) -> None:
+        taken = np.full(rows.states.shape[1], actions)
+        taken[rows.now] = rows.action
+        # The terms depend on a state through the axes alone, and a random mixture tells all of them.
+        key = np.random.default_rng(0).standard_normal(len(basis.axes)) @ basis.axes @ rows.states
+        order = np.lexsort((key, taken))
+        new = np.r_[True, (np.diff(key[order]) != 0) | (np.diff(taken[order]) != 0)]
+        self.column = np.empty(len(order), int)
+        """Each state's column of the `terms`."""
+        self.column[order] = new.cumsum() - 1
+        self.terms, self.kinds = basis(rows.states.take(order[new], 1)), basis.kinds
+        ends = np.searchsorted(taken[order[new]], np.arange(actions + 1))
+        self.spans = [slice(*pair) for pair in pairwise(ends)]
+        self.rows, self._decided = rows, self.column[rows.now]
+        self._gram: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _totals(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._decided, values, self.terms.shape[1])
+
+    def moments(self, values: np.ndarray) -> np.ndarray:
+        """For each action, the sum over its decisions of the terms times these values."""
+        totals = self._totals(values)
+        return np.stack([self.terms[:, span] @ totals[span] for span in self.spans])
+
+    def grams(self, weight: np.ndarray) -> np.ndarray:
+        """(action, term, term). The reward and the future often have the same weights."""
+        if self._gram is None or not np.array_equal(self._gram[0], weight):
+            roots, found = np.sqrt(self._totals(weight)), []
+            for span in self.spans:
+                terms, own = self.terms[:, span], roots[span]
+                parts = (terms[:, x] * own[x] for x in spans(len(own), _AT_ONCE))
+                found.append(sum((x @ x.T for x in parts), np.zeros((len(terms),) * 2)))
+            self._gram = weight, np.stack(found)
+        return self._gram[1]
+
+    def values(self, weights: np.ndarray) -> np.ndarray:
+        """(action, state)."""
+        return (weights @ self.terms).take(self.column, 1)
 
 
 class Ridge:
@@ -19,30 +70,29 @@ class Ridge:
     likelihood: λ <- σ² Σ (1 - λ C_jj) / Σ w_j², with C = (X'X + Λ)⁻¹ (MacKay 1992).
     """
 
-    def __init__(
-        self,
-        terms: np.ndarray,
-        kinds: np.ndarray,
-        rows: Transitions,
-        weight: np.ndarray,
-        actions: int,
-    ):
-        self.terms, self.rows, self.actions = terms, rows, actions
-        self.weight = weight / rows.copies
-        self.coding = np.hstack([np.ones((actions, 1)), contrast(actions)])
-        self.gram, self.parts = np.zeros((actions * len(terms),) * 2), list[list[np.ndarray]]()
-        for action, code in enumerate(self.coding):
-            own = np.flatnonzero(rows.action == action)
-            self.parts.append(parts := np.array_split(own, len(own) // 50_000 + 1))
-            gram = sum((x := terms[:, rows.now[part]]) * self.weight[part] @ x.T for part in parts)
-            self.gram += np.kron(np.outer(code, code), gram)
-        self.block = np.concatenate([kinds, *[kinds + 4] * (actions - 1)])
+    def __init__(self, design: Distinct, weight: np.ndarray) -> None:
+        self.design, self.actions = design, len(design.spans)
+        self.weight = weight / design.rows.copies
+        self.coding = np.hstack([np.ones((self.actions, 1)), contrast(self.actions)])
+        pairs = self.coding[:, :, None] * self.coding[:, None]
+        gram = np.tensordot(pairs, design.grams(self.weight), (0, 0)).swapaxes(1, 2)
+        self.block = np.concatenate([design.kinds, *[design.kinds + 4] * (self.actions - 1)])
+        self.gram = gram.reshape(len(self.block), -1)
         self.penalty, self.noise = np.array([1e-6, 1, 30, 30, 1, 1, 30, 30], float), 0.0
 
     def _moments(self, target: np.ndarray) -> np.ndarray:
-        spread = np.zeros((self.actions, self.terms.shape[1]))
-        spread[self.rows.action, self.rows.now] = self.weight * target
-        return (self.coding.T @ (spread @ self.terms.T)).ravel()
+        return (self.coding.T @ self.design.moments(self.weight * target)).ravel()
+
+    def _factor(self) -> None:
+        """Find the root R of the covariance, C = R R', at a third of the cost of an inverse."""
+        precision = self.gram.copy()
+        precision.flat[:: len(precision) + 1] *= 1 + 1e-13  # Or rounding could outweigh a penalty.
+        precision.flat[:: len(precision) + 1] += self.penalty[self.block]
+        upper = linalg.cholesky(precision.T, overwrite_a=True, check_finite=False)
+        self.root = linalg.lapack.dtrtri(upper, overwrite_c=True)[0]
+
+    def _shrunk(self, moments: np.ndarray) -> np.ndarray:
+        return self.root @ (self.root.T @ moments)
 
     def _centred(self, target: np.ndarray) -> np.ndarray:
         return target - self.weight @ target / max(self.weight.sum(), 1e-9)
@@ -51,35 +101,36 @@ class Ridge:
         total, target = self.weight.sum(), self._centred(target)
         moments, square = self._moments(target), self.weight @ target**2
         for _ in range(12 if square > 0 else 0):
-            covariance = linalg.inv(
-                self.gram + np.diag(self.penalty[self.block]), check_finite=False
-            )
-            mean = covariance @ moments
-            used = np.bincount(self.block, 1 - self.penalty[self.block] * np.diag(covariance), 8)
+            self._factor()
+            mean, variances = self._shrunk(moments), np.einsum("ij,ij->i", self.root, self.root)
+            used = np.bincount(self.block, 1 - self.penalty[self.block] * variances, 8)
             error = max(square - mean @ (2 * moments - self.gram @ mean), 1e-6 * square)
             self.noise = np.sqrt(error / max(total - used.sum(), 1))
             sizes = np.bincount(self.block, mean**2, 8) / self.noise**2
             self.penalty[1:] = (used / sizes.clip(min=1e-12)).clip(1e-3, 1e7)[1:]
-        self.inverse = linalg.inv(self.gram + np.diag(self.penalty[self.block]), check_finite=False)
+        self._factor()
 
     def solve(self, target: np.ndarray) -> np.ndarray:
-        return self.coding @ (self.inverse @ self._moments(target)).reshape(self.actions, -1)
+        return self.coding @ self._shrunk(self._moments(target)).reshape(self.actions, -1)
 
     def errors(self, targets: np.ndarray, normal: np.ndarray) -> np.ndarray:
         """How the weights move, (action, draw, term), if the targets move by (row, draw) and the
         prior's mean by standard `normal` numbers, (weight, draw)."""
-        moments = [
-            sum(
-                self.terms[:, self.rows.now[x]] @ (self.weight[x, None] * targets[x]) for x in parts
+        design, moments = self.design, []
+        for action in range(self.actions):
+            own = np.flatnonzero(design.rows.action == action)
+            moments.append(
+                sum(
+                    design.terms[:, design.column[design.rows.now[x]]] @ (self.weight[x, None] * targets[x])
+                    for x in np.array_split(own, len(own) // _AT_ONCE + 1)
+                )
             )
-            for parts in self.parts
-        ]
         moments = np.einsum("ac,akd->ckd", self.coding, moments).reshape(normal.shape)
-        moved = self.inverse @ (
+        moved = self._shrunk(
             moments + self.noise * self.penalty[self.block, None] ** 0.5 * normal
         )
         return np.einsum(
-            "ac,ckd->adk", self.coding, moved.reshape(self.actions, len(self.terms), -1)
+            "ac,ckd->adk", self.coding, moved.reshape(self.actions, len(design.terms), -1)
         )
 
     def evidence(self, target: np.ndarray, inflation: float) -> float:

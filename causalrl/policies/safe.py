@@ -37,7 +37,7 @@ class _Learner:
         # Filled cells add no information, and their mean over the copies hides their noise.
         self.inflation = [1 / max(x, 0.05) for x in _recorded_shares(data)]
         reward = np.nan_to_num(rows.reward)
-        self.expected = self._taken(mean.immediate @ mean.terms)
+        self.expected = self._taken(mean.design.values(mean.immediate))
         moved = self.moves * self.inflation[0] * (reward - self.expected)[:, None]
         self.immediate = mean.reward.errors(moved, self.priors[0])
         self.evidence = [mean.reward.evidence(reward, self.inflation[0]), -np.inf]
@@ -117,9 +117,10 @@ def with_doubt(
     if not horizon and usual < 1:  # What comes later is discounted too far to move a decision.
         most = int((usual ** np.arange(most) >= _FADED).sum())
     low, high = np.nanmin(rows.reward), np.nanmax(rows.reward)
+    terms = learner.mean.basis(rows.states)
     for done in track(range(1, most + 1), "Safe improvement", training.progress):
         found = [*found * bool(horizon), fit(learner, slice(None))]
-        worth, errors = _worth(found[-1], learner.mean.terms, everywhere, rows, best)
+        worth, errors = _worth(found[-1], terms, everywhere, rows, best)
         worth = worth.clip(min(low, 0) * done, max(high, 0) * done)
     q, *later = (found[min(k, len(found)) - 1] for k in range(horizon or 1, 0, -1))
     return replace(critic, q=q, later=later)

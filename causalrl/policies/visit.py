@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +38,11 @@ def checked_memory(memory: Any, rows: int) -> Memory:
 
 def remembered(memory: Memory, rows: np.ndarray | None) -> Memory:
     """The memory of the people who are still followed."""
-    return memory if rows is None or not memory else {key: x[rows] for key, x in memory.items()}
+    if rows is None or not memory:
+        return memory
+    rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+    # Ours have the people last in memory, which is kept so.
+    return {k: x[rows] if x.flags.c_contiguous else x.T.take(rows, -1).T for k, x in memory.items()}
 
 
 def recode(codes: np.ndarray, old: Column, new: Column) -> np.ndarray:
@@ -101,6 +106,10 @@ class Visit:
     def __len__(self) -> int:
         return len(self.time)
 
+    @cached_property
+    def _ids(self) -> np.ndarray:
+        return np.resize(self.ids, len(self))
+
     @property
     def known(self) -> dict[str, np.ndarray]:
         """What a condition may read."""
@@ -132,7 +141,7 @@ class Visit:
     def frame(self) -> pd.DataFrame:
         schema = self.schema
         columns = {
-            schema.id: np.resize(self.ids, len(self)),
+            schema.id: self._ids,
             schema.time: schema.clock.label(self.time),
         }
         return pd.DataFrame(
@@ -144,9 +153,9 @@ class Visit:
             return None
         return pd.Series(_labels(self.schema.columns[self.schema.action], self.previous_action))
 
-    def take(self, rows: np.ndarray) -> Visit:
+    def take(self, rows: np.ndarray | slice) -> Visit:
         values = {name: x[rows] for name, x in self.values.items()}
-        ids = np.resize(self.ids, len(self))[rows]
+        ids = self._ids[rows]
         return Visit(
             self.schema, self.step, ids, self.time[rows], values, self.previous_action[rows]
         )

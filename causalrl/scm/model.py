@@ -181,11 +181,27 @@ class Draws:
         copula = self.copula[positions] if len(self.copula) > 1 else self.copula
         return replace(self, parameters=parameters, shares=self.shares[positions], copula=copula)
 
+    @cached_property
+    def _factored(self) -> dict[tuple, np.ndarray]:
+        return {}
+
     def roots(self, step: int, states: Sequence[str]) -> Tensor:
         """The Cholesky roots of the copula of these states: (draw, world, state, state)."""
-        places = [self.model.states.index(name) for name in states]
-        copula = self.copula[:, min(step, 1)][..., places, :][..., places]
-        return torch.from_numpy(np.linalg.cholesky(copula))
+        if (key := (min(step, 1), tuple(states))) not in self._factored:
+            places = [self.model.states.index(name) for name in states]
+            copula = self.copula[:, key[0]][..., places, :][..., places]
+            self._factored[key] = np.linalg.cholesky(copula)
+        return torch.from_numpy(self._factored[key])
+
+    def recouplings(self, step: int, states: Sequence[str], slots: int) -> np.ndarray:
+        """(L_w - L) L⁻¹, for the `roots` L of a group and L_w of the world in each of its slots:
+        (draw, slot, state, state, group)."""
+        if (key := (min(step, 1), tuple(states), slots)) not in self._factored:
+            roots = self.roots(step, states).numpy()
+            ring = (np.arange(1, slots + 1)[:, None] + np.arange(roots.shape[1])) % roots.shape[1]
+            changes = (roots[:, ring] - roots[:, None]) @ np.linalg.inv(roots)[:, None]
+            self._factored[key] = np.moveaxis(changes, 2, -1)
+        return self._factored[key]
 
     def without_default_care(self) -> Draws:
         """Less the action's equations, unless the user wrote them, and what only they read."""

@@ -26,6 +26,40 @@ def cells_of(mask: np.ndarray) -> Cells:
     return person, step
 
 
+class View:
+    """The values at some cells, each picked once, until it is forgotten."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells, self._places, self._picked = cells, dict[int, np.ndarray](), dict[Parent, Tensor]()
+
+    def forget(self, nodes: Collection[str]) -> None:
+        self._picked = {key: x for key, x in self._picked.items() if key.node not in nodes}
+
+    def pick(self, records: Records, key: Parent) -> Tensor:
+        if (found := self._picked.get(key)) is None:
+            found = self._picked[key] = self._gathered(records.values[key.node], key)
+        return found
+
+    def _gathered(self, values: Tensor, key: Parent) -> Tensor:
+        (places, step), shape = self.cells, values.shape
+        if key.node == STAGE:
+            return torch.from_numpy(step).double()[None]
+        if len(shape) == 3:
+            if key.lag not in self._places:
+                self._places[key.lag] = places * shape[2] + (step - key.lag)
+            places = self._places[key.lag]
+        if values.requires_grad:
+            return values.flatten(1)[:, places]
+        return torch.from_numpy(values.numpy().reshape(shape[0], -1).take(places, 1))
+
+    def rows(self, records: Records, parents: Mapping[str, Parent]) -> dict[str, Tensor]:
+        return {name: self.pick(records, key) for name, key in parents.items()}
+
+    def inputs(self, records: Records, equation: Equation) -> tuple[dict[str, Tensor], Tensor]:
+        """The parents and the node's own value, as `abduct` and `log_density` take them."""
+        return self.rows(records, equation.parents), self.pick(records, Parent(equation.node))
+
+
 @dataclass(frozen=True)
 class Records:
     """Values shaped (draw, person) or (draw, person, step). Unknown and absent ones are NaN.
@@ -110,18 +144,13 @@ class Records:
 
     def pick(self, node: str, cells: Cells, lag: int = 0) -> Tensor:
         """A node's values at these cells, or so many steps before them: (draw, row)."""
-        (person, step), values = cells, self.values[node]
-        if node == STAGE:
-            return torch.from_numpy(step).double()[None]
-        places = person if values.ndim == 2 else person * values.shape[2] + (step - lag)
-        return values.flatten(1).gather(1, torch.from_numpy(places).expand(len(values), -1))
+        return self.rows({node: Parent(node, lag)}, cells)[node]
 
     def rows(self, parents: Mapping[str, Parent], cells: Cells) -> dict[str, Tensor]:
-        return {name: self.pick(node, cells, lag) for name, (node, lag) in parents.items()}
+        return View(cells).rows(self, parents)
 
     def inputs(self, equation: Equation, cells: Cells) -> tuple[dict[str, Tensor], Tensor]:
-        """The parents and the node's own value, as `abduct` and `log_density` take them."""
-        return self.rows(equation.parents, cells), self.pick(equation.node, cells)
+        return View(cells).inputs(self, equation)
 
     def exists(self, name: str) -> np.ndarray:
         """Where a node has a value, recorded or not: (person, step)."""
@@ -149,10 +178,9 @@ class Records:
 
     def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
         """Those of the cells at which all of these have a value. Latent traits do not count."""
-        keep = np.ones(len(cells[0]), bool)
-        for node, lag in nodes:
-            if node not in self.model.traits:
-                keep &= ~self.pick(node, cells, lag)[0].isnan().numpy()
+        keep, view = np.ones(len(cells[0]), bool), View(cells)
+        for key in (key for key in nodes if key.node not in self.model.traits):
+            keep &= ~np.isnan(view.pick(self, key).numpy(force=True)[0])
         return cells[0][keep], cells[1][keep]
 
     def whole(self, equation: Equation) -> Cells:
@@ -181,7 +209,7 @@ class Records:
         return [node for node in nodes if node and self.gaps(node).any()]
 
     def draw(self, position: int) -> Records:
-        values = {name: x[[min(position, len(x) - 1)]] for name, x in self.values.items()}
+        values = {name: x[min(position, len(x) - 1), None].clone() for name, x in self.values.items()}
         return replace(self, values=values)
 
     def take(self, people: np.ndarray) -> Records:

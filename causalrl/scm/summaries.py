@@ -13,11 +13,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from causalrl.data.schema import ALWAYS, Presence, existence
-from causalrl.scm.kernel import Kernel, Parents, Weights
 from causalrl.scm.mechanism import Mechanism
 from causalrl.scm.nodes import Parent
 
@@ -69,21 +69,21 @@ class Summary:
         """The summary at every step, from the source's values, with steps on the last axis."""
         if self.kind == NEWNESS:
             return (1 / torch.arange(1, values.shape[-1] + 1).double()).expand(values.shape)
-        numbers, rate = self.number(values).unbind(-1), RATES[self.kind]
-        found = [torch.full_like(numbers[0], self.start)]
-        exists = existence(self.presence, len(numbers))
+        numbers, rate = np.moveaxis(self.number(values).numpy(), -1, 0).copy(), RATES[self.kind]
+        found, exists = np.full(numbers.shape, self.start), existence(self.presence, len(numbers))
         for step, x in enumerate(numbers[:-1], 1):
-            moved = x if rate == 1 else found[-1].lerp(x, rate or 1 / (step + 1))
-            found.append(moved if exists[step - 1] else found[-1])
-        return torch.stack(found, -1)
+            before = found[step - 1]
+            moved = x if rate == 1 else before + (rate or 1 / (step + 1)) * (x - before)
+            found[step] = moved if exists[step - 1] else before
+        return torch.from_numpy(np.moveaxis(found, 0, -1).copy())
 
-    def weights(self, step: Tensor, later: Tensor) -> Tensor:
+    def weights(self, step: np.ndarray, later: np.ndarray) -> np.ndarray:
         """How much the value at a step counts in the summary at a later one."""
         if (rate := RATES[self.kind]) is None:
-            return 1 / (later.double() + 1)
+            return 1 / (later + 1)
         last = int(max(step.max(), later.max())) if len(later) else 0
-        counts = torch.from_numpy(existence(self.presence, last + 1).cumsum())
-        return rate * (1 - rate) ** (counts[later - 1] - counts[step]).double()
+        counts = existence(self.presence, last + 1).cumsum()
+        return rate * (1 - rate) ** (counts[later - 1] - counts[step]).clip(min=0)
 
     def parents(self, name: str, newness: str) -> dict[str, Parent]:
         found = {"before": Parent(name, 1)}
@@ -110,23 +110,6 @@ class Update(Mechanism):
         latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
         return latest if summary.kind == "last" else before + rate * (latest - before)
 
-    def _kernel(self) -> Kernel:
-        return _Broadcast(self)
-
     def describe(self) -> str:
         stage = self.summary.stage
         return _WORDS[self.summary.kind] if stage is None else f"the value at step {stage}"
-
-
-@dataclass(frozen=True)
-class _Broadcast(Kernel):
-    """An update takes its parents in any shape, so they need not be laid out as rows."""
-
-    update: Update
-
-    def abduct(self, weights: Weights, parents: Parents, value: Tensor, fresh: Tensor) -> Tensor:
-        return fresh
-
-    def replay(self, weights: Weights, parents: Parents, noise: Tensor) -> Tensor:
-        found = self.update(**parents)
-        return found if parents else found.expand(noise.shape[:-1])
