@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import re
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from itertools import islice, pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import get_cached_controller
 
 from causalrl.errors import CausalRLError
+from causalrl.shortcuts import shortcut, with_ledger
 
 Workers = Any
 """None for every local core, a number of processes, or a `distributed.Client`."""
 
 Tasks = Sequence[Callable[[], Any]]
 Results = Generator[tuple[int, Any], None, None]
+Item = TypeVar("Item")
 
+_MOST_THREADS = 4
 _IN_TASK = ContextVar("in_task", default=False)
 # Thread limits and warning filters belong to the process, so a Dask worker's threads take turns.
 _TURN = threading.Lock()
@@ -80,14 +86,42 @@ def _here(tasks: Tasks) -> Results:
         yield from enumerate(map(_marked, tasks))
 
 
+def side_by_side(tasks: Sequence[Callable[[], Item]], *, threads: bool = True) -> Iterator[Item]:
+    """The tasks' results in order, from threads if they may be used. The caller's ledger gets the
+    tasks' shortcuts in that order too.
+
+    A thread costs nothing to start, and the kernels let others run. But a user's code may not be
+    written for threads, and the rest of the work holds the interpreter, so a few are enough.
+    """
+    count = min(cpu_count(), len(tasks), _MOST_THREADS) if threads and not _IN_TASK.get() else 1
+    with one_thread():
+        if count < 2:
+            yield from (task() for task in tasks)
+            return
+        pool = ThreadPoolExecutor(count, initializer=_alone)
+        try:
+            futures = deque(pool.submit(copy_context().run, with_ledger, task) for task in tasks)
+            while futures:
+                found, taken = futures.popleft().result()
+                shortcut(*taken)
+                yield found
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _alone() -> None:
+    """Each thread has its own limit for OpenMP and its own mode for gradients, which end with it."""
+    torch.get_num_threads()
+    get_cached_controller().limit(limits=1, user_api="openmp")
+    torch.set_grad_enabled(False)
+
+
 def _numbered(task: Callable[[], Any], number: int) -> tuple[int, Any]:
     with one_thread():
         return number, _marked(task)
 
 
 def _on_cores(tasks: Tasks, workers: int | None, crashed: Any) -> Results:
-    from joblib import Parallel, cpu_count, delayed
-
     size, left, alone = min(workers or cpu_count(), len(tasks)), dict(enumerate(tasks)), False
     while left:
         # A death breaks the whole pool and names no task, so the oldest is then tried alone.

@@ -7,9 +7,10 @@ opens a ledger, which lasts for that call and that thread alone, and its result 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from causalrl.errors import CausalRLError
 
@@ -42,3 +43,9 @@ def shortcut(*sentences: str) -> None:
     """Record, in words for the user, that a limit was met."""
     _, taken = _OPEN.get() or (1.0, [])
     taken[:] = dict.fromkeys([*taken, *sentences])
+
+
+def with_ledger(task: Callable[[], Any], effort: float | None = None) -> tuple[Any, list[str]]:
+    """A task's result and its shortcuts, for one that runs in another thread or process."""
+    with ledger(effort or (_OPEN.get() or (1.0, []))[0]) as taken:
+        return task(), taken

@@ -81,5 +81,5 @@ def completions(parts: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Com
             places[number].values[node][:] = x
 
     work = _COST * sum(x.size for one in found for x in one.values.values())
-    plan.gather(tasks, "Imputing", work, fold)
+    plan.gather(tasks, "Imputing", work, fold, threads=plan.threads(parts[0][0].model))
     return found

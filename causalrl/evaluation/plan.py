@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pickle import PicklingError
@@ -12,14 +12,16 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from causalrl.parallel import Workers, run
+from causalrl.parallel import Workers, run, side_by_side
+from causalrl.policies.protocol import Policy, self_contained
 from causalrl.progress import track
 from causalrl.scm.model import Model
-from causalrl.shortcuts import check_effort, ledger, shortcut
+from causalrl.shortcuts import check_effort, shortcut, with_ledger
 
 Task = Callable[[], Any]
 _WORK = 4e8  # Evaluations that each part of an audit may spend: five to ten seconds of a core.
-_LONG = 3.5e8  # The evaluations from which a part is spread over the cores.
+# The evaluations from which a part is spread over processes, and the same if it could use threads.
+_LONG, _VAST = 3.5e8, 1e10
 _CELLS = 60_000  # Draws x worlds x people in one piece.
 
 
@@ -49,28 +51,34 @@ class Plan:
         allowed, so that more effort also lifts the shortcuts."""
         return min(self.effort, self.effort**0.5)
 
+    def threads(self, model: Model, policies: Iterable[Policy] = ()) -> bool:
+        """Whether work on these may be shared among threads: none of it is the user's code."""
+        return self.workers is None and model.compiled and all(map(self_contained, policies))
+
     def gather(
-        self, tasks: Sequence[Task], label: str, work: float, fold: Callable[[int, Any], None]
+        self,
+        tasks: Sequence[Task],
+        label: str,
+        work: float,
+        fold: Callable[[int, Any], None],
+        *,
+        threads: bool,
     ) -> None:
         """Run the tasks, and hand each result to `fold` in the tasks' order."""
-        workers = self.workers
+        tasks, waiting, turn = [partial(with_ledger, task, self.effort) for task in tasks], {}, 0
+        results: Iterable[tuple[int, Any]]
         # Starting processes takes seconds, which only a long audit wins back.
-        if workers is None and (work < _LONG or not _can_travel(tasks[0])):
-            workers = 1
-        waiting, turn, tasks = {}, 0, [partial(_recorded, task, self.effort) for task in tasks]
-        for number, result in track(run(tasks, workers), label, self.progress, len(tasks)):
+        if self.workers is None and (work < (_VAST if threads else _LONG) or not _can_travel(tasks[0])):
+            results = enumerate(side_by_side(tasks, threads=threads))
+        else:
+            results = run(tasks, self.workers)
+        for number, result in track(results, label, self.progress, len(tasks)):
             waiting[number] = result
             while turn in waiting:
                 found, taken = waiting.pop(turn)
                 fold(turn, found)
                 shortcut(*taken)
                 turn += 1
-
-
-def _recorded(task: Task, effort: float) -> tuple[Any, list[str]]:
-    """A task may run in another process, so it keeps a ledger of its own."""
-    with ledger(effort) as taken:
-        return task(), taken
 
 
 def _can_travel(task: Task) -> bool:

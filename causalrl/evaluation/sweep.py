@@ -104,7 +104,7 @@ def _completed(
 
 
 def sweep(
-    piece: Piece, draws: Draws, data: Trajectories, plan: Plan, label: str, cost: float, size: int
+    piece: Piece, draws: Draws, data: Trajectories, plan: Plan, label: str, cost: float, size: int, *, threads: bool = False
 ) -> list[Totals]:
     """`cost` is that of a decision in one draw. A piece holds `size` (draw, person) pairs."""
     work = len(draws) * int(data.decisions.sum()) * cost
@@ -143,6 +143,6 @@ def sweep(
                     total[key] = [np.zeros((len(own), *x.shape[1:])) for own in allotted]
                 total[key][k][which] += x
 
-    plan.gather(tasks, label, work / count, fold)
+    plan.gather(tasks, label, work / count, fold, threads=threads)
     by_step = [weights_of(data)[subsample] @ data.attended[subsample] for subsample in subsamples]
     return [Totals(total, personal.get(policy), by_step) for policy, total in totals.items()]

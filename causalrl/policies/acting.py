@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,14 +14,11 @@ from causalrl.counterfactuals.step import Layer, Message
 from causalrl.counterfactuals.worlds import Worlds, answers_in_order
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
-from causalrl.parallel import spans
 from causalrl.policies.care import LoggedCare
-from causalrl.policies.protocol import CodedPolicy, Policy, ask, replays
+from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.visit import Memory, Visit, remembered
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Phase
-
-_AT_ONCE = 50_000  # Rows x particles x worlds.
 
 
 def visit_of(worlds: Worlds, ids: np.ndarray, *, others: bool, like: Visit | None = None) -> Visit:
@@ -45,17 +42,6 @@ def visit_of(worlds: Worlds, ids: np.ndarray, *, others: bool, like: Visit | Non
     return Visit(schema, worlds.step, ids, flat(TIME, 0, None), values, previous)
 
 
-@dataclass
-class _Batch:
-    """Some consecutive rows of a run's visits, and each policy's memory of them."""
-
-    size: int
-    memories: dict[int, Memory]
-
-    def among(self, kept: np.ndarray) -> _Batch:
-        return _Batch(int(kept.sum()), {k: remembered(x, kept) for k, x in self.memories.items()})
-
-
 class Consultation:
     """Asks policies at every step of one run, and keeps each world's memory.
 
@@ -67,7 +53,7 @@ class Consultation:
         self, policies: Sequence[Policy], data: Trajectories | None = None, *, gaps: bool = True
     ) -> None:
         self.policies, self.data, self.gaps = policies, data, gaps
-        self._batches: dict[bool, list[_Batch]] = {}
+        self._memories: dict[tuple[bool, int], Memory] = {}
         self._real: tuple[int, list[np.ndarray]] = -1, []
 
     def _recorded(self, worlds: Worlds) -> Visit | None:
@@ -86,41 +72,20 @@ class Consultation:
     def _modelled(self, worlds: Worlds, others: bool, like: Visit | None) -> Visit:
         return visit_of(worlds, self._ids(worlds), others=others, like=like)
 
-    def _split(self, visit: Visit) -> list[_Batch]:
-        """Our policies get a few rows at a time, so that their work stays in the cache."""
-        ours = all(isinstance(x, CodedPolicy | LoggedCare) for x in self.policies)
-        heaviest = max(map(replays, self.policies)) * visit.schema.worlds
-        size = _AT_ONCE // heaviest if ours and heaviest else len(visit)
-        return [_Batch(x.stop - x.start, {}) for x in spans(len(visit), size)]
-
     def _ask(self, worlds: Worlds, others: bool) -> list[np.ndarray]:
-        # Each draw has a logged care of its own, which knows no blanks.
-        asked = {k: x for k, x in enumerate(self.policies) if not isinstance(x, LoggedCare)}
-        found = self._answers(asked, worlds, others) if asked else {}
-        return [
-            found[k] if k in asked else care_in(worlds, others=others)
-            for k in range(len(self.policies))
-        ]
-
-    def _answers(
-        self, asked: Mapping[int, Policy], worlds: Worlds, others: bool
-    ) -> dict[int, np.ndarray]:
-        visit, start = self._visit(worlds, others), 0
-        if others not in self._batches:
-            self._batches[others] = self._split(visit)
-        elif worlds.kept is not None:
-            kept = np.tile(worlds.kept, len(visit) // len(worlds))
-            ends = np.cumsum([batch.size for batch in self._batches[others]])[:-1]
-            each = zip(self._batches[others], np.split(kept, ends), strict=True)
-            self._batches[others] = [batch.among(own) for batch, own in each if own.any()]
-        parts: dict[int, list[np.ndarray]] = {k: [] for k in asked}
-        for batch in self._batches[others]:
-            some = visit.take(slice(start, start := start + batch.size))
-            for k, policy in asked.items():
-                answer, batch.memories[k] = ask(policy, some, batch.memories.get(k))
-                parts[k].append(answer.T)
-        shape = -1, len(visit) // len(worlds) // (slots := worlds.slots if others else 1), slots
-        return {k: np.moveaxis(np.hstack(x).reshape(*shape, len(worlds)), 0, -1) for k, x in parts.items()}
+        visit, found = None, []
+        for k, policy in enumerate(self.policies):
+            if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
+                found.append(care_in(worlds, others=others))
+                continue
+            visit = visit or self._visit(worlds, others)
+            kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
+            memory = remembered(self._memories.get((others, k)), kept)
+            answer, self._memories[others, k] = ask(policy, visit, memory)
+            found.append(
+                answer.reshape(-1, worlds.slots if others else 1, len(worlds), answer.shape[1])
+            )
+        return found
 
     def real(self, worlds: Worlds) -> list[np.ndarray]:
         """A recorded history is the same in every draw, so it is asked about once."""

@@ -159,6 +159,11 @@ class CodedPolicy(Policy):
         """How many sets of worlds one decision builds, which sets the cost of an audit."""
         return 0
 
+    @property
+    def self_contained(self) -> bool:
+        """Whether it is known to call no code of the user's."""
+        return False
+
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         """Probabilities, (row, action), for a visit in this policy's own schema."""
         raise NotImplementedError
@@ -215,6 +220,10 @@ def _check_owner(memory: dict[str, np.ndarray], owner: Mapping[str, np.ndarray])
 
 def replays(policy: Policy) -> int:
     return policy.replays if isinstance(policy, CodedPolicy) else 0
+
+
+def self_contained(policy: Policy) -> bool:
+    return isinstance(policy, CodedPolicy) and policy.self_contained
 
 
 def ask(
@@ -340,6 +349,10 @@ class Lottery(CodedPolicy):
     @property
     def _mark(self) -> str:
         return "Lottery"
+
+    @property
+    def self_contained(self) -> bool:
+        return True
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         table = np.tile(self.probabilities, (len(visit), 1))

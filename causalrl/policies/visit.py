@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,7 +40,7 @@ def remembered(memory: Memory, rows: np.ndarray | None) -> Memory:
     if rows is None or not memory:
         return memory
     rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-    # Ours have the people last in memory, which is kept so.
+    # In a fair state's, neighbouring people lie side by side, and are kept so.
     return {k: x[rows] if x.flags.c_contiguous else x.T.take(rows, -1).T for k, x in memory.items()}
 
 
@@ -106,10 +105,6 @@ class Visit:
     def __len__(self) -> int:
         return len(self.time)
 
-    @cached_property
-    def _ids(self) -> np.ndarray:
-        return np.resize(self.ids, len(self))
-
     @property
     def known(self) -> dict[str, np.ndarray]:
         """What a condition may read."""
@@ -141,7 +136,7 @@ class Visit:
     def frame(self) -> pd.DataFrame:
         schema = self.schema
         columns = {
-            schema.id: self._ids,
+            schema.id: np.resize(self.ids, len(self)),
             schema.time: schema.clock.label(self.time),
         }
         return pd.DataFrame(
@@ -153,9 +148,9 @@ class Visit:
             return None
         return pd.Series(_labels(self.schema.columns[self.schema.action], self.previous_action))
 
-    def take(self, rows: np.ndarray | slice) -> Visit:
+    def take(self, rows: np.ndarray) -> Visit:
         values = {name: x[rows] for name, x in self.values.items()}
-        ids = self._ids[rows]
+        ids = np.resize(self.ids, len(self))[rows]
         return Visit(
             self.schema, self.step, ids, self.time[rows], values, self.previous_action[rows]
         )

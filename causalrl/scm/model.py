@@ -147,6 +147,11 @@ class Model:
         return [e for e in self.equations.values() if e.node not in self.summaries]
 
     @property
+    def compiled(self) -> bool:
+        """Whether every mechanism is the package's own, and so needs no turn at Pyro's handlers."""
+        return not any(e.declared or (e.sites and not e.kernel) for e in self.stated)
+
+    @property
     def sites(self) -> dict[str, Site]:
         return {name: site for e in self.equations.values() for name, site in e.sites.items()}
 
