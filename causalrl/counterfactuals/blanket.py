@@ -81,7 +81,8 @@ class Table:
             spans = [
                 (child, min(offsets), max(offsets))
                 for child in model.stated
-                if child.node not in model.derived and (offsets := self._offsets(node, carriers, child))
+                if child.node not in model.derived
+                and (offsets := self._offsets(node, carriers, child))
             ]
             self._bearings[node] = Bearing(carriers, spans, max((x[2] for x in spans), default=0))
         return self._bearings[node]
@@ -154,7 +155,9 @@ class Blanket:
         anywhere = np.ones(records.data.present.shape, bool)
 
         def place(name: str, rows: Cells, owner: np.ndarray, weights: np.ndarray) -> _Place:
-            places = rows[0] if records.values[name].ndim == 2 else rows[0] * anywhere.shape[1] + rows[1]
+            places = (
+                rows[0] if records.values[name].ndim == 2 else rows[0] * anywhere.shape[1] + rows[1]
+            )
             return _Place(name, places, owner, weights, records.pick(name, rows).numpy())
 
         rows, owner = _between(self.cells, 0, self.longest, anywhere)
@@ -165,7 +168,9 @@ class Blanket:
                 weights = np.zeros(())
                 for k in range(int(self.longest.max()) + 1):
                     counts = (k <= self.tied[:, owner]) & (start[owner] + k < rows[1])
-                    weights = weights + np.where(counts, summary.weights(start[owner] + k, rows[1]), 0)
+                    weights = weights + np.where(
+                        counts, summary.weights(start[owner] + k, rows[1]), 0
+                    )
                 yield place(name, rows, owner, weights)
 
     def put(self, values: Tensor) -> None:
@@ -196,8 +201,12 @@ class Blanket:
             density = child.log_density(table.parameters, *view.inputs(table.records, child))
             total += _totals(owner, density.numpy(), total.shape)
         if copula := self.copula:
-            total += _totals(copula.owner, copula.log_density(moved=values is not None), total.shape)
-        return torch.from_numpy(np.where(finite & ~np.isnan(total), total.clip(-_MOST, _MOST), -np.inf))
+            total += _totals(
+                copula.owner, copula.log_density(moved=values is not None), total.shape
+            )
+        return torch.from_numpy(
+            np.where(finite & ~np.isnan(total), total.clip(-_MOST, _MOST), -np.inf)
+        )
 
 
 class _Copula:
@@ -215,9 +224,13 @@ class _Copula:
         for state in self.states:
             self.parts.append([])
             for equation in table.model.equations_of(state):
-                if (own := table.governed[equation.name][person, step]).any() and equation.rule.ordered:
+                if (
+                    own := table.governed[equation.name][person, step]
+                ).any() and equation.rule.ordered:
                     view = views.setdefault(own.tobytes(), View((person[own], step[own])))
-                    self.parts[-1].append((equation, slice(None) if own.all() else np.flatnonzero(own), view))
+                    self.parts[-1].append(
+                        (equation, slice(None) if own.all() else np.flatnonzero(own), view)
+                    )
         self.views = list(views.values())
         self.within = [table.within[state].numpy()[:, person, step] for state in self.states]
         self.scores = np.empty((len(places), table.chains, len(person)))
@@ -234,7 +247,12 @@ class _Copula:
         return found.clip(-8, 8)
 
     def _density(self, scores: np.ndarray) -> np.ndarray:
-        log_density(np.ascontiguousarray(self.excess), self.kind, scores, found := np.empty(scores.shape[1:]))
+        log_density(
+            np.ascontiguousarray(self.excess),
+            self.kind,
+            scores,
+            found := np.empty(scores.shape[1:]),
+        )
         return found
 
     def log_density(self, *, moved: bool) -> np.ndarray:
@@ -256,5 +274,8 @@ class _Copula:
             before, held = self._density(self.scores), self.scores[k].copy()
             self.scores[k] = score
             accept = self._density(self.scores) - before > -slack
-            self.scores[k], self.within[k] = np.where(accept, score, held), np.where(accept, fresh, self.within[k])
+            self.scores[k], self.within[k] = (
+                np.where(accept, score, held),
+                np.where(accept, fresh, self.within[k]),
+            )
             table.within[self.states[k]].numpy()[:, *self.rows] = self.within[k]

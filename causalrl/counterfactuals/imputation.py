@@ -73,6 +73,7 @@ class Sampler:
         if table.chains < len(draws):
             for node in self.unknown:
                 table.records.values[node] = torch.cat([table.records.values[node]] * len(draws))
+            table.records = table.records.derive(draws.parameters)
         table.parameters, table.copula, table.chains = draws.parameters, draws.copula, len(draws)
         linked = linked_states(self.model, draws.copula) if self.unknown else []
         if list(table.within) != linked or any(x.shape != shape for x in table.within.values()):
@@ -165,14 +166,19 @@ class Sampler:
     def sweep(self, times: int) -> Records:
         """Update every unknown, with a few proposals each, so many times."""
         table = self.table
+        derived = set(self.model.derived)
+        table.records = table.records.derive(table.parameters, only=derived)
         for _ in range(times if self.unknown else 0):
             self.turn += 1
             for equation in (e for e in self.model.stated if e.node in self.unknown):
-                table.records = table.records.derive(table.parameters)
                 levels = [] if equation.rule.exact else self._levels(equation.node)
                 for cells in self._batches(equation):
                     self._update(equation, cells, levels)
-        table.records = table.records.derive(table.parameters)
+                # A move changes the node's summaries only as far ahead as it is judged by them.
+                own = {
+                    name for name, x in self.model.summaries.items() if x.source == equation.node
+                }
+                table.records = table.records.derive(table.parameters, only=derived | own)
         return table.records
 
 

@@ -9,6 +9,7 @@ What was recorded, where noise comes from, what is set and who decides are all `
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,8 +19,7 @@ from torch import Tensor
 
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.errors import ModelError
-from causalrl.kernels.jit import fitted
-from causalrl.kernels.rings import mix
+from causalrl.kernels.rings import add_by_group
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.nodes import Node, Phase
 
@@ -149,7 +149,9 @@ def _summarise(worlds: Worlds, unseen: bool) -> None:
         if equation is None or (name in model.unseen and not unseen):
             continue
         if not (keys := equation.parents):
-            factual[name, 0] = worlds.start.new_full((1, 1, 1), summary.start).expand(1, 1, len(worlds))
+            factual[name, 0] = worlds.start.new_full((1, 1, 1), summary.start).expand(
+                1, 1, len(worlds)
+            )
         elif all(key in factual for key in keys.values()):
             factual[name, 0] = equation.mechanism(**{p: factual[key] for p, key in keys.items()})
             if any(key in others for key in keys.values()):
@@ -180,8 +182,9 @@ def _real_parents(worlds: Worlds, equation: Equation) -> dict[str, Tensor]:
 
 
 def _fresh(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
-    none = torch.zeros((), dtype=torch.float64).expand(1, 1, len(worlds), equation.rule.width)
-    return none if message.noise is None else message.noise
+    if message.noise is not None:
+        return message.noise
+    return torch.zeros((), dtype=torch.float64).expand(1, 1, len(worlds), equation.rule.width)
 
 
 def _in_real_world(worlds: Worlds, message: Message) -> None:
@@ -220,13 +223,15 @@ def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
         return
     names = tuple(message.node.name for message, _ in joined)
     changes = worlds.draws.recouplings(worlds.step, names, worlds.slots)
-    scores = [_abducted(worlds, *pair)[..., 0].double() for pair in joined]
+    if not changes.any():
+        return
+    scores = [_abducted(worlds, *pair).double().numpy()[..., 0] for pair in joined]
     shape = max(len(changes), *map(len, scores)), worlds.slots, len(worlds)
-    for k, (message, _) in enumerate(joined):
-        if (weights := changes[:, :, k, : k + 1]).any():
-            table, shift = fitted(scores[: k + 1], shape), np.empty(shape)
-            mix(table, worlds.group.numpy(), weights.reshape(-1, weights.shape[-1]).copy(), shift)
-            message.shift = torch.from_numpy(shift)
+    for (message, _), weights in zip(joined, changes.transpose(2, 3, 0, 1, 4), strict=True):
+        if len(earlier := np.flatnonzero(np.abs(weights).max((1, 2, 3)) > 1e-14)):
+            message.shift = torch.from_numpy(shift := np.zeros(shape))
+            for k in earlier:
+                add_by_group(scores[k], weights[k], worlds.group, shift)
 
 
 def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> None:
@@ -253,14 +258,14 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
 
 
 def _replayed(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
-    if not noise.sum().isfinite():
+    if not math.isfinite(noise.sum()):
         raise ModelError(
             f"The noise of {equation.name!r} is not finite for a recorded value. Look for a value "
             "outside its support or absurdly far in a tail, and in its mechanism for the log of a "
             "zero or a scale that can be negative."
         )
     values = equation.replay(parameters, parents, noise)
-    if not values.sum().isfinite():
+    if not math.isfinite(values.sum()):
         raise ModelError(
             f"Replaying {equation.name!r} gave a value that is not finite. Its mechanism must work "
             "for every value that its parents can take in any world: look for the log of a zero, "

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED, STAGE, TIME
+from causalrl.errors import DataError
 from causalrl.kernels import rings
-from causalrl.kernels.jit import fitted
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws
 from causalrl.scm.nodes import Phase
@@ -35,7 +35,7 @@ class Worlds:
     ) -> None:
         """`given` holds the fixed covariates and the first time, by person or (draw, person)."""
         self.draws, self.model, self.schema = draws, draws.model, draws.model.schema
-        self.group, self.slots, self.step = torch.tensor(group, dtype=torch.int64), slots, -1
+        self.group, self.slots, self.step = np.array(group, np.int64), slots, -1
         self.people = np.arange(len(group))
         """The positions of those who are still followed."""
         self.kept: np.ndarray | None = None
@@ -64,10 +64,15 @@ class Worlds:
     def keep(self, kept: np.ndarray | None) -> None:
         self.kept = kept
         if kept is not None:
-            self.people, self.group = self.people[kept], self.group[kept]
-            self.start, self._visited = self.start[..., kept], self._visited[..., kept]
-            self.factual = {key: x[..., kept] for key, x in self.factual.items()}
-            self.others = {key: x[..., kept] for key, x in self.others.items()}
+            places = np.flatnonzero(kept)
+
+            def among(values: Tensor) -> Tensor:
+                return torch.from_numpy(values.numpy().take(places, -1))
+
+            self.people, self.group = self.people[places], self.group[places]
+            self.start, self._visited = among(self.start), among(self._visited)
+            self.factual = {key: among(x) for key, x in self.factual.items()}
+            self.others = {key: among(x) for key, x in self.others.items()}
 
     def tick(self) -> None:
         """Move on a step: each value gets one lag older, and goes once nothing reads it."""
@@ -136,39 +141,32 @@ class Worlds:
         (world, draw, person), if that is given."""
         key, count = (name, lag), self.schema.worlds
         if key in self.others and key in self.factual:
-            return in_order(self.own(key), self.others[key][:, : count - 1], self.group, out)
+            own, others = self.own(key).double().numpy(), self.others[key].double().numpy()
+            out = np.empty((count, max(len(own), len(others)), len(self))) if out is None else out
+            rings.to_order(own, others, self.group, out)
+            return torch.from_numpy(out.swapaxes(0, 1))
         found = self.own(key) if key in self.factual else self.start.new_full((1, 1, 1), absent)
         if out is None:
             return found.expand(-1, count, len(self))
         out[:] = found.numpy()[:, 0]
         return torch.from_numpy(out.swapaxes(0, 1))
 
-    def restore(self, key: Key, values: Tensor) -> None:
+    def restore(self, key: Key, values: np.ndarray) -> None:
         """Set a node from what `everywhere` gave, or from one value for all worlds."""
-        values = values.double()
-        if values.shape[1] == 1:
-            self.factual[key] = values
-            return
-        ring = np.empty((self.schema.worlds, len(values), len(self)))
-        alike = rings.to_ring(fitted([values], ring.swapaxes(0, 1).shape), self.group.numpy(), ring)
+        if values.shape[1] not in (1, self.schema.worlds):
+            raise DataError("This memory has other worlds than the policy. Pass the last one.")
+        ring = np.empty((values.shape[1], len(values), len(self)))
+        alike = rings.to_ring(np.asarray(values, float), self.group * (len(ring) > 1), ring)
         # Particles agree on what was recorded, and the work on that is then done once.
         self.factual[key] = torch.from_numpy(ring[0, : 1 if alike else None, None])
-        self.others[key] = torch.from_numpy(ring[1:].swapaxes(0, 1))
+        if len(ring) > 1:
+            self.others[key] = torch.from_numpy(ring[1:].swapaxes(0, 1))
 
 
-def in_order(own: Tensor, others: Tensor, group: Tensor, out: np.ndarray | None = None) -> Tensor:
-    """Join (draw, 1, person) and (draw, slot, person) into (draw, world, person)."""
-    if out is None:
-        out = np.empty((1 + others.shape[1], max(len(own), len(others)), len(group)))
-    both = own.double(), others.double()
-    rings.to_order(fitted(both, (out.shape[1], len(out) - 1, len(group))), group.numpy(), out)
-    return torch.from_numpy(out.swapaxes(0, 1))
-
-
-def answers_in_order(own: np.ndarray, others: np.ndarray, group: Tensor) -> np.ndarray:
-    """The same for (draw, slot, person, action), giving (action, draw, world, person)."""
+def in_order(own: np.ndarray, others: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """Join answers, (draw, 1 or slot, person, action), into (action, draw, world, person)."""
     out = np.empty((own.shape[-1], 1 + others.shape[1], max(len(own), len(others)), len(group)))
-    own_, others_ = (torch.from_numpy(np.require(x, float, "W")).unbind(-1) for x in (own, others))
-    for given in zip(own_, others_, [group] * len(out), out, strict=True):
-        in_order(*given)
+    own, others = np.asarray(own, float), np.asarray(others, float)
+    for action, found in enumerate(out):
+        rings.to_order(own[..., action], others[..., action], group, found)
     return out.swapaxes(1, 2)

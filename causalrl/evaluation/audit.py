@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from causalrl.errors import DataError
 from causalrl.evaluation import blind_spots
 from causalrl.evaluation.deployed import deployed_unfairness, values
 from causalrl.evaluation.logged import logged
+from causalrl.evaluation.plan import Task
 from causalrl.evaluation.setting import Setting
-from causalrl.parallel import one_thread
+from causalrl.parallel import side_by_side
 from causalrl.policies.care import EstimatedCare, LoggedCare
 from causalrl.policies.protocol import Policy, answers, replays
 from causalrl.shortcuts import ledger
@@ -43,24 +45,35 @@ def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
     }
 
 
-def _measured(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
-    with one_thread():
-        found = [_on_records(name, policy, setting) for name, policy in policies.items()]
+def _on_draws(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
+    """The fields that do."""
     draws, data, goal, plan = setting.fit.audited, setting.data, setting.goal, setting.plan
+    found: dict[str, Fields] = {name: {"_taken": []} for name in policies}
     if draws.model.has_reward:
         with ledger(plan.effort) as taken:
             worth = values(list(policies.values()), draws, data, goal, plan)
-        for fields, (value, groups) in zip(found, worth, strict=True):
-            fields |= {"value": value, "_group_values": groups, "_taken": fields["_taken"] + taken}
+        for name, (value, groups) in zip(policies, worth, strict=True):
+            found[name] = {"value": value, "_group_values": groups, "_taken": taken}
     for cost in dict.fromkeys(map(replays, policies.values())):
-        alike = [fields for fields in found if replays(fields["_asked"]) == cost]
-        subjects = [fields["_asked"] for fields in alike], draws, data
+        alike = [name for name, policy in policies.items() if replays(policy) == cost]
+        subjects = [policies[name] for name in alike], draws, data
         with ledger(plan.effort) as taken:
             passes = logged(*subjects, plan), deployed_unfairness(*subjects, goal, plan)
-        for fields, on_record, in_use in zip(alike, *passes, strict=True):
+        for fields, on_record, in_use in zip(map(found.__getitem__, alike), *passes, strict=True):
             fields |= {"unfairness": on_record.unfairness, "_logged": on_record}
             fields |= {"deployed_unfairness": in_use, "_taken": fields["_taken"] + taken}
     return found
+
+
+def _measured(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
+    tasks: list[Task] = [
+        lambda: [_on_records(name, policy, setting) for name, policy in policies.items()],
+        partial(_on_draws, policies, setting),
+    ]
+    threads = setting.plan.threads(setting.fit.audited.model, policies.values())
+    checked, drawn = side_by_side(tasks, threads=threads)
+    both = zip(checked, drawn.values(), strict=True)
+    return [one | other | {"_taken": one["_taken"] + other["_taken"]} for one, other in both]
 
 
 def measure(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:

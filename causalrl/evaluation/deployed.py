@@ -139,7 +139,11 @@ def _simulate(
     results: list[list[tuple[np.ndarray, ...]]] = []
     work = len(draws) * people * horizon * cost(model, heaviest, worlds)
     plan.gather(
-        tasks, "Value" if mirrored else "Deployed unfairness", work, lambda _, x: results.append(x), threads=plan.threads(model, policies)
+        tasks,
+        "Value" if mirrored else "Deployed unfairness",
+        work,
+        lambda _, x: results.append(x),
+        threads=plan.threads(model, policies),
     )
     return [
         [np.concatenate(parts) for parts in zip(*own, strict=True)]

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from causalrl.data import Trajectories
 from causalrl.inference.fit import Block, Fit, as_draws
 from causalrl.inference.laplace import laplace
 from causalrl.inference.latent import objectives
+from causalrl.parallel import side_by_side
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.learners import BasisLearner
 from causalrl.policies.protocol import Lottery
@@ -59,32 +61,48 @@ def _refitted(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Draws:
     return replace(centre, parameters={**centre.parameters, **parameters})
 
 
-def helps(
-    fit: Fit,
-    data: Trajectories,
-    rows: Transitions,
-    future: Callable[[Transitions], np.ndarray],
-    drawn_from: Callable[[Draws], Transitions],
-    care: np.ndarray,
-    rng: np.random.Generator,
-) -> bool:
+@dataclass(frozen=True)
+class Trial:
+    """The decisions of some held-out people, and two sets of rows that owe nothing to them."""
+
+    test: Transitions
+    alone: Transitions
+    helped: Transitions
+
+    @classmethod
+    def of(
+        cls,
+        fit: Fit,
+        data: Trajectories,
+        rows: Transitions,
+        drawn_from: Callable[[Draws], Transitions],
+        rng: np.random.Generator,
+    ) -> Trial | None:
+        held = rng.permutation(len(data)) < _HELD_OUT * len(data)
+        # A reward or an action that the model filled in would only agree with the model.
+        seen = ~np.isnan(data.rewards + data.values[str(data.schema.action)])
+        judging, taught = held[rows.person] & seen[rows.person, rows.step], ~held[rows.person]
+        if not judging.any() or not taught.any():
+            return None
+        own, model = rows.take(taught), fit.frozen
+        if fit.fitted_to == data.digest:
+            model = _refitted(fit, data.take(np.flatnonzero(~held)), rng)
+        return cls(rows.take(judging), own, own.joined(drawn_from(model)))
+
+
+def helps(trial: Trial, future: Callable[[Transitions], np.ndarray], care: np.ndarray) -> bool:
     """Whether a Q function tells the actions apart better, for held-out people, with drawn rows.
 
     The loss is (y - m(s) - [Q(s, a) - Σ_b care(b | s) Q(s, b)])² for the target y (Nie and Wager
     2021). Both rivals get the same m, so what a state is worth cannot decide it.
     """
-    held = rng.permutation(len(data)) < _HELD_OUT * len(data)
-    # A reward or an action that the model filled in would only agree with the model.
-    seen = ~np.isnan(data.rewards + data.values[str(data.schema.action)])
-    judging, taught = held[rows.person] & seen[rows.person, rows.step], ~held[rows.person]
-    if not judging.any() or not taught.any():
-        return False
-    test, own, model = rows.take(judging), rows.take(taught), fit.frozen
-    if fit.fitted_to == data.digest:
-        model = _refitted(fit, data.take(np.flatnonzero(~held)), rng)
+    test = trial.test
     states, chances = test.states[:, test.now], care[test.person, test.step].T
-    rivals = own, own.joined(drawn_from(model))
-    values = np.array([BasisLearner(x, len(chances)).solve(future(x))(states) for x in rivals])
+
+    def learnt(rows: Transitions) -> np.ndarray:
+        return BasisLearner(rows, len(chances)).solve(future(rows))(states)
+
+    values = np.array([*side_by_side([partial(learnt, x) for x in (trial.alone, trial.helped)])])
     usual = (values * chances).sum(1)
     gains = values[:, test.action, np.arange(len(test.now))] - usual
     alone, helped = (test.reward + future(test) - usual.mean(0) - gains) ** 2 @ test.reward_weight

@@ -132,5 +132,14 @@ def logged(
     sizes = draws.model, max(map(replays, policies)), data.schema.worlds
     each, label = partial(_piece, policies, plan.shared), "Logged unfairness"
     most = np.inf if isinstance(policies[0], Reading) else 1
-    found = sweep(each, draws, data, plan, label, cost(*sizes), piece(*sizes), threads=plan.threads(draws.model, policies))
+    found = sweep(
+        each,
+        draws,
+        data,
+        plan,
+        label,
+        cost(*sizes),
+        piece(*sizes),
+        threads=plan.threads(draws.model, policies),
+    )
     return [_averages(totals, data, most) for totals in found]

@@ -68,7 +68,9 @@ class Plan:
         tasks, waiting, turn = [partial(with_ledger, task, self.effort) for task in tasks], {}, 0
         results: Iterable[tuple[int, Any]]
         # Starting processes takes seconds, which only a long audit wins back.
-        if self.workers is None and (work < (_VAST if threads else _LONG) or not _can_travel(tasks[0])):
+        if self.workers is None and (
+            work < (_VAST if threads else _LONG) or not _can_travel(tasks[0])
+        ):
             results = enumerate(side_by_side(tasks, threads=threads))
         else:
             results = run(tasks, self.workers)

@@ -104,7 +104,15 @@ def _completed(
 
 
 def sweep(
-    piece: Piece, draws: Draws, data: Trajectories, plan: Plan, label: str, cost: float, size: int, *, threads: bool = False
+    piece: Piece,
+    draws: Draws,
+    data: Trajectories,
+    plan: Plan,
+    label: str,
+    cost: float,
+    size: int,
+    *,
+    threads: bool = False,
 ) -> list[Totals]:
     """`cost` is that of a decision in one draw. A piece holds `size` (draw, person) pairs."""
     work = len(draws) * int(data.decisions.sum()) * cost

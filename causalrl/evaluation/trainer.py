@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from causalrl.evaluation import drawn
 from causalrl.evaluation.lookahead import best_lookahead
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
+from causalrl.parallel import side_by_side
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Best, Following, Training, train, transitions_for, values_of
 from causalrl.policies.greedy import Critic
@@ -39,6 +41,14 @@ class Lesson:
     """The recorded ones, and any from the model."""
 
 
+def _unless_it_fails(simulation: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return simulation(*arguments)
+    except CausalRLError as error:
+        warn(f"The model could not be tried as a source of transitions. {error}")
+        return None
+
+
 @dataclass(frozen=True, eq=False)
 class Trainer:
     data: Trajectories
@@ -62,24 +72,32 @@ class Trainer:
         voids = self.care.voids if training.guard else ()
         cheap = training.q is None and not with_care
         rows = transitions_for(encoder, data, voids, rng, cheap=cheap)
-        guard = Guard.of(rows, data, self.care) if training.guard else None
         served = encoder.served if isinstance(encoder, FairStates) else encoder
-        critics = partial(train, served, data=data, guard=guard, training=training, rng=rng)
+
+        @cache
+        def guard() -> Guard | None:
+            return Guard.of(rows, data, self.care) if training.guard else None
+
+        def critics(rows: Transitions) -> list[Critic]:
+            return train(served, rows, data, guard(), training, rng)
 
         def drawn_from(draws: Draws, decisions: int = _TRIED) -> Transitions:
             people = drawn.cohort(draws, data, allowance(decisions), rng)
             return transitions_for(encoder, people, voids, rng, copies=1)
 
-        more = (
-            drawn_from(fit.draws, _DRAWN) if fit and training.simulate and not with_care else None
-        )
-        found = [] if more else critics(rows)
-        if fit and training.simulate is None and cheap and drawn.scarce(rows, data):
-            given = data, rows, partial(self._future, found[-1]), drawn_from, self.care.chances
-            try:
-                more = drawn_from(fit.draws, _DRAWN) if drawn.helps(fit, *given, rng) else None
-            except CausalRLError as error:
-                warn(f"The model could not be tried as a source of transitions. {error}")
+        more, found = None, []
+        if fit and training.simulate and not with_care:
+            more = drawn_from(fit.draws, _DRAWN)
+        elif fit and training.simulate is None and cheap and drawn.scarce(rows, data):
+            trying = partial(_unless_it_fails, drawn.Trial.of, fit, data, rows, drawn_from, rng)
+            # The default learner draws no random numbers, so the two can run at once.
+            found, trial = side_by_side(
+                [partial(critics, rows), trying], threads=fit.centre.model.compiled
+            )
+            if trial and drawn.helps(trial, partial(self._future, found[-1]), self.care.chances):
+                more = _unless_it_fails(drawn_from, fit.draws, _DRAWN)
+        else:
+            found = critics(rows)
         if more is None:
             return Lesson(self._furthest(found), rows, rows)
         # Beside so many rows, further samples of the records' worlds would only take time.

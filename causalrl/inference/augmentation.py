@@ -6,8 +6,9 @@ The first factor is a normal at each completed table's mode, all with one covari
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from causalrl.data import Trajectories
 from causalrl.inference.copula import fit_copula
 from causalrl.inference.laplace import Normal, ascend, laplace
 from causalrl.inference.objective import Objective
+from causalrl.parallel import side_by_side
 from causalrl.progress import track
 from causalrl.scm.equation import Values
 from causalrl.scm.model import Draws
@@ -55,9 +57,29 @@ def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndar
     return stepped if abs(gain - 1) < 0.25 else ascend(objective, point, root, 10)
 
 
+def _refits(
+    objectives: Sequence[Objective],
+    normals: Sequence[Normal],
+    records: Records,
+    chain: int,
+    starts: Mapping[int, np.ndarray],
+) -> dict[int, np.ndarray]:
+    """Some blocks' modes for one chain's imputation."""
+    own = records.draw(chain)
+    return {k: _refit(objectives[k].refilled(own), x, normals[k].root) for k, x in starts.items()}
+
+
 def _moved(normal: Normal, point: np.ndarray) -> float:
     """How many SDs the point lies from the mean, along the axis where that is most."""
     return float(np.abs(np.linalg.solve(normal.root, point - normal.mean)).max())
+
+
+def _followed(objective: Objective, normal: Normal, last: bool) -> Normal:
+    """The curvature is costly, and worth measuring again only at the `last` or after a long move."""
+    mode = _refit(objective, normal.mean, normal.root)
+    if last or _moved(normal, mode) > 6:
+        return laplace(objective, mode, near=True)
+    return replace(normal, mean=mode)
 
 
 def _touched(objectives: Sequence[Objective], completed: Records) -> list[int]:
@@ -95,14 +117,12 @@ def settle(
                 f"Imputation was stopped after {len(trail)} rounds, with the fit still moving."
             )
             settled = True
-        for k in touched:
-            objectives[k] = objectives[k].on(records)
-            mode = _refit(objectives[k], normals[k].mean, normals[k].root)
-            # The curvature is costly, and worth measuring again only after a long move.
-            if settled or _moved(normals[k], mode) > 6:
-                normals[k] = laplace(objectives[k], mode, near=True)
-            else:
-                normals[k] = replace(normals[k], mean=mode)
+        objectives = [x.on(records) if k in touched else x for k, x in enumerate(objectives)]
+        tasks = [partial(_followed, objectives[k], normals[k], settled) for k in touched]
+        for normal, k in zip(
+            side_by_side(tasks, threads=records.model.compiled), touched, strict=True
+        ):
+            normals[k] = normal
         trail.append(list(normals))
     centre = join([normal.mean[None] for normal in normals])
     return objectives, normals, fit_copula(centre, sampler.records, rng)[0]
@@ -133,12 +153,11 @@ def augment(
         ]
         sampler.use(join(points))
         records = sampler.sweep(1)
+        starts = [{k: modes[k][-1][c] for k in touched} for c in range(_CHAINS)]
+        tasks = [partial(_refits, objectives, normals, records, *x) for x in enumerate(starts)]
+        refits = list(side_by_side(tasks, threads=records.model.compiled))
         for k in touched:
-            chains = enumerate(modes[k][-1])
-            refits = [
-                _refit(objectives[k].on(records.draw(c)), x, normals[k].root) for c, x in chains
-            ]
-            modes[k].append(np.stack(refits))
+            modes[k].append(np.stack([chain[k] for chain in refits]))
     if touched and kept * _CHAINS < draws:
         shortcut(f"The {draws} draws share {kept * _CHAINS} imputations of the missing cells.")
     return [np.concatenate(history[-kept:]) for history in modes]

@@ -21,6 +21,7 @@ from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective
 from causalrl.inference.slicing import slice_sample
 from causalrl.inference.svi import svi
+from causalrl.parallel import side_by_side
 from causalrl.progress import track
 from causalrl.scm.admissible import check_deterministic, check_records
 from causalrl.scm.equation import Values
@@ -257,7 +258,8 @@ def finish(
 def modes(records: Records, progress: bool | None) -> tuple[list[Objective], list[Normal]]:
     """Each block that has parameters, and the normal at its mode."""
     parts = [x for x in objectives(records, records.model.stated) if x.coordinates.sizes]
-    return parts, [find_normal(objective) for objective in track(parts, "Finding modes", progress)]
+    found = side_by_side([partial(find_normal, x) for x in parts], threads=records.model.compiled)
+    return parts, list(track(found, "Finding modes", progress, len(parts)))
 
 
 def fit(

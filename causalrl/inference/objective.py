@@ -258,3 +258,9 @@ class Objective:
 
     def on(self, records: Records) -> Objective:
         return type(self)(records, self.equations)
+
+    def refilled(self, records: Records) -> Objective:
+        """The same, on records that differ only in how their gaps were filled."""
+        found = self.on(records)
+        found.cells, found.coordinates = self.cells, self.coordinates
+        return found

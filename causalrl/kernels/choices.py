@@ -44,7 +44,9 @@ def add_terms(
                 total, w = out[action, start:], weights[action, first:]
                 a, b, c, d = w[0], w[1], w[2], w[3]
                 for i in range(count):
-                    total[i] += a * terms[0, i] + b * terms[1, i] + c * terms[2, i] + d * terms[3, i]
+                    total[i] += (
+                        a * terms[0, i] + b * terms[1, i] + c * terms[2, i] + d * terms[3, i]
+                    )
 
 
 @kernel(floats(2), floats(2))

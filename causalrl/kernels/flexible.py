@@ -30,7 +30,7 @@ from causalrl.kernels.latent import (
     to_values,
 )
 from causalrl.kernels.maths import clamp
-from causalrl.kernels.sums import PLAN, Block, Plan, add_up, fill, new_block
+from causalrl.kernels.sums import PLAN, Block, Plan, add_up, fill, forget, new_block
 
 LOCATE, DENSITY, ABDUCT, REPLAY = range(4)
 VALUE, NOISE, SECOND_NOISE, FORCED, PREVIOUS, TAKEN = range(1, 7)
@@ -38,7 +38,8 @@ VALUE, NOISE, SECOND_NOISE, FORCED, PREVIOUS, TAKEN = range(1, 7)
 SURE = 7.0
 """A score whose chance of failing is 1e-12."""
 COINCIDENCE = 20.0
-_WAY, _CUT, _MOVED, _STRICT, _STAYED, _LOWER, _UPPER, _SPARE = range(8)
+_WAY, _CUT, _MOVED, _STRICT, _SPARE = range(5)
+_STAYED, _LOWER, _UPPER, _FOUND, _SECOND, _INTERVAL = range(6)
 
 
 class Changes(NamedTuple):
@@ -60,9 +61,7 @@ class _Room(NamedTuple):
     parts: np.ndarray
     ends: np.ndarray
     changes: np.ndarray
-    first: np.ndarray
-    second: np.ndarray
-    """The intervals in which the two noises lie."""
+    interval: np.ndarray
 
 
 @helper
@@ -88,30 +87,12 @@ def _cuts(
 
 
 @helper
-def _stays(stay: np.ndarray, block: Block, found: np.ndarray, count: int) -> None:
-    """Whether each value stayed, and the ends of the noise that decides it."""
-    stayed, lower, upper = found[_STAYED], found[_LOWER], found[_UPPER]
-    value, previous = block.numbers[VALUE], block.numbers[PREVIOUS]
-    for i in range(count):
-        lower[i] = stay[block.indices[TAKEN, i]]
-    for i in range(count):
-        chance = lower[i]
-        stayed[i] = (value[i] == previous[i]) & (chance > -OPEN)
-        lower[i], upper[i] = -2 * OPEN if stayed[i] else chance, chance if stayed[i] else 2 * OPEN
-
-
-@helper
 def _density(
-    law: Law,
-    warp: np.ndarray,
-    directed: bool,
-    stay: np.ndarray,
-    block: Block,
-    room: _Room,
-    out: np.ndarray,
+    law: Law, warp: np.ndarray, directed: bool, block: Block, room: _Room, out: np.ndarray
 ) -> None:
     value, previous, count = block.numbers[VALUE], block.numbers[PREVIOUS], len(out)
-    found, (side, score, extra) = room.changes, (room.first[0], room.first[1], room.first[2])
+    found = room.changes
+    side, score, extra = found[_SPARE], found[_SPARE + 1], found[_SPARE + 2]
     find_ends(law, warp, room.parts, value, room.ends, count)
     log_densities(law, warp, room.parts, room.ends, out, count)
     for i in range(count if directed else 0):
@@ -124,70 +105,113 @@ def _density(
         normal.log_cdfs(score, extra, count)
         for i in range(count):
             out[i] += extra[i] if row == _MOVED else -extra[i]
-    if len(stay):
-        _stays(stay, block, found, count)
-        normal.log_masses(found[_LOWER], found[_UPPER], extra, count)
-        for i in range(count):
-            repeats = (value[i] == previous[i]) & (room.ends[STRETCHED, i] == 0)
-            out[i] = extra[i] + (0.0 if found[_STAYED, i] else out[i] - COINCIDENCE * repeats)
-
-
-@helper
-def _bounds(
-    law: Law, warp: np.ndarray, stay: np.ndarray, block: Block, room: _Room, count: int
-) -> None:
-    """What the values say of the noise, which particles with the same parents then share."""
-    find_ends(law, warp, room.parts, block.numbers[VALUE], room.ends, count)
-    if law.kind != POINTS:
-        normal.intervals(room.ends[SCORE + 1], room.ends[SCORE], room.first, count)
-    if len(stay):
-        _stays(stay, block, room.changes, count)
-        normal.intervals(room.changes[_LOWER], room.changes[_UPPER], room.second, count)
 
 
 @helper
 def _abduct(
-    law: Law, directed: bool, sticky: bool, block: Block, room: _Room, out: np.ndarray
+    law: Law,
+    warp: np.ndarray,
+    directed: bool,
+    block: Block,
+    room: _Room,
+    anew: bool,
+    out: np.ndarray,
 ) -> None:
-    fresh, found, count = block.numbers[NOISE], room.changes, len(out) // (1 + sticky)
-    score, second = found[_SPARE] if sticky else out, found[_SPARE + 1]
+    """Unless it is `anew`, the values and their parents are the last ones, as for particles."""
+    found, count = room.changes, len(out)
+    if anew:
+        find_ends(law, warp, room.parts, block.numbers[VALUE], room.ends, count)
     if law.kind != POINTS:
-        normal.between(room.first, fresh, score, count)
+        normal.intervals(room.ends[SCORE + 1], room.ends[SCORE], room.interval, count * anew)
+        normal.between(room.interval, block.numbers[NOISE], out, count)
     for i in range(count if law.kind == POINTS else 0):
-        score[i] = room.ends[SCORE, i]
+        out[i] = room.ends[SCORE, i]
     if directed:
-        normal.carry(score, found[_CUT], found[_MOVED], found[_SPARE + 1 :], count)
-    if sticky:
-        normal.between(room.second, block.numbers[SECOND_NOISE], second, count)
-        for i in range(count):
-            out[2 * i], out[2 * i + 1] = fresh[i] if found[_STAYED, i] else score[i], second[i]
+        normal.carry(out, found[_CUT], found[_MOVED], found[_SPARE:], count)
 
 
 @helper
 def _replay(
-    law: Law,
-    warp: np.ndarray,
-    directed: bool,
-    stay: np.ndarray,
-    block: Block,
-    room: _Room,
-    out: np.ndarray,
+    law: Law, warp: np.ndarray, directed: bool, block: Block, room: _Room, out: np.ndarray
 ) -> None:
-    noise, previous, count = block.numbers[NOISE], block.numbers[PREVIOUS], len(out)
-    found, spare = room.changes, room.changes[_SPARE]
+    noise, previous, found, count = (
+        block.numbers[NOISE],
+        block.numbers[PREVIOUS],
+        room.changes,
+        len(out),
+    )
     for i in range(count):
         out[i] = noise[i]
     if directed:
         normal.carry(out, found[_MOVED], found[_CUT], found[_SPARE:], count)
-    to_values(law, warp, room.parts, out, spare, count)
+    to_values(law, warp, room.parts, out, found[_SPARE], count)
     for i in range(count if directed else 0):
         way = found[_WAY, i]
         spoilt = ((out[i] - previous[i]) * way < 0) & ((noise[i] - found[_MOVED, i]) * way > 0)
         out[i] = previous[i] if spoilt else out[i]
-    for i in range(count if len(stay) else 0):
-        spare[i] = stay[block.indices[TAKEN, i]]
-    for i in range(count if len(stay) else 0):
-        out[i] = previous[i] if block.numbers[SECOND_NOISE, i] < spare[i] else out[i]
+
+
+@helper
+def _pick(
+    task: int, stay: np.ndarray, whole: Block, count: int, held: np.ndarray, block: Block
+) -> tuple[int, bool]:
+    """Pick the rows whose value moves, since only they need the regression. Says how many they
+    are, and whether each was in the same place before."""
+    stayed, lower, upper, numbers = held[_STAYED], held[_LOWER], held[_UPPER], whole.numbers
+    for i in range(count):
+        lower[i] = stay[whole.indices[TAKEN, i]]
+    for i in range(count):
+        chance = lower[i]
+        repeats = (numbers[VALUE, i] == numbers[PREVIOUS, i]) & (chance > -OPEN)
+        stayed[i] = numbers[SECOND_NOISE, i] < chance if task == REPLAY else repeats
+        lower[i], upper[i] = -2 * OPEN if repeats else chance, chance if repeats else 2 * OPEN
+    moving, same = 0, True
+    for i in range(count):
+        moves = stayed[i] == 0
+        same &= (block.picked[moving] == i) | (not moves)
+        block.picked[moving] = i if moves else block.picked[moving]
+        moving += moves
+    return moving, same
+
+
+@helper
+def _merge(
+    task: int,
+    whole: Block,
+    held: np.ndarray,
+    picked: np.ndarray,
+    stretched: np.ndarray,
+    anew: bool,
+    out: np.ndarray,
+) -> None:
+    """Join the results for the rows that were `picked` with those for the rows that stayed."""
+    numbers, found, second = whole.numbers, held[_FOUND], held[_SECOND]
+    count = len(out) // (1 + (task == ABDUCT))
+    if task == DENSITY:
+        normal.log_masses(held[_LOWER], held[_UPPER], out, count)
+        for k in range(len(picked)):
+            repeats = numbers[VALUE, picked[k]] == numbers[PREVIOUS, picked[k]]
+            out[picked[k]] += found[k] - COINCIDENCE * (repeats & (stretched[k] == 0))
+    elif task == REPLAY:
+        for i in range(count):
+            out[i] = numbers[PREVIOUS, i]
+        for k in range(len(picked)):
+            out[picked[k]] = found[k]
+    else:
+        normal.intervals(held[_LOWER], held[_UPPER], held[_INTERVAL:], count * anew)
+        normal.between(held[_INTERVAL:], numbers[SECOND_NOISE], second, count)
+        for i in range(count):
+            out[2 * i], out[2 * i + 1] = numbers[NOISE, i], second[i]
+        for k in range(len(picked)):
+            out[2 * picked[k]] = found[k]
+
+
+@helper
+def _changed(block: Block, first: int) -> bool:
+    found = False
+    for k in range(first, len(block.changed)):
+        found |= block.changed[k] != 0
+    return found
 
 
 @kernel(numba.int64, PLAN, LAW, CHANGES, floats(2), floats(3), integers(2), numba.int64, floats(3))
@@ -206,45 +230,58 @@ def evaluate(
 
     Tables and warps are by draw. Says how many values were not levels, and should have been.
     """
-    block, shapes, strays = new_block(plan), no_shapes(), 0
+    directed, sticky = len(changes.ways) > 0, changes.stay.shape[1] > 0
+    block, whole = new_block(len(plan.columns), sticky), new_block(TAKEN + 1, False)
+    shapes, held = no_shapes(), np.empty((_INTERVAL + normal.INTERVAL, BLOCK))
     room = _Room(
         np.empty((WIDTH + 1, BLOCK)),
         np.empty((ENDS, BLOCK)),
-        np.empty((_SPARE + 4, BLOCK)),
-        np.empty((normal.INTERVAL, BLOCK)),
+        np.empty((_SPARE + 3, BLOCK)),
         np.empty((normal.INTERVAL, BLOCK)),
     )
     location, forced, width = room.parts[LOCATION], block.numbers[FORCED], out.shape[2] // people
-    directed = len(changes.ways) > 0
+    strays, count = 0, 0
     for start in range(0, people, BLOCK):
-        count = min(BLOCK, people - start)
-        for k in range(len(block.addresses)):
-            block.addresses[k] = 0
-        for draw in range(len(out)):
-            own = min(draw, len(tables) - 1)
-            warp, stay = warps[own], changes.stay[own]
-            for slot in range(out.shape[1]):
-                strays += fill(plan, operands, draw, slot, start, count, block)
-                moved = own == draw and slot == 0
-                for k in range(FORCED, len(plan.columns)):
-                    moved = moved or block.changed[k] != 0
-                if moved:
-                    add_up(plan, tables[own], block, count, room.parts[: 4 if law.shaped else 2])
-                    settle(law, room.parts, count, shapes)
-                    for i in range(count):
-                        location[i] = SURE * forced[i] if forced[i] else location[i]
-                    if directed:
-                        _cuts(law, warp, changes, block, room, count)
-                result = out[draw, slot, start * width : (start + count) * width]
-                if task == LOCATE:
-                    for i in range(count):
-                        result[i] = location[i]
-                elif task == DENSITY:
-                    _density(law, warp, directed, stay, block, room, result)
-                elif task == REPLAY:
-                    _replay(law, warp, directed, stay, block, room, result)
-                else:
-                    if moved or block.changed[VALUE]:
-                        _bounds(law, warp, stay, block, room, count)
-                    _abduct(law, directed, len(stay) > 0, block, room, result)
+        size = min(BLOCK, people - start)
+        for turn in range(len(out) * out.shape[1]):
+            draw, slot = divmod(turn, out.shape[1])
+            own, result = (
+                min(draw, len(tables) - 1),
+                out[draw, slot, start * width : (start + size) * width],
+            )
+            warp, redrawn, same, before, count = (
+                warps[own],
+                own == draw and slot == 0,
+                turn > 0,
+                count,
+                size,
+            )
+            if sticky:
+                forget(whole, not same)
+                strays += fill(plan, operands, draw, slot, start, size, whole)
+                count, alike = _pick(task, changes.stay[own], whole, size, held, block)
+                same = same and alike and count == before
+            forget(block, not same)
+            strays += fill(plan, operands, draw, slot, start, count, block)
+            anew = redrawn or _changed(block, FORCED)
+            if anew:
+                add_up(plan, tables[own], block, count, room.parts[: 4 if law.shaped else 2])
+                settle(law, room.parts, count, shapes)
+                for i in range(count):
+                    location[i] = SURE * forced[i] if forced[i] else location[i]
+                if directed:
+                    _cuts(law, warp, changes, block, room, count)
+            found = held[_FOUND, :count] if sticky else result
+            if task == LOCATE:
+                for i in range(count):
+                    found[i] = location[i]
+            elif task == DENSITY:
+                _density(law, warp, directed, block, room, found)
+            elif task == REPLAY:
+                _replay(law, warp, directed, block, room, found)
+            else:
+                _abduct(law, warp, directed, block, room, anew or block.changed[VALUE] != 0, found)
+            if sticky:
+                anew = redrawn or whole.changed[VALUE] != 0 or _changed(whole, PREVIOUS)
+                _merge(task, whole, held, block.picked[:count], room.ends[STRETCHED], anew, result)
     return strays

@@ -33,9 +33,9 @@ def integers(axes: int) -> Any:
     return types.Array(types.int64, axes, "C")
 
 
-def given(axes: int, layout: str = "C") -> Any:
-    """Floats that are only read."""
-    return types.Array(types.float64, axes, layout, readonly=True)
+def given(axes: int) -> Any:
+    """Floats that are only read, and may lie in memory in any way."""
+    return types.Array(types.float64, axes, "A", readonly=True)
 
 
 def kernel(*arguments: Any) -> Callable[[Loop], Loop]:
@@ -87,8 +87,12 @@ _NOTHING = torch.zeros((), dtype=torch.float64)
 def operands(tensors: Sequence[Tensor | None], draws: Sized) -> Operands | None:
     """None if they do not fit together. A missing one reads as zeros."""
     table, kept, shapes = list[int](), [], set()
-    for given in tensors:
-        x = _NOTHING if given is None else given if given.dtype is torch.float64 else given.double()
+    for x in tensors:
+        if x is None:
+            table += _NOTHING.data_ptr(), 0, 0, 0
+            continue
+        if x.dtype is not torch.float64:
+            x = x.double()
         kept.append(x)
         shapes.add(sizes := x.shape)
         if len(sizes) == 3:
@@ -102,15 +106,6 @@ def operands(tensors: Sequence[Tensor | None], draws: Sized) -> Operands | None:
     if (whole := _broadcast(frozenset(shapes), len(draws))) is None:
         return None
     return Operands(np.array(table, np.int64).reshape(-1, 4), *whole, kept)
-
-
-def fitted(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> np.ndarray:
-    """The table of float64 tensors that must broadcast to this shape."""
-    found = operands(tensors, range(shape[0]))
-    if found is None or any(size not in (1, x) for size, x in zip(found.shape, shape, strict=True)):
-        raise ValueError(f"Arrays of shapes {[tuple(x.shape) for x in tensors]} are not {shape}.")
-    assert all(x is y for x, y in zip(found.tensors, tensors, strict=True))
-    return found.table
 
 
 @lru_cache(maxsize=1024)

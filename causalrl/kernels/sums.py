@@ -50,27 +50,43 @@ class Block(NamedTuple):
     addresses: np.ndarray
     """Where each column was last read from. Draws and slots often share an operand."""
     changed: np.ndarray
+    picked: np.ndarray
+    """Which of the people the rows are, if not all."""
 
 
 PLAN = numba.typeof(Plan(np.zeros((1, 1), np.int64), np.zeros((1, 1)), np.zeros((1, 1), np.int64)))
 
 
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def new_block(plan: Plan) -> Block:
-    count = len(plan.columns)
+def new_block(count: int, picks: bool) -> Block:
+    """Room for so many columns."""
     numbers, indices = np.empty((count, BLOCK)), np.empty((count, BLOCK), np.uint32)
     addresses, changed = np.empty(count, np.int64), np.empty(count, np.int64)
     for i in range(BLOCK):
         numbers[0, i], indices[0, i] = 1, 0
     for k in range(count):
         addresses[k], changed[k] = 0, 0
-    return Block(numbers, indices, addresses, changed)
+    return Block(numbers, indices, addresses, changed, np.empty(BLOCK * picks, np.uint32))
 
 
 @helper
-def _read(address: int, stride: int, out: np.ndarray, count: int) -> None:
+def forget(block: Block, wanted: bool) -> None:
+    """Have every column read again, as its rows are now other people."""
+    for k in range(len(block.addresses) * wanted):
+        block.addresses[k] = 0
+
+
+@helper
+def _read(address: int, stride: int, picked: np.ndarray, out: np.ndarray, count: int) -> None:
     values = pointer(address)
-    if stride == 1:
+    if stride == 0:
+        shared = values[0]
+        for i in range(count):
+            out[i] = shared
+    elif len(picked):
+        for i in range(count):
+            out[i] = values[picked[i] * stride]
+    elif stride == 1:
         for i in range(count):
             out[i] = values[i]
     else:
@@ -105,14 +121,14 @@ def fill(
 ) -> int:
     """Work out the columns for these people. Says how many values were not levels, as needed."""
     numbers, indices, changed, strays = block.numbers, block.indices, block.changed, 0
-    for k in range(1, len(plan.columns)):
+    for k in range(1, len(numbers)):
         kind, a, b = plan.columns[k, 0], plan.columns[k, 1], plan.columns[k, 2]
         own, index, settings = numbers[k], indices[k], plan.settings[k]
         if kind <= LEVEL:
             address, stride = line(operands[a], draw, slot, start)
             changed[k], block.addresses[k] = address != block.addresses[k], address
             if changed[k]:
-                _read(address, stride, own, count)
+                _read(address, stride, block.picked, own, count)
                 if kind == NUMBER:
                     _standardise(own, b, settings, count)
                 else:
@@ -141,16 +157,25 @@ def add_up(plan: Plan, table: np.ndarray, block: Block, count: int, sums: np.nda
     for part in range(len(sums)):
         for i in range(count):
             sums[part, i] = 0.0
-    for k in range(len(plan.terms)):
-        total, coefficients = sums[plan.terms[k, 0]], table[plan.terms[k, 1] :]
-        index, x = block.indices[plan.terms[k, 2]], block.numbers[plan.terms[k, 3]]
-        if plan.terms[k, 2]:
-            for i in range(count):
-                total[i] += coefficients[index[i]] * x[i]
-        else:
-            shared = coefficients[0]
+    terms, k = plan.terms, 0
+    while k < len(terms):
+        total, a = sums[terms[k, 0]], table[terms[k, 1] :]
+        j, x = block.indices[terms[k, 2]], block.numbers[terms[k, 3]]
+        if not terms[k, 2]:
+            shared = a[0]
             for i in range(count):
                 total[i] += shared * x[i]
+        elif (
+            k + 1 < len(terms) and terms[k + 1, 0] == terms[k, 0] and terms[k + 1, 2] == terms[k, 2]
+        ):
+            k += 1  # Two terms with one index share the reading of it, and of the sum.
+            b, y = table[terms[k, 1] :], block.numbers[terms[k, 3]]
+            for i in range(count):
+                total[i] += a[j[i]] * x[i] + b[j[i]] * y[i]
+        else:
+            for i in range(count):
+                total[i] += a[j[i]] * x[i]
+        k += 1
 
 
 @kernel(PLAN, integers(2), floats(1), floats(2), numba.boolean)
@@ -159,7 +184,7 @@ def product(
 ) -> None:
     """The sums, (sum, row), for one draw. If `transposed`, the reverse: the slopes of some
     function by the `sums` are added to its slopes by the `table`."""
-    block, found = new_block(plan), np.empty((len(sums), BLOCK))
+    block, found = new_block(len(plan.columns), False), np.empty((len(sums), BLOCK))
     for start in range(0, sums.shape[1], BLOCK):
         count = min(BLOCK, sums.shape[1] - start)
         fill(plan, operands, 0, 0, start, count, block)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pyro.distributions as dist
@@ -13,18 +12,19 @@ import torch
 
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import variables_of
-from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
+from causalrl.mechanisms.showing import Showing, offered_to, support_of
+from causalrl.parallel import side_by_side
 from causalrl.progress import track
 from causalrl.scm.admissible import check_stages, refuse_impossible
 from causalrl.scm.equation import Equation, Values, compiled
-from causalrl.scm.mechanism import Idle, Mechanism, Observations, as_mechanism, check_arguments
+from causalrl.scm.mechanism import Idle, Mechanism, as_mechanism, check_arguments
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Node, Parent, Phase, Slot
 from causalrl.scm.noise import Deterministic, Distribution, NoiseRule
-from causalrl.scm.records import Records, cells_of
+from causalrl.scm.records import Records
 from causalrl.scm.specification import Specification
 from causalrl.scm.summaries import Summary
 from causalrl.scm.vetting import check_sites, vet
@@ -51,19 +51,10 @@ def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
     return as_mechanism(function)
 
 
-def _offered(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> dict[str, Parent]:
-    if not mechanism.remembers:
-        return dict(slot.parents)
-    schema = model.schema
-    timed = node.phase != Phase.BASELINE and (TIME in slot.parents or schema.horizon)
-    design = {name: Parent(name) for name in (schema.cluster, timed and STAGE) if name}
-    return {**slot.parents, **design, **history.offered(model, node, slot)}
-
-
 def _filled(
     spec: Specification, model: Model, node: Node, slot: Slot, mechanism: Mechanism
 ) -> Model:
-    offered = _offered(model, node, slot, mechanism)
+    offered = offered_to(model, node, slot, mechanism)
     parents = {name: offered[name] for name in mechanism.reads(tuple(offered))}
     unread = variables_of(*(condition for condition, _ in node.fixed)) - set(parents)
     parents |= {name: Parent(name) for name in sorted(unread)}
@@ -124,47 +115,30 @@ def assemble(
     return _checked(model)
 
 
-def _support(model: Model, node: Node) -> Any:
-    """That of the node's main mechanism, if the user wrote one."""
-    main = model.equations.get(node.slots[0].name)
-    return main.support if main and main.declared and node.slots[0].when is None else None
-
-
-def _observations(
-    records: Records, model: Model, node: Node, slot: Slot, offered: Mapping[str, Parent]
-) -> Observations:
-    data, free = records.data, records.free(node.name)
-    rows, values = records.governed(node.name, slot.name) & free, data.known[node.name]
-    values = (
-        values if values.ndim == 1 else np.where(free & node.existence(data.steps), values, np.nan)
-    )
-    if node.phase > Phase.STATE:  # One that was filled in would only repeat the rough model.
-        rows = rows & ~np.isnan(values)
-    cells = records.known([Parent(node.name), *offered.values()], cells_of(rows))
-    levels = {name: model.levels(x.node) for name, x in offered.items()}
-    seen = {name: x for name, x in offered.items() if x.node not in model.traits}
-    parents = {p: x[0].long() if levels[p] else x[0] for p, x in records.rows(seen, cells).items()}
-    return Observations(
-        node.name,
-        records.pick(node.name, cells)[0],
-        parents,
-        levels,
-        offered,
-        frozenset(name for name, x in seen.items() if x.node in model.moving),
-        values[~np.isnan(values)],
-        _support(model, node),
-        model.schema,
-        {p: model.summaries[x.node] for p, x in offered.items() if x.node in model.summaries},
-        weights=None if data.weights is None else torch.from_numpy(data.mass[cells[0]]),
-    )
-
-
 def _unreached(records: Records, node: Node, slot: Slot) -> bool:
     """Whether the slot comes after the last decision, where nothing was recorded."""
     data, first = records.data, node.schedule.index(slot)
     if not (data.schema.stages or data.schema.horizon) or first < max(data.horizon, 1):
         return False
     return bool(np.isnan(data.known[node.name][records.governed(node.name, slot.name)]).all())
+
+
+def _default(
+    spec: Specification, records: Records, model: Model, node: Node, slot: Slot
+) -> Mechanism | None:
+    """What stands where the user wrote no mechanism, if anything need."""
+    name, data, rows = node.name, records.data, records.governed(node.name, slot.name)
+    if node.fixed and not (rows & records.free(name)).any():
+        return Idle()
+    if node.phase == Phase.ACTION and not (len(data.schema.actions) > 1 and rows.any()):
+        return None  # Nobody had a choice at these stages, so there is no care to learn.
+    if _unreached(records, node, slot):
+        return None
+    family, main = spec.families.get(name), model.equations.get(node.slots[0].name)
+    if main and support_of(model, node) and not family and not isinstance(main.rule, Deterministic):
+        # It takes the main mechanism's support, which must then hold at its stages too.
+        refuse_impossible(main, data, records.exists(name))
+    return Default(family=family, neural=spec.neural.get(name, ()), additive=spec.additive)
 
 
 def adapted(
@@ -176,34 +150,24 @@ def adapted(
     rough: bool = False,
 ) -> Model:
     """The model with equations for these recorded nodes, each mechanism having seen its rows."""
-    model, data = records.model, records.data
+    model = records.model
     check_stages(records)
     slots = [
         (node, slot)
         for node, slot in _slots(model, "recorded")
         if node.name in nodes and slot.name not in model.equations
     ]
-    for node, slot in track(slots, "Choosing mechanisms", progress):
-        name, mechanism = node.name, _written(spec, node, slot)
-        rows = records.governed(name, slot.name)
-        if mechanism is None and node.fixed and not (rows & records.free(name)).any():
-            mechanism = Idle()
-        if mechanism is None:
-            if node.phase == Phase.ACTION and not (len(data.schema.actions) > 1 and rows.any()):
-                continue  # Nobody had a choice at these stages, so there is no care to learn.
-            if _unreached(records, node, slot):
-                continue
-            family, neural = spec.families.get(name), spec.neural.get(name, ())
-            mechanism = Default(family=family, neural=neural, additive=spec.additive)
-            main = model.equations.get(node.slots[0].name)
-            inherits = _support(model, node) and not family
-            if main and inherits and not isinstance(main.rule, Deterministic):
-                # It takes the main mechanism's support, which must then hold at its stages too.
-                refuse_impossible(main, data, records.exists(name))
-        observed = _observations(records, model, node, slot, _offered(model, node, slot, mechanism))
-        mechanism = copy.copy(mechanism).adapt(replace(observed, rough=rough))
-        if not isinstance(mechanism, Mechanism):
-            raise ModelError(f"adapt() must return the Mechanism to fit to {slot.name!r}.")
+    shown, defaults = Showing(records, rough), []
+    for node, slot in slots:  # A default may take its support from a written one.
+        if mechanism := _written(spec, node, slot):
+            model = _filled(spec, model, node, slot, shown.adapted(mechanism, model, node, slot))
+    for node, slot in (pair for pair in slots if pair[1].name not in model.equations):
+        if mechanism := _default(spec, records, model, node, slot):
+            defaults.append((node, slot, partial(shown.adapted, mechanism, model, node, slot)))
+    chosen = track(
+        side_by_side([x[2] for x in defaults]), "Choosing mechanisms", progress, len(defaults)
+    )
+    for mechanism, (node, slot, _) in zip(chosen, defaults, strict=True):
         model = _filled(spec, model, node, slot, mechanism)
     return _checked(model)
 

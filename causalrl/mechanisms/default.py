@@ -177,7 +177,10 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
             # What fades with time does so over orders of magnitude.
             logged = log or observed.sources[name][0] in observed.schema.timing
             logged = logged and name not in (TIME, *observed.history) and bool(values.min() > 0)
-            inputs[name] = Input.numeric(values, log=logged, extrapolate=name != TIME)
+            work = observed._work if len(rows) == len(observed.value) else {}
+            if (key := (observed.sources[name], logged)) not in work:
+                work[key] = Input.numeric(values, log=logged, extrapolate=name != TIME)
+            inputs[name] = work[key]
             if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
                 inputs[name] = replace(inputs[name], knots=(), offsets=())
     return inputs

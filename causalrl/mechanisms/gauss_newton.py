@@ -22,6 +22,7 @@ from causalrl.scm.equation import Values
 
 Weights = Mapping[Term, np.ndarray]
 _CHUNK, _AT_ONCE = 50_000, 48
+_PLAIN_STEPS, _MOST_STEPS = 8, 40
 
 
 def by_part(regression: Regression, weights: Weights) -> dict[str, Tensor]:
@@ -33,25 +34,25 @@ def by_part(regression: Regression, weights: Weights) -> dict[str, Tensor]:
 
 
 def _roots(pairs: Pairs) -> tuple[np.ndarray, ...]:
-    """For each row: the three entries of an upper triangular R, and then r, (2, row).
+    """For each row, the three entries of an upper triangular R.
 
-    For a stretch, R'R is minus the Hessian of log(Φ(upper) - Φ(lower)) and R'r its gradient. It is
-    concave in the ends (Pratt 1981), so steps stay sound where a value is all but certain, or all
-    but impossible. For a continuous value R is the identity.
+    For a stretch, R'R is minus the Hessian of log(Φ(upper) - Φ(lower)). It is concave in the ends
+    (Pratt 1981), so steps stay sound where a value is all but certain, or all but impossible. For
+    a continuous value R is the identity.
     """
     (upper, lower), (a, b), stretched = pairs.pair, pairs.pulls, pairs.stretched
     first = np.where(stretched, np.sqrt((a * (a + upper)).clip(min=1e-12)), 1)
     cross = np.where(stretched, a * b / first, 0)
     second = np.where(stretched, np.sqrt((b * (b + lower) - cross**2).clip(min=1e-12)), 1)
-    return first, cross, second, np.stack([a / first, (b - cross * a / first) / second])
+    return first, cross, second
 
 
 class _Chunk:
-    """Some rows at given weights, each as two residuals r with a Jacobian J.
+    """Some rows at given weights.
 
-    J'r is the gradient and J'J the Gauss-Newton information, where J is R times the derivative of
-    the row's pair. A weight moves the pair through one of the row's few sums, so J is never built:
-    each block of J'J is that of two design matrices, with a number for each row between them.
+    The Gauss-Newton information is J'J, where J is R times the derivative of a row's pair. A weight
+    moves the pair through one of the row's few sums, so J is never built: each block of J'J is
+    that of two design matrices, with a number for each row between them.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class _Chunk:
 
     def _rooted(self, slopes: np.ndarray) -> np.ndarray:
         if self.pairs.stretched.any():
-            first, cross, second, _ = self._root
+            first, cross, second = self._root
             slopes = np.stack([first * slopes[0] + cross * slopes[1], second * slopes[1]])
         return slopes * np.sqrt(self.mass)
 
@@ -89,19 +90,20 @@ class _Chunk:
         return self._rooted(self.pairs.bends())
 
     def slopes(self, part: str) -> np.ndarray:
-        """Those of the two residuals: (2, row) by a sum, and (2, step, row) by the warp."""
+        """The two rows of J: (2, row) by a sum, and (2, step, row) by the warp."""
         return self._by_step if part == "warp" else self._by_sum[:, PREDICTED.index(part)]
 
     def between(self, one: str, other: str) -> np.ndarray:
         left, right = self.slopes(one), self.slopes(other)
         return left[0] * right[0] + left[1] * right[1]
 
+    @cached_property
+    def _pulls(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.pairs.chained(self.pairs.pulls * self.mass)
+
     def pull(self, part: str) -> np.ndarray:
-        """The likelihood's slope by each row's sum or, row by row, by the warp's steps."""
-        residual = (self._root[3] if self.pairs.stretched.any() else self.pairs.pulls) * np.sqrt(
-            self.mass
-        )
-        return residual[0] * self.slopes(part)[0] + residual[1] * self.slopes(part)[1]
+        """The likelihood's slope by each row's sum."""
+        return self._pulls[0][PREDICTED.index(part)]
 
     def facing(self, part: str, other: str) -> np.ndarray:
         """What a design matrix of `part` is multiplied by, for its information with `other`."""
@@ -122,7 +124,7 @@ class _Chunk:
         return self.columns[part] @ self.facing(part, other).T
 
     def gradient(self, part: str) -> np.ndarray:
-        return self.pull(part).sum(1) if part == "warp" else self.columns[part] @ self.pull(part)
+        return self._pulls[1] if part == "warp" else self.columns[part] @ self.pull(part)
 
     def additions(self, part: str, terms: Sequence[Term]) -> Iterator[tuple[np.ndarray, ...]]:
         """For each absent term of a part, as in `Rows.additions`, with the present by part."""
@@ -202,6 +204,12 @@ class Rows:
         return information[np.ix_(order, order)], gradient[order]
 
     @np.errstate(all="ignore")
+    def gradient(self, regression: Regression, weights: Weights) -> np.ndarray:
+        chunks = (rows._at(regression, weights) for rows in self.chunks())
+        found = np.sum([np.concatenate([x.gradient(part) for part in x.parts]) for x in chunks], 0)
+        return found[_by_part(regression, weights)[1]]
+
+    @np.errstate(all="ignore")
     def additions(
         self, regression: Regression, weights: Weights, candidates: Sequence[Term]
     ) -> dict[Term, list[np.ndarray]]:
@@ -240,23 +248,44 @@ def prior_precision(terms: Sequence[Term], weights: Weights) -> np.ndarray:
 def climb(
     rows: Rows, regression: Regression, weights: Weights
 ) -> tuple[Weights, np.ndarray, np.ndarray]:
-    """The posterior mode, with the likelihood's information and gradient there."""
+    """The posterior mode, with the likelihood's information and gradient there.
+
+    A few Gauss-Newton steps usually reach it. Where they creep, as along a ridge between a shape
+    and a warp, the curvature is instead corrected by each step's change of slope (BFGS).
+    """
     terms, best = regression.terms, rows.log_posterior(regression, weights)
     where, precision = blocks(terms, weights), prior_precision(terms, weights)
-    for remaining in reversed(range(40)):
-        information, gradient = rows.quadratic(regression, weights)
-        flat = np.concatenate([weights[term] for term in terms])
+    step = slope = np.zeros(0)
+    for turn in range(_MOST_STEPS):
+        flat, before = np.concatenate([weights[term] for term in terms]), slope
+        if measured := turn < _PLAIN_STEPS or not turn % _PLAIN_STEPS:
+            information, gradient = rows.quadratic(regression, weights)
+            covariance = np.linalg.inv(information + np.diag(precision))
+        else:
+            gradient = rows.gradient(regression, weights)
         slope = gradient - precision * flat
-        step = np.linalg.solve(information + np.diag(precision), slope)
-        if slope @ step < 0.1 or not remaining:
+        if turn >= _PLAIN_STEPS:
+            covariance = _corrected(covariance, step, before - slope)
+        step = covariance @ slope
+        if slope @ step < 0.1 or turn == _MOST_STEPS - 1:
             break
         step /= max(1.0, np.abs(step).max() / 2)
         for _ in range(12):
-            trial = {term: (flat + step)[where[term]] for term in terms}
+            moved = flat + step
+            trial = {term: moved[where[term]] for term in terms}
             if (reached := rows.log_posterior(regression, trial)) > best:
                 weights, best = trial, reached
                 break
             step /= 2
         else:
             break
-    return weights, information, gradient
+    return weights, information if measured else rows.quadratic(regression, weights)[0], gradient
+
+
+def _corrected(covariance: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
+    """The nearest inverse curvature under which this step makes the slope fall so much."""
+    if not (along := step @ fall) > 0:
+        return covariance
+    implied = covariance @ fall
+    change = np.outer(step * (1 + fall @ implied / along) / 2 - implied, step) / along
+    return covariance + change + change.T

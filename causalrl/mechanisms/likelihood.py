@@ -137,7 +137,9 @@ class _Regressed:
 
         def change(nudge: np.ndarray) -> list[np.ndarray]:
             of_sums, of_steps = nudge[: len(sums), None], nudge[len(sums) :]
-            up, down = (self._slopes(sums + k * of_sums, steps + k * of_steps, moved) for k in (1, -1))
+            up, down = (
+                self._slopes(sums + k * of_sums, steps + k * of_steps, moved) for k in (1, -1)
+            )
             return [(down[k] - up[k]) / (2 * nudge.max()) for k in (1, 2)]
 
         found, nudges, last = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -47,10 +48,11 @@ def warps(knots: Sequence[float], steps: np.ndarray) -> np.ndarray:
     if steps.shape[1]:
         at, heights, slopes, logs = found.swapaxes(0, 1)
         at[:], logs[:, 1:-1] = knots, steps.cumsum(1)
-        heights[:, 1:] = (np.exp(logs[:, :-1]) * np.diff(knots)).cumsum(1)
-        stretch = at[0].std() / heights.std(1, keepdims=True)
-        heights[:] = (heights - heights.mean(1, keepdims=True)) * stretch + at[0].mean()
-        logs += np.log(stretch)
+        heights[:, 1:] = (np.exp(logs[:, :-1]) * (at[0, 1:] - at[0, :-1])).cumsum(1)
+        centre = sum(knots) / len(knots)
+        heights -= heights.sum(1, keepdims=True) / len(knots)
+        stretch = np.sqrt(((at[0] - centre) ** 2).sum() / (heights**2).sum(1, keepdims=True))
+        heights[:], logs[:] = heights * stretch + centre, logs + np.log(stretch)
         slopes[:] = np.exp(logs)
     return found
 
@@ -74,7 +76,9 @@ class Tables:
         for row, column in zip(settings, self._columns, strict=True):
             row[: len(column) - 3] = column[3:]
         columns = np.array([column[:3] for column in self._columns], np.int64)
-        self.plan = Plan(columns, settings, np.array(self._terms, np.int64))
+        self.plan = Plan(
+            columns, settings, np.array(sorted(self._terms, key=itemgetter(0, 2)), np.int64)
+        )
 
     def _column(self, *description: float) -> int:
         return self._columns.setdefault(description, len(self._columns))

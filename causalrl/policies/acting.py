@@ -11,7 +11,7 @@ from torch import Tensor
 
 from causalrl.counterfactuals.layers import Decide, care_in, sample_actions
 from causalrl.counterfactuals.step import Layer, Message
-from causalrl.counterfactuals.worlds import Worlds, answers_in_order
+from causalrl.counterfactuals.worlds import Worlds, in_order
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
 from causalrl.policies.care import LoggedCare
@@ -99,7 +99,7 @@ class Consultation:
     def everywhere(self, worlds: Worlds) -> list[Tensor]:
         """(action, draw, world, person), with the worlds in their fixed order."""
         pairs = zip(self.real(worlds), self.others(worlds), strict=True)
-        return [torch.from_numpy(answers_in_order(*pair, worlds.group)) for pair in pairs]
+        return [torch.from_numpy(in_order(*pair, worlds.group)) for pair in pairs]
 
 
 class Supposition(Consultation):

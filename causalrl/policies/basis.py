@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from causalrl.kernels import choices
+from causalrl.parallel import spans
 from causalrl.shortcuts import allowance, shortcut
 
 _KNOTS, _MOST_MULTIPLIED, _SAMPLE = 5, 8, 20_000
+_AT_ONCE = 200_000  # Numbers that stay in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ class Expansion:
     def __call__(self, states: np.ndarray) -> np.ndarray:
         """(action, row). It is `weights @ basis(states)`, with no terms built."""
         matrix, levels, *rest = self._folded
-        found = np.ascontiguousarray(matrix @ states)
-        values = found[: len(levels)] + levels
-        choices.add_terms(found[len(levels) :], *rest, values)
+        values = np.empty((len(levels), states.shape[1]))
+        for rows in spans(states.shape[1], _AT_ONCE // max(len(matrix), 1)):
+            found = np.ascontiguousarray(matrix @ states[:, rows])
+            found[: len(levels)] += levels
+            choices.add_terms(found[len(levels) :], *rest, found[: len(levels)])
+            values[:, rows] = found[: len(levels)]
         return values

@@ -14,7 +14,7 @@ from torch import Tensor
 from causalrl.counterfactuals.layers import Observe, care_in, sample_actions
 from causalrl.counterfactuals.particles import trait_particles
 from causalrl.counterfactuals.step import Layer, Message, from_decision, to_decision
-from causalrl.counterfactuals.worlds import Worlds, answers_in_order
+from causalrl.counterfactuals.worlds import Worlds, in_order
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
@@ -156,7 +156,7 @@ class FairStates(Encoder):
         if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
             return np.full((count, particles, len(worlds)), 1 / count)  # Nobody decided then.
         own, others = (care_in(worlds, others=x) for x in (False, True))
-        chances = self.frozen.shares[0] @ answers_in_order(own, others, worlds.group)
+        chances = self.frozen.shares[0] @ in_order(own, others, worlds.group)
         return np.broadcast_to(chances, (count, particles, len(worlds)))
 
     @property
@@ -203,7 +203,9 @@ class FairStates(Encoder):
         """Where each input is among the features."""
         sizes = [len(self._names([key])) for key in self.inputs]
         ends = (len(self.stages) + np.cumsum(sizes)).tolist()
-        return {key: slice(end - n, end) for key, n, end in zip(self.inputs, sizes, ends, strict=True)}
+        return {
+            key: slice(end - n, end) for key, n, end in zip(self.inputs, sizes, ends, strict=True)
+        }
 
     def _read(self, worlds: Worlds, particles: int) -> tuple[np.ndarray, dict[Parent, np.ndarray]]:
         """The features, and each input as (particle, world, person), with one world if it is the
@@ -212,7 +214,10 @@ class FairStates(Encoder):
         features[: len(self.stages)] = worlds.step >= np.reshape(self.stages, (-1, 1, 1))
         found = {}
         for key, (_, differs, levels) in self._layout.items():
-            span, shape = self._spans.get(key), (worlds.schema.worlds if differs else 1, *features.shape[1:])
+            span, shape = (
+                self._spans.get(key),
+                (worlds.schema.worlds if differs else 1, *features.shape[1:]),
+            )
             # A trait's features are averaged afterwards, and its particles must be remembered.
             direct = span and not levels and key.node not in worlds.model.traits
             own = features[span] if direct else np.empty(shape)
@@ -247,7 +252,7 @@ class FairStates(Encoder):
         if memory is None:
             return worlds
         for name, key in self._remembered.items():
-            worlds.restore(key, torch.from_numpy(memory[name].transpose(1, 2, 0)))
+            worlds.restore(key, memory[name].transpose(1, 2, 0))
         action = visit.previous_action[None]
         if np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)

@@ -195,7 +195,9 @@ class Greedy(CodedPolicy):
         scores, chosen = np.require(scores, float, "CW"), np.empty(scores.shape)
         if not share_best(scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)):
             raise ArithmeticError("The Q function gave a value that is not finite.")
-        return sample.average(special.softmax(scores / softness, 0) if softness else chosen).T, memory
+        return sample.average(
+            special.softmax(scores / softness, 0) if softness else chosen
+        ).T, memory
 
     def _kind(self) -> str:
         first, kind = self.critics[0].encoder, "your preprocessor's features"

@@ -121,14 +121,13 @@ class Ridge:
             own = np.flatnonzero(design.rows.action == action)
             moments.append(
                 sum(
-                    design.terms[:, design.column[design.rows.now[x]]] @ (self.weight[x, None] * targets[x])
+                    design.terms[:, design.column[design.rows.now[x]]]
+                    @ (self.weight[x, None] * targets[x])
                     for x in np.array_split(own, len(own) // _AT_ONCE + 1)
                 )
             )
         moments = np.einsum("ac,akd->ckd", self.coding, moments).reshape(normal.shape)
-        moved = self._shrunk(
-            moments + self.noise * self.penalty[self.block, None] ** 0.5 * normal
-        )
+        moved = self._shrunk(moments + self.noise * self.penalty[self.block, None] ** 0.5 * normal)
         return np.einsum(
             "ac,ckd->adk", self.coding, moved.reshape(self.actions, len(design.terms), -1)
         )

@@ -41,6 +41,8 @@ class Observations:
     """Whether the mechanism will only fill gaps, and be chosen again from the filled rows."""
     weights: Tensor | None = None
     """How much each row counts, if the data have sampling weights."""
+    _work: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What default mechanisms with these same rows have worked out about their parents."""
 
 
 @dataclass(frozen=True)

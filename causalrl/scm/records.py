@@ -30,7 +30,11 @@ class View:
     """The values at some cells, each picked once, until it is forgotten."""
 
     def __init__(self, cells: Cells) -> None:
-        self.cells, self._places, self._picked = cells, dict[int, np.ndarray](), dict[Parent, Tensor]()
+        self.cells, self._places, self._picked = (
+            cells,
+            dict[int, np.ndarray](),
+            dict[Parent, Tensor](),
+        )
 
     def forget(self, nodes: Collection[str]) -> None:
         self._picked = {key: x for key, x in self._picked.items() if key.node not in nodes}
@@ -176,17 +180,23 @@ class Records:
     def cells(self, equation: Equation) -> Cells:
         return cells_of(self.governed(equation.node, equation.name))
 
+    def complete(self, nodes: Iterable[Parent]) -> np.ndarray:
+        """Where all of these have a value: (person, step). Latent traits do not count."""
+        blank, steps = np.zeros(self.data.present.shape, bool), self.data.steps
+        for node, lag in (x for x in nodes if x.node not in self.model.traits):
+            own = np.isnan(self.values[node].numpy(force=True)[0])
+            blank[:, lag:] |= own[:, None] if own.ndim == 1 else own[:, : max(steps - lag, 0)]
+        return ~blank
+
     def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
-        """Those of the cells at which all of these have a value. Latent traits do not count."""
-        keep, view = np.ones(len(cells[0]), bool), View(cells)
-        for key in (key for key in nodes if key.node not in self.model.traits):
-            keep &= ~np.isnan(view.pick(self, key).numpy(force=True)[0])
+        """Those of the cells that are `complete`."""
+        keep = self.complete(nodes)[cells]
         return cells[0][keep], cells[1][keep]
 
     def whole(self, equation: Equation) -> Cells:
         """The rows that its mechanism describes, and that have a value and all of its parents."""
-        cells = cells_of(self.governed(equation.node, equation.name) & self.free(equation.node))
-        return self.known([Parent(equation.node), *equation.parents.values()], cells)
+        rows = self.governed(equation.node, equation.name) & self.free(equation.node)
+        return cells_of(rows & self.complete([Parent(equation.node), *equation.parents.values()]))
 
     def observed(self, equation: Equation) -> Cells:
         """Those of its whole rows whose value was recorded, and not filled in."""
@@ -209,7 +219,9 @@ class Records:
         return [node for node in nodes if node and self.gaps(node).any()]
 
     def draw(self, position: int) -> Records:
-        values = {name: x[min(position, len(x) - 1), None].clone() for name, x in self.values.items()}
+        values = {
+            name: x[min(position, len(x) - 1), None].clone() for name, x in self.values.items()
+        }
         return replace(self, values=values)
 
     def take(self, people: np.ndarray) -> Records:

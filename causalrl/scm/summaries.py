@@ -108,7 +108,9 @@ class Update(Mechanism):
         if "value" not in parents:
             return before
         latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
-        return latest if summary.kind == "last" else before + rate * (latest - before)
+        if summary.kind == "last":
+            return latest
+        return ((latest - before) * rate).add_(before)
 
     def describe(self) -> str:
         stage = self.summary.stage
