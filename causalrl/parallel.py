@@ -30,6 +30,7 @@ Results = Generator[tuple[int, Any], None, None]
 Item = TypeVar("Item")
 
 _MOST_THREADS = 4
+_SEATS: ContextVar[threading.Semaphore | None] = ContextVar("seats", default=None)
 _IN_TASK = ContextVar("in_task", default=False)
 # Thread limits and warning filters belong to the process, so a Dask worker's threads take turns.
 _TURN = threading.Lock()
@@ -93,20 +94,28 @@ def side_by_side(tasks: Sequence[Callable[[], Item]], *, threads: bool = True) -
     A thread costs nothing to start, and the kernels let others run. But a user's code may not be
     written for threads, and the rest of the work holds the interpreter, so a few are enough.
     """
-    count = min(cpu_count(), len(tasks), _MOST_THREADS) if threads and not _IN_TASK.get() else 1
-    with one_thread():
-        if count < 2:
+    cores = min(cpu_count(), _MOST_THREADS) if threads and not _IN_TASK.get() else 1
+    with one_thread(), ExitStack() as undo:
+        if min(cores, len(tasks)) < 2:
             yield from (task() for task in tasks)
             return
-        pool = ThreadPoolExecutor(count, initializer=_alone)
-        try:
-            futures = deque(pool.submit(copy_context().run, with_ledger, task) for task in tasks)
-            while futures:
-                found, taken = futures.popleft().result()
-                shortcut(*taken)
-                yield found
-        finally:
-            pool.shutdown(cancel_futures=True)
+        if seats := _SEATS.get():  # This task only waits for its own, so one of them gets its seat.
+            seats.release()
+            undo.callback(seats.acquire)
+        pool = ThreadPoolExecutor(cores, initializer=_alone)
+        undo.callback(pool.shutdown, cancel_futures=True)
+        seats = seats or threading.Semaphore(cores)
+        futures = deque(pool.submit(copy_context().run, _seated, seats, task) for task in tasks)
+        while futures:
+            found, taken = futures.popleft().result()
+            shortcut(*taken)
+            yield found
+
+
+def _seated(seats: threading.Semaphore, task: Callable[[], Any]) -> tuple[Any, list[str]]:
+    _SEATS.set(seats)
+    with seats:
+        return with_ledger(task)
 
 
 def _alone() -> None:

@@ -42,12 +42,16 @@ class Message:
     """What other worlds add to the first noise, if the states' correlation differs there."""
     abducted: Tensor | None = None
     """The real world's noise, once it has been needed."""
+    _looked: tuple[Tensor | None, Tensor | None] = None, None
 
     @property
     def gaps(self) -> Tensor | None:
         """Where the value is blank, if there is a value and it is blank anywhere."""
-        blank = None if self.value is None else np.isnan(self.value.numpy())
-        return torch.from_numpy(blank) if blank is not None and blank.any() else None
+        if self.value is not self._looked[0]:
+            blank = None if self.value is None else np.isnan(self.value.numpy())
+            found = torch.from_numpy(blank) if blank is not None and blank.any() else None
+            self._looked = self.value, found
+        return self._looked[1]
 
 
 class Layer:

@@ -12,7 +12,6 @@ from causalrl.errors import DataError
 from causalrl.evaluation import blind_spots
 from causalrl.evaluation.deployed import deployed_unfairness, values
 from causalrl.evaluation.logged import logged
-from causalrl.evaluation.plan import Task
 from causalrl.evaluation.setting import Setting
 from causalrl.parallel import side_by_side
 from causalrl.policies.care import EstimatedCare, LoggedCare
@@ -45,35 +44,54 @@ def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
     }
 
 
-def _on_draws(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
-    """The fields that do."""
-    draws, data, goal, plan = setting.fit.audited, setting.data, setting.goal, setting.plan
-    found: dict[str, Fields] = {name: {"_taken": []} for name in policies}
-    if draws.model.has_reward:
-        with ledger(plan.effort) as taken:
-            worth = values(list(policies.values()), draws, data, goal, plan)
-        for name, (value, groups) in zip(policies, worth, strict=True):
-            found[name] = {"value": value, "_group_values": groups, "_taken": taken}
-    for cost in dict.fromkeys(map(replays, policies.values())):
-        alike = [name for name, policy in policies.items() if replays(policy) == cost]
-        subjects = [policies[name] for name in alike], draws, data
-        with ledger(plan.effort) as taken:
-            passes = logged(*subjects, plan), deployed_unfairness(*subjects, goal, plan)
-        for fields, on_record, in_use in zip(map(found.__getitem__, alike), *passes, strict=True):
-            fields |= {"unfairness": on_record.unfairness, "_logged": on_record}
-            fields |= {"deployed_unfairness": in_use, "_taken": fields["_taken"] + taken}
+def _by_cost(policies: Mapping[str, Policy]) -> list[dict[str, Policy]]:
+    costs = dict.fromkeys(map(replays, policies.values()))
+    return [{name: x for name, x in policies.items() if replays(x) == cost} for cost in costs]
+
+
+def _on_histories(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
+    found = {}
+    for alike in _by_cost(policies):
+        with ledger(setting.plan.effort) as taken:
+            passes = logged(list(alike.values()), setting.fit.audited, setting.data, setting.plan)
+        for name, one in zip(alike, passes, strict=True):
+            found[name] = {"unfairness": one.unfairness, "_logged": one, "_taken": taken}
     return found
 
 
+def _in_use(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
+    given = setting.fit.audited, setting.data, setting.goal, setting.plan
+    found: dict[str, Fields] = {name: {"_taken": []} for name in policies}
+    if setting.fit.audited.model.has_reward:
+        with ledger(setting.plan.effort) as taken:
+            worth = values(list(policies.values()), *given)
+        for name, (value, groups) in zip(policies, worth, strict=True):
+            found[name] = {"value": value, "_group_values": groups, "_taken": taken}
+    for alike in _by_cost(policies):
+        with ledger(setting.plan.effort) as taken:
+            passes = deployed_unfairness(list(alike.values()), *given)
+        for name, one in zip(alike, passes, strict=True):
+            found[name] |= {"deployed_unfairness": one, "_taken": found[name]["_taken"] + taken}
+    return found
+
+
+def _checked(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
+    return {name: _on_records(name, policy, setting) for name, policy in policies.items()}
+
+
 def _measured(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
-    tasks: list[Task] = [
-        lambda: [_on_records(name, policy, setting) for name, policy in policies.items()],
-        partial(_on_draws, policies, setting),
+    # A user's policy is checked first, as it may be refused. Otherwise the longest part starts.
+    threads = setting.plan.ours(setting.fit.audited.model, policies.values())
+    parts = _checked, _in_use, _on_histories
+    tasks = [partial(part, policies, setting) for part in parts[:: -1 if threads else 1]]
+    found = [*side_by_side(tasks, threads=threads)][:: -1 if threads else 1]
+    return [
+        found[0][name]
+        | found[1][name]
+        | found[2][name]
+        | {"_taken": [x for part in found for x in part[name]["_taken"]]}
+        for name in policies
     ]
-    threads = setting.plan.threads(setting.fit.audited.model, policies.values())
-    checked, drawn = side_by_side(tasks, threads=threads)
-    both = zip(checked, drawn.values(), strict=True)
-    return [one | other | {"_taken": one["_taken"] + other["_taken"]} for one, other in both]
 
 
 def measure(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:

@@ -13,7 +13,7 @@ from causalrl.data import Trajectories
 from causalrl.data.conditions import holds
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks import FEWEST, Check, Effect, judge
-from causalrl.policies.protocol import Policy, answers
+from causalrl.policies.protocol import Policy, answers, self_contained
 from causalrl.policies.voids import Void, decisions_of
 from causalrl.scm.model import Model
 from causalrl.scm.records import cells_of
@@ -92,6 +92,8 @@ def record_keeping(data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
 
 def refuse_peeking(name: str, policy: Policy, data: Trajectories, scale: float = 1.0) -> None:
     """A policy that looks across rows would see all worlds at once, and be scored wrongly."""
+    if self_contained(policy):
+        return
     data = data.take(slice(_PROBED))
     order = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")
     together, third = answers(policy, data), len(data) // 3 + 1
@@ -106,11 +108,12 @@ def refuse_peeking(name: str, policy: Policy, data: Trajectories, scale: float =
 
 def identities(policy: Policy, data: Trajectories) -> Check:
     """What a policy looks up, or has cached, by id is the same in every world."""
-    data = data.take(slice(_PROBED))
-    own, swapped = (
-        answers(policy, x)[data.attended] for x in (data, replace(data, ids=np.roll(data.ids, 1)))
-    )
-    if (share := float(np.abs(own - swapped).sum() / 2 / max(len(own), 1))) <= 1e-3:
+    share, data = 0.0, data.take(slice(_PROBED))
+    if not self_contained(policy):  # Ours never read an id.
+        swapped = replace(data, ids=np.roll(data.ids, 1))
+        change = (answers(policy, data) - answers(policy, swapped))[data.attended]
+        share = float(np.abs(change).sum() / 2 / max(len(change), 1))
+    if share <= 1e-3:
         return Check("identities", True, share, 1e-3, "The policy's answers do not depend on ids.")
     finding = f"{share:.0%} of the policy's answers change when people swap ids."
     advice = (

@@ -81,5 +81,6 @@ def completions(parts: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Com
             places[number].values[node][:] = x
 
     work = _COST * sum(x.size for one in found for x in one.values.values())
-    plan.gather(tasks, "Imputing", work, fold, threads=plan.threads(parts[0][0].model))
+    # It is many small steps, between which threads would only wait for each other.
+    plan.gather(tasks, "Imputing", work, fold, ours=plan.ours(parts[0][0].model), threads=False)
     return found

@@ -140,6 +140,6 @@ def logged(
         label,
         cost(*sizes),
         piece(*sizes),
-        threads=plan.threads(draws.model, policies),
+        ours=plan.ours(draws.model, policies),
     )
     return [_averages(totals, data, most) for totals in found]

@@ -51,8 +51,8 @@ class Plan:
         allowed, so that more effort also lifts the shortcuts."""
         return min(self.effort, self.effort**0.5)
 
-    def threads(self, model: Model, policies: Iterable[Policy] = ()) -> bool:
-        """Whether work on these may be shared among threads: none of it is the user's code."""
+    def ours(self, model: Model, policies: Iterable[Policy] = ()) -> bool:
+        """Whether work on these is ours to share among threads, since none is the user's code."""
         return self.workers is None and model.compiled and all(map(self_contained, policies))
 
     def gather(
@@ -62,16 +62,17 @@ class Plan:
         work: float,
         fold: Callable[[int, Any], None],
         *,
-        threads: bool,
+        ours: bool,
+        threads: bool = True,
     ) -> None:
         """Run the tasks, and hand each result to `fold` in the tasks' order."""
         tasks, waiting, turn = [partial(with_ledger, task, self.effort) for task in tasks], {}, 0
         results: Iterable[tuple[int, Any]]
         # Starting processes takes seconds, which only a long audit wins back.
         if self.workers is None and (
-            work < (_VAST if threads else _LONG) or not _can_travel(tasks[0])
+            work < (_VAST if ours else _LONG) or not _can_travel(tasks[0])
         ):
-            results = enumerate(side_by_side(tasks, threads=threads))
+            results = enumerate(side_by_side(tasks, threads=ours and threads))
         else:
             results = run(tasks, self.workers)
         for number, result in track(results, label, self.progress, len(tasks)):

@@ -14,7 +14,7 @@ from causalrl.kernels.jit import helper, inlined
 _LOG_2 = 0.6931471803691238, 1.9082149292705877e-10  # In two parts, the first of few bits.
 _WHOLE = 1.5 * 2**52  # Adding it leaves the nearest whole number in a float's last bits.
 _EXP = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
-_ATANH = tuple(2 / k for k in range(21, 0, -2))
+_ATANH = tuple(2 / k for k in range(19, 0, -2))
 _ONE, _ROOT_HALF, _WHOLE_BITS = np.array([1, math.sqrt(0.5), _WHOLE]).view(np.int64).tolist()
 
 
@@ -27,11 +27,11 @@ def clamp(x: float, low: float, high: float) -> float:
 
 @inlined
 def polynomial(coefficients: tuple, x: float) -> float:
-    """The highest power comes first."""
-    total = 0.0
-    for k in range(len(coefficients)):
-        total = total * x + coefficients[k]
-    return total
+    """The highest power comes first. Its odd and even terms are summed apart, and so at once."""
+    odd, even = coefficients[0], coefficients[1]
+    for k in range(2, len(coefficients), 2):
+        odd, even = odd * (x * x) + coefficients[k], even * (x * x) + coefficients[k + 1]
+    return odd * x + even
 
 
 @inlined

@@ -45,7 +45,7 @@ def _series() -> np.ndarray:
     at, orders = np.arange(-8 * 32, 9 * 32 + 1) / 32, np.arange(1, 8)
     slopes = hermevander(-at, 6) * np.exp(-(at**2) / 2 - HALF_LOG_TAU)[:, None]
     series = np.c_[special.ndtr(at), slopes / special.factorial(orders) / 32.0**orders]
-    return np.vstack([np.zeros(8), series])
+    return np.vstack([np.zeros(8), series[:, ::-1]])
 
 
 _SERIES = _series()
@@ -58,10 +58,7 @@ def cdf(score: float) -> float:
     place = clamp(32 * score, -8 * 32 - 1, 9 * 32)
     nearest = np.rint(place)
     row = index(nearest + 8 * 32 + 1 if place == place else 0.0)
-    total = 0.0
-    for k in range(7, -1, -1):
-        total = total * (place - nearest) + _SERIES[row, k]
-    return total
+    return polynomial(_SERIES[row], place - nearest)
 
 
 @helper

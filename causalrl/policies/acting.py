@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ class Consultation:
             if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
                 found.append(care_in(worlds, others=others))
                 continue
-            visit = visit or self._visit(worlds, others)
+            visit = visit or replace(self._visit(worlds, others), passing=True)
             kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
             memory = remembered(self._memories.get((others, k)), kept)
             answer, self._memories[others, k] = ask(policy, visit, memory)

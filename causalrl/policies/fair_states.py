@@ -27,6 +27,7 @@ from causalrl.shortcuts import allowance, shortcut
 
 _CYCLE = 32  # Steps after which the frozen random numbers repeat.
 _PARTICLES = 16
+_OWN, _OTHERS = "\0own", "\0others"  # Endings that no column's name has.
 
 
 def particles_for(model: Model) -> int:
@@ -252,13 +253,31 @@ class FairStates(Encoder):
         if memory is None:
             return worlds
         for name, key in self._remembered.items():
-            worlds.restore(key, memory[name].transpose(1, 2, 0))
+            if name + _OWN not in memory:
+                worlds.restore(key, memory[name].transpose(1, 2, 0))
+            for side, held in (_OWN, worlds.factual), (_OTHERS, worlds.others):
+                if name + side in memory:
+                    held[key] = torch.from_numpy(memory[name + side].transpose(1, 2, 0))
         action = visit.previous_action[None]
         if np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
         taken = Observe({str(schema.action): torch.tensor(action)[:, None]})
         from_decision(worlds, [taken], outcomes=self._outcomes)
         return worlds
+
+    def _memory(
+        self, worlds: Worlds, values: Mapping[Parent, np.ndarray], passing: bool
+    ) -> dict[str, np.ndarray]:
+        """One that is only `passing` keeps the worlds in their rings, as the next step wants them."""
+        found = {}
+        for name, key in self._remembered.items():
+            if not (passing and key in worlds.factual):
+                found[name] = values[key]
+                continue
+            found[name + _OWN] = worlds.factual[key].numpy()
+            if key in worlds.others and self._layout[key][1]:
+                found[name + _OTHERS] = worlds.others[key].numpy()
+        return {name: x.transpose(2, 0, 1) for name, x in found.items()}
 
     @torch.no_grad()
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
@@ -275,7 +294,7 @@ class FairStates(Encoder):
         layers = Observe(seen | gap), _Frozen(self.noise, noise)
         to_decision(worlds, layers, outcomes=self._outcomes)
         features, values = self._read(worlds, self.particles)
-        after = {name: values[key].transpose(2, 0, 1) for name, key in self._remembered.items()}
+        after = self._memory(worlds, values, visit.passing)
         known = visit.known
         known |= {key.node: x for key, x in values.items() if not key.lag and key.node in known}
         care = self.care(worlds, self.particles) if self.with_care else None

@@ -14,10 +14,11 @@ from scipy import special
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import listing, warn
 from causalrl.kernels.choices import share_best
+from causalrl.policies.basis import Expansion
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.guard import Guard, permitted
-from causalrl.policies.learners import QFunction, Regressors
-from causalrl.policies.preprocessor import Encoder, Observed, Own, Sample
+from causalrl.policies.learners import Network, QFunction
+from causalrl.policies.preprocessor import Encoder, Observed, Sample
 from causalrl.policies.protocol import Certificate, CodedPolicy
 from causalrl.policies.visit import Memory, Visit
 from causalrl.policies.voids import in_any_world
@@ -138,8 +139,11 @@ class Greedy(CodedPolicy):
 
     @property
     def self_contained(self) -> bool:
-        written = (isinstance(x.encoder, Own) or isinstance(x.q, Regressors) for x in self.critics)
-        return not any(written) and (self._fair is None or self._fair.frozen.model.compiled)
+        ours = (
+            isinstance(x.encoder, FairStates | Observed) and isinstance(x.q, Expansion | Network)
+            for x in self.critics
+        )
+        return all(ours) and (self._fair is None or self._fair.frozen.model.compiled)
 
     @cached_property
     def _mark(self) -> str:

@@ -74,6 +74,8 @@ class Visit:
     previous_action: np.ndarray
     shared: dict[Any, Any] = field(default_factory=dict)
     """Work that several policies, shown this very history, need not repeat."""
+    passing: bool = False
+    """Whether the memory goes straight on to the next step, and so may be in any form."""
 
     @classmethod
     def recorded(cls, data: Trajectories, people: np.ndarray, step: int) -> Visit:
@@ -175,7 +177,7 @@ class Visit:
             previous = recode(previous, old.columns[old.action], schema.columns[schema.action])
         if schema.clock != old.clock:
             time = schema.clock.read(pd.Series(old.clock.label(time), name=schema.time))
-        return Visit(schema, self.step, self.ids, time, values, previous)
+        return Visit(schema, self.step, self.ids, time, values, previous, passing=self.passing)
 
 
 def worlds_before(visit: Visit, draws: Draws, slots: int, *, resumed: bool) -> Worlds:
