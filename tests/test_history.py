@@ -37,7 +37,7 @@ def test_a_summary_step_by_step_is_its_weighted_sum(kind):
     along, now = summary.along(values), Update(summary)()
     for t in range(1, 7):
         now = Update(summary)(before=now, value=values[:, t - 1], rate=1 / (t + 1))
-        weights = summary.weights(torch.arange(t), torch.full((t,), t))
+        weights = torch.tensor(summary.weights(np.arange(t), np.full(t, t)))
         np.testing.assert_allclose(along[:, t], now)
         np.testing.assert_allclose(now, 0.3 + (values[:, :t] - 0.3) @ weights)
 

@@ -22,9 +22,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, special
 
+from causalrl.parallel import spans
 from causalrl.scm.mechanism import Doubt
 
-_FORMS, _SWEEPS = 200, 12
+_FORMS, _SWEEPS, _AT_ONCE = 200, 12, 100_000
 _NONE_FEW_MANY = np.array([0.05, 0.65, 0.3])  # "None" is rare: a false pass is the worse fault.
 _RANDOMISED = np.r_[1, _NONE_FEW_MANY[1:] / _NONE_FEW_MANY[1:].sum()] / 2
 """Care is often randomised. So at even odds it ignores the records, whose blocks have no
@@ -139,16 +140,18 @@ class Doubtful:
         """The points, each moved to the posterior under a form, and the mean over the forms."""
         own, means = points[:, self.places], []
         noise = (own - self.mean[self.places]) @ np.linalg.cholesky(self.precision)
-        moved, root = np.empty_like(own), np.zeros_like(self.information)
-        for k, form in enumerate(forms):
-            for slab, span, chosen in zip(self.slabs, self.spans, form, strict=True):
-                root[span, span] = slab.roots[chosen]
-            inner = np.linalg.cholesky(np.eye(len(root)) + root @ self.information @ root)
-            half = linalg.solve_triangular(inner, root, lower=True, check_finite=False)
-            means.append(half @ self.pull @ half)
-            moved[k :: len(forms)] = means[-1] + noise[k :: len(forms)] @ half
+        moved, size = np.empty_like(own), len(self.places)
+        for some in spans(len(forms), _AT_ONCE // size**2):
+            roots = np.zeros((len(forms[some]), size, size))
+            for slab, span, chosen in zip(self.slabs, self.spans, forms[some].T, strict=True):
+                roots[:, span, span] = slab.roots[chosen]
+            inners = np.linalg.cholesky(np.eye(size) + roots @ self.information @ roots)
+            for k, (inner, root) in enumerate(zip(inners, roots, strict=True), some.start):
+                half = linalg.blas.dtrsm(1.0, inner, root, lower=True)
+                means.append(half @ self.pull @ half)
+                moved[k :: len(forms)] = means[-1] + noise[k :: len(forms)] @ half
         slopes = self.precision @ self.covariance[self.places]
-        slopes[:, self.places] = np.eye(len(root))
+        slopes[:, self.places] = np.eye(size)
         points = points + (moved - own) @ slopes
         points[:, self.places] = moved  # A zero must be exact, so that worlds agree exactly.
         return points, self.mean + (np.mean(means, 0) - self.mean[self.places]) @ slopes

@@ -49,10 +49,14 @@ def _by_group(
     """Draws of one pair's transform in each group, or None if the groups seem alike."""
     if (rows > 0).sum() < 2:
         return None
-    coding, overall = contrast(len(rows)), np.average(values, weights=rows)
+    coding, overall = contrast(len(rows)), rows @ values / rows.sum()
+    chance = 1 / (2 + pairs)
+    # No prior's Bayes factor exceeds the best fit's likelihood ratio, which settles most pairs.
+    if special.expit(special.logit(chance) + rows @ (values - overall) ** 2 / 2) < _NEGLIGIBLE:
+        return None
     coding = coding - np.average(coding, 0, rows)  # So the common level is a matter apart.
     slab = Slab(coding.T * rows @ coding, _TYPICAL, contrast(len(rows)))
-    pull, chance = rows * (values - overall) @ coding, 1 / (2 + pairs)
+    pull = rows * (values - overall) @ coding
     factors = slab.factor(pull) + case_prior(len(slab.shares))
     if special.expit(special.logit(chance) + special.logsumexp(factors)) < _NEGLIGIBLE:
         return None

@@ -110,7 +110,7 @@ def linearise(
 
     `out` gets the density, whether the row is a stretch, the pair, the density's slopes by the
     pair and, with a warp, how far along their `pieces` the two positions lie. `slopes` gets the
-    pair's, (2, sum, row), for as many sums as it has room.
+    pair's, (2, sum, row), for as many sums as it has room. With room for none, the density is all.
     """
     parts, ends, shapes = np.empty((PARTS, BLOCK)), np.empty((ENDS, BLOCK)), no_shapes()
     found, stretched = np.empty((2, 2, 4, BLOCK)), ends[STRETCHED]
@@ -123,6 +123,8 @@ def linearise(
         settle(law, parts, count, shapes)
         find_ends(law, warp, parts, values[first:], ends, count)
         log_densities(law, warp, parts, ends, out[0, first:], count)
+        if not slopes.shape[1]:
+            continue
         kinds = out[1, first:]
         for i in range(count):
             kinds[i] = stretched[i]

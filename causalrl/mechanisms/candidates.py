@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -18,6 +18,34 @@ _LEVEL = 3.0  # The prior scale of an intercept, in SDs of the column.
 _FEW = 12  # So many weights are cheap enough to keep, shrunk, without asking for evidence.
 
 Block = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Which of very many inputs' terms are worth a try."""
+
+    signs: Mapping[str, Set[tuple[str, bool, Block]]]
+    """For each input that was tested, where it showed a sign: (part, whether of a curve, by)."""
+    plain: Set[str]
+    pairs: Set[tuple[str, str]]
+    """The inputs whose products were tested, and the products that showed a sign."""
+    tested: Set[tuple[str, Block]]
+    """Each (part, by) that was looked at. For the others, any sign will do."""
+
+    @cached_property
+    def quiet(self) -> set[str]:
+        return {name for name, signs in self.signs.items() if not signs}
+
+    def multiplies(self, pair: tuple[str, str]) -> bool:
+        return pair in self.pairs or pair[0] not in self.plain or pair[1] not in self.plain
+
+    def favours(self, term: Term) -> bool:
+        if term.basis in ("product", "neural") or not term.of or term.of[0] not in self.signs:
+            return True
+        signs = self.signs[term.of[0]]
+        if (term.part, term.by) not in self.tested:
+            return bool(signs)
+        return any((term.part, bent, term.by) in signs for bent in {False, term.basis == "smooth"})
 
 
 @dataclass(frozen=True)
@@ -42,6 +70,8 @@ class Candidates:
     """The input whose levels are sites. Their effects share a scale, and so are pooled."""
     care: bool
     """Whether the node is the action."""
+    sources: Mapping[str, str]
+    """The node of each input."""
 
     @classmethod
     def of(
@@ -51,9 +81,12 @@ class Candidates:
         outcome = observed.node not in observed.schema.states
         site = observed.schema.cluster if observed.schema.cluster in regression.inputs else None
         care = observed.node == observed.schema.action
-        return cls(observed.node, regression, action, additive, history, outcome, site, care)
+        sources = {name: node for name, (node, _) in observed.sources.items()}
+        return cls(
+            observed.node, regression, action, additive, history, outcome, site, care, sources
+        )
 
-    @property
+    @cached_property
     def moderators(self) -> list[str]:
         """The attributes and the action."""
         return [name for name in self.networked if self.regression.inputs[name].moderates]
@@ -67,7 +100,7 @@ class Candidates:
     def site_weights(self) -> int:
         return self.regression.inputs[self.site].levels * 4 if self.site else 0
 
-    @property
+    @cached_property
     def networked(self) -> tuple[str, ...]:
         """The graph's own parents, which a network reads."""
         offered = {*self.history, STAGE, self.site}
@@ -94,6 +127,14 @@ class Candidates:
                 blocks.setdefault(kind, []).append(name)
         return list(map(tuple, blocks.values()))
 
+    @cached_property
+    def pasts(self) -> dict[str, list[str]]:
+        """For each regressor, the summaries of the node whose value it is."""
+        found: dict[str | None, list[str]] = {}
+        for name, summary in self.history.items():
+            found.setdefault(summary.source, []).append(name)
+        return {name: found.get(self.sources[name], []) for name in self.regressors}
+
     def groups(self, term: Term) -> tuple[str, ...]:
         return tuple(name for name in term.by if name not in (self.action, STAGE))
 
@@ -103,8 +144,9 @@ class Candidates:
         alike = {TIME, STAGE, self.site, *self._newness, *self._own}
         return self.groups(term) or (RECORDS if self.care and set(term.of) - alike else ())
 
-    def required(self) -> list[Term]:
-        """Terms that are shrunk but never dropped."""
+    @cached_property
+    def required(self) -> dict[Term, None]:
+        """Terms that are shrunk but never dropped, in order."""
         inputs, groups = self.regression.inputs, [m for m in self.moderators if m != self.action]
         slopes = [name for name in self.regressors if name != TIME]
         terms = [Term("location", prior_scale=_LEVEL)]
@@ -118,7 +160,7 @@ class Candidates:
         terms += [Term("location", "linear", (self.site,), by) for by in self._acting if self.site]
         if len(self.regression.family.cuts) != 1:
             terms.append(Term("scale", prior_scale=_LEVEL))
-        return terms
+        return dict.fromkeys(terms)
 
     def _past(self, present: Iterable[Term]) -> list[Term]:
         """The terms that read the past of the states or the action."""
@@ -182,18 +224,25 @@ class Candidates:
             terms += [Term("scale", "bounded", (self.site,))] * shaping
         return terms
 
-    def additions(self, present: tuple[Term, ...], noisy: bool) -> list[Term]:
+    def additions(
+        self, present: tuple[Term, ...], noisy: bool, hints: Hints | None = None
+    ) -> list[Term]:
         """Mostly, a term is tried once the simpler one that it builds on is present."""
-        regression, past = self.regression, self._past(present)
+        regression, past, known = self.regression, self._past(present), set(present)
         plain = self.regressors + self._newness * any(x.basis == "past" for x in present)
         # One summary of a block stands for it in curves, products and the scale.
         levels = [x.of[-1] for x in past if self.history[x.of[-1]].level is None]
         regressors = plain + list(dict.fromkeys(levels))
         curved = [x for x in regressors if regression.inputs[x].knots and x not in self._newness]
+        pairs = [x for x in combinations(regressors, 2) if not hints or hints.multiplies(x)]
+        if hints:  # Only to save time: their terms would not pass below.
+            plain, regressors, curved = (
+                [x for x in own if x not in hints.quiet] for own in (plain, regressors, curved)
+            )
         terms = [Term("location", "linear", (name,)) for name in plain]
         terms += [Term("location", "past", block) for block in self._blocks]
         terms += [Term("location", "smooth", (name,)) for name in curved]
-        terms += [Term("location", "product", pair) for pair in combinations(regressors, 2)]
+        terms += [Term("location", "product", pair) for pair in pairs]
         own = [x.of[-1] for x in present if x.basis == "past" and x not in past]
         terms += [Term("location", "product", (x, new)) for x in own for new in self._newness]
         terms += [Term("location", "neural", self.networked)] * bool(regression.layers)
@@ -212,12 +261,15 @@ class Candidates:
             terms += [Term("skew"), Term("tail")] * (not regression.family.values)
             terms += [Term("warp")] * (len(regression.knots) > 2)
         for term in (x for x in present if not self._own.intersection(x.of)):
+            if hints and len(term.of) == 1 and term.of[0] in hints.quiet:
+                continue
             # A spread takes far more data to learn than a mean, so it gets fewer interactions.
             most = 3 if term.part == "location" else 2 - len(term.of) - (term.basis == "smooth")
             if len(term.by) < most and (term.part == "location" or shaping) and term.part != "warp":
                 others = [m for m in self.moderators if m not in term.by]
                 terms += [replace(term, by=tuple(sorted((*term.by, m)))) for m in others]
-        return [term for term in dict.fromkeys(terms) if term not in present]
+        absent = [term for term in dict.fromkeys(terms) if term not in known]
+        return list(filter(hints.favours, absent)) if hints else absent
 
     def threshold(self, term: Term, present: Sequence[Term]) -> float:
         """The log Bayes factor that a term must reach: c + (parents in it) log(regressors) / 2.

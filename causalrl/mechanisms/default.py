@@ -177,13 +177,18 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
             # What fades with time does so over orders of magnitude.
             logged = log or observed.sources[name][0] in observed.schema.timing
             logged = logged and name not in (TIME, *observed.history) and bool(values.min() > 0)
-            work = observed._work if len(rows) == len(observed.value) else {}
-            if (key := (observed.sources[name], logged)) not in work:
-                work[key] = Input.numeric(values, log=logged, extrapolate=name != TIME)
-            inputs[name] = work[key]
+            inputs[name] = Input.numeric(values, log=logged, extrapolate=name != TIME)
             if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
                 inputs[name] = replace(inputs[name], knots=(), offsets=())
     return inputs
+
+
+def _shared_inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
+    work = {} if rows.shared is None else rows.shared
+    if (key := ("inputs", log)) not in work:
+        inputs = work.setdefault(key, _inputs(observed, rows, log))
+        work.setdefault(id(inputs), {})
+    return work[key]
 
 
 def _knots(family: Family, value: Tensor) -> list[float]:
@@ -223,7 +228,7 @@ def _regression(
 
     def candidates(family: Family) -> Candidates:
         family = family.standardised(rows.value.numpy(), rows.mass)
-        inputs = _inputs(observed, rows, family.link == "log")
+        inputs = _shared_inputs(observed, rows, family.link == "log")
         regression = Regression(family, inputs, (), _knots(family, rows.value))
         return Candidates.of(regression, observed, _latest(observed, action), additive)
 
@@ -256,15 +261,18 @@ def _choose(
 ) -> tuple[Form, dict[str, Tensor]]:
     """The form for these rows, and its parameters near the mode."""
     parents = {name: x.double() for name, x in observed.parents.items()}
-    rows = Rows(parents, observed.value, observed.weights)
+    rows = Rows(parents, observed.value, observed.weights, observed._work)
     draft, stay, held = changes.holding(observed, family, rows)
     sites = {"stay": torch.from_numpy(stay)} if draft.previous else {}
-    tasks = {"": (family, rows if held.all() else rows.take(~held))}
+    tasks = {"": (family, rows if held.all() or not held.any() else rows.take(~held))}
     if family.name == "categorical":
         level, binary, tasks = family.level(rows.value), Family("binary", values=(0.0, 1.0)), {}
         for k in range(len(family.values) - 1):
             stop, reached = replace(rows, value=(level == k).double()), level >= k
-            tasks[f"level{k}."] = binary, stop.take(reached) if reached.any() else stop
+            tasks[f"level{k}."] = (
+                binary,
+                stop if reached.all() or not reached.any() else stop.take(reached),
+            )
     regressions, draft = [], replace(draft, allowed=_conditions(observed))
     for k, (prefix, (kind, own)) in enumerate(tasks.items()):
         if draft.allowed:  # Only where there was a choice is there anything to learn.

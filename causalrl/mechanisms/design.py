@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,18 @@ from causalrl.scm.equation import Values
 class Design:
     """For some rows, and any regression that has these inputs."""
 
-    def __init__(self, regression: Regression, parents: Values, rows: int) -> None:
+    def __init__(
+        self, regression: Regression, parents: Values, rows: int, made: dict[Any, Any] | None = None
+    ) -> None:
+        """What is `made` may be shared with others that have the same rows and inputs."""
         self.regression, self.features, self.rows = regression, regression.features(parents), rows
-        self._made: dict[tuple[str, tuple[str, ...]], np.ndarray] = {}
+        self._made = {} if made is None else made
         self._latest: dict[str, tuple[Sequence[Term], np.ndarray]] = {}
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def suits(self, regression: Regression) -> bool:
         ours = self.regression
@@ -37,14 +46,17 @@ class Design:
             found = np.ones((1, self.rows))
         return self._made.setdefault((kind, of), found)
 
-    def fill(self, terms: Sequence[Term], out: np.ndarray) -> np.ndarray:
+    def fill(
+        self,
+        terms: Sequence[Term],
+        out: np.ndarray,
+        codings: Callable[[tuple[str, ...]], np.ndarray] | None = None,
+    ) -> np.ndarray:
         """As many of the first rows of `out` as the terms have weights, holding their columns."""
         start = 0
         for term in terms:
-            coding, basis = (
-                self.basis("by", term.by),
-                self.basis(term.basis if term.of else "by", term.of),
-            )
+            coding = codings(term.by) if codings else self.basis("by", term.by)
+            basis = self.basis(term.basis if term.of else "by", term.of)
             block = out[start : (start := start + len(coding) * len(basis))]
             np.multiply(
                 coding[:, None], basis, out=block.reshape(len(coding), len(basis), self.rows)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
-from scipy import special
 
 _MULTIPLES = np.geomspace(0.003, 30, 48)
 _SLIGHT = 0.05
@@ -29,19 +30,37 @@ class Evidence:
     τ's prior has the scale `typical` or, if the effect is slight, a twentieth of it.
     """
 
-    def __init__(self, information: np.ndarray, pull: np.ndarray, typical: float) -> None:
-        strengths, axes = np.linalg.eigh(information)
-        kept = strengths > 1e-9 * max(strengths[-1], 1.0)
-        variances = (typical * _MULTIPLES[:, None]) ** 2
-        signal, pulls = variances * strengths[kept], (pull @ axes)[kept]
-        ratios = (pulls**2 * variances / (1 + signal) - np.log1p(signal)).sum(1) / 2
-        self._log_weights, self._typical = _LOG_PRIORS + ratios, typical
-        self._freedom = (signal / (1 + signal)).sum(1)
-        usual, slight = np.logaddexp.reduce(self._log_weights, 1)
-        self.factor = float(usual)
+    def __init__(
+        self, log_weights: np.ndarray, freedom: np.ndarray, typical: float, factors: Sequence[float]
+    ) -> None:
+        self._log_weights, self._freedom, self._typical = log_weights, freedom, typical
+        self.factor = factors[0]
         """The log Bayes factor against weights of zero."""
-        self.slightness = float(slight - usual)
+        self.slightness = factors[1] - factors[0]
         """The log Bayes factor for a slight effect against a typical one."""
+
+    @classmethod
+    def of(cls, blocks: Sequence[tuple[np.ndarray, np.ndarray, float]]) -> list[Evidence]:
+        """For each (information, pull, typical). Blocks of one size are worked out together."""
+        found, sizes = {}, np.array([len(pull) for _, pull, _ in blocks])
+        for places in (np.flatnonzero(sizes == size) for size in np.unique(sizes)):
+            information, pull, typical = map(
+                np.array, zip(*(blocks[k] for k in places), strict=True)
+            )
+            strengths, axes = np.linalg.eigh(information)
+            kept = strengths > 1e-9 * strengths[:, -1:].clip(min=1)
+            variances = (typical[:, None, None] * _MULTIPLES[:, None]) ** 2
+            signal, pulls = (
+                variances * (strengths * kept)[:, None],
+                pull[:, None] @ axes * kept[:, None],
+            )
+            ratios = (pulls**2 * variances / (1 + signal) - np.log1p(signal)).sum(2) / 2
+            weights, freedom = _LOG_PRIORS + ratios[:, None], (signal / (1 + signal)).sum(2)
+            top = weights.max(2, keepdims=True)
+            factors = top[..., 0] + np.log(np.exp((weights - top).clip(min=-700)).sum(2))
+            each = zip(places, weights, freedom, typical.tolist(), factors.tolist(), strict=True)
+            found |= {k: cls(*parts) for k, *parts in each}
+        return [found[k] for k in range(len(blocks))]
 
     def scale(self, slight: float = -np.inf) -> float:
         """A fixed τ that shrinks as much as τ's posterior does, given log odds of being slight.
@@ -50,6 +69,9 @@ class Evidence:
         """
         if not self._freedom.any():
             return self._typical
-        weights = special.softmax(np.logaddexp(self._log_weights[0], self._log_weights[1] + slight))
-        multiple = np.interp(weights @ self._freedom, self._freedom, np.log(_MULTIPLES))
+        logs = np.logaddexp(self._log_weights[0], self._log_weights[1] + slight)
+        weights = np.exp(logs - logs.max())
+        multiple = np.interp(
+            weights @ self._freedom / weights.sum(), self._freedom, np.log(_MULTIPLES)
+        )
         return self._typical * float(np.exp(multiple))

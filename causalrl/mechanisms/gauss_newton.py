@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import combinations_with_replacement, groupby
+from functools import cache, cached_property
+from itertools import accumulate, combinations_with_replacement, groupby, pairwise, starmap
 from operator import itemgetter
 from typing import Any
 
@@ -132,17 +132,22 @@ class _Chunk:
             shared = np.hstack([self.information(part, other) for other in self.parts])
             yield self.information(part, part), shared, self.gradient(part)
             return
-        width, own = self.design.regression.width, self.between(part, part)
+        # With the rows scaled by the root of their information, a term's own is its square.
+        root = np.sqrt(self.between(part, part)).clip(min=1e-100)
         facing = np.vstack([*(self.facing(part, other) for other in self.parts), self.pull(part)])
-        room = np.empty((_AT_ONCE + max(map(width, terms)), len(own)))
-        batches = np.cumsum([width(term) for term in terms]) // _AT_ONCE
-        for _, batch in groupby(zip(batches, terms, strict=True), itemgetter(0)):
-            some = [term for _, term in batch]
-            columns = self.design.fill(some, room)
+        facing /= root
+        codings = cache(lambda by: self.design.basis("by", by) * root)
+        widths = list(map(self.design.regression.width, terms))
+        room, each = np.empty((_AT_ONCE + max(widths), len(root))), zip(terms, widths, strict=True)
+        for _, batch in groupby(
+            zip(np.cumsum(widths) // _AT_ONCE, each, strict=True), itemgetter(0)
+        ):
+            some = dict(pair for _, pair in batch)
+            columns = self.design.fill(list(some), room, codings)
             found, start = columns @ facing.T, 0
-            for term in some:
-                span = slice(start, start := start + width(term))
-                yield columns[span] * own @ columns[span].T, found[span, :-1], found[span, -1]
+            for width in some.values():
+                span = slice(start, start := start + width)
+                yield columns[span] @ columns[span].T, found[span, :-1], found[span, -1]
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,8 @@ class Rows:
     value: Tensor
     mass: Tensor | None = None
     """How much each row counts, if not all alike."""
+    shared: dict[Any, Any] | None = None
+    """By the id of some inputs, the work on them that other nodes with these rows share."""
 
     def __len__(self) -> int:
         return len(self.value)
@@ -175,7 +182,8 @@ class Rows:
 
     def design(self, regression: Regression) -> Design:
         if "design" not in self._latest or not self._latest["design"].suits(regression):
-            self._latest["design"] = Design(regression, self.parents, len(self))
+            made = None if regression.layers else (self.shared or {}).get(id(regression.inputs))
+            self._latest["design"] = Design(regression, self.parents, len(self), made)
         return self._latest["design"]
 
     def _at(self, regression: Regression, weights: Weights) -> _Chunk:
@@ -209,6 +217,11 @@ class Rows:
         found = np.sum([np.concatenate([x.gradient(part) for part in x.parts]) for x in chunks], 0)
         return found[_by_part(regression, weights)[1]]
 
+    def scores(self, regression: Regression, weights: Weights) -> dict[str, tuple[np.ndarray, ...]]:
+        """For the location and any scale, each row's slope and information."""
+        chunk = self._at(regression, weights)
+        return {x: (chunk.pull(x), chunk.between(x, x)) for x in PREDICTED[:2] if x in chunk.parts}
+
     @np.errstate(all="ignore")
     def additions(
         self, regression: Regression, weights: Weights, candidates: Sequence[Term]
@@ -237,12 +250,12 @@ def _by_part(regression: Regression, weights: Weights) -> tuple[dict[str, slice]
 
 
 def blocks(terms: Sequence[Term], weights: Weights) -> dict[Term, slice]:
-    ends = np.cumsum([len(weights[term]) for term in terms])
-    return {t: slice(end - len(weights[t]), end) for t, end in zip(terms, ends, strict=True)}
+    ends = accumulate((len(weights[term]) for term in terms), initial=0)
+    return dict(zip(terms, starmap(slice, pairwise(ends)), strict=True))
 
 
 def prior_precision(terms: Sequence[Term], weights: Weights) -> np.ndarray:
-    return np.concatenate([np.full(len(weights[t]), t.prior_scale**-2.0) for t in terms])
+    return np.repeat([t.prior_scale**-2.0 for t in terms], [len(weights[t]) for t in terms])
 
 
 def climb(

@@ -115,9 +115,11 @@ class _Regressed:
         return total, by_sum, by_step, moved
 
     def gradient(self, weights: np.ndarray, slopes: bool = True) -> tuple[float, np.ndarray]:
-        total, by_sum, by_step, _ = self._slopes(*self._sums(weights))
-        if not slopes:
-            return total, weights * 0
+        sums, steps = self._sums(weights)
+        if not (slopes or self.sides):
+            given = self.tables.law, self.regression.knots, steps, sums, self.values
+            return Pairs(*given, slopes=False).density @ self.mass, 0 * weights
+        total, by_sum, by_step, _ = self._slopes(sums, steps)
         self._product(table := np.zeros(self.tables.size), by_sum, True)
         return total, np.concatenate([self.tables.transposed(table), by_step])
 

@@ -5,7 +5,7 @@ the others explain them away. Both use the Gauss-Newton quadratic at the current
 
 With information H and gradient g at the mode, and prior precision P, the present weights have the
 covariance C = (H + P)⁻¹. An absent term with information A, cross information B and gradient b is
-judged by `Evidence(A - B C B', b)`: a Bayesian form of Rao's (1948) score test, which must reach
+judged by the `Evidence` of (A - B C B', b): a Bayesian form of Rao's (1948) score test, which must reach
 the term's `threshold`. Terms that involve an attribute are not settled here: see `_with_doubts`.
 """
 
@@ -25,6 +25,7 @@ from causalrl.mechanisms.curves import share_curves
 from causalrl.mechanisms.evidence import Evidence
 from causalrl.mechanisms.form import Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, blocks, climb, prior_precision
+from causalrl.mechanisms.shortlist import hints
 from causalrl.mechanisms.terms import Term
 from causalrl.shortcuts import allowance, shortcut
 
@@ -49,9 +50,9 @@ def _rescaled(options: Candidates, term: Term, evidence: Mapping[Term, Evidence]
     groups, scale = options.groups(term), evidence[term].scale()
     if not groups:
         # A slope for each action is there unasked, so at even odds it hardly differs by action.
-        unasked = term.by and term.of and term.of != (options.site,) and term in options.required()
+        unasked = term.by and term.of and term.of != (options.site,) and term in options.required
         return replace(term, prior_scale=evidence[term].scale(0.0) if unasked else scale)
-    kin = [x for t, x in evidence.items() if t != term and options.groups(t) == groups]
+    kin = [x for t, x in evidence.items() if t.by and t != term and options.groups(t) == groups]
     frozen = evidence[term].scale(math.log(1 / 2) + sum(x.slightness for x in kin))
     return replace(term, prior_scale=scale, shrinkage=max(frozen**-2 - scale**-2, 0.0))
 
@@ -65,16 +66,24 @@ def _prune(
     """Set each prior scale given the others, and drop the weakest term until all are kept."""
     information, gradient = quadratic
     pull = gradient + information @ np.concatenate([weights[term] for term in terms])
-    required, settled = set(options.required()), 0
+    required, settled = options.required, 0
     while settled < 3:
         where, precision = blocks(terms, weights), prior_precision(terms, weights)
         covariance = np.linalg.inv(information + np.diag(precision))
-        mean, evidence, companions = covariance @ pull, {}, options.companions(terms)
-        for term, block in where.items():
-            if term not in (Term("location"), Term("scale"), *companions):
-                marginal = np.linalg.inv(covariance[block, block])
-                alone = marginal - np.diag(precision[block])
-                evidence[term] = Evidence(alone, marginal @ mean[block], term.typical)
+        mean, fixed = (
+            covariance @ pull,
+            {Term("location"), Term("scale"), *options.companions(terms)},
+        )
+        judged = {}
+        for term, block in ((term, block) for term, block in where.items() if term not in fixed):
+            own = covariance[block, block]
+            marginal = 1 / own if len(own) == 1 else np.linalg.inv(own)
+            judged[term] = (
+                marginal - np.diag(precision[block]),
+                marginal @ mean[block],
+                term.typical,
+            )
+        evidence = dict(zip(judged, Evidence.of(list(judged.values())), strict=True))
         surplus = {
             t: x.factor - options.threshold(t, terms)
             for t, x in evidence.items()
@@ -94,37 +103,41 @@ def _prune(
 
 
 def _absent(
-    rows: Rows, regression: Regression, weights: Weights, information: np.ndarray, terms: list[Term]
-) -> dict[Term, tuple[Evidence, int]]:
-    """The evidence for each of these terms, were it added alone, and its number of weights."""
-    covariance = np.linalg.inv(information + np.diag(prior_precision(regression.terms, weights)))
-    return {
-        term: (Evidence(own - shared @ covariance @ shared.T, pull, term.typical), len(pull))
-        for term, (own, shared, pull) in rows.additions(regression, weights, terms).items()
-    }
-
-
-def _screen(
     options: Candidates,
     rows: Rows,
     regression: Regression,
     weights: Weights,
     information: np.ndarray,
-    barred: set[Term],
+) -> dict[Term, Evidence]:
+    """The evidence for each term that may be added, were it added alone."""
+    terms = options.additions(
+        regression.terms, _noisy(weights), hints(options, rows, regression, weights)
+    )
+    covariance = np.linalg.inv(information + np.diag(prior_precision(regression.terms, weights)))
+    found = rows.additions(regression, weights, terms)
+    judged = [(own - x @ covariance @ x.T, pull, t.typical) for t, (own, x, pull) in found.items()]
+    return dict(zip(found, Evidence.of(judged), strict=True))
+
+
+def _screen(
+    options: Candidates, regression: Regression, absent: Mapping[Term, Evidence], barred: set[Term]
 ) -> dict[Term, np.ndarray]:
     """The absent terms that would each reach their threshold, at zero."""
-    present, gains, sizes = regression.terms, {}, {}
-    terms = [t for t in options.additions(present, _noisy(weights)) if t not in barred]
-    for term, (evidence, size) in _absent(rows, regression, weights, information, terms).items():
-        if (gain := evidence.factor - options.threshold(term, present)) > 0:
-            gains[replace(term, prior_scale=evidence.scale())], sizes[term] = gain, size
+    present, gains = regression.terms, {}
+    for term, evidence in absent.items():
+        if term not in barred and (gain := evidence.factor - options.threshold(term, present)) > 0:
+            gains[replace(term, prior_scale=evidence.scale())] = gain
+    sizes = {term: regression.width(term) for term in (*present, *gains)}
     ranked = sorted(gains, key=gains.__getitem__, reverse=True)
     # Scale, shape and warp can each mimic the others, and a missing slope: admit one at a time.
     shaping = next((t for t in ranked if t.part != "location"), None)
     parts = {"location"}
     if shaping is not None and gains[shaping] > gains[ranked[0]] / 3:
         parts.add(shaping.part)
-    added, room = {}, allowance(_MOST_WEIGHTS) + options.site_weights - len(information)
+    added, room = (
+        {},
+        allowance(_MOST_WEIGHTS) + options.site_weights - sum(map(sizes.__getitem__, present)),
+    )
     for term in (t for t in ranked if t.part in parts and gains[t] > gains[ranked[0]] / 50):
         if sizes[term] <= room:
             added[term], room = np.zeros(sizes[term]), room - sizes[term]
@@ -141,7 +154,8 @@ def _screen(
 
 def _search(
     options: Candidates, rows: Rows, regression: Regression, weights: Weights, rounds: int
-) -> tuple[Regression, Weights]:
+) -> tuple[Regression, Weights, dict[Term, Evidence]]:
+    """The regression, its mode, and the evidence there for the terms that it lacks."""
     tries: Counter[Term] = Counter()
     for remaining in reversed(range(rounds + 1)):
         weights, *quadratic = climb(rows, regression, weights)
@@ -154,7 +168,8 @@ def _search(
         )
         weights, information, _ = climb(rows, regression, start)
         barred = {term for term, count in tries.items() if count > 1}
-        added = _screen(options, rows, regression, weights, information, barred) if rounds else {}
+        absent = _absent(options, rows, regression, weights, information) if rounds else {}
+        added = _screen(options, regression, absent, barred) if rounds else {}
         if added and not remaining:
             shortcut(
                 f"The search for the terms of {options.node!r} was stopped while it still grew."
@@ -163,12 +178,12 @@ def _search(
             break
         tries.update(list(added))
         regression, weights = replace(regression, terms=(*terms, *added)), {**weights, **added}
-    return regression, weights
+    return regression, weights, absent
 
 
 def start(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The mode of the regression with the required terms alone."""
-    regression = replace(options.regression, terms=tuple(options.required()))
+    regression = replace(options.regression, terms=tuple(options.required))
     zeros = {term: np.zeros(regression.width(term)) for term in regression.terms}
     return regression, climb(rows, regression, zeros)[0]
 
@@ -182,7 +197,11 @@ def first_rows(rows: Rows) -> Rows:
 
 
 def _with_doubts(
-    options: Candidates, rows: Rows, regression: Regression, weights: Weights
+    options: Candidates,
+    rows: Rows,
+    regression: Regression,
+    weights: Weights,
+    absent: Mapping[Term, Evidence],
 ) -> tuple[Regression, Weights]:
     """Add each term of an attribute that the data do not rule out, and widen all such priors.
 
@@ -190,11 +209,9 @@ def _with_doubts(
     (Madigan and Raftery 1994), and the window narrows as there are more terms like it.
     """
     terms, weights = list(regression.terms), dict(weights)
-    information = rows.quadratic(regression, weights)[0]
-    absent = [t for t in options.additions(regression.terms, _noisy(weights)) if options.groups(t)]
-    found, room = _absent(rows, regression, weights, information, absent), allowance(_MOST_WEIGHTS)
-    for term in sorted(found, key=lambda term: -found[term][0].factor):
-        evidence, size = found[term]
+    room = allowance(_MOST_WEIGHTS)
+    for term in sorted(filter(options.groups, absent), key=lambda term: -absent[term].factor):
+        evidence, size = absent[term], regression.width(term)
         if evidence.factor <= options.threshold(term, terms) - _WINDOW:
             continue
         if size > room:
@@ -207,8 +224,8 @@ def _with_doubts(
             wide = max(term.prior_scale, term.typical)
             shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
             terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
-    regression = _trimmed(options, replace(regression, terms=tuple(terms)))
-    return regression, climb(rows, regression, weights)[0]
+    regression = replace(regression, terms=tuple(terms))
+    return _trimmed(options, regression), climb(rows, regression, weights)[0]
 
 
 def _trimmed(options: Candidates, regression: Regression) -> Regression:
@@ -221,17 +238,17 @@ def _trimmed(options: Candidates, regression: Regression) -> Regression:
 
 def plain(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The required terms alone, with their prior scales set."""
-    regression, weights = _search(options, rows, *start(options, rows), 0)
+    regression, weights, _ = _search(options, rows, *start(options, rows), 0)
     return _trimmed(options, regression), weights
 
 
 def select(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
     """The terms that the data support or leave in doubt, and their weights at the mode."""
     few = first_rows(rows)
-    regression, weights = _search(options, few, *start(options, few), allowance(_ROUNDS))
+    found = _search(options, few, *start(options, few), allowance(_ROUNDS))
     if few is not rows:
-        regression, weights = _search(options, rows, regression, weights, allowance(_LAST_ROUNDS))
-    shared, start_at = share_curves(few, regression, weights)
-    if shared.terms != regression.terms and _noisy(weights):
-        regression, weights = _search(options, rows, shared, start_at, allowance(_LAST_ROUNDS))
-    return _with_doubts(options, rows, regression, weights)
+        found = _search(options, rows, *found[:2], allowance(_LAST_ROUNDS))
+    shared, start_at = share_curves(few, *found[:2])
+    if shared.terms != found[0].terms and _noisy(found[1]):
+        found = _search(options, rows, shared, start_at, allowance(_LAST_ROUNDS))
+    return _with_doubts(options, rows, *found)

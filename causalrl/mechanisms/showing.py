@@ -43,6 +43,7 @@ class Showing:
     records: Records
     rough: bool
     _views: dict[bytes, tuple[View, dict[Any, Any]]] = field(default_factory=dict)
+    _complete: dict[tuple, np.ndarray] = field(default_factory=dict)
 
     def adapted(self, mechanism: Mechanism, model: Model, node: Node, slot: Slot) -> Mechanism:
         found = copy.copy(mechanism).adapt(self._observed(mechanism, model, node, slot))
@@ -69,7 +70,9 @@ class Showing:
             values = np.where(free & node.existence(data.steps), values, np.nan)
         if node.phase > Phase.STATE:  # One that was filled in would only repeat the rough model.
             rows = rows & ~np.isnan(values)
-        rows = rows & records.complete([Parent(node.name), *offered.values()])
+        if (read := tuple(offered.items())) not in self._complete:
+            self._complete[read] = records.complete(offered.values())
+        rows = rows & self._complete[read] & records.complete([Parent(node.name)])
         view, work = self._view(rows, type(mechanism) is Default)
         levels = {name: model.levels(x.node) for name, x in offered.items()}
         seen = {name: x for name, x in offered.items() if x.node not in model.traits}
@@ -89,5 +92,5 @@ class Showing:
             {p: model.summaries[x.node] for p, x in offered.items() if x.node in model.summaries},
             self.rough,
             None if data.weights is None else torch.from_numpy(data.mass[view.cells[0]]),
-            work,
+            work.setdefault(read, {}),
         )

@@ -47,7 +47,7 @@ class Input:
         # Rounded, so that units do not matter and no knot repeats anybody's value.
         low, high = math.floor(x.min() * 8 - 1e-6) / 8, math.ceil(x.max() * 8 + 1e-6) / 8
         count = int(np.clip(0.7 * len(x) ** (1 / 3), 3, 16))
-        knots = np.quantile(x, (np.arange(count) + 0.5) / count)
+        knots = np.quantile(np.sort(x), (np.arange(count) + 0.5) / count)  # Quicker so.
         knots = np.unique(knots[(knots > x.min()) & (knots < x.max())].round(2))
         offsets = [float(np.abs(x - knot).mean()) for knot in knots]
         reach = high - low if extrapolate else 0.0

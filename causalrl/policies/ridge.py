@@ -145,8 +145,9 @@ class Ridge:
         kinds, sizes = self.block[own] - 4, np.take(_TYPICAL, self.block[own] - 4)
         information = (self.gram[np.ix_(own, own)] - explained @ across) * np.outer(sizes, sizes)
         pull = (moments[own] - explained @ moments[shared]) * sizes / self.noise
-        factors = [
-            Evidence(information[np.ix_(x, x)] / inflation**2, pull[x] / inflation**2, 1.0).factor
-            for x in (kinds == 0, kinds <= 1, kinds <= 3)
+        orders = kinds == 0, kinds <= 1, kinds <= 3
+        blocks = [
+            (information[np.ix_(x, x)] / inflation**2, pull[x] / inflation**2, 1.0) for x in orders
         ]
+        factors = [x.factor for x in Evidence.of(blocks)]
         return float(special.logsumexp(factors, b=1 / len(factors)))

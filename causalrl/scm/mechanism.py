@@ -42,7 +42,7 @@ class Observations:
     weights: Tensor | None = None
     """How much each row counts, if the data have sampling weights."""
     _work: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What default mechanisms with these same rows have worked out about their parents."""
+    """What default mechanisms with these same rows and parents have worked out about them."""
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ class Records:
         """Where all of these have a value: (person, step). Latent traits do not count."""
         blank, steps = np.zeros(self.data.present.shape, bool), self.data.steps
         for node, lag in (x for x in nodes if x.node not in self.model.traits):
-            own = np.isnan(self.values[node].numpy(force=True)[0])
+            own = np.isnan(self.values[node].detach().numpy()[0])
             blank[:, lag:] |= own[:, None] if own.ndim == 1 else own[:, : max(steps - lag, 0)]
         return ~blank
 

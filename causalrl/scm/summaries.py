@@ -107,14 +107,11 @@ class Update(Mechanism):
             return before / (1 + before)
         if "value" not in parents:
             return before
-        latest = summary.number(parents["value"])
-        rate = (
-            parents["rate"] if summary.kind == "mean" else before.new_tensor([RATES[summary.kind]])
-        )
+        latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
         if summary.kind == "last":
             return latest
         found = latest - before  # The arrays may be large, so the rest is done in place.
-        return (found.mul_(rate) if len(rate) == 1 and found.ndim else found * rate).add_(before)
+        return (found * rate if summary.kind == "mean" else found.mul_(rate)).add_(before)
 
     def describe(self) -> str:
         stage = self.summary.stage
