@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class CausalRLError(ValueError):
@@ -24,8 +26,24 @@ class CausalRLWarning(UserWarning):
     """A result that may mislead unless the user does something about it."""
 
 
+_HELD: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def holding_warnings() -> Iterator[list[str]]:
+    """Collect what is warned of in a thread that the user did not start, for their own to say."""
+    token = _HELD.set(held := list[str]())
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line of the user's own code."""
+    if (held := _HELD.get()) is not None:
+        held.append(message)
+        return
     package, level, frame = os.path.dirname(__file__) + os.sep, 2, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import re
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from itertools import islice, pairwise
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,17 +18,12 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import get_cached_controller
 
 from causalrl.errors import CausalRLError
-from causalrl.shortcuts import shortcut, with_ledger
 
 Workers = Any
 """None for every local core, a number of processes, or a `distributed.Client`."""
 
 Tasks = Sequence[Callable[[], Any]]
 Results = Generator[tuple[int, Any], None, None]
-Item = TypeVar("Item")
-
-_MOST_THREADS = 4
-_SEATS: ContextVar[threading.Semaphore | None] = ContextVar("seats", default=None)
 _IN_TASK = ContextVar("in_task", default=False)
 # Thread limits and warning filters belong to the process, so a Dask worker's threads take turns.
 _TURN = threading.Lock()
@@ -74,6 +67,11 @@ def run(tasks: Tasks, workers: Workers, *, crashed: Any = None) -> Results:
     return (_on_cluster if cluster else _on_cores)(tasks, workers, crashed)
 
 
+def free_cores() -> int:
+    """A task that `run` started has one, as the others are taken."""
+    return 1 if _IN_TASK.get() else cpu_count()
+
+
 def _marked(task: Callable[[], Any]) -> Any:
     token = _IN_TASK.set(True)
     try:
@@ -85,44 +83,6 @@ def _marked(task: Callable[[], Any]) -> Any:
 def _here(tasks: Tasks) -> Results:
     with one_thread():
         yield from enumerate(map(_marked, tasks))
-
-
-def side_by_side(tasks: Sequence[Callable[[], Item]], *, threads: bool = True) -> Iterator[Item]:
-    """The tasks' results in order, from threads if they may be used. The caller's ledger gets the
-    tasks' shortcuts in that order too.
-
-    A thread costs nothing to start, and the kernels let others run. But a user's code may not be
-    written for threads, and the rest of the work holds the interpreter, so a few are enough.
-    """
-    cores = min(cpu_count(), _MOST_THREADS) if threads and not _IN_TASK.get() else 1
-    with one_thread(), ExitStack() as undo:
-        if min(cores, len(tasks)) < 2:
-            yield from (task() for task in tasks)
-            return
-        if seats := _SEATS.get():  # This task only waits for its own, so one of them gets its seat.
-            seats.release()
-            undo.callback(seats.acquire)
-        pool = ThreadPoolExecutor(cores, initializer=_alone)
-        undo.callback(pool.shutdown, cancel_futures=True)
-        seats = seats or threading.Semaphore(cores)
-        futures = deque(pool.submit(copy_context().run, _seated, seats, task) for task in tasks)
-        while futures:
-            found, taken = futures.popleft().result()
-            shortcut(*taken)
-            yield found
-
-
-def _seated(seats: threading.Semaphore, task: Callable[[], Any]) -> tuple[Any, list[str]]:
-    _SEATS.set(seats)
-    with seats:
-        return with_ledger(task)
-
-
-def _alone() -> None:
-    """Each thread has its own limit for OpenMP and its own mode for gradients, which end with it."""
-    torch.get_num_threads()
-    get_cached_controller().limit(limits=1, user_api="openmp")
-    torch.set_grad_enabled(False)
 
 
 def _numbered(task: Callable[[], Any], number: int) -> tuple[int, Any]:

@@ -152,12 +152,10 @@ class Blanket:
 
     def _places(self) -> Iterator[_Place]:
         records, start = self.table.records, self.cells[1]
-        anywhere = np.ones(records.data.present.shape, bool)
+        anywhere, steps = np.ones(records.data.present.shape, bool), records.data.steps
 
         def place(name: str, rows: Cells, owner: np.ndarray, weights: np.ndarray) -> _Place:
-            places = (
-                rows[0] if records.values[name].ndim == 2 else rows[0] * anywhere.shape[1] + rows[1]
-            )
+            places = rows[0] if records.values[name].ndim == 2 else rows[0] * steps + rows[1]
             return _Place(name, places, owner, weights, records.pick(name, rows).numpy())
 
         rows, owner = _between(self.cells, 0, self.longest, anywhere)
@@ -263,7 +261,7 @@ class _Copula:
 
     def refresh(self, rng: np.random.Generator) -> None:
         """Find the scores, with a Metropolis step for what each value leaves open of its noise."""
-        table, shape, tries = self.table, self.scores.shape[1:], {}
+        table, shape, tries = self.table, self.scores.shape[1:], dict[int, tuple]()
         for k, state in enumerate(self.states):
             within = [self.within[k]]
             if not all(e.rule.exact and e.rule.width == 1 for e in table.model.equations_of(state)):

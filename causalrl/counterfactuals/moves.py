@@ -54,7 +54,7 @@ class Moves:
         """The evidence for (proposal, chain, cell). Equal ones share a pass over the children."""
         found, left = self.evidence.expand_as(proposals), proposals != self.current
         while left.any():
-            turn = left.byte().argmax(0, keepdim=True)
+            turn = torch.from_numpy(left.numpy().argmax(0))[None]
             tried = proposals.gather(0, turn)[0]
             same = left & ((proposals == tried) | (torch.arange(len(left))[:, None, None] == turn))
             found, left = self.blanket.evidence(tried).where(same, found), left & ~same

@@ -252,9 +252,9 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
         noise = message.unshared[0] * noise + message.unshared[1]
     theirs = worlds.parents_elsewhere(equation)
     replayed = _replayed(equation, parameters, theirs, noise)
-    if message.value is None or (gaps := message.gaps) is not None:
+    if (gaps := message.gaps) is not None or message.value is None:
         kept = _plausible(equation, theirs, replayed)
-        replayed = kept if message.value is None else kept.where(gaps, replayed)
+        replayed = kept if gaps is None else kept.where(gaps, replayed)
     if (same := _unchanged(worlds, real, theirs)) is not None:
         # Exactly, or rounding could carry a value across a policy's threshold.
         replayed = torch.where(same if shift is None else same & (shift == 0), value, replayed)

@@ -13,10 +13,10 @@ from causalrl.evaluation import blind_spots
 from causalrl.evaluation.deployed import deployed_unfairness, values
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.setting import Setting
-from causalrl.parallel import side_by_side
 from causalrl.policies.care import EstimatedCare, LoggedCare
 from causalrl.policies.protocol import Policy, answers, replays
 from causalrl.shortcuts import ledger
+from causalrl.threads import side_by_side
 
 Fields = dict[str, Any]
 """Those of one policy's `Findings`."""
@@ -84,7 +84,7 @@ def _measured(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
     threads = setting.plan.ours(setting.fit.audited.model, policies.values())
     parts = _checked, _in_use, _on_histories
     tasks = [partial(part, policies, setting) for part in parts[:: -1 if threads else 1]]
-    found = [*side_by_side(tasks, threads=threads)][:: -1 if threads else 1]
+    found = side_by_side(tasks, threads=threads)[:: -1 if threads else 1]
     return [
         found[0][name]
         | found[1][name]

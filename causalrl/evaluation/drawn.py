@@ -19,13 +19,13 @@ from causalrl.data import Trajectories
 from causalrl.inference.fit import Block, Fit, as_draws
 from causalrl.inference.laplace import laplace
 from causalrl.inference.latent import objectives
-from causalrl.parallel import side_by_side
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.learners import BasisLearner
 from causalrl.policies.protocol import Lottery
 from causalrl.policies.transitions import Transitions
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
+from causalrl.threads import side_by_side
 
 _PLENTY, _HELD_OUT, _DRAWS = 100, 0.3, 50
 
@@ -102,7 +102,7 @@ def helps(trial: Trial, future: Callable[[Transitions], np.ndarray], care: np.nd
     def learnt(rows: Transitions) -> np.ndarray:
         return BasisLearner(rows, len(chances)).solve(future(rows))(states)
 
-    values = np.array([*side_by_side([partial(learnt, x) for x in (trial.alone, trial.helped)])])
+    values = np.array(side_by_side([partial(learnt, x) for x in (trial.alone, trial.helped)]))
     usual = (values * chances).sum(1)
     gains = values[:, test.action, np.arange(len(test.now))] - usual
     alone, helped = (test.reward + future(test) - usual.mean(0) - gains) ** 2 @ test.reward_weight

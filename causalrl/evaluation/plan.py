@@ -12,11 +12,12 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from causalrl.parallel import Workers, run, side_by_side
+from causalrl.parallel import Workers, run
 from causalrl.policies.protocol import Policy, self_contained
 from causalrl.progress import track
 from causalrl.scm.model import Model
 from causalrl.shortcuts import check_effort, shortcut, with_ledger
+from causalrl.threads import side_by_side
 
 Task = Callable[[], Any]
 _WORK = 4e8  # Evaluations that each part of an audit may spend: five to ten seconds of a core.
@@ -65,17 +66,22 @@ class Plan:
         ours: bool,
         threads: bool = True,
     ) -> None:
-        """Run the tasks, and hand each result to `fold` in the tasks' order."""
+        """Run the tasks, and hand each result to `fold` in the tasks' order.
+
+        If they are `ours`, and gain by `threads`, they get those in place of processes.
+        """
         tasks, waiting, turn = [partial(with_ledger, task, self.effort) for task in tasks], {}, 0
-        results: Iterable[tuple[int, Any]]
         # Starting processes takes seconds, which only a long audit wins back.
-        if self.workers is None and (
-            work < (_VAST if ours else _LONG) or not _can_travel(tasks[0])
-        ):
-            results = enumerate(side_by_side(tasks, threads=ours and threads))
+        long = work >= (_VAST if ours else _LONG)
+        results: Iterable[tuple[int, Any]]
+        if ours and not long:
+            results = enumerate(side_by_side(tasks, label, self.progress, threads=threads))
         else:
-            results = run(tasks, self.workers)
-        for number, result in track(results, label, self.progress, len(tasks)):
+            here = self.workers is None and not (long and _can_travel(tasks[0]))
+            results = track(
+                run(tasks, 1 if here else self.workers), label, self.progress, len(tasks)
+            )
+        for number, result in results:
             waiting[number] = result
             while turn in waiting:
                 found, taken = waiting.pop(turn)

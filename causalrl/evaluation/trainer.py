@@ -15,7 +15,6 @@ from causalrl.evaluation import drawn
 from causalrl.evaluation.lookahead import best_lookahead
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
-from causalrl.parallel import side_by_side
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Best, Following, Training, train, transitions_for, values_of
 from causalrl.policies.greedy import Critic
@@ -27,6 +26,7 @@ from causalrl.policies.voids import find_voids
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 from causalrl.shortcuts import allowance
+from causalrl.threads import side_by_side
 
 _TRIED, _DRAWN = 30_000, 100_000
 

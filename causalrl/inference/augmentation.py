@@ -17,12 +17,12 @@ from causalrl.data import Trajectories
 from causalrl.inference.copula import fit_copula
 from causalrl.inference.laplace import Normal, ascend, laplace
 from causalrl.inference.objective import Objective
-from causalrl.parallel import side_by_side
 from causalrl.progress import track
 from causalrl.scm.equation import Values
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance, shortcut
+from causalrl.threads import side_by_side
 
 _WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 8
 
@@ -75,7 +75,7 @@ def _moved(normal: Normal, point: np.ndarray) -> float:
 
 
 def _followed(objective: Objective, normal: Normal, last: bool) -> Normal:
-    """The curvature is costly, and worth measuring again only at the `last` or after a long move."""
+    """The curvature is costly, and is measured again only at the `last` or after a long move."""
     mode = _refit(objective, normal.mean, normal.root)
     if last or _moved(normal, mode) > 6:
         return laplace(objective, mode, near=True)
@@ -155,7 +155,7 @@ def augment(
         records = sampler.sweep(1)
         starts = [{k: modes[k][-1][c] for k in touched} for c in range(_CHAINS)]
         tasks = [partial(_refits, objectives, normals, records, *x) for x in enumerate(starts)]
-        refits = list(side_by_side(tasks, threads=records.model.compiled))
+        refits = side_by_side(tasks, threads=records.model.compiled)
         for k in touched:
             modes[k].append(np.stack([chain[k] for chain in refits]))
     if touched and kept * _CHAINS < draws:

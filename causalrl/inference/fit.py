@@ -21,12 +21,12 @@ from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective
 from causalrl.inference.slicing import slice_sample
 from causalrl.inference.svi import svi
-from causalrl.parallel import side_by_side
 from causalrl.progress import track
 from causalrl.scm.admissible import check_deterministic, check_records
 from causalrl.scm.equation import Values
 from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
+from causalrl.threads import side_by_side
 
 METHODS = ("laplace", "nuts", "svi")
 _REPEATS = 100
@@ -258,8 +258,8 @@ def finish(
 def modes(records: Records, progress: bool | None) -> tuple[list[Objective], list[Normal]]:
     """Each block that has parameters, and the normal at its mode."""
     parts = [x for x in objectives(records, records.model.stated) if x.coordinates.sizes]
-    found = side_by_side([partial(find_normal, x) for x in parts], threads=records.model.compiled)
-    return parts, list(track(found, "Finding modes", progress, len(parts)))
+    tasks = [partial(find_normal, objective) for objective in parts]
+    return parts, side_by_side(tasks, "Finding modes", progress, threads=records.model.compiled)
 
 
 def fit(

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints
 
 from causalrl.errors import ModelError
+from causalrl.parallel import spans
 from causalrl.scm import supports
 from causalrl.scm.equation import Equation, Values, prior_draw
 from causalrl.scm.handlers import seeded, unvalidated
@@ -20,6 +21,8 @@ from causalrl.scm.kernel import LogPosterior
 from causalrl.scm.mechanism import Doubt
 from causalrl.scm.model import Model
 from causalrl.scm.records import Cells, Records
+
+_AT_ONCE = 1_000_000
 
 
 class Coordinates:
@@ -225,6 +228,19 @@ class Objective:
                 self._compiled.value(point) if self._compiled else float(self(torch.tensor(point)))
             )
         return density if np.isfinite(density) else -np.inf
+
+    def log_posteriors(self, points: np.ndarray) -> np.ndarray:
+        """At several points, and but for a constant. A kernel reads the rows once for them all."""
+        if not self._compiled:
+            return np.array([self.log_posterior(point) for point in points])
+        (equation,), (mass,), found = self.equations, self._masses, self._compiled.log_prior(points)
+        rows = {name: x[None] for name, x in self.rows[0].items()}
+        for some in spans(len(points), _AT_ONCE // max(len(mass), 1)) if len(mass) else ():
+            parameters = self.coordinates.parameters(torch.from_numpy(points[some]))
+            found[some] += (
+                equation.log_density(parameters, rows, rows[equation.node]) @ mass
+            ).numpy()
+        return found
 
     def curvature(self, point: np.ndarray) -> np.ndarray:
         """Minus the Hessian. Parts that do not interact share each backward pass (Curtis, Powell

@@ -51,7 +51,7 @@ def add_terms(
 
 @kernel(floats(2), floats(2))
 def share_best(scores: np.ndarray, out: np.ndarray) -> bool:
-    """Equal chances for the best of each row's scores, (action, row). Says if all those are finite."""
+    """Equal chances for the best scores, (action, row). Says whether all of those are finite."""
     best, ties, finite = np.empty(BLOCK), np.empty(BLOCK), True
     for start in range(0, out.shape[1], BLOCK):
         count = min(BLOCK, out.shape[1] - start)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence, Sized
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ BLOCK = 256
 """Rows at a time: few enough for all that is worked out about them to stay in the cache."""
 
 # Fusing a product with a sum is the only liberty, so that NaN and infinity keep their meaning.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
+_compile: Any = partial(numba.njit, error_model="numpy", fastmath={"contract"})
+_INNER = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 Loop = Callable[..., Any]
@@ -44,29 +45,37 @@ def kernel(*arguments: Any) -> Callable[[Loop], Loop]:
     def compiled(loop: Loop) -> Loop:
         # Numba would miss a change to a helper in another file.
         loop.__qualname__ += f"_{_SOURCES:x}"
+        options = {"nogil": True, "no_cfunc_wrapper": True}
         try:
-            return numba.njit([arguments], cache=True, nogil=True, **_OPTIONS)(loop)
+            return _compile([arguments], cache=True, **options)(loop)
         except RuntimeError:  # No folder can be written to.
-            return numba.njit([arguments], nogil=True, **_OPTIONS)(loop)
+            return _compile([arguments], **options)(loop)
 
     return compiled
 
 
+def maker(loop: Loop) -> Loop:
+    """A part of a kernel that allocates arrays."""
+    return _compile(**_INNER)(loop)
+
+
 def helper(loop: Loop) -> Loop:
-    """A part of a kernel. It allocates nothing, and so need not count references to arrays."""
-    return numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(loop)
+    """One that does not, and so need not count references to them."""
+    return _compile(_nrt=False, **_INNER)(loop)
 
 
 def inlined(formula: Loop) -> Loop:
     """A helper for a single row."""
-    return numba.njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(formula)
+    return _compile(_nrt=False, forceinline=True, **_INNER)(formula)
 
 
-@intrinsic
-def pointer(context: Any, address: Any) -> Any:
+def _pointer(context: Any, address: Any) -> Any:
     """The floats that begin at an address."""
     kind = types.CPointer(types.float64)
     return kind(address), lambda c, builder, _, x: builder.inttoptr(x[0], c.get_value_type(kind))
+
+
+pointer: Loop = intrinsic(_pointer)
 
 
 class Operands(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from causalrl.kernels.jit import helper, inlined
+from causalrl.kernels.jit import helper, inlined, maker
 from causalrl.kernels.maths import asinhs, clamp, exps, index, log1ps, logs, passed, sinhs
 from causalrl.kernels.normal import HALF_LOG_TAU, log_masses
 
@@ -75,7 +75,7 @@ def _shape(skew: float, tail: float, out: np.ndarray) -> None:
         out[place + 6] -= slope * angle * out[9]
 
 
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@maker
 def no_shapes() -> np.ndarray:
     shapes = np.empty((SHAPES, PARTS))
     for k in range(SHAPES):

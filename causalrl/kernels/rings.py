@@ -20,7 +20,8 @@ def _line(values: np.ndarray, draw: int, slot: int) -> int:
 @kernel(given(3), given(3), integers(1), floats(3))
 def to_order(own: np.ndarray, others: np.ndarray, group: np.ndarray, out: np.ndarray) -> None:
     """`out` is (world, draw, person)."""
-    assert own.shape[2] == others.shape[2] == out.shape[2] == len(group)
+    if not own.shape[2] == others.shape[2] == out.shape[2] == len(group):
+        raise ValueError("The arrays are of different people.")
     worlds = len(out)
     addresses, strides = np.empty(worlds, np.int64), np.empty(worlds, np.int64)
     for draw in range(out.shape[1]):
@@ -38,7 +39,8 @@ def to_order(own: np.ndarray, others: np.ndarray, group: np.ndarray, out: np.nda
 @kernel(given(3), integers(1), floats(3))
 def to_ring(values: np.ndarray, group: np.ndarray, out: np.ndarray) -> bool:
     """`out` is (place, draw, person). Says whether the own world is the same in every draw."""
-    assert values.shape[2] == out.shape[2] == len(group)
+    if not values.shape[2] == out.shape[2] == len(group):
+        raise ValueError("The arrays are of different people.")
     worlds, stride = len(out), values.strides[2]
     addresses, alike = np.empty(worlds, np.int64), True
     for draw in range(out.shape[1]):
@@ -58,7 +60,8 @@ def add_by_group(
     values: np.ndarray, weights: np.ndarray, group: np.ndarray, out: np.ndarray
 ) -> None:
     """Add the values, each times its person's group's weight, (draw, slot, group)."""
-    assert values.shape[2] == out.shape[2] == len(group)
+    if not values.shape[2] == out.shape[2] == len(group):
+        raise ValueError("The arrays are of different people.")
     for draw in range(len(out)):
         own = values[min(draw, len(values) - 1), 0]
         for slot in range(out.shape[1]):

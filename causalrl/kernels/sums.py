@@ -19,6 +19,7 @@ from causalrl.kernels.jit import (
     integers,
     kernel,
     line,
+    maker,
     pointer,
 )
 from causalrl.kernels.maths import clamp, logs, passed
@@ -57,7 +58,7 @@ class Block(NamedTuple):
 PLAN = numba.typeof(Plan(np.zeros((1, 1), np.int64), np.zeros((1, 1)), np.zeros((1, 1), np.int64)))
 
 
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@maker
 def new_block(count: int, picks: bool) -> Block:
     """Room for so many columns."""
     numbers, indices = np.empty((count, BLOCK)), np.empty((count, BLOCK), np.uint32)

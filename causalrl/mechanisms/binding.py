@@ -16,8 +16,6 @@ from causalrl.errors import ModelError
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
 from causalrl.mechanisms.showing import Showing, offered_to, support_of
-from causalrl.parallel import side_by_side
-from causalrl.progress import track
 from causalrl.scm.admissible import check_stages, refuse_impossible
 from causalrl.scm.equation import Equation, Values, compiled
 from causalrl.scm.mechanism import Idle, Mechanism, as_mechanism, check_arguments
@@ -28,6 +26,7 @@ from causalrl.scm.records import Records
 from causalrl.scm.specification import Specification
 from causalrl.scm.summaries import Summary
 from causalrl.scm.vetting import check_sites, vet
+from causalrl.threads import side_by_side
 
 _MOST_TRAITS = 3
 
@@ -164,9 +163,7 @@ def adapted(
     for node, slot in (pair for pair in slots if pair[1].name not in model.equations):
         if mechanism := _default(spec, records, model, node, slot):
             defaults.append((node, slot, partial(shown.adapted, mechanism, model, node, slot)))
-    chosen = track(
-        side_by_side([x[2] for x in defaults]), "Choosing mechanisms", progress, len(defaults)
-    )
+    chosen = side_by_side([task for *_, task in defaults], "Choosing mechanisms", progress)
     for mechanism, (node, slot, _) in zip(chosen, defaults, strict=True):
         model = _filled(spec, model, node, slot, mechanism)
     return _checked(model)

@@ -38,7 +38,9 @@ class Design:
             return found
         if kind == "product":  # There are too many to keep.
             return _crossed(*(self.basis("bounded", (name,)) for name in of))
-        if kind != "by":
+        if kind == "past":
+            found = np.vstack([self.basis("linear", (name,)) for name in of])
+        elif kind != "by":
             found = np.ascontiguousarray(self.features.basis(kind, of).numpy().T)
         elif of:
             found = _crossed(self.basis("by", of[:-1]), self.basis("linear", of[-1:]))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _MULTIPLES = np.geomspace(0.003, 30, 48)
+_LOGS = np.log(_MULTIPLES)
 _SLIGHT = 0.05
 
 
@@ -42,8 +43,8 @@ class Evidence:
     @classmethod
     def of(cls, blocks: Sequence[tuple[np.ndarray, np.ndarray, float]]) -> list[Evidence]:
         """For each (information, pull, typical). Blocks of one size are worked out together."""
-        found, sizes = {}, np.array([len(pull) for _, pull, _ in blocks])
-        for places in (np.flatnonzero(sizes == size) for size in np.unique(sizes)):
+        found, sizes = dict[int, Evidence](), np.array([len(pull) for _, pull, _ in blocks])
+        for places in (np.flatnonzero(sizes == size).tolist() for size in np.unique(sizes)):
             information, pull, typical = map(
                 np.array, zip(*(blocks[k] for k in places), strict=True)
             )
@@ -69,9 +70,8 @@ class Evidence:
         """
         if not self._freedom.any():
             return self._typical
-        logs = np.logaddexp(self._log_weights[0], self._log_weights[1] + slight)
+        usual, faint = self._log_weights
+        logs = usual if slight == -np.inf else np.logaddexp(usual, faint + slight)
         weights = np.exp(logs - logs.max())
-        multiple = np.interp(
-            weights @ self._freedom / weights.sum(), self._freedom, np.log(_MULTIPLES)
-        )
+        multiple = np.interp(weights @ self._freedom / weights.sum(), self._freedom, _LOGS)
         return self._typical * float(np.exp(multiple))

@@ -214,6 +214,9 @@ class FormPosterior:
                     total, gradient[span] = total + weight * value, gradient[span] + weight * own
         return float(total), gradient
 
+    def log_prior(self, points: np.ndarray) -> np.ndarray:
+        return points**2 @ self.precision / -2
+
     def value(self, point: np.ndarray) -> float:
         return self.gradient(point, slopes=False)[0]
 

@@ -5,8 +5,8 @@ the others explain them away. Both use the Gauss-Newton quadratic at the current
 
 With information H and gradient g at the mode, and prior precision P, the present weights have the
 covariance C = (H + P)⁻¹. An absent term with information A, cross information B and gradient b is
-judged by the `Evidence` of (A - B C B', b): a Bayesian form of Rao's (1948) score test, which must reach
-the term's `threshold`. Terms that involve an attribute are not settled here: see `_with_doubts`.
+judged by the `Evidence` of (A - B C B', b): a Bayesian form of Rao's (1948) score test, which must
+reach the term's `threshold`. An attribute's terms are not settled here: see `_with_doubts`.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ import torch
 
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.candidates import Candidates
+from causalrl.mechanisms.climbing import climb
 from causalrl.mechanisms.curves import share_curves
 from causalrl.mechanisms.evidence import Evidence
 from causalrl.mechanisms.form import Regression
-from causalrl.mechanisms.gauss_newton import Rows, Weights, blocks, climb, prior_precision
+from causalrl.mechanisms.gauss_newton import Rows, Weights, blocks, prior_precision
 from causalrl.mechanisms.shortlist import hints
 from causalrl.mechanisms.terms import Term
 from causalrl.shortcuts import allowance, shortcut

@@ -34,7 +34,13 @@ class Pairs:
         )
         """The pair's, by the sums: (2, sum, row)."""
         linearise(
-            law, self.warp, sums, np.require(values, float, "CW"), out, self.slopes, self._pieces
+            law,
+            self.warp,
+            sums,
+            np.require(values, float, ["C", "W"]),
+            out,
+            self.slopes,
+            self._pieces,
         )
         self.density, self.stretched, self.pair = out[0], out[1] > 0, out[2:4]
         self.pulls, self._along = out[4:6], out[6:]

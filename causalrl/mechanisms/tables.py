@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from operator import itemgetter
 
@@ -16,6 +16,7 @@ from causalrl.mechanisms.form import PREDICTED, Regression
 from causalrl.mechanisms.predictor import Predictor
 from causalrl.mechanisms.terms import contrast
 
+_NUMBERS = "margin bend grid origin digits centre spread floor"
 _ONE = np.ones((1, 1))
 
 Factor = tuple[np.ndarray, int, int]
@@ -23,7 +24,7 @@ Factor = tuple[np.ndarray, int, int]
 the column that multiplies it."""
 
 
-def law_of(family: Family, parts: Sequence[str]) -> latent.Law:
+def law_of(family: Family, parts: Collection[str]) -> latent.Law:
     marks = np.zeros((3, len(family.values)))
     kind = latent.CENSORED if family.censored else latent.POINTS
     if family.values:
@@ -31,10 +32,10 @@ def law_of(family: Family, parts: Sequence[str]) -> latent.Law:
         kind, marks[0], marks[1:, :-1] = latent.LISTED, family.values, (middles, family.cuts)
     elif family.discrete:
         kind = latent.COUNTS if family.name == "count" else latent.ROUNDED
-    numbers = *family.ends, family.margin, family.bend, family.grid, family.origin, family.digits
-    numbers += family.centre, family.spread, family.floor
-    flags = "scale" in parts, "skew" in parts or "tail" in parts
-    return latent.Law(kind, latent.LINKS.index(family.link), *flags, *map(float, numbers), marks)  # type: ignore[call-arg, arg-type]
+    link, shaped = latent.LINKS.index(family.link), "skew" in parts or "tail" in parts
+    low, high = map(float, family.ends)
+    numbers = {name: float(getattr(family, name)) for name in _NUMBERS.split()}
+    return latent.Law(kind, link, "scale" in parts, shaped, low, high, **numbers, marks=marks)
 
 
 def sums_of(law: latent.Law) -> int:

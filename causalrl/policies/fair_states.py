@@ -268,7 +268,7 @@ class FairStates(Encoder):
     def _memory(
         self, worlds: Worlds, values: Mapping[Parent, np.ndarray], passing: bool
     ) -> dict[str, np.ndarray]:
-        """One that is only `passing` keeps the worlds in their rings, as the next step wants them."""
+        """One that is only `passing` keeps the worlds in their rings, ready for the next step."""
         found = {}
         for name, key in self._remembered.items():
             if not (passing and key in worlds.factual):

@@ -196,7 +196,7 @@ class Greedy(CodedPolicy):
         if ration := self.ration:
             step = min(visit.step, len(ration.prices) - 1)
             scores, softness = scores - ration.prices[step, :, None, None], ration.softness[step]
-        scores, chosen = np.require(scores, float, "CW"), np.empty(scores.shape)
+        scores, chosen = np.require(scores, float, ["C", "W"]), np.empty(scores.shape)
         if not share_best(scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)):
             raise ArithmeticError("The Q function gave a value that is not finite.")
         return sample.average(

@@ -15,6 +15,7 @@ from causalrl.policies.transitions import Transitions
 
 _TYPICAL = 0.1, 0.1, 0.02, 0.02  # An action's effect by each kind of term, in SDs of the noise.
 _AT_ONCE = 4_000
+_SETTLED = 0.01  # The change in any kind of term's degrees of freedom at which tuning stops.
 
 
 class Distinct:
@@ -26,7 +27,7 @@ class Distinct:
     def __init__(self, basis: Basis, rows: Transitions, actions: int) -> None:
         taken = np.full(rows.states.shape[1], actions)
         taken[rows.now] = rows.action
-        # The terms depend on a state through the axes alone, and a random mixture tells all of them.
+        # The terms depend on a state through the axes alone, and a random mixture tells those.
         key = np.random.default_rng(0).standard_normal(len(basis.axes)) @ basis.axes @ rows.states
         order = np.lexsort((key, taken))
         new = np.r_[True, (np.diff(key[order]) != 0) | (np.diff(taken[order]) != 0)]
@@ -79,6 +80,7 @@ class Ridge:
         self.block = np.concatenate([design.kinds, *[design.kinds + 4] * (self.actions - 1)])
         self.gram = gram.reshape(len(self.block), -1)
         self.penalty, self.noise = np.array([1e-6, 1, 30, 30, 1, 1, 30, 30], float), 0.0
+        self._factor()
 
     def _moments(self, target: np.ndarray) -> np.ndarray:
         return (self.coding.T @ self.design.moments(self.weight * target)).ravel()
@@ -100,15 +102,20 @@ class Ridge:
     def tune(self, target: np.ndarray) -> None:
         total, target = self.weight.sum(), self._centred(target)
         moments, square = self._moments(target), self.weight @ target**2
+        used = np.full(8, np.inf)
         for _ in range(12 if square > 0 else 0):
-            self._factor()
             mean, variances = self._shrunk(moments), np.einsum("ij,ij->i", self.root, self.root)
-            used = np.bincount(self.block, 1 - self.penalty[self.block] * variances, 8)
+            before, used = (
+                used,
+                np.bincount(self.block, 1 - self.penalty[self.block] * variances, 8),
+            )
             error = max(square - mean @ (2 * moments - self.gram @ mean), 1e-6 * square)
             self.noise = np.sqrt(error / max(total - used.sum(), 1))
             sizes = np.bincount(self.block, mean**2, 8) / self.noise**2
             self.penalty[1:] = (used / sizes.clip(min=1e-12)).clip(1e-3, 1e7)[1:]
-        self._factor()
+            self._factor()
+            if np.abs(used - before).max() < _SETTLED:
+                break
 
     def solve(self, target: np.ndarray) -> np.ndarray:
         return self.coding @ self._shrunk(self._moments(target)).reshape(self.actions, -1)

@@ -18,6 +18,8 @@ class LogPosterior(Protocol):
 
     def value(self, point: np.ndarray) -> float: ...
 
+    def log_prior(self, points: np.ndarray) -> np.ndarray: ...
+
     def gradient(self, point: np.ndarray, weight: float) -> tuple[float, np.ndarray]:
         """The value too, with the likelihood counted `weight` times."""
 

@@ -182,10 +182,13 @@ class Records:
 
     def complete(self, nodes: Iterable[Parent]) -> np.ndarray:
         """Where all of these have a value: (person, step). Latent traits do not count."""
-        blank, steps = np.zeros(self.data.present.shape, bool), self.data.steps
+        shape, by_lag = self.data.present.shape, dict[int, np.ndarray]()
         for node, lag in (x for x in nodes if x.node not in self.model.traits):
-            own = np.isnan(self.values[node].detach().numpy()[0])
-            blank[:, lag:] |= own[:, None] if own.ndim == 1 else own[:, : max(steps - lag, 0)]
+            own = np.isnan(self.values[node].numpy(force=True)[0]).reshape(shape[0], -1)
+            by_lag[lag] = by_lag.get(lag, False) | own
+        blank = np.zeros(shape, bool)
+        for lag, own in by_lag.items():
+            blank[:, lag:] |= own[:, : max(shape[1] - lag, 0)]
         return ~blank
 
     def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
