@@ -84,6 +84,25 @@ def wide(people: int = 2000, states: int = 20, actions: int = 5) -> dict[str, fl
     return _pipeline(lambda: Trajectories.from_frame(table, id="id", time="time", **roles))
 
 
+def states(count: int, people: int = 500) -> dict[str, float]:
+    """The default fit alone, over 10 steps. Each state follows its own last value and another's."""
+    rng, names, rows = np.random.default_rng(0), [f"s{k}" for k in range(count)], []
+    group, state = rng.integers(2, size=people), np.zeros((people, count))
+    lean, push = rng.normal(0, 0.3, count), rng.normal(0, 0.3, (2, count))
+    for step in range(11):
+        state = state + np.outer(group, lean) + rng.normal(size=state.shape)
+        action = rng.integers(2, size=people)
+        reward = (state * (0.1 + push[action])).sum(1) / count**0.5 + rng.normal(size=people)
+        frame = pd.DataFrame(state, columns=names).assign(id=range(people), time=step, group=group)
+        rows.append(frame.assign(action=action, reward=reward) if step < 10 else frame)
+        state = 0.4 * state + 0.2 * np.roll(state, 1, 1) + push[action]
+    roles = {"sensitive": "group", "states": names, "action": "action", "reward": "reward"}
+    data = Trajectories.from_frame(pd.concat(rows), id="id", time="time", **roles)
+    watch = Stopwatch()
+    SCM.default(data).fit(data, progress=False)
+    return watch.finish()
+
+
 def command(path: Path) -> dict[str, float]:
     """The whole command, imports included."""
     watch = Stopwatch()

@@ -89,6 +89,9 @@ def main() -> None:
             against_peer(f"{people:,} people x {steps:,} steps", case, growth)
             before = case["total"]
     against_peer("20 states, 8 worlds, 5 actions, 2,000 people", measure("ours", "wide"))
+    few, many = (measure("ours", "states", count)["total"] for count in (10, 100))
+    show("the fit with 10 states", few)
+    show("the fit with 100 states", many, f"{many / few:.1f}x the last")
     if options.methadone:
         against_peer("the command on methadone", measure("ours", "command", options.methadone))
 

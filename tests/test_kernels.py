@@ -18,6 +18,8 @@ from causalrl.mechanisms.form import Form, Regression
 from causalrl.mechanisms.gauss_newton import Rows, blocks
 from causalrl.mechanisms.terms import Input, Term
 from causalrl.policies.basis import Basis, Expansion
+from causalrl.policies.ridge import Distinct, Ridge
+from causalrl.policies.transitions import Transitions
 from causalrl.scm import scores
 from causalrl.scm.equation import Equation, compiled
 from causalrl.scm.nodes import Parent
@@ -274,3 +276,21 @@ def test_the_best_actions_share_the_chance():
     close(best, (values == values.max(0)) / (values == values.max(0)).sum(0), 1e-15)
     values[1, 500] = np.nan
     assert not choices.share_best(values, best)
+
+
+@pytest.mark.parametrize("actions", [1, 2, 5])
+def test_the_ridge_on_distinct_states_is_the_plain_one(actions):
+    rng, count = np.random.default_rng(6), 900
+    states, order = rng.integers(3, size=(3, count + 50)) * 1.0, np.arange(count)
+    taken, weight = rng.integers(max(actions - 1, 1), size=count), rng.uniform(0.5, 2, count)
+    rows = Transitions(states, order, order, order, order, taken, *[weight] * 4)
+    basis, target = Basis.of(states, 250, "Q"), states[0, :count] * taken + rng.normal(size=count)
+    ridge = Ridge(Distinct(basis, rows, actions), weight)
+    ridge.tune(target)
+    assert ridge.design.terms.shape[1] <= 27 * (actions + 1)
+    x = np.einsum("na,kn->nak", ridge.coding[taken], basis(states)[:, :count]).reshape(count, -1)
+    penalty = ridge.penalty[ridge.block]
+    covariance = np.linalg.inv(x.T * weight @ x + np.diag(penalty))
+    expected = ridge.coding @ (covariance @ (x.T * weight @ target)).reshape(actions, -1)
+    close(ridge.design.values(ridge.solve(target)), expected @ basis(states), 1e-6)
+    close(ridge._freedom(), np.bincount(ridge.block, 1 - penalty * np.diag(covariance), 8), 1e-6)

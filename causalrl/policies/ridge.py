@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
 from causalrl.mechanisms.evidence import Evidence
 from causalrl.mechanisms.terms import contrast
@@ -75,26 +76,51 @@ class Ridge:
         self.design, self.actions = design, len(design.spans)
         self.weight = weight / design.rows.copies
         self.coding = np.hstack([np.ones((self.actions, 1)), contrast(self.actions)])
-        pairs = self.coding[:, :, None] * self.coding[:, None]
-        gram = np.tensordot(pairs, design.grams(self.weight), (0, 0)).swapaxes(1, 2)
+        self.grams = design.grams(self.weight)
         self.block = np.concatenate([design.kinds, *[design.kinds + 4] * (self.actions - 1)])
-        self.gram = gram.reshape(len(self.block), -1)
         self.penalty, self.noise = np.array([1e-6, 1, 30, 30, 1, 1, 30, 30], float), 0.0
         self._factor()
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        """X'X."""
+        pairs = self.coding[:, :, None] * self.coding[:, None]
+        return np.tensordot(pairs, self.grams, (0, 0)).swapaxes(1, 2).reshape(len(self.block), -1)
 
     def _moments(self, target: np.ndarray) -> np.ndarray:
         return (self.coding.T @ self.design.moments(self.weight * target)).ravel()
 
     def _factor(self) -> None:
-        """Find the root R of the covariance, C = R R', at a third of the cost of an inverse."""
-        precision = self.gram.copy()
-        precision.flat[:: len(precision) + 1] *= 1 + 1e-13  # Or rounding could outweigh a penalty.
-        precision.flat[:: len(precision) + 1] += self.penalty[self.block]
-        upper = linalg.cholesky(precision.T, overwrite_a=True, check_finite=False)
-        self.root = linalg.lapack.dtrtri(upper, overwrite_c=True)[0]
+        """Prepare to multiply by C, with a small inverse for each action in place of a large one.
+
+        The action a has the weights u + v_a, where Σ v_a = 0, the Gram matrix G_a and the moments
+        m_a. With penalties S on u and D on each v_a, B_a = (G_a + D)⁻¹ and E_a = B_a (G_a + S/A),
+
+            u = (Σ E_a)⁻¹ Σ B_a m_a,    v_a = B_a m_a - E_a u.
+        """
+        kinds, count = self.design.kinds, self.actions
+        self._on_shared = self.penalty[kinds]
+        self._on_own = self.penalty[kinds + 4] * (count - 1) / count if count > 1 else 0 * kinds + 1
+        self._apart = np.linalg.inv(self.grams + np.diag(self._on_own))
+        self._leaning = self._apart @ (self.grams + np.diag(self._on_shared / count))
+        self._common = np.linalg.inv(self._leaning.sum(0))
 
     def _shrunk(self, moments: np.ndarray) -> np.ndarray:
-        return self.root @ (self.root.T @ moments)
+        """C times one or more columns."""
+        decode = np.linalg.inv(self.coding)
+        each = np.tensordot(decode.T, moments.reshape(self.actions, len(self._common), -1), 1)
+        alone = self._apart @ each
+        shared = self._common @ alone.sum(0)
+        own = np.tensordot(decode[1:], alone - self._leaning @ shared, 1)
+        return np.concatenate([shared[None], own]).reshape(moments.shape)
+
+    def _freedom(self) -> np.ndarray:
+        """Σ (1 - λ C_jj) for each kind of term, in the shared part and then in the others."""
+        total, kinds = self._apart.sum(0), self.design.kinds
+        shared = np.einsum("ij,ji->i", self._common, total) / self.actions
+        own = np.diag(total) - np.einsum("aij,aij->i", self._leaning @ self._common, self._apart)
+        used = 1 - self._on_shared * shared, self.actions - 1 - self._on_own * own
+        return np.concatenate([np.bincount(kinds, x, 4) for x in used])
 
     def _centred(self, target: np.ndarray) -> np.ndarray:
         return target - self.weight @ target / max(self.weight.sum(), 1e-9)
@@ -104,12 +130,10 @@ class Ridge:
         moments, square = self._moments(target), self.weight @ target**2
         used = np.full(8, np.inf)
         for _ in range(12 if square > 0 else 0):
-            mean, variances = self._shrunk(moments), np.einsum("ij,ij->i", self.root, self.root)
-            before, used = (
-                used,
-                np.bincount(self.block, 1 - self.penalty[self.block] * variances, 8),
-            )
-            error = max(square - mean @ (2 * moments - self.gram @ mean), 1e-6 * square)
+            mean, before, used = self._shrunk(moments), used, self._freedom()
+            weights = self.coding @ mean.reshape(self.actions, -1)
+            fitted = np.einsum("ai,ai", weights, (self.grams @ weights[..., None])[..., 0])
+            error = max(square - 2 * mean @ moments + fitted, 1e-6 * square)
             self.noise = np.sqrt(error / max(total - used.sum(), 1))
             sizes = np.bincount(self.block, mean**2, 8) / self.noise**2
             self.penalty[1:] = (used / sizes.clip(min=1e-12)).clip(1e-3, 1e7)[1:]

@@ -33,7 +33,7 @@ class _Learner:
         self.rows, self.confidence = rows, confidence
         self.mean = mean = BasisLearner(rows, len(data.schema.actions))
         self.moves = _normal(len(data), rng)[rows.person]
-        self.priors = [_normal(len(mean.future.gram), rng) for _ in range(2)]
+        self.priors = [_normal(len(mean.future.block), rng) for _ in range(2)]
         # Filled cells add no information, and their mean over the copies hides their noise.
         self.inflation = [1 / max(x, 0.05) for x in _recorded_shares(data)]
         reward = np.nan_to_num(rows.reward)
