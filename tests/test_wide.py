@@ -51,4 +51,4 @@ def test_the_shortlist_is_reported_and_loses_next_to_nothing(fits):
         }
         for fit in fits
     )
-    assert len(quick ^ full) <= 0.02 * len(full)
+    assert len(quick ^ full) <= 0.005 * len(full)

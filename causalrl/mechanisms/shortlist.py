@@ -22,8 +22,9 @@ from causalrl.mechanisms.terms import Term
 from causalrl.shortcuts import allowance, shortcut
 
 _MANY, _DEGREES = 16, 4
-# A group's terms are averaged over on less evidence than the others are kept on.
-_LEVEL, _GROUP_LEVEL = 0.002, 0.01
+# A group's terms are averaged over on less evidence than others are kept on, and its slopes on
+# very little.
+_LEVEL, _GROUP_LEVEL, _SLOPE_LEVEL = 0.002, 0.03, 0.3
 _LINE, _CURVE, _PAST = range(3)
 
 
@@ -85,7 +86,10 @@ def hints(
     tests, ends = 3 * probes.parent + probes.kind, np.cumsum(list(map(len, scores.values())))
     for term, own in zip(scores, np.split(squares, ends[:-1]), strict=True):
         chances = special.chdtrc(np.bincount(tests) * len(own), np.bincount(tests, own.sum(0)))
-        for test in np.flatnonzero(chances < (_GROUP_LEVEL if options.groups(term) else _LEVEL)):
+        levels = np.full(len(chances), _GROUP_LEVEL if options.groups(term) else _LEVEL)
+        if term.main and options.groups(term):
+            levels[_LINE::3] = _SLOPE_LEVEL
+        for test in np.flatnonzero(chances < levels):
             name, kind = names[test // 3], test % 3
             for one in options.pasts[name] if kind == _PAST else [name]:
                 signs[one].add((term.part, kind == _CURVE, term.by))
