@@ -44,13 +44,15 @@ def noise_ends(draw: Draws, records: Records, cells: Callable[[Equation], Cells]
     """
     states, fillings = draw.model.states, max(map(len, records.values.values()))
     ends = torch.zeros(2, len(states), fillings, *records.data.present.shape).double()
-    for end, far in zip(ends, (-_OPEN, _OPEN), strict=True):
-        end += far
-        for equation in _joined(draw.model):
-            if len((at := cells(equation))[0]):
-                fresh = torch.full((1, len(at[0]), equation.rule.width), far).double()
-                noise = equation.abduct(draw.parameters, *records.inputs(equation, at), fresh)
-                end[states.index(equation.node)][:, at[0], at[1]] = noise[..., 0]
+    far = torch.tensor([-_OPEN, _OPEN], dtype=torch.float64)
+    ends += far.view(2, 1, 1, 1, 1)
+    for equation in _joined(draw.model):
+        if len((at := cells(equation))[0]):
+            parents, value = records.inputs(equation, at)
+            fresh = far.view(1, 2, 1, 1).expand(-1, -1, len(at[0]), equation.rule.width)
+            given = {name: x[:, None] for name, x in parents.items()}, value[:, None], fresh
+            noise = equation.abduct(draw.parameters, *given)[..., 0]
+            ends[:, states.index(equation.node)][..., at[0], at[1]] = noise.movedim(1, 0)
     return torch.stack([ends.amin(0), ends.amax(0)])
 
 
@@ -136,10 +138,10 @@ def fit_copula(
         return independent(model), independent(model)
     order = [model.states.index(name) for name in schema.states]
     twins = np.full((2, len(order), *data.present.shape), np.nan)
+    twice = centre.take(np.zeros(2, int))
     for equation in _joined(model):
-        for twin in twins:
-            cells, values = abducted(centre, records, equation, rng)
-            twin[schema.states.index(equation.node)][cells] = values[0, :, 0].clip(-5, 5)
+        cells, values = abducted(twice, records, equation, rng)
+        twins[:, schema.states.index(equation.node)][:, *cells] = values[..., 0].clip(-5, 5)
     ends, found = noise_ends(centre, records, records.observed)[:, order, 0], []
     for step, steps in enumerate(_FIRST_AND_LATER):
 

@@ -22,6 +22,7 @@ class Design:
         self.regression, self.features, self.rows = regression, regression.features(parents), rows
         self._made = {} if made is None else made
         self._latest: dict[str, tuple[Sequence[Term], np.ndarray]] = {}
+        self._plain: tuple[Any, Any] = None, None
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._made:
@@ -71,6 +72,16 @@ class Design:
             out = np.empty((sum(map(self.regression.width, terms)), self.rows))
             self._latest[part] = terms, self.fill(terms, out)
         return self._latest[part][1]
+
+    def gram(self, matrix: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """X diag(weights) X' for a `matrix` X. With one scale for everyone the weights are all
+        alike, and X X' serves for every step of a climb."""
+        if np.ptp(weights):
+            scaled = matrix * np.sqrt(weights)
+            return scaled @ scaled.T
+        if self._plain[0] is not matrix:
+            self._plain = matrix, matrix @ matrix.T
+        return weights[0] * self._plain[1]
 
 
 def _crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:

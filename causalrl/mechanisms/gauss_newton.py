@@ -114,8 +114,7 @@ class _Chunk:
         if part == other == "warp":
             return np.add(*(x @ x.T for x in self._by_step))
         if part == other:
-            scaled = self.columns[part] * np.sqrt(self.between(part, part))
-            return scaled @ scaled.T
+            return self.design.gram(self.columns[part], self.between(part, part))
         if part == "warp" or (
             other != "warp" and len(self.columns[part]) < len(self.columns[other])
         ):
@@ -169,6 +168,12 @@ class Rows:
         )
         parents = {name: x[rows] for name, x in self.parents.items()}
         return Rows(parents, self.value[rows], None if self.mass is None else self.mass[rows])
+
+    def sample(self, most: int) -> Rows:
+        """All of them, or so many at random."""
+        if len(self) <= most:
+            return self
+        return self.take(torch.from_numpy(np.random.default_rng(0).choice(len(self), most, False)))
 
     def chunks(self) -> Iterator[Rows]:
         """Parts whose design matrices fit in memory. They are kept only if there is one."""

@@ -17,7 +17,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.candidates import Candidates
@@ -194,7 +193,7 @@ def first_rows(rows: Rows) -> Rows:
     if len(rows) <= (most := allowance(_FIRST_ROWS)):
         return rows
     shortcut(f"The search for terms began on {most:,} rows, and only its last rounds read all.")
-    return rows.take(torch.from_numpy(np.random.default_rng(0).choice(len(rows), most, False)))
+    return rows.sample(most)
 
 
 def _with_doubts(

@@ -21,7 +21,7 @@ from causalrl.mechanisms.gauss_newton import Rows, Weights
 from causalrl.mechanisms.terms import Term
 from causalrl.shortcuts import allowance, shortcut
 
-_MANY, _DEGREES = 16, 4
+_MANY, _DEGREES, _MOST_ROWS = 16, 4, 50_000
 # A group's terms are averaged over on less evidence than others are kept on, and its slopes on
 # very little.
 _LEVEL, _GROUP_LEVEL, _SLOPE_LEVEL = 0.002, 0.03, 0.3
@@ -50,7 +50,7 @@ class _Probes:
             new = np.flatnonzero(np.abs(np.diag(sizes)[1:]) > 1e-6 * design.rows**0.5)
             found += [(kinds[j], k, columns[:, j + 1] * design.rows**0.5) for j in new]
         kind, parent, columns = map(np.array, zip(*sorted(found, key=lambda x: x[0]), strict=True))
-        return cls(columns, parent, kind)
+        return cls(columns.astype(np.float32), parent, kind)  # A hint needs few digits.
 
 
 def _residuals(
@@ -65,7 +65,7 @@ def _residuals(
             if by:
                 coding = coding - (coding @ information / information.sum())[:, None]
             spread = np.sqrt(coding**2 @ information).clip(min=1e-100)
-            yield Term(part, by=by), coding * pull / spread[:, None]
+            yield Term(part, by=by), (coding * pull / spread[:, None]).astype(np.float32)
 
 
 def hints(
@@ -78,7 +78,7 @@ def hints(
     shortcut(
         "With so many parents, further terms were tried only where a quick test hinted at one."
     )
-    design = (rows := next(rows.chunks())).design(regression)
+    design = (rows := rows.sample(_MOST_ROWS)).design(regression)
     probes = design.once("probes", lambda: _Probes.of(options, design))
     scores = dict(_residuals(options, rows, regression, weights))
     squares = (np.vstack(list(scores.values())) @ probes.columns.T) ** 2
