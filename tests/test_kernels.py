@@ -209,6 +209,20 @@ def test_values_far_out_in_a_tail(name):
     close(*(e.abduct(weights, parents, value, fresh) for e in (quick, plain)))
 
 
+@pytest.mark.parametrize("name", ["binary", "categorical"])
+def test_without_parents_each_draw_keeps_its_own_weights(name):
+    bare = regression(BINARY, LOCATION[:1])
+    quick, plain = equations(
+        replace(FORMS[name], regressions=(bare,) * len(FORMS[name].regressions))
+    )
+    rng, levels = np.random.default_rng(7), len(FORMS[name].family.values)
+    weights = {site: torch.tensor(rng.normal(size=(2, 1))) for site in quick.sites}
+    noise = torch.tensor(rng.normal(size=(2, 1, 50, quick.rule.width)))
+    close(quick.replay(weights, {}, noise), value := plain.replay(weights, {}, noise))
+    close(*(e.abduct(weights, {}, value, noise) for e in (quick, plain)))
+    close(*(e.chances(weights, {}, (1, 2, 50), levels) for e in (quick, plain)))
+
+
 def test_bad_parents_are_not_hidden():
     quick, _ = equations(FORMS["ordinal, shaped"])
     parents, noise = {p: x[None] for p, x in quick.example.items()}, torch.zeros(1, 7, 1).double()

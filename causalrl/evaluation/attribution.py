@@ -139,7 +139,16 @@ def attribution(
     work = cost(model, heaviest, versions) + cost(model, 0, schema.worlds)
     size = piece(model, heaviest, versions + schema.worlds)
     each = partial(_piece, policy, pairs)
-    (totals,) = sweep(each, draws, data, plan, "The parts of unfairness", work, size)
+    (totals,) = sweep(
+        each,
+        draws,
+        data,
+        plan,
+        "The parts of unfairness",
+        work,
+        size,
+        threads=plan.threaded(draws.model, [policy]),
+    )
     parts = totals.mean("parts")
     # This pass met other random numbers than the whole did. The gap goes to the parts by size.
     sizes = np.abs(parts) + 1e-9 * np.abs(parts).mean(0) + (not parts.any())

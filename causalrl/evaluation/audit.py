@@ -81,7 +81,7 @@ def _checked(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fiel
 
 def _measured(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
     # A user's policy is checked first, as it may be refused. Otherwise the longest part starts.
-    threads = setting.plan.ours(setting.fit.audited.model, policies.values())
+    threads = setting.plan.threaded(setting.fit.audited.model, policies.values())
     parts = _checked, _in_use, _on_histories
     tasks = [partial(part, policies, setting) for part in parts[:: -1 if threads else 1]]
     found = side_by_side(tasks, threads=threads)[:: -1 if threads else 1]

@@ -20,6 +20,7 @@ from causalrl.seeds import stream
 MOST_KEPT = 10_000_000
 """With more unknowns than this over all draws, each pass imputes for itself."""
 _COST = 5000  # That of one unknown in one draw, in the units of `plan.cost`.
+_MANY = 500_000  # With fewer, the steps are so small that threads would only wait for each other.
 
 
 def unknowns(model: Model, data: Trajectories) -> dict[str, np.ndarray]:
@@ -80,7 +81,10 @@ def completions(parts: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Com
         for node, x in values.items():
             places[number].values[node][:] = x
 
-    work = _COST * sum(x.size for one in found for x in one.values.values())
-    # It is many small steps, between which threads would only wait for each other.
-    plan.gather(tasks, "Imputing", work, fold, ours=plan.ours(parts[0][0].model), threads=False)
+    count, threaded = (
+        sum(x.size for one in found for x in one.values.values()),
+        plan.threaded(parts[0][0].model),
+    )
+    work = 0 if threaded else _COST * count
+    plan.gather(tasks, "Imputing", work, fold, threaded and count > _MANY)
     return found

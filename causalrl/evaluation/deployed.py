@@ -143,7 +143,7 @@ def _simulate(
         "Value" if mirrored else "Deployed unfairness",
         work,
         lambda _, x: results.append(x),
-        ours=plan.ours(model, policies),
+        threads=plan.threaded(model, policies),
     )
     return [
         [np.concatenate(parts) for parts in zip(*own, strict=True)]

@@ -140,6 +140,6 @@ def logged(
         label,
         cost(*sizes),
         piece(*sizes),
-        ours=plan.ours(draws.model, policies),
+        threads=plan.threaded(draws.model, policies),
     )
     return [_averages(totals, data, most) for totals in found]

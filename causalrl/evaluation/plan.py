@@ -21,8 +21,8 @@ from causalrl.threads import side_by_side
 
 Task = Callable[[], Any]
 _WORK = 4e8  # Evaluations that each part of an audit may spend: five to ten seconds of a core.
-# The evaluations from which a part is spread over processes, and the same if it could use threads.
-_LONG, _VAST = 3.5e8, 1e10
+_LONG = 3.5e8  # The evaluations from which a part is spread over processes.
+_GREAT_EFFORT = 5  # From here, a process on every core beats a few threads.
 _CELLS = 60_000  # Draws x worlds x people in one piece.
 
 
@@ -52,9 +52,10 @@ class Plan:
         allowed, so that more effort also lifts the shortcuts."""
         return min(self.effort, self.effort**0.5)
 
-    def ours(self, model: Model, policies: Iterable[Policy] = ()) -> bool:
-        """Whether work on these is ours to share among threads, since none is the user's code."""
-        return self.workers is None and model.compiled and all(map(self_contained, policies))
+    def threaded(self, model: Model, policies: Iterable[Policy] = ()) -> bool:
+        """Whether work on these is shared among threads, which none of the user's code may be."""
+        ours = model.compiled and all(map(self_contained, policies))
+        return ours and self.workers is None and self.effort < _GREAT_EFFORT
 
     def gather(
         self,
@@ -62,25 +63,17 @@ class Plan:
         label: str,
         work: float,
         fold: Callable[[int, Any], None],
-        *,
-        ours: bool,
-        threads: bool = True,
+        threads: bool = False,
     ) -> None:
-        """Run the tasks, and hand each result to `fold` in the tasks' order.
-
-        If they are `ours`, and gain by `threads`, they get those in place of processes.
-        """
+        """Run the tasks, and hand each result to `fold` in the tasks' order."""
         tasks, waiting, turn = [partial(with_ledger, task, self.effort) for task in tasks], {}, 0
-        # Starting processes takes seconds, which only a long audit wins back.
-        long = work >= (_VAST if ours else _LONG)
         results: Iterable[tuple[int, Any]]
-        if ours and not long:
-            results = enumerate(side_by_side(tasks, label, self.progress, threads=threads))
-        else:
-            here = self.workers is None and not (long and _can_travel(tasks[0]))
-            results = track(
-                run(tasks, 1 if here else self.workers), label, self.progress, len(tasks)
-            )
+        if threads:
+            results = enumerate(side_by_side(tasks, label, self.progress))
+        else:  # Starting processes takes seconds, which only a long audit wins back.
+            here = self.workers is None and (work < _LONG or not _can_travel(tasks[0]))
+            results = run(tasks, 1 if here else self.workers)
+            results = track(results, label, self.progress, len(tasks))
         for number, result in results:
             waiting[number] = result
             while turn in waiting:

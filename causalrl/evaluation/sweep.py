@@ -112,7 +112,7 @@ def sweep(
     cost: float,
     size: int,
     *,
-    ours: bool = False,
+    threads: bool = False,
 ) -> list[Totals]:
     """`cost` is that of a decision in one draw. A piece holds `size` (draw, person) pairs."""
     work = len(draws) * int(data.decisions.sum()) * cost
@@ -151,6 +151,6 @@ def sweep(
                     total[key] = [np.zeros((len(own), *x.shape[1:])) for own in allotted]
                 total[key][k][which] += x
 
-    plan.gather(tasks, label, work / count, fold, ours=ours)
+    plan.gather(tasks, label, work / count, fold, threads=threads)
     by_step = [weights_of(data)[subsample] @ data.attended[subsample] for subsample in subsamples]
     return [Totals(total, personal.get(policy), by_step) for policy, total in totals.items()]

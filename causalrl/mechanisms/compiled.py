@@ -77,7 +77,7 @@ class Compiled(Kernel):
         return torch.from_numpy(out.reshape(*shape, *[width] * (task == flexible.ABDUCT)))
 
     def log_chances(self, weights: Weights, parents: Parents) -> Tensor | None:
-        if not self.categorical:
+        if not (self.categorical and self.names):  # Only a parent says how many axes there are.
             return None
         found, reached = [], np.zeros(())
         for k in range(len(self.form.regressions)):
@@ -98,7 +98,7 @@ class Compiled(Kernel):
     def log_density(self, weights: Weights, parents: Parents, value: Tensor) -> Tensor | None:
         if not self.categorical:
             return self._run(flexible.DENSITY, weights, parents, value, None, None)
-        if (logs := self.log_chances(weights, parents)) is None or logs.ndim != value.ndim + 1:
+        if (logs := self.log_chances(weights, parents)) is None:
             return None
         return logs.take_along_dim(self.form.family.level(value)[..., None], -1)[..., 0]
 
