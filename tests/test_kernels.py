@@ -211,7 +211,7 @@ def test_values_far_out_in_a_tail(name):
 
 @pytest.mark.parametrize("name", ["binary", "categorical"])
 def test_without_parents_each_draw_keeps_its_own_weights(name):
-    bare = regression(BINARY, LOCATION[:1])
+    bare = Regression(BINARY, {}, LOCATION[:1])
     quick, plain = equations(
         replace(FORMS[name], regressions=(bare,) * len(FORMS[name].regressions))
     )
