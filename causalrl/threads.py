@@ -49,10 +49,8 @@ def side_by_side(
     with one_thread(), ExitStack() as undo:
         if min(cores, len(tasks)) < 2:
             return [_unless_stopped(task) for task in track(tasks, label, progress)]
-        crew, pool = (
-            outer or _Crew(threading.Semaphore(cores)),
-            ThreadPoolExecutor(cores, initializer=_alone),
-        )
+        crew = outer or _Crew(threading.Semaphore(cores))
+        pool = ThreadPoolExecutor(cores, initializer=_alone)
         if outer:  # This task only waits for its own, so one of them gets its seat.
             outer.seats.release()
             undo.callback(outer.seats.acquire)

@@ -272,8 +272,6 @@ class _Copula:
             before, held = self._density(self.scores), self.scores[k].copy()
             self.scores[k] = score
             accept = self._density(self.scores) - before > -slack
-            self.scores[k], self.within[k] = (
-                np.where(accept, score, held),
-                np.where(accept, fresh, self.within[k]),
-            )
+            self.scores[k] = np.where(accept, score, held)
+            self.within[k] = np.where(accept, fresh, self.within[k])
             table.within[self.states[k]].numpy()[:, *self.rows] = self.within[k]

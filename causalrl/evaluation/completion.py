@@ -81,10 +81,8 @@ def completions(parts: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Com
         for node, x in values.items():
             places[number].values[node][:] = x
 
-    count, threaded = (
-        sum(x.size for one in found for x in one.values.values()),
-        plan.threaded(parts[0][0].model),
-    )
+    count = sum(x.size for one in found for x in one.values.values())
+    threaded = plan.threaded(parts[0][0].model)
     work = 0 if threaded else _COST * count
     plan.gather(tasks, "Imputing", work, fold, threaded and count > _MANY)
     return found

@@ -20,7 +20,7 @@ from causalrl.shortcuts import check_effort, shortcut, with_ledger
 from causalrl.threads import side_by_side
 
 Task = Callable[[], Any]
-_WORK = 4e8  # Evaluations that each part of an audit may spend: five to ten seconds of a core.
+_WORK = 4e8  # Evaluations that each part of an audit may spend: a few seconds of a core.
 _LONG = 3.5e8  # The evaluations from which a part is spread over processes.
 _GREAT_EFFORT = 5  # From here, a process on every core beats a few threads.
 _CELLS = 60_000  # Draws x worlds x people in one piece.

@@ -134,12 +134,8 @@ def _abduct(
 def _replay(
     law: Law, warp: np.ndarray, directed: bool, block: Block, room: _Room, out: np.ndarray
 ) -> None:
-    noise, previous, found, count = (
-        block.numbers[NOISE],
-        block.numbers[PREVIOUS],
-        room.changes,
-        len(out),
-    )
+    noise, previous = block.numbers[NOISE], block.numbers[PREVIOUS]
+    found, count = room.changes, len(out)
     for i in range(count):
         out[i] = noise[i]
     if directed:
@@ -245,17 +241,11 @@ def evaluate(
         size = min(BLOCK, people - start)
         for turn in range(len(out) * out.shape[1]):
             draw, slot = divmod(turn, out.shape[1])
-            own, result = (
-                min(draw, len(tables) - 1),
-                out[draw, slot, start * width : (start + size) * width],
-            )
-            warp, redrawn, same, before, count = (
-                warps[own],
-                own == draw and slot == 0,
-                turn > 0,
-                count,
-                size,
-            )
+            own = min(draw, len(tables) - 1)
+            result = out[draw, slot, start * width : (start + size) * width]
+            warp, redrawn = warps[own], own == draw and slot == 0
+            same, before = turn > 0, count
+            count = size
             if sticky:
                 forget(whole, not same)
                 strays += fill(plan, operands, draw, slot, start, size, whole)

@@ -149,10 +149,8 @@ def _stretch(law: Law, values: np.ndarray, ends: np.ndarray, count: int) -> None
         level, cuts, last = ends[PIECE], law.marks[2], law.marks.shape[1] - 1.0
         passed(values, law.marks[1, :-1], level, count)
         for i in range(count):
-            start[i], end[i] = (
-                cuts[index(max(level[i] - 1, 0))],
-                cuts[index(min(level[i], last - 1))],
-            )
+            start[i] = cuts[index(max(level[i] - 1, 0))]
+            end[i] = cuts[index(min(level[i], last - 1))]
         for i in range(count):
             bottom[i], top[i] = level[i] == 0, level[i] == last
         return

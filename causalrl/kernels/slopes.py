@@ -47,13 +47,9 @@ def _slopes(
 ) -> None:
     """By the sums for location, scale, skew and tail: those of one end's score in `out[0]`, and
     those of the rest of its log density in `out[1]`."""
-    error, score, scale, own, rest = (
-        ends[ERROR + side],
-        ends[SCORE + side],
-        parts[SCALE],
-        out[0],
-        out[1],
-    )
+    error, score = ends[ERROR + side], ends[SCORE + side]
+    scale, own = parts[SCALE], out[0]
+    rest = out[1]
     for i in range(count):
         own[0, i], rest[0, i] = -1 / scale[i], 0.0
     for i in range(count):
@@ -136,11 +132,8 @@ def linearise(
             _pulls(ends, side, out[0, first:], out[4 + side, first:], count)
             _slopes(law, parts, ends, side, found[side], count * (side == 0 or law.kind != POINTS))
             for k in range(slopes.shape[1]):
-                own, of_end, of_point = (
-                    slopes[side, k, first:],
-                    found[side, 0, k],
-                    found[0, side, k],
-                )
+                own, of_end = slopes[side, k, first:], found[side, 0, k]
+                of_point = found[0, side, k]
                 for i in range(count):
                     slope = of_end[i] if stretched[i] else of_point[i]
                     own[i] = 0.0 if opened[i] else slope

@@ -51,10 +51,8 @@ class Evidence:
             strengths, axes = np.linalg.eigh(information)
             kept = strengths > 1e-9 * strengths[:, -1:].clip(min=1)
             variances = (typical[:, None, None] * _MULTIPLES[:, None]) ** 2
-            signal, pulls = (
-                variances * (strengths * kept)[:, None],
-                pull[:, None] @ axes * kept[:, None],
-            )
+            signal = variances * (strengths * kept)[:, None]
+            pulls = pull[:, None] @ axes * kept[:, None]
             ratios = (pulls**2 * variances / (1 + signal) - np.log1p(signal)).sum(2) / 2
             weights, freedom = _LOG_PRIORS + ratios[:, None], (signal / (1 + signal)).sum(2)
             top = weights.max(2, keepdims=True)

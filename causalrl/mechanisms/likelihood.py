@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -53,16 +54,10 @@ class _Sides:
         ways, slips = np.array(form.ways)[taken], special.ndtri(form.slips)[taken]
         self.which = np.flatnonzero(ways)
         previous, value = rows.parents[str(form.previous)][self.which], rows.value[self.which]
-        way, free = (
-            torch.from_numpy(ways[self.which]),
-            Flexible(form.regressions[0].family, 0 * value),
-        )
+        way, self.slip = torch.from_numpy(ways[self.which]), slips[self.which]
+        free = Flexible(form.regressions[0].family, 0 * value)
         directed = Directed(free, previous, way, 0 * value)
-        self.previous, self.sign, self.slip = (
-            previous.numpy(),
-            directed.sign.numpy(),
-            slips[self.which],
-        )
+        self.previous, self.sign = previous.numpy(), directed.sign.numpy()
         self.side = np.where(directed.strays(value).numpy(), self.sign, -self.sign)
         self.from_below = (directed.strict != (way > 0)).numpy()
         self.at_slip = special.log_ndtr(self.side * self.sign * self.slip)
@@ -88,7 +83,10 @@ class _Regressed:
         self.operands = operands([x[None] for x in rows.parents.values()], [0])
         self.values = rows.value.numpy()
         self.mass = np.ones(len(rows)) if rows.mass is None else rows.mass.numpy()
-        self.ends = np.cumsum([0, *(len(x.terms) for x in regression.predictors.values())])
+        ends = accumulate((len(x.terms) for x in regression.predictors.values()), initial=0)
+        self.spans = dict(zip(regression.predictors, starmap(slice, pairwise(ends)), strict=True))
+        self.predicted = max(span.stop for span in self.spans.values())
+        """How many of the weights come before the warp's."""
 
     def _product(self, table: np.ndarray, sums: np.ndarray, transposed: bool) -> None:
         assert self.operands is not None
@@ -96,10 +94,10 @@ class _Regressed:
 
     def _sums(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The predicted parts, (sum, row), and the warp's steps."""
-        parts = [weights[None, a:b] for a, b in zip(self.ends, self.ends[1:], strict=False)]
+        parts = [weights[None, span] for span in self.spans.values()]
         sums = np.empty((sums_of(self.tables.law), len(self.values)))
         self._product(self.tables(parts)[0], sums, False)
-        return sums, weights[self.ends[-1] :]
+        return sums, weights[self.predicted :]
 
     def _slopes(self, sums: np.ndarray, steps: np.ndarray, moved: Any = None) -> tuple[Any, ...]:
         """The log likelihood, its slopes by the sums and by the steps, and the `moved` cuts."""
@@ -129,12 +127,9 @@ class _Regressed:
         (sums, steps), regression = self._sums(weights), self.regression
         design = Design(regression, self.rows.parents, len(self.values))
         parts = {
-            PREDICTED.index(part): (slice(start, end), design.matrix(part, regression.parts[part]))
-            for part, start, end in zip(
-                regression.predictors, self.ends, self.ends[1:], strict=False
-            )
+            PREDICTED.index(part): (span, design.matrix(part, regression.parts[part]))
+            for part, span in self.spans.items()
         }
-
         moved = self._slopes(sums, steps)[3] if self.sides else None
 
         def change(nudge: np.ndarray) -> list[np.ndarray]:
@@ -144,11 +139,8 @@ class _Regressed:
             )
             return [(down[k] - up[k]) / (2 * nudge.max()) for k in (1, 2)]
 
-        found, nudges, last = (
-            np.zeros((len(weights),) * 2),
-            np.diag(np.r_[_NUDGES[: len(sums)], _NUDGES[0] + 0 * steps]),
-            self.ends[-1],
-        )
+        nudges = np.diag(np.r_[_NUDGES[: len(sums)], _NUDGES[0] + 0 * steps])
+        found, last = np.zeros((len(weights),) * 2), self.predicted
         for k, (own, matrix) in parts.items():
             by_sum = change(nudges[k])[0]
             for j, (theirs, other) in parts.items():
@@ -182,11 +174,9 @@ class FormPosterior:
         if form.holding:
             holding, action = np.array(form.holding), taken(rows)
             stayed = (value == parents[str(form.previous)]).numpy() & holding[action]
+            each = 1.0 if mass is None else mass.numpy()
             counts = (
-                np.bincount(action, x * (1.0 if mass is None else mass.numpy()), len(holding))[
-                    holding
-                ]
-                for x in (stayed, ~stayed)
+                np.bincount(action, x * each, len(holding))[holding] for x in (stayed, ~stayed)
             )
             stay, rows = _Stay(*counts), rows.take(torch.from_numpy(~stayed))
         for k, (regression, own) in enumerate(zip(form.regressions, tables, strict=True)):

@@ -70,10 +70,8 @@ def _prune(
     while settled < 3:
         where, precision = blocks(terms, weights), prior_precision(terms, weights)
         covariance = np.linalg.inv(information + np.diag(precision))
-        mean, fixed = (
-            covariance @ pull,
-            {Term("location"), Term("scale"), *options.companions(terms)},
-        )
+        mean = covariance @ pull
+        fixed = {Term("location"), Term("scale"), *options.companions(terms)}
         judged = {}
         for term, block in ((term, block) for term, block in where.items() if term not in fixed):
             own = covariance[block, block]
@@ -134,10 +132,8 @@ def _screen(
     parts = {"location"}
     if shaping is not None and gains[shaping] > gains[ranked[0]] / 3:
         parts.add(shaping.part)
-    added, room = (
-        {},
-        allowance(_MOST_WEIGHTS) + options.site_weights - sum(map(sizes.__getitem__, present)),
-    )
+    added = {}
+    room = allowance(_MOST_WEIGHTS) + options.site_weights - sum(map(sizes.__getitem__, present))
     for term in (t for t in ranked if t.part in parts and gains[t] > gains[ranked[0]] / 50):
         if sizes[term] <= room:
             added[term], room = np.zeros(sizes[term]), room - sizes[term]

@@ -14,6 +14,7 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
+from causalrl.data.schema import STAGE
 from causalrl.mechanisms.candidates import Candidates, Hints
 from causalrl.mechanisms.design import Design
 from causalrl.mechanisms.form import Regression
@@ -57,7 +58,8 @@ def _residuals(
     options: Candidates, rows: Rows, regression: Regression, weights: Weights
 ) -> Iterator[tuple[Term, np.ndarray]]:
     """Scores, overall and by moderators, whose product with a probe is a standard normal."""
-    design, moderators = rows.design(regression), sorted(options.moderators)
+    design = rows.design(regression)
+    moderators = sorted([*options.moderators, *{STAGE} & set(regression.inputs)])
     sets = [by for count in range(3) for by in combinations(moderators, count)]
     for part, (pull, information) in rows.scores(regression, weights).items():
         for by in (x for x in sets if len(x) < 2 or (part == "location" and options.action in x)):

@@ -28,10 +28,8 @@ class Pairs:
     ) -> None:
         self.warp = warps(knots, steps[None])[0]
         out, bent = np.empty((8 if len(steps) else 6, len(values))), 2 * bool(len(steps))
-        self.slopes, self._pieces = (
-            np.empty((2, len(sums) * slopes, len(values))),
-            np.empty((bent, len(values)), np.int64),
-        )
+        self.slopes = np.empty((2, len(sums) * slopes, len(values)))
+        self._pieces = np.empty((bent, len(values)), np.int64)
         """The pair's, by the sums: (2, sum, row)."""
         linearise(
             law,

@@ -215,10 +215,8 @@ class FairStates(Encoder):
         features[: len(self.stages)] = worlds.step >= np.reshape(self.stages, (-1, 1, 1))
         found = {}
         for key, (_, differs, levels) in self._layout.items():
-            span, shape = (
-                self._spans.get(key),
-                (worlds.schema.worlds if differs else 1, *features.shape[1:]),
-            )
+            span = self._spans.get(key)
+            shape = (worlds.schema.worlds if differs else 1, *features.shape[1:])
             # A trait's features are averaged afterwards, and its particles must be remembered.
             direct = span and not levels and key.node not in worlds.model.traits
             own = features[span] if direct else np.empty(shape)

@@ -30,11 +30,8 @@ class View:
     """The values at some cells, each picked once, until it is forgotten."""
 
     def __init__(self, cells: Cells) -> None:
-        self.cells, self._places, self._picked = (
-            cells,
-            dict[int, np.ndarray](),
-            dict[Parent, Tensor](),
-        )
+        self.cells, self._places = cells, dict[int, np.ndarray]()
+        self._picked = dict[Parent, Tensor]()
 
     def forget(self, nodes: Collection[str]) -> None:
         self._picked = {key: x for key, x in self._picked.items() if key.node not in nodes}
