@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
 from numbers import Integral
 from typing import Any
 
@@ -51,6 +51,11 @@ def spans(count: int, size: int) -> list[slice]:
     """Near-equal slices of at most `size` that cover `count`."""
     ends = np.linspace(0, count, -(-count // max(size, 1)) + 1).round().astype(int)
     return [slice(start, end) for start, end in pairwise(ends)]
+
+
+def end_to_end(sizes: Iterable[int], start: int = 0) -> list[slice]:
+    """The slices of things of these sizes, laid one after another."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=start))]
 
 
 def run(tasks: Tasks, workers: Workers, *, crashed: Any = None) -> Results:

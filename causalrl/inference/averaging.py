@@ -22,7 +22,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, special
 
-from causalrl.parallel import spans
+from causalrl.parallel import end_to_end, spans
 from causalrl.scm.mechanism import Doubt
 
 _FORMS, _SWEEPS, _AT_ONCE = 200, 12, 100_000
@@ -111,7 +111,7 @@ class Doubtful:
         self.mean, self.covariance, self.blocks = mean, covariance, blocks
         sizes = [len(block.places) for block in blocks]
         self.places = np.concatenate([block.places for block in blocks])
-        self.spans = [slice(end - n, end) for end, n in zip(np.cumsum(sizes), sizes, strict=True)]
+        self.spans = end_to_end(sizes)
         wide = np.repeat([block.doubt.scale for block in blocks], sizes)
         units = np.outer(wide, wide)
         variances, axes = np.linalg.eigh(covariance[np.ix_(self.places, self.places)] / units)

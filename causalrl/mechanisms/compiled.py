@@ -18,13 +18,13 @@ from causalrl.mechanisms.distribution import NEVER, Nominal
 from causalrl.mechanisms.form import Form
 from causalrl.mechanisms.likelihood import FormPosterior
 from causalrl.mechanisms.tables import Tables, warps
-from causalrl.scm.kernel import Kernel, Parents, Weights
+from causalrl.scm.kernel import Parents, Weights
 
 Drawn = tuple[flexible.Changes, np.ndarray, np.ndarray]
 """What a regression's kernel needs of some draws: the changes, the tables and the warps."""
 
 
-class Compiled(Kernel):
+class Compiled:
     def __init__(self, form: Form) -> None:
         self.form, self.names = form, sorted(filter(None, form.parents))
         self.categorical = form.family.name == "categorical"

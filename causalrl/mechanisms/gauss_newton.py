@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import accumulate, combinations_with_replacement, groupby, pairwise, starmap
+from itertools import combinations_with_replacement, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +18,7 @@ from causalrl.mechanisms.form import PREDICTED, Regression
 from causalrl.mechanisms.slopes import Pairs
 from causalrl.mechanisms.tables import law_of, sums_of
 from causalrl.mechanisms.terms import Term
+from causalrl.parallel import end_to_end
 from causalrl.scm.equation import Values
 
 Weights = Mapping[Term, np.ndarray]
@@ -254,8 +255,7 @@ def _by_part(regression: Regression, weights: Weights) -> tuple[dict[str, slice]
 
 
 def blocks(terms: Sequence[Term], weights: Weights) -> dict[Term, slice]:
-    ends = accumulate((len(weights[term]) for term in terms), initial=0)
-    return dict(zip(terms, starmap(slice, pairwise(ends)), strict=True))
+    return dict(zip(terms, end_to_end(len(weights[term]) for term in terms), strict=True))
 
 
 def prior_precision(terms: Sequence[Term], weights: Weights) -> np.ndarray:

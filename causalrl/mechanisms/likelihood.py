@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from causalrl.mechanisms.form import PREDICTED, STAY_SCALE, Form, Regression
 from causalrl.mechanisms.gauss_newton import Rows
 from causalrl.mechanisms.slopes import Pairs
 from causalrl.mechanisms.tables import Tables, sums_of
+from causalrl.parallel import end_to_end
 from causalrl.scm.equation import Values
 
 # The location and the warp may count in units of a very small scale, unlike the other sums.
@@ -83,8 +83,8 @@ class _Regressed:
         self.operands = operands([x[None] for x in rows.parents.values()], [0])
         self.values = rows.value.numpy()
         self.mass = np.ones(len(rows)) if rows.mass is None else rows.mass.numpy()
-        ends = accumulate((len(x.terms) for x in regression.predictors.values()), initial=0)
-        self.spans = dict(zip(regression.predictors, starmap(slice, pairwise(ends)), strict=True))
+        sizes = (len(predictor.terms) for predictor in regression.predictors.values())
+        self.spans = dict(zip(regression.predictors, end_to_end(sizes), strict=True))
         self.predicted = max(span.stop for span in self.spans.values())
         """How many of the weights come before the warp's."""
 
@@ -190,8 +190,7 @@ class FormPosterior:
         if form.holding:
             self.blocks.append([stay])
             scales.append(np.full(sum(form.holding), STAY_SCALE))
-        self.precision, ends = np.concatenate(scales) ** -2.0, np.cumsum(list(map(len, scales)))
-        self.spans = [slice(end - len(x), end) for end, x in zip(ends, scales, strict=True)]
+        self.precision, self.spans = np.concatenate(scales) ** -2.0, end_to_end(map(len, scales))
 
     def gradient(
         self, point: np.ndarray, weight: float = 1.0, slopes: bool = True

@@ -19,6 +19,7 @@ from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
 from causalrl.names import apart
+from causalrl.parallel import end_to_end
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
 from causalrl.policies.visit import Memory, Visit, worlds_before
 from causalrl.scm.model import Draws, Model
@@ -203,10 +204,7 @@ class FairStates(Encoder):
     def _spans(self) -> dict[Parent, slice]:
         """Where each input is among the features."""
         sizes = [len(self._names([key])) for key in self.inputs]
-        ends = (len(self.stages) + np.cumsum(sizes)).tolist()
-        return {
-            key: slice(end - n, end) for key, n, end in zip(self.inputs, sizes, ends, strict=True)
-        }
+        return dict(zip(self.inputs, end_to_end(sizes, len(self.stages)), strict=True))
 
     def _read(self, worlds: Worlds, particles: int) -> tuple[np.ndarray, dict[Parent, np.ndarray]]:
         """The features, and each input as (particle, world, person), with one world if it is the

@@ -27,25 +27,18 @@ class LogPosterior(Protocol):
         """Minus the Hessian."""
 
 
-class Kernel:
+class Kernel(Protocol):
     """Its methods stand in for those of `Equation`. On None, the function is run after all."""
 
-    def log_density(self, weights: Weights, parents: Parents, value: Tensor) -> Tensor | None:
-        return None
+    def log_density(self, weights: Weights, parents: Parents, value: Tensor) -> Tensor | None: ...
 
-    def log_chances(self, weights: Weights, parents: Parents) -> Tensor | None:
-        return None
+    def log_chances(self, weights: Weights, parents: Parents) -> Tensor | None: ...
 
     def abduct(
         self, weights: Weights, parents: Parents, value: Tensor, fresh: Tensor
-    ) -> Tensor | None:
-        return None
+    ) -> Tensor | None: ...
 
-    def replay(self, weights: Weights, parents: Parents, noise: Tensor) -> Tensor | None:
-        return None
+    def replay(self, weights: Weights, parents: Parents, noise: Tensor) -> Tensor | None: ...
 
-    def log_posterior(
-        self, parents: Parents, value: Tensor, mass: Tensor | None
-    ) -> LogPosterior | None:
+    def log_posterior(self, parents: Parents, value: Tensor, mass: Tensor | None) -> LogPosterior:
         """For flat rows, each of which counts by its `mass`."""
-        return None
