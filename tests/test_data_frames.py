@@ -189,7 +189,6 @@ REFUSALS = [
     (cohort(), {"reward": "pain"}, "layout='outcome'"),
     (cohort(), {"layout": "tall"}, "Unknown layout"),
     (cohort(), {"id": None}, "time= needs id="),
-    (cohort(), {"time": None}, "duplicate rows.*time="),
     (cohort(), {"layout": "outcome"}, "Pass layout='decision'"),
     (outcome_layout(cohort()), {}, "Pass layout='outcome'"),
     (edited("week", 1, 0), {}, "duplicate rows for person 0 at week 0.*'pain'"),
@@ -248,7 +247,7 @@ WARNINGS = [
     (edited("dose", [0, 4], "none", cohort(40)), {}, r"rarely got 'none' \(1 of 60"),
     (edited("dose", 0, "NA"), {}, "'NA' counts as missing"),
     (cohort().fillna({"dose": "None"}), {}, "'None' is on everyone's last row"),
-    (edited("pain", 0, -999), {}, "-999 in 1 cells"),
+    (edited("pain", 0, -999), {}, "-999 in 1 cell"),
     (edited("group", [1, 2, 3], None), {}, "blank in 3 rows"),
     (edited("group", range(4), None), {"drop_missing_sensitive": True}, "Left out 1 of 8 people"),
 ]

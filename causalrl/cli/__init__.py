@@ -15,7 +15,7 @@ or the logged care if there is no other."""
 
 
 def _file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a CSV, TSV, Parquet, Excel or Stata file")
+    parser.add_argument("file", help="a CSV, TSV, Parquet, Excel, Stata, SAS or SPSS file")
     group = parser.add_argument_group("reading the file")
     group.add_argument("--sheet", help="the sheet of an Excel file")
     group.add_argument(
@@ -37,7 +37,7 @@ def _pair(text: str) -> tuple[str, str]:
 def _columns(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("columns")
     group.add_argument("--id", help="the person")
-    group.add_argument("--time", help="the step or date")
+    group.add_argument("--time", help="the step or date (default: the order of the rows)")
     group.add_argument(
         "--sensitive", nargs="+", required=True, metavar="NAME", help="the attributes"
     )

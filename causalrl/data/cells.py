@@ -33,6 +33,8 @@ def is_blank(value: Any) -> bool:
 
 def plain(value: Any) -> Label:
     """A label as a Python value that JSON can hold."""
+    if isinstance(value, np.float32 | np.float16):
+        return float(str(value))
     if isinstance(value, np.bool_ | np.number | np.str_):
         value = value.item()
     if isinstance(value, Decimal):
@@ -60,10 +62,24 @@ def as_number(value: Any) -> float | None:
         return None
 
 
+def is_number(value: Any) -> bool:
+    number = as_number(value)
+    return number is not None and not math.isnan(number)
+
+
+def as_written(series: pd.Series) -> pd.Series:
+    """Single precision as the decimals that were typed: 0.1, and not 0.10000000149."""
+    if series.dtype.kind != "f" or series.dtype.itemsize == 8:
+        return series
+    narrow = series.to_numpy(f"f{series.dtype.itemsize}", na_value=np.nan)
+    values, where = np.unique(narrow, return_inverse=True)
+    return pd.Series(values.astype(str).astype(float)[where], series.index, name=series.name)
+
+
 def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """Each row's position among the distinct values (-1 for a null), and those values."""
     try:
-        codes, values = pd.factorize(series)
+        codes, values = pd.factorize(as_written(series))
     except (TypeError, NotImplementedError):
         raise DataError(
             f"Column {series.name!r} holds lists or other containers. "

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from causalrl.data import limits
+from causalrl.data import limits, suspects
 from causalrl.data.cells import distinct, plain
 from causalrl.data.cohort import Cohort
 from causalrl.data.eligibility import check_allowed
@@ -21,7 +21,7 @@ RARE_COUNT, RARE_SHARE = 5, 0.05
 
 
 def check_ids(ids: np.ndarray, name: str) -> None:
-    """Two spellings of one id would cut a person's history in two."""
+    """Spaces around an id are a slip for certain. Other spellings only get a warning."""
     if not isinstance(ids[0], str):
         return
     trimmed: dict[str, str] = {}
@@ -31,14 +31,6 @@ def check_ids(ids: np.ndarray, name: str) -> None:
                 f"Column {name!r} has the ids {other!r} and {id!r}, which differ only "
                 "in spaces. Spell each person's id one way."
             )
-    lowered: dict[str, str] = {}
-    for id in ids:
-        if (other := lowered.setdefault(id.casefold(), id)) != id:
-            warn(
-                f"Column {name!r} has the ids {other!r} and {id!r}, which differ only in case. "
-                "They count as two people. If they are one, spell the id one way."
-            )
-            return
 
 
 def check_gaps(grid: Grid, times: np.ndarray) -> None:
@@ -202,17 +194,7 @@ def _check_columns(data: Cohort) -> None:
                 "it is the column you meant."
             )
         elif schema.columns[name].levels is None:
-            _warn_of_missing_code(name, known)
-
-
-def _warn_of_missing_code(name: str, known: np.ndarray) -> None:
-    for code in {known.min(), known.max()} & {-9999, -999, -99, 999, 9999}:
-        rest = known[known != code]
-        if np.abs(rest - code).min() > 3 * np.ptp(rest) > 0:
-            warn(
-                f"Column {name!r} has {code:g} in {len(known) - len(rest):,} cells, far from its "
-                "other values, and it counts as a number. If it means missing, leave them blank."
-            )
+            suspects.warn_of_numbers(name, known, reward=name in schema.events)
 
 
 def _warn_of_small_groups(data: Cohort) -> None:

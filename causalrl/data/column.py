@@ -77,7 +77,12 @@ class Column:
     @cached_property
     def _positions(self) -> dict[Any, float]:
         # Python hashes 1, 1.0 and True alike, so numeric labels match by value.
-        return {level: float(i) for i, level in enumerate(self.levels or ())}
+        positions = {level: float(i) for i, level in enumerate(self.levels or ())}
+        # 0.1 is also the 0.10000000149 that single precision makes of it, and the other way round.
+        narrow = {
+            np.float32(x): i for x, i in positions.items() if type(x) is float and abs(x) < 1e38
+        }
+        return {f(x): i for x, i in narrow.items() for f in (float, plain)} | positions
 
     def _code(self, value: Any) -> float | None:
         code = self._known_code(value)
@@ -86,7 +91,7 @@ class Column:
                 f"Column {self.name!r} has {plain(value)!r}, which was not seen in training. It is "
                 "taken to be a new one, of which nothing is known but what the others share."
             )
-            return len(self._positions) - 1.0
+            return len(self.levels or ()) - 1.0
         return code
 
     def _known_code(self, value: Any) -> float | None:

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data.cells import as_number, distinct, folded, plain
-from causalrl.data.clock import read_times
 from causalrl.data.column import Column
 from causalrl.data.grid import Grid, encode, time_name
 from causalrl.data.infer import is_missing_label
@@ -64,7 +63,7 @@ def until_the_end(grid: Grid, frame: pd.DataFrame) -> tuple[Grid, np.ndarray]:
     schema, name, times = grid.schema, str(grid.schema.end), grid.times
     given = frame[name].notna().to_numpy()
     cells = np.full(len(frame), np.nan)
-    cells[given] = schema.clock.place(read_times(frame[name][given]), name) if given.any() else []
+    cells[given] = schema.clock.read(frame[name][given]) if given.any() else []
     end = grid.per_person(name, cells)
     for row in np.flatnonzero(times > end[grid.person] + 1e-9)[:1]:
         raise DataError(

@@ -1,14 +1,12 @@
-"""Find the table in a file, and return the wanted columns with their cells as they were saved."""
+"""Find the table among a file's rows, and return the wanted columns as they were saved."""
 
 from __future__ import annotations
 
 import csv
 import io
 import re
-import struct
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,7 +20,7 @@ from causalrl.data.writing import unguard
 from causalrl.errors import DataError, listing, warn
 
 _SEPARATORS = ",;\t| "
-_TITLE_ROWS = 100
+TITLE_ROWS = 100
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average)( ?\(.*\))?:?")
 
 Row = tuple[int, Sequence[Any]]
@@ -83,9 +81,9 @@ def text_table(path: Path, wanted: Wanted, encoding: str) -> tuple[pd.DataFrame,
     if "\0" in text:
         raise DataError(f"The file is not plain text: it holds NUL characters. {advice}")
     start = text[:1_000_000]
-    separator = max(_SEPARATORS, key=lambda sep: _header(_top(start, sep), wanted)[0])
-    number = _header(_top(start, separator), wanted)[1]
-    return _body(_records(text, separator, number), wanted), separator
+    separator = max(_SEPARATORS, key=lambda sep: header_among(_top(start, sep), wanted)[0])
+    number = header_among(_top(start, separator), wanted)[1]
+    return body(_records(text, separator, number), wanted), separator
 
 
 def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
@@ -94,7 +92,7 @@ def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
 
 def _top(text: str, separator: str) -> Iterator[Row]:
     """The first lines, each on its own, so that a quote in a title cannot swallow the header."""
-    for number, line in enumerate(islice(io.StringIO(text, newline=""), _TITLE_ROWS), 1):
+    for number, line in enumerate(islice(io.StringIO(text, newline=""), TITLE_ROWS), 1):
         with suppress(csv.Error):
             yield number, next(_reader([line], separator, strict=False))
 
@@ -113,7 +111,7 @@ def _records(text: str, separator: str, first: int) -> Iterator[Row]:
         ) from None
 
 
-def _header(rows: Iterable[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
+def header_among(rows: Iterable[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
     """How well the likeliest header among these rows fits, and its row number."""
     best, where = (0, 0), 1
     for number, cells in rows:
@@ -125,40 +123,7 @@ def _header(rows: Iterable[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
     return best, where
 
 
-def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataFrame:
-    # Not pandas.read_excel, which turns cells such as #DIV/0! into blanks without a word.
-    import openpyxl
-
-    try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise _damaged("an Excel workbook", error) from None
-    with closing(book):
-        pages = {page.title: page for page in book.worksheets}
-        names = list(pages)
-        if sheet is not None:
-            chosen = [
-                name for i, name in enumerate(names) if folded(name) == folded(sheet) or i == sheet
-            ]
-            if not chosen:
-                raise DataError(f"There is no sheet {sheet!r}. The sheets are {listing(names)}.")
-            names = chosen[:1]
-
-        def rows(name: str) -> Iterator[Row]:
-            pages[name].reset_dimensions()  # some programs record too small a size
-            return enumerate(pages[name].iter_rows(values_only=True), 1)
-
-        fits = {name: _header(islice(rows(name), _TITLE_ROWS), wanted) for name in names}
-        whole = [name for name in names if fits[name][0][0] == len(wanted.required)]
-        if len(whole) > 1:
-            raise DataError(
-                f"The sheets {listing(whole)} all have these columns. Choose one with sheet=."
-            )
-        name = max(names, key=lambda name: fits[name][0])
-        return _body(islice(rows(name), fits[name][1] - 1, None), wanted, delimited=False)
-
-
-def _body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.DataFrame:
+def body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.DataFrame:
     """The rows under a header, indexed by row number."""
     header = list(next(rows, (0, []))[1])
     if all(map(is_blank, header)):
@@ -219,24 +184,7 @@ def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
     return count
 
 
-def typed_table(path: Path, wanted: Wanted) -> pd.DataFrame:
-    """The wanted columns of a Parquet or Stata file, with the types that it records."""
-    stata = path.suffix.lower() == ".dta"
-    try:
-        # Stata's value labels name the levels, but do not claim that they are ordered.
-        frame = pd.read_stata(path, order_categoricals=False) if stata else pd.read_parquet(path)
-    except (ValueError, OSError, struct.error) as error:
-        raise _damaged("a Stata file" if stata else "a Parquet file", error) from None
-    frame = frame.reset_index([n for n in frame.index.names if n is not None and n not in frame])
-    positions = wanted.positions(list(frame.columns))
-    frame = frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
-    for name in frame.select_dtypes("category") if stata else ():
-        if frame[name].cat.categories.inferred_type.startswith("mixed"):
-            frame[name] = frame[name].astype(object)  # numbers, with a label on a code such as 99
-    return frame.set_axis(range(1, len(frame) + 1))
-
-
-def _damaged(kind: str, error: Exception) -> DataError:
+def damaged(kind: str, error: Exception) -> DataError:
     return DataError(
         f"The file is damaged, or is not {kind} ({error}). Save it again, or give it "
         "the suffix of its real format."

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from causalrl.data import limits
+from causalrl.data import limits, suspects
 from causalrl.data.cells import (
     MISSING,
     Label,
@@ -19,6 +19,7 @@ from causalrl.data.cells import (
     folded,
     has_number_dtype,
     is_blank,
+    is_number,
     plain,
     row_name,
 )
@@ -95,9 +96,9 @@ def name_roles(
             "time= needs id= as well, to say whose rows belong together. "
             "For one row per person, leave both out."
         )
-    if layout == "outcome" and time is None:
+    if layout == "outcome" and id is None:
         raise DataError(
-            "layout='outcome' needs id= and time=, because an action sits one row "
+            "layout='outcome' needs id=, because an action sits one row "
             "after its state. For one row per person, use layout='decision'."
         )
     key = id or apart("id", taken)
@@ -123,7 +124,7 @@ def name_roles(
 
 def table_columns(schema: Schema) -> list[str]:
     """Every column that a table with this schema has. Only training reads weights and ends."""
-    keys = [schema.id] * schema.has_id + [schema.time] * schema.has_time
+    keys = [schema.id] * schema.has_id + [schema.time] * (schema.has_time and not schema.counted)
     once = () if schema.columns else filter(None, (schema.weights, schema.end))
     return [*keys, *schema.baseline, *schema.states, *schema.events, *once]
 
@@ -135,6 +136,12 @@ def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
         for name in schema.sensitive
     }
     columns |= {name: _measurement(frame[name]) for name in (*schema.covariates, *schema.states)}
+    for name in schema.states:
+        if (count := len(columns[name].levels or ())) > limits.MODELLED_LEVELS:
+            warn(
+                f"The state {name!r} has {count:,} labels, and a default mechanism takes at most "
+                f"{limits.MODELLED_LEVELS}. Merge some before you fit, or write its mechanism."
+            )
     if schema.clock.irregular and ELAPSED in table_columns(schema):
         raise DataError(f"Rename the column {ELAPSED!r}: that is the gap between irregular visits.")
     columns |= {name: Column(name) for name in (*schema.events, *schema.timing)}
@@ -195,7 +202,7 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
             f"The {role} {name!r} is blank in every row that counts. Fill it in, or "
             "name another column."
         )
-    words = [label for label in counts if not _is_number(label)]
+    words = [label for label in counts if not is_number(label)]
     # Doses of 10, 20 and "none" are labels. One "refused" among hundreds of codes is a slip.
     if words and 10 * sum(counts[word] for word in words) < cells:
         raise _stray(series, words[0])
@@ -234,18 +241,30 @@ def _measurement(series: pd.Series) -> Column:
         words = [label for label in counts if as_number(label) is None]
         if not words:
             return Column(name)
-        numeric = sum(
-            n
+        numbers = {
+            label: n
             for label, n in counts.items()
-            if _is_number(label)
+            if is_number(label)
             or _FORMATTED_NUMBER.fullmatch(label)
             or (len(counts) > 12 and _NUMBER_WITH_UNIT.fullmatch(label))
-        )
-        if 2 * numeric > sum(counts.values()):
+        }
+        if 2 * sum(numbers.values()) > sum(counts.values()):
             raise _stray(series, words[0])
+        if bounds := suspects.censored(numbers, [x for x in words if x not in numbers]):
+            found = (
+                f"Column {name!r} holds numbers, such as {listing(list(numbers)[:2])}, beside "
+                f"{listing(bounds, 3)}."
+            )
+            fix = (
+                "If it is a measurement, write a number for each word, such as the limit of "
+                "detection."
+            )
+            if _too_many(len(counts), series):
+                raise DataError(f"{found} {fix}")
+            warn(f"{found} It counts as {len(counts)} labels, with no order or size. {fix}")
         column = _labelled(name, list(tally))
     levels = column.levels or ()
-    if len(levels) > limits.LEVELS or len(levels) > max(20, series.count() / 2):
+    if _too_many(len(levels), series):
         raise DataError(
             f"Column {name!r} has {len(levels):,} different labels, such as "
             f"{listing(levels[:3])}, so it looks like an id or free text. Leave it "
@@ -254,9 +273,8 @@ def _measurement(series: pd.Series) -> Column:
     return column
 
 
-def _is_number(label: object) -> bool:
-    number = as_number(label)
-    return number is not None and not math.isnan(number)
+def _too_many(labels: int, series: pd.Series) -> bool:
+    return labels > limits.LEVELS or labels > max(20, series.count() / 2)
 
 
 def _categorical(series: pd.Series) -> Column:
@@ -283,6 +301,7 @@ def _labelled(name: str, spellings: list) -> Column:
                 "only in case, spaces or type. Spell them alike. If they are really "
                 "two levels, rename one or make the column a pandas Categorical."
             )
+    suspects.warn_of_twins(name, labels, "label", "levels")
     return Column(name, tuple(sorted(labels, key=lambda label: (isinstance(label, str), label))))
 
 

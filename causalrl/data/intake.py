@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.data import checks
+from causalrl.data import checks, suspects
 from causalrl.data.cells import distinct, is_blank, row_name
-from causalrl.data.clock import Step, clock_for, read_times
+from causalrl.data.clock import Step
 from causalrl.data.cohort import Cohort
 from causalrl.data.column import Column
 from causalrl.data.eligibility import with_allowed
@@ -19,12 +19,14 @@ from causalrl.data.endings import Endings, same_action_throughout, until_the_end
 from causalrl.data.grid import Grid, encode, read_ids, with_columns
 from causalrl.data.infer import is_missing_label, table_columns, with_types
 from causalrl.data.schema import Schema
+from causalrl.data.spacing import clock_for
 from causalrl.data.stages import Stages
 from causalrl.data.wide import as_long
 from causalrl.errors import DataError, listing, warn
 from causalrl.names import apart
 
 Values = dict[str, np.ndarray]
+_FEW_DUPLICATES = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ def training_rows(frame: pd.DataFrame, roles: Schema, design: Design) -> Cohort:
     if design.drop_missing_sensitive:
         frame, ids, person = _with_known_group(frame, roles, ids, person)
     checks.check_ids(ids, roles.id)
+    _warn_of_twins(ids, roles)
+    if roles.has_id and not roles.has_time and _followed_over_time(frame, roles, person):
+        time = apart("step", {*frame.columns, *frame.index.names})
+        roles = replace(roles, time=time, has_time=True, made=(*roles.made, time))
+        frame = _with_steps(frame, roles, person)
+        warn(
+            "With no time column, each person's rows count as consecutive steps, in the order of "
+            "the table. If they are in another order or skip a visit, name the column with time=."
+        )
     grid = _placed(frame, roles, design, ids, person)
     grid = replace(grid, schema=_typed(frame, grid, design))
     grid, values = _with_endings(frame, grid, design)
@@ -71,14 +82,32 @@ def training_rows(frame: pd.DataFrame, roles: Schema, design: Design) -> Cohort:
     return Cohort(schema, grid.ids, grid.start, grid.present, values, weights, sites)
 
 
+def _warn_of_twins(ids: np.ndarray, schema: Schema) -> None:
+    if isinstance(ids[0], str):
+        suspects.warn_of_twins(schema.id, ids, "id", "people")
+
+
+def _followed_over_time(frame: pd.DataFrame, roles: Schema, person: np.ndarray) -> bool:
+    """Rows that repeat one another, or a second row for a rare person, are duplicates instead."""
+    cells = [distinct(frame[name])[0] for name in (*roles.states, *roles.events)]
+    different = np.bincount(person[~pd.DataFrame(np.c_[person, *cells]).duplicated()])
+    return bool((different > 1).mean() >= _FEW_DUPLICATES)
+
+
+def _with_steps(frame: pd.DataFrame, schema: Schema, person: np.ndarray) -> pd.DataFrame:
+    if schema.time in (*frame.columns, *frame.index.names):
+        return with_columns(frame, [schema.time])
+    return frame.assign(**{schema.time: pd.Series(person).groupby(person).cumcount().to_numpy()})
+
+
 def _placed(
     frame: pd.DataFrame, roles: Schema, design: Design, ids: np.ndarray, person: np.ndarray
 ) -> Grid:
     times = np.zeros(len(frame))
     if roles.has_time:
-        written = read_times(frame[roles.time])
-        clock = clock_for(written, person, roles.time, design.step, design.unit, design.window)
-        roles, times = replace(roles, clock=clock), clock.place(written, roles.time)
+        written = frame[roles.time]
+        clock = clock_for(written, person, design.step, design.unit, design.window)
+        roles, times = replace(roles, clock=clock), clock.read(written)
     if roles.end and roles.clock.irregular:
         raise DataError(
             'end= is not supported with step="irregular": the wait after a last visit is cut '
@@ -174,6 +203,8 @@ def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Grid, Values]:
     """Lay out the rows that a policy may read."""
     frame = with_columns(frame, [n for n in table_columns(schema) if n not in schema.events])
     ids, person = _people(frame, schema)
+    _warn_of_twins(ids, schema)
+    frame = _with_steps(frame, schema, person) if schema.counted else frame
     times = schema.clock.read(frame[schema.time]) if schema.has_time else np.zeros(len(frame))
     grid = Grid.of(schema, ids, person, times)
     if grid.repeats and not schema.clock.window:

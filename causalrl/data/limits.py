@@ -8,6 +8,8 @@ WORLDS = 128
 ACTIONS = 64
 LEVELS = 1_000
 """Labels of one state or covariate."""
+MODELLED_LEVELS = 64
+"""Those of a node with a default mechanism, which fits a regression or a cut for each."""
 SITES = 500
 STEPS = 10_000
 FEW_STAGES = 5

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from causalrl.data import dates, files, spelling
-from causalrl.data.cells import MISSING_NUMBER
+from causalrl.data import dates, files, spelling, typed, workbooks
+from causalrl.data.cells import MISSING_NUMBER, folded
 from causalrl.data.clock import Step
 from causalrl.data.endings import Endings
 from causalrl.data.infer import Names, name_roles, table_columns
@@ -27,8 +28,6 @@ _OTHER_FORMATS = (
     ".xlsb",
     ".ods",
     ".numbers",
-    ".sav",
-    ".sas7bdat",
     ".rds",
     ".rdata",
     ".feather",
@@ -66,7 +65,8 @@ def read(
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> Trajectories:
-    """Read a CSV, TSV, Parquet, Excel or Stata file. See `Trajectories.from_frame` for the roles.
+    """Read a CSV, TSV, Parquet, Excel, Stata, SAS or SPSS file. `Trajectories.from_frame` has
+    the roles.
 
     `sheet`, `dayfirst` and `decimal` are needed only where the file leaves them in doubt, and an
     error then asks for them. `encoding` is needed for text that is not UTF-8.
@@ -80,9 +80,7 @@ def read(
         "end": end,
     }
     roles = name_roles(sensitive=sensitive, states=states, covariates=covariates, **named)
-    frame = read_table(
-        path, roles, sheet=sheet, dayfirst=dayfirst, decimal=decimal, encoding=encoding
-    )
+    frame = _table(path, roles, sheet, dayfirst, decimal, encoding, endings)
     with _naming(path):
         return Trajectories.from_frame(
             frame,
@@ -113,6 +111,18 @@ def read_table(
 
     With a training schema, the action, reward and terminal columns may be absent.
     """
+    return _table(path, schema, sheet, dayfirst, decimal, encoding, None)
+
+
+def _table(
+    path: str | os.PathLike[str],
+    schema: Schema,
+    sheet: str | int | None,
+    dayfirst: bool | None,
+    decimal: str | None,
+    encoding: str,
+    endings: Endings | None,
+) -> pd.DataFrame:
     if not isinstance(path, str | os.PathLike):
         raise DataError(
             f"Expected the path of a file, not {type(path).__name__}. For a DataFrame, "
@@ -131,15 +141,21 @@ def read_table(
             )
         if suffix in _OTHER_FORMATS:
             raise DataError(
-                f"{suffix} files are not read. Save the table as .csv, .xlsx, .parquet "
-                "or .dta, or load it with pandas and use Trajectories.from_frame."
+                f"{suffix} files are not read. Save the table as .csv, .xlsx or .parquet, "
+                "or load it with pandas and use Trajectories.from_frame."
             )
         if suffix in (".xlsx", ".xlsm"):
-            frame, separator = files.excel_table(file, wanted, sheet), ""
+            frame, separator = workbooks.excel_table(file, wanted, sheet), ""
         elif sheet is not None:
             raise DataError("sheet= is for Excel workbooks, and this is not one. Leave it out.")
-        elif suffix in (".parquet", ".pq", ".dta"):
-            frame = as_long(files.typed_table(file, wanted), schema)
+        elif suffix in (*typed.PARQUET, *typed.READERS):
+            if suffix in typed.PARQUET:
+                frame = typed.parquet_table(file, wanted)
+            else:  # These files name their own encoding, as a rule.
+                named = None if encoding == "utf-8-sig" else encoding
+                meaning = partial(_meaning, schema=schema, endings=endings)
+                frame = typed.labelled_table(file, wanted, named, meaning)
+            frame = as_long(frame, schema)
             for name in (
                 x for x in _clocked(schema) if x in frame and frame[x].dtype.kind in "Oiu"
             ):
@@ -152,7 +168,8 @@ def read_table(
 
 def _wanted(schema: Schema) -> files.Wanted:
     names = table_columns(schema)
-    keys, optional = names[: schema.has_id + schema.has_time], schema.events * bool(schema.columns)
+    keys = names[: schema.has_id + schema.has_time - schema.counted]
+    optional = schema.events * bool(schema.columns) + (schema.time,) * schema.counted
     if not schema.wide:
         return files.Wanted([name for name in names if name not in optional], optional, keys)
     optional = (schema.time, *schema.states, *schema.events, *schema.made)
@@ -163,6 +180,30 @@ def _wanted(schema: Schema) -> files.Wanted:
         [key for key in keys if key in required],
         lambda header: [x for some in numbered(header, schema).values() for x in some.values()],
     )
+
+
+def _meaning(column: str, schema: Schema, endings: Endings | None) -> typed.Meaning:
+    """What a column's value labels stand for. A training schema decides, or else its role does."""
+    stems = numbered([column], schema) if schema.wide else {}
+    name = next(iter(stems), column)
+    if name in _clocked(schema):
+        return typed.as_times
+    if known := schema.columns.get(name):
+        worded = any(
+            isinstance(level, str) for level in (known.levels or ())[: -known.spare or None]
+        )
+        return typed.as_labels if worded else typed.as_amounts
+    if name == schema.terminal and endings is not None:
+        single = isinstance(endings, str) or not isinstance(endings, Iterable)
+        kinds = {folded(kind) for kind in ([endings] if single else endings)}
+        return lambda series, labels: (
+            typed.as_labels(series, labels) if kinds & set(map(folded, labels.values())) else series
+        )
+    if name in (*schema.sensitive, schema.action):
+        return typed.as_labels
+    if name in (schema.reward, schema.terminal, schema.weights):
+        return typed.as_amounts
+    return typed.as_measurement
 
 
 def _clocked(schema: Schema) -> list[str]:

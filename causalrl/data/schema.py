@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -26,7 +26,7 @@ Presence = tuple[bool, ...]
 
 ALWAYS: Presence = (True,)
 LATER = "stages horizon final closed payoffs endings allowed weights cluster end wide made"
-LATER += " irregular window spare"
+LATER += " irregular window spare weeks zone"
 """The fields that are saved, and digested, only where they are used. So older digests stay."""
 
 
@@ -128,6 +128,11 @@ class Schema:
     def baseline(self) -> tuple[str, ...]:
         """The columns with one value per person."""
         return (*self.sensitive, *self.covariates, *filter(None, [self.cluster]))
+
+    @property
+    def counted(self) -> bool:
+        """Whether the table had no time column, so that the order of its rows gave the steps."""
+        return self.time in self.made
 
     @property
     def timing(self) -> tuple[str, ...]:
@@ -233,4 +238,5 @@ class Schema:
             }
             for c in self.columns.values()
         ]
-        return {**entries, "columns": columns, "clock": in_use(self.clock)}
+        clock = in_use(replace(self.clock, zone=None))  # A text file gives offsets, and no zone.
+        return {**entries, "columns": columns, "clock": clock}

@@ -13,7 +13,8 @@ from causalrl.data.schema import check_layout
 from causalrl.errors import DataError, warn
 
 
-def as_table(data: Cohort, layout: str) -> pd.DataFrame:
+def as_table(data: Cohort, layout: str, *, levels: bool = False) -> pd.DataFrame:
+    """With `levels`, a state or covariate whose labels are numbers is a Categorical too."""
     check_layout(layout)
     schema = data.schema
     if layout == "outcome" and not schema.has_time:
@@ -44,13 +45,16 @@ def as_table(data: Cohort, layout: str) -> pd.DataFrame:
     if schema.has_id:
         table[schema.id] = data.ids[person]
     if schema.has_time:
-        table[schema.time] = schema.clock.label(times[person, step])
+        table[schema.time] = schema.clock.column(times[person, step])
     for name in schema.baseline:
         table[name] = _labels(schema.columns[name], data.values[name][person])
     if schema.weights and data.weights is not None:
         table[schema.weights] = data.weights[person]
     for name, values in cells.items():
         table[name] = _labels(schema.columns.get(name, Column(name)), values[person, step])
+    for name in (*schema.covariates, *schema.states) * levels:
+        if (column := schema.columns[name]).levels and not isinstance(column.levels[0], str | bool):
+            table[name] = pd.Categorical(table[name], list(column.levels), column.ordered)
     return pd.DataFrame(table)
 
 

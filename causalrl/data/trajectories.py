@@ -20,7 +20,7 @@ from causalrl.data.infer import Names, name_roles
 from causalrl.data.intake import Design, decision_rows, training_rows
 from causalrl.data.schema import Schema, existence
 from causalrl.data.stages import Stages, recognise
-from causalrl.data.writing import write_table
+from causalrl.data.writing import check_destination, write_table
 from causalrl.errors import DataError, warn
 
 _ROLES = "sensitive", "covariates", "states", "action", "reward", "terminal", "weights", "cluster"
@@ -65,7 +65,8 @@ class Trajectories(Cohort):
         In the "decision" layout a row holds a state, the action taken on it and the reward that
         followed. In the "outcome" layout it holds an action, and the reward and state that it led
         to. In the "wide" one it holds all of a person's stages, such as `x1, a1, x2, a2, y`.
-        Without `id` and `time`, each row is a person.
+        Without `time`, a person's rows are their steps, in order. Without `id` too, each row is a
+        person.
 
         `step` is the time between decisions, such as 2 or "1 week"; by default it is the usual gap
         between a person's rows. With a `window` ("nearest", "first", "last" or "mean"), visits go
@@ -140,7 +141,8 @@ class Trajectories(Cohort):
 
     def to_csv(self, path: str | os.PathLike[str], *, layout: str | None = None) -> None:
         """Write `to_frame(layout)`. The old file stays whole if the write fails."""
-        write_table(self.to_frame(layout), path)
+        typed = check_destination(path) == ".parquet"
+        write_table(tables.as_table(self, layout or self.schema.layout, levels=typed), path)
 
     def summary(self) -> pd.DataFrame:
         """By group: people, steps, decisions, the share of cells missing, and action counts."""
@@ -210,7 +212,7 @@ class Trajectories(Cohort):
         if old == new:
             return self.start
         person, step = np.nonzero(self.present)
-        times = new.read(pd.Series(old.label(self.times[person, step]), name=self.schema.time))
+        times = new.read(pd.Series(old.instants(self.times[person, step]), name=self.schema.time))
         start = times[step == 0]
         counted, exact = new.count(start[person], times)
         if not (

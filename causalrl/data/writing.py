@@ -12,12 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pandas.api.types import infer_dtype, is_scalar
 
+from causalrl.data.cells import plain
 from causalrl.errors import DataError
 
 # A spreadsheet takes such text for a formula. Text that already starts with the apostrophe that
 # guards one gets another, so that reading can always take exactly one off.
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_LONGEST_CELL = 32_767
+LEVELS = "causalrl.levels"
+"""Where a Parquet file notes each Categorical's levels, and whether they are ordered."""
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
@@ -62,9 +68,9 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
         )
     with atomic(path) as temporary:
         if suffix == ".parquet":
-            frame.to_parquet(temporary, index=False)
+            _for_parquet(frame).to_parquet(temporary, index=False)
         elif suffix == ".xlsx":
-            guarded(frame).to_excel(temporary, index=False, engine="openpyxl")
+            _for_excel(guarded(frame), path).to_excel(temporary, index=False, engine="openpyxl")
         else:
             # With CRLF line ends, a carriage return inside a cell is quoted like any line break.
             guarded(frame).to_csv(
@@ -74,6 +80,35 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
                 encoding="utf-8",
                 lineterminator="\r\n",
             )
+
+
+def _for_parquet(frame: pd.DataFrame) -> pd.DataFrame:
+    """Parquet keeps the levels of text alone, and cannot hold numbers and text in one column."""
+    frame, noted = frame.copy(deep=False), {}
+    for position, (name, column) in enumerate(frame.items()):
+        if column.dtype == object and infer_dtype(column) in ("mixed", "mixed-integer"):
+            column = column.astype("category") if column.map(is_scalar).all() else column
+        if column.dtype == "category" and infer_dtype(column.cat.categories) != "string":
+            noted[name] = [*map(plain, column.cat.categories)], bool(column.cat.ordered)
+            if column.cat.categories.dtype == object:
+                frame.isetitem(position, column.astype(object).map(str, na_action="ignore"))
+    frame.attrs = {LEVELS: noted} if noted else {}
+    return frame
+
+
+def _for_excel(frame: pd.DataFrame, path: str | os.PathLike[str]) -> pd.DataFrame:
+    """Refuse text that a sheet cannot hold. It has no time zones, so such times become text."""
+    for position, (name, column) in enumerate(frame.items()):
+        if isinstance(column.dtype, pd.DatetimeTZDtype):
+            frame.isetitem(position, column.map(pd.Timestamp.isoformat, na_action="ignore"))
+        for row, cell in enumerate([name, *(column if column.dtype == object else ())], 1):
+            if isinstance(cell, str) and (_CONTROL.search(cell) or len(cell) > _LONGEST_CELL):
+                fault = "a control character" if _CONTROL.search(cell) else "too many characters"
+                raise DataError(
+                    f"Cannot write {path}: column {name!r} has {cell[:40]!r} in row {row}, with "
+                    f"{fault} for an Excel cell. Change the text, or use .csv or .parquet."
+                )
+    return frame
 
 
 def _guard(cell: Any) -> Any:

@@ -13,6 +13,7 @@ from scipy import special
 from torch import Tensor
 
 from causalrl.data import Column
+from causalrl.data.limits import MODELLED_LEVELS
 from causalrl.errors import ModelError, listing
 from causalrl.scm.specification import Override
 
@@ -211,7 +212,13 @@ def family_of(column: Column, values: np.ndarray, override: Override | None = No
         levels = distinct if column.levels is None else np.arange(len(column.levels))
         if len(levels) == 1:
             levels = np.union1d(levels, [float(levels[0] == 0)])
-        if len(levels) > (2 if name == "binary" else 64):
+        if name != "binary" and len(levels) > MODELLED_LEVELS:
+            raise ModelError(
+                f"{column.name!r} has {len(levels):,} values, too many to be {name}: a default "
+                f"mechanism takes at most {MODELLED_LEVELS}. Merge some, make it numeric, or write "
+                "its mechanism. If it never changes, it can be a covariate."
+            )
+        if name == "binary" and len(levels) > 2:
             raise ModelError(f"{column.name!r} has {len(levels)} values, too many to be {name}.")
         return Family(name, values=tuple(map(float, levels)))
     if column.levels is not None:

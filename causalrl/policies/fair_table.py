@@ -25,7 +25,7 @@ def fair_table(frozen: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
     sampled, (person, step) = fair_histories(fair, data, 1, rng), np.nonzero(data.followed)
     columns: dict[str, Any] = {schema.id: data.ids[person]}
     if schema.has_time:
-        columns[schema.time] = schema.clock.label(data.times[person, step])
+        columns[schema.time] = schema.clock.column(data.times[person, step])
     events = {name for name in (schema.action, schema.terminal) if name}
     for name, values in zip(fair.names(), sampled.features[:, 0, person, step], strict=True):
         if name != TIME or schema.time != TIME:  # Otherwise the time is there already.

@@ -176,7 +176,7 @@ class Visit:
         if schema.action and old.action:
             previous = recode(previous, old.columns[old.action], schema.columns[schema.action])
         if schema.clock != old.clock:
-            time = schema.clock.read(pd.Series(old.clock.label(time), name=schema.time))
+            time = schema.clock.read(pd.Series(old.clock.instants(time), name=schema.time))
         return Visit(schema, self.step, self.ids, time, values, previous, passing=self.passing)
 
 

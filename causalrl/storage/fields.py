@@ -22,7 +22,7 @@ FIELDS: dict[type, str] = {
         "id time has_id has_time sensitive states covariates action reward terminal layout clock "
         "stages horizon final closed payoffs endings allowed weights cluster end wide made"
     ),
-    Clock: "step origin seconds months month_end irregular window",
+    Clock: "step origin seconds months month_end irregular window weeks zone",
     Column: "name levels ordered spare",
     Fit: "method chains diagnostics problems diverged seed fitted_to shortcuts",
     Summary: "kind source start level floor presence stage",
