@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from causalrl.policies.care import LoggedCare
     from causalrl.policies.learners import Neural
     from causalrl.policies.preprocessor import Preprocessor
-    from causalrl.policies.protocol import Policy, Rule
+    from causalrl.policies.protocol import Policy
+    from causalrl.policies.rules import Rule
     from causalrl.scm.handlers import shared
     from causalrl.scm.mechanism import Doubt, Mechanism
     from causalrl.scm.noise import NoiseRule
@@ -38,7 +39,8 @@ _HOMES = {
     "data": ("Trajectories", "read"),
     "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
     "evaluation.estimate": ("Estimate",),
-    "policies.protocol": ("Policy", "Rule"),
+    "policies.protocol": ("Policy",),
+    "policies.rules": ("Rule",),
     "policies.learners": ("Neural",),
     "policies.preprocessor": ("Preprocessor",),
     "mechanisms.default": ("Default",),

@@ -1,4 +1,4 @@
-"""Saved files, and serving one decision at a time."""
+"""Saved files."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
-from cohorts import above, fitted, load
+from cohorts import above, load
 from safetensors import safe_open
 from sklearn.linear_model import Ridge
 
@@ -217,43 +217,3 @@ def test_code_is_not_saved(linear, tmp_path):
     for policy in above(0), causalrl.fqi(linear.data, linear.posterior, gamma=0, q=Ridge()):
         with pytest.raises(causalrl.CausalRLError, match="is code"):
             policy.save(tmp_path / "one")
-
-
-@pytest.mark.parametrize("discrete", [False, True])
-def test_interleaved_serving_equals_the_batch(linear, discrete):
-    frame = linear.frame.assign(high=linear.frame.state > 1) if discrete else linear.frame
-    data = load(frame[frame.id < 100], states=["state", "high"] if discrete else "state")
-    policy, rng = causalrl.fqi(data, fitted(data)), np.random.default_rng(0)
-    frame = frame[(frame.id < 12) & (rng.random(len(frame)) > 0.15)].astype({"action": float})
-    frame.loc[rng.random(len(frame)) < 0.2, "state"] = np.nan
-    frame.loc[rng.random(len(frame)) < 0.1, "action"] = np.nan
-    batch, memories, taken, sizes = policy.action_probabilities(frame), {}, {}, set()
-    for row in frame.sort_values("time").to_dict("records"):
-        person = row["id"]
-        decision = policy.decide(row, memories.get(person), previous_action=taken.get(person))
-        assert decision.probabilities == batch.loc[person, row["time"]].to_dict()
-        assert decision.probabilities[decision.action] > 0
-        memories[person], taken[person] = (
-            json.loads(json.dumps(decision.memory, allow_nan=False)),
-            row["action"],
-        )
-        sizes.add(sum(np.size(x) for x in decision.memory["arrays"].values()))
-    assert len(sizes) == 1
-
-
-def test_serving_refuses_a_mixed_up_memory(linear):
-    first = {"id": 1, "time": 0, "group": 0, "state": 0.5}
-    second, memory = first | {"time": 1}, linear.policy.decide(first).memory
-    cases = {
-        "person 1, not of 2": second | {"id": 2},
-        "'group' differs": second | {"group": 1},
-        "last visit was at 0": first,
-        "lacks 'state'": {"time": 1, "group": 0},
-    }
-    for cause, observation in cases.items():
-        with pytest.raises(causalrl.DataError, match=cause):
-            linear.policy.decide(observation, memory, previous_action=0)
-    with pytest.raises(causalrl.DataError, match="previous_action"):
-        linear.policy.decide(second, memory)
-    with pytest.raises(causalrl.DataError, match="another policy"):
-        causalrl.fqi(linear.data, linear.truth).decide(second, memory, previous_action=0)

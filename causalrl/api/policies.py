@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from causalrl.data import Trajectories
 from causalrl.policies.confident import Confident
+from causalrl.policies.familiar import Familiar
 from causalrl.policies.greedy import Greedy
-from causalrl.policies.protocol import Lottery, Policy
+from causalrl.policies.protocol import Policy
+from causalrl.policies.rules import Lottery
 from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Tree
 from causalrl.storage import archive
@@ -41,9 +44,16 @@ class Simplified(_Saves, Tree):
     pass
 
 
-def saveable(policy: Saveable, shortcuts: Sequence[str] = ()) -> Policy:
-    if shortcuts and isinstance(policy, Greedy):
-        policy = replace(policy, shortcuts=tuple(shortcuts))
+def trained(policy: Saveable, data: Trajectories, shortcuts: Sequence[str] = ()) -> Policy:
+    """A new policy, with a note of the data that it was learnt from and of the work cut short."""
+    if isinstance(policy, Greedy):
+        policy = replace(policy, shortcuts=tuple(shortcuts or policy.shortcuts))
+    if not isinstance(policy, Lottery):
+        policy = replace(policy, _familiar=Familiar.of(data))
+    return saveable(policy)
+
+
+def saveable(policy: Saveable) -> Policy:
     kinds = Safe, Searched, Learnt, Constant, Simplified
     kind = next(x for x in kinds if isinstance(policy, x.__bases__[1]))
     return kind(**{field.name: getattr(policy, field.name) for field in fields(policy)})

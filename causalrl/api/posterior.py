@@ -22,7 +22,8 @@ from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
 from causalrl.policies.acting import Consultation, Follow, FollowEverywhere
 from causalrl.policies.fair_table import cross_fitted, fair_table
-from causalrl.policies.protocol import Lottery, Policy, actions_of
+from causalrl.policies.protocol import Policy, actions_of
+from causalrl.policies.rules import Lottery
 from causalrl.report import export
 from causalrl.scm.admissible import check_deterministic, check_records
 from causalrl.seeds import stream

@@ -30,7 +30,7 @@ from causalrl.evaluation.story import records_of, story
 from causalrl.names import apart
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
-from causalrl.policies.protocol import Policy
+from causalrl.policies.protocol import Policy, check_histories
 from causalrl.scm.admissible import check_records
 
 Path = str | os.PathLike[str]
@@ -61,6 +61,9 @@ class Audit(Findings):
         records, step = _decision_of(self.setting.data, person, time)
         with one_thread():
             check_records(self.setting.fit.centre.model, records)
+            new = isinstance(person, pd.DataFrame | pd.Series | Mapping)
+            if new and self.policy.schema == records.schema:
+                check_histories(self.policy, records)
             return advantages(self, records, step)
 
     def noise_sensitivity(

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from causalrl.api.audit import audit, goal_for, require_decisions
-from causalrl.api.policies import saveable
+from causalrl.api.policies import trained
 from causalrl.api.posterior import (
     Posterior,
     accept,
@@ -36,7 +36,8 @@ from causalrl.policies.confident import Confident
 from causalrl.policies.fqi import Training
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
-from causalrl.policies.protocol import Lottery, Policy, actions_of, answers
+from causalrl.policies.protocol import Policy, actions_of, answers
+from causalrl.policies.rules import Lottery
 from causalrl.policies.tree import grow, readable
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
@@ -68,7 +69,7 @@ def learn(
     for encoder in encoders:
         with one_thread(), ledger(training.effort) as taken:
             critic = trainer.lesson(encoder).critic
-        policies.append(saveable(Greedy(data.schema, (critic,)), shared + taken))
+        policies.append(trained(Greedy(data.schema, (critic,)), data, shared + taken))
     return policies
 
 
@@ -178,12 +179,12 @@ def fqi(
     with one_thread(), ledger(effort) as taken:
         if budget is None and confidence is None and limits is None:
             critic = Trainer(data, fit, training, seed).lesson().critic
-            return saveable(Greedy(data.schema, (critic,)), taken)
+            return trained(Greedy(data.schema, (critic,)), data, taken)
         if confidence is not None:
             fit = with_care_of(data, fit, Sampler, stream(seed, 15))
         workshop = replace(_workshop(data, fit, training, seed), limits=limits)
         wanted = None if budget is None else Budget(budget, probability)
-        return saveable(_within_aims(workshop, models, wanted, confidence), taken)
+        return trained(_within_aims(workshop, models, wanted, confidence), data, taken)
 
 
 def baselines(
@@ -201,7 +202,7 @@ def baselines(
     sources = [Observed.of(data, aware=aware) for aware in (False, True)]
     training = _planned(data, Training(gamma, q, progress=progress, effort=effort), horizon)
     unaware, full = learn(data, sources, training, seed)
-    return {"unaware": unaware, "full": full, "random": saveable(Lottery.even(data.schema))}
+    return {"unaware": unaware, "full": full, "random": trained(Lottery.even(data.schema), data)}
 
 
 def frontier(
@@ -223,7 +224,7 @@ def frontier(
         training = _planned(data, Training(gamma, progress=progress), None)
         rungs, smooth = _workshop(data, fit, training, seed).ladders(*_FRONTIER)
     shown = {n: x for k, (n, x) in enumerate(rungs.items()) if k % 3 == 0 or " " not in n}
-    policies = {name: saveable(policy, taken) for name, policy in (shown | smooth).items()}
+    policies = {name: trained(policy, data, taken) for name, policy in (shown | smooth).items()}
     found = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress
     )
@@ -257,4 +258,4 @@ def decision_tree(
     if names is not None and (not names or not set(names) <= set(offered)):
         raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
     with one_thread():
-        return saveable(grow(answers(policy, data)[data.attended], data, depth, names))
+        return trained(grow(answers(policy, data)[data.attended], data, depth, names), data)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED, STAGE, TIME
-from causalrl.errors import DataError
 from causalrl.kernels import rings
 from causalrl.scm.equation import Equation
 from causalrl.scm.model import Draws
@@ -153,8 +152,6 @@ class Worlds:
 
     def restore(self, key: Key, values: np.ndarray) -> None:
         """Set a node from what `everywhere` gave, or from one value for all worlds."""
-        if values.shape[1] not in (1, self.schema.worlds):
-            raise DataError("This memory has other worlds than the policy. Pass the last one.")
         ring = np.empty((values.shape[1], len(values), len(self)))
         alike = rings.to_ring(np.asarray(values, float), self.group * (len(ring) > 1), ring)
         # Particles agree on what was recorded, and the work on that is then done once.

@@ -19,7 +19,8 @@ from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.fit import Fit
 from causalrl.policies.greedy import Greedy
-from causalrl.policies.protocol import Certificate, Lottery, Policy, answers
+from causalrl.policies.protocol import Certificate, Policy, answers
+from causalrl.policies.rules import Lottery
 from causalrl.scm.model import Draws
 
 _SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.

@@ -16,7 +16,8 @@ from causalrl.evaluation.trainer import Lesson, Trainer
 from causalrl.policies.fqi import shortfalls
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
-from causalrl.policies.protocol import Lottery, Policy
+from causalrl.policies.protocol import Policy
+from causalrl.policies.rules import Lottery
 from causalrl.scm.model import Draws
 from causalrl.shortcuts import allowance, shortcut
 

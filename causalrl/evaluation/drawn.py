@@ -21,7 +21,7 @@ from causalrl.inference.laplace import laplace
 from causalrl.inference.latent import objectives
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.learners import BasisLearner
-from causalrl.policies.protocol import Lottery
+from causalrl.policies.rules import Lottery
 from causalrl.policies.transitions import Transitions
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records

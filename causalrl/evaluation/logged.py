@@ -23,7 +23,8 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, cost, distances, piece
 from causalrl.evaluation.sweep import PEOPLE, Sums, Totals, pooled, sweep, weights_of
 from causalrl.policies.acting import Consultation, reads_outcomes
-from causalrl.policies.protocol import Lottery, Policy, Reading, labels_of, replays
+from causalrl.policies.protocol import Policy, Reading, labels_of, replays
+from causalrl.policies.rules import Lottery
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 

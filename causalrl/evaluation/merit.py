@@ -14,7 +14,8 @@ from causalrl.evaluation.deployed import Goal, values
 from causalrl.evaluation.plan import Plan
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.preprocessor import indicators, numbers
-from causalrl.policies.protocol import Lottery, Policy
+from causalrl.policies.protocol import Policy
+from causalrl.policies.rules import Lottery
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 

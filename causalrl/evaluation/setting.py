@@ -20,7 +20,7 @@ from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
-from causalrl.policies.protocol import Lottery
+from causalrl.policies.rules import Lottery
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 

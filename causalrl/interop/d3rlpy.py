@@ -14,6 +14,7 @@ from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.interop._extras import extra
 from causalrl.parallel import one_thread
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.familiar import Familiar
 from causalrl.policies.greedy import Convergence, Critic, Greedy
 from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.transitions import copies_for, fair_histories
@@ -132,4 +133,4 @@ def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed:
             f"{actions}. Fit it to to_dataset(data, posterior)."
         )
     critic = Critic(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
-    return _Trained(data.schema, (critic,))
+    return _Trained(data.schema, (critic,), _familiar=Familiar.of(data))

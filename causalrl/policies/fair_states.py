@@ -18,6 +18,7 @@ from causalrl.counterfactuals.worlds import Worlds, in_order
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
+from causalrl.errors import DataError
 from causalrl.names import apart
 from causalrl.parallel import end_to_end
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
@@ -242,6 +243,16 @@ class FairStates(Encoder):
         """No policy sees a reward, so a care that reads one gets the model's prediction."""
         return self.with_care and self.frozen.model.care_reads_outcomes
 
+    def _whole(self, memory: Mapping[str, np.ndarray], name: str, differs: bool) -> np.ndarray:
+        """What was remembered of an input, (particle, world, person), unless some is gone."""
+        shape = self.particles, self.frozen.model.schema.worlds if differs else 1
+        if name not in memory or memory[name].shape[1:] != shape:
+            raise DataError(
+                f"This memory's {name!r} is not as the policy left it. Store a memory whole, or "
+                "rebuild it from the person's rows with decide(past=)."
+            )
+        return memory[name].transpose(1, 2, 0)
+
     def _resume(self, visit: Visit, memory: Memory) -> Worlds:
         """The worlds at the last decision, taken on through the action that followed it."""
         schema = self.frozen.model.schema
@@ -250,7 +261,7 @@ class FairStates(Encoder):
             return worlds
         for name, key in self._remembered.items():
             if name + _OWN not in memory:
-                worlds.restore(key, memory[name].transpose(1, 2, 0))
+                worlds.restore(key, self._whole(memory, name, self._layout[key][1]))
             for side, held in (_OWN, worlds.factual), (_OTHERS, worlds.others):
                 if name + side in memory:
                     held[key] = torch.from_numpy(memory[name + side].transpose(1, 2, 0))

@@ -12,10 +12,13 @@ import numpy as np
 from scipy import special
 
 from causalrl.data import Schema, Trajectories
+from causalrl.data.conditions import variables_of
+from causalrl.data.schema import STAGE
 from causalrl.errors import listing, warn
 from causalrl.kernels.choices import share_best
 from causalrl.policies.basis import Expansion
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.familiar import Familiar
 from causalrl.policies.guard import Guard, permitted
 from causalrl.policies.learners import Network, QFunction
 from causalrl.policies.preprocessor import Encoder, Observed, Sample
@@ -121,6 +124,7 @@ class Greedy(CodedPolicy):
     certificate: Certificate | None = None
     shortcuts: Sequence[str] = ()
     ration: Ration | None = None
+    _familiar: Familiar | None = field(default=None, kw_only=True)
     softness: ClassVar[float] = 0.0
     """Above 0, the chances are a softmax of the scores."""
 
@@ -153,7 +157,20 @@ class Greedy(CodedPolicy):
             digest.update(values.numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    @property
+    def _needs_history(self) -> bool:
+        """All do, but a baseline that tells neither the steps nor the last action apart."""
+        critic, schema = self.critics[0], self.schema
+        if not isinstance(critic.encoder, Observed) or self.softness or self.ration:
+            return True
+        barred = variables_of(
+            *(void.condition for void in (critic.guard.voids if critic.guard else ()))
+        )
+        staged = critic.encoder.stages > 1 or critic.later or schema.horizon
+        return bool(staged or barred & {STAGE, schema.last_action})
+
     def _check(self, shown: Trajectories | Visit) -> None:
+        super()._check(shown)
         # A table's last row may only hold the state that the last decision led to.
         step = shown.step if isinstance(shown, Visit) else max(shown.horizon - 1, shown.steps - 2)
         if (horizon := self.convergence.horizon) and step >= horizon:

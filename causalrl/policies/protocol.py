@@ -1,31 +1,39 @@
-"""The policy protocol, and the policies that need no training."""
+"""The policy protocol, and how the package asks a policy."""
 
 from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from causalrl.counterfactuals.layers import restricted
 from causalrl.data import Schema, Trajectories, histories
+from causalrl.data.cells import is_blank
+from causalrl.data.conditions import variables_of
 from causalrl.data.wide import as_long
 from causalrl.errors import CausalRLError, DataError, listing, warn
-from causalrl.policies.serving import UNSAID, Decision, serve
+from causalrl.policies.familiar import Familiar, warn_of_lost_history
+from causalrl.policies.gaps import Ask, catch_up, longest_gap, over_gaps, warn_of_gap
+from causalrl.policies.serving import UNSAID, Decision, arrival, drawn, last_action, record_of
 from causalrl.policies.visit import (
     Memory,
     Visit,
     along_records,
-    catch_up,
     checked_memory,
     recode,
     remembered,
 )
+
+_SUPPOSED = ContextVar("supposed", default=False)
+"""Whether a user's `step` is being asked about worlds that the package made up."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,9 @@ class Policy:
     """Set on a policy that was trained to a budget."""
     shortcuts: Sequence[str] = ()
     """The work that its training cut short. `fqi(effort=)` lifts the limits."""
+    _familiar: Familiar | None = None
+    _every_step: ClassVar[bool] = True
+    """Whether it must be shown all of a long gap's steps, as one that counts them must."""
 
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
@@ -84,8 +95,45 @@ class Policy:
             )
         return self.schema
 
+    @property
+    def _needs_history(self) -> bool:
+        return True
+
     def _check(self, shown: Trajectories | Visit) -> None:
         """Refuse, or warn of, histories that the policy was not made for."""
+        if self._familiar:
+            self._familiar.check_values(shown.ids, shown.values)
+
+    def _check_first(self, ids: np.ndarray, time: np.ndarray, *, acted: bool, lone: bool) -> None:
+        """Warn if rows with nothing before them do not look like first visits."""
+        schema = self._schema()
+        if not (
+            self._needs_history
+            or schema.last_action in variables_of(*filter(None, schema.conditions))
+        ):
+            return
+        if acted:
+            warn_of_lost_history(ids, "there is a previous action, but no memory")
+        elif self._familiar:
+            self._familiar.check_starts(schema, ids, time, lone and len(ids) > 1)
+
+    def _histories(
+        self, frame: pd.DataFrame | Trajectories
+    ) -> tuple[pd.DataFrame, Trajectories, np.ndarray, np.ndarray]:
+        """The rows in a long layout, and what `histories` makes of them."""
+        schema = self._schema()
+        frame = frame.to_frame(schema.layout) if isinstance(frame, Trajectories) else frame
+        data, person, step = histories(frame := as_long(frame, schema), schema)
+        check_histories(self, data)
+        return frame, data, person, step
+
+    def _check_gap(self, longest: int) -> None:
+        if self._needs_history and not self._every_step:
+            warn_of_gap(longest)
+
+    def _serving(self, data: Trajectories) -> Ask:
+        asked = partial(ask, self, warning=True)
+        return asked if self._every_step else over_gaps(asked, data)
 
     def action_probabilities(self, frame: pd.DataFrame | Trajectories) -> pd.DataFrame:
         """A row for each row given, indexed by (id, time), and a column for each action.
@@ -93,19 +141,15 @@ class Policy:
         The frame has the training data's columns and layout, and each person's whole history
         so far. A row's answer uses only that person's earlier rows, and never rewards.
         """
-        schema = self._schema()
-        frame = frame.to_frame(schema.layout) if isinstance(frame, Trajectories) else frame
-        data, person, step = histories(frame := as_long(frame, schema), schema)
-        self._check(data)
+        schema, (frame, data, person, step) = self._schema(), self._histories(frame)
         keys = {
             schema.id: data.ids[person],
             schema.time: schema.clock.label(data.times[person, step]),
         }
         keys |= {name: frame[name].array for name in keys if name in frame}
         index = pd.MultiIndex.from_arrays(list(keys.values()), names=list(keys))
-        return pd.DataFrame(
-            answers(self, data, warning=True)[person, step], index, list(schema.actions)
-        )
+        table = _table(self._serving(data), data, len(schema.actions))
+        return pd.DataFrame(table[person, step], index, list(schema.actions))
 
     def decide(
         self,
@@ -113,24 +157,43 @@ class Policy:
         memory: Mapping[str, Any] | None = None,
         *,
         previous_action: Any = UNSAID,
+        past: pd.DataFrame | Trajectories | None = None,
         seed: int | None = None,
     ) -> Decision:
         """One decision for one person, at a cost that does not grow with their history.
 
         `observation` maps the columns to their values now, with None for a missing state.
         After the first visit, pass the last decision's `memory`, and the action that was really
-        taken (None if nobody knows). `seed` fixes the draw when the probabilities are not 0 or 1.
+        taken (None if nobody knows). If the memory is lost, give the person's earlier rows as
+        `past`, and it is rebuilt. `seed` fixes the draw when the probabilities are not 0 or 1.
         """
-        return serve(
-            partial(ask, self, warning=True),
-            self._schema(),
-            self._mark,
-            self._check,
-            observation,
-            memory,
-            previous_action,
-            seed,
-        )
+        schema, just = self._schema(), False
+        if past is not None and memory is not None:
+            raise CausalRLError("past= rebuilds a memory. Give only one of the two.")
+        if past is not None and len(past):
+            memory, taken = self._recall(past, observation)
+            if previous_action is UNSAID:
+                previous_action, just = taken, schema.layout == "outcome"
+        visit, gap, arrays = arrival(schema, self._mark, observation, memory, previous_action)
+        self._check(visit)
+        self._check_gap(gap)
+        if memory is None and past is None:
+            acted = previous_action is not UNSAID and not is_blank(previous_action)
+            self._check_first(visit.ids, visit.time, acted=acted, lone=False)
+        asked = partial(ask, self, warning=True)
+        (chances,), arrays = catch_up(asked, visit, gap, arrays, every=self._every_step, just=just)
+        return drawn(schema, chances, record_of(self._mark, visit, arrays), seed)
+
+    def _recall(
+        self, past: pd.DataFrame | Trajectories, observation: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Any]:
+        """The memory after one person's rows, and the action that followed them."""
+        data = self._histories(past)[1]
+        if len(data) > 1:
+            raise DataError(f"past= must hold one person's rows, but holds {len(data):,} people's.")
+        ((step, people, _, arrays),) = deque(along_records(self._serving(data), data), maxlen=1)
+        memory = record_of(self._mark, Visit.recorded(data, people, step), arrays)
+        return memory, last_action(data, observation)
 
     @property
     def _mark(self) -> str:
@@ -140,6 +203,13 @@ class Policy:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
         raise unsaveable("This policy")
+
+
+def check_histories(policy: Policy, data: Trajectories) -> None:
+    """Warn of rows, in the policy's own schema, for which its answers are not the audited ones."""
+    policy._check(data)
+    policy._check_first(data.ids, data.start, acted=False, lone=data.steps == 1)
+    policy._check_gap(longest_gap(data))
 
 
 def unsaveable(what: str) -> CausalRLError:
@@ -153,6 +223,7 @@ class CodedPolicy(Policy):
     """One of the package's own, which writes `answer` on level numbers and gets `step` from it."""
 
     schema: Schema
+    _every_step: ClassVar[bool] = False
 
     @property
     def replays(self) -> int:
@@ -177,17 +248,31 @@ class CodedPolicy(Policy):
         owner = {"policy": np.full(len(now), zlib.crc32(self._mark.encode())), "group": visit.world}
         if memory is not None:
             _check_owner(memory, owner)
-        visit, gaps = visit.after(None if memory is None else memory.pop("time"))
+        before = None if memory is None else memory.pop("time")
+        if before is not None and self.schema.counted and self.schema.time not in now:
+            visit = replace(visit, time=before + 1)
+        visit, gaps = visit.after(before)
+        if not _SUPPOSED.get():
+            self._check_rows(visit, now, gaps, first=memory is None)
         steps = 0 * gaps if memory is None else memory.pop("step") + gaps
         table, after = np.zeros((len(now), len(self.schema.actions))), dict[str, np.ndarray]()
         turns = pd.DataFrame({"step": steps, "gap": gaps}).groupby(["step", "gap"]).indices
         for (step, gap), rows in turns.items():
             some, past = replace(visit.take(rows), step=int(step)), remembered(memory, rows) or None
-            table[rows], kept = catch_up(self.answer, some, int(gap), past)
+            table[rows], kept = catch_up(self.answer, some, int(gap), past, every=False)
             for key, x in (kept or {}).items():
                 after.setdefault(key, np.zeros((len(now), *x.shape[1:]), x.dtype))[rows] = x
         after |= {"step": steps, "time": visit.time, **owner}
         return pd.DataFrame(table, now.index, list(self.schema.actions)), after
+
+    def _check_rows(self, visit: Visit, now: pd.DataFrame, gaps: np.ndarray, first: bool) -> None:
+        ids = now[self.schema.id].to_numpy() if self.schema.id in now else np.full(len(now), None)
+        if self._familiar and len(ids):
+            self._familiar.check_values(ids, visit.values)
+        self._check_gap(int(gaps.max(initial=1)))
+        if first:
+            acted = not np.isnan(visit.previous_action).all()
+            self._check_first(ids, visit.time, acted=acted, lone=False)
 
 
 class Reading(CodedPolicy):
@@ -230,7 +315,7 @@ def ask(
     policy: Policy, visit: Visit, memory: Memory, *, warning: bool = False
 ) -> tuple[np.ndarray, Memory]:
     """`wishes`, held to the actions that are allowed."""
-    probabilities, memory = wishes(policy, visit, memory)
+    probabilities, memory = wishes(policy, visit, memory, supposed=not warning)
     if not visit.schema.allowed or isinstance(policy, Reading):
         return probabilities, memory
     if warning and (barred := (probabilities * ~visit.choices).sum(0) > 1e-9).any():
@@ -241,7 +326,9 @@ def ask(
     return restricted(probabilities, visit.choices), memory
 
 
-def wishes(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+def wishes(
+    policy: Policy, visit: Visit, memory: Memory, *, supposed: bool = True
+) -> tuple[np.ndarray, Memory]:
     """Probabilities of the visit's own actions, whichever data trained the policy.
 
     It is `policy.step`, less the round trip through labels where the policy can do without.
@@ -251,8 +338,11 @@ def wishes(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Me
     if isinstance(policy, CodedPolicy):
         probabilities, memory = policy.answer(visit, memory)
     else:
-        now = visit.frame()
-        answer, memory = policy.step(now, visit.previous_labels(), memory)
+        now, token = visit.frame(), _SUPPOSED.set(supposed)
+        try:
+            answer, memory = policy.step(now, visit.previous_labels(), memory)
+        finally:
+            _SUPPOSED.reset(token)
         probabilities = _probabilities(answer, now, ours)
         memory = checked_memory(memory, len(visit))
     if ours.actions == theirs.actions:
@@ -262,12 +352,15 @@ def wishes(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Me
     return probabilities @ np.eye(len(theirs.actions))[places], memory
 
 
-def answers(
-    policy: Policy, data: Trajectories, *, warning: bool = False, bound: bool = True
-) -> np.ndarray:
+def answers(policy: Policy, data: Trajectories, *, bound: bool = True) -> np.ndarray:
     """(person, step, action), for recorded histories."""
-    table = np.zeros((*data.present.shape, len(labels_of(policy, data.schema))))
-    asked = partial(ask, policy, warning=warning) if bound else partial(wishes, policy)
+    return _table(
+        partial(ask if bound else wishes, policy), data, len(labels_of(policy, data.schema))
+    )
+
+
+def _table(asked: Ask, data: Trajectories, width: int) -> np.ndarray:
+    table = np.zeros((*data.present.shape, width))
     for step, people, probabilities, _ in along_records(asked, data):
         table[people, step] = probabilities
     return table
@@ -309,60 +402,6 @@ def _probabilities(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray
             "negative or missing number, and rows that sum to 1."
         )
     return table @ chosen
-
-
-class Rule(Policy):
-    """A `Policy` that is a function of the current rows: `Rule(lambda now: now.pain > 5)`.
-
-    The function gets id, time, attributes, covariates and states, with missing ones blank. It
-    returns an action label for each row, or a table of probabilities with a column per action.
-    Give `data` to use the rule outside an audit.
-    """
-
-    def __init__(
-        self, function: Callable[[pd.DataFrame], Any], *, data: Trajectories | None = None
-    ):
-        self.function, self.schema = function, None if data is None else data.schema
-
-    def step(
-        self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
-    ) -> tuple[Any, Memory]:
-        return self.function(now), None
-
-    def __repr__(self) -> str:
-        return f"<Rule: {getattr(self.function, '__name__', type(self.function).__name__)}>"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Lottery(CodedPolicy):
-    """The same probabilities for everyone: random actions, or always one of them."""
-
-    schema: Schema = field()
-    probabilities: np.ndarray = field()
-    certificate: Certificate | None = None
-
-    @classmethod
-    def even(cls, schema: Schema) -> Lottery:
-        count = len(actions_of(schema))
-        return cls(schema, np.full(count, 1 / count))
-
-    @property
-    def _mark(self) -> str:
-        return "Lottery"
-
-    @property
-    def self_contained(self) -> bool:
-        return True
-
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        table = np.tile(self.probabilities, (len(visit), 1))
-        return restricted(table, visit.choices) if self.schema.allowed else table, None
-
-    def __repr__(self) -> str:
-        if self.probabilities.max() == 1:
-            where = ", where it is allowed" * bool(self.schema.allowed)
-            return f"<Policy: always {self.schema.actions[self.probabilities.argmax()]!r}{where}>"
-        return f"<Policy: at random among {listing(self.schema.actions)}>"
 
 
 def actions_of(schema: Schema) -> tuple:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from causalrl.data import Schema
+from causalrl.data import Schema, Trajectories
 from causalrl.errors import DataError, listing
-from causalrl.policies.visit import Memory, Visit, catch_up
+from causalrl.policies.visit import Memory, Visit
 
 UNSAID: Any = ...
 
@@ -35,11 +35,31 @@ def _read(schema: Schema, observation: Mapping[str, Any]) -> dict[str, float]:
     return values
 
 
+def _owner(mark: str, visit: Visit) -> dict[str, Any]:
+    person = visit.ids.tolist()[0]
+    return {
+        "policy": mark,
+        "id": None if person is None else str(person).removesuffix(".0"),
+        "baseline": {name: float(visit.values[name][0]) for name in visit.schema.baseline},
+    }
+
+
+def record_of(mark: str, visit: Visit, arrays: Memory) -> dict[str, Any]:
+    """The memory after one person's visit, as plain JSON values."""
+    stored = {
+        key: x[0].tolist() if x.ndim > 1 else x.tolist()[0] for key, x in (arrays or {}).items()
+    }
+    when = {"step": visit.step, "time": float(visit.time[0])}
+    return _owner(mark, visit) | when | {"arrays": stored}
+
+
 def _check(memory: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     if not isinstance(memory, Mapping) or not {*expected, "step", "time", "arrays"} <= set(memory):
         raise DataError("This is not a memory from `decide`. Pass the last decision's `memory`.")
     if memory["policy"] != expected["policy"]:
-        raise DataError("This memory comes from another policy. Replay the history with this one.")
+        raise DataError(
+            "This memory comes from another policy. Give the person's earlier rows as past=."
+        )
     if None not in (memory["id"], expected["id"]) and memory["id"] != expected["id"]:
         raise DataError(f"This is the memory of person {memory['id']}, not of {expected['id']}.")
     if changed := [n for n, x in expected["baseline"].items() if memory["baseline"].get(n) != x]:
@@ -48,46 +68,50 @@ def _check(memory: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
         )
 
 
-def serve(
-    step: Callable[[Visit, Memory], tuple[np.ndarray, Memory]],
+def last_action(past: Trajectories, observation: Mapping[str, Any]) -> Any:
+    """What followed the last of one person's rows. The outcome layout has it on the next."""
+    action = str(past.schema.action)
+    if past.schema.layout == "outcome":
+        return observation.get(action, UNSAID)
+    (label,) = past.schema.columns[action].decode(past.values[action][:, -1]).tolist()
+    return UNSAID if np.isnan(past.values[action][0, -1]) else label
+
+
+def arrival(
     schema: Schema,
     mark: str,
-    check: Callable[[Visit], None],
     observation: Mapping[str, Any],
     memory: Mapping[str, Any] | None,
     previous_action: Any,
-    seed: int | None,
-) -> Decision:
-    values, person = _read(schema, observation), observation.get(schema.id)
-    baseline = {name: values[name] for name in schema.baseline}
-    text = None if person is None else str(person).removesuffix(".0")
-    record = {"policy": mark, "id": text, "baseline": baseline}
-    if schema.has_time and schema.time not in observation:
-        raise DataError(f"The observation lacks its time, {schema.time!r}.")
-    time = schema.clock.read_one(observation[schema.time]) if schema.has_time else 0.0
-    before, action, arrays = None, np.nan, None
+) -> tuple[Visit, int, Memory]:
+    """The visit, how many steps it comes after the last, and the memory's arrays."""
+    rows = {name: np.array([x]) for name, x in _read(schema, observation).items()}
+    person, blank = np.array([observation.get(schema.id)]), np.array([np.nan])
+    visit = Visit(schema, 0, person, np.zeros(1), rows, blank)
     if memory is not None:
-        _check(memory, record)
-        if previous_action is UNSAID:
-            raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
-        before = np.array([memory["time"]])
-        action = schema.columns[str(schema.action)].encode_one(previous_action)
-        arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
-    rows = {name: np.array([x]) for name, x in values.items()}
-    visit = Visit(schema, 0, np.array([person]), np.array([time]), rows, np.array([action]))
-    visit, (gap,) = visit.after(before)
-    visit = replace(visit, step=0 if memory is None else memory["step"] + int(gap))
-    check(visit)
-    (probabilities,), arrays = catch_up(step, visit, gap, arrays)
-    chosen = probabilities.argmax()
+        _check(memory, _owner(mark, visit))
+    if schema.has_time and schema.time in observation:
+        visit = replace(visit, time=np.array([schema.clock.read_one(observation[schema.time])]))
+    elif schema.counted:
+        visit = replace(visit, time=np.array([0.0 if memory is None else memory["time"] + 1]))
+    elif schema.has_time:
+        raise DataError(f"The observation lacks its time, {schema.time!r}.")
+    if memory is None:
+        return visit.after(None)[0], 1, None
+    if previous_action is UNSAID:
+        raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
+    action = np.array([schema.columns[str(schema.action)].encode_one(previous_action)])
+    visit, (gap,) = visit.after(np.array([memory["time"]]))
+    arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
+    return replace(visit, step=memory["step"] + int(gap), previous_action=action), int(gap), arrays
+
+
+def drawn(
+    schema: Schema, probabilities: np.ndarray, memory: dict[str, Any], seed: int | None
+) -> Decision:
+    chosen = int(probabilities.argmax())
     if probabilities[chosen] < 1:
         rng = np.random.default_rng(seed)
         chosen = rng.choice(len(probabilities), p=probabilities / probabilities.sum())
-    stored = {
-        key: x[0].tolist() if x.ndim > 1 else x.tolist()[0] for key, x in (arrays or {}).items()
-    }
-    return Decision(
-        schema.actions[chosen],
-        dict(zip(schema.actions, probabilities.tolist(), strict=True)),
-        record | {"step": visit.step, "time": float(visit.time[0]), "arrays": stored},
-    )
+    chances = dict(zip(schema.actions, probabilities.tolist(), strict=True))
+    return Decision(schema.actions[chosen], chances, memory)

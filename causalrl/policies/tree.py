@@ -26,6 +26,7 @@ from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.limits import FEWEST
 from causalrl.data.schema import STAGE
 from causalrl.errors import listing
+from causalrl.policies.familiar import Familiar
 from causalrl.policies.protocol import CodedPolicy
 from causalrl.policies.splits import Known, Splits, in_words, levels_of, shortest
 from causalrl.policies.visit import Memory, Visit, along_records
@@ -85,6 +86,7 @@ class Tree(CodedPolicy):
     schema: Schema = field()
     _leaves: Sequence[Leaf] = field()
     _typical: Mapping[str, float] = field()
+    _familiar: Familiar | None = None
 
     @property
     def agreement(self) -> float:
@@ -105,6 +107,10 @@ class Tree(CodedPolicy):
     @property
     def _read(self) -> set[str]:
         return variables_of(*(part for leaf in self._leaves for part in leaf.path))
+
+    @property
+    def _needs_history(self) -> bool:
+        return bool(self._read & {STAGE, self.schema.last_action})
 
     @property
     def _mark(self) -> str:

@@ -91,7 +91,8 @@ class Visit:
     def read(cls, schema: Schema, now: pd.DataFrame, previous_action: pd.Series | None) -> Visit:
         """The inverse of `frame` and `previous_labels`, but for the step, which is left at 0."""
         names, action = (*schema.baseline, *schema.states), schema.columns[str(schema.action)]
-        if absent := [n for n in (*names, *[schema.time] * schema.has_time) if n not in now]:
+        timed = schema.has_time and not schema.counted
+        if absent := [n for n in (*names, *[schema.time] * timed) if n not in now]:
             raise DataError(f"The rows lack {listing(absent)}. Leave a missing state blank.")
         values = {name: schema.columns[name].encode(now[name]) for name in names}
         if blank := [name for name in schema.baseline if np.isnan(values[name]).any()]:
@@ -218,16 +219,3 @@ def _steps_between(schema: Schema, before: np.ndarray, now: np.ndarray) -> np.nd
             f"The last visit was at {last} and this one is at {this}. A visit must come {when}."
         )
     return steps.astype(int)
-
-
-def catch_up(
-    answer: Callable[[Visit, Memory], tuple[Answer, Memory]], visit: Visit, gap: int, memory: Memory
-) -> tuple[Answer, Memory]:
-    """Answer a visit that comes `gap` steps after the last. Those between had nothing recorded."""
-    schema, blank = visit.schema, np.full(len(visit), np.nan)
-    unseen = {**visit.values, **dict.fromkeys(schema.states, blank)}
-    for left in range(gap - 1, 0, -1):
-        time = visit.time - left * schema.clock.step
-        skipped = replace(visit, step=visit.step - left, time=time, values=unseen, shared={})
-        memory, visit = answer(skipped, memory)[1], replace(visit, previous_action=blank)
-    return answer(visit, memory)

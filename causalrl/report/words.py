@@ -15,7 +15,8 @@ from causalrl.policies.confident import Confident
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
-from causalrl.policies.protocol import Lottery, Policy, Rule
+from causalrl.policies.protocol import Policy
+from causalrl.policies.rules import Lottery, Rule
 from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Tree
 

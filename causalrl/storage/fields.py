@@ -9,6 +9,7 @@ from causalrl.data.schema import in_use
 from causalrl.inference.fit import Fit
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.confident import Doubtful, Improvement
+from causalrl.policies.familiar import Entry, Familiar
 from causalrl.policies.greedy import Convergence, Ration
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
@@ -31,6 +32,8 @@ FIELDS: dict[type, str] = {
     Doubtful: "basis weights errors bar",
     Ration: "limits prices softness shares",
     Improvement: "confidence probability departures",
+    Familiar: "ranges entry",
+    Entry: "usual late latest closed",
     Network: "centre spread layers",
     Guard: "logits threshold voids",
     Void: "action condition words",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,12 +35,33 @@ def _fair_inputs_2(model: Tree) -> list[list]:
     return [[name, 0] for name in names]
 
 
+def _familiar_2(model: Tree) -> Tree:
+    """Version 1 did not note it, but a default mechanism holds the range of each of its inputs."""
+    schema, ranges = model["schema"], dict[str, list[float]]()
+    for form in model["defaults"].values():
+        for name, x in form["regressions"][0]["inputs"].items():
+            if not x["levels"]:
+                ends = [x["centre"] + x["spread"] * x[end] for end in ("low", "high")]
+                ends = [math.exp(end) if x["log"] else end for end in ends]
+                ends += ranges.get(name := name.removesuffix("_prev"), [])
+                ranges[name] = [min(ends), max(ends)]
+    entry, step = None, schema["clock"]["step"]
+    # Numbers that start at 0 or 1 are taken to count from entry. Others may be a calendar.
+    if "time" in ranges and schema["clock"]["origin"] is None and ranges["time"][0] <= step:
+        first = max(math.ceil(ranges["time"][0] / step), 0) * step
+        entry = {"usual": first, "late": 0.0, "latest": first}
+    numeric = {x["name"] for x in schema["columns"] if x["levels"] is None}
+    read = numeric & {*schema["states"], *schema["covariates"]}
+    return {"ranges": {name: x for name, x in ranges.items() if name in read}, "entry": entry}
+
+
 def _to_2(saved: Tree) -> None:
     if saved["kind"] == "posterior":
         _model_2(saved["centre"])
         saved["fit"]["fitted_to"] = None
     for critic in saved.get("critics", ()):
         if "fair" in (states := critic["states"]):
+            saved["familiar"] = _familiar_2(states["fair"])
             states |= {"inputs": _fair_inputs_2(states["fair"]), "stages": []}
             _model_2(states["fair"])
 

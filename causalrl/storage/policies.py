@@ -9,11 +9,13 @@ from causalrl.data import Schema
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.confident import Confident, Doubtful, Improvement
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.familiar import Entry, Familiar
 from causalrl.policies.greedy import Convergence, Critic, Greedy, Ration
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.preprocessor import Observed
-from causalrl.policies.protocol import Certificate, Lottery, unsaveable
+from causalrl.policies.protocol import Certificate, unsaveable
+from causalrl.policies.rules import Lottery
 from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Leaf, Tree
 from causalrl.policies.voids import Void
@@ -60,6 +62,10 @@ def _guard(saved: Mapping[str, Any]) -> Guard:
     return Guard(saved["logits"] and _expansion(saved["logits"]), saved["threshold"], voids)
 
 
+def _familiar(saved: Mapping[str, Any]) -> Familiar:
+    return Familiar(saved["ranges"], saved["entry"] and Entry(**saved["entry"]))
+
+
 def _fair_states(saved: Mapping[str, Any], spec: Specification | None) -> FairStates:
     frozen = centre_from_dict(saved["fair"], spec)
     inputs = tuple(Parent(*x) for x in saved["inputs"])
@@ -85,6 +91,7 @@ def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     saved["certificate"] = plain(policy.certificate)
     if isinstance(policy, Lottery):
         return saved | {"probabilities": policy.probabilities}
+    saved["familiar"] = plain(policy._familiar)
     if isinstance(policy, Tree):
         return saved | {"leaves": plain(policy._leaves), "typical": policy._typical}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
@@ -99,16 +106,17 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
     certificate = saved["certificate"] and Certificate(**saved["certificate"])
     if "probabilities" in saved:
         return Lottery(schema, saved["probabilities"], certificate)
+    familiar = _familiar(saved["familiar"]) if saved.get("familiar") else None
     if "leaves" in saved:
-        return Tree(schema, tuple(Leaf(**leaf) for leaf in saved["leaves"]), saved["typical"])
+        leaves = tuple(Leaf(**leaf) for leaf in saved["leaves"])
+        return Tree(schema, leaves, saved["typical"], familiar)
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
     ration = Ration(**saved["ration"]) if saved.get("ration") else None
     parts = schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts, ration
     if "network" in saved:
-        return Smooth(*parts, Network(**saved["network"]))
+        return Smooth(*parts, Network(**saved["network"]), _familiar=familiar)
     if "caution" in saved:
-        return Confident(
-            *parts, saved["caution"], saved["reach"], Improvement(**saved["improvement"])
-        )
-    return Greedy(*parts)
+        own = saved["caution"], saved["reach"], Improvement(**saved["improvement"])
+        return Confident(*parts, *own, _familiar=familiar)
+    return Greedy(*parts, _familiar=familiar)

@@ -21,7 +21,7 @@ from causalrl.mechanisms.default import contents
 from causalrl.mechanisms.family import SMALLEST_SCALE, Family
 from causalrl.mechanisms.terms import Term
 from causalrl.names import record
-from causalrl.policies.protocol import Rule
+from causalrl.policies.rules import Rule
 from causalrl.scm.equation import Equation, Site
 from causalrl.scm.graph import Graph
 from causalrl.scm.model import Draws, Model

@@ -31,7 +31,8 @@ from causalrl.evaluation.plan import Plan
 from causalrl.parallel import Workers, run
 from causalrl.policies.fqi import Training
 from causalrl.policies.preprocessor import Observed
-from causalrl.policies.protocol import Lottery, Policy
+from causalrl.policies.protocol import Policy
+from causalrl.policies.rules import Lottery
 from causalrl.progress import track
 from causalrl.studies.keys import key, process_key
 

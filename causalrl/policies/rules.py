@@ -1,0 +1,80 @@
+"""The policies that need no training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from causalrl.counterfactuals.layers import restricted
+from causalrl.data import Schema, Trajectories
+from causalrl.errors import listing
+from causalrl.policies.protocol import Certificate, CodedPolicy, Policy, actions_of
+from causalrl.policies.visit import Memory, Visit
+
+
+class Rule(Policy):
+    """A `Policy` that is a function of the current rows: `Rule(lambda now: now.pain > 5)`.
+
+    The function gets id, time, attributes, covariates and states, with missing ones blank. It
+    returns an action label for each row, or a table of probabilities with a column per action.
+    Give `data` to use the rule outside an audit.
+    """
+
+    _every_step: ClassVar[bool] = False
+
+    def __init__(
+        self, function: Callable[[pd.DataFrame], Any], *, data: Trajectories | None = None
+    ):
+        self.function, self.schema = function, None if data is None else data.schema
+
+    @property
+    def _needs_history(self) -> bool:
+        return False
+
+    def step(
+        self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
+    ) -> tuple[Any, Memory]:
+        return self.function(now), None
+
+    def __repr__(self) -> str:
+        return f"<Rule: {getattr(self.function, '__name__', type(self.function).__name__)}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lottery(CodedPolicy):
+    """The same probabilities for everyone: random actions, or always one of them."""
+
+    schema: Schema = field()
+    probabilities: np.ndarray = field()
+    certificate: Certificate | None = None
+
+    @classmethod
+    def even(cls, schema: Schema) -> Lottery:
+        count = len(actions_of(schema))
+        return cls(schema, np.full(count, 1 / count))
+
+    @property
+    def _mark(self) -> str:
+        return "Lottery"
+
+    @property
+    def _needs_history(self) -> bool:
+        return False
+
+    @property
+    def self_contained(self) -> bool:
+        return True
+
+    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        table = np.tile(self.probabilities, (len(visit), 1))
+        return restricted(table, visit.choices) if self.schema.allowed else table, None
+
+    def __repr__(self) -> str:
+        if self.probabilities.max() == 1:
+            where = ", where it is allowed" * bool(self.schema.allowed)
+            return f"<Policy: always {self.schema.actions[self.probabilities.argmax()]!r}{where}>"
+        return f"<Policy: at random among {listing(self.schema.actions)}>"
