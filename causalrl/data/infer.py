@@ -255,10 +255,7 @@ def _measurement(series: pd.Series) -> Column:
                 f"Column {name!r} holds numbers, such as {listing(list(numbers)[:2])}, beside "
                 f"{listing(bounds, 3)}."
             )
-            fix = (
-                "If it is a measurement, write a number for each word, such as the limit of "
-                "detection."
-            )
+            fix = "If it is a measurement, write plain numbers, with the limit for a bound such as <5."
             if _too_many(len(counts), series):
                 raise DataError(f"{found} {fix}")
             warn(f"{found} It counts as {len(counts)} labels, with no order or size. {fix}")

@@ -70,7 +70,7 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
             tip = float((1 - share) * grid[k - 1] + share * grid[k])
             words = (
                 f"The verdict tips from '{findings.verdict}' to '{verdict}' once a person's noise "
-                f"has a correlation below about {1 - tip:.4g} between worlds."
+                f"has a correlation below about {1 - float(f'{tip:.1g}'):g} between worlds."
             )
             return Sensitivity("noise", table, tip, words, setting.tolerance)
     words = (
