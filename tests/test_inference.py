@@ -12,10 +12,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import stats
+from scipy import linalg, stats
 
 import causalrl
 from causalrl import CausalRLWarning
+from causalrl.inference.laplace import _root
 from causalrl.inference.objective import Objective
 from causalrl.scm.records import Records
 
@@ -334,3 +335,14 @@ def test_the_curvature_is_exact_when_some_sites_interact_and_others_do_not():
     point = np.random.default_rng(1).normal(size=32)
     exact = torch.autograd.functional.hessian(objective, torch.tensor(point))
     np.testing.assert_allclose(objective.curvature(point), -exact, atol=1e-10)
+
+
+def test_a_wide_curvature_of_separate_parts_has_the_whole_ones_root():
+    rng = np.random.default_rng(0)
+    parts = [np.cov(rng.normal(size=(size, 400))) for size in (150, 1, 160, 170)]
+    order = rng.permutation(481)
+    curvature = linalg.block_diag(*parts)[np.ix_(order, order)]
+    root, peak = _root(curvature)
+    assert peak and not _root(curvature * np.where(order == 150, -1, 1))[1]
+    np.testing.assert_allclose(root @ root.T @ curvature, np.eye(481), atol=1e-9)
+    np.testing.assert_allclose(root, _root(curvature + 1e-14)[0], atol=1e-9)

@@ -161,6 +161,33 @@ def test_version_2_files_with_history_and_a_copula_for_each_group_still_open():
     np.testing.assert_allclose(found.y.to_numpy().ravel(), expected["y"])
 
 
+DESIGNS = json.loads((VERSION_2 / "designs/expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_version_2_files_of_every_design_and_kind_of_policy_still_open(name):
+    policy, expected = causalrl.load(VERSION_2 / f"designs/{name}.policy"), DESIGNS[name]
+    rows = causalrl.data.read_table(VERSION_2 / f"designs/{name}.csv", policy.schema)
+    np.testing.assert_allclose(policy.action_probabilities(rows), expected["chances"], atol=1e-9)
+    first, second = rows[:2].to_dict("records")
+    decision = policy.decide(second, expected["memory"], previous_action=first["action"])
+    np.testing.assert_allclose(
+        [*decision.probabilities.values()], expected["chances"][1], atol=1e-9
+    )
+    with pytest.warns(causalrl.CausalRLWarning, match="far outside the training data"):
+        policy.decide(first | {"state": -999})
+
+
+@pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
+def test_a_version_2_posterior_keeps_its_design():
+    design = {"cluster": "site", "weights": "w", "terminal": "status", "endings": {"died": -3}}
+    people = load(pd.read_csv(VERSION_2 / "designs/people.csv"), step="irregular", **design)
+    found = causalrl.load(VERSION_2 / "designs/irregular.posterior").counterfactuals(
+        people, draws=1
+    )
+    np.testing.assert_allclose(found.state[..., 1].values.ravel(), DESIGNS["irregular"]["worlds"])
+
+
 def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):
     policy = causalrl.fqi(linear.data, own_model().fit(linear.data, draws=5))
     policy.save(path := tmp_path / "own.policy")

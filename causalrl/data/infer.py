@@ -255,7 +255,7 @@ def _measurement(series: pd.Series) -> Column:
                 f"Column {name!r} holds numbers, such as {listing(list(numbers)[:2])}, beside "
                 f"{listing(bounds, 3)}."
             )
-            fix = "If it is a measurement, write plain numbers, with the limit for a bound such as <5."
+            fix = "If it is measured, write plain numbers: for a bound such as <5, the limit."
             if _too_many(len(counts), series):
                 raise DataError(f"{found} {fix}")
             warn(f"{found} It counts as {len(counts)} labels, with no order or size. {fix}")

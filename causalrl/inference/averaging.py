@@ -22,10 +22,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, special
 
-from causalrl.parallel import end_to_end, spans
+from causalrl.parallel import end_to_end
 from causalrl.scm.mechanism import Doubt
 
-_FORMS, _SWEEPS, _AT_ONCE = 200, 12, 100_000
+_FORMS, _SWEEPS = 200, 12
 _NONE_FEW_MANY = np.array([0.05, 0.65, 0.3])  # "None" is rare: a false pass is the worse fault.
 _RANDOMISED = np.r_[1, _NONE_FEW_MANY[1:] / _NONE_FEW_MANY[1:].sum()] / 2
 """Care is often randomised. So at even odds it ignores the records, whose blocks have no
@@ -141,15 +141,20 @@ class Doubtful:
         own, means = points[:, self.places], []
         noise = (own - self.mean[self.places]) @ np.linalg.cholesky(self.precision)
         moved, size = np.empty_like(own), len(self.places)
-        for some in spans(len(forms), _AT_ONCE // size**2):
-            roots = np.zeros((len(forms[some]), size, size))
-            for slab, span, chosen in zip(self.slabs, self.spans, forms[some].T, strict=True):
-                roots[:, span, span] = slab.roots[chosen]
-            inners = np.linalg.cholesky(np.eye(size) + roots @ self.information @ roots)
-            for k, (inner, root) in enumerate(zip(inners, roots, strict=True), some.start):
+        for k, form in enumerate(forms):
+            root = np.zeros((size, size))
+            for slab, span, chosen in zip(self.slabs, self.spans, form, strict=True):
+                root[span, span] = slab.roots[chosen]
+            # Most blocks of a wide node are zero in any one form, and then cost nothing.
+            on, mean = np.flatnonzero(root.diagonal()), np.zeros(size)
+            moved[k :: len(forms)] = 0
+            if len(on):
+                root, information = root[np.ix_(on, on)], self.information[np.ix_(on, on)]
+                inner = np.linalg.cholesky(np.eye(len(on)) + root @ information @ root)
                 half = linalg.blas.dtrsm(1.0, inner, root, lower=True)
-                means.append(half @ self.pull @ half)
-                moved[k :: len(forms)] = means[-1] + noise[k :: len(forms)] @ half
+                mean[on] = half @ self.pull[on] @ half
+                moved[k :: len(forms), on] = mean[on] + noise[k :: len(forms), on] @ half
+            means.append(mean)
         slopes = self.precision @ self.covariance[self.places]
         slopes[:, self.places] = np.eye(size)
         points = points + (moved - own) @ slopes

@@ -11,9 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy import optimize
+from scipy.sparse.csgraph import connected_components
 
 from causalrl.errors import ModelError, listing
 from causalrl.inference.objective import Objective
+
+_WIDE = 400
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Normal:
 
 def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
     """A square root of the inverse, and whether the curvature is that of a peak."""
+    # A label has a regression for each level, and they share no weight.
+    count, part = connected_components(curvature != 0) if len(curvature) > _WIDE else (1, None)
+    if count > 1:
+        root, peaks = np.zeros_like(curvature), []
+        for own in (np.ix_(part == k, part == k) for k in range(count)):
+            root[own], peak = _root(curvature[own])
+            peaks.append(peak)
+        return root, all(peaks)
     unit = 1 / np.sqrt(np.abs(np.diag(curvature)).clip(min=1e-12))
     strengths, axes = np.linalg.eigh(np.nan_to_num(curvature * unit * unit[:, None]))
     # The symmetric root does not depend on the signs that the axes happen to get.
