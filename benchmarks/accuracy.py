@@ -1,18 +1,22 @@
 """How fair the policies truly are, and how often intervals, checks and budgets are right.
 
-python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets] [sites] [trees]
+python benchmarks/accuracy.py [policies] [coverage] [checks] [budgets] [sites] [trees] [agents]
 """
 
 from __future__ import annotations
 
+import contextlib
+import io
 import sys
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+import torch
 from joblib import Parallel, delayed
 
 import causalrl
+from causalrl.interop.pycfrl import to_policy
 
 RULE = causalrl.Rule(lambda now: (now.state > 0).astype(int))
 BUDGETS = (0.02, 0.05, 0.2)
@@ -139,7 +143,32 @@ def trees() -> pd.DataFrame:
     return means.set_axis(pd.MultiIndex.from_tuples(means.index)).unstack()
 
 
+def agents() -> pd.Series:
+    """An audit of PyCFRL's own fair agent, against the truth."""
+
+    def replicate(seed: int) -> dict:
+        from pycfrl import agents, preprocessor
+
+        truth, data, posterior = _fitted("linear", seed)
+        torch.manual_seed(seed)
+        with contextlib.redirect_stderr(io.StringIO()):
+            fair = preprocessor.SequentialPreprocessor([[0], [1]], 2, epochs=100)
+            fair.train_preprocessor(*data.to_arrays())
+            agent = agents.FQI(2, "nn", preprocessor=fair, epochs=100)
+            agent.train(*data.to_arrays(), max_iter=15)
+        found, true = (
+            causalrl.audit(to_policy(agent, data), x, data, seed=seed, progress=False).unfairness
+            for x in (posterior, truth)
+        )
+        lower, upper = found.interval(0.9)
+        return {"held": lower <= true.mean <= upper, "true": true.mean}
+
+    rows = _over_seeds(replicate, 20)
+    return pd.Series({"held, of 20": rows.held.sum(), **rows.true.agg(["min", "max"])})
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (policies, coverage, checks, budgets, sites, trees)}
+    every = policies, coverage, checks, budgets, sites, trees, agents
+    parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         print(f"{name}\n{parts[name]().round(3).to_string()}\n", flush=True)
