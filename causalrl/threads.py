@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import get_cached_controller
 
-from causalrl.errors import holding_warnings, warn
+from causalrl.errors import Held, holding_warnings, pass_on
 from causalrl.parallel import free_cores, one_thread
 from causalrl.progress import track
 from causalrl.shortcuts import shortcut, with_ledger
@@ -58,11 +58,11 @@ def side_by_side(
         if not outer:  # After an error or Ctrl-C, nothing more is begun.
             undo.callback(crew.stopped.set)
         futures = [pool.submit(copy_context().run, _seated, crew, task) for task in tasks]
+        said = set[Held]()
         for future in track(futures, label, progress):
             (result, taken), messages = future.result()
             shortcut(*taken)
-            for message in messages:
-                warn(message)
+            pass_on(messages, said)
             found.append(result)
     return found
 
@@ -73,7 +73,7 @@ def _unless_stopped(task: Callable[[], Item]) -> Item:
     return task()
 
 
-def _seated(crew: _Crew, task: Callable[[], Any]) -> tuple[tuple[Any, list[str]], list[str]]:
+def _seated(crew: _Crew, task: Callable[[], Any]) -> tuple[tuple[Any, list[str]], list[Held]]:
     _CREW.set(crew)
     with crew.seats, holding_warnings() as messages:
         return _unless_stopped(lambda: with_ledger(task)), messages

@@ -5,15 +5,18 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import warnings
 
 import networkx as nx
 import pandas as pd
+import psutil
 import pyro.distributions as dist
 import pytest
 import torch
 
 import causalrl
+from causalrl.errors import warn
 from causalrl.parallel import run
 from causalrl.studies.fingerprint import fingerprint
 
@@ -261,6 +264,88 @@ def test_an_audit_is_the_same_on_any_workers(client):
         for workers in (1, 2, client)
     )
     assert others == [serial, serial]
+
+
+@pytest.fixture(params=[1, 2, "cluster"])
+def workers(request):
+    return request.getfixturevalue("client") if request.param == "cluster" else request.param
+
+
+def test_each_warning_reaches_the_caller_once(workers):
+    class Shaky(UserWarning):
+        def __init__(self, what, why):
+            super().__init__(f"{what}, {why}")
+
+    def task():
+        for _ in range(3):
+            warn("ours")
+            warnings.warn(Shaky("theirs", "too"), stacklevel=1)
+            warnings.warn("old", DeprecationWarning, stacklevel=1)
+            warnings.warn("unwanted", RuntimeWarning, stacklevel=1)
+
+    with warnings.catch_warnings(record=True, action="always") as said:
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module=__name__)
+        before = warnings.showwarning, list(warnings.filters)
+        assert len(list(run([task] * 4, workers))) == 4
+        assert (warnings.showwarning, warnings.filters) == before
+    assert [(x.category, str(x.message)) for x in said if x.filename == __file__] == [
+        (causalrl.CausalRLWarning, "ours"),
+        (Shaky, "theirs, too"),
+        (DeprecationWarning, "old"),
+    ]
+
+
+def test_an_audit_gives_a_worker_s_warning_once(linear):
+    caller = os.getpid()
+
+    def rule(now):
+        if os.getpid() != caller:
+            warnings.warn("far away", FutureWarning, stacklevel=1)
+        return (now.state > 0) * 1
+
+    with pytest.warns(FutureWarning) as said:
+        causalrl.audit(causalrl.Rule(rule), linear.posterior, linear.data, workers=2).to_dict()
+    assert [str(x.message) for x in said].count("far away") == 1
+
+
+@pytest.mark.parametrize("workers", [2, "cluster"], indirect=True)
+def test_a_module_that_a_worker_lacks_is_named(workers, monkeypatch):
+    monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
+    exec("def method(*_): pass", vars(module))
+    methods = {"mine": module.method, "random": "random"}
+    with pytest.warns(causalrl.CausalRLWarning, match="No module named 'only_here'.*workers=1"):
+        table = causalrl.study(methods=methods, seeds=1, workers=workers, **QUICK)
+    assert table.value.isna().tolist() == [True, False]
+    with pytest.raises(causalrl.CausalRLError, match="No module named 'only_here'"):
+        list(run([module.method] * 2, workers))
+
+
+def test_work_that_cannot_travel_is_refused():
+    with pytest.raises(causalrl.CausalRLError, match=r"cannot be sent.*workers=1"):
+        list(run([threading.Lock().locked] * 2, 2))
+
+
+ORPHANS = """
+import time
+from causalrl.parallel import run
+for _ in run([lambda: None, lambda: time.sleep(100)], 2):
+    print("under way", flush=True)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Only there do workers watch their caller.")
+def test_workers_end_with_a_caller_that_is_killed():
+    with subprocess.Popen([sys.executable, "-c", ORPHANS], stdout=subprocess.PIPE) as caller:
+        assert caller.stdout.readline() == b"under way\n"
+        children = psutil.Process(caller.pid).children(recursive=True)
+        caller.kill()
+        try:
+            caller.communicate(timeout=60)  # The pipe closes when the last of them has ended.
+        except subprocess.TimeoutExpired:
+            for child in children:
+                child.kill()
+            raise
+    assert len(children) >= 2
 
 
 def test_a_task_that_kills_its_process_loses_no_other():

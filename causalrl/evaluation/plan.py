@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from causalrl.errors import Held
 from causalrl.parallel import Workers, run
 from causalrl.policies.protocol import Policy, self_contained
 from causalrl.progress import track
@@ -38,6 +39,8 @@ class Plan:
     progress: bool | None = None
     kept: list[tuple[Any, Any]] = field(default_factory=list, compare=False, repr=False)
     """Work that its passes share, each with what it was done for."""
+    said: set[Held] = field(default_factory=set, compare=False, repr=False)
+    """The warnings that its passes have given, so that each is given once."""
 
     def __post_init__(self) -> None:
         check_effort(self.effort)
@@ -72,7 +75,7 @@ class Plan:
             results = enumerate(side_by_side(tasks, label, self.progress))
         else:  # Starting processes takes seconds, which only a long audit wins back.
             here = self.workers is None and (work < _LONG or not _can_travel(tasks[0]))
-            results = run(tasks, 1 if here else self.workers)
+            results = run(tasks, 1 if here else self.workers, said=self.said)
             results = track(results, label, self.progress, len(tasks))
         for number, result in results:
             waiting[number] = result

@@ -202,7 +202,8 @@ def study(
     ]
     labels = "process", "people", "method", "seed"
     crashed = {"error": "The worker's process died. It may have run out of memory."}
-    with closing(run(tasks, workers, crashed=crashed)) as results:
+    results = run(tasks, workers, crashed=crashed, unloaded=lambda reason: {"error": reason})
+    with closing(results):
         for number, row in track(results, "Study", progress, len(tasks)):
             rows[k := left[number]] = row
             if files and "error" not in row:
