@@ -4,12 +4,14 @@ import importlib
 import sys
 import warnings
 
+import gymnasium as gym
 import networkx as nx
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
 import torch
+from gymnasium import wrappers
 from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import FlattenObservation
@@ -132,3 +134,131 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, name):
     monkeypatch.delitem(sys.modules, f"causalrl.interop.{name}", raising=False)
     with pytest.raises(ImportError, match=rf"pip install 'causalrl-scm\[{name}\]'"):
         importlib.import_module(f"causalrl.interop.{name}")
+
+
+def bare(posterior, horizon=6):
+    return FairObservations(Environment(causalrl.process(), horizon=horizon), posterior)
+
+
+class Tally(gym.Wrapper):
+    """Lists the actions that reach the environment."""
+
+    def reset(self, **options):
+        self.taken = []
+        return super().reset(**options)
+
+    def step(self, action):
+        self.taken.append(action)
+        return super().step(action)
+
+
+class Twice(gym.Wrapper):
+    def step(self, action):
+        super().step(action)
+        return super().step(1 - action)
+
+
+class Late(gym.Wrapper):
+    def reset(self, **options):
+        super().reset(**options)
+        return self.env.step(1)[::4]
+
+
+def sticky(env):
+    class Sticky(wrappers.StickyAction):
+        np_random = np.random.default_rng(0)  # Its own, so the person's noise stays the same.
+
+    return Sticky(env, 0.7)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda env: wrappers.TransformAction(env, lambda a: 1 - a, None), sticky, Twice, Late],
+)
+def test_the_fair_state_follows_the_actions_that_were_really_taken(fitted, wrap):
+    tally, plain = Tally(Environment(causalrl.process(), horizon=9)), bare(fitted[1], 9)
+    env, asked = FairObservations(wrap(tally), fitted[1]), [0, 1, 0, 1]
+    env.reset(seed=3)
+    plain.reset(seed=3)
+    found = [env.step(action)[0] for action in asked][-1]
+    assert tally.taken != asked
+    np.testing.assert_array_equal(found, [plain.step(action)[0] for action in tally.taken][-1])
+
+
+def episodes(env, seed, count=3):
+    """The states of so many episodes, reset by hand, under the action 1."""
+    states = []
+    for k in range(count):
+        states.append(env.reset(seed=None if k else seed)[0])
+        states += [env.step(1)[0] for _ in range(2)]
+    return np.array(states)
+
+
+def test_an_automatic_reset_starts_a_new_memory(fitted):
+    for truth, model in (causalrl.process(), fitted[1]), (causalrl.process("root"),) * 2:
+        inner = wrappers.Autoreset(wrappers.TimeLimit(Environment(truth), 2))
+        env = FairObservations(inner, model)
+        found = [env.reset(seed=0)[0], *(env.step(1)[0] for _ in range(8))]
+        expected = episodes(FairObservations(Environment(truth, horizon=2), model), 0)
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("mode", list(getattr(gym.vector, "AutoresetMode", [None])))
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_each_person_in_a_vector_has_their_own_memory(fitted, kind, mode):
+    spec = gym.envs.registration.EnvSpec(
+        "Ward-v0", lambda: Environment(causalrl.process(), horizon=2)
+    )
+    envs = gym.make_vec(
+        spec,
+        2,
+        kind,
+        vector_kwargs={"autoreset_mode": mode} if mode else {},
+        wrappers=[lambda env: FairObservations(env, fitted[1])],
+    )
+    found, name = [envs.reset(seed=5)[0]], getattr(mode, "name", "NEXT_STEP")
+    while len(found) < 9:
+        states, _, _, over, info = envs.step(np.ones(2, int))
+        if over.all() and name == "SAME_STEP":
+            found.append(np.stack(info["final_obs"]))
+        found.append(states)
+        if over.all() and name == "DISABLED":
+            found.append(envs.reset(options={"reset_mask": over})[0])
+    with pytest.raises(causalrl.CausalRLError, match="Wrap each environment"):
+        FairObservations(envs, fitted[1])
+    envs.close()
+    for k in range(2):
+        np.testing.assert_array_equal(np.array(found)[:9, k], episodes(bare(fitted[1], 2), 5 + k))
+
+
+def doubled_in_place(observation):
+    observation["state"] *= 2
+    return observation
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: wrappers.DelayObservation(env, 1),
+        lambda env: wrappers.TransformObservation(
+            env, lambda x: x | {"group": 1 - x["group"]}, None
+        ),
+        lambda env: wrappers.TransformObservation(env, doubled_in_place, None),
+    ],
+)
+def test_altered_observations_are_refused(fitted, wrap):
+    env = FairObservations(wrap(Environment(causalrl.process())), fitted[1])
+    with pytest.raises(causalrl.CausalRLError, match="before any wrapper"):
+        env.reset(seed=0)
+
+
+def test_a_vector_keeps_the_fractions_of_its_rows_times():
+    frame = causalrl.process().simulate(60, horizon=2).to_frame()
+    frame["time"] += frame["id"] % 2 / 2
+    roles = {"sensitive": "group", "states": "state", "action": "action", "reward": "reward"}
+    data = causalrl.Trajectories.from_frame(frame, id="id", time="time", **roles)
+    posterior = causalrl.SCM.default(data).prior(data, draws=2)
+    envs = gym.vector.SyncVectorEnv([lambda: Environment(posterior)] * 6)
+    for seed in 0, 10, 20:
+        observations, infos = envs.reset(seed=seed)
+        np.testing.assert_array_equal(infos["row"]["time"], observations["time"][:, 0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import TIME
 from causalrl.errors import CausalRLError, DataError
 from causalrl.interop._extras import extra
+from causalrl.parallel import gradients
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.visit import Memory, Visit
@@ -28,6 +30,10 @@ with extra("gymnasium"):
 __all__ = ["Environment", "FairObservations"]
 
 _LARGEST = float(np.finfo(np.float32).max)  # Gymnasium warns of a space with no bounds.
+_ALTERED = (
+    "FairObservations needs an Environment's own observations. Apply it before any wrapper that "
+    "changes or delays them, as in DelayObservation(FairObservations(env, posterior), 1)."
+)
 
 
 def _box(size: int) -> gym.spaces.Box:
@@ -71,8 +77,16 @@ class Environment(gym.Env):
             raise CausalRLError(f"horizon must be a whole number of at least 1, not {horizon!r}.")
         self.horizon, self._draw = within_stages(self.schema, int(horizon)), 0
         self._running: Worlds | None = None
+        self._episode: list[Visit] = []
+        """What really happened to this person, whatever wrappers make of it."""
+        starts = () if self._like is None else self._like.start
+        clock = self.schema.clock
+        # A vector environment gives a whole batch the type of its first value.
+        self._fractional = clock.origin is None and (
+            clock.irregular or bool((np.r_[clock.step, starts] % 1).any())
+        )
 
-    @torch.no_grad()
+    @gradients(False)
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -87,9 +101,10 @@ class Environment(gym.Env):
         person = Population.like(draw.model, self._like, world, 1, rng)
         self._running = person.worlds(draw, others=False)
         to_decision(self._running, [Chance(rng)])
-        return self._observe(self._running)
+        self._episode = []
+        return self._observe(self._running, np.nan)
 
-    @torch.no_grad()
+    @gradients(False)
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
         worlds, schema = self._running, self.schema
         if worlds is None:
@@ -115,17 +130,22 @@ class Environment(gym.Env):
         truncated = not terminated and worlds.step == self.horizon
         if terminated or truncated:
             self._running = None
-        observation, info = self._observe(worlds)
+        observation, info = self._observe(worlds, float(action))
         return observation, float(reward + schema.worth(ending).item()), terminated, truncated, info
 
-    def _observe(self, worlds: Worlds) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _observe(self, worlds: Worlds, action: float) -> tuple[dict[str, Any], dict[str, Any]]:
         schema, time = self.schema, np.array(worlds.real(TIME)[0], float)
         observation: dict[str, Any] = {schema.time: time}
-        row = {schema.time: schema.clock.label(time).tolist()[0]}
+        when = schema.clock.label(time).tolist()[0]
+        row = {schema.time: float(when) if self._fractional else when}
+        values, previous = {}, np.array([action])
         for name in (*schema.baseline, *schema.states, *schema.timing):
             column, value = schema.columns[name], np.array(worlds.real(name)[0], float)
             observation[name] = np.int64(value[0]) if column.levels else value
             row[name] = column.decode(worlds.real(name, np.nan)[0]).tolist()[0]
+            values[name] = value.copy()
+        step = len(self._episode)
+        self._episode.append(Visit(schema, step, np.zeros(1, int), time.copy(), values, previous))
         mask = {"action_mask": self._choices(worlds).astype(np.int8)} if schema.allowed else {}
         return observation, {"row": row, "draw": self._draw, **mask}
 
@@ -139,20 +159,27 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     Where states leave their noise open, an episode follows one sampled set of worlds. Rewards and
     `info` pass through, so they still belong to the real world.
+
+    It follows what really happened in the `Environment`, so wrappers in between may change, repeat
+    or delay actions, skip steps and start new episodes. One that alters observations is refused.
+    In a vector environment, wrap each of the environments.
     """
 
     def __init__(self, env: gym.Env, posterior: Posterior, *, seed: int = 0) -> None:
         gym.utils.RecordConstructorArgs.__init__(
             self, posterior=posterior, seed=seed, _disable_deepcopy=True
         )
-        gym.Wrapper.__init__(self, env)
-        frozen, inner = fit_of(posterior).frozen, env.unwrapped
-        if not isinstance(inner, Environment) or env.observation_space != inner.observation_space:
+        if isinstance(env, gym.vector.VectorEnv):
             raise CausalRLError(
-                "FairObservations needs an Environment's own observations. Apply it before any "
-                "wrapper that changes them."
+                "FairObservations follows one person at a time. Wrap each environment inside the "
+                "vector: SyncVectorEnv([lambda: FairObservations(Environment(...), posterior)] * "
+                "n), or make_vec(..., wrappers=[lambda env: FairObservations(env, posterior)])."
             )
-        self._source, schema = inner.schema, posterior.schema
+        frozen, inner = fit_of(posterior).frozen, getattr(env, "unwrapped", None)
+        if not isinstance(inner, Environment) or env.observation_space != inner.observation_space:
+            raise CausalRLError(_ALTERED)
+        gym.Wrapper.__init__(self, env)
+        self._inner, schema = inner, posterior.schema
         if schema.action != inner.schema.action:
             raise DataError(f"The posterior's action must be {inner.schema.action!r}.")
         # Data only lend their shares to unrecorded actions, and an episode has none.
@@ -162,30 +189,43 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.names = self._fair.names()
         self.observation_space = _box(len(self.names))
         self._memory: Memory = None
+        self._episode: list[Visit] = []
         self._count, self._pick = 0, 0.5
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._memory, self._count = None, 0
-        if self._fair.particles > 1:
-            self._pick = self.np_random.random()
-        return self._fair_state(observation, np.nan), info
+        return self._fair_state(observation), info
 
     def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._count += 1
-        return self._fair_state(observation, action), reward, terminated, truncated, info
+        return self._fair_state(observation), reward, terminated, truncated, info
 
-    def _fair_state(self, observation: Mapping[str, Any], action: float) -> np.ndarray:
-        values = {name: np.array(x, float).reshape(1) for name, x in observation.items()}
-        time, previous = values.pop(self._source.time), np.array([action], float)
-        visit = Visit(self._source, self._count, np.zeros(1, int), time, values, previous)
-        sample, self._memory = self._fair.encode(
-            visit.conform(self._fair.frozen.model.schema), self._memory
-        )
+    @gradients(False)
+    def _fair_state(self, observation: Any) -> np.ndarray:
+        episode = self._inner._episode
+        if not episode or not _shows(observation, episode[-1]):
+            raise CausalRLError(_ALTERED)
+        if episode is not self._episode:
+            self._episode, self._memory, self._count = episode, None, 0
+            if self._fair.particles > 1:
+                self._pick = self.np_random.random()
+        for visit in episode[self._count :]:
+            self._sample, self._memory = self._fair.encode(
+                replace(visit, shared={}).conform(self._fair.frozen.model.schema), self._memory
+            )
+            self._count += 1
+        sample = self._sample
         # An average of sampled worlds, beside the observed one, would show which is real.
         even = np.full(self._fair.particles, 1 / self._fair.particles)
         weights = even if sample.weights is None else sample.weights[:, 0]
         return sample.features[:, int(sample_actions(weights, np.array(self._pick))), 0].copy()
+
+
+def _shows(observation: Any, visit: Visit) -> bool:
+    """Whether the observation is this visit's, if only in single precision."""
+    return isinstance(observation, Mapping) and all(
+        name in observation and np.allclose(observation[name], x, 1e-6, 1e-30, equal_nan=True)
+        for name, x in {visit.schema.time: visit.time, **visit.values}.items()
+    )
