@@ -1,6 +1,9 @@
 """Export to ArviZ, and model comparison. These must pass with ArviZ 0.x and with 1.x."""
 
+import datetime
 import runpy
+import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import arviz
@@ -10,6 +13,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
+import xarray as xr
 from scipy import stats
 
 import causalrl
@@ -194,3 +198,73 @@ def test_models_with_different_lags_are_scored_on_the_same_cells():
     graphs = {lag: nx.DiGraph([("g", "x"), (lag, "x")]) for lag in ("x_prev", "x_prev3")}
     fits = {n: causalrl.SCM(x, sensitive="g").fit(data, draws=400) for n, x in graphs.items()}
     assert causalrl.compare_models(fits, data)["difference"].min() > -15  # A cell is worth 6.
+
+
+def saved_and_opened(exported, folder):
+    """The export after a trip through each format that is installed."""
+    for engine in filter(find_spec, ("h5netcdf", "netCDF4")):
+        exported.to_netcdf(path := str(folder / f"{engine}.nc"), engine=engine.lower())
+        yield xr.load_datatree(path, engine=engine.lower())
+    if find_spec("zarr") and isinstance(exported, xr.DataTree):
+        exported.to_zarr(folder / "zarr")
+        yield xr.open_datatree(folder / "zarr", engine="zarr")
+
+
+def test_any_name_and_label_can_be_saved_and_told_apart(tmp_path):
+    names = ["mg/dl", "mg_dl", "mg\\dl", "%fat", "a\tb", "e\u0301", "\u00e9", "__x", "long" * 70]
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(40, len(names))), columns=names)
+    frame["m/f"] = pd.Categorical([1, "n/a "] * 20)
+    frame["id"] = [datetime.date(2020, 1, 1) + datetime.timedelta(k) for k in range(40)]
+    data = causalrl.Trajectories.from_frame(frame, id="id", sensitive="m/f", states=names)
+    scm = causalrl.SCM(nx.DiGraph([("m/f", name) for name in names]), sensitive="m/f")
+
+    def level(**parents):
+        return dist.Normal(pyro.sample("by/sex", dist.Normal(0, 1).expand([2]))[parents["m/f"]], 1)
+
+    scm.mechanism(level, node="mg/dl")
+    posterior = scm.prior(data, draws=4)
+    with pytest.warns(causalrl.CausalRLWarning, match="cannot hold 'mg/dl|long_name"):
+        exported = posterior.to_arviz(log_likelihood=True, predictive=True)
+    trees = list(saved_and_opened(exported, tmp_path))
+    assert trees
+    for tree in trees:
+        observed, drawn = (
+            {x.attrs.get("long_name", name): x for name, x in tree[group].data_vars.items()}
+            for group in ("observed_data", "posterior")
+        )
+        for name in names:
+            np.testing.assert_array_equal(observed[name], data.values[name])
+        for site, values in posterior.parameters.items():
+            np.testing.assert_array_equal(drawn[site][0], values)
+        assert observed["mg_dl"].name == "mg_dl"
+        assert set(tree["posterior_predictive"].data_vars) == set(tree["observed_data"].data_vars)
+        assert drawn["mg/dl.by/sex"]["m_f"].values.tolist() == ["1", "n/a "]
+
+
+@pytest.mark.parametrize("draws", [60, 2200])
+def test_the_pareto_limit_follows_the_number_of_draws(draws):
+    y = np.r_[np.random.default_rng(0).normal(size=20), np.linspace(3, 9, 10) * np.tile([1, -1], 5)]
+    frame = pd.DataFrame({"g": np.arange(30) % 2, "y": y})
+    data = causalrl.Trajectories.from_frame(frame, sensitive="g", states="y")
+    scm = causalrl.SCM(nx.DiGraph([("g", "y")]), sensitive="g")
+    scm.mechanism(lambda g: dist.Normal(pyro.sample("m", dist.Normal(0, 1)) + 0 * g, 1), node="y")
+    with warnings.catch_warnings(action="ignore"):
+        posterior = scm.fit(data, draws=draws)
+        found = causalrl.compare_models({"only": posterior}, data)["unreliable"].item()
+        exported = posterior.to_arviz(log_likelihood=True)
+        shapes = np.asarray(arviz.loo(exported, pointwise=True, reff=1.0).pareto_k)
+    assert found == (shapes > min(1 - 1 / np.log10(draws), 0.7)).sum()
+    assert (found > (shapes > 0.7).sum()) == (draws == 60)
+
+
+def test_a_person_with_nothing_to_score_is_not_unreliable():
+    y = np.r_[np.nan, np.random.default_rng(0).normal(size=39)]
+    frame = pd.DataFrame({"g": np.arange(40) % 2, "y": y})
+    data = causalrl.Trajectories.from_frame(frame, sensitive="g", states="y")
+    scm = causalrl.SCM(nx.DiGraph([("g", "y")]), sensitive="g")
+    scm.mechanism(lambda g: dist.Normal(pyro.sample("m", dist.Normal(0, 1)) + 0 * g, 1), node="y")
+    table = causalrl.compare_models({"only": scm.fit(data, draws=1000)}, data)
+    exact = stats.norm.logpdf(y[1:], (y[1:].sum() - y[1:]) / 39, np.sqrt(1 + 1 / 39)).sum()
+    assert table["elpd"].item() == pytest.approx(exact, abs=0.15)
+    assert table["unreliable"].item() == 0

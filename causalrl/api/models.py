@@ -38,8 +38,8 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
 
     `elpd` is the expected log density, by Pareto-smoothed importance sampling, of the cells that
     every model can score. `difference` is from the best model, with its standard error.
-    `unreliable` counts the people for whom the approximation fails. Models that predict alike can
-    still differ in their counterfactuals.
+    `unreliable` counts the people for whom the approximation fails, by ArviZ's limit for the number
+    of draws. Models that predict alike can still differ in their counterfactuals.
     """
     if not isinstance(posteriors, Mapping) or not posteriors:
         raise CausalRLError("Give compare_models a dict from names to posteriors.")
@@ -60,9 +60,9 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
     scores, unreliable = {}, {}
     for name, (fit, conformed) in fits.items():
         with one_thread():
-            scores[name], shapes = leave_one_out(fit, conformed, cells)
+            scores[name], failed = leave_one_out(fit, conformed, cells)
         scores[name] = scores[name] * conformed.mass
-        unreliable[name] = int((shapes > 0.7).sum())
+        unreliable[name] = int(failed.sum())
         if unreliable[name] > 0.05 * len(data):
             warn(
                 f"Leave-one-out is unreliable for {unreliable[name]} people under {name!r}. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from causalrl.errors import CausalRLError
 from causalrl.evaluation.likelihood import Scored, likelihood_factors, log_likelihood, predictions
 from causalrl.inference.fit import Fit
 from causalrl.names import apart
+from causalrl.report.storable import storable
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.model import Draws
 
@@ -58,7 +59,7 @@ def _indexes(
 def _axes(centre: Draws, equation: Equation, site: str) -> dict[str, list]:
     """Name and label a site's axes: by term, or by the labelled parent that indexes each."""
     if labels := equation.scoped(equation.mechanism.labels()).get(site):
-        return {f"{site}_term": list(labels)}
+        return {apart(f"{site}_term", centre.parameters): list(labels)}
     columns = {
         p: centre.model.schema.columns.get(equation.parents[p].node) for p in equation.labelled
     }
@@ -69,21 +70,29 @@ def _axes(centre: Draws, equation: Equation, site: str) -> dict[str, list]:
         if len(found) == 1 and found[0] not in ("chain", "draw", *axes, *centre.parameters):
             axes[found[0]] = list(levels[found[0]])
         else:
-            axes[f"{site}_dim_{k}"] = list(range(size))
+            axes[apart(f"{site}_dim_{k}", centre.parameters)] = list(range(size))
     return axes
 
 
 def _sampled(values: np.ndarray, chains: int, axes: Mapping[str, Any]) -> xr.DataArray:
     values = values.reshape(chains, -1, *values.shape[1:])
     coordinates = {"chain": np.arange(chains), "draw": np.arange(values.shape[1]), **axes}
+    for name, labels in axes.items():
+        if isinstance(labels, list) and len({isinstance(x, str) for x in labels}) > 1:
+            coordinates[name] = np.array(labels, object)  # Or NumPy would make 1 and "1" alike.
     return xr.DataArray(values, coordinates, list(coordinates))
+
+
+def _beside(name: str, names: Iterable[str]) -> str:
+    """A variable keeps its name and an axis gives way, but for the two that ArviZ insists on."""
+    return apart(name, {*_SAMPLED, *names}) if name in _SAMPLED else name
 
 
 def parameter_draws(fit: Fit) -> xr.Dataset:
     model = fit.draws.model
     return xr.Dataset(
         {
-            apart(site, _SAMPLED): _sampled(
+            _beside(site, model.sites): _sampled(
                 fit.draws.parameters[site].numpy().copy(),
                 fit.chains,
                 _axes(fit.centre, equation, site),
@@ -119,10 +128,9 @@ def to_arviz(
     if data is None:
         if likelihood or predictive:
             raise CausalRLError("This posterior holds no records. Pass them with data=.")
-        return inference_data(groups)
+        return inference_data(storable(groups))
     nodes = [*draws.model.states, *draws.model.outcomes]
-    # A column keeps its name and an axis gives way, but for the two axes that ArviZ insists on.
-    names = {node: apart(node, {*_SAMPLED, *nodes}) if node in _SAMPLED else node for node in nodes}
+    names = {node: _beside(node, nodes) for node in nodes}
     grid = {apart("id", nodes): np.array(data.ids), apart("step", nodes): np.arange(data.steps)}
     groups["observed_data"] = xr.Dataset(
         {names[n]: (list(grid), np.array(data.values[n])) for n in nodes}, grid
@@ -137,25 +145,35 @@ def to_arviz(
         groups["posterior_predictive"] = xr.Dataset(
             {names[n]: _sampled(x, fit.chains, grid) for n, x in drawn.items()}
         )
-    return inference_data(groups)
+    return inference_data(storable(groups))
 
 
 def leave_one_out(fit: Fit, data: Trajectories, cells: Scored) -> tuple[np.ndarray, np.ndarray]:
-    """Each person's log density under a fit without them, and its Pareto shape.
+    """Each person's log density under a fit without them, and whether ArviZ finds it unreliable.
 
     The draws rest on the equations' likelihood L alone, so leaving a person out weights them by
     1 / L (Vehtari, Gelman and Gabry 2017). With the copula's factor c, the density is then
 
         E[L c / L] / E[1 / L] = E[c] / E[1 / L].
     """
-    import arviz
-
     _check_size(len(fit.draws) * len(data))
     separate, copula = likelihood_factors(fit.draws, data, cells)
-    by_person = xr.Dataset({"person": _sampled(separate, fit.chains, {"id": np.arange(len(data))})})
-    exported = inference_data({"posterior": parameter_draws(fit), "log_likelihood": by_person})
+    # A likelihood that no draw changes, as with nothing to score, is exact and has no tail to fit.
+    scores, unreliable = separate[0].copy(), np.zeros(len(data), bool)
+    if (varies := (separate != scores).any(0)).any():
+        scores[varies], unreliable[varies] = _smoothed(separate[:, varies], fit.chains)
+    return scores + special.logsumexp(copula, 0, 1 / len(copula)), unreliable
+
+
+def _smoothed(densities: np.ndarray, chains: int) -> tuple[np.ndarray, np.ndarray]:
+    import arviz
+
+    people = {"id": np.arange(densities.shape[1])}
+    by_person = xr.Dataset({"person": _sampled(densities, chains, people)})
+    # ArviZ wants a posterior, but given `reff` it only counts the draws.
+    exported = inference_data({"posterior": by_person, "log_likelihood": by_person})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Estimated shape parameter")  # The caller counts them.
         found = arviz.loo(exported, pointwise=True, reff=1.0)
     scores = np.asarray(found.elpd_i if hasattr(found, "elpd_i") else found.loo_i)
-    return scores + special.logsumexp(copula, 0, 1 / len(copula)), np.asarray(found.pareto_k)
+    return scores, np.asarray(found.pareto_k) > found.good_k
