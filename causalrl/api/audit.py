@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 from causalrl.api.posterior import (
     Posterior,
@@ -24,6 +26,7 @@ from causalrl.errors import CausalRLError, DataError, warn
 from causalrl.evaluation.deployed import Goal
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
 from causalrl.evaluation.plan import Plan
+from causalrl.evaluation.propensities import known_propensities, without_column
 from causalrl.evaluation.setting import Setting
 from causalrl.inference.care import propensities, summaries_for
 from causalrl.inference.fit import Fit
@@ -123,24 +126,32 @@ def off_policy_value(
     gamma: float = 0.9,
     horizon: int | None = None,
     outcome: str = "flexible",
-    logging: Policy | None = None,
+    logging: Policy | str | pd.DataFrame | ArrayLike | None = None,
     seed: int = 0,
     effort: float = 1.0,
 ) -> OffPolicy:
     """Value by fitted Q evaluation and the doubly robust estimate, with no causal model.
 
-    `outcome` is the Q function's form: "flexible", "linear" or "constant". `logging` is the
-    policy that made the data, if it is known; otherwise it is estimated. An `effort` above 1 lifts
-    the result's `shortcuts`.
+    `outcome` is the Q function's form: "flexible", "linear" or "constant". An `effort` above 1
+    lifts the result's `shortcuts`.
+
+    `logging` is how the actions were chosen, if that is known; otherwise it is estimated. It is
+    the policy that made the data, or the probability of each recorded action: a table or Series
+    keyed by the data's id and time, such as `frame[["id", "time", "p"]]`; the name of a state or
+    covariate; an array, (person, decision); or one number.
     """
     require_policy(policy)
     require_data(data)
     goal = goal_for(data, gamma, horizon)
-    if logging is not None:
-        require_policy(logging, "logging")
     with one_thread(), ledger(effort) as taken:
-        care = propensities(data) if logging is None else answers(logging, data)
-        summaries = {} if outcome == "constant" else summaries_for(data)
-        evaluation = Evaluation(policy, data, goal, care, summaries, effort, outcome)
+        if logging is None:
+            care = propensities(data)
+        elif isinstance(logging, Policy):
+            care = answers(logging, data)
+        else:  # Only the entry of the recorded action is read.
+            care = known_propensities(logging, data)[..., None].repeat(len(data.schema.actions), -1)
+        read = without_column(data, logging) if isinstance(logging, str) else data
+        summaries = {} if outcome == "constant" else summaries_for(read)
+        evaluation = Evaluation(policy, read, goal, care, summaries, effort, outcome, shown=data)
         found = evaluation.estimates(stream(seed, 7))
     return replace(found, shortcuts=[*taken, *found.shortcuts])

@@ -111,13 +111,15 @@ class Evaluation:
         summaries: Mapping[str, Summary],
         effort: float,
         outcome: str = "flexible",
+        shown: Trajectories | None = None,
     ) -> None:
-        """`care` holds the logged care's probabilities: (person, step, action)."""
+        """`care` holds the logged care's probabilities: (person, step, action). The policy is
+        `shown` the records in full, if `data` keep something from the regressions."""
         if outcome not in OUTCOMES:
             raise CausalRLError(f"outcome must be one of {OUTCOMES}, not {outcome!r}.")
         if np.isnan(data.rewards).all():
             raise DataError("These data hold no rewards, so only a model can give a value.")
-        self.data, self.goal = data, goal
+        self.data, self.goal, self._shown = data, goal, data if shown is None else shown
         with ledger(effort) as self.shortcuts:
             self._prepare(policy, care, summaries, outcome)
 
@@ -125,7 +127,7 @@ class Evaluation:
         self, policy: Policy, care: np.ndarray, summaries: Mapping[str, Summary], outcome: str
     ) -> None:
         data = self.data
-        answers, memory = _trace(policy, data)
+        answers, memory = _trace(policy, self._shown)
         states = _states(data, memory, summaries)
         self.censoring = Censoring(data, states)
         self.rows: Transitions = recorded(self.censoring, data.rewards)
