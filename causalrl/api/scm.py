@@ -24,7 +24,7 @@ from causalrl.inference.choice import choose
 from causalrl.inference.fit import Fit, Sampling, fit
 from causalrl.inference.samples import from_samples
 from causalrl.mechanisms.family import family_of
-from causalrl.parallel import one_thread
+from causalrl.parallel import gradients, one_thread
 from causalrl.scm import processes
 from causalrl.scm.graph import Graph, standard_dag
 from causalrl.scm.mechanism import as_mechanism, check_arguments
@@ -318,7 +318,8 @@ class SCM:
         they are drawn given their recorded parents. So `poutine.do` on a recorded node that has
         children is refused: use `program`.
         """
-        self._bound(data)(observe)
+        with gradients(torch.is_grad_enabled()):  # What it keeps must serve later calls too.
+            self._bound(data)(observe)
 
     def program(
         self, data: Trajectories | None = None, *, observe: bool = False
@@ -330,7 +331,8 @@ class SCM:
         of steps. With `observe=True`, every recorded cell is observed. It returns each node's
         values, (person, step), with labels as level numbers.
         """
-        return generate(self._bound(data).records, observe)
+        with gradients(torch.is_grad_enabled()):
+            return generate(self._bound(data).records, observe)
 
     def draw(self, ax: Axes | None = None) -> Axes:
         """Plot the DAG."""

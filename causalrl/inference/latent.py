@@ -12,6 +12,7 @@ from torch import Tensor
 
 from causalrl.inference.objective import Objective, blocks
 from causalrl.scm.equation import Equation, Values
+from causalrl.scm.handlers import thawing
 from causalrl.scm.records import Records
 
 _NODES = {1: 11, 2: 7, 3: 5}  # On each axis, by the number of continuous traits.
@@ -78,6 +79,7 @@ class Marginal(Objective):
         self.grid: _Grid | None = None
         self.settled = torch.ones(len(records.data), dtype=torch.bool)
 
+    @thawing
     def _values(
         self, parameters: Values, levels: Values, noise: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:

@@ -16,7 +16,7 @@ from causalrl.errors import ModelError
 from causalrl.parallel import spans
 from causalrl.scm import supports
 from causalrl.scm.equation import Equation, Values, prior_draw
-from causalrl.scm.handlers import seeded, unvalidated
+from causalrl.scm.handlers import seeded, thawing, unvalidated
 from causalrl.scm.kernel import LogPosterior
 from causalrl.scm.mechanism import Doubt
 from causalrl.scm.model import Model
@@ -177,6 +177,7 @@ class Objective:
             found.append({**values, **fresh})
         return found
 
+    @thawing
     def terms(self, parameters: Values, rows: Sequence[Values]) -> tuple[list[Tensor], Tensor]:
         """Each equation's log density, row by row, and the log prior."""
         densities, sites = [], dict[str, Any]()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import pyro
@@ -12,6 +13,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from causalrl.errors import ModelError
 
@@ -37,6 +39,33 @@ def seeded(seed: int) -> Iterator[None]:
     with _TURN, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+class _Thawing(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def thawed(x: Any) -> Any:
+            if type(x) in (list, tuple):
+                return type(x)(map(thawed, x))
+            return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
+
+        return func(*thawed(args), **{name: thawed(x) for name, x in (kwargs or {}).items()})
+
+
+def thawing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let gradients pass by tensors that were made under `torch.inference_mode`, such as constants
+    in a user's mechanism. Copying them slows every operation, so it waits until torch objects."""
+
+    @wraps(function)
+    def tried(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (ModelError, RuntimeError) as error:
+            if "Inference tensors" not in str(error):
+                raise
+        with _Thawing():
+            return function(*args, **kwargs)
+
+    return tried
 
 
 def _is_parameter(message: Any) -> bool:
