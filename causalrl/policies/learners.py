@@ -14,6 +14,7 @@ from causalrl.errors import CausalRLError
 from causalrl.mechanisms import network
 from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.ridge import Distinct, Ridge
+from causalrl.policies.seeding import seeded_copy
 from causalrl.policies.transitions import Transitions
 
 _REFITS = 5
@@ -167,12 +168,7 @@ class Regressors:
 class RegressorLearner(_Refitted):
     def __init__(self, rows: Transitions, actions: int, regressor: Any, rng: np.random.Generator):
         super().__init__(rows, actions)
-        # Left unset, a regressor would draw from NumPy's global generator.
-        unset = [
-            k for k, x in regressor.get_params().items() if k.endswith("random_state") and x is None
-        ]
-        seeds = dict.fromkeys(unset, int(rng.integers(2**31)))
-        self.regressor = clone(regressor).set_params(**seeds)
+        self.regressor = seeded_copy(regressor, int(rng.integers(2**31)))
 
     def _fitted(self, usable: np.ndarray, future: np.ndarray) -> Any:
         """Not every regressor takes weights. So the survivors' goes into the target, and people
@@ -183,7 +179,8 @@ class RegressorLearner(_Refitted):
         y = self.reward[picked] + future[picked] * (share if (rows.going_on < 1).any() else 1)
         copies = np.diff(np.rint(mass.cumsum() / mass.mean()), prepend=0).astype(int)
         x = rows.states[:, rows.now[picked]].T
-        return clone(self.regressor).fit(x.repeat(copies, 0), y.repeat(copies))
+        with torch.enable_grad():  # The regressor may train a network.
+            return clone(self.regressor).fit(x.repeat(copies, 0), y.repeat(copies))
 
     def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
         rows, target, fitted = self.rows, self.reward + future, []
