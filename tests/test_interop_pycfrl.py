@@ -10,7 +10,7 @@ import torch
 import causalrl
 from causalrl.interop.pycfrl import to_policy
 
-pycfrl = pytest.importorskip("pycfrl")
+pycfrl = pytest.importorskip("pycfrl", reason="pip install --no-deps pycfrl==0.3.2")
 TRUTH = causalrl.process()
 DATA, WORLDS = TRUTH.simulate_worlds(200, horizon=4)
 

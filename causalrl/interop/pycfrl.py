@@ -1,4 +1,7 @@
-"""An agent with PyCFRL's `act` method as a policy. PyCFRL itself is not imported."""
+"""An agent with PyCFRL's `act` method as a policy. PyCFRL itself is not imported.
+
+Install it with `pip install --no-deps pycfrl==0.3.2`, as its own pins would downgrade torch.
+"""
 
 from __future__ import annotations
 
