@@ -6,17 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from pycfrl.agents import FQI
+from pycfrl.environment import SimulatedEnvironment
+from pycfrl.evaluation import evaluate_fairness_through_model, evaluate_reward_through_fqe
+from pycfrl.preprocessor import SequentialPreprocessor
+from pycfrl.reader import read_trajectory_from_csv
 from sklearn.model_selection import train_test_split
 from stopwatch import Stopwatch
-
-from causalrl.interop._extras import extra
-
-with extra("pycfrl"):
-    from pycfrl.agents import FQI
-    from pycfrl.environment import SimulatedEnvironment
-    from pycfrl.evaluation import evaluate_fairness_through_model, evaluate_reward_through_fqe
-    from pycfrl.preprocessor import SequentialPreprocessor
-    from pycfrl.reader import read_trajectory_from_csv
 
 
 def workflow(path: Path) -> dict[str, float]:

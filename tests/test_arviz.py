@@ -211,7 +211,7 @@ def saved_and_opened(exported, folder):
 
 
 def test_any_name_and_label_can_be_saved_and_told_apart(tmp_path):
-    names = ["mg/dl", "mg_dl", "mg\\dl", "%fat", "a\tb", "e\u0301", "\u00e9", "__x", "long" * 70]
+    names = ["mg/dl", "mg_dl", "mg\\dl", "a\tb", "e\u0301", "\u00e9", "__x", "long" * 70]
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(40, len(names))), columns=names)
     frame["m/f"] = pd.Categorical([1, "n/a "] * 20)

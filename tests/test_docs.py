@@ -41,6 +41,11 @@ def test_links_lead_somewhere():
                 ]
 
 
+def test_the_manual_installs_pycfrl_as_the_tests_do():
+    (pinned,) = re.findall(r"--no-deps pycfrl\S+", (ROOT / "Makefile").read_text("utf-8"))
+    assert f"pip install {pinned}" in (ROOT / "docs/pycfrl.md").read_text("utf-8")
+
+
 def test_the_reference_is_current():
     built = runpy.run_path(str(ROOT / "docs/reference.py"))
     assert built["page"]() == built["PAGE"].read_text("utf-8"), "Run python docs/reference.py"

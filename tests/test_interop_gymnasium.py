@@ -236,20 +236,19 @@ def doubled_in_place(observation):
     return observation
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda env: wrappers.DelayObservation(env, 1),
-        lambda env: wrappers.TransformObservation(
-            env, lambda x: x | {"group": 1 - x["group"]}, None
-        ),
-        lambda env: wrappers.TransformObservation(env, doubled_in_place, None),
-    ],
-)
-def test_altered_observations_are_refused(fitted, wrap):
-    env = FairObservations(wrap(Environment(causalrl.process())), fitted[1])
-    with pytest.raises(causalrl.CausalRLError, match="before any wrapper"):
+def test_delayed_observations_are_refused(fitted):
+    env = FairObservations(wrappers.DelayObservation(Environment(causalrl.process()), 1), fitted[1])
+    with pytest.warns(causalrl.CausalRLWarning, match="A wrapper changes"):
         env.reset(seed=0)
+    with pytest.raises(causalrl.CausalRLError, match="before any wrapper"):
+        env.step(0)
+
+
+def test_changed_observations_are_taken_as_shown_with_a_warning(fitted):
+    inner = wrappers.TransformObservation(Environment(causalrl.process()), doubled_in_place, None)
+    with pytest.warns(causalrl.CausalRLWarning, match="A wrapper changes 'state'"):
+        state, info = FairObservations(inner, fitted[1]).reset(seed=0)
+    assert state[info["row"]["group"]] == 2 * info["row"]["state"]
 
 
 def test_a_vector_keeps_the_fractions_of_its_rows_times():

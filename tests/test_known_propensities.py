@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import holds, load, small_problem, small_value
+from cohorts import ROLES, holds, load, small_problem, small_value
 
 import causalrl
 from causalrl.evaluation.propensities import known_propensities
@@ -37,10 +37,40 @@ def test_known_probabilities_give_the_true_value():
     # As a state, p gives the action away, and so must not reach the Q function.
     named = causalrl.off_policy_value(BEST, load(frame, states=["state", "p"]), logging="p")
     apart = causalrl.off_policy_value(BEST, load(frame), logging=frame[KEYED])
+    unnamed = causalrl.off_policy_value(BEST, load(frame), logging="p")
+    assert unnamed.doubly_robust.mean == apart.doubly_robust.mean
     for estimate in ("fqe", "doubly_robust"):
         found = getattr(named, estimate).mean
         assert found == pytest.approx(truth, abs=0.06)
         assert found == pytest.approx(getattr(apart, estimate).mean, abs=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:With no time column", "ignore:Left out")
+@pytest.mark.parametrize("suffix", [None, ".csv", ".parquet"])
+@pytest.mark.parametrize("layout", ["long", "counted", "wide", "one row"])
+def test_a_column_with_no_role_is_found_by_name(tmp_path, layout, suffix):
+    frame, roles, expected = FRAME, dict(ROLES), CHANCES
+    if layout == "counted":
+        frame, roles["time"] = FRAME.sort_values("time").drop(columns="time"), None
+    elif layout != "long":
+        frame = FRAME[FRAME.time < 3].pivot(index=["id", "group"], columns="time")
+        names = [f"{name}{k + 1 if k or layout == 'wide' else ''}" for name, k in frame]
+        frame = frame.set_axis(names, axis=1).reset_index().assign(w=lambda x: x.id % 7)
+        roles |= {"id": None, "time": None, "weights": "w"} | (
+            {"layout": "wide"} if layout == "wide" else {}
+        )
+        expected = CHANCES[frame.w > 0, : 3 if layout == "wide" else 1]
+    if suffix:
+        causalrl.data.write_table(frame, path := tmp_path / f"trial{suffix}")
+    data = (
+        causalrl.read(path, **roles) if suffix else causalrl.Trajectories.from_frame(frame, **roles)
+    )
+    found = known_propensities("p", data.take(slice(None, None, -1)))
+    np.testing.assert_allclose(found[::-1, :3], expected)
+    if suffix:
+        causalrl.data.write_table(frame[:20], path)
+        with pytest.raises(causalrl.DataError, match="has changed or moved"):
+            known_propensities("p", data)
 
 
 def forms():
@@ -88,8 +118,8 @@ def test_one_decision_and_one_number():
 @pytest.mark.parametrize(
     ("logging", "message"),
     [
-        ("p", r"logging=frame\[\['id', 'time', 'p'\]\]"),
-        ("reward", "no state or covariate"),
+        ("q", r"logging=frame\[\['id', 'time', 'q'\]\]"),
+        ("reward", "no column 'reward' of probabilities"),
         (FRAME["p"], "cannot be matched"),
         (FRAME["p"].to_numpy(), r"shape \(200, 3\)"),
         (FRAME, "has one column"),

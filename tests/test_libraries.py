@@ -18,7 +18,6 @@ from sklearn.tree import ExtraTreeRegressor
 
 import causalrl
 from causalrl import progress
-from causalrl.interop._extras import extra
 from causalrl.policies.seeding import seeded_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
@@ -135,9 +134,3 @@ def test_progress_in_a_file_is_a_few_lines(monkeypatch, capsys, seconds, lines):
     assert sum(progress.track(range(1000), "Work", True)) == 499_500
     written = capsys.readouterr().err
     assert written.count("\n") == lines and "\r" not in written
-
-
-def test_a_missing_pycfrl_says_how_to_install_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pycfrl", None)
-    with pytest.raises(ModuleNotFoundError, match="--no-deps pycfrl"), extra("pycfrl"):
-        __import__("pycfrl")

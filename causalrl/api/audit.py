@@ -136,9 +136,9 @@ def off_policy_value(
     lifts the result's `shortcuts`.
 
     `logging` is how the actions were chosen, if that is known; otherwise it is estimated. It is
-    the policy that made the data, or the probability of each recorded action: a table or Series
-    keyed by the data's id and time, such as `frame[["id", "time", "p"]]`; the name of a state or
-    covariate; an array, (person, decision); or one number.
+    the policy that made the data, or the probability of each recorded action: the name of a column
+    of the data's file or table, which needs no role; a table or Series keyed by the data's id and
+    time; an array, (person, decision); or one number.
     """
     require_policy(policy)
     require_data(data)

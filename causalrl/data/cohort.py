@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +36,8 @@ class Cohort:
     """Each person's sampling weight, as it was given."""
     sites: np.ndarray | None = None
     """A number for each person's site, which tells apart even those that are new to a model."""
+    _unnamed: Callable[[str], Any] | None = None
+    """Gives a column of the user's table that had no role. See `unnamed.py`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ids", _frozen(self.ids))

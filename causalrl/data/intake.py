@@ -21,6 +21,7 @@ from causalrl.data.infer import is_missing_label, table_columns, with_types
 from causalrl.data.schema import Schema
 from causalrl.data.spacing import clock_for
 from causalrl.data.stages import Stages
+from causalrl.data.unnamed import chances_in
 from causalrl.data.wide import as_long
 from causalrl.errors import DataError, listing, warn
 from causalrl.names import apart
@@ -44,18 +45,19 @@ class Design:
 
 def training_rows(frame: pd.DataFrame, roles: Schema, design: Design) -> Cohort:
     """Infer the schema of a cohort, and lay its rows out."""
-    frame = with_columns(as_long(frame, roles), table_columns(roles))
-    if roles.weights is not None:
-        frame = _with_weight(frame, roles)
+    given, frame = frame, with_columns(as_long(frame, roles), table_columns(roles))
+    unnamed = chances_in(given, roles)
     ids, person = _people(frame, roles)
+    if roles.weights is not None:
+        frame, ids, person = _among(frame, ids, person, _with_weight(frame, roles, ids, person))
     if design.drop_missing_sensitive:
-        frame, ids, person = _with_known_group(frame, roles, ids, person)
+        frame, ids, person = _among(frame, ids, person, _with_group(frame, roles, ids, person))
     checks.check_ids(ids, roles.id)
     _warn_of_twins(ids, roles)
     if roles.has_id and not roles.has_time and _followed_over_time(frame, roles, person):
         time = apart("step", {*frame.columns, *frame.index.names})
         roles = replace(roles, time=time, has_time=True, made=(*roles.made, time))
-        frame = _with_steps(frame, roles, person)
+        frame = with_steps(frame, roles, person)
         warn(
             "With no time column, each person's rows count as consecutive steps, in the order of "
             "the table. If they are in another order or skip a visit, name the column with time=."
@@ -79,7 +81,7 @@ def training_rows(frame: pd.DataFrame, roles: Schema, design: Design) -> Cohort:
             schema.weights, Column(schema.weights).encode(frame[schema.weights])
         )
     sites = values[schema.cluster].astype(np.int64) if schema.cluster else None
-    return Cohort(schema, grid.ids, grid.start, grid.present, values, weights, sites)
+    return Cohort(schema, grid.ids, grid.start, grid.present, values, weights, sites, unnamed)
 
 
 def _warn_of_twins(ids: np.ndarray, schema: Schema) -> None:
@@ -94,7 +96,7 @@ def _followed_over_time(frame: pd.DataFrame, roles: Schema, person: np.ndarray) 
     return bool((different > 1).mean() >= _FEW_DUPLICATES)
 
 
-def _with_steps(frame: pd.DataFrame, schema: Schema, person: np.ndarray) -> pd.DataFrame:
+def with_steps(frame: pd.DataFrame, schema: Schema, person: np.ndarray) -> pd.DataFrame:
     if schema.time in (*frame.columns, *frame.index.names):
         return with_columns(frame, [schema.time])
     return frame.assign(**{schema.time: pd.Series(person).groupby(person).cumcount().to_numpy()})
@@ -183,10 +185,20 @@ def _report_repeats(grid: Grid) -> None:
         )
 
 
-def _with_weight(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
-    """Without the people who stand for nobody."""
+def _among(
+    frame: pd.DataFrame, ids: np.ndarray, person: np.ndarray, keep: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    """The people to `keep`. Those who were numbered by their row keep their numbers."""
+    rows = keep[person]
+    return frame if keep.all() else frame[rows], ids[keep], (keep.cumsum() - 1)[person[rows]]
+
+
+def _with_weight(
+    frame: pd.DataFrame, schema: Schema, ids: np.ndarray, person: np.ndarray
+) -> np.ndarray:
+    """Who stands for somebody."""
     name = str(schema.weights)
-    weights, (ids, person) = Column(name).encode(frame[name]), _people(frame, schema)
+    weights = Column(name).encode(frame[name])
     if (weights < 0).any() or not (weights > 0).any():
         row = np.argmax(weights < 0)
         raise DataError(
@@ -196,7 +208,7 @@ def _with_weight(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     zero = (np.bincount(person, weights == 0) > 0) & (np.bincount(person, weights > 0) == 0)
     if zero.any():
         warn(f"Left out {zero.sum():,} people whose {name!r} is 0: {listing(ids[zero].tolist())}.")
-    return frame[~zero[person]] if zero.any() else frame
+    return ~zero
 
 
 def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Grid, Values]:
@@ -204,7 +216,7 @@ def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Grid, Values]:
     frame = with_columns(frame, [n for n in table_columns(schema) if n not in schema.events])
     ids, person = _people(frame, schema)
     _warn_of_twins(ids, schema)
-    frame = _with_steps(frame, schema, person) if schema.counted else frame
+    frame = with_steps(frame, schema, person) if schema.counted else frame
     times = schema.clock.read(frame[schema.time]) if schema.has_time else np.zeros(len(frame))
     grid = Grid.of(schema, ids, person, times)
     if grid.repeats and not schema.clock.window:
@@ -240,9 +252,9 @@ def _stepwise(frame: pd.DataFrame, grid: Grid, name: str) -> np.ndarray:
     return grid.per_step(name, cells)
 
 
-def _with_known_group(
+def _with_group(
     frame: pd.DataFrame, schema: Schema, ids: np.ndarray, person: np.ndarray
-) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+) -> np.ndarray:
     keep = np.ones(len(ids), dtype=bool)
     for name in schema.sensitive:
         codes, labels = distinct(frame[name])
@@ -259,5 +271,4 @@ def _with_known_group(
             f"Left out {(~keep).sum():,} of {len(ids):,} people whose sensitive attribute is "
             f"missing: {listing(ids[~keep].tolist())}. Results describe the rest."
         )
-    rows = keep[person]
-    return frame[rows], ids[keep], (keep.cumsum() - 1)[person[rows]]
+    return keep

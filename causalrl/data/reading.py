@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from causalrl.data.spelling import Cells
 from causalrl.data.stages import Stages
 from causalrl.data.trajectories import Trajectories
 from causalrl.data.wide import as_long, numbered
-from causalrl.errors import DataError
+from causalrl.errors import DataError, holding_warnings
 
 _OTHER_FORMATS = (
     ".xls",
@@ -80,9 +81,12 @@ def read(
         "end": end,
     }
     roles = name_roles(sensitive=sensitive, states=states, covariates=covariates, **named)
-    frame = _table(path, roles, sheet, dayfirst, decimal, encoding, endings)
+    options = sheet, dayfirst, decimal, encoding, endings
+    frame = _table(path, roles, *options)
+    file = Path(path).expanduser().resolve()
+    again = partial(_read_again, file, _stamp(file), roles, options)
     with _naming(path):
-        return Trajectories.from_frame(
+        data = Trajectories.from_frame(
             frame,
             sensitive=roles.sensitive,
             states=roles.states,
@@ -96,6 +100,24 @@ def read(
             drop_missing_sensitive=drop_missing_sensitive,
             **named,
         )
+    return replace(data, _unnamed=again)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    return (file.stat().st_size, file.stat().st_mtime_ns) if file.exists() else None
+
+
+def _read_again(
+    file: Path, stamp: tuple[int, int] | None, roles: Schema, options: tuple, name: str
+) -> pd.DataFrame:
+    """One more column of the file, beside the keys."""
+    if _stamp(file) != stamp:
+        raise DataError(
+            f"{file} has changed or moved since it was read. Read it again for {name!r}."
+        )
+    with holding_warnings():  # They were given the first time.
+        frame = _table(file, replace(roles, states=(*roles.states, name)), *options)
+    return frame[[x for x in (roles.id, roles.time, name) if x in frame]]
 
 
 def read_table(

@@ -151,13 +151,15 @@ class Trajectories(Cohort):
     def take(self, positions: ArrayLike | slice) -> Trajectories:
         """The people at these positions, in that order, with the same schema and `steps`."""
         rows = np.atleast_1d(np.arange(len(self))[positions])  # type: ignore[index]
-        return Trajectories(
-            self.schema,
-            self.ids[rows],
-            self.start[rows],
-            self.present[rows],
-            {name: values[rows] for name, values in self.values.items()},
-            *(None if x is None else x[rows] for x in (self.weights, self.sites)),
+        weights, sites = (None if x is None else x[rows] for x in (self.weights, self.sites))
+        return replace(
+            self,
+            ids=self.ids[rows],
+            start=self.start[rows],
+            present=self.present[rows],
+            values={name: values[rows] for name, values in self.values.items()},
+            weights=weights,
+            sites=sites,
         )
 
     def split(self, fraction: float, *, seed: int) -> tuple[Trajectories, Trajectories]:

@@ -13,6 +13,7 @@ import pandas as pd
 from causalrl.data import Column, Trajectories
 from causalrl.data.cells import plain
 from causalrl.data.grid import Grid, visit_name, with_columns
+from causalrl.data.intake import with_steps
 from causalrl.errors import CausalRLError, DataError, listing, warn
 
 _STANDARD_ERRORS, _GAP = 5, 0.15
@@ -42,14 +43,17 @@ def known_propensities(given: Any, data: Trajectories) -> np.ndarray:
 def without_column(data: Trajectories, name: str) -> Trajectories:
     """The chance of the action that was taken gives that action away, so no regression may read it
     as if it were known beforehand."""
-    return replace(data, values={**data.values, name: np.zeros_like(data.values[name])})
+    hidden = {name: np.zeros_like(data.values[name])} if name in data.values else {}
+    return replace(data, values={**data.values, **hidden})
 
 
 def _keys(data: Trajectories) -> list[str]:
     """The columns of the user's own table that tell its rows apart."""
     schema = data.schema
     named = schema.has_id and schema.id not in schema.made
-    return [schema.id] * named + [schema.time] * (schema.has_time and not schema.wide)
+    return [schema.id] * named + [schema.time] * (
+        schema.has_time and not schema.wide and not schema.counted
+    )
 
 
 def _example(data: Trajectories, name: str = "p") -> str:
@@ -60,10 +64,13 @@ def _example(data: Trajectories, name: str = "p") -> str:
 def _from_column(name: str, data: Trajectories) -> np.ndarray:
     schema = data.schema
     if name not in {*schema.states, *schema.covariates} - {schema.reward}:
-        raise DataError(
-            f"The data hold no state or covariate {name!r}: they keep only the columns that were "
-            f"given a role. Pass the probabilities from your table, as {_example(data, name)}."
-        )
+        table = data._unnamed(name) if data._unnamed and name not in schema.columns else None
+        if table is None:
+            raise DataError(
+                f"The data's table had no column {name!r} of probabilities, which are numbers "
+                f"above 0 and at most 1. Check the name, or give them as {_example(data, name)}."
+            )
+        return _from_table(table, data)
     codes = data.values[name]
     labels = pd.Series(schema.columns[name].decode(codes.ravel()), name=name)
     cells = Column(name).encode(labels).reshape(len(data), -1)
@@ -140,6 +147,8 @@ def _keyed(given: pd.Series | pd.DataFrame, data: Trajectories) -> pd.DataFrame:
                 f"are sorted. Give it the keys, as {_example(data)}."
             )
         table = table.assign(**{schema.id: np.arange(len(table))})  # As the data were numbered.
+    if schema.counted and table[schema.id].duplicated().any():
+        table = with_steps(table, schema, pd.factorize(table[schema.id])[0])
     endings = {x: re.search(r"\d+$", str(x)) for x in table.columns if x != schema.id}
     if schema.wide and schema.time not in table and all(endings.values()):
         stages = [

@@ -37,10 +37,9 @@ class Normal:
 def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
     """A square root of the inverse, and whether the curvature is that of a peak."""
     # A label has a regression for each level, and they share no weight.
-    count, part = connected_components(curvature != 0) if len(curvature) > _WIDE else (1, None)
-    if count > 1:
+    if len(curvature) > _WIDE and (part := connected_components(curvature != 0)[1]).any():
         root, peaks = np.zeros_like(curvature), []
-        for own in (np.ix_(part == k, part == k) for k in range(count)):
+        for own in (np.ix_(part == k, part == k) for k in np.unique(part)):
             root[own], peak = _root(curvature[own])
             peaks.append(peak)
         return root, all(peaks)

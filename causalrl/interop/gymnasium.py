@@ -16,7 +16,7 @@ from causalrl.counterfactuals.step import from_decision, to_decision
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import TIME
-from causalrl.errors import CausalRLError, DataError
+from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.interop._extras import extra
 from causalrl.parallel import gradients
 from causalrl.policies.fair_states import FairStates
@@ -161,7 +161,8 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
     `info` pass through, so they still belong to the real world.
 
     It follows what really happened in the `Environment`, so wrappers in between may change, repeat
-    or delay actions, skip steps and start new episodes. One that alters observations is refused.
+    or delay actions, skip steps and start new episodes. One that delays observations is refused,
+    and one that changes their values gets a warning.
     In a vector environment, wrap each of the environments.
     """
 
@@ -190,7 +191,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.observation_space = _box(len(self.names))
         self._memory: Memory = None
         self._episode: list[Visit] = []
-        self._count, self._pick = 0, 0.5
+        self._count, self._pick, self._warned = 0, 0.5, False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -205,13 +206,12 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
     @gradients(False)
     def _fair_state(self, observation: Any) -> np.ndarray:
         episode = self._inner._episode
-        if not episode or not _shows(observation, episode[-1]):
-            raise CausalRLError(_ALTERED)
+        latest = self._as_shown(observation, episode[-1] if episode else None)
         if episode is not self._episode:
             self._episode, self._memory, self._count = episode, None, 0
             if self._fair.particles > 1:
                 self._pick = self.np_random.random()
-        for visit in episode[self._count :]:
+        for visit in [*episode[:-1], latest][self._count :]:
             self._sample, self._memory = self._fair.encode(
                 replace(visit, shared={}).conform(self._fair.frozen.model.schema), self._memory
             )
@@ -222,10 +222,20 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         weights = even if sample.weights is None else sample.weights[:, 0]
         return sample.features[:, int(sample_actions(weights, np.array(self._pick))), 0].copy()
 
-
-def _shows(observation: Any, visit: Visit) -> bool:
-    """Whether the observation is this visit's, if only in single precision."""
-    return isinstance(observation, Mapping) and all(
-        name in observation and np.allclose(observation[name], x, 1e-6, 1e-30, equal_nan=True)
-        for name, x in {visit.schema.time: visit.time, **visit.values}.items()
-    )
+    def _as_shown(self, observation: Any, visit: Visit | None) -> Visit:
+        """The latest visit, with the values that a wrapper in between may have changed."""
+        real = {} if visit is None else {visit.schema.time: visit.time, **visit.values}
+        if visit is None or not isinstance(observation, Mapping) or set(real) - set(observation):
+            raise CausalRLError(_ALTERED)
+        shown = {name: np.array(observation[name], float).reshape(1) for name in real}
+        changed = [x for x in real if not np.allclose(shown[x], real[x], 1e-6, 1e-30, True)]
+        if visit.schema.time in changed:
+            raise CausalRLError(_ALTERED)
+        if changed and not self._warned:
+            self._warned = True
+            warn(
+                f"A wrapper changes {listing(changed)}, and the fair state is built from what it "
+                "shows. That is fair only if the posterior was fitted to such values. Otherwise "
+                "apply FairObservations first."
+            )
+        return replace(visit, values={**visit.values, **{name: shown[name] for name in changed}})

@@ -13,8 +13,8 @@ import xarray as xr
 from causalrl.errors import listing, warn
 from causalrl.names import apart
 
-# A slash of either kind starts a group. netCDF also limits the first and the last character.
-_FORBIDDEN = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^[^\w\x80-\U0010ffff]| $|^$")
+# A slash of either kind starts a group. A name that ArviZ's own engine takes, such as %fat, stays.
+_FORBIDDEN = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]| $|^$")
 _RESERVED = re.compile(r"^(?=__|zarr\.json$|_nc4_non_coord_)")
 _LONGEST = 240  # In bytes. The limit is 255, and telling names apart takes a few.
 

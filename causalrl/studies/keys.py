@@ -115,8 +115,9 @@ def _version_1(value: Any) -> Any:
             return _shaped("Draws", value, names, copula=_copula(value))
         case Schema() | Clock() | Column():
             return record(type(value).__name__, in_use(value))
-        case Trajectories() if value.weights is None and value.sites is None:
-            return _shaped("Trajectories", value, "schema ids start present values")
+        case Trajectories():
+            design = " weights sites" * (value.weights is not None or value.sites is not None)
+            return _shaped("Trajectories", value, "schema ids start present values" + design)
         case Site():
             return _shaped("Site", value, "shape support")
     return value
