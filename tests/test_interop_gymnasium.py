@@ -1,6 +1,7 @@
 """Models as Gymnasium environments."""
 
 import importlib
+import subprocess
 import sys
 import warnings
 
@@ -204,15 +205,14 @@ def test_an_automatic_reset_starts_a_new_memory(fitted):
 
 
 @pytest.mark.parametrize("mode", list(getattr(gym.vector, "AutoresetMode", [None])))
-@pytest.mark.parametrize("kind", ["sync", "async"])
-def test_each_person_in_a_vector_has_their_own_memory(fitted, kind, mode):
+def test_each_person_in_a_vector_has_their_own_memory(fitted, mode):
     spec = gym.envs.registration.EnvSpec(
         "Ward-v0", lambda: Environment(causalrl.process(), horizon=2)
     )
     envs = gym.make_vec(
         spec,
         2,
-        kind,
+        "sync",
         vector_kwargs={"autoreset_mode": mode} if mode else {},
         wrappers=[lambda env: FairObservations(env, fitted[1])],
     )
@@ -229,6 +229,28 @@ def test_each_person_in_a_vector_has_their_own_memory(fitted, kind, mode):
     envs.close()
     for k in range(2):
         np.testing.assert_array_equal(np.array(found)[:9, k], episodes(bare(fitted[1], 2), 5 + k))
+
+
+FORKED = """
+import causalrl, numpy as np, torch
+from causalrl.interop.gymnasium import Environment, FairObservations
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+torch.set_num_threads(2)
+torch.rand(10**6).logit()  # Starts the threads that a forked process lacks.
+make = lambda: FairObservations(Environment(causalrl.process(), horizon=2), causalrl.load("fit"))
+found = []
+for envs in AsyncVectorEnv([make] * 2, context="fork"), SyncVectorEnv([make] * 2):
+    found.append([envs.reset(seed=5)[0], *(envs.step(np.ones(2, int))[0] for _ in range(8))])
+    envs.close()
+np.testing.assert_array_equal(*found)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Gymnasium forks on Linux alone")
+def test_forked_environments_do_as_those_in_one_process(fitted, tmp_path):
+    fitted[1].save(tmp_path / "fit")
+    subprocess.run(["timeout", "120", sys.executable, "-c", FORKED], cwd=tmp_path, check=True)
 
 
 def doubled_in_place(observation):

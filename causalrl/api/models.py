@@ -22,6 +22,7 @@ from causalrl.storage.models import fit_from_dict
 from causalrl.storage.policies import policy_from_dict
 
 
+@one_thread()
 def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | Posterior:
     """Open a saved policy or posterior. No code is run from the file.
 

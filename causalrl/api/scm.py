@@ -271,6 +271,7 @@ class SCM:
             model = self._bound(data).records.model
             return Posterior(known.from_prior(model, data, draws, seed), data)
 
+    @one_thread()
     def given(
         self,
         parameters: Mapping[str, Any] | None = None,
@@ -394,6 +395,7 @@ def _posterior(
     return Posterior(found, data, refit)
 
 
+@one_thread()
 def process(name: str = "linear", *, delta: float = 1.0) -> Posterior:
     """A benchmark whose equations are known: "linear", "spread" or "root".
 
@@ -403,6 +405,4 @@ def process(name: str = "linear", *, delta: float = 1.0) -> Posterior:
     if name not in processes.PROCESSES:
         raise ModelError(f"Unknown process {name!r}. Choose from {listing(processes.PROCESSES)}.")
     spec = processes.PROCESSES[name](delta)
-    with torch.no_grad():
-        truth = known.from_values(spec, known.schema_of(spec, processes.LEVELS), {}, None)
-    return Posterior(truth)
+    return Posterior(known.from_values(spec, known.schema_of(spec, processes.LEVELS), {}, None))

@@ -1,4 +1,8 @@
-"""A model as a Gymnasium environment, and a wrapper that shows fair states."""
+"""A model as a Gymnasium environment, and a wrapper that shows fair states.
+
+All of it keeps to one thread. An asynchronous vector environment forks, and in a forked process
+torch would wait for ever on the threads that its parent had.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import TIME
 from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.interop._extras import extra
-from causalrl.parallel import gradients
+from causalrl.parallel import one_thread
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.visit import Memory, Visit
@@ -62,6 +66,7 @@ class Environment(gym.Env):
     else from the training data.
     """
 
+    @one_thread()
     def __init__(
         self, posterior: Posterior, *, horizon: int | None = None, data: Trajectories | None = None
     ) -> None:
@@ -86,7 +91,7 @@ class Environment(gym.Env):
             clock.irregular or bool((np.r_[clock.step, starts] % 1).any())
         )
 
-    @gradients(False)
+    @one_thread()
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -104,7 +109,7 @@ class Environment(gym.Env):
         self._episode = []
         return self._observe(self._running, np.nan)
 
-    @gradients(False)
+    @one_thread()
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
         worlds, schema = self._running, self.schema
         if worlds is None:
@@ -166,6 +171,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
     In a vector environment, wrap each of the environments.
     """
 
+    @one_thread()
     def __init__(self, env: gym.Env, posterior: Posterior, *, seed: int = 0) -> None:
         gym.utils.RecordConstructorArgs.__init__(
             self, posterior=posterior, seed=seed, _disable_deepcopy=True
@@ -203,7 +209,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._fair_state(observation), reward, terminated, truncated, info
 
-    @gradients(False)
+    @one_thread()
     def _fair_state(self, observation: Any) -> np.ndarray:
         episode = self._inner._episode
         latest = self._as_shown(observation, episode[-1] if episode else None)
