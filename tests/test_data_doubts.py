@@ -33,6 +33,7 @@ KINDS = {
     "normal": RNG.normal(size=400).round(6),
     "count": RNG.poisson(3, size=400),
     "cost": RNG.lognormal(6, 1, size=400) * (RNG.random(400) < 0.1),
+    "saturation": RNG.integers(94, 100, size=400),
     "change": RNG.integers(-1, 2, size=400),
 }
 

@@ -93,6 +93,46 @@ def test_a_label_that_spells_the_value_wins_over_its_code(labelled):
     assert data.times[0].tolist() == [0, 4, 8, 12]
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["Week 0", "Week 4", "Week 8", "End of study"],
+        ["2009-10", "2010-11", "2011-12", "2012-13"],
+        ["Day 1", "Week 2", "Month 3", "Year 4"],
+    ],
+)
+def test_times_whose_labels_are_not_all_times_are_the_stored_numbers(labelled, labels):
+    data = read(labelled(time=dict(enumerate(labels))), **ROLES)
+    early = read_table(labelled(FRAME[:3], time=dict(enumerate(labels))), data.schema)
+    assert (data.digest, early.time.tolist()) == (CLEAN, [0, 1, 2])
+
+
+def test_a_reward_whose_codes_contradict_some_labels_gets_a_warning(labelled):
+    path = labelled(FRAME.assign(reward=1 + STEP % 3), reward={1: "Yes", 2: "No", 3: "Unsure"})
+    with pytest.warns(CausalRLWarning, match="'No' counts as 2"):
+        read(path, **ROLES)
+
+
+def test_the_stages_of_a_wide_variable_share_their_labels(labelled):
+    wide = pd.DataFrame({"group": PERSON % 2, "x1": STEP % 2 + 1, "x2": FRAME.state % 5 + 1})
+    wide = wide.assign(a1=FRAME.action, a2=FRAME.action[::-1].to_numpy(), y=FRAME.reward)
+    roles = {"sensitive": "group", "states": "x", "action": "a", "reward": "y", "layout": "wide"}
+    score, arms = {1: "Low", 2: "Mid", 5: "High"}, {0: "Placebo", 1: "Drug"}
+    data = read(labelled(wide, x1=score, x2=score, a1=arms), **roles)
+    assert data.schema.actions == ("Placebo", "Drug")
+    np.testing.assert_array_equal(data.values["x"], wide[["x1", "x2"]])
+    np.testing.assert_array_equal(data.values["a"], wide[["a1", "a2"]])
+    data = read(labelled(wide, a1=arms, a2={0: "Stay", 1: "Switch"}), **roles)
+    assert set(data.schema.actions) == {"Placebo", "Drug", "Stay", "Switch"}
+
+
+def test_a_transport_file_that_was_cut_short_is_refused(tmp_path):
+    pyreadstat.write_xport(FRAME, path := tmp_path / "visits.xpt")
+    path.write_bytes(path.read_bytes()[:-1001])
+    with pytest.raises(DataError, match="damaged"):
+        read(path, **ROLES)
+
+
 def test_a_code_that_is_labelled_as_no_answer_is_missing(labelled):
     coded = FRAME.assign(state=FRAME.state.mask(FRAME.index % 9 == 0, 99))
     with pytest.warns(CausalRLWarning, match="18 cells hold 99.*'Refused'"):
@@ -147,7 +187,11 @@ def test_stata_weeks_run_across_a_new_year(tmp_path, step):
 @pytest.mark.parametrize("suffix", [".dta", ".parquet"])
 def test_single_precision_comes_back_as_it_was_typed(tmp_path, suffix):
     frame = FRAME.assign(action=(FRAME.action + 1) / 10, state=FRAME.state / 10)
-    narrow, path = frame.astype({"action": "f4", "state": "f4"}), tmp_path / f"visits{suffix}"
+    frame["id"] = 100_000_472.0 + 8 * frame.id
+    narrow, path = (
+        frame.astype({"id": "f4", "action": "f4", "state": "f4"}),
+        tmp_path / f"visits{suffix}",
+    )
     narrow.to_stata(path) if suffix == ".dta" else narrow.to_parquet(path)
     assert read(path, **ROLES).digest == load(frame).digest
     assert load(narrow).schema.actions == (0.1, 0.2)
@@ -157,7 +201,10 @@ def test_single_precision_comes_back_as_it_was_typed(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-@pytest.mark.parametrize("levels", [[30, 10, 20, 5], [1, 2, 3], [0.5, "none", 2], ["b", "a", "c"]])
+@pytest.mark.parametrize(
+    "levels",
+    [[30, 10, 20, 5], [1, 2, 3], [0.5, "none", 2], ["b", "a", "c"], pd.interval_range(0, 3)],
+)
 def test_labels_keep_their_order_through_parquet(tmp_path, levels, ordered):
     codes = np.where(FRAME.index % 11, FRAME.state % 3, -1)
     frame = FRAME.assign(state=pd.Categorical.from_codes(codes, levels, ordered))
@@ -176,6 +223,15 @@ def test_merged_cells_belong_to_each_of_their_rows(tmp_path):
     book.active.merge_cells("A1:F2")
     book.save(tmp_path / "visits.xlsx")
     assert read(tmp_path / "visits.xlsx", **ROLES).digest == CLEAN
+
+
+def test_a_merged_reward_counts_once(tmp_path):
+    FRAME.to_excel(path := tmp_path / "visits.xlsx", index=False)
+    book = openpyxl.load_workbook(path)
+    book.active.merge_cells("F6:F9")
+    book.save(path)
+    with pytest.warns(CausalRLWarning, match="'reward' has cells merged.*from rows 6"):
+        assert np.nansum(read(path, **ROLES).rewards[1]) == FRAME.reward[4]
 
 
 def with_results(path, result, *, opened):

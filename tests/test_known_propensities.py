@@ -89,7 +89,7 @@ def forms():
     wide = FRAME[FRAME.time < 3].pivot(index=["id", "group"], columns="time")
     wide = wide.set_axis([f"{name}{k + 1}" for name, k in wide], axis=1).reset_index()
     yield "wide", load(wide, time=None, layout="wide"), wide[["id", "p3", "p1", "p2"]]
-    yield "wide, no id", load(wide, id=None, time=None, layout="wide"), wide[["p1", "p2", "p3"]]
+    yield "wide, no id", load(wide, id=None, time=None, layout="wide"), "p"
 
 
 def test_each_probability_is_laid_beside_its_action():
@@ -103,7 +103,9 @@ def test_each_probability_is_laid_beside_its_action():
 def test_one_decision_and_one_number():
     first = FRAME[FRAME.time == 0]
     plain, named = load(first, id=None, time=None), load(first, covariates="p")
-    for logging in first["p"], first["p"].to_numpy():
+    with pytest.raises(causalrl.DataError, match=r"cannot be matched.*name of its column"):
+        known_propensities(first["p"].sort_values(), plain)
+    for logging in "p", first["p"].to_numpy():
         np.testing.assert_array_equal(known_propensities(logging, plain)[:, 0], first["p"])
     for logging in "p", first.set_index("id")["p"]:
         np.testing.assert_array_equal(known_propensities(logging, named)[:, 0], CHANCES[:, 0])

@@ -72,6 +72,7 @@ def test_a_lost_history_is_said_at_every_door(linear, tmp_path, capsys):
         lambda: policy.decide(FIRST | {"time": 40}),
         lambda: policy.decide(FIRST, previous_action=1),
         lambda: policy.decide(FIRST | {"time": 4}, past=today[today.id == 1].assign(group=0)),
+        lambda: policy.decide(FIRST | {"time": 4}, past=today[:0]),
         lambda: policy.step(today, None, None),
     ]
     for call in calls:

@@ -34,7 +34,7 @@ def is_blank(value: Any) -> bool:
 def plain(value: Any) -> Label:
     """A label as a Python value that JSON can hold."""
     if isinstance(value, np.float32 | np.float16):
-        return float(str(value))
+        return float(value if value.is_integer() else str(value))
     if isinstance(value, np.bool_ | np.number | np.str_):
         value = value.item()
     if isinstance(value, Decimal):
@@ -73,7 +73,8 @@ def as_written(series: pd.Series) -> pd.Series:
         return series
     narrow = series.to_numpy(f"f{series.dtype.itemsize}", na_value=np.nan)
     values, where = np.unique(narrow, return_inverse=True)
-    return pd.Series(values.astype(str).astype(float)[where], series.index, name=series.name)
+    typed = np.where(values == values.round(), values, values.astype(str).astype(float))  # or an id
+    return pd.Series(typed[where], series.index, name=series.name)
 
 
 def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:

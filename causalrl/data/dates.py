@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from causalrl.data.cells import is_blank, is_number
+from causalrl.data.cells import is_blank
 from causalrl.data.spelling import Cells
 from causalrl.errors import DataError
 
@@ -27,11 +27,6 @@ _NUMBERED = re.compile(rf"(?!{_MONTH})([^\W\d_]+)[ _]?(\d+)", re.IGNORECASE)
 def compact_dates(cells: Cells) -> bool:
     """Whether every time is a date such as 20240131."""
     return all(is_blank(value) or _COMPACT.fullmatch(str(value)) for value in cells.values)
-
-
-def is_time(text: str) -> bool:
-    forms = _YEAR_LAST, _ISO_WEEK, _UNAMBIGUOUS, _NUMBERED
-    return is_number(text) or any(form.fullmatch(text.strip()) for form in forms)
 
 
 def times(cells: Cells, dayfirst: bool | None) -> list[Any]:

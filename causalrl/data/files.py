@@ -36,6 +36,8 @@ class Wanted:
     keys: Sequence[str]
     further: Callable[[list], list] = lambda header: []
     """Picks more columns from the header, which keep their own names."""
+    once: Sequence[str] = ()
+    """Those whose cells add up, so that one which is merged over several rows must count once."""
 
     def found(self, header: Sequence[Any]) -> int:
         spellings = set(map(_spelling, header))
@@ -184,7 +186,7 @@ def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
     return count
 
 
-def damaged(kind: str, error: Exception) -> DataError:
+def damaged(kind: str, error: object) -> DataError:
     return DataError(
         f"The file is damaged, or is not {kind} ({error}). Save it again, or give it "
         "the suffix of its real format."

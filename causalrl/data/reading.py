@@ -117,6 +117,8 @@ def _read_again(
         )
     with holding_warnings():  # They were given the first time.
         frame = _table(file, replace(roles, states=(*roles.states, name)), *options)
+    if not roles.has_id:
+        frame[roles.id] = range(len(frame))
     return frame[[x for x in (roles.id, roles.time, name) if x in frame]]
 
 
@@ -175,7 +177,7 @@ def _table(
                 frame = typed.parquet_table(file, wanted)
             else:  # These files name their own encoding, as a rule.
                 named = None if encoding == "utf-8-sig" else encoding
-                meaning = partial(_meaning, schema=schema, endings=endings)
+                meaning = partial(_variable, schema=schema, endings=endings, dayfirst=dayfirst)
                 frame = typed.labelled_table(file, wanted, named, meaning)
             frame = as_long(frame, schema)
             for name in (
@@ -193,7 +195,9 @@ def _wanted(schema: Schema) -> files.Wanted:
     keys = names[: schema.has_id + schema.has_time - schema.counted]
     optional = schema.events * bool(schema.columns) + (schema.time,) * schema.counted
     if not schema.wide:
-        return files.Wanted([name for name in names if name not in optional], optional, keys)
+        required = [name for name in names if name not in optional]
+        once = [name for name in schema.events if name != schema.action]
+        return files.Wanted(required, optional, keys, once=once)
     optional = (schema.time, *schema.states, *schema.events, *schema.made)
     required = [name for name in names if name not in optional]
     return files.Wanted(
@@ -204,22 +208,26 @@ def _wanted(schema: Schema) -> files.Wanted:
     )
 
 
-def _meaning(column: str, schema: Schema, endings: Endings | None) -> typed.Meaning:
-    """What a column's value labels stand for. A training schema decides, or else its role does."""
-    stems = numbered([column], schema) if schema.wide else {}
-    name = next(iter(stems), column)
+def _variable(
+    column: str, schema: Schema, endings: Endings | None, dayfirst: bool | None
+) -> tuple[str, typed.Meaning]:
+    name = next(iter(numbered([column], schema) if schema.wide else {}), column)
     if name in _clocked(schema):
-        return typed.as_times
-    if known := schema.columns.get(name):
-        worded = any(
-            isinstance(level, str) for level in (known.levels or ())[: -known.spare or None]
-        )
-        return typed.as_labels if worded else typed.as_amounts
+        return name, partial(typed.as_times, dayfirst=dayfirst)
+    return name, _meaning(name, schema, endings)
+
+
+def _meaning(name: str, schema: Schema, endings: Endings | None) -> typed.Meaning:
+    """What a variable's value labels stand for. A training schema decides, or else its role."""
+    if (known := schema.columns.get(name)) and name != schema.reward:
+        kinds = set(map(type, (known.levels or ())[: -known.spare or None]))
+        truths = bool in kinds or name == schema.terminal
+        return typed.as_labels if str in kinds else typed.as_amounts if truths else typed.as_numbers
     if name == schema.terminal and endings is not None:
         single = isinstance(endings, str) or not isinstance(endings, Iterable)
-        kinds = {folded(kind) for kind in ([endings] if single else endings)}
+        named = {folded(kind) for kind in ([endings] if single else endings)}
         return lambda series, labels: (
-            typed.as_labels(series, labels) if kinds & set(map(folded, labels.values())) else series
+            typed.as_labels(series, labels) if named & set(map(folded, labels.values())) else series
         )
     if name in (*schema.sensitive, schema.action):
         return typed.as_labels

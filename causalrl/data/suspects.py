@@ -24,6 +24,11 @@ def _codes(values: np.ndarray, counts: np.ndarray, reward: bool) -> np.ndarray:
     usual = np.isin(values, MISSING_CODES) & ~(reward & (abs(values) < 10))  # A cost of 1 is none.
     if len(rest := values[~usual]) < 2:
         return np.zeros(len(values), bool)
+    whole = (rest == rest.round()).all()
+    # Those that follow on from the rest are values, as 97, 98 and 99 are in a saturation.
+    while (near := usual & (np.maximum(rest[0] - values, values - rest[-1]) <= 1) & whole).any():
+        usual &= ~near
+        rest = values[~usual]
     gap = np.maximum(rest[0] - values, values - rest[-1])
     spacing = np.where(values < rest[0], np.diff(rest[:4]).mean(), np.diff(rest[-4:]).mean())
     repeated = (counts >= 3) & (gap >= 1) & (gap > 3 * spacing)

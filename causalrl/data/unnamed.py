@@ -44,4 +44,6 @@ def _picked(table: pd.DataFrame, roles: Schema, name: str) -> pd.DataFrame | Non
     stages = numbered(list(table), replace(roles, states=(name,))) if roles.wide else {}
     own = [name] if name in table else list(stages.get(name, {}).values())
     keys = [roles.id] * roles.has_id + [roles.time] * roles.has_time
-    return table[[*(x for x in keys if x in table), *own]] if own else None
+    table = table[[*(x for x in keys if x in table), *own]]
+    by_row = not roles.has_id or roles.id in roles.made
+    return (table.assign(**{roles.id: range(len(table))}) if by_row else table) if own else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -14,9 +14,11 @@ import pandas as pd
 
 from causalrl.data.cells import folded, is_blank
 from causalrl.data.files import TITLE_ROWS, Row, Wanted, body, damaged, header_among
-from causalrl.errors import DataError, listing
+from causalrl.errors import DataError, listing, warn
 
 _UNCALCULATED = object()
+Span = tuple[int, int, int, int]
+"""Merged cells: the first column and row, and the last."""
 
 
 def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataFrame:
@@ -29,7 +31,11 @@ def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataF
         raise damaged("an Excel workbook", error) from None
     with closing(book):
         page, first = _chosen({page.title: page for page in book.worksheets}, wanted, sheet)
-        rows = _as_shown(islice(_rows(page), first - 1, None), page, first, _never_opened(path))
+        formulas, merged = _markup(page, _never_opened(path))
+        merged = [span for span in merged if first < (span[1] or 0) < span[3]]
+        if merged:
+            merged = _repeatable(merged, next(islice(_rows(page), first - 1, None))[1], wanted)
+        rows = _as_shown(islice(_rows(page), first - 1, None), first, formulas, merged)
         frame = body(rows, wanted, delimited=False)
     for name in frame.columns:
         if len(formulas := frame.index[frame[name].to_numpy() == _UNCALCULATED]):
@@ -70,7 +76,7 @@ def _never_opened(path: Path) -> bool:
         return any(b'fullCalcOnLoad="1"' in part for part in parts)
 
 
-def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[Any]]:
+def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[Span]]:
     """The (row, column) of each formula with no result, and the merged ranges. openpyxl tells
     neither unless it holds the whole workbook in memory, twice."""
     from openpyxl.utils import coordinate_to_tuple, range_boundaries
@@ -95,15 +101,27 @@ def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[
     return [place for place, result in results.items() if zeros or not result], merged
 
 
-def _as_shown(rows: Iterator[Row], page: Any, header: int, never_opened: bool) -> Iterator[Row]:
+def _repeatable(merged: list[Span], header: Sequence[Any], wanted: Wanted) -> list[Span]:
+    once = {k + 1: name for name, k in wanted.positions(header).items() if name in wanted.once}
+    for column, name in once.items():
+        if tops := sorted(span[1] for span in merged if span[0] == column):
+            warn(
+                f"Column {name!r} has cells merged over several rows, from rows {listing(tops)}. "
+                "Each counts once, on its first row. Put it on the row of the decision it followed."
+            )
+    return [span for span in merged if span[0] not in once]
+
+
+def _as_shown(
+    rows: Iterator[Row], header: int, formulas: list[tuple[int, int]], merged: list[Span]
+) -> Iterator[Row]:
     """A cell that is merged down several rows belongs to each of them."""
-    (formulas, merged), above = _markup(page, never_opened), dict[int, tuple[int, Any]]()
+    above: dict[int, tuple[int, Any]] = {}
     pending, starts = defaultdict(list), defaultdict(list)
     for number, column in formulas:
         pending[number].append(column - 1)
     for column, top, _, bottom in merged:
-        if header < (top or 0) < bottom:
-            starts[top].append((column - 1, bottom))
+        starts[top].append((column - 1, bottom))
     for number, stored in rows:
         cells = list(stored)
         for k in pending.get(number, ()) if number > header else ():

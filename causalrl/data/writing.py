@@ -90,7 +90,7 @@ def _for_parquet(frame: pd.DataFrame) -> pd.DataFrame:
             column = column.astype("category") if column.map(is_scalar).all() else column
         if column.dtype == "category" and infer_dtype(column.cat.categories) != "string":
             noted[name] = [*map(plain, column.cat.categories)], bool(column.cat.ordered)
-            if column.cat.categories.dtype == object:
+            if column.cat.categories.dtype.kind == "O":
                 frame.isetitem(position, column.astype(object).map(str, na_action="ignore"))
     frame.attrs = {LEVELS: noted} if noted else {}
     return frame

@@ -57,6 +57,8 @@ def _keys(data: Trajectories) -> list[str]:
 
 
 def _example(data: Trajectories, name: str = "p") -> str:
+    if data.schema.id not in _keys(data):
+        return f"logging={name!r}"
     columns = [f"{name}1", f"{name}2"] if data.schema.wide else [name]
     return f"logging=frame[{[*_keys(data), *columns]}]"
 
@@ -68,7 +70,9 @@ def _from_column(name: str, data: Trajectories) -> np.ndarray:
         if table is None:
             raise DataError(
                 f"The data's table had no column {name!r} of probabilities, which are numbers "
-                f"above 0 and at most 1. Check the name, or give them as {_example(data, name)}."
+                f"above 0 and at most 1. Check the name."
+                + f" Or give {_example(data, name)}."
+                * (schema.id in _keys(data))
             )
         return _from_table(table, data)
     codes = data.values[name]
@@ -141,12 +145,11 @@ def _keyed(given: pd.Series | pd.DataFrame, data: Trajectories) -> pd.DataFrame:
     table = given.to_frame(given.name or "logging") if isinstance(given, pd.Series) else given
     table = with_columns(table, [*table.columns, *(x for x in keys if x in table.index.names)])
     if schema.id not in table:
-        if schema.id in _keys(data):
-            raise DataError(
-                f"logging has no {schema.id!r}, so its rows cannot be matched to the data, which "
-                f"are sorted. Give it the keys, as {_example(data)}."
-            )
-        table = table.assign(**{schema.id: np.arange(len(table))})  # As the data were numbered.
+        fix = f"Give it the keys, as {_example(data)}."
+        raise DataError(
+            f"logging has no {schema.id!r}, so its rows cannot be matched to the data. "
+            + (fix if schema.id in _keys(data) else "Give the name of its column in their table.")
+        )
     if schema.counted and table[schema.id].duplicated().any():
         table = with_steps(table, schema, pd.factorize(table[schema.id])[0])
     endings = {x: re.search(r"\d+$", str(x)) for x in table.columns if x != schema.id}

@@ -177,7 +177,7 @@ class Policy:
         visit, gap, arrays = arrival(schema, self._mark, observation, memory, previous_action)
         self._check(visit)
         self._check_gap(gap)
-        if memory is None and past is None:
+        if memory is None:
             acted = previous_action is not UNSAID and not is_blank(previous_action)
             self._check_first(visit.ids, visit.time, acted=acted, lone=False)
         asked = partial(ask, self, warning=True)
