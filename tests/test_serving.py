@@ -1,5 +1,6 @@
 """One decision at a time, and what a policy says when it is shown something unfamiliar."""
 
+import io
 import json
 import warnings
 from pathlib import Path
@@ -212,3 +213,13 @@ def test_a_memory_that_was_not_stored_whole_is_refused(linear, arrays):
     memory = linear.policy.decide(FIRST).memory | {"arrays": arrays}
     with pytest.raises(DataError, match="whole"):
         linear.policy.decide(FIRST | {"time": 1}, memory, previous_action=0)
+
+
+def test_the_command_prints_any_id_in_any_locale(linear, tmp_path, monkeypatch):
+    linear.policy.save(tmp_path / "fair.policy")
+    linear.frame[:2].assign(id="Zoë").to_csv(tmp_path / "now.csv")
+    monkeypatch.setattr(
+        "sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    )
+    assert main(["decide", str(tmp_path / "fair.policy"), str(tmp_path / "now.csv")]) == 0
+    assert out.buffer.getvalue().decode().count("Zoë") == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -196,6 +197,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     from causalrl.cli import commands
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a letter of someone's label.
+        sys.stdout.reconfigure(encoding="utf-8")
     said: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
