@@ -253,7 +253,10 @@ def test_formulas_count_only_once_they_are_calculated(tmp_path):
         if not opened:
             with pytest.raises(DataError, match=r"'reward' has formulas .* in rows 5, 10\."):
                 read(path, **ROLES)
-    assert read(path, **ROLES).digest == load(frame.replace("=1-1", 0)).digest
+    assert (
+        read(path, **ROLES).digest
+        == load(FRAME.assign(reward=FRAME.reward.mask(FRAME.index.isin([3, 8]), 0))).digest
+    )
     FRAME.assign(unused="=1+1").to_excel(path, index=False)
     assert read(path, **ROLES).digest == CLEAN
 

@@ -241,7 +241,8 @@ class SCM:
 
         `draws` is the total: by default 200, or 800 for NUTS, which shares them among `chains`
         that each take `warmup` steps first. SVI takes `steps` steps. An `effort` above 1 lifts the
-        posterior's `shortcuts`. A progress bar shows on long work, unless `progress` is False.
+        posterior's `shortcuts`. `progress` turns the bar on or off; by default, long work shows
+        one on a terminal or in a notebook.
         """
         require_data(data)
         total = (800 if method == "nuts" else 200) if draws is None else draws

@@ -104,51 +104,20 @@ class Policy:
         if self._familiar:
             self._familiar.check_values(shown.ids, shown.values)
 
-    def _check_first(self, ids: np.ndarray, time: np.ndarray, *, acted: bool, lone: bool) -> None:
-        """Warn if rows with nothing before them do not look like first visits."""
-        schema = self._schema()
-        if not (
-            self._needs_history
-            or schema.last_action in variables_of(*filter(None, schema.conditions))
-        ):
-            return
-        if acted:
-            warn_of_lost_history(ids, "there is a previous action, but no memory")
-        elif self._familiar:
-            self._familiar.check_starts(schema, ids, time, lone and len(ids) > 1)
-
-    def _histories(
-        self, frame: pd.DataFrame | Trajectories
-    ) -> tuple[pd.DataFrame, Trajectories, np.ndarray, np.ndarray]:
-        """The rows in a long layout, and what `histories` makes of them."""
-        schema = self._schema()
-        frame = frame.to_frame(schema.layout) if isinstance(frame, Trajectories) else frame
-        data, person, step = histories(frame := as_long(frame, schema), schema)
-        check_histories(self, data)
-        return frame, data, person, step
-
-    def _check_gap(self, longest: int) -> None:
-        if self._needs_history and not self._every_step:
-            warn_of_gap(longest)
-
-    def _serving(self, data: Trajectories) -> Ask:
-        asked = partial(ask, self, warning=True)
-        return asked if self._every_step else over_gaps(asked, data)
-
     def action_probabilities(self, frame: pd.DataFrame | Trajectories) -> pd.DataFrame:
         """A row for each row given, indexed by (id, time), and a column for each action.
 
         The frame has the training data's columns and layout, and each person's whole history
         so far. A row's answer uses only that person's earlier rows, and never rewards.
         """
-        schema, (frame, data, person, step) = self._schema(), self._histories(frame)
+        schema, (frame, data, person, step) = self._schema(), _histories(self, frame)
         keys = {
             schema.id: data.ids[person],
             schema.time: schema.clock.label(data.times[person, step]),
         }
         keys |= {name: frame[name].array for name in keys if name in frame}
         index = pd.MultiIndex.from_arrays(list(keys.values()), names=list(keys))
-        table = _table(self._serving(data), data, len(schema.actions))
+        table = _table(_serving(self, data), data, len(schema.actions))
         return pd.DataFrame(table[person, step], index, list(schema.actions))
 
     def decide(
@@ -171,29 +140,18 @@ class Policy:
         if past is not None and memory is not None:
             raise CausalRLError("past= rebuilds a memory. Give only one of the two.")
         if past is not None and len(past):
-            memory, taken = self._recall(past, observation)
+            memory, taken = _recall(self, past, observation)
             if previous_action is UNSAID:
                 previous_action, just = taken, schema.layout == "outcome"
         visit, gap, arrays = arrival(schema, self._mark, observation, memory, previous_action)
         self._check(visit)
-        self._check_gap(gap)
+        _check_gap(self, gap)
         if memory is None:
             acted = previous_action is not UNSAID and not is_blank(previous_action)
-            self._check_first(visit.ids, visit.time, acted=acted, lone=False)
+            _check_first(self, visit.ids, visit.time, acted=acted, lone=False)
         asked = partial(ask, self, warning=True)
         (chances,), arrays = catch_up(asked, visit, gap, arrays, every=self._every_step, just=just)
         return drawn(schema, chances, record_of(self._mark, visit, arrays), seed)
-
-    def _recall(
-        self, past: pd.DataFrame | Trajectories, observation: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], Any]:
-        """The memory after one person's rows, and the action that followed them."""
-        data = self._histories(past)[1]
-        if len(data) > 1:
-            raise DataError(f"past= must hold one person's rows, but holds {len(data):,} people's.")
-        ((step, people, _, arrays),) = deque(along_records(self._serving(data), data), maxlen=1)
-        memory = record_of(self._mark, Visit.recorded(data, people, step), arrays)
-        return memory, last_action(data, observation)
 
     @property
     def _mark(self) -> str:
@@ -208,8 +166,57 @@ class Policy:
 def check_histories(policy: Policy, data: Trajectories) -> None:
     """Warn of rows, in the policy's own schema, for which its answers are not the audited ones."""
     policy._check(data)
-    policy._check_first(data.ids, data.start, acted=False, lone=data.steps == 1)
-    policy._check_gap(longest_gap(data))
+    _check_first(policy, data.ids, data.start, acted=False, lone=data.steps == 1)
+    _check_gap(policy, longest_gap(data))
+
+
+def _check_first(
+    policy: Policy, ids: np.ndarray, time: np.ndarray, *, acted: bool, lone: bool
+) -> None:
+    """Warn if rows with nothing before them do not look like first visits."""
+    schema = policy._schema()
+    if not (
+        policy._needs_history
+        or schema.last_action in variables_of(*filter(None, schema.conditions))
+    ):
+        return
+    if acted:
+        warn_of_lost_history(ids, "there is a previous action, but no memory")
+    elif policy._familiar:
+        policy._familiar.check_starts(schema, ids, time, lone and len(ids) > 1)
+
+
+def _histories(
+    policy: Policy, frame: pd.DataFrame | Trajectories
+) -> tuple[pd.DataFrame, Trajectories, np.ndarray, np.ndarray]:
+    """The rows in a long layout, and what `histories` makes of them."""
+    schema = policy._schema()
+    frame = frame.to_frame(schema.layout) if isinstance(frame, Trajectories) else frame
+    data, person, step = histories(frame := as_long(frame, schema), schema)
+    check_histories(policy, data)
+    return frame, data, person, step
+
+
+def _check_gap(policy: Policy, longest: int) -> None:
+    if policy._needs_history and not policy._every_step:
+        warn_of_gap(longest)
+
+
+def _serving(policy: Policy, data: Trajectories) -> Ask:
+    asked = partial(ask, policy, warning=True)
+    return asked if policy._every_step else over_gaps(asked, data)
+
+
+def _recall(
+    policy: Policy, past: pd.DataFrame | Trajectories, observation: Mapping[str, Any]
+) -> tuple[dict[str, Any], Any]:
+    """The memory after one person's rows, and the action that followed them."""
+    data = _histories(policy, past)[1]
+    if len(data) > 1:
+        raise DataError(f"past= must hold one person's rows, but holds {len(data):,} people's.")
+    ((step, people, _, arrays),) = deque(along_records(_serving(policy, data), data), maxlen=1)
+    memory = record_of(policy._mark, Visit.recorded(data, people, step), arrays)
+    return memory, last_action(data, observation)
 
 
 def unsaveable(what: str) -> CausalRLError:
@@ -269,10 +276,10 @@ class CodedPolicy(Policy):
         ids = now[self.schema.id].to_numpy() if self.schema.id in now else np.full(len(now), None)
         if self._familiar and len(ids):
             self._familiar.check_values(ids, visit.values)
-        self._check_gap(int(gaps.max(initial=1)))
+        _check_gap(self, int(gaps.max(initial=1)))
         if first:
             acted = not np.isnan(visit.previous_action).all()
-            self._check_first(ids, visit.time, acted=acted, lone=False)
+            _check_first(self, ids, visit.time, acted=acted, lone=False)
 
 
 class Reading(CodedPolicy):
