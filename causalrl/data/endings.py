@@ -25,11 +25,17 @@ def _alike(one: Any, other: Any) -> bool:
     return folded(one) == folded(other) or (number is not None and number == as_number(other))
 
 
+def as_mapping(endings: Endings) -> Mapping[Any, float]:
+    """Endings that are only named are worth 0."""
+    if isinstance(endings, Mapping):
+        return endings
+    single = isinstance(endings, str) or not isinstance(endings, Iterable)
+    return dict.fromkeys([endings] if single else endings, 0.0)
+
+
 def with_kinds(schema: Schema, series: pd.Series, endings: Endings) -> Schema:
     """The terminal column as labels: first the one for going on, and then each kind of ending."""
-    if not isinstance(endings, Mapping):
-        single = isinstance(endings, str) or not isinstance(endings, Iterable)
-        endings = dict.fromkeys([endings] if single else endings, 0.0)
+    endings = as_mapping(endings)
     worth = [as_number(x) for x in endings.values()]
     if not worth or not all(x is not None and math.isfinite(x) for x in worth):
         raise DataError("endings= gives each kind of ending a number, such as {'death': -10}.")

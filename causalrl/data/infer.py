@@ -124,9 +124,8 @@ def name_roles(
 
 def table_columns(schema: Schema) -> list[str]:
     """Every column that a table with this schema has. Only training reads weights and ends."""
-    keys = [schema.id] * schema.has_id + [schema.time] * (schema.has_time and not schema.counted)
     once = () if schema.columns else filter(None, (schema.weights, schema.end))
-    return [*keys, *schema.baseline, *schema.states, *schema.events, *once]
+    return [*schema.key_columns, *schema.baseline, *schema.states, *schema.events, *once]
 
 
 def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:

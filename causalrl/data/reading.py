@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ import pandas as pd
 from causalrl.data import dates, files, spelling, typed, workbooks
 from causalrl.data.cells import MISSING_NUMBER, folded
 from causalrl.data.clock import Step
-from causalrl.data.endings import Endings
+from causalrl.data.endings import Endings, as_mapping
 from causalrl.data.infer import Names, name_roles, table_columns
 from causalrl.data.schema import Schema
 from causalrl.data.spelling import Cells
@@ -191,8 +191,7 @@ def _table(
 
 
 def _wanted(schema: Schema) -> files.Wanted:
-    names = table_columns(schema)
-    keys = names[: schema.has_id + schema.has_time - schema.counted]
+    names, keys = table_columns(schema), schema.key_columns
     optional = schema.events * bool(schema.columns) + (schema.time,) * schema.counted
     if not schema.wide:
         required = [name for name in names if name not in optional]
@@ -224,8 +223,7 @@ def _meaning(name: str, schema: Schema, endings: Endings | None) -> typed.Meanin
         truths = bool in kinds or name == schema.terminal
         return typed.as_labels if str in kinds else typed.as_amounts if truths else typed.as_numbers
     if name == schema.terminal and endings is not None:
-        single = isinstance(endings, str) or not isinstance(endings, Iterable)
-        named = {folded(kind) for kind in ([endings] if single else endings)}
+        named = set(map(folded, as_mapping(endings)))
         return lambda series, labels: (
             typed.as_labels(series, labels) if named & set(map(folded, labels.values())) else series
         )

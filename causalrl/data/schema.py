@@ -135,6 +135,11 @@ class Schema:
         return self.time in self.made
 
     @property
+    def key_columns(self) -> list[str]:
+        """Those that say whose row it is, and when, in a table with a row for each step."""
+        return [self.id] * self.has_id + [self.time] * (self.has_time and not self.counted)
+
+    @property
     def timing(self) -> tuple[str, ...]:
         """The gap since the last visit, if visits are irregular."""
         return (ELAPSED,) * self.clock.irregular

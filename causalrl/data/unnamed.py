@@ -19,7 +19,7 @@ Unnamed = Callable[[str], pd.DataFrame | None]
 
 def _like_chances(column: pd.Series) -> bool:
     """Most must be, so that a slip among them can be named later. A 0/1 flag is none."""
-    if not has_number_dtype(column) or column.dtype.kind != "f":
+    if column.dtype.kind != "f":
         return False
     inside = column.gt(0) & column.le(1)
     return bool(2 * inside.sum() > column.count() and (inside & column.lt(1)).any())
@@ -27,10 +27,7 @@ def _like_chances(column: pd.Series) -> bool:
 
 def chances_in(frame: pd.DataFrame, roles: Schema) -> Unnamed | None:
     """Keep a copy of the columns that could be probabilities."""
-    named, keys = (
-        set(table_columns(roles)),
-        [roles.id] * roles.has_id + [roles.time] * roles.has_time,
-    )
+    named, keys = set(table_columns(roles)), roles.key_columns
     once = frame.columns[~frame.columns.duplicated(keep=False)]
     spare = [x for x in once if x not in named and (roles.wide or _like_chances(frame[x]))]
     if roles.wide:  # At one stage the chances may all be 1.
@@ -43,7 +40,6 @@ def chances_in(frame: pd.DataFrame, roles: Schema) -> Unnamed | None:
 def _picked(table: pd.DataFrame, roles: Schema, name: str) -> pd.DataFrame | None:
     stages = numbered(list(table), replace(roles, states=(name,))) if roles.wide else {}
     own = [name] if name in table else list(stages.get(name, {}).values())
-    keys = [roles.id] * roles.has_id + [roles.time] * roles.has_time
-    table = table[[*(x for x in keys if x in table), *own]]
+    table = table[[*(x for x in roles.key_columns if x in table), *own]]
     by_row = not roles.has_id or roles.id in roles.made
     return (table.assign(**{roles.id: range(len(table))}) if by_row else table) if own else None

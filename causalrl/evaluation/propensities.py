@@ -50,10 +50,8 @@ def without_column(data: Trajectories, name: str) -> Trajectories:
 def _keys(data: Trajectories) -> list[str]:
     """The columns of the user's own table that tell its rows apart."""
     schema = data.schema
-    named = schema.has_id and schema.id not in schema.made
-    return [schema.id] * named + [schema.time] * (
-        schema.has_time and not schema.wide and not schema.counted
-    )
+    made = {*schema.made, *[schema.time] * schema.wide}
+    return [name for name in schema.key_columns if name not in made]
 
 
 def _example(data: Trajectories, name: str = "p") -> str:
