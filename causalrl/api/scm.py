@@ -21,8 +21,9 @@ from causalrl.errors import ModelError, listing, warn
 from causalrl.evaluation.blind_spots import proxies
 from causalrl.inference import known
 from causalrl.inference.choice import choose
-from causalrl.inference.fit import Fit, Sampling, fit
+from causalrl.inference.fit import Fit, fit
 from causalrl.inference.samples import from_samples
+from causalrl.inference.sampling import Sampling
 from causalrl.mechanisms.family import family_of
 from causalrl.parallel import gradients, one_thread
 from causalrl.scm import processes

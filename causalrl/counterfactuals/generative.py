@@ -87,7 +87,8 @@ class _Sampled(Layer):
                 seen = equation.as_drawn(distribution, values.where(recorded, stand_in))
                 known = None if recorded.all() else recorded
         masked = nullcontext() if live.all() else pyro.poutine.mask(mask=live)
-        scaled = weighted(self.records.data, rows.numpy()) if self.observe else nullcontext()
+        data = self.records.data
+        scaled = weighted(data, equation, rows.numpy()) if self.observe else nullcontext()
         with self.people, masked, scaled:
             value = pyro.sample(name, distribution, obs=seen, obs_mask=known)
         value = value.squeeze(-1) if equation.trailing else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -172,18 +172,33 @@ class Cohort:
         relative = self.weights / self.weights.max()
         return _frozen(relative * relative.sum() / (relative @ relative))
 
+    def evidence(self, given: Collection[str]) -> np.ndarray:
+        """How much each person counts in a likelihood that is `given` these columns.
+
+        It is the `mass`, scaled within the groups of the attributes among them. So a group that
+        was oversampled tells as much about itself as its people do, however little they weigh.
+        """
+        if self.weights is None:
+            return self.mass
+        read = [k for k, name in enumerate(self.schema.sensitive) if name in given]
+        strata = np.unique(self.schema.world_codes[:, read], axis=0, return_inverse=True)[1]
+        own = strata.ravel()[self.world]
+        totals, squares = (np.bincount(own, self.mass**power) for power in (1, 2))
+        return self.mass * totals[own] / squares[own]
+
     @property
     def group_sizes(self) -> np.ndarray:
         """The `mass` of each world's people."""
         return np.bincount(self.world, self.mass, self.schema.worlds)
 
     def representatives(self) -> np.ndarray:
-        """People who, counted equally, stand for the weighted sample. Some may come twice."""
+        """People who, counted equally, stand for each weighted group. Some may come twice."""
         if self.weights is None:
             return np.arange(len(self))
-        order = np.lexsort((self.mass, self.world))
-        marks = np.arange(0.5, self.mass.sum())
-        return np.sort(order[self.mass[order].cumsum().searchsorted(marks)])
+        counts = self.evidence(self.schema.sensitive)
+        order = np.lexsort((counts, self.world))
+        marks = np.arange(0.5, counts.sum())
+        return np.sort(order[counts[order].cumsum().searchsorted(marks)])
 
     @cached_property
     def world(self) -> np.ndarray:

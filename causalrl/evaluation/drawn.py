@@ -16,7 +16,8 @@ import numpy as np
 from causalrl.counterfactuals.imputation import complete
 from causalrl.counterfactuals.simulation import simulate
 from causalrl.data import Trajectories
-from causalrl.inference.fit import Block, Fit, as_draws
+from causalrl.inference.blocks import Block
+from causalrl.inference.fit import Fit, as_draws
 from causalrl.inference.laplace import laplace
 from causalrl.inference.latent import objectives
 from causalrl.policies.acting import Consultation, Follow
@@ -56,7 +57,8 @@ def _refitted(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Draws:
     for part in parts:
         start = part.coordinates.point(centre.parameters)[0].numpy()
         normal = laplace(part, start, near=True)
-        points.append(Block(part, start, normal.mean, normal.root @ normal.root.T, {}).shrunk[None])
+        block = Block(part, start, normal.mean, normal.root @ normal.root.T, {})
+        points.append(block.shrunk()[None])
     parameters = as_draws(centre.model, parts, points).parameters
     return replace(centre, parameters={**centre.parameters, **parameters})
 

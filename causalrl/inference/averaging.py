@@ -4,7 +4,7 @@ A mechanism names blocks of weights as `Doubt`s. It is fitted with a wide normal
 which is then divided out: if their posterior is N(m, C) under the precision P, the likelihood has
 the information H = C⁻¹ - P and the pull b = C⁻¹ m. In its place comes a prior in three tiers.
 
-1. The attribute has no effect on the node, or has few, or has many. Among three or more
+1. The attribute has few effects on the node, or has many. Among three or more
    groups, one may stand apart, so that many equal groups cannot hide a small harmed one.
 2. Given that, each block is zero or is not: a spike and a slab (George and McCulloch 1993).
 3. A block that is not zero is N(0, τ²), with τ half-Cauchy. If one group stands apart, its
@@ -26,12 +26,9 @@ from causalrl.parallel import end_to_end
 from causalrl.scm.mechanism import Doubt
 
 _FORMS, _SWEEPS = 200, 12
-_NONE_FEW_MANY = np.array([0.05, 0.65, 0.3])  # "None" is rare: a false pass is the worse fault.
-_RANDOMISED = np.r_[1, _NONE_FEW_MANY[1:] / _NONE_FEW_MANY[1:].sum()] / 2
-"""Care is often randomised. So at even odds it ignores the records, whose blocks have no
-attribute, and if it does, at even odds it ignores an attribute too."""
-_MAIN, _OTHER = np.array([0.0, 0.95, 0.98]), np.array([0.0, 0.1, 0.8])
-"""The chance that a block is not zero, in each of those three cases."""
+_FEW_MANY = np.array([2 / 3, 1 / 3])
+_MAIN, _OTHER = np.array([0.95, 0.98]), np.array([0.1, 0.8])
+"""The chance that a block is not zero, in each of those two cases."""
 _MULTIPLES = np.geomspace(0.04, 12, 10)
 _ALONE = 1 / 3  # The chance that one group stands apart.
 _APART = (1, 0), (3, 0), (3, 0.3)  # Its scale then, and the others', in `typical`s.
@@ -91,6 +88,11 @@ def case_prior(cases: int) -> np.ndarray:
     return np.log([1 - _ALONE * (cases > 1), *[_ALONE / max(cases - 1, 1)] * (cases - 1)])
 
 
+def _tier_prior(cases: int) -> np.ndarray:
+    """Log chances: (few or many effects, case)."""
+    return np.log(_FEW_MANY)[:, None] + case_prior(cases)
+
+
 @dataclass(frozen=True)
 class Placed:
     """A doubt, the coordinates that it covers, and the node and attributes that it is about."""
@@ -125,16 +127,21 @@ class Doubtful:
         ]
 
     def evidence(self, question: Question) -> np.ndarray:
-        """Log Bayes factors, (no, few or many effects, case), each block with the rest at zero.
+        """Log Bayes factors, (few or many effects, case), each block with the rest at zero.
 
         Blocks that are alike count the same signs twice, which errs toward finding an effect.
         """
         blocks = [block for block in self.blocks if block.question == question]
-        own, total = Doubtful(self.mean, self.covariance, blocks), np.zeros((3, 1))
+        own, total = Doubtful(self.mean, self.covariance, blocks), np.zeros((2, 1))
         for block, span, slab in zip(blocks, own.spans, own.slabs, strict=True):
             chances, factor = block.chances[:, None], slab.factor(own.pull[span])
             total = total + np.logaddexp(_log(1 - chances), _log(chances) + factor)
         return total
+
+    def log_bayes_factor(self) -> float:
+        """That of its blocks, which are about one question, against their all being zero."""
+        evidence = self.evidence(self.blocks[0].question)
+        return float(special.logsumexp(evidence + _tier_prior(evidence.shape[1])))
 
     def given(self, forms: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points, each moved to the posterior under a form, and the mean over the forms."""
@@ -169,29 +176,21 @@ def sample_forms(parts: Sequence[Doubtful], rng: np.random.Generator) -> list[np
         for question in dict.fromkeys(block.question for block in part.blocks):
             odds[question] = odds.get(question, 0) + part.evidence(question)
     tiers, cases = dict[Question, np.ndarray](), dict[Question, np.ndarray]()
-    for question in sorted(odds, key=lambda question: bool(question[1])):
-        # Evenly spread, so that the share of forms with no effect is its probability.
-        x, strata = odds[question], (rng.permutation(_FORMS) + 0.5) / _FORMS
-        usual, wary = (
-            special.softmax(x + np.log(prior)[:, None] + case_prior(x.shape[1]))
-            .cumsum()[:-1]
-            .searchsorted(strata)
-            for prior in (_NONE_FEW_MANY, _RANDOMISED)
-        )
-        blind = tiers.get((question[0], ()), 1) == 0 if question[1] else True
-        tiers[question], cases[question] = divmod(np.where(blind, wary, usual), x.shape[1])
+    for question, x in odds.items():
+        strata = (rng.permutation(_FORMS) + 0.5) / _FORMS
+        drawn = special.softmax(x + _tier_prior(x.shape[1])).cumsum()[:-1].searchsorted(strata)
+        tiers[question], cases[question] = divmod(drawn, x.shape[1])
     weights = [np.tile(part.mean[part.places], (_FORMS, 1)) for part in parts]
     forms = [np.zeros((_FORMS, len(part.blocks)), int) for part in parts]
     for _ in range(_SWEEPS):
-        many = dict.fromkeys(tiers, np.log(_NONE_FEW_MANY[2] / _NONE_FEW_MANY[1]))
+        many = dict.fromkeys(tiers, np.log(_FEW_MANY[1] / _FEW_MANY[0]))
         for part, w, form in zip(parts, weights, forms, strict=True):
             for k, (block, span) in enumerate(zip(part.blocks, part.spans, strict=True)):
                 w[:, span], chances = 0, block.chances
                 pulls = part.pull[span] - w @ part.information[:, span]
                 tier, case = tiers[block.question], cases[block.question]
                 form[:, k], w[:, span] = part.slabs[k].draw(pulls, chances[tier], case, rng)
-                ratios = np.log([(1 - chances[2]) / (1 - chances[1]), chances[2] / chances[1]])
+                ratios = np.log([(1 - chances[1]) / (1 - chances[0]), chances[1] / chances[0]])
                 many[block.question] = many[block.question] + ratios[np.sign(form[:, k])]
-        for question, tier in tiers.items():
-            tiers[question] = (tier > 0) * (1 + (rng.logistic(size=_FORMS) < many[question]))
+        tiers = {x: (rng.logistic(size=_FORMS) < many[x]).astype(int) for x in tiers}
     return forms

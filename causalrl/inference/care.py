@@ -14,9 +14,10 @@ from torch import Tensor
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError
 from causalrl.inference.augmentation import Imputing, augment, settle
-from causalrl.inference.fit import Fit, Sampling, approximate, as_draws, averaged
+from causalrl.inference.fit import Fit, as_draws, held_to_records
 from causalrl.inference.laplace import find_normal
 from causalrl.inference.objective import Objective
+from causalrl.inference.sampling import Sampling, approximate
 from causalrl.mechanisms.binding import adapted, bind
 from causalrl.mechanisms.history import candidates, with_summaries
 from causalrl.scm.equation import Values
@@ -154,7 +155,7 @@ def with_care_of(data: Trajectories, fit: Fit, imputing: Imputing, rng: np.rando
         parts, normals, _ = settle(parts, normals, join, sampler, rng)
         peaks = augment(parts, normals, join, sampler, sampling.draws, rng, False)
     starts = zip(parts, normals, peaks, strict=True)
-    blocks = averaged([approximate(*start, sampling, rng) for start in starts], action)
+    blocks = held_to_records([approximate(*x, sampling, rng) for x in starts], model)
     means = [block.mean[None] for block in blocks]
     return replace(
         fit,

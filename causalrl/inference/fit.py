@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, ModelError, listing, warn
+from causalrl.errors import ModelError, listing, warn
 from causalrl.inference.augmentation import Imputing, augment, settle
-from causalrl.inference.averaging import Doubtful, Placed, sample_forms
+from causalrl.inference.blocks import Block
 from causalrl.inference.copula import fit_copula
 from causalrl.inference.diagnostics import diagnose, problems
-from causalrl.inference.laplace import Normal, find_normal, mismatch
+from causalrl.inference.group_effects import with_group_effects
+from causalrl.inference.laplace import Normal, find_normal
 from causalrl.inference.latent import objectives
 from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective
-from causalrl.inference.slicing import slice_sample
-from causalrl.inference.svi import svi
+from causalrl.inference.sampling import Sampling, approximate, total_covariance
 from causalrl.progress import track
 from causalrl.scm.admissible import check_deterministic, check_records
 from causalrl.scm.equation import Values
@@ -28,7 +28,6 @@ from causalrl.scm.model import Draws, Model, independent
 from causalrl.scm.records import Records
 from causalrl.threads import side_by_side
 
-METHODS = ("laplace", "nuts", "svi")
 _REPEATS = 100
 
 
@@ -60,118 +59,10 @@ class Fit:
         return self.centre if self.shrunk is None else self.shrunk
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How the draws are to be made."""
-
-    method: str
-    draws: int
-    chains: int = 1
-    warmup: int = 0
-    steps: int = 2
-
-    def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise CausalRLError(f"Unknown method {self.method!r}. Choose from {listing(METHODS)}.")
-        if not 1 <= self.draws <= 100_000:
-            raise CausalRLError(f"draws must lie between 1 and 100,000, not {self.draws}.")
-        if self.steps < 2 or self.warmup < 0:
-            raise CausalRLError("steps must be at least 2, and warmup cannot be negative.")
-        if self.method == "nuts" and (self.chains < 1 or self.draws < 4 * self.chains):
-            raise CausalRLError("NUTS needs at least one chain, and four draws for each chain.")
-
-
-@dataclass(frozen=True)
-class Block:
-    """The posterior of one objective's parameters, on the unconstrained scale."""
-
-    objective: Objective
-    points: np.ndarray
-    centre: np.ndarray
-    covariance: np.ndarray
-    figures: dict[str, float]
-    averaged: np.ndarray | None = None
-    """The mean of the points, if they were spread over forms. `centre` is from before that."""
-
-    @classmethod
-    def of(cls, objective: Objective, points: np.ndarray, figures: dict[str, float]) -> Block:
-        covariance = np.atleast_2d(np.cov(points.T, bias=True))
-        return cls(objective, points, points.mean(0), covariance, figures)
-
-    @property
-    def mean(self) -> np.ndarray:
-        return self.centre if self.averaged is None else self.averaged
-
-    @property
-    def shrunk(self) -> np.ndarray:
-        """(I + C P)⁻¹ m: the mean of N(m, C) after a further prior N(0, P⁻¹) (Lindley and Smith
-        1972), where P is diagonal and holds the mechanisms' `shrinkage`."""
-        asked = (e.scoped(e.mechanism.shrinkage()) for e in self.objective.equations)
-        precision = self.objective.coordinates.per_site(asked)
-        return np.linalg.solve(np.eye(len(precision)) + self.covariance * precision, self.centre)
-
-
-def _spills(objective: Objective, normal: Normal, rng: np.random.Generator) -> bool:
-    """Whether the normal reaches parameters under which the data or the prior have no mass."""
-    wider = replace(normal, root=2 * normal.root).sample(200, rng)
-    return any(objective.log_posterior(point) == -np.inf for point in wider)
-
-
-def approximate(
-    objective: Objective,
-    normal: Normal,
-    modes: np.ndarray,
-    sampling: Sampling,
-    rng: np.random.Generator,
-) -> Block:
-    """Draws from normals at these modes, of which there is one for each imputation."""
-    shifts = modes - normal.mean
-    if objective.walled and _spills(objective, normal, rng):
-        points = slice_sample(objective, normal, max(sampling.draws, 200), rng)
-        # These come from one completed table, which is too sure of itself if there are others.
-        figures = diagnose(objective, points[None]) | {"converged": float(len(modes) == 1)}
-        return replace(Block.of(objective, points, figures), points=points[: sampling.draws])
-    if sampling.method == "svi":
-        normal = svi(objective, normal, rng, sampling.steps)
-    misfit = mismatch(objective, normal, rng)
-    repair = all(equation.mechanism.repair for equation in objective.equations)
-    if sampling.method == "laplace" and misfit > 1 and repair:
-        normal = svi(objective, normal, rng, 150)
-        misfit = mismatch(objective, normal, rng)
-    figures = {"mismatch": misfit, "converged": float(normal.converged)}
-    points, centre = normal.sample(sampling.draws, rng), normal.mean
-    points = points + shifts[np.arange(sampling.draws) % len(shifts)]
-    return Block(objective, points, centre + shifts.mean(0), _covariance(normal, modes), figures)
-
-
-def _covariance(normal: Normal, modes: np.ndarray) -> np.ndarray:
-    """Within imputations, and between them (Rubin 1987)."""
-    return normal.root @ normal.root.T + np.cov(modes.T, bias=True)
-
-
-def averaged(blocks: Sequence[Block], action: str | None) -> list[Block]:
-    """The blocks, with their draws spread over the forms that their mechanisms are in doubt about.
-
-    The forms have a fixed seed, so that the centre does not depend on the fit's.
-    The care's are drawn apart, and leave the rest as they would be without it.
-    """
-    found, sets = list(blocks), dict[bool, dict[int, Doubtful]]()
-    for k, block in enumerate(blocks):
-        equations, coordinates = block.objective.equations, block.objective.coordinates
-        placed = [
-            Placed(doubt, coordinates.places(equation, doubt), (equation.node, doubt.attributes))
-            for equation in equations
-            for doubt in equation.mechanism.doubts()
-        ]
-        if placed:
-            part = Doubtful(block.centre, block.covariance, placed)
-            sets.setdefault(equations[0].node == action, {})[k] = part
-    for parts in sets.values():
-        forms = sample_forms(list(parts.values()), np.random.default_rng(0))
-        for (k, part), own in zip(parts.items(), forms, strict=True):
-            points, centre = part.given(own, blocks[k].points)
-            found[k] = replace(blocks[k], points=points, averaged=centre)
-    return found
+def held_to_records(blocks: Sequence[Block], model: Model) -> list[Block]:
+    """The blocks as a fit keeps them."""
+    tasks = [block.calibrated for block in blocks]
+    return with_group_effects(side_by_side(tasks, threads=model.compiled), model)
 
 
 def as_draws(
@@ -242,15 +133,17 @@ def finish(
         middle, copulas = fit_copula(centre, completed, rng, count)
         centre = replace(centre, copula=middle)
     # The Bayesian bootstrap (Rubin 1981), under which a group that nobody is in has no share.
-    masses = rng.gamma(counts, size=(count, len(counts)))
+    people = np.bincount(data.world, data.evidence(data.schema.sensitive), len(counts))
+    masses = rng.gamma(people, counts / people.clip(min=1e-300), (count, len(counts)))
     shares = masses / masses.sum(1, keepdims=True)
+    frozen = [x.shrunk() if x.frozen is None else x.frozen for x in blocks]
     return Fit(
         replace(joined([x.points for x in blocks], count), shares=shares, copula=copulas),
         centre,
         "samples",
         diagnostics={", ".join(block.objective.names): block.figures for block in blocks},
         problems=found,
-        shrunk=replace(centre, parameters=joined([x.shrunk[None] for x in blocks]).parameters),
+        shrunk=replace(centre, parameters=joined([x[None] for x in frozen]).parameters),
         fitted_to=data.digest,
     )
 
@@ -294,14 +187,15 @@ def fit(
     if sampling.method == "nuts":
         chains, length = sampling.chains, -(-sampling.draws // sampling.chains)
         impute = (lambda draws: imputing(draws, data, rng, completed.values)) if completed else None
-        runs = nuts(parts, normals, join, impute, (chains, length), sampling.warmup, rng, progress)
+        imputation = (join, impute) if impute else None
+        runs = nuts(parts, normals, (chains, length), sampling.warmup, rng, progress, imputation)
         blocks, count = [], chains * length
         for (objective, normal, own), (points, diverged) in zip(starts, runs, strict=True):
             figures = diagnose(objective, points) | {"divergences": float(diverged.sum())}
             block = Block.of(objective, np.concatenate(points), figures)
             if any(e.mechanism.doubts() for e in objective.equations):  # It will be inverted.
-                block = replace(block, covariance=_covariance(normal, own))
-            blocks.append(block)
+                block = replace(block, covariance=total_covariance(normal, own))
+            blocks.append(replace(block, normal=normal))
         failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()
     else:
         # With a stream of its own, the care leaves the other draws as they would be without it.
@@ -312,6 +206,6 @@ def fit(
         ]
     for block in blocks:
         _require_finite(block)
-    blocks = averaged(blocks, data.schema.action)
+    blocks = held_to_records(blocks, model)
     found = finish(model, blocks, data, count, imputing, rng, completed)
     return replace(found, method=sampling.method, chains=chains, diverged=failed)

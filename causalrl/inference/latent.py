@@ -183,7 +183,8 @@ class Marginal(Objective):
 
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
         total, prior, _ = self.by_point(parameters)
-        return total.logsumexp(0) @ torch.tensor(self.records.data.mass), prior
+        read = {parent for equation in self.equations for parent in equation.parents}
+        return total.logsumexp(0) @ torch.tensor(self.records.data.evidence(read)), prior
 
     def adapt(self, point: np.ndarray) -> bool:
         self.settle(self.coordinates.parameters(torch.tensor(point)))

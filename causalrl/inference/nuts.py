@@ -7,6 +7,7 @@ between p(missing | θ, recorded) and one NUTS transition for p(θ | missing, re
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,19 @@ from causalrl.progress import track
 from causalrl.scm.handlers import seeded, unvalidated
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
+
+
+class _LogPosterior(torch.autograd.Function):
+    """An objective with its own gradient, which a kernel gives far sooner than autograd."""
+
+    @staticmethod
+    def forward(context: Any, point: Tensor, objective: Objective) -> Tensor:
+        density, context.gradient = objective.gradient(point.detach().numpy())
+        return point.new_tensor(density)
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None]:
+        return slopes[0] * torch.from_numpy(context.gradient), None
 
 
 class _Chain:
@@ -36,7 +50,7 @@ class _Chain:
         self.kernel.setup(warmup)
 
     def _potential(self, position: dict[str, Tensor]) -> Tensor:
-        return -self.objective(self.mean + self.root @ position["offset"])
+        return -_LogPosterior.apply(self.mean + self.root @ position["offset"], self.objective)
 
     @property
     def point(self) -> np.ndarray:
@@ -52,12 +66,11 @@ class _Chain:
 def nuts(
     objectives: Sequence[Objective],
     normals: Sequence[Normal],
-    join: Join,
-    impute: Callable[[Draws], Imputer] | None,
     shape: tuple[int, int],
     warmup: int,
     rng: np.random.Generator,
-    progress: bool | None,
+    progress: bool | None = False,
+    imputation: tuple[Join, Callable[[Draws], Imputer]] | None = None,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each block, its draws, (chain, draw, coordinate), and whether each diverged."""
     count, length = shape
@@ -68,9 +81,10 @@ def nuts(
         def points() -> list[np.ndarray]:
             return [np.stack([chain.point for chain in chains]) for chains in blocks]
 
-        imputer, trail = impute and impute(join(points())), []
+        join, impute = imputation or (None, None)
+        imputer, trail = impute(join(points())) if join and impute else None, []
         for _ in track(range(warmup + length), "Sampling", progress):
-            if imputer:
+            if imputer and join:
                 imputer.use(join(points()))
                 imputer.redraw_traits()  # The transition had them integrated out.
                 imputer.sweep(1)

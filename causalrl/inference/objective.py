@@ -140,7 +140,7 @@ class Objective:
     """log p(θ | rows) = Σ log p(value | parents, θ) + log p(θ) + log |dθ / d point| + constant.
 
     The sum is over the rows of these equations. Rows with a gap are left out. With sampling
-    weights, each counts by its person's `mass`: a pseudo-posterior (Savitsky and Toth 2016).
+    weights, each counts by its person's `evidence`: a pseudo-posterior (Savitsky and Toth 2016).
     """
 
     def __init__(self, records: Records, equations: Sequence[Equation]) -> None:
@@ -193,12 +193,17 @@ class Objective:
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
         densities, prior = self.terms(parameters, self.rows)
         if self.records.data.weights is not None:
-            densities = [x * mass for x, mass in zip(densities, self._masses, strict=True)]
+            densities = [x * mass for x, mass in zip(densities, self.masses, strict=True)]
         return torch.stack([density.sum() for density in densities]).sum(), prior
 
     @cached_property
-    def _masses(self) -> list[Tensor]:
-        return [torch.from_numpy(self.records.data.mass[person]) for person, _ in self.cells]
+    def masses(self) -> list[Tensor]:
+        """How much each of each equation's rows counts."""
+        evidence = self.records.data.evidence
+        return [
+            torch.from_numpy(evidence(equation.parents)[person])
+            for equation, (person, _) in zip(self.equations, self.cells, strict=True)
+        ]
 
     def __call__(self, point: Tensor, weight: float = 1.0) -> Tensor:
         """The log posterior, with the likelihood counted `weight` times."""
@@ -212,7 +217,7 @@ class Objective:
         first, *others = self.equations
         if others or not first.kernel:
             return None
-        rows, mass = self.rows[0], None if self.records.data.weights is None else self._masses[0]
+        rows, mass = self.rows[0], None if self.records.data.weights is None else self.masses[0]
         return first.kernel.log_posterior(rows, rows[first.node], mass)
 
     def gradient(self, point: np.ndarray, weight: float = 1.0) -> tuple[float, np.ndarray]:
@@ -234,7 +239,7 @@ class Objective:
         """At several points, and but for a constant. A kernel reads the rows once for them all."""
         if not self._compiled:
             return np.array([self.log_posterior(point) for point in points])
-        (equation,), (mass,), found = self.equations, self._masses, self._compiled.log_prior(points)
+        (equation,), (mass,), found = self.equations, self.masses, self._compiled.log_prior(points)
         rows = {name: x[None] for name, x in self.rows[0].items()}
         for some in spans(len(points), _AT_ONCE // max(len(mass), 1)) if len(mass) else ():
             parameters = self.coordinates.parameters(torch.from_numpy(points[some]))

@@ -12,10 +12,12 @@ from torch import Tensor
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing
 from causalrl.inference.augmentation import Imputing
-from causalrl.inference.fit import Block, Fit, Sampling, approximate, finish
+from causalrl.inference.blocks import Block
+from causalrl.inference.fit import Fit, finish
 from causalrl.inference.laplace import find_normal
 from causalrl.inference.latent import objectives
 from causalrl.inference.objective import Objective
+from causalrl.inference.sampling import Sampling, approximate
 from causalrl.scm.admissible import check_records
 from causalrl.scm.equation import Site
 from causalrl.scm.model import Model

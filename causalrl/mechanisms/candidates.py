@@ -70,6 +70,7 @@ class Candidates:
     """The input whose levels are sites. Their effects share a scale, and so are pooled."""
     care: bool
     """Whether the node is the action."""
+    reward: bool
     sources: Mapping[str, str]
     """The node of each input."""
 
@@ -81,10 +82,10 @@ class Candidates:
         outcome = observed.node not in observed.schema.states
         site = observed.schema.cluster if observed.schema.cluster in regression.inputs else None
         care = observed.node == observed.schema.action
+        reward = observed.node == observed.schema.reward
         sources = {name: node for name, (node, _) in observed.sources.items()}
-        return cls(
-            observed.node, regression, action, additive, history, outcome, site, care, sources
-        )
+        roles = outcome, site, care, reward, sources
+        return cls(observed.node, regression, action, additive, history, *roles)
 
     @cached_property
     def moderators(self) -> list[str]:
@@ -152,8 +153,7 @@ class Candidates:
         terms = [Term("location", prior_scale=_LEVEL)]
         terms += [Term("location", by=(name,)) for name in self.moderators]
         terms += [Term("location", "linear", (name,)) for name in slopes]
-        if self.action in self.moderators:
-            terms += [Term("location", by=tuple(sorted((g, str(self.action))))) for g in groups]
+        terms += [Term("location", by=pair) for pair in combinations(sorted(self.moderators), 2)]
         for names in (groups, [m for m in self.moderators if m == self.action]):
             if len(slopes) * sum(inputs[name].levels - 1 for name in names) <= _FEW:
                 terms += [Term("location", "linear", (x,), (m,)) for x in slopes for m in names]

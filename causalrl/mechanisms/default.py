@@ -81,8 +81,7 @@ class Default(Mechanism):
 
     def _kernel(self) -> Kernel | None:
         networked = any(regression.layers for regression in self._form.regressions)
-        ours = type(self).__call__ is Default.__call__
-        return Compiled(self._form) if ours and not networked else None
+        return Compiled(self._form) if form_of(self) and not networked else None
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
         used = parents if self._chosen is None else self._chosen.parents
@@ -131,6 +130,12 @@ class Default(Mechanism):
         mechanism._chosen = Form(**{**saved, "family": family, "regressions": regressions})
         mechanism.family = family.name
         return mechanism
+
+
+def form_of(mechanism: Mechanism) -> Form | None:
+    """The form that says all that a mechanism does, if it is a default one."""
+    plain = isinstance(mechanism, Default) and type(mechanism).__call__ is Default.__call__
+    return mechanism._form if plain and isinstance(mechanism, Default) else None
 
 
 def _conditions(observed: Observations) -> tuple[Condition | None, ...]:

@@ -137,18 +137,22 @@ class Form:
         forced = self.forced(k, parents)
         return Flexible(found.family, torch.where(forced == 0, found.location, SURE * forced))
 
+    def directed(self, free: Flexible, parents: Values) -> Flexible | Directed:
+        """The distribution of a value that moves, given any direction that the action fixes."""
+        if not self.ways:
+            return free
+        taken = parents[self.action].long() if self.action else 0
+        slips = torch.special.ndtri(torch.tensor(self.slips, dtype=torch.float64))
+        ways = torch.tensor(self.ways)
+        return Directed(free, parents[str(self.previous)], ways[taken], slips[taken])
+
     def __call__(self, parents: Values) -> Distribution:
         if self.family.name == "categorical":
             return Nominal(self.family, self._logits(parents))
-        moved: Any = self._regressed(0, "", parents)
-        if self.previous is None:
-            return moved
-        previous, taken = parents[self.previous], parents[self.action] if self.action else 0
-        if self.ways:
-            slips = torch.special.ndtri(torch.tensor(self.slips, dtype=torch.float64))
-            moved = Directed(moved, previous, torch.tensor(self.ways)[taken], slips[taken])
+        moved = self.directed(self._regressed(0, "", parents), parents)
         if not self.holding:
             return moved
+        previous, taken = parents[str(self.previous)], parents[self.action] if self.action else 0
         holding = torch.tensor(self.holding)
         stay = _normal("stay", torch.full((sum(self.holding),), STAY_SCALE, dtype=torch.float64))
         stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
@@ -215,5 +219,6 @@ class Form:
                     levels = (regression.inputs[name].levels for name in term.attributes)
                     coding = reduce(np.kron, map(contrast, levels))
                     each = coding if coding.shape[1] == len(entries) else None
-                    found.append(Doubt(prefix + part, term.attributes, *sizes, term.main, each))
+                    kind = term.main, each, not term.anchored
+                    found.append(Doubt(prefix + part, term.attributes, *sizes, *kind))
         return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,11 @@ class _Stay:
         return np.diag((self.counts * _hazard(scores) * (_hazard(scores) + scores)).sum(0))
 
 
-class _Sides:
+class Sides:
     """What being `Directed` adds to some rows: log Φ(side * moved) - log Φ(side * cut)."""
 
-    def __init__(self, form: Form, rows: Rows, taken: np.ndarray) -> None:
+    def __init__(self, form: Form, rows: Rows) -> None:
+        taken = actions_in(form, rows)
         ways, slips = np.array(form.ways)[taken], special.ndtri(form.slips)[taken]
         self.which = np.flatnonzero(ways)
         previous, value = rows.parents[str(form.previous)][self.which], rows.value[self.which]
@@ -77,7 +79,7 @@ class _Regressed:
     """The likelihood of one regression's weights, on some of its rows."""
 
     def __init__(
-        self, regression: Regression, tables: Tables, rows: Rows, sides: _Sides | None
+        self, regression: Regression, tables: Tables, rows: Rows, sides: Sides | None
     ) -> None:
         self.regression, self.tables, self.rows, self.sides = regression, tables, rows, sides
         self.operands = operands([x[None] for x in rows.parents.values()], [0])
@@ -167,23 +169,19 @@ class FormPosterior:
         rows, scales = Rows(parents, value, mass), []
         self.blocks: list[list[_Regressed | _Stay]] = []
 
-        def taken(rows: Rows) -> np.ndarray:
-            own = rows.parents[form.action].numpy() if form.action else np.zeros(len(rows))
-            return own.astype(int)
-
         if form.holding:
-            holding, action = np.array(form.holding), taken(rows)
-            stayed = (value == parents[str(form.previous)]).numpy() & holding[action]
+            holding, action = np.array(form.holding), actions_in(form, rows)
+            stayed = _stayed(form, rows)
             each = 1.0 if mass is None else mass.numpy()
             counts = (
                 np.bincount(action, x * each, len(holding))[holding] for x in (stayed, ~stayed)
             )
-            stay, rows = _Stay(*counts), rows.take(torch.from_numpy(~stayed))
+            stay = _Stay(*counts)
         for k, (regression, own) in enumerate(zip(form.regressions, tables, strict=True)):
             self.blocks.append(
                 [
-                    _Regressed(regression, own, x, _Sides(form, x, taken(x)) if form.ways else None)
-                    for x in _chosen(form, k, rows).chunks()
+                    _Regressed(regression, own, x, Sides(form, x) if form.ways else None)
+                    for x in modelled_rows(form, k, rows).chunks()
                 ]
             )
             scales.append(torch.cat(list(regression.prior_scales.values())).numpy())
@@ -218,12 +216,26 @@ class FormPosterior:
         return linalg.block_diag(*blocks)
 
 
-def _chosen(form: Form, k: int, rows: Rows) -> Rows:
+def actions_in(form: Form, rows: Rows) -> np.ndarray:
+    """The action that each row follows."""
+    taken = rows.parents[form.action].numpy() if form.action else np.zeros(len(rows))
+    return taken.astype(int)
+
+
+def _stayed(form: Form, rows: Rows) -> np.ndarray:
+    """The rows in which an action held the value."""
+    repeats = (rows.value == rows.parents[str(form.previous)]).numpy()
+    return repeats & np.array(form.holding)[actions_in(form, rows)]
+
+
+def modelled_rows(form: Form, k: int, rows: Rows) -> Rows:
     """The rows in which the kth regression has a say, with the outcome that it models."""
     kept = torch.ones(len(rows), dtype=torch.bool)
+    if form.holding:
+        kept = torch.from_numpy(~_stayed(form, rows))
     if form.family.name == "categorical":
         level = form.family.level(rows.value)
-        rows, kept = Rows(rows.parents, (level == k).double(), rows.mass), level >= k
+        rows, kept = replace(rows, value=(level == k).double()), level >= k
     if form.allowed:
         kept = kept & (form.forced(k, rows.parents) == 0)
     return rows if kept.all() else rows.take(kept)

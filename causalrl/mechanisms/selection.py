@@ -32,6 +32,7 @@ from causalrl.shortcuts import allowance, shortcut
 _ROUNDS, _LAST_ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 3, 20_000, 400
 _NOISE_FREE = 0.05  # Below this many SDs, a residual is the basis's error rather than noise.
 _WINDOW = 2.5  # How far short of its threshold an attribute's term may fall, and be averaged over.
+_UNSHRUNK = 1.0  # The prior scale of a gap between groups, in SDs of the node.
 _NOT_FROZEN = 1e8  # The shrinkage of such a term, which would only add noise to a policy.
 
 
@@ -216,9 +217,12 @@ def _with_doubts(
             terms.append(replace(term, prior_scale=evidence.scale(), shrinkage=_NOT_FROZEN))
             weights[term], room = np.zeros(size), room - size
     for k, term in enumerate(terms):
-        if groups := options.doubted(term):
-            wide = max(term.prior_scale, term.typical)
+        groups = options.doubted(term)
+        # The records set an anchor, and they may show a gap in the means that this search missed.
+        if groups or (options.reward and term.anchored):
+            wide = max(term.prior_scale, _UNSHRUNK if term.anchored else term.typical)
             shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
+            shrinkage *= bool(groups)
             terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
     regression = replace(regression, terms=tuple(terms))
     return _trimmed(options, regression), climb(rows, regression, weights)[0]

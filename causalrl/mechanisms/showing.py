@@ -81,7 +81,7 @@ class Showing:
         }
         # Whose each row and each recorded value is, so that a form holds nobody's own extremes.
         shared = work.setdefault(read, {})
-        shared["person"] = view.cells[0]
+        shared["person"] = person = view.cells[0]
         shared["person", node.name] = np.nonzero(~np.isnan(values))[0]
         return Observations(
             node.name,
@@ -95,6 +95,6 @@ class Showing:
             model.schema,
             {p: model.summaries[x.node] for p, x in offered.items() if x.node in model.summaries},
             self.rough,
-            None if data.weights is None else torch.from_numpy(data.mass[view.cells[0]]),
+            None if data.weights is None else torch.from_numpy(data.evidence(offered)[person]),
             shared,
         )

@@ -66,6 +66,11 @@ class Pairs:
         found[1] += logs.take(self._pieces[0], 1) * ~self.stretched
         return found
 
+    def by_row(self, pulls: np.ndarray) -> np.ndarray:
+        """From slopes by each row's pair, its slopes by its sums and the steps: (slope, row)."""
+        slopes = np.concatenate([self.slopes, self.bends()], 1) if self.warp.size else self.slopes
+        return pulls[0] * slopes[0] + pulls[1] * slopes[1]
+
     def chained(self, pulls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From a total's slopes by each row's pair, those by its sums and those by the steps."""
         by_sum = pulls[0] * self.slopes[0] + pulls[1] * self.slopes[1]

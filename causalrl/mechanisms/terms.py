@@ -14,6 +14,7 @@ from scipy import linalg
 from torch import Tensor
 
 from causalrl.data.extremes import Extent
+from causalrl.data.schema import STAGE
 from causalrl.scm.equation import Values
 
 _GRID = 200  # Knots are hundredths of an SD, and the ends of a range are eighths.
@@ -118,6 +119,12 @@ class Term:
     def main(self) -> bool:
         """Whether it shifts each group, or each action, by a constant."""
         return self.part == "location" and not self.of and len(self.by) == 1
+
+    @property
+    def anchored(self) -> bool:
+        """Whether it is a constant of the location: for all, or for some groups or actions."""
+        constant = self.part == "location" and not self.of
+        return constant and len(self.by) <= 2 and STAGE not in self.by
 
     def __str__(self) -> str:
         shape = f"{self.basis}({', '.join(self.of)})" if self.of else ""

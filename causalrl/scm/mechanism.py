@@ -62,6 +62,8 @@ class Doubt:
     """Whether they are the plainest form of the effect, and so the likeliest."""
     coding: np.ndarray | None = None
     """If given, the groups' effects are `coding @ weights`, and one may differ from the rest."""
+    averaged: bool = True
+    """If False, their size is not averaged over: the draws that have them leave them unshrunk."""
 
 
 class Mechanism:

@@ -33,11 +33,11 @@ def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
     return drawn
 
 
-def weighted(data: Trajectories, people: np.ndarray) -> AbstractContextManager:
+def weighted(data: Trajectories, equation: Equation, people: np.ndarray) -> AbstractContextManager:
     """Count these people's rows by their sampling weights, if they have any."""
     if data.weights is None:
         return nullcontext()
-    return pyro.poutine.scale(scale=torch.from_numpy(data.mass[people]))
+    return pyro.poutine.scale(scale=torch.from_numpy(data.evidence(equation.parents)[people]))
 
 
 def intervened(model: Model) -> set[str]:
@@ -97,7 +97,7 @@ class Likelihood:
             latent = equation.node in model.traits
             seen = equation.as_drawn(distribution, value[0]) if observe and not latent else None
             plate = pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows)
-            with plate, weighted(records.data, cells[0]):
+            with plate, weighted(records.data, equation, cells[0]):
                 value = pyro.sample(apart(name, sites), distribution, obs=seen)
             if latent:
                 records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)

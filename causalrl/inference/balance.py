@@ -1,0 +1,77 @@
+"""The moments in which a model must agree with the records: mean residuals, person by person."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse, special
+
+_MARKS = 33
+
+
+@dataclass(frozen=True)
+class NormalScores:
+    """A column's map to a standard normal, which no outlier or unit can sway."""
+
+    marks: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> NormalScores:
+        ordered = np.sort(values)
+        shares = special.ndtr(np.linspace(-2.8, 2.8, _MARKS))
+        marks = ordered[(shares * len(ordered)).astype(int)]
+        marks = np.unique(np.r_[ordered[0], marks, ordered[-1]])
+        below, through = (ordered.searchsorted(marks, side) for side in ("left", "right"))
+        return cls(marks, special.ndtri((below + through) / 2 / len(ordered)))
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return np.interp(values, self.marks, self.scores)
+
+
+def by_person(rows: np.ndarray, person: np.ndarray) -> np.ndarray:
+    """Sums over each person's rows, from (..., row) to (..., person)."""
+    owner = np.unique(person, return_inverse=True)[1]
+    return rows @ sparse.csr_array((np.ones(len(owner)), (np.arange(len(owner)), owner)))
+
+
+def persistence(
+    scores: np.ndarray, residuals: np.ndarray, person: np.ndarray, step: np.ndarray
+) -> np.ndarray:
+    """How far a unit residual in each row moves the sum of that row's and all later scores.
+
+    It is a local projection (Jordà 2005), taken to grow as the steps that remain. A lasting gap
+    is a small part of each step's residual, and these are the weights by which the parts add up.
+    """
+    remaining = step.max() - step
+    if not remaining.any() or not residuals.any():
+        return np.ones(len(step))
+    owner = np.unique(person, return_inverse=True)[1]
+    table = np.zeros((owner.max() + 1, step.max() + 1))
+    table[owner, step] = scores - (np.bincount(step, scores) / np.bincount(step).clip(1))[step]
+    later = (table.sum(1, keepdims=True) - table.cumsum(1))[owner, step]
+    # What could be predicted is no part of the response, and would only add noise.
+    predicted = table[owner, step] - residuals
+    reach = np.log1p(remaining)
+    columns = np.c_[residuals * reach, predicted * reach, predicted * remaining]
+    growth = np.linalg.lstsq(columns, later)[0][0]
+    return 1 + max(growth, 0) * reach
+
+
+def moment_covariance(
+    instruments: np.ndarray, residuals: np.ndarray, mass: np.ndarray, person: np.ndarray
+) -> np.ndarray:
+    """The covariance of Σ mass * instrument * residual, for (moment, row) arrays of both.
+
+    People are independent, and their rows are not (Liang and Zeger 1986). Each person counts for
+    more the more leverage they have, as in the jackknife (MacKinnon and White 1985).
+    """
+    weighted = instruments * mass
+    projection = np.linalg.pinv(weighted @ instruments.T, hermitian=True) @ weighted
+    centred = residuals - residuals @ projection.T @ instruments
+    rows = by_person(np.ones(len(mass)), person)
+    # A person's rows may share a cell, or fall in many. The mean over cells suits both.
+    leverage = by_person((projection * instruments).sum(0), person) / np.sqrt(rows)
+    sums = by_person(weighted * centred, person) / (1 - leverage.clip(max=0.5))
+    return sums @ sums.T
