@@ -31,6 +31,7 @@ BINARY = Family("binary", values=(0.0, 1.0), cuts=(0.0,))
 FAMILIES = {
     "real": Family("real", centre=3.0, spread=2.0),
     "log": Family("positive", "log", 0.0, margin=1e-6, centre=1.0, spread=0.4),
+    "log, piled": Family("positive", "log", 0.0, centre=1.0, spread=1.5, offset=2.0),
     "softplus": Family("positive", "softplus", 0.0, margin=1e-9, bend=0.8, centre=3.0),
     "logit": Family("bounded", "logit", 0.0, 9.0, margin=1e-9, spread=0.5),
     "piled": Family("bounded", low=1.0, high=5.0, centre=3.0, spread=2.0),
@@ -58,7 +59,7 @@ SHAPE = Term("skew", by=("g",)), Term("tail"), Term("tail", by=("a",))
 
 def regression(family, terms):
     rng = np.random.default_rng(0)
-    logged = Input.numeric(rng.lognormal(size=300), log=True, extrapolate=False)
+    logged = Input.numeric(np.r_[0, rng.lognormal(size=299)], log=True, extrapolate=False)
     inputs = {name: Input(count, name != "site") for name, count in LEVELS.items()} | {
         "x": Input.numeric(rng.normal(size=300), log=False, extrapolate=True),
         "z": replace(logged, curve=rng.normal(0, 0.3, 1 + len(logged.knots)).tolist()),

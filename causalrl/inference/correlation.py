@@ -13,12 +13,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from causalrl.inference.averaging import Slab, case_prior
+from causalrl.inference.no_effect import without_effect
 from causalrl.mechanisms.terms import contrast
 
 _TYPICAL, _NEGLIGIBLE, _FOR_THE_MEAN = 0.2, 0.15, 400
+_TESTS = 10  # Each of the two copulas gets a tenth of the level at which "no effect" is rejected.
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ def _by_group(
     odds = np.logaddexp(np.log1p(-chance) + case_prior(len(factors)), np.log(chance) + factors)
     cases = rng.choice(len(odds), count, p=special.softmax(odds))
     weights = slab.draw(np.tile(pull, (count, 1)), np.full(count, chance), cases, rng)[1]
+    p_value = stats.chi2.sf(rows @ (values - overall) ** 2, (rows > 0).sum() - 1)
+    weights[without_effect(count, _TESTS * pairs * p_value)] = 0
     return overall + weights @ coding.T
 
 

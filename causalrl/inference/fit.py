@@ -188,7 +188,15 @@ def fit(
         chains, length = sampling.chains, -(-sampling.draws // sampling.chains)
         impute = (lambda draws: imputing(draws, data, rng, completed.values)) if completed else None
         imputation = (join, impute) if impute else None
-        runs = nuts(parts, normals, (chains, length), sampling.warmup, rng, progress, imputation)
+        runs = nuts(
+            parts,
+            normals,
+            (chains, length),
+            sampling.warmup,
+            rng,
+            progress=progress,
+            imputation=imputation,
+        )
         blocks, count = [], chains * length
         for (objective, normal, own), (points, diverged) in zip(starts, runs, strict=True):
             figures = diagnose(objective, points) | {"divergences": float(diverged.sum())}

@@ -38,14 +38,19 @@ class _LogPosterior(torch.autograd.Function):
 
 class _Chain:
     def __init__(
-        self, objective: Objective, normal: Normal, warmup: int, rng: np.random.Generator
+        self,
+        objective: Objective,
+        normal: Normal,
+        warmup: int,
+        rng: np.random.Generator,
+        depth: int,
     ) -> None:
         self.objective = objective
         self.mean, self.root = torch.from_numpy(normal.mean), torch.from_numpy(normal.root)
         offset = 1.5 * rng.standard_normal(len(normal.mean))  # Spread out, so that R-hat can tell.
         while offset.any() and objective.log_posterior(normal.at(offset)) == -np.inf:
             offset /= 2
-        self.kernel = NUTS(potential_fn=self._potential, step_size=0.5, max_tree_depth=8)
+        self.kernel = NUTS(potential_fn=self._potential, step_size=0.5, max_tree_depth=depth)
         self.kernel.initial_params = self.position = {"offset": torch.from_numpy(offset)}
         self.kernel.setup(warmup)
 
@@ -69,6 +74,8 @@ def nuts(
     shape: tuple[int, int],
     warmup: int,
     rng: np.random.Generator,
+    *,
+    depth: int = 8,
     progress: bool | None = False,
     imputation: tuple[Join, Callable[[Draws], Imputer]] | None = None,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -76,7 +83,7 @@ def nuts(
     count, length = shape
     with seeded(int(rng.integers(2**62))), unvalidated(), torch.enable_grad():
         pairs = zip(objectives, normals, strict=True)
-        blocks = [[_Chain(*pair, warmup, rng) for _ in range(count)] for pair in pairs]
+        blocks = [[_Chain(*pair, warmup, rng, depth) for _ in range(count)] for pair in pairs]
 
         def points() -> list[np.ndarray]:
             return [np.stack([chain.point for chain in chains]) for chains in blocks]

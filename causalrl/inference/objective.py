@@ -71,8 +71,8 @@ class Coordinates:
         (site,) = equation.scoped({doubt.site: None})
         k = list(self.shapes).index(site)
         entries = np.arange(self.sizes[k]) if doubt.entries is None else np.array(doubt.entries)
-        support = getattr(equation.sites[site].support, "base_constraint", None)
-        real = constraints.real in (support, equation.sites[site].support)
+        support = equation.sites[site].support
+        real = isinstance(getattr(support, "base_constraint", support), type(constraints.real))
         if not (real and np.isin(entries, range(self.sizes[k])).all() and len(entries)):
             raise ModelError(
                 f"A Doubt of {equation.name!r} must name entries of {site!r}, from 0 to "

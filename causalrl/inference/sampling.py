@@ -19,7 +19,7 @@ METHODS = ("laplace", "nuts", "svi")
 _REPAIRED_FROM, _REPAIR_STEPS = 1.0, 150
 _SAMPLED_FROM, _SAMPLED_AFTER_REPAIR = 0.5, 1.5
 """The `mismatch` above which a normal is given up."""
-_CHAINS, _WARMUP, _FEWEST_DRAWS = 2, 100, 600
+_CHAINS, _WARMUP, _FEWEST_DRAWS, _DEPTH = 2, 100, 600, 5
 _MOST_SLICED, _FEWEST_SLICES = 6, 200
 
 
@@ -66,7 +66,9 @@ def _sampled(
         points = slice_sample(objective, normal, max(draws, _FEWEST_SLICES), rng)
         return points, diagnose(objective, points[None])
     length = -(-max(draws, _FEWEST_DRAWS) // _CHAINS)
-    ((chains, diverged),) = nuts([objective], [normal], (_CHAINS, length), _WARMUP, rng)
+    ((chains, diverged),) = nuts(
+        [objective], [normal], (_CHAINS, length), _WARMUP, rng, depth=_DEPTH
+    )
     figures = diagnose(objective, chains) | {"divergences": float(diverged.sum())}
     return np.concatenate(chains), figures
 

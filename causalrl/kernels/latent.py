@@ -49,11 +49,12 @@ class Law(NamedTuple):
     centre: float
     spread: float
     floor: float
+    offset: float
     marks: np.ndarray
     """For listed values, three rows: they, and above each the midpoint and the latent cut."""
 
 
-LAW = numba.typeof(Law(0, 0, False, False, *[0.0] * 10, np.zeros((3, 0))))  # type: ignore[call-arg, arg-type]
+LAW = numba.typeof(Law(0, 0, False, False, *[0.0] * 11, np.zeros((3, 0))))  # type: ignore[call-arg, arg-type]
 
 
 @helper
@@ -124,7 +125,7 @@ def _link(law: Law, x: np.ndarray, slope: np.ndarray, count: int) -> None:
         logs(slope, count)
     elif law.link == _LOG:
         for i in range(count):
-            x[i] = clamp(x[i], law.margin, math.inf)
+            x[i] = clamp(x[i] + law.offset, law.margin, math.inf)
         logs(x, count)
         for i in range(count):
             slope[i] = -x[i]
@@ -271,6 +272,8 @@ def _unlink(law: Law, x: np.ndarray, spare: np.ndarray, count: int) -> None:
         for i in range(count):
             x[i] = clamp(x[i], -600.0, 600.0)
         exps(x, count)
+        for i in range(count if law.kind == CENSORED else 0):
+            x[i] = clamp(x[i] - law.offset, law.low, law.high)
     elif law.link == _SOFTPLUS:
         for i in range(count):
             spare[i] = clamp(x[i] / law.bend, -600.0, math.inf)

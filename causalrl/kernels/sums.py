@@ -28,6 +28,7 @@ NUMBER, LEVEL, PIECE, CELL, PRODUCT = range(5)
 """The kinds of column, with the (a, b) and the `settings` that each is made from.
 
 NUMBER: the operand a, logged if b, less a centre, times a factor, within a low and a high end.
+    A fifth setting is added before the logarithm.
 LEVEL: the operand a, less a first level, if that is one of b. A setting may clamp it to them.
 PIECE: how many of b knots lie below the column a.
 CELL: the index a times a count, plus the index b.
@@ -98,7 +99,7 @@ def _read(address: int, stride: int, picked: np.ndarray, out: np.ndarray, count:
 @helper
 def _standardise(out: np.ndarray, logged: int, settings: np.ndarray, count: int) -> None:
     for i in range(count if logged else 0):
-        out[i] = clamp(out[i], 1e-300, math.inf)
+        out[i] = clamp(out[i] + settings[4], 1e-300, math.inf)
     logs(out, count if logged else 0)
     centre, factor, low, high = settings[0], settings[1], settings[2], settings[3]
     for i in range(count):

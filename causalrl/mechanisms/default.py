@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import stats
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -20,7 +21,7 @@ from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import changes, network
 from causalrl.mechanisms.candidates import Candidates
 from causalrl.mechanisms.compiled import Compiled
-from causalrl.mechanisms.family import Family, family_of
+from causalrl.mechanisms.family import Family, family_of, log_offset
 from causalrl.mechanisms.form import Form, Regression
 from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
 from causalrl.mechanisms.selection import first_rows, plain, select, start
@@ -29,6 +30,8 @@ from causalrl.scm.kernel import Kernel
 from causalrl.scm.mechanism import Doubt, Mechanism, Observations
 from causalrl.scm.noise import Distribution
 from causalrl.scm.specification import Override
+
+_LONG_TAIL = 2.0  # The skewness of an exponential distribution.
 
 
 class Default(Mechanism):
@@ -164,6 +167,11 @@ def _latest(observed: Observations, node: str | None) -> str | None:
     return min(lags, key=lags.__getitem__, default=None)
 
 
+def _loggable(values: np.ndarray) -> bool:
+    """Whether the values are positive, or are 0 at least and have a long tail, as costs do."""
+    return bool(values.min() > 0 or (values.min() == 0 and stats.skew(values) > _LONG_TAIL))
+
+
 def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
     moderators, inputs = (*observed.schema.sensitive, _latest(observed, observed.schema.action)), {}
     for name, tensor in rows.parents.items():
@@ -176,7 +184,7 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
         elif not levels and np.ptp(values) > 0:
             # What fades with time does so over orders of magnitude.
             logged = log or observed.sources[name][0] in observed.schema.timing
-            logged = logged and name not in (TIME, *observed.history) and bool(values.min() > 0)
+            logged = logged and name not in (TIME, *observed.history) and _loggable(values)
             inputs[name] = Input.numeric(values, rows.person, log=logged, extrapolate=name != TIME)
             if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
                 inputs[name] = replace(inputs[name], knots=(), offsets=())
@@ -233,8 +241,10 @@ def _regression(
         return Candidates.of(regression, observed, _latest(observed, action), additive)
 
     chosen, few = candidates(family), first_rows(rows)
-    if family.link == "softplus" and not additive:
-        rivals = chosen, candidates(replace(family, link="log"))
+    continuous = family.name == "positive" and not family.discrete
+    if continuous and not additive and observed.recorded.any():
+        logged = replace(family, link="log", offset=log_offset(observed.recorded))
+        rivals = chosen, candidates(logged)
         chosen = max(rivals, key=lambda rival: few.log_posterior(*start(rival, few)))
     if observed.rough:
         return _with_traits(*plain(chosen, few), observed)

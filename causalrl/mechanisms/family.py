@@ -58,6 +58,8 @@ class Family:
     spread: float = 1.0
     floor: float = SMALLEST_SCALE
     """The least scale of the noise, on the latent scale."""
+    offset: float = 0.0
+    """What the log link adds first. If it is above 0, values pile up at 0."""
 
     @property
     def discrete(self) -> bool:
@@ -65,7 +67,7 @@ class Family:
 
     @property
     def censored(self) -> bool:
-        return self.link == "identity" and self.low is not None
+        return (self.link == "identity" or self.offset > 0) and self.low is not None
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -97,7 +99,7 @@ class Family:
             share = (value - self.low).clamp(self.margin, width - self.margin) / width
             value, slope = share.logit(), -(width * share * (1 - share)).log()
         elif self.link == "log":
-            value = value.clamp(min=self.margin).log()
+            value = (value + self.offset).clamp(min=self.margin).log()
             slope = -value
         elif self.link == "softplus":
             value = value.clamp(min=self.margin)
@@ -136,7 +138,7 @@ class Family:
             assert self.low is not None and self.high is not None
             return self.low + (self.high - self.low) * linked.clamp(-30, 30).sigmoid()
         if self.link == "log":
-            return linked.clamp(-600, 600).exp()
+            return (linked.clamp(-600, 600).exp() - self.offset).clamp(min=0)
         if self.link == "softplus":
             return self.bend * torch.nn.functional.softplus((linked / self.bend).clamp(min=-600))
         if self.grid:
@@ -300,6 +302,11 @@ def _on_grid(family: Family, values: np.ndarray, distinct: np.ndarray) -> Family
         low=last_mark(family.low, 1, distinct[0]),
         high=last_mark(family.high, -1, distinct[-1]),
     )
+
+
+def log_offset(values: np.ndarray) -> float:
+    """What to add to values from 0 up before taking logs: nothing, or else a small typical one."""
+    return 0.0 if values.min() > 0 else rough(float(np.quantile(values[values > 0], 0.1)))
 
 
 def rough(number: float) -> float:

@@ -16,7 +16,7 @@ from causalrl.mechanisms.form import PREDICTED, Regression
 from causalrl.mechanisms.predictor import Predictor
 from causalrl.mechanisms.terms import contrast
 
-_NUMBERS = "margin bend grid origin digits centre spread floor"
+_NUMBERS = "margin bend grid origin digits centre spread floor offset"
 _ONE = np.ones((1, 1))
 
 Factor = tuple[np.ndarray, int, int]
@@ -94,7 +94,7 @@ class Tables:
             return contrast(spec.levels).T, self._column(LEVEL, operand, spec.levels, *clamped), 0
         reach = 0 if bounded else spec.reach
         settings = spec.centre, 1 / spec.spread, spec.low - reach, spec.high + reach
-        return _ONE, 0, self._column(NUMBER, operand, spec.log, *settings)
+        return _ONE, 0, self._column(NUMBER, operand, spec.log, *settings, spec.offset)
 
     def _factors(self, kind: str, of: tuple[str, ...]) -> Iterator[tuple[int, Factor]]:
         """What adds up to a basis, each with the first of the features that it is about."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import STAGE
+from causalrl.mechanisms.family import log_offset
 from causalrl.scm.equation import Values
 
 _GRID = 200  # Knots are hundredths of an SD, and the ends of a range are eighths.
@@ -40,12 +41,15 @@ class Input:
     offsets: Sequence[float] = ()
     curve: Sequence[float] = ()
     """Weights of the linear and smooth bases: one shape, which groups and actions can scale."""
+    offset: float = 0.0
+    """What is added before a logarithm, for a parent that can be 0."""
 
     @classmethod
     def numeric(
         cls, values: np.ndarray, person: np.ndarray | None = None, *, log: bool, extrapolate: bool
     ) -> Input:
-        values = np.log(values) if log else values
+        offset = log_offset(values) if log else 0.0
+        values = np.log(values + offset) if log else values
         extent = Extent.of(values, person)
         centre = extent.centre
         spread = extent.spread if np.ptp(values) else 1.0
@@ -59,10 +63,11 @@ class Input:
         knots = np.unique(knots[(knots > x.min()) & (knots < x.max())].round(2))
         offsets = [float(np.abs(x - knot).mean()) for knot in knots]
         reach = high - low if extrapolate else 0.0
-        return cls(0, False, log, centre, spread, low, high, reach, knots.tolist(), offsets)
+        bends = knots.tolist(), offsets
+        return cls(0, False, log, centre, spread, low, high, reach, *bends, offset=offset)
 
     def standardise(self, values: Tensor) -> Tensor:
-        values = values.clamp(min=1e-300).log() if self.log else values
+        values = (values + self.offset).clamp(min=1e-300).log() if self.log else values
         return (values - self.centre).mul_(1 / self.spread)
 
     @cached_property
