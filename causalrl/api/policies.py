@@ -14,6 +14,7 @@ from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import Lottery
 from causalrl.policies.smooth import Smooth
+from causalrl.policies.source import Source
 from causalrl.policies.tree import Tree
 from causalrl.storage import archive
 from causalrl.storage.policies import Saveable, policy_to_dict
@@ -48,6 +49,7 @@ def trained(policy: Saveable, data: Trajectories, shortcuts: Sequence[str] = ())
     """A new policy, with a note of the data that it was learnt from and of the work cut short."""
     if isinstance(policy, Greedy):
         policy = replace(policy, shortcuts=tuple(shortcuts or policy.shortcuts))
+        policy = replace(policy, _source=Source.of(data))
     if not isinstance(policy, Lottery):
         policy = replace(policy, _familiar=Familiar.of(data))
     return saveable(policy)

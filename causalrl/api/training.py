@@ -38,7 +38,7 @@ from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
 from causalrl.policies.protocol import Policy, actions_of, answers
 from causalrl.policies.rules import Lottery
-from causalrl.policies.tree import grow, readable
+from causalrl.policies.tree import Tree, grow, readable
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
@@ -261,4 +261,7 @@ def decision_tree(
     if names is not None and (not names or not set(names) <= set(offered)):
         raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
     with one_thread():
-        return trained(grow(answers(policy, data)[data.attended], data, depth, names), data)
+        tree = grow(answers(policy, data)[data.attended], data, depth, names)
+    # A tree inherits whatever luck its teacher learnt.
+    source = policy._source if isinstance(policy, Greedy | Tree) else None
+    return trained(replace(tree, _source=source), data)

@@ -23,6 +23,8 @@ from causalrl.kernels.rings import add_by_group
 from causalrl.scm.equation import Equation, Values
 from causalrl.scm.nodes import Node, Phase
 
+_ROUNDING = 1e-11
+
 
 @dataclass
 class Message:
@@ -267,9 +269,11 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
     if (gaps := message.gaps) is not None or message.value is None:
         kept = _plausible(equation, theirs, replayed)
         replayed = kept if gaps is None else kept.where(gaps, replayed)
-    if (same := _unchanged(worlds, real, theirs)) is not None:
-        # Exactly, or rounding could carry a value across a policy's threshold.
-        replayed = torch.where(same if shift is None else same & (shift == 0), value, replayed)
+    # A value that should not change must not, or rounding could carry it across a threshold.
+    same = (replayed - value).abs_() <= _ROUNDING * value.abs()
+    if (unchanged := _unchanged(worlds, real, theirs)) is not None:
+        same |= unchanged if shift is None else unchanged & (shift == 0)
+    replayed = torch.where(same, value, replayed)
     worlds.others[node.name, 0] = replayed.expand(-1, worlds.slots, -1)
 
 

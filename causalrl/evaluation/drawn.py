@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,10 +16,9 @@ import numpy as np
 from causalrl.counterfactuals.imputation import complete
 from causalrl.counterfactuals.simulation import simulate
 from causalrl.data import Trajectories
-from causalrl.inference.blocks import Block
-from causalrl.inference.fit import Fit, as_draws
-from causalrl.inference.laplace import laplace
-from causalrl.inference.latent import objectives
+from causalrl.inference.fit import Fit
+from causalrl.inference.frozen import frozen_estimates
+from causalrl.inference.refits import refitted_blocks, with_points
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.learners import BasisLearner
 from causalrl.policies.rules import Lottery
@@ -52,15 +51,8 @@ def _refitted(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Draws:
     centre = fit.centre
     completed = complete(centre, data, rng)
     records = Records.of(centre.model, data, {x: completed.values[x] for x in completed.gapped})
-    equations = [e for e in centre.model.stated if e.node != data.schema.action]
-    parts, points = [x for x in objectives(records, equations) if x.coordinates.sizes], []
-    for part in parts:
-        start = part.coordinates.point(centre.parameters)[0].numpy()
-        normal = laplace(part, start, near=True)
-        block = Block(part, start, normal.mean, normal.root @ normal.root.T, {})
-        points.append(block.shrunk()[None])
-    parameters = as_draws(centre.model, parts, points).parameters
-    return replace(centre, parameters={**centre.parameters, **parameters})
+    blocks = refitted_blocks(centre, records)
+    return with_points(centre, blocks, [x[None] for x in frozen_estimates(blocks, centre.model)])
 
 
 @dataclass(frozen=True)

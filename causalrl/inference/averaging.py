@@ -93,7 +93,7 @@ def _tier_prior(cases: int) -> np.ndarray:
     return np.log(_FEW_MANY)[:, None] + case_prior(cases)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placed:
     """A doubt, the coordinates that it covers, and the node and attributes that it is about."""
 

@@ -36,29 +36,6 @@ def by_person(rows: np.ndarray, person: np.ndarray) -> np.ndarray:
     return rows @ sparse.csr_array((np.ones(len(owner)), (np.arange(len(owner)), owner)))
 
 
-def persistence(
-    scores: np.ndarray, residuals: np.ndarray, person: np.ndarray, step: np.ndarray
-) -> np.ndarray:
-    """How far a unit residual in each row moves the sum of that row's and all later scores.
-
-    It is a local projection (Jordà 2005), taken to grow as the steps that remain. A lasting gap
-    is a small part of each step's residual, and these are the weights by which the parts add up.
-    """
-    remaining = step.max() - step
-    if not remaining.any() or not residuals.any():
-        return np.ones(len(step))
-    owner = np.unique(person, return_inverse=True)[1]
-    table = np.zeros((owner.max() + 1, step.max() + 1))
-    table[owner, step] = scores - (np.bincount(step, scores) / np.bincount(step).clip(1))[step]
-    later = (table.sum(1, keepdims=True) - table.cumsum(1))[owner, step]
-    # What could be predicted is no part of the response, and would only add noise.
-    predicted = table[owner, step] - residuals
-    reach = np.log1p(remaining)
-    columns = np.c_[residuals * reach, predicted * reach, predicted * remaining]
-    growth = np.linalg.lstsq(columns, later)[0][0]
-    return 1 + max(growth, 0) * reach
-
-
 def moment_covariance(
     instruments: np.ndarray, residuals: np.ndarray, mass: np.ndarray, person: np.ndarray
 ) -> np.ndarray:

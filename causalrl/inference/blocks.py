@@ -27,8 +27,6 @@ class Block:
     """The posterior given the objective's own rows, which are one imputation's."""
     averaged: np.ndarray | None = None
     """The mean of the points, if they were spread over forms. `centre` is from before that."""
-    frozen: np.ndarray | None = None
-    """The estimate for policies, if it is not simply the `shrunk` one."""
 
     @classmethod
     def of(cls, objective: Objective, points: np.ndarray, figures: dict[str, float]) -> Block:

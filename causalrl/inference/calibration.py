@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from scipy import linalg
 
-from causalrl.inference.balance import NormalScores, by_person, moment_covariance, persistence
+from causalrl.inference.balance import NormalScores, by_person, moment_covariance
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
 from causalrl.mechanisms.default import form_of
@@ -37,7 +37,6 @@ from causalrl.parallel import end_to_end
 from causalrl.shortcuts import allowance
 
 _SAMPLE_ROWS, _NEWTON_STEPS = 6_000, 6
-_STEP = "\0step"  # A name that no parent has.
 
 
 @dataclass(frozen=True)
@@ -119,14 +118,8 @@ class EstimatingEquations:
     @cached_property
     def _instruments(self) -> np.ndarray:
         """h: (moment, row)."""
-        rows, terms = self.moments.rows, dict.fromkeys(self._terms[k] for k in self.anchors)
-        columns = np.vstack([self.moments.design.basis("by", term.by) for term in terms])
-        if not (self.is_state and self._of_groups.any()):
-            return columns
-        scores = self._transforms[0][0](rows.value.numpy())
-        residuals = self._recorded[self._of_groups][0]
-        step = rows.parents[_STEP].numpy()
-        return columns * persistence(scores, residuals, self._person, step)
+        terms = dict.fromkeys(self._terms[k] for k in self.anchors)
+        return np.vstack([self.moments.design.basis("by", term.by) for term in terms])
 
     @property
     def _person(self) -> np.ndarray:
@@ -236,9 +229,8 @@ def estimating_equations(
     hidden = any(x.node in (*model.traits, *model.moving) for x in equation.parents.values())
     if others or hidden or (form := form_of(equation.mechanism)) is None:
         return
-    (values,), ((person, step),) = objective.rows, objective.cells
+    (values,), ((person, _),) = objective.rows, objective.cells
     parents = {name: values[name].double() for name in equation.parents}
-    parents[_STEP] = torch.from_numpy(step)
     everyone = Rows(parents, values[equation.node].double(), objective.masses[0], person=person)
     sizes = (sum(map(len, x.prior_scales.values())) for x in form.regressions)
     for k, span in enumerate(end_to_end(sizes)):

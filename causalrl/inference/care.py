@@ -14,7 +14,8 @@ from torch import Tensor
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError
 from causalrl.inference.augmentation import Imputing, augment, settle
-from causalrl.inference.fit import Fit, as_draws, held_to_records
+from causalrl.inference.fit import Fit, as_draws
+from causalrl.inference.group_effects import held_to_records
 from causalrl.inference.laplace import find_normal
 from causalrl.inference.objective import Objective
 from causalrl.inference.sampling import Sampling, approximate

@@ -15,7 +15,8 @@ from causalrl.inference.augmentation import Imputing, augment, settle
 from causalrl.inference.blocks import Block
 from causalrl.inference.copula import fit_copula
 from causalrl.inference.diagnostics import diagnose, problems
-from causalrl.inference.group_effects import with_group_effects
+from causalrl.inference.frozen import frozen_estimates
+from causalrl.inference.group_effects import held_to_records
 from causalrl.inference.laplace import Normal, find_normal
 from causalrl.inference.latent import objectives
 from causalrl.inference.nuts import nuts
@@ -57,12 +58,6 @@ class Fit:
     def frozen(self) -> Draws:
         """What a policy keeps: the centre, under any `shrinkage` that the mechanisms ask for."""
         return self.centre if self.shrunk is None else self.shrunk
-
-
-def held_to_records(blocks: Sequence[Block], model: Model) -> list[Block]:
-    """The blocks as a fit keeps them."""
-    tasks = [block.calibrated for block in blocks]
-    return with_group_effects(side_by_side(tasks, threads=model.compiled), model)
 
 
 def as_draws(
@@ -136,7 +131,7 @@ def finish(
     people = np.bincount(data.world, data.evidence(data.schema.sensitive), len(counts))
     masses = rng.gamma(people, counts / people.clip(min=1e-300), (count, len(counts)))
     shares = masses / masses.sum(1, keepdims=True)
-    frozen = [x.shrunk() if x.frozen is None else x.frozen for x in blocks]
+    frozen = frozen_estimates(blocks, model)
     return Fit(
         replace(joined([x.points for x in blocks], count), shares=shares, copula=copulas),
         centre,

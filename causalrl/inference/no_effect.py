@@ -9,17 +9,30 @@ draws, and with them the upper end, are not shrunk at all.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from scipy import stats
 
+from causalrl.inference.averaging import Doubtful, Placed
+from causalrl.inference.blocks import Block
+from causalrl.scm.model import Model
+
 _MOST = 0.1
 _GOLDEN = (5**0.5 - 1) / 2
-_DOUBTFUL = 0.2  # From this p-value up, a policy takes a gap to be mostly chance.
 
-Key = TypeVar("Key", bound=Hashable)
+Null = tuple[str, bool]
+"""A node, and whether it is the attributes that do nothing to it, or else the records."""
+
+
+def _null_of(placed: Placed) -> Null:
+    node, attributes = placed.question
+    return node, bool(attributes)
+
+
+def places_of(doubts: Sequence[Placed]) -> np.ndarray:
+    return np.concatenate([placed.places for placed in doubts])
 
 
 def wald(mean: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> float:
@@ -38,11 +51,51 @@ def combined(p_values: Sequence[float]) -> float:
     return float(min(2 * fisher, 2 * len(p_values) * min(p_values), 1))
 
 
-def adjusted(p_values: Mapping[Key, float]) -> dict[Key, float]:
+def _adjusted(p_values: Mapping[Null, float]) -> dict[Null, float]:
     """Step-down p-values: an effect stands only if it does among all the weaker ones."""
     order = sorted(p_values, key=p_values.__getitem__)
     levels = [combined([p_values[key] for key in order[k:]]) for k in range(len(order))]
     return dict(zip(order, np.maximum.accumulate(levels).tolist(), strict=True))
+
+
+def gap_tests(
+    blocks: Sequence[Block], wanted: Callable[[Placed], bool], free: Collection[Placed] = ()
+) -> dict[str, float]:
+    """For each node, the Wald test of its `wanted` gaps. The group's other forms are taken to be
+    zero, but for those that are `free`."""
+    squares = defaultdict[str, float](float)
+    freedom = defaultdict[str, int](int)
+    for block in blocks:
+        for node in dict.fromkeys(placed.question[0] for placed in block.doubts):
+            own = [placed for placed in block.doubts if _null_of(placed) == (node, True)]
+            tested = [x for x in own if not x.doubt.averaged and wanted(x)]
+            others = [x for x in own if x.doubt.averaged and x not in free]
+            if tested:
+                normal = block.centre, block.covariance
+                squares[node] += wald(*normal, places_of(tested + others))
+                squares[node] -= wald(*normal, places_of(others)) if others else 0
+                freedom[node] += len(places_of(tested))
+    return {node: float(stats.chi2.sf(squares[node], freedom[node])) for node in squares}
+
+
+def p_values(blocks: Sequence[Block], model: Model) -> dict[Null, float]:
+    """The adjusted p-values, for the nodes that a decision can rest on.
+
+    Each is that of the node's gaps or, if less, the inverse of the Bayes factor for its other
+    terms, which is a cautious p-value too (Vovk and Wang 2021).
+    """
+    factors = defaultdict[Null, float](float)
+    for block in blocks:
+        forms = [placed for placed in block.doubts if placed.doubt.averaged]
+        for question in dict.fromkeys(placed.question for placed in forms):
+            own = [placed for placed in forms if placed.question == question]
+            part = Doubtful(block.centre, block.covariance, own)
+            factors[_null_of(own[0])] += part.log_bayes_factor()
+    found = {(node, True): p for node, p in gap_tests(blocks, lambda _: True).items()}
+    for null, factor in factors.items():
+        found[null] = min(found.get(null, 1.0), float(np.exp(-max(factor, 0))))
+    hidden = () if model.care_reads_outcomes else model.unseen
+    return _adjusted({null: p for null, p in found.items() if null[0] not in hidden})
 
 
 def without_effect(draws: int, p_value: float) -> np.ndarray:
@@ -50,7 +103,7 @@ def without_effect(draws: int, p_value: float) -> np.ndarray:
     return (np.arange(draws) + 0.5) * _GOLDEN % 1 < min(p_value, _MOST)
 
 
-def zeroed(points: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
+def _zeroed(points: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Draws of a normal, each moved to a draw given that these coordinates are zero."""
     slopes = np.linalg.solve(covariance[np.ix_(places, places)], covariance[places])
     moved = points - points[..., places] @ slopes
@@ -58,6 +111,13 @@ def zeroed(points: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np
     return moved
 
 
-def credence(p_value: float) -> float:
-    """How far a policy's frozen estimate goes from the shrunk gap to the recorded one."""
-    return max(1 - p_value / _DOUBTFUL, 0.0)
+def mixed_in(block: Block, points: np.ndarray, p_values: Mapping[Null, float]) -> np.ndarray:
+    """The `points`, some of them replaced by the block's own with a node's effects removed."""
+    nulls = [null for null in dict.fromkeys(map(_null_of, block.doubts)) if null in p_values]
+    removed: list[Placed] = []
+    points = points.copy()
+    for null in sorted(nulls, key=p_values.__getitem__, reverse=True):
+        removed += [placed for placed in block.doubts if _null_of(placed) == null]
+        chosen = without_effect(len(points), p_values[null])
+        points[chosen] = _zeroed(block.points[chosen], block.covariance, places_of(removed))
+    return points

@@ -32,13 +32,11 @@ class Evidence:
     """
 
     def __init__(
-        self, log_weights: np.ndarray, freedom: np.ndarray, typical: float, factors: Sequence[float]
+        self, log_weights: np.ndarray, freedom: np.ndarray, typical: float, factor: float
     ) -> None:
         self._log_weights, self._freedom, self._typical = log_weights, freedom, typical
-        self.factor = factors[0]
+        self.factor = factor
         """The log Bayes factor against weights of zero."""
-        self.slightness = factors[1] - factors[0]
-        """The log Bayes factor for a slight effect against a typical one."""
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[np.ndarray, np.ndarray, float]]) -> list[Evidence]:
@@ -57,7 +55,9 @@ class Evidence:
             weights, freedom = _LOG_PRIORS + ratios[:, None], (signal / (1 + signal)).sum(2)
             top = weights.max(2, keepdims=True)
             factors = top[..., 0] + np.log(np.exp((weights - top).clip(min=-700)).sum(2))
-            each = zip(places, weights, freedom, typical.tolist(), factors.tolist(), strict=True)
+            each = zip(
+                places, weights, freedom, typical.tolist(), factors[:, 0].tolist(), strict=True
+            )
             found |= {k: cls(*parts) for k, *parts in each}
         return [found[k] for k in range(len(blocks))]
 

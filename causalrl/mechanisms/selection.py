@@ -33,7 +33,7 @@ _ROUNDS, _LAST_ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 3, 20_000, 400
 _NOISE_FREE = 0.05  # Below this many SDs, a residual is the basis's error rather than noise.
 _WINDOW = 2.5  # How far short of its threshold an attribute's term may fall, and be averaged over.
 _UNSHRUNK = 1.0  # The prior scale of a gap between groups, in SDs of the node.
-_NOT_FROZEN = 1e8  # The shrinkage of such a term, which would only add noise to a policy.
+_NOT_FROZEN = 1e8  # The shrinkage of an attribute's terms, until the records bear them out.
 
 
 def _noisy(weights: Weights) -> bool:
@@ -41,21 +41,13 @@ def _noisy(weights: Weights) -> bool:
 
 
 def _rescaled(options: Candidates, term: Term, evidence: Mapping[Term, Evidence]) -> Term:
-    """The term with its scales set by the evidence.
-
-    A policy does best with an estimate that allows, at odds of one in three, that an attribute
-    hardly matters to the node. All of the attribute's terms tell whether it does.
-    """
+    """The term with its prior's scale set by the evidence."""
     if term not in evidence:
         return term
-    groups, scale = options.groups(term), evidence[term].scale()
-    if not groups:
-        # A slope for each action is there unasked, so at even odds it hardly differs by action.
-        unasked = term.by and term.of and term.of != (options.site,) and term in options.required
-        return replace(term, prior_scale=evidence[term].scale(0.0) if unasked else scale)
-    kin = [x for t, x in evidence.items() if t.by and t != term and options.groups(t) == groups]
-    frozen = evidence[term].scale(math.log(1 / 2) + sum(x.slightness for x in kin))
-    return replace(term, prior_scale=scale, shrinkage=max(frozen**-2 - scale**-2, 0.0))
+    # A slope for each action is there unasked, so at even odds it hardly differs by action.
+    by_action = term.by and not options.groups(term)
+    unasked = by_action and term.of and term.of != (options.site,) and term in options.required
+    return replace(term, prior_scale=evidence[term].scale(0.0 if unasked else -np.inf))
 
 
 def _prune(
@@ -214,15 +206,15 @@ def _with_doubts(
         if size > room:
             shortcut(f"Some forms of a group's effect on {options.node!r} were not averaged over.")
         else:
-            terms.append(replace(term, prior_scale=evidence.scale(), shrinkage=_NOT_FROZEN))
+            terms.append(replace(term, prior_scale=evidence.scale()))
             weights[term], room = np.zeros(size), room - size
     for k, term in enumerate(terms):
         groups = options.doubted(term)
         # The records set an anchor, and they may show a gap in the means that this search missed.
         if groups or (options.reward and term.anchored):
             wide = max(term.prior_scale, _UNSHRUNK if term.anchored else term.typical)
-            shrinkage = term.shrinkage + term.prior_scale**-2 - wide**-2
-            shrinkage *= bool(groups)
+            shrinkage = (term.prior_scale**-2 - wide**-2) * bool(groups)
+            shrinkage = _NOT_FROZEN if options.groups(term) else shrinkage
             terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
     regression = replace(regression, terms=tuple(terms))
     return _trimmed(options, regression), climb(rows, regression, weights)[0]

@@ -22,6 +22,7 @@ from causalrl.policies.guard import Guard, permitted
 from causalrl.policies.learners import Network, QFunction
 from causalrl.policies.preprocessor import Encoder, Observed, Sample
 from causalrl.policies.protocol import Certificate, CodedPolicy
+from causalrl.policies.source import Source
 from causalrl.policies.visit import Memory, Visit
 from causalrl.policies.voids import in_any_world
 
@@ -123,6 +124,7 @@ class Greedy(CodedPolicy):
     shortcuts: Sequence[str] = ()
     ration: Ration | None = None
     _familiar: Familiar | None = field(default=None, kw_only=True)
+    _source: Source | None = field(default=None, kw_only=True)
     softness: ClassVar[float] = 0.0
     """Above 0, the chances are a softmax of the scores."""
 

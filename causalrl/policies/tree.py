@@ -29,6 +29,7 @@ from causalrl.errors import listing
 from causalrl.policies.familiar import Familiar
 from causalrl.policies.gate import Gate, reads_the_past
 from causalrl.policies.protocol import CodedPolicy
+from causalrl.policies.source import Source
 from causalrl.policies.splits import Known, Splits, in_words, levels_of, shortest
 from causalrl.policies.visit import Memory, Visit, along_records
 
@@ -88,6 +89,12 @@ class Tree(CodedPolicy):
     _leaves: Sequence[Leaf] = field()
     _typical: Mapping[str, float] = field()
     _familiar: Familiar | None = None
+    _source: Source | None = None
+
+    @property
+    def _depth(self) -> int:
+        """That of a balanced tree with as many leaves."""
+        return max((len(self._leaves) - 1).bit_length(), 1)
 
     @property
     def agreement(self) -> float:

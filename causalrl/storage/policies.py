@@ -18,6 +18,7 @@ from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Certificate, unsaveable
 from causalrl.policies.rules import Lottery
 from causalrl.policies.smooth import Smooth
+from causalrl.policies.source import Source
 from causalrl.policies.tree import Leaf, Tree
 from causalrl.policies.voids import Void
 from causalrl.scm.nodes import Parent
@@ -94,6 +95,7 @@ def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     if isinstance(policy, Lottery):
         return saved | {"probabilities": policy.probabilities}
     saved["familiar"] = plain(policy._familiar)
+    saved["source"] = policy._source and policy._source.digest
     if isinstance(policy, Tree):
         return saved | {"leaves": plain(policy._leaves), "typical": policy._typical}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
@@ -109,16 +111,17 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
     if "probabilities" in saved:
         return Lottery(schema, saved["probabilities"], certificate)
     familiar = _familiar(saved["familiar"]) if saved.get("familiar") else None
+    source = Source(saved["source"]) if saved.get("source") else None
     if "leaves" in saved:
         leaves = tuple(Leaf(**leaf) for leaf in saved["leaves"])
-        return Tree(schema, leaves, saved["typical"], familiar)
+        return Tree(schema, leaves, saved["typical"], familiar, source)
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
     ration = Ration(**saved["ration"]) if saved.get("ration") else None
     parts = schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts, ration
     if "network" in saved:
-        return Smooth(*parts, Network(**saved["network"]), _familiar=familiar)
+        return Smooth(*parts, Network(**saved["network"]), _familiar=familiar, _source=source)
     if "caution" in saved:
         own = saved["caution"], saved["reach"], Improvement(**saved["improvement"])
-        return Confident(*parts, *own, _familiar=familiar)
-    return Greedy(*parts, _familiar=familiar)
+        return Confident(*parts, *own, _familiar=familiar, _source=source)
+    return Greedy(*parts, _familiar=familiar, _source=source)
