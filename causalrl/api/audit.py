@@ -100,8 +100,10 @@ def audit(  # type: ignore[misc]
     A dict of policies gives a `Comparison`. The people and the model need not be the ones that
     the policy was trained with. `LoggedCare()` stands for the decisions that were recorded. Value
     needs a reward, and looks `horizon` decisions ahead, by default the most that anyone faced.
-    With a `tolerance`, the verdict is a pass if logged unfairness is within it with this
-    `probability` and no check bars it, and a fail if it is as surely beyond it.
+    It is for the audited people, with blanks like theirs. With a `tolerance`, the verdict is a pass
+    if logged and deployed unfairness are each within it with this `probability` and no check bars
+    it. It is a fail if either is as surely beyond it, unless that rests on a model which failed a
+    check.
 
     `effort` scales the simulation; raise it if an estimate's `noise` is large, or to lift the
     result's `shortcuts`. `workers` is a
@@ -113,7 +115,7 @@ def audit(  # type: ignore[misc]
         require_policy(one, "A policy")
     check_verdict(fit, tolerance, probability)
     fit, data = accept(posterior, data)
-    plan = Plan(seed, effort, workers=workers, progress=progress)
+    plan = Plan(seed, effort, workers=workers, progress=progress).for_people(fit, data)
     setting = Setting(fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability)
     found = audited(policies, setting)
     return found if isinstance(policy, Mapping) else found["policy"]

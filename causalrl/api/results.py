@@ -74,7 +74,8 @@ class Audit(Findings):
     def noise_sensitivity(
         self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)
     ) -> Sensitivity:
-        """Logged unfairness if noise has a correlation of 1 - strength between worlds."""
+        """Logged unfairness, and the verdict, if noise has a correlation of 1 - strength between
+        worlds."""
         return sensitivity.unshared_noise(self, strengths)
 
     def confounding_sensitivity(
@@ -95,12 +96,14 @@ class Audit(Findings):
             if self.setting.tolerance is not None:
                 require_tails(fit, "A verdict")
             fit, data = accept(rival, self.setting.data)
-            setting = replace(self.setting, fit=fit, data=data)
+            plan = self.setting.plan.for_people(fit, data)
+            setting = replace(self.setting, fit=fit, data=data, plan=plan)
             audits[name] = audited({self.name: self._asked}, setting)[self.name]
         return sensitivity.rival_models(audits)
 
     def to_dict(self) -> dict[str, Any]:
-        """The headline figures as plain JSON values. Intervals are 90%."""
+        """The headline figures as plain JSON values. Intervals are 90%. `action_shares` are in use,
+        and `demographic_parity` is on the recorded histories."""
         found: dict[str, Any] = {m: (x := getattr(self, m)) and in_full(x) for m in _MEASURES}
         if self.setting.data.schema.allowed:
             found["by_source"] = self.by_source.to_dict("index")
@@ -236,7 +239,10 @@ class Comparison(Mapping[str, Audit]):
             row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in self._measures}
             row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in one.action_shares.items())
             rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
-        said = ["Means with 90% intervals.", *self._said(lambda one: one.reasons)]
+        said = [
+            "Means with 90% intervals. A policy's actions are its shares in use.",
+            *self._said(lambda one: one.reasons),
+        ]
         if taken := self._said(lambda one: one.shortcuts):
             said += ["Shortcuts, which a higher effort= lifts:", *(f"  {x}" for x in taken)]
         return pd.DataFrame(rows, list(audits)), said

@@ -156,7 +156,26 @@ def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
     chances = equation.chances(worlds.draws.parameters, parents, shape, count).numpy()
     if not schema.allowed:
         return chances
-    return restricted(chances, np.moveaxis(schema.choices(worlds.known(view)), 0, -1))
+    choices = np.moveaxis(schema.choices(worlds.known(view)), 0, -1)
+    chances = restricted(chances, choices)
+    if worlds.draws.exceptions is None:
+        return chances
+    draw = np.arange(len(worlds.draws))[:, None, None]
+    made = worlds.draws.exceptions[draw, _world_seen(worlds, others)] * ~choices
+    made /= made.sum(-1, keepdims=True).clip(min=1)
+    return made + chances * (1 - made.sum(-1, keepdims=True))
+
+
+def _world_seen(worlds: Worlds, others: bool) -> np.ndarray:
+    """The group that the care responds to: (draw, slot, person). A permitted edge passes on the
+    real attribute."""
+    schema = worlds.schema
+    world = np.zeros((), int)
+    for name, levels in zip(schema.sensitive, schema.world_shape, strict=True):
+        moves = others and (name, schema.action) not in worlds.model.graph.permitted
+        values = worlds.elsewhere((name, 0)) if moves else worlds.factual[name, 0]
+        world = world * levels + values.numpy().astype(int)
+    return world
 
 
 @dataclass(frozen=True)

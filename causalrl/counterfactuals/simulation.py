@@ -35,15 +35,8 @@ class Population:
         world: np.ndarray,
         draws: int,
         rng: np.random.Generator,
-        *,
-        mirrored: bool = False,
     ) -> Population:
-        """Give each person the baseline of someone of their group in the data.
-
-        Several draws each reweight the data first, which carries the sample's own uncertainty:
-        by site if there are sites, so that a figure is about all such sites and not just these.
-        If `mirrored`, everyone comes twice, to be given opposite noise.
-        """
+        """Give each person the baseline of someone of their group in the data."""
         if data is None:
             if model.fixed:
                 raise DataError(f"Pass data, to take the covariates {listing(model.fixed)} from.")
@@ -53,24 +46,13 @@ class Population:
         donors = np.zeros((1, len(world)), int)
         if data is not None and any(np.ptp(values) for values in source.values()):
             donors = np.zeros((draws, len(world)), int)
-            masses = np.broadcast_to(data.mass, (draws, len(data)))
-            if data.sites is not None and draws > 1:
-                masses = masses * rng.exponential(size=(draws, data.sites.max() + 1))[:, data.sites]
             for group in np.unique(world):
                 members, wanted = np.flatnonzero(data.world == group), world == group
                 members = members if len(members) else np.arange(len(data))
-                for row, mass in zip(donors, masses, strict=True):
-                    chances = None
-                    if draws > 1 or data.weights is not None:
-                        singly = draws > 1 and data.sites is None
-                        chances = mass[members] * (
-                            rng.dirichlet(np.ones(len(members))) if singly else 1
-                        )
-                        chances = chances / chances.sum()
-                    row[wanted] = rng.choice(members, wanted.sum(), p=chances)
-        copies = 1 + mirrored
-        given = {name: np.tile(values[donors], copies) for name, values in source.items()}
-        return cls(np.tile(world, copies), given)
+                mass = data.mass[members]
+                chances = None if data.weights is None else mass / mass.sum()
+                donors[:, wanted] = rng.choice(members, (draws, wanted.sum()), p=chances)
+        return cls(world, {name: values[donors] for name, values in source.items()})
 
     def take(self, draws: slice) -> Population:
         return replace(

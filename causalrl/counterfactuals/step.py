@@ -229,12 +229,12 @@ def _abducted(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
 
 
 def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
-    """Each state keeps its quantile given those listed before it (Rosenblatt 1952).
+    """Each state keeps its quantile given those before it in `worlds.order` (Rosenblatt 1952).
 
     With L the Cholesky root of a world's copula, that is z_w = L_w L⁻¹ z for the real noises z.
     """
     named = {message.node.name: message for message in messages}
-    joined = [(m, e) for x in worlds.schema.states if (m := named.get(x)) and (e := m.equation)]
+    joined = [(m, e) for x in worlds.order if (m := named.get(x)) and (e := m.equation)]
     if len(joined) < 2:
         return
     names = tuple(message.node.name for message, _ in joined)

@@ -39,6 +39,8 @@ class Worlds:
         """The positions of those who are still followed."""
         self.kept: np.ndarray | None = None
         """Which of the previous step's people they are, if not all."""
+        self.order = self.schema.states
+        """The order in which the states keep their quantiles, where the copula differs by world."""
         values = {name: torch.tensor(x).reshape(-1, 1, len(group)) for name, x in given.items()}
         self.start = self._visited = values.pop(TIME)
         self.factual: dict[Key, Tensor] = {(name, 0): x for name, x in values.items()}

@@ -10,9 +10,12 @@ import numpy as np
 
 from causalrl.errors import DataError
 from causalrl.evaluation import blind_spots
-from causalrl.evaluation.deployed import deployed_unfairness, values
+from causalrl.evaluation.concentration import concentration
+from causalrl.evaluation.deployed import deployed, in_use
 from causalrl.evaluation.logged import logged
+from causalrl.evaluation.orders import Measures, order_of_states
 from causalrl.evaluation.setting import Setting
+from causalrl.parallel import one_thread
 from causalrl.policies.care import EstimatedCare, LoggedCare
 from causalrl.policies.familiar import Familiar
 from causalrl.policies.protocol import Policy, answers, replays
@@ -29,7 +32,8 @@ def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
     care = isinstance(asked, LoggedCare)
     policy = EstimatedCare(data.schema, setting.fit.centre, Familiar.of(data)) if care else asked
     blind_spots.refuse_peeking(f"policy {name!r}", policy, data)
-    chosen = answers(policy, data)[data.attended]
+    # The care keeps to the allowed actions by itself, but for the exceptions that it made.
+    chosen = answers(policy, data, bound=not care)[data.attended]
     with ledger(setting.plan.effort) as taken:
         checks = groundwork.checks(policy, chosen, setting.tolerance, care=care)
     return {
@@ -62,18 +66,44 @@ def _on_histories(policies: Mapping[str, Policy], setting: Setting) -> dict[str,
 
 def _in_use(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
     given = setting.fit.audited, setting.data, setting.goal, setting.plan
-    found: dict[str, Fields] = {name: {"_taken": []} for name in policies}
-    if setting.fit.audited.model.has_reward:
-        with ledger(setting.plan.effort) as taken:
-            worth = values(list(policies.values()), *given)
-        for name, (value, groups) in zip(policies, worth, strict=True):
-            found[name] = {"value": value, "_group_values": groups, "_taken": taken}
+    with ledger(setting.plan.effort) as taken:
+        uses = in_use(list(policies.values()), *given)
+    found: dict[str, Fields] = {}
+    for name, use in zip(policies, uses, strict=True):
+        found[name] = {"_shares_in_use": use.action_shares, "_taken": taken}
+        if setting.fit.audited.model.has_reward:
+            found[name] |= {"value": use.value, "_group_values": use.group_values}
     for alike in _by_cost(policies):
         with ledger(setting.plan.effort) as taken:
-            passes = deployed_unfairness(list(alike.values()), *given)
+            passes = deployed(list(alike.values()), *given)
         for name, one in zip(alike, passes, strict=True):
-            found[name] |= {"deployed_unfairness": one, "_taken": found[name]["_taken"] + taken}
+            found[name] |= {
+                "deployed_unfairness": one.unfairness,
+                "_deployed": one,
+                "_taken": found[name]["_taken"] + taken,
+            }
     return found
+
+
+def _with_closer_checks(fields: Fields) -> Fields:
+    """With the checks that hold the measured figures against the tolerance, if there is one."""
+    setting, policy = fields["setting"], fields["_asked"]
+    if (standard := setting.standard) is None:
+        return fields
+    draws, data, goal, plan = setting.fit.audited, setting.data, setting.goal, setting.plan
+    figures = {"logged": fields["unfairness"], "deployed": fields["deployed_unfairness"]}
+    measures: Measures = {
+        "logged": lambda some, how: logged([policy], some, data, how)[0].unfairness,
+        "deployed": lambda some, how: deployed([policy], some, data, goal, how)[0].unfairness,
+    }
+    passes = fields["_logged"], fields["_deployed"]
+    with one_thread(), ledger(plan.effort) as taken:
+        checks = (
+            *fields["checks"],
+            concentration(policy, *passes, draws, data, plan, standard.tolerance),
+            *order_of_states(figures, measures, draws, plan, standard),
+        )
+    return fields | {"checks": checks, "_taken": fields["_taken"] + taken}
 
 
 def _checked(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
@@ -104,4 +134,5 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
         if np.isnan(setting.data.values[str(setting.data.schema.action)]).all():
             raise DataError("These data record no action, so there is no logged care to audit.")
         found += _measured({name: policies[name] for name in names}, setting.of_care)
+    found = [_with_closer_checks(fields) for fields in found]
     return sorted(found, key=lambda fields: list(policies).index(fields["name"]))

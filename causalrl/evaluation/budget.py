@@ -12,7 +12,8 @@ from scipy import stats
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, warn
 from causalrl.evaluation.candidates import Workshop
-from causalrl.evaluation.deployed import deployed_unfairness
+from causalrl.evaluation.concentration import concentration
+from causalrl.evaluation.deployed import deployed
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.groundwork import Groundwork
 from causalrl.evaluation.logged import logged
@@ -75,7 +76,7 @@ class _Jury:
 
     def in_use(self, policy: Policy) -> list[Estimate]:
         given = self.workshop.goal, replace(self.plan, effort=2 * self.plan.effort)
-        return [deployed_unfairness([policy], *x, *given, strict=True)[0] for x in self.models]
+        return [deployed([policy], *x, *given, strict=True)[0].unfairness for x in self.models]
 
 
 def _shortlist(
@@ -107,9 +108,16 @@ def _shortlist(
     return [ladders[n][k] for n, k in listed]
 
 
-def _failed_checks(policy: Policy, fit: Fit, data: Trajectories, limit: float, seed: int) -> str:
-    checks = Groundwork.of(fit, data, seed, ()).checks(
-        policy, answers(policy, data)[data.attended], limit
+def _failed_checks(
+    policy: Policy, fit: Fit, data: Trajectories, limit: float, workshop: Workshop
+) -> str:
+    draws, plan = choosing(fit.audited), workshop.plan
+    (on_records,) = logged([policy], draws, data, plan)
+    (in_use,) = deployed([policy], draws, data, workshop.goal, plan)
+    chosen = answers(policy, data)[data.attended]
+    checks = (
+        *Groundwork.of(fit, data, plan.seed, ()).checks(policy, chosen, limit),
+        concentration(policy, on_records, in_use, draws, data, plan, limit),
     )
     return " ".join(
         f"The check '{x.name}' {'failed' if x.outcome == 'failed' else 'had too little data'}. "
@@ -124,7 +132,7 @@ def _doubts(
     models: Sequence[tuple[Fit, Trajectories]],
     budget: Budget,
     chance: float,
-    seed: int,
+    workshop: Workshop,
 ) -> str:
     """Why the certificate cannot be given. It holds under every model, so one sound one will do."""
     if chance < budget.required:
@@ -132,8 +140,10 @@ def _doubts(
         return (
             f"A probability of {budget.required:g} cannot be shown with fewer than {draws:,} draws."
         )
-    first = _failed_checks(policy, *models[0], budget.limit, seed)
-    sound = first and any(not _failed_checks(policy, *x, budget.limit, seed) for x in models[1:])
+    first = _failed_checks(policy, *models[0], budget.limit, workshop)
+    sound = first and any(
+        not _failed_checks(policy, *x, budget.limit, workshop) for x in models[1:]
+    )
     return "" if sound else first
 
 
@@ -184,7 +194,7 @@ def within_budget(
             f"{budget.required:g} is a trivial one, which treats everyone alike. Raise the budget, "
             "or get more data."
         )
-    doubts = "" if certain else _doubts(chosen, models, budget, chance, plan.seed)
+    doubts = "" if certain else _doubts(chosen, models, budget, chance, workshop)
     if doubts:
         chance, upper = np.nan, np.nan
         warn(f"The certificate is withheld, so the budget may not be met. {doubts}")

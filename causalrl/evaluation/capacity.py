@@ -20,7 +20,8 @@ from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import CausalRLError, listing
-from causalrl.evaluation.deployed import Goal, groups_for, living
+from causalrl.evaluation.deployed import Goal, living
+from causalrl.evaluation.people import groups_for
 from causalrl.evaluation.plan import Plan, cost
 from causalrl.policies.acting import visit_of
 from causalrl.policies.greedy import Greedy, Ration
@@ -147,7 +148,7 @@ def rationed(
     if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
     draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, 17)
-    world = groups_for(draws, int(people / len(draws)))
+    world = groups_for(draws.shares, int(people / len(draws)))
     worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=False)
     market = _Market(
         rng, policy, limits, data, softer, draws.shares[:, world] / np.bincount(world)[world]

@@ -138,7 +138,7 @@ def blanks(
     tolerance: float | None,
     rng: np.random.Generator,
 ) -> Check:
-    """A blank is blank in every world, so a policy has less to be unfair with than in use."""
+    """A blank is blank in every world, so a score has less to be unfair with than it may have."""
     model, data = draws.model, records.data
     share = max(records.gaps(state)[data.attended].mean() for state in model.states)
     if share <= _FEW_BLANKS:
@@ -161,5 +161,5 @@ def blanks(
         f"goes from {logged.mean():.1%} to {filled.mean():.1%} (the limit is a rise of "
         f"{100 * limit:.1f} points)."
     )
-    advice = "Go by the deployed unfairness, or audit on records in which the states are known."
+    advice = "Audit on records in which the states are known."
     return Check.of("blanks", outcome, max(hidden.mean(), 0), limit, finding, advice, vital=True)

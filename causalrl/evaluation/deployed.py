@@ -1,12 +1,13 @@
 """Value and unfairness when the policy itself chooses the actions, by simulation.
 
 Value is E Σ gamma^t r_t until the process ends, by the parametric g-formula (Robins 1986): each
-draw's model is run forward under the policy, in antithetic pairs of people.
+draw's model is run forward under the policy, in antithetic pairs of people. The policy meets blanks
+like the records' there. Deployed unfairness is with nothing blank, as a blank would hide some.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,24 +15,24 @@ from itertools import islice
 import numpy as np
 
 from causalrl.counterfactuals.layers import Chance, Unshared
-from causalrl.counterfactuals.simulation import Population
 from causalrl.counterfactuals.step import Layer, run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.evaluation.arms import first_decision, keeps_its_arm
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.people import People, WithBlanks, people_like
 from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.fair_states import particles_for
 from causalrl.policies.protocol import Policy, replays
 from causalrl.scm.model import Draws
-from causalrl.seeds import stream
 from causalrl.shortcuts import shortcut
 
 _FEWEST_DRAWS = 40
 
 Measure = partial[tuple[np.ndarray, ...]]
-"""From a policy, draws, people and a generator, to means by draw and their variances."""
+"""From a policy, draws, people and a generator, to arrays with draws on the first axis."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,25 @@ class Goal:
     horizon: int
 
 
-def groups_for(draws: Draws, people: int) -> np.ndarray:
-    """Groups in their shares, with enough of each to measure its spread."""
-    shares = draws.shares.mean(0)
-    return np.repeat(
-        np.arange(len(shares)), np.maximum(np.round(shares * people), 4 * (shares > 0)).astype(int)
-    )
+@dataclass(frozen=True)
+class Use:
+    """What a policy earns and chooses in use."""
+
+    value: Estimate
+    group_values: dict[int, Estimate]
+    """The value in each group that has people."""
+    action_shares: np.ndarray
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """A policy's unfairness when it chooses the actions."""
+
+    unfairness: Estimate
+    steps: np.ndarray
+    """The total variation for each step's worst pair: (draw, step)."""
+    headcounts: np.ndarray
+    """How many equally weighted people a draw's figure rests on: (step,)."""
 
 
 def living(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
@@ -56,13 +70,24 @@ def living(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
         alive = alive & (worlds.real(worlds.schema.terminal) <= 0)
 
 
-def earnings(worlds: Worlds, layers: Sequence[Layer], goal: Goal, first: int = 0) -> np.ndarray:
-    """The discounted reward of the horizon's decisions from the step `first`: (draw, person)."""
+def earnings(
+    worlds: Worlds,
+    layers: Sequence[Layer],
+    goal: Goal,
+    first: int = 0,
+    watch: Callable[[np.ndarray], None] | None = None,
+) -> np.ndarray:
+    """The discounted reward of the horizon's decisions from the step `first`: (draw, person).
+
+    `watch` is told who is alive after each decision.
+    """
     schema, end, origin = worlds.schema, first + goal.horizon, None
     late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
     for alive in living(
         worlds, islice(run(worlds, layers, end + late, decisions=end), first, None)
     ):
+        if watch and worlds.step < end and schema.exists(str(schema.action), worlds.step):
+            watch(alive)
         origin = worlds.waited if origin is None else origin
         counts = goal.gamma ** (worlds.waited - origin) * alive
         # A reward that is a state comes a step later.
@@ -72,46 +97,67 @@ def earnings(worlds: Worlds, layers: Sequence[Layer], goal: Goal, first: int = 0
 
 
 def _returns(
-    goal: Goal, policy: Policy, draws: Draws, people: Population, rng: np.random.Generator
+    goal: Goal, policy: Policy, draws: Draws, people: People, rng: np.random.Generator
 ) -> tuple[np.ndarray, ...]:
-    """Each group's mean discounted reward, (draw, world), and the variance of that mean."""
-    layers = Follow(rng, Consultation([policy])), Chance(rng, mirrored=True)
-    total = earnings(people.worlds(draws, others=False), layers, goal)
+    """Each group's mean discounted reward and the variance of that mean, both (draw, world), and
+    how often a person gets each action, (draw, action)."""
+    worlds = people.population.worlds(draws, others=False)
+    asked = WithBlanks(policy, people)
+    weights = people.weights
+    taken = np.zeros((len(draws), len(worlds.schema.actions)))
+
+    def count_actions(alive: np.ndarray) -> None:
+        taken[:] += ((weights * alive)[:, None] @ asked.real(worlds)[0][:, 0])[:, 0]
+
+    layers = people, Follow(rng, asked), Chance(rng, mirrored=True)
+    total = earnings(worlds, layers, goal, watch=count_actions)
     pairs = np.mean(np.split(total, 2, 1), 0)
-    world = people.world[: pairs.shape[1]]
-    means, variances = np.zeros((2, *draws.shares.shape))
+    world = people.population.world[: pairs.shape[1]]
+    means, variances = np.zeros((2, *people.shares.shape))
     for group in np.unique(world):
         own = pairs[:, world == group]
-        means[:, group], variances[:, group] = own.mean(1), own.var(1, ddof=1) / own.shape[1]
-    return means, variances
+        means[:, group] = own.mean(1)
+        # The donors are a systematic sample, whose variance shows in successive differences.
+        variances[:, group] = (np.diff(own) ** 2).mean(1) / 2 / own.shape[1]
+    return means, variances, taken
 
 
 def _disagreement(
     horizon: int,
     shared: float,
+    order: tuple[str, ...],
     policy: Policy,
     draws: Draws,
-    people: Population,
+    people: People,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, ...]:
-    """The worst pair's mean total variation, (draw,), and the variance of that mean."""
-    world, gaps, decisions = people.world, np.zeros(()), np.zeros(())
-    worlds, asked = people.worlds(draws, others=True), Consultation([policy])
-    layers = Follow(rng, asked), Chance(rng), Unshared(shared, rng)
+    """The worst pair's mean total variation and the variance of that mean, both (draw,). Then each
+    step's worst pair's, and the effective number of people there, both (draw, step)."""
+    worlds = people.population.worlds(draws, others=True)
+    worlds.order = order or worlds.order
+    asked = Consultation([policy])
+    weights = people.weights
+    gaps, decisions = np.zeros(()), np.zeros(())
+    steps, headcounts = np.zeros((2, len(draws), horizon))
+    layers = people, Follow(rng, asked), Chance(rng), Unshared(shared, rng)
     for alive in living(worlds, run(worlds, layers, horizon)):
         deciding = alive & worlds.schema.exists(str(worlds.schema.action), worlds.step)
-        gaps = gaps + distances(asked.everywhere(worlds)[0]).numpy() * deciding[:, None]
+        now = distances(asked.everywhere(worlds)[0]).numpy() * deciding[:, None]
+        gaps = gaps + now
         decisions = decisions + deciding
-    weights = draws.shares[:, world] / np.bincount(world)[world]
+        counted = weights * deciding
+        total = counted.sum(1).clip(min=1e-100)
+        steps[:, worlds.step] = (now @ counted[..., None])[..., 0].max(1) / total
+        headcounts[:, worlds.step] = total**2 / (counted**2).sum(1).clip(min=1e-100)
     weights = weights / (weights * decisions).sum(1, keepdims=True).clip(min=1e-300)
     pairs = np.einsum("dpn,dn->dp", gaps, weights)
     worst = gaps[np.arange(len(gaps)), pairs.argmax(1)]
     spread = (weights * (worst - pairs.max(1, keepdims=True) * decisions)) ** 2
-    return pairs.max(1), spread.sum(1)
+    return pairs.max(1), spread.sum(1), steps, headcounts
 
 
 def _piece(
-    measure: Measure, policies: Sequence[Policy], draws: Draws, people: Population, seed: list[int]
+    measure: Measure, policies: Sequence[Policy], draws: Draws, people: People, seed: list[int]
 ) -> list[tuple[np.ndarray, ...]]:
     """Every policy meets the same people and noise, so differences between them are precise."""
     return [measure(x, draws, people, np.random.default_rng(seed)) for x in policies]
@@ -121,8 +167,7 @@ def _simulate(
     measure: Measure,
     policies: Sequence[Policy],
     draws: Draws,
-    data: Trajectories,
-    world: np.ndarray,
+    everyone: People,
     horizon: int,
     plan: Plan,
     *,
@@ -131,9 +176,9 @@ def _simulate(
 ) -> list[list[np.ndarray]]:
     """If `mirrored`, people come in pairs, in the real world alone; otherwise in every world."""
     model = draws.model
-    worlds, people = 1 if mirrored else model.schema.worlds, len(world) * (1 + mirrored)
-    rng, tasks = stream(plan.seed, 3, mirrored), list[Task]()
-    everyone = Population.like(model, data, world, len(draws), rng, mirrored=mirrored)
+    worlds = 1 if mirrored else model.schema.worlds
+    people = len(everyone.population.world)
+    tasks: list[Task] = []
     for which in spans(len(draws), piece(model, heaviest, worlds) // people):
         seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)
         tasks.append(partial(_piece, measure, policies, draws.take(which), some, seed))
@@ -152,32 +197,41 @@ def _simulate(
     ]
 
 
-def values(
+def in_use(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
-) -> list[tuple[Estimate, dict[int, Estimate]]]:
-    """Each policy's value in the population, and in each group that has people."""
+) -> list[Use]:
+    """What each policy earns and chooses, for the people whom the plan names."""
     if not policies:
         return []
     # A larger sample has a narrower posterior, which takes more simulated people to resolve. The
     # plan suits the model's own fair policy, so that any policy meets the same people and noise.
     heaviest, wanted = particles_for(draws.model), np.clip(len(data), 500, 8000) * plan.crowd
     affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, heaviest, 1))
-    people = max(min(wanted, affordable), 100)
-    if people < wanted:
-        shortcut(f"For value, each draw had {people:,.0f} simulated people, of {wanted:,.0f}.")
-    subjects, found = (policies, draws, data, world := groups_for(draws, int(people // 2))), []
-    for means, variances in _simulate(
-        partial(_returns, goal), *subjects, goal.horizon, plan, heaviest=heaviest, mirrored=True
-    ):
-        noise = float(np.sqrt((variances * draws.shares**2).sum(1).mean()))
+    count = max(min(wanted, affordable), 100)
+    if count < wanted:
+        shortcut(f"For value, each draw had {count:,.0f} simulated people, of {wanted:,.0f}.")
+    people = people_like(data, draws, int(count // 2), plan, mirrored=True)
+    given = partial(_returns, goal), policies, draws, people, goal.horizon, plan
+    found = []
+    for means, variances, taken in _simulate(*given, heaviest=heaviest, mirrored=True):
+        noise = float(np.sqrt((variances * people.shares**2).sum(1).mean()))
+        value = Estimate((means * people.shares).sum(1), noise)
         groups = {
-            int(g): Estimate(means[:, g], np.sqrt(variances[:, g].mean())) for g in np.unique(world)
+            int(group): Estimate(means[:, group], np.sqrt(variances[:, group].mean()))
+            for group in np.unique(people.population.world)
         }
-        found.append((Estimate((means * draws.shares).sum(1), noise), groups))
+        found.append(Use(value, groups, taken.sum(0) / max(taken.sum(), 1e-300)))
     return found
 
 
-def deployed_unfairness(
+def values(
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+) -> list[tuple[Estimate, dict[int, Estimate]]]:
+    """Each policy's value in the population, and in each group that has people."""
+    return [(x.value, x.group_values) for x in in_use(policies, draws, data, goal, plan)]
+
+
+def deployed(
     policies: Sequence[Policy],
     draws: Draws,
     data: Trajectories,
@@ -185,7 +239,7 @@ def deployed_unfairness(
     plan: Plan,
     *,
     strict: bool = False,
-) -> list[Estimate]:
+) -> list[Deployed]:
     """Noise makes the worst pair look worse, so a costly model thins the draws, not the people.
 
     A `strict` bound needs every draw, and more people if they can be afforded.
@@ -197,7 +251,17 @@ def deployed_unfairness(
     people = int(max(min(wanted * (1 + strict / 2), affordable / kept), 100))
     if kept < count or people < int(wanted):
         shortcut(f"Deployed unfairness used {kept} of {count} draws, with {people:,} people each.")
-    draws, measure = draws.take(slice(kept)), partial(_disagreement, goal.horizon, plan.shared)
-    subjects = policies, draws, data, groups_for(draws, people)
-    results = _simulate(measure, *subjects, goal.horizon, plan, heaviest=heaviest, mirrored=False)
-    return [Estimate(worst, float(np.sqrt(x.mean())), count - kept) for worst, x in results]
+    draws = draws.take(slice(kept))
+    measure = partial(_disagreement, goal.horizon, plan.shared, plan.order)
+    everyone = people_like(data, draws, people, plan, mirrored=False)
+    given = measure, policies, draws, everyone, goal.horizon, plan
+    results = _simulate(*given, heaviest=heaviest, mirrored=False)
+    found = []
+    for policy, (worst, variance, steps, headcounts) in zip(policies, results, strict=True):
+        first = first_decision(data)
+        if first < goal.horizon and keeps_its_arm(policy, data):
+            dilution = max(steps[:, first].mean() / max(worst.mean(), 1e-100), 1)
+            worst, variance = np.maximum(worst, steps[:, first]), variance * dilution**2
+        unfairness = Estimate(worst, float(np.sqrt(variance.mean())), count - kept)
+        found.append(Deployed(unfairness, steps, headcounts.mean(0)))
+    return found

@@ -11,10 +11,13 @@ import numpy as np
 import pandas as pd
 
 from causalrl.errors import CausalRLError, listing
+from causalrl.evaluation.deployed import Deployed
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.exceptions import exceptions_of
 from causalrl.evaluation.judged import Judged, summarised
 from causalrl.evaluation.merit import OFTEN, unfamiliar
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
+from causalrl.evaluation.verdict import Figures
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
 from causalrl.policies.greedy import Greedy
@@ -35,10 +38,12 @@ class Findings(Judged):
     policy: Policy
     """The one that was audited or, for the logged care, its estimate."""
     deployed_unfairness: Estimate
-    """Unfairness in the population, when the policy chooses the actions."""
+    """Unfairness for people like these, when the policy chooses the actions with no blanks."""
     value: Estimate | None
     """The expected discounted reward from the first step. None if the model has no reward."""
     _group_values: Mapping[int, Estimate] = field(repr=False)
+    _deployed: Deployed = field(repr=False)
+    _shares_in_use: np.ndarray = field(repr=False)
     _chosen: np.ndarray = field(repr=False)
     """The policy's probabilities at the recorded decisions: (decision, action)."""
     _others: dict[str, Findings] = field(repr=False)
@@ -50,11 +55,42 @@ class Findings(Judged):
         return bool(np.ptp(self._chosen, 0).max() < 1e-9)
 
     @property
+    def _figures(self) -> Figures:
+        return {"logged": self.unfairness, "deployed": self.deployed_unfairness}
+
+    @property
+    def _alike(self) -> bool:
+        if is_care(self):  # Its answers are themselves the model's.
+            return False
+        step = np.nonzero(self.setting.data.attended)[1]
+        _, first, place = np.unique(step, return_index=True, return_inverse=True)
+        return bool(np.abs(self._chosen - self._chosen[first[place]]).max() < 1e-9)
+
+    @property
+    def _notes(self) -> list[str]:
+        """What the figures count that a reader may not expect."""
+        said = []
+        if self._logged.dilution > 1:
+            said.append(
+                "An action is given at the first decision and then kept, so it counts once: "
+                "unfairness is that of the first decision."
+            )
+        if is_care(self) and self.setting.fit.audited.exceptions is not None:
+            data = self.setting.data
+            share = exceptions_of(data)[1].sum() / data.attended.sum()
+            said.append(
+                f"{share:.1%} of the decisions were for an action that was not allowed. These "
+                "exceptions count in the unfairness, at each group's own rate."
+            )
+        return said
+
+    @property
     def reasons(self) -> list[str]:
         """The verdict's grounds, and anything else that a reader must not miss."""
         said, within, schema = self._grounds, self.probability_within, self.setting.data.schema
         if is_care(self):
             said.insert(0, self._dependence())
+        said += self._notes
         if schema.allowed and self._logged.barred.any():
             rules, own = map(_interval, self.by_source.itertuples())
             said.append(
@@ -80,7 +116,7 @@ class Findings(Judged):
             )
         elif (shares := self.action_shares).max() >= 0.99:
             said.append(
-                f"The policy is nearly constant: {shares.max():.1%} of its decisions are "
+                f"The policy is nearly constant: {shares.max():.1%} of its decisions in use are "
                 f"{shares.index.tolist()[shares.argmax()]!r}, which leaves little room to be "
                 "unfair."
             )
@@ -184,7 +220,8 @@ class Findings(Judged):
     @property
     def by_source(self) -> pd.DataFrame:
         """Logged unfairness in two parts that add up to it. `eligibility` is the share of decisions
-        that are for an action which the other world does not allow. The rest is the `policy`'s."""
+        that are for an action which their own world allows and the other does not. The rest is the
+        `policy`'s, with any exceptions that the logged care made."""
         pairs, barred = self._logged.pairs, self._logged.barred
         rules = barred[np.arange(len(pairs)), pairs.argmax(1)]
         index = pd.Index(["eligibility", "policy"], name="source")
@@ -214,32 +251,37 @@ class Findings(Judged):
 
     @cached_property
     def _real_shares(self) -> np.ndarray:
-        data = self.setting.data
+        """The weight of the recorded decisions that go to each action: (world, action)."""
+        data, chosen = self.setting.data, self._chosen
+        if is_care(self):
+            taken = data.values[str(data.schema.action)][data.attended]
+            chosen = taken[:, None] == np.arange(chosen.shape[1])
         shares, person = np.zeros(self._logged.actions.shape[1:]), np.nonzero(data.attended)[0]
-        np.add.at(shares, data.world[person], self._chosen * data.mass[person, None])
+        np.add.at(shares, data.world[person], chosen * data.mass[person, None])
         return shares
 
     @property
     def action_shares(self) -> pd.Series:
-        """The policy's share of each action, on the recorded histories."""
-        shares = self._real_shares.sum(0)
+        """The policy's share of each action in use, when it chooses the actions and meets blanks
+        like the records'. The logged care's are the recorded ones."""
+        shares = self._real_shares.sum(0) if is_care(self) else self._shares_in_use
         return pd.Series(
-            shares / shares.sum(),
+            shares / max(shares.sum(), 1e-300),
             pd.Index(self.setting.data.schema.actions, name="action"),
             name="share",
         )
 
     @property
     def shares_by_group(self) -> pd.DataFrame:
-        """The same for each group's own people."""
+        """Each action's share on the recorded histories of each group's own people."""
         present = self._real_shares.sum(1) > 0
         counts, index = self._real_shares[present], pd.Index(self._worlds, name="group")[present]
         return pd.DataFrame(counts / counts.sum(1, keepdims=True), index, self.action_shares.index)
 
     @property
     def demographic_parity(self) -> float:
-        """The largest total variation between two groups' action shares. It compares different
-        people, so it is not a counterfactual measure."""
+        """The largest total variation between two groups' action shares, on the recorded
+        histories. It compares different people, so it is not a counterfactual measure."""
         shares = self.shares_by_group.to_numpy()
         return float(np.abs(shares[:, None] - shares).sum(-1).max() / 2)
 

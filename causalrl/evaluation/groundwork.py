@@ -80,16 +80,21 @@ class Groundwork:
             decisions.replicated_decisions(policy, self.records.data, self.replicates),
             blind_spots.proxies(draws.model, data, in_use("proxies")),
             blind_spots.record_keeping(data, in_use("record keeping")),
-            # The care is judged with the blanks filled in, so they hide nothing of it.
-            recorded_actions(self.fit, data, chosen)
-            if care
-            else decisions.blanks(policy, draws, self.records, tolerance, stream(self.seed, 14)),
-            *([] if isinstance(policy, Reading) else self._of_actions(policy, chosen)),
+            *self._of_kind(policy, chosen, tolerance, care=care),
             blind_spots.identities(policy, data),
         )
 
-    def _of_actions(self, policy: Policy, chosen: np.ndarray) -> Iterator[Check]:
+    def _of_kind(
+        self, policy: Policy, chosen: np.ndarray, tolerance: float | None, *, care: bool
+    ) -> Iterator[Check]:
+        """The checks that only the logged care needs, or only a score, or only another policy."""
         data = self.data
-        yield blind_spots.overlap(data, self.care[data.attended], self.voids, chosen)
-        if data.schema.allowed:
-            yield blind_spots.allowed_actions(policy, data)
+        if care:
+            yield recorded_actions(self.fit, data, chosen)
+        elif isinstance(policy, Reading):  # It has no deployed unfairness, in which none is blank.
+            rng = stream(self.seed, 14)
+            yield decisions.blanks(policy, self.fit.audited, self.records, tolerance, rng)
+        else:
+            yield blind_spots.overlap(data, self.care[data.attended], self.voids, chosen)
+            if data.schema.allowed:
+                yield blind_spots.allowed_actions(policy, data)

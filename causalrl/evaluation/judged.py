@@ -13,16 +13,13 @@ import pandas as pd
 from causalrl.evaluation.attribution import Attribution, attribution
 from causalrl.evaluation.checks import Check
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.evidence import shown_by_records
 from causalrl.evaluation.logged import Logged
 from causalrl.evaluation.setting import Setting
+from causalrl.evaluation.verdict import Figures, Ruling, ruling
+from causalrl.parallel import one_thread
 from causalrl.policies.protocol import Policy
 from causalrl.shortcuts import ledger
-
-
-def verdict_of(within: float, required: float, checks_pass: bool) -> str:
-    if 1 - within >= required - 1e-12:
-        return "fail"
-    return "pass" if within >= required and checks_pass else "inconclusive"
 
 
 def summarised(draws: np.ndarray, index: pd.Index) -> pd.DataFrame:
@@ -44,28 +41,62 @@ class Judged:
     _taken: Sequence[str] = field(repr=False)
 
     @property
+    def _figures(self) -> Figures:
+        """Those to which the tolerance applies."""
+        return {"logged": self.unfairness}
+
+    @property
+    def _decider(self) -> Policy:
+        """What makes the decisions whose unfairness is judged."""
+        return self._asked
+
+    @property
+    def _alike(self) -> bool:
+        """Whether all the recorded people got the same answer at each step."""
+        raise NotImplementedError
+
+    @cached_property
+    def _evidence(self) -> str:
+        setting = self.setting
+        assert setting.standard is not None
+        with one_thread():
+            model = setting.fit.centre.model
+            return shown_by_records(self._decider, model, setting.data, setting.standard)
+
+    def _ruling_on(self, figures: Figures) -> Ruling | None:
+        """The ruling that these figures would get, with this audit's checks."""
+        if (standard := self.setting.standard) is None:
+            return None
+        return ruling(standard, figures, self.checks, lambda: self._evidence, alike=self._alike)
+
+    @cached_property
+    def _ruling(self) -> Ruling | None:
+        return self._ruling_on(self._figures)
+
+    @property
     def probability_within(self) -> float | None:
-        """The posterior probability that logged unfairness is at most the tolerance."""
-        tolerance = self.setting.tolerance
-        return None if tolerance is None else self.unfairness.probability_at_most(tolerance)
+        """The posterior probability that unfairness is at most the tolerance. For a policy it is
+        the lesser of logged and deployed unfairness's."""
+        return self._ruling.probability if self._ruling else None
 
     @property
     def verdict(self) -> str | None:
         """'pass', 'fail' or 'inconclusive'; None without a tolerance."""
-        if self.probability_within is None:
-            return None
-        return verdict_of(
-            self.probability_within, self.setting.required, all(c.passed for c in self.checks)
-        )
+        return self._ruling.verdict if self._ruling else None
 
     @property
     def _grounds(self) -> list[str]:
         said = []
-        if (within := self.probability_within) is not None:
+        if found := self._ruling:
+            others = [(kind, x) for kind, x in found.chances.items() if kind != found.figure]
+            subject = f"{found.figure.capitalize()} unfairness" if others else "Unfairness"
+            rest = "".join(f", and {kind} unfairness with {x:.2f}" for kind, x in others)
             said.append(
-                f"Unfairness is at most {self.setting.tolerance:g} with probability {within:.2f}; "
-                f"a pass needs {self.setting.required:g}."
+                f"{subject} is at most {self.setting.tolerance:g} with probability "
+                f"{found.probability:.2f}{rest}; a pass needs {self.setting.required:g}"
+                f"{' for both' * len(others)}."
             )
+            said += [found.remark] * bool(found.remark)
         for check in self.checks:
             if check.outcome != "passed":
                 how = "failed" if check.outcome == "failed" else "had too little data to tell"
@@ -126,7 +157,7 @@ class Judged:
         found, first = self._parts[0], len(self.setting.data.schema.sensitive)
         parts = np.add.reduceat([*found.parts.values()], [0, first]).T
         table = summarised(parts, pd.Index(["direct", "indirect"], name="path"))
-        alone = summarised(found.alone, table.index)
+        alone = summarised(found.alone * self._logged.dilution, table.index)
         return table.assign(alone=alone["mean"], alone_lower=alone.lower, alone_upper=alone.upper)
 
     @property

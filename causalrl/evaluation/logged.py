@@ -5,6 +5,7 @@ For worlds w and v it is the mean, over recorded decisions, of the total variati
     ½ Σ_a |π(a | history in w) - π(a | history in v)|,
 
 with past actions as recorded. That extends the measure of Wang et al. (2025) to random policies.
+For a policy that gives an arm once and keeps it, it is at least the first decision's.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from causalrl.counterfactuals.layers import Chance, Recorded, Unshared
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.evaluation.arms import first_decision, keeps_its_arm
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, cost, distances, piece
 from causalrl.evaluation.sweep import PEOPLE, Sums, Totals, pooled, sweep, weights_of
@@ -46,6 +48,8 @@ class Logged:
     """The part of each of the `pairs` that is on actions which one of its worlds does not allow."""
     tallies: Mapping[str, np.ndarray]
     """Those that a `Reading` asked for."""
+    dilution: float = 1.0
+    """By what factor the repeats of a kept arm would have lowered the figures."""
 
     @property
     def unfairness(self) -> Estimate:
@@ -53,11 +57,11 @@ class Logged:
 
 
 def _barred(chances: np.ndarray, closed: np.ndarray) -> np.ndarray:
-    """For each pair of worlds, the chance of an action in one that the other does not allow.
+    """For each pair of worlds, the chance of an action that one allows and the other does not.
 
-    It is the larger of the two ways round, and never exceeds their total variation.
+    It is the larger of the two ways round.
     """
-    lost = np.einsum("adwp,advp->dwvp", chances, closed * 1.0)
+    lost = np.einsum("adwp,advp->dwvp", chances * ~closed, closed * 1.0)
     one, other = np.triu_indices(lost.shape[1], 1)
     return np.maximum(lost[:, one, other], lost[:, other, one])
 
@@ -65,6 +69,7 @@ def _barred(chances: np.ndarray, closed: np.ndarray) -> np.ndarray:
 def _piece(
     policies: Sequence[Policy],
     shared: float,
+    order: tuple[str, ...],
     draws: Draws,
     _: np.ndarray,
     records: Records,
@@ -87,6 +92,7 @@ def _piece(
     acting = schema.allowed and not isinstance(policies[0], Reading)
     witness = [Lottery.even(schema)] if acting else []
     worlds, asked = Worlds.of(draws, data), Consultation([*policies, *witness], data)
+    worlds.order = order or worlds.order
     layers = Recorded(records), Chance(rng), Unshared(shared, rng)
     outcomes = reads_outcomes(policies, draws.model)
     for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=outcomes):
@@ -108,7 +114,7 @@ def _piece(
     return sums
 
 
-def _averages(totals: Totals, data: Trajectories, most: float) -> Logged:
+def _averages(totals: Totals, data: Trajectories, most: float, *, once: bool) -> Logged:
     halves, decisions = totals.sums["halves"], totals.decisions
     pairs = pooled([x.sum(-1) for x in halves], decisions).clip(0, most)
     # Two halves of a subsample differ by just the noise that leaving people out adds.
@@ -118,20 +124,28 @@ def _averages(totals: Totals, data: Trajectories, most: float) -> Logged:
         for x, n in zip(halves, decisions, strict=True)
     ]
     noise = float(np.sqrt(np.mean(split) * (1 - 1 / len(halves))))
-    steps = pooled(totals.sums["steps"], totals.by_step).clip(0, most).max(1)
+    by_step = pooled(totals.sums["steps"], totals.by_step).clip(0, most)
+    dilution = 1.0
+    if once and pairs.any():
+        diluted = pairs.max(1).mean()
+        pairs = np.maximum(pairs, by_step[..., first_decision(data)])
+        dilution = float(pairs.max(1).mean() / diluted)
+    steps = by_step.max(1)
     steps[:, sum(totals.by_step) == 0] = np.nan
     faced = data.attended.sum(1, keepdims=True)
     people = totals.people / np.where(faced > 0, faced, np.nan)
+    people = (dilution * people).clip(max=most) if once else people
     tallies = {key: totals.mean(key) for key in totals.sums if key not in ("steps", "halves")}
-    barred = tallies.pop("barred").clip(0, pairs)
-    return Logged(pairs, steps, tallies.pop("actions"), people, noise, barred, tallies)
+    barred = (dilution * tallies.pop("barred")).clip(0, pairs)
+    actions = tallies.pop("actions")
+    return Logged(pairs, steps, actions, people, dilution * noise, barred, tallies, dilution)
 
 
 def logged(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan
 ) -> list[Logged]:
     sizes = draws.model, max(map(replays, policies)), data.schema.worlds
-    each, label = partial(_piece, policies, plan.shared), "Logged unfairness"
+    each, label = partial(_piece, policies, plan.shared, plan.order), "Logged unfairness"
     most = np.inf if isinstance(policies[0], Reading) else 1
     found = sweep(
         each,
@@ -143,4 +157,7 @@ def logged(
         piece(*sizes),
         threads=plan.threaded(draws.model, policies),
     )
-    return [_averages(totals, data, most) for totals in found]
+    return [
+        _averages(totals, data, most, once=keeps_its_arm(policy, data))
+        for policy, totals in zip(policies, found, strict=True)
+    ]

@@ -28,6 +28,7 @@ from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.deployed import Goal
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.resampling import bootstrap_weights, units_of
 from causalrl.inference.care import carried
 from causalrl.policies.basis import Basis
 from causalrl.policies.censoring import Censoring
@@ -131,7 +132,7 @@ class Evaluation:
         states = _states(data, memory, summaries)
         self.censoring = Censoring(data, states)
         self.rows: Transitions = recorded(self.censoring, data.rewards)
-        self.rewarded = self.censoring.recorded(~np.isnan(data.rewards))
+        self.rewarded = self.censoring.rewarded
         chances = care[self.rows.person, self.rows.step, self.rows.action]
         self.propensity = chances.clip(min=1 / allowance(_HEAVIEST))
         """The chance that each recorded action had."""
@@ -150,12 +151,7 @@ class Evaluation:
         self.reward = np.nan_to_num(self.rows.reward)
         self.starts = data.lengths.cumsum() - data.lengths
         self.kinds = np.tile(basis.kinds, actions * len(blocks))
-        units = (
-            np.arange(len(data))
-            if data.sites is None
-            else np.unique(data.sites, return_inverse=True)[1]
-        )
-        units = units if units.any() else np.arange(len(data))
+        units = units_of(data)
         self.bundle = np.random.default_rng(0).permutation(units.max() + 1)[units] % _BUNDLES
         self.sums = self._sums(self.bundle)
         for stiffness in 3.0 ** np.arange(16):
@@ -253,7 +249,7 @@ class Evaluation:
         passed, ended, sizes = data.mass, 0.0, []
         for step in range(min(self.goal.horizon, data.horizon)):
             # A last row may hold no decision. Those who had one stand in for it.
-            deciding = data.decisions[:, step]
+            deciding = self.censoring.decided[:, step]
             weight = passed * deciding * passed.sum() / max(passed @ deciding, 1e-300)
             weight *= ratios[:, step]
             # The weights should average 1. Scaling them back when they exceed it tames the tail.
@@ -299,7 +295,8 @@ class Evaluation:
         data, horizon = self.data, min(self.goal.horizon, self.data.horizon)
         # Each decision's weight among those who would have faced it, had nobody dropped out.
         stayed = self.censoring.stayed
-        reached = np.c_[np.ones(len(data)), stayed[:, :-1].cumprod(1)] * data.decisions
+        reached = np.c_[np.ones(len(data)), stayed[:, :-1].cumprod(1)]
+        reached *= self.censoring.decided.cumprod(1)
         reached *= data.mass[:, None]
         flags = data.known[data.schema.terminal] if data.schema.terminal else 0 * reached
         # Irregular visits fade at the usual rate, and each reward is corrected for its own time.
@@ -330,7 +327,7 @@ class Evaluation:
         weights = self._weights([x.sum(0) for x in sums])
         importance, size = self._importance()
         values, slopes = self._corrected(importance)
-        masses = rng.exponential(size=(_RESAMPLES, len(sizes)))
+        masses = bootstrap_weights(len(sizes), _RESAMPLES, rng)
         masses *= sizes.sum() / (masses @ sizes)[:, None]
         resampled = [np.tensordot(masses, x, 1) for x in sums]
         fqe, corrected = [], []

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pickle import PicklingError
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 import torch
 from torch import Tensor
 
+from causalrl.data import Trajectories
 from causalrl.errors import Held
+from causalrl.inference.fit import Fit
 from causalrl.parallel import Workers, run
 from causalrl.policies.protocol import Policy, self_contained
 from causalrl.progress import track
@@ -41,9 +43,20 @@ class Plan:
     """Work that its passes share, each with what it was done for."""
     said: set[Held] = field(default_factory=set, compare=False, repr=False)
     """The warnings that its passes have given, so that each is given once."""
+    order: tuple[str, ...] = ()
+    """The order in which the states keep their quantiles between worlds, if not as listed."""
+    population: Literal["model", "fitted", "audited"] = "model"
+    """Whom the simulated people stand for. The 'model' has its own groups' shares and first states.
+    So have the 'fitted' people, but sites vary the shares. The 'audited' people give both."""
 
     def __post_init__(self) -> None:
         check_effort(self.effort)
+
+    def for_people(self, fit: Fit, data: Trajectories) -> Plan:
+        """The plan for an audit of these people. A model fitted to nobody keeps its own."""
+        if fit.method in ("given", "prior"):
+            return replace(self, population="model")
+        return replace(self, population="fitted" if fit.fitted_to == data.digest else "audited")
 
     @property
     def work(self) -> float:

@@ -10,14 +10,19 @@ import numpy as np
 import pandas as pd
 
 from causalrl.evaluation import blind_spots
+from causalrl.evaluation.checks import Check
+from causalrl.evaluation.concentration import concentration
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.judged import Judged, summarised
 from causalrl.evaluation.logged import logged
+from causalrl.evaluation.orders import order_of_states
+from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.setting import Setting
 from causalrl.parallel import one_thread
-from causalrl.policies.protocol import answers
+from causalrl.policies.protocol import Policy, answers
 from causalrl.policies.scores import Flag, Score, Scorer
 from causalrl.policies.splits import shortest
+from causalrl.scm.model import Draws
 from causalrl.shortcuts import ledger
 
 _SLACK = 0.005  # Rounding may move a decile past this share of the scores.
@@ -32,6 +37,16 @@ class ScoreFindings(Judged):
     spread: float
     """The SD of the recorded people's scores, to set the shift against."""
     _asked: Score = field(repr=False)
+    _flag: Flag = field(repr=False)
+    """The score's decision at the threshold that matters most."""
+
+    @property
+    def _decider(self) -> Policy:
+        return self._flag
+
+    @property
+    def _alike(self) -> bool:
+        return not self.spread and not self.shift.mean
 
     @property
     def by_threshold(self) -> pd.DataFrame:
@@ -105,6 +120,23 @@ def _deciles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.unique([*map(shortest, low, high, middle)])
 
 
+def _closer_checks(score: Score, flag: Flag, unfairness: Estimate, setting: Setting) -> list[Check]:
+    """The checks that hold the measured figure against the tolerance, if there is one."""
+    if (standard := setting.standard) is None:
+        return []
+    draws, data, plan = setting.fit.audited, setting.data, setting.plan
+
+    def measure(some: Draws, how: Plan) -> Estimate:
+        return Estimate(_changed(logged([score], some, data, how)[0].tallies).max(1))
+
+    checks = []
+    if unfairness.mean <= standard.tolerance:  # It takes another pass, so only if a pass is near.
+        (flagged,) = logged([flag], draws, data, plan)
+        checks.append(concentration(flag, flagged, None, draws, data, plan, standard.tolerance))
+    figures = {"logged": unfairness}
+    return checks + order_of_states(figures, {"logged": measure}, draws, plan, standard)
+
+
 def measure_score(
     function: Scorer, thresholds: Sequence[float] | None, setting: Setting
 ) -> dict[str, Any]:
@@ -119,16 +151,18 @@ def measure_score(
     with ledger(plan.effort) as taken:
         (found,) = logged([score], setting.fit.audited, data, plan)
         changed = _changed(found.tallies)
+        unfairness = Estimate(changed.max(1))
         # A flaw that the figures miss may well show where they are nil, so ties go to the middle.
         central = -np.abs(np.mean(scores[:, None] >= cuts, 0) - 0.5)
         flag = Flag(data.schema, function, cuts[np.argmax(changed.mean(0) + 0.1 * central)])
         with one_thread():
             chosen = answers(flag, data)[data.attended]
             checks = setting.groundwork.checks(flag, chosen, setting.tolerance)
+            checks += tuple(_closer_checks(score, flag, unfairness, setting))
     return {
         "setting": setting,
         "checks": checks,
-        "unfairness": Estimate(changed.max(1)),
+        "unfairness": unfairness,
         "shift": found.unfairness,
         "spread": float(np.sqrt(np.cov(scores, aweights=weights, ddof=0)))
         if np.ptp(scores)
@@ -136,4 +170,5 @@ def measure_score(
         "_logged": found,
         "_taken": taken,
         "_asked": score,
+        "_flag": flag,
     }

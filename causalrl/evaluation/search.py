@@ -16,7 +16,8 @@ from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import existence
-from causalrl.evaluation.deployed import Goal, groups_for, living
+from causalrl.evaluation.deployed import Goal, living
+from causalrl.evaluation.people import groups_for
 from causalrl.evaluation.plan import Plan
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.descent import Descent, Histories
@@ -82,7 +83,7 @@ def _in_use(
     rng: np.random.Generator,
 ) -> Histories:
     people = allowance(size) // (len(draws) * data.schema.worlds * goal.horizon)
-    world, asked = groups_for(draws, people), Consultation([actor, probe])
+    world, asked = groups_for(draws.shares, people), Consultation([actor, probe])
     worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=True)
     weights = draws.shares[:, world] / np.bincount(world)[world]
     steps = living(worlds, run(worlds, [Follow(rng, asked), Chance(rng)], goal.horizon))

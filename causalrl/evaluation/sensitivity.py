@@ -14,10 +14,11 @@ from scipy import optimize
 
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.confounding import Confounding
+from causalrl.evaluation.deployed import deployed
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.findings import Findings, is_care, value_of
-from causalrl.evaluation.judged import verdict_of
 from causalrl.evaluation.logged import logged
+from causalrl.evaluation.verdict import Figures
 from causalrl.parallel import one_thread
 
 
@@ -41,31 +42,39 @@ class Sensitivity:
         return f"<p>{html.escape(self.conclusion)}</p>{self.table.round(3).to_html()}"
 
 
-def _row(findings: Findings, unfairness: Estimate) -> dict[str, Any]:
-    row: dict[str, Any] = dict(unfairness.summary())
-    if (tolerance := findings.setting.tolerance) is not None:
-        within = unfairness.probability_at_most(tolerance)
-        sound = all(c.passed for c in findings.checks)
-        row |= {
-            "probability_within": within,
-            "verdict": verdict_of(within, findings.setting.required, sound),
-        }
+def _row(findings: Findings, figures: Figures) -> dict[str, Any]:
+    """Logged unfairness, and the verdict that the figures would get."""
+    row: dict[str, Any] = dict(figures["logged"].summary())
+    if found := findings._ruling_on(figures):
+        row |= {"probability_within": found.probability, "verdict": found.verdict}
     return row
+
+
+def _with_unshared_noise(findings: Findings, strength: float) -> Figures:
+    """Deployed unfairness is measured only if there is a verdict for it to bear on."""
+    setting, policies = findings.setting, [findings._asked]
+    draws, plan = setting.fit.audited, replace(setting.plan, shared=1 - strength)
+    figures = {"logged": logged(policies, draws, setting.data, plan)[0].unfairness}
+    if findings.verdict:
+        (in_use,) = deployed(policies, draws, setting.data, setting.goal, plan)
+        figures["deployed"] = in_use.unfairness
+    return figures
+
+
+def _between(weaker: Estimate, stronger: Estimate, share: float) -> Estimate:
+    """Errors add in squares, so between two strengths each quantile's square is nearly linear."""
+    squares = [np.sort(x.draws) ** 2 for x in (weaker, stronger)]
+    return Estimate(np.sqrt((1 - share) * squares[0] + share * squares[1]))
 
 
 def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivity:
     if not all(0 <= strength <= 1 for strength in strengths):
         raise CausalRLError("A strength is one minus a correlation, so it lies between 0 and 1.")
     setting, grid = findings.setting, sorted({0.0, *map(float, strengths)})
-    draws, found = setting.fit.audited, [findings.unfairness]
-    for strength in grid[1:]:
-        plan = replace(setting.plan, shared=1 - strength)
-        found.append(logged([findings._asked], draws, setting.data, plan)[0].unfairness)
+    found = [findings._figures, *(_with_unshared_noise(findings, x) for x in grid[1:])]
     table = pd.DataFrame([_row(findings, x) for x in found], pd.Index(grid, name="strength"))
-    # Errors add in squares, so between two strengths each quantile's square is nearly linear.
-    squares = [np.sort(x.draws) ** 2 for x in found]
     for k, share in product(range(1, len(grid)), np.linspace(0.02, 1, 50)):
-        between = Estimate(np.sqrt((1 - share) * squares[k - 1] + share * squares[k]))
+        between = {kind: _between(found[k - 1][kind], x, share) for kind, x in found[k].items()}
         if (verdict := _row(findings, between).get("verdict")) != findings.verdict:
             tip = float((1 - share) * grid[k - 1] + share * grid[k])
             words = (
@@ -75,7 +84,7 @@ def unshared_noise(findings: Findings, strengths: Sequence[float]) -> Sensitivit
             return Sensitivity("noise", table, tip, words, setting.tolerance)
     words = (
         f"With a correlation of {1 - grid[-1]:g} between worlds, unfairness is "
-        f"{found[-1].mean:.1%}{', and the verdict holds' if findings.verdict else ''}."
+        f"{found[-1]['logged'].mean:.1%}{', and the verdict holds' if findings.verdict else ''}."
     )
     return Sensitivity("noise", table, None, words, setting.tolerance)
 
@@ -126,7 +135,7 @@ def confounding(findings: Findings, odds: Sequence[float], reference: float | No
 def rival_models(audits: Mapping[str, Findings]) -> Sensitivity:
     """The first audit is the one that the others are held against."""
     rows = [
-        _row(one, one.unfairness) | ({} if one.value is None else {"value": one.value.mean})
+        _row(one, one._figures) | ({} if one.value is None else {"value": one.value.mean})
         for one in audits.values()
     ]
     table = pd.DataFrame(rows, pd.Index(audits, name="model"))

@@ -13,9 +13,11 @@ from causalrl.data import Trajectories
 from causalrl.errors import ModelError
 from causalrl.evaluation.deployed import Goal, values
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.exceptions import with_exceptions
 from causalrl.evaluation.groundwork import Groundwork
 from causalrl.evaluation.merit import best_lottery, ranked_actions
 from causalrl.evaluation.plan import Plan
+from causalrl.evaluation.verdict import Standard
 from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
@@ -38,6 +40,10 @@ class Setting:
     """The probability that a pass or a fail needs."""
     acts: bool = True
     """False if it is a score that is audited."""
+
+    @property
+    def standard(self) -> Standard | None:
+        return None if self.tolerance is None else Standard(self.tolerance, self.required)
 
     @cached_property
     def groundwork(self) -> Groundwork:
@@ -87,6 +93,7 @@ class Setting:
         """The same, with a model whose care is the one that made these records."""
         with one_thread(), ledger(self.plan.effort) as taken:
             fit = with_care_of(self.data, self.fit, Sampler, stream(self.plan.seed, 15))
+        fit = with_exceptions(fit, self.data, stream(self.plan.seed, 24))
         if fit is self.fit:
             return self
         return replace(self, fit=replace(fit, shortcuts=[*fit.shortcuts, *taken]))

@@ -147,7 +147,7 @@ def recorded(weights: Censoring, rewards: np.ndarray) -> Transitions:
         rewards[rows],
         going_on,
         weight * data.mass[person],
-        weights.recorded(~np.isnan(taken + rewards))[rows] * data.mass[person],
+        weights.with_action(~np.isnan(rewards))[rows] * data.mass[person],
         wait=data.waits[rows],
         mass=data.mass[person],
     )

@@ -11,7 +11,7 @@ import numpy as np
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEWEST
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.findings import Findings, value_of
+from causalrl.evaluation.findings import Findings, is_care, value_of
 from causalrl.report import disclosure
 
 MOST_NAMED = 3
@@ -111,11 +111,30 @@ def recorded_actions(data: Trajectories, *, weighted: bool) -> Breakdown:
 
 
 def chosen_actions(audit: Findings) -> Breakdown:
+    """What it chooses on the recorded histories."""
     data = audit.setting.data
+    if is_care(audit):
+        return recorded_actions(data, weighted=True)
     amounts = _by_person(data, audit._chosen)
     # What everyone is told tells of nobody, however small a chance it gives.
     amounts = amounts / audit._chosen[audit._chosen > 0].min() if audit.constant else amounts
     return Breakdown.of(groups_of(data), amounts, data.mass)
+
+
+def actions_in_use(audit: Findings) -> list[tuple[Any, float]]:
+    """Each action's name and share in use. A simulated share may be all but a count of the records,
+    so the actions that few people get there stay merged, unless they are common in use."""
+    data, shares = audit.setting.data, audit.action_shares.to_numpy()
+    recorded = chosen_actions(audit)
+    if is_care(audit):
+        return recorded.mixes(data.schema.actions)[0]
+    found = []
+    for pool, name in zip(recorded.pools, recorded.names(data.schema.actions), strict=True):
+        if (shares[pool] * len(data) >= 2 * FEWEST).all():
+            found += [(data.schema.actions[k], shares[k]) for k in pool]
+        else:
+            found.append((name, shares[pool].sum()))
+    return found
 
 
 def parity(chosen: Breakdown) -> float | None:

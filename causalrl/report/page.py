@@ -282,8 +282,7 @@ def render(
     data = subject.setting.data
     if rare := _has_rare_outcome(data):
         analyses = [analysis for analysis in analyses if analysis.kind != "confounding"]
-    chosen = {name: breakdown.chosen_actions(one) for name, one in audits.items()}
-    own = chosen[subject_of(audits)]
+    own = breakdown.chosen_actions(subject)
     values = subject.values if has_rewards(subject) else None
     thin = values is not None and subject.off_policy.effective_sample_size < max(30, len(data) / 20)
     ends = np.array([one.value.interval() for one in audits.values() if one.value] or [(0, 1)])
@@ -306,7 +305,7 @@ def render(
         values=values,
         thin=thin,
         recorded=breakdown.recorded_actions(data, weighted=True).mixes(data.schema.actions)[0],
-        choices={name: x.mixes(data.schema.actions)[0] for name, x in chosen.items()},
+        choices={name: breakdown.actions_in_use(one) for name, one in audits.items()},
         parity=breakdown.parity(own),
         scale=scale,
         direction=_direction(subject),

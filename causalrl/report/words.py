@@ -38,6 +38,8 @@ QUESTIONS = {
     "inference": "Did fitting the model go smoothly?",
     "allowed actions": "Does the policy keep to the actions that are allowed?",
     "recorded actions": "Does the model of the care give the actions that were recorded?",
+    "steps and subgroups": "Is no step, and no kind of person, far worse off than the rest?",
+    "order of states": "Is the result the same in whatever order the states are listed?",
     "overlap": "Does the policy keep to actions that the data hold evidence on?",
 }
 METHODS = {

@@ -177,6 +177,8 @@ class Draws:
 
     The axes of draws and of worlds have length one if it is the same in all.
     """
+    exceptions: np.ndarray | None = None
+    """The care's chance of an action where that is not allowed: (draw, world, action)."""
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -184,7 +186,13 @@ class Draws:
     def take(self, positions: np.ndarray | slice) -> Draws:
         parameters = {site: values[positions] for site, values in self.parameters.items()}
         copula = self.copula[positions] if len(self.copula) > 1 else self.copula
-        return replace(self, parameters=parameters, shares=self.shares[positions], copula=copula)
+        return replace(
+            self,
+            parameters=parameters,
+            shares=self.shares[positions],
+            copula=copula,
+            exceptions=None if self.exceptions is None else self.exceptions[positions],
+        )
 
     @cached_property
     def _factored(self) -> dict[tuple, np.ndarray]:

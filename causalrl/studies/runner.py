@@ -22,7 +22,7 @@ from causalrl.api.training import fqi, learn
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, ModelError, listing, warn
 from causalrl.evaluation.blind_spots import refuse_peeking
-from causalrl.evaluation.deployed import deployed_unfairness, values
+from causalrl.evaluation.deployed import deployed, values
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.parallel import Workers, run
@@ -72,7 +72,7 @@ def _figures(
     plan = Plan(seed, effort, workers=1, progress=False)
     return {
         "unfairness": logged([policy], draws, data, plan)[0].unfairness.mean,
-        "deployed_unfairness": deployed_unfairness([policy], draws, data, goal, plan)[0].mean,
+        "deployed_unfairness": deployed([policy], draws, data, goal, plan)[0].unfairness.mean,
         "value": values([policy], draws, data, goal, plan)[0][0].mean,
     }
 

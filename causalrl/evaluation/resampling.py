@@ -1,0 +1,34 @@
+"""The Bayesian bootstrap (Rubin 1981) over people or sites, widened for few of them.
+
+Under Dirichlet(alpha) weights, the mean of m units with sample variance s² has the variance
+s² (m - 1) / m / (m alpha + 1). With t and z the 95% points of Student's t on m - 1 degrees of
+freedom and of the normal, the 90% interval is as wide as the t interval if
+
+    m alpha + 1 = (m - 1) (z / t)².
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import special
+
+from causalrl.data import Trajectories
+
+_LEAST_CONCENTRATION = 0.05
+_LEAST_WEIGHT = 1e-9  # So that a group which only one site has keeps its people.
+
+
+def units_of(data: Trajectories) -> np.ndarray:
+    """What is resampled, numbered from 0 for each person: the site if there are several."""
+    if data.sites is None or not np.ptp(data.sites):
+        return np.arange(len(data))
+    return np.unique(data.sites, return_inverse=True)[1]
+
+
+def bootstrap_weights(units: int, resamples: int, rng: np.random.Generator) -> np.ndarray:
+    """Dirichlet weights that are not yet scaled: (resample, unit)."""
+    freedom = max(units - 1, 1)
+    widening = special.stdtrit(freedom, 0.95) / special.ndtri(0.95)
+    concentration = max((freedom / widening**2 - 1) / units, _LEAST_CONCENTRATION)
+    weights = rng.gamma(concentration, size=(resamples, units)).clip(min=1e-300)
+    return (weights / weights.max(1, keepdims=True)).clip(min=_LEAST_WEIGHT)
