@@ -327,7 +327,7 @@ class Evaluation:
         weights = self._weights([x.sum(0) for x in sums])
         importance, size = self._importance()
         values, slopes = self._corrected(importance)
-        masses = bootstrap_weights(len(sizes), _RESAMPLES, rng)
+        masses = bootstrap_weights(sizes, _RESAMPLES, rng)
         masses *= sizes.sum() / (masses @ sizes)[:, None]
         resampled = [np.tensordot(masses, x, 1) for x in sums]
         fqe, corrected = [], []

@@ -137,13 +137,14 @@ def _donors(
     """The donors, (draw, copy, person), and the groups' shares under the weights that picked them,
     (draw, world). Donors are picked evenly along `order`, and a person's copies get neighbours."""
     units = units_of(data)
+    sizes = np.bincount(units, data.mass)
     places = {group: np.flatnonzero(world == group) for group in np.unique(world)}
     members = {group: order[data.world[order] == group] for group in places}
     donors = np.zeros((draws, copies, len(world)), int)
     shares = np.zeros((draws, data.schema.worlds))
     for draw in range(draws):
         rng = stream(seed, 3, draw)  # A draw's weights are the same in every simulation.
-        masses = data.mass * bootstrap_weights(units.max() + 1, 1, rng)[0, units]
+        masses = data.mass * bootstrap_weights(sizes, 1, rng)[0, units]
         shares[draw] = np.bincount(data.world, masses, data.schema.worlds) / masses.sum()
         for group, wanted in places.items():
             own = members[group] if len(members[group]) else order

@@ -5,6 +5,9 @@ s² (m - 1) / m / (m alpha + 1). With t and z the 95% points of Student's t on m
 freedom and of the normal, the 90% interval is as wide as the t interval if
 
     m alpha + 1 = (m - 1) (z / t)².
+
+Units of unequal size tell as much as k = (Σ size)² / Σ size² equal ones (Kish 1965). Then t has
+k - 1 degrees of freedom, and m - 1 on the right becomes m (k - 1) / k.
 """
 
 from __future__ import annotations
@@ -25,10 +28,11 @@ def units_of(data: Trajectories) -> np.ndarray:
     return np.unique(data.sites, return_inverse=True)[1]
 
 
-def bootstrap_weights(units: int, resamples: int, rng: np.random.Generator) -> np.ndarray:
-    """Dirichlet weights that are not yet scaled: (resample, unit)."""
-    freedom = max(units - 1, 1)
-    widening = special.stdtrit(freedom, 0.95) / special.ndtri(0.95)
-    concentration = max((freedom / widening**2 - 1) / units, _LEAST_CONCENTRATION)
+def bootstrap_weights(sizes: np.ndarray, resamples: int, rng: np.random.Generator) -> np.ndarray:
+    """Dirichlet weights that are not yet scaled, (resample, unit), for units of these sizes."""
+    units = len(sizes)
+    effective = max(sizes.sum() ** 2 / (sizes @ sizes), 2)
+    widening = special.stdtrit(effective - 1, 0.95) / special.ndtri(0.95)
+    concentration = max((1 - 1 / effective) / widening**2 - 1 / units, _LEAST_CONCENTRATION)
     weights = rng.gamma(concentration, size=(resamples, units)).clip(min=1e-300)
     return (weights / weights.max(1, keepdims=True)).clip(min=_LEAST_WEIGHT)
