@@ -97,12 +97,12 @@ def test_a_pattern_of_blanks_is_a_proxy(linear):
     )
 
 
-@pytest.mark.parametrize(("share", "verdict"), [(0.92, "inconclusive"), (0.1, "fail")])
-def test_blanks_do_not_make_a_rule_fair(linear, share, verdict):
+@pytest.mark.parametrize("share", [0.92, 0.1])
+def test_blanks_do_not_make_a_rule_fair(linear, share):
     blank = np.random.default_rng(0).random(len(linear.frame)) < share
     data = load(linear.frame.assign(state=linear.frame.state.mask(blank))).take(slice(150))
-    found = outcomes(above(0), linear.posterior, data, tolerance=0.1)
-    assert (found["verdict"], found["blanks"] == "failed") == (verdict, share > 0.5)
+    result = causalrl.audit(above(0), linear.posterior, data, tolerance=0.1, effort=0.1)
+    assert result.verdict == "fail" and (result.unfairness.mean < 0.1) == (share > 0.5)
 
 
 def test_values_that_disagree_are_printed(linear):
