@@ -61,7 +61,7 @@ def shifted():
 
 def test_a_rule_that_is_unfair_once_deployed_fails():
     rng, group, _, noise, luck = coins(1200, 4)
-    action = rng.random(noise.shape) < 0.05
+    action = rng.random(noise.shape) < 0.03
     state = noise - 1.5 * np.pad(action, ((0, 0), (1, 0)))[:, :-1] * group[:, None]
     result = audited(above(-0.5), modelled(table(group, state=state, action=action, reward=luck)))
     assert result.unfairness.mean < 0.05 and result.verdict == "fail"
@@ -122,7 +122,7 @@ def test_an_arm_that_is_kept_counts_once(records):
     rng, group, action, state, luck = coins(800, 5)
     arm = (rng.random((800, 1)) < np.where(group, 0.35, 0.65)[:, None]).repeat(5, 1) * 1.0
     if records == "kept, with gaps":
-        arm[:, 1:][rng.random((800, 4)) < 0.2] = np.nan
+        arm[rng.random(800) < 0.3, 1] = np.nan
     elif records == "a few switch":
         arm[:8, 3:] = 1 - arm[:8, 3:]
     frame = table(

@@ -41,7 +41,7 @@ def test_action_shares_are_those_in_use():
     result = audited(above(0), fitted(data), data)
     # Once treated, always treated: 1/2, 3/4, 7/8 and 15/16.
     assert result.action_shares[1] == pytest.approx(49 / 64, abs=0.02)
-    assert result.to_dict()["action_shares"]["1"] == result.action_shares[1]
+    assert [*result.to_dict()["action_shares"].values()] == result.action_shares.tolist()
     np.testing.assert_allclose(result.shares_by_group[1], 0.54, atol=0.04)
     assert f"{result.action_shares[1]:.0%}" in repr(result)
 

@@ -1,10 +1,10 @@
 """Weights by which recorded decisions stand in for the lost ones (Robins and Rotnitzky 1992).
 
 Deaths are usually recorded, while survivors skip visits and drop out. So those who ended and those
-who went on are weighted apart, each by one over its chance of being recorded. That chance is a
-logistic regression on all that was recorded by then: the latest state, action and reward, their
-running means, and the action's products with them. The weights at each step add up to the people at
-risk.
+who went on are weighted apart, each by one over its chance of being recorded. That chance is
+logistic in all that was recorded by then: the latest state, action and reward, their running means,
+and the action's products with them. It is fitted to balance those terms, which keeps a mean right
+even where the logistic form is not. The weights at each step add up to the people at risk.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-from scipy import special
-from sklearn.linear_model import LogisticRegression
+from scipy import optimize, special
 
 from causalrl.data import Trajectories
 from causalrl.shortcuts import allowance, shortcut
 
 _HEAVIEST, _FEWEST = 20, 20
 _PENALTY = 10
+_LEAST_LOGIT = -7.0
 _MOST_TERMS = 60  # Of the products and the steps, beside the main effects.
 _EVENTS_PER_TERM = 10
 
@@ -61,17 +61,34 @@ def _quartile_steps(values: np.ndarray) -> Iterator[np.ndarray]:
         yield from ((values > cut) + 0 * values for cut in np.quantile(known, [0.25, 0.5, 0.75]))
 
 
+def _balancing_loss(
+    weights: np.ndarray, design: np.ndarray, offsets: np.ndarray, kept: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The loss of calibrated estimation under a unit ridge, and its gradient. That is zero when
+    the kept rows, each weighted by one over its chance, have the same totals as all the rows."""
+    logits = offsets + design @ weights
+    # Beyond the heaviest odds the loss goes on in a straight line, so that it cannot overflow.
+    odds = np.exp(-logits.clip(min=_LEAST_LOGIT))
+    losses = np.where(kept, odds * (1 + (_LEAST_LOGIT - logits).clip(min=0)), logits)
+    gradient = np.where(kept, -odds, 1) @ design + weights
+    return losses.sum() + weights @ weights / 2, gradient
+
+
 def _chances(terms: np.ndarray, offsets: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Logistic regression on standardised `terms`, (row, term), under an adaptive ridge: a second
-    fit widens each weight's prior by its first estimate, so a strong dependence is not shrunk."""
-    weights = np.zeros(terms.shape[1])
+    """Each row's chance of being kept, from standardised `terms`, (row, term), and logit `offsets`.
+
+    The ridge is adaptive: a second fit widens each term's prior by its first estimate, so that a
+    strong dependence is not shrunk.
+    """
+    slopes = np.zeros(terms.shape[1])
     for _ in range(2):
-        # By scale, as releases of scikit-learn name the penalty differently.
-        scales = np.sqrt(1 / _PENALTY + weights**2)
-        design = np.c_[terms * scales, 3 * offsets]
-        fitted = LogisticRegression(max_iter=500).fit(design, kept)
-        weights = fitted.coef_[0, :-1] * scales
-    return fitted.predict_proba(design)[:, 1]
+        scales = np.sqrt(1 / _PENALTY + (slopes**2).clip(max=1))
+        design = np.c_[terms * scales, np.ones(len(terms))]
+        start = np.zeros(design.shape[1])
+        given = design, offsets, kept
+        weights = optimize.minimize(_balancing_loss, start, given, "L-BFGS-B", jac=True).x
+        slopes = weights[:-1] * scales
+    return special.expit(offsets + design @ weights)
 
 
 def _inverse_chances(
