@@ -150,7 +150,11 @@ def test_degenerate_cohorts_give_finite_answers(linear, flaw):
     assert np.isfinite(results.table().to_numpy()).all()
     assert np.isfinite(results["fair"].values[["mean", "lower", "upper"]].to_numpy()).all()
     if flaw == "lone person":
-        assert results["fair"].verdict == "inconclusive"
+        # A group of one bars a pass, except for a policy that no flaw can make unfair.
+        for name, result in results.items():
+            alike = result.constant and not result.deployed_unfairness.mean
+            assert result.verdict == ("pass" if alike else "inconclusive"), name
+        assert not all(result.constant for result in results.values())
 
 
 @pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")

@@ -60,6 +60,8 @@ class Deployed:
     """The total variation for each step's worst pair: (draw, step)."""
     headcounts: np.ndarray
     """How many equally weighted people a draw's figure rests on: (step,)."""
+    alike: bool
+    """Whether all the simulated people got the same answer at each step, in every world."""
 
 
 def living(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
@@ -132,17 +134,23 @@ def _disagreement(
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, ...]:
     """The worst pair's mean total variation and the variance of that mean, both (draw,). Then each
-    step's worst pair's, and the effective number of people there, both (draw, step)."""
+    step's worst pair's, and the effective number of people there, both (draw, step). Last, whether
+    the answers varied within any step, (draw,)."""
     worlds = people.population.worlds(draws, others=True)
     worlds.order = order or worlds.order
     asked = Consultation([policy])
     weights = people.weights
     gaps, decisions = np.zeros(()), np.zeros(())
     steps, headcounts = np.zeros((2, len(draws), horizon))
+    varied = np.zeros(len(draws), bool)
     layers = people, Follow(rng, asked), Chance(rng), Unshared(shared, rng)
     for alive in living(worlds, run(worlds, layers, horizon)):
-        deciding = alive & worlds.schema.exists(str(worlds.schema.action), worlds.step)
-        now = distances(asked.everywhere(worlds)[0]).numpy() * deciding[:, None]
+        decides = worlds.schema.exists(str(worlds.schema.action), worlds.step)
+        deciding = alive & decides
+        (chances,) = asked.everywhere(worlds)
+        if decides and not varied.all():
+            varied |= np.ptp(chances.numpy(), (2, 3)).max(0) > 1e-9
+        now = distances(chances).numpy() * deciding[:, None]
         gaps = gaps + now
         decisions = decisions + deciding
         counted = weights * deciding
@@ -153,7 +161,7 @@ def _disagreement(
     pairs = np.einsum("dpn,dn->dp", gaps, weights)
     worst = gaps[np.arange(len(gaps)), pairs.argmax(1)]
     spread = (weights * (worst - pairs.max(1, keepdims=True) * decisions)) ** 2
-    return pairs.max(1), spread.sum(1), steps, headcounts
+    return pairs.max(1), spread.sum(1), steps, headcounts, varied
 
 
 def _piece(
@@ -257,11 +265,12 @@ def deployed(
     given = measure, policies, draws, everyone, goal.horizon, plan
     results = _simulate(*given, heaviest=heaviest, mirrored=False)
     found = []
-    for policy, (worst, variance, steps, headcounts) in zip(policies, results, strict=True):
+    for policy, result in zip(policies, results, strict=True):
+        worst, variance, steps, headcounts, varied = result
         first = first_decision(data)
         if first < goal.horizon and keeps_its_arm(policy, data):
             dilution = max(steps[:, first].mean() / max(worst.mean(), 1e-100), 1)
             worst, variance = np.maximum(worst, steps[:, first]), variance * dilution**2
         unfairness = Estimate(worst, float(np.sqrt(variance.mean())), count - kept)
-        found.append(Deployed(unfairness, steps, headcounts.mean(0)))
+        found.append(Deployed(unfairness, steps, headcounts.mean(0), not varied.any()))
     return found

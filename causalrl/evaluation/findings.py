@@ -60,7 +60,8 @@ class Findings(Judged):
 
     @property
     def _alike(self) -> bool:
-        if is_care(self):  # Its answers are themselves the model's.
+        # The logged care's answers are themselves the model's.
+        if is_care(self) or not self._deployed.alike:
             return False
         step = np.nonzero(self.setting.data.attended)[1]
         _, first, place = np.unique(step, return_index=True, return_inverse=True)

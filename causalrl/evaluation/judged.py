@@ -52,7 +52,7 @@ class Judged:
 
     @property
     def _alike(self) -> bool:
-        """Whether all the recorded people got the same answer at each step."""
+        """Whether everyone got the same answer at each step."""
         raise NotImplementedError
 
     @cached_property

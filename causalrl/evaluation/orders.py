@@ -21,12 +21,16 @@ from causalrl.shortcuts import allowance, shortcut
 
 NAME = "order of states"
 _MOST_ORDERS = 4
+_PILOT_DRAWS = 8
+_REACH = 2  # No draw is taken to move more than this many times as far as any in the pilot.
 
-Measures = Mapping[str, Callable[[Draws, Plan], Estimate]]
+Order = tuple[str, ...]
+Measure = Callable[[Draws, Plan], Estimate]
+Measures = Mapping[str, Measure]
 """How each figure is measured."""
 
 
-def _other_orders(states: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _other_orders(states: Order) -> list[Order]:
     """The reverse, and rotations, which put each state first once and last once."""
     turns = np.arange(1, len(states) - (len(states) == 2))
     if len(turns) >= (most := allowance(_MOST_ORDERS)):
@@ -35,30 +39,42 @@ def _other_orders(states: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [states[::-1], *(states[k:] + states[:k] for k in turns)]
 
 
-def _reordered(
-    figure: Estimate,
-    measure: Callable[[Draws, Plan], Estimate],
-    draws: Draws,
-    plan: Plan,
-    standard: Standard,
-) -> dict[tuple[str, ...], float]:
-    """Under each other order, the probability that the figure is within the tolerance.
+def _changes(measure: Measure, draws: Draws, plan: Plan) -> dict[Order, np.ndarray]:
+    """How far each other order moves the figure in each draw, on the same random numbers."""
+    listed = measure(draws, plan)
+    orders = _other_orders(draws.model.schema.states)
+    return {x: (measure(draws, replace(plan, order=x)) - listed).draws for x in orders}
 
-    Only the draws whose copula differs by world are measured again. They meet the same random
-    numbers under the listed order and the other, and the difference is added to the figure.
+
+def _reordered(
+    figure: Estimate, measure: Measure, draws: Draws, plan: Plan, standard: Standard
+) -> dict[Order, float]:
+    """Under each other order, the probability that the figure is within the tolerance. It is empty
+    if no order could change the figure's leaning.
+
+    A pilot, on the draws whose copula differs most by world, shows how far a draw can move. Only
+    those that lie so near the tolerance are then measured again.
     """
-    differs = np.ptp(draws.copula, axis=2).max((1, 2, 3)) > 1e-9
-    moving = np.broadcast_to(differs, len(draws))[: len(figure.draws)]
     within = figure.draws <= standard.tolerance
-    extremes = (within & ~moving).mean(), (within | moving).mean()
-    if standard.leaning(extremes[0]) == standard.leaning(extremes[1]):
+
+    def settled(moving: np.ndarray) -> bool:
+        least, most = (within & ~moving).mean(), (within | moving).mean()
+        return standard.leaning(least) == standard.leaning(most)
+
+    differences = np.ptp(draws.copula, axis=2).max((1, 2, 3))
+    differences = np.broadcast_to(differences, len(draws))[: len(within)]
+    moving = differences > 1e-9
+    if settled(moving):
         return {}
-    some = draws.take(np.flatnonzero(moving))
-    listed = measure(some, plan)
+    pilot = draws.take(np.argsort(-differences, kind="stable")[:_PILOT_DRAWS])
+    reach = _REACH * np.abs([*_changes(measure, pilot, plan).values()]).max()
+    moving &= np.abs(figure.draws - standard.tolerance) <= reach
+    if settled(moving):
+        return {}
     found = {}
-    for order in _other_orders(draws.model.schema.states):
+    for order, change in _changes(measure, draws.take(np.flatnonzero(moving)), plan).items():
         moved = figure.draws.copy()
-        moved[moving] += (measure(some, replace(plan, order=order)) - listed).draws
+        moved[moving] += change
         found[order] = float(np.mean(moved <= standard.tolerance))
     return found
 
@@ -72,7 +88,7 @@ def order_of_states(
     if draws.copula.shape[2] == 1 or listed == "inconclusive":
         return []
     # An order overturns a pass through any figure, and a fail only through all that failed.
-    overturned: list[set[tuple[str, ...]]] = []
+    overturned: list[set[Order]] = []
     for kind in (kind for kind in figures if standard.leaning(chances[kind]) == listed):
         found = _reordered(figures[kind], measures[kind], draws, plan, standard)
         overturned.append({order for order, x in found.items() if standard.leaning(x) != listed})

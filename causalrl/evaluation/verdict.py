@@ -91,7 +91,7 @@ def ruling(
     alike: bool,
 ) -> Ruling:
     """`evidence` says how the records show a failure without the model, or nothing if they do not.
-    `alike` says whether all the recorded people got the same answer at each step."""
+    `alike` says whether everyone got the same answer at each step."""
     chances = standard.chances(figures)
     leaning = standard.leaning(min(chances.values()))
     on_records = standard.leaning(chances["logged"])
