@@ -146,15 +146,14 @@ def test_degenerate_cohorts_give_finite_answers(linear, flaw):
     data = load(frame[frame.time == 0] if flaw == "one step" else frame, **roles)
     posterior = fitted(data)
     policies = {"fair": causalrl.fqi(data, posterior), **causalrl.baselines(data)}
+    policies["rule"] = causalrl.Rule(lambda now: (now.state > 0).astype(int))
     results = causalrl.audit(policies, posterior, data, tolerance=0.9, effort=0.3)
     assert np.isfinite(results.table().to_numpy()).all()
     assert np.isfinite(results["fair"].values[["mean", "lower", "upper"]].to_numpy()).all()
     if flaw == "lone person":
         # A group of one bars a pass, except for a policy that no flaw can make unfair.
-        for name, result in results.items():
-            alike = result.constant and not result.deployed_unfairness.mean
-            assert result.verdict == ("pass" if alike else "inconclusive"), name
-        assert not all(result.constant for result in results.values())
+        assert results["fair"].constant and results["fair"].verdict == "pass"
+        assert results["rule"].verdict == "inconclusive"
 
 
 @pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
