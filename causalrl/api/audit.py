@@ -14,6 +14,7 @@ from causalrl.api.posterior import (
     Posterior,
     accept,
     fit_of,
+    population,
     require_data,
     require_policy,
     require_tails,
@@ -116,7 +117,8 @@ def audit(  # type: ignore[misc]
     check_verdict(fit, tolerance, probability)
     fit, data = accept(posterior, data)
     plan = Plan(seed, effort, workers=workers, progress=progress).for_people(fit, data)
-    setting = Setting(fit, data, goal_for(data, gamma, horizon), plan, tolerance, probability)
+    goal = goal_for(data, gamma, horizon)
+    setting = Setting(fit, data, goal, plan, tolerance, probability, fitted=population(posterior))
     found = audited(policies, setting)
     return found if isinstance(policy, Mapping) else found["policy"]
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.api.posterior import Posterior, accept, fit_of, require_tails
+from causalrl.api.posterior import Posterior, accept, fit_of, population, require_tails
 from causalrl.data import Trajectories, atomic, histories
 from causalrl.data.codes import Real
 from causalrl.data.grid import time_name
@@ -97,7 +97,7 @@ class Audit(Findings):
                 require_tails(fit, "A verdict")
             fit, data = accept(rival, self.setting.data)
             plan = self.setting.plan.for_people(fit, data)
-            setting = replace(self.setting, fit=fit, data=data, plan=plan)
+            setting = replace(self.setting, fit=fit, data=data, plan=plan, fitted=population(rival))
             audits[name] = audited({self.name: self._asked}, setting)[self.name]
         return sensitivity.rival_models(audits)
 

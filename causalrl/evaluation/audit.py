@@ -43,6 +43,7 @@ def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
         "setting": setting,
         "checks": checks,
         "value": None,
+        "optimism": None,
         "_group_values": {},
         "_chosen": chosen,
         "_taken": taken,
@@ -106,6 +107,25 @@ def _with_closer_checks(fields: Fields) -> Fields:
     return fields | {"checks": checks, "_taken": fields["_taken"] + taken}
 
 
+def _without_optimism(fields: Fields) -> Fields:
+    """With the values less what a learnt policy owes to luck that the model shares."""
+    setting, policy = fields["setting"], fields["_asked"]
+    if fields["value"] is None:
+        return fields
+    with one_thread(), ledger(setting.plan.effort) as taken:
+        optimism = setting.optimism(policy)
+    if optimism is None:
+        return fields
+    seed = setting.plan.seed
+    groups = {k: optimism.removed(x, seed, k) for k, x in fields["_group_values"].items()}
+    return fields | {
+        "value": optimism.removed(fields["value"], seed),
+        "optimism": optimism.mean,
+        "_group_values": groups,
+        "_taken": fields["_taken"] + taken,
+    }
+
+
 def _checked(policies: Mapping[str, Policy], setting: Setting) -> dict[str, Fields]:
     return {name: _on_records(name, policy, setting) for name, policy in policies.items()}
 
@@ -134,5 +154,5 @@ def measure(policies: Mapping[str, Policy], setting: Setting) -> list[Fields]:
         if np.isnan(setting.data.values[str(setting.data.schema.action)]).all():
             raise DataError("These data record no action, so there is no logged care to audit.")
         found += _measured({name: policies[name] for name in names}, setting.of_care)
-    found = [_with_closer_checks(fields) for fields in found]
+    found = [_with_closer_checks(_without_optimism(fields)) for fields in found]
     return sorted(found, key=lambda fields: list(policies).index(fields["name"]))

@@ -41,6 +41,9 @@ class Findings(Judged):
     """Unfairness for people like these, when the policy chooses the actions with no blanks."""
     value: Estimate | None
     """The expected discounted reward from the first step. None if the model has no reward."""
+    optimism: float | None
+    """What was taken off the value, since the policy and the model learnt from the same people.
+    None if they did not."""
     _group_values: Mapping[int, Estimate] = field(repr=False)
     _deployed: Deployed = field(repr=False)
     _shares_in_use: np.ndarray = field(repr=False)
@@ -164,6 +167,12 @@ class Findings(Judged):
         learnt = isinstance(policy, Greedy | Tree) or promise is not None
         if not learnt or self.value is None:
             return said
+        source = policy._source if isinstance(policy, Greedy | Tree) else None
+        if self.optimism is None and source and source.digest == setting.fit.fitted_to:
+            said.append(
+                "The value may be too high: the policy and the model learnt from the same people, "
+                "whose records are not here to correct it. Fit the model to the audited data."
+            )
         action = listing([setting.data.schema.actions[setting.ranked_actions[0]]])
         names = {"logged care": "the logged care", "best constant": f"always choosing {action}"}
         if self._limits:

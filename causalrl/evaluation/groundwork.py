@@ -14,6 +14,7 @@ from causalrl.evaluation import blind_spots, checks, decisions
 from causalrl.evaluation.care_check import recorded_actions
 from causalrl.evaluation.checks import Check, Effect
 from causalrl.evaluation.exchanges import Exchange, exchanges
+from causalrl.evaluation.group_records import group_records
 from causalrl.evaluation.noise_checks import noise_checks
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
@@ -57,6 +58,7 @@ class Groundwork:
         of_model = [
             *noise_checks(centre, records, rng),
             predictions,
+            group_records(fit, records, stream(seed, 33)),
             checks.extrapolation(centre, records, rng),
             blind_spots.group_sizes(data),
             checks.inference(fit),

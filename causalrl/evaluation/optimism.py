@@ -1,20 +1,20 @@
 """How much of a learnt policy's value is owed to luck that it shares with the model.
 
 A policy prefers the actions that happened to do well in its records, and a model of the same
-records agrees with it. Cross-fitting measures that. The people are dealt into K folds. Without
-fold j the policy is learnt again, as π_j, and without fold k the model is fitted again, as θ_k. As
-θ is close to a mean over people, a model of fold j alone is θ_j reflected in their mean, so
+records agrees with it. Cross-fitting measures that. The people are split in two. From each half j
+the policy is learnt again, as π_j, and the model is fitted again, as θ_j. Then
 
-    optimism = K · mean over j of [V(π_j, θ_j) - mean over k of V(π_j, θ_k)]
+    [V(π_1, θ_1) - V(π_1, θ_2) + V(π_2, θ_2) - V(π_2, θ_1)] / 2
 
-is what π_j is worth to the model of its own people, less what it is worth to that of the others:
-the jackknife's estimate of a bias (Efron 1983). It is 0 for a policy that no fold would change.
+is what a policy is worth to the model of its own people, less what it is worth to that of the
+others: its optimism (Efron 1983). That is 0 if both halves give the same policy. It is averaged
+over a few splits, and divided by √2, since luck falls as the root of the number of people.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -26,35 +26,44 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.trainer import Trainer
 from causalrl.inference.fit import Fit
-from causalrl.inference.refits import jackknifed
+from causalrl.inference.refits import perturbed
 from causalrl.policies.confident import Confident
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Training
 from causalrl.policies.greedy import Critic, Greedy
-from causalrl.policies.protocol import Policy, answers
+from causalrl.policies.protocol import Policy, answers, self_contained
 from causalrl.policies.safe import with_doubt
 from causalrl.policies.tree import Tree, grow
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 from causalrl.seeds import stream
 from causalrl.shortcuts import allowance, ledger, shortcut
+from causalrl.threads import side_by_side
 
-_FOLDS, _REPEATS, _MOST_DECISIONS = 3, 6, 20_000
+_SPLITS, _REPEATS, _MOST_DECISIONS = 4, 6, 20_000
+_OWN_DOUBT = 0.5
+"""The SD of the true optimism about its estimate, as a share of it. One sample cannot show that.
+At this size, intervals for the best of several noisy means miss in about 5% of samples each way."""
 
 
 @dataclass(frozen=True)
 class Optimism:
-    """Each fold's estimate of it, for everyone and by group."""
+    """Each split's estimate of it, for everyone and by group."""
 
     overall: np.ndarray
     by_group: dict[int, np.ndarray]
 
+    @property
+    def mean(self) -> float:
+        return max(float(self.overall.mean()), 0.0)
+
     def removed(self, value: Estimate, seed: int, group: int | None = None) -> Estimate:
         """The value less the optimism, and with the doubt about that."""
-        folds = self.overall if group is None else self.by_group.get(group, self.overall)
-        error = folds.std(ddof=1) / np.sqrt(len(folds))
+        splits = self.overall if group is None else self.by_group.get(group, self.overall)
+        size = max(splits.mean(), 0)
+        error = np.hypot(splits.std(ddof=1) / np.sqrt(len(splits)), _OWN_DOUBT * size)
         noise = stream(seed, 31).standard_normal(len(value.draws))
-        return replace(value, draws=value.draws - max(folds.mean(), 0) + error * noise)
+        return replace(value, draws=value.draws - size + error * (noise - noise.mean()))
 
 
 def _relearnt_critic(critic: Critic, trainer: Trainer, confidence: float | None) -> Critic:
@@ -84,14 +93,14 @@ def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
         teacher = Greedy(data.schema, (replace(trainer, training=training).lesson().critic,))
         return grow(answers(teacher, data)[data.attended], data, policy._depth, None)
     sure = policy.improvement if isinstance(policy, Confident) else None
-    confidence = sure and sure.confidence
+    confidence = sure.confidence if sure else None
     critics = [_relearnt_critic(critic, trainer, confidence) for critic in policy.critics]
     return replace(policy, schema=data.schema, critics=critics)
 
 
 @dataclass(frozen=True, eq=False)
 class CrossFit:
-    """The folds of the people whom a policy and a fit both learnt from."""
+    """Halves of the people whom a policy and a fit both learnt from."""
 
     fit: Fit
     fitted: Trajectories
@@ -102,47 +111,60 @@ class CrossFit:
 
     @cached_property
     def _people(self) -> Trajectories:
-        """All of them, or a sample, in an order that deals each group evenly into the folds."""
-        order = stream(self.plan.seed, 30).permutation(self.shared)
+        """All of them, or a sample."""
         most = max(int(allowance(_MOST_DECISIONS) / self.fitted.lengths.mean()), 300)
-        if most < len(order):
+        if most < len(self.shared):
             shortcut(f"The policy's optimism was measured on {most:,} of its people.")
-        order = order[:most]
-        return self.fitted.take(order[np.argsort(self.fitted.world[order], kind="stable")])
+        chosen = stream(self.plan.seed, 30).permutation(self.shared)[:most]
+        return self.fitted.take(np.sort(chosen))
 
     @cached_property
-    def _kept(self) -> list[np.ndarray]:
-        folds = np.arange(len(self._people)) % _FOLDS
-        return [np.flatnonzero(folds != k) for k in range(_FOLDS)]
+    def _halves(self) -> list[np.ndarray]:
+        """Each split's two, one after the other. Every group is dealt evenly between them."""
+        rng, world = stream(self.plan.seed, 34), self._people.world
+        orders = (np.lexsort((rng.random(len(world)), world)) for _ in range(_SPLITS))
+        return [np.sort(order[side::2]) for order in orders for side in (0, 1)]
 
     @cached_property
     def _models(self) -> Draws:
-        """θ_k for each fold."""
+        """θ for each half. Its people count twice, so that priors shrink it as they do the fit."""
         centre, people = self.fit.centre, self._people
         completed = complete(centre, people, stream(self.plan.seed, 32))
         filled = {node: completed.values[node] for node in completed.gapped}
         records = Records.of(centre.model, people, filled)
-        return jackknifed(centre, [records.take(kept) for kept in self._kept])
+        return perturbed(centre, [records.take(half.repeat(2)) for half in self._halves])
 
-    def _trainer(self, fold: int, gamma: float) -> Trainer:
-        data = self._people.take(self._kept[fold])
-        fit = replace(self.fit, draws=self._models.take(np.array([fold])), fitted_to=data.digest)
+    def _trainer(self, half: int, gamma: float) -> Trainer:
+        data = self._people.take(self._halves[half])
+        fit = replace(self.fit, draws=self._models.take(np.array([half])), fitted_to=data.digest)
         training = Training(gamma, progress=False, effort=self.plan.effort)
-        return Trainer(data, fit, training, self.plan.seed)
+        return Trainer(data, fit, training, self.plan.seed, rough=True)
+
+    def _split(self, policy: Greedy | Tree, goal: Goal, split: int) -> dict[int | None, float]:
+        """One split's estimate, by group and, under None, for everyone."""
+        halves = np.arange(2) + 2 * split
+        relearnt = [_relearnt(policy, self._trainer(half, goal.gamma)) for half in halves.tolist()]
+        models = self._models.take(halves.repeat(_REPEATS))
+        plan = replace(self.plan, seed=self.plan.seed + split, workers=1, progress=False)
+        first, second = (
+            {None: value, **groups}
+            for value, groups in values(relearnt, models, self._people, goal, plan)
+        )
+        # The first policy's lead, under each half's model. Both policies met the same noise.
+        leads = {key: (first[key] - second[key]).draws.reshape(2, -1).mean(1) for key in first}
+        return {key: (own - other) / 2 for key, (own, other) in leads.items()}
 
     def optimism(self, policy: Greedy | Tree, goal: Goal) -> Optimism:
-        models = self._models.take(np.arange(_FOLDS).repeat(_REPEATS))
-        # What the policy's own training had to say has been said.
+        people, ours = len(self._people), self._models.model.compiled and self_contained(policy)
+        tasks = [partial(self._quietly, policy, goal, split) for split in range(_SPLITS)]
+        found = side_by_side(tasks, threads=ours)
+        # The policy's people bear on the model by their share of its own.
+        scale = np.sqrt(people / 2 * len(self.shared)) / len(self.fitted)
+        by_key = {key: scale * np.array([one[key] for one in found]) for key in found[0]}
+        groups = {key: x for key, x in by_key.items() if key is not None}
+        return Optimism(by_key[None], groups)
+
+    def _quietly(self, policy: Greedy | Tree, goal: Goal, split: int) -> dict[int | None, float]:
+        """What the policy's own training had to say has been said."""
         with holding_warnings(), ledger(self.plan.effort):
-            relearnt = [_relearnt(policy, self._trainer(k, goal.gamma)) for k in range(_FOLDS)]
-            found = values(relearnt, models, self._people, goal, self.plan)
-        # Luck falls as the root of the people, and bears on the model by their share of it.
-        scale = np.sqrt(len(self._people) * len(self.shared)) / len(self.fitted)
-
-        def by_fold(estimates: list[Estimate]) -> np.ndarray:
-            table = np.array([x.draws.reshape(_FOLDS, -1).mean(1) for x in estimates])
-            table -= table.mean(0)  # The policies met the same noise, which now cancels.
-            return _FOLDS * scale * (table.diagonal() - table.mean(1))
-
-        groups = {g: by_fold([own[g] for _, own in found]) for g in found[0][1]}
-        return Optimism(by_fold([value for value, _ in found]), groups)
+            return self._split(policy, goal, split)

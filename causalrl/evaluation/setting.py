@@ -11,18 +11,23 @@ import numpy as np
 from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError
+from causalrl.evaluation.checks import FEWEST
 from causalrl.evaluation.deployed import Goal, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.exceptions import with_exceptions
 from causalrl.evaluation.groundwork import Groundwork
 from causalrl.evaluation.merit import best_lottery, ranked_actions
+from causalrl.evaluation.optimism import CrossFit, Optimism
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.verdict import Standard
 from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
+from causalrl.policies.greedy import Greedy
+from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import Lottery
+from causalrl.policies.tree import Tree
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
@@ -40,6 +45,8 @@ class Setting:
     """The probability that a pass or a fail needs."""
     acts: bool = True
     """False if it is a score that is audited."""
+    fitted: Trajectories | None = None
+    """The data that the model was fitted to, if they are at hand."""
 
     @property
     def standard(self) -> Standard | None:
@@ -49,6 +56,20 @@ class Setting:
     def groundwork(self) -> Groundwork:
         with ledger(self.plan.effort) as taken:
             return Groundwork.of(self.fit, self.data, self.plan.seed, taken, acts=self.acts)
+
+    @cached_property
+    def _cross_fits(self) -> dict[bytes, CrossFit]:
+        return {}
+
+    def optimism(self, policy: Policy) -> Optimism | None:
+        """That of a policy which was learnt from people whom the model was fitted to."""
+        fitted = self.data if self.fit.fitted_to == self.data.digest else self.fitted
+        if fitted is None or not isinstance(policy, Greedy | Tree) or policy._source is None:
+            return None
+        if len(shared := policy._source.among(fitted)) < FEWEST:
+            return None
+        folds = CrossFit(self.fit, fitted, shared, self.plan.for_people(self.fit, fitted))
+        return self._cross_fits.setdefault(shared.tobytes(), folds).optimism(policy, self.goal)
 
     @cached_property
     def ranked_actions(self) -> list[int]:

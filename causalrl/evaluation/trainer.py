@@ -28,7 +28,7 @@ from causalrl.seeds import stream
 from causalrl.shortcuts import allowance
 from causalrl.threads import side_by_side
 
-_TRIED, _DRAWN = 30_000, 100_000
+_ROUGH, _TRIED, _DRAWN = 10_000, 30_000, 100_000
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Trainer:
     """None for policies that are to owe nothing to a model."""
     training: Training
     seed: int
+    rough: bool = False
+    """Whether its critics only stand in for a policy's, and may learn from fewer sampled rows."""
 
     @cached_property
     def care(self) -> Care:
@@ -70,7 +72,7 @@ class Trainer:
             assert fit is not None
             encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=with_care)
         voids = self.care.voids if training.guard else ()
-        cheap = training.q is None and not with_care
+        cheap = training.q is None and not with_care and not self.rough
         rows = transitions_for(encoder, data, voids, rng, cheap=cheap)
         served = encoder.served if isinstance(encoder, FairStates) else encoder
 
@@ -87,7 +89,7 @@ class Trainer:
 
         more, found = None, []
         if fit and training.simulate and not with_care:
-            more = drawn_from(fit.draws, _DRAWN)
+            more = drawn_from(fit.draws, _ROUGH if self.rough else _DRAWN)
         elif fit and training.simulate is None and cheap and drawn.scarce(rows, data):
             trying = partial(_unless_it_fails, drawn.Trial.of, fit, data, rows, drawn_from, rng)
             # The default learner draws no random numbers, so the two can run at once.

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from scipy import linalg
 
+from causalrl.data.schema import TIME
 from causalrl.inference.balance import NormalScores, by_person, moment_covariance
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
@@ -80,6 +81,8 @@ class EstimatingEquations:
     mode: np.ndarray
     group: np.ndarray
     """Each row's world."""
+    period: np.ndarray | None
+    """Each row's, numbered from 0, if people entered at different times."""
     is_state: bool
     is_reward: bool
 
@@ -117,9 +120,16 @@ class EstimatingEquations:
 
     @cached_property
     def _instruments(self) -> np.ndarray:
-        """h: (moment, row)."""
+        """h: (moment, row). On a calendar, actions are compared within each period."""
         terms = dict.fromkeys(self._terms[k] for k in self.anchors)
-        return np.vstack([self.moments.design.basis("by", term.by) for term in terms])
+        columns = np.vstack([self.moments.design.basis("by", term.by) for term in terms])
+        if self.period is None:
+            return columns
+        mass = _mass(self.moments.rows)
+        for k in np.flatnonzero(~self._of_groups)[1:]:
+            means = np.bincount(self.period, columns[k] * mass) / np.bincount(self.period, mass)
+            columns[k] -= means[self.period]
+        return columns
 
     @property
     def _person(self) -> np.ndarray:
@@ -229,8 +239,10 @@ def estimating_equations(
     hidden = any(x.node in (*model.traits, *model.moving) for x in equation.parents.values())
     if others or hidden or (form := form_of(equation.mechanism)) is None:
         return
-    (values,), ((person, _),) = objective.rows, objective.cells
+    (values,), ((person, step),) = objective.rows, objective.cells
     parents = {name: values[name].double() for name in equation.parents}
+    parents[TIME] = torch.from_numpy(data.times[person, step])
+    calendar = np.ptp(data.start) and not data.schema.clock.irregular and TIME in model.graph.dag
     everyone = Rows(parents, values[equation.node].double(), objective.masses[0], person=person)
     sizes = (sum(map(len, x.prior_scales.values())) for x in form.regressions)
     for k, span in enumerate(end_to_end(sizes)):
@@ -238,7 +250,9 @@ def estimating_equations(
         if len(rows) and np.ptp(rows.value.numpy()):
             moments = Moments(form, form.regressions[k], rows)
             roles = equation.node in model.states, equation.node == data.schema.reward
-            yield EstimatingEquations(moments, mode[span], data.world[rows.person], *roles), span
+            period = np.unique(rows.parents[TIME].numpy(), return_inverse=True)[1]
+            strata = data.world[rows.person], period if calendar else None
+            yield EstimatingEquations(moments, mode[span], *strata, *roles), span
 
 
 @np.errstate(all="ignore")

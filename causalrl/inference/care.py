@@ -67,7 +67,7 @@ def summaries_for(data: Trajectories) -> Mapping[str, Summary]:
     schema, data = data.schema, as_last_seen(_sample(data, "The summaries of the past were chosen"))
     action = str(schema.action)
     filled = {action: torch.from_numpy(carried(data.values[action]).copy())[None]}
-    dag = standard_dag(schema, int(data.lengths.max()))
+    dag = standard_dag(data)
     graph = Graph(dag, schema.sensitive, schema.action, schema.reward, schema.terminal)
     return bind(Specification(graph, additive=True, history=True), data, filled).summaries
 

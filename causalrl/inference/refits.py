@@ -33,7 +33,7 @@ def with_points(centre: Draws, blocks: list[Block], points: list[np.ndarray]) ->
     return replace(repeated, parameters={**repeated.parameters, **found.parameters})
 
 
-def jackknifed(centre: Draws, samples: list[Records]) -> Draws:
+def perturbed(centre: Draws, samples: list[Records]) -> Draws:
     """A draw for each sample: the centre, moved as far as the sample's estimate is from the mean
     of them all."""
     fits = [[x.calibrated() for x in refitted_blocks(centre, records)] for records in samples]

@@ -172,6 +172,15 @@ def _loggable(values: np.ndarray) -> bool:
     return bool(values.min() > 0 or (values.min() == 0 and stats.skew(values) > _LONG_TAIL))
 
 
+def _on_a_calendar(observed: Observations, rows: Rows) -> bool:
+    """Whether people entered at different times of a regular clock."""
+    clock = observed.schema.clock
+    if clock.irregular or STAGE not in rows.parents:
+        return False
+    entries = rows.parents[TIME] - clock.step * rows.parents[STAGE]
+    return bool(np.ptp(entries.numpy()) > clock.step / 2)
+
+
 def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
     moderators, inputs = (*observed.schema.sensitive, _latest(observed, observed.schema.action)), {}
     for name, tensor in rows.parents.items():
@@ -186,6 +195,8 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
             logged = log or observed.sources[name][0] in observed.schema.timing
             logged = logged and name not in (TIME, *observed.history) and _loggable(values)
             inputs[name] = Input.numeric(values, rows.person, log=logged, extrapolate=name != TIME)
+            if name == TIME and _on_a_calendar(observed, rows):
+                inputs[name] = inputs[name].by_period(values)
             if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
                 inputs[name] = replace(inputs[name], knots=(), offsets=())
     return inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from causalrl.mechanisms.family import log_offset
 from causalrl.scm.equation import Values
 
 _GRID = 200  # Knots are hundredths of an SD, and the ends of a range are eighths.
+_MOST_PERIODS = 100
 RECORDS = ("(records)",)
 """In place of a term's attributes: the care's response to covariates and states."""
 
@@ -65,6 +66,18 @@ class Input:
         reach = high - low if extrapolate else 0.0
         bends = knots.tolist(), offsets
         return cls(0, False, log, centre, spread, low, high, reach, *bends, offset=offset)
+
+    def by_period(self, times: np.ndarray) -> Input:
+        """With a knot at each period of a calendar, or at as many as a curve can have. Seasons
+        and busy months are not smooth, and would otherwise pass for effects of the action."""
+        x = (times - self.centre) / self.spread
+        periods = np.unique(x)[1:-1]
+        knots = np.unique(periods[:: len(periods) // _MOST_PERIODS + 1].round(2))
+        knots = knots[(knots > self.low) & (knots < self.high)]
+        if len(knots) <= len(self.knots):
+            return self
+        offsets = [float(np.abs(x - knot).mean()) for knot in knots]
+        return replace(self, knots=knots.tolist(), offsets=offsets)
 
     def standardise(self, values: Tensor) -> Tensor:
         values = (values + self.offset).clamp(min=1e-300).log() if self.log else values

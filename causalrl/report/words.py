@@ -30,6 +30,7 @@ QUESTIONS = {
     "decisions": "Are the decisions alike on real records and on the model's?",
     "blanks": "Would the decisions be as fair if no state were blank?",
     "predictions": "Does the model predict each group's average at each step?",
+    "group records": "Does the model give each group the course that its records show?",
     "extrapolation": "Do the imagined histories stay within what the data show?",
     "proxies": "Are the covariates, which are held fixed, unrelated to the group?",
     "record keeping": "Are the time of entry and missing values unrelated to the group?",

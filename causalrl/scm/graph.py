@@ -139,7 +139,7 @@ def default_dag(data: Trajectories) -> nx.DiGraph:
     A penalty for death would otherwise be noise of an odd shape, whose mean a regression misses.
     """
     schema = data.schema
-    dag = standard_dag(schema, int(data.lengths.max()))
+    dag = standard_dag(data)
     if schema.terminal and schema.reward in schema.events and not schema.payoffs:
         rewards = data.values[str(schema.reward)]
         known = data.decisions & ~np.isnan(rewards)
@@ -150,13 +150,15 @@ def default_dag(data: Trajectories) -> nx.DiGraph:
     return dag
 
 
-def standard_dag(schema: Schema, steps: int) -> nx.DiGraph:
+def standard_dag(data: Trajectories) -> nx.DiGraph:
     """Every state depends on the whole step before, and every outcome on the whole step. In a
     trial of two or three stages, they depend on all the steps before."""
+    schema, steps = data.schema, int(data.lengths.max())
     _check_names(schema)
     baseline = [*schema.baseline]
     now = [name for name in (*schema.states, schema.action) if name]
-    clock = [TIME] if steps > 2 else []
+    # Two steps have an equation each, so only a calendar says more than the step does.
+    clock = [TIME] if steps > 2 or data.start.min() < data.start.max() else []
     short = (schema.finite or schema.stages) and (schema.horizon or steps) <= WHOLE_HISTORY
     changing = [name for name in now if name not in schema.constants]
     lags = range(1, (schema.horizon or 0) * bool(short))
