@@ -8,7 +8,8 @@ the policy is learnt again, as π_j, and the model is fitted again, as θ_j. The
 
 is what a policy is worth to the model of its own people, less what it is worth to that of the
 others: its optimism (Efron 1983). That is 0 if both halves give the same policy. It is averaged
-over a few splits, and divided by √2, since luck falls as the root of the number of people.
+over a few splits. Half as many people have more luck, but the halves keep the fit's choice of
+terms, and so miss the luck in that. Where no action matters, the two about cancel.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ from causalrl.threads import side_by_side
 _SPLITS, _REPEATS, _MOST_DECISIONS = 4, 6, 20_000
 _OWN_DOUBT = 0.5
 """The SD of the true optimism about its estimate, as a share of it. One sample cannot show that.
-At this size, intervals for the best of several noisy means miss in about 5% of samples each way."""
+At this size, the lower end for the best of several equal actions is too high in about 5%."""
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,8 @@ class CrossFit:
         people, ours = len(self._people), self._models.model.compiled and self_contained(policy)
         tasks = [partial(self._quietly, policy, goal, split) for split in range(_SPLITS)]
         found = side_by_side(tasks, threads=ours)
-        # The policy's people bear on the model by their share of its own.
-        scale = np.sqrt(people / 2 * len(self.shared)) / len(self.fitted)
+        # Luck falls as the root of the people, and bears on the model by their share of it.
+        scale = np.sqrt(people * len(self.shared)) / len(self.fitted)
         by_key = {key: scale * np.array([one[key] for one in found]) for key in found[0]}
         groups = {key: x for key, x in by_key.items() if key is not None}
         return Optimism(by_key[None], groups)
