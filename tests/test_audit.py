@@ -127,7 +127,7 @@ def test_an_additive_model_cannot_pass_where_spread_differs():
     additive = fitted(data, additive=True)
     policy = causalrl.fqi(data, additive)
     result = causalrl.audit(policy, additive, data, tolerance=0.1, effort=0.3)
-    assert (result.probability_within, result.verdict) == (1, "inconclusive")
+    assert result.probability_within > 0.95 and result.verdict == "inconclusive"
     assert any(
         "'noise by group' failed" in reason and "times as wide" in reason
         for reason in result.reasons

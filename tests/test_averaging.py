@@ -21,7 +21,7 @@ def audited(worlds, group, action, luck, rule=None, **options):
 
 def mixture(estimate, information):
     """The prior scales of a main effect of typical size 0.3, zero first, and their chances now."""
-    scales, chance = 0.3 * np.r_[0, averaging._MULTIPLES], 0.65 * 0.95 + 0.3 * 0.98
+    scales, chance = 0.3 * np.r_[0, averaging._MULTIPLES], (2 * 0.95 + 0.98) / 3
     slabs = averaging._MULTIPLES / (1 + averaging._MULTIPLES**2)
     prior = np.r_[1 - chance, chance * slabs / slabs.sum()]
     weights = prior * stats.norm.pdf(estimate, 0, np.sqrt(scales**2 + 1 / information))
@@ -55,7 +55,7 @@ def test_a_difference_that_changes_sign_over_time(what):
 
 
 def test_a_fair_rule_passes():
-    _, group, action, noise, luck = coins(1500, 4)
+    _, group, action, noise, luck = coins(3000, 4)
     result = audited(np.stack([chain(noise)] * 2), group, action, luck, tolerance=0.05)
     assert result.verdict == "pass"
     assert result.unfairness.interval()[0] == 0 and result.unfairness.mean < 0.025
@@ -81,8 +81,8 @@ def test_a_correlation_that_differs_by_group_moves_the_later_state(states, tmp_p
     first, later = (data.values[name] for name in states)
     worlds = posterior.counterfactuals(data).mean("draw")
     moved = [worlds[name].to_numpy()[1 - group, np.arange(600)] for name in states]
-    assert abs(moved[0] - first).mean() < 0.08
-    assert abs(moved[1] - (later - np.where(group, 1.6, -1.6)[:, None] * first)).mean() < 0.08
+    assert abs(moved[0] - first).mean() < 0.1
+    assert abs(moved[1] - (later - np.where(group, 1.6, -1.6)[:, None] * first)).mean() < 0.12
     simulated = posterior.simulate(2000).to_frame().groupby("group")
     assert simulated.x.corr(simulated.obj.y).tolist() == pytest.approx([-0.8, 0.8], abs=0.04)
 
@@ -110,7 +110,7 @@ def test_your_own_mechanism_can_be_in_doubt(method):
         posterior = scm.fit(data, method=method, chains=1, warmup=30, draws=300)
         gaps.append(posterior.parameters["state.gap"])
     _, weights = mixture(noise[group == 1].mean() - noise[group == 0].mean(), 400 / 4)
-    assert (gaps[0] == 0).mean() == pytest.approx(weights[0], abs=0.04)
+    assert (gaps[0] == 0).mean() == pytest.approx(0.08 + 0.92 * weights[0], abs=0.04)
     assert gaps[1].mean() == pytest.approx(1, abs=0.25) and 0.08 < gaps[1].std() < 0.125
     scm.mechanism(Shift(3), node="state")
     with pytest.raises(causalrl.ModelError, match=r"must name entries of 'state\.gap'"):

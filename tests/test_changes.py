@@ -37,7 +37,11 @@ def test_a_simulated_change_goes_the_way_that_the_action_says(whole, tmp_path):
     posterior = causalrl.load(tmp_path / "saved")
     real, others = posterior.simulate_worlds(2000, data=data, draw=1)
     for cohort in (real, *others.values()):
-        assert changes(cohort).max()[0] < 0 < changes(cohort).min()[2]
+        # A value may stay put only at the end of its plausible range.
+        frame = cohort.to_frame()
+        inside = ~frame.state.isin([frame.state.min(), frame.state.max()])
+        steps = changes(cohort).obj[inside].groupby(frame.groupby("id").action.shift())
+        assert steps.max()[0] < 0 < steps.min()[2]
     assert np.allclose(changes(real).mean(), changes(data).mean(), atol=0.25)
 
 

@@ -178,7 +178,7 @@ def test_units_do_not_matter(shape, unit, origin):
     assert (answers[0][1] != answers[1][1]).to_numpy().mean() < 0.002
 
 
-def test_a_tiny_group_is_pooled_toward_the_others():
+def test_a_tiny_group_keeps_its_gap_and_the_doubt_about_it():
     rng = np.random.default_rng(0)
     group = np.r_[np.repeat(np.arange(7), 80), [7, 7, 7]]
     state = 0.15 * rng.normal(size=8)[group] + rng.normal(size=len(group))
@@ -186,8 +186,10 @@ def test_a_tiny_group_is_pooled_toward_the_others():
     data = causalrl.Trajectories.from_frame(
         pd.DataFrame({"group": group, "state": state}), sensitive="group", states="state"
     )
-    means = fitted(data).counterfactuals(data).state.mean(["draw", "id", "time"])
-    assert 0 < means[7] - means[:7].mean() < 0.6
+    means = fitted(data).counterfactuals(data).state.mean(["id", "time"])
+    gaps = means[:, 7] - means[:, :7].mean("world")
+    assert gaps.mean() == pytest.approx(1.5 - state[:-3].mean(), abs=0.4)
+    assert gaps.std() == pytest.approx(3**-0.5, rel=0.25)
 
 
 def test_a_held_value_is_held_in_every_world():

@@ -107,7 +107,7 @@ def test_a_skipped_visit_was_survived():
     seen = (rng.random(action.shape) > 0.4) | dead | np.isin(np.arange(5), (0, 4))
     data = load(frame[(seen & (dead.cumsum(1) == dead)).ravel()], terminal="dead")
     result = causalrl.audit(causalrl.Rule(lambda now: 1), fitted(data), data, gamma=1.0, effort=0.3)
-    truth = sum(0.85**t for t in range(5))
+    truth = (dead.cumsum(1) == dead).sum(1).mean()  # What the records would show with no gaps.
     for estimate in (result.value, result.off_policy.fqe, result.off_policy.logged_care):
         assert holds(estimate, truth) and np.ptp(estimate.interval()) < 0.45
 

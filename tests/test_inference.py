@@ -168,9 +168,9 @@ def funnel(centred):
     return single(y), one_step(g=np.arange(24) % 8, y=np.random.default_rng(0).normal(0, 2, 24))
 
 
-def test_a_posterior_with_no_mode_is_reported():
+def test_a_posterior_with_no_mode_is_sampled_and_its_chains_are_judged():
     scm, data = funnel(centred=True)
-    with pytest.warns(CausalRLWarning, match="No posterior mode was found for 'y'.*nuts"):
+    with pytest.warns(CausalRLWarning, match="chains for 'y' disagree|NUTS diverged|worth only"):
         posterior = scm.fit(data)
     # Even so, the draws lie where the mass is, and not down the funnel's neck.
     means = np.array([data.values["y"][data.world == k].mean() for k in range(8)])
@@ -180,15 +180,19 @@ def test_a_posterior_with_no_mode_is_reported():
     assert posterior.parameters["y.tau"].mean() == pytest.approx(exact, rel=0.5)
 
 
-def test_a_posterior_far_from_normal_is_reported():
+def test_a_posterior_far_from_normal_is_sampled_by_default_and_otherwise_reported():
     def y(g):  # The data fix only the product, so the posterior is a thin curve.
         a, b = pyro.sample("ab", dist.Normal(0.0, 1.0).expand([2]))
         return dist.Normal(a * b + 0 * g, 1.0)
 
     data = one_step(g=np.arange(500) % 2, y=np.random.default_rng(0).normal(1, 1, 500))
     with pytest.warns(CausalRLWarning, match="posterior of 'y' is far from normal.*nuts"):
-        posterior = single(y).fit(data)
+        posterior = single(y).fit(data, method="svi", steps=2)
     assert "1 warnings" in repr(posterior)
+    with pytest.warns(CausalRLWarning, match="worth only"):
+        product = single(y).fit(data).parameters["y.ab"].prod(1)
+    exact = [data.values["y"].mean(), 500**-0.5]
+    assert [product.mean(), product.std()] == pytest.approx(exact, abs=0.012)
 
 
 def test_divergences_are_reported():

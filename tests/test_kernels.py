@@ -162,7 +162,7 @@ def test_the_gradient_and_the_hessian(case):
     records = SimpleNamespace(model=SimpleNamespace(moving=set()), data=data)
     quick, plain = (Objective(records, [e]) for e in (case.quick, case.plain))
     for objective in quick, plain:
-        objective.rows, objective._masses = [rows], [mass]
+        objective.rows, objective.masses = [rows], [mass]
     points = quick.coordinates.point(case.weights).numpy()
     close(*(x.gradient(points[0], 2.0)[1] for x in (quick, plain)), 1e-7)
     close(*(np.diff(x.log_posteriors(points)) for x in (quick, plain)))

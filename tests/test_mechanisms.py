@@ -104,14 +104,15 @@ def test_a_poor_laplace_fit_is_repaired_if_the_mechanism_asks():
     b = np.linspace(-60, 10, 5000)
     exact = np.average(b, weights=np.exp(-(b**2) / 200 - 400 * np.logaddexp(0, b)))
 
-    def mean(mechanism):
+    def fit(mechanism):
         scm = causalrl.SCM(nx.DiGraph([("g", "y")]), sensitive="g")
         scm.mechanism(mechanism, node="y")
-        return scm.fit(data, draws=2000).parameters["y.b"].mean()
+        posterior = scm.fit(data, draws=600)
+        return posterior.parameters["y.b"].mean(), posterior.diagnostics
 
-    with pytest.warns(causalrl.CausalRLWarning, match="far from normal"):
-        assert abs(mean(Rare()) - exact) > 3
-    assert abs(mean(Repaired()) - exact) < 1.5
+    (sampled, figures), (repaired, own) = fit(Rare()), fit(Repaired())
+    assert abs(sampled - exact) < 0.5 and "r_hat" in figures
+    assert abs(repaired - exact) < 1.5 and "r_hat" not in own
 
 
 def test_it_is_saved_as_data_and_needs_no_model_to_load(waves, tmp_path):

@@ -123,8 +123,9 @@ def test_conformance(kind, study, tmp_path):
         memory, taken = json.loads(json.dumps(decision.memory)), row["action"]
 
     both = {"itself": policy, "wrapped": Wrapper(policy, None)}
-    figures = causalrl.audit(both, few, data, effort=0.02, workers=1).table()
-    np.testing.assert_allclose(figures.loc["wrapped"], figures.loc["itself"], atol=1e-9)
+    own, wrapped = causalrl.audit(both, few, data, effort=0.02, workers=1).values()
+    np.testing.assert_allclose(*(x.table().drop(columns="value", level=0) for x in (own, wrapped)))
+    assert own.value.mean + (own.optimism or 0) == pytest.approx(wrapped.value.mean, abs=1e-9)
 
 
 def test_step_takes_people_who_skipped_visits_or_are_at_different_steps(linear):

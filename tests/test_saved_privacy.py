@@ -18,7 +18,7 @@ from causalrl.storage import archive
 pytestmark = pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
 
 PEOPLE, STEPS = 120, 4
-PLANTED = {"income": 9_137.0, "state": 713.9, "visits": 2_871.0, "grade": 437.0}
+PLANTED = {"income": 9_137.0, "state": 651.9, "visits": 2_871.0, "grade": 437.0}
 EARLIEST = pd.Timestamp("2017-03-19")
 
 

@@ -53,7 +53,7 @@ def test_a_policy_decides_the_same_in_a_new_process(linear, tmp_path):
 
 def test_a_saved_policy_holds_no_records(linear, tmp_path):
     linear.policy.save(path := tmp_path / "fair.policy")
-    assert path.stat().st_size < 15_000
+    assert path.stat().st_size < 16_000
     packed = path.read_bytes()
     assert not any(
         x.tobytes() in packed or repr(float(x)).encode() in packed

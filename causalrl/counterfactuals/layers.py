@@ -63,6 +63,15 @@ def _normals(
     return [torch.cat([mixed[..., k, None], x[..., 1:]], -1) for k, x in enumerate(noise)]
 
 
+def _stratified(shape: Sequence[int], rng: np.random.Generator) -> Tensor:
+    """Standard normal noise, (draw, slot, person, width), whose sizes are spread evenly over the
+    people (McKay, Beckman and Conover 1979). With its mirror image, it gives rare outcomes at
+    their true rate."""
+    strata = rng.permuted(np.broadcast_to(np.arange(shape[2])[:, None], shape), axis=2)
+    sizes = torch.special.ndtri(torch.from_numpy((strata + 1 - rng.random(shape)) / shape[2] / 2))
+    return sizes * torch.from_numpy(rng.choice([-1.0, 1.0], shape))
+
+
 def _noisy(messages: Sequence[Message]) -> list[Message]:
     return [m for m in messages if m.equation and m.node.kind != "derived" and needs_equation(m)]
 
@@ -84,7 +93,12 @@ class Chance(Layer):
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if all(map(_pins_its_noise, messages := _noisy(messages))):
             return
-        drawn = _normals(worlds, messages, (1, len(worlds) // (1 + self.mirrored)), self.rng)
+        shape = 1, len(worlds) // (1 + self.mirrored)
+        if self.mirrored and messages[0].node.phase == Phase.OUTCOME:
+            widths = (message.equation.rule.width for message in messages if message.equation)
+            drawn = [_stratified((len(worlds.draws), *shape, w), self.rng) for w in widths]
+        else:
+            drawn = _normals(worlds, messages, shape, self.rng)
         for message, noise in zip(messages, drawn, strict=True):
             message.noise = torch.cat([noise, -noise], 2) if self.mirrored else noise
 

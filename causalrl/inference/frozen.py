@@ -45,7 +45,7 @@ def _form_credences(block: Block) -> dict[Placed, float]:
     found = np.zeros(len(forms))
     places = no_effect.places_of(forms)
     owner = np.repeat(np.arange(len(forms)), [len(placed.places) for placed in forms])
-    precision = np.linalg.inv(block.covariance[np.ix_(places, places)])
+    precision = np.linalg.pinv(block.covariance[np.ix_(places, places)], hermitian=True)
     pull = precision @ block.centre[places]
     while not found.all():
         waiting = np.flatnonzero(found == 0)
@@ -56,7 +56,7 @@ def _form_credences(block: Block) -> dict[Placed, float]:
         if not found[best]:
             break
         own = owner == best
-        slopes = np.linalg.solve(precision[np.ix_(own, own)], precision[own])
+        slopes = np.linalg.lstsq(precision[np.ix_(own, own)], precision[own])[0]
         pull = pull - pull[own] @ slopes
         precision = precision - precision[:, own] @ slopes
     return {placed: x for placed, x in zip(forms, found.tolist(), strict=True) if x}

@@ -167,7 +167,8 @@ def mismatch(objective: Objective, normal: Normal, rng: np.random.Generator) -> 
 
     It is 0 for a normal posterior. Small flaws add up over parameters, so the allowance grows.
     """
-    noise = rng.standard_normal((32, len(normal.mean)))
+    # With few parameters, one cliff on one side is the whole flaw, and takes more draws to meet.
+    noise = rng.standard_normal((max(32, 256 // len(normal.mean)), len(normal.mean)))
     ratios = objective.log_posteriors(normal.mean + noise @ normal.root.T) + (noise**2).sum(1) / 2
     spread = ratios.std() if np.isfinite(ratios).all() else np.inf
     return float(spread / (1 + np.sqrt(len(normal.mean) / 2)))

@@ -2,9 +2,9 @@
 
 Unfairness is a distance, so noise alone keeps all of its draws above zero. The lower end is
 therefore set by a test. For each node, p is the p-value of "no attribute affects it", adjusted for
-the other nodes. A share p of the draws, and at most a tenth, have no such effect. So if the group
-does nothing, an interval for unfairness starts at 0 in 95% of studies, while nine tenths of the
-draws, and with them the upper end, are not shrunk at all.
+the other nodes. A share p of the draws, and at most 8%, have no such effect. So if the group does
+nothing, an interval for unfairness starts at 0 in 95% of studies, while the rest of the draws, and
+with them the upper end, are not shrunk at all.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from causalrl.inference.averaging import Doubtful, Placed
 from causalrl.inference.blocks import Block
 from causalrl.scm.model import Model
 
-_MOST = 0.1
+_MOST, _FOR_MANY = 0.08, 0.25
 _GOLDEN = (5**0.5 - 1) / 2
 
 Null = tuple[str, bool]
@@ -37,18 +37,20 @@ def places_of(doubts: Sequence[Placed]) -> np.ndarray:
 
 def wald(mean: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> float:
     """The χ² statistic for these coordinates of a normal being zero."""
-    return float(mean[places] @ np.linalg.solve(covariance[np.ix_(places, places)], mean[places]))
+    precision = np.linalg.pinv(covariance[np.ix_(places, places)], hermitian=True)
+    return float(mean[places] @ precision @ mean[places])
 
 
 def combined(p_values: Sequence[float]) -> float:
     """The p-value of all these nulls at once.
 
-    Bonferroni's test finds one large effect and Fisher's many small ones. Each gets half the level.
+    Bonferroni's test finds one large effect and Fisher's many small ones. They share the level.
     """
     if len(p_values) == 1:
         return p_values[0]
     fisher = stats.combine_pvalues(np.maximum(p_values, 1e-300)).pvalue
-    return float(min(2 * fisher, 2 * len(p_values) * min(p_values), 1))
+    bonferroni = len(p_values) * min(p_values)
+    return float(min(fisher / _FOR_MANY, bonferroni / (1 - _FOR_MANY), 1))
 
 
 def _adjusted(p_values: Mapping[Null, float]) -> dict[Null, float]:
@@ -95,12 +97,14 @@ def p_values(blocks: Sequence[Block], model: Model) -> dict[Null, float]:
     for null, factor in factors.items():
         found[null] = min(found.get(null, 1.0), float(np.exp(-max(factor, 0))))
     hidden = () if model.care_reads_outcomes else model.unseen
-    return _adjusted({null: p for null, p in found.items() if null[0] not in hidden})
+    of_groups = {null: p for null, p in found.items() if null[1] and null[0] not in hidden}
+    return _adjusted(of_groups) | {null: p for null, p in found.items() if not null[1]}
 
 
 def without_effect(draws: int, p_value: float) -> np.ndarray:
     """Which draws have no effect. They are evenly spread, and nested for different p-values."""
-    return (np.arange(draws) + 0.5) * _GOLDEN % 1 < min(p_value, _MOST)
+    turns = ((np.arange(draws) + 0.5) * _GOLDEN % 1).argsort().argsort()
+    return turns < round(draws * min(p_value, _MOST))
 
 
 def _zeroed(points: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np.ndarray:

@@ -33,10 +33,16 @@ def with_points(centre: Draws, blocks: list[Block], points: list[np.ndarray]) ->
     return replace(repeated, parameters={**repeated.parameters, **found.parameters})
 
 
+def _with_right_means(block: Block) -> Block:
+    """Only a reward's calibration follows outliers that the likelihood does not."""
+    reward = block.objective.records.data.schema.reward
+    return block.calibrated() if block.objective.equations[0].node == reward else block
+
+
 def perturbed(centre: Draws, samples: list[Records]) -> Draws:
     """A draw for each sample: the centre, moved as far as the sample's estimate is from the mean
     of them all."""
-    fits = [[x.calibrated() for x in refitted_blocks(centre, records)] for records in samples]
+    fits = [list(map(_with_right_means, refitted_blocks(centre, x))) for x in samples]
     points = []
     for blocks in zip(*fits, strict=True):
         estimates = np.stack([block.centre for block in blocks])
