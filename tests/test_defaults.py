@@ -72,7 +72,7 @@ def test_a_plain_process_gets_no_extra_terms_and_a_policy_shrinks_a_null_effect(
 
 
 def test_the_posterior_does_not_shrink_a_small_gap_away():
-    """The gap is about two standard errors, where "no effect" takes the most weight from it."""
+    """The gap is about two standard errors, where a prior would take the most from it."""
     found, raw, truths = [], [], []
     for seed in range(6):
         slight = worlds(
@@ -83,7 +83,7 @@ def test_the_posterior_does_not_shrink_a_small_gap_away():
         found.append(gaps.mean(("world", "id", "time")))
         truths.append(np.diff(slight[2], axis=0).mean())
         raw.append(np.diff([data.values["state"][data.world == g].mean() for g in (0, 1)]))
-    assert 0.75 < np.mean(found) / np.mean(raw) < 1
+    assert np.mean(found) / np.mean(raw) == pytest.approx(1, abs=0.08)
     # Where a sample shows hardly any gap, the upper bound may fall short, but not by much.
     reach = np.quantile(found, 0.95, 1) / truths
     assert reach.min() > 0.8 and (reach[np.ravel(raw) > 0.1] > 1).all()

@@ -24,7 +24,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import linalg
 
 from causalrl.data.schema import TIME
 from causalrl.inference.balance import NormalScores, by_person, moment_covariance
@@ -37,7 +36,9 @@ from causalrl.mechanisms.moments import Moments, Transform
 from causalrl.parallel import end_to_end
 from causalrl.shortcuts import allowance
 
-_SAMPLE_ROWS, _NEWTON_STEPS = 6_000, 6
+_SAMPLE_ROWS, _NEWTON_STEPS, _PROBES = 6_000, 6, 4
+_SETTLED = 0.25  # A Newton step's squared length, in posterior SDs.
+_POOR = 4.0  # Draws that miss the moments by two standard errors.
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,11 @@ class EstimatingEquations:
         sums -= sums.mean(1, keepdims=True)
         return sums @ sums.T
 
+    @cached_property
+    def prior_precision(self) -> np.ndarray:
+        return torch.cat(list(self.moments.regression.prior_scales.values())).numpy() ** -2.0
+
+    @cached_property
     def covariance(self) -> np.ndarray:
         """V."""
         mass = _mass(self.moments.rows)
@@ -191,43 +197,68 @@ class EstimatingEquations:
         return found
 
 
-def _calibrated(equations: EstimatingEquations, covariance: np.ndarray, span: slice) -> Calibration:
-    """Both maps for one regression, whose posterior has this covariance."""
-    anchors, mode = equations.anchors, equations.mode
-    scales = torch.cat(list(equations.moments.regression.prior_scales.values())).numpy()
-    root = np.linalg.cholesky(covariance)
-    inverse = linalg.solve_triangular(root, np.eye(len(root)), lower=True)
-    filling = equations.score_covariance() + np.diag(scales**-2.0)
-    matrix = root @ _power(root.T @ filling @ root, 0.5, least=1) @ inverse
+def _sandwich(equations: EstimatingEquations, root: np.ndarray) -> np.ndarray:
+    """The matrix that widens the normal with this covariance `root` to the sandwich."""
+    filling = equations.score_covariance() + np.diag(equations.prior_precision)
+    return root @ _power(root.T @ filling @ root, 0.5, least=1) @ np.linalg.inv(root)
 
-    # Coordinates in which the likelihood's information for a, given b, is the identity.
-    prior = np.diag(scales[anchors] ** -2.0)
-    information = inverse[:, anchors].T @ inverse[:, anchors] - prior
-    unit = _power(information, -0.5, least=1e-3 * prior.diagonal().min())
-    moment_errors, point = equations.covariance(), mode.copy()
+
+def _anchoring(
+    equations: EstimatingEquations, root: np.ndarray, widened: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The shift and the matrix that make the anchors solve their equations, by Newton's method.
+
+    `root` and `widened` are roots of the posterior's covariance, before the sandwich and after.
+    """
+    anchors, point = equations.anchors, equations.mode.copy()
+    prior = np.diag(equations.prior_precision[anchors])
+    columns = np.linalg.inv(root)[:, anchors]
+    # In these coordinates the likelihood's information for a, given b, is the identity.
+    whiten = _power(columns.T @ columns - prior, 0.5, least=1e-3 * prior.diagonal().min())
     for _ in range(_NEWTON_STEPS):
         jacobian = equations.jacobian(point)
         sizes = np.abs(jacobian[:, anchors]).max(1).clip(min=1e-300)
-        solve = np.linalg.pinv(jacobian[:, anchors] / sizes[:, None], 1e-8) / sizes
-        errors = np.linalg.solve(unit, solve)
+        inverse = np.linalg.pinv(jacobian[:, anchors] / sizes[:, None], 1e-8) / sizes
+        errors = whiten @ inverse @ equations.covariance @ inverse.T @ whiten
         # The moments are never taken to tell more than the likelihood would if it were right.
-        trust = _power(errors @ moment_errors @ errors.T, -1, least=1)
-        precision = np.linalg.solve(unit, np.linalg.solve(unit, trust).T)
-        spread = np.linalg.inv(precision + prior)
-        gain = spread @ precision @ solve
+        information = whiten @ _power(errors, -1, least=1) @ whiten
+        spread = np.linalg.inv(information + prior)
+        gain = spread @ information @ inverse
         step = gain @ equations(point) - spread @ prior @ point[anchors]
         point[anchors] += step / max(np.abs(step).max(), 1)
-        if step @ (precision + prior) @ step < 0.25:
+        if step @ (information + prior) @ step < _SETTLED:
             break
 
     # a keeps its own noise given b, rescaled, and follows b so that g stays as it is.
-    widened = np.linalg.inv(matrix @ root)
-    conditional = widened[:, anchors].T @ widened
+    columns = np.linalg.inv(widened)
+    conditional = columns[:, anchors].T @ columns
     own_noise = _power(conditional[:, anchors], -0.5) @ conditional
     jacobian[:, anchors] = 0
-    anchoring = np.eye(len(mode))
-    anchoring[anchors] = _power(spread, 0.5) @ own_noise - gain @ jacobian
-    return Calibration(span, point - mode, anchoring @ matrix)
+    matrix = np.eye(len(point))
+    matrix[anchors] = _power(spread, 0.5) @ own_noise - gain @ jacobian
+    return point - equations.mode, matrix
+
+
+def _misfit(equations: EstimatingEquations, shift: np.ndarray, root: np.ndarray) -> float:
+    """The mean of g' V⁻¹ g for each moment, over a few draws. It should be about 1."""
+    noise = np.random.default_rng(0).standard_normal((_PROBES // 2, len(root))) @ root.T
+    moments = np.array([equations(equations.mode + shift + x) for x in (*noise, *-noise)])
+    sizes = np.sqrt(equations.covariance.diagonal()).clip(min=1e-150)
+    precision = np.linalg.pinv(equations.covariance / sizes / sizes[:, None], 1e-8)
+    return float(np.nan_to_num((moments / sizes @ precision * moments / sizes).mean(), nan=np.inf))
+
+
+def _calibrated(equations: EstimatingEquations, covariance: np.ndarray, span: slice) -> Calibration:
+    """Both maps for one regression. They are linear, so where its means are far from linear in its
+    weights they may leave the draws further from the records, and are then not used."""
+    root = np.linalg.cholesky(covariance)
+    widening = _sandwich(equations, root)
+    shift, anchoring = _anchoring(equations, root, widening @ root)
+    matrix = anchoring @ widening
+    after = _misfit(equations, shift, matrix @ root)
+    if after > _POOR and after > _misfit(equations, 0 * shift, root):
+        return Calibration(span, 0 * shift, np.eye(len(root)))
+    return Calibration(span, shift, matrix)
 
 
 def estimating_equations(

@@ -20,10 +20,6 @@ from causalrl.scm.model import Model
 _GAP_LIMIT, _FORM_LIMIT = 0.2, 0.01
 
 
-def _credence(p_value: float, limit: float) -> float:
-    return max(1 - p_value / limit, 0.0)
-
-
 def _gap_credences(
     blocks: Sequence[Block], model: Model, forms: Collection[Placed], *, main: bool
 ) -> dict[str, float]:
@@ -32,7 +28,7 @@ def _gap_credences(
     states = [p for node, p in tests.items() if node in model.states]
     together = no_effect.combined(states) if states else 1.0
     return {
-        node: _credence(min(p, together) if node in model.states else p, _GAP_LIMIT)
+        node: max(1 - (min(p, together) if node in model.states else p) / _GAP_LIMIT, 0.0)
         for node, p in tests.items()
     }
 
@@ -47,14 +43,17 @@ def _form_credences(block: Block) -> dict[Placed, float]:
     owner = np.repeat(np.arange(len(forms)), [len(placed.places) for placed in forms])
     precision = np.linalg.pinv(block.covariance[np.ix_(places, places)], hermitian=True)
     pull = precision @ block.centre[places]
+    sizes = np.bincount(owner)
+    # Noise in a block of many weights, such as a curve, compounds over a person's steps.
+    limits = _FORM_LIMIT ** np.sqrt(sizes)
     while not found.all():
         waiting = np.flatnonzero(found == 0)
         squares = [no_effect.wald(pull, precision, np.flatnonzero(owner == k)) for k in waiting]
-        logs = stats.chi2.logsf(squares, np.bincount(owner)[waiting])
-        best = waiting[np.lexsort((-np.array(squares), logs))[0]]
-        found[best] = _credence(np.exp(logs.min()), _FORM_LIMIT)
-        if not found[best]:
+        ratios = stats.chi2.sf(squares, sizes[waiting]) / limits[waiting]
+        if ratios.min() >= 1:
             break
+        best = waiting[np.lexsort((-np.array(squares), ratios))[0]]
+        found[best] = 1 - ratios.min()
         own = owner == best
         slopes = np.linalg.lstsq(precision[np.ix_(own, own)], precision[own])[0]
         pull = pull - pull[own] @ slopes
@@ -67,11 +66,11 @@ def _estimate(
 ) -> np.ndarray:
     """A blend of estimates, in which each block is released as often as its credence says."""
     released = dict(forms)
-    # Any other form of an effect moves the group's mean, unless its gap is free to hold that.
+    # Any other form of an effect moves the groups' means, unless the gaps are free to hold them.
     least = max((x for placed, x in forms.items() if placed.doubt.attributes), default=0)
     for placed in (placed for placed in block.doubts if not placed.doubt.averaged):
         credence = gaps[placed.doubt.main][placed.question[0]]
-        released[placed] = max(credence, least * placed.doubt.main)
+        released[placed] = max(credence, least)
     levels = np.unique([0.0, *released.values(), 1.0])
     estimates = [
         block.shrunk(but=[placed for placed, credence in released.items() if credence >= level])

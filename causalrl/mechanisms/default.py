@@ -312,6 +312,7 @@ def _choose(
         parts = regression.predict(sites, regression.features({**own.parents, **latent}))
         fitted = regression.distribution(parts, sites.get("warp"))
         draft = changes.with_directions(draft, observed, own, fitted)
+    if observed.node in (*observed.schema.states, observed.schema.reward):
         extent = Extent.of(observed.recorded, observed._work.get(("person", observed.node)))
         draft = replace(draft, limits=changes.plausible(family, extent))
     return replace(draft, regressions=tuple(regressions)), sites

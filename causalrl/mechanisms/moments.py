@@ -72,6 +72,10 @@ class Moments:
         directed = self.form.directed(free, self.rows.parents)
         return directed.quantile(torch.from_numpy(noise)).numpy()
 
+    def _plausible(self, values: np.ndarray) -> np.ndarray:
+        """As a simulation would have them."""
+        return values.clip(*self.form.limits) if self.form.limits else values
+
     def _scores(self, weights: np.ndarray, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """Σ over copies of `shares` times the log density's gradient at `values`: (weight, row).
 
@@ -106,12 +110,12 @@ class Moments:
     def residuals(self, weights: np.ndarray, transform: Transform) -> np.ndarray:
         """f(y) - E[f(y) | parents] in each row, for the `transform` f."""
         nodes, shares = quadrature(len(self.rows))
-        expected = (transform(self._values_at(weights, nodes)) * shares).sum(0)
+        expected = (transform(self._plausible(self._values_at(weights, nodes))) * shares).sum(0)
         return transform(self.rows.value.numpy()) - expected
 
     def mean_gradients(self, weights: np.ndarray, transform: Transform) -> np.ndarray:
         """The gradient of E[f(y) | parents], which is Cov(f(y), score): (weight, row)."""
         nodes, shares = quadrature(len(self.rows))
         values = self._values_at(weights, nodes)
-        numbers = transform(values)
+        numbers = transform(self._plausible(values))
         return self._scores(weights, values, shares * (numbers - (numbers * shares).sum(0)))
