@@ -98,6 +98,7 @@ class Posterior:
     @property
     def diagnostics(self) -> pd.DataFrame:
         """For NUTS, each block's worst R-hat and effective sample size, and its divergences.
+        A block that the default had to sample has them too.
         Otherwise its `mismatch` with a normal, which is fine up to 1.5, or for your own draws the
         `distance` of their centre from the mode, which is fine up to 2.5."""
         table = pd.DataFrame.from_dict(dict(self._fit.diagnostics), orient="index")

@@ -110,6 +110,7 @@ class Audit(Findings):
         if is_care(self):
             found["by_path"] = self.by_path.to_dict("index")
         return found | {
+            "optimism": self.optimism,
             "constant": self.constant,
             "action_shares": {str(action): float(x) for action, x in self.action_shares.items()},
             "demographic_parity": self.demographic_parity,

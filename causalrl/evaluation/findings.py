@@ -28,6 +28,7 @@ from causalrl.seeds import stream
 
 CLEAR = 0.005
 """Unfairness is spoken of as real if its interval starts above this."""
+_NOTABLE = 0.25  # From so many SDs of the value, its optimism is mentioned.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,6 +79,11 @@ class Findings(Judged):
             said.append(
                 "An action is given at the first decision and then kept, so it counts once: "
                 "unfairness is that of the first decision."
+            )
+        if self.value and self.optimism and self.optimism > _NOTABLE * self.value.draws.std():
+            said.append(
+                f"The value is after taking off {self.optimism:.2g} for luck, as the policy and "
+                "the model learnt from the same people."
             )
         if is_care(self) and self.setting.fit.audited.exceptions is not None:
             data = self.setting.data

@@ -13,17 +13,23 @@ import numpy as np
 import torch
 from scipy import special
 
+from causalrl.data import Column
 from causalrl.evaluation.checks import FEWEST, Check, Effect, checked_equations
 from causalrl.inference.balance import NormalScores
 from causalrl.inference.fit import Fit
 from causalrl.scm.equation import Equation
-from causalrl.scm.model import Draws
+from causalrl.scm.model import Draws, Model
 from causalrl.scm.nodes import Phase
 from causalrl.scm.records import Cells, Records
 
 _NAME, _LIMIT, _LEVEL = "group records", 0.05, 0.05
 _REPLICATES, _DRAWS, _MOST_LABELS = 12, 12, 4
 _LEAST_SPREAD = 0.1  # In SDs of the node. Less is left only by a node that has no noise.
+
+
+def _equations(model: Model) -> list[Equation]:
+    """With the latent traits', as a trait would absorb a lasting gap that the model lacks."""
+    return [*checked_equations(model), *(e for e in model.stated if e.node in model.traits)]
 
 
 def _replayed(
@@ -40,14 +46,16 @@ def _residuals(
     """For the node, or each of its commonest labels: its words, and the residuals of its normal
     scores, (1 + draw, person, step). They are at the centre, and then under some draws."""
     model, data = records.model, records.data
-    recorded = data.known[node][~np.isnan(data.known[node])]
-    equations = [e for e in checked_equations(model) if e.node == node]
+    latent = node in model.traits
+    recorded = records.values[node][0].numpy() if latent else data.known[node]
+    recorded = recorded[~np.isnan(recorded)]
+    equations = [e for e in _equations(model) if e.node == node]
     if not len(recorded) or not np.ptp(recorded):
         return
     views = {repr(node): NormalScores.of(recorded)}
     if not all(equation.rule.ordered for equation in equations):
         values, counts = np.unique(recorded, return_counts=True)
-        labels = data.schema.columns[node].decode(values).tolist()
+        labels = data.schema.columns.get(node, Column(node)).decode(values).tolist()
         views = {
             f"how often {node!r} is {labels[k]!r}": NormalScores(
                 values, 2.0 * (values == values[k])
@@ -57,7 +65,8 @@ def _residuals(
     draws = fit.audited.take(np.arange(_DRAWS) * len(fit.audited) // _DRAWS)
     found = np.zeros((len(views), 1 + _DRAWS, *data.present.shape))
     for equation in equations:
-        if not len((cells := records.observed(equation))[0]):
+        cells = records.cells(equation) if latent else records.observed(equation)
+        if not len(cells[0]):
             continue
         noise = rng.standard_normal((_REPLICATES // 2, len(cells[0]), equation.rule.width))
         copies = _replayed(fit.centre, records, equation, cells, np.concatenate([noise, -noise]))
@@ -92,7 +101,7 @@ def _contrasts(records: Records, node: str) -> Iterator[tuple[str, np.ndarray]]:
 def _effects(fit: Fit, records: Records, rng: np.random.Generator) -> Iterator[Effect]:
     model, data = records.model, records.data
     groups = np.unique(data.world)
-    for node in dict.fromkeys(equation.node for equation in checked_equations(model)):
+    for node in dict.fromkeys(equation.node for equation in _equations(model)):
         for what, residuals in _residuals(fit, records, node, rng):
             for aspect, weights in _contrasts(records, node):
                 sums = (residuals * weights).sum(2)

@@ -20,23 +20,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 
-from causalrl.data.schema import TIME
-from causalrl.inference.balance import NormalScores, by_person, moment_covariance
+from causalrl.inference.estimating import EstimatingEquations, estimating_equations
 from causalrl.inference.laplace import Normal
+from causalrl.inference.latent import Marginal
 from causalrl.inference.objective import Objective
 from causalrl.mechanisms.default import form_of
-from causalrl.mechanisms.gauss_newton import Rows
-from causalrl.mechanisms.likelihood import modelled_rows
-from causalrl.mechanisms.moments import Moments, Transform
 from causalrl.parallel import end_to_end
-from causalrl.shortcuts import allowance
+from causalrl.scm.records import Records
 
-_SAMPLE_ROWS, _NEWTON_STEPS, _PROBES = 6_000, 6, 4
+_NEWTON_STEPS, _PROBES, _TRAIT_DRAWS = 6, 4, 8
 _SETTLED = 0.25  # A Newton step's squared length, in posterior SDs.
 _POOR = 4.0  # Draws that miss the moments by two standard errors.
 
@@ -68,133 +64,6 @@ def _power(matrix: np.ndarray, exponent: float, least: float = 0.0) -> np.ndarra
     strengths, axes = np.linalg.eigh(matrix)
     floor = max(least, 1e-14 * strengths[-1], 1e-300)
     return (axes * strengths.clip(min=floor) ** exponent) @ axes.T
-
-
-def _mass(rows: Rows) -> np.ndarray:
-    return np.ones(len(rows)) if rows.mass is None else rows.mass.numpy()
-
-
-@dataclass(frozen=True)
-class EstimatingEquations:
-    """The moments g of one regression, at and around the posterior's `mode`."""
-
-    moments: Moments
-    mode: np.ndarray
-    group: np.ndarray
-    """Each row's world."""
-    period: np.ndarray | None
-    """Each row's, numbered from 0, if people entered at different times."""
-    is_state: bool
-    is_reward: bool
-
-    @cached_property
-    def _terms(self) -> list:
-        return self.moments.regression.predictors["location"].terms
-
-    @cached_property
-    def anchors(self) -> np.ndarray:
-        return np.flatnonzero([term.anchored for term in self._terms])
-
-    @cached_property
-    def _of_groups(self) -> np.ndarray:
-        return np.array([bool(self._terms[k].attributes) for k in self.anchors])
-
-    @cached_property
-    def _transforms(self) -> list[tuple[Transform, np.ndarray]]:
-        """Each f, and the moments that use it. A state's gaps go by rank, as decisions do."""
-        ranked = self._of_groups & self.is_state | (not self.is_reward)
-        scores = NormalScores.of(self.moments.rows.value.numpy())
-        pairs: list[tuple[Transform, np.ndarray]] = [(scores, ranked), (np.asarray, ~ranked)]
-        return [(transform, own) for transform, own in pairs if own.any()]
-
-    def _residuals(self, moments: Moments, weights: np.ndarray) -> np.ndarray:
-        """(moment, row)."""
-        found = np.empty((len(self.anchors), len(moments.rows)))
-        for transform, own in self._transforms:
-            found[own] = moments.residuals(weights, transform)
-        return found
-
-    @cached_property
-    def _recorded(self) -> np.ndarray:
-        chunks = (replace(self.moments, rows=rows) for rows in self.moments.rows.chunks())
-        return np.hstack([self._residuals(chunk, self.mode) for chunk in chunks])
-
-    @cached_property
-    def _instruments(self) -> np.ndarray:
-        """h: (moment, row). On a calendar, actions are compared within each period."""
-        terms = dict.fromkeys(self._terms[k] for k in self.anchors)
-        columns = np.vstack([self.moments.design.basis("by", term.by) for term in terms])
-        if self.period is None:
-            return columns
-        mass = _mass(self.moments.rows)
-        for k in np.flatnonzero(~self._of_groups)[1:]:
-            means = np.bincount(self.period, columns[k] * mass) / np.bincount(self.period, mass)
-            columns[k] -= means[self.period]
-        return columns
-
-    @property
-    def _person(self) -> np.ndarray:
-        assert self.moments.rows.person is not None
-        return self.moments.rows.person
-
-    @cached_property
-    def _sample(self) -> tuple[Moments, np.ndarray, np.ndarray]:
-        """The rows on which slopes are measured: their moments, places, and inverse chances.
-
-        They are whole people's, and as many from each group as it can give.
-        """
-        sizes = np.bincount(self.group)
-        share = allowance(_SAMPLE_ROWS) / np.count_nonzero(sizes) / sizes.clip(1)
-        chances = share.clip(max=1)[self.group]
-        if len(chances) <= allowance(_SAMPLE_ROWS):
-            return self.moments, np.arange(len(chances)), np.ones(len(chances))
-        lots = np.random.default_rng(0).random(self._person.max() + 1)[self._person]
-        places = np.flatnonzero(lots <= np.maximum(chances, lots.min()))
-        rows = self.moments.rows.take(torch.from_numpy(places))
-        return replace(self.moments, rows=rows), places, 1 / chances[places]
-
-    @cached_property
-    def _sampled_instruments(self) -> np.ndarray:
-        _, places, counts = self._sample
-        return (self._instruments * _mass(self.moments.rows))[:, places] * counts
-
-    def score_covariance(self) -> np.ndarray:
-        """The filling of the sandwich: Σ over people of their scores' outer product."""
-        moments, places, counts = self._sample
-        scores = moments.scores(self.mode) * _mass(moments.rows) * np.sqrt(counts)
-        sums = by_person(scores, self._person[places])
-        sums -= sums.mean(1, keepdims=True)
-        return sums @ sums.T
-
-    @cached_property
-    def prior_precision(self) -> np.ndarray:
-        return torch.cat(list(self.moments.regression.prior_scales.values())).numpy() ** -2.0
-
-    @cached_property
-    def covariance(self) -> np.ndarray:
-        """V."""
-        mass = _mass(self.moments.rows)
-        return moment_covariance(self._instruments, self._recorded, mass, self._person)
-
-    @cached_property
-    def _unsampled(self) -> np.ndarray:
-        """What g has at the mode beyond the sample's estimate of it."""
-        everyone = (self._instruments * self._recorded) @ _mass(self.moments.rows)
-        return everyone - self._sampled(self.mode)
-
-    def _sampled(self, weights: np.ndarray) -> np.ndarray:
-        return (self._sampled_instruments * self._residuals(self._sample[0], weights)).sum(1)
-
-    def __call__(self, weights: np.ndarray) -> np.ndarray:
-        return self._sampled(weights) + self._unsampled
-
-    def jacobian(self, weights: np.ndarray) -> np.ndarray:
-        """Minus the derivative of g: (moment, weight)."""
-        found = np.empty((len(self.anchors), len(weights)))
-        for transform, own in self._transforms:
-            gradients = self._sample[0].mean_gradients(weights, transform)
-            found[own] = self._sampled_instruments[own] @ gradients.T
-        return found
 
 
 def _sandwich(equations: EstimatingEquations, root: np.ndarray) -> np.ndarray:
@@ -261,35 +130,53 @@ def _calibrated(equations: EstimatingEquations, covariance: np.ndarray, span: sl
     return Calibration(span, shift, matrix)
 
 
-def estimating_equations(
-    objective: Objective, mode: np.ndarray
-) -> Iterator[tuple[EstimatingEquations, slice]]:
-    """Those of each regression of a default mechanism that is fitted alone, and its coordinates."""
-    equation, *others = objective.equations
-    model, data = objective.records.model, objective.records.data
-    hidden = any(x.node in (*model.traits, *model.moving) for x in equation.parents.values())
-    if others or hidden or (form := form_of(equation.mechanism)) is None:
-        return
-    (values,), ((person, step),) = objective.rows, objective.cells
-    parents = {name: values[name].double() for name in equation.parents}
-    parents[TIME] = torch.from_numpy(data.times[person, step])
-    calendar = np.ptp(data.start) and not data.schema.clock.irregular and TIME in model.graph.dag
-    everyone = Rows(parents, values[equation.node].double(), objective.masses[0], person=person)
-    sizes = (sum(map(len, x.prior_scales.values())) for x in form.regressions)
-    for k, span in enumerate(end_to_end(sizes)):
-        rows = modelled_rows(form, k, everyone)
-        if len(rows) and np.ptp(rows.value.numpy()):
-            moments = Moments(form, form.regressions[k], rows)
-            roles = equation.node in model.states, equation.node == data.schema.reward
-            period = np.unique(rows.parents[TIME].numpy(), return_inverse=True)[1]
-            strata = data.world[rows.person], period if calendar else None
-            yield EstimatingEquations(moments, mode[span], *strata, *roles), span
+def _all_equations(
+    objective: Objective, records: Records, normal: Normal
+) -> Iterator[tuple[EstimatingEquations, np.ndarray, slice]]:
+    """For each default regression in a block: its equations, its covariance and its place."""
+    coordinates = objective.coordinates
+    spans = dict(zip(coordinates.shapes, end_to_end(coordinates.sizes), strict=True))
+    for equation in (e for e in objective.equations if e.sites):
+        start = spans[next(iter(equation.sites))].start
+        for equations, span in estimating_equations(records, equation, normal.mean, start):
+            yield equations, normal.root[span] @ normal.root[span].T, span
+
+
+def _with_even_traits(objective: Marginal, normal: Normal) -> Iterator[Records]:
+    """The records with some draws of the latent traits.
+
+    A trait with no cause is alike in all groups. So if it is continuous, each group's mean of it
+    is moved to everyone's, and the gap that it had absorbed is left in the residuals.
+    """
+    records, data = objective.records, objective.records.data
+    parameters = objective.coordinates.parameters(torch.from_numpy(normal.mean[None]))
+    drawn = objective.sample(parameters, _TRAIT_DRAWS, np.random.default_rng(0))
+    for name, values in drawn.items():
+        if records.model.levels(name) or records.model.nodes[name].parents:
+            continue
+        for row in values.numpy():
+            means = np.bincount(data.world, row * data.mass, data.schema.worlds)
+            row += means.sum() / data.mass.sum() - means[data.world] / data.group_sizes[data.world]
+    for k in range(_TRAIT_DRAWS):
+        traits = {name: values[k, None] for name, values in drawn.items()}
+        yield replace(records, values=records.values | traits)
+
+
+def _given_traits(objective: Marginal, normal: Normal) -> list[Calibration]:
+    """Shifts alone, averaged over the traits. The marginal likelihood is by person already."""
+    if not any(form_of(equation.mechanism) for equation in objective.equations):
+        return []
+    shift = np.zeros(len(normal.mean))
+    for records in _with_even_traits(objective, normal):
+        for equations, covariance, span in _all_equations(objective, records, normal):
+            root = np.linalg.cholesky(covariance)
+            shift[span] += _anchoring(equations, root, root)[0] / _TRAIT_DRAWS
+    return [Calibration(slice(None), shift, np.eye(len(shift)))]
 
 
 @np.errstate(all="ignore")
 def calibrations(objective: Objective, normal: Normal) -> list[Calibration]:
     """The maps for a block whose posterior, given its completed rows, is about this normal."""
-    return [
-        _calibrated(equations, normal.root[span] @ normal.root[span].T, span)
-        for equations, span in estimating_equations(objective, normal.mean)
-    ]
+    if isinstance(objective, Marginal):
+        return _given_traits(objective, normal)
+    return [_calibrated(*x) for x in _all_equations(objective, objective.records, normal)]

@@ -74,7 +74,8 @@ class Moments:
 
     def _plausible(self, values: np.ndarray) -> np.ndarray:
         """As a simulation would have them."""
-        return values.clip(*self.form.limits) if self.form.limits else values
+        low, high = self.form.limits or (-np.inf, np.inf)
+        return values.clip(low, high)
 
     def _scores(self, weights: np.ndarray, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """Σ over copies of `shares` times the log density's gradient at `values`: (weight, row).
