@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 from scipy import stats
@@ -20,6 +21,9 @@ from causalrl.inference.blocks import Block
 from causalrl.scm.model import Model
 
 _MOST, _FOR_MANY = 0.08, 0.25
+_LEVEL, _FOR_CARE = 0.05, 0.5
+"""Noise in the care adds to whatever real effects pass through it, so the draws without that noise
+must be enough to span them: if its test does not reject, also the half nearest to no effect."""
 _GOLDEN = (5**0.5 - 1) / 2
 
 Null = tuple[str, bool]
@@ -115,13 +119,29 @@ def _zeroed(points: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> n
     return moved
 
 
+def _nearest(block: Block, share: float) -> np.ndarray:
+    """The share of the draws in which the block's doubtful weights are nearest to zero."""
+    places = places_of(block.doubts)
+    own = block.points[:, places]
+    precision = np.linalg.pinv(block.covariance[np.ix_(places, places)], hermitian=True)
+    return (own @ precision * own).sum(1).argsort().argsort() < share * len(own)
+
+
 def mixed_in(block: Block, points: np.ndarray, p_values: Mapping[Null, float]) -> np.ndarray:
     """The `points`, some of them replaced by the block's own with a node's effects removed."""
-    nulls = [null for null in dict.fromkeys(map(_null_of, block.doubts)) if null in p_values]
-    removed: list[Placed] = []
+    if not any(_null_of(placed) in p_values for placed in block.doubts):
+        return points
+    removed: dict[Null, np.ndarray] = {}
+    places: dict[Null, np.ndarray] = {}
+    for null in (x for x in dict.fromkeys(map(_null_of, block.doubts)) if x in p_values):
+        places[null] = places_of([x for x in block.doubts if _null_of(x) == null])
+        removed[null] = without_effect(len(points), p_values[null])
+        if null[0] == block.objective.records.data.schema.action and p_values[null] >= _LEVEL:
+            removed[null] |= _nearest(block, _FOR_CARE)
     points = points.copy()
-    for null in sorted(nulls, key=p_values.__getitem__, reverse=True):
-        removed += [placed for placed in block.doubts if _null_of(placed) == null]
-        chosen = without_effect(len(points), p_values[null])
-        points[chosen] = _zeroed(block.points[chosen], block.covariance, places_of(removed))
+    table = np.array([*removed.values()]).T
+    for pattern in np.unique(table[table.any(1)], axis=0):
+        rows = (table == pattern).all(1)
+        zero = np.concatenate(list(compress(places.values(), pattern)))
+        points[rows] = _zeroed(block.points[rows], block.covariance, zero)
     return points
