@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test workers lint manual tutorials benchmark
+.PHONY: demo test long workers lint manual tutorials benchmark
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -16,7 +16,10 @@ demo: .venv/installed
 
 # Idle threads would otherwise spin, and take the other worker's core.
 test: .venv/installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile -m 'not manual and not workers'
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile -m 'not manual and not workers and not long'
+
+long: .venv/installed
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 -m long
 
 workers: .venv/installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile -m workers

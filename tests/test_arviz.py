@@ -251,7 +251,7 @@ def test_the_pareto_limit_follows_the_number_of_draws(draws):
     scm = causalrl.SCM(nx.DiGraph([("g", "y")]), sensitive="g")
     scm.mechanism(lambda g: dist.Normal(pyro.sample("m", dist.Normal(0, 1)) + 0 * g, 1), node="y")
     with warnings.catch_warnings(action="ignore"):
-        posterior = scm.fit(data, draws=draws)
+        posterior = scm.fit(data, draws=draws, seed=1)
         found = causalrl.compare_models({"only": posterior}, data)["unreliable"].item()
         exported = posterior.to_arviz(log_likelihood=True)
         shapes = np.asarray(arviz.loo(exported, pointwise=True, reff=1.0).pareto_k)

@@ -11,6 +11,7 @@ import causalrl
 from causalrl.evaluation.budget import Budget, _shortlist
 
 
+@pytest.mark.long
 def test_budgets_are_truly_met_and_buy_value(linear, tmp_path):
     policies = {
         budget: causalrl.fqi(linear.data, linear.posterior, budget=budget)
@@ -57,6 +58,7 @@ def test_a_rival_model_binds_too(misled):
     assert true["with rival"].unfairness.mean <= 0.08 < true["alone"].unfairness.mean
 
 
+@pytest.mark.long
 def test_the_frontier_runs_from_constant_to_unconstrained(linear):
     table = causalrl.frontier(linear.data, fitted(linear.data), effort=0.5).table()
     assert (table.index[0], table.index[-1]) == ("constant", "full")

@@ -148,20 +148,23 @@ def test_a_start_for_a_site_that_it_lacks_is_refused(waves):
         with_mechanism(Misspelt()).fit(waves)
 
 
-def test_the_default_can_be_named_and_built_on(linear, tmp_path):
+def test_the_default_can_be_named_and_built_on(tmp_path):
     class Unshrunk(causalrl.Default):
         def shrinkage(self):
             return {}
 
-    scm, one = causalrl.SCM.default(linear.data), Unshrunk()
+    data = causalrl.process("linear", delta=0).simulate(200, horizon=3)
+    scm, one = causalrl.SCM.default(data), Unshrunk()
+    default = scm.fit(data)
     for attach in (scm.mechanism, scm.initial):
         attach(one, node="state")
-    scm.fit(linear.data).save(tmp_path / "fit")
+    scm.fit(data).save(tmp_path / "fit")
     posterior = causalrl.load(tmp_path / "fit")
-    assert posterior.mechanisms.equals(linear.posterior.mechanisms)
-    for site, draws in linear.posterior.parameters.items():
+    assert posterior.mechanisms.equals(default.mechanisms)
+    for site, draws in default.parameters.items():
         assert np.array_equal(posterior.parameters[site], draws)
-    assert not posterior.fair_table(linear.data).equals(linear.posterior.fair_table(linear.data))
+    gaps = [x.fair_table(data).eval("`state[1]` - `state[0]`").std() for x in (default, posterior)]
+    assert gaps[0] < gaps[1]
 
 
 def test_nothing_outside_its_package_asks_whether_a_mechanism_is_the_default():

@@ -16,7 +16,7 @@ def futile(seed, people=150):
 
 
 def audited(policy, posterior, data):
-    return causalrl.audit(policy, posterior, data, effort=0.4)
+    return causalrl.audit(policy, posterior, data, effort=0.7)
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,7 @@ def study():
     return data, posterior, causalrl.fqi(data, posterior, simulate=False)
 
 
+@pytest.mark.long
 def test_where_nothing_can_be_gained_nothing_is_on_average():
     gains, luck = [], []
     for data in map(futile, range(6)):

@@ -201,6 +201,7 @@ def test_a_parameter_or_a_last_node_can_still_be_set_in_the_flat_program(data):
     assert max(abs(nodes[f"{name}.gap"]["value"]) for name in ("pain", "relief")) < 0.01
 
 
+@pytest.mark.long
 def test_an_audit_from_the_users_own_guide_agrees_with_the_fit(data):
     guide = AutoMultivariateNormal(SCM.model, init_loc_fn=init_to_median, init_scale=0.03)
     svi = SVI(SCM.model, guide, pyro.optim.ClippedAdam({"lr": 0.04, "lrd": 0.995}), Trace_ELBO())

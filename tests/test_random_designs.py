@@ -11,6 +11,7 @@ SEEDS = range(8)
 
 
 @pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
+@pytest.mark.long
 def test_most_random_designs_go_from_the_table_to_a_served_decision(tmp_path):
     refusals = {seed: said for seed in SEEDS if (said := run(seed, tmp_path))}
     assert len(refusals) <= len(SEEDS) / 3, refusals

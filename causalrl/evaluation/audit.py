@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.errors import DataError
+from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation import blind_spots
 from causalrl.evaluation.concentration import concentration
 from causalrl.evaluation.deployed import deployed, in_use
@@ -18,7 +18,9 @@ from causalrl.evaluation.setting import Setting
 from causalrl.parallel import one_thread
 from causalrl.policies.care import EstimatedCare, LoggedCare
 from causalrl.policies.familiar import Familiar
+from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Policy, answers, replays
+from causalrl.policies.tree import Tree
 from causalrl.shortcuts import ledger
 from causalrl.threads import side_by_side
 
@@ -44,6 +46,7 @@ def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
         "checks": checks,
         "value": None,
         "optimism": None,
+        "_uncorrected": "",
         "_group_values": {},
         "_chosen": chosen,
         "_taken": taken,
@@ -113,8 +116,15 @@ def _without_optimism(fields: Fields) -> Fields:
     if fields["value"] is None:
         return fields
     with one_thread(), ledger(setting.plan.effort) as taken:
-        optimism = setting.optimism(policy)
+        try:
+            optimism = setting.optimism(policy)
+        except CausalRLError as error:  # Half of a small study may be too few to learn from.
+            cause = f"it could not be learnt again from half of them. {error}"
+            return fields | {"_uncorrected": cause}
     if optimism is None:
+        source = policy._source if isinstance(policy, Greedy | Tree) else None
+        if source and source.digest == setting.fit.fitted_to:
+            return fields | {"_uncorrected": "their records are not here. Audit it on those data."}
         return fields
     seed = setting.plan.seed
     groups = {k: optimism.removed(x, seed, k) for k, x in fields["_group_values"].items()}

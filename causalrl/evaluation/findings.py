@@ -45,6 +45,8 @@ class Findings(Judged):
     optimism: float | None
     """What was taken off the value, since the policy and the model learnt from the same people.
     None if they did not."""
+    _uncorrected: str = field(repr=False)
+    """Why the optimism is unknown, if it is."""
     _group_values: Mapping[int, Estimate] = field(repr=False)
     _deployed: Deployed = field(repr=False)
     _shares_in_use: np.ndarray = field(repr=False)
@@ -79,6 +81,11 @@ class Findings(Judged):
             said.append(
                 "An action is given at the first decision and then kept, so it counts once: "
                 "unfairness is that of the first decision."
+            )
+        if self._uncorrected:
+            said.append(
+                "The value may be too high. The policy and the model learnt from the same people, "
+                f"and that was not corrected, as {self._uncorrected}"
             )
         if self.value and self.optimism and self.optimism > _NOTABLE * self.value.draws.std():
             said.append(
@@ -173,12 +180,6 @@ class Findings(Judged):
         learnt = isinstance(policy, Greedy | Tree) or promise is not None
         if not learnt or self.value is None:
             return said
-        source = policy._source if isinstance(policy, Greedy | Tree) else None
-        if self.optimism is None and source and source.digest == setting.fit.fitted_to:
-            said.append(
-                "The value may be too high: the policy and the model learnt from the same people, "
-                "whose records are not here to correct it. Fit the model to the audited data."
-            )
         action = listing([setting.data.schema.actions[setting.ranked_actions[0]]])
         names = {"logged care": "the logged care", "best constant": f"always choosing {action}"}
         if self._limits:

@@ -119,11 +119,16 @@ class CrossFit:
         chosen = stream(self.plan.seed, 30).permutation(self.shared)[:most]
         return self.fitted.take(np.sort(chosen))
 
+    @property
+    def _splits(self) -> int:
+        """Like any simulation, they follow the effort."""
+        return max(round(_SPLITS * self.plan.crowd), 2)
+
     @cached_property
     def _halves(self) -> list[np.ndarray]:
         """Each split's two, one after the other. Every group is dealt evenly between them."""
         rng, world = stream(self.plan.seed, 34), self._people.world
-        orders = (np.lexsort((rng.random(len(world)), world)) for _ in range(_SPLITS))
+        orders = (np.lexsort((rng.random(len(world)), world)) for _ in range(self._splits))
         return [np.sort(order[side::2]) for order in orders for side in (0, 1)]
 
     @cached_property
@@ -157,7 +162,7 @@ class CrossFit:
 
     def optimism(self, policy: Greedy | Tree, goal: Goal) -> Optimism:
         people, ours = len(self._people), self._models.model.compiled and self_contained(policy)
-        tasks = [partial(self._quietly, policy, goal, split) for split in range(_SPLITS)]
+        tasks = [partial(self._quietly, policy, goal, split) for split in range(self._splits)]
         found = side_by_side(tasks, threads=ours)
         # Luck falls as the root of the people, and bears on the model by their share of it.
         scale = np.sqrt(people * len(self.shared)) / len(self.fitted)

@@ -66,7 +66,7 @@ class Setting:
         fitted = self.data if self.fit.fitted_to == self.data.digest else self.fitted
         if fitted is None or not isinstance(policy, Greedy | Tree) or policy._source is None:
             return None
-        if len(shared := policy._source.among(fitted)) < FEWEST:
+        if len(shared := policy._source.among(fitted)) < min(FEWEST, len(fitted)):
             return None
         folds = CrossFit(self.fit, fitted, shared, self.plan.for_people(self.fit, fitted))
         return self._cross_fits.setdefault(shared.tobytes(), folds).optimism(policy, self.goal)

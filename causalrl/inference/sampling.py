@@ -63,7 +63,7 @@ def _sampled(
     Slices cope with any cliff, but their cost grows with the number of parameters.
     """
     if len(normal.mean) <= _MOST_SLICED:
-        points = slice_sample(objective, normal, max(draws, _FEWEST_SLICES), rng)
+        points = slice_sample(objective, normal, max(draws, 2 * _FEWEST_SLICES), rng)
         return points, diagnose(objective, points[None])
     length = -(-max(draws, _FEWEST_DRAWS) // _CHAINS)
     ((chains, diverged),) = nuts(
