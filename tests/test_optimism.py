@@ -75,3 +75,12 @@ def test_without_the_records_it_says_that_it_cannot_correct(study, tmp_path):
     _, posterior, policy = study
     result = audited(policy, reloaded(posterior, tmp_path), futile(1))
     assert result.optimism is None and "The value may be too high" in " ".join(result.reasons)
+
+
+def test_a_policy_that_is_the_best_constant_does_not_lose_to_it():
+    _, group, action, state, luck = coins(300, 1, seed=2)
+    data = load(table(group, state=(state > 9) + group[:, None] * 1.0, action=action, reward=luck))
+    posterior, policy = fitted(data), causalrl.baselines(data)["unaware"]
+    result = audited(policy, posterior, data)
+    gain = result.gains.loc["best constant"]
+    assert result.optimism > 0 and gain.lower <= 0 <= gain.upper

@@ -45,8 +45,9 @@ def _on_records(name: str, asked: Policy, setting: Setting) -> Fields:
         "setting": setting,
         "checks": checks,
         "value": None,
-        "optimism": None,
-        "_uncorrected": "",
+        "_optimism": None,
+        "_uncorrected_value": None,
+        "_why_uncorrected": "",
         "_group_values": {},
         "_chosen": chosen,
         "_taken": taken,
@@ -120,17 +121,20 @@ def _without_optimism(fields: Fields) -> Fields:
             optimism = setting.optimism(policy)
         except CausalRLError as error:  # Half of a small study may be too few to learn from.
             cause = f"it could not be learnt again from half of them. {error}"
-            return fields | {"_uncorrected": cause}
+            return fields | {"_why_uncorrected": cause}
     if optimism is None:
         source = policy._source if isinstance(policy, Greedy | Tree) else None
         if source and source.digest == setting.fit.fitted_to:
-            return fields | {"_uncorrected": "their records are not here. Audit it on those data."}
+            return fields | {
+                "_why_uncorrected": "their records are not here. Audit it on those data."
+            }
         return fields
     seed = setting.plan.seed
     groups = {k: optimism.removed(x, seed, k) for k, x in fields["_group_values"].items()}
     return fields | {
         "value": optimism.removed(fields["value"], seed),
-        "optimism": optimism.mean,
+        "_optimism": optimism,
+        "_uncorrected_value": fields["value"],
         "_group_values": groups,
         "_taken": fields["_taken"] + taken,
     }

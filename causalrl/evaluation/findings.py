@@ -17,6 +17,7 @@ from causalrl.evaluation.exceptions import exceptions_of
 from causalrl.evaluation.judged import Judged, summarised
 from causalrl.evaluation.merit import OFTEN, unfamiliar
 from causalrl.evaluation.off_policy import Evaluation, OffPolicy
+from causalrl.evaluation.optimism import Optimism
 from causalrl.evaluation.verdict import Figures
 from causalrl.parallel import one_thread
 from causalrl.policies.care import LoggedCare
@@ -42,10 +43,9 @@ class Findings(Judged):
     """Unfairness for people like these, when the policy chooses the actions with no blanks."""
     value: Estimate | None
     """The expected discounted reward from the first step. None if the model has no reward."""
-    optimism: float | None
-    """What was taken off the value, since the policy and the model learnt from the same people.
-    None if they did not."""
-    _uncorrected: str = field(repr=False)
+    _optimism: Optimism | None = field(repr=False)
+    _uncorrected_value: Estimate | None = field(repr=False)
+    _why_uncorrected: str = field(repr=False)
     """Why the optimism is unknown, if it is."""
     _group_values: Mapping[int, Estimate] = field(repr=False)
     _deployed: Deployed = field(repr=False)
@@ -54,6 +54,12 @@ class Findings(Judged):
     """The policy's probabilities at the recorded decisions: (decision, action)."""
     _others: dict[str, Findings] = field(repr=False)
     """The audits that were made together with it."""
+
+    @property
+    def optimism(self) -> float | None:
+        """What was taken off the value, since the policy and the model learnt from the same
+        people. None if they did not."""
+        return self._optimism.mean if self._optimism else None
 
     @property
     def constant(self) -> bool:
@@ -82,10 +88,10 @@ class Findings(Judged):
                 "An action is given at the first decision and then kept, so it counts once: "
                 "unfairness is that of the first decision."
             )
-        if self._uncorrected:
+        if self._why_uncorrected:
             said.append(
                 "The value may be too high. The policy and the model learnt from the same people, "
-                f"and that was not corrected, as {self._uncorrected}"
+                f"and that was not corrected, as {self._why_uncorrected}"
             )
         if self.value and self.optimism and self.optimism > _NOTABLE * self.value.draws.std():
             said.append(
@@ -161,13 +167,23 @@ class Findings(Judged):
         the `probability` that the gain is above zero. They are computed when first asked for."""
         value, setting, actions = value_of(self), self.setting, self.setting.data.schema.actions
         care = next((x.value for x in self._others.values() if is_care(x)), None)
-        rivals = {
-            "logged care": care or setting.value_of_care,
-            "best constant": setting.best_constant([self._limits.get(x, 1) for x in actions]),
-        }
-        gains = {name: value - x for name, x in rivals.items() if x}
+        care = care or setting.value_of_care
+        constant = setting.best_constant([self._limits.get(x, 1) for x in actions])
+        gains = {"logged care": value - care} if care else {}
+        gains["best constant"] = self._over_constant(constant)
         rows = [x.summary() | {"probability": np.mean(x.draws > 0)} for x in gains.values()]
         return pd.DataFrame(rows, pd.Index(gains, name="over"))
+
+    def _over_constant(self, constant: Estimate) -> Estimate:
+        gain = (self._uncorrected_value or value_of(self)) - constant
+        if self._optimism is None or not gain.draws.any():
+            return gain
+        return self._extra_optimism.removed(gain, self.setting.plan.seed)
+
+    @cached_property
+    def _extra_optimism(self) -> Optimism:
+        assert self._optimism is not None
+        return self._optimism.beyond_best_constant(self.setting.goal)
 
     @cached_property
     def _cautions(self) -> list[str]:

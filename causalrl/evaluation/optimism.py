@@ -14,6 +14,7 @@ terms, and so miss the luck in that. Where no action matters, the two about canc
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -28,11 +29,13 @@ from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.trainer import Trainer
 from causalrl.inference.fit import Fit
 from causalrl.inference.refits import perturbed
+from causalrl.parallel import one_thread
 from causalrl.policies.confident import Confident
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Training
 from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.protocol import Policy, answers, self_contained
+from causalrl.policies.rules import Lottery
 from causalrl.policies.safe import with_doubt
 from causalrl.policies.tree import Tree, grow
 from causalrl.scm.model import Draws
@@ -53,10 +56,15 @@ class Optimism:
 
     overall: np.ndarray
     by_group: dict[int, np.ndarray]
+    halves: CrossFit
 
     @property
     def mean(self) -> float:
         return max(float(self.overall.mean()), 0.0)
+
+    def beyond_best_constant(self, goal: Goal) -> Optimism:
+        """That of the gain over the best single action, which has luck of its own."""
+        return Optimism(self.overall - self.halves.of_best_constant(goal), {}, self.halves)
 
     def removed(self, value: Estimate, seed: int, group: int | None = None) -> Estimate:
         """The value less the optimism, and with the doubt about that."""
@@ -146,31 +154,44 @@ class CrossFit:
         training = Training(gamma, progress=False, effort=self.plan.effort)
         return Trainer(data, fit, training, self.plan.seed, rough=True)
 
-    def _split(self, policy: Greedy | Tree, goal: Goal, split: int) -> dict[int | None, float]:
-        """One split's estimate, by group and, under None, for everyone."""
-        halves = np.arange(2) + 2 * split
-        relearnt = [_relearnt(policy, self._trainer(half, goal.gamma)) for half in halves.tolist()]
-        models = self._models.take(halves.repeat(_REPEATS))
+    def _values(
+        self, policies: Sequence[Policy], goal: Goal, split: int
+    ) -> dict[int | None, np.ndarray]:
+        """(policy, model of the split's half): by group and, under None, for everyone."""
+        models = self._models.take((np.arange(2) + 2 * split).repeat(_REPEATS))
         plan = replace(self.plan, seed=self.plan.seed + split, workers=1, progress=False)
-        first, second = (
-            {None: value, **groups}
-            for value, groups in values(relearnt, models, self._people, goal, plan)
-        )
-        # The first policy's lead, under each half's model. Both policies met the same noise.
-        leads = {key: (first[key] - second[key]).draws.reshape(2, -1).mean(1) for key in first}
-        return {key: (own - other) / 2 for key, (own, other) in leads.items()}
+        found = values(policies, models, self._people, goal, plan)
+        each = [{None: value, **groups} for value, groups in found]
+        return {
+            key: np.array([own[key].draws.reshape(2, -1).mean(1) for own in each])
+            for key in each[0]
+        }
+
+    def _of(self, tables: np.ndarray) -> np.ndarray:
+        """Each split's optimism, from values that are (split, half's policy, half's model)."""
+        leads = tables[:, 0] - tables[:, 1]  # Both policies met the same noise.
+        # Luck falls as the root of the people, and bears on the model by their share of it.
+        scale = np.sqrt(len(self._people) * len(self.shared)) / len(self.fitted)
+        return scale * (leads[:, 0] - leads[:, 1]) / 2
+
+    def _split(self, policy: Greedy | Tree, goal: Goal, split: int) -> dict[int | None, np.ndarray]:
+        # What the policy's own training had to say has been said.
+        with holding_warnings(), ledger(self.plan.effort):
+            trainers = (self._trainer(2 * split + side, goal.gamma) for side in (0, 1))
+            return self._values([_relearnt(policy, x) for x in trainers], goal, split)
 
     def optimism(self, policy: Greedy | Tree, goal: Goal) -> Optimism:
-        people, ours = len(self._people), self._models.model.compiled and self_contained(policy)
-        tasks = [partial(self._quietly, policy, goal, split) for split in range(self._splits)]
+        ours = self._models.model.compiled and self_contained(policy)
+        tasks = [partial(self._split, policy, goal, split) for split in range(self._splits)]
         found = side_by_side(tasks, threads=ours)
-        # Luck falls as the root of the people, and bears on the model by their share of it.
-        scale = np.sqrt(people * len(self.shared)) / len(self.fitted)
-        by_key = {key: scale * np.array([one[key] for one in found]) for key in found[0]}
+        by_key = {key: self._of(np.array([one[key] for one in found])) for key in found[0]}
         groups = {key: x for key, x in by_key.items() if key is not None}
-        return Optimism(by_key[None], groups)
+        return Optimism(by_key[None], groups, self)
 
-    def _quietly(self, policy: Greedy | Tree, goal: Goal, split: int) -> dict[int | None, float]:
-        """What the policy's own training had to say has been said."""
-        with holding_warnings(), ledger(self.plan.effort):
-            return self._split(policy, goal, split)
+    def of_best_constant(self, goal: Goal) -> np.ndarray:
+        """Each split's optimism for the best single action, which is chosen by the model too."""
+        schema = self.fitted.schema
+        constants = [Lottery(schema, chances) for chances in np.eye(len(schema.actions))]
+        with one_thread(), ledger(self.plan.effort):
+            tables = [self._values(constants, goal, k)[None] for k in range(self._splits)]
+        return self._of(np.array([table[table.argmax(0)] for table in tables]))
