@@ -16,7 +16,8 @@ from causalrl.inference.slicing import slice_sample
 from causalrl.inference.svi import svi
 
 METHODS = ("laplace", "nuts", "svi")
-_REPAIRED_FROM, _REPAIR_STEPS = 1.0, 150
+_REPAIRED_FROM, _REPAIR_STEPS = 1.0, (150, 600)
+"""A short variational run, and a long one if that was not enough."""
 _SAMPLED_FROM, _SAMPLED_AFTER_REPAIR = 0.5, 1.5
 """The `mismatch` above which a normal is given up."""
 _CHAINS, _WARMUP, _FEWEST_DRAWS, _DEPTH = 2, 100, 600, 5
@@ -91,9 +92,10 @@ def approximate(
         normal = svi(objective, normal, rng, sampling.steps)
     misfit = mismatch(objective, normal, rng)
     repair = all(equation.mechanism.repair for equation in objective.equations)
-    if sampling.method == "laplace" and repair and misfit > _REPAIRED_FROM:
-        normal = svi(objective, normal, rng, _REPAIR_STEPS)
-        misfit = mismatch(objective, normal, rng)
+    for steps in _REPAIR_STEPS:
+        if sampling.method == "laplace" and repair and misfit > _REPAIRED_FROM:
+            normal = svi(objective, normal, rng, steps)
+            misfit = mismatch(objective, normal, rng)
     poor = misfit > (_SAMPLED_AFTER_REPAIR if repair else _SAMPLED_FROM) or not normal.converged
     if sampling.method == "laplace" and poor:
         points, figures = _sampled(objective, normal, sampling.draws, rng)
