@@ -294,7 +294,8 @@ def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]
                 "Read them with the same keywords, or fit again."
             )
     reward = fit.centre.model.nodes.get(str(data.schema.reward))
-    staged = data.schema.reward in data.schema.stages or data.schema.payoffs[:2] == (0, None)
+    final = data.schema.payoffs[:2] == (0, None) and not fit.centre.model.graph.reward_causes_ending
+    staged = data.schema.reward in data.schema.stages or final
     if staged and reward and reward.always and not reward.fixed:
         raise DataError(
             f"In these data {reward.name!r} is not earned at every step, but in the model it is. "

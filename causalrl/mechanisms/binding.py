@@ -18,6 +18,7 @@ from causalrl.mechanisms.default import Default
 from causalrl.mechanisms.showing import Showing, offered_to, support_of
 from causalrl.scm.admissible import check_stages, refuse_impossible
 from causalrl.scm.equation import Equation, Values, compiled
+from causalrl.scm.graph import reward_tells_ending
 from causalrl.scm.mechanism import Idle, Mechanism, as_mechanism, check_arguments
 from causalrl.scm.model import Model
 from causalrl.scm.nodes import Node, Parent, Phase, Slot
@@ -136,6 +137,8 @@ def _default(
     if _unreached(records, node, slot):
         return None
     family, main = spec.families.get(name), model.equations.get(node.slots[0].name)
+    if name == data.schema.reward and spec.graph.reward_causes_ending and reward_tells_ending(data):
+        family = family or "categorical"
     if main and support_of(model, node) and not family and not isinstance(main.rule, Deterministic):
         # It takes the main mechanism's support, which must then hold at its stages too.
         refuse_impossible(main, data, records.exists(name))

@@ -13,6 +13,7 @@ from causalrl.data.schema import ELAPSED, PREVIOUS, STAGE, TIME
 from causalrl.errors import ModelError, listing
 
 WHOLE_HISTORY = 3  # With at most so many stages, each reads all the earlier ones.
+_MOST_ENDINGS = 4  # A reward with more values than this at the endings is an amount, not a label.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Graph:
 
     def parents(self, node: str | None) -> tuple[str, ...]:
         return tuple(sorted(self.dag.predecessors(node))) if node in self.dag else ()
+
+    @property
+    def reward_causes_ending(self) -> bool:
+        return self.reward in self.parents(self.terminal)
 
     def refuse_parents(self, node: str) -> None:
         if self.parents(node):
@@ -133,14 +138,32 @@ def lagged(name: str, lag: int) -> str:
     return name + PREVIOUS * (lag > 0) + str(lag) * (lag > 1)
 
 
+def reward_tells_ending(data: Trajectories) -> bool:
+    """Whether there are several kinds of ending, each marked by a reward that it alone has."""
+    schema = data.schema
+    if not schema.terminal or schema.reward not in schema.events or schema.endings or schema.final:
+        return False
+    rewards = data.known[str(schema.reward)]
+    known = data.decisions & ~np.isnan(rewards)
+    ended = np.unique(rewards[known & data.ends])
+    going_on = np.unique(rewards[known & ~data.ends])
+    distinct = len(going_on) == 1 and going_on[0] not in ended
+    return distinct and 2 <= len(ended) <= _MOST_ENDINGS and data.horizon > 1
+
+
 def default_dag(data: Trajectories) -> nx.DiGraph:
     """The standard graph, in which an ending also causes the reward if it plainly moves that.
 
     A penalty for death would otherwise be noise of an odd shape, whose mean a regression misses.
+    Where the reward tells the kind of ending, it comes first instead, so that each kind has a
+    hazard of its own: no one regression is high both for the dying and for the cured.
     """
     schema = data.schema
     dag = standard_dag(data)
-    if schema.terminal and schema.reward in schema.events and not schema.payoffs:
+    if reward_tells_ending(data):
+        dag.remove_node(schema.terminal)
+        dag.add_edge(schema.reward, schema.terminal)
+    elif schema.terminal and schema.reward in schema.events and not schema.payoffs:
         rewards = data.values[str(schema.reward)]
         known = data.decisions & ~np.isnan(rewards)
         ended = rewards[known & data.ends]
