@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from causalrl.api.results import Audit, Comparison
     from causalrl.api.scm import SCM, process
     from causalrl.api.scores import ScoreAudit, audit_score
-    from causalrl.api.training import baselines, decision_tree, fqi, frontier
+    from causalrl.api.training import baselines, fqi, frontier
+    from causalrl.api.trees import decision_tree
     from causalrl.data import Trajectories, read
     from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
     from causalrl.evaluation.estimate import Estimate
@@ -35,7 +36,8 @@ _HOMES = {
     "api.posterior": ("Posterior",),
     "api.scm": ("SCM", "process"),
     "studies.runner": ("study",),
-    "api.training": ("baselines", "decision_tree", "fqi", "frontier"),
+    "api.training": ("baselines", "fqi", "frontier"),
+    "api.trees": ("decision_tree",),
     "data": ("Trajectories", "read"),
     "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
     "evaluation.estimate": ("Estimate",),

@@ -32,10 +32,11 @@ from causalrl.evaluation.setting import Setting
 from causalrl.inference.care import propensities, summaries_for
 from causalrl.inference.fit import Fit
 from causalrl.parallel import Workers, one_thread
-from causalrl.policies.fqi import check_gamma
 from causalrl.policies.protocol import Policy, actions_of, answers
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
+
+_DISCOUNT = 0.9
 
 
 def require_decisions(data: Trajectories) -> None:
@@ -44,8 +45,23 @@ def require_decisions(data: Trajectories) -> None:
         raise DataError("These data hold no decision: no row has an action.")
 
 
-def goal_for(data: Trajectories, gamma: float, horizon: int | None) -> Goal:
-    check_gamma(gamma)
+def discount_for(data: Trajectories, gamma: float | None) -> float:
+    """The discount for each step or, with irregular visits, for each unit of time. By default it
+    is the same over the usual gap between visits, whatever the unit."""
+    if gamma is not None:
+        if not 0 <= gamma <= 1:
+            raise CausalRLError(f"The discount gamma must lie between 0 and 1, not {gamma}.")
+        return float(gamma)
+    irregular = data.schema.clock.irregular and data.decisions.any()
+    return _DISCOUNT ** (1 / _usual_gap(data)) if irregular else _DISCOUNT
+
+
+def _usual_gap(data: Trajectories) -> float:
+    return float(np.median(data.waits[data.decisions]))
+
+
+def goal_for(data: Trajectories, gamma: float | None, horizon: int | None) -> Goal:
+    gamma = discount_for(data, gamma)
     require_decisions(data)
     if horizon is not None and not (
         isinstance(horizon, int | np.integer) and 1 <= horizon <= limits.STEPS
@@ -57,14 +73,14 @@ def goal_for(data: Trajectories, gamma: float, horizon: int | None) -> Goal:
     horizon = within_stages(schema, int(horizon or data.horizon))
     if not existence(schema.presence(str(schema.reward)), horizon + schema.reward_is_state).any():
         warn(f"The reward {schema.reward!r} does not exist within {horizon} decisions, so is 0.")
-    wait = float(np.median(data.waits[data.decisions]))
+    wait = _usual_gap(data)
     if schema.clock.irregular and gamma > 0 and gamma**wait < 0.05:
         warn(
             f"With irregular visits gamma is per unit of {schema.time!r}, and the usual gap is "
             f"{wait:.3g} units, so all but the first reward are discounted away. For {gamma:g} at "
             f"each visit, use gamma={gamma ** (1 / wait):.6g}."
         )
-    return Goal(float(gamma), horizon)
+    return Goal(gamma, horizon)
 
 
 def check_verdict(fit: Fit, tolerance: float | None, probability: float) -> None:
@@ -87,7 +103,7 @@ def audit(  # type: ignore[misc]
     posterior: Posterior,
     data: Trajectories,
     *,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     horizon: int | None = None,
     tolerance: float | None = None,
     probability: float = 0.95,
@@ -127,7 +143,7 @@ def off_policy_value(
     policy: Policy,
     data: Trajectories,
     *,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     horizon: int | None = None,
     outcome: str = "flexible",
     logging: Policy | str | pd.DataFrame | ArrayLike | None = None,

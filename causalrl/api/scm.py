@@ -18,7 +18,7 @@ from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.data.schema import PREVIOUS
 from causalrl.errors import ModelError, listing, warn
-from causalrl.evaluation.blind_spots import proxies
+from causalrl.evaluation.proxies import proxies
 from causalrl.inference import known
 from causalrl.inference.choice import choose
 from causalrl.inference.fit import Fit, fit
@@ -27,7 +27,7 @@ from causalrl.inference.sampling import Sampling
 from causalrl.mechanisms.family import family_of
 from causalrl.parallel import gradients, one_thread
 from causalrl.scm import processes
-from causalrl.scm.graph import Graph, default_dag
+from causalrl.scm.graph import Graph, default_dag, with_covariates
 from causalrl.scm.mechanism import as_mechanism, check_arguments
 from causalrl.scm.noise import NoiseRule
 from causalrl.scm.program import Likelihood
@@ -53,7 +53,8 @@ class SCM:
     A node named `x_prev` is `x` one step earlier, and `x_prev2` two. `latent` nodes are traits that
     nobody measured, one value for each person. Any other node with no column is derived: its
     mechanism computes it. `stages` maps a node to the only steps at which it exists, counted from
-    0. Along `permitted` edges, every world passes on the real value.
+    0. Along `permitted` edges, every world passes on the real value. A covariate with an
+    edge to an attribute is a confounder: it may go with the group, which does not move it.
 
     For the default mechanisms, `families` overrides a column's type, by name or by the two ends
     of a bounded column. `neural` lists the nodes that get a network as well, or maps them to its
@@ -103,6 +104,8 @@ class SCM:
         cls,
         data: Trajectories,
         *,
+        confounders: str | Sequence[str] = (),
+        affected: str | Sequence[str] = (),
         permitted: Iterable[tuple[str, str]] = (),
         families: Mapping[str, Override] | None = None,
         neural: Neural = (),
@@ -111,12 +114,13 @@ class SCM:
     ) -> SCM:
         """The standard graph: attributes, covariates, time and the last step cause each state.
 
-        With `history`, so do summaries of the earlier steps, where the data support them.
+        With `history`, so do summaries of the earlier steps, where the data support them. Of the
+        covariates that go with the group, it moves the `affected` ones, and not the `confounders`.
         """
         require_data(data)
         schema = data.schema
         scm = cls(
-            default_dag(data),
+            with_covariates(default_dag(data), schema, _names(confounders), _names(affected)),
             sensitive=schema.sensitive,
             action=schema.action,
             reward=schema.reward,
@@ -349,6 +353,7 @@ class SCM:
         for node in graph.ordered(graph.dag):
             if graph.parents(node) or node in (*graph.latent, *written):
                 kind = "latent" if node in graph.latent else f"default {families.get(node, '')}"
+                kind = "attribute" if node in graph.sensitive else kind
                 kind = "own" if node in written else kind.strip()
                 if node in graph.stages:
                     kind += f", at stages {listing(graph.stages[node])}"

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
-from causalrl.api.audit import audit, goal_for, require_decisions
+from causalrl.api.audit import audit, discount_for, goal_for
 from causalrl.api.policies import trained
 from causalrl.api.posterior import (
     Posterior,
     accept,
     require,
     require_data,
-    require_policy,
     require_tails,
 )
 from causalrl.api.results import Comparison
 from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
-from causalrl.data.infer import Names
-from causalrl.errors import CausalRLError, listing, warn
+from causalrl.errors import CausalRLError, warn
 from causalrl.evaluation.budget import Budget, choosing, within_budget
 from causalrl.evaluation.candidates import Workshop
 from causalrl.evaluation.capacity import limits_of
+from causalrl.evaluation.default_policy import default_policy
 from causalrl.evaluation.findings import dominates
-from causalrl.evaluation.improvement import confident_ladder, with_improvement
+from causalrl.evaluation.improvement import confident_policies, with_improvement
 from causalrl.evaluation.plan import Plan
+from causalrl.evaluation.proxies import refuse_proxies
+from causalrl.evaluation.selection import Jury
 from causalrl.evaluation.trainer import Trainer
 from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
@@ -36,16 +36,13 @@ from causalrl.policies.confident import Confident
 from causalrl.policies.fqi import Training
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
-from causalrl.policies.protocol import Policy, actions_of, answers
+from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import Lottery
-from causalrl.policies.tree import Tree, grow, readable
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
-_DEEPEST = 8
-# Smooth policies are searched for at these levels of unfairness, and then at multiples of them.
-_SHARE_OF_BUDGET, _NEAR = 0.8, (0.45, 0.62, 0.73, 0.81, 0.88, 0.94, 1.0, 1.06, 1.13, 1.22, 1.4)
-_FRONTIER = (0.02, 0.16), (0.5, 1, 2)
+_SHARES_OF_BUDGET = 0.95, 0.83, 0.72, 0.62, 0.5  # The levels at which the search stops.
+_FRONTIER = 0.32, 0.16, 0.08, 0.04, 0.02, 0.01
 
 
 def _planned(data: Trajectories, training: Training, horizon: int | None) -> Training:
@@ -101,25 +98,31 @@ def _within_aims(
     models: Sequence[tuple[Fit, Trajectories]],
     budget: Budget | None,
     confidence: float | None,
-) -> Greedy | Lottery:
+) -> Greedy:
+    fit = models[0][0]
     if confidence is not None:
-        rungs = confident_ladder(workshop, confidence)
-        policy = within_budget([rungs], models, budget, workshop) if budget else rungs[-1]
+        ends = confident_policies(workshop, confidence)
+        policy = within_budget(ends, models, budget, workshop) if budget else ends[-1]
         assert isinstance(policy, Confident)
-        if len(rungs) > 1 and not policy.reach:
+        if len(ends) > 1 and not policy.reach:
             warn("No departure from the logged care fits the budget. Raise it, or get more data.")
         return with_improvement(policy, confidence, workshop)
     if budget is None:
-        return workshop.learnt()[0]
-    ladders = workshop.ladders([_SHARE_OF_BUDGET * budget.limit], _NEAR)
-    return within_budget([list(x.values()) for x in ladders if x], models, budget, workshop)
+        # Not the draws that the candidates are made on, which would flatter them.
+        draws = fit.audited.take(slice(1, None, 4))
+        return default_policy(Jury([(draws, workshop.data)], workshop, workshop.plan, True))
+    candidates = [workshop.constant(guarded=False), workshop.plain, workshop.full]
+    if budget.limit:
+        shares = _SHARES_OF_BUDGET if budget.limit < 1 else [1.0]
+        candidates += workshop.path([share * budget.limit for share in shares])
+    return within_budget(candidates, models, budget, workshop)
 
 
 def fqi(
     data: Trajectories,
     posterior: Posterior | None = None,
     *,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     horizon: int | None = None,
     seed: int = 0,
     budget: float | None = None,
@@ -135,26 +138,35 @@ def fqi(
     effort: float = 1.0,
     progress: bool | None = None,
 ) -> Policy:
-    """Learn a fair policy by fitted Q-iteration on the posterior's fair states and rewards.
+    """Learn the most valuable policy whose own unfairness is at most 0.10 in the posterior mean,
+    and at most the unaware baseline's. Of those whose values cannot be told apart, it is the
+    fairest. That is fitted Q-iteration on the fair states, unless a search in the model is needed.
+
+    `gamma` discounts each step or, with irregular visits, each unit of time. By default it is 0.9
+    from one visit to the next. A policy that rests on a covariate which goes with the group is
+    refused, until the model has that among its `confounders` or as `affected`.
 
     With a `horizon` it is backward induction, which gives a rule for each of so many decisions.
     That is the default in a staged study, and if `gamma` is 1.
 
     With a `budget`, the result is the best policy found whose logged and deployed unfairness are
     within it with this `probability`, under the posterior and any `rivals`; see its
-    `certificate`. With a `confidence`, it keeps to the logged care, averaged over worlds, but where
-    it is that sure of a gain; see its `improvement`. A `capacity` such as `{"visit": 0.2}` limits
-    an action's share at each step. Either can go with a budget.
+    `certificate`. A budget of 1 lifts the limit. With a `confidence`, it keeps to the logged care,
+    averaged over worlds, but where it is that sure of a gain; see its `improvement`. A `capacity`
+    such as `{"visit": 0.2}` limits an action's share at each step. Either can go with a budget.
 
-    `simulate` says whether to learn from transitions that the posterior draws, too. By default
-    held-out people decide. A `preprocessor` of your own can take the posterior's place.
+    `simulate` says whether to learn from transitions that the posterior draws, too. By default it
+    does if the records are scarce, or a latent node causes the reward. A `preprocessor` of your
+    own can take the posterior's place, and its policy is held to no limit.
 
     `q` is None for a penalised spline basis, `Neural(...)`, or a scikit-learn regressor.
     `iterations` caps the iterations; see the policy's `convergence`. The `guard` rules out
     actions for which the data hold no evidence. An `effort` above 1 lifts the policy's `shortcuts`.
     """
     require_data(data)
-    training = Training(gamma, q, iterations, guard, progress, effort, simulate=simulate)
+    training = Training(
+        discount_for(data, gamma), q, iterations, guard, progress, effort, simulate=simulate
+    )
     if (posterior is None) == (preprocessor is None):
         raise CausalRLError("Give fqi a posterior, or else a preprocessor of your own.")
     if budget is None and rivals:
@@ -177,20 +189,20 @@ def fqi(
     actions_of(data.schema)
     limits = None if capacity is None else limits_of(capacity, data.schema)
     with one_thread(), ledger(effort) as taken:
-        if budget is None and confidence is None and limits is None:
-            critic = Trainer(data, fit, training, seed).lesson().critic
-            return trained(Greedy(data.schema, (critic,)), data, taken)
         if confidence is not None:
             fit = with_care_of(data, fit, Sampler, stream(seed, 15))
         workshop = replace(_workshop(data, fit, training, seed), limits=limits)
         wanted = None if budget is None else Budget(budget, probability)
-        return trained(_within_aims(workshop, models, wanted, confidence), data, taken)
+        policy = _within_aims(workshop, models, wanted, confidence)
+        if budget != 1:
+            refuse_proxies(policy, fit.centre, data, stream(seed, 35))
+        return trained(policy, data, taken)
 
 
 def baselines(
     data: Trajectories,
     *,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     horizon: int | None = None,
     seed: int = 0,
     q: Any = None,
@@ -201,7 +213,7 @@ def baselines(
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
     sources = [Observed.of(data, aware=aware) for aware in (False, True)]
-    training = Training(gamma, q, guard=guard, progress=progress, effort=effort)
+    training = Training(discount_for(data, gamma), q, guard=guard, progress=progress, effort=effort)
     training = _planned(data, training, horizon)
     unaware, full = learn(data, sources, training, seed)
     return {"unaware": unaware, "full": full, "random": trained(Lottery.even(data.schema), data)}
@@ -211,7 +223,7 @@ def frontier(
     data: Trajectories,
     posterior: Posterior,
     *,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     seed: int = 0,
     guard: bool = True,
     effort: float = 1.0,
@@ -224,10 +236,19 @@ def frontier(
     """
     fit, data = accept(posterior, data)
     with one_thread(), ledger(effort) as taken:
-        training = _planned(data, Training(gamma, guard=guard, progress=progress), None)
-        rungs, smooth = _workshop(data, fit, training, seed).ladders(*_FRONTIER)
-    shown = {n: x for k, (n, x) in enumerate(rungs.items()) if k % 3 == 0 or " " not in n}
-    policies = {name: trained(policy, data, taken) for name, policy in (shown | smooth).items()}
+        training = _planned(
+            data, Training(discount_for(data, gamma), guard=guard, progress=progress), None
+        )
+        workshop = _workshop(data, fit, training, seed)
+        path = zip(_FRONTIER, workshop.path(_FRONTIER), strict=True)
+        shown = {
+            "constant": workshop.constant(guarded=False),
+            "fair": _within_aims(workshop, [(fit, data)], None, None),
+            "full": workshop.full,
+            **{f"smooth {level:g}": policy for level, policy in path},
+        }
+        refuse_proxies(shown["fair"], fit.centre, data, stream(seed, 35))
+    policies = {name: trained(policy, data, taken) for name, policy in shown.items()}
     found = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress
     )
@@ -236,32 +257,3 @@ def frontier(
     ]
     between = sorted(set(best) - {"constant", "full"}, key=lambda x: (found[x].unfairness.mean, x))
     return Comparison({name: found[name] for name in ("constant", *between, "full")})
-
-
-def check_depth(depth: int) -> None:
-    if not isinstance(depth, Integral) or not 1 <= depth <= _DEEPEST:
-        raise CausalRLError(f"depth must be a whole number from 1 to {_DEEPEST}, not {depth!r}.")
-
-
-def decision_tree(
-    policy: Policy, data: Trajectories, *, depth: int = 3, columns: Names | None = None
-) -> Policy:
-    """A short `Tree` that imitates the policy at the recorded decisions, and is itself a policy.
-
-    It may read the attributes, covariates, states, step and previous action, or only `columns`.
-    Its cuts come from at most 50,000 of the decisions, and its `agreement` from all of them.
-    It is another policy than the one that it imitates, so audit it before you use it.
-    """
-    require_policy(policy)
-    require_data(data)
-    require_decisions(data)
-    check_depth(depth)
-    offered = readable(data.schema)
-    names = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    if names is not None and (not names or not set(names) <= set(offered)):
-        raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
-    with one_thread():
-        tree = grow(answers(policy, data)[data.attended], data, depth, names)
-    # A tree inherits whatever luck its teacher learnt.
-    source = policy._source if isinstance(policy, Greedy | Tree) else None
-    return trained(replace(tree, _source=source), data)

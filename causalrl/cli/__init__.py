@@ -48,6 +48,16 @@ def _columns(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--covariates", nargs="+", default=[], metavar="NAME", help="fixed at baseline"
     )
+    group.add_argument(
+        "--confounders",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="covariates that go with the group, which does not move them",
+    )
+    group.add_argument(
+        "--affected", nargs="+", default=[], metavar="NAME", help="covariates that the group moves"
+    )
     group.add_argument("--action", help="the decision")
     group.add_argument("--reward", help="what followed it; higher is better")
     group.add_argument("--terminal", help="true where the step ended the process")
@@ -104,7 +114,9 @@ def _fitting(parser: argparse.ArgumentParser) -> None:
 
 
 def _auditing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gamma", type=float, default=0.9, help="the discount (default: 0.9)")
+    parser.add_argument(
+        "--gamma", type=float, help="the discount (default: 0.9 from one visit to the next)"
+    )
     parser.add_argument(
         "--horizon",
         type=int,

@@ -18,7 +18,8 @@ from causalrl.api.models import load
 from causalrl.api.posterior import Posterior
 from causalrl.api.results import CARE, Comparison
 from causalrl.api.scm import SCM, process
-from causalrl.api.training import baselines, check_aims, check_depth, decision_tree, fqi
+from causalrl.api.training import baselines, check_aims, fqi
+from causalrl.api.trees import check_depth, decision_tree
 from causalrl.cli.exits import VERDICTS, tell
 from causalrl.data import Trajectories, atomic, read, read_table, write_table
 from causalrl.data.cells import is_number
@@ -123,7 +124,12 @@ def _policy(path: str, model: SCM | None) -> Policy:
 
 
 def _fit(arguments: Namespace, data: Trajectories, scm: SCM | None) -> Posterior:
-    return (scm or SCM.default(data)).fit(
+    declared = {name: getattr(arguments, name, []) for name in ("confounders", "affected")}
+    if scm and any(declared.values()):
+        raise CausalRLError(
+            "--confounders and --affected are for the default model. In your own, draw the edges."
+        )
+    return (scm or SCM.default(data, **declared)).fit(
         data, **_some(arguments, "method", "draws"), effort=_effort(arguments), **_common(arguments)
     )
 

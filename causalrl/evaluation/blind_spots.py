@@ -15,14 +15,13 @@ from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks import FEWEST, Check, Effect, judge
 from causalrl.policies.protocol import Policy, answers, self_contained
 from causalrl.policies.voids import Void, decisions_of
-from causalrl.scm.model import Model
 from causalrl.scm.records import cells_of
 
 _UNSUPPORTED, _IN_VOID, _PROBED = 0.02, 0.02, 300
 _PROXY, _LUCK = 0.15, 0.002  # Every covariate is tried, so a link must be unlikely by chance.
 
 
-def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
+def predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
     """Cramér's V, less its bias in a sample (Bergsma 2013), if the link is more than chance.
 
     A table of deciles hides a plain shift among its many cells, so a rank test may speak for it.
@@ -48,30 +47,8 @@ def _predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelle
     return size, min(rows**-0.5, _PROXY), _PROXY, words
 
 
-def proxies(model: Model, data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
-    """A covariate is the same in every world, so a rule on a proxy of the group would look fair.
-
-    `in_use` holds what a policy was seen to do with the covariates.
-    """
-    effects = (
-        _predicts_group(
-            f"the covariate {name!r}",
-            data.values[name],
-            data.world,
-            labelled=bool(data.schema.columns[name].levels),
-        )
-        for name in data.schema.covariates
-        if name not in model.affected
-    )
-    advice = (
-        "A rule that uses it can discriminate and still score as fair. Draw an edge to it from the "
-        "attribute, and mark that edge as permitted if its use is accepted."
-    )
-    return judge("proxies", [*effects, *in_use], advice, vital=True)
-
-
 def record_keeping(data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
-    """So are the time of entry and the pattern of missing cells, which a policy can also see."""
+    """The time of entry and the pattern of blanks are the same in every world, like a proxy."""
     seen = {"the time of entry": data.start}
     for state in data.schema.states:
         missing = (np.isnan(data.values[state]) & data.followed & data.exists(state)).sum(
@@ -79,7 +56,7 @@ def record_keeping(data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
         ) / data.lengths
         seen[f"how often {state!r} is missing"] = missing > missing.mean()
     effects = (
-        _predicts_group(what, x, data.world, labelled=False)
+        predicts_group(what, x, data.world, labelled=False)
         for what, x in seen.items()
         if np.ptp(x * 1.0)
     )

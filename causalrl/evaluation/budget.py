@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 
 import numpy as np
 from scipy import stats
@@ -17,19 +17,16 @@ from causalrl.evaluation.deployed import deployed
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.groundwork import Groundwork
 from causalrl.evaluation.logged import logged
-from causalrl.evaluation.plan import Plan
+from causalrl.evaluation.selection import Candidate, Jury, best_within
 from causalrl.inference.fit import Fit
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Certificate, Policy, answers
-from causalrl.policies.rules import Lottery
 from causalrl.scm.model import Draws
 
 _SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
 # Room below the limit, in standard deviations beyond what a normal posterior would need. The first
 # is enough at the default probability for a posterior of any shape, by Cantelli's inequality.
-_MARGINS = (4.0, 2.0, 1.2, 0.7, 0.3, 0.0, -0.4)
-
-Candidate = Greedy | Lottery
+_MARGINS = (4.0, 1.2, 0.5, 0.1, -0.3)
 
 
 def choosing(draws: Draws) -> Draws:
@@ -62,50 +59,22 @@ class Budget:
         return max(float(np.sort(x.draws)[self.needed(len(x.draws)) - 1]) for x in estimates)
 
 
-@dataclass(frozen=True, eq=False)
-class _Jury:
-    """Measures candidates under some of each model's draws."""
-
-    models: Sequence[tuple[Draws, Trajectories]]
-    workshop: Workshop
-    plan: Plan
-
-    def on_record(self, policies: Sequence[Policy]) -> list[list[Estimate]]:
-        found = [[x.unfairness for x in logged(policies, *one, self.plan)] for one in self.models]
-        return [list(estimates) for estimates in zip(*found, strict=True)]
-
-    def in_use(self, policy: Policy) -> list[Estimate]:
-        given = self.workshop.goal, replace(self.plan, effort=2 * self.plan.effort)
-        return [deployed([policy], *x, *given, strict=True)[0].unfairness for x in self.models]
+def _spreads_above(spreads: float, candidate: Candidate, kind: str) -> float:
+    return max(x.mean + spreads * x.draws.std() for x in getattr(candidate, kind))
 
 
 def _shortlist(
-    ladders: Sequence[Sequence[Candidate]], jury: _Jury, limit: float, level: float
-) -> list[Candidate]:
-    """The fallback, and then ever more valuable candidates that are ever less sure to pass.
+    candidates: Sequence[Candidate], limit: float, level: float
+) -> list[tuple[Candidate, float]]:
+    """The fallback, and then ever more valuable dilutions that are ever less sure to pass.
 
     A failure ends the list, so the order is by the risk of one (Laufer-Goldshtein et al. 2023).
     On so few draws, a mean and a spread tell that more steadily than a quantile would.
     """
-    on_record = [jury.on_record(rungs) for rungs in ladders]
-    in_use = cache(lambda n, k: jury.in_use(ladders[n][k]))
-    worth = cache(lambda n, k: jury.workshop.worth([ladders[n][k]])[0])
-
-    def best_with(spreads: float) -> tuple[int, int]:
-        def fits(estimates: Sequence[Estimate]) -> bool:
-            return all(x.mean + spreads * x.draws.std() <= limit for x in estimates)
-
-        tried = [(0, 0)]
-        for n, found in enumerate(on_record):
-            within = [k for k, x in enumerate(found) if fits(x)]
-            tried += [(n, k) for k in within if k % 3 == 0 or k in within[-3:]]
-        ranked = sorted(tried, key=lambda x: -worth(*x))
-        return next(x for x in ranked if x == (0, 0) or fits(in_use(*x)))
-
-    listed, needed = [(0, 0)], stats.norm.ppf(level)
-    for x in (best_with(needed + margin) for margin in _MARGINS):
-        listed += [x] * bool(worth(*x) > worth(*listed[-1]))
-    return [ladders[n][k] for n, k in listed]
+    fallback, *others = candidates
+    bounds = (partial(_spreads_above, stats.norm.ppf(level) + margin) for margin in _MARGINS)
+    listed = (best_within(others, fallback, bound, limit) for bound in bounds)
+    return list(dict.fromkeys([(fallback, 1.0), *listed]))
 
 
 def _failed_checks(
@@ -148,34 +117,31 @@ def _doubts(
 
 
 def within_budget(
-    ladders: Sequence[Sequence[Candidate]],
+    candidates: Sequence[Greedy],
     models: Sequence[tuple[Fit, Trajectories]],
     budget: Budget,
     workshop: Workshop,
-) -> Candidate:
-    """The first rung of the first ladder is the one to fall back on.
+) -> Greedy:
+    """The first candidate is the one to fall back on.
 
     The choice fixes a short list. That is certified from its safe end, and stops at the first
     failure, so a retry cannot fish for a pass (Angelopoulos et al. 2025).
     """
     plan, data = workshop.plan, workshop.data
-    chooser = _Jury([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
+    chooser = Jury([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
     rest = [(_certifying(fit.audited), own) for fit, own in models]
-    jury, count = _Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
+    jury, count = Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
     level = budget.needed(count) / (count + 1)
-    chosen, *others = _shortlist(ladders, chooser, budget.limit, level)
-    chance, upper = 1.0, 0.0
+    listed = _shortlist(chooser.hear(candidates), budget.limit, level)
+    chosen, chance, upper = candidates[0], 1.0, 0.0
     # Where actions are limited by conditions, even one for all differs between worlds.
-    certain = not data.schema.allowed and (isinstance(chosen, Lottery) or not any(chosen.weights))
-    if not certain:
-        found = jury.on_record([chosen])[0] + jury.in_use(chosen)
-        chance, upper = budget.chance(found), budget.bound(found)
-    for policy, found in zip(others, jury.on_record(others) if others else [], strict=True):
-        if budget.bound(found) > budget.limit:
+    certain = not data.schema.allowed and not any(chosen.weights)
+    for place, (candidate, kept) in list(enumerate(listed))[certain:]:
+        (tried,) = jury.hear([workshop.diluted(candidate.policy, kept)])
+        found = tried.on_record + tried.in_use
+        if place and budget.bound(found) > budget.limit:
             break
-        if budget.bound(found := found + jury.in_use(policy)) > budget.limit:
-            break
-        chosen, certain = policy, False
+        chosen, certain = tried.policy, False
         chance, upper = budget.chance(found), budget.bound(found)
     if upper > budget.limit:
         cause = (
@@ -188,13 +154,15 @@ def within_budget(
             f"of up to {upper:.3f}. Raise the budget."
         )
     trivial = bool(np.ptp(answers(chosen, data)[data.attended], 0).max() < 1e-9) or certain
-    if trivial:
+    if trivial and budget.limit < 1:
         warn(
             f"The best policy within a budget of {budget.limit:g} at probability "
             f"{budget.required:g} is a trivial one, which treats everyone alike. Raise the budget, "
             "or get more data."
         )
-    doubts = "" if certain else _doubts(chosen, models, budget, chance, workshop)
+    doubts = (
+        "" if certain or budget.limit == 1 else _doubts(chosen, models, budget, chance, workshop)
+    )
     if doubts:
         chance, upper = np.nan, np.nan
         warn(f"The certificate is withheld, so the budget may not be met. {doubts}")

@@ -1,37 +1,33 @@
-"""The policies that compete for a budget or a place on the frontier."""
+"""The policies that compete to be the default, for a budget, or for a place on the frontier."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.evaluation.capacity import rationed
 from causalrl.evaluation.deployed import Goal, values
+from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
-from causalrl.evaluation.search import smooth_policies
+from causalrl.evaluation.search import Level, Search
 from causalrl.evaluation.trainer import Lesson, Trainer
-from causalrl.policies.fqi import shortfalls
+from causalrl.policies.fair_states import particles_for
 from causalrl.policies.greedy import Greedy
 from causalrl.policies.preprocessor import Observed
 from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import Lottery
+from causalrl.policies.smooth import Smooth
 from causalrl.scm.model import Draws
-from causalrl.shortcuts import allowance, shortcut
-
-_RANKING_DRAWS = 24
-_KEPT = (0.03, 0.07, 0.11, 0.15, 0.19, 0.23, 0.27, 0.31, 0.35, 0.4, 0.45, 0.52, 0.6, 0.7, 0.85)
-_BLENDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.14, 0.18, 0.23, 0.3, 0.37, 0.45, 0.55, 0.75)
-
-Ladder = dict[str, Greedy | Lottery]
-"""Policies by name, from the safest to the boldest."""
+from causalrl.seeds import stream
 
 
 @dataclass(frozen=True, eq=False)
 class Workshop:
-    """Makes and ranks candidates, on the draws that are set aside for that."""
+    """Makes and values candidates, on the draws that are set aside for that."""
 
     trainer: Trainer
     draws: Draws
@@ -44,59 +40,77 @@ class Workshop:
     def data(self) -> Trajectories:
         return self.trainer.data
 
-    def worth(self, policies: Sequence[Policy]) -> np.ndarray:
-        """Values good enough to rank by, as all policies meet the same noise."""
-        if len(self.draws) > (most := allowance(_RANKING_DRAWS)):
-            shortcut(f"The candidate policies were ranked by value on {most} draws.")
-        found = values(policies, self.draws.take(slice(most)), self.data, self.goal, self.plan)
-        return np.array([value.mean for value, _ in found])
+    @property
+    def _limits(self) -> np.ndarray:
+        return np.ones(len(self.data.schema.actions)) if self.limits is None else self.limits
 
-    def within_capacity(self, policy: Greedy, softer: float = 1.0) -> Greedy:
+    def worth(self, policies: Sequence[Policy]) -> list[Estimate]:
+        """Their values. All meet the same people and noise, so differences are precise."""
+        return [value for value, _ in values(policies, self.draws, self.data, self.goal, self.plan)]
+
+    def _within_capacity(self, policy: Greedy) -> Greedy:
         if self.limits is None:
             return policy
-        return rationed(policy, self.limits, self.draws, self.data, self.goal, self.plan, softer)
+        return rationed(policy, self.limits, self.draws, self.data, self.goal, self.plan)
 
-    def learnt(self, *, aware: bool = False) -> tuple[Greedy, Lesson]:
-        """The fair policy, or else the one that sees the group."""
-        lesson = self.trainer.lesson(Observed.of(self.data, aware=True) if aware else None)
-        policy = self.within_capacity(Greedy(self.data.schema, (lesson.critic,)))
+    def _greedy(self, lesson: Lesson) -> Greedy:
+        return self._within_capacity(Greedy(self.data.schema, (lesson.critic,)))
+
+    @property
+    def exact(self) -> bool:
+        """Whether a person's states fix those of their other worlds."""
+        return particles_for(self.draws.model) == 1
+
+    @cached_property
+    def _lesson(self) -> Lesson:
+        return self.trainer.lesson()
+
+    @cached_property
+    def plain(self) -> Greedy:
+        """Fitted Q-iteration on the fair states."""
+        policy = self._greedy(self._lesson)
         if policy.ration and policy.ration.prices.any() and self.goal.horizon > 1:
             # The median, since a step at which the action is barred says nothing of its price.
-            lesson = self.trainer.priced(lesson, np.median(policy.ration.prices, 0))
-            policy = self.within_capacity(replace(policy, critics=(lesson.critic,)))
-        return policy, lesson
+            prices = np.median(policy.ration.prices, 0)
+            return self._greedy(self.trainer.priced(self._lesson, prices))
+        return policy
 
-    def ladders(self, levels: Sequence[float], factors: Sequence[float]) -> tuple[Ladder, Ladder]:
-        """One from constant, through fair, to unconstrained, and one of smooth policies.
+    @cached_property
+    def unaware(self) -> Greedy:
+        return self._greedy(self.trainer.baseline(Observed.of(self.data, aware=False)))
 
-        Below the fair policy, a bonus for the best single action leaves only the clearest cases
-        treated differently, and few of those lie near a boundary that model error could move.
-        Above it, the fair Q function is blended with one that sees the group.
-        """
-        (fair, lesson), (full, _) = self.learnt(), self.learnt(aware=True)
-        schema, (losses, allowed) = self.data.schema, shortfalls(lesson.critic, lesson.recorded)
-        singles, allowed = [Lottery(schema, x) for x in np.eye(len(losses))], allowed.mean(1)
-        worth = self.worth(singles)
+    @cached_property
+    def full(self) -> Greedy:
+        return self._greedy(self.trainer.baseline(Observed.of(self.data, aware=True)))
+
+    @cached_property
+    def _ranks(self) -> list[int]:
+        """Each action's, by its value if everyone got it. The best has the highest."""
+        schema = self.data.schema
+        worth = self.worth([Lottery(schema, x) for x in np.eye(len(schema.actions))])
+        free = self._lesson.free_shares
         # Actions that the guard mostly bars come last, whatever the model makes of them.
-        ranks = np.lexsort((worth, allowed >= min(0.5, allowed.max()))).argsort()
-        constant, thin = singles[ranks.argmax()], 1 if self.limits is None else 3
-        rungs: Ladder = {"constant": constant}
-        if self.limits is not None:  # The best action by lot, up to its capacity, and so on down.
-            blind = replace(full.critics[0], guard=None)
-            rungs["constant"] = self.within_capacity(Greedy(schema, (blind,), (0,), ranks.tolist()))
-        gains = -constant.probabilities @ losses
-        for kept in _KEPT[::thin] if gains.any() else ():
-            bonus = np.quantile(gains[gains > 0], 1 - kept) * constant.probabilities
-            # A price would undo the bonus, so under a capacity more is also left to the lot.
-            cautious = replace(fair, bonus=bonus.tolist())
-            rungs[f"cautious {kept:g}"] = self.within_capacity(cautious, kept**-1.5)
-        rungs["fair"] = fair
-        for share in _BLENDS[::thin]:
-            blend = Greedy(schema, (*fair.critics, *full.critics), (1 - share, share))
-            rungs[f"blend {share:g}"] = self.within_capacity(blend)
-        if not any(levels):
-            return rungs | {"full": full}, {}
-        given = levels, factors, self.draws, self.data, self.goal, self.plan
-        found = smooth_policies(full, self.trainer.evaluator(*full.critics), *given)
-        smooth = zip(np.outer(levels, factors).flat, map(self.within_capacity, found), strict=True)
-        return rungs | {"full": full}, {f"smooth {level:g}": x for level, x in smooth}
+        order = np.lexsort(([x.mean for x in worth], free >= min(0.5, free.max())))
+        return order.argsort().tolist()
+
+    def constant(self, *, guarded: bool) -> Greedy:
+        """The best action for everyone who may have it, then the next best, and so on."""
+        critic = self.plain.critics[0] if guarded else replace(self.unaware.critics[0], guard=None)
+        return self._within_capacity(Greedy(self.data.schema, (critic,), (0,), self._ranks))
+
+    def diluted(self, policy: Greedy, kept: float) -> Greedy:
+        if kept == 1:
+            return policy
+        order = np.argsort(self._ranks)[::-1].tolist()
+        return self._within_capacity(policy.diluted(kept, order, self._limits.tolist()))
+
+    def path(self, levels: Sequence[Level], *, excusing: bool = False) -> list[Greedy]:
+        """The search's policies at these falling levels of unfairness. If `excusing`, that which
+        comes of eligibility does not count."""
+        # Sampled worlds are costly, and tell the network little that the states do not.
+        critics = *self.full.critics, *self.plain.critics
+        blank = Smooth(self.data.schema, critics, (1, int(self.exact)))
+        given = self.draws, self.data, self.goal, self.trainer.training
+        search = Search(blank, *given, stream(self.plan.seed, 18), excusing)
+        networks = search.path(levels, self._limits)
+        return [self._within_capacity(replace(blank, network=x)) for x in networks]

@@ -87,7 +87,6 @@ class _Market(Decide):
     policy: Greedy
     limits: np.ndarray
     data: Trajectories
-    softer: float
     weights: np.ndarray
     """(draw, person), and 0 for those whose process has ended."""
     prices: list[np.ndarray] = field(default_factory=list)
@@ -109,12 +108,14 @@ class _Market(Decide):
         gaps, finite = scores.max(0) - scores, np.isfinite(scores)
         usual = gaps[finite & (finite.sum(0) > 1)].sum() / max((finite.sum(0) - 1).sum(), 1)
         least = 1e-6 * (np.abs(scores[finite]).max() or 1)  # All may be tied.
-        return float(max(self.softer * _SOFTNESS * usual, least))
+        return float(max(_SOFTNESS * usual, least))
 
     def probabilities(self, worlds: Worlds) -> np.ndarray:
         scores, sample, self.memories[0] = self.policy.scores(self._visit(worlds), self.memories[0])
         people, schema = self.weights.ravel(), self.data.schema
         decides = schema.exists(str(schema.action), worlds.step)
+        mixed = self.policy.dilution
+        lot = mixed.chances(np.isfinite(scores)) if mixed else np.zeros(scores.shape)
         if not decides:  # The action stands, so there is nothing to ration.
             self.softness.append(1.0)
             self.prices.append(np.zeros(len(self.limits)))
@@ -123,36 +124,27 @@ class _Market(Decide):
             rows = people * (
                 np.ones(scores.shape[1:]) if sample.weights is None else sample.weights
             )
+            rows = rows / rows.sum()
+            left = np.where(self.limits < 1, self.limits - (lot * rows).sum((1, 2)), 1)
             flat = scores.reshape(len(scores), -1) / unit
-            self.prices.append(unit * _prices(flat, rows.ravel() / rows.sum(), self.limits))
+            self.prices.append(unit * _prices(flat, (rows * (1 - lot.sum(0))).ravel(), left))
         priced = (scores - self.prices[-1][:, None, None]) / self.softness[-1]
-        chances = sample.average(special.softmax(priced, 0))
+        chances = sample.average(lot + (1 - lot.sum(0)) * special.softmax(priced, 0))
         self.counts.append(chances @ people * decides)
         return chances.T.reshape(*self.weights.shape, -1)
 
 
 def rationed(
-    policy: Greedy,
-    limits: np.ndarray,
-    draws: Draws,
-    data: Trajectories,
-    goal: Goal,
-    plan: Plan,
-    softer: float = 1.0,
+    policy: Greedy, limits: np.ndarray, draws: Draws, data: Trajectories, goal: Goal, plan: Plan
 ) -> Greedy:
-    """The policy, with the prices that keep it within the limits at every step.
-
-    A `softer` one leaves more to the lot.
-    """
+    """The policy, with the prices that keep it within the limits at every step."""
     wanted, each = _PEOPLE * plan.crowd, goal.horizon * cost(draws.model, policy.replays, 1)
     if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
     draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, 17)
     world = groups_for(draws.shares, int(people / len(draws)))
     worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=False)
-    market = _Market(
-        rng, policy, limits, data, softer, draws.shares[:, world] / np.bincount(world)[world]
-    )
+    market = _Market(rng, policy, limits, data, draws.shares[:, world] / np.bincount(world)[world])
     for _ in living(worlds, run(worlds, [market, Chance(rng)], goal.horizon)):
         market.weights[worlds.real(data.schema.terminal) > 0] = 0
     counts = np.array(market.counts)

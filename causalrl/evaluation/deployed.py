@@ -8,7 +8,7 @@ like the records' there. Deployed unfairness is with nothing blank, as a blank w
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -21,11 +21,12 @@ from causalrl.data import Trajectories
 from causalrl.evaluation.arms import first_decision, keeps_its_arm
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.people import People, WithBlanks, people_like
-from causalrl.evaluation.plan import Plan, Task, cost, distances, piece
+from causalrl.evaluation.plan import Plan, Task, barred, cost, distances, piece
 from causalrl.parallel import spans
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.fair_states import particles_for
 from causalrl.policies.protocol import Policy, replays
+from causalrl.policies.rules import Lottery
 from causalrl.scm.model import Draws
 from causalrl.shortcuts import shortcut
 
@@ -56,6 +57,8 @@ class Deployed:
     """A policy's unfairness when it chooses the actions."""
 
     unfairness: Estimate
+    own: Estimate
+    """The same, apart from eligibility."""
     steps: np.ndarray
     """The total variation for each step's worst pair: (draw, step)."""
     headcounts: np.ndarray
@@ -135,23 +138,26 @@ def _disagreement(
 ) -> tuple[np.ndarray, ...]:
     """The worst pair's mean total variation and the variance of that mean, both (draw,). Then each
     step's worst pair's, and the effective number of people there, both (draw, step). Last, whether
-    the answers varied within any step, (draw,)."""
+    the answers varied within any step, and the worst pair's mean apart from eligibility."""
     worlds = people.population.worlds(draws, others=True)
     worlds.order = order or worlds.order
-    asked = Consultation([policy])
+    # A lottery among all the actions shows which are allowed, just as the policy is told.
+    witness = [Lottery.even(worlds.schema)] if worlds.schema.allowed else []
+    asked = Consultation([policy, *witness])
     weights = people.weights
-    gaps, decisions = np.zeros(()), np.zeros(())
+    gaps = own = decisions = np.zeros(())
     steps, headcounts = np.zeros((2, len(draws), horizon))
     varied = np.zeros(len(draws), bool)
     layers = people, Follow(rng, asked), Chance(rng), Unshared(shared, rng)
     for alive in living(worlds, run(worlds, layers, horizon)):
         decides = worlds.schema.exists(str(worlds.schema.action), worlds.step)
         deciding = alive & decides
-        (chances,) = asked.everywhere(worlds)
+        chances, *allowed = asked.everywhere(worlds)
         if decides and not varied.all():
             varied |= np.ptp(chances.numpy(), (2, 3)).max(0) > 1e-9
         now = distances(chances).numpy() * deciding[:, None]
         gaps = gaps + now
+        own = own + now - (barred(chances, *allowed) * deciding[:, None] if allowed else 0)
         decisions = decisions + deciding
         counted = weights * deciding
         total = counted.sum(1).clip(min=1e-100)
@@ -161,7 +167,8 @@ def _disagreement(
     pairs = np.einsum("dpn,dn->dp", gaps, weights)
     worst = gaps[np.arange(len(gaps)), pairs.argmax(1)]
     spread = (weights * (worst - pairs.max(1, keepdims=True) * decisions)) ** 2
-    return pairs.max(1), spread.sum(1), steps, headcounts, varied
+    own = np.einsum("dpn,dn->dp", own, weights).max(1)
+    return pairs.max(1), spread.sum(1), steps, headcounts, varied, own
 
 
 def _piece(
@@ -266,11 +273,13 @@ def deployed(
     results = _simulate(*given, heaviest=heaviest, mirrored=False)
     found = []
     for policy, result in zip(policies, results, strict=True):
-        worst, variance, steps, headcounts, varied = result
+        worst, variance, steps, headcounts, varied, own = result
         first = first_decision(data)
         if first < goal.horizon and keeps_its_arm(policy, data):
             dilution = max(steps[:, first].mean() / max(worst.mean(), 1e-100), 1)
             worst, variance = np.maximum(worst, steps[:, first]), variance * dilution**2
+            own = np.minimum(dilution * own, worst)
         unfairness = Estimate(worst, float(np.sqrt(variance.mean())), count - kept)
-        found.append(Deployed(unfairness, steps, headcounts.mean(0), not varied.any()))
+        apart = replace(unfairness, draws=own)
+        found.append(Deployed(unfairness, apart, steps, headcounts.mean(0), not varied.any()))
     return found

@@ -7,7 +7,7 @@ are given those of donors from each group in turn, and the policy is asked about
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +24,8 @@ from causalrl.scm.model import Draws, independent
 from causalrl.scm.records import Records
 from causalrl.shortcuts import allowance
 
-_VERSIONS, _ROUNDS, _LIMIT = 1200, 3, 0.05
+_VERSIONS, _ROUNDS = 1200, 3
+MOST_CHANGED = 0.05
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,12 @@ class Exchange:
             size = float(max(overall, personal))
             words = (
                 f"{size:.1%} of the decisions change when people are given {self.what} of the "
-                f"group {names[group]!r}, and not of another (the limit is {_LIMIT:.0%})"
+                f"group {names[group]!r}, and not of another (the limit is {MOST_CHANGED:.0%})"
             )
-            yield size, float(np.sqrt(weights**2 @ variance)), _LIMIT, words
+            yield size, float(np.sqrt(weights**2 @ variance)), MOST_CHANGED, words
 
 
-def _with_given(
+def with_given(
     centre: Draws, records: Records, given: dict[str, np.ndarray], rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """These values, and the states that they would have led to in each person's own world."""
@@ -82,9 +83,10 @@ def _with_given(
 
 
 def exchanges(
-    centre: Draws, records: Records, rng: np.random.Generator
+    centre: Draws, records: Records, held: Sequence[str], rng: np.random.Generator
 ) -> dict[str, list[Exchange]]:
-    """Those that these data call for, by the name of their check."""
+    """Those that these data call for, by the name of their check. The `held` covariates are
+    exchanged together."""
     model, data, found = centre.model, records.data, dict[str, list[Exchange]]()
     groups = np.flatnonzero(np.bincount(data.world) > 1)
     if len(groups) < 2:
@@ -101,9 +103,8 @@ def exchanges(
         sizes = np.array([len(own) for own in members], float)
         found.setdefault(check, []).append(Exchange(what, version, groups, sizes))
 
-    names = data.schema.baseline[len(data.schema.sensitive) :]
-    if held := [name for name in names if name not in model.affected]:
-        changed = _with_given(centre, copies, {n: data.values[n][donors] for n in held}, rng)
+    if held:
+        changed = with_given(centre, copies, {n: data.values[n][donors] for n in held}, rng)
         add(
             "proxies",
             f"the covariates ({listing(held, 4)})",
@@ -119,7 +120,7 @@ def exchanges(
             np.where(np.isnan(gaps), copies.data.values[ELAPSED], gaps)
             + 0 * copies.data.values[ELAPSED]
         )
-        changed = _with_given(centre, copies, {ELAPSED: gaps}, rng)
+        changed = with_given(centre, copies, {ELAPSED: gaps}, rng)
         add("record keeping", "the gaps between visits", values={**copies.data.values, **changed})
     if gapped := [state for state in model.states if records.gaps(state).any()]:
         # A donor who was followed for less long lends the same pattern again.

@@ -150,7 +150,7 @@ class Findings(Judged):
         ):
             said.append(
                 "With discrete states or latent traits, part of a fair policy's unfairness stays "
-                "however much data there is. Train it to a budget to bound that."
+                "however much data there is. Train it to a smaller budget to bound that."
             )
         return said
 

@@ -16,6 +16,7 @@ from causalrl.evaluation.checks import Check, Effect
 from causalrl.evaluation.exchanges import Exchange, exchanges
 from causalrl.evaluation.group_records import group_records
 from causalrl.evaluation.noise_checks import noise_checks
+from causalrl.evaluation.proxies import proxies, undeclared
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
 from causalrl.policies.protocol import Policy, Reading
@@ -63,7 +64,8 @@ class Groundwork:
             blind_spots.group_sizes(data),
             checks.inference(fit),
         ]
-        copies = decisions.replicates(centre, records, rng), exchanges(centre, records, rng)
+        held = undeclared(centre.model, data)
+        copies = decisions.replicates(centre, records, rng), exchanges(centre, records, held, rng)
         care, voids = (propensities(data, fit), find_voids(data)) if acts else (np.zeros(0), ())
         return cls(fit, data, seed, care, voids, records, of_model, table, *copies, shortcuts)
 
@@ -80,7 +82,7 @@ class Groundwork:
         return (
             *self.of_model,
             decisions.replicated_decisions(policy, self.records.data, self.replicates),
-            blind_spots.proxies(draws.model, data, in_use("proxies")),
+            proxies(draws.model, data, in_use("proxies")),
             blind_spots.record_keeping(data, in_use("record keeping")),
             *self._of_kind(policy, chosen, tolerance, care=care),
             blind_spots.identities(policy, data),

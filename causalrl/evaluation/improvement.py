@@ -22,7 +22,6 @@ from causalrl.policies.visit import along_records
 from causalrl.seeds import stream
 
 _CAUTIONS = 0.0, 0.5, 1.0, 2.0, 4.0
-_REACHES = 0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
 
 
 def _departures(policy: Confident, workshop: Workshop) -> float:
@@ -38,8 +37,8 @@ def _value(policy: Policy, workshop: Workshop) -> Estimate:
     return values([policy], draws, workshop.data, workshop.goal, workshop.plan)[0][0]
 
 
-def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confident]:
-    """From the care, averaged over worlds, to the boldest policy that is sure enough to beat it.
+def confident_policies(workshop: Workshop, confidence: float) -> Sequence[Confident]:
+    """The care, averaged over worlds, and the boldest policy that is sure enough to beat it.
 
     A Q function answers for single decisions, and its errors can line up. So the bar is raised
     until the causal model is as sure of the policy as a whole. Where the records hold little, both
@@ -47,7 +46,7 @@ def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confiden
     """
     trainer, data = workshop.trainer, workshop.data
     lesson, rng = trainer.lesson(with_care=True), stream(trainer.seed, 19)
-    critic = with_doubt(lesson.critic, lesson.recorded, data, trainer.training, confidence, rng)
+    critic = with_doubt(lesson.critic, lesson.rows, data, trainer.training, confidence, rng)
     care = Confident(data.schema, (critic,), reach=0.0)
     records, draws = complete(workshop.draws.take(slice(1)), data, rng), workshop.draws
     usual, forced = cache(lambda: _value(care, workshop)), _departures(care, workshop)
@@ -62,7 +61,7 @@ def confident_ladder(workshop: Workshop, confidence: float) -> Sequence[Confiden
         if _departures(policy, workshop) <= forced:
             break
         if (policy.caution >= 1 or not strays(policy)) and gains(policy):
-            return [replace(policy, reach=x) for x in _REACHES]
+            return [replace(policy, reach=0.0), policy]
     return [care]
 
 

@@ -10,6 +10,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from causalrl.errors import listing
 from causalrl.evaluation.attribution import Attribution, attribution
 from causalrl.evaluation.checks import Check
 from causalrl.evaluation.estimate import Estimate
@@ -103,6 +104,11 @@ class Judged:
                 said.append(
                     f"The check '{check.name}' {how}. {check.finding} {check.advice}".strip()
                 )
+        if confounders := self.setting.fit.centre.model.graph.confounders:
+            said.append(
+                f"The model declares {listing(confounders, 30)} a confounder, so differences "
+                "between the groups that come of it are not counted as unfair."
+            )
         return said
 
     def _cut_short(self, training: Sequence[str], own: Sequence[str]) -> list[str]:

@@ -22,7 +22,7 @@ from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
 from causalrl.evaluation.arms import first_decision, keeps_its_arm
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.plan import Plan, cost, distances, piece
+from causalrl.evaluation.plan import Plan, barred, cost, distances, piece
 from causalrl.evaluation.sweep import PEOPLE, Sums, Totals, pooled, sweep, weights_of
 from causalrl.policies.acting import Consultation, reads_outcomes
 from causalrl.policies.protocol import Policy, Reading, labels_of, replays
@@ -55,15 +55,10 @@ class Logged:
     def unfairness(self) -> Estimate:
         return Estimate(self.pairs.max(1), self.noise)
 
-
-def _barred(chances: np.ndarray, closed: np.ndarray) -> np.ndarray:
-    """For each pair of worlds, the chance of an action that one allows and the other does not.
-
-    It is the larger of the two ways round.
-    """
-    lost = np.einsum("adwp,advp->dwvp", chances * ~closed, closed * 1.0)
-    one, other = np.triu_indices(lost.shape[1], 1)
-    return np.maximum(lost[:, one, other], lost[:, other, one])
+    @property
+    def own(self) -> Estimate:
+        """The unfairness apart from eligibility."""
+        return Estimate((self.pairs - self.barred).max(1), self.noise)
 
 
 def _piece(
@@ -105,7 +100,7 @@ def _piece(
             sums[k] |= {key: sums[k].get(key, 0) + x for key, x in more.items()}
             gaps = distances(chances).numpy()
             if witness:
-                sums[k]["barred"] += _barred(chances.numpy(), answers[-1].numpy() == 0) @ counted
+                sums[k]["barred"] += barred(chances, answers[-1]) @ counted
             sums[k]["halves"] += (split := gaps @ halves)
             sums[k]["steps"][..., step] = split.sum(-1)
             sums[k]["actions"] += (chances.numpy() @ counted).transpose(1, 2, 0)
@@ -136,9 +131,9 @@ def _averages(totals: Totals, data: Trajectories, most: float, *, once: bool) ->
     people = totals.people / np.where(faced > 0, faced, np.nan)
     people = (dilution * people).clip(max=most) if once else people
     tallies = {key: totals.mean(key) for key in totals.sums if key not in ("steps", "halves")}
-    barred = (dilution * tallies.pop("barred")).clip(0, pairs)
+    forced = (dilution * tallies.pop("barred")).clip(0, pairs)
     actions = tallies.pop("actions")
-    return Logged(pairs, steps, actions, people, dilution * noise, barred, tallies, dilution)
+    return Logged(pairs, steps, actions, people, dilution * noise, forced, tallies, dilution)
 
 
 def logged(

@@ -15,7 +15,7 @@ terms, and so miss the luck in that. Where no action matters, the two about canc
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -34,10 +34,15 @@ from causalrl.policies.confident import Confident
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.fqi import Training
 from causalrl.policies.greedy import Critic, Greedy
+from causalrl.policies.preprocessor import Sample
 from causalrl.policies.protocol import Policy, answers, self_contained
 from causalrl.policies.rules import Lottery
 from causalrl.policies.safe import with_doubt
-from causalrl.policies.tree import Tree, grow
+from causalrl.policies.smooth import Smooth
+from causalrl.policies.tree import Tree
+from causalrl.policies.tree_growth import grow
+from causalrl.policies.tree_view import View
+from causalrl.policies.visit import Memory, Visit, along_records
 from causalrl.scm.model import Draws
 from causalrl.scm.records import Records
 from causalrl.seeds import stream
@@ -90,7 +95,37 @@ def _relearnt_critic(critic: Critic, trainer: Trainer, confidence: float | None)
     if confidence is None:
         return lesson.critic
     rng = stream(trainer.seed, 19)
-    return with_doubt(lesson.critic, lesson.recorded, trainer.data, training, confidence, rng)
+    return with_doubt(lesson.critic, lesson.rows, trainer.data, training, confidence, rng)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Tilted(Smooth):
+    """A smooth policy as other people would have taught it, to first order. A search takes too long
+    to repeat, so its logits move with the Q function, by as much as they vary with it."""
+
+    relearnt: Critic | None = None
+    slope: float = 0.0
+
+    def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
+        assert self.relearnt is not None
+        logits, sample, after = super().scores(visit, memory)
+        own = self._own(memory, 0)
+        new, old = (x.values(visit, own)[0] for x in (self.relearnt, self.critics[0]))
+        return logits + self.slope * (new - old), sample, after
+
+
+def _slope(policy: Smooth, data: Trajectories) -> float:
+    """How far the logits vary between decisions, for each unit by which the advantages do."""
+
+    def both(visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        assert policy.network is not None
+        inputs, _, after = policy.inputs(visit, memory)
+        values = policy.critics[0].values(visit, policy._own(memory, 0))[0][:, 0]
+        return np.stack([policy.network(inputs), values]), after
+
+    table = np.concatenate([found for _, _, found, _ in along_records(both, data)], -1)
+    logits, advantages = (table - table.mean(1, keepdims=True)).var(-1).sum(1)
+    return float(np.sqrt(logits / advantages)) if advantages > 0 else 0.0
 
 
 def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
@@ -100,7 +135,14 @@ def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
         horizon = data.horizon if trainer.training.gamma == 1 or data.schema.horizon else None
         training = replace(trainer.training, horizon=horizon, simulate=False)
         teacher = Greedy(data.schema, (replace(trainer, training=training).lesson().critic,))
-        return grow(answers(teacher, data)[data.attended], data, policy._depth, None)
+        view = View.of(data, policy._fair and teacher._fair, policy._view.world)
+        return grow(answers(teacher, data)[data.attended], data, policy._depth, view)
+    if not any(policy.weights):
+        return policy
+    if isinstance(policy, Smooth):
+        critic = _relearnt_critic(policy.critics[0], trainer, None)
+        parts = {x.name: getattr(policy, x.name) for x in fields(Smooth)}
+        return _Tilted(**parts, relearnt=critic, slope=_slope(policy, data))
     sure = policy.improvement if isinstance(policy, Confident) else None
     confidence = sure.confidence if sure else None
     critics = [_relearnt_critic(critic, trainer, confidence) for critic in policy.critics]

@@ -9,6 +9,7 @@ from pickle import PicklingError
 from typing import Any, Literal
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -129,3 +130,12 @@ def distances(probabilities: Tensor) -> Tensor:
         (probabilities[:, :, w, None] - probabilities[:, :, w + 1 :]).abs_().sum(0) for w in firsts
     ]
     return (gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1)).mul_(0.5)
+
+
+def barred(probabilities: Tensor, allowed: Tensor) -> np.ndarray:
+    """The part of the `distances` that is on actions which one world allows and the other does
+    not, the larger of the two ways round. `allowed` is 0 where an action is not."""
+    closed = allowed.numpy() == 0
+    lost = np.einsum("adwp,advp->dwvp", probabilities.numpy() * ~closed, closed * 1.0)
+    one, other = np.triu_indices(lost.shape[1], 1)
+    return np.maximum(lost[:, one, other], lost[:, other, one])

@@ -1,16 +1,21 @@
-"""A direct search over smooth policies, on histories from many of the posterior's draws."""
+"""The policy search: actor and critic take turns, on people from many of the posterior's draws.
+
+The level of unfairness is lowered round by round, so its multiplier rises. The networks that are
+passed on the way make a path, from the most valuable policy to the fairest.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from causalrl.counterfactuals.imputation import retrace
-from causalrl.counterfactuals.layers import Chance
+from causalrl.counterfactuals.layers import Chance, Decide
 from causalrl.counterfactuals.simulation import Population
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
@@ -18,117 +23,180 @@ from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import existence
 from causalrl.evaluation.deployed import Goal, living
 from causalrl.evaluation.people import groups_for
-from causalrl.evaluation.plan import Plan
-from causalrl.policies.acting import Consultation, Follow
-from causalrl.policies.descent import Descent, Histories
-from causalrl.policies.greedy import Critic, Greedy
+from causalrl.policies.acting import Consultation
+from causalrl.policies.action_values import ActionValues, Episodes
+from causalrl.policies.descent import Actor, Histories
+from causalrl.policies.fqi import Training
+from causalrl.policies.learners import Network
 from causalrl.policies.protocol import Reading
 from causalrl.policies.smooth import Smooth
+from causalrl.policies.transitions import without_level
 from causalrl.policies.visit import Memory, Visit
 from causalrl.progress import track
 from causalrl.scm.model import Draws
-from causalrl.seeds import stream
 from causalrl.shortcuts import allowance, shortcut
 
-_FEW, _MANY, _DRAWS = 60_000, 300_000, 25
-_ROUNDS, _STEPS, _SLACK = 20, 50, 4.0
-_FIRST, _LAST = 2, 5  # How many times longer than the others these rounds are.
+_LOGGED, _SIMULATED, _DRAWS = 120_000, 50_000, 25  # Decisions, counted in every world.
+_ROUNDS, _ACTOR_STEPS, _CRITIC_STEPS = 10, 40, 80
+_SLACK = 4.0  # A tight level from the start would shut out an action before its use was found.
+_EXPLORING = 0.1
+
+Level = float | np.ndarray
+"""A level of unfairness, or one for logged histories and one for deployed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Probe(Reading):
-    """Answers with the Q values, the actions that may be taken and the network's inputs."""
+    """Answers with the actions that are permitted, those not allowed, and the network's inputs."""
 
     schema: Schema = field()
     policy: Smooth = field()
-    critic: Critic = field()
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        values = self.critic.values(visit, self.policy._own(memory, 0))[0][:, 0]
-        inputs, allowed, memory = self.policy.inputs(visit, memory)
-        return np.vstack([values - values.mean(0), allowed, inputs]).T, memory
+        inputs, permitted, memory = self.policy.inputs(visit, memory)
+        closed = ~visit.choices.T if self.schema.allowed else np.zeros(permitted.shape)
+        return np.vstack([permitted, closed, inputs]).T, memory
+
+    def chances(self, answers: np.ndarray) -> np.ndarray:
+        """The policy's, from answers that have their columns last."""
+        assert self.policy.network is not None
+        count = len(self.schema.actions)
+        inputs = answers.reshape(-1, answers.shape[-1])[:, 2 * count :]
+        logits = self.policy.network(inputs.T).T.reshape(*answers.shape[:-1], count)
+        return special.softmax(np.where(answers[..., :count] > 0, logits, -np.inf), -1)
 
 
-def _histories(steps: Iterable[tuple[Tensor, np.ndarray]]) -> Histories:
-    """From each step's answers, (label, draw, world, person), and its people's weights."""
-    parts = []
-    for answers, weights in steps:
-        weights = np.broadcast_to(weights, answers.shape[1::2])
-        table = answers.permute(1, 3, 2, 0)[torch.tensor(weights > 0)].float()
-        parts.append((table, np.nonzero(weights)[0], weights[weights > 0]))
-    tables, draws, weighed = zip(*parts, strict=True)
-    return Histories(torch.cat(tables), np.concatenate(draws), np.concatenate(weighed))
+@dataclass(frozen=True)
+class _Explore(Decide):
+    """Follows the policy but, now and then, takes any action that is permitted."""
+
+    probe: _Probe
+    asked: Consultation
+    chances: list[np.ndarray] = field(default_factory=list)
+    propensities: list[np.ndarray] = field(default_factory=list)
+    """The policy's chances at each step, and those that were used: (draw, person, action)."""
+
+    def probabilities(self, worlds: Worlds) -> np.ndarray:
+        answers = self.asked.real(worlds)[0][:, 0]
+        chances = self.probe.chances(answers)
+        permitted = answers[..., : chances.shape[-1]]
+        even = permitted / permitted.sum(-1, keepdims=True)
+        self.chances.append(chances)
+        self.propensities.append((1 - _EXPLORING) * chances + _EXPLORING * even)
+        return self.propensities[-1]
 
 
-def _on_record(
-    probe: _Probe, draws: Draws, data: Trajectories, rng: np.random.Generator
-) -> Histories:
-    each = len(draws) * data.schema.worlds * data.decisions.sum(1).mean()
-    if (people := max(int(allowance(_MANY) / each), 30)) < len(data):
-        shortcut(f"The search for smooth policies read {people:,} people's records.")
-        data = data.take(np.sort(rng.permutation(len(data))[:people]))
-    worlds, asked = Worlds.of(draws, data), Consultation([probe], data)
-    lengths, weights = data.lengths.clip(max=data.horizon), data.attended * data.mass[:, None]
-    steps = run(worlds, retrace(draws, data, rng), lengths, outcomes=False)
-    return _histories((asked.everywhere(worlds)[0], weights[worlds.people, k]) for k in steps)
+def _table(answers: Tensor) -> Tensor:
+    """From (column, draw, world, person) to (draw and person, world, column)."""
+    return answers.float().permute(1, 3, 2, 0).flatten(0, 1)
 
 
-def _in_use(
-    probe: _Probe,
-    actor: Greedy,
-    draws: Draws,
-    data: Trajectories,
-    goal: Goal,
-    size: int,
-    rng: np.random.Generator,
-) -> Histories:
-    people = allowance(size) // (len(draws) * data.schema.worlds * goal.horizon)
-    world, asked = groups_for(draws.shares, people), Consultation([actor, probe])
-    worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=True)
-    weights = draws.shares[:, world] / np.bincount(world)[world]
-    steps = living(worlds, run(worlds, [Follow(rng, asked), Chance(rng)], goal.horizon))
-    decides = existence(data.schema.presence(str(data.schema.action)), goal.horizon)
-    return _histories(
-        (asked.everywhere(worlds)[1], weights * alive * decides[worlds.step]) for alive in steps
-    )
+def _joined(steps: Sequence[np.ndarray]) -> Tensor:
+    """From each step's (draw, person, ...) to (step, draw and person, ...)."""
+    return torch.from_numpy(np.stack(steps)).float().flatten(1, 2)
 
 
-def smooth_policies(
-    full: Greedy,
-    evaluate: Callable[[Smooth], Critic],
-    levels: Sequence[float],
-    factors: Sequence[float],
-    draws: Draws,
-    data: Trajectories,
-    goal: Goal,
-    plan: Plan,
-) -> list[Smooth]:
-    """One for each of these multiples of each level of unfairness, logged and deployed.
+@dataclass(frozen=True, eq=False)
+class Search:
+    blank: Smooth
+    """A policy that lacks only its network."""
+    draws: Draws
+    data: Trajectories
+    goal: Goal
+    training: Training
+    rng: np.random.Generator
+    excusing: bool = False
+    """Whether to leave out the unfairness that comes of eligibility."""
 
-    They start from the histories and the Q function of the unconstrained policy `full`, and go on
-    from their own. They keep its guard, and come near its capacities.
-    """
-    rng, blank = stream(plan.seed, 18), Smooth(data.schema, full.critics)
-    probe, draws = _Probe(data.schema, blank, *full.critics), draws.take(slice(allowance(_DRAWS)))
-    limits = np.array(full.ration.limits) if full.ration else np.ones(len(data.schema.actions))
-    descent = Descent(
-        levels, _on_record(probe, draws, data, rng), draws.shares.mean(0), limits, rng
-    )
+    def _histories(self, table: Tensor, weight: np.ndarray) -> Histories:
+        count = len(self.data.schema.actions)
+        permitted, closed, inputs = table.tensor_split([count, 2 * count], -1)
+        return Histories(inputs, permitted, closed * self.excusing, weight)
 
-    def own_histories(size: int) -> list[Histories]:
-        actors = (replace(blank, network=x) for x in descent.networks)
-        return [
-            _in_use(replace(probe, critic=evaluate(x)), x, draws, data, goal, size, rng)
-            for x in actors
-        ]
+    def _on_record(self, draws: Draws) -> Histories:
+        data = self.data
+        each = len(draws) * data.schema.worlds * data.decisions.sum(1).mean()
+        if (people := max(int(allowance(_LOGGED) / each), 30)) < len(data):
+            shortcut(f"The policy search read {people:,} people's records.")
+            data = data.take(np.sort(self.rng.permutation(len(data))[:people]))
+        worlds = Worlds.of(draws, data)
+        asked = Consultation([_Probe(data.schema, self.blank)], data)
+        lengths = data.lengths.clip(max=data.horizon)
+        tables, weights = [], []
+        for step in run(worlds, retrace(draws, data, self.rng), lengths, outcomes=False):
+            tables.append(_table(asked.everywhere(worlds)[0]))
+            own = (data.attended[:, step] * data.mass)[worlds.people]
+            weights.append(np.resize(own, len(tables[-1])))
+        return self._histories(torch.cat(tables), np.concatenate(weights))
 
-    descent.train(
-        [_in_use(probe, full, draws, data, goal, _FEW, rng)] * len(levels), _FIRST * _STEPS, _SLACK
-    )
-    # A tight level from the start would shut out an action before its use had been found.
-    for done in track(range(_ROUNDS), "Smooth policies", plan.progress):
-        descent.train(own_histories(_FEW), _STEPS, _SLACK ** max(1 - 2 * done / _ROUNDS, 0))
-    deployed = [x for x in own_histories(_MANY) for _ in factors]
-    descent.branch(factors)
-    descent.train(deployed, _LAST * _STEPS, last=True)
-    return [replace(blank, network=one) for one in descent.networks]
+    def _in_use(self, actor: Actor, draws: Draws) -> tuple[Histories, Episodes, Tensor]:
+        """The actor's decisions, its episodes, and the critic's inputs at those decisions."""
+        schema, horizon, rng = self.data.schema, self.goal.horizon, self.rng
+        people = allowance(_SIMULATED) // (len(draws) * schema.worlds * horizon)
+        world = groups_for(draws.shares, people)
+        population = Population.like(draws.model, self.data, world, len(draws), rng)
+        worlds = population.worlds(draws, others=True)
+        probe = _Probe(schema, replace(self.blank, network=actor.network))
+        explore = _Explore(rng, probe, Consultation([probe]))
+        late = schema.reward_is_state
+        tables, seen = [], []
+        steps = run(worlds, [explore, Chance(rng)], horizon + late, decisions=horizon)
+        for alive in living(worlds, steps):
+            if worlds.step < horizon:
+                tables.append(_table(explore.asked.everywhere(worlds)[0]))
+            events = (worlds.real(x) for x in (schema.action, schema.reward, schema.terminal))
+            seen.append(np.broadcast_arrays(alive, worlds.waited, *events))
+        alive, waited, action, reward, ended = np.stack(seen, 1)
+        waits = np.diff(waited, axis=0, append=waited[-1:])[:horizon]
+        alive, action, ended = alive[:horizon] > 0, action[:horizon].astype(int), ended[:horizon]
+        reward = reward[late:] + schema.worth(ended)
+        reward = without_level(reward, np.arange(horizon)[:, None, None], self.data)
+        weights = draws.shares[:, world] / np.bincount(world)[world] * alive
+        weights *= existence(schema.presence(str(schema.action)), horizon)[:, None, None]
+        deciding = torch.from_numpy(weights > 0).flatten(1)
+        histories = self._histories((table := torch.stack(tables))[deciding], weights[weights > 0])
+        inputs = actor.standardised(table[..., 2 * len(schema.actions) :])
+        clock = torch.linspace(-2, 2, horizon) * self._finite
+        inputs = torch.cat([inputs, clock.view(-1, 1, 1, 1).expand_as(inputs[..., :1])], -1)
+        episodes = Episodes(
+            inputs[:, torch.arange(inputs.shape[1]), np.tile(world, len(draws))],
+            _joined(explore.chances),
+            _joined(action).long(),
+            _joined(np.take_along_axis(np.stack(explore.propensities), action[..., None], -1))[
+                ..., 0
+            ],
+            _joined(reward / self._unit),
+            _joined(self.goal.gamma**waits * (ended <= 0)),
+            torch.from_numpy(alive).flatten(1),
+        )
+        return histories, episodes, inputs[deciding]
+
+    @property
+    def _finite(self) -> bool:
+        return bool(self.training.horizon) or self.goal.gamma == 1 or self.goal.horizon == 1
+
+    @property
+    def _unit(self) -> float:
+        """The size of a reward."""
+        data = self.data
+        rewards = without_level(data.rewards, np.arange(data.steps), data)
+        return 2 * float(np.sqrt(np.nanmean(rewards**2))) or 1.0
+
+    def path(self, levels: Sequence[Level], limits: np.ndarray) -> list[Network]:
+        """A network for each of these falling levels of unfairness, near the actions' `limits`."""
+        draws = self.draws.take(slice(allowance(_DRAWS)))
+        actor = Actor(self._on_record(draws), draws.shares.mean(0), limits, self.rng)
+        critic = ActionValues(len(actor.centre) + 1, len(limits), self._finite, self.rng)
+        approach = [levels[0] * slack for slack in np.geomspace(_SLACK, 1.1, _ROUNDS)]
+        found, unit = [], 0.0
+        rounds = track([*approach, *levels], "Policy search", self.training.progress)
+        for level in rounds:
+            histories, episodes, inputs = self._in_use(actor, draws)
+            for _ in range(1 if unit else 3):
+                critic.fit(episodes, _CRITIC_STEPS)
+            values = critic(inputs)
+            advantages = values - values.mean(-1, keepdim=True)
+            unit = unit or float(advantages.std(correction=0)) or 1.0
+            actor.train(histories, advantages / unit, np.resize(level, 2), _ACTOR_STEPS)
+            found.append(actor.network)
+        return found[_ROUNDS:]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -101,6 +102,10 @@ class Confident(Greedy):
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         found, memory = self.departures(visit, memory)
         return found[:, :-1], memory
+
+    def diluted(self, kept: float, order: Sequence[int], limits: Sequence[float]) -> Confident:
+        """It falls back on the care, and not on a constant."""
+        return replace(self, reach=kept * self.reach)
 
     def _notes(self) -> list[str]:
         if not (found := self.improvement):

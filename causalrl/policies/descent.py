@@ -1,142 +1,144 @@
-"""Training softmax networks for the most value at each of several levels of unfairness.
+"""The actor of the policy search: a softmax network, trained on a Lagrangian.
 
-With histories h_w of the same person in each world, each round takes a network from π' to the π
+With histories h_w of the same person in each world, each round takes the network from π' to the π
 that maximises
 
-    E Σ_w share_w [Σ_a π(a | h_w) Q'(h_w, a) - β KL(π ‖ π')]  -  λ U,
+    E Σ_w share_w [Σ_a π(a | h_w) Q'(h_w, a) - β KL(π ‖ π')]  -  λ U  -  Σ_a price_a E π(a),
 
 where Q' and the histories are those of π'. Without β it would leap between extremes (Schulman et
-al. 2015). U is a soft maximum of the mean total variation between two worlds: over pairs, posterior
-draws, and logged and deployed histories. λ rises while U is over the level, and falls while it is
-under (Cotter et al. 2019). A limited action has a price, which moves in the same way.
+al. 2015). U is the mean total variation between two worlds: for the worst pair, and the worse of
+logged and deployed histories. The multiplier λ rises while U is over its level, and falls while it
+is under, by proportional and integral control (Stooke et al. 2020). So does an action's price.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from causalrl.mechanisms import network
+from causalrl.policies.action_values import optimiser_of, trainable
 from causalrl.policies.learners import Network
 
-_UNITS, _BATCH, _RATE, _DUAL_RATE, _TRUST = 24, 1200, 0.01, 0.02, 0.3
-_SOFT, _MEMORY = 0.2, 0.02  # The maximum's softness, as a share of U, and its estimates' fading.
+_UNITS, _BATCH, _RATE = 32, 2400, 0.012
+_TRUST, _KEPT = 0.3, 0.9  # β, and the share of its log odds that a policy keeps into a new round.
+_GAIN, _DUAL_RATE = 3.0, 0.1  # How log λ answers log(U / level): at once, and step by step.
+_RANGE = 0.3, 100  # Of λ. One that sank any lower would take too long to come back.
+_SOFT, _MEMORY = 0.1, 0.3  # The maximum's softness, as a share of U, and its estimates' fading.
 _BARRED, _FLOOR, _DAMPING = -1e4, -7.0, 10.0
 
 
 @dataclass(frozen=True)
 class Histories:
-    """Decisions in every world."""
+    """Decisions in every world. Every tensor begins with the axes (decision, world)."""
 
-    table: Tensor
-    """(decision, world, column): each action's advantage, whether it may be taken, the inputs."""
-    draw: np.ndarray
+    inputs: Tensor
+    permitted: Tensor
+    """1 for each action that the design and the guard let through."""
+    excused: Tensor
+    """1 for each action that the design does not allow, if eligibility is not to count."""
     weight: np.ndarray
+    """(decision,)."""
 
-    def picks(self, steps: int, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Decisions in proportion to their weights: (step, draw, so many)."""
-        rows = (np.flatnonzero(self.draw == k) for k in np.unique(self.draw))
-        chances = ((x, self.weight[x] / self.weight[x].sum()) for x in rows)
-        return np.stack([rng.choice(x, (steps, size), p=p) for x, p in chances], 1)
+    def picks(self, steps: int, size: int, rng: np.random.Generator) -> Tensor:
+        """Decisions in proportion to their weights: (step, so many)."""
+        chances = self.weight / self.weight.sum()
+        return torch.from_numpy(rng.choice(len(chances), (steps, size), p=chances))
 
 
-class Descent:
-    """A network for each level, all trained at once."""
-
+class Actor:
     def __init__(
-        self,
-        levels: Sequence[float],
-        logged: Histories,
-        shares: np.ndarray,
-        limits: np.ndarray,
-        rng: np.random.Generator,
+        self, logged: Histories, shares: np.ndarray, limits: np.ndarray, rng: np.random.Generator
     ) -> None:
-        self.logged, self.rng, self.actions = logged, rng, len(limits)
-        self.levels, self.shares, self.limits = (
-            torch.tensor(x, dtype=torch.float32) for x in (levels, shares, limits)
-        )
-        inputs = logged.table[..., 2 * self.actions :].flatten(0, 1)
-        self.centre, spread = inputs.mean(0), inputs.std(0, correction=0)
+        """`shares` are the groups', and `limits` the actions' capacities."""
+        self.logged = logged
+        self.rng = rng
+        self.shares = torch.tensor(shares, dtype=torch.float32)
+        self.limits = torch.tensor(limits, dtype=torch.float32)
+        inputs = logged.inputs.flatten(0, 1)
+        self.centre = inputs.mean(0)
+        spread = inputs.std(0, correction=0)
         self.spread = spread.where(spread > 1e-6 * self.centre.abs(), 1)
-        self.unit = float(logged.table[..., : self.actions].std(correction=0)) or 1.0
-        self.costs, self.prices = (
-            torch.full((len(levels),), 0.3),
-            torch.zeros(len(levels), self.actions),
-        )
-        self.recent = torch.zeros(len(levels), 1)
-        fresh = network.new_layers([len(spread), _UNITS, self.actions], rng)
-        self.layers = [
-            (
-                size * weight.float().repeat(len(levels), 1, 1),
-                size * bias.float().repeat(len(levels), 1, 1),
-            )
-            for (weight, bias), size in zip(fresh, (0.5, 0.1), strict=True)
+        self.layers = trainable([len(spread), _UNITS, len(limits)], rng)
+        self.multiplier = 0.3
+        self.prices = torch.zeros(len(limits))
+        self.recent = torch.zeros(1)
+        """A fading mean of the total variations: (logged or deployed, pair of worlds)."""
+
+    def standardised(self, inputs: Tensor) -> Tensor:
+        return (inputs - self.centre) / self.spread
+
+    def _logs(self, inputs: Tensor, permitted: Tensor) -> Tensor:
+        """With the actions first, sums over them run along long rows, which is far quicker."""
+        logits = network.forward(self.layers, self.standardised(inputs))
+        return (logits + _BARRED * (1 - permitted)).movedim(-1, 0).contiguous().log_softmax(0)
+
+    def _gaps(self, chances: Tensor, excused: Tensor) -> Tensor:
+        """Each pair's mean total variation, from (action, logged or deployed, decision, world)."""
+        one, other = np.triu_indices(len(self.shares), 1)
+        first, second = chances[..., one], chances[..., other]
+        gaps = (first - second).abs().sum(0) / 2
+        if excused.any():
+            forced = (first * excused[..., other]).sum(0), (second * excused[..., one]).sum(0)
+            gaps = gaps - torch.maximum(*forced)
+        return gaps.mean(1)
+
+    def _batch(self, deployed: Histories, recorded: Tensor, own: Tensor) -> list[Tensor]:
+        """The inputs, `permitted` and `excused`: (logged or deployed, decision, world, ...)."""
+        return [
+            torch.stack([getattr(self.logged, name)[recorded], getattr(deployed, name)[own]])
+            for name in ("inputs", "permitted", "excused")
         ]
 
-    def branch(self, factors: Sequence[float]) -> None:
-        """Go on with a copy of each network for each multiple of its level."""
-        self.levels = self.levels.outer(torch.tensor(factors).float()).flatten()
-        copied = partial(torch.repeat_interleave, repeats=len(factors), dim=0)
-        self.costs, self.prices, self.recent = map(copied, (self.costs, self.prices, self.recent))
-        self.layers = [(copied(w.detach()), copied(b.detach())) for w, b in self.layers]
-
-    def _logs(self, layers: network.Layers, batch: Tensor) -> Tensor:
-        """With the actions first, sums over them run along long rows, which is far quicker."""
-        _, allowed, x = batch.tensor_split([self.actions, 2 * self.actions], -1)
-        logits = network.forward(layers, ((x - self.centre) / self.spread).flatten(1, -2))
-        logits = logits.reshape(allowed.shape) + _BARRED * (1 - allowed)
-        return logits.movedim(-1, 0).contiguous().log_softmax(0)
-
-    def _step(self, batch: Tensor, before: network.Layers, slack: float) -> None:
-        """Find the gradient, from (level, logged or deployed, draw, decision, world, column)."""
-        deployed, (one, other) = batch[:, 1], np.triu_indices(len(self.shares), 1)
-        pull = deployed[..., : self.actions].movedim(-1, 0) / self.unit
-        # The floor lets an action come back that was all but given up.
-        pull = pull + _TRUST * self._logs(before, deployed).clamp(min=_FLOOR)
+    def _step(self, batch: list[Tensor], pull: Tensor, levels: Tensor) -> None:
+        """Find the gradient, and move the multipliers."""
+        inputs, permitted, excused = batch
         with torch.enable_grad():
-            chances = (logs := self._logs(self.layers, batch)).exp()
-            worth = (chances[:, :, 1] * (pull - _TRUST * logs[:, :, 1])).sum(0) @ self.shares
-            gaps = (chances[..., one] - chances[..., other]).abs().sum(0).mean(3).flatten(1) / 2
+            logs = self._logs(inputs, permitted)
+            chances = logs.exp()
+            value = (chances[:, 1] * (pull - _TRUST * logs[:, 1])).sum(0).mean(0) @ self.shares
+            gaps = self._gaps(chances, excused.movedim(-1, 0))
             # A batch is too small to say which gaps are largest, so the earlier ones do.
-            focus = (self.recent / (_SOFT * self.recent.mean(1, keepdim=True) + 1e-9)).softmax(1)
-            unfairness = (focus.expand_as(gaps) * gaps).sum(1) / focus.expand_as(gaps).sum(1)
-            excess = (chances[:, :, 1] @ self.shares).mean((2, 3)).T - self.limits
-            # Squares damp the prices and the costs, which would overshoot (Hestenes 1969).
-            over = (unfairness.detach() / (slack * self.levels) - 1).clamp(max=2)
+            self.recent = self.recent + _MEMORY * (gaps.detach() - self.recent)
+            used = (self.recent / levels[:, None]).flatten()
+            focus = (used / (_SOFT * used.max() + 1e-9)).softmax(0)
+            over = float(used.max().clamp(0.5, 2).log())
+            excess = chances[:, 1].mean(1) @ self.shares - self.limits
+            # The square damps the prices, which would overshoot (Hestenes 1969).
             crowding = (self.prices + _DAMPING * excess).relu().square().sum() / (2 * _DAMPING)
-            (
-                (self.costs * (1 + over)) @ unfairness + crowding - worth.mean((1, 2)).sum()
-            ).backward()
-        self.recent = self.recent + _MEMORY * (gaps.detach() - self.recent)
-        self.costs = (self.costs * (_DUAL_RATE * over).exp()).clamp(0.01, 100)
-        self.prices = (self.prices + 5 * _DUAL_RATE * excess.detach()).clamp(min=0)
+            penalty = self.multiplier * math.exp(_GAIN * over) * (focus @ gaps.flatten())
+            (penalty + crowding - value).backward()
+        self.multiplier = float(np.clip(self.multiplier * np.exp(_DUAL_RATE * over), *_RANGE))
+        self.prices = (self.prices + 2.5 * _DUAL_RATE * excess.detach()).clamp(min=0)
 
     def train(
-        self, deployed: Sequence[Histories], steps: int, slack: float = 1.0, *, last: bool = False
+        self, deployed: Histories, advantages: Tensor, levels: np.ndarray, steps: int
     ) -> None:
-        """One round. `deployed` holds the histories that each level's policy leads to.
+        """One round, on the histories that the policy leads to, and its advantages there.
 
-        The levels are raised by the factor `slack`.
+        The `levels` are for logged and for deployed unfairness.
         """
-        before = [(weight.detach().clone(), bias.detach().clone()) for weight, bias in self.layers]
-        optimiser = torch.optim.Adam([x.requires_grad_() for own in self.layers for x in own])
-        size = max(_BATCH // (2 * len(np.unique(self.logged.draw)) * len(self.shares)), 2)
-        sets = [(x.table, x.picks(steps, size, self.rng)) for x in (self.logged, *deployed)]
-        for step in range(steps):
-            logged, *own = (table[picks[step]] for table, picks in sets)
+        # The floor lets an action come back that was all but given up.
+        before = self._logs(deployed.inputs, deployed.permitted).clamp(min=_FLOOR)
+        pull = advantages.movedim(-1, 0) + _TRUST * _KEPT * before
+        size = max(_BATCH // (2 * len(self.shares)), 50)
+        picks = [x.picks(steps, size, self.rng) for x in (self.logged, deployed)]
+        # A new one, as gradients shrink by orders of magnitude when the policy grows sure.
+        optimiser = optimiser_of(self.layers)
+        for step, (recorded, own) in enumerate(zip(*picks, strict=True)):
             optimiser.zero_grad()
-            self._step(torch.stack([torch.stack([logged, x]) for x in own]), before, slack)
-            optimiser.param_groups[0]["lr"] = _RATE * (1 - last * step / steps)
+            self._step(
+                self._batch(deployed, recorded, own), pull[:, own], torch.tensor(levels).float()
+            )
+            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             optimiser.step()
 
     @property
-    def networks(self) -> list[Network]:
+    def network(self) -> Network:
         centre, spread = (x[:, None].double().numpy() for x in (self.centre, self.spread))
         layers = [[x.detach().double().numpy() for x in layer] for layer in self.layers]
-        own = ([(w[k], b[k, 0]) for w, b in layers] for k in range(len(self.levels)))
-        return [Network(centre, spread, x) for x in own]
+        return Network(centre, spread, layers)

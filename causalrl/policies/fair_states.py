@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -141,6 +142,14 @@ class FairStates(Encoder):
     @property
     def kind(self) -> tuple[str, bool | None]:
         return "FairStates", self.with_care or None
+
+    @cached_property
+    def digest(self) -> str:
+        """What tells its parameters from those of another fit."""
+        digest = hashlib.sha256()
+        for _, values in sorted(self.frozen.parameters.items()):
+            digest.update(values.numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     @cached_property
     def _serving(self) -> Draws:

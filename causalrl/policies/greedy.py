@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import ClassVar
 
@@ -109,6 +109,23 @@ class Ration:
     """Each action's share of all decisions, in simulation."""
 
 
+@dataclass(frozen=True)
+class Dilution:
+    """A share of every decision that goes to the constant policy."""
+
+    share: float
+    order: Sequence[int]
+    """The actions, best first. Each gets what its capacity lets it, if it may be taken."""
+    limits: Sequence[float]
+
+    def chances(self, permitted: np.ndarray) -> np.ndarray:
+        """Actions are on the first axis. The chances add up to the `share`, or less."""
+        order, found = list(self.order), np.zeros(permitted.shape)
+        room = (permitted.T * self.limits).T[order]
+        found[order] = np.diff(room.cumsum(0).clip(max=1), axis=0, prepend=0)
+        return self.share * found
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Greedy(CodedPolicy):
     """The action with the best score: a weighted sum of critics, plus a bonus for each action.
@@ -123,6 +140,7 @@ class Greedy(CodedPolicy):
     certificate: Certificate | None = None
     shortcuts: Sequence[str] = ()
     ration: Ration | None = None
+    dilution: Dilution | None = field(default=None, kw_only=True)
     _familiar: Familiar | None = field(default=None, kw_only=True)
     _source: Source | None = field(default=None, kw_only=True)
     softness: ClassVar[float] = 0.0
@@ -134,8 +152,7 @@ class Greedy(CodedPolicy):
 
     @property
     def _fair(self) -> FairStates | None:
-        first = self.critics[0].encoder
-        return first if isinstance(first, FairStates) else None
+        return next((x.encoder for x in self.critics if isinstance(x.encoder, FairStates)), None)
 
     @property
     def replays(self) -> int:
@@ -210,14 +227,23 @@ class Greedy(CodedPolicy):
         scores, chosen = np.require(scores, float, ["C", "W"]), np.empty(scores.shape)
         if not share_best(scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)):
             raise ArithmeticError("The Q function gave a value that is not finite.")
-        return sample.average(
-            special.softmax(scores / softness, 0) if softness else chosen
-        ).T, memory
+        chosen = special.softmax(scores / softness, 0) if softness else chosen
+        if self.dilution:
+            lot = self.dilution.chances(np.isfinite(scores))
+            chosen = lot + (1 - lot.sum(0)) * chosen
+        return sample.average(chosen).T, memory
+
+    def diluted(self, kept: float, order: Sequence[int], limits: Sequence[float]) -> Greedy:
+        """With only this share of what it decides now left to it."""
+        own = 1 - self.dilution.share if self.dilution else 1.0
+        return replace(self, dilution=Dilution(1 - kept * own, order, limits))
 
     def _kind(self) -> str:
         first, kind = self.critics[0].encoder, "your preprocessor's features"
         if not any(self.weights):
-            return "the same chances for everyone"
+            best = listing([self.schema.actions[int(np.argmax(self.bonus or 0))]])
+            alike = "the same chances for everyone" if self.ration else f"always {best}"
+            return alike + ", where the guard lets it" * bool(self.critics[0].guard)
         if self._fair:
             kind = f"fair states of {self.schema.worlds} worlds"
         elif isinstance(first, Observed):
@@ -229,6 +255,8 @@ class Greedy(CodedPolicy):
         if ration := self.ration:
             each = zip(self.schema.actions, ration.shares, ration.limits, strict=True)
             notes += [f"{a!r} at {x:.1%} of decisions, of {m:.1%}" for a, x, m in each if m < 1]
+        if mixed := self.dilution:
+            notes.append(f"{mixed.share:.0%} of each decision goes to the best constant policy")
         if promise:
             notes.append(
                 f"unfairness within {promise.budget:g} with probability {promise.probability:.2f}"

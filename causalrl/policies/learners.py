@@ -35,8 +35,6 @@ def _owners(rows: Transitions) -> np.ndarray:
 class BasisLearner:
     """The default. The reward and the future are fitted apart, as their noise differs."""
 
-    tolerance = 1e-4
-
     def __init__(self, rows: Transitions, actions: int) -> None:
         most = int(np.clip(min(1000 / actions, 1e8 / rows.states.shape[1]), 12, 250))
         self.basis = Basis.of(rows.states, most, "the Q function", _owners(rows))
@@ -67,8 +65,6 @@ class BasisLearner:
 
 class _Refitted:
     """A learner that regresses the whole target afresh, and so never settles exactly."""
-
-    tolerance = 5e-3
 
     def __init__(self, rows: Transitions, actions: int) -> None:
         self.rows, self.actions, self.reward = rows, actions, rows.reward
@@ -127,7 +123,7 @@ class Network:
         layers = [
             (torch.from_numpy(weight), torch.from_numpy(bias)) for weight, bias in self.layers
         ]
-        rows = torch.tensor(states, dtype=torch.float64).T.split(20_000)
+        rows = torch.tensor(states, dtype=torch.float64).T.split(2_000)
         return torch.cat([network.forward(layers, x) for x in rows]).numpy().T
 
 

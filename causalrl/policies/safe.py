@@ -12,15 +12,17 @@ moved at random (Osband et al. 2016). So doubt about later steps reaches the ear
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from causalrl.data import Trajectories
+from causalrl.policies.bellman import Regression, backups, full_stages, rules_by_step
 from causalrl.policies.confident import Doubtful, bar_for
-from causalrl.policies.fqi import Best, Training, has_full_stages, stages_of
+from causalrl.policies.fqi import Best, Training
 from causalrl.policies.greedy import Critic
-from causalrl.policies.learners import BasisLearner
-from causalrl.policies.transitions import Transitions
+from causalrl.policies.learners import BasisLearner, QFunction
+from causalrl.policies.transitions import Transitions, without_level
 from causalrl.progress import track
 
 _DRAWS, _ROWS, _FADED = 64, 4_000, 0.03
@@ -97,30 +99,30 @@ def with_doubt(
     rng: np.random.Generator,
 ) -> Critic:
     """The critic of the safe policy. It has the guard and the lookahead of the plain `critic`."""
-    best, discount = Best(rows, critic.guard, data), rows.discount(training.gamma)
-    everywhere, horizon = np.arange(rows.states.shape[1]), training.horizon
-    worth, errors = np.zeros(len(everywhere)), np.zeros((len(everywhere), _DRAWS))
-    found: list[Doubtful] = []
-
-    def fit(learner: _Learner, decided: np.ndarray | slice) -> Doubtful:
-        then, counts = rows.then[decided], discount[decided]
-        return learner.fit(counts * worth[then], counts[:, None] * errors[then])
-
-    if horizon and has_full_stages(data, horizon):
-        for own, decided, states in stages_of(rows, training):
-            found.insert(0, q := fit(_Learner(own, data, confidence, rng), decided))
-            terms = q.basis(rows.states[:, states])
-            worth[states], errors[states] = _worth(q, terms, everywhere[states], rows, best)
-        return replace(critic, q=found[0], later=found[1:])
-    learner, usual = _Learner(rows, data, confidence, rng), np.mean(training.gamma**rows.wait)
-    most = critic.convergence.iterations
+    best, horizon = Best(rows, critic.guard, data), training.horizon
+    rows = replace(rows, reward=without_level(rows.reward, rows.step, data))
+    stages, usual = full_stages(data, horizon), np.mean(training.gamma**rows.wait)
+    most = stages or critic.convergence.iterations
     if not horizon and usual < 1:  # What comes later is discounted too far to move a decision.
         most = int((usual ** np.arange(most) >= _FADED).sum())
-    low, high = np.nanmin(rows.reward), np.nanmax(rows.reward)
-    terms = learner.mean.basis(rows.states)
-    for done in track(range(1, most + 1), "Safe improvement", training.progress):
-        found = [*found * bool(horizon), fit(learner, slice(None))]
-        worth, errors = _worth(found[-1], terms, everywhere, rows, best)
-        worth = worth.clip(min(low, 0) * done, max(high, 0) * done)
-    q, *later = (found[min(k, len(found)) - 1] for k in range(horizon or 1, 0, -1))
+    low, high = min(np.nanmin(rows.reward), 0) * most, max(np.nanmax(rows.reward), 0) * most
+
+    def regression_on(own: Transitions, states: Any) -> Regression:
+        learner = _Learner(own, data, confidence, rng)
+        terms = learner.mean.basis(rows.states[:, states])
+        places = np.arange(rows.states.shape[1])[states]
+
+        def regression(future: np.ndarray) -> tuple[Doubtful, np.ndarray]:
+            """The first column of the `future` is its mean, and the others are its errors."""
+            q = learner.fit(future[:, 0], future[:, 1:])
+            worth, errors = _worth(q, terms, places, rows, best)
+            return q, np.c_[worth.clip(low, high), errors]
+
+        return regression
+
+    found: list[QFunction] = []
+    steps = backups(rows, training.gamma, stages, regression_on, (1 + _DRAWS,))
+    for _ in track(range(most), "Safe improvement", training.progress):
+        found = [*found * bool(horizon), next(steps)[0]]
+    q, *later = rules_by_step(found, horizon)
     return replace(critic, q=q, later=later)

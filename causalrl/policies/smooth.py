@@ -19,7 +19,10 @@ _FADING = 0.7
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Smooth(Greedy):
-    """A softmax of a small network. Its one critic sees the group, and brings the guard."""
+    """A softmax of a small network. Its first critic sees the group, and brings the guard.
+
+    It reads the values of the critics whose `weights` are not 0.
+    """
 
     network: Network | None = None
 
@@ -30,13 +33,17 @@ class Smooth(Greedy):
         assert self.network is not None
         return hashlib.sha256(self.network.layers[-1][0].tobytes()).hexdigest()[:16]
 
+    @property
+    def replays(self) -> int:
+        return super().replays * any(self.weights[1:])
+
     def inputs(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, np.ndarray, Memory]:
         """What the network reads, and the actions that may be taken, each by row.
 
         It reads what the critic does, the last states, a fading mean of those before, and the
         last action.
         """
-        (critic,), schema = self.critics, self.schema
+        critic, schema = self.critics[0], self.schema
         values, allowed, sample, after = critic.values(visit, self._own(memory, 0))
         values, features = values[:, 0], sample.features[:, 0]
         now = features[: sum(len(indicators(schema.columns[x])) or 1 for x in schema.states)]
@@ -44,8 +51,12 @@ class Smooth(Greedy):
         taken = numbers(visit.previous_action, len(schema.actions))
         kept = {"last": now.T, "usual": (_FADING * usual + (1 - _FADING) * last).T}
         allowed = np.broadcast_to(True if allowed is None else allowed[:, 0], values.shape)
-        inputs = np.vstack([features, last, usual, taken, values - values.mean(0)])
-        return inputs, allowed, (self._kept([after]) or {}) | kept
+        inputs, memories = [features, last, usual, taken, values - values.mean(0)], [after]
+        if self.replays:
+            values, _, sample, after = self.critics[1].values(visit, self._own(memory, 1))
+            inputs.append(sample.average(values - values.mean(0)))
+            memories.append(after)
+        return np.vstack(inputs), allowed, (self._kept(memories) or {}) | kept
 
     def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
         assert self.network is not None

@@ -98,6 +98,20 @@ class Transitions:
         return replace(found, copies=self.copies, mass=mass, simulated_from=self.simulated_from)
 
 
+def without_level(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) -> np.ndarray:
+    """The rewards of these steps, less the recorded mean if that changes no policy's rank.
+
+    It would where a policy can change how many rewards there are, or how long they take to come.
+    """
+    schema = data.schema
+    if schema.clock.irregular or data.ends[:, : data.horizon - schema.finite].any():
+        return rewards
+    presence = schema.presence(str(schema.reward))
+    earns = np.take(presence, steps + schema.reward_is_state, mode="clip")
+    earned = np.take(presence, np.arange(data.steps) + schema.reward_is_state, mode="clip")
+    return rewards - earns * np.nanmean(data.rewards[:, earned])
+
+
 class Limits:
     """Collects, step by step, the actions that are allowed and those that enter a void."""
 

@@ -23,12 +23,13 @@ from causalrl.evaluation.findings import (
     is_care,
     subject_of,
 )
+from causalrl.evaluation.imitation import tree_of
 from causalrl.evaluation.judged import Judged
 from causalrl.evaluation.scores import ScoreFindings
 from causalrl.evaluation.sensitivity import Sensitivity
 from causalrl.evaluation.story import story_column
 from causalrl.parallel import one_thread
-from causalrl.policies.tree import Tree, grow
+from causalrl.policies.tree import Tree
 from causalrl.report import breakdown, canvas, cohort, disclosure, plots, svg, words
 from causalrl.report.behaviour import responses
 from causalrl.report.discretion import Discretion
@@ -213,7 +214,7 @@ def _tree(subject: Findings) -> Tree:
     if isinstance(subject.policy, Tree):
         return subject.policy
     with one_thread():
-        return grow(subject._chosen, subject.setting.data, 3, None)
+        return tree_of(subject.policy, subject._chosen, subject.setting.data, 3)
 
 
 def _published(provenance: dict[str, Any], data: Trajectories) -> dict[str, Any]:

@@ -139,7 +139,7 @@ def _learnt(policy: Greedy) -> str:
     if isinstance(policy, Smooth):
         return "Learned; gives chances that change little between worlds."
     if not any(policy.weights):
-        return "Picks an action at random."
+        return "Treats everyone alike, as far as the actions are open to them."
     if len(policy.critics) > 1:
         return "Learned; blends a fair policy with one that sees the group."
     if isinstance(first, FairStates):

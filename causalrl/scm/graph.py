@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import networkx as nx
 import numpy as np
@@ -51,8 +52,11 @@ class Graph:
                     f"{node!r} is not in the graph, which has {listing(self.dag, 30)}."
                 )
         for node in self.dag:
-            if node in self.sensitive or node == TIME or node.endswith(PREVIOUS):
+            if node == TIME or node.endswith(PREVIOUS):
                 self.refuse_parents(node)
+        for node in self.confounders:
+            if self.parents(node) or node in (*self.sensitive, *self.latent):
+                raise _no_confounder(node)
         for name in self.latent:
             if name.endswith(PREVIOUS):
                 raise drifting(name.removesuffix(PREVIOUS))
@@ -72,6 +76,11 @@ class Graph:
         return tuple(sorted(self.dag.predecessors(node))) if node in self.dag else ()
 
     @property
+    def confounders(self) -> tuple[str, ...]:
+        """The covariates that may go with the group, and that it does not cause."""
+        return tuple(sorted({node for name in self.sensitive for node in self.parents(name)}))
+
+    @property
     def reward_causes_ending(self) -> bool:
         return self.reward in self.parents(self.terminal)
 
@@ -79,7 +88,7 @@ class Graph:
         if self.parents(node):
             raise ModelError(
                 f"{node!r} cannot have a parent, but {listing(self.parents(node))} points to "
-                "it. Sensitive attributes, time and earlier values are given; remove the edge."
+                "it. Time and earlier values are given; remove the edge."
             )
 
     def ordered(self, nodes: Iterable[str | None]) -> tuple[str, ...]:
@@ -110,7 +119,16 @@ class Graph:
             )
         if seen := [node for node in self.latent if node in schema.columns]:
             raise ModelError(f"{listing(seen)} is declared latent but has a column.")
+        for node in set(self.confounders) - set(schema.baseline):
+            raise _no_confounder(node)
         _check_names(schema)
+
+
+def _no_confounder(name: str) -> ModelError:
+    return ModelError(
+        f"{name!r} points to a sensitive attribute, and only a confounder may: a recorded "
+        "covariate, or the site, with no causes of its own. Remove that edge, or those into it."
+    )
 
 
 def drifting(name: str) -> ModelError:
@@ -170,6 +188,27 @@ def default_dag(data: Trajectories) -> nx.DiGraph:
         rest = rewards[known & ~data.ends]
         if min(len(ended), len(rest)) > 5 and abs(ended.mean() - rest.mean()) > rest.std():
             dag.add_edge(schema.terminal, schema.reward)
+    return dag
+
+
+def with_covariates(
+    dag: nx.DiGraph, schema: Schema, confounders: Sequence[str], affected: Sequence[str]
+) -> nx.DiGraph:
+    """With edges to the attributes from the `confounders`, and from both to the `affected`."""
+    held = schema.baseline[len(schema.sensitive) :]
+    for keyword, names, known in (
+        ("confounders", confounders, held),
+        ("affected", affected, schema.covariates),
+    ):
+        if odd := [name for name in names if name not in known]:
+            raise ModelError(
+                f"{keyword} names {listing(odd)}, which is not a covariate. The data have "
+                f"{listing(known, 30) or 'none'}; name others with covariates= when reading."
+            )
+    if both := [name for name in confounders if name in affected]:
+        raise ModelError(f"{listing(both)} is either a confounder or affected. Name it once.")
+    dag.add_edges_from(product(confounders, schema.sensitive))
+    dag.add_edges_from(product((*schema.sensitive, *confounders), affected))
     return dag
 
 

@@ -11,7 +11,7 @@ from causalrl.policies.basis import Basis, Expansion
 from causalrl.policies.confident import Doubtful, Improvement
 from causalrl.policies.entry import Entry
 from causalrl.policies.familiar import Familiar, Limits
-from causalrl.policies.greedy import Convergence, Ration
+from causalrl.policies.greedy import Convergence, Dilution, Ration
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.protocol import Certificate
@@ -33,6 +33,7 @@ FIELDS: dict[type, str] = {
     Expansion: "basis weights",
     Doubtful: "basis weights errors bar",
     Ration: "limits prices softness shares",
+    Dilution: "share order limits",
     Improvement: "confidence probability departures",
     Familiar: "ranges limits entry",
     Limits: "values codes",

@@ -11,7 +11,7 @@ from causalrl.policies.confident import Confident, Doubtful, Improvement
 from causalrl.policies.entry import Entry
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.familiar import Familiar, Limits
-from causalrl.policies.greedy import Convergence, Critic, Greedy, Ration
+from causalrl.policies.greedy import Convergence, Critic, Dilution, Greedy, Ration
 from causalrl.policies.guard import Guard
 from causalrl.policies.learners import Network
 from causalrl.policies.preprocessor import Observed
@@ -20,6 +20,7 @@ from causalrl.policies.rules import Lottery
 from causalrl.policies.smooth import Smooth
 from causalrl.policies.source import Source
 from causalrl.policies.tree import Leaf, Tree
+from causalrl.policies.tree_view import View
 from causalrl.policies.voids import Void
 from causalrl.scm.nodes import Parent
 from causalrl.scm.specification import Specification
@@ -29,17 +30,21 @@ from causalrl.storage.models import centre_from_dict, centre_to_dict
 Saveable = Greedy | Lottery | Tree
 
 
+def _fair_to_dict(fair: FairStates) -> dict[str, Any]:
+    return {
+        "fair": centre_to_dict(fair.frozen),
+        "noise": fair.noise,
+        "guesses": fair.guesses,
+        "inputs": fair.inputs,
+        "stages": fair.stages,
+        "with_care": fair.with_care,
+    }
+
+
 def _critic_to_dict(critic: Critic) -> dict[str, Any]:
-    source, states = critic.encoder, dict[str, Any]()
+    source = critic.encoder
     if isinstance(source, FairStates):
-        states = {
-            "fair": centre_to_dict(source.frozen),
-            "noise": source.noise,
-            "guesses": source.guesses,
-            "inputs": source.inputs,
-            "stages": source.stages,
-            "with_care": source.with_care,
-        }
+        states = _fair_to_dict(source)
     elif isinstance(source, Observed):
         states = {"aware": source.aware, "typical": source.typical, "stages": source.stages}
     else:
@@ -97,11 +102,14 @@ def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     saved["familiar"] = plain(policy._familiar)
     saved["source"] = policy._source and policy._source.digest
     if isinstance(policy, Tree):
-        return saved | {"leaves": plain(policy._leaves), "typical": policy._typical}
+        view = policy._view
+        saved |= {"states": _fair_to_dict(view.fair), "world": view.world} if view.fair else {}
+        return saved | {"leaves": plain(policy._leaves), "typical": view.typical}
     critics = [_critic_to_dict(critic) for critic in policy.critics]
     own = {Smooth: ["network"], Confident: ["caution", "reach", "improvement"]}
     names = [name for kind in own if isinstance(policy, kind) for name in own[kind]]
-    saved |= {name: plain(getattr(policy, name)) for name in ("shortcuts", "ration", *names)}
+    names += ["shortcuts", "ration", "dilution"]
+    saved |= {name: plain(getattr(policy, name)) for name in names}
     return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
 
 
@@ -114,14 +122,18 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
     source = Source(saved["source"]) if saved.get("source") else None
     if "leaves" in saved:
         leaves = tuple(Leaf(**leaf) for leaf in saved["leaves"])
-        return Tree(schema, leaves, saved["typical"], familiar, source)
+        fair = _fair_states(saved["states"], spec) if "states" in saved else None
+        view = View(saved["typical"], fair, saved.get("world", 0))
+        return Tree(schema, leaves, view, familiar, source)
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
     ration = Ration(**saved["ration"]) if saved.get("ration") else None
     parts = schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts, ration
+    dilution = Dilution(**saved["dilution"]) if saved.get("dilution") else None
+    more: dict[str, Any] = {"dilution": dilution, "_familiar": familiar, "_source": source}
     if "network" in saved:
-        return Smooth(*parts, Network(**saved["network"]), _familiar=familiar, _source=source)
+        return Smooth(*parts, Network(**saved["network"]), **more)
     if "caution" in saved:
         own = saved["caution"], saved["reach"], Improvement(**saved["improvement"])
-        return Confident(*parts, *own, _familiar=familiar, _source=source)
-    return Greedy(*parts, _familiar=familiar, _source=source)
+        return Confident(*parts, *own, **more)
+    return Greedy(*parts, **more)

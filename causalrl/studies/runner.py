@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causalrl.api.audit import goal_for
+from causalrl.api.audit import discount_for, goal_for
 from causalrl.api.posterior import Posterior, fit_of, population, require_policy
 from causalrl.api.scm import SCM, process
 from causalrl.api.training import fqi, learn
@@ -44,14 +44,14 @@ _REPEATS = 100  # Cohorts of several hundred people each, behind every true figu
 _INCIDENTAL = (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning)
 
 
-def _built_in(name: str, gamma: float, data: Trajectories, seed: int) -> Policy:
+def _built_in(name: str, gamma: float | None, data: Trajectories, seed: int) -> Policy:
     if name == "random":
         return Lottery.even(data.schema)
     if name == "fair":
         posterior = SCM.default(data).fit(data, seed=seed, progress=False)
         return fqi(data, posterior, gamma=gamma, seed=seed, progress=False)
     source = Observed.of(data, aware=name == "full")
-    return learn(data, [source], Training(gamma, progress=False), seed)[0]
+    return learn(data, [source], Training(discount_for(data, gamma), progress=False), seed)[0]
 
 
 def _figures(
@@ -59,7 +59,7 @@ def _figures(
     method: Method,
     people: int,
     seed: int,
-    gamma: float,
+    gamma: float | None,
     horizon: int | None,
     effort: float,
 ) -> Row:
@@ -127,7 +127,7 @@ def _process(name: Any, given: Any) -> Posterior:
     return truth
 
 
-def _method(name: Any, given: Any, gamma: float) -> Method:
+def _method(name: Any, given: Any, gamma: float | None) -> Method:
     if callable(given):
         return given
     if given not in _METHODS:
@@ -157,7 +157,7 @@ def study(
     people: int | Iterable[int] = 500,
     methods: str | Iterable[str] | Mapping[Any, str | Method] = _METHODS,
     seeds: int | Iterable[int] = 10,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     horizon: int | None = None,
     effort: float = 1.0,
     path: str | os.PathLike[str] | None = None,
@@ -188,7 +188,7 @@ def study(
     Plan(effort=effort)
     for truth in truths.values():
         goal_for(truth.simulate(1, horizon=1), gamma, horizon)
-    settings = float(gamma), horizon and int(horizon), float(effort)
+    settings = gamma and float(gamma), horizon and int(horizon), float(effort)
 
     saved: list[SavedRow] = []
     if path is not None:

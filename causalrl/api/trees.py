@@ -1,0 +1,52 @@
+"""Turning a policy into a decision tree."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from numbers import Integral
+
+from causalrl.api.audit import require_decisions
+from causalrl.api.policies import trained
+from causalrl.api.posterior import require_data, require_policy
+from causalrl.data import Trajectories
+from causalrl.data.infer import Names
+from causalrl.errors import CausalRLError, listing
+from causalrl.evaluation.imitation import tree_of
+from causalrl.parallel import one_thread
+from causalrl.policies.greedy import Greedy
+from causalrl.policies.protocol import Policy, answers
+from causalrl.policies.tree import Tree
+from causalrl.policies.tree_growth import readable
+
+_DEEPEST = 8
+
+
+def check_depth(depth: int) -> None:
+    if not isinstance(depth, Integral) or not 1 <= depth <= _DEEPEST:
+        raise CausalRLError(f"depth must be a whole number from 1 to {_DEEPEST}, not {depth!r}.")
+
+
+def decision_tree(
+    policy: Policy, data: Trajectories, *, depth: int = 3, columns: Names | None = None
+) -> Policy:
+    """A short `Tree` that imitates the policy at the recorded decisions, and is itself a policy.
+
+    It may read the attributes, covariates, states, step and previous action, or only `columns`.
+    Unless those are given, a fair policy's tree may read the states that the person would have had
+    in one group, and is held to that policy's own unfairness.
+    Its cuts come from at most 50,000 of the decisions, and its `agreement` from all of them.
+    It is another policy than the one that it imitates, so audit it before you use it.
+    """
+    require_policy(policy)
+    require_data(data)
+    require_decisions(data)
+    check_depth(depth)
+    offered = readable(data.schema)
+    names = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    if names is not None and (not names or not set(names) <= set(offered)):
+        raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
+    with one_thread():
+        tree = tree_of(policy, answers(policy, data)[data.attended], data, depth, names)
+    # A tree inherits whatever luck its teacher learnt.
+    source = policy._source if isinstance(policy, Greedy | Tree) else None
+    return trained(replace(tree, _source=source), data)

@@ -1,0 +1,87 @@
+"""The default policy: the most valuable whose own unfairness is within a limit, and the unaware
+baseline's. Of those whose values cannot be told apart, it is the fairest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from causalrl.errors import warn
+from causalrl.evaluation.selection import Candidate, Jury, best_within
+from causalrl.policies.greedy import Greedy
+
+LIMIT = 0.10
+_RESOLUTION = 0.002  # Simulation cannot rank two policies whose unfairness is closer than this.
+_SHARES_OF_LIMIT = 1.0, 0.85, 0.7, 0.5, 0.3  # The levels at which the search stops on its way down.
+_AIM, _TRIES = 0.98, 3  # A dilution aims just short of the limit, and is then measured.
+
+
+def _load(unaware: Candidate, candidate: Candidate, kind: str) -> float:
+    """The posterior mean and twice its Monte Carlo error, as a share of the nearer limit."""
+    (own,), (baseline,) = getattr(candidate, kind), getattr(unaware, kind)
+    return max(
+        (own.mean + 2 * own.mc_error) / LIMIT,
+        (own.mean + 2 * (own - baseline).mc_error) / (baseline.mean + _RESOLUTION),
+    )
+
+
+def _qualifies(candidate: Candidate, unaware: Candidate) -> bool:
+    return all(_load(unaware, candidate, kind) <= 1 for kind in ("on_record", "in_use"))
+
+
+def _clearly_beats(one: Candidate, other: Candidate) -> bool:
+    return (one.value - other.value).interval()[0] > 0
+
+
+def _most_valuable(
+    candidates: Sequence[Candidate], constant: Candidate, unaware: Candidate
+) -> list[Candidate]:
+    """The best of their dilutions, if one qualifies."""
+    jury = constant.jury
+    for _ in range(_TRIES):
+        best, kept = best_within(candidates, constant, partial(_load, unaware), _AIM)
+        if kept == 1:
+            break
+        candidates = jury.hear([jury.workshop.diluted(best.policy, kept)])
+        if _qualifies(candidates[0], unaware):
+            return candidates
+    return []
+
+
+def _fairest_of_the_best(candidates: Sequence[Candidate], unaware: Candidate) -> Candidate | None:
+    def unfairness(candidate: Candidate) -> float:
+        return candidate.on_record[0].mean
+
+    hopeful = [x for x in candidates if _load(unaware, x, "on_record") <= 1]
+    ranked = sorted(hopeful, key=lambda x: -x.value.mean)
+    if (best := next((x for x in ranked if _qualifies(x, unaware)), None)) is None:
+        return None
+    fairer = (x for x in ranked if unfairness(x) < unfairness(best) - _RESOLUTION)
+    tied = sorted((x for x in fairer if not _clearly_beats(best, x)), key=unfairness)
+    return next((x for x in tied if _qualifies(x, unaware)), best)
+
+
+def default_policy(jury: Jury) -> Greedy:
+    workshop = jury.workshop
+    simple = workshop.plain, workshop.constant(guarded=True), workshop.unaware
+    plain, constant, unaware = jury.hear(simple)
+    # The baseline stands in for the plain policy where too little of the group's effect shows.
+    rivals = [plain if _qualifies(plain, unaware) else unaware, constant]
+    chosen = _fairest_of_the_best(rivals, unaware)
+    # Sampled worlds blur a Q function, so it may have missed a gain that is there.
+    doubtful = not workshop.exact and not _clearly_beats(plain, constant)
+    if not chosen or doubtful or _clearly_beats(plain, chosen) or _clearly_beats(constant, plain):
+        limits = np.clip([unaware.on_record[0].mean, unaware.in_use[0].mean], _RESOLUTION, LIMIT)
+        path = jury.hear(workshop.path([x * limits for x in _SHARES_OF_LIMIT], excusing=True))
+        mixed = _most_valuable([plain, *path], constant, unaware)
+        chosen = _fairest_of_the_best([*rivals, *path, *mixed], unaware)
+    if chosen:
+        return chosen.policy
+    warn(
+        f"No policy that keeps to the guard has an unfairness within {LIMIT:g}, so this one "
+        "treats everyone alike, even where the records say nothing of its action. Pass a budget "
+        "to allow more."
+    )
+    return workshop.constant(guarded=False)

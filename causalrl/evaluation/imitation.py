@@ -1,0 +1,69 @@
+"""Choosing the tree that imitates a policy. That of a fair policy is as fair as the policy is.
+
+Trees on the recorded states compete with trees on the fair state of each large group. A tree makes
+sharp cuts where a policy may be smooth, so its unfairness is measured, in the model that the policy
+froze. Any excess is taken out by drawing every leaf toward the mean chances.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from causalrl.data import Trajectories
+from causalrl.evaluation.logged import logged
+from causalrl.evaluation.plan import Plan
+from causalrl.policies.fair_states import FairStates
+from causalrl.policies.greedy import Greedy
+from causalrl.policies.protocol import Policy
+from causalrl.policies.tree import Tree
+from causalrl.policies.tree_growth import grow
+from causalrl.policies.tree_view import View
+
+_WORLDS, _LARGE = 3, 0.1  # So many groups at most, each with this share of the people.
+_DECISIONS, _REPEATS = 10_000, 4
+_SLACK = 0.005  # The unfairness that a tree may add, and the agreement that a plainer one may lose.
+
+
+def _unfairness(policy: Policy, fair: FairStates, data: Trajectories) -> float:
+    """Apart from eligibility. A policy's model has no care with which to fill a blank action."""
+    whole = ~(np.isnan(data.values[str(data.schema.action)]) & data.attended).any(1)
+    people = np.random.default_rng(0).permutation(np.flatnonzero(whole))
+    some = data.take(np.sort(people[: max(int(_DECISIONS / data.lengths.mean()), 200)]))
+    if not some.attended.any():
+        return 0.0
+    draws = fair.frozen.take(np.zeros(_REPEATS, int))
+    return logged([policy], draws, some, Plan(workers=1, progress=False))[0].own.mean
+
+
+def tree_of(
+    policy: Policy,
+    chances: np.ndarray,
+    data: Trajectories,
+    depth: int,
+    columns: Sequence[str] | None = None,
+) -> Tree:
+    """`chances` are the policy's at the recorded decisions: (decision, action)."""
+    fair = policy._fair if isinstance(policy, Greedy | Tree) else None
+    if fair is None or columns is not None:
+        return grow(chances, data, depth, View.of(data), columns)
+    assert policy.schema is not None
+    order = [data.schema.actions.index(x) for x in policy.schema.actions]
+    data = data.conform(policy.schema)
+    grown = partial(grow, chances[:, order], data, depth)
+    limit = _unfairness(policy, fair, data) + _SLACK
+
+    def within_limit(view: View) -> Tree:
+        tree = grown(view)
+        unfairness = _unfairness(tree, fair, data)
+        return tree if unfairness <= limit else grown(view, kept=limit / unfairness)
+
+    sizes = data.group_sizes
+    largest = np.argsort(-sizes, kind="stable")[:_WORLDS].tolist()
+    worlds = [k for k in largest if k == largest[0] or sizes[k] >= _LARGE * sizes.sum()]
+    views = View.of(data), *(View.of(data, fair, world) for world in worlds)
+    trees = [within_limit(view) for view in views]
+    best = max(tree.agreement for tree in trees)
+    return next(tree for tree in trees if tree.agreement >= best - _SLACK)
