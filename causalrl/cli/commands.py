@@ -124,7 +124,9 @@ def _policy(path: str, model: SCM | None) -> Policy:
 
 
 def _fit(arguments: Namespace, data: Trajectories, scm: SCM | None) -> Posterior:
-    declared = {name: getattr(arguments, name, []) for name in ("confounders", "affected")}
+    declared: dict[str, Any] = {
+        name: getattr(arguments, name, []) for name in ("confounders", "affected")
+    }
     if scm and any(declared.values()):
         raise CausalRLError(
             "--confounders and --affected are for the default model. In your own, draw the edges."

@@ -90,7 +90,7 @@ class Workshop:
         worth = self.worth([Lottery(schema, x) for x in np.eye(len(schema.actions))])
         free = self._lesson.free_shares
         # Actions that the guard mostly bars come last, whatever the model makes of them.
-        order = np.lexsort(([x.mean for x in worth], free >= min(0.5, free.max())))
+        order = np.lexsort((np.array([x.mean for x in worth]), free >= min(0.5, free.max())))
         return order.argsort().tolist()
 
     def constant(self, *, guarded: bool) -> Greedy:

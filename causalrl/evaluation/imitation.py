@@ -1,6 +1,6 @@
 """Choosing the tree that imitates a policy. That of a fair policy is as fair as the policy is.
 
-Trees on the recorded states compete with trees on the fair state of each large group. A tree makes
+Trees on the recorded states compete with trees on the fair state of each large group, and on its mean. A tree makes
 sharp cuts where a policy may be smooth, so its unfairness is measured, in the model that the policy
 froze. Any excess is taken out by drawing every leaf toward the mean chances.
 """
@@ -62,7 +62,12 @@ def tree_of(
 
     sizes = data.group_sizes
     largest = np.argsort(-sizes, kind="stable")[:_WORLDS].tolist()
-    worlds = [k for k in largest if k == largest[0] or sizes[k] >= _LARGE * sizes.sum()]
+    worlds: list[int | None] = [
+        k for k in largest if k == largest[0] or sizes[k] >= _LARGE * sizes.sum()
+    ]
+    moved = fair.frozen.model.affected & {*data.schema.states, *data.schema.covariates}
+    if not any(data.schema.columns[name].levels for name in moved):  # Labels have no mean.
+        worlds.append(None)
     views = View.of(data), *(View.of(data, fair, world) for world in worlds)
     trees = [within_limit(view) for view in views]
     best = max(tree.agreement for tree in trees)

@@ -91,9 +91,9 @@ def _table(answers: Tensor) -> Tensor:
     return answers.float().permute(1, 3, 2, 0).flatten(0, 1)
 
 
-def _joined(steps: Sequence[np.ndarray]) -> Tensor:
+def _joined(steps: Sequence[np.ndarray] | np.ndarray) -> Tensor:
     """From each step's (draw, person, ...) to (step, draw and person, ...)."""
-    return torch.from_numpy(np.stack(steps)).float().flatten(1, 2)
+    return torch.from_numpy(np.array(steps)).float().flatten(1, 2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,7 +43,7 @@ class Lesson:
     def free_shares(self) -> np.ndarray:
         """For each action, the share of the states at which the guard lets it be taken."""
         rows, guard = self.rows, self.critic.guard
-        free = guard and permitted(guard.objections(rows.states, rows.voids), None)
+        free = permitted(guard.objections(rows.states, rows.voids), None) if guard else None
         return np.ones(len(self.critic.q(rows.states[:, :1]))) if free is None else free.mean(1)
 
 

@@ -51,7 +51,8 @@ class Smooth(Greedy):
         taken = numbers(visit.previous_action, len(schema.actions))
         kept = {"last": now.T, "usual": (_FADING * usual + (1 - _FADING) * last).T}
         allowed = np.broadcast_to(True if allowed is None else allowed[:, 0], values.shape)
-        inputs, memories = [features, last, usual, taken, values - values.mean(0)], [after]
+        inputs = [features, last, usual, np.array(taken), values - values.mean(0)]
+        memories = [after]
         if self.replays:
             values, _, sample, after = self.critics[1].values(visit, self._own(memory, 1))
             inputs.append(sample.average(values - values.mean(0)))

@@ -133,7 +133,10 @@ class Tree(CodedPolicy):
                 parts[k] = f"below {part[2]:.15g}"
         where = " and ".join(filter(None, parts)) or "always"
         if variables_of(*leaf.path) & self._view.moved:
-            where += f", had the person been in group {self.schema.world_names[self._view.world]!r}"
+            world, names = self._view.world, self.schema.world_names
+            if world is None:
+                return f"{where}, on average had the person been in each group"
+            return f"{where}, had the person been in group {names[world]!r}"
         return where
 
     def _choice(self, leaf: Leaf) -> str:

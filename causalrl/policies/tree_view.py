@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,13 @@ class View:
     typical: Mapping[str, float]
     """What stands in for a state that has no value yet."""
     fair: FairStates | None = None
-    world: int = 0
-    """With `fair`, the world whose states are read, whichever is the person's own."""
+    world: int | None = None
+    """With `fair`, the world whose states are read. None reads their mean, by the groups' shares."""
 
     @classmethod
-    def of(cls, data: Trajectories, fair: FairStates | None = None, world: int = 0) -> View:
+    def of(
+        cls, data: Trajectories, fair: FairStates | None = None, world: int | None = None
+    ) -> View:
         schema, typical = data.schema, {}
         for name in (*schema.states, *schema.timing):
             values = data.values[name][~np.isnan(data.values[name])]
@@ -46,22 +49,28 @@ class View:
         """What is read in the `world`, and not as recorded."""
         return self.fair.frozen.model.affected if self.fair else set()
 
+    def _in_world(self, values: np.ndarray) -> np.ndarray:
+        """The values are (particle, world, person), or else the same in all."""
+        if values.ndim < 3 or values.shape[1] == 1:
+            return values if values.ndim < 3 else values[:, 0]
+        assert self.fair is not None
+        return self.fair.frozen.shares[0] @ values if self.world is None else values[:, self.world]
+
     def read(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
         """A sample whose `known` values are each (particle, person).
 
         A recorded blank holds the last value, and the fair state predicts one.
         """
+        values: dict[str, Any]
         if self.fair:
             sample, memory = self.fair.encode(visit, memory)
             assert sample.known is not None
-            each = sample.known.items()
-            values = {n: x[:, self.world % x.shape[1]] if x.ndim == 3 else x for n, x in each}
-            values = {**self.typical, **values}
+            values = {**self.typical, **{n: self._in_world(x) for n, x in sample.known.items()}}
         else:
-            earlier, values = memory or self.typical, visit.values
-            latest = {n: np.where(np.isnan(values[n]), earlier[n], values[n]) for n in self.typical}
+            earlier, now = memory or self.typical, visit.values
+            latest = {n: np.where(np.isnan(now[n]), earlier[n], now[n]) for n in self.typical}
             sample, memory = Sample(np.zeros((0, 1, len(visit)))), latest or None
-            values = {**values, **latest}
+            values = {**now, **latest}
         values[STAGE] = float(visit.step)
         values[visit.schema.last_action] = np.nan_to_num(visit.previous_action, nan=-1)
         known = {name: np.broadcast_to(x, sample.features.shape[1:]) for name, x in values.items()}

@@ -123,7 +123,7 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
     if "leaves" in saved:
         leaves = tuple(Leaf(**leaf) for leaf in saved["leaves"])
         fair = _fair_states(saved["states"], spec) if "states" in saved else None
-        view = View(saved["typical"], fair, saved.get("world", 0))
+        view = View(saved["typical"], fair, saved.get("world"))
         return Tree(schema, leaves, view, familiar, source)
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
