@@ -114,7 +114,7 @@ def test_a_real_link_with_the_group_is_given_at_its_size(link, outcome):
     """Five kinds, of which the first and last lean toward one group, so that V is `link`."""
     shares = 0.5 + link * np.sqrt(5 / 8) * np.array([-1, 0, 0, 0, 1])
     world = (np.arange(140) < 140 * shares[:, None]).ravel() * 1
-    effect = blind_spots._predicts_group("it", np.arange(5).repeat(140), world, labelled=True)
+    effect = blind_spots.predicts_group("it", np.arange(5).repeat(140), world, labelled=True)
     check = judge("proxies", [effect], "", vital=True)
     assert check.outcome == outcome and check.effect == pytest.approx(link, abs=0.025)
     assert (f"{check.effect:.2f} by Cramér's V" if link else "no clear link") in check.finding
@@ -129,7 +129,7 @@ def test_a_small_group_that_is_older_is_seen_to_be():
     """Two thirds of an SD apart, which a table of deciles alone would miss."""
     ages = [stats.norm.ppf((np.arange(n) + 0.5) / n, mean, 10) for n, mean in ((276, 49), (36, 56))]
     world = np.repeat([0, 1], [276, 36])
-    size, *_, words = blind_spots._predicts_group(
+    size, *_, words = blind_spots.predicts_group(
         "age", np.concatenate(ages), world, labelled=False
     )
     assert size == pytest.approx(np.corrcoef(np.concatenate(ages), world)[0, 1], abs=0.03)

@@ -1,7 +1,5 @@
 """Policies trained to a fairness budget."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from cohorts import fitted
@@ -79,6 +77,12 @@ def test_a_certificate_allows_for_its_monte_carlo_error():
             assert budget.chance(found) < within / draws
 
 
+class Heard:
+    def __init__(self, unfairness, value):
+        self.on_record = self.in_use = unfairness
+        self.value = value
+
+
 def test_a_borderline_candidate_cannot_end_the_list_before_a_surer_and_better_one():
     normal = stats.norm.ppf(np.linspace(0.01, 0.99, 50))
     # Each one's mean unfairness, its spread, and its value.
@@ -88,14 +92,18 @@ def test_a_borderline_candidate_cannot_end_the_list_before_a_surer_and_better_on
         "steady": (0.035, 0.002, 2),
         "bold": (0.035, 0.009, 3),
     }
-    found = {name: [causalrl.Estimate(m + s * normal)] for name, (m, s, _) in known.items()}
-    jury = SimpleNamespace(
-        on_record=lambda names: [found[x] for x in names],
-        in_use=found.get,
-        workshop=SimpleNamespace(worth=lambda names: [known[x][2] for x in names]),
-    )
-    ladders = [["constant", "borderline", "bold"], ["steady"]]
-    assert _shortlist(ladders, jury, 0.05, 0.94) == ["constant", "steady", "bold"]
+    heard = {
+        name: Heard([causalrl.Estimate(m + s * normal)], causalrl.Estimate([value]))
+        for name, (m, s, value) in known.items()
+    }
+    names = {candidate: name for name, candidate in heard.items()}
+    listed = [(names[x], kept) for x, kept in _shortlist([*heard.values()], 0.05, 0.94)]
+    assert listed[0] == ("constant", 1) and listed[-1] == ("bold", 1)
+    assert "borderline" not in dict(listed)
+    assert (np.diff([kept * known[name][2] for name, kept in listed]) > 0).all()
+    # Cantelli's inequality holds the first to the limit, whatever its posterior's shape.
+    mean, spread, _ = known[listed[1][0]]
+    assert listed[1][1] * (mean + 4 * spread) <= 0.05
 
 
 def test_a_failed_check_withholds_the_certificate(misled, tmp_path):

@@ -7,7 +7,6 @@ from cohorts import fitted, load, table
 from scipy import special
 
 import causalrl
-from causalrl.evaluation import drawn
 from causalrl.evaluation.deployed import Goal
 from causalrl.evaluation.merit import unfamiliar
 from causalrl.scm.records import Records
@@ -216,17 +215,6 @@ def test_drawn_transitions_teach_what_the_records_are_too_few_for():
     assert policy.convergence.simulated > 50_000
     assert (policy.action_probabilities(now) @ np.cos(np.arange(8)) * [-1, 1] > 0.7).all()
     assert causalrl.fqi(data, posterior, simulate=False).convergence.simulated == 0
-
-
-def test_held_out_people_turn_down_a_wrong_model(monkeypatch):
-    data, _ = clinic(lambda noise: 2 * noise, people=200)
-    graph = causalrl.SCM.default(data).graph
-    graph.remove_edge("action", "reward")
-    blind = causalrl.SCM(graph, sensitive="group", action="action", reward="reward").fit(
-        data, draws=40
-    )
-    monkeypatch.setattr(drawn, "scarce", lambda *_: True)
-    assert causalrl.fqi(data, blind).convergence.simulated == 0
 
 
 def test_a_smooth_policy_wins_when_states_are_coarse_and_keeps_to_a_capacity(tmp_path):

@@ -41,7 +41,7 @@ from causalrl.policies.rules import Lottery
 from causalrl.seeds import stream
 from causalrl.shortcuts import ledger
 
-_SHARES_OF_BUDGET = 0.95, 0.83, 0.72, 0.62, 0.5  # The levels at which the search stops.
+_SHARES_OF_BUDGET = 0.9, 0.8, 0.72, 0.63, 0.5  # The levels at which the search stops.
 _FRONTIER = 0.32, 0.16, 0.08, 0.04, 0.02, 0.01
 
 

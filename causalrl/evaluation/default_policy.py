@@ -14,7 +14,7 @@ from causalrl.policies.greedy import Greedy
 
 LIMIT = 0.10
 _RESOLUTION = 0.002  # Simulation cannot rank two policies whose unfairness is closer than this.
-_SHARES_OF_LIMIT = 1.0, 0.85, 0.7, 0.5, 0.3  # The levels at which the search stops on its way down.
+_SHARES_OF_LIMIT = 0.95, 0.85, 0.7, 0.4  # The levels at which the search stops on its way down.
 _AIM, _TRIES = 0.98, 3  # A dilution aims just short of the limit, and is then measured.
 
 

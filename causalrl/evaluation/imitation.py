@@ -1,8 +1,8 @@
 """Choosing the tree that imitates a policy. That of a fair policy is as fair as the policy is.
 
-Trees on the recorded states compete with trees on the fair state of each large group, and on its mean. A tree makes
-sharp cuts where a policy may be smooth, so its unfairness is measured, in the model that the policy
-froze. Any excess is taken out by drawing every leaf toward the mean chances.
+Trees on the recorded states compete with trees on the states in each large group's world, and on
+their mean. A tree makes sharp cuts where a policy may be smooth, so its unfairness is measured in
+the model that the policy froze. Any excess is taken out by drawing each leaf to the mean chances.
 """
 
 from __future__ import annotations

@@ -37,8 +37,10 @@ from causalrl.scm.model import Draws
 from causalrl.shortcuts import allowance, shortcut
 
 _LOGGED, _SIMULATED, _DRAWS = 120_000, 50_000, 25  # Decisions, counted in every world.
-_ROUNDS, _ACTOR_STEPS, _CRITIC_STEPS = 10, 40, 80
-_SLACK = 4.0  # A tight level from the start would shut out an action before its use was found.
+# A tight level from the start would shut out an action before its use was found.
+_APPROACH = np.r_[np.geomspace(4, 1, 10), np.ones(5)]
+_CRITIC_STEPS, _ACTOR_STEPS, _LAST_STEPS = 50, 40, 100  # The last are for a network that is kept.
+_WARM_UP = 5  # The critic's turns in the first round.
 _EXPLORING = 0.1
 
 Level = float | np.ndarray
@@ -187,16 +189,16 @@ class Search:
         draws = self.draws.take(slice(allowance(_DRAWS)))
         actor = Actor(self._on_record(draws), draws.shares.mean(0), limits, self.rng)
         critic = ActionValues(len(actor.centre) + 1, len(limits), self._finite, self.rng)
-        approach = [levels[0] * slack for slack in np.geomspace(_SLACK, 1.1, _ROUNDS)]
+        rounds = [(slack * levels[0], _ACTOR_STEPS) for slack in _APPROACH]
+        rounds += [(level, _LAST_STEPS) for level in levels]
         found, unit = [], 0.0
-        rounds = track([*approach, *levels], "Policy search", self.training.progress)
-        for level in rounds:
+        for level, steps in track(rounds, "Policy search", self.training.progress):
             histories, episodes, inputs = self._in_use(actor, draws)
-            for _ in range(1 if unit else 3):
+            for _ in range(1 if unit else _WARM_UP):
                 critic.fit(episodes, _CRITIC_STEPS)
             values = critic(inputs)
             advantages = values - values.mean(-1, keepdim=True)
             unit = unit or float(advantages.std(correction=0)) or 1.0
-            actor.train(histories, advantages / unit, np.resize(level, 2), _ACTOR_STEPS)
+            actor.train(histories, advantages / unit, np.resize(level, 2), steps)
             found.append(actor.network)
-        return found[_ROUNDS:]
+        return found[len(_APPROACH) :]

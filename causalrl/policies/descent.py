@@ -24,9 +24,9 @@ from causalrl.mechanisms import network
 from causalrl.policies.action_values import optimiser_of, trainable
 from causalrl.policies.learners import Network
 
-_UNITS, _BATCH, _RATE = 32, 2400, 0.012
-_TRUST, _KEPT = 0.3, 0.9  # β, and the share of its log odds that a policy keeps into a new round.
-_GAIN, _DUAL_RATE = 3.0, 0.1  # How log λ answers log(U / level): at once, and step by step.
+_UNITS, _BATCH, _RATE = 32, 1800, 0.018
+_TRUST = 0.3  # β, in SDs of the advantages.
+_GAIN, _DUAL_RATE = 1.5, 0.06  # How log λ answers log(U / level): at once, and step by step.
 _RANGE = 0.3, 100  # Of λ. One that sank any lower would take too long to come back.
 _SOFT, _MEMORY = 0.1, 0.3  # The maximum's softness, as a share of U, and its estimates' fading.
 _BARRED, _FLOOR, _DAMPING = -1e4, -7.0, 10.0
@@ -124,7 +124,7 @@ class Actor:
         """
         # The floor lets an action come back that was all but given up.
         before = self._logs(deployed.inputs, deployed.permitted).clamp(min=_FLOOR)
-        pull = advantages.movedim(-1, 0) + _TRUST * _KEPT * before
+        pull = advantages.movedim(-1, 0) + _TRUST * before
         size = max(_BATCH // (2 * len(self.shares)), 50)
         picks = [x.picks(steps, size, self.rng) for x in (self.logged, deployed)]
         # A new one, as gradients shrink by orders of magnitude when the policy grows sure.

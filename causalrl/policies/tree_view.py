@@ -22,7 +22,7 @@ class View:
     """What stands in for a state that has no value yet."""
     fair: FairStates | None = None
     world: int | None = None
-    """With `fair`, the world whose states are read. None reads their mean, by the groups' shares."""
+    """With `fair`, the world whose states are read. None reads their mean over the groups."""
 
     @classmethod
     def of(
