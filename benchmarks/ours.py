@@ -24,7 +24,8 @@ SMALL = {
 }
 METHADONE = (
     "--id who --time week --sensitive race_ethnicity --action action --reward reward "
-    "--states dose_mg days_dosed opioid_pos cocaine_pos --covariates age --json --quiet"
+    "--states dose_mg days_dosed opioid_pos cocaine_pos --covariates age --confounders age "
+    "--json --quiet"
 )
 
 
