@@ -119,7 +119,7 @@ def test_eligibility_does_not_count_against_the_limit():
 
 
 def ward(people, policy=None, seed=0):
-    """Three signs, each 0 to 2 and well at 1. A drug lowers the first two, and air raises the third.
+    """Three signs, each 0 to 2 and well at 1. One drug mends the first two, and another the third.
     With all well and nothing being given, a person goes home, for 1. With all unwell they die."""
     rng = np.random.default_rng(seed)
     group, signs = np.arange(people) % 2, rng.choice(3, (people, 3), p=[0.15, 0.55, 0.3])

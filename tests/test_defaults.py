@@ -175,7 +175,7 @@ def test_units_do_not_matter(shape, unit, origin):
             )
         )
     np.testing.assert_allclose((answers[1][0] - origin) / unit, answers[0][0], atol=2e-3, rtol=1e-3)
-    assert (answers[0][1] != answers[1][1]).to_numpy().mean() < 0.002
+    assert (answers[0][1] - answers[1][1]).abs().to_numpy().mean() < 0.002
 
 
 def test_a_tiny_group_keeps_its_gap_and_the_doubt_about_it():

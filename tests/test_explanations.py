@@ -140,11 +140,27 @@ def test_agreement_is_what_the_two_policies_show(linear):
     assert "group" not in repr(blind) and blind.agreement < tree.agreement
 
 
-def test_a_tree_keeps_the_fair_policys_gain(linear):
+def test_a_tree_keeps_the_fair_policys_gain_and_fairness(linear):
     policies = {"fair": linear.policy, "tree": causalrl.decision_tree(linear.policy, linear.data)}
     true = causalrl.audit(policies | {"best": always(1)}, linear.truth, linear.data, effort=0.3)
     fair, tree = (true.difference(name, "best")["mean"]["value"] for name in policies)
-    assert tree > 0.9 * fair > 0.5
+    assert tree > 0.95 * fair > 0.5
+    for kind in ("unfairness", "deployed_unfairness"):
+        assert getattr(true["tree"], kind).mean < getattr(true["fair"], kind).mean + 0.01
+
+
+def test_a_fair_tree_says_whose_state_it_reads_and_needs_the_history(linear, tmp_path):
+    tree = causalrl.decision_tree(linear.policy, linear.data)
+    assert all("had the person been in" in where for where in tree.rules["where"])
+    served, rows = reloaded(tree, tmp_path), linear.frame[linear.frame.id == 3]
+    assert repr(served) == repr(tree)
+    memory = taken = None
+    for row, expected in zip(rows.to_dict("records"), chances(tree, rows, 1), strict=True):
+        decision = served.decide(row, memory, previous_action=taken)
+        memory, taken = decision.memory, row["action"]
+        assert decision.probabilities[1] == expected
+    with pytest.raises(causalrl.DataError, match="history is lost"):
+        served.decide(rows.iloc[4], previous_action=1)
 
 
 def test_a_tree_of_a_random_policy_gives_chances(linear):

@@ -23,7 +23,7 @@ def audited(policy, posterior, data):
 def study():
     data = futile(0)
     posterior = fitted(data)
-    return data, posterior, causalrl.fqi(data, posterior, simulate=False)
+    return data, posterior, causalrl.baselines(data)["full"]
 
 
 @pytest.mark.long
@@ -56,6 +56,7 @@ def test_it_follows_the_people_through_saving_a_tree_and_other_audited_data(stud
         audited(reloaded(policy, tmp_path), reloaded(posterior, tmp_path), data).optimism == found
     )
     assert audited(policy, posterior, futile(1)).optimism == found
+    assert audited(causalrl.fqi(data, posterior), posterior, data).optimism > 0
     assert audited(causalrl.decision_tree(policy, data), posterior, data).optimism > found / 3
     assert audited(causalrl.baselines(data)["unaware"], posterior, data).optimism > found / 3
     part = data.take(np.arange(100))

@@ -31,7 +31,9 @@ def test_fqi_matches_dynamic_programming(q, slack):
     frame, before = small_problem(1500, seed=0), np.random.get_state()[1].copy()  # noqa: NPY002
     policy = causalrl.fqi(load(frame), preprocessor=JustTheState(), q=q)
     best = small_q(200)
-    np.testing.assert_allclose(policy.critics[0].q(np.array([[0.0, 1.0]])).T, best, atol=slack)
+    level = frame.reward.mean() / (1 - 0.9)  # It learns from rewards less their mean.
+    found = policy.critics[0].q(np.array([[0.0, 1.0]])).T + level
+    np.testing.assert_allclose(found, best, atol=slack)
     # In state 0 the best action is the one that pays less at once.
     assert (
         policy.action_probabilities(frame).idxmax(axis=1).to_numpy()

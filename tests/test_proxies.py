@@ -49,7 +49,7 @@ def test_so_is_one_that_treats_both_groups_as_often():
 
 def test_so_is_one_on_two_covariates_that_tell_the_group_only_together():
     frame = study(by_z)
-    p = 10 * np.random.default_rng(1).normal(size=600)[frame.id]
+    p = 30 * np.random.default_rng(1).normal(size=600)[frame.id]
     data = load(frame.assign(p=p, q=p + frame.z), covariates=["p", "q"])
     with pytest.raises(causalrl.ModelError, match="rest on 'p', 'q'"):
         causalrl.fqi(data, fitted(data))
@@ -120,6 +120,6 @@ def test_the_command_takes_both_declarations(tmp_path, capsys):
     line += " --action action --reward reward --effort 0.1 --draws 40 --quiet"
     assert main(line.split()) == 2
     assert "--affected and --confounders" in capsys.readouterr().err
-    assert main(f"{line} --confounders z".split()) == 0
+    assert main(f"{line} --confounders z --care-only".split()) == 0
     assert "declares 'z' a confounder" in capsys.readouterr().out
     assert main(f"{line} --affected z --care-only".split()) == 0

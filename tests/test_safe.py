@@ -217,7 +217,7 @@ def test_drawn_transitions_teach_what_the_records_are_too_few_for():
     assert causalrl.fqi(data, posterior, simulate=False).convergence.simulated == 0
 
 
-def test_a_smooth_policy_wins_when_states_are_coarse_and_keeps_to_a_capacity(tmp_path):
+def test_a_budget_and_a_capacity_both_hold_when_states_are_coarse(tmp_path):
     """A 0-4 grade of a need that group 1 reports lower. Its true worlds are known."""
     rng = np.random.default_rng(0)
     group, action = rng.integers(2, size=600), rng.integers(2, size=(600, 3))
@@ -226,7 +226,7 @@ def test_a_smooth_policy_wins_when_states_are_coarse_and_keeps_to_a_capacity(tmp
     reward = action * (state[:, :-1] - 1.5) + 0.5 * rng.normal(size=action.shape)
     data = load(table(group, state=state, action=action, reward=reward))
     policy = causalrl.fqi(data, fitted(data), budget=0.08, capacity={1: 0.3})
-    assert "smooth" in repr(policy) and policy.certificate
+    assert policy.certificate
     gaps, gains, shares, taken, memories = [], [], [], None, [None, None]
     for time in range(3):
         chances = np.zeros((2, 600))

@@ -94,7 +94,7 @@ def test_one_mechanism_among_defaults_runs_the_whole_pipeline(data, tmp_path):
     ("edges", "options", "message"),
     [
         ([("relief", "pain")], {}, "cycle: .*pain.*_prev"),
-        ([("age", "race")], {}, "'race' cannot have a parent, but 'age'"),
+        ([("age", "race")], {}, "'age' points to a sensitive attribute"),
         ([("race", "pain_prev")], {}, "'pain_prev' cannot have a parent"),
         ([(1, "pain")], {}, "1 is not"),
         ([], {"sensitive": ["sex"]}, "'sex' is not in the graph"),

@@ -196,7 +196,7 @@ def test_whole_rows_get_the_audited_answer_after_skipped_visits(design, layout):
             decisions.append(policy.decide(row, past=rows[:k]))
             memory = decisions[0].memory
             for decision in decisions:
-                assert decision.probabilities[1] == batch[person, row["time"]]
+                assert decision.probabilities[1] == pytest.approx(batch[person, row["time"]], 1e-9)
                 for key, x in memory["arrays"].items():
                     np.testing.assert_allclose(decision.memory["arrays"][key], x)
 

@@ -80,7 +80,7 @@ def test_dates_need_a_unit_and_days_a_fitting_discount():
     np.testing.assert_allclose(data.times.ravel(), frame.time)
     assert (data.to_frame().time == dated.time).all()
     with pytest.warns(causalrl.CausalRLWarning, match=r"discounted away.* gamma=0\.99"):
-        causalrl.baselines(load(days, step="irregular"))
+        causalrl.baselines(load(days, step="irregular"), gamma=0.9)
     with pytest.warns(causalrl.CausalRLWarning, match=r'9\d\.\d% .*step="irregular".*window='):
         load(days, step=1)
 

@@ -19,7 +19,7 @@ from causalrl.api.results import Comparison
 from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, warn
-from causalrl.evaluation.budget import Budget, choosing, within_budget
+from causalrl.evaluation.budget import Budget, certifying, choosing, within_budget
 from causalrl.evaluation.candidates import Workshop
 from causalrl.evaluation.capacity import limits_of
 from causalrl.evaluation.default_policy import default_policy
@@ -27,7 +27,6 @@ from causalrl.evaluation.findings import dominates
 from causalrl.evaluation.improvement import confident_policies, with_improvement
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.proxies import refuse_proxies
-from causalrl.evaluation.selection import Jury
 from causalrl.evaluation.trainer import Trainer
 from causalrl.inference.care import with_care_of
 from causalrl.inference.fit import Fit
@@ -108,9 +107,7 @@ def _within_aims(
             warn("No departure from the logged care fits the budget. Raise it, or get more data.")
         return with_improvement(policy, confidence, workshop)
     if budget is None:
-        # Not the draws that the candidates are made on, which would flatter them.
-        draws = fit.audited.take(slice(1, None, 4))
-        return default_policy(Jury([(draws, workshop.data)], workshop, workshop.plan, True))
+        return default_policy(workshop, certifying(fit.audited))
     candidates = [workshop.constant(guarded=False), workshop.plain, workshop.full]
     if budget.limit:
         shares = _SHARES_OF_BUDGET if budget.limit < 1 else [1.0]

@@ -34,7 +34,7 @@ def choosing(draws: Draws) -> Draws:
     return draws.take(slice(0, None, 4))
 
 
-def _certifying(draws: Draws) -> Draws:
+def certifying(draws: Draws) -> Draws:
     return draws.take(np.flatnonzero(np.arange(len(draws)) % 4))
 
 
@@ -129,7 +129,7 @@ def within_budget(
     """
     plan, data = workshop.plan, workshop.data
     chooser = Jury([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
-    rest = [(_certifying(fit.audited), own) for fit, own in models]
+    rest = [(certifying(fit.audited), own) for fit, own in models]
     jury, count = Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
     level = budget.needed(count) / (count + 1)
     listed = _shortlist(chooser.hear(candidates), budget.limit, level)

@@ -23,6 +23,15 @@ from causalrl.policies.rules import Lottery
 from causalrl.policies.smooth import Smooth
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
+from causalrl.shortcuts import allowance
+
+_SEARCH_DRAWS, _VALUE_DRAWS = 25, 50
+
+
+def spread_over(draws: Draws, usual: int) -> Draws:
+    """So many at the usual effort, evenly spaced among the draws. Too few are repeated."""
+    count = max(min(allowance(usual), len(draws)), usual)
+    return draws.take(np.arange(count) * len(draws) // count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +53,10 @@ class Workshop:
     def _limits(self) -> np.ndarray:
         return np.ones(len(self.data.schema.actions)) if self.limits is None else self.limits
 
-    def worth(self, policies: Sequence[Policy]) -> list[Estimate]:
+    def worth(self, policies: Sequence[Policy], draws: Draws) -> list[Estimate]:
         """Their values. All meet the same people and noise, so differences are precise."""
-        return [value for value, _ in values(policies, self.draws, self.data, self.goal, self.plan)]
+        found = values(policies, spread_over(draws, _VALUE_DRAWS), self.data, self.goal, self.plan)
+        return [value for value, _ in found]
 
     def _within_capacity(self, policy: Greedy) -> Greedy:
         if self.limits is None:
@@ -87,7 +97,7 @@ class Workshop:
     def _ranks(self) -> list[int]:
         """Each action's, by its value if everyone got it. The best has the highest."""
         schema = self.data.schema
-        worth = self.worth([Lottery(schema, x) for x in np.eye(len(schema.actions))])
+        worth = self.worth([Lottery(schema, x) for x in np.eye(len(schema.actions))], self.draws)
         free = self._lesson.free_shares
         # Actions that the guard mostly bars come last, whatever the model makes of them.
         order = np.lexsort((np.array([x.mean for x in worth]), free >= min(0.5, free.max())))
@@ -110,7 +120,12 @@ class Workshop:
         # Sampled worlds are costly, and tell the network little that the states do not.
         critics = *self.full.critics, *self.plain.critics
         blank = Smooth(self.data.schema, critics, (1, int(self.exact)))
-        given = self.draws, self.data, self.goal, self.trainer.training
+        given = (
+            spread_over(self.draws, _SEARCH_DRAWS),
+            self.data,
+            self.goal,
+            self.trainer.training,
+        )
         search = Search(blank, *given, stream(self.plan.seed, 18), excusing)
         networks = search.path(levels, self._limits)
         return [self._within_capacity(replace(blank, network=x)) for x in networks]

@@ -137,8 +137,6 @@ def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
         teacher = Greedy(data.schema, (replace(trainer, training=training).lesson().critic,))
         view = View.of(data, policy._fair and teacher._fair, policy._view.world)
         return grow(answers(teacher, data)[data.attended], data, policy._depth, view)
-    if not any(policy.weights):
-        return policy
     if isinstance(policy, Smooth):
         critic = _relearnt_critic(policy.critics[0], trainer, None)
         parts = {x.name: getattr(policy, x.name) for x in fields(Smooth)}
@@ -223,6 +221,8 @@ class CrossFit:
             return self._values([_relearnt(policy, x) for x in trainers], goal, split)
 
     def optimism(self, policy: Greedy | Tree, goal: Goal) -> Optimism:
+        if isinstance(policy, Greedy) and not any(policy.weights):
+            return Optimism(self.of_best_constant(goal), {}, self)
         ours = self._models.model.compiled and self_contained(policy)
         tasks = [partial(self._split, policy, goal, split) for split in range(self._splits)]
         found = side_by_side(tasks, threads=ours)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ from causalrl.progress import track
 from causalrl.scm.model import Draws
 from causalrl.shortcuts import allowance, shortcut
 
-_LOGGED, _SIMULATED, _DRAWS = 120_000, 50_000, 25  # Decisions, counted in every world.
+_LOGGED, _SIMULATED = 120_000, 50_000  # Decisions, counted in every world.
 # A tight level from the start would shut out an action before its use was found.
 _APPROACH = np.r_[np.geomspace(4, 1, 10), np.ones(5)]
 _CRITIC_STEPS, _ACTOR_STEPS, _LAST_STEPS = 50, 40, 100  # The last are for a network that is kept.
@@ -90,7 +91,7 @@ class _Explore(Decide):
 
 def _table(answers: Tensor) -> Tensor:
     """From (column, draw, world, person) to (draw and person, world, column)."""
-    return answers.float().permute(1, 3, 2, 0).flatten(0, 1)
+    return answers.permute(1, 3, 2, 0).flatten(0, 1)
 
 
 def _joined(steps: Sequence[np.ndarray] | np.ndarray) -> Tensor:
@@ -110,13 +111,10 @@ class Search:
     excusing: bool = False
     """Whether to leave out the unfairness that comes of eligibility."""
 
-    def _histories(self, table: Tensor, weight: np.ndarray) -> Histories:
-        count = len(self.data.schema.actions)
-        permitted, closed, inputs = table.tensor_split([count, 2 * count], -1)
-        return Histories(inputs, permitted, closed * self.excusing, weight)
-
-    def _on_record(self, draws: Draws) -> Histories:
-        data = self.data
+    @cached_property
+    def _on_record(self) -> tuple[Tensor, np.ndarray]:
+        """The probe's answers at the recorded decisions, in each draw, and their weights."""
+        draws, data = self.draws, self.data
         each = len(draws) * data.schema.worlds * data.decisions.sum(1).mean()
         if (people := max(int(allowance(_LOGGED) / each), 30)) < len(data):
             shortcut(f"The policy search read {people:,} people's records.")
@@ -129,18 +127,31 @@ class Search:
             tables.append(_table(asked.everywhere(worlds)[0]))
             own = (data.attended[:, step] * data.mass)[worlds.people]
             weights.append(np.resize(own, len(tables[-1])))
-        return self._histories(torch.cat(tables), np.concatenate(weights))
+        return torch.cat(tables), np.concatenate(weights)
 
-    def _in_use(self, actor: Actor, draws: Draws) -> tuple[Histories, Episodes, Tensor]:
-        """The actor's decisions, its episodes, and the critic's inputs at those decisions."""
-        schema, horizon, rng = self.data.schema, self.goal.horizon, self.rng
+    @cached_property
+    def _scale(self) -> tuple[Tensor, Tensor]:
+        """The centre and the spread of the network's inputs."""
+        inputs = self._on_record[0][..., 2 * len(self.data.schema.actions) :].flatten(0, 1)
+        centre, spread = inputs.mean(0), inputs.std(0, correction=0)
+        return centre, spread.where(spread > 1e-9 * centre.abs(), 1)
+
+    def _histories(self, table: Tensor, weight: np.ndarray) -> Histories:
+        count, (centre, spread) = len(self.data.schema.actions), self._scale
+        permitted, closed, inputs = table.tensor_split([count, 2 * count], -1)
+        inputs = ((inputs - centre) / spread).float()
+        return Histories(inputs, permitted.float(), closed.float() * self.excusing, weight)
+
+    def _in_use(self, network: Network) -> tuple[Histories, Episodes]:
+        """Simulated people's decisions, in order of step, and their episodes."""
+        draws, schema, horizon, rng = self.draws, self.data.schema, self.goal.horizon, self.rng
         people = allowance(_SIMULATED) // (len(draws) * schema.worlds * horizon)
         world = groups_for(draws.shares, people)
         population = Population.like(draws.model, self.data, world, len(draws), rng)
         worlds = population.worlds(draws, others=True)
-        probe = _Probe(schema, replace(self.blank, network=actor.network))
+        probe = _Probe(schema, replace(self.blank, network=network))
         explore = _Explore(rng, probe, Consultation([probe]))
-        late = schema.reward_is_state
+        late = schema.reward_is_state  # Such a reward comes a step later.
         tables, seen = [], []
         steps = run(worlds, [explore, Chance(rng)], horizon + late, decisions=horizon)
         for alive in living(worlds, steps):
@@ -151,33 +162,36 @@ class Search:
         alive, waited, action, reward, ended = np.stack(seen, 1)
         waits = np.diff(waited, axis=0, append=waited[-1:])[:horizon]
         alive, action, ended = alive[:horizon] > 0, action[:horizon].astype(int), ended[:horizon]
-        reward = reward[late:] + schema.worth(ended)
-        reward = without_level(reward, np.arange(horizon)[:, None, None], self.data)
-        weights = draws.shares[:, world] / np.bincount(world)[world] * alive
-        weights *= existence(schema.presence(str(schema.action)), horizon)[:, None, None]
-        deciding = torch.from_numpy(weights > 0).flatten(1)
-        histories = self._histories((table := torch.stack(tables))[deciding], weights[weights > 0])
-        inputs = actor.standardised(table[..., 2 * len(schema.actions) :])
-        clock = torch.linspace(-2, 2, horizon) * self._finite
-        inputs = torch.cat([inputs, clock.view(-1, 1, 1, 1).expand_as(inputs[..., :1])], -1)
+        step = np.arange(horizon)[:, None, None]
+        reward = without_level(reward[late:] + schema.worth(ended), step, self.data)
+        decides = existence(schema.presence(str(schema.action)), horizon)[step]
+        weights = draws.shares[:, world] / np.bincount(world)[world] * alive * decides
+        histories = self._histories(torch.cat(tables), weights.ravel())
+        own = np.resize(world, weights.size)
+        inputs = self._for_critic(histories)[np.arange(weights.size), own]
         episodes = Episodes(
-            inputs[:, torch.arange(inputs.shape[1]), np.tile(world, len(draws))],
-            _joined(explore.chances),
-            _joined(action).long(),
-            _joined(np.take_along_axis(np.stack(explore.propensities), action[..., None], -1))[
-                ..., 0
-            ],
-            _joined(reward / self._unit),
-            _joined(self.goal.gamma**waits * (ended <= 0)),
-            torch.from_numpy(alive).flatten(1),
+            inputs=inputs.unflatten(0, (horizon, -1)),
+            chances=_joined(explore.chances),
+            action=_joined(action).long(),
+            propensities=_joined(explore.propensities),
+            reward=_joined(reward / self._unit),
+            discount=_joined(self.goal.gamma**waits * (ended <= 0)),
+            alive=_joined(alive).bool(),
         )
-        return histories, episodes, inputs[deciding]
+        return histories, episodes
+
+    def _for_critic(self, simulated: Histories) -> Tensor:
+        """The actor's inputs and, if the decisions run out, how far on they are."""
+        inputs = simulated.inputs
+        clock = torch.linspace(-2, 2, self.goal.horizon, dtype=torch.float32) * self._finite
+        clock = clock.repeat_interleave(len(inputs) // len(clock))
+        return torch.cat([inputs, clock.view(-1, 1, 1).expand_as(inputs[..., :1])], -1)
 
     @property
     def _finite(self) -> bool:
         return bool(self.training.horizon) or self.goal.gamma == 1 or self.goal.horizon == 1
 
-    @property
+    @cached_property
     def _unit(self) -> float:
         """The size of a reward."""
         data = self.data
@@ -186,19 +200,19 @@ class Search:
 
     def path(self, levels: Sequence[Level], limits: np.ndarray) -> list[Network]:
         """A network for each of these falling levels of unfairness, near the actions' `limits`."""
-        draws = self.draws.take(slice(allowance(_DRAWS)))
-        actor = Actor(self._on_record(draws), draws.shares.mean(0), limits, self.rng)
-        critic = ActionValues(len(actor.centre) + 1, len(limits), self._finite, self.rng)
+        logged = self._histories(*self._on_record)
+        actor = Actor(logged, self.draws.shares.mean(0), limits, self.rng)
+        critic = ActionValues(logged.inputs.shape[-1] + 1, len(limits), self._finite, self.rng)
         rounds = [(slack * levels[0], _ACTOR_STEPS) for slack in _APPROACH]
         rounds += [(level, _LAST_STEPS) for level in levels]
         found, unit = [], 0.0
         for level, steps in track(rounds, "Policy search", self.training.progress):
-            histories, episodes, inputs = self._in_use(actor, draws)
+            histories, episodes = self._in_use(actor.network(*self._scale))
             for _ in range(1 if unit else _WARM_UP):
                 critic.fit(episodes, _CRITIC_STEPS)
-            values = critic(inputs)
+            values = critic(self._for_critic(histories))
             advantages = values - values.mean(-1, keepdim=True)
-            unit = unit or float(advantages.std(correction=0)) or 1.0
+            unit = unit or float(advantages[histories.weight > 0].std(correction=0)) or 1.0
             actor.train(histories, advantages / unit, np.resize(level, 2), steps)
-            found.append(actor.network)
+            found.append(actor.network(*self._scale))
         return found[len(_APPROACH) :]

@@ -59,7 +59,7 @@ class Candidate:
 
     @cached_property
     def value(self) -> Estimate:
-        return self.jury.workshop.worth([self.policy])[0]
+        return self.jury.workshop.worth([self.policy], self.jury.models[0][0])[0]
 
 
 Bound = Callable[[Candidate, str], float]

@@ -28,8 +28,8 @@ class Episodes:
     chances: Tensor
     """The policy's, by action."""
     action: Tensor
-    propensity: Tensor
-    """The chance with which that action was drawn."""
+    propensities: Tensor
+    """The chances with which the action was drawn."""
     reward: Tensor
     discount: Tensor
     """What the next step counts for: 0 after an ending."""
@@ -69,7 +69,7 @@ class ActionValues:
         values, taken = self(episodes.inputs), episodes.action[..., None]
         own = values.gather(-1, taken)[..., 0]
         expected = (episodes.chances * values).sum(-1)
-        ratio = episodes.chances.gather(-1, taken)[..., 0] / episodes.propensity
+        ratio = (episodes.chances / episodes.propensities).gather(-1, taken)[..., 0]
         trace = _TRACE * ratio.clamp(max=1)
         targets = episodes.reward.clone()
         if not self.finite:

@@ -37,6 +37,7 @@ class Histories:
     """Decisions in every world. Every tensor begins with the axes (decision, world)."""
 
     inputs: Tensor
+    """Standardised."""
     permitted: Tensor
     """1 for each action that the design and the guard let through."""
     excused: Tensor
@@ -59,22 +60,15 @@ class Actor:
         self.rng = rng
         self.shares = torch.tensor(shares, dtype=torch.float32)
         self.limits = torch.tensor(limits, dtype=torch.float32)
-        inputs = logged.inputs.flatten(0, 1)
-        self.centre = inputs.mean(0)
-        spread = inputs.std(0, correction=0)
-        self.spread = spread.where(spread > 1e-6 * self.centre.abs(), 1)
-        self.layers = trainable([len(spread), _UNITS, len(limits)], rng)
-        self.multiplier = 0.3
-        self.prices = torch.zeros(len(limits))
-        self.recent = torch.zeros(1)
+        self.layers = trainable([logged.inputs.shape[-1], _UNITS, len(limits)], rng)
+        self.multiplier = float(_RANGE[0])
+        self.prices = torch.zeros_like(self.limits)
+        self.recent = torch.zeros(1, dtype=torch.float32)
         """A fading mean of the total variations: (logged or deployed, pair of worlds)."""
-
-    def standardised(self, inputs: Tensor) -> Tensor:
-        return (inputs - self.centre) / self.spread
 
     def _logs(self, inputs: Tensor, permitted: Tensor) -> Tensor:
         """With the actions first, sums over them run along long rows, which is far quicker."""
-        logits = network.forward(self.layers, self.standardised(inputs))
+        logits = network.forward(self.layers, inputs)
         return (logits + _BARRED * (1 - permitted)).movedim(-1, 0).contiguous().log_softmax(0)
 
     def _gaps(self, chances: Tensor, excused: Tensor) -> Tensor:
@@ -137,8 +131,7 @@ class Actor:
             optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             optimiser.step()
 
-    @property
-    def network(self) -> Network:
-        centre, spread = (x[:, None].double().numpy() for x in (self.centre, self.spread))
+    def network(self, centre: Tensor, spread: Tensor) -> Network:
+        """For inputs as they were before they were standardised by these."""
         layers = [[x.detach().double().numpy() for x in layer] for layer in self.layers]
-        return Network(centre, spread, layers)
+        return Network(centre[:, None].numpy(), spread[:, None].numpy(), layers)
