@@ -216,3 +216,16 @@ def test_the_rewards_zero_and_unit_change_no_decision(linear, options):
         posterior = fitted(data, families={"reward": "real"})
         answers.append(treated(causalrl.fqi(data, posterior, **options), frame))
     assert np.abs(answers[0] - answers[1]).mean() < 0.002
+
+
+@pytest.mark.parametrize("budget", [None, pytest.param(0.2, marks=pytest.mark.long)])
+def test_a_constant_keeps_out_of_what_the_records_never_did(budget, recwarn):
+    """Treatment helps all who got it, and nobody over 70 did."""
+    group, action, noise, luck = coins(600, 2)
+    age = np.random.default_rng(1).uniform(40, 85, (600, 1)) + 0 * noise
+    action = action * (age < 70)
+    frame = table(group, age=age, state=noise + group[:, None], action=action, reward=action + luck)
+    data = load(frame, covariates="age")
+    chances = treated(causalrl.fqi(data, fitted(data), budget=budget), frame)
+    assert chances[frame.age < 65].mean() > 0.99
+    assert chances[frame.age > 72].max() == 0

@@ -108,7 +108,7 @@ def _within_aims(
         return with_improvement(policy, confidence, workshop)
     if budget is None:
         return default_policy(workshop, certifying(fit.audited))
-    candidates = [workshop.constant(guarded=False), workshop.plain, workshop.full]
+    candidates = [workshop.constant(guarded=True), workshop.plain, workshop.full]
     if budget.limit:
         shares = _SHARES_OF_BUDGET if budget.limit < 1 else [1.0]
         candidates += workshop.path([share * budget.limit for share in shares])

@@ -63,6 +63,17 @@ def _spreads_above(spreads: float, candidate: Candidate, kind: str) -> float:
     return max(x.mean + spreads * x.draws.std() for x in getattr(candidate, kind))
 
 
+def _with_safe_fallback(candidates: list[Candidate], limit: float, level: float) -> list[Candidate]:
+    """A constant keeps to the guard, unless the guard itself may be too unfair for the limit."""
+    first, *others = candidates
+    if any(first.policy.weights) or not first.policy.critics[0].guard:
+        return candidates
+    spreads = stats.norm.ppf(level) + _MARGINS[0]
+    if all(_spreads_above(spreads, first, kind) <= limit for kind in ("on_record", "in_use")):
+        return candidates
+    return [*first.jury.hear([first.jury.workshop.constant(guarded=False)]), *others]
+
+
 def _shortlist(
     candidates: Sequence[Candidate], limit: float, level: float
 ) -> list[tuple[Candidate, float]]:
@@ -132,10 +143,11 @@ def within_budget(
     rest = [(certifying(fit.audited), own) for fit, own in models]
     jury, count = Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
     level = budget.needed(count) / (count + 1)
-    listed = _shortlist(chooser.hear(candidates), budget.limit, level)
-    chosen, chance, upper = candidates[0], 1.0, 0.0
+    heard = _with_safe_fallback(chooser.hear(candidates), budget.limit, level)
+    listed = _shortlist(heard, budget.limit, level)
+    chosen, chance, upper = heard[0].policy, 1.0, 0.0
     # Where actions are limited by conditions, even one for all differs between worlds.
-    certain = not data.schema.allowed and not any(chosen.weights)
+    certain = not (data.schema.allowed or any(chosen.weights) or chosen.critics[0].guard)
     for place, (candidate, kept) in list(enumerate(listed))[certain:]:
         (tried,) = jury.hear([workshop.diluted(candidate.policy, kept)])
         found = tried.on_record + tried.in_use
@@ -153,7 +165,8 @@ def within_budget(
             f"No policy was found within a budget of {budget.limit:g}. {cause} has an unfairness "
             f"of up to {upper:.3f}. Raise the budget."
         )
-    trivial = bool(np.ptp(answers(chosen, data)[data.attended], 0).max() < 1e-9) or certain
+    varies = np.ptp(answers(chosen, data)[data.attended], 0).max() > 1e-9
+    trivial = not (varies and any(chosen.weights))
     if trivial and budget.limit < 1:
         warn(
             f"The best policy within a budget of {budget.limit:g} at probability "

@@ -13,7 +13,7 @@ from causalrl.evaluation.capacity import rationed
 from causalrl.evaluation.deployed import Goal, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
-from causalrl.evaluation.search import Level, Search
+from causalrl.evaluation.search import Level, Search, draws_for
 from causalrl.evaluation.trainer import Lesson, Trainer
 from causalrl.policies.fair_states import particles_for
 from causalrl.policies.greedy import Greedy
@@ -25,7 +25,7 @@ from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 from causalrl.shortcuts import allowance
 
-_SEARCH_DRAWS, _VALUE_DRAWS = 25, 50
+_VALUE_DRAWS = 50
 
 
 def spread_over(draws: Draws, usual: int) -> Draws:
@@ -121,7 +121,7 @@ class Workshop:
         critics = *self.full.critics, *self.plain.critics
         blank = Smooth(self.data.schema, critics, (1, int(self.exact)))
         given = (
-            spread_over(self.draws, _SEARCH_DRAWS),
+            spread_over(self.draws, draws_for(self.data, self.goal)),
             self.data,
             self.goal,
             self.trainer.training,

@@ -50,6 +50,8 @@ def tree_of(
     if fair is None or columns is not None:
         return grow(chances, data, depth, View.of(data), columns)
     assert policy.schema is not None
+    if not np.ptp(chances, 0).any():
+        return grow(chances, data, depth, View.of(data))
     order = [data.schema.actions.index(x) for x in policy.schema.actions]
     data = data.conform(policy.schema)
     grown = partial(grow, chances[:, order], data, depth)

@@ -41,6 +41,7 @@ _LOGGED, _SIMULATED = 120_000, 50_000  # Decisions, counted in every world.
 # A tight level from the start would shut out an action before its use was found.
 _APPROACH = np.r_[np.geomspace(4, 1, 10), np.ones(5)]
 _CRITIC_STEPS, _ACTOR_STEPS, _LAST_STEPS = 50, 40, 100  # The last are for a network that is kept.
+_DRAWS = 25
 _WARM_UP = 5  # The critic's turns in the first round.
 _EXPLORING = 0.1
 
@@ -87,6 +88,14 @@ class _Explore(Decide):
         self.chances.append(chances)
         self.propensities.append((1 - _EXPLORING) * chances + _EXPLORING * even)
         return self.propensities[-1]
+
+
+def draws_for(data: Trajectories, goal: Goal) -> int:
+    """Each draw needs a few people of every group, so many groups or steps leave room for fewer."""
+    room = _SIMULATED // (4 * data.schema.worlds**2 * goal.horizon)
+    if room < _DRAWS:
+        shortcut(f"The policy search used {allowance(max(room, 2))} draws.")
+    return int(np.clip(room, 2, _DRAWS))
 
 
 def _table(answers: Tensor) -> Tensor:
@@ -212,7 +221,11 @@ class Search:
                 critic.fit(episodes, _CRITIC_STEPS)
             values = critic(self._for_critic(histories))
             advantages = values - values.mean(-1, keepdim=True)
-            unit = unit or float(advantages[histories.weight > 0].std(correction=0)) or 1.0
+            unit = (
+                unit
+                or float(advantages[torch.from_numpy(histories.weight > 0)].std(correction=0))
+                or 1.0
+            )
             actor.train(histories, advantages / unit, np.resize(level, 2), steps)
             found.append(actor.network(*self._scale))
         return found[len(_APPROACH) :]

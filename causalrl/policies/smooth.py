@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from causalrl.policies.greedy import Greedy
+from causalrl.policies.greedy import Convergence, Greedy
 from causalrl.policies.learners import Network
 from causalrl.policies.preprocessor import Sample, indicators, numbers
 from causalrl.policies.visit import Memory, Visit
@@ -34,14 +34,19 @@ class Smooth(Greedy):
         return hashlib.sha256(self.network.layers[-1][0].tobytes()).hexdigest()[:16]
 
     @property
+    def convergence(self) -> Convergence:
+        """That of the plain policy which it was searched for beside."""
+        return self.critics[-1].convergence
+
+    @property
     def replays(self) -> int:
         return super().replays * any(self.weights[1:])
 
     def inputs(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, np.ndarray, Memory]:
         """What the network reads, and the actions that may be taken, each by row.
 
-        It reads what the critic does, the last states, a fading mean of those before, and the
-        last action.
+        It reads what the critic does, the last states, a fading mean of those before, the last
+        action, and the critics' advantages.
         """
         critic, schema = self.critics[0], self.schema
         values, allowed, sample, after = critic.values(visit, self._own(memory, 0))

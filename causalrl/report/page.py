@@ -30,6 +30,7 @@ from causalrl.evaluation.sensitivity import Sensitivity
 from causalrl.evaluation.story import story_column
 from causalrl.parallel import one_thread
 from causalrl.policies.tree import Tree
+from causalrl.policies.tree_growth import readable
 from causalrl.report import breakdown, canvas, cohort, disclosure, plots, svg, words
 from causalrl.report.behaviour import responses
 from causalrl.report.discretion import Discretion
@@ -214,7 +215,11 @@ def _tree(subject: Findings) -> Tree:
     if isinstance(subject.policy, Tree):
         return subject.policy
     with one_thread():
-        return tree_of(subject.policy, subject._chosen, subject.setting.data, 3)
+        given = subject.policy, subject._chosen, subject.setting.data, 3
+        try:
+            return tree_of(*given)
+        except DataError:  # The policy's own model does not suit these data, so describe them.
+            return tree_of(*given, readable(subject.setting.data.schema))
 
 
 def _published(provenance: dict[str, Any], data: Trajectories) -> dict[str, Any]:
