@@ -2,6 +2,7 @@
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 from cohorts import fitted, load, table
 
@@ -37,7 +38,7 @@ def data():
 
 @pytest.mark.parametrize("options", [{}, {"confidence": 0.9}, {"capacity": {1: 0.4}}])
 def test_a_policy_that_rests_on_a_proxy_is_refused_with_both_fixes(data, options):
-    with pytest.raises(causalrl.ModelError, match=r"affected=\['z'\].*confounders=\['z'\]"):
+    with pytest.raises(causalrl.ModelError, match=r"confounders=\['z'\].*affected=\['z'\]"):
         causalrl.fqi(data, fitted(data), **options)
 
 
@@ -79,17 +80,35 @@ def test_a_confounder_is_used_passes_and_is_named(data, tmp_path, recwarn):
     assert "<dt>Confounders</dt>" in result.to_html()
 
 
-def test_a_confounder_of_one_attribute_may_be_a_proxy_of_another():
+def test_a_site_that_tells_the_group_is_refused_until_it_is_declared():
+    frame = study(by_z)
+    frame = frame.assign(site=(frame.z // 1).clip(-3, 2).astype(int))
+    frame = frame.assign(state=frame.state + frame.site).drop(columns="z")
+    data = load(frame.assign(reward=frame.action * frame.state), cluster="site")
+    with pytest.raises(causalrl.ModelError, match=r"confounders=\['site'\]"):
+        causalrl.fqi(data, fitted(data))
+    assert causalrl.fqi(data, fitted(data, confounders="site")).action_probabilities(data)[1].std()
+
+
+def test_unordered_labels_are_a_proxy_too():
+    frame = study(by_z)
+    data = load(frame.assign(z=pd.cut(frame.z, 4, labels=[*"cadb"]).astype(str)), covariates="z")
+    with pytest.raises(causalrl.ModelError, match="rest on 'z'"):
+        causalrl.fqi(data, fitted(data))
+
+
+@pytest.mark.parametrize("way", [1, -1], ids=["confounder", "affected"])
+def test_what_is_declared_for_one_attribute_may_be_a_proxy_of_another(way):
     frame = study(by_z).assign(sex=lambda rows: rows.id // 2 % 2)
     data = load(frame, sensitive=["group", "sex"], covariates="z")
 
     def policy(attribute):
         graph = causalrl.SCM.default(data).graph
-        graph.add_edge("z", attribute)
+        graph.add_edge(*("z", attribute)[::way])
         scm = causalrl.SCM(graph, sensitive=["group", "sex"], action="action", reward="reward")
         return causalrl.fqi(data, scm.fit(data, draws=40))
 
-    assert policy("group").action_probabilities(data)[1].std() > 0.4
+    assert policy("group").action_probabilities(data)[1].std() > 0.3
     with pytest.raises(causalrl.ModelError, match="rest on 'z'"):
         policy("sex")
 
@@ -119,7 +138,7 @@ def test_the_command_takes_both_declarations(tmp_path, capsys):
     line = f"audit {path} --id id --time time --sensitive group --states state --covariates z"
     line += " --action action --reward reward --effort 0.1 --draws 40 --quiet"
     assert main(line.split()) == 2
-    assert "--affected and --confounders" in capsys.readouterr().err
+    assert "--confounders and --affected" in capsys.readouterr().err
     assert main(f"{line} --confounders z --care-only".split()) == 0
     assert "declares 'z' a confounder" in capsys.readouterr().out
     assert main(f"{line} --affected z --care-only".split()) == 0

@@ -64,7 +64,7 @@ def learn(
         _ = training.guard and trainer.care
     for encoder in encoders:
         with one_thread(), ledger(training.effort) as taken:
-            critic = trainer.lesson(encoder).critic
+            critic = trainer.critic(encoder)
         policies.append(trained(Greedy(data.schema, (critic,)), data, shared + taken))
     return policies
 
@@ -107,7 +107,8 @@ def _within_aims(
             warn("No departure from the logged care fits the budget. Raise it, or get more data.")
         return with_improvement(policy, confidence, workshop)
     if budget is None:
-        return default_policy(workshop, certifying(fit.audited))
+        draws = fit.audited  # Where they are few, their mean takes them all.
+        return default_policy(workshop, certifying(draws) if len(draws) > 100 else draws)
     candidates = [workshop.constant(guarded=True), workshop.plain, workshop.full]
     if budget.limit:
         shares = _SHARES_OF_BUDGET if budget.limit < 1 else [1.0]
@@ -244,7 +245,8 @@ def frontier(
             "full": workshop.full,
             **{f"smooth {level:g}": policy for level, policy in path},
         }
-        refuse_proxies(shown["fair"], fit.centre, data, stream(seed, 35))
+        for name in (name for name in shown if name != "full"):
+            refuse_proxies(shown[name], fit.centre, data, stream(seed, 35))
     policies = {name: trained(policy, data, taken) for name, policy in shown.items()}
     found = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress

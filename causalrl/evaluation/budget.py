@@ -63,17 +63,6 @@ def _spreads_above(spreads: float, candidate: Candidate, kind: str) -> float:
     return max(x.mean + spreads * x.draws.std() for x in getattr(candidate, kind))
 
 
-def _with_safe_fallback(candidates: list[Candidate], limit: float, level: float) -> list[Candidate]:
-    """A constant keeps to the guard, unless the guard itself may be too unfair for the limit."""
-    first, *others = candidates
-    if any(first.policy.weights) or not first.policy.critics[0].guard:
-        return candidates
-    spreads = stats.norm.ppf(level) + _MARGINS[0]
-    if all(_spreads_above(spreads, first, kind) <= limit for kind in ("on_record", "in_use")):
-        return candidates
-    return [*first.jury.hear([first.jury.workshop.constant(guarded=False)]), *others]
-
-
 def _shortlist(
     candidates: Sequence[Candidate], limit: float, level: float
 ) -> list[tuple[Candidate, float]]:
@@ -143,18 +132,24 @@ def within_budget(
     rest = [(certifying(fit.audited), own) for fit, own in models]
     jury, count = Jury(rest, workshop, replace(plan, seed=plan.seed + 1)), len(rest[0][0])
     level = budget.needed(count) / (count + 1)
-    heard = _with_safe_fallback(chooser.hear(candidates), budget.limit, level)
-    listed = _shortlist(heard, budget.limit, level)
-    chosen, chance, upper = heard[0].policy, 1.0, 0.0
+    fallback, *others = candidates
+    blind = not any(fallback.weights) and not fallback.critics[0].guard
     # Where actions are limited by conditions, even one for all differs between worlds.
-    certain = not (data.schema.allowed or any(chosen.weights) or chosen.critics[0].guard)
+    certain = blind and not data.schema.allowed
+    chosen, chance, upper = fallback, 1.0, 0.0
+    listed = _shortlist(chooser.hear(candidates), budget.limit, level)
     for place, (candidate, kept) in list(enumerate(listed))[certain:]:
-        (tried,) = jury.hear([workshop.diluted(candidate.policy, kept)])
+        policy = workshop.diluted(candidate.policy, kept) if kept < 1 else candidate.policy
+        (tried,) = jury.hear([policy])
         found = tried.on_record + tried.in_use
         if place and budget.bound(found) > budget.limit:
             break
-        chosen, certain = tried.policy, False
+        chosen, certain = policy, False
         chance, upper = budget.chance(found), budget.bound(found)
+        if upper > budget.limit:
+            break
+    if upper > budget.limit and not (blind or any(fallback.weights)):  # The guard is too unfair.
+        return within_budget([workshop.constant(guarded=False), *others], models, budget, workshop)
     if upper > budget.limit:
         cause = (
             "Which actions are allowed depends on the group, so that even the plainest"

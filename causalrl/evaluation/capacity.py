@@ -15,24 +15,23 @@ import numpy as np
 from scipy import optimize, special
 
 from causalrl.counterfactuals.layers import Chance, Decide
-from causalrl.counterfactuals.simulation import Population
 from causalrl.counterfactuals.step import run
 from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.deployed import Goal, living
-from causalrl.evaluation.people import groups_for
+from causalrl.evaluation.people import WithBlanks, people_like
 from causalrl.evaluation.plan import Plan, cost
-from causalrl.policies.acting import visit_of
 from causalrl.policies.greedy import Greedy, Ration
 from causalrl.policies.smooth import Smooth
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Memory
 from causalrl.scm.model import Draws
 from causalrl.seeds import stream
 from causalrl.shortcuts import shortcut
 
 _PEOPLE, _FEWEST, _DRAWS = 8_000, 1_000, 40
-_SOFTNESS, _SWEEPS, _SLACK = 0.015, 30, 0.005
+_SOFTNESS, _SLACK = 0.015, 0.005
+_PRECISION = {"ftol": 0, "gtol": 1e-4, "maxls": 60}
 _LEFT = 50  # With fewer people than this, a step keeps the prices of the one before.
 
 
@@ -59,25 +58,16 @@ def limits_of(capacity: Any, schema: Schema) -> np.ndarray:
 
 
 def _prices(scores: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """For softmax scores, (action, row): each price in turn, until they settle."""
-    prices, limited = np.zeros(len(limits)), np.flatnonzero(limits < 1)
-    highest = np.ptp(scores[np.isfinite(scores)]) + 40
+    """The multipliers p ≥ 0 that minimise Σ weight * logsumexp(scores - p) + p · limits, for scores
+    that are (action, row). Its slope is each action's limit less its share."""
 
-    def excess(price: float, lead: np.ndarray, limit: float) -> float:
-        return float(special.expit(lead - price) @ weights - limit)
+    def dual(prices: np.ndarray) -> tuple[float, np.ndarray]:
+        totals = special.logsumexp(priced := scores - prices[:, None], 0)
+        return totals @ weights + prices @ limits, limits - np.exp(priced - totals) @ weights
 
-    for _ in range(_SWEEPS if len(limited) > 1 else 1):
-        before = prices.copy()
-        for k in limited:
-            others = special.logsumexp(np.delete(scores - prices[:, None], k, 0), 0)
-            given, top = (scores[k] - others, limits[k]), highest + np.delete(prices, k).max()
-            if excess(0, *given) <= 0 or excess(top, *given) >= 0:
-                prices[k] = top * (excess(0, *given) > 0)
-            else:
-                prices[k] = optimize.brentq(excess, 0, top, given, xtol=1e-3)
-        if np.abs(prices - before).max() < 0.01:
-            break
-    return prices
+    highest = len(limits) * (np.ptp(scores[np.isfinite(scores)]) + 40)
+    bounds = [(0, highest * (limit < 1)) for limit in limits]
+    return optimize.minimize(dual, 0 * limits, jac=True, bounds=bounds, options=_PRECISION).x
 
 
 @dataclass(frozen=True)
@@ -86,20 +76,13 @@ class _Market(Decide):
 
     policy: Greedy
     limits: np.ndarray
-    data: Trajectories
+    asked: WithBlanks
     weights: np.ndarray
     """(draw, person), and 0 for those whose process has ended."""
     prices: list[np.ndarray] = field(default_factory=list)
     counts: list[np.ndarray] = field(default_factory=list)
     memories: list[Memory] = field(default_factory=lambda: [None])
     softness: list[float] = field(default_factory=list)
-
-    def _visit(self, worlds: Worlds) -> Visit:
-        """With blanks like the records', since the policy will meet them in use."""
-        present = np.flatnonzero(self.data.attended[:, worlds.step :][:, :1])
-        donors = self.rng.choice(present, len(worlds)) if len(present) else None
-        like = None if donors is None else Visit.recorded(self.data, donors, worlds.step)
-        return visit_of(worlds, np.zeros(1), others=False, like=like)
 
     def _softness(self, scores: np.ndarray) -> float:
         """In the scores' own units, whatever those of the reward."""
@@ -111,8 +94,9 @@ class _Market(Decide):
         return float(max(_SOFTNESS * usual, least))
 
     def probabilities(self, worlds: Worlds) -> np.ndarray:
-        scores, sample, self.memories[0] = self.policy.scores(self._visit(worlds), self.memories[0])
-        people, schema = self.weights.ravel(), self.data.schema
+        visit = self.asked.visit(worlds, others=False)
+        scores, sample, self.memories[0] = self.policy.scores(visit, self.memories[0])
+        people, schema = self.weights.ravel(), worlds.schema
         decides = schema.exists(str(schema.action), worlds.step)
         mixed = self.policy.dilution
         lot = mixed.chances(np.isfinite(scores)) if mixed else np.zeros(scores.shape)
@@ -126,7 +110,7 @@ class _Market(Decide):
             )
             rows = rows / rows.sum()
             left = np.where(self.limits < 1, self.limits - (lot * rows).sum((1, 2)), 1)
-            flat = scores.reshape(len(scores), -1) / unit
+            flat = (scores - scores.max(0)).reshape(len(scores), -1) / unit
             self.prices.append(unit * _prices(flat, (rows * (1 - lot.sum(0))).ravel(), left))
         priced = (scores - self.prices[-1][:, None, None]) / self.softness[-1]
         chances = sample.average(lot + (1 - lot.sum(0)) * special.softmax(priced, 0))
@@ -142,9 +126,9 @@ def rationed(
     if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
     draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, 17)
-    world = groups_for(draws.shares, int(people / len(draws)))
-    worlds = Population.like(draws.model, data, world, len(draws), rng).worlds(draws, others=False)
-    market = _Market(rng, policy, limits, data, draws.shares[:, world] / np.bincount(world)[world])
+    crowd = people_like(data, draws, int(people / len(draws)), plan, mirrored=False)
+    worlds = crowd.population.worlds(draws, others=False)
+    market = _Market(rng, policy, limits, WithBlanks(policy, crowd), crowd.weights)
     for _ in living(worlds, run(worlds, [market, Chance(rng)], goal.horizon)):
         market.weights[worlds.real(data.schema.terminal) > 0] = 0
     counts = np.array(market.counts)

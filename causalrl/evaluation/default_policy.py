@@ -10,13 +10,12 @@ import numpy as np
 
 from causalrl.errors import warn
 from causalrl.evaluation.candidates import Workshop, spread_over
-from causalrl.evaluation.selection import Candidate, Jury, best_within
+from causalrl.evaluation.selection import RANKING_DRAWS, Candidate, Jury, best_within
 from causalrl.policies.greedy import Greedy
 from causalrl.scm.model import Draws
 
 LIMIT = 0.10
 _RESOLUTION = 0.002  # Simulation cannot rank two policies whose unfairness is closer than this.
-_DRAWS = 50
 _CLEAR = 0.8  # The probability of a gain from which two values are told apart.
 _SHARES_OF_LIMIT = 0.95, 0.85, 0.7, 0.4  # The levels at which the search stops on its way down.
 _AIM, _TRIES = 0.98, 3  # A dilution aims just short of the limit, and is then measured.
@@ -68,8 +67,8 @@ def _fairest_of_the_best(candidates: Sequence[Candidate], unaware: Candidate) ->
 
 
 def default_policy(workshop: Workshop, draws: Draws) -> Greedy:
-    """The `draws` are others than the workshop's, which would flatter what was made on them."""
-    models = [(spread_over(draws, _DRAWS), workshop.data)]
+    """The `draws` judge the candidates. The workshop's own would flatter them a little."""
+    models = [(spread_over(draws, RANKING_DRAWS), workshop.data)]
     jury = Jury(models, workshop, workshop.plan, excusing=True)
     simple = workshop.plain, workshop.constant(guarded=True), workshop.unaware
     plain, constant, unaware = jury.hear(simple)

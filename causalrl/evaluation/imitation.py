@@ -8,6 +8,7 @@ the model that the policy froze. Any excess is taken out by drawing each leaf to
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,17 +24,17 @@ from causalrl.policies.tree_growth import grow
 from causalrl.policies.tree_view import View
 
 _WORLDS, _LARGE = 3, 0.1  # So many groups at most, each with this share of the people.
-_DECISIONS, _REPEATS = 10_000, 4
+_DECISIONS, _REPEATS, _TRIES = 10_000, 4, 4
 _SLACK = 0.005  # The unfairness that a tree may add, and the agreement that a plainer one may lose.
 
 
 def _unfairness(policy: Policy, fair: FairStates, data: Trajectories) -> float:
-    """Apart from eligibility. A policy's model has no care with which to fill a blank action."""
-    whole = ~(np.isnan(data.values[str(data.schema.action)]) & data.attended).any(1)
-    people = np.random.default_rng(0).permutation(np.flatnonzero(whole))
+    """Apart from eligibility. The policy's model has no care, so a blank action is the first."""
+    people = np.random.default_rng(0).permutation(len(data))
     some = data.take(np.sort(people[: max(int(_DECISIONS / data.lengths.mean()), 200)]))
-    if not some.attended.any():
-        return 0.0
+    taken = some.values[action := str(data.schema.action)]
+    filled = np.where(np.isnan(taken) & some.decisions & some.exists(action), 0.0, taken)
+    some = replace(some, values={**some.values, action: filled})
     draws = fair.frozen.take(np.zeros(_REPEATS, int))
     return logged([policy], draws, some, Plan(workers=1, progress=False))[0].own.mean
 
@@ -58,9 +59,12 @@ def tree_of(
     limit = _unfairness(policy, fair, data) + _SLACK
 
     def within_limit(view: View) -> Tree:
-        tree = grown(view)
-        unfairness = _unfairness(tree, fair, data)
-        return tree if unfairness <= limit else grown(view, kept=limit / unfairness)
+        kept = 1.0
+        for _ in range(_TRIES):  # With allowed actions, unfairness is not quite linear in it.
+            if (unfairness := _unfairness(tree := grown(view, kept=kept), fair, data)) <= limit:
+                return tree
+            kept *= 0.99 * limit / unfairness
+        return grown(view, kept=0.0)
 
     sizes = data.group_sizes
     largest = np.argsort(-sizes, kind="stable")[:_WORLDS].tolist()

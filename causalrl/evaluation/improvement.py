@@ -17,7 +17,6 @@ from causalrl.evaluation.merit import OFTEN, unfamiliar
 from causalrl.policies.care import LoggedCare
 from causalrl.policies.confident import Confident, Improvement
 from causalrl.policies.protocol import Policy
-from causalrl.policies.safe import with_doubt
 from causalrl.policies.visit import along_records
 from causalrl.seeds import stream
 
@@ -45,9 +44,8 @@ def confident_policies(workshop: Workshop, confidence: float) -> Sequence[Confid
     are surer than they should be, so a policy that leads there needs up to one SD more.
     """
     trainer, data = workshop.trainer, workshop.data
-    lesson, rng = trainer.lesson(with_care=True), stream(trainer.seed, 19)
-    critic = with_doubt(lesson.critic, lesson.rows, data, trainer.training, confidence, rng)
-    care = Confident(data.schema, (critic,), reach=0.0)
+    care = Confident(data.schema, (trainer.critic(confidence=confidence),), reach=0.0)
+    rng = stream(trainer.seed, 36)
     records, draws = complete(workshop.draws.take(slice(1)), data, rng), workshop.draws
     usual, forced = cache(lambda: _value(care, workshop)), _departures(care, workshop)
 

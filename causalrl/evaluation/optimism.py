@@ -37,7 +37,6 @@ from causalrl.policies.greedy import Critic, Greedy
 from causalrl.policies.preprocessor import Sample
 from causalrl.policies.protocol import Policy, answers, self_contained
 from causalrl.policies.rules import Lottery
-from causalrl.policies.safe import with_doubt
 from causalrl.policies.smooth import Smooth
 from causalrl.policies.tree import Tree
 from causalrl.policies.tree_growth import grow
@@ -91,11 +90,7 @@ def _relearnt_critic(critic: Critic, trainer: Trainer, confidence: float | None)
         simulate=bool(ended.simulated),
     )
     encoder = None if isinstance(critic.encoder, FairStates) else critic.encoder
-    lesson = replace(trainer, training=training).lesson(encoder, with_care=confidence is not None)
-    if confidence is None:
-        return lesson.critic
-    rng = stream(trainer.seed, 19)
-    return with_doubt(lesson.critic, lesson.rows, trainer.data, training, confidence, rng)
+    return replace(trainer, training=training).critic(encoder, confidence)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -134,7 +129,7 @@ def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
     if isinstance(policy, Tree):
         horizon = data.horizon if trainer.training.gamma == 1 or data.schema.horizon else None
         training = replace(trainer.training, horizon=horizon, simulate=False)
-        teacher = Greedy(data.schema, (replace(trainer, training=training).lesson().critic,))
+        teacher = Greedy(data.schema, (replace(trainer, training=training).critic(),))
         view = View.of(data, policy._fair and teacher._fair, policy._view.world)
         return grow(answers(teacher, data)[data.attended], data, policy._depth, view)
     if isinstance(policy, Smooth):

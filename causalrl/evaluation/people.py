@@ -69,8 +69,8 @@ class WithBlanks(Consultation):
         super().__init__([policy])
         self.people = people
 
-    def _visit(self, worlds: Worlds, others: bool) -> Visit:
-        visit = super()._visit(worlds, others)
+    def visit(self, worlds: Worlds, others: bool) -> Visit:
+        visit = super().visit(worlds, others)
         values = dict(visit.values)
         for state, blank in self.people.blanks.items():
             step = worlds.step

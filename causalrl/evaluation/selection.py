@@ -11,14 +11,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from causalrl.data import Trajectories
-from causalrl.evaluation.candidates import Workshop
-from causalrl.evaluation.deployed import deployed
+from causalrl.evaluation.candidates import Workshop, spread_over
+from causalrl.evaluation.deployed import deployed, values
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.policies.greedy import Greedy
 from causalrl.scm.model import Draws
 
+RANKING_DRAWS = 50
 _LEAST_KEPT = 0.02  # With less of a candidate than this, a mixture is not worth the trouble.
 
 
@@ -59,7 +60,10 @@ class Candidate:
 
     @cached_property
     def value(self) -> Estimate:
-        return self.jury.workshop.worth([self.policy], self.jury.models[0][0])[0]
+        """All candidates meet the same people and noise, so differences are precise."""
+        (draws, data), workshop = self.jury.models[0], self.jury.workshop
+        given = spread_over(draws, RANKING_DRAWS), data, workshop.goal, workshop.plan
+        return values([self.policy], *given)[0][0]
 
 
 Bound = Callable[[Candidate, str], float]

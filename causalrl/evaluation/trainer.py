@@ -10,17 +10,19 @@ import numpy as np
 
 from causalrl.counterfactuals.simulation import simulate
 from causalrl.data import Trajectories
-from causalrl.evaluation.lookahead import best_lookahead
+from causalrl.evaluation.deployed import Goal, values
+from causalrl.evaluation.plan import Plan
 from causalrl.inference.care import propensities
 from causalrl.inference.fit import Fit
 from causalrl.policies.acting import Consultation, Follow
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.fqi import Best, Training, train, transitions_for
-from causalrl.policies.greedy import Critic
-from causalrl.policies.guard import Care, Guard, permitted
-from causalrl.policies.preprocessor import Encoder, Observed
+from causalrl.policies.fqi import Training, train, transitions_for
+from causalrl.policies.greedy import Critic, Greedy
+from causalrl.policies.guard import Care, Guard
+from causalrl.policies.preprocessor import Encoder
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.rules import Lottery
+from causalrl.policies.safe import with_doubt
 from causalrl.policies.transitions import Transitions
 from causalrl.policies.voids import find_voids
 from causalrl.scm.model import Draws
@@ -28,23 +30,9 @@ from causalrl.seeds import stream
 from causalrl.shortcuts import allowance
 
 _ROUGH, _DRAWN, _DRAWS = 10_000, 100_000, 50  # Simulated decisions, and the draws that share them.
+_REPEATS = 8
+_FADED = 0.02  # A step that is discounted to less than this cannot change the order of policies.
 _PLENTY = 100  # Recorded decisions for each pair of actions and each feature.
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """A critic, and what it learnt from."""
-
-    critic: Critic
-    rows: Transitions
-    """The recorded ones, and any from the model."""
-
-    @property
-    def free_shares(self) -> np.ndarray:
-        """For each action, the share of the states at which the guard lets it be taken."""
-        rows, guard = self.rows, self.critic.guard
-        free = permitted(guard.objections(rows.states, rows.voids), None) if guard else None
-        return np.ones(len(self.critic.q(rows.states[:, :1]))) if free is None else free.mean(1)
 
 
 def _cohort(
@@ -86,46 +74,51 @@ class Trainer:
         scarce = len(rows.now) / rows.copies < _PLENTY * pairs * len(rows.states)
         return hidden or (scarce and self.training.q is None)
 
-    def lesson(self, encoder: Encoder | None = None, *, with_care: bool = False) -> Lesson:
-        """By default, on the model's fair states."""
-        return self._lesson(encoder, self.training, with_care)
+    def _best_lookahead(self, critics: list[Critic], centre: Draws) -> Critic:
+        """Of critics that look ever further ahead, the last that is as good as any, but for noise.
 
-    def baseline(self, encoder: Observed) -> Lesson:
-        """On the recorded states, with the default Q function."""
-        return self._lesson(encoder, replace(self.training, q=None, iterations=None), False)
+        Running summaries are only roughly a Markov state, and each iteration magnifies what they
+        get wrong. So a short lookahead can be the better one (Jiang et al. 2015).
+        """
+        data, gamma = self.data, self.training.gamma
+        counts = (gamma ** data.waits.mean()) ** np.arange(data.horizon)
+        goal, plan = (
+            Goal(gamma, int((counts >= _FADED).sum())),
+            Plan(self.seed, workers=1, progress=False),
+        )
+        policies = [Greedy(data.schema, (critic,)) for critic in critics]
+        draws = centre.take(np.zeros(_REPEATS, int))
+        worth = [value for value, _ in values(policies, draws, data, goal, plan)]
+        losses = [max(worth, key=lambda x: x.mean) - value for value in worth]
+        return [x for x, loss in zip(critics, losses, strict=True) if loss.mean <= loss.mc_error][
+            -1
+        ]
 
-    def _lesson(self, encoder: Encoder | None, training: Training, with_care: bool) -> Lesson:
-        data, fit, rng = self.data, self.fit, stream(self.seed, 12)
+    def critic(self, encoder: Encoder | None = None, confidence: float | None = None) -> Critic:
+        """By default, on the model's fair states. With a `confidence`, Q has a posterior."""
+        data, fit, training, rng = self.data, self.fit, self.training, stream(self.seed, 12)
+        sure = confidence is not None
         if encoder is None:
             assert fit is not None
-            encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=with_care)
+            encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=sure)
+        elif fit:  # Beside a model, one on the recorded states only serves as a baseline.
+            training = replace(training, q=None)
         voids = self.care.voids if training.guard else ()
-        cheap = training.q is None and not with_care and not self.rough
+        cheap = training.q is None and not sure and not self.rough
         rows = transitions_for(encoder, data, voids, rng, cheap=cheap)
         guard = Guard.of(rows, data, self.care) if training.guard else None
         simulated = 0
         if fit and isinstance(encoder, FairStates):
-            if not with_care and self._simulates(fit, rows):
+            if not sure and self._simulates(fit, rows):
                 people = _cohort(fit.draws, data, allowance(_ROUGH if self.rough else _DRAWN), rng)
                 more = transitions_for(encoder, people, voids, rng, copies=1)
                 # Beside so many rows, further samples of the records' worlds would only take time.
                 once = replace(rows.take(np.arange(len(rows.now) // rows.copies)), copies=1)
                 rows, simulated = once.joined(more), len(more.now)
             encoder = encoder.served
-        critic = self._furthest(train(encoder, rows, data, guard, training, rng))
-        convergence = replace(critic.convergence, simulated=simulated)
-        return Lesson(replace(critic, convergence=convergence), rows)
-
-    def _furthest(self, critics: list[Critic]) -> Critic:
-        if len(critics) == 1 or self.fit is None:
-            return critics[-1]
-        return best_lookahead(critics, self.fit.centre, self.data, self.training.gamma, self.seed)
-
-    def priced(self, lesson: Lesson, prices: np.ndarray) -> Lesson:
-        """Learnt again, knowing what each action will cost at later steps."""
-        old, rng = lesson.critic, stream(self.seed, 16)
-        best = Best(lesson.rows, old.guard, self.data, prices)
-        found = train(old.encoder, lesson.rows, self.data, old.guard, self.training, rng, best)
-        critic = self._furthest(found)
-        convergence = replace(critic.convergence, simulated=old.convergence.simulated)
-        return replace(lesson, critic=replace(critic, convergence=convergence))
+        *shorter, critic = train(encoder, rows, data, guard, training, rng)
+        if shorter and fit:
+            critic = self._best_lookahead([*shorter, critic], fit.centre)
+        if confidence is not None:
+            return with_doubt(critic, rows, data, training, confidence, stream(self.seed, 19))
+        return replace(critic, convergence=replace(critic.convergence, simulated=simulated))

@@ -65,7 +65,7 @@ class Consultation:
             return self.data.ids[worlds.people]
         return np.arange(len(worlds.draws) * len(worlds)).reshape(-1, 1, len(worlds))
 
-    def _visit(self, worlds: Worlds, others: bool) -> Visit:
+    def visit(self, worlds: Worlds, others: bool) -> Visit:
         like = self._recorded(worlds)
         return like if like and not others else self._modelled(worlds, others, like)
 
@@ -78,7 +78,7 @@ class Consultation:
             if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
                 found.append(care_in(worlds, others=others))
                 continue
-            visit = visit or replace(self._visit(worlds, others), passing=True)
+            visit = visit or replace(self.visit(worlds, others), passing=True)
             kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
             memory = remembered(self._memories.get((others, k)), kept)
             answer, self._memories[others, k] = ask(policy, visit, memory)
@@ -105,7 +105,7 @@ class Consultation:
 class Supposition(Consultation):
     """The real world is the model's, with the records' blanks for as long as the records last."""
 
-    def _visit(self, worlds: Worlds, others: bool) -> Visit:
+    def visit(self, worlds: Worlds, others: bool) -> Visit:
         lasts = self.data is not None and worlds.step < self.data.steps
         return self._modelled(worlds, others, self._recorded(worlds) if lasts else None)
 

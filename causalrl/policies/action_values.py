@@ -1,14 +1,15 @@
 """The critic of the policy search: a network for the action values of the policy in hand.
 
-It is regressed on Retrace targets (Munos et al. 2016), from people who explore with chances μ:
+It is regressed on λ-returns (Sutton and Barto 2018), which end with the horizon:
 
-    G_t = r_t + gamma [V(h_t+1) + λ min(1, π / μ) (G_t+1 - Q(h_t+1, a_t+1))],   V = Σ_a π Q.
+    G_t = r_t + gamma [V(h_t+1) + λ (G_t+1 - Q(h_t+1, a_t+1))],   V = Σ_a π Q.
 
 A spline basis is too stiff for this where an outcome needs several states to be right at once.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,8 +29,6 @@ class Episodes:
     chances: Tensor
     """The policy's, by action."""
     action: Tensor
-    propensities: Tensor
-    """The chances with which the action was drawn."""
     reward: Tensor
     discount: Tensor
     """What the next step counts for: 0 after an ending."""
@@ -50,12 +49,19 @@ def optimiser_of(layers: network.Layers) -> torch.optim.Adam:
     return torch.optim.Adam([x for layer in layers for x in layer], fused=True)
 
 
+def descend(optimiser: torch.optim.Adam, rate: float, steps: int) -> Iterator[int]:
+    """Each step's number. The caller finds a gradient, and the rate falls to 0."""
+    for step in range(steps):
+        optimiser.zero_grad()
+        yield step
+        optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+        optimiser.step()
+
+
 class ActionValues:
     """Q as a state's value plus each action's advantage (Wang et al. 2016)."""
 
-    def __init__(self, inputs: int, actions: int, finite: bool, rng: np.random.Generator) -> None:
-        """Unless the horizon is `finite`, the process goes on after the last simulated step."""
-        self.finite = finite
+    def __init__(self, inputs: int, actions: int, rng: np.random.Generator) -> None:
         self.rng = rng
         self.layers = trainable([inputs, _UNITS, _UNITS, 1 + actions], rng)
         self.optimiser = optimiser_of(self.layers)
@@ -69,28 +75,18 @@ class ActionValues:
         values, taken = self(episodes.inputs), episodes.action[..., None]
         own = values.gather(-1, taken)[..., 0]
         expected = (episodes.chances * values).sum(-1)
-        ratio = (episodes.chances / episodes.propensities).gather(-1, taken)[..., 0]
-        trace = _TRACE * ratio.clamp(max=1)
         targets = episodes.reward.clone()
-        if not self.finite:
-            targets[-1] = own[-1]
         for step in range(len(targets) - 1, 0, -1):
-            ahead = expected[step] + trace[step] * (targets[step] - own[step])
+            ahead = expected[step] + _TRACE * (targets[step] - own[step])
             targets[step - 1] += episodes.discount[step - 1] * ahead
         return targets
 
     def fit(self, episodes: Episodes, steps: int) -> None:
-        """So many steps of Adam, at a rate that falls to 0."""
-        used = episodes.alive.clone()
-        used[-1] &= self.finite
-        inputs = episodes.inputs[used]
-        taken = episodes.action[used][:, None]
-        targets = self._targets(episodes)[used][:, None]
-        batches = torch.from_numpy(self.rng.integers(len(inputs), size=(steps, _BATCH)))
-        for step, rows in enumerate(batches):
-            self.optimiser.zero_grad()
+        inputs = episodes.inputs[episodes.alive]
+        taken = episodes.action[episodes.alive][:, None]
+        targets = self._targets(episodes)[episodes.alive][:, None]
+        for _ in descend(self.optimiser, _RATE, steps):
+            rows = torch.from_numpy(self.rng.integers(len(inputs), size=_BATCH))
             with torch.enable_grad():
                 errors = self(inputs[rows]).gather(1, taken[rows]) - targets[rows]
                 errors.square().mean().backward()
-            self.optimiser.param_groups[0]["lr"] = _RATE * (1 - step / steps)
-            self.optimiser.step()

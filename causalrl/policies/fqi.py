@@ -14,7 +14,7 @@ from causalrl.policies.bellman import Regression, backups, full_stages, rules_by
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.greedy import Convergence, Critic
 from causalrl.policies.guard import Guard, permitted
-from causalrl.policies.learners import QFunction, learner_for
+from causalrl.policies.learners import Neural, QFunction, learner_for
 from causalrl.policies.preprocessor import Encoder
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.transitions import (
@@ -28,6 +28,7 @@ from causalrl.policies.voids import Void
 from causalrl.progress import track
 
 _LOOKAHEADS = 2, 4, 7, 12, 24
+_REFITS = 5
 _TOLERANCE = 1e-4  # The change in the states' worth at which iteration stops, of its range.
 _REFITTED_TOLERANCE = 5e-3  # A learner that regresses the whole target afresh never settles.
 
@@ -75,24 +76,15 @@ class Best:
     """A state's worth from its Q values: that of the best action that may be taken there.
 
     Where worlds differ in what they allow, it is the mean over the worlds, by the groups' shares.
-    An action whose capacity is limited costs its price.
     """
 
-    def __init__(
-        self,
-        rows: Transitions,
-        guard: Guard | None,
-        data: Trajectories,
-        prices: np.ndarray | None = None,
-    ) -> None:
-        self.prices = prices
+    def __init__(self, rows: Transitions, guard: Guard | None, data: Trajectories) -> None:
         objections = guard.objections(rows.states, rows.voids)[:, None] if guard else None
         self.open, sizes = permitted(objections, rows.choices), data.group_sizes
         several = self.open is not None and self.open.shape[1] > 1
         self.shares = sizes / sizes.sum() if several else np.ones(1)
 
     def __call__(self, values: np.ndarray, states: Any = slice(None)) -> np.ndarray:
-        values = values if self.prices is None else values - self.prices[:, None]
         if self.open is None:
             return values.max(0)
         worlds = self.open[..., states].swapaxes(0, 1)
@@ -106,7 +98,6 @@ def train(
     guard: Guard | None,
     training: Training,
     rng: np.random.Generator,
-    best: Best | None = None,
 ) -> list[Critic]:
     """Fitted Q-iteration (Ernst, Geurts and Wehenkel 2005): until it settles, regress
 
@@ -116,7 +107,7 @@ def train(
     The last critic is the one that looks furthest. If the fair state has a long memory, some that
     look less far come before it. If iteration drifts, there are only those.
     """
-    best, actions = best or Best(rows, guard, data), len(data.schema.actions)
+    best, actions = Best(rows, guard, data), len(data.schema.actions)
     gamma, horizon = training.gamma, training.horizon
     rows = replace(rows, reward=without_level(rows.reward, rows.step, data))
     stages = full_stages(data, horizon)
@@ -126,7 +117,6 @@ def train(
     endless = int(np.clip(10 * reach, 20, 2000)) if usual < 1 else data.horizon
     most = horizon or training.iterations or endless
     low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
-    low -= 0 if best.prices is None else best.prices.max() * reach
     unit = (np.nanstd(rows.reward) or 1.0) * reach
     tolerance = _TOLERANCE if training.q is None else _REFITTED_TOLERANCE
 
@@ -135,7 +125,9 @@ def train(
 
         def regression(future: np.ndarray) -> tuple[QFunction, np.ndarray]:
             if stages:
-                q = learner.solve(future)
+                # A network's fits are short, since each goes on from the last.
+                for _ in range(_REFITS if isinstance(training.q, Neural) else 1):
+                    q = learner.fit(future)[0]
                 return q, best(q(rows.states[:, states]), states)
             q, values = learner.fit(future)
             # No policy can collect more than the best reward at every step: this stops divergence.

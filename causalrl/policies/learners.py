@@ -17,8 +17,6 @@ from causalrl.policies.ridge import Distinct, Ridge
 from causalrl.policies.seeding import seeded_copy
 from causalrl.policies.transitions import Transitions
 
-_REFITS = 5
-
 QFunction = Callable[[np.ndarray], np.ndarray]
 """From states, (feature, row), to values, (action, row)."""
 
@@ -58,10 +56,6 @@ class BasisLearner:
         weights = self.immediate + self.future.solve(future)
         return Expansion(self.basis, weights), self.design.values(weights)
 
-    def solve(self, future: np.ndarray) -> QFunction:
-        """The Q function for a target that will not change."""
-        return self.fit(future)[0]
-
 
 class _Refitted:
     """A learner that regresses the whole target afresh, and so never settles exactly."""
@@ -74,12 +68,6 @@ class _Refitted:
             self.reward = np.where(
                 np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward
             )
-
-    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
-        raise NotImplementedError
-
-    def solve(self, future: np.ndarray) -> QFunction:
-        return self.fit(future)[0]
 
 
 @dataclass(frozen=True)
@@ -160,10 +148,6 @@ class NeuralLearner(_Refitted):
         *hidden, (last, bias) = ((weight.numpy(), bias.numpy()) for weight, bias in self.layers)
         q = Network(self.centre, self.spread, [*hidden, (last * unit, bias * unit + level)])
         return q, q(self.rows.states)
-
-    def solve(self, future: np.ndarray) -> QFunction:
-        """One fit is short, since iteration carries the network from each to the next."""
-        return [self.fit(future)[0] for _ in range(_REFITS)][-1]
 
 
 @dataclass(frozen=True)

@@ -90,12 +90,7 @@ class Transitions:
 
     def at(self, stage: int) -> Transitions:
         """The decisions of one stage, with their own states alone, and no way on."""
-        rows, order = self.step == stage, np.arange(np.count_nonzero(self.step == stage))
-        parts = (self.action, self.reward, self.going_on, self.weight, self.reward_weight)
-        own = self.states[:, self.now[rows]], self.person[rows], self.step[rows], order, order
-        mass = np.broadcast_to(self.mass, rows.shape)[rows]
-        found = Transitions(*own, *(x[rows] for x in parts))
-        return replace(found, copies=self.copies, mass=mass, simulated_from=self.simulated_from)
+        return replace(self, then=self.now).take(self.step == stage)
 
 
 def without_level(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) -> np.ndarray:
