@@ -49,6 +49,7 @@ def misled():
 
 
 @pytest.mark.filterwarnings("ignore:The certificate is withheld")
+@pytest.mark.long
 def test_a_rival_model_binds_too(misled):
     truth, data, additive, alone = misled
     bound = causalrl.fqi(data, additive, budget=0.08, rivals=[fitted(data)])

@@ -1,5 +1,6 @@
 """What `fqi` gives with no options: fair, as valuable as that allows, and the same in any units."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import networkx as nx
@@ -50,16 +51,17 @@ def test_with_a_discrete_state_it_keeps_to_the_limit_and_uses_it(flagged):
     assert unfairness < 0.11 and gain > 0.09
 
 
-def test_a_searched_policy_is_saved_whole(flagged, tmp_path):
-    policy = flagged.policy.diluted(0.5, [1, 0], [1.0, 1.0])
-    expected = 0.5 + 0.5 * treated(flagged.policy, flagged.frame)
-    for one, chances in (flagged.policy, 2 * expected - 1), (policy, expected):
-        one.save(tmp_path / "fair.policy")
+def test_a_searched_policy_and_its_dilution_are_saved_whole(flagged, tmp_path):
+    sharp = replace(flagged.policy, dilution=None)
+    chances = treated(sharp, flagged.frame)
+    for policy, expected in (
+        (sharp, chances),
+        (sharp.diluted(0.5, [1, 0], [1, 1]), 0.5 + chances / 2),
+    ):
+        policy.save(tmp_path / "fair.policy")
         loaded = causalrl.load(tmp_path / "fair.policy")
-        assert repr(loaded) == repr(one)
-        if not flagged.policy.dilution or one is flagged.policy:
-            np.testing.assert_allclose(treated(loaded, flagged.frame), chances, atol=1e-12)
-        assert np.array_equal(treated(loaded, flagged.frame), treated(one, flagged.frame))
+        assert repr(loaded) == repr(policy)
+        np.testing.assert_allclose(treated(loaded, flagged.frame), expected, atol=1e-12)
 
 
 def test_the_tree_of_a_smooth_policy_is_no_less_fair(flagged):
@@ -77,6 +79,7 @@ def test_a_budget_of_one_lifts_the_limit(flagged):
     assert policy.certificate
 
 
+@pytest.mark.long
 def test_it_is_no_less_fair_than_the_unaware_baseline():
     """The group moves a flag that matters, but seldom. That baseline is well within 0.10."""
     group, action, need, luck = coins(800, 3, seed=1)
@@ -174,6 +177,7 @@ def test_it_plans_for_an_outcome_that_needs_every_state_to_be_right(discharges):
     assert worth(causalrl.fqi(data, posterior, budget=1)) > worth(Protocol()) - 0.03
 
 
+@pytest.mark.long
 def test_a_latent_cause_of_the_reward_is_learnt_in_the_model():
     group, action, noise, luck = coins(600, 3)
     trait = np.random.default_rng(1).normal(size=(600, 1))
@@ -229,3 +233,15 @@ def test_a_constant_keeps_out_of_what_the_records_never_did(budget, recwarn):
     chances = treated(causalrl.fqi(data, fitted(data), budget=budget), frame)
     assert chances[frame.age < 65].mean() > 0.99
     assert chances[frame.age > 72].max() == 0
+
+
+def test_a_reward_far_from_zero_gets_the_same_model():
+    group, action, noise, luck = coins(500, 3)
+    age = np.random.default_rng(1).normal(50, 8, (500, 1)) + 0 * noise
+    reward = action * (noise + np.log(age / 50) * 8) + luck / 2
+    found = []
+    for level in (0, 1000):
+        frame = table(group, age=age, state=noise, action=action, reward=reward + level)
+        data = load(frame, covariates="age")
+        found.append(fitted(data).counterfactuals(data, draws=2).reward - level)
+    np.testing.assert_allclose(*found, atol=1e-3)

@@ -52,6 +52,7 @@ def test_a_fit_ignores_torch_s_mode(options):
         np.testing.assert_equal(found, plain)
 
 
+@pytest.mark.long
 def test_networks_train_in_any_mode(linear):
     def learnt():
         q = causalrl.Neural(layers=[4], epochs=1)
@@ -78,6 +79,7 @@ def global_generator():
     return pickle.dumps(np.random.get_state())  # noqa: NPY002
 
 
+@pytest.mark.long
 def test_a_search_that_shuffles_is_seeded(linear):
     search = GridSearchCV(Ridge(), {"alpha": [0.1, 3, 100]}, cv=KFold(2, shuffle=True))
     before = global_generator(), pickle.dumps(search)

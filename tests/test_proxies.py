@@ -133,6 +133,7 @@ def test_only_a_covariate_may_point_to_an_attribute(data):
         scm.fit(data)
 
 
+@pytest.mark.long
 def test_the_command_takes_both_declarations(tmp_path, capsys):
     study(by_z, people=200).to_csv(path := tmp_path / "visits.csv", index=False)
     line = f"audit {path} --id id --time time --sensitive group --states state --covariates z"

@@ -166,6 +166,7 @@ def test_what_the_guard_takes_from_the_care_is_a_departure():
     assert policy.improvement.departures == pytest.approx(frame.action.mean(), abs=0.04)
 
 
+@pytest.mark.long
 def test_a_capacity_is_met_when_everyone_is_tied():
     rng = np.random.default_rng(0)
     group, action = rng.integers(2, size=300), rng.integers(3, size=(300, 3))
@@ -205,6 +206,7 @@ def many_actions(people=150, steps=4):
     return load(table(group, state=state, action=action, reward=reward))
 
 
+@pytest.mark.long
 def test_drawn_transitions_teach_what_the_records_are_too_few_for():
     data = many_actions()
     posterior, now = (
@@ -217,6 +219,7 @@ def test_drawn_transitions_teach_what_the_records_are_too_few_for():
     assert causalrl.fqi(data, posterior, simulate=False).convergence.simulated == 0
 
 
+@pytest.mark.long
 def test_a_budget_and_a_capacity_both_hold_when_states_are_coarse(tmp_path):
     """A 0-4 grade of a need that group 1 reports lower. Its true worlds are known."""
     rng = np.random.default_rng(0)

@@ -204,6 +204,16 @@ def test_version_3_files_still_open(name):
     assert np.isfinite(posterior.simulate(5, horizon=2).rewards[:, 0]).all()
 
 
+@pytest.mark.parametrize("name", ["searched", "tree"])
+def test_version_3_policies_that_read_a_second_state_still_open(name):
+    expected = json.loads((VERSION_3 / "searched.json").read_text())[name]
+    policy = causalrl.load(VERSION_3 / f"{name}.policy")
+    rows = causalrl.data.read_table(VERSION_3 / "searched.csv", policy.schema)
+    np.testing.assert_allclose(policy.action_probabilities(rows)[1], expected["chances"], atol=1e-9)
+    decision = policy.decide(rows.iloc[1], expected["memory"], previous_action=rows.action.iloc[0])
+    assert decision.probabilities[1] == pytest.approx(expected["chances"][1])
+
+
 def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):
     policy = causalrl.fqi(linear.data, own_model().fit(linear.data, draws=5))
     policy.save(path := tmp_path / "own.policy")

@@ -75,6 +75,7 @@ def gappy():
     return load(frame, states=["state", "flag"])
 
 
+@pytest.mark.long
 def test_our_own_threads_change_no_figure(cores):
     data, found = gappy(), []
     for count in 1, 3:

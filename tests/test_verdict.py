@@ -128,6 +128,7 @@ def test_shortcuts_show_and_no_policy_depends_on_its_neighbours(linear, monkeypa
     assert not causalrl.audit(rule, linear.posterior, data, effort=16).shortcuts
 
 
+@pytest.mark.long
 def test_effort_lifts_the_shortcuts_of_a_fit_and_of_a_policy(tmp_path):
     rng, group, action, _, luck = coins(60, 2)
     states = {name: rng.integers(2, size=action.shape) * 1.0 for name in "xyz"}

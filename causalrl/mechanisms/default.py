@@ -32,6 +32,7 @@ from causalrl.scm.noise import Distribution
 from causalrl.scm.specification import Override
 
 _LONG_TAIL = 2.0  # The skewness of an exponential distribution.
+_NEAR_ZERO = 0.02  # The least SD, as a share of the mean, at which a log scale is tried.
 
 
 class Default(Mechanism):
@@ -253,7 +254,12 @@ def _regression(
 
     chosen, few = candidates(family), first_rows(rows)
     continuous = family.name == "positive" and not family.discrete
-    if continuous and not additive and observed.recorded.any():
+    # Far from 0 a logarithm is all but straight, so only luck would choose it.
+    if (
+        continuous
+        and not additive
+        and observed.recorded.std() > _NEAR_ZERO * observed.recorded.mean()
+    ):
         logged = replace(family, link="log", offset=log_offset(observed.recorded))
         rivals = chosen, candidates(logged)
         chosen = max(rivals, key=lambda rival: few.log_posterior(*start(rival, few)))
