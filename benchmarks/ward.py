@@ -98,10 +98,6 @@ if __name__ == "__main__":
     for seed in range(5):
         data = records(1000, seed)
         posterior = causalrl.SCM.default(data).fit(data, seed=seed, progress=False)
-        kinds = {"default": None, "records alone": False}
-        policies = {
-            n: causalrl.fqi(data, posterior, simulate=x, seed=seed) for n, x in kinds.items()
-        }
-        rows.append({name: gap_closed(policy) for name, policy in policies.items()})
-        print(f"{rows[-1]['default']:.2f}: {policies['default'].convergence}", flush=True)
-    print(pd.DataFrame(rows).mean().round(2).to_string())
+        rows.append(gap_closed(policy := causalrl.fqi(data, posterior, seed=seed)))
+        print(f"{rows[-1]:.2f}: {policy}", flush=True)
+    print(f"The mean is {np.mean(rows):.2f}.")
