@@ -214,6 +214,33 @@ def test_version_3_policies_that_read_a_second_state_still_open(name):
     assert decision.probabilities[1] == pytest.approx(expected["chances"][1])
 
 
+def keys_of(tree, path=""):
+    if isinstance(tree, dict):
+        return {path}.union(*(keys_of(part, f"{path}/{key}") for key, part in tree.items()))
+    return (
+        {path}.union(*(keys_of(part, path) for part in tree)) if isinstance(tree, list) else {path}
+    )
+
+
+@pytest.mark.parametrize(
+    "path",
+    [*VERSION_3.glob("*.po*"), *(VERSION_2 / "designs").glob("*.po*")],
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
+def test_a_file_that_is_saved_again_keeps_its_keys(path, tmp_path):
+    causalrl.load(path).save(tmp_path / "again")
+    before, after = (keys_of(archive.read(file)) for file in (path, tmp_path / "again"))
+    assert before <= after
+
+
+def test_a_memory_from_a_later_release_is_refused(linear):
+    first, second = linear.frame[:2].to_dict("records")
+    memory = linear.policy.decide(first).memory
+    assert memory["version"] == 1
+    with pytest.raises(causalrl.DataError, match=r"has version 2.*Upgrade"):
+        linear.policy.decide(second, memory | {"version": 2}, previous_action=0)
+
+
 def test_a_custom_model_must_be_passed_and_must_match(linear, tmp_path):
     policy = causalrl.fqi(linear.data, own_model().fit(linear.data, draws=5))
     policy.save(path := tmp_path / "own.policy")

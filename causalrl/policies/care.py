@@ -51,6 +51,10 @@ class EstimatedCare(CodedPolicy):
     centre: Draws = field()
     _familiar: Familiar | None = None
 
+    @property
+    def _mark(self) -> str:
+        return "EstimatedCare"
+
     @torch.no_grad()
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         model, action = self.centre.model, str(self.schema.action)

@@ -54,8 +54,8 @@ class Encoder:
 
     @property
     def kind(self) -> tuple[str, bool | None]:
-        """What tells its memories from those of other encoders."""
-        return type(self).__name__, None
+        """What tells its memories from those of other encoders. Users store a hash of it."""
+        raise NotImplementedError
 
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
         raise NotImplementedError

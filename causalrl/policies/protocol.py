@@ -128,7 +128,10 @@ class Policy:
 
     @property
     def _mark(self) -> str:
-        """What tells this policy's memories from another's."""
+        """What tells this policy's memories from another's.
+
+        Users store it, so a class whose name is not public must give a text of its own.
+        """
         return type(self).__name__
 
     def save(self, path: str | os.PathLike[str]) -> None:

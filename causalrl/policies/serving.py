@@ -22,6 +22,9 @@ from causalrl.policies.visit import Memory, Visit, along_records
 
 UNSAID: Any = ...
 
+MEMORY_VERSION = 1
+"""That of the record which `decide` returns. One that has no version is of the first."""
+
 _NO_ACTION = "Give previous_action: the one really taken, or None if nobody knows."
 
 
@@ -209,6 +212,7 @@ class Server:
     def _record(self, visit: Visit, arrays: Memory) -> dict[str, Any]:
         """The memory after one person's visit, as plain JSON values."""
         record = {
+            "version": MEMORY_VERSION,
             "policy": self.mark,
             "id": id_text(visit.ids.tolist()[0]),
             "baseline": self._baseline(visit),
@@ -230,6 +234,11 @@ class Server:
         if not isinstance(memory, Mapping) or not keys <= set(memory):
             raise DataError(
                 "This is not a memory from `decide`. Pass the last decision's `memory`."
+            )
+        if (version := memory.get("version", 1)) != MEMORY_VERSION:
+            raise DataError(
+                f"This memory has version {version!r}, and this release reads {MEMORY_VERSION}. "
+                "Upgrade causalrl-scm, or give the person's earlier rows as past=."
             )
         if memory["policy"] != self.mark:
             raise DataError(

@@ -1,8 +1,13 @@
-"""Which attributes of each class are saved. A class may gain others without changing the format."""
+"""The keys under which each class is saved.
+
+`key=attribute` saves an attribute under another name, so that a class can be changed without
+changing the format.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from causalrl.data import Clock, Column, Schema
 from causalrl.data.schema import in_use
@@ -18,6 +23,8 @@ from causalrl.policies.protocol import Certificate
 from causalrl.policies.tree import Leaf
 from causalrl.policies.voids import Void
 from causalrl.scm.summaries import Summary
+
+T = TypeVar("T")
 
 FIELDS: dict[type, str] = {
     Schema: (
@@ -55,9 +62,22 @@ def plain(value: Any) -> Any:
         return {key: plain(part) for key, part in value.items()}
     if type(value) not in FIELDS:
         return value
-    names = FIELDS[type(value)].split()
-    used = in_use(value) if isinstance(value, Schema | Clock | Column) else names
-    return {name: plain(getattr(value, name)) for name in names if name in used}
+    names = _attributes(type(value))
+    used = in_use(value) if isinstance(value, Schema | Clock | Column) else names.values()
+    return {key: plain(getattr(value, name)) for key, name in names.items() if name in used}
+
+
+def _attributes(kind: type) -> dict[str, str]:
+    """The attribute that each saved key stands for."""
+    entries = [entry.split("=") for entry in FIELDS[kind].split()]
+    return {entry[0]: entry[-1] for entry in entries}
+
+
+def restored(kind: type[T], saved: Mapping[str, Any], **others: Any) -> T:
+    """The object that `plain` made `saved` from. `others` are attributes that are already built."""
+    names = _attributes(kind)
+    found = {name: saved[key] for key, name in names.items() if key in saved}
+    return kind(**found | others)
 
 
 def schema_to_dict(schema: Schema) -> dict[str, Any]:
@@ -65,5 +85,5 @@ def schema_to_dict(schema: Schema) -> dict[str, Any]:
 
 
 def schema_from_dict(saved: dict[str, Any]) -> Schema:
-    columns = {column["name"]: Column(**column) for column in saved["columns"]}
-    return Schema(**{**saved, "columns": columns, "clock": Clock(**saved["clock"])})
+    columns = {column["name"]: restored(Column, column) for column in saved["columns"]}
+    return restored(Schema, saved, columns=columns, clock=restored(Clock, saved["clock"]))

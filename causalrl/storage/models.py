@@ -19,7 +19,7 @@ from causalrl.scm.mechanism import Idle, Mechanism
 from causalrl.scm.model import Draws, Model
 from causalrl.scm.specification import Specification, When
 from causalrl.scm.summaries import Summary
-from causalrl.storage.fields import plain, schema_from_dict, schema_to_dict
+from causalrl.storage.fields import plain, restored, schema_from_dict, schema_to_dict
 
 _WRONG = "The model passed is not the one that was saved"
 _PROBES = 96
@@ -134,7 +134,7 @@ def _defined(kind: type[Mechanism] = Mechanism) -> Iterator[type[Mechanism]]:
 def _class_of(saved: Mapping[str, Any], spec: Specification | None) -> type[Mechanism] | None:
     """A file only names a class. It must be in the model passed, or be defined already."""
     if not saved["declared"]:
-        return Idle if saved["class"] == Idle.__name__ else Default
+        return Idle if saved["class"] == "Idle" else Default
     kinds = _defined() if spec is None else [type(spec.mechanisms[_place(saved)])]
     found = [x for x in kinds if issubclass(x, Mechanism) and x.__name__ == saved["class"]]
     return found[-1] if found else None
@@ -168,7 +168,7 @@ def centre_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Dr
     if changed := [key for key, x in passed.items() if x != saved["graph"][key]]:
         raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
     spec, rebuilt = _mechanisms(saved["mechanisms"], graph, spec)
-    summaries = {name: Summary(**one) for name, one in saved.get("summaries", {}).items()}
+    summaries = {name: restored(Summary, one) for name, one in saved.get("summaries", {}).items()}
     model = assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
     centre = draws_from_dict(model, saved)
     sites = {name: site.shape for name, site in centre.model.sites.items()}
@@ -202,4 +202,4 @@ def fit_to_dict(fit: Fit) -> dict[str, Any]:
 def fit_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Fit:
     centre = centre_from_dict(saved["centre"], spec)
     draws, frozen = (draws_from_dict(centre.model, saved[key]) for key in ("draws", "frozen"))
-    return Fit(draws, centre, shrunk=frozen, **saved["fit"])
+    return restored(Fit, saved["fit"], draws=draws, centre=centre, shrunk=frozen)

@@ -24,7 +24,7 @@ from causalrl.policies.tree_view import View
 from causalrl.policies.voids import Void
 from causalrl.scm.nodes import Parent
 from causalrl.scm.specification import Specification
-from causalrl.storage.fields import plain, schema_from_dict, schema_to_dict
+from causalrl.storage.fields import plain, restored, schema_from_dict, schema_to_dict
 from causalrl.storage.models import centre_from_dict, centre_to_dict
 
 Saveable = Greedy | Lottery | Tree
@@ -57,21 +57,21 @@ def _critic_to_dict(critic: Critic) -> dict[str, Any]:
 
 def _expansion(saved: Mapping[str, Any]) -> Expansion:
     kind = Doubtful if "errors" in saved else Expansion
-    return kind(**{**saved, "basis": Basis(**saved["basis"])})
+    return restored(kind, saved, basis=restored(Basis, saved["basis"]))
 
 
 def _q(saved: Mapping[str, Any]) -> Expansion | Network:
-    return _expansion(saved) if "basis" in saved else Network(**saved)
+    return _expansion(saved) if "basis" in saved else restored(Network, saved)
 
 
 def _guard(saved: Mapping[str, Any]) -> Guard:
-    voids = tuple(Void(**void) for void in saved.get("voids", ()))
+    voids = tuple(restored(Void, void) for void in saved.get("voids", ()))
     return Guard(saved["logits"] and _expansion(saved["logits"]), saved["threshold"], voids)
 
 
 def _familiar(saved: Mapping[str, Any]) -> Familiar:
-    limits = {name: Limits(**x) for name, x in saved["limits"].items()}
-    return Familiar(saved["ranges"], limits, saved["entry"] and Entry(**saved["entry"]))
+    limits = {name: restored(Limits, x) for name, x in saved["limits"].items()}
+    return Familiar(saved["ranges"], limits, saved["entry"] and restored(Entry, saved["entry"]))
 
 
 def _fair_states(saved: Mapping[str, Any], spec: Specification | None) -> FairStates:
@@ -89,7 +89,7 @@ def _critic_from_dict(
         _fair_states(states, spec) if "fair" in states else Observed(schema, **states),
         _q(saved["q"]),
         guard and _guard(guard),
-        Convergence(**saved["convergence"]),
+        restored(Convergence, saved["convergence"]),
         [_q(one) for one in saved.get("later", ())],
     )
 
@@ -108,32 +108,33 @@ def policy_to_dict(policy: Saveable) -> dict[str, Any]:
     critics = [_critic_to_dict(critic) for critic in policy.critics]
     own = {Smooth: ["network"], Confident: ["caution", "reach", "improvement"]}
     names = [name for kind in own if isinstance(policy, kind) for name in own[kind]]
-    names += ["shortcuts", "ration", "dilution"]
+    names += ["shortcuts", "dilution"]
+    saved["ration"] = plain(policy.ration)
     saved |= {name: plain(getattr(policy, name)) for name in names}
     return saved | {"critics": critics, "weights": policy.weights, "bonus": policy.bonus}
 
 
 def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Saveable:
     schema = schema_from_dict(saved["schema"])
-    certificate = saved["certificate"] and Certificate(**saved["certificate"])
+    certificate = saved["certificate"] and restored(Certificate, saved["certificate"])
     if "probabilities" in saved:
         return Lottery(schema, saved["probabilities"], certificate)
     familiar = _familiar(saved["familiar"]) if saved.get("familiar") else None
     source = Source(saved["source"]) if saved.get("source") else None
     if "leaves" in saved:
-        leaves = tuple(Leaf(**leaf) for leaf in saved["leaves"])
+        leaves = tuple(restored(Leaf, leaf) for leaf in saved["leaves"])
         fair = _fair_states(saved["states"], spec) if "states" in saved else None
         view = View(saved["typical"], fair, saved.get("world"))
         return Tree(schema, leaves, view, familiar, source)
     critics = tuple(_critic_from_dict(critic, schema, spec) for critic in saved["critics"])
     shortcuts = tuple(saved.get("shortcuts", ()))
-    ration = Ration(**saved["ration"]) if saved.get("ration") else None
+    ration = restored(Ration, saved["ration"]) if saved.get("ration") else None
     parts = schema, critics, saved["weights"], saved["bonus"], certificate, shortcuts, ration
-    dilution = Dilution(**saved["dilution"]) if saved.get("dilution") else None
+    dilution = restored(Dilution, saved["dilution"]) if saved.get("dilution") else None
     more: dict[str, Any] = {"dilution": dilution, "_familiar": familiar, "_source": source}
     if "network" in saved:
-        return Smooth(*parts, Network(**saved["network"]), **more)
+        return Smooth(*parts, restored(Network, saved["network"]), **more)
     if "caution" in saved:
-        own = saved["caution"], saved["reach"], Improvement(**saved["improvement"])
+        own = saved["caution"], saved["reach"], restored(Improvement, saved["improvement"])
         return Confident(*parts, *own, **more)
     return Greedy(*parts, **more)
