@@ -23,8 +23,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import ward
 
 import causalrl
@@ -116,12 +119,22 @@ def traits() -> Figures:
     posterior = fitted(scm, data)
     yield from of_fit(posterior, data)
     yield "fair table", posterior.fair_table(data, folds=2)
-    data = causalrl.process("linear").simulate(100, horizon=4, seed=1)
-    graph = causalrl.SCM.default(data).graph
-    graph.add_edges_from([("trait", "state"), ("trait", "reward")])
-    roles = {"sensitive": "group", "action": "action", "reward": "reward", "latent": "trait"}
-    for figure, value in workflow(causalrl.SCM(graph, **roles), data):
+    scm = lasting_trait()
+    truth = scm.given({"state.effect": 1.0}, levels={"group": [0, 1], "action": [0, 1]})
+    for figure, value in workflow(scm, truth.simulate(100, horizon=4, seed=1)):
         yield f"trait {figure}", value
+
+
+def lasting_trait() -> causalrl.SCM:
+    def state(group: Any, trait: Any) -> dist.Normal:
+        return dist.Normal(pyro.sample("effect", dist.Normal(0.0, 2.0)) * group + trait, 1.0)
+
+    edges = [("group", "state"), ("trait", "state"), ("state", "reward"), ("action", "reward")]
+    roles = {"sensitive": "group", "action": "action", "reward": "reward", "latent": "trait"}
+    scm = causalrl.SCM(nx.DiGraph(edges), **roles)
+    scm.mechanism(state)
+    scm.mechanism(lambda state, action: dist.Normal(state * action, 1.0), node="reward")
+    return scm
 
 
 def samplers() -> Figures:

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
     from causalrl.evaluation.estimate import Estimate
     from causalrl.mechanisms.default import Default
-    from causalrl.policies.care import LoggedCare
-    from causalrl.policies.learners import Neural
+    from causalrl.model.handlers import shared
+    from causalrl.model.mechanism import Doubt, Mechanism
+    from causalrl.model.noise.rules import NoiseRule
+    from causalrl.policies.behaviour import LoggedCare
     from causalrl.policies.preprocessor import Preprocessor
     from causalrl.policies.protocol import Policy
     from causalrl.policies.rules import Rule
-    from causalrl.scm.handlers import shared
-    from causalrl.scm.mechanism import Doubt, Mechanism
-    from causalrl.scm.noise import NoiseRule
+    from causalrl.qlearning.learners import Neural
     from causalrl.studies.runner import study
 
 # Names are imported on first use, so that the command's help does not wait for torch.
@@ -31,7 +31,7 @@ _HOMES = {
     "api.audit": ("audit", "off_policy_value"),
     "api.results": ("Audit", "Comparison"),
     "api.scores": ("ScoreAudit", "audit_score"),
-    "policies.care": ("LoggedCare",),
+    "policies.behaviour": ("LoggedCare",),
     "api.models": ("compare_models", "load"),
     "api.posterior": ("Posterior",),
     "api.scm": ("SCM", "process"),
@@ -43,12 +43,12 @@ _HOMES = {
     "evaluation.estimate": ("Estimate",),
     "policies.protocol": ("Policy",),
     "policies.rules": ("Rule",),
-    "policies.learners": ("Neural",),
+    "qlearning.learners": ("Neural",),
     "policies.preprocessor": ("Preprocessor",),
     "mechanisms.default": ("Default",),
-    "scm.handlers": ("shared",),
-    "scm.mechanism": ("Doubt", "Mechanism"),
-    "scm.noise": ("NoiseRule",),
+    "model.handlers": ("shared",),
+    "model.mechanism": ("Doubt", "Mechanism"),
+    "model.noise.rules": ("NoiseRule",),
 }
 __all__ = [
     "SCM",

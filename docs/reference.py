@@ -30,7 +30,7 @@ CONSTRUCTED = {
     "FairObservations",
 }
 INTERNAL = {
-    "setting",
+    "context",
     "values",
     "present",
     "start",
@@ -42,14 +42,14 @@ INTERNAL = {
     "times",
 }
 RETURNED = {
-    "scm.mechanism": "Observations",
-    "evaluation.checks": "Check",
-    "evaluation.off_policy": "OffPolicy",
-    "evaluation.sensitivity": "Sensitivity",
+    "model.mechanism": "Observations",
+    "evaluation.checks.check": "Check",
+    "evaluation.off_policy.estimators": "OffPolicy",
+    "auditing.sensitivity": "Sensitivity",
     "policies.protocol": "Certificate",
-    "policies.greedy": "Convergence",
-    "policies.confident": "Improvement",
-    "policies.serving": "Decision",
+    "qlearning.greedy": "Convergence",
+    "qlearning.confident": "Improvement",
+    "policies.serving.server": "Decision",
     "policies.tree": "Tree",
 }
 BRIDGES = {

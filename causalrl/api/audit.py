@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from causalrl._runtime.parallel import Workers, one_thread
+from causalrl._runtime.seeds import stream
+from causalrl._runtime.shortcuts import ledger
 from causalrl.api.posterior import (
     Posterior,
     accept,
@@ -20,21 +23,18 @@ from causalrl.api.posterior import (
     require_tails,
 )
 from causalrl.api.results import Audit, Comparison, audited
-from causalrl.counterfactuals.simulation import within_stages
+from causalrl.auditing.context import AuditContext
 from causalrl.data import Trajectories, limits
 from causalrl.data.schema import existence
+from causalrl.engine.simulation import within_stages
 from causalrl.errors import CausalRLError, DataError, warn
-from causalrl.evaluation.deployed import Goal
-from causalrl.evaluation.off_policy import Evaluation, OffPolicy
+from causalrl.evaluation.deployed import ValueDefinition
+from causalrl.evaluation.off_policy.estimators import Evaluation, OffPolicy
+from causalrl.evaluation.off_policy.propensities import known_propensities, without_column
 from causalrl.evaluation.plan import Plan
-from causalrl.evaluation.propensities import known_propensities, without_column
-from causalrl.evaluation.setting import Setting
-from causalrl.inference.care import propensities, summaries_for
+from causalrl.inference.behaviour import propensities, summaries_for
 from causalrl.inference.fit import Fit
-from causalrl.parallel import Workers, one_thread
 from causalrl.policies.protocol import Policy, actions_of, answers
-from causalrl.seeds import stream
-from causalrl.shortcuts import ledger
 
 _DISCOUNT = 0.9
 
@@ -60,7 +60,7 @@ def _usual_gap(data: Trajectories) -> float:
     return float(np.median(data.waits[data.decisions]))
 
 
-def goal_for(data: Trajectories, gamma: float | None, horizon: int | None) -> Goal:
+def goal_for(data: Trajectories, gamma: float | None, horizon: int | None) -> ValueDefinition:
     gamma = discount_for(data, gamma)
     require_decisions(data)
     if horizon is not None and not (
@@ -80,7 +80,7 @@ def goal_for(data: Trajectories, gamma: float | None, horizon: int | None) -> Go
             f"{wait:.3g} units, so all but the first reward are discounted away. For {gamma:g} at "
             f"each visit, use gamma={gamma ** (1 / wait):.6g}."
         )
-    return Goal(gamma, horizon)
+    return ValueDefinition(gamma, horizon)
 
 
 def check_verdict(fit: Fit, tolerance: float | None, probability: float) -> None:
@@ -134,8 +134,10 @@ def audit(  # type: ignore[misc]
     fit, data = accept(posterior, data)
     plan = Plan(seed, effort, workers=workers, progress=progress).for_people(fit, data)
     goal = goal_for(data, gamma, horizon)
-    setting = Setting(fit, data, goal, plan, tolerance, probability, fitted=population(posterior))
-    found = audited(policies, setting)
+    context = AuditContext(
+        fit, data, goal, plan, tolerance, probability, fitted=population(posterior)
+    )
+    found = audited(policies, context)
     return found if isinstance(policy, Mapping) else found["policy"]
 
 

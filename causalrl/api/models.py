@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from causalrl._runtime.parallel import one_thread
 from causalrl.api.policies import saveable
 from causalrl.api.posterior import Posterior, accept, fit_of
 from causalrl.api.scm import SCM, specification
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, listing, warn
 from causalrl.evaluation.likelihood import measures, scored
-from causalrl.parallel import one_thread
 from causalrl.policies.protocol import Policy
 from causalrl.report.export import leave_one_out
 from causalrl.storage import archive

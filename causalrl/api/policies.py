@@ -8,14 +8,14 @@ from dataclasses import fields, replace
 from typing import Any
 
 from causalrl.data import Trajectories
-from causalrl.policies.confident import Confident
-from causalrl.policies.familiar import Familiar
-from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Policy
-from causalrl.policies.rules import Lottery
-from causalrl.policies.smooth import Smooth
+from causalrl.policies.rules import ConstantPolicy
+from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.policies.source import Source
 from causalrl.policies.tree import Tree
+from causalrl.qlearning.confident import Confident
+from causalrl.qlearning.greedy import Greedy
+from causalrl.qlearning.smooth import Smooth
 from causalrl.storage import archive
 from causalrl.storage.policies import Saveable, policy_to_dict
 
@@ -37,7 +37,7 @@ class Searched(_Saves, Smooth):
     pass
 
 
-class Constant(_Saves, Lottery):
+class Constant(_Saves, ConstantPolicy):
     pass
 
 
@@ -50,8 +50,8 @@ def trained(policy: Saveable, data: Trajectories, shortcuts: Sequence[str] = ())
     if isinstance(policy, Greedy):
         policy = replace(policy, shortcuts=tuple(shortcuts or policy.shortcuts))
         policy = replace(policy, _source=Source.of(data))
-    if not isinstance(policy, Lottery):
-        policy = replace(policy, _familiar=Familiar.of(data))
+    if not isinstance(policy, ConstantPolicy):
+        policy = replace(policy, _training_range=TrainingRange.of(data))
     return saveable(policy)
 
 

@@ -13,20 +13,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causalrl.counterfactuals import simulation, what_if
-from causalrl.counterfactuals.layers import Decide
+from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.seeds import stream
 from causalrl.data import Schema, Trajectories
+from causalrl.engine import simulation
+from causalrl.engine.layers import Decide
 from causalrl.errors import CausalRLError, DataError
-from causalrl.inference.care import with_care
+from causalrl.evaluation import counterfactuals as what_if
+from causalrl.inference.behaviour import with_care
 from causalrl.inference.fit import Fit
-from causalrl.parallel import one_thread
-from causalrl.policies.acting import Consultation, Follow, FollowEverywhere
-from causalrl.policies.fair_table import cross_fitted, fair_table
+from causalrl.model.admissible import check_deterministic, check_records
 from causalrl.policies.protocol import Policy, actions_of
-from causalrl.policies.rules import Lottery
+from causalrl.policies.rules import ConstantPolicy
+from causalrl.policies.runner import Follow, FollowEverywhere, PolicyRunner
+from causalrl.qlearning.fair_table import cross_fitted, fair_table
 from causalrl.report import export
-from causalrl.scm.admissible import check_deterministic, check_records
-from causalrl.seeds import stream
 from causalrl.storage import archive
 from causalrl.storage.models import fit_to_dict
 
@@ -176,8 +177,8 @@ class Posterior:
             raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
         care = self._fit.centre.model.equations_of(self.schema.action)
         if self.schema.action and policy is None and not any(e.declared for e in care):
-            policy = Lottery.even(self.schema)
-        decide = Decide(rng) if policy is None else Follow(rng, Consultation([policy]))
+            policy = ConstantPolicy.even(self.schema)
+        decide = Decide(rng) if policy is None else Follow(rng, PolicyRunner([policy]))
         if horizon is None:
             horizon = default_horizon(self, like)
         one = self._fit.centre if draw is None else self._fit.draws.take(np.array([draw]))

@@ -13,34 +13,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl._runtime.names import apart
+from causalrl._runtime.parallel import one_thread
 from causalrl.api.posterior import Posterior, accept, fit_of, population, require_tails
+from causalrl.auditing import sensitivity
+from causalrl.auditing.advantages import advantages
+from causalrl.auditing.context import AuditContext
+from causalrl.auditing.findings import PolicyAudit, care_first, is_care, subject_of, value_of
+from causalrl.auditing.passes import measure
+from causalrl.auditing.result import AuditResult
+from causalrl.auditing.sensitivity import Sensitivity
+from causalrl.auditing.story import records_of, story
 from causalrl.data import Trajectories, atomic, histories
-from causalrl.data.codes import Real
-from causalrl.data.grid import time_name
-from causalrl.data.wide import as_long
+from causalrl.data.ingest.codes import Real
+from causalrl.data.ingest.grid import time_name
+from causalrl.data.ingest.wide import as_long
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.evaluation import sensitivity
-from causalrl.evaluation.advantages import advantages
-from causalrl.evaluation.audit import measure
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.findings import Findings, care_first, is_care, subject_of, value_of
-from causalrl.evaluation.judged import Judged
-from causalrl.evaluation.sensitivity import Sensitivity
-from causalrl.evaluation.setting import Setting
-from causalrl.evaluation.story import records_of, story
-from causalrl.names import apart
-from causalrl.parallel import one_thread
-from causalrl.policies.care import LoggedCare
+from causalrl.model.admissible import check_records
+from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
-from causalrl.policies.request import Request
-from causalrl.scm.admissible import check_records
+from causalrl.policies.serving.request import Request
 
 Path = str | os.PathLike[str]
 _MEASURES = ("unfairness", "deployed_unfairness", "value")
 CARE = "logged care"
 
 
-class Audit(Findings):
+class Audit(PolicyAudit):
     """One policy's unfairness and value, who is affected, the model's checks, and a verdict."""
 
     def story(self, person: Any) -> pd.DataFrame:
@@ -62,9 +62,9 @@ class Audit(Findings):
         as in an `Estimate`. For a table, `first_visit` and `real` are as in `Policy.decide`.
         """
         value_of(self)
-        records, step = _decision_of(self.setting.data, person, time)
+        records, step = _decision_of(self.context.data, person, time)
         with one_thread():
-            check_records(self.setting.fit.centre.model, records)
+            check_records(self.context.fit.centre.model, records)
             new = isinstance(person, pd.DataFrame | pd.Series | Mapping)
             if new and self.policy.schema == records.schema:
                 request = Request.of(records.schema, first_visit, real)
@@ -90,22 +90,22 @@ class Audit(Findings):
 
     def model_sensitivity(self, rivals: Mapping[str, Posterior]) -> Sensitivity:
         """The same audit under each rival model, and the worst case."""
-        audits: dict[str, Findings] = {"audited model": self}
+        audits: dict[str, PolicyAudit] = {"audited model": self}
         for name, rival in rivals.items():
             fit = fit_of(rival, f"The rival {name!r}")
-            if self.setting.tolerance is not None:
+            if self.context.tolerance is not None:
                 require_tails(fit, "A verdict")
-            fit, data = accept(rival, self.setting.data)
-            plan = self.setting.plan.for_people(fit, data)
-            setting = replace(self.setting, fit=fit, data=data, plan=plan, fitted=population(rival))
-            audits[name] = audited({self.name: self._asked}, setting)[self.name]
+            fit, data = accept(rival, self.context.data)
+            plan = self.context.plan.for_people(fit, data)
+            context = replace(self.context, fit=fit, data=data, plan=plan, fitted=population(rival))
+            audits[name] = audited({self.name: self._asked}, context)[self.name]
         return sensitivity.rival_models(audits)
 
     def to_dict(self) -> dict[str, Any]:
         """The headline figures as plain JSON values. Intervals are 90%. `action_shares` are in use,
         and `demographic_parity` is on the recorded histories."""
         found: dict[str, Any] = {m: (x := getattr(self, m)) and in_full(x) for m in _MEASURES}
-        if self.setting.data.schema.allowed:
+        if self.context.data.schema.allowed:
             found["by_source"] = self.by_source.to_dict("index")
         if is_care(self):
             found["by_path"] = self.by_path.to_dict("index")
@@ -119,7 +119,7 @@ class Audit(Findings):
 
     @cached_property
     def _care(self) -> Audit:
-        return audited({CARE: LoggedCare()}, self.setting)[CARE]
+        return audited({CARE: LoggedCare()}, self.context)[CARE]
 
     def table(self) -> pd.DataFrame:
         """The means and 90% intervals of unfairness and value."""
@@ -191,8 +191,8 @@ class Comparison(Mapping[str, Audit]):
 
     def provenance(self) -> dict[str, Any]:
         """What it takes to reproduce these figures."""
-        setting = self[subject_of(self)].setting
-        return provenance_of(setting, self._said(lambda one: one.shortcuts))
+        context = self[subject_of(self)].context
+        return provenance_of(context, self._said(lambda one: one.shortcuts))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -257,9 +257,9 @@ class Comparison(Mapping[str, Audit]):
         return table.to_html() + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
 
 
-def audited(policies: Mapping[str, Policy], setting: Setting) -> Comparison:
+def audited(policies: Mapping[str, Policy], context: AuditContext) -> Comparison:
     together: dict[str, Any] = {}
-    together |= {x["name"]: Audit(**x, _others=together) for x in measure(policies, setting)}
+    together |= {x["name"]: Audit(**x, _others=together) for x in measure(policies, context)}
     return Comparison(together)
 
 
@@ -267,7 +267,7 @@ def in_full(estimate: Estimate) -> dict[str, float]:
     return estimate.summary() | {"mc_error": estimate.mc_error, "simulation_noise": estimate.noise}
 
 
-def verdict_record(result: Judged, reasons: list[str], shortcuts: list[str]) -> dict[str, Any]:
+def verdict_record(result: AuditResult, reasons: list[str], shortcuts: list[str]) -> dict[str, Any]:
     return {
         "verdict": result.verdict,
         "probability_within": result.probability_within,
@@ -277,20 +277,20 @@ def verdict_record(result: Judged, reasons: list[str], shortcuts: list[str]) -> 
     }
 
 
-def provenance_of(setting: Setting, shortcuts: list[str]) -> dict[str, Any]:
+def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]:
     packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
     return {
-        "data_sha256": setting.data.digest,
-        "people": len(setting.data),
-        "decisions": int(setting.data.attended.sum()),
-        "method": setting.fit.method,
-        "draws": len(setting.fit.draws),
-        "fit_seed": setting.fit.seed,
-        "seed": setting.plan.seed,
-        "effort": setting.plan.effort,
-        **(asdict(setting.goal) if setting.acts else {}),
-        "tolerance": setting.tolerance,
-        "probability": setting.required,
+        "data_sha256": context.data.digest,
+        "people": len(context.data),
+        "decisions": int(context.data.attended.sum()),
+        "method": context.fit.method,
+        "draws": len(context.fit.draws),
+        "fit_seed": context.fit.seed,
+        "seed": context.plan.seed,
+        "effort": context.plan.effort,
+        **(asdict(context.goal) if context.acts else {}),
+        "tolerance": context.tolerance,
+        "probability": context.required,
         "shortcuts": shortcuts,
         "versions": {package: metadata.version(package) for package in packages},
     }

@@ -12,29 +12,29 @@ import networkx as nx
 import pandas as pd
 import torch
 
+from causalrl._runtime.parallel import gradients, one_thread
+from causalrl._runtime.seeds import stream
+from causalrl._runtime.shortcuts import ledger
+from causalrl.api import processes
 from causalrl.api.posterior import Posterior, require, require_data, require_draws
-from causalrl.counterfactuals.generative import generate
-from causalrl.counterfactuals.imputation import Sampler
 from causalrl.data import Trajectories
 from causalrl.data.schema import PREVIOUS
+from causalrl.engine.flat_program import Likelihood
+from causalrl.engine.generative_program import generate
 from causalrl.errors import ModelError, listing, warn
-from causalrl.evaluation.proxies import proxies
+from causalrl.evaluation.checks.proxies import proxies
 from causalrl.inference import known
 from causalrl.inference.choice import choose
 from causalrl.inference.fit import Fit, fit
+from causalrl.inference.latent.imputation import Sampler
 from causalrl.inference.samples import from_samples
 from causalrl.inference.sampling import Sampling
-from causalrl.mechanisms.family import family_of
-from causalrl.parallel import gradients, one_thread
-from causalrl.scm import processes
-from causalrl.scm.graph import Graph, default_dag, with_covariates
-from causalrl.scm.mechanism import as_mechanism, check_arguments
-from causalrl.scm.noise import NoiseRule
-from causalrl.scm.program import Likelihood
-from causalrl.scm.records import Records
-from causalrl.scm.specification import INITIAL, Override, Specification, When, read_stages
-from causalrl.seeds import stream
-from causalrl.shortcuts import ledger
+from causalrl.mechanisms.regression.family import family_of
+from causalrl.model.graph import Graph, default_dag, with_covariates
+from causalrl.model.mechanism import as_mechanism, check_arguments
+from causalrl.model.noise.rules import NoiseRule
+from causalrl.model.records import Records
+from causalrl.model.specification import INITIAL, Override, Specification, When, read_stages
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl._runtime.parallel import Workers
 from causalrl.api.audit import check_verdict
 from causalrl.api.posterior import Posterior, accept, fit_of
 from causalrl.api.results import Path, in_full, provenance_of, verdict_record, written
+from causalrl.auditing.context import AuditContext
+from causalrl.auditing.scores import ScoreResult, measure_score
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError
-from causalrl.evaluation.deployed import Goal
+from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.plan import Plan
-from causalrl.evaluation.scores import ScoreFindings, measure_score
-from causalrl.evaluation.setting import Setting
-from causalrl.parallel import Workers
 
 _MOST_THRESHOLDS = 200
 
 
-class ScoreAudit(ScoreFindings):
+class ScoreAudit(ScoreResult):
     """How far a score moves between worlds, and which decisions that changes.
 
     Its `unfairness` is the share of decisions that change at the worst of the thresholds.
@@ -37,7 +37,7 @@ class ScoreAudit(ScoreFindings):
             "spread": self.spread,
             "by_threshold": self.by_threshold.reset_index().to_dict("records"),
             **verdict_record(self, self.reasons, self.shortcuts),
-            **provenance_of(self.setting, self.shortcuts),
+            **provenance_of(self.context, self.shortcuts),
         }
 
     def to_html(self, path: Path | None = None) -> str:
@@ -45,7 +45,7 @@ class ScoreAudit(ScoreFindings):
         from causalrl.report.page import render_score
 
         return written(
-            render_score(self, lambda: provenance_of(self.setting, self.shortcuts)), path
+            render_score(self, lambda: provenance_of(self.context, self.shortcuts)), path
         )
 
     def _shown(self) -> tuple[list[str], pd.DataFrame, list[str]]:
@@ -113,5 +113,7 @@ def audit_score(
     if not data.horizon:
         raise DataError("These data hold no decision to score. Read them without action=.")
     plan = Plan(seed, effort, workers=workers, progress=progress)
-    setting = Setting(fit, data, Goal(1.0, data.horizon), plan, tolerance, probability, acts=False)
-    return ScoreAudit(**measure_score(score, cuts, setting))
+    context = AuditContext(
+        fit, data, ValueDefinition(1.0, data.horizon), plan, tolerance, probability, acts=False
+    )
+    return ScoreAudit(**measure_score(score, cuts, context))

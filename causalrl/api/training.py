@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.seeds import stream
+from causalrl._runtime.shortcuts import ledger
 from causalrl.api.audit import audit, discount_for, goal_for
 from causalrl.api.policies import trained
 from causalrl.api.posterior import (
@@ -16,29 +19,26 @@ from causalrl.api.posterior import (
     require_tails,
 )
 from causalrl.api.results import Comparison
-from causalrl.counterfactuals.imputation import Sampler
+from causalrl.auditing.findings import dominates
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, warn
-from causalrl.evaluation.budget import Budget, certifying, choosing, within_budget
-from causalrl.evaluation.candidates import Workshop
-from causalrl.evaluation.capacity import limits_of
-from causalrl.evaluation.default_policy import default_policy
-from causalrl.evaluation.findings import dominates
-from causalrl.evaluation.improvement import confident_policies, with_improvement
+from causalrl.evaluation.checks.proxies import refuse_proxies
 from causalrl.evaluation.plan import Plan
-from causalrl.evaluation.proxies import refuse_proxies
-from causalrl.evaluation.trainer import Trainer
-from causalrl.inference.care import with_care_of
+from causalrl.inference.behaviour import with_care_of
 from causalrl.inference.fit import Fit
-from causalrl.parallel import one_thread
-from causalrl.policies.confident import Confident
-from causalrl.policies.fqi import Training
-from causalrl.policies.greedy import Greedy
-from causalrl.policies.preprocessor import Encoder, Observed, Own, Preprocessor
+from causalrl.inference.latent.imputation import Sampler
+from causalrl.policies.preprocessor import Encoder, ObservedStates, Preprocessor, UserEncoder
 from causalrl.policies.protocol import Policy, actions_of
-from causalrl.policies.rules import Lottery
-from causalrl.seeds import stream
-from causalrl.shortcuts import ledger
+from causalrl.policies.rules import ConstantPolicy
+from causalrl.qlearning.confident import Confident
+from causalrl.qlearning.fqi import Training
+from causalrl.qlearning.greedy import Greedy
+from causalrl.training.budget import Budget, certifying, choosing, within_budget
+from causalrl.training.candidates import PolicySearch
+from causalrl.training.capacity import limits_of
+from causalrl.training.default_policy import default_policy
+from causalrl.training.improvement import confident_policies, with_improvement
+from causalrl.training.trainer import Trainer
 
 _SHARES_OF_BUDGET = 0.9, 0.8, 0.72, 0.63, 0.5  # The levels at which the search stops.
 _FRONTIER = 0.32, 0.16, 0.08, 0.04, 0.02, 0.01
@@ -69,10 +69,10 @@ def learn(
     return policies
 
 
-def _workshop(data: Trajectories, fit: Fit, training: Training, seed: int) -> Workshop:
+def _workshop(data: Trajectories, fit: Fit, training: Training, seed: int) -> PolicySearch:
     goal = goal_for(data, training.gamma, training.horizon)
     plan = Plan(seed, training.effort, progress=training.progress)
-    return Workshop(Trainer(data, fit, training, seed), choosing(fit.audited), goal, plan)
+    return PolicySearch(Trainer(data, fit, training, seed), choosing(fit.audited), goal, plan)
 
 
 def check_aims(
@@ -93,7 +93,7 @@ def check_aims(
 
 
 def _within_aims(
-    workshop: Workshop,
+    workshop: PolicySearch,
     models: Sequence[tuple[Fit, Trajectories]],
     budget: Budget | None,
     confidence: float | None,
@@ -176,7 +176,7 @@ def fqi(
             x for x, given in (aims | {"simulate": simulate or None}).items() if given is not None
         ):
             raise CausalRLError(f"{aim} needs a posterior, so it cannot go with a preprocessor.")
-        return learn(data, [Own(preprocessor)], _planned(data, training, horizon), seed)[0]
+        return learn(data, [UserEncoder(preprocessor)], _planned(data, training, horizon), seed)[0]
     assert posterior is not None
     fit, data = accept(posterior, data)
     check_aims(budget, probability, confidence, capacity, q)
@@ -210,11 +210,15 @@ def baselines(
 ) -> dict[str, Policy]:
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
-    sources = [Observed.of(data, aware=aware) for aware in (False, True)]
+    sources = [ObservedStates.of(data, aware=aware) for aware in (False, True)]
     training = Training(discount_for(data, gamma), q, guard=guard, progress=progress, effort=effort)
     training = _planned(data, training, horizon)
     unaware, full = learn(data, sources, training, seed)
-    return {"unaware": unaware, "full": full, "random": trained(Lottery.even(data.schema), data)}
+    return {
+        "unaware": unaware,
+        "full": full,
+        "random": trained(ConstantPolicy.even(data.schema), data),
+    }
 
 
 def frontier(

@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from numbers import Integral
 
+from causalrl._runtime.parallel import one_thread
 from causalrl.api.audit import require_decisions
 from causalrl.api.policies import trained
 from causalrl.api.posterior import require_data, require_policy
 from causalrl.data import Trajectories
-from causalrl.data.infer import Names
+from causalrl.data.ingest.infer import Names
 from causalrl.errors import CausalRLError, listing
-from causalrl.evaluation.imitation import tree_of
-from causalrl.parallel import one_thread
-from causalrl.policies.greedy import Greedy
 from causalrl.policies.protocol import Policy, answers
 from causalrl.policies.tree import Tree
-from causalrl.policies.tree_growth import readable
+from causalrl.qlearning.greedy import Greedy
+from causalrl.training.imitation import tree_of
+from causalrl.training.tree_growth import readable
 
 _DEEPEST = 8
 

@@ -20,15 +20,15 @@ from causalrl.api.results import CARE, Comparison
 from causalrl.api.scm import SCM, process
 from causalrl.api.training import baselines, check_aims, fqi
 from causalrl.api.trees import check_depth, decision_tree
+from causalrl.auditing.findings import care_first, has_rewards, is_care, subject_of
 from causalrl.cli.exits import VERDICTS, tell
 from causalrl.data import Trajectories, atomic, read, read_table, write_table
 from causalrl.data.cells import is_number
 from causalrl.data.writing import check_destination, guarded
 from causalrl.errors import CausalRLError, ModelError, warn
-from causalrl.evaluation.capacity import limits_of
-from causalrl.evaluation.findings import care_first, has_rewards, is_care, subject_of
-from causalrl.policies.care import LoggedCare
+from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
+from causalrl.training.capacity import limits_of
 
 _FILE = ("sheet", "dayfirst", "decimal", "encoding")
 _ROLES = (
@@ -231,7 +231,7 @@ def _write_folder(arguments: Namespace, found: Comparison, record: str) -> None:
     analyses = [subject.noise_sensitivity((0.01, 0.1))]
     if has_rewards(subject) and not is_care(subject):
         analyses.append(subject.confounding_sensitivity())
-    person = _person(arguments, subject.setting.data)
+    person = _person(arguments, subject.context.data)
     found.to_html(folder / "report.html", sensitivity=analyses, person=person)
     tell(f"Wrote {folder / 'report.html'}")
 

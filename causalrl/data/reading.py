@@ -12,19 +12,20 @@ from typing import Any
 
 import pandas as pd
 
-from causalrl.data import dates, files, spelling, typed, workbooks
 from causalrl.data.cells import is_blank
 from causalrl.data.clock import Step
-from causalrl.data.codes import Codes, Missing, Real
-from causalrl.data.design import Stages
-from causalrl.data.endings import Endings
-from causalrl.data.infer import Names, name_roles, table_columns
+from causalrl.data.ingest import dates, spelling
+from causalrl.data.ingest.codes import Codes, Missing, Real
+from causalrl.data.ingest.design import Stages
+from causalrl.data.ingest.endings import Endings
+from causalrl.data.ingest.infer import Names, name_roles, table_columns
+from causalrl.data.ingest.spacing import named_clock
+from causalrl.data.ingest.spelling import Cells
+from causalrl.data.ingest.wide import as_long, numbered
+from causalrl.data.io import files, typed, workbooks
+from causalrl.data.io.value_labels import LabelReader
 from causalrl.data.schema import Schema
-from causalrl.data.spacing import named_clock
-from causalrl.data.spelling import Cells
 from causalrl.data.trajectories import Trajectories
-from causalrl.data.value_labels import LabelReader
-from causalrl.data.wide import as_long, numbered
 from causalrl.errors import DataError, holding_warnings
 
 _OTHER_FORMATS = (

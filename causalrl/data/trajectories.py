@@ -12,16 +12,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from causalrl.data import arrays, checks, tables
+from causalrl.data import arrays, tables
 from causalrl.data.clock import Step
-from causalrl.data.codes import Codes, Missing, Real
 from causalrl.data.cohort import Cohort
-from causalrl.data.design import Stages, settle
-from causalrl.data.design.decisions import switches
-from causalrl.data.design.stages import first_of
-from causalrl.data.endings import Endings
-from causalrl.data.infer import Names, name_roles
-from causalrl.data.intake import Design, decision_rows, training_rows
+from causalrl.data.ingest import checks
+from causalrl.data.ingest.codes import Codes, Missing, Real
+from causalrl.data.ingest.design import Stages, settle
+from causalrl.data.ingest.design.decisions import switches
+from causalrl.data.ingest.design.stages import first_of
+from causalrl.data.ingest.endings import Endings
+from causalrl.data.ingest.infer import Names, name_roles
+from causalrl.data.ingest.intake import Design, decision_rows, training_rows
 from causalrl.data.schema import Schema, existence
 from causalrl.data.writing import check_destination, write_table
 from causalrl.errors import DataError, warn

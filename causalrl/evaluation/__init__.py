@@ -1,1 +1,1 @@
-"""Unfairness, value, model checks and sensitivity."""
+"""Measuring a policy: its unfairness and its value."""

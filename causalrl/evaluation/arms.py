@@ -11,9 +11,9 @@ from functools import partial
 
 import numpy as np
 
+from causalrl.constants.checks import FEWEST
 from causalrl.data import Trajectories
-from causalrl.evaluation.checks import FEWEST
-from causalrl.policies.care import LoggedCare
+from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, Reading, ask
 from causalrl.policies.visit import along_records
 
@@ -33,8 +33,8 @@ def _answers(policy: Policy, data: Trajectories) -> Iterator[tuple[int, np.ndarr
         yield from (found[:3] for found in along_records(partial(ask, policy), data))
         return
     for step, taken in enumerate(data.in_force.T[..., None]):
-        chances = (taken == np.arange(len(data.schema.actions))) + 0 * taken
-        yield step, np.arange(len(data)), chances
+        probabilities = (taken == np.arange(len(data.schema.actions))) + 0 * taken
+        yield step, np.arange(len(data)), probabilities
 
 
 def keeps_its_arm(policy: Policy, data: Trajectories) -> bool:
@@ -49,13 +49,13 @@ def keeps_its_arm(policy: Policy, data: Trajectories) -> bool:
         return False
     switches = np.zeros(len(sizes))
     repeats = 0
-    for step, people, chances in _answers(policy, data):
+    for step, people, probabilities in _answers(policy, data):
         if step <= first:
             continue
         before = data.in_force[people, step - 1]
-        rows = data.attended[people, step] & ~np.isnan(before + chances[:, 0])
+        rows = data.attended[people, step] & ~np.isnan(before + probabilities[:, 0])
         arm = before[rows].astype(int)
-        switches += np.bincount(arm, 1 - chances[rows, arm], len(sizes))
+        switches += np.bincount(arm, 1 - probabilities[rows, arm], len(sizes))
         repeats += len(arm)
         if (switches > _SWITCHES * sizes.clip(min=FEWEST)).any():
             return False

@@ -20,16 +20,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.counterfactuals.layers import Chance, Recorded
-from causalrl.counterfactuals.step import Layer, Message, run
-from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.engine.layers import FreshNoise, Recorded
+from causalrl.engine.step import Layer, Message, run
+from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.sweep import Sums, sweep, weights_of
-from causalrl.policies.acting import Supposition, reads_outcomes
+from causalrl.model.model import Draws, Model
+from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy, replays
-from causalrl.scm.model import Draws, Model
-from causalrl.scm.records import Records
+from causalrl.policies.runner import SimulatedRunner, reads_outcomes
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _piece(
     records: Records,
     rng: np.random.Generator,
 ) -> list[Sums]:
-    data, layers = records.data, (Recorded(records), Chance(rng))
+    data, layers = records.data, (Recorded(records), FreshNoise(rng))
     model, names, first = draws.model, _inputs(policy, draws.model), len(data.schema.sensitive)
     worlds, count = Worlds.of(draws, data), len(names)
     ranks = _ranks(first, count, (len(draws), len(data)), rng.spawn(1)[0])
@@ -108,7 +108,7 @@ def _piece(
     }
     mixing = _Mixed(worlds, torch.from_numpy(pairs[positions]), switched, len(turn))
     copies = data.take(np.tile(np.arange(len(data)), len(turn)))
-    mixed, asked = Worlds.of(draws, copies, 1), Supposition([policy], copies)
+    mixed, asked = Worlds.of(draws, copies, 1), SimulatedRunner([policy], copies)
     mixed.others |= {(name, 0): mixing.value(name) for name in data.schema.sensitive}
     follow = partial(run, outcomes=reads_outcomes([policy], model))
     lengths = data.lengths.clip(max=data.horizon)

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from causalrl.counterfactuals.imputation import complete
+from causalrl._runtime.parallel import spans
+from causalrl._runtime.seeds import stream
 from causalrl.data import Trajectories
 from causalrl.evaluation.plan import Plan, Task, piece
-from causalrl.parallel import spans
-from causalrl.scm.model import Draws, Model
-from causalrl.scm.records import Records
-from causalrl.seeds import stream
+from causalrl.inference.latent.imputation import complete
+from causalrl.model.model import Draws, Model
+from causalrl.model.records import Records
 
 MOST_KEPT = 10_000_000
 """With more unknowns than this over all draws, each pass imputes for itself."""

@@ -14,21 +14,21 @@ from itertools import islice
 
 import numpy as np
 
-from causalrl.counterfactuals.layers import Chance, Unshared
-from causalrl.counterfactuals.step import Layer, run
-from causalrl.counterfactuals.worlds import Worlds
+from causalrl._runtime.parallel import spans
+from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Trajectories
+from causalrl.engine.layers import FreshNoise, Unshared
+from causalrl.engine.step import Layer, run
+from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import first_decision, keeps_its_arm
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.people import People, WithBlanks, people_like
 from causalrl.evaluation.plan import Plan, Task, barred, cost, distances, piece
-from causalrl.parallel import spans
-from causalrl.policies.acting import Consultation, Follow
+from causalrl.model.model import Draws
 from causalrl.policies.fair_states import particles_for
 from causalrl.policies.protocol import Policy, replays
-from causalrl.policies.rules import Lottery
-from causalrl.scm.model import Draws
-from causalrl.shortcuts import shortcut
+from causalrl.policies.rules import ConstantPolicy
+from causalrl.policies.runner import Follow, PolicyRunner
 
 _FEWEST_DRAWS = 40
 
@@ -37,13 +37,13 @@ Measure = partial[tuple[np.ndarray, ...]]
 
 
 @dataclass(frozen=True)
-class Goal:
+class ValueDefinition:
     gamma: float
     horizon: int
 
 
 @dataclass(frozen=True)
-class Use:
+class Performance:
     """What a policy earns and chooses in use."""
 
     value: Estimate
@@ -78,7 +78,7 @@ def living(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
 def earnings(
     worlds: Worlds,
     layers: Sequence[Layer],
-    goal: Goal,
+    goal: ValueDefinition,
     first: int = 0,
     watch: Callable[[np.ndarray], None] | None = None,
 ) -> np.ndarray:
@@ -102,7 +102,7 @@ def earnings(
 
 
 def _returns(
-    goal: Goal, policy: Policy, draws: Draws, people: People, rng: np.random.Generator
+    goal: ValueDefinition, policy: Policy, draws: Draws, people: People, rng: np.random.Generator
 ) -> tuple[np.ndarray, ...]:
     """Each group's mean discounted reward and the variance of that mean, both (draw, world), and
     how often a person gets each action, (draw, action)."""
@@ -114,7 +114,7 @@ def _returns(
     def count_actions(alive: np.ndarray) -> None:
         taken[:] += ((weights * alive)[:, None] @ asked.real(worlds)[0][:, 0])[:, 0]
 
-    layers = people, Follow(rng, asked), Chance(rng, mirrored=True)
+    layers = people, Follow(rng, asked), FreshNoise(rng, mirrored=True)
     total = earnings(worlds, layers, goal, watch=count_actions)
     pairs = np.mean(np.split(total, 2, 1), 0)
     world = people.population.world[: pairs.shape[1]]
@@ -142,22 +142,22 @@ def _disagreement(
     worlds = people.population.worlds(draws, others=True)
     worlds.order = order or worlds.order
     # A lottery among all the actions shows which are allowed, just as the policy is told.
-    witness = [Lottery.even(worlds.schema)] if worlds.schema.allowed else []
-    asked = Consultation([policy, *witness])
+    witness = [ConstantPolicy.even(worlds.schema)] if worlds.schema.allowed else []
+    asked = PolicyRunner([policy, *witness])
     weights = people.weights
     gaps = own = decisions = np.zeros(())
     steps, headcounts = np.zeros((2, len(draws), horizon))
     varied = np.zeros(len(draws), bool)
-    layers = people, Follow(rng, asked), Chance(rng), Unshared(shared, rng)
+    layers = people, Follow(rng, asked), FreshNoise(rng), Unshared(shared, rng)
     for alive in living(worlds, run(worlds, layers, horizon)):
         decides = worlds.schema.exists(str(worlds.schema.action), worlds.step)
         deciding = alive & decides
-        chances, *allowed = asked.everywhere(worlds)
+        probabilities, *allowed = asked.everywhere(worlds)
         if decides and not varied.all():
-            varied |= np.ptp(chances.numpy(), (2, 3)).max(0) > 1e-9
-        now = distances(chances).numpy() * deciding[:, None]
+            varied |= np.ptp(probabilities.numpy(), (2, 3)).max(0) > 1e-9
+        now = distances(probabilities).numpy() * deciding[:, None]
         gaps = gaps + now
-        own = own + now - (barred(chances, *allowed) * deciding[:, None] if allowed else 0)
+        own = own + now - (barred(probabilities, *allowed) * deciding[:, None] if allowed else 0)
         decisions = decisions + deciding
         counted = weights * deciding
         total = counted.sum(1).clip(min=1e-100)
@@ -213,8 +213,8 @@ def _simulate(
 
 
 def in_use(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
-) -> list[Use]:
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
+) -> list[Performance]:
     """What each policy earns and chooses, for the people whom the plan names."""
     if not policies:
         return []
@@ -235,12 +235,12 @@ def in_use(
             int(group): Estimate(means[:, group], np.sqrt(variances[:, group].mean()))
             for group in np.unique(people.population.world)
         }
-        found.append(Use(value, groups, taken.sum(0) / max(taken.sum(), 1e-300)))
+        found.append(Performance(value, groups, taken.sum(0) / max(taken.sum(), 1e-300)))
     return found
 
 
 def values(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: Goal, plan: Plan
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
 ) -> list[tuple[Estimate, dict[int, Estimate]]]:
     """Each policy's value in the population, and in each group that has people."""
     return [(x.value, x.group_values) for x in in_use(policies, draws, data, goal, plan)]
@@ -250,7 +250,7 @@ def deployed(
     policies: Sequence[Policy],
     draws: Draws,
     data: Trajectories,
-    goal: Goal,
+    goal: ValueDefinition,
     plan: Plan,
     *,
     strict: bool = False,

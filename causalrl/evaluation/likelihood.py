@@ -11,13 +11,13 @@ from scipy import special
 from torch import Tensor
 
 from causalrl.data import Trajectories
-from causalrl.inference.copula import noise_ends
-from causalrl.inference.latent import Marginal, objectives
-from causalrl.scm.equation import Equation
-from causalrl.scm.model import Draws, Model
-from causalrl.scm.nodes import Phase
-from causalrl.scm.records import Cells, Records, cells_of
-from causalrl.scm.scores import between, log_mass
+from causalrl.inference.copula.estimation import noise_ends
+from causalrl.inference.latent.quadrature import Marginal, objectives
+from causalrl.model.equation import Equation
+from causalrl.model.model import Draws, Model
+from causalrl.model.nodes import Phase
+from causalrl.model.noise.normal_scores import between, log_mass
+from causalrl.model.records import Cells, Records, cells_of
 
 Scored = Mapping[str, np.ndarray]
 """For each recorded node, the (person, step) cells that count."""

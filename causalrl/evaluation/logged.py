@@ -16,19 +16,19 @@ from functools import partial
 
 import numpy as np
 
-from causalrl.counterfactuals.layers import Chance, Recorded, Unshared
-from causalrl.counterfactuals.step import run
-from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Trajectories
+from causalrl.engine.layers import FreshNoise, Recorded, Unshared
+from causalrl.engine.step import run
+from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import first_decision, keeps_its_arm
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, barred, cost, distances, piece
 from causalrl.evaluation.sweep import PEOPLE, Sums, Totals, pooled, sweep, weights_of
-from causalrl.policies.acting import Consultation, reads_outcomes
+from causalrl.model.model import Draws
+from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy, Reading, labels_of, replays
-from causalrl.policies.rules import Lottery
-from causalrl.scm.model import Draws
-from causalrl.scm.records import Records
+from causalrl.policies.rules import ConstantPolicy
+from causalrl.policies.runner import PolicyRunner, reads_outcomes
 
 
 @dataclass(frozen=True)
@@ -85,25 +85,29 @@ def _piece(
     pair_of += pair_of.T
     # A lottery among all the actions shows which are allowed, just as the policies are told.
     acting = schema.allowed and not isinstance(policies[0], Reading)
-    witness = [Lottery.even(schema)] if acting else []
-    worlds, asked = Worlds.of(draws, data), Consultation([*policies, *witness], data)
+    witness = [ConstantPolicy.even(schema)] if acting else []
+    worlds, asked = Worlds.of(draws, data), PolicyRunner([*policies, *witness], data)
     worlds.order = order or worlds.order
-    layers = Recorded(records), Chance(rng), Unshared(shared, rng)
+    layers = Recorded(records), FreshNoise(rng), Unshared(shared, rng)
     outcomes = reads_outcomes(policies, draws.model)
     for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=outcomes):
         people = worlds.people
         decides = data.attended[people, step]
         counted, answers = decides * weights_of(data)[people], asked.everywhere(worlds)
         halves = np.c_[people % 2 == 0, people % 2 == 1] * counted[:, None]
-        for k, (policy, chances) in enumerate(zip(policies, answers, strict=False)):
-            more = policy.tallies(chances.numpy(), counted) if isinstance(policy, Reading) else {}
+        for k, (policy, probabilities) in enumerate(zip(policies, answers, strict=False)):
+            more = (
+                policy.tallies(probabilities.numpy(), counted)
+                if isinstance(policy, Reading)
+                else {}
+            )
             sums[k] |= {key: sums[k].get(key, 0) + x for key, x in more.items()}
-            gaps = distances(chances).numpy()
+            gaps = distances(probabilities).numpy()
             if witness:
-                sums[k]["barred"] += barred(chances, answers[-1]) @ counted
+                sums[k]["barred"] += barred(probabilities, answers[-1]) @ counted
             sums[k]["halves"] += (split := gaps @ halves)
             sums[k]["steps"][..., step] = split.sum(-1)
-            sums[k]["actions"] += (chances.numpy() @ counted).transpose(1, 2, 0)
+            sums[k]["actions"] += (probabilities.numpy() @ counted).transpose(1, 2, 0)
             by_pair = np.vstack([np.zeros(len(people)), gaps.sum(0) * decides]).T
             sums[k][PEOPLE][people] += np.take_along_axis(by_pair, pair_of[data.world[people]], 1)
     return sums

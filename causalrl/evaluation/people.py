@@ -13,19 +13,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from causalrl.counterfactuals.imputation import complete
-from causalrl.counterfactuals.simulation import Population
-from causalrl.counterfactuals.step import Layer, Message
-from causalrl.counterfactuals.worlds import Worlds
+from causalrl._runtime.seeds import stream
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
+from causalrl.engine.simulation import Population
+from causalrl.engine.step import Layer, Message
+from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.resampling import bootstrap_weights, units_of
-from causalrl.policies.acting import Consultation
+from causalrl.inference.latent.imputation import complete
+from causalrl.model.model import Draws
 from causalrl.policies.protocol import Policy
+from causalrl.policies.runner import PolicyRunner
 from causalrl.policies.visit import Visit
-from causalrl.scm.model import Draws
-from causalrl.seeds import stream
 
 _COMPLETIONS = 8
 _COMPLETED_PEOPLE = 20_000
@@ -62,7 +62,7 @@ class People(Layer):
                 message.value = torch.from_numpy(values)[:, None]
 
 
-class WithBlanks(Consultation):
+class WithBlanks(PolicyRunner):
     """Asks a policy about simulated people, whose states are blank where their donors' are."""
 
     def __init__(self, policy: Policy, people: People) -> None:

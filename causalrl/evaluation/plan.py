@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl._runtime.parallel import Workers, run
+from causalrl._runtime.progress import track
+from causalrl._runtime.shortcuts import check_effort, shortcut, with_ledger
+from causalrl._runtime.threads import side_by_side
 from causalrl.data import Trajectories
 from causalrl.errors import Held
 from causalrl.inference.fit import Fit
-from causalrl.parallel import Workers, run
+from causalrl.model.model import Model
 from causalrl.policies.protocol import Policy, self_contained
-from causalrl.progress import track
-from causalrl.scm.model import Model
-from causalrl.shortcuts import check_effort, shortcut, with_ledger
-from causalrl.threads import side_by_side
 
 Task = Callable[[], Any]
 _WORK = 4e8  # Evaluations that each part of an audit may spend: a few seconds of a core.

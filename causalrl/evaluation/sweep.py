@@ -11,14 +11,14 @@ from functools import partial
 
 import numpy as np
 
-from causalrl.counterfactuals.imputation import complete
+from causalrl._runtime.parallel import spans
+from causalrl._runtime.shortcuts import ledger, shortcut
 from causalrl.data import Trajectories
 from causalrl.evaluation.completion import MOST_KEPT, Completion, completions, unknowns
 from causalrl.evaluation.plan import Plan, Task
-from causalrl.parallel import spans
-from causalrl.scm.model import Draws
-from causalrl.scm.records import Records
-from causalrl.shortcuts import ledger, shortcut
+from causalrl.inference.latent.imputation import complete
+from causalrl.model.model import Draws
+from causalrl.model.records import Records
 
 _MOST_SUBSAMPLES, _FEWEST_PEOPLE = 20, 60
 _TINY = 1e-100

@@ -13,16 +13,16 @@ from typing import Protocol
 
 import numpy as np
 
+from causalrl._runtime.progress import track
+from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl._runtime.threads import side_by_side
 from causalrl.data import Trajectories
-from causalrl.inference.copula import fit_copula
+from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.laplace import Normal, ascend, laplace
 from causalrl.inference.objective import Objective
-from causalrl.progress import track
-from causalrl.scm.equation import Values
-from causalrl.scm.model import Draws
-from causalrl.scm.records import Records
-from causalrl.shortcuts import allowance, shortcut
-from causalrl.threads import side_by_side
+from causalrl.model.equation import Values
+from causalrl.model.model import Draws
+from causalrl.model.records import Records
 
 _WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 8
 

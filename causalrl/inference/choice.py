@@ -15,11 +15,11 @@ from causalrl.data import Trajectories
 from causalrl.inference.augmentation import Imputing, settle
 from causalrl.inference.fit import as_draws, modes
 from causalrl.mechanisms.binding import bind, bind_roughly, needs_filling
-from causalrl.scm.admissible import check_records
-from causalrl.scm.equation import Values
-from causalrl.scm.model import Model
-from causalrl.scm.records import Records, cells_of
-from causalrl.scm.specification import Specification
+from causalrl.model.admissible import check_records
+from causalrl.model.equation import Values
+from causalrl.model.model import Model
+from causalrl.model.records import Records, cells_of
+from causalrl.model.specification import Specification
 
 
 def _filled(model: Model, data: Trajectories, imputing: Imputing) -> Values:

@@ -9,25 +9,25 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from causalrl._runtime.progress import track
+from causalrl._runtime.threads import side_by_side
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.inference.augmentation import Imputing, augment, settle
-from causalrl.inference.blocks import Block
-from causalrl.inference.copula import fit_copula
+from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.diagnostics import diagnose, problems
-from causalrl.inference.frozen import frozen_estimates
-from causalrl.inference.group_effects import held_to_records
+from causalrl.inference.effects.blocks import Block
+from causalrl.inference.effects.draws import held_to_records
+from causalrl.inference.effects.frozen import frozen_estimates
 from causalrl.inference.laplace import Normal, find_normal
-from causalrl.inference.latent import objectives
+from causalrl.inference.latent.quadrature import objectives
 from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective
 from causalrl.inference.sampling import Sampling, approximate, total_covariance
-from causalrl.progress import track
-from causalrl.scm.admissible import check_deterministic, check_records
-from causalrl.scm.equation import Values
-from causalrl.scm.model import Draws, Model, independent
-from causalrl.scm.records import Records
-from causalrl.threads import side_by_side
+from causalrl.model.admissible import check_deterministic, check_records
+from causalrl.model.equation import Values
+from causalrl.model.model import Draws, Model, independent
+from causalrl.model.records import Records
 
 _REPEATS = 100
 

@@ -14,11 +14,11 @@ from causalrl.data.schema import PREVIOUS, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
-from causalrl.scm.equation import prior_draw
-from causalrl.scm.handlers import seeded
-from causalrl.scm.model import Draws, Model, independent
-from causalrl.scm.nodes import Parent
-from causalrl.scm.specification import Specification
+from causalrl.model.equation import prior_draw
+from causalrl.model.handlers import seeded
+from causalrl.model.model import Draws, Model, independent
+from causalrl.model.nodes import Parent
+from causalrl.model.specification import Specification
 
 
 def schema_of(

@@ -14,13 +14,13 @@ import torch
 from pyro.infer import NUTS
 from torch import Tensor
 
+from causalrl._runtime.progress import track
 from causalrl.inference.augmentation import Imputer, Join
 from causalrl.inference.laplace import Normal
 from causalrl.inference.objective import Objective
-from causalrl.progress import track
-from causalrl.scm.handlers import seeded, unvalidated
-from causalrl.scm.model import Draws
-from causalrl.scm.records import Records
+from causalrl.model.handlers import seeded, unvalidated
+from causalrl.model.model import Draws
+from causalrl.model.records import Records
 
 
 class _LogPosterior(torch.autograd.Function):

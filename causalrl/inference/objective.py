@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
+from causalrl._runtime.parallel import spans
 from causalrl.errors import ModelError
-from causalrl.parallel import spans
-from causalrl.scm import supports
-from causalrl.scm.equation import Equation, Values, prior_draw
-from causalrl.scm.handlers import seeded, thawing, unvalidated
-from causalrl.scm.kernel import LogPosterior
-from causalrl.scm.mechanism import Doubt
-from causalrl.scm.model import Model
-from causalrl.scm.records import Cells, Records
+from causalrl.model.equation import Equation, Values, prior_draw
+from causalrl.model.handlers import seeded, thawing, unvalidated
+from causalrl.model.kernel import LogPosterior
+from causalrl.model.mechanism import Doubt
+from causalrl.model.model import Model
+from causalrl.model.noise import supports
+from causalrl.model.records import Cells, Records
 
 _AT_ONCE = 1_000_000
 

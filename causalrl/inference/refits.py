@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from causalrl.inference.blocks import Block
+from causalrl.inference.effects.blocks import Block
 from causalrl.inference.fit import as_draws
 from causalrl.inference.laplace import laplace
-from causalrl.inference.latent import objectives
-from causalrl.scm.model import Draws
-from causalrl.scm.records import Records
+from causalrl.inference.latent.quadrature import objectives
+from causalrl.model.model import Draws
+from causalrl.model.records import Records
 
 
 def refitted_blocks(centre: Draws, records: Records) -> list[Block]:

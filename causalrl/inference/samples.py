@@ -12,16 +12,16 @@ from torch import Tensor
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing
 from causalrl.inference.augmentation import Imputing
-from causalrl.inference.blocks import Block
+from causalrl.inference.effects.blocks import Block
 from causalrl.inference.fit import Fit, finish
 from causalrl.inference.laplace import find_normal
-from causalrl.inference.latent import objectives
+from causalrl.inference.latent.quadrature import objectives
 from causalrl.inference.objective import Objective
 from causalrl.inference.sampling import Sampling, approximate
-from causalrl.scm.admissible import check_records
-from causalrl.scm.equation import Site
-from causalrl.scm.model import Model
-from causalrl.scm.records import Records
+from causalrl.model.admissible import check_records
+from causalrl.model.equation import Site
+from causalrl.model.model import Model
+from causalrl.model.records import Records
 
 
 def _read(name: str, site: Site, given: Any) -> Tensor:

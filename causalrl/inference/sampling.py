@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from causalrl.errors import CausalRLError, listing
-from causalrl.inference.blocks import Block
 from causalrl.inference.diagnostics import diagnose
+from causalrl.inference.effects.blocks import Block
 from causalrl.inference.laplace import Normal, mismatch
 from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective

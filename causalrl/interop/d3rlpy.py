@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.seeds import stream
 from causalrl.api.posterior import Posterior, accept
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.interop._extras import extra
-from causalrl.parallel import one_thread
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.familiar import Familiar
-from causalrl.policies.greedy import Convergence, Critic, Greedy
 from causalrl.policies.protocol import Policy, actions_of
-from causalrl.policies.transitions import copies_for, fair_histories
-from causalrl.seeds import stream
+from causalrl.policies.serving.training_range import TrainingRange
+from causalrl.qlearning.greedy import Convergence, Greedy, QModel
+from causalrl.qlearning.transitions import copies_for, fair_histories
 
 with extra("d3rlpy"):
     from d3rlpy.algos import QLearningAlgoBase
@@ -101,7 +101,7 @@ class _Choice:
 
 class _Trained(Greedy):
     def __repr__(self) -> str:
-        choice: Any = self.critics[0].q
+        choice: Any = self.q_models[0].q
         return (
             f"<Policy: d3rlpy's {type(choice.algorithm).__name__} on fair states of "
             f"{self.schema.worlds} worlds; actions {listing(self.schema.actions)}>"
@@ -132,5 +132,5 @@ def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed:
             f"{algorithm.action_size} actions, but the fair state has shape {shape} and there are "
             f"{actions}. Fit it to to_dataset(data, posterior)."
         )
-    critic = Critic(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
-    return _Trained(data.schema, (critic,), _familiar=Familiar.of(data))
+    critic = QModel(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
+    return _Trained(data.schema, (critic,), _training_range=TrainingRange.of(data))

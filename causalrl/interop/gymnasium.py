@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.seeds import stream
 from causalrl.api.posterior import Posterior, default_horizon, fit_of, population
-from causalrl.counterfactuals.layers import Chance, Observe, sample_actions
-from causalrl.counterfactuals.simulation import Population, within_stages
-from causalrl.counterfactuals.step import from_decision, to_decision
-from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import TIME
+from causalrl.engine.layers import FreshNoise, Observe, sample_actions
+from causalrl.engine.simulation import Population, within_stages
+from causalrl.engine.step import from_decision, to_decision
+from causalrl.engine.worlds import Worlds
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.interop._extras import extra
-from causalrl.parallel import one_thread
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.visit import Memory, Visit
-from causalrl.seeds import stream
 
 with extra("gymnasium"):
     import gymnasium as gym
@@ -106,7 +106,7 @@ class Environment(gym.Env):
         world = rng.choice(self.schema.worlds, 1, p=draw.shares[0])
         person = Population.like(draw.model, self._like, world, 1, rng)
         self._running = person.worlds(draw, others=False)
-        to_decision(self._running, [Chance(rng)])
+        to_decision(self._running, [FreshNoise(rng)])
         self._episode = []
         return self._observe(self._running, np.nan)
 
@@ -127,11 +127,11 @@ class Environment(gym.Env):
                 "that info['action_mask'] marks."
             )
         taken = Observe({str(schema.action): torch.full((1, 1, 1), float(action)).double()})
-        from_decision(worlds, [taken, Chance(self.np_random)])
+        from_decision(worlds, [taken, FreshNoise(self.np_random)])
         reward = worlds.real(schema.reward).item()
         ending = worlds.real(schema.terminal)
         terminated = ending.item() > 0
-        to_decision(worlds, [Chance(self.np_random)])
+        to_decision(worlds, [FreshNoise(self.np_random)])
         if schema.reward_is_state:
             reward = worlds.real(schema.reward).item()
         truncated = not terminated and worlds.step == self.horizon

@@ -15,8 +15,8 @@ import numpy as np
 from causalrl.api.posterior import require_data
 from causalrl.data import Column, Schema, Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.policies.familiar import Familiar
 from causalrl.policies.protocol import CodedPolicy, Policy, actions_of, answers
+from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.policies.visit import Memory, Visit
 
 __all__ = ["to_policy"]
@@ -52,7 +52,7 @@ class _Replayed(CodedPolicy):
     """Those of `uat` and `is_return_probs` that `act` takes."""
     uniforms: tuple[float, ...] = (0.5,)
     """The values of `uat` that answers are averaged over."""
-    _familiar: Familiar | None = None
+    _training_range: TrainingRange | None = None
 
     def _inputs(self, visit: Visit) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         schema = self.schema
@@ -171,5 +171,7 @@ def to_policy(agent: Any, data: Trajectories) -> Policy:
         agent.preprocessor is None or _is(agent.preprocessor, "SequentialPreprocessor")
     )
     kind = _Buffered if known else _Replayed
-    policy = kind(data.schema, copy.deepcopy(agent), keywords, _familiar=Familiar.of(data))
+    policy = kind(
+        data.schema, copy.deepcopy(agent), keywords, _training_range=TrainingRange.of(data)
+    )
     return policy if known else _probe(policy, data)

@@ -24,7 +24,8 @@ BLOCK = 256
 # Fusing a product with a sum is the only liberty, so that NaN and infinity keep their meaning.
 _compile: Any = partial(numba.njit, error_model="numpy", fastmath={"contract"})
 _INNER = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_FILES = sorted(Path(__file__).parents[1].rglob("kernels/*.py"))
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 Loop = Callable[..., Any]
 

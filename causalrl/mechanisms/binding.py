@@ -10,24 +10,24 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 
+from causalrl._runtime.threads import side_by_side
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import variables_of
 from causalrl.errors import ModelError
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
-from causalrl.mechanisms.showing import Showing, offered_to, support_of
-from causalrl.scm.admissible import check_stages, refuse_impossible
-from causalrl.scm.equation import Equation, Values, compiled
-from causalrl.scm.graph import reward_tells_ending
-from causalrl.scm.mechanism import Idle, Mechanism, as_mechanism, check_arguments
-from causalrl.scm.model import Model
-from causalrl.scm.nodes import Node, Parent, Phase, Slot
-from causalrl.scm.noise import Deterministic, Distribution, NoiseRule
-from causalrl.scm.records import Records
-from causalrl.scm.specification import Specification
-from causalrl.scm.summaries import Summary
-from causalrl.scm.vetting import check_sites, vet
-from causalrl.threads import side_by_side
+from causalrl.mechanisms.observations import Observer, offered_to, support_of
+from causalrl.model.admissible import check_stages, refuse_impossible
+from causalrl.model.equation import Equation, Values, compiled
+from causalrl.model.graph import reward_tells_ending
+from causalrl.model.mechanism import Idle, Mechanism, as_mechanism, check_arguments
+from causalrl.model.model import Model
+from causalrl.model.nodes import Node, Parent, Phase, Slot
+from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule
+from causalrl.model.records import Records
+from causalrl.model.specification import Specification
+from causalrl.model.summaries import Summary
+from causalrl.model.vetting import check_sites, vet
 
 _MOST_TRAITS = 3
 
@@ -161,7 +161,7 @@ def adapted(
         for node, slot in _slots(model, "recorded")
         if node.name in nodes and slot.name not in model.equations
     ]
-    shown, defaults = Showing(records, rough), []
+    shown, defaults = Observer(records, rough), []
     for node, slot in slots:  # A default may take its support from a written one.
         if mechanism := _written(spec, node, slot):
             model = _filled(spec, model, node, slot, shown.adapted(mechanism, model, node, slot))

@@ -18,18 +18,19 @@ from causalrl.data.conditions import Condition, given_only
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError, listing
-from causalrl.mechanisms import changes, network
-from causalrl.mechanisms.candidates import Candidates
-from causalrl.mechanisms.compiled import Compiled
-from causalrl.mechanisms.family import Family, family_of, log_offset
-from causalrl.mechanisms.form import Form, Regression
-from causalrl.mechanisms.gauss_newton import Rows, Weights, by_part
-from causalrl.mechanisms.selection import first_rows, plain, select, start
-from causalrl.mechanisms.terms import Input, Term
-from causalrl.scm.kernel import Kernel
-from causalrl.scm.mechanism import Doubt, Mechanism, Observations
-from causalrl.scm.noise import Distribution
-from causalrl.scm.specification import Override
+from causalrl.mechanisms import network
+from causalrl.mechanisms.regression.compiled import Compiled
+from causalrl.mechanisms.regression.family import Family, family_of, log_offset
+from causalrl.mechanisms.regression.form import Form, Regression
+from causalrl.mechanisms.regression.gauss_newton import Rows, Weights, by_part
+from causalrl.mechanisms.regression.terms import Input, Term
+from causalrl.mechanisms.selection import changes
+from causalrl.mechanisms.selection.candidates import Candidates
+from causalrl.mechanisms.selection.forward import first_rows, plain, select, start
+from causalrl.model.kernel import Kernel
+from causalrl.model.mechanism import Doubt, Mechanism, Observations
+from causalrl.model.noise.rules import Distribution
+from causalrl.model.specification import Override
 
 _LONG_TAIL = 2.0  # The skewness of an exponential distribution.
 _NEAR_ZERO = 0.02  # The least SD, as a share of the mean, at which a log scale is tried.

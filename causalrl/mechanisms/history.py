@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from scipy import stats
 
+from causalrl._runtime.names import apart
+from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Schema, Trajectories
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import only_at
-from causalrl.mechanisms.family import rough
-from causalrl.names import apart
-from causalrl.scm.equation import Equation
-from causalrl.scm.graph import WHOLE_HISTORY
-from causalrl.scm.model import Model
-from causalrl.scm.nodes import Node, Parent, Phase, Slot
-from causalrl.scm.noise import Deterministic
-from causalrl.scm.specification import INITIAL
-from causalrl.scm.summaries import NEWNESS, RATES, Summary, Update
-from causalrl.shortcuts import allowance, shortcut
+from causalrl.mechanisms.regression.family import rough
+from causalrl.model.equation import Equation
+from causalrl.model.graph import WHOLE_HISTORY
+from causalrl.model.model import Model
+from causalrl.model.nodes import Node, Parent, Phase, Slot
+from causalrl.model.noise.rules import Deterministic
+from causalrl.model.specification import INITIAL
+from causalrl.model.summaries import NEWNESS, RATES, Summary, Update
 
 _MOST_STAGES = 12
 _MOST_LEVELS = 12  # Of a labelled column's levels, so many of the commonest are remembered.

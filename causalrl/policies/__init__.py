@@ -1,1 +1,1 @@
-"""The policy protocol, fair states, fitted Q-iteration and baselines."""
+"""What a policy is, what it reads, and how a run asks it."""

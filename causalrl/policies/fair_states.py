@@ -12,21 +12,21 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from causalrl.counterfactuals.layers import Observe, care_in, sample_actions
-from causalrl.counterfactuals.particles import trait_particles
-from causalrl.counterfactuals.step import Layer, Message, from_decision, to_decision
-from causalrl.counterfactuals.worlds import Worlds, in_order
+from causalrl._runtime.names import apart
+from causalrl._runtime.parallel import end_to_end
+from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
+from causalrl.engine.layers import Observe, care_in, sample_actions
+from causalrl.engine.step import Layer, Message, from_decision, to_decision
+from causalrl.engine.worlds import Worlds, in_order
 from causalrl.errors import DataError
-from causalrl.names import apart
-from causalrl.parallel import end_to_end
+from causalrl.inference.latent.particles import trait_particles
+from causalrl.model.model import Draws, Model
+from causalrl.model.nodes import Parent, Phase
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
 from causalrl.policies.visit import Memory, Visit, worlds_before
-from causalrl.scm.model import Draws, Model
-from causalrl.scm.nodes import Parent, Phase
-from causalrl.shortcuts import allowance, shortcut
 
 _CYCLE = 32  # Steps after which the frozen random numbers repeat.
 _PARTICLES = 16
@@ -170,8 +170,8 @@ class FairStates(Encoder):
         if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
             return np.full((count, particles, len(worlds)), 1 / count)  # Nobody decided then.
         own, others = (care_in(worlds, others=x) for x in (False, True))
-        chances = self.frozen.shares[0] @ in_order(own, others, worlds.group)
-        return np.broadcast_to(chances, (count, particles, len(worlds)))
+        probabilities = self.frozen.shares[0] @ in_order(own, others, worlds.group)
+        return np.broadcast_to(probabilities, (count, particles, len(worlds)))
 
     @property
     def particles(self) -> int:

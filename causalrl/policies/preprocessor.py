@@ -78,7 +78,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class Own(Encoder):
+class UserEncoder(Encoder):
     """The user's `Preprocessor`."""
 
     preprocessor: Preprocessor
@@ -116,7 +116,7 @@ def numbers(values: np.ndarray, levels: int) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Observed(Encoder):
+class ObservedStates(Encoder):
     """States and covariates as recorded, and the group if `aware`. A gap repeats the last value."""
 
     schema: Schema
@@ -127,7 +127,7 @@ class Observed(Encoder):
     """How many of the first steps it tells apart. In a staged study it sees the last action too."""
 
     @classmethod
-    def of(cls, data: Trajectories, *, aware: bool) -> Observed:
+    def of(cls, data: Trajectories, *, aware: bool) -> ObservedStates:
         typical = {}
         for name in data.schema.states:
             known = ~np.isnan(data.values[name])

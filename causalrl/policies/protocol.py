@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.counterfactuals.layers import restricted
 from causalrl.data import Schema, Trajectories
-from causalrl.data.codes import Real
+from causalrl.data.ingest.codes import Real
+from causalrl.engine.layers import restricted
 from causalrl.errors import CausalRLError, DataError, listing, warn
-from causalrl.policies.batch import along_table, answer_table
-from causalrl.policies.familiar import Familiar
-from causalrl.policies.gate import Gate
 from causalrl.policies.replies import probabilities_of, shown_to
-from causalrl.policies.request import Request
-from causalrl.policies.serving import UNSAID, Decision, Server
-from causalrl.policies.stepping import answer_step
+from causalrl.policies.serving.batch import along_table, answer_table
+from causalrl.policies.serving.gate import Gate
+from causalrl.policies.serving.request import Request
+from causalrl.policies.serving.server import UNSAID, Decision, Server
+from causalrl.policies.serving.stepping import answer_step
+from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.policies.visit import Memory, Visit, checked_memory, recode
 
 
@@ -150,7 +150,7 @@ class CodedPolicy(Policy):
     """One of the package's own, which writes `answer` on level numbers and gets `step` from it."""
 
     schema: Schema
-    _familiar: Familiar | None = None
+    _training_range: TrainingRange | None = None
 
     @property
     def replays(self) -> int:
@@ -163,7 +163,7 @@ class CodedPolicy(Policy):
         return False
 
     def _serving_gate(self) -> Gate:
-        return Gate(self.schema, self._familiar)
+        return Gate(self.schema, self._training_range)
 
     def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
         """Probabilities, (row, action), for a visit in this policy's own schema."""
@@ -209,8 +209,8 @@ def self_contained(policy: Policy) -> bool:
 def ask(
     policy: Policy, visit: Visit, memory: Memory, *, warning: bool = False
 ) -> tuple[np.ndarray, Memory]:
-    """`wishes`, held to the actions that are allowed."""
-    probabilities, memory = wishes(policy, visit, memory)
+    """`unmasked_probabilities`, held to the actions that are allowed."""
+    probabilities, memory = unmasked_probabilities(policy, visit, memory)
     if not visit.schema.restricts or isinstance(policy, Reading):
         return probabilities, memory
     warning = warning and visit.schema.exists(str(visit.schema.action), visit.step)
@@ -222,7 +222,9 @@ def ask(
     return restricted(probabilities, visit.choices), memory
 
 
-def wishes(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+def unmasked_probabilities(
+    policy: Policy, visit: Visit, memory: Memory
+) -> tuple[np.ndarray, Memory]:
     """Probabilities of the visit's own actions, whichever data trained the policy.
 
     It is `policy.step`, less the round trip through labels where the policy can do without.
@@ -246,7 +248,9 @@ def wishes(policy: Policy, visit: Visit, memory: Memory) -> tuple[np.ndarray, Me
 def answers(policy: Policy, data: Trajectories, *, bound: bool = True) -> np.ndarray:
     """(person, step, action), for recorded histories."""
     return along_table(
-        partial(ask if bound else wishes, policy), data, len(labels_of(policy, data.schema))
+        partial(ask if bound else unmasked_probabilities, policy),
+        data,
+        len(labels_of(policy, data.schema)),
     )
 
 

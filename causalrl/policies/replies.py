@@ -14,7 +14,7 @@ from pandas.errors import UndefinedVariableError
 
 from causalrl.data import Schema
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.policies.request import present_request
+from causalrl.policies.serving.request import present_request
 from causalrl.policies.visit import Visit
 
 _QUOTED = re.compile(r"'([^']*)'")

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.counterfactuals.layers import restricted
 from causalrl.data import Schema, Trajectories
+from causalrl.engine.layers import restricted
 from causalrl.errors import listing
-from causalrl.policies.familiar import Familiar
-from causalrl.policies.gate import Gate
 from causalrl.policies.protocol import Certificate, CodedPolicy, Policy, actions_of
+from causalrl.policies.serving.gate import Gate
+from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.policies.visit import Memory, Visit
 
 
@@ -26,7 +26,7 @@ class Rule(Policy):
     Give `data` to use the rule outside an audit.
     """
 
-    _familiar: Familiar | None = None
+    _training_range: TrainingRange | None = None
 
     def __init__(
         self, function: Callable[[pd.DataFrame], Any], *, data: Trajectories | None = None
@@ -34,10 +34,10 @@ class Rule(Policy):
         self.function = function
         self.schema = None if data is None else data.schema
         if data is not None:
-            self._familiar = Familiar.of(data)
+            self._training_range = TrainingRange.of(data)
 
     def _serving_gate(self) -> Gate:
-        return Gate(self._schema(), self._familiar, remembers=False, steady=False)
+        return Gate(self._schema(), self._training_range, remembers=False, steady=False)
 
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
@@ -49,7 +49,7 @@ class Rule(Policy):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lottery(CodedPolicy):
+class ConstantPolicy(CodedPolicy):
     """The same probabilities for everyone: random actions, or always one of them."""
 
     schema: Schema = field()
@@ -57,7 +57,7 @@ class Lottery(CodedPolicy):
     certificate: Certificate | None = None
 
     @classmethod
-    def even(cls, schema: Schema) -> Lottery:
+    def even(cls, schema: Schema) -> ConstantPolicy:
         count = len(actions_of(schema))
         return cls(schema, np.full(count, 1 / count))
 

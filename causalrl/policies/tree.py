@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.counterfactuals.layers import restricted
 from causalrl.data import Schema
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import STAGE
+from causalrl.engine.layers import restricted
 from causalrl.errors import listing
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.familiar import Familiar
-from causalrl.policies.gate import Gate, reads_the_past
 from causalrl.policies.protocol import CodedPolicy
+from causalrl.policies.serving.gate import Gate, reads_the_past
+from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.policies.source import Source
 from causalrl.policies.splits import Known, in_words
 from causalrl.policies.tree_view import View
@@ -29,7 +29,7 @@ from causalrl.policies.visit import Memory, Visit
 @dataclass(frozen=True)
 class Leaf:
     path: Sequence[Condition]
-    chances: Sequence[float]
+    probabilities: Sequence[float]
     """The imitated policy's mean probabilities here."""
     certain: bool
     """Whether it takes the likeliest of them that is allowed, and does not draw from them."""
@@ -39,9 +39,9 @@ class Leaf:
     """How many of the likeliest actions it came to take, as others were not allowed."""
 
     def answer(self, choices: np.ndarray) -> np.ndarray:
-        chances = restricted(np.array(self.chances), choices)
-        best = chances == chances.max(1, keepdims=True)
-        return best / best.sum(1, keepdims=True) if self.certain else chances
+        probabilities = restricted(np.array(self.probabilities), choices)
+        best = probabilities == probabilities.max(1, keepdims=True)
+        return best / best.sum(1, keepdims=True) if self.certain else probabilities
 
 
 def agreement_of(leaves: Sequence[Leaf]) -> float:
@@ -59,7 +59,7 @@ class Tree(CodedPolicy):
     schema: Schema = field()
     _leaves: Sequence[Leaf] = field()
     _view: View = field()
-    _familiar: Familiar | None = None
+    _training_range: TrainingRange | None = None
     _source: Source | None = None
 
     @property
@@ -100,7 +100,7 @@ class Tree(CodedPolicy):
         paths = (part for leaf in self._leaves for part in leaf.path)
         return Gate(
             schema,
-            self._familiar,
+            self._training_range,
             remembers=bool(self._fair) or reads_the_past(schema, *paths),
             carried=self._view.typical,
             horizon=schema.horizon if schema.finite else None,
@@ -141,9 +141,9 @@ class Tree(CodedPolicy):
 
     def _choice(self, leaf: Leaf) -> str:
         names = [listing([action]) for action in self.schema.actions]
-        ranked = [k for k in np.argsort(leaf.chances)[::-1] if leaf.chances[k] >= 0.005]
+        ranked = [k for k in np.argsort(leaf.probabilities)[::-1] if leaf.probabilities[k] >= 0.005]
         if not leaf.certain:
-            return " or ".join(f"{names[k]} ({leaf.chances[k]:.0%})" for k in ranked)
+            return " or ".join(f"{names[k]} ({leaf.probabilities[k]:.0%})" for k in ranked)
         return ", or if that is not allowed ".join(names[k] for k in ranked[: leaf.used])
 
     def __repr__(self) -> str:

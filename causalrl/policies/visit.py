@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from causalrl.counterfactuals.step import follow_up
-from causalrl.counterfactuals.worlds import Worlds
 from causalrl.data import Column, Schema, Trajectories
 from causalrl.data.limits import STEPS
 from causalrl.data.schema import ELAPSED, TIME
+from causalrl.engine.step import follow_up
+from causalrl.engine.worlds import Worlds
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.scm.model import Draws
+from causalrl.model.model import Draws
 
 Memory = dict[str, np.ndarray] | None
 """Arrays with a row for each person. None before the first step."""

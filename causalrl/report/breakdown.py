@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from causalrl.auditing.findings import PolicyAudit, is_care, value_of
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEWEST
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.findings import Findings, is_care, value_of
 from causalrl.report import disclosure
 
 MOST_NAMED = 3
@@ -110,9 +110,9 @@ def recorded_actions(data: Trajectories, *, weighted: bool) -> Breakdown:
     return Breakdown.of(groups_of(data), amounts, data.mass if weighted else None)
 
 
-def chosen_actions(audit: Findings) -> Breakdown:
+def chosen_actions(audit: PolicyAudit) -> Breakdown:
     """What it chooses on the recorded histories."""
-    data = audit.setting.data
+    data = audit.context.data
     if is_care(audit):
         return recorded_actions(data, weighted=True)
     amounts = _by_person(data, audit._chosen)
@@ -121,10 +121,10 @@ def chosen_actions(audit: Findings) -> Breakdown:
     return Breakdown.of(groups_of(data), amounts, data.mass)
 
 
-def actions_in_use(audit: Findings) -> list[tuple[Any, float]]:
+def actions_in_use(audit: PolicyAudit) -> list[tuple[Any, float]]:
     """Each action's name and share in use. A simulated share may be all but a count of the records,
     so the actions that few people get there stay merged, unless they are common in use."""
-    data, shares = audit.setting.data, audit.action_shares.to_numpy()
+    data, shares = audit.context.data, audit.action_shares.to_numpy()
     recorded = chosen_actions(audit)
     if is_care(audit):
         return recorded.mixes(data.schema.actions)[0]
@@ -146,11 +146,11 @@ def parity(chosen: Breakdown) -> float | None:
     return float(np.abs(shares[:, None] - shares).sum(-1).max() / 2)
 
 
-def value_for(audit: Findings, group: Group) -> Estimate | None:
+def value_for(audit: PolicyAudit, group: Group) -> Estimate | None:
     """The policy's value for the group's own people, if it has any."""
     value_of(audit)
     if not (worlds := [k for k in group.worlds if k in audit._group_values]):
         return None
-    weights = audit.setting.data.group_sizes[worlds]
+    weights = audit.context.data.group_sizes[worlds]
     draws = [audit._group_values[k].draws for k in worlds]
     return Estimate(np.average(draws, 0, weights if weights.any() else None))

@@ -11,15 +11,15 @@ import torch
 import xarray as xr
 from scipy import special
 
-from causalrl.counterfactuals.imputation import complete
+from causalrl._runtime.names import apart
 from causalrl.data import Trajectories, limits
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.likelihood import Scored, likelihood_factors, log_likelihood, predictions
 from causalrl.inference.fit import Fit
-from causalrl.names import apart
+from causalrl.inference.latent.imputation import complete
+from causalrl.model.equation import Equation, Values
+from causalrl.model.model import Draws
 from causalrl.report.storable import storable
-from causalrl.scm.equation import Equation, Values
-from causalrl.scm.model import Draws
 
 _SAMPLED = ("chain", "draw")
 

@@ -12,31 +12,32 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from causalrl.data import Trajectories
-from causalrl.data.limits import FEWEST
-from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.evaluation.findings import (
+from causalrl._runtime.parallel import one_thread
+from causalrl.auditing.findings import (
     CLEAR,
-    Findings,
+    PolicyAudit,
     care_first,
     has_rewards,
     is_care,
     subject_of,
 )
-from causalrl.evaluation.imitation import tree_of
-from causalrl.evaluation.judged import Judged
-from causalrl.evaluation.scores import ScoreFindings
-from causalrl.evaluation.sensitivity import Sensitivity
-from causalrl.evaluation.story import story_column
-from causalrl.parallel import one_thread
+from causalrl.auditing.result import AuditResult
+from causalrl.auditing.scores import ScoreResult
+from causalrl.auditing.sensitivity import Sensitivity
+from causalrl.auditing.story import story_column
+from causalrl.data import Trajectories
+from causalrl.data.limits import FEWEST
+from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.model.model import Model
 from causalrl.policies.tree import Tree
-from causalrl.policies.tree_growth import readable
-from causalrl.report import breakdown, canvas, cohort, disclosure, plots, svg, words
-from causalrl.report.behaviour import responses
+from causalrl.report import breakdown, disclosure, plots, svg, words
 from causalrl.report.discretion import Discretion
-from causalrl.report.person import Story
-from causalrl.report.unfairness import thresholds
-from causalrl.scm.model import Model
+from causalrl.report.plots import canvas, cohort
+from causalrl.report.plots.behaviour import responses
+from causalrl.report.plots.person import Story
+from causalrl.report.plots.unfairness import thresholds
+from causalrl.training.imitation import tree_of
+from causalrl.training.tree_growth import readable
 
 _FILTERS = ("points", "percent", "share", "exact", "chance", "number", "cell", "tally", "describe")
 _MOST_PLOTS, _MOST_ROWS = 6, 60
@@ -59,7 +60,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _person(subject: Findings, wanted: Any) -> dict[str, Any] | None:
+def _person(subject: PolicyAudit, wanted: Any) -> dict[str, Any] | None:
     """The one with this id or, for True, the most affected."""
     if wanted is None or wanted is False:
         return None
@@ -68,7 +69,10 @@ def _person(subject: Findings, wanted: Any) -> dict[str, Any] | None:
     story, first = Story.of(subject, id), people.loc[[id]].iloc[0]
     schema = story.schema
     other = schema.world_names.index(first["world"])
-    states, chances = [story.column(story_column(state)) for state in schema.states], story.chances
+    states, chances = (
+        [story.column(story_column(state)) for state in schema.states],
+        story.probabilities,
+    )
     rows = [
         {
             "time": time,
@@ -93,9 +97,9 @@ def _person(subject: Findings, wanted: Any) -> dict[str, Any] | None:
     }
 
 
-def _direction(subject: Findings) -> dict[str, Any] | None:
+def _direction(subject: PolicyAudit) -> dict[str, Any] | None:
     """The action whose share differs most between two worlds, of those that clearly differ."""
-    schema, table = subject.setting.data.schema, subject.by_action
+    schema, table = subject.context.data.schema, subject.by_action
     shares = table["share"].to_numpy().reshape(schema.worlds, -1)
     clear = ((table["lower"] > 0) | (table["upper"] < 0)).to_numpy().reshape(shares.shape).any(0)
     gaps = np.ptp(shares, 0) * clear
@@ -110,8 +114,8 @@ def _direction(subject: Findings) -> dict[str, Any] | None:
     }
 
 
-def _groups(subject: Findings, chosen: breakdown.Breakdown) -> list[dict[str, Any]]:
-    data = subject.setting.data
+def _groups(subject: PolicyAudit, chosen: breakdown.Breakdown) -> list[dict[str, Any]]:
+    data = subject.context.data
     mixes = chosen.mixes(data.schema.actions)[1:]
     return [
         {
@@ -145,7 +149,7 @@ def _has_rare_outcome(data: Trajectories) -> bool:
     return disclosure.few((disclosure.unusual(data.rewards) | data.ends).any(1).sum())
 
 
-def _spread(subject: Findings) -> dict[str, float | None]:
+def _spread(subject: PolicyAudit) -> dict[str, float | None]:
     """Quantiles of people's unfairness, each only if five people lie beyond it."""
     shares = subject.by_person["unfairness"].dropna()
     return {
@@ -187,7 +191,7 @@ def _mechanisms(model: Model) -> list[dict[str, Any]]:
     return rows + [{"node": name, "form": form, **common} for name, form in kinds.items()]
 
 
-def _checked_nodes(subject: Judged) -> list[str]:
+def _checked_nodes(subject: AuditResult) -> list[str]:
     """The nodes whose predictions were checked, the furthest off first."""
     table = subject.predictions.query("people >= 10")
     if table.empty:
@@ -197,7 +201,7 @@ def _checked_nodes(subject: Judged) -> list[str]:
     return worst.sort_values(ascending=False, kind="stable").index.tolist()
 
 
-def _trouble_sharing(subject: Judged) -> str | None:
+def _trouble_sharing(subject: AuditResult) -> str | None:
     """Why the page shows no `by_variable`. A policy or a model may refuse a mixed history."""
     if not subject._logged.pairs.any():
         return "Nothing changes between worlds, so there is nothing to share among the variables."
@@ -211,15 +215,15 @@ def _trouble_sharing(subject: Judged) -> str | None:
     return None
 
 
-def _tree(subject: Findings) -> Tree:
+def _tree(subject: PolicyAudit) -> Tree:
     if isinstance(subject.policy, Tree):
         return subject.policy
     with one_thread():
-        given = subject.policy, subject._chosen, subject.setting.data, 3
+        given = subject.policy, subject._chosen, subject.context.data, 3
         try:
             return tree_of(*given)
         except DataError:  # The policy's own model does not suit these data, so describe them.
-            return tree_of(*given, readable(subject.setting.data.schema))
+            return tree_of(*given, readable(subject.context.data.schema))
 
 
 def _published(provenance: dict[str, Any], data: Trajectories) -> dict[str, Any]:
@@ -230,9 +234,9 @@ def _published(provenance: dict[str, Any], data: Trajectories) -> dict[str, Any]
     return found
 
 
-def _render(template: str, subject: Judged, provenance: Provenance, **more: Any) -> str:
-    setting, model, numbers = subject.setting, subject.setting.fit.draws.model, count(1)
-    data = setting.data
+def _render(template: str, subject: AuditResult, provenance: Provenance, **more: Any) -> str:
+    context, model, numbers = subject.context, subject.context.fit.draws.model, count(1)
+    data = context.data
     if len(data) < FEWEST:
         raise DataError(
             f"A report on fewer than {FEWEST} people would show their records. Audit more people, "
@@ -245,7 +249,7 @@ def _render(template: str, subject: Judged, provenance: Provenance, **more: Any)
     page = _environment().get_template(template)
     return page.render(
         subject=subject,
-        setting=setting,
+        context=context,
         schema=data.schema,
         model=model,
         unshared=_trouble_sharing(subject),
@@ -272,7 +276,7 @@ def _render(template: str, subject: Judged, provenance: Provenance, **more: Any)
 
 
 def render(
-    audits: Mapping[str, Findings],
+    audits: Mapping[str, PolicyAudit],
     provenance: Provenance,
     sensitivity: Sequence[Sensitivity],
     person: Any,
@@ -285,7 +289,7 @@ def render(
             "sensitivity takes a list of analyses, such as [audit.noise_sensitivity()]."
         )
     subject, care = canvas.one(audits), next(filter(is_care, audits.values()), None)
-    data = subject.setting.data
+    data = subject.context.data
     if rare := _has_rare_outcome(data):
         analyses = [analysis for analysis in analyses if analysis.kind != "confounding"]
     own = breakdown.chosen_actions(subject)
@@ -322,6 +326,6 @@ def render(
     )
 
 
-def render_score(subject: ScoreFindings, provenance: Provenance) -> str:
+def render_score(subject: ScoreResult, provenance: Provenance) -> str:
     scale = max(subject.spread, subject.shift.mean)
     return _render("score.html", subject, provenance, scale=scale, cuts=thresholds(subject))

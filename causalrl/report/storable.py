@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from causalrl._runtime.names import apart
 from causalrl.errors import listing, warn
-from causalrl.names import apart
 
 # A slash of either kind starts a group. A name that ArviZ's own engine takes, such as %fat, stays.
 _FORBIDDEN = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]| $|^$")

@@ -15,7 +15,7 @@ from matplotlib import style
 from matplotlib.backends.backend_svg import FigureCanvasSVG, RendererSVG
 from matplotlib.colors import to_hex
 
-from causalrl.report.canvas import Sheet
+from causalrl.report.plots.canvas import Sheet
 
 _DRAWING = threading.Lock()
 

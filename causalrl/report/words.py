@@ -10,15 +10,15 @@ import pandas as pd
 
 from causalrl.data.schema import Presence, Schema, existence
 from causalrl.errors import listing
-from causalrl.policies.care import EstimatedCare
-from causalrl.policies.confident import Confident
+from causalrl.policies.behaviour import BehaviourPolicy
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.greedy import Greedy
-from causalrl.policies.preprocessor import Observed
+from causalrl.policies.preprocessor import ObservedStates
 from causalrl.policies.protocol import Policy
-from causalrl.policies.rules import Lottery, Rule
-from causalrl.policies.smooth import Smooth
+from causalrl.policies.rules import ConstantPolicy, Rule
 from causalrl.policies.tree import Tree
+from causalrl.qlearning.confident import Confident
+from causalrl.qlearning.greedy import Greedy
+from causalrl.qlearning.smooth import Smooth
 from causalrl.report.disclosure import unit
 
 WITHHELD = "withheld"
@@ -117,10 +117,10 @@ def tally(n: int, one: str, many: str | None = None) -> str:
 
 def describe(policy: Policy) -> str:
     """What a policy reads. Its name is the user's choice, so says nothing for sure."""
-    if isinstance(policy, Lottery):
+    if isinstance(policy, ConstantPolicy):
         single = max(policy.probabilities) == 1
         return "Always takes one action." if single else "Picks an action at random."
-    if isinstance(policy, EstimatedCare):
+    if isinstance(policy, BehaviourPolicy):
         return "The decisions that were recorded, as the model estimates them."
     if isinstance(policy, Tree):
         return "A decision tree that imitates another policy."
@@ -128,23 +128,23 @@ def describe(policy: Policy) -> str:
         return "A rule given as a function."
     if not isinstance(policy, Greedy):
         return f"A policy of the class {type(policy).__name__}."
-    limited = " Held to a capacity." * bool(policy.ration)
+    limited = " Held to a capacity." * bool(policy.capacity_constraint)
     return _learnt(policy) + limited
 
 
 def _learnt(policy: Greedy) -> str:
-    first = policy.critics[0].encoder
+    first = policy.q_models[0].encoder
     if isinstance(policy, Confident):
         return "Keeps to the logged care, averaged over worlds, unless it is sure of a gain."
     if isinstance(policy, Smooth):
         return "Learned; gives chances that change little between worlds."
     if not any(policy.weights):
         return "Treats everyone alike, as far as the actions are open to them."
-    if len(policy.critics) > 1:
+    if len(policy.q_models) > 1:
         return "Learned; blends a fair policy with one that sees the group."
     if isinstance(first, FairStates):
         return "Learned from each person's states in all worlds at once."
-    if isinstance(first, Observed):
+    if isinstance(first, ObservedStates):
         return (
             f"Learned from the recorded states, {'with' if first.aware else 'without'} the group."
         )

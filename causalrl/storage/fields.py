@@ -12,17 +12,17 @@ from typing import Any, TypeVar
 from causalrl.data import Clock, Column, Schema
 from causalrl.data.schema import in_use
 from causalrl.inference.fit import Fit
-from causalrl.policies.basis import Basis, Expansion
-from causalrl.policies.confident import Doubtful, Improvement
-from causalrl.policies.entry import Entry
-from causalrl.policies.familiar import Familiar, Limits
-from causalrl.policies.greedy import Convergence, Dilution, Ration
-from causalrl.policies.guard import Guard
-from causalrl.policies.learners import Network
+from causalrl.model.summaries import Summary
 from causalrl.policies.protocol import Certificate
+from causalrl.policies.serving.entry import Entry
+from causalrl.policies.serving.training_range import PlausibleRange, TrainingRange
 from causalrl.policies.tree import Leaf
-from causalrl.policies.voids import Void
-from causalrl.scm.summaries import Summary
+from causalrl.qlearning.basis import Basis, Expansion
+from causalrl.qlearning.confident import Improvement, PosteriorQ
+from causalrl.qlearning.greedy import CapacityConstraint, Convergence, Dilution
+from causalrl.qlearning.learners import Network
+from causalrl.qlearning.positivity import PositivityViolation
+from causalrl.qlearning.support import SupportConstraint
 
 T = TypeVar("T")
 
@@ -38,17 +38,17 @@ FIELDS: dict[type, str] = {
     Summary: "kind source start level floor presence stage",
     Basis: "centre axes low high curved knots pairs",
     Expansion: "basis weights",
-    Doubtful: "basis weights errors bar",
-    Ration: "limits prices softness shares",
+    PosteriorQ: "basis weights errors bar",
+    CapacityConstraint: "limits prices softness shares",
     Dilution: "share order limits",
     Improvement: "confidence probability departures",
-    Familiar: "ranges limits entry",
-    Limits: "values codes",
+    TrainingRange: "ranges limits entry",
+    PlausibleRange: "values codes",
     Entry: "first usual late crowd closed",
     Network: "centre spread layers",
-    Guard: "logits threshold voids",
-    Void: "action condition words",
-    Leaf: "path chances certain share agreement used",
+    SupportConstraint: "logits threshold voids=violations",
+    PositivityViolation: "action condition words",
+    Leaf: "path chances=probabilities certain share agreement used",
     Convergence: "converged changes stopped horizon simulated",
     Certificate: "budget required probability upper trivial withheld",
 }

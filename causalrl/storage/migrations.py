@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.policies.familiar import Limits
+from causalrl.policies.serving.training_range import PlausibleRange
 
 Tree = dict[str, Any]
 
@@ -93,7 +93,7 @@ def _to_3(saved: Tree) -> None:
     if not (familiar := saved.get("familiar")):
         return
     ranges = familiar["ranges"].items()
-    familiar["limits"] = {name: asdict(Limits.around(*ends)) for name, ends in ranges}
+    familiar["limits"] = {name: asdict(PlausibleRange.around(*ends)) for name, ends in ranges}
     if entry := familiar["entry"]:
         closed = entry.get("closed")
         familiar["entry"] = {

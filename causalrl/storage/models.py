@@ -13,12 +13,12 @@ from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
 from causalrl.mechanisms.default import Default
-from causalrl.scm.equation import Equation, Values
-from causalrl.scm.graph import Graph
-from causalrl.scm.mechanism import Idle, Mechanism
-from causalrl.scm.model import Draws, Model
-from causalrl.scm.specification import Specification, When
-from causalrl.scm.summaries import Summary
+from causalrl.model.equation import Equation, Values
+from causalrl.model.graph import Graph
+from causalrl.model.mechanism import Idle, Mechanism
+from causalrl.model.model import Draws, Model
+from causalrl.model.specification import Specification, When
+from causalrl.model.summaries import Summary
 from causalrl.storage.fields import plain, restored, schema_from_dict, schema_to_dict
 
 _WRONG = "The model passed is not the one that was saved"

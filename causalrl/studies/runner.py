@@ -15,22 +15,22 @@ import numpy as np
 import pandas as pd
 import torch
 
+from causalrl._runtime.parallel import Workers, run
+from causalrl._runtime.progress import track
 from causalrl.api.audit import discount_for, goal_for
 from causalrl.api.posterior import Posterior, fit_of, population, require_policy
 from causalrl.api.scm import SCM, process
 from causalrl.api.training import fqi, learn
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, ModelError, listing, warn
-from causalrl.evaluation.blind_spots import refuse_peeking
+from causalrl.evaluation.checks.blind_spots import refuse_peeking
 from causalrl.evaluation.deployed import deployed, values
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
-from causalrl.parallel import Workers, run
-from causalrl.policies.fqi import Training
-from causalrl.policies.preprocessor import Observed
+from causalrl.policies.preprocessor import ObservedStates
 from causalrl.policies.protocol import Policy
-from causalrl.policies.rules import Lottery
-from causalrl.progress import track
+from causalrl.policies.rules import ConstantPolicy
+from causalrl.qlearning.fqi import Training
 from causalrl.studies.fingerprint import Code, edited, fingerprint
 from causalrl.studies.folder import FIGURES, Row, SavedRow, Source, study_folder
 from causalrl.studies.installed import PACKAGE_CODE
@@ -46,11 +46,11 @@ _INCIDENTAL = (DeprecationWarning, PendingDeprecationWarning, ImportWarning, Res
 
 def _built_in(name: str, gamma: float | None, data: Trajectories, seed: int) -> Policy:
     if name == "random":
-        return Lottery.even(data.schema)
+        return ConstantPolicy.even(data.schema)
     if name == "fair":
         posterior = SCM.default(data).fit(data, seed=seed, progress=False)
         return fqi(data, posterior, gamma=gamma, seed=seed, progress=False)
-    source = Observed.of(data, aware=name == "full")
+    source = ObservedStates.of(data, aware=name == "full")
     return learn(data, [source], Training(discount_for(data, gamma), progress=False), seed)[0]
 
 

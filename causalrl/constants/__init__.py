@@ -1,0 +1,1 @@
+"""The numbers that were chosen and not derived: priors, limits of checks and limits of work."""

@@ -1,0 +1,105 @@
+"""What the user says of a column's odd values: that they mean missing, or that they are real."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.data.cells import distinct, is_among, is_blank, is_missing_label, is_number, plain
+from causalrl.data.ingest.wide import numbered
+from causalrl.data.schema import Schema
+from causalrl.errors import DataError, listing
+
+Missing = Mapping[str, Any] | Iterable[Any] | float | str
+Real = Mapping[str, Any] | Iterable[str] | str
+
+
+def one_or_several(values: Any) -> Iterable[Any]:
+    """The values given to `missing` or `real`, where one may stand alone."""
+    return values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _listed(values: Any) -> tuple:
+    return tuple(map(plain, one_or_several(values)))
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The keywords `missing` and `real`, by column."""
+
+    missing: Mapping[str, tuple]
+    real: Mapping[str, tuple | None]
+    """None where all of a column's values are."""
+
+    @classmethod
+    def of(cls, roles: Schema, missing: Missing | None, real: Real | None) -> Codes:
+        once = filter(None, (roles.weights, roles.end))
+        names = list(dict.fromkeys((*roles.baseline, *roles.states, *roles.events, *once)))
+        if missing is not None and not isinstance(missing, Mapping):
+            missing = dict.fromkeys(names, _listed(missing))
+        if real is not None and not isinstance(real, Mapping):
+            real = dict.fromkeys(_listed(real))
+        codes = cls(
+            {name: _listed(x) for name, x in (missing or {}).items()},
+            {name: None if x is None else _listed(x) for name, x in (real or {}).items()},
+        )
+        for keyword, given in ("missing", codes.missing), ("real", codes.real):
+            for name in (x for x in given if x not in (*names, *roles.key_columns)):
+                raise DataError(
+                    f"{keyword}= names {name!r}, but the columns are {listing(names, 30)}. Map "
+                    f"each column to its values, as in {keyword}={{{names[-1]!r}: [-999]}}."
+                )
+        return codes
+
+    def is_real(self, name: str, value: Any) -> bool:
+        values = self.real.get(name, ())
+        return values is None or is_among(value, values)
+
+    def blanked(self, frame: pd.DataFrame, roles: Schema) -> pd.DataFrame:
+        """The table with a blank in place of each code for missing."""
+        stages = numbered(list(frame.columns), roles) if roles.wide and self.missing else {}
+        once = frame.columns[~frame.columns.duplicated(keep=False)]
+        blanked = {
+            column: _blanked(frame[column], codes)
+            for name, codes in self.missing.items()
+            for column in (name, *stages.get(name, {}).values())
+            if column in once
+        }
+        return frame.assign(**blanked) if blanked else frame
+
+    def labelled(self, frame: pd.DataFrame, roles: Schema) -> pd.DataFrame:
+        """The table with a Categorical for each column whose text is real, so that it stays."""
+        groups = (*roles.sensitive, roles.action)
+        for name in set(self.real) & {*groups, *roles.covariates, *roles.states}:
+            if isinstance(frame[name].dtype, pd.CategoricalDtype):
+                continue
+            values = [x for x in distinct(frame[name])[1] if not is_blank(x)]
+            real = [x for x in values if isinstance(x, str) and self.is_real(name, x)]
+            if real and (name in groups or not all(map(is_number, real))):
+                levels = [x for x in values if x in real or not is_missing_label(x)]
+                levels.sort(key=lambda label: (isinstance(label, str), label))
+                kept = frame[name].where(frame[name].isin(levels))
+                frame = frame.assign(**{name: pd.Categorical(kept, levels)})
+        return frame
+
+    def kept_in(self, schema: Schema) -> Schema:
+        """The schema with these codes, so that a policy in use reads them as blanks too."""
+        columns = schema.columns.items()
+        known = {name: replace(x, missing=self.missing.get(name, ())) for name, x in columns}
+        return replace(schema, columns=known)
+
+
+def _blanked(series: pd.Series, codes: tuple) -> pd.Series:
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        levels = series.cat.categories
+        return series.cat.remove_categories([x for x in levels if is_among(x, codes)])
+    places, values = distinct(series)
+    coded = np.array([*(is_among(x, codes) for x in values), False])[places]
+    if not coded.any():
+        return series
+    # A nullable type, so that the action 1 does not become 1.0.
+    return (series.convert_dtypes() if series.dtype.kind in "biu" else series).mask(coded)

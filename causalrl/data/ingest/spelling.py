@@ -1,0 +1,251 @@
+"""Read the numbers, labels and ids that a file holds as text."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from causalrl.data.cells import MISSING, MISSING_NUMBER, distinct, is_among, is_blank, row_name
+from causalrl.data.ingest.codes import Codes
+from causalrl.data.writing import unguard
+from causalrl.errors import DataError
+
+
+def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}(?:[{thousands} '\u2019\u00a0\u202f\u2009]\d{{2,3}})*(?<=\d{{3}})|\d+"
+    return re.compile(rf"[-+\u2212]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_DIGITS = {
+    mark: str.maketrans({**dict.fromkeys(".,' \u2019\u00a0\u202f\u2009"), mark: ".", "\u2212": "-"})
+    for mark in _NUMBER
+}
+_WHOLE_ID = re.compile(r"0|-?[1-9]\d{0,17}")
+_FLOAT_ID = re.compile(r"(0|-?[1-9]\d{0,14})([.,]0)?")
+_PADDED = re.compile(r"0\d")
+_DASHES = {"-", "--", "\u2013", "\u2014"}
+_NO_LABEL = MISSING | _DASHES | {"?", ".."}
+_NULLS = {"", ".", "NaN", "nan", "NULL", "<NA>", "NaT", "#N/A", "\\N"}
+"""How programs write a blank, and nobody writes a label."""
+_TWO_CAPITALS = re.compile(r"[A-Z]{2}")
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column as its distinct cells, trimmed, so that each spelling is read only once."""
+
+    series: pd.Series
+    codes: np.ndarray
+    values: list[Any]
+
+    @classmethod
+    def of(cls, series: pd.Series) -> Cells:
+        codes, values = distinct(series)
+        return cls(
+            series,
+            codes,
+            [
+                unguard(unicodedata.normalize("NFC", value.strip()))
+                if isinstance(value, str)
+                else value
+                for value in values
+            ],
+        )
+
+    def texts(self) -> Iterable[str]:
+        return (value for value in self.values if isinstance(value, str))
+
+    @cached_property
+    def floats(self) -> list[float | None] | None:
+        """The cells, if they are decimals as a program writes them: the common case, read fast."""
+        try:
+            text = "".join(self.values)
+            if "." in text and not re.search(r"[^-+.\deE]", text):
+                return [float(value) + 0.0 if value else None for value in self.values]  # no -0.0
+        except (TypeError, ValueError):
+            pass
+        return None
+
+    def where(self, value: Any) -> str:
+        row = np.argmax(self.codes == self.values.index(value))
+        return f"{value!r} in {row_name(self.series, row)}"
+
+    def spread(self, values: list[Any]) -> pd.Series:
+        """The column, with each distinct cell replaced, in the dtype that suits the result."""
+        values = [None if is_blank(value) else value for value in values]
+        kinds = set(map(type, values)) - {type(None)}
+        dtype = (
+            "float64"
+            if float in kinds and kinds <= {int, float}
+            else "boolean"
+            if kinds == {bool}
+            else "Int64"
+            if kinds == {int}
+            else object
+        )
+        array = pd.array([*values, None], dtype=dtype)
+        series = pd.Series(array[self.codes], self.series.index, dtype, self.series.name)
+        if dtype in ("boolean", "Int64") and not series.hasnans:
+            return series.astype(kinds.pop())
+        return series
+
+
+def decimal_marks(columns: dict[str, Cells], decimal: str | None, separator: str) -> dict[str, str]:
+    """Each column's decimal mark: from its own numbers if they show it, or else from the file's."""
+    if decimal is not None:
+        return dict.fromkeys(columns, decimal)
+    if separator != ";" and not any("," in text for c in columns.values() for text in c.texts()):
+        return dict.fromkeys(columns, ".")
+    clues = {name: _clues(cells) for name, cells in columns.items()}
+    shown = {mark for found in clues.values() for mark in found if len(mark) == 1}
+    marks = {}
+    for name, cells in columns.items():
+        found = clues[name]
+        if "." in found and "," in found:
+            raise DataError(
+                f"Column {name!r} mixes decimal marks: {cells.where(found['.'])} and "
+                f"{cells.where(found[','])}. Use one of them throughout."
+            )
+        likely = set(found) & {".", ","} or shown
+        if len(likely) != 1 and ".," in found:
+            raise DataError(
+                f"Column {name!r} has {cells.where(found['.,'])}, where the mark may "
+                "set off decimals or thousands. Say which is the decimal mark, with "
+                "decimal='.' or decimal=','."
+            )
+        marks[name] = min(likely) if len(likely) == 1 else "."
+    return marks
+
+
+def _clues(cells: Cells) -> dict[str, str]:
+    """An example of a number that can be read only with ".", only with ",", and with either."""
+    found: dict[str, str] = {}
+    for text in cells.texts():
+        if "." in text or "," in text:
+            found.setdefault("".join(m for m in ".," if _NUMBER[m].fullmatch(text)), text)
+    found.pop("", None)
+    return found
+
+
+def _number(text: str, mark: str) -> int | float | None:
+    if not _NUMBER[mark].fullmatch(text):
+        return None
+    digits = text.translate(_DIGITS[mark])
+    return int(digits) if len(digits) < 19 and digits.lstrip("+-").isdigit() else float(digits)
+
+
+def numbers(cells: Cells, mark: str) -> list[Any]:
+    """Numbers where the cells hold them. Words stay, for the checks on the column to judge."""
+    if mark == "." and cells.floats is not None:
+        return cells.floats
+    read = []
+    for value in cells.values:
+        if isinstance(value, str):
+            number = _number(value, mark)
+            if number is None and _NUMBER["," if mark == "." else "."].fullmatch(value):
+                raise DataError(
+                    f"Column {cells.series.name!r} has {cells.where(value)}, but the "
+                    f"decimal mark is {mark!r}. Correct the cell, or change decimal=."
+                )
+            missing = number is None and value.lower() in MISSING_NUMBER
+            value = None if missing else value if number is None else number
+        read.append(value)
+    return read
+
+
+def is_numeric(cells: Cells, labelled: bool) -> bool:
+    """Whether a column is to be read as numbers. As labels, 01 and "none" are text."""
+    if not labelled and cells.floats is not None:
+        return True
+    missing = _NO_LABEL if labelled else MISSING_NUMBER
+    words = {
+        text
+        for text in cells.texts()
+        if text.lower() not in missing
+        and not (_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))
+    }
+    if labelled:
+        return not words and not any(map(_PADDED.match, cells.texts()))
+    wordy = np.array([*(value in words for value in cells.values), False])[cells.codes].sum()
+    filled = np.array([*(str(v).lower() not in missing for v in cells.values), False])[cells.codes]
+    return not words or bool(2 * wordy < filled.sum())
+
+
+def blank_spellings(numeric: Iterable[Cells]) -> set[str]:
+    """How a file's numeric columns spell a blank."""
+    return {text for cells in numeric for text in cells.texts() if text.lower() in MISSING_NUMBER}
+
+
+def check_zeros(cells: Cells, read: list[Any], codes: Codes) -> None:
+    """Refuse "none" or a dash in a column of amounts that come close to 0 and never write it."""
+    name = str(cells.series.name)
+    amounts = [x for x in read if isinstance(x, int | float)]
+    if not amounts or not 0 < min(amounts) <= max(amounts) / 2:
+        return
+    for text in cells.texts():
+        if text.lower() in {"none", *_DASHES} and not is_among(text, codes.missing.get(name, ())):
+            raise DataError(
+                f"Column {name!r} has {cells.where(text)}, and never a 0. If {text!r} means zero, "
+                f"write 0. If it means missing, pass missing={{{name!r}: [{text!r}]}}."
+            )
+
+
+def _blank_labels(cells: Cells, levels: tuple | None, usual: set[str], codes: Codes) -> set:
+    """The spellings that mean a blank among labels. One that may be a label too is refused."""
+    name = str(cells.series.name)
+    real = {*(levels or ()), *(text for text in cells.texts() if codes.is_real(name, text))}
+    if "+" in cells.values:
+        real |= {"-", "--"}
+    blanks = {text for text in cells.texts() if text.lower() in _NO_LABEL} - real
+    if any(_TWO_CAPITALS.fullmatch(text) for text in set(cells.texts()) - blanks):
+        usual = usual - {"NA"}  # Beside EU, it may well be North America.
+    doubtful = [
+        text for text in blanks - _NULLS - usual if not is_among(text, codes.missing.get(name, ()))
+    ]
+    if doubtful and levels is None:
+        text = min(doubtful)
+        raise DataError(
+            f"Column {name!r} has {cells.where(text)}. If that means missing, pass "
+            f"missing={{{name!r}: [{text!r}]}}. If it is a label, pass "
+            f"real={{{name!r}: [{text!r}]}}."
+        )
+    return blanks
+
+
+def labels(cells: Cells, levels: tuple | None, usual: set[str], codes: Codes) -> list[Any]:
+    """Text labels, or truth values. `usual` is how the file's numeric columns spell a blank."""
+    blanks = _blank_labels(cells, levels, usual, codes)
+    read = [None if value in blanks else value for value in cells.values]
+    truths = {"true": True, "false": False, "none": None}
+    words = {str(value).lower() for value in read if value is not None}
+    if words <= {"true", "false"} and not any(isinstance(level, str) for level in levels or ()):
+        return [truths[str(value).lower()] for value in read]
+    return [value if value is None or isinstance(value, str) else str(value) for value in read]
+
+
+def ids(cells: Cells) -> list[Any]:
+    """Ids as numbers if that loses nothing, and otherwise all as text."""
+    texts = [
+        None
+        if is_blank(value) or str(value) in ("NA", "NaN", "nan", "NULL", "N/A", "#N/A")
+        else str(value)
+        for value in cells.values
+    ]
+    if all(text is None or _WHOLE_ID.fullmatch(text) for text in texts):
+        return [text and int(text) for text in texts]
+    if all(text is None or _FLOAT_ID.fullmatch(text) for text in texts):
+        return [text and float(text.replace(",", ".")) for text in texts]
+    if rounded := [text for text in cells.texts() if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
+        raise DataError(
+            f"Column {cells.series.name!r} has {cells.where(rounded[0])}: an id that a "
+            "spreadsheet has rounded. Export the ids again, formatted as text."
+        )
+    return texts

@@ -1,0 +1,70 @@
+"""From a table as it came to one with a row for each visit, and an id on each."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from causalrl.data.cells import filled, plain
+from causalrl.data.ingest.grid import with_columns
+from causalrl.data.ingest.wide import as_long
+from causalrl.data.schema import Schema
+from causalrl.errors import DataError, listing, warn
+
+
+def as_visits(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """The visits of any table, in training or in use. One that has just those is left alone."""
+    if schema.wide:
+        return as_long(frame, schema)
+    keyed = schema.columns and {schema.id, schema.time} <= set(with_columns(frame, []).columns)
+    if schema.id in schema.made and not keyed:
+        return frame.assign(**{schema.id: np.arange(len(frame))})
+    return _without_enrolments(with_columns(frame, []), schema)
+
+
+def _without_enrolments(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """The table without the rows that have no time and nothing that changes, as REDCap exports
+    them. What they held goes onto each of the person's visits."""
+    names = set(frame.columns[~frame.columns.duplicated(keep=False)])
+    if not {schema.id, schema.time} <= names or not schema.has_time:
+        return frame
+    if filled(frame[schema.time]).all():
+        return frame
+    fixed = [schema.terminal] * bool(schema.end)
+    if schema.action in names:  # The arm of a trial may stand there too.
+        arms = frame[schema.action].where(filled(frame[schema.action]))
+        fixed += [schema.action] * bool(arms.groupby(frame[schema.id]).nunique().max() == 1)
+    changing = [x for x in (schema.time, *schema.states, *schema.events) if x not in fixed]
+    enrols = filled(frame[schema.id])
+    for name in (x for x in changing if x in names):
+        if not (enrols := enrols & ~filled(frame[name])).any():
+            return frame
+    if enrols.all():
+        return frame
+    visits = frame[~enrols].copy()
+    person, ids = pd.factorize(frame[schema.id])
+    for name in filter(None, (*schema.baseline, schema.weights, schema.end, *fixed)):
+        if name in names and (given := enrols & filled(frame[name])).any():
+            visits[name] = _carried(frame[name], given, person, ids)[~enrols]
+    if len(unseen := np.setdiff1d(person[enrols], person[~enrols])):
+        warn(
+            f"Left out {len(unseen):,} people who were enrolled and have no visit: "
+            f"{listing(ids[unseen].tolist())}."
+        )
+    return visits
+
+
+def _carried(column: pd.Series, given: np.ndarray, person: np.ndarray, ids: pd.Index) -> pd.Series:
+    """The column with each blank holding the value on the person's enrolment row."""
+    source = np.full(len(ids) + 1, -1)
+    source[person[given]] = np.flatnonzero(given)
+    rows = np.arange(len(column))
+    enrolled = np.where(source[person] >= 0, source[person], rows)
+    codes = pd.factorize(column)[0]
+    for row in np.flatnonzero(filled(column) & (codes != codes[enrolled]))[:1]:
+        raise DataError(
+            f"Column {column.name!r} changes within person {plain(ids[person[row]])!r}: "
+            f"{listing([plain(column.iloc[x]) for x in (enrolled[row], row)])}. It must be fixed "
+            "for each person. Correct it."
+        )
+    return column.iloc[enrolled].set_axis(column.index)

@@ -1,0 +1,191 @@
+"""The table in an Excel workbook, with its cells as a person sees them there."""
+
+from __future__ import annotations
+
+import datetime as dt
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from causalrl.data.cells import folded, is_blank, is_missing_label
+from causalrl.data.clock import DAY
+from causalrl.data.io.files import TITLE_ROWS, Row, Wanted, body, damaged, header_among
+from causalrl.errors import DataError, listing
+
+SUFFIXES = ".xlsx", ".xlsm"
+_UNCALCULATED = object()
+_LONGEST_DURATION = dt.timedelta(days=3650)
+_DRIFT = 0.02  # Seconds.
+Span = tuple[int, int, int, int]
+"""Merged cells: the first column and row, and the last."""
+
+
+def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataFrame:
+    # Not pandas.read_excel, which turns cells such as #DIV/0! into blanks without a word.
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise damaged("an Excel workbook", error) from None
+    with closing(book):
+        page, first = _chosen({page.title: page for page in book.worksheets}, wanted, sheet)
+        formulas, merged = _markup(page, _never_opened(path))
+        merged = [span for span in merged if first < (span[1] or 0)]
+        rows = list(_as_shown(islice(_rows(page), first - 1, None), first, formulas, merged))
+    frame = body(iter(rows), wanted, delimited=False)
+    _check_merged(frame, dict(rows), merged, wanted.positions(rows[0][1]), wanted)
+    for name in frame.columns:
+        if len(formulas := frame.index[frame[name].to_numpy() == _UNCALCULATED]):
+            raise DataError(
+                f"Column {name!r} has formulas that were never calculated, in rows "
+                f"{listing(formulas)}. Open the workbook in a spreadsheet program and save it."
+            )
+        frame[name] = _to_the_second(frame[name])
+    return frame
+
+
+def _rows(page: Any) -> Iterator[Row]:
+    page.reset_dimensions()  # some programs record too small a size
+    for number, cells in enumerate(page.iter_rows(), 1):
+        yield number, [_value(cell, page.parent.epoch) for cell in cells]
+
+
+def _value(cell: Any, epoch: dt.datetime) -> Any:
+    """What a cell holds. openpyxl takes 36 hours, under a format such as h:mm, for a date."""
+    value = cell.value
+    if isinstance(value, dt.time) or (
+        isinstance(value, dt.datetime)
+        and value - epoch < _LONGEST_DURATION
+        and set(cell.number_format.lower()).isdisjoint("dy")
+    ):
+        from openpyxl.utils.datetime import to_excel
+
+        return dt.timedelta(milliseconds=round(1000 * DAY * to_excel(value, epoch)))
+    return value
+
+
+def _chosen(pages: dict[str, Any], wanted: Wanted, sheet: str | int | None) -> tuple[Any, int]:
+    """The sheet that holds the table, and the row of its header."""
+    names = list(pages)
+    if sheet is not None:
+        chosen = [x for i, x in enumerate(names) if folded(x) == folded(sheet) or i == sheet]
+        if not chosen:
+            raise DataError(f"There is no sheet {sheet!r}. The sheets are {listing(names)}.")
+        names = chosen[:1]
+    fits = {name: header_among(islice(_rows(pages[name]), TITLE_ROWS), wanted) for name in names}
+    whole = [name for name in names if fits[name][0][0] == len(wanted.required)]
+    if len(whole) > 1:
+        raise DataError(
+            f"The sheets {listing(whole)} all have these columns. Choose one with sheet=."
+        )
+    name = max(names, key=lambda name: fits[name][0])
+    return pages[name], fits[name][1]
+
+
+def _never_opened(path: Path) -> bool:
+    """A library that cannot calculate asks the next program to. It may store 0 meanwhile."""
+    with zipfile.ZipFile(path) as archive:
+        parts = (archive.read(x) for x in archive.namelist() if x.endswith("/workbook.xml"))
+        return any(b'fullCalcOnLoad="1"' in part for part in parts)
+
+
+def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[Span]]:
+    """The (row, column) of each formula with no result, and the merged ranges. openpyxl tells
+    neither unless it holds the whole workbook in memory, twice."""
+    from openpyxl.utils import coordinate_to_tuple, range_boundaries
+    from openpyxl.xml.constants import SHEET_MAIN_NS
+    from openpyxl.xml.functions import iterparse
+
+    row, formula, value, merge = (f"{{{SHEET_MAIN_NS}}}{x}" for x in ("row", "f", "v", "mergeCell"))
+    results, merged, number = {}, [], 0
+    with page._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag == merge:
+                merged.append(range_boundaries(element.get("ref")))
+            elif element.tag == row:
+                number = int(element.get("r", number + 1))
+                for k, cell in enumerate(element, 1):
+                    if cell.find(formula) is not None:
+                        column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else k
+                        # A formula whose result is empty text has been calculated.
+                        results[number, column] = cell.findtext(value) or cell.get("t") == "str"
+                element.clear()
+    zeros = never_opened and set(results.values()) <= {"0", False}
+    return [place for place, result in results.items() if zeros or not result], merged
+
+
+def _check_merged(
+    frame: pd.DataFrame,
+    rows: Mapping[int, Any],
+    merged: list[Span],
+    positions: Mapping[str, int],
+    wanted: Wanted,
+) -> None:
+    """Refuse a merged value that may belong to one of its cells, or to each."""
+    for left, top, right, bottom in merged:
+        if top not in frame.index or left > len(rows[top]):
+            continue
+        if is_missing_label(rows[top][left - 1]):
+            continue
+        for name, k in positions.items():
+            if left < k + 1 <= right:
+                raise DataError(
+                    f"Column {name!r} is merged with the column to its left, in row {top}. "
+                    "Unmerge the cells, and write the value in each that it belongs to."
+                )
+            if left == k + 1 and top < bottom and name in wanted.once:
+                raise DataError(
+                    f"Column {name!r} has a cell merged over rows {top} to {bottom}. Unmerge it. "
+                    "If it happened once, put it on the row of the last decision before it. If it "
+                    "happened at each step, write it on each row."
+                )
+
+
+def _to_the_second(series: pd.Series) -> pd.Series:
+    """Times are stored as fractions of a day, and a series that is filled down drifts short.
+
+    Durations keep their fractions of a second if any has more than drift, as a stopwatch's do.
+    """
+    if set(map(type, series)).isdisjoint({dt.datetime, dt.timedelta}):
+        return series
+    lengths = [cell.total_seconds() for cell in series if isinstance(cell, dt.timedelta)]
+    whole = all(abs(length - round(length)) < _DRIFT for length in lengths)
+
+    def rounded(cell: Any) -> Any:
+        if isinstance(cell, dt.datetime):
+            return (cell + dt.timedelta(seconds=0.5)).replace(microsecond=0)
+        if isinstance(cell, dt.timedelta) and whole:
+            return dt.timedelta(seconds=round(cell.total_seconds()))
+        return cell
+
+    return pd.Series([rounded(cell) for cell in series], series.index, dtype=object)
+
+
+def _as_shown(
+    rows: Iterator[Row], header: int, formulas: list[tuple[int, int]], merged: list[Span]
+) -> Iterator[Row]:
+    """A cell that is merged down several rows belongs to each of them."""
+    above: dict[int, tuple[int, Any]] = {}
+    pending, starts = defaultdict(list), defaultdict(list)
+    for number, column in formulas:
+        pending[number].append(column - 1)
+    for column, top, _, bottom in merged:
+        starts[top].append((column - 1, bottom))
+    for number, stored in rows:
+        cells = list(stored)
+        for k in pending.get(number, ()) if number > header else ():
+            cells[k] = _UNCALCULATED
+        above = {k: x for k, x in above.items() if x[0] >= number}
+        if above and not all(map(is_blank, cells)):
+            cells += [None] * (max(above) + 1 - len(cells))
+            for k, (_, cell) in above.items():
+                cells[k] = cell
+        above |= {k: (bottom, cells[k]) for k, bottom in starts.get(number, ()) if k < len(cells)}
+        yield number, cells

@@ -1,0 +1,1 @@
+"""Running a model: the step, its layers, simulation, and the two Pyro programs."""

@@ -1,0 +1,1 @@
+"""The checks that a verdict must pass."""

@@ -1,0 +1,1 @@
+"""Value from the records, without the causal model."""

@@ -1,0 +1,1 @@
+"""The Gaussian copula that joins the noises of a step's states."""

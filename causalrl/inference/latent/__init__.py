@@ -1,0 +1,1 @@
+"""What was not recorded: latent nodes, and the imputation of missing cells."""

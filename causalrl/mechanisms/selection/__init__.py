@@ -1,0 +1,1 @@
+"""Choosing the default regression's terms."""

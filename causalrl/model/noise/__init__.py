@@ -1,0 +1,1 @@
+"""Distributions as functions of standard normal noise."""

@@ -1,0 +1,125 @@
+"""Trying a user's mechanism out, to refuse one that would give wrong numbers without failing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from causalrl.data import Column
+from causalrl.errors import ModelError, listing
+from causalrl.model.equation import Equation, Values, prior_draw
+from causalrl.model.graph import drifting
+from causalrl.model.handlers import seeded, unvalidated
+from causalrl.model.nodes import Node
+from causalrl.model.noise.rules import Deterministic
+
+_ROWS = 9
+
+
+@torch.no_grad()
+def vet(equation: Equation, node: Node, column: Column | None) -> None:
+    """Run a mechanism and its noise rule on made-up rows."""
+    name, rule, sizes = equation.name, equation.rule, equation.labelled
+    if node.kind == "derived" and not isinstance(rule, Deterministic):
+        if any(source == node.name for source, _ in node.parents.values()):
+            raise drifting(node.name)
+        raise ModelError(
+            f"The node {node.name!r} has no column, so it is computed from its parents, and the "
+            f"mechanism of {name!r} must return a tensor. Or rename it, or declare a trait that "
+            f"nobody measured with latent=[{node.name!r}]."
+        )
+    smooth = rule.exact and rule.ordered and rule.width == 1
+    if node.kind == "latent" and not (equation.levels or smooth):
+        raise ModelError(
+            f"The latent trait {name!r} needs a continuous, Bernoulli or categorical distribution."
+        )
+    # Small whole numbers suit a parent that is a count, or that is used as an index.
+    steps = (torch.arange(_ROWS) % 3 == 1).double()[None]
+    parents = {p: steps * (sizes.get(p, 2) - 1) for p in equation.parents}
+    noise = torch.linspace(-1, 1, _ROWS * rule.width, dtype=torch.float64).reshape(1, _ROWS, -1)
+    with seeded(0), unvalidated():
+        parameters = {site: value[None] for site, value in prior_draw([equation]).items()}
+        try:
+            values = equation.replay(parameters, parents, noise)
+            equation.log_density(parameters, parents, values)
+            back = equation.abduct(parameters, parents, values, noise)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The noise or the density of {name!r} cannot be computed "
+                f"({type(error).__name__}: {error}). A transform needs an inverse, and a "
+                "NoiseRule both `abduct` and `replay`."
+            ) from error
+        if values.shape != (1, _ROWS) or back.shape != noise.shape:
+            raise ModelError(
+                f"The NoiseRule of {name!r} must give a value for each row, and noise with one "
+                f"more axis, of length {rule.width}."
+            )
+        _check_rows(equation, parameters, parents, noise)
+        if column is not None and column.levels is not None:
+            _check_labels(equation, column.levels, equation.replay(parameters, parents, 30 * noise))
+
+
+def _check_rows(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> None:
+    """Rows are batched in many ways, so a row's value must depend on that row alone."""
+    for lift in (0, 0.5):  # The second keeps clear of zero, whose log would hide everything.
+        rows = {p: x if p in equation.labelled else x.clamp(min=lift) for p, x in parents.items()}
+        whole = equation.replay(parameters, rows, noise)[:, 2:4]
+        part = equation.replay(parameters, {p: x[:, 2:4] for p, x in rows.items()}, noise[:, 2:4])
+        if not torch.allclose(whole, part, 1e-4, 1e-6, equal_nan=True):
+            raise ModelError(
+                f"The mechanism of {equation.name!r} gives a row another distribution when the "
+                "other rows change, or when it is run again. Use fixed numbers in place of a mean "
+                "or a scale over rows, and draw random numbers with pyro.sample only."
+            )
+
+
+def _check_labels(equation: Equation, levels: Sequence[Any], extremes: Tensor) -> None:
+    """A labelled column holds level numbers, so any other value would be misread."""
+    if isinstance(equation.rule, Deterministic):
+        return
+    stray = equation.rule.exact or bool(((extremes < 0) | (extremes >= len(levels))).any())
+    if stray or equation.levels not in (0, len(levels)):
+        raise ModelError(
+            f"{equation.node!r} has the {len(levels)} labels {listing(levels)}, so the mechanism "
+            f"of {equation.name!r} must give level numbers from 0 to {len(levels) - 1}. Return a "
+            "Bernoulli, Categorical or OrderedLogistic with that many levels."
+        )
+
+
+@torch.no_grad()
+def check_sites(equations: Sequence[Equation], nodes: Iterable[str]) -> None:
+    """Two equations have a site in common only if both mean to, and then give it one prior."""
+    owners: dict[str, list[Equation]] = {}
+    for equation in equations:
+        for site in equation.sites:
+            owners.setdefault(site, []).append(equation)
+    taken = {*nodes, *(equation.name for equation in equations)}
+    for site, users in owners.items():
+        meant = [equation.sites[site].shared for equation in users]
+        if (len(users) > 1 and not all(meant)) or (any(meant) and site in taken):
+            raise ModelError(
+                f"The name {site!r}, of a site in {listing(e.name for e in users)}, also stands "
+                "for something else. Rename the site or the column."
+            )
+        if len(users) > 1 and not _one_prior(site, users):
+            raise ModelError(
+                f"The mechanisms of {listing(e.name for e in users)} give the shared site "
+                f"{site!r} different priors. Draw it in one function that they all call."
+            )
+
+
+def _one_prior(site: str, users: Sequence[Equation]) -> bool:
+    if len({equation.sites[site].shape for equation in users}) > 1:
+        return False
+    with seeded(0), unvalidated():
+        for values in (prior_draw(users) for _ in range(3)):
+            priors = [e.run(values, e.example)[1].sites[site][0] for e in users]
+            first, *rest = (prior.log_prob(values[site]).sum().double() for prior in priors)
+            if not all(torch.isclose(first, density, 1e-5, 1e-5) for density in rest):
+                return False
+    return True

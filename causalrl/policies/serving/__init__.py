@@ -1,0 +1,1 @@
+"""Using a policy on new rows."""

@@ -1,0 +1,1 @@
+"""Fitted Q-iteration, and the policies that act on Q values."""

@@ -1,0 +1,1 @@
+"""Searching for a policy: the default, budgets, capacity, confidence and trees."""

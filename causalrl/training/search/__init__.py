@@ -1,0 +1,1 @@
+"""The actor-critic search for a policy that trades value against unfairness."""
