@@ -47,7 +47,8 @@ def fitted(scm: causalrl.SCM, data: causalrl.Trajectories, **options: Any) -> ca
 
 def of_fit(posterior: causalrl.Posterior, data: causalrl.Trajectories) -> Figures:
     yield "mechanisms", posterior.mechanisms.to_csv()
-    yield "parameters", np.concatenate([np.ravel(x.mean(0)) for x in posterior.parameters.values()])
+    means = [np.ravel(x.mean(0)) for site, x in posterior.parameters.items() if site != "copula"]
+    yield "parameters", np.concatenate(means)
     for name, values in posterior.counterfactuals(data, draws=20).items():
         if values.dtype == float:
             yield f"counterfactual {name}", values.mean(["draw", "id"]).to_numpy()
@@ -213,6 +214,11 @@ def run(name: str) -> dict[str, Any]:
     return {"figures": figures, "seconds": time.process_time() - start}
 
 
+def rounded(text: str) -> list[str]:
+    """The lines of a text, with its long numbers cut to five decimals."""
+    return re.sub(r"\d\.\d{7,}(e-\d+)?", lambda x: f"{float(x[0]):.5f}", text).splitlines()
+
+
 def change(before: Any, after: Any) -> str:
     """How a figure changed, or nothing if it did not."""
     if before == after:
@@ -220,8 +226,8 @@ def change(before: Any, after: Any) -> str:
     if type(before) is not type(after):
         return f"was {str(before)[:200]}, is {str(after)[:200]}"
     if isinstance(before, str):
-        lines = difflib.unified_diff(before.splitlines(), after.splitlines(), n=0)
-        return "".join(f"\n      {line[:300]}" for line in list(lines)[3:9])
+        lines = list(difflib.unified_diff(rounded(before), rounded(after), n=0, lineterm=""))
+        return "".join(f"\n      {line[:300]}" for line in lines[3:7]) or "rounding"
     estimate = isinstance(before, dict)
     old, new = (np.array(x["draws"] if estimate else x) for x in (before, after))
     if old.shape == new.shape and np.allclose(old, new, 1e-5, 1e-7, equal_nan=True):

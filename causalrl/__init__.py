@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from causalrl.errors import CausalRLError, CausalRLWarning, DataError, ModelError
     from causalrl.evaluation.estimate import Estimate
     from causalrl.mechanisms.default import Default
+    from causalrl.model.bound import Bound
     from causalrl.model.handlers import shared
     from causalrl.model.mechanism import Doubt, Mechanism
     from causalrl.model.noise.rules import NoiseRule
@@ -46,6 +47,7 @@ _HOMES = {
     "qlearning.learners": ("Neural",),
     "policies.preprocessor": ("Preprocessor",),
     "mechanisms.default": ("Default",),
+    "model.bound": ("Bound",),
     "model.handlers": ("shared",),
     "model.mechanism": ("Doubt", "Mechanism"),
     "model.noise.rules": ("NoiseRule",),
@@ -53,6 +55,7 @@ _HOMES = {
 __all__ = [
     "SCM",
     "Audit",
+    "Bound",
     "CausalRLError",
     "CausalRLWarning",
     "Comparison",

@@ -38,6 +38,7 @@ INTERNAL = {
     "choices",
     "followed",
     "acted",
+    "taken",
     "attended",
     "times",
 }

@@ -2,9 +2,47 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
+
 import numpy as np
 
 from causalrl.errors import CausalRLError
+
+
+class Stream(IntEnum):
+    """The purposes that have a random stream of their own. Changing a number changes results."""
+
+    FIT = 1
+    RECORDED_HISTORIES = 2
+    DONORS = 3
+    ROLLOUTS = 4
+    CHECKED_PEOPLE = 5
+    MODEL_CHECKS = 6
+    OFF_POLICY = 7
+    COUNTERFACTUALS = 8
+    FAIR_TABLE = 9
+    FOLDS = 10
+    SIMULATION = 11
+    FAIR_STATES = 12
+    STORY = 13
+    POLICY_CHECKS = 14
+    BEHAVIOUR_FIT = 15
+    ADVANTAGES = 16
+    CAPACITY = 17
+    COMPLETION = 17  # One is for training and the other for audits, so they never meet.
+    POLICY_SEARCH = 18
+    Q_POSTERIOR = 19
+    EXTRAPOLATION = 20
+    POPULATION = 22
+    BLANKS = 23
+    EXCEPTIONS = 24
+    OPTIMISM_PEOPLE = 30
+    OPTIMISM_NOISE = 31
+    OPTIMISM_IMPUTATION = 32
+    GROUP_RECORDS = 33
+    OPTIMISM_SPLITS = 34
+    PROXIES = 35
+    IMPROVEMENT = 36
 
 
 def stream(seed: int, *purpose: int) -> np.random.Generator:

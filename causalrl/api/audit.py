@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from causalrl._runtime.parallel import Workers, one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl.api.posterior import (
     Posterior,
@@ -175,5 +175,5 @@ def off_policy_value(
         read = without_column(data, logging) if isinstance(logging, str) else data
         summaries = {} if outcome == "constant" else summaries_for(read)
         evaluation = Evaluation(policy, read, goal, care, summaries, effort, outcome, shown=data)
-        found = evaluation.estimates(stream(seed, 7))
+        found = evaluation.estimates(stream(seed, Stream.OFF_POLICY))
     return replace(found, shortcuts=[*taken, *found.shortcuts])

@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Schema, Trajectories
 from causalrl.engine import simulation
 from causalrl.engine.layers import Decide
@@ -80,8 +80,14 @@ class Posterior:
 
     @property
     def parameters(self) -> dict[str, np.ndarray]:
-        """Each site's draws, on the first axis."""
-        return {site: values.numpy().copy() for site, values in self._fit.draws.parameters.items()}
+        """Each site's draws, on the first axis. Correlated states add the site `copula`:
+        (draw, first or later step, world, state, state), with the states as they were listed."""
+        draws = self._fit.draws
+        found = {site: values.numpy().copy() for site, values in draws.parameters.items()}
+        correlations = draws.copula.among(self.schema.states)
+        if np.triu(correlations, 1).any():
+            found[draws.model.copula_site] = correlations.repeat(len(draws) // len(correlations), 0)
+        return found
 
     @property
     def mechanisms(self) -> pd.DataFrame:
@@ -132,7 +138,7 @@ class Posterior:
         if policy is not None:
             require_policy(policy)
             actions_of(self.schema)
-        (fit, data), rng = accept(self, data), stream(seed, 8)
+        (fit, data), rng = accept(self, data), stream(seed, Stream.COUNTERFACTUALS)
         acting = None if policy is None else partial(FollowEverywhere, policy, data, rng)
         chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
         with one_thread():
@@ -170,12 +176,12 @@ class Posterior:
         seed: int,
         everywhere: bool,
     ) -> list[Trajectories]:
-        like, rng = population(self, data), stream(seed, 11)
+        like, rng = population(self, data), stream(seed, Stream.SIMULATION)
         if policy is not None:
             require_policy(policy)
         if draw is not None and not 0 <= draw < len(self):
             raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
-        care = self._fit.centre.model.equations_of(self.schema.action)
+        care = self._fit.centre.model.behaviour
         if self.schema.action and policy is None and not any(e.declared for e in care):
             policy = ConstantPolicy.even(self.schema)
         decide = Decide(rng) if policy is None else Follow(rng, PolicyRunner([policy]))

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from causalrl._runtime.parallel import gradients, one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl.api import processes
 from causalrl.api.posterior import Posterior, require, require_data, require_draws
@@ -266,7 +266,7 @@ class SCM:
         require(samples, Mapping, "samples", "Give a dict from sites to their draws.")
         with one_thread(), ledger(1) as taken:
             model = self._bound(data).records.model
-            found = from_samples(model, samples, data, Sampler, stream(0, 1))
+            found = from_samples(model, samples, data, Sampler, stream(0, Stream.FIT))
         return _posterior(replace(found, shortcuts=taken), data, None)
 
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
@@ -387,7 +387,7 @@ def _fitted(
     progress: bool | None,
     data: Trajectories,
 ) -> Fit:
-    rng = stream(seed, 1)
+    rng = stream(seed, Stream.FIT)
     with one_thread(), ledger(effort) as taken:
         model, filled = choose(spec, data, Sampler, progress)
         found = fit(model, data, filled, sampling, Sampler, rng, progress)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl.api.audit import audit, discount_for, goal_for
 from causalrl.api.policies import trained
@@ -188,12 +188,12 @@ def fqi(
     limits = None if capacity is None else limits_of(capacity, data.schema)
     with one_thread(), ledger(effort) as taken:
         if confidence is not None:
-            fit = with_care_of(data, fit, Sampler, stream(seed, 15))
+            fit = with_care_of(data, fit, Sampler, stream(seed, Stream.BEHAVIOUR_FIT))
         workshop = replace(_workshop(data, fit, training, seed), limits=limits)
         wanted = None if budget is None else Budget(budget, probability)
         policy = _within_aims(workshop, models, wanted, confidence)
         if budget != 1:
-            refuse_proxies(policy, fit.centre, data, stream(seed, 35))
+            refuse_proxies(policy, fit.centre, data, stream(seed, Stream.PROXIES))
         return trained(policy, data, taken)
 
 
@@ -250,7 +250,7 @@ def frontier(
             **{f"smooth {level:g}": policy for level, policy in path},
         }
         for name in (name for name in shown if name != "full"):
-            refuse_proxies(shown[name], fit.centre, data, stream(seed, 35))
+            refuse_proxies(shown[name], fit.centre, data, stream(seed, Stream.PROXIES))
     policies = {name: trained(policy, data, taken) for name, policy in shown.items()}
     found = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress

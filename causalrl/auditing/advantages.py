@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from causalrl._runtime.parallel import spans
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.auditing.result import summarised
 from causalrl.data import Trajectories
@@ -97,7 +97,14 @@ def advantages(findings: PolicyAudit, person: Trajectories, step: int) -> pd.Dat
     wanted = min(context.plan.work / 4 / each / len(draws), most * context.plan.effort)
     copies = past.take(np.zeros(int(max(wanted, fewest)) // 2 * 2, int))
     parts = [
-        _futures(policy, draws.take(which), copies, actions, goal, (context.plan.seed, 16, k))
+        _futures(
+            policy,
+            draws.take(which),
+            copies,
+            actions,
+            goal,
+            (context.plan.seed, Stream.ADVANTAGES, k),
+        )
         for k, which in enumerate(
             spans(len(draws), piece(draws.model, replays(policy), 1) // len(copies))
         )

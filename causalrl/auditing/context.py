@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl.auditing.verdict import Standard
 from causalrl.constants.checks import FEWEST
@@ -93,7 +93,7 @@ class AuditContext:
     @cached_property
     def value_of_care(self) -> Estimate | None:
         """None if the records or the model cannot say what the care is over the whole horizon."""
-        if np.isnan(self.data.values[str(self.data.schema.action)]).all():
+        if np.isnan(self.data.taken).all():
             return None
         try:
             draws = self.of_care.fit.audited
@@ -115,8 +115,10 @@ class AuditContext:
     def of_care(self) -> AuditContext:
         """The same, with a model whose care is the one that made these records."""
         with one_thread(), ledger(self.plan.effort) as taken:
-            fit = with_care_of(self.data, self.fit, Sampler, stream(self.plan.seed, 15))
-        fit = with_exceptions(fit, self.data, stream(self.plan.seed, 24))
+            fit = with_care_of(
+                self.data, self.fit, Sampler, stream(self.plan.seed, Stream.BEHAVIOUR_FIT)
+            )
+        fit = with_exceptions(fit, self.data, stream(self.plan.seed, Stream.EXCEPTIONS))
         if fit is self.fit:
             return self
         return replace(self, fit=replace(fit, shortcuts=[*fit.shortcuts, *taken]))

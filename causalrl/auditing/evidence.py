@@ -52,7 +52,7 @@ def _decisions(policy: Policy, data: Trajectories) -> _Decisions:
         cells[:, first_decision(data) + 1 :] = False
     if not isinstance(policy, LoggedCare):
         return _Decisions(data, cells, answers(policy, data)[cells])
-    taken = data.values[str(data.schema.action)]
+    taken = data.taken
     cells &= ~np.isnan(taken)
     return _Decisions(data, cells, np.eye(len(data.schema.actions))[taken[cells].astype(int)])
 

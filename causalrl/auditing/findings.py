@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.auditing.result import AuditResult, summarised
 from causalrl.auditing.verdict import Figures
 from causalrl.errors import CausalRLError, listing
@@ -207,7 +207,9 @@ class PolicyAudit(AuditResult):
             said.append(f"The policy is not clearly an improvement: it {', and '.join(doubts)}.")
         with one_thread():
             given = context.fit.audited, context.groundwork.records, context.goal
-            share, words = unfamiliar(policy, *given, stream(context.plan.seed, 20))
+            share, words = unfamiliar(
+                policy, *given, stream(context.plan.seed, Stream.EXTRAPOLATION)
+            )
         said += [words] * (share >= OFTEN)
         rivals = {n: x for n, x in self._others.items() if not _aims_to_be_fair(x.policy)}
         better = [name for name, x in rivals.items() if dominates(x, self)]
@@ -287,7 +289,7 @@ class PolicyAudit(AuditResult):
         """The weight of the recorded decisions that go to each action: (world, action)."""
         data, chosen = self.context.data, self._chosen
         if is_care(self):
-            taken = data.values[str(data.schema.action)][data.attended]
+            taken = data.taken[data.attended]
             chosen = taken[:, None] == np.arange(chosen.shape[1])
         shares, person = np.zeros(self._logged.actions.shape[1:]), np.nonzero(data.attended)[0]
         np.add.at(shares, data.world[person], chosen * data.mass[person, None])
@@ -329,7 +331,7 @@ class PolicyAudit(AuditResult):
     def off_policy(self) -> OffPolicy:
         """Values that do not use the causal model. They are computed when first asked for."""
         with one_thread():
-            return self.evaluation.estimates(stream(self.context.plan.seed, 7))
+            return self.evaluation.estimates(stream(self.context.plan.seed, Stream.OFF_POLICY))
 
     @property
     def values(self) -> pd.DataFrame:

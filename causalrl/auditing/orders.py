@@ -61,7 +61,7 @@ def _reordered(
         least, most = (within & ~moving).mean(), (within | moving).mean()
         return standard.leaning(least) == standard.leaning(most)
 
-    differences = np.ptp(draws.copula, axis=2).max((1, 2, 3))
+    differences = np.ptp(draws.copula.correlations, axis=2).max((1, 2, 3))
     differences = np.broadcast_to(differences, len(draws))[: len(within)]
     moving = differences > 1e-9
     if settled(moving):
@@ -85,7 +85,7 @@ def order_of_states(
     """The check, unless the order plays no part or the figures are inconclusive anyway."""
     probabilities = standard.probabilities(figures)
     listed = standard.leaning(min(probabilities.values()))
-    if draws.copula.shape[2] == 1 or listed == "inconclusive":
+    if not draws.copula.differs_by_world or listed == "inconclusive":
         return []
     # An order overturns a pass through any figure, and a fail only through all that failed.
     overturned: list[set[Order]] = []

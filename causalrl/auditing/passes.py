@@ -167,7 +167,7 @@ def measure(policies: Mapping[str, Policy], context: AuditContext) -> list[Field
     others = {name: x for name, x in policies.items() if not isinstance(x, LoggedCare)}
     found = _measured(others, context) if others else []
     if names := [name for name in policies if name not in others]:
-        if np.isnan(context.data.values[str(context.data.schema.action)]).all():
+        if np.isnan(context.data.taken).all():
             raise DataError("These data record no action, so there is no logged care to audit.")
         found += _measured({name: policies[name] for name in names}, context.of_care)
     found = [_with_closer_checks(_without_optimism(fields)) for fields in found]

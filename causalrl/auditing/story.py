@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.names import apart
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.data import Trajectories
 from causalrl.engine.step import run
@@ -36,7 +36,7 @@ def records_of(data: Trajectories, person: Any) -> Trajectories:
 def story(findings: PolicyAudit, person: Any) -> pd.DataFrame:
     context, policy = findings.context, findings._asked
     data, draws = records_of(context.data, person), context.fit.audited
-    rng, schema = stream(context.plan.seed, 13), data.schema
+    rng, schema = stream(context.plan.seed, Stream.STORY), data.schema
     worlds, asked, steps = Worlds.of(draws, data), PolicyRunner([policy], data), []
     outcomes = reads_outcomes([policy], draws.model)
     for step in run(worlds, retrace(draws, data, rng), data.decisions.sum(1), outcomes=outcomes):
@@ -56,8 +56,8 @@ def story(findings: PolicyAudit, person: Any) -> pd.DataFrame:
             f"p({action})": chance
             for action, chance in zip(schema.actions, probabilities, strict=True)
         }
-        taken = np.full(schema.worlds, data.values[str(schema.action)][0, step])
-        columns["logged action"] = schema.columns[str(schema.action)].decode(taken)
+        taken = np.full(schema.worlds, data.taken[0, step])
+        columns["logged action"] = schema.action_column.decode(taken)
         keys = [schema.clock.label(data.times[:, step]), schema.world_names]
         steps.append(
             pd.DataFrame(

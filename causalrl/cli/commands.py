@@ -169,7 +169,7 @@ def _with_companions(
     if arguments.tree is not None:
         subject = next(iter(policies.values()))
         policies = {**policies, "tree": decision_tree(subject, data, depth=arguments.tree)}
-    recorded = not pd.isna(data.values[str(data.schema.action)]).all()
+    recorded = not pd.isna(data.taken).all()
     return policies | ({CARE: LoggedCare()} if recorded else {})
 
 

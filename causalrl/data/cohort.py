@@ -62,6 +62,11 @@ class Cohort:
         """(people, steps): the step lies within the person's follow-up."""
         return _frozen(np.arange(self.steps) < self.lengths[:, None])
 
+    @property
+    def taken(self) -> np.ndarray:
+        """(people, steps): the level number of the recorded action, or NaN."""
+        return self.values[str(self.schema.action)]
+
     @cached_property
     def acted(self) -> np.ndarray:
         """(people, steps): an action was taken or stood, whether or not it was recorded."""

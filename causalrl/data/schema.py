@@ -118,6 +118,14 @@ class Schema:
         return () if self.action is None else self.columns[self.action].levels or ()
 
     @property
+    def action_column(self) -> Column:
+        return self.columns[str(self.action)]
+
+    def decides_at(self, step: int) -> bool:
+        """Whether this step has a decision."""
+        return self.exists(str(self.action), step)
+
+    @property
     def world_shape(self) -> tuple[int, ...]:
         """The number of levels of each attribute."""
         return tuple(len(self.columns[name].levels or ()) for name in self.sensitive)

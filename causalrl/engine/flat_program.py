@@ -16,6 +16,7 @@ from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl.data import Trajectories
+from causalrl.engine.coupling import Coupling, copula_roots
 from causalrl.errors import ModelError, listing, warn
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import Scope, set_by, unvalidated
@@ -87,6 +88,11 @@ class Likelihood:
         records = replace(self.records, values=dict(self.records.values))
         if drawn:
             records = records.derive({site: value[None] for site, value in drawn.items()})
+        coupling, followed = None, records.data.followed
+        if (roots := copula_roots(model)) is not None:
+            person, step = np.nonzero(followed)
+            coupling = Coupling(model, model.copula_site, roots, step, records.data.world[person])
+        numbered = followed.cumsum().reshape(followed.shape) - 1
         for name, cells in self.cells.items():
             equation, rows = model.equations[name], len(cells[0])
             parents, value = records.inputs(equation, cells)
@@ -96,8 +102,13 @@ class Likelihood:
                 continue
             latent = equation.node in model.traits
             seen = equation.as_drawn(distribution, value[0]) if observe and not latent else None
+            if coupling:
+                distribution = coupling.conditional(equation, distribution, numbered[cells])
             plate = pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows)
             with plate, weighted(records.data, equation, cells[0]):
                 value = pyro.sample(apart(name, sites), distribution, obs=seen)
+            if coupling and name not in set_by(DoMessenger):
+                flat = value[..., 0] if equation.space.shape else value
+                coupling.record(distribution, numbered[cells], flat)
             if latent:
                 records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,14 +16,17 @@ from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl.data.schema import STAGE
+from causalrl.engine.coupling import Coupling, copula_roots
 from causalrl.engine.flat_program import intervened, sample_parameters, weighted
 from causalrl.engine.step import Layer, Message, run
 from causalrl.engine.worlds import Key, Worlds
 from causalrl.errors import ModelError, listing
 from causalrl.model.admissible import settable
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.copula import Copula
+from causalrl.model.equation import Equation
 from causalrl.model.handlers import set_by
-from causalrl.model.model import Draws, Model, independent
+from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Node, Phase
 from causalrl.model.records import Records
 
@@ -37,15 +41,22 @@ class _Sampled(Layer):
 
     def __init__(self, records: Records, parameters: Values, observe: bool) -> None:
         self.records, self.parameters, self.observe = records, parameters, observe
-        self.going = torch.ones(len(records.data), dtype=torch.bool)
         self.given, self.named = set_by(DoMessenger, ConditionMessenger), set[str]()
+        self.roots = copula_roots(records.model)
+        self.coupling: Coupling | None = None
         taken = {*records.model.nodes, *records.model.sites}
         self.people = pyro.plate(apart("people", taken), len(records.data), dim=-1)
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        if self.roots is not None and messages[0].node.phase == Phase.STATE:
+            name = f"{worlds.model.copula_site}[{worlds.step}]"
+            step = np.full(len(worlds), worlds.step)
+            self.coupling = Coupling(worlds.model, name, self.roots, step, worlds.group)
 
     def live(self, worlds: Worlds, node: Node) -> Tensor:
         """Whose value of this node counts: not those whose process or follow-up has ended."""
         if not self.observe or node.phase == Phase.BASELINE:
-            return self.going
+            return torch.from_numpy(worlds.alive).squeeze(0)
         return torch.tensor(self.records.exists(node.name)[:, worlds.step])
 
     def at(self, worlds: Worlds, message: Message) -> None:
@@ -89,16 +100,21 @@ class _Sampled(Layer):
         masked = nullcontext() if live.all() else pyro.poutine.mask(mask=live)
         data = self.records.data
         scaled = weighted(data, equation, rows.numpy()) if self.observe else nullcontext()
+        everyone = np.arange(len(worlds))
+        if self.coupling:
+            distribution = self.coupling.conditional(equation, distribution, everyone)
         with self.people, masked, scaled:
             value = pyro.sample(name, distribution, obs=seen, obs_mask=known)
-        value = value.squeeze(-1) if equation.trailing else value
+        value = value.squeeze(-1) if equation.space.shape else value
+        if self.coupling and name not in set_by(DoMessenger):
+            self.coupling.record(distribution, everyone, value)
         return value.where(fixed.isnan(), fixed) if equation.fixed else value
 
 
 def _check(name: str, values: Tensor, worlds: Worlds, message: Message) -> None:
     if values.shape[-1:] not in ((), (1,), (len(worlds),)) or not values.isfinite().all():
         raise ModelError(f"Set {name!r} to a finite number, or to one for each person.")
-    levels = worlds.model.levels(message.node.name)
+    levels = worlds.model.nodes[message.node.name].space.levels
     if levels and not torch.isin(values, torch.arange(levels)).all():
         raise ModelError(f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one.")
     if message.equation:
@@ -120,7 +136,7 @@ def generate(records: Records, observe: bool) -> dict[str, Tensor]:
     model, data = records.model, records.data
     stepwise = {name for name, node in model.nodes.items() if node.phase != Phase.BASELINE}
     sampled = _Sampled(records, sample_parameters(model.equations.values()), observe)
-    draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), independent(model))
+    draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), Copula.independent(model.states))
     worlds, blank = Worlds.of(draws, data, 0), torch.full((len(data),), torch.nan).double()
     columns: dict[str, list[Tensor]] = {
         name: [] for name in model.nodes if name in stepwise - {STAGE}
@@ -129,8 +145,6 @@ def generate(records: Records, observe: bool) -> dict[str, Tensor]:
         for name, column in columns.items():
             value = _real(worlds, (name, 0)) if (name, 0) in worlds.factual else blank
             column.append(value.where(sampled.live(worlds, model.nodes[name]), blank))
-        if (terminal := (str(data.schema.terminal), 0)) in worlds.factual:
-            sampled.going = sampled.going & (_real(worlds, terminal) == 0)
     _refuse_idle(model, sampled.named)
     once = {name: _real(worlds, (name, 0)) for name in model.nodes if name not in stepwise}
     return once | {n: torch.stack(torch.broadcast_tensors(*x), -1) for n, x in columns.items()}

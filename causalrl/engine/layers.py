@@ -54,17 +54,16 @@ def _normals(
     noise = [torch.from_numpy(rng.standard_normal((len(worlds.draws), *shape, w))) for w in widths]
     if messages[0].node.phase != Phase.STATE or len(messages) == 1:
         return noise
-    roots = worlds.draws.roots(worlds.step, [message.node.name for message in messages])
-    scores = torch.stack([x[..., 0] for x in noise], -1)
-    mixed = scores @ roots[:, :1].mT
-    for group in range(1, roots.shape[1]):
-        members = worlds.group[: shape[1]] == group
-        mixed[:, :, members] = scores[:, :, members] @ roots[:, group, None].mT
+    states = [message.node.name for message in messages]
+    innovations = torch.stack([x[..., 0] for x in noise], -1)
+    mixed = worlds.draws.copula.correlate(
+        innovations, worlds.step, states, worlds.group[: shape[1]]
+    )
     return [torch.cat([mixed[..., k, None], x[..., 1:]], -1) for k, x in enumerate(noise)]
 
 
 def _stratified(shape: Sequence[int], rng: np.random.Generator) -> Tensor:
-    """Standard normal noise, (draw, slot, person, width), whose sizes are spread evenly over the
+    """Standard normal noise, (draw, world, person, width), whose sizes are spread evenly over the
     people (McKay, Beckman and Conover 1979). With its mirror image, it gives rare outcomes at
     their true rate."""
     strata = rng.permuted(np.broadcast_to(np.arange(shape[2])[:, None], shape), axis=2)
@@ -79,7 +78,7 @@ def _noisy(messages: Sequence[Message]) -> list[Message]:
 def _pins_its_noise(message: Message) -> bool:
     rule = message.equation and message.equation.rule
     known = message.value is not None and message.gaps is None
-    return bool(known and rule and rule.exact and rule.width == 1)
+    return bool(known and rule and rule.pins_noise)
 
 
 @dataclass(frozen=True)
@@ -114,10 +113,10 @@ class Unshared(Layer):
     rng: np.random.Generator
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if self.shared == 1 or not worlds.slots or not (messages := _noisy(messages)):
+        if self.shared == 1 or not worlds.n_others or not (messages := _noisy(messages)):
             return
         common, own = (
-            _normals(worlds, messages, (n, len(worlds)), self.rng) for n in (1, worlds.slots)
+            _normals(worlds, messages, (n, len(worlds)), self.rng) for n in (1, worlds.n_others)
         )
         for message, c, e in zip(messages, common, own, strict=True):
             message.unshared = self.shared, (1 - self.shared) ** 0.5 * (self.shared**0.5 * c + e)
@@ -151,13 +150,13 @@ def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray
 
 
 def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
-    """The chances that the action's own equation gives: (draw, slot, person, action)."""
-    schema, shape = worlds.schema, (1, worlds.slots if others else 1, len(worlds))
+    """The chances that the action's own equation gives: (draw, world, person, action)."""
+    schema, shape = worlds.schema, (1, worlds.n_others if others else 1, len(worlds))
     equation, count = worlds.model.equation(str(schema.action), worlds.step), len(schema.actions)
     if count == 1:
         return np.ones((*shape, 1))
     view = worlds.elsewhere if others else worlds.factual.__getitem__
-    if not schema.exists(str(schema.action), worlds.step):
+    if not schema.decides_at(worlds.step):
         standing = np.moveaxis(schema.choices(worlds.known(view)), 0, -1)
         return standing + np.zeros((*shape, count))
     if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
@@ -181,7 +180,7 @@ def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
 
 
 def _world_seen(worlds: Worlds, others: bool) -> np.ndarray:
-    """The group that the care responds to: (draw, slot, person). A permitted edge passes on the
+    """The group that the care responds to: (draw, world, person). A permitted edge passes on the
     real attribute."""
     schema = worlds.schema
     world = np.zeros((), int)

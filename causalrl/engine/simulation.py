@@ -60,7 +60,9 @@ class Population:
         )
 
     def worlds(self, draws: Draws, *, others: bool) -> Worlds:
-        return Worlds(draws, self.world, self.given, (draws.model.schema.worlds - 1) * others)
+        return Worlds.in_ring(
+            draws, self.world, self.given, (draws.model.schema.worlds - 1) * others
+        )
 
 
 def within_stages(schema: Schema, horizon: int) -> int:
@@ -111,17 +113,17 @@ def simulate(
         return np.concatenate([real, worlds.everywhere(name)[0]]) if differs else real
 
     shown = (*schema.states, *schema.timing)
-    names, alive = (*shown, *schema.events), np.ones(people, bool)
+    names = (*shown, *schema.events)
     values = {name: np.full((copies, people, steps), np.nan) for name in names}
     present = np.zeros((people, steps), bool)
     for step in run(worlds, [decide, FreshNoise(rng)], steps, decisions=horizon):
+        alive = worlds.alive.ravel()
         present[:, step] |= alive
         for name in (x for x in names if schema.exists(x, step) or x not in schema.standing):
             rows = present[:, step] if name in shown else alive
             values[name][:, rows, step] = read(name)[:, rows]
         if schema.layout == "outcome" and step + 1 < steps:
             present[:, step + 1] = alive  # There, a step's outcomes sit on the next row.
-        alive = alive & (worlds.real(schema.terminal).ravel() == 0)
     values |= {name: read(name) for name in schema.baseline}
     ids, start = np.arange(people), worlds.start.expand(len(draw), 1, -1).flatten().numpy()
     sites = values[schema.cluster][0].astype(int) if schema.cluster else None

@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.engine.worlds import Worlds
+from causalrl.engine.worlds import Worlds, ring
 from causalrl.errors import ModelError
 from causalrl.kernels.rings import add_by_group
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation
 from causalrl.model.nodes import Node, Phase
 
 _ROUNDING = 1e-11
@@ -28,7 +29,7 @@ _ROUNDING = 1e-11
 
 @dataclass
 class Message:
-    """What the layers say of one node at one step. Tensors are (draw, slot, person, ...)."""
+    """What the layers say of one node at one step. Tensors are (draw, world, person, ...)."""
 
     node: Node
     equation: Equation | None
@@ -139,7 +140,7 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
         if not needs_equation(message):
             message.equation = None
         _in_real_world(worlds, message)
-    if phase == Phase.STATE and worlds.slots and worlds.draws.copula.shape[2] > 1:
+    if phase == Phase.STATE and worlds.n_others and worlds.draws.copula.differs_by_world:
         _recouple(worlds, messages)
     for message in messages:
         key = message.node.name, 0
@@ -147,7 +148,7 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, unseen: bool =
             _in_other_worlds(worlds, message, message.equation)
         if message.forced is not None:
             chosen = torch.where(message.forced.isnan(), worlds.elsewhere(key), message.forced)
-            worlds.others[key] = chosen.expand(-1, worlds.slots, -1)
+            worlds.others[key] = chosen.expand(-1, worlds.n_others, -1)
 
 
 def _stand(worlds: Worlds, layers: Sequence[Layer], node: Node) -> None:
@@ -174,7 +175,7 @@ def _summarise(worlds: Worlds, unseen: bool) -> None:
             factual[name, 0] = equation.mechanism(**{p: factual[key] for p, key in keys.items()})
             if any(key in others for key in keys.values()):
                 theirs = equation.mechanism(**{p: worlds.elsewhere(key) for p, key in keys.items()})
-                others[name, 0] = theirs.expand(-1, worlds.slots, -1)
+                others[name, 0] = theirs.expand(-1, worlds.n_others, -1)
 
 
 def _possible(worlds: Worlds, messages: Sequence[Message]) -> list[Message]:
@@ -240,11 +241,12 @@ def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
     if len(joined) < 2:
         return
     names = tuple(message.node.name for message, _ in joined)
-    changes = worlds.draws.recouplings(worlds.step, names, worlds.slots)
+    others = ring(worlds.n_others, worlds.schema.worlds)[1:]
+    changes = worlds.draws.copula.shifts(worlds.step, names, others)
     if not changes.any():
         return
     scores = [_abducted(worlds, *pair).double().numpy()[..., 0] for pair in joined]
-    shape = max(len(changes), *map(len, scores)), worlds.slots, len(worlds)
+    shape = max(len(changes), *map(len, scores)), worlds.n_others, len(worlds)
     for (message, _), weights in zip(joined, changes.transpose(2, 3, 0, 1, 4), strict=True):
         if len(earlier := np.flatnonzero(np.abs(weights).max((1, 2, 3)) > 1e-14)):
             message.shift = torch.from_numpy(shift := np.zeros(shape))
@@ -274,7 +276,7 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
     if (unchanged := _unchanged(worlds, real, theirs)) is not None:
         same |= unchanged if shift is None else unchanged & (shift == 0)
     replayed = torch.where(same, value, replayed)
-    worlds.others[node.name, 0] = replayed.expand(-1, worlds.slots, -1)
+    worlds.others[node.name, 0] = replayed.expand(-1, worlds.n_others, -1)
 
 
 def _replayed(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> Tensor:

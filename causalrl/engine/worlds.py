@@ -20,44 +20,68 @@ Key = tuple[str, int]
 """A node and a lag."""
 
 
+def ring(n_others: int, worlds: int) -> np.ndarray:
+    """For each group, its own world and so many that follow it: (1 + n_others, group)."""
+    return (np.arange(1 + n_others)[:, None] + np.arange(worlds)) % worlds
+
+
 class Worlds:
     """The values that the coming steps can read.
 
-    `factual` values are (draw, 1, person), and `others` are (draw, slot, person), where a draw
-    axis may have length one. Slot s is the world s + 1 places after a person's own, in a ring.
-    With as many slots as worlds, the last is the person's own world under an intervention.
-    A node that `others` lacks is the same in every world, and one that both lack is absent.
+    Every other world is an intervention on the factual one. `factual` values are (draw, 1, person),
+    and `others` are (draw, world, person), where a draw axis may have length one. A node that
+    `others` lacks is the same in every world, and one that both lack is absent.
     """
 
     def __init__(
-        self, draws: Draws, group: np.ndarray, given: Mapping[str, np.ndarray], slots: int
+        self,
+        draws: Draws,
+        group: np.ndarray,
+        given: Mapping[str, np.ndarray],
+        interventions: Mapping[str, np.ndarray],
     ) -> None:
-        """`given` holds the fixed covariates and the first time, by person or (draw, person)."""
+        """`given` holds the factual attributes, the fixed covariates and the first time, by person
+        or (draw, person). `interventions` set baseline nodes in the other worlds: (world, person).
+        """
         self.draws, self.model, self.schema = draws, draws.model, draws.model.schema
-        self.group, self.slots, self.step = np.array(group, np.int64), slots, -1
+        self.group = np.array(group, np.int64)
+        self.step = -1
+        self.n_others = max(map(len, interventions.values()), default=0)
         self.people = np.arange(len(group))
         """The positions of those who are still followed."""
         self.kept: np.ndarray | None = None
         """Which of the previous step's people they are, if not all."""
+        self.alive = np.ones((len(draws), len(group)), bool)
+        """Whose process had not ended before this step, in the factual world: (draw, person)."""
         self.order = self.schema.states
         """The order in which the states keep their quantiles, where the copula differs by world."""
         values = {name: torch.tensor(x).reshape(-1, 1, len(group)) for name, x in given.items()}
         self.start = self._visited = values.pop(TIME)
         self.factual: dict[Key, Tensor] = {(name, 0): x for name, x in values.items()}
-        self.others: dict[Key, Tensor] = {}
-        count, codes = self.schema.worlds, self.schema.world_codes.astype(float)
-        ring = (np.arange(slots + 1)[:, None] + np.arange(count)) % count
-        for name, levels in zip(self.schema.sensitive, codes.T, strict=True):
-            everywhere = torch.from_numpy(levels[ring].take(group, 1))[None]
-            self.factual[name, 0] = everywhere[:, :1]
-            if slots:
-                self.others[name, 0] = everywhere[:, 1:]
+        self.others: dict[Key, Tensor] = {
+            (name, 0): torch.from_numpy(x)[None] for name, x in interventions.items() if len(x)
+        }
 
     @classmethod
-    def of(cls, draws: Draws, data: Trajectories, slots: int | None = None) -> Worlds:
-        """Recorded people before their first step, by default with a slot for each other world."""
+    def in_ring(
+        cls, draws: Draws, group: np.ndarray, given: Mapping[str, np.ndarray], n_others: int
+    ) -> Worlds:
+        """People whose factual world is one of the model's, and so need not be run twice.
+
+        Their other worlds are those that follow their own in the model's list, in a ring. With as
+        many others as there are worlds, the last is their own again, for a further intervention.
+        """
+        order = ring(n_others, draws.model.schema.worlds)
+        levels = {name: x[order].take(group, 1) for name, x in draws.model.worlds.items()}
+        own = {name: x[0] for name, x in levels.items()}
+        return cls(draws, group, {**given, **own}, {name: x[1:] for name, x in levels.items()})
+
+    @classmethod
+    def of(cls, draws: Draws, data: Trajectories, n_others: int | None = None) -> Worlds:
+        """Recorded people before their first step, by default in every other world too."""
         given = {TIME: data.start, **{name: data.values[name] for name in draws.model.fixed}}
-        return cls(draws, data.world, given, data.schema.worlds - 1 if slots is None else slots)
+        n_others = data.schema.worlds - 1 if n_others is None else n_others
+        return cls.in_ring(draws, data.world, given, n_others)
 
     def __len__(self) -> int:
         return len(self.people)
@@ -71,6 +95,7 @@ class Worlds:
                 return torch.from_numpy(values.numpy().take(places, -1))
 
             self.people, self.group = self.people[places], self.group[places]
+            self.alive = self.alive[:, places]
             self.start, self._visited = among(self.start), among(self._visited)
             self.factual = {key: among(x) for key, x in self.factual.items()}
             self.others = {key: among(x) for key, x in self.others.items()}
@@ -78,6 +103,8 @@ class Worlds:
     def tick(self) -> None:
         """Move on a step: each value gets one lag older, and goes once nothing reads it."""
         nodes, depths = self.model.nodes, self.model.depths
+        for key in self.factual.keys() & self.model.endings:
+            self.alive = self.alive & (self.factual[key].numpy(force=True)[:, 0] <= 0)
         self.factual, self.others = (
             {
                 (name, lag + moves): x
@@ -132,7 +159,7 @@ class Worlds:
 
     def own(self, key: Key) -> Tensor:
         """The value in a person's own world, after any intervention."""
-        intervened = self.slots == self.schema.worlds and key in self.others
+        intervened = self.n_others == self.schema.worlds and key in self.others
         return self.others[key][:, -1:] if intervened else self.factual[key]
 
     def everywhere(
@@ -154,12 +181,12 @@ class Worlds:
 
     def restore(self, key: Key, values: np.ndarray) -> None:
         """Set a node from what `everywhere` gave, or from one value for all worlds."""
-        ring = np.empty((values.shape[1], len(values), len(self)))
-        alike = rings.to_ring(np.asarray(values, float), self.group * (len(ring) > 1), ring)
+        rotated = np.empty((values.shape[1], len(values), len(self)))
+        alike = rings.to_ring(np.asarray(values, float), self.group * (len(rotated) > 1), rotated)
         # Particles agree on what was recorded, and the work on that is then done once.
-        self.factual[key] = torch.from_numpy(ring[0, : 1 if alike else None, None])
-        if len(ring) > 1:
-            self.others[key] = torch.from_numpy(ring[1:].swapaxes(0, 1))
+        self.factual[key] = torch.from_numpy(rotated[0, : 1 if alike else None, None])
+        if len(rotated) > 1:
+            self.others[key] = torch.from_numpy(rotated[1:].swapaxes(0, 1))
 
 
 def in_order(own: np.ndarray, others: np.ndarray, group: np.ndarray) -> np.ndarray:

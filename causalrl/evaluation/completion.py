@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from causalrl._runtime.parallel import spans
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Trajectories
 from causalrl.evaluation.plan import Plan, Task, piece
 from causalrl.inference.latent.imputation import complete
@@ -74,7 +74,7 @@ def completions(parts: list[tuple[Draws, Trajectories]], plan: Plan) -> list[Com
             people = data.take(who)
             for which in spans(len(draws), size // len(people)):
                 places.append(part := whole.take(which, who))
-                seed = plan.seed, 17, len(tasks)
+                seed = plan.seed, Stream.COMPLETION, len(tasks)
                 tasks.append(partial(_imputed, draws.take(which), people, part.masks, seed))
 
     def fold(number: int, values: Mapping[str, np.ndarray]) -> None:

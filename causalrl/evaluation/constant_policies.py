@@ -27,7 +27,7 @@ def ranked_actions(
     draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
 ) -> list[int]:
     """By their value if everyone got them, the best first. Those never taken come last."""
-    taken, single = data.values[str(data.schema.action)], np.eye(len(data.schema.actions))
+    taken, single = data.taken, np.eye(len(data.schema.actions))
     constants = [ConstantPolicy(data.schema, row) for row in single]
     rough = values(constants, draws.take(slice(_RANKING_DRAWS)), data, goal, plan)
     return sorted(range(len(single)), key=lambda k: (not (taken == k).any(), -rough[k][0].mean))

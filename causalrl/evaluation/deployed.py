@@ -7,7 +7,7 @@ like the records' there. Deployed unfairness is with nothing blank, as a blank w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -15,6 +15,7 @@ from itertools import islice
 import numpy as np
 
 from causalrl._runtime.parallel import spans
+from causalrl._runtime.seeds import Stream
 from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Unshared
@@ -67,14 +68,6 @@ class Deployed:
     """Whether all the simulated people got the same answer at each step, in every world."""
 
 
-def living(worlds: Worlds, steps: Iterator[int]) -> Iterator[np.ndarray]:
-    """At each step, whose process had not ended before it: (draw, person)."""
-    alive = np.ones((len(worlds.draws), len(worlds)), bool)
-    for _ in steps:
-        yield alive
-        alive = alive & (worlds.real(worlds.schema.terminal) <= 0)
-
-
 def earnings(
     worlds: Worlds,
     layers: Sequence[Layer],
@@ -88,13 +81,11 @@ def earnings(
     """
     schema, end, origin = worlds.schema, first + goal.horizon, None
     late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
-    for alive in living(
-        worlds, islice(run(worlds, layers, end + late, decisions=end), first, None)
-    ):
-        if watch and worlds.step < end and schema.exists(str(schema.action), worlds.step):
-            watch(alive)
+    for _ in islice(run(worlds, layers, end + late, decisions=end), first, None):
+        if watch and worlds.step < end and schema.decides_at(worlds.step):
+            watch(worlds.alive)
         origin = worlds.waited if origin is None else origin
-        counts = goal.gamma ** (worlds.waited - origin) * alive
+        counts = goal.gamma ** (worlds.waited - origin) * worlds.alive
         # A reward that is a state comes a step later.
         total = total + (before if late else counts) * worlds.real(schema.reward)
         total, before = total + counts * schema.worth(worlds.real(schema.terminal)), counts
@@ -149,9 +140,9 @@ def _disagreement(
     steps, headcounts = np.zeros((2, len(draws), horizon))
     varied = np.zeros(len(draws), bool)
     layers = people, Follow(rng, asked), FreshNoise(rng), Unshared(shared, rng)
-    for alive in living(worlds, run(worlds, layers, horizon)):
-        decides = worlds.schema.exists(str(worlds.schema.action), worlds.step)
-        deciding = alive & decides
+    for _ in run(worlds, layers, horizon):
+        decides = worlds.schema.decides_at(worlds.step)
+        deciding = worlds.alive & decides
         probabilities, *allowed = asked.everywhere(worlds)
         if decides and not varied.all():
             varied |= np.ptp(probabilities.numpy(), (2, 3)).max(0) > 1e-9
@@ -195,7 +186,7 @@ def _simulate(
     people = len(everyone.population.world)
     tasks: list[Task] = []
     for which in spans(len(draws), piece(model, heaviest, worlds) // people):
-        seed, some = [plan.seed, 4, mirrored, len(tasks)], everyone.take(which)
+        seed, some = [plan.seed, Stream.ROLLOUTS, mirrored, len(tasks)], everyone.take(which)
         tasks.append(partial(_piece, measure, policies, draws.take(which), some, seed))
     results: list[list[tuple[np.ndarray, ...]]] = []
     work = len(draws) * people * horizon * cost(model, heaviest, worlds)

@@ -21,7 +21,7 @@ _POOLED_BY_P = 4  # At p = 0.05 a fifth of the draws are pooled, so the lower en
 def exceptions_of(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
     """How many recorded decisions surely barred an action, and at how many of those it was taken:
     both (person, action)."""
-    taken = data.values[str(data.schema.action)]
+    taken = data.taken
     barred = ~data.allowed(unknown=True) & (data.attended & ~np.isnan(taken))[..., None]
     made = barred & (taken[..., None] == np.arange(len(data.schema.actions)))
     return barred.sum(1), made.sum(1)

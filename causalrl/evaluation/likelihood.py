@@ -13,10 +13,10 @@ from torch import Tensor
 from causalrl.data import Trajectories
 from causalrl.inference.copula.estimation import noise_ends
 from causalrl.inference.latent.quadrature import Marginal, objectives
+from causalrl.model.copula import given_earlier
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Phase
-from causalrl.model.noise.normal_scores import between, log_mass
 from causalrl.model.records import Cells, Records, cells_of
 
 Scored = Mapping[str, np.ndarray]
@@ -62,16 +62,10 @@ def _log_ratio(lower: Tensor, upper: Tensor, correlation: np.ndarray) -> Tensor:
     fresh = torch.from_numpy(special.ndtri((ranks + 0.5) / paths))
     total, shocks = torch.zeros(paths, *lower.shape[1:]).double(), list[Tensor]()
     for k, state in enumerate(order):
-        low, high, point = lower[state], upper[state], exact[state]
-        high = torch.where(point, low + 1, high)
         mean = sum((weight * x for weight, x in zip(root[k], shocks, strict=False)), 0 * total)
-        start, end = ((x - mean) / root[k, k] for x in (low, high))
-        density = (low**2 - start**2) / 2 - root[k, k].log()
-        if point.all():
-            total, shocks = total + density, [*shocks, start]
-            continue
-        total = total + torch.where(point, density, log_mass(start, end) - log_mass(low, high))
-        shocks.append(torch.where(point, start, between(start, end, fresh[k])))
+        part, shock = given_earlier(lower[state], upper[state], mean, root[k, k], fresh[k])
+        total = total + part
+        shocks.append(shock)
     return total.logsumexp(0) - np.log(paths)
 
 
@@ -84,11 +78,11 @@ def _copula(draw: Draws, records: Records, cells: Scored) -> Tensor:
     states, ends = draw.model.states, noise_ends(draw, records, counted)
     total = torch.zeros(ends.shape[2], len(records.data)).double()
     person, step = np.nonzero(np.sum([cells[state] for state in states], 0) > 1)
-    world = records.data.world[person] % draw.copula.shape[2]
-    for later, group in np.ndindex(draw.copula.shape[1:3]):
+    world = records.data.world[person] % draw.copula.correlations.shape[2]
+    for later, group in np.ndindex(draw.copula.correlations.shape[1:3]):
         if (rows := (np.minimum(step, 1) == later) & (world == group)).any():
             lower, upper = ends[..., person[rows], step[rows]]
-            ratio = _log_ratio(lower, upper, draw.copula[0, later, group])
+            ratio = _log_ratio(lower, upper, draw.copula.correlations[0, later, group])
             total.index_add_(1, torch.from_numpy(person[rows]), ratio)
     return total
 
@@ -105,14 +99,14 @@ def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.nd
     By Sklar's theorem, a step's density is the product of its states' and of their copula.
     """
     model, records = draws.model, Records.of(draws.model, data)
-    parts = objectives(records, (e for e in model.stated if e.node != data.schema.action))
+    parts = objectives(records, model.dynamics)
     for part in parts:
         for k, equation in enumerate(part.equations):
             if equation.node in cells:
                 person, step = part.cells[k]
                 keep = cells[equation.node][person, step]
                 part.cells[k] = person[keep], step[keep]
-    joined = not (draws.copula == np.eye(len(model.states))).all()
+    joined = not (draws.copula.correlations == np.eye(len(model.states))).all()
     found = np.zeros((2, len(draws), len(data)))
     for k in range(len(draws)):
         draw, total, traits = draws.take(slice(k, k + 1)), torch.zeros(1, len(data)).double(), {}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
 from causalrl.engine.simulation import Population
@@ -143,7 +143,9 @@ def _donors(
     donors = np.zeros((draws, copies, len(world)), int)
     shares = np.zeros((draws, data.schema.worlds))
     for draw in range(draws):
-        rng = stream(seed, 3, draw)  # A draw's weights are the same in every simulation.
+        rng = stream(
+            seed, Stream.DONORS, draw
+        )  # A draw's weights are the same in every simulation.
         masses = data.mass * bootstrap_weights(sizes, 1, rng)[0, units]
         shares[draw] = np.bincount(data.world, masses, data.schema.worlds) / masses.sum()
         for group, wanted in places.items():
@@ -158,14 +160,14 @@ def people_like(
 ) -> People:
     """About `count` people for each draw. If `mirrored` they are so many pairs, with the second
     of each pair in the second half."""
-    rng = stream(plan.seed, 22)
+    rng = stream(plan.seed, Stream.POPULATION)
     copies = 1 + mirrored
     audited = plan.population == "audited"
     by_site = plan.population == "fitted" and units_of(data).max() + 1 < len(data)
     sizes = data.group_sizes[None]
     world = groups_for(sizes / sizes.sum() if audited else draws.shares, count)
     fixed = {TIME: data.start, **{name: data.values[name] for name in draws.model.fixed}}
-    blanks = _blanks(data, stream(plan.seed, 23))
+    blanks = _blanks(data, stream(plan.seed, Stream.BLANKS))
     first = _first_values(draws, data, rng) if audited else {}
     donors = np.zeros((len(draws), copies * len(world)), int)
     shares = draws.shares

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from causalrl._runtime.parallel import spans
+from causalrl._runtime.seeds import Stream
 from causalrl._runtime.shortcuts import ledger, shortcut
 from causalrl.data import Trajectories
 from causalrl.evaluation.completion import MOST_KEPT, Completion, completions, unknowns
@@ -133,7 +134,10 @@ def sweep(
             people = data.take(subsample[who])
             for which in spans(len(own), size // len(people)):
                 places.append((k, subsample[who], which))
-                some, seed = draws.take(own[which]), [plan.seed, 2, len(tasks)]
+                some, seed = (
+                    draws.take(own[which]),
+                    [plan.seed, Stream.RECORDED_HISTORIES, len(tasks)],
+                )
                 filled = known and known.take(which, who)
                 tasks.append(partial(_run, piece, some, own[which], people, filled, seed))
     totals: dict[int, dict[str, list[np.ndarray]]] = {}

@@ -20,7 +20,8 @@ from causalrl.data import Trajectories
 from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.laplace import Normal, ascend, laplace
 from causalrl.inference.objective import Objective
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
+from causalrl.model.copula import Copula
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
 
@@ -98,7 +99,7 @@ def settle(
     join: Join,
     sampler: Imputer,
     rng: np.random.Generator,
-) -> tuple[list[Objective], list[Normal], np.ndarray]:
+) -> tuple[list[Objective], list[Normal], Copula]:
     """Stochastic EM until the modes stop drifting: each block's objective and normal for the last
     imputation, and the copula."""
     objectives, normals = list(objectives), list(normals)

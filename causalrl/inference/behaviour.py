@@ -22,9 +22,10 @@ from causalrl.inference.objective import Objective
 from causalrl.inference.sampling import Sampling, approximate
 from causalrl.mechanisms.binding import adapted, bind
 from causalrl.mechanisms.history import candidates, with_summaries
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
+from causalrl.model.copula import Copula
 from causalrl.model.graph import Graph, standard_dag
-from causalrl.model.model import Draws, Model, independent
+from causalrl.model.model import Draws, Model
 from causalrl.model.records import Records
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
@@ -171,14 +172,14 @@ def with_care_of(data: Trajectories, fit: Fit, imputing: Imputing, rng: np.rando
 def _care_of(data: Trajectories, fit: Fit | None) -> Draws:
     """The fit's own if it was made from these data. Other data may have had other care."""
     schema = data.schema
-    if fit and fit.fitted_to == data.digest and fit.centre.model.equations_of(schema.action):
+    if fit and fit.fitted_to == data.digest and fit.centre.model.behaviour:
         return fit.centre
     dag = nx.empty_graph(schema.columns, nx.DiGraph)
     graph = Graph(dag, schema.sensitive, schema.action, schema.reward, schema.terminal)
     model = Model.of(Specification(graph), schema)
     past = {n: x for n, x in candidates(model, data).items() if x.source in (None, schema.action)}
     model, mode = _learn(with_summaries(model, past), data)
-    return Draws(model, mode, np.zeros((1, schema.worlds)), independent(model))
+    return Draws(model, mode, np.zeros((1, schema.worlds)), Copula.independent(model.states))
 
 
 def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:

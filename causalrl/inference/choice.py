@@ -16,7 +16,7 @@ from causalrl.inference.augmentation import Imputing, settle
 from causalrl.inference.fit import as_draws, modes
 from causalrl.mechanisms.binding import bind, bind_roughly, needs_filling
 from causalrl.model.admissible import check_records
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
 from causalrl.model.model import Model
 from causalrl.model.records import Records, cells_of
 from causalrl.model.specification import Specification

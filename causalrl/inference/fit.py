@@ -25,8 +25,9 @@ from causalrl.inference.nuts import nuts
 from causalrl.inference.objective import Objective
 from causalrl.inference.sampling import Sampling, approximate, total_covariance
 from causalrl.model.admissible import check_deterministic, check_records
-from causalrl.model.equation import Values
-from causalrl.model.model import Draws, Model, independent
+from causalrl.model.bound import Values
+from causalrl.model.copula import Copula
+from causalrl.model.model import Draws, Model
 from causalrl.model.records import Records
 
 _REPEATS = 100
@@ -65,14 +66,16 @@ def as_draws(
     parts: Sequence[Objective],
     points: Sequence[np.ndarray],
     count: int = 1,
-    copula: np.ndarray | None = None,
+    copula: Copula | None = None,
 ) -> Draws:
     """Parameters from each block's points. The groups' shares are placeholders."""
     parameters: dict[str, torch.Tensor] = {}
     for objective, block in zip(parts, points, strict=True):
         parameters |= objective.coordinates.parameters(torch.from_numpy(block))
     shares = np.zeros((len(points[0]) if points else count, model.schema.worlds))
-    return Draws(model, parameters, shares, independent(model) if copula is None else copula)
+    return Draws(
+        model, parameters, shares, Copula.independent(model.states) if copula is None else copula
+    )
 
 
 def _require_finite(block: Block) -> None:

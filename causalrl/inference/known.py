@@ -14,9 +14,10 @@ from causalrl.data.schema import PREVIOUS, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
+from causalrl.model.copula import Copula
 from causalrl.model.equation import prior_draw
 from causalrl.model.handlers import seeded
-from causalrl.model.model import Draws, Model, independent
+from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Parent
 from causalrl.model.specification import Specification
 
@@ -70,18 +71,22 @@ def from_values(
     slots = model.nodes[schema.action].slots if schema.action else []
     care = [f"{slot.name}." for slot in slots if slot.name not in model.equations]
     given = {name for name in values if name in sites or not name.startswith(tuple(care))}
-    if odd := sorted(set(sites) ^ given):
+    if odd := sorted(set(sites) ^ (given - {model.copula_site})):
         raise ModelError(
             f"Give a value for each of the sites {listing(sites, 50)} and no other; check "
             f"{listing(odd)}."
         )
     parameters = {name: site.checked(name, values[name])[None] for name, site in sites.items()}
+    copula = Copula.independent(model.states)
+    if model.copula_site in values:
+        matrices = torch.tensor(np.asarray(values[model.copula_site]))
+        copula = Copula(model.states, model.correlations_from(matrices, draws=1).numpy())
     sizes = np.ones(schema.worlds) if shares is None else np.array(shares, float)
     if sizes.shape != (schema.worlds,) or not (sizes >= 0).all() or not sizes.sum() > 0:
         raise ModelError(
             f"shares needs a size for each of the groups {listing(schema.world_names, 30)}."
         )
-    draws = Draws(model, parameters, sizes[None] / sizes.sum(), independent(model))
+    draws = Draws(model, parameters, sizes[None] / sizes.sum(), copula)
     return Fit(draws, draws, "given")
 
 
@@ -90,5 +95,5 @@ def from_prior(model: Model, data: Trajectories, count: int, seed: int) -> Fit:
         runs = [prior_draw(model.equations.values()) for _ in range(count)]
     parameters = {site: torch.stack([run[site] for run in runs]) for site in model.sites}
     shares = data.group_sizes / data.mass.sum()
-    draws = Draws(model, parameters, np.tile(shares, (count, 1)), independent(model))
+    draws = Draws(model, parameters, np.tile(shares, (count, 1)), Copula.independent(model.states))
     return Fit(draws, draws.take(slice(1)), "prior", seed=seed)

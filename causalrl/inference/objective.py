@@ -14,9 +14,9 @@ from torch.distributions import biject_to, constraints
 
 from causalrl._runtime.parallel import spans
 from causalrl.errors import ModelError
-from causalrl.model.equation import Equation, Values, prior_draw
+from causalrl.model.bound import LogPosterior, Values
+from causalrl.model.equation import Equation, prior_draw
 from causalrl.model.handlers import seeded, thawing, unvalidated
-from causalrl.model.kernel import LogPosterior
 from causalrl.model.mechanism import Doubt
 from causalrl.model.model import Model
 from causalrl.model.noise import supports
@@ -213,12 +213,11 @@ class Objective:
 
     @cached_property
     def _compiled(self) -> LogPosterior | None:
-        """A lone equation's own, if it has a kernel. It differs by a constant."""
+        """A lone equation's own, if its mechanism has one. It differs by a constant."""
         first, *others = self.equations
-        if others or not first.kernel:
+        if others:
             return None
-        rows, mass = self.rows[0], None if self.records.data.weights is None else self.masses[0]
-        return first.kernel.log_posterior(rows, rows[first.node], mass)
+        return first.mechanism.log_posterior(self.records.fitted_rows(first, self.cells[0]))
 
     def gradient(self, point: np.ndarray, weight: float = 1.0) -> tuple[float, np.ndarray]:
         if self._compiled:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.api.posterior import Posterior, accept
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
@@ -45,7 +45,7 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
     and the model supplies the next state if none was recorded. With discrete states or gaps, a
     small cohort appears up to four times, with other sampled worlds.
     """
-    rng = stream(seed, 12)
+    rng = stream(seed, Stream.FAIR_STATES)
     with one_thread():
         fair, data = _fair_states(data, posterior, rng)
         fair.frozen.model.require_reward("A dataset")
@@ -124,7 +124,7 @@ def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed:
         )
     if algorithm.impl is None:
         raise CausalRLError("The algorithm is not trained. Fit it to to_dataset(data, posterior).")
-    fair, data = _fair_states(data, posterior, stream(seed, 12))
+    fair, data = _fair_states(data, posterior, stream(seed, Stream.FAIR_STATES))
     shape, actions = (len(fair.names()),), len(data.schema.actions)
     if (tuple(algorithm.impl.observation_shape), algorithm.action_size) != (shape, actions):
         raise CausalRLError(

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.api.posterior import Posterior, default_horizon, fit_of, population
 from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import TIME
@@ -120,7 +120,7 @@ class Environment(gym.Env):
                 f"An action is a whole number from 0 to {len(schema.actions) - 1}, a position in "
                 f"{schema.actions}, not {action!r}."
             )
-        decides = schema.exists(str(schema.action), worlds.step)
+        decides = schema.decides_at(worlds.step)
         if schema.allowed and decides and not self._choices(worlds)[action]:
             raise CausalRLError(
                 f"The action {schema.actions[action]!r} is not allowed here. Choose among those "
@@ -197,7 +197,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         # Data only lend their shares to unrecorded actions, and an episode has none.
         empty = np.zeros((0, 1))
         nobody = Trajectories(schema, empty[:, 0], empty[:, 0], empty, {str(schema.action): empty})
-        self._fair = FairStates.of(frozen, nobody, stream(seed, 12))
+        self._fair = FairStates.of(frozen, nobody, stream(seed, Stream.FAIR_STATES))
         self.names = self._fair.names()
         self.observation_space = _box(len(self.names))
         self._memory: Memory = None

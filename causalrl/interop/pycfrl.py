@@ -62,7 +62,7 @@ class _Replayed(CodedPolicy):
         )
         if visit.step == 0:
             return z, states, None
-        actions = _numbers(schema.columns[str(schema.action)], visit.previous_action)
+        actions = _numbers(schema.action_column, visit.previous_action)
         return z, states, actions if (actions % 1).any() else actions.astype(int)
 
     def _act(
@@ -76,7 +76,7 @@ class _Replayed(CodedPolicy):
 
     def _probabilities(self, answer: np.ndarray, rows: int) -> np.ndarray:
         count = len(self.schema.actions)
-        actions = _numbers(self.schema.columns[str(self.schema.action)], np.arange(float(count)))
+        actions = _numbers(self.schema.action_column, np.arange(float(count)))
         table = None
         if answer.shape in ((rows,), (rows, 1)):
             table = (answer.reshape(rows, 1) == actions) * 1.0
@@ -131,7 +131,7 @@ class _Buffered(_Replayed):
 
 def _probe(policy: _Replayed, data: Trajectories) -> _Replayed:
     """Find out on recorded histories how the agent makes its choices random, if it does."""
-    gaps = np.isnan(data.values[str(data.schema.action)]) & data.decisions
+    gaps = np.isnan(data.taken) & data.decisions
     for name in data.schema.states:
         gaps |= np.isnan(data.values[name]) & data.followed
     some = data.take(np.flatnonzero(~gaps.any(1))[:_PROBED_PEOPLE])

@@ -18,7 +18,8 @@ from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
 from causalrl.mechanisms.observations import Observer, offered_to, support_of
 from causalrl.model.admissible import check_stages, refuse_impossible
-from causalrl.model.equation import Equation, Values, compiled
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation, compiled
 from causalrl.model.graph import reward_tells_ending
 from causalrl.model.mechanism import Idle, Mechanism, as_mechanism, check_arguments
 from causalrl.model.model import Model
@@ -58,13 +59,19 @@ def _filled(
     parents = {name: offered[name] for name in mechanism.reads(tuple(offered))}
     unread = variables_of(*(condition for condition, _ in node.fixed)) - set(parents)
     parents |= {name: Parent(name) for name in sorted(unread)}
-    labelled = {name: size for name, x in parents.items() if (size := model.levels(x.node))}
+    labelled = {
+        name: size for name, x in parents.items() if (size := model.nodes[x.node].space.levels)
+    }
     declared = (node.name, slot.when) in spec.mechanisms
     draft = Equation(node.name, slot.name, parents, labelled, mechanism, declared, {}, NoiseRule())
     equation = compiled(replace(draft, unread=frozenset(unread)), spec.rules)
     if declared:
         vet(equation, node, model.schema.columns.get(node.name))
     equation = replace(equation, fixed=node.fixed)
+    if node.kind == "latent":
+        model = replace(
+            model, nodes={**model.nodes, node.name: replace(node, space=equation.space)}
+        )
     return replace(model, equations={**model.equations, slot.name: equation})
 
 

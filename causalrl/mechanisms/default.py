@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from causalrl.data.extremes import Extent
 from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import network
-from causalrl.mechanisms.regression.compiled import Compiled
+from causalrl.mechanisms.regression.compiled import BoundForm, Compiled
+from causalrl.mechanisms.regression.estimating import estimating_equations
 from causalrl.mechanisms.regression.family import Family, family_of, log_offset
 from causalrl.mechanisms.regression.form import Form, Regression
 from causalrl.mechanisms.regression.gauss_newton import Rows, Weights, by_part
@@ -27,7 +28,7 @@ from causalrl.mechanisms.regression.terms import Input, Term
 from causalrl.mechanisms.selection import changes
 from causalrl.mechanisms.selection.candidates import Candidates
 from causalrl.mechanisms.selection.forward import first_rows, plain, select, start
-from causalrl.model.kernel import Kernel
+from causalrl.model.bound import Bound, EstimatingEquations, FittedRows, LogPosterior, Values
 from causalrl.model.mechanism import Doubt, Mechanism, Observations
 from causalrl.model.noise.rules import Distribution
 from causalrl.model.specification import Override
@@ -70,23 +71,44 @@ class Default(Mechanism):
             )
         column = observed.schema.columns[observed.node]
         implied = None if column.levels else _family_with(observed.support)
-        person = observed._work.get(("person", observed.node))
-        typed = partial(family_of, column, observed.recorded, person=person)
+        typed = partial(family_of, column, observed.recorded, person=observed.recorded_people)
         family = typed(self._family or implied)
         if observed.node in observed.schema.timing and family.name == "count":
             family = typed("positive")  # A gap is never 0.
         if _conditions(observed) and family.name == "ordinal":
             family = typed("categorical")
         self._chosen, self._start = _choose(observed, family, self._neural, self._additive)
+        vars(self).pop("_compiled", None)  # That of the form which a fitted mechanism had.
         self.family = family.name
         return self
 
     def __call__(self, /, **parents: Tensor) -> Distribution:
         return self._form(parents)
 
-    def _kernel(self) -> Kernel | None:
+    @cached_property
+    def _compiled(self) -> Compiled | None:
+        """None where the form does not say all that the mechanism does, or has a network."""
         networked = any(regression.layers for regression in self._form.regressions)
-        return Compiled(self._form) if form_of(self) and not networked else None
+        return Compiled(self._form) if self._plain and not networked else None
+
+    @property
+    def _plain(self) -> bool:
+        return type(self).__call__ is Default.__call__
+
+    @property
+    def self_contained(self) -> bool:
+        return type(self) is Default and (self._chosen is None or self._compiled is not None)
+
+    def bind(self, parameters: Values) -> Bound:
+        return BoundForm(self._compiled, parameters) if self._compiled else Bound()
+
+    def log_posterior(self, rows: FittedRows) -> LogPosterior | None:
+        return self._compiled.log_posterior(rows) if self._compiled else None
+
+    def estimating_equations(
+        self, rows: FittedRows, mode: np.ndarray
+    ) -> Iterable[tuple[slice, EstimatingEquations]]:
+        return estimating_equations(self._form, rows, mode) if self._plain else ()
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
         used = parents if self._chosen is None else self._chosen.parents
@@ -135,12 +157,6 @@ class Default(Mechanism):
         mechanism._chosen = Form(**{**saved, "family": family, "regressions": regressions})
         mechanism.family = family.name
         return mechanism
-
-
-def form_of(mechanism: Mechanism) -> Form | None:
-    """The form that says all that a mechanism does, if it is a default one."""
-    plain = isinstance(mechanism, Default) and type(mechanism).__call__ is Default.__call__
-    return mechanism._form if plain and isinstance(mechanism, Default) else None
 
 
 def _conditions(observed: Observations) -> tuple[Condition | None, ...]:
@@ -289,9 +305,7 @@ def _choose(
 ) -> tuple[Form, dict[str, Tensor]]:
     """The form for these rows, and its parameters near the mode."""
     parents = {name: x.double() for name, x in observed.parents.items()}
-    rows = Rows(
-        parents, observed.value, observed.weights, observed._work, observed._work.get("person")
-    )
+    rows = Rows(parents, observed.value, observed.weights, observed.cache, observed.people)
     draft, stay, held = changes.holding(observed, family, rows)
     sites = {"stay": torch.from_numpy(stay)} if draft.previous else {}
     tasks = {"": (family, rows if held.all() or not held.any() else rows.take(~held))}
@@ -320,6 +334,6 @@ def _choose(
         fitted = regression.distribution(parts, sites.get("warp"))
         draft = changes.with_directions(draft, observed, own, fitted)
     if observed.node in (*observed.schema.states, observed.schema.reward):
-        extent = Extent.of(observed.recorded, observed._work.get(("person", observed.node)))
+        extent = Extent.of(observed.recorded, observed.recorded_people)
         draft = replace(draft, limits=changes.plausible(family, extent))
     return replace(draft, regressions=tuple(regressions)), sites

@@ -12,7 +12,6 @@ import torch
 from causalrl.data.schema import STAGE, TIME
 from causalrl.errors import ModelError
 from causalrl.mechanisms import history
-from causalrl.mechanisms.default import Default
 from causalrl.model.mechanism import Mechanism, Observations
 from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
@@ -33,12 +32,12 @@ def offered_to(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> di
 def support_of(model: Model, node: Node) -> Any:
     """That of the node's main mechanism, if the user wrote one."""
     main = model.equations.get(node.slots[0].name)
-    return main.support if main and main.declared and node.slots[0].when is None else None
+    return main.space.support if main and main.declared and node.slots[0].when is None else None
 
 
 @dataclass(frozen=True)
 class Observer:
-    """Default mechanisms with the same rows get the very same columns, and share work on them."""
+    """Self-contained mechanisms with the same rows get the same columns, and share their work."""
 
     records: Records
     rough: bool
@@ -73,16 +72,13 @@ class Observer:
         if (read := tuple(offered.items())) not in self._complete:
             self._complete[read] = records.complete(offered.values())
         rows = rows & self._complete[read] & records.complete([Parent(node.name)])
-        view, work = self._view(rows, type(mechanism) is Default)
-        levels = {name: model.levels(x.node) for name, x in offered.items()}
+        view, work = self._view(rows, mechanism.self_contained)
+        levels = {name: model.nodes[x.node].space.levels for name, x in offered.items()}
         seen = {name: x for name, x in offered.items() if x.node not in model.traits}
         parents = {
             p: x[0].long() if levels[p] else x[0] for p, x in view.rows(records, seen).items()
         }
-        # Whose each row and each recorded value is, so that a form holds nobody's own extremes.
-        shared = work.setdefault(read, {})
-        shared["person"] = person = view.cells[0]
-        shared["person", node.name] = np.nonzero(~np.isnan(values))[0]
+        person = view.cells[0]
         return Observations(
             node.name,
             view.pick(records, Parent(node.name))[0],
@@ -96,5 +92,7 @@ class Observer:
             {p: model.summaries[x.node] for p, x in offered.items() if x.node in model.summaries},
             self.rough,
             None if data.weights is None else torch.from_numpy(data.evidence(offered)[person]),
-            shared,
+            person,
+            np.nonzero(~np.isnan(values))[0],
+            work.setdefault(read, {}),
         )

@@ -24,12 +24,6 @@ _FEW_STRAYS, _STRAY_SHARE = 5, 0.05
 _NEAREST = "Its noise is read from the nearest value inside."
 
 
-def _impossible(equation: Equation, values: np.ndarray) -> np.ndarray:
-    if equation.support is None:
-        return np.zeros(len(values), bool)
-    return ~equation.support.check(torch.tensor(values)).numpy()
-
-
 @dataclass(frozen=True)
 class _Seen:
     """Some recorded values of one node, and whose they are."""
@@ -58,10 +52,11 @@ class _Seen:
             )
 
     def refuse_impossible(self, equation: Equation) -> None:
-        if (outside := _impossible(equation, self.values)).any():
+        if (outside := ~equation.space.contains(self.values)).any():
             raise DataError(
-                f"{self.said(outside)}, which its mechanism cannot give ({equation.support}). "
-                "Correct the data, or choose a distribution that allows it."
+                f"{self.said(outside)}, which its mechanism cannot give "
+                f"({equation.space.support}). Correct the data, or choose a distribution that "
+                "allows it."
             )
 
     def check(self, equation: Equation) -> bool:
@@ -158,12 +153,13 @@ def settable(equation: Equation, values: np.ndarray) -> bool:
     """Refuse to set a node to a level that it lacks; warn of another value that it cannot take."""
     if isinstance(equation.rule, Deterministic):
         return True
-    impossible, family = _impossible(equation, values), equation.mechanism.family
+    impossible = ~equation.space.contains(values)
+    family = equation.mechanism.family
     if not len(outside := values[impossible | ~equation.mechanism.holds(values)]):
         return True
-    gives = f"values in {equation.support}" if impossible.any() else f"no such {family} value"
+    gives = f"values in {equation.space.support}" if impossible.any() else f"no such {family} value"
     words = f"{equation.node!r} cannot be {outside[0]:g}: its mechanism gives {gives}"
-    if (impossible.any() and equation.support.is_discrete) or family in _UNORDERED:
+    if (impossible.any() and equation.space.support.is_discrete) or family in _UNORDERED:
         raise CausalRLError(f"{words}. Set it to a value that it can take.")
     warn(f"{words}. What follows from that value is an extrapolation.")
     return False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,14 @@ from torch import Tensor
 
 from causalrl.data.conditions import Condition, holds
 from causalrl.errors import ModelError, listing
+from causalrl.model.bound import Bound, Values
 from causalrl.model.handlers import Parameters, seeded, unvalidated
-from causalrl.model.kernel import Kernel
 from causalrl.model.mechanism import Mechanism, as_written
 from causalrl.model.nodes import Parent
 from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule, rule_for
+from causalrl.model.spaces import Space
 
-Values = Mapping[str, Tensor]
 _RULED_OUT = -50.0  # A log density that is finite, so that one odd record cannot stall a sampler.
 _BLOCK = 48_000  # Rows at a time: few enough for the work to stay in the processor's cache.
 
@@ -65,12 +65,8 @@ class Equation:
     """Whether the user gave the mechanism, and did not leave the choice to the package."""
     sites: Mapping[str, Site]
     rule: NoiseRule
-    trailing: bool = False
-    """Whether values carry a last axis of length one, as those of Pyro's flows do."""
-    support: Any = None
-    """The values that the node can take, unless they depend on its parameters or parents."""
-    levels: int = 0
-    """How many values a Bernoulli or categorical node has."""
+    space: Space = field(default_factory=Space)
+    """The values that the mechanism gives. Those of Pyro's flows have a last axis of length one."""
     walled: bool = False
     """Whether its support, or a prior's, has an end that moves with a parameter or a parent."""
     fixed: tuple[tuple[Condition, float], ...] = ()
@@ -136,10 +132,10 @@ class Equation:
         """Flat values in the type and shape in which the distribution gives them."""
         if isinstance(distribution, torch.distributions.Categorical):
             value = value.long()
-        return value[:, None] if self.trailing else value
+        return value[:, None] if self.space.shape else value
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
-        density = self._quickly("log_density", parameters, parents, value)
+        density = self._bound(parameters, parents, value).log_prob(parents, value)
         if density is None:
             density = self._across(
                 lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
@@ -164,52 +160,61 @@ class Equation:
         if isinstance(self.rule, Deterministic):
             value = self.replay(parameters, parents, zero[..., None])
             return (value[..., None] == torch.arange(levels)).double()
-        found = None if self.fixed else self._quickly("log_chances", parameters, parents)
+        found = None if self.fixed else self._bound(parameters, parents).log_probabilities(parents)
         if found is not None and found.shape[-1] == levels:
             return found.exp() + zero[..., None]
         logs = [self.log_density(parameters, parents, zero + level) for level in range(levels)]
         return torch.stack(logs, -1).exp()
 
-    def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
-        def one(distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
-            if self.trailing:
-                return self.rule.abduct(distribution, value, fresh[:, None])[:, 0]
-            return self.rule.abduct(distribution, value[:, 0], fresh)
+    def noise_of(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        """The rule's `abduct`, for values that have no event axis."""
+        if self.space.shape:
+            return self.rule.abduct(distribution, value[..., None], fresh[..., None, :])[..., 0, :]
+        return self.rule.abduct(distribution, value, fresh)
 
-        noise = self._quickly("abduct", parameters, parents, value, fresh)
+    def value_of(self, distribution: Distribution, noise: Tensor) -> Tensor:
+        """The rule's `replay`, likewise."""
+        if self.space.shape:
+            return self.rule.replay(distribution, noise[..., None, :])[..., 0]
+        return self.rule.replay(distribution, noise)
+
+    def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
+        noise = self._bound(parameters, parents, value, fresh).abduct(parents, value, fresh)
         if noise is None:
-            noise = self._across(one, parameters, parents, value[..., None], fresh)
+            noise = self._across(
+                lambda d, y, u: self.noise_of(d, y[:, 0], u),
+                parameters,
+                parents,
+                value[..., None],
+                fresh,
+            )
         for condition, _ in self.fixed:
             noise = torch.where(holds(condition, parents)[..., None], fresh, noise)
         return noise
 
     def replay(self, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
-        def one(distribution: Distribution, noise: Tensor) -> Tensor:
-            if self.trailing:
-                return self.rule.replay(distribution, noise[:, None])[:, 0]
-            return self.rule.replay(distribution, noise)
-
-        values = self._quickly("replay", parameters, parents, noise)
+        values = self._bound(parameters, parents, noise).replay(parents, noise)
         if values is None:
-            values = self._across(one, parameters, parents, noise)
+            values = self._across(self.value_of, parameters, parents, noise)
         return self.settled(parents, values)
 
-    @cached_property
-    def kernel(self) -> Kernel | None:
-        return self.mechanism._kernel()
+    def _bound(self, parameters: Values, parents: Values, *inputs: Tensor) -> Bound:
+        """The mechanism's own way to its numbers, unless a gradient must pass through them."""
+        own = [parameters[site] for site in self.sites]
+        tensors = (*own, *parents.values(), *inputs)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return Bound()
+        return self._bind(*own)
 
-    def _quickly(
-        self, method: str, parameters: Values, parents: Values, *extras: Tensor
-    ) -> Tensor | None:
-        """The kernel's answer, if it has one. No gradient passes through it."""
-        if self.kernel is None:
-            return None
-        own = tuple(parameters[site] for site in self.sites)
-        if torch.is_grad_enabled() and any(
-            x.requires_grad for x in (*own, *parents.values(), *extras)
-        ):
-            return None
-        return getattr(self.kernel, method)(own, parents, *extras)
+    @cached_property
+    def _bind(self) -> Callable[..., Bound]:
+        """A run asks about the same draws at every step, and in turn about a policy's own."""
+        mechanism = self.mechanism
+        names = [name if x.shared else name[len(self.name) + 1 :] for name, x in self.sites.items()]
+        return lru_cache(6)(lambda *own: mechanism.bind(dict(zip(names, own, strict=True))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_bind"}
 
     def _across(
         self, compute: Callable[..., Tensor], parameters: Values, parents: Values, *extras: Tensor
@@ -268,7 +273,6 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
             f"The mechanism of {name!r} must return a distribution, or a tensor if it is "
             f"deterministic, but it returned {type(distribution).__name__}."
         )
-    trailing = distribution.event_shape == (1,)
     if distribution.batch_shape not in ((), (1,), (rows,)) or distribution.event_shape.numel() > 1:
         raise ModelError(
             f"The mechanism of {name!r} must give one number per row, but for {rows} rows it has "
@@ -307,15 +311,8 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
     if isinstance(distribution, torch.distributions.Categorical):
         levels = distribution.param_shape[-1]
     walled |= support is None and supports.is_bounded(distribution)
-    return replace(
-        draft,
-        sites=sites,
-        rule=rule,
-        trailing=trailing,
-        support=support,
-        levels=levels,
-        walled=walled,
-    )
+    space = Space(tuple(range(levels)), shape=tuple(distribution.event_shape), support=support)
+    return replace(draft, sites=sites, rule=rule, space=space, walled=walled)
 
 
 def _fixed_support(one: Distribution, other: Distribution) -> Any:

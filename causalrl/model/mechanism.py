@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from causalrl.data import Schema
 from causalrl.errors import ModelError, listing
-from causalrl.model.kernel import Kernel
+from causalrl.model.bound import Bound, EstimatingEquations, FittedRows, LogPosterior, Values
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,12 @@ class Observations:
     """Whether the mechanism will only fill gaps, and be chosen again from the filled rows."""
     weights: Tensor | None = None
     """How much each row counts, if the data have sampling weights."""
-    _work: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What default mechanisms with these same rows and parents have worked out about them."""
+    people: np.ndarray | None = None
+    """Whose each row is, by position in the data, so that a form need hold nobody's extremes."""
+    recorded_people: np.ndarray | None = None
+    """Whose each `recorded` value is."""
+    cache: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
+    """For work that `self_contained` mechanisms with these same rows and parents can share."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +94,27 @@ class Mechanism:
         """The node's distribution, or its value, as from a function given to `scm.mechanism`."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__().")
 
-    def _kernel(self) -> Kernel | None:
-        """A quicker way to the same numbers, which only the package's own mechanisms have."""
+    @property
+    def self_contained(self) -> bool:
+        """Whether it changes no tensor that it is given, and `bind` needs none of Pyro's state.
+
+        It may then run in several threads at once, and share its rows with other mechanisms.
+        """
+        return False
+
+    def bind(self, parameters: Values) -> Bound:
+        """A quicker way to the numbers of `__call__`, for these draws of its sites."""
+        return Bound()
+
+    def log_posterior(self, rows: FittedRows) -> LogPosterior | None:
+        """A quicker way to its log posterior than automatic differentiation, if it has one."""
         return None
+
+    def estimating_equations(
+        self, rows: FittedRows, mode: np.ndarray
+    ) -> Iterable[tuple[slice, EstimatingEquations]]:
+        """Moments that hold its posterior to the records, each with its span of the `mode`."""
+        return ()
 
     def adapt(self, observed: Observations) -> Mechanism:
         """The mechanism to fit to these rows. It is called on a copy, which it may change."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import torch
+from pyro.distributions.constraints import corr_matrix
 from torch import Tensor
 
+from causalrl._runtime.names import apart
 from causalrl.data import Schema
 from causalrl.errors import ModelError
+from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation, Site
 from causalrl.model.graph import Graph
-from causalrl.model.nodes import Node, Phase, Slot, descendants, node_table, unseen
+from causalrl.model.nodes import Node, Parent, Phase, Slot, descendants, node_table, unseen
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
 
@@ -68,11 +71,49 @@ class Model:
     def equations_of(self, node: str | None) -> list[Equation]:
         return [equation for equation in self.equations.values() if equation.node == node]
 
-    def levels(self, node: str) -> int:
-        """How many labels a node has, or 0 for a number."""
-        if self.nodes[node].kind == "latent":
-            return self.equations_of(node)[0].levels
-        return len(self.schema.columns[node].levels or ()) if node in self.schema.columns else 0
+    @cached_property
+    def action(self) -> Node | None:
+        """The node that a policy sets, if the study has one."""
+        return next((node for node in self.nodes.values() if node.phase == Phase.ACTION), None)
+
+    @property
+    def behaviour(self) -> list[Equation]:
+        """The action's equations: the behaviour policy, which made the records."""
+        return self.equations_of(self.action.name) if self.action else []
+
+    @property
+    def dynamics(self) -> list[Equation]:
+        """The `stated` equations of all nodes but the action."""
+        return [e for e in self.stated if self.nodes[e.node].phase != Phase.ACTION]
+
+    @property
+    def copula_site(self) -> str:
+        """The name of the states' correlations, among the parameters."""
+        return apart("copula", {*self.nodes, *self.equations, *self.sites})
+
+    def correlations_from(self, given: Tensor, draws: int = -1) -> Tensor:
+        """A value of the `copula_site`, checked and laid out as a `Copula` has it."""
+        listed = self.schema.states
+        shape = 2, self.schema.worlds, len(listed), len(listed)
+        with suppress(RuntimeError):  # Another shape.
+            matrices = given.double().reshape(draws, *given.shape[-4:]).expand(-1, *shape)
+            if matrices.shape[-2:] == given.shape[-2:] and corr_matrix.check(matrices).all():
+                order = [listed.index(state) for state in self.states]
+                return matrices[..., order, :][..., order]
+        raise ModelError(
+            f"The site {self.copula_site!r} needs correlation matrices with the shape {shape}: "
+            "(first or later step, world, state, state). The first two axes may have length one."
+        )
+
+    @cached_property
+    def endings(self) -> set[Parent]:
+        """The nodes that can end a person's process."""
+        return {Parent(name) for name, node in self.nodes.items() if node.ends}
+
+    @cached_property
+    def worlds(self) -> dict[str, np.ndarray]:
+        """The worlds that are compared, as interventions: what each sets each attribute to."""
+        return dict(zip(self.schema.sensitive, self.schema.world_codes.T * 1.0, strict=True))
 
     def _named(self, phase: Phase | None, *kinds: str) -> tuple[str, ...]:
         rows = self.nodes.items()
@@ -124,7 +165,7 @@ class Model:
 
     @property
     def care_reads_outcomes(self) -> bool:
-        read = (x.node for e in self.equations_of(self.schema.action) for x in e.parents.values())
+        read = (x.node for e in self.behaviour for x in e.parents.values())
         return not self.unseen.isdisjoint(read)
 
     @cached_property
@@ -139,7 +180,11 @@ class Model:
     @property
     def likelihood(self) -> list[Equation]:
         """The equations of `scm.model`, which include the action's only if the user wrote it."""
-        return [e for e in self.equations.values() if e.declared or e.node != self.schema.action]
+        return [
+            e
+            for e in self.equations.values()
+            if e.declared or self.nodes[e.node] is not self.action
+        ]
 
     @property
     def stated(self) -> list[Equation]:
@@ -148,8 +193,8 @@ class Model:
 
     @property
     def compiled(self) -> bool:
-        """Whether every mechanism is the package's own, and so needs no turn at Pyro's handlers."""
-        return not any(e.declared or (e.sites and not e.kernel) for e in self.stated)
+        """Whether no mechanism needs a turn at Pyro's handlers, so that threads can run it."""
+        return all(e.mechanism.self_contained or not (e.declared or e.sites) for e in self.stated)
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -172,11 +217,7 @@ class Draws:
     parameters: Mapping[str, Tensor]
     shares: np.ndarray
     """The population's share of each group: (draw, world)."""
-    copula: np.ndarray
-    """Correlation of the states' noises: (draw, first or later step, world, state, state).
-
-    The axes of draws and of worlds have length one if it is the same in all.
-    """
+    copula: Copula
     exceptions: np.ndarray | None = None
     """The care's chance of an action where that is not allowed: (draw, world, action)."""
 
@@ -185,44 +226,16 @@ class Draws:
 
     def take(self, positions: np.ndarray | slice) -> Draws:
         parameters = {site: values[positions] for site, values in self.parameters.items()}
-        copula = self.copula[positions] if len(self.copula) > 1 else self.copula
         return replace(
             self,
             parameters=parameters,
             shares=self.shares[positions],
-            copula=copula,
+            copula=self.copula.take(positions),
             exceptions=None if self.exceptions is None else self.exceptions[positions],
         )
-
-    @cached_property
-    def _factored(self) -> dict[tuple, np.ndarray]:
-        return {}
-
-    def roots(self, step: int, states: Sequence[str]) -> Tensor:
-        """The Cholesky roots of the copula of these states: (draw, world, state, state)."""
-        if (key := (min(step, 1), tuple(states))) not in self._factored:
-            places = [self.model.states.index(name) for name in states]
-            copula = self.copula[:, key[0]][..., places, :][..., places]
-            self._factored[key] = np.linalg.cholesky(copula)
-        return torch.from_numpy(self._factored[key])
-
-    def recouplings(self, step: int, states: Sequence[str], slots: int) -> np.ndarray:
-        """(L_w - L) L⁻¹, for the `roots` L of a group and L_w of the world in each of its slots:
-        (draw, slot, state, state, group)."""
-        if (key := (min(step, 1), tuple(states), slots)) not in self._factored:
-            roots = self.roots(step, states).numpy()
-            ring = (np.arange(1, slots + 1)[:, None] + np.arange(roots.shape[1])) % roots.shape[1]
-            changes = (roots[:, ring] - roots[:, None]) @ np.linalg.inv(roots)[:, None]
-            self._factored[key] = np.moveaxis(changes, 2, -1)
-        return self._factored[key]
 
     def without_default_care(self) -> Draws:
         """Less the action's equations, unless the user wrote them, and what only they read."""
         model = replace(self.model, equations={e.name: e for e in self.model.likelihood}).trimmed()
         parameters = {site: x for site, x in self.parameters.items() if site in model.sites}
         return replace(self, model=model, parameters=parameters)
-
-
-def independent(model: Model) -> np.ndarray:
-    """The copula of states whose noises are unrelated."""
-    return np.tile(np.eye(len(model.states)), (1, 2, 1, 1, 1))

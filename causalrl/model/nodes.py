@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,7 @@ from causalrl.data.schema import (
 from causalrl.errors import ModelError, listing
 from causalrl.model.graph import drifting, lagged
 from causalrl.model.mechanism import as_mechanism
+from causalrl.model.spaces import Space
 from causalrl.model.specification import INITIAL, Specification, When
 
 _LAG = re.compile(rf"(.+){PREVIOUS}([2-9]|[1-9][0-9]+)?", re.DOTALL)
@@ -88,6 +89,10 @@ class Node:
     """Whether its last value stands, for others to read, at the stages where it does not exist."""
     constant: bool = False
     """Whether a value that stands acts as it did when it was new."""
+    space: Space = field(default_factory=Space)
+    """A recorded node's is its column's, and a latent node's is its mechanism's."""
+    ends: bool = False
+    """Whether any value but 0 ends the person's process, so that no node exists after it."""
 
     @property
     def always(self) -> bool:
@@ -252,6 +257,10 @@ def _with_design(nodes: dict[str, Node], spec: Specification, schema: Schema) ->
     for name, cases in fixed.items():
         read = {x: Parent(x) for x in sorted(variables_of(*(case[0] for case in cases)))}
         nodes[name] = replace(nodes[name], parents={**nodes[name].parents, **read}, fixed=cases)
+    for name in set(schema.columns) & set(nodes):
+        column = schema.columns[name]
+        space = Space(column.levels or (), column.ordered)
+        nodes[name] = replace(nodes[name], space=space, ends=name == schema.terminal)
     order = sorted(nodes, key=lambda name: (nodes[name].phase, reward in fixed and name in later))
     return {name: nodes[name] for name in order}
 

@@ -14,7 +14,8 @@ from causalrl.data import Trajectories
 from causalrl.data.conditions import holds, variables_of
 from causalrl.data.schema import STAGE, TIME, latest
 from causalrl.errors import ModelError, listing
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import FittedRows, Values
+from causalrl.model.equation import Equation
 from causalrl.model.model import Model
 from causalrl.model.nodes import Parent, Phase
 
@@ -207,6 +208,23 @@ class Records:
         """The rows that its mechanism describes, and that have a value and all of its parents."""
         rows = self.governed(equation.node, equation.name) & self.free(equation.node)
         return cells_of(rows & self.complete([Parent(equation.node), *equation.parents.values()]))
+
+    def fitted_rows(self, equation: Equation, cells: Cells) -> FittedRows:
+        """An equation's rows at these cells, in the first filling of the records."""
+        data, person = self.data, cells[0]
+        parents, value = self.inputs(equation, cells)
+        weights = data.evidence(equation.parents)[person]
+        staggered = np.ptp(data.start) and not data.schema.clock.irregular
+        return FittedRows(
+            equation.node,
+            data.schema,
+            {name: x[0].double() for name, x in parents.items()},
+            value[0].double(),
+            None if data.weights is None else torch.from_numpy(weights),
+            person,
+            data.world,
+            data.times[cells] if staggered and TIME in self.model.graph.dag else None,
+        )
 
     def observed(self, equation: Equation) -> Cells:
         """Those of its whole rows whose value was recorded, and not filled in."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from causalrl.data import Column
 from causalrl.errors import ModelError, listing
-from causalrl.model.equation import Equation, Values, prior_draw
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation, prior_draw
 from causalrl.model.graph import drifting
 from causalrl.model.handlers import seeded, unvalidated
 from causalrl.model.nodes import Node
@@ -32,7 +33,7 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
             f"nobody measured with latent=[{node.name!r}]."
         )
     smooth = rule.exact and rule.ordered and rule.width == 1
-    if node.kind == "latent" and not (equation.levels or smooth):
+    if node.kind == "latent" and not (equation.space.levels or smooth):
         raise ModelError(
             f"The latent trait {name!r} needs a continuous, Bernoulli or categorical distribution."
         )
@@ -83,7 +84,7 @@ def _check_labels(equation: Equation, levels: Sequence[Any], extremes: Tensor) -
     if isinstance(equation.rule, Deterministic):
         return
     stray = equation.rule.exact or bool(((extremes < 0) | (extremes >= len(levels))).any())
-    if stray or equation.levels not in (0, len(levels)):
+    if stray or equation.space.levels not in (0, len(levels)):
         raise ModelError(
             f"{equation.node!r} has the {len(levels)} labels {listing(levels)}, so the mechanism "
             f"of {equation.name!r} must give level numbers from 0 to {len(levels) - 1}. Return a "

@@ -69,7 +69,7 @@ def fair_inputs(model: Model, *, care: bool = False) -> tuple[Parent, ...]:
 def turning_points(model: Model) -> tuple[int, ...]:
     """The steps from which a decision meets other variables or other equations than before."""
     found, schema = set(), model.schema
-    for equation in (e for e in model.stated if e.node != schema.action):
+    for equation in model.dynamics:
         if STAGE in set(equation.parents) - equation.unread:
             found |= set(range(FEW_STAGES))
     found |= {(schema.horizon or 1) - 1} if schema.final else set()
@@ -188,8 +188,8 @@ class FairStates(Encoder):
         model, layout = self.frozen.model, {}
         for key in (*self.inputs, *(fair_inputs(model, care=True) if self.with_care else ())):
             levels = indicators(model.schema.columns.get(key.node))
-            if key.node in model.traits and model.levels(key.node) > 2:
-                levels = tuple(range(model.levels(key.node)))
+            if key.node in model.traits and model.nodes[key.node].space.levels > 2:
+                levels = tuple(range(model.nodes[key.node].space.levels))
             name = apart(str(key), model.nodes) if key.lag else key.node
             layout[key] = name, key.node in model.states or key.node in model.affected, levels
         return layout

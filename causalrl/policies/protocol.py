@@ -213,7 +213,7 @@ def ask(
     probabilities, memory = unmasked_probabilities(policy, visit, memory)
     if not visit.schema.restricts or isinstance(policy, Reading):
         return probabilities, memory
-    warning = warning and visit.schema.exists(str(visit.schema.action), visit.step)
+    warning = warning and visit.schema.decides_at(visit.step)
     if warning and (barred := (probabilities * ~visit.choices).sum(0) > 1e-9).any():
         warn(
             f"The policy chose {listing(np.array(visit.schema.actions, object)[barred])} where "
@@ -240,7 +240,7 @@ def unmasked_probabilities(
         memory = checked_memory(memory, len(visit))
     if ours.actions == theirs.actions:
         return probabilities, memory
-    columns = (schema.columns[str(schema.action)] for schema in (ours, theirs))
+    columns = (schema.action_column for schema in (ours, theirs))
     places = recode(np.arange(float(len(ours.actions))), *columns).astype(int)
     return probabilities @ np.eye(len(theirs.actions))[places], memory
 

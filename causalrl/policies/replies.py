@@ -76,7 +76,7 @@ def _advice(schema: Schema, name: str) -> str:
 
 def probabilities_of(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray:
     """A user's answer as (row, action), refusing anything that could pass for a decision."""
-    column, actions = schema.columns[str(schema.action)], len(schema.actions)
+    column, actions = schema.action_column, len(schema.actions)
     indexed = isinstance(answer, pd.Series | pd.DataFrame)
     if indexed and answer.index.sort_values().equals(now.index):
         answer = answer.sort_index()

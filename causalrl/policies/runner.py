@@ -22,11 +22,14 @@ from causalrl.policies.visit import Memory, Visit, remembered
 
 
 def visit_of(worlds: Worlds, ids: np.ndarray, *, others: bool, like: Visit | None = None) -> Visit:
-    """The real world or the other ones, flattened from (draw, slot, person).
+    """The real world or the other ones, flattened from (draw, world, person).
 
     Whatever is missing from `like`, the recorded visit, is missing in every world.
     """
-    schema, shape = worlds.schema, (len(worlds.draws), worlds.slots if others else 1, len(worlds))
+    schema, shape = (
+        worlds.schema,
+        (len(worlds.draws), worlds.n_others if others else 1, len(worlds)),
+    )
 
     def flat(name: str, lag: int, recorded: np.ndarray | None) -> np.ndarray:
         source = worlds.others if others and (name, lag) in worlds.others else worlds.factual
@@ -46,7 +49,7 @@ class PolicyRunner:
     """Asks policies at every step of one run, and keeps each world's memory.
 
     With `data`, the real world is the records, gaps and all. Without, it is the simulated one.
-    Answers are (draw, slot, person, action), one array for each policy.
+    Answers are (draw, world, person, action), one array for each policy.
     """
 
     def __init__(
@@ -83,7 +86,7 @@ class PolicyRunner:
             memory = remembered(self._memories.get((others, k)), kept)
             answer, self._memories[others, k] = ask(policy, visit, memory)
             found.append(
-                answer.reshape(-1, worlds.slots if others else 1, len(worlds), answer.shape[1])
+                answer.reshape(-1, worlds.n_others if others else 1, len(worlds), answer.shape[1])
             )
         return found
 

@@ -90,7 +90,7 @@ class Visit:
     @classmethod
     def read(cls, schema: Schema, now: pd.DataFrame, previous_action: pd.Series | None) -> Visit:
         """The inverse of `frame` and `previous_labels`, but for the step, which is left at 0."""
-        names, action = (*schema.baseline, *schema.states), schema.columns[str(schema.action)]
+        names, action = (*schema.baseline, *schema.states), schema.action_column
         timed = schema.has_time and not schema.counted
         if absent := [n for n in (*names, *[schema.time] * timed) if n not in now]:
             raise DataError(f"The rows lack {listing(absent)}. Leave a missing state blank.")
@@ -122,7 +122,7 @@ class Visit:
     @property
     def actionless(self) -> np.ndarray:
         """The rows that have no action to give: there is no decision, and no known arm is kept."""
-        if self.schema.exists(str(self.schema.action), self.step):
+        if self.schema.decides_at(self.step):
             return np.zeros(len(self), bool)
         return np.isnan(self.previous_action) | (not self.schema.kept)
 
@@ -190,14 +190,14 @@ class Visit:
         return Visit(schema, self.step, self.ids, time, values, previous, passing=self.passing)
 
 
-def worlds_before(visit: Visit, draws: Draws, slots: int, *, resumed: bool) -> Worlds:
+def worlds_before(visit: Visit, draws: Draws, n_others: int, *, resumed: bool) -> Worlds:
     """The visit's people, before their first step or, if `resumed`, at their last one."""
     clock = draws.model.schema.clock
     given = {name: visit.values[name] for name in draws.model.fixed}
     given[TIME] = visit.time - visit.step * clock.step
     if clock.irregular:  # Its clock runs on from the last visit.
         given[TIME] = visit.time - np.nan_to_num(visit.values[ELAPSED])
-    worlds = Worlds(draws, visit.world, given, slots)
+    worlds = Worlds.in_ring(draws, visit.world, given, n_others)
     if resumed:
         worlds.set_step(visit.step - 1)
     return worlds

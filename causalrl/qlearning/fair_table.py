@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.names import apart
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
 from causalrl.errors import CausalRLError
@@ -20,7 +20,7 @@ from causalrl.qlearning.transitions import fair_histories
 
 def fair_table(frozen: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
     """A row for each step, in the decision layout, indexed by (person, step) positions."""
-    rng, schema = stream(seed, 9), data.schema
+    rng, schema = stream(seed, Stream.FAIR_TABLE), data.schema
     fair = FairStates.of(frozen, data, rng)
     sampled, (person, step) = fair_histories(fair, data, 1, rng), np.nonzero(data.followed)
     columns: dict[str, Any] = {schema.id: data.ids[person]}
@@ -53,7 +53,7 @@ def cross_fitted(
             "Cross-fitting needs from 2 folds to one per person, and two people in each group."
         )
     fold, parts = np.empty(len(data), int), []
-    order = np.lexsort((stream(seed, 10).random(len(data)), data.world))
+    order = np.lexsort((stream(seed, Stream.FOLDS).random(len(data)), data.world))
     fold[order] = np.arange(len(data)) % folds
     for k in range(folds):
         own = np.flatnonzero(fold == k)

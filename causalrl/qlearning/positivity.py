@@ -163,7 +163,7 @@ def _of_action(
 
 def find_violations(data: Trajectories) -> tuple[PositivityViolation, ...]:
     """Among the decisions at which each action was allowed."""
-    schema, actions = data.schema, data.values[str(data.schema.action)]
+    schema, actions = data.schema, data.taken
     person, step = np.nonzero(data.attended & ~np.isnan(actions))
     if len(person) > (most := allowance(_MOST_ROWS)):
         shortcut(f"The search for what care never did read {most:,} decisions.")

@@ -112,7 +112,7 @@ def permitted(objections: np.ndarray | None, choices: np.ndarray | None) -> np.n
 
 def _untried(data: Trajectories) -> np.ndarray:
     """The actions that some group never got, though chance alone would have given it several."""
-    schema, taken = data.schema, data.values[str(data.schema.action)]
+    schema, taken = data.schema, data.taken
     person, step = np.nonzero(data.decided & ~np.isnan(taken))
     counts = np.zeros((schema.worlds, len(schema.actions)))
     np.add.at(counts, (data.world[person], taken[person, step].astype(int)), 1)

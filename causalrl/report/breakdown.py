@@ -105,7 +105,7 @@ def _by_person(data: Trajectories, chances: np.ndarray) -> np.ndarray:
 
 
 def recorded_actions(data: Trajectories, *, weighted: bool) -> Breakdown:
-    taken = data.values[str(data.schema.action)][data.attended]
+    taken = data.taken[data.attended]
     amounts = _by_person(data, taken[:, None] == np.arange(len(data.schema.actions)))
     return Breakdown.of(groups_of(data), amounts, data.mass if weighted else None)
 

@@ -17,7 +17,8 @@ from causalrl.errors import CausalRLError
 from causalrl.evaluation.likelihood import Scored, likelihood_factors, log_likelihood, predictions
 from causalrl.inference.fit import Fit
 from causalrl.inference.latent.imputation import complete
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation
 from causalrl.model.model import Draws
 from causalrl.report.storable import storable
 

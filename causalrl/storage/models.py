@@ -13,7 +13,9 @@ from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
 from causalrl.mechanisms.default import Default
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.copula import Copula
+from causalrl.model.equation import Equation
 from causalrl.model.graph import Graph
 from causalrl.model.mechanism import Idle, Mechanism
 from causalrl.model.model import Draws, Model
@@ -53,14 +55,14 @@ def _probe(equation: Equation, parameters: Values) -> dict[str, Any]:
 
 def draws_to_dict(draws: Draws) -> dict[str, Any]:
     parameters = {site: values.numpy() for site, values in draws.parameters.items()}
-    return {"parameters": parameters, "shares": draws.shares, "copula": draws.copula}
+    return {"parameters": parameters, "shares": draws.shares, "copula": draws.copula.correlations}
 
 
 def draws_from_dict(model: Model, saved: Mapping[str, Any]) -> Draws:
     parameters = {site: torch.from_numpy(values) for site, values in saved["parameters"].items()}
     copula = saved["copula"]  # One that all draws and worlds share may come without those axes.
     copula = copula[None, :, None] if copula.ndim == 3 else copula
-    return Draws(model, parameters, saved["shares"], copula)
+    return Draws(model, parameters, saved["shares"], Copula(model.states, copula))
 
 
 def graph_to_dict(graph: Graph) -> dict[str, Any]:

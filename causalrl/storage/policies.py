@@ -147,7 +147,7 @@ def policy_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Sa
         capacity_constraint,
     )
     dilution = restored(Dilution, saved["dilution"]) if saved.get("dilution") else None
-    more: dict[str, Any] = {"dilution": dilution, "_familiar": familiar, "_source": source}
+    more: dict[str, Any] = {"dilution": dilution, "_training_range": familiar, "_source": source}
     if "network" in saved:
         return Smooth(*parts, restored(Network, saved["network"]), **more)
     if "caution" in saved:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance
 from causalrl.data import Trajectories
 from causalrl.evaluation.constant_policies import ranked_actions
@@ -95,6 +95,11 @@ class PolicySearch:
         blank = Smooth(self.data.schema, q_models, (1, int(self.exact)))
         draws = spread_over(self.draws, draws_for(self.data, self.goal))
         search = ActorCritic(
-            blank, draws, self.data, self.goal, stream(self.plan.seed, 18), excusing
+            blank,
+            draws,
+            self.data,
+            self.goal,
+            stream(self.plan.seed, Stream.POLICY_SEARCH),
+            excusing,
         )
         return [self._within_capacity(x) for x in search.path(levels, self.plan.progress)]

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Schema, Trajectories
 from causalrl.engine.layers import Decide, FreshNoise
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.errors import CausalRLError, listing
-from causalrl.evaluation.deployed import ValueDefinition, living
+from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.people import WithBlanks, people_like
 from causalrl.evaluation.plan import Plan, cost
 from causalrl.model.model import Draws
@@ -40,7 +40,7 @@ def limits_of(capacity: Any, schema: Schema) -> np.ndarray:
     example = f"such as {{{schema.actions[-1]!r}: 0.2}}"
     if not isinstance(capacity, Mapping) or not capacity:
         raise CausalRLError(f"capacity gives the largest share for some actions, {example}.")
-    limits, column = np.ones(len(schema.actions)), schema.columns[str(schema.action)]
+    limits, column = np.ones(len(schema.actions)), schema.action_column
     for action, share in capacity.items():
         if not isinstance(share, Real) or not 0 <= float(share) <= 1:
             raise CausalRLError(f"A capacity is a share from 0 to 1, {example}, not {share!r}.")
@@ -97,7 +97,7 @@ class _DualSolver(Decide):
         visit = self.asked.visit(worlds, others=False)
         scores, sample, self.memories[0] = self.policy.scores(visit, self.memories[0])
         people, schema = self.weights.ravel(), worlds.schema
-        decides = schema.exists(str(schema.action), worlds.step)
+        decides = schema.decides_at(worlds.step)
         mixed = self.policy.dilution
         lot = mixed.probabilities(np.isfinite(scores)) if mixed else np.zeros(scores.shape)
         if not decides:  # The action stands, so there is nothing to ration.
@@ -130,11 +130,11 @@ def rationed(
     wanted, each = _PEOPLE * plan.crowd, goal.horizon * cost(draws.model, policy.replays, 1)
     if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
-    draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, 17)
+    draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, Stream.CAPACITY)
     crowd = people_like(data, draws, int(people / len(draws)), plan, mirrored=False)
     worlds = crowd.population.worlds(draws, others=False)
     market = _DualSolver(rng, policy, limits, WithBlanks(policy, crowd), crowd.weights)
-    for _ in living(worlds, run(worlds, [market, FreshNoise(rng)], goal.horizon)):
+    for _ in run(worlds, [market, FreshNoise(rng)], goal.horizon):
         market.weights[worlds.real(data.schema.terminal) > 0] = 0
     counts = np.array(market.counts)
     priced = counts[: len(market.prices)]

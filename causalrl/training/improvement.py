@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.errors import warn
 from causalrl.evaluation.constant_policies import OFTEN, unfamiliar
 from causalrl.evaluation.deployed import values
@@ -45,7 +45,7 @@ def confident_policies(workshop: PolicySearch, confidence: float) -> Sequence[Co
     """
     trainer, data = workshop.trainer, workshop.data
     care = Confident(data.schema, (trainer.critic(confidence=confidence),), reach=0.0)
-    rng = stream(trainer.seed, 36)
+    rng = stream(trainer.seed, Stream.IMPROVEMENT)
     records, draws = complete(workshop.draws.take(slice(1)), data, rng), workshop.draws
     usual, forced = cache(lambda: _value(care, workshop)), _departures(care, workshop)
 

@@ -21,7 +21,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
 from causalrl.data import Trajectories
@@ -75,7 +75,7 @@ class Optimism:
         splits = self.overall if group is None else self.by_group.get(group, self.overall)
         size = max(splits.mean(), 0)
         error = np.hypot(splits.std(ddof=1) / np.sqrt(len(splits)), _OWN_DOUBT * size)
-        noise = stream(seed, 31).standard_normal(len(value.draws))
+        noise = stream(seed, Stream.OPTIMISM_NOISE).standard_normal(len(value.draws))
         return replace(value, draws=value.draws - size + error * (noise - noise.mean()))
 
 
@@ -159,7 +159,7 @@ class CrossFit:
         most = max(int(allowance(_MOST_DECISIONS) / self.fitted.lengths.mean()), 300)
         if most < len(self.shared):
             shortcut(f"The policy's optimism was measured on {most:,} of its people.")
-        chosen = stream(self.plan.seed, 30).permutation(self.shared)[:most]
+        chosen = stream(self.plan.seed, Stream.OPTIMISM_PEOPLE).permutation(self.shared)[:most]
         return self.fitted.take(np.sort(chosen))
 
     @property
@@ -170,7 +170,7 @@ class CrossFit:
     @cached_property
     def _halves(self) -> list[np.ndarray]:
         """Each split's two, one after the other. Every group is dealt evenly between them."""
-        rng, world = stream(self.plan.seed, 34), self._people.world
+        rng, world = stream(self.plan.seed, Stream.OPTIMISM_SPLITS), self._people.world
         orders = (np.lexsort((rng.random(len(world)), world)) for _ in range(self._splits))
         return [np.sort(order[side::2]) for order in orders for side in (0, 1)]
 
@@ -178,7 +178,7 @@ class CrossFit:
     def _models(self) -> Draws:
         """θ for each half. Its people count twice, so that priors shrink it as they do the fit."""
         centre, people = self.fit.centre, self._people
-        completed = complete(centre, people, stream(self.plan.seed, 32))
+        completed = complete(centre, people, stream(self.plan.seed, Stream.OPTIMISM_IMPUTATION))
         filled = {node: completed.values[node] for node in completed.gapped}
         records = Records.of(centre.model, people, filled)
         return perturbed(centre, [records.take(half.repeat(2)) for half in self._halves])

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance
 from causalrl.data import Trajectories
 from causalrl.engine.simulation import simulate
@@ -96,7 +96,12 @@ class Trainer:
 
     def critic(self, encoder: Encoder | None = None, confidence: float | None = None) -> QModel:
         """By default, on the model's fair states. With a `confidence`, Q has a posterior."""
-        data, fit, training, rng = self.data, self.fit, self.training, stream(self.seed, 12)
+        data, fit, training, rng = (
+            self.data,
+            self.fit,
+            self.training,
+            stream(self.seed, Stream.FAIR_STATES),
+        )
         sure = confidence is not None
         if encoder is None:
             assert fit is not None
@@ -120,5 +125,7 @@ class Trainer:
         if shorter and fit:
             critic = self._best_lookahead([*shorter, critic], fit.centre)
         if confidence is not None:
-            return with_doubt(critic, rows, data, training, confidence, stream(self.seed, 19))
+            return with_doubt(
+                critic, rows, data, training, confidence, stream(self.seed, Stream.Q_POSTERIOR)
+            )
         return replace(critic, convergence=replace(critic.convergence, simulated=simulated))

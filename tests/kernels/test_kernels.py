@@ -103,7 +103,7 @@ def equations(form):
     draft = Equation("y", "y", parents, LEVELS, mechanism, False, {}, NoiseRule())
     quick = compiled(draft, {})
     plain = replace(quick)
-    plain.__dict__["kernel"] = None
+    plain.__dict__["_bind"] = lambda *_: causalrl.Bound()
     return quick, plain
 
 
@@ -137,7 +137,7 @@ def test_density_abduction_and_replay(case):
     given = case.weights, case.parents
     # Values from other rows are often unlikely, or against the action.
     for value in case.value, case.value.roll(1, 1):
-        assert case.quick._quickly("log_density", *given, value) is not None
+        assert case.quick._bound(*given).log_prob(given[1], value) is not None
         close(*(e.log_density(*given, value) for e in (case.quick, case.plain)))
     close(*(e.abduct(*given, case.value, case.noise) for e in (case.quick, case.plain)), 1e-6)
     close(*(e.replay(*given, case.noise) for e in (case.quick, case.plain)))
@@ -163,6 +163,8 @@ def test_the_gradient_and_the_hessian(case):
     quick, plain = (Objective(records, [e]) for e in (case.quick, case.plain))
     for objective in quick, plain:
         objective.rows, objective.masses = [rows], [mass]
+    fitted = SimpleNamespace(parents=rows, value=rows["y"], weights=mass)
+    quick._compiled, plain._compiled = case.quick.mechanism.log_posterior(fitted), None
     points = quick.coordinates.point(case.weights).numpy()
     close(*(x.gradient(points[0], 2.0)[1] for x in (quick, plain)), 1e-7)
     close(*(np.diff(x.log_posteriors(points)) for x in (quick, plain)))

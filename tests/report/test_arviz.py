@@ -172,14 +172,17 @@ def test_the_likelihood_includes_the_copula(cut):
         kind = dist.Bernoulli(0.5) if node in cut else dist.Normal(0.0, 1.0)
         scm.mechanism(lambda g, kind=kind: kind, node=node)
     posterior = scm.fit(data, draws=2)
-    r, (x, y) = posterior._fit.draws.copula[0, 0, 0, 0, 1], (data.values[n][:, 0] for n in "xy")
+    r, (x, y) = (
+        posterior._fit.draws.copula.correlations[0, 0, 0, 0, 1],
+        (data.values[n][:, 0] for n in "xy"),
+    )
     exact = {
         "": stats.multivariate_normal([0, 0], [[1, r], [r, 1]]).logpdf(np.c_[x, y]),
         "x": stats.norm.logpdf(y) + stats.norm.logcdf((2 * x - 1) * r * y / np.sqrt(1 - r**2)),
         "xy": np.log(0.25 + np.where(x == y, 1, -1) * np.arcsin(r) / 2 / np.pi),
     }[cut]
     found = posterior.to_arviz(log_likelihood=True).log_likelihood["person"][0, 0]
-    assert posterior._fit.centre.copula[0, 0, 0, 0, 1] == pytest.approx(0.85, abs=0.05)
+    assert posterior._fit.centre.copula.correlations[0, 0, 0, 0, 1] == pytest.approx(0.85, abs=0.05)
     np.testing.assert_allclose(found, exact, atol=0.03 if cut == "xy" else 1e-5)
 
 

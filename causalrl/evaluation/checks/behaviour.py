@@ -43,7 +43,7 @@ def _kinds(data: Trajectories) -> Iterator[tuple[str, np.ndarray]]:
 
 def _effects(data: Trajectories, chosen: np.ndarray) -> Iterator[Effect]:
     schema, person = data.schema, np.nonzero(data.attended)[0]
-    taken, mass = data.values[str(schema.action)][data.attended], data.mass[person]
+    taken, mass = data.taken[data.attended], data.mass[person]
     errors = (taken[:, None] == np.arange(len(schema.actions))) - chosen
     groups = [
         (f" in the group {x!r}", data.world[person] == k) for k, x in enumerate(schema.world_names)
@@ -78,7 +78,7 @@ def recorded_actions(fit: Fit, data: Trajectories, chosen: np.ndarray) -> Check:
         "wrong. Let it read the past with history=True, or write the action's mechanism."
     )
     check = judge("recorded actions", list(_effects(data, chosen)) or too_few(0), advice)
-    for equation in fit.centre.model.equations_of(data.schema.action):
+    for equation in fit.centre.model.behaviour:
         figures = {} if equation.declared else fit.diagnostics.get(equation.name, {})
         if found := problems("the logged care", figures, len(fit.draws)):
             return replace(check, passed=False, outcome="failed", finding=" ".join(found))

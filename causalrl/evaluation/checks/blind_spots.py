@@ -140,7 +140,7 @@ def _on_course(data: Trajectories, chosen: np.ndarray) -> np.ndarray:
 
     A policy that always treats never meets someone who went untreated at the last step.
     """
-    taken = data.values[str(data.schema.action)][data.attended]
+    taken = data.taken[data.attended]
     agreed = np.ones(data.present.shape)
     own = np.take_along_axis(chosen, np.nan_to_num(taken).astype(int)[:, None], 1)[:, 0]
     agreed[data.attended] = np.where(np.isnan(taken), 1, own)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from causalrl._runtime.seeds import stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Trajectories
 from causalrl.evaluation.checks import blind_spots, decisions
@@ -53,14 +53,16 @@ class CheckContext:
         most = max(int(allowance(_MOST_ROWS) / data.lengths.mean()), 200)
         if most < len(data):
             shortcut(f"The checks read {most:,} of the {len(data):,} people.")
-        checked = np.sort(stream(seed, 5).permutation(data.representatives())[:most])
-        rng, centre = stream(seed, 6), fit.centre
+        checked = np.sort(
+            stream(seed, Stream.CHECKED_PEOPLE).permutation(data.representatives())[:most]
+        )
+        rng, centre = stream(seed, Stream.MODEL_CHECKS), fit.centre
         records = complete(centre, replace(data.take(checked), weights=None), rng)
         predictions, table = checks.predictive(centre, records, rng)
         of_model = [
             *noise_checks(centre, records, rng),
             predictions,
-            group_records(fit, records, stream(seed, 33)),
+            group_records(fit, records, stream(seed, Stream.GROUP_RECORDS)),
             checks.extrapolation(centre, records, rng),
             blind_spots.group_sizes(data),
             checks.inference(fit),
@@ -99,7 +101,7 @@ class CheckContext:
         if care:
             yield recorded_actions(self.fit, data, chosen)
         elif isinstance(policy, Reading):  # It has no deployed unfairness, in which none is blank.
-            rng = stream(self.seed, 14)
+            rng = stream(self.seed, Stream.POLICY_CHECKS)
             yield decisions.blanks(policy, self.fit.audited, self.records, tolerance, rng)
         else:
             yield blind_spots.overlap(data, self.care[data.attended], self.violations, chosen)

@@ -20,7 +20,8 @@ from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.errors import listing
 from causalrl.evaluation.checks.check import Effect
-from causalrl.model.model import Draws, independent
+from causalrl.model.copula import Copula
+from causalrl.model.model import Draws
 from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy, answers
 
@@ -69,7 +70,7 @@ def with_given(
 ) -> dict[str, np.ndarray]:
     """These values, and the states that they would have led to in each person's own world."""
     data = records.data
-    worlds = Worlds.of(replace(centre, copula=independent(centre.model)), data, 1)
+    worlds = Worlds.of(replace(centre, copula=Copula.independent(centre.model.states)), data, 1)
     worlds.others.clear()
     states = {name: data.values[name].copy() for name in data.schema.states}
     layers = (

@@ -16,8 +16,8 @@ from scipy import special
 from causalrl.constants.checks import FEWEST
 from causalrl.data import Column
 from causalrl.evaluation.checks.check import Check, Effect, checked_equations
-from causalrl.inference.effects.balance import NormalScores
 from causalrl.inference.fit import Fit
+from causalrl.mechanisms.regression.balance import NormalScores
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Phase
@@ -89,7 +89,7 @@ def _contrasts(records: Records, node: str) -> Iterator[tuple[str, np.ndarray]]:
     if steps[data.followed].any():
         yield "the trend of ", (steps - steps[data.followed].mean()) / steps[data.followed].std()
     if data.schema.action:
-        taken = data.values[data.schema.action]
+        taken = data.taken
         if phase == Phase.STATE:
             taken = np.c_[np.full(len(data), np.nan), taken[:, :-1]]
         known = ~np.isnan(taken)

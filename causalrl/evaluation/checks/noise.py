@@ -127,7 +127,7 @@ def _replicated(centre: Draws, records: Records, rng: np.random.Generator) -> np
     model, data = centre.model, records.data
     drawn = rng.standard_normal((_REPLICATES, *data.present.shape, len(model.states)))
     for later, steps in enumerate((slice(1), slice(1, None))):
-        roots = centre.roots(later, model.states)[0].numpy()
+        roots = centre.copula.roots(later, model.states)[0]
         for group, root in enumerate(roots):
             own = data.world % len(roots) == group
             drawn[:, own, steps] = drawn[:, own, steps] @ root.T

@@ -33,7 +33,7 @@ def known_propensities(given: Any, data: Trajectories) -> np.ndarray:
             f"name, a table such as {_example(data)}, an array or one number. It is a "
             f"{type(given).__name__}." + " Wrap a function in causalrl.Rule." * callable(given)
         )
-    recorded = data.decided & ~np.isnan(data.values[str(data.schema.action)])
+    recorded = data.decided & ~np.isnan(data.taken)
     probabilities = np.where(recorded, probabilities, 1.0)
     _check_range(probabilities, data)
     _check_frequencies(probabilities, recorded, data)
@@ -194,7 +194,7 @@ def _check_range(probabilities: np.ndarray, data: Trajectories) -> None:
 def _check_frequencies(probabilities: np.ndarray, recorded: np.ndarray, data: Trajectories) -> None:
     """Whatever came before, those who got an action, weighted by 1 / p, are as many as those who
     could have (Horvitz and Thompson 1952). The chance of treatment, given for everyone, fails."""
-    actions = np.nan_to_num(data.values[str(data.schema.action)], nan=-1).astype(int)
+    actions = np.nan_to_num(data.taken, nan=-1).astype(int)
     person, step = np.nonzero(recorded & (probabilities < 1))
     taken = actions[person, step, None] == np.arange(len(data.schema.actions))
     before = np.where(step > 0, actions[person, step - 1], -1)

@@ -11,13 +11,13 @@ from torch import Tensor
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.inference.copula.correlation import Correlation, posterior
 from causalrl.kernels.copula import redraw
+from causalrl.model.copula import OPEN, Copula
 from causalrl.model.equation import Equation
-from causalrl.model.model import Draws, Model, independent
+from causalrl.model.model import Draws, Model
 from causalrl.model.records import Cells, Records
 
 _ROUNDS, _MOST_ROWS, _FEWEST_ROWS = 120, 10_000, 10
 _FIRST_AND_LATER = slice(1), slice(1, None)
-_OPEN = 8.0  # A normal score that stands for no bound.
 
 
 def _joined(model: Model) -> list[Equation]:
@@ -44,7 +44,7 @@ def noise_ends(draw: Draws, records: Records, cells: Callable[[Equation], Cells]
     """
     states, fillings = draw.model.states, max(map(len, records.values.values()))
     ends = torch.zeros(2, len(states), fillings, *records.data.present.shape).double()
-    far = torch.tensor([-_OPEN, _OPEN], dtype=torch.float64)
+    far = torch.tensor([-OPEN, OPEN], dtype=torch.float64)
     ends += far.view(2, 1, 1, 1, 1)
     for equation in _joined(draw.model):
         if len((at := cells(equation))[0]):
@@ -71,14 +71,14 @@ def _refined(start: np.ndarray, ends: Tensor, rounds: int, rng: np.random.Genera
     Each noise is drawn between its ends given the others, as in Hoff (2007), and R becomes their
     correlation. The result is the mean of the later rounds.
     """
-    told = (ends.abs() < _OPEN - 0.5).any(0)
+    told = (ends.abs() < OPEN - 0.5).any(0)
     states, rows = np.flatnonzero(told.any(1)), np.flatnonzero(told.any(0))
     if (told.sum(0) > 1).sum() < 2 or (ends[1] - ends[0])[states][:, rows].max() < 1e-9:
         return start
     if len(rows) > (most := allowance(_MOST_ROWS)):
         shortcut(f"The correlations between states were refined on {most:,} rows.")
         rows = rng.permutation(rows)[:most]
-    lower, upper = ends[:, states][..., rows].nan_to_num().clamp(-_OPEN, _OPEN).contiguous().numpy()
+    lower, upper = ends[:, states][..., rows].nan_to_num().clamp(-OPEN, OPEN).contiguous().numpy()
     noise = ((lower + upper) / 2).clip(-5, 5)
     trail = [_correlation(start[np.ix_(states, states)], 0.9)]
     vague = np.flatnonzero((upper - lower > 1e-9).any(1))
@@ -131,11 +131,11 @@ def _splitting(model: Model, state: str, step: int) -> tuple[str, ...]:
 
 def fit_copula(
     centre: Draws, records: Records, rng: np.random.Generator, count: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Copula, Copula]:
     """The copula's centre, and so many draws of it. Without draws, a quicker estimate will do."""
     model, data, schema = centre.model, records.data, records.data.schema
     if len(model.states) < 2:
-        return independent(model), independent(model)
+        return Copula.independent(model.states), Copula.independent(model.states)
     order = [model.states.index(name) for name in schema.states]
     twins = np.full((2, len(order), *data.present.shape), np.nan)
     twice = centre.take(np.zeros(2, int))
@@ -158,6 +158,6 @@ def fit_copula(
             np.unique(schema.world_codes[:, x], axis=0, return_inverse=True)[1] for x in columns
         ]
         found.append(posterior(pooled, own, groups, count, rng))
-    back = np.argsort(order)
     middle, draws = (np.stack(np.broadcast_arrays(*x), 1) for x in zip(*found, strict=True))
-    return middle[..., back, :][..., back], draws[..., back, :][..., back]
+    middle, draws = (Copula(schema.states, x).among(model.states) for x in (middle, draws))
+    return Copula(model.states, middle), Copula(model.states, draws)

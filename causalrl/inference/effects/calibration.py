@@ -25,11 +25,11 @@ import numpy as np
 import torch
 
 from causalrl._runtime.parallel import end_to_end
-from causalrl.inference.effects.estimating import EstimatingEquations, estimating_equations
 from causalrl.inference.laplace import Normal
 from causalrl.inference.latent.quadrature import Marginal
 from causalrl.inference.objective import Objective
-from causalrl.mechanisms.default import form_of
+from causalrl.model.bound import EstimatingEquations
+from causalrl.model.mechanism import Mechanism
 from causalrl.model.records import Records
 
 _NEWTON_STEPS, _PROBES, _TRAIT_DRAWS = 6, 4, 8
@@ -41,7 +41,7 @@ _POOR = 4.0  # Draws that miss the moments by two standard errors.
 class Calibration:
     """The map θ → θ + shift + (matrix - I)(θ - centre), for some of a block's coordinates."""
 
-    span: slice
+    span: np.ndarray | slice
     shift: np.ndarray
     matrix: np.ndarray
 
@@ -117,7 +117,9 @@ def _misfit(equations: EstimatingEquations, shift: np.ndarray, root: np.ndarray)
     return float(np.nan_to_num((moments / sizes @ precision * moments / sizes).mean(), nan=np.inf))
 
 
-def _calibrated(equations: EstimatingEquations, covariance: np.ndarray, span: slice) -> Calibration:
+def _calibrated(
+    equations: EstimatingEquations, covariance: np.ndarray, span: np.ndarray
+) -> Calibration:
     """Both maps for one regression. They are linear, so where its means are far from linear in its
     weights they may leave the draws further from the records, and are then not used."""
     root = np.linalg.cholesky(covariance)
@@ -132,13 +134,17 @@ def _calibrated(equations: EstimatingEquations, covariance: np.ndarray, span: sl
 
 def _all_equations(
     objective: Objective, records: Records, normal: Normal
-) -> Iterator[tuple[EstimatingEquations, np.ndarray, slice]]:
-    """For each default regression in a block: its equations, its covariance and its place."""
+) -> Iterator[tuple[EstimatingEquations, np.ndarray, np.ndarray]]:
+    """For each set of equations in a block: the set, its covariance and its place."""
     coordinates = objective.coordinates
     spans = dict(zip(coordinates.shapes, end_to_end(coordinates.sizes), strict=True))
     for equation in (e for e in objective.equations if e.sites):
-        start = spans[next(iter(equation.sites))].start
-        for equations, span in estimating_equations(records, equation, normal.mean, start):
+        if any(parent.node in records.model.moving for parent in equation.parents.values()):
+            continue
+        own = np.concatenate([np.r_[spans[site]] for site in equation.sites])
+        rows = records.fitted_rows(equation, records.whole(equation))
+        for part, equations in equation.mechanism.estimating_equations(rows, normal.mean[own]):
+            span = own[part]
             yield equations, normal.root[span] @ normal.root[span].T, span
 
 
@@ -152,7 +158,7 @@ def _with_even_traits(objective: Marginal, normal: Normal) -> Iterator[Records]:
     parameters = objective.coordinates.parameters(torch.from_numpy(normal.mean[None]))
     drawn = objective.sample(parameters, _TRAIT_DRAWS, np.random.default_rng(0))
     for name, values in drawn.items():
-        if records.model.levels(name) or records.model.nodes[name].parents:
+        if records.model.nodes[name].space.levels or records.model.nodes[name].parents:
             continue
         for row in values.numpy():
             means = np.bincount(data.world, row * data.mass, data.schema.worlds)
@@ -164,7 +170,8 @@ def _with_even_traits(objective: Marginal, normal: Normal) -> Iterator[Records]:
 
 def _given_traits(objective: Marginal, normal: Normal) -> list[Calibration]:
     """Shifts alone, averaged over the traits. The marginal likelihood is by person already."""
-    if not any(form_of(equation.mechanism) for equation in objective.equations):
+    offers = (type(e.mechanism).estimating_equations for e in objective.equations)
+    if all(method is Mechanism.estimating_equations for method in offers):
         return []
     shift = np.zeros(len(normal.mean))
     for records in _with_even_traits(objective, normal):

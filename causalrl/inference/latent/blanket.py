@@ -13,7 +13,9 @@ from torch import Tensor
 
 from causalrl._runtime.shortcuts import allowance
 from causalrl.kernels.copula import log_density
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.copula import Copula
+from causalrl.model.equation import Equation
 from causalrl.model.model import Model
 from causalrl.model.nodes import descendants
 from causalrl.model.records import Cells, Records, View
@@ -24,9 +26,9 @@ _WEAK = np.array([0.2, 0.1])  # Correlations that explain too little, at the fir
 _STRONG = 0.3  # Above this correlation, two children of a cell are no longer separate evidence.
 
 
-def linked_states(model: Model, copula: np.ndarray) -> list[str]:
+def linked_states(model: Model, copula: Copula) -> list[str]:
     """The states whose noise says something of another's."""
-    sizes = np.abs(copula.mean(0) - np.eye(len(model.states))).max((1, 3))
+    sizes = np.abs(copula.correlations.mean(0) - np.eye(len(model.states))).max((1, 3))
     strong = zip(model.states, (sizes.T > _WEAK).any(1), strict=True)
     linked = [name for name, is_so in strong if is_so and model.nodes[name].always]
     return linked if len(linked) > 1 else []
@@ -48,7 +50,7 @@ class Table:
 
     records: Records
     parameters: Values
-    copula: np.ndarray
+    copula: Copula
     chains: int
     within: dict[str, Tensor]
     """Where a linked state's noise lies in the range that its value allows, as a normal score."""
@@ -141,7 +143,7 @@ class Blanket:
         self.first = table.records.pick(node, cells)
         self.tied = np.zeros((1, len(cells[0])), int) if tied is None else tied.numpy()
         self.longest, self.children = self.tied.max(0), []
-        strong = int(np.abs(np.triu(table.copula.mean(0)[1], 1)).max() > _STRONG)
+        strong = int(np.abs(np.triu(table.copula.correlations.mean(0)[1], 1)).max() > _STRONG)
         ahead, moved = self.longest + min(strong, self.bearing.reach), {node}
         for child, first, last in self.bearing.children:
             rows, owner = _between(cells, first, self.longest + last, table.usable[child.name])
@@ -215,8 +217,7 @@ class _Copula:
         self.table, self.states, data = table, list(table.within), table.records.data
         (person, step), self.owner = self.rows, _ = _between(cells, 0, ahead, data.followed)
         self.moved = [k for k, name in enumerate(self.states) if name in moved]
-        places = [table.model.states.index(name) for name in self.states]
-        excess = np.linalg.inv(table.copula[..., places, :][..., places]) - np.eye(len(places))
+        excess = np.linalg.inv(table.copula.among(self.states)) - np.eye(len(self.states))
         self.excess, worlds = excess.reshape(len(excess), -1, *excess.shape[3:]), excess.shape[2]
         self.kind = np.minimum(step, 1) * worlds + data.world[person] % worlds
         self.parts, views = list[list[tuple[Equation, Any, View]]](), dict[bytes, View]()
@@ -232,7 +233,7 @@ class _Copula:
                     )
         self.views = list(views.values())
         self.within = [table.within[state].numpy()[:, person, step] for state in self.states]
-        self.scores = np.empty((len(places), table.chains, len(person)))
+        self.scores = np.empty((len(self.states), table.chains, len(person)))
 
     def _scores(self, k: int, within: np.ndarray) -> np.ndarray:
         """A state's scores for one or more tries, both (chain, try, row)."""
@@ -265,7 +266,7 @@ class _Copula:
         table, shape, tries = self.table, self.scores.shape[1:], dict[int, tuple]()
         for k, state in enumerate(self.states):
             within = [self.within[k]]
-            if not all(e.rule.exact and e.rule.width == 1 for e in table.model.equations_of(state)):
+            if not all(e.rule.pins_noise for e in table.model.equations_of(state)):
                 within.append(rng.standard_normal(shape))
             self.scores[k], *tried = self._scores(k, np.stack(within, 1)).swapaxes(0, 1)
             tries |= {k: (within[1], tried[0], rng.exponential(size=shape))} if tried else {}

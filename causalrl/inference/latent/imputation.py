@@ -16,7 +16,8 @@ from causalrl.engine.worlds import Worlds
 from causalrl.inference.latent.blanket import Blanket, Table, linked_states
 from causalrl.inference.latent.moves import Moves
 from causalrl.inference.latent.quadrature import Marginal, objectives
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation
 from causalrl.model.model import Draws
 from causalrl.model.records import Cells, Records, cells_of
 
@@ -138,7 +139,7 @@ class Sampler:
 
     def _levels(self, node: str) -> list[float]:
         """The values of a node that has few."""
-        if count := self.model.levels(node):
+        if count := self.model.nodes[node].space.levels:
             return list(range(count))
         values = self.records.data.known.get(node, np.zeros(0))
         distinct = np.unique(values[~np.isnan(values)])

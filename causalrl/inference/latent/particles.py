@@ -23,7 +23,7 @@ def trait_particles(
     the noise is evenly spaced. The weights leave out the classes' prior chances. Several
     continuous traits have too few particles to spread, and keep their prior.
     """
-    sizes = {node: model.levels(node) for node in model.graph.latent}
+    sizes = {node: model.nodes[node].space.levels for node in model.graph.latent}
     discrete = {node: size for node, size in sizes.items() if size}
     if (classes := math.prod(discrete.values())) > count:
         raise ModelError(

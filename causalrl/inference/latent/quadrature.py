@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from causalrl.inference.objective import Objective, blocks
-from causalrl.model.equation import Equation, Values
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation
 from causalrl.model.handlers import thawing
 from causalrl.model.records import Records
 
@@ -63,8 +64,10 @@ class Marginal(Objective):
         super().__init__(records, equations)
         model = records.model
         self.traits = [e for node in model.traits if (e := model.equation(node, 0))]
-        self.smooth = [trait.node for trait in self.traits if not trait.levels]
-        levels = {trait.node: range(trait.levels) for trait in self.traits if trait.levels}
+        self.smooth = [trait.node for trait in self.traits if not trait.space.levels]
+        levels = {
+            trait.node: range(trait.space.levels) for trait in self.traits if trait.space.levels
+        }
         classes = torch.tensor(list(product(*levels.values())), dtype=torch.float64)
         self.classes, size = dict(zip(levels, classes.T, strict=True)), len(self.smooth)
         nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES.get(size, 1))
@@ -86,7 +89,7 @@ class Marginal(Objective):
         """The traits for noise shaped (point, person, trait), and the continuous ones' density."""
         batched = {site: value[None] for site, value in parameters.items()}
         values, density = dict(levels), torch.zeros(noise.shape[:-1], dtype=torch.float64)
-        for trait in (trait for trait in self.traits if not trait.levels):
+        for trait in (trait for trait in self.traits if not trait.space.levels):
             parents = {p: values.get(p, self.records.values[p])[None] for p in trait.parents}
             own = noise[None, ..., self.smooth.index(trait.node), None]
             value = trait.replay(batched, parents, own)

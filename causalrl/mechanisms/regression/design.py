@@ -9,7 +9,7 @@ import numpy as np
 
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import Term
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
 
 
 class Design:

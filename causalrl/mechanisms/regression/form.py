@@ -28,7 +28,7 @@ from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.kernels.flexible import SURE
 from causalrl.mechanisms.regression.predictor import Predictor, width
 from causalrl.mechanisms.regression.terms import RECORDS, Features, Input, Term, contrast
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
 from causalrl.model.mechanism import Doubt
 from causalrl.model.noise.normal_scores import log_cdf
 from causalrl.model.noise.rules import Distribution

@@ -19,7 +19,7 @@ from causalrl.mechanisms.regression.form import PREDICTED, Regression
 from causalrl.mechanisms.regression.slopes import Pairs
 from causalrl.mechanisms.regression.tables import law_of, sums_of
 from causalrl.mechanisms.regression.terms import Term
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
 
 Weights = Mapping[Term, np.ndarray]
 _CHUNK, _AT_ONCE = 50_000, 48

@@ -21,7 +21,7 @@ from causalrl.mechanisms.regression.gauss_newton import Rows
 from causalrl.mechanisms.regression.kernels.sums import product
 from causalrl.mechanisms.regression.slopes import Pairs
 from causalrl.mechanisms.regression.tables import Tables, sums_of
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
 
 # The location and the warp may count in units of a very small scale, unlike the other sums.
 _NUDGES = np.array([2e-8, 1e-5, 1e-5, 1e-5])

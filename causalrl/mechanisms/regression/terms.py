@@ -16,7 +16,7 @@ from torch import Tensor
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.regression.family import log_offset
-from causalrl.model.equation import Values
+from causalrl.model.bound import Values
 
 _GRID = 200  # Knots are hundredths of an SD, and the ends of a range are eighths.
 _MOST_PERIODS = 100

@@ -40,6 +40,11 @@ class NoiseRule:
     repeats: bool = False
     """Whether a value may be an exact copy of the node's last, so that it can fix a missing one."""
 
+    @property
+    def pins_noise(self) -> bool:
+        """Whether a value leaves nothing of its noise open."""
+        return self.exact and self.width == 1
+
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         """A draw of the noise given the value, using the standard normal `fresh` for chance."""
         raise NotImplementedError

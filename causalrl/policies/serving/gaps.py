@@ -26,9 +26,7 @@ def actions_around(
     if gap > 1:
         return np.where(recorded, np.nan, given), on_row
     if (differ := recorded & ~np.isnan(given) & (given != on_row)).any():
-        said, shown = schema.columns[str(schema.action)].decode(
-            [given[differ][0], on_row[differ][0]]
-        )
+        said, shown = schema.action_column.decode([given[differ][0], on_row[differ][0]])
         raise DataError(
             f"previous_action is {listing([said])}, but the row's {schema.action!r} is "
             f"{listing([shown])}. In the outcome layout they are the same action. Correct one."
@@ -55,7 +53,7 @@ class Gap:
         taken[-1] = last
         found = [self.standing]
         for step, action in enumerate(taken, visit.step - self.steps):
-            stands = step >= 0 and not schema.exists(str(schema.action), step)
+            stands = step >= 0 and not schema.decides_at(step)
             found.append(found[-1] if stands else action)
         return found[1:]
 

@@ -136,7 +136,7 @@ class Server:
                 f"{listing(changed)} differs from this person's earlier visits. Is it the right "
                 "memory?"
             )
-        decided = schema.exists(str(schema.action), memory["step"])
+        decided = schema.decides_at(memory["step"])
         if decided and previous_action is UNSAID and not self._holds_action(observation):
             raise DataError(_NO_ACTION)
         visit, (steps,) = visit.after(np.array([memory["time"]]))
@@ -178,7 +178,7 @@ class Server:
         return Visit.recorded(data, people, step), probabilities, arrays
 
     def _action(self, label: Any) -> np.ndarray:
-        column = self.schema.columns[str(self.schema.action)]
+        column = self.schema.action_column
         return np.array([np.nan if label is UNSAID else column.encode_one(label)])
 
     def _holds_action(self, observation: Mapping[str, Any]) -> bool:

@@ -43,7 +43,7 @@ def answer_step(
         if schema.decides:
             standing = memory.pop("standing")
         if schema.layout == "outcome" and schema.action in now:
-            on_row = schema.columns[str(schema.action)].encode(now[schema.action])
+            on_row = schema.action_column.encode(now[schema.action])
     table = np.zeros((len(now), len(schema.actions)))
     after: dict[str, np.ndarray] = {}
     turns = pd.DataFrame({"step": steps, "gap": gaps}).groupby(["step", "gap"]).indices

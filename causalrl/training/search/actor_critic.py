@@ -22,7 +22,7 @@ from causalrl.engine.layers import FreshNoise
 from causalrl.engine.simulation import Population
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
-from causalrl.evaluation.deployed import ValueDefinition, living
+from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.people import groups_for
 from causalrl.inference.latent.imputation import retrace
 from causalrl.model.model import Draws
@@ -132,10 +132,10 @@ class ActorCritic:
         late = schema.reward_is_state  # Such a reward comes a step later.
         tables, seen = [], []
         steps = run(worlds, [follow, FreshNoise(rng)], horizon + late, decisions=horizon)
-        for alive in living(worlds, steps):
+        for _ in steps:
             tables.append(_table(asked.everywhere(worlds)[0]))
             events = (worlds.real(x) for x in (schema.action, schema.reward, schema.terminal))
-            seen.append(np.broadcast_arrays(alive, worlds.waited, *events))
+            seen.append(np.broadcast_arrays(worlds.alive, worlds.waited, *events))
         alive, waited, action, reward, ended = np.stack(seen, 1).reshape(5, len(seen), -1)
         waits = np.diff(waited, axis=0, append=waited[-1:])[:horizon]
         alive, action, ended = alive[:horizon], action[:horizon], ended[:horizon]

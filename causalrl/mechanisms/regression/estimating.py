@@ -12,14 +12,13 @@ import torch
 from causalrl._runtime.parallel import end_to_end
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data.schema import TIME
-from causalrl.inference.effects.balance import NormalScores, by_person, moment_covariance
-from causalrl.mechanisms.default import form_of
+from causalrl.mechanisms.regression.balance import NormalScores, by_person, moment_covariance
+from causalrl.mechanisms.regression.form import Form
 from causalrl.mechanisms.regression.gauss_newton import Rows
 from causalrl.mechanisms.regression.likelihood import modelled_rows
 from causalrl.mechanisms.regression.moments import Moments, Transform
 from causalrl.mechanisms.regression.terms import Term
-from causalrl.model.equation import Equation
-from causalrl.model.records import Records
+from causalrl.model.bound import FittedRows
 
 _SAMPLE_ROWS = 6_000
 
@@ -29,7 +28,7 @@ def _mass(rows: Rows) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class EstimatingEquations:
+class AnchorEquations:
     """g = Σ over rows of h · (f(y) - E[f(y) | parents]), at and around the posterior's `mode`."""
 
     moments: Moments
@@ -157,27 +156,24 @@ class EstimatingEquations:
 
 
 def estimating_equations(
-    records: Records, equation: Equation, mode: np.ndarray, start: int
-) -> Iterator[tuple[EstimatingEquations, slice]]:
-    """Those of each of a default mechanism's regressions, and its place among the coordinates of
-    the `mode`. The mechanism's own begin at `start`."""
-    model, data = records.model, records.data
-    moving = any(parent.node in model.moving for parent in equation.parents.values())
-    if moving or (form := form_of(equation.mechanism)) is None:
-        return
-    person, step = cells = records.whole(equation)
-    parents, value = records.inputs(equation, cells)
-    parents = {name: x[0].double() for name, x in parents.items()}
-    parents[TIME] = torch.from_numpy(data.times[person, step])
-    mass = torch.from_numpy(data.evidence(equation.parents)[person])
-    everyone = Rows(parents, value[0].double(), mass, person=person)
-    calendar = np.ptp(data.start) and not data.schema.clock.irregular and TIME in model.graph.dag
-    roles = equation.node in model.states, equation.node == data.schema.reward
+    form: Form, fitted: FittedRows, mode: np.ndarray
+) -> Iterator[tuple[slice, AnchorEquations]]:
+    """Those of each of a form's regressions, with its span of the `mode`."""
+    parents = dict(fitted.parents)
+    if fitted.periods is not None:
+        parents[TIME] = torch.from_numpy(fitted.periods)
+    weights = torch.ones_like(fitted.value) if fitted.weights is None else fitted.weights
+    everyone = Rows(parents, fitted.value, weights, person=fitted.people)
+    roles = fitted.node in fitted.schema.states, fitted.node == fitted.schema.reward
     sizes = (sum(map(len, x.prior_scales.values())) for x in form.regressions)
-    for k, span in enumerate(end_to_end(sizes, start)):
+    for k, span in enumerate(end_to_end(sizes)):
         rows = modelled_rows(form, k, everyone)
         if len(rows) and np.ptp(rows.value.numpy()):
-            period = np.unique(rows.parents[TIME].numpy(), return_inverse=True)[1]
-            strata = data.world[rows.person], period if calendar else None
+            period = None
+            if fitted.periods is not None:
+                period = np.unique(rows.parents[TIME].numpy(), return_inverse=True)[1]
             moments = Moments(form, form.regressions[k], rows)
-            yield EstimatingEquations(moments, mode[span], *strata, *roles), span
+            yield (
+                span,
+                AnchorEquations(moments, mode[span], fitted.groups[rows.person], period, *roles),
+            )
