@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -97,6 +97,12 @@ def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
     return codes, values.tolist()
 
 
+def per_row(series: pd.Series, function: Callable[[Any], Any], null: Any) -> np.ndarray:
+    """A function of each row's cell, called once for each distinct value. Nulls give `null`."""
+    codes, values = distinct(series)
+    return np.array([*map(function, values), null])[codes]
+
+
 def is_missing_label(value: object) -> bool:
     return is_blank(value) or (isinstance(value, str) and folded(value) in MISSING)
 
@@ -105,14 +111,29 @@ def filled(series: pd.Series) -> np.ndarray:
     """The rows that are neither blank nor a spelling of missing."""
     if has_number_dtype(series):
         return series.notna().to_numpy()
-    codes, values = distinct(series)
-    return ~np.array([*map(is_missing_label, values), True])[codes]
+    return ~per_row(series, is_missing_label, True)
 
 
 def has_number_dtype(series: pd.Series) -> bool:
     return series.dtype.kind in "biuf"
 
 
-def row_name(series: pd.Series, position: int | np.integer) -> str:
+def row_name(series: pd.Series | pd.DataFrame, position: int | np.integer) -> str:
     """A row as the user would look it up: by the table's own index."""
     return f"row {series.index[int(position)]}"
+
+
+def sorted_labels(labels: Iterable[Any]) -> list:
+    """Labels in the order of their levels: the numbers, and then the text."""
+    return sorted(labels, key=lambda label: (isinstance(label, str), label))
+
+
+def truth_value(value: Any) -> Any:
+    """1 or 0 for a word such as "yes" or "false". Any other cell is returned as it is."""
+    return TRUTHS.get(folded(value), value)
+
+
+def with_index_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with the named levels of its index as columns, unless it has those already."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(levels) if levels else frame

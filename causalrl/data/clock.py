@@ -29,7 +29,8 @@ Step = float | str | dt.timedelta
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?")
 DAY = 86_400
-UNITS = {"second": 1, "minute": 60, "hour": 3_600, "day": DAY, "week": 7 * DAY}
+WEEK = 7 * DAY
+UNITS = {"second": 1, "minute": 60, "hour": 3_600, "day": DAY, "week": WEEK}
 MONTHS = {"month": 1, "quarter": 3, "year": 12}
 MEAN_MONTH = 2_629_800
 SECOND = np.timedelta64(1, "s")
@@ -170,7 +171,7 @@ class Clock:
         if self.origin is None:
             return IRREGULAR if self.irregular else f"{self.step:g}"
         months = self.months or self.seconds // MEAN_MONTH * (self.seconds % MEAN_MONTH == 0)
-        seconds = self.seconds or self.weeks * UNITS["week"]
+        seconds = self.seconds or self.weeks * WEEK
         length, units = (months, MONTHS) if months else (seconds, UNITS)
         unit = [name for name, size in units.items() if length % size == 0][-1]
         count = length // units[unit]
@@ -195,12 +196,12 @@ class Clock:
 def week_number(dates: np.ndarray) -> np.ndarray:
     """Weeks since 1970. As in Stata, a year has 52, and its last takes the spare days."""
     year = dates.astype("M8[Y]")
-    return 52 * year.astype(float) + (dates - year).astype("m8[s]").astype(float) / UNITS["week"]
+    return 52 * year.astype(float) + (dates - year).astype("m8[s]").astype(float) / WEEK
 
 
 def stata_weeks(weeks: np.ndarray) -> np.ndarray:
     """The inverse of `week_number`."""
-    year, seconds = np.divmod(np.rint(weeks * UNITS["week"]).astype(np.int64), 52 * UNITS["week"])
+    year, seconds = np.divmod(np.rint(weeks * WEEK).astype(np.int64), 52 * WEEK)
     return np.asarray(year).astype("M8[Y]").astype("M8[s]") + seconds * SECOND
 
 

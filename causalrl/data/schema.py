@@ -11,15 +11,24 @@ from typing import Any
 
 import numpy as np
 
+from causalrl._runtime.names import apart
 from causalrl.data.clock import Clock
 from causalrl.data.column import Column
 from causalrl.data.conditions import Condition, Variable, holds, parse
 from causalrl.errors import DataError
 
 LAYOUTS = ("decision", "outcome")
-TIME, ELAPSED, STAGE = "time", "elapsed", "(stage)"
-"""What a model calls the clock, the gap since the last visit, and the number of the step."""
+LISTED_ROLES = ("sensitive", "states", "covariates")
+"""The roles that several columns may share."""
+
+TIME = "time"
+"""What a model calls the clock."""
+ELAPSED = "elapsed"
+"""What a model calls the gap since the last visit."""
+STAGE = "(stage)"
+"""What a model calls the number of the step."""
 PREVIOUS = "_prev"
+"""The suffix that names a variable one step earlier."""
 
 Presence = tuple[bool, ...]
 """Whether a variable exists at each stage. The last goes on for ever."""
@@ -44,6 +53,11 @@ def latest(presence: Presence, steps: int) -> np.ndarray:
 def only_at(steps: Iterable[int]) -> Presence:
     steps = set(steps)
     return tuple(k in steps for k in range(max(steps) + 2))
+
+
+def _at_levels(amounts: tuple, levels: np.ndarray) -> np.ndarray:
+    """The amount for each level number. A blank counts as level 0."""
+    return np.array(amounts, float).take(np.nan_to_num(levels).astype(int), mode="clip")
 
 
 def in_use(value: Any) -> dict[str, Any]:
@@ -107,19 +121,30 @@ class Schema:
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
-        roles = "sensitive", "states", "covariates"
-        for role in (*roles, "payoffs", "endings", "allowed", "made", "decides"):
+        for role in (*LISTED_ROLES, "payoffs", "endings", "allowed", "made", "decides"):
             object.__setattr__(self, role, tuple(getattr(self, role)))
         object.__setattr__(self, "stages", {k: tuple(x) for k, x in self.stages.items()})
 
     @property
     def actions(self) -> tuple:
         """The action labels, in the order of their level numbers."""
-        return () if self.action is None else self.columns[self.action].levels or ()
+        return self.levels(self.action)
 
     @property
     def action_column(self) -> Column:
         return self.columns[str(self.action)]
+
+    def column(self, name: str) -> Column:
+        """A column's type. One that has none recorded, as the weights have not, is numeric."""
+        return self.columns.get(name) or Column(name)
+
+    def levels(self, name: str | None) -> tuple:
+        """A column's labels, in the order of their level numbers. Empty if it has none."""
+        return () if name is None else self.column(name).levels or ()
+
+    def has_text(self, name: str) -> bool:
+        """Whether any of a column's labels is text."""
+        return any(isinstance(level, str) for level in self.levels(name))
 
     def decides_at(self, step: int) -> bool:
         """Whether this step has a decision."""
@@ -128,7 +153,7 @@ class Schema:
     @property
     def world_shape(self) -> tuple[int, ...]:
         """The number of levels of each attribute."""
-        return tuple(len(self.columns[name].levels or ()) for name in self.sensitive)
+        return tuple(len(self.levels(name)) for name in self.sensitive)
 
     @property
     def worlds(self) -> int:
@@ -137,7 +162,7 @@ class Schema:
     @property
     def world_names(self) -> tuple:
         """The levels of one attribute, or text such as "White, 1" for several."""
-        levels = [self.columns[name].levels or () for name in self.sensitive]
+        levels = [*map(self.levels, self.sensitive)]
         if len(levels) == 1:
             return levels[0]
         return tuple(", ".join(map(str, world)) for world in product(*levels))
@@ -163,19 +188,30 @@ class Schema:
 
     @property
     def key_columns(self) -> list[str]:
-        """Those that say whose row it is, and when, in a table with a row for each step."""
-        return [self.id] * self.has_id + [self.time] * (self.has_time and not self.counted)
+        """The columns that say whose row it is, and when, in a table with a row for each step."""
+        keys = [self.id] if self.has_id else []
+        return [*keys, self.time] if self.has_time and not self.counted else keys
+
+    @property
+    def table_columns(self) -> list[str]:
+        """Every column that a table with this schema has. Only training reads weights and ends."""
+        once = () if self.columns else filter(None, (self.weights, self.end))
+        return [*self.key_columns, *self.baseline, *self.changing, *once]
+
+    @property
+    def timed_columns(self) -> list[str]:
+        """The columns that hold times."""
+        return list(filter(None, (self.time if self.has_time else None, self.end)))
 
     @property
     def timing(self) -> tuple[str, ...]:
         """The gap since the last visit, if visits are irregular."""
-        return (ELAPSED,) * self.clock.irregular
+        return (ELAPSED,) if self.clock.irregular else ()
 
     @property
     def finite(self) -> bool:
         """Whether nothing can be said of decisions after the last of the stages."""
-        changing = (*self.states, *self.events)
-        stops = any(not self.presence(x)[-1] for x in changing if x not in self.constants)
+        stops = any(not self.presence(x)[-1] for x in self.changing if x not in self.constants)
         reward = self.presence(str(self.reward))
         # A reward that only starts late goes on like any other.
         steady = not any(reward[:-1]) and len(reward) < (self.horizon or 0) + self.reward_is_state
@@ -216,30 +252,32 @@ class Schema:
 
     @cached_property
     def conditions(self) -> tuple[Condition | None, ...]:
-        """`allowed`, parsed."""
+        """`allowed`, parsed: a condition for each action, or None if it always exists."""
+        if not self.allowed:
+            return ()
         names = (*self.covariates, *self.states, *self.timing)
-        variables = {name: Variable(name, self.columns[name]) for name in names if self.allowed}
-        if self.has_time and self.allowed:
+        variables = {name: Variable(name, self.columns[name]) for name in names}
+        if self.has_time:
             variables[self.time] = Variable(TIME, Column(self.time), self.clock.read_one)
-            variables[self.last_action] = Variable(self.last_action, self.columns[str(self.action)])
-        found = []
+            variables[self.last_action] = Variable(self.last_action, self.action_column)
+        parsed = []
         for action, text in zip(self.actions, self.allowed, strict=False):
             try:
-                found.append(None if text is None else parse(text, variables))
+                parsed.append(None if text is None else parse(text, variables))
             except DataError as error:
                 raise DataError(
                     f"The condition for the action {action!r} is wrong: {error}"
                 ) from None
-        return tuple(found)
+        return tuple(parsed)
 
     def known_at(
         self, step: int, values: Mapping[str, Any], time: Any, previous_action: Any
     ) -> dict[str, Any]:
         """What a condition may read at a step."""
         found = {name: x for name, x in values.items() if self.exists(name, step)}
-        follows = step > self.presence(str(self.action)).index(True)
-        earlier = {self.last_action: previous_action} if follows else {}
-        return found | earlier | {TIME: time, STAGE: np.full(np.shape(time), float(step))}
+        if step > (self.decides or ALWAYS).index(True):
+            found[self.last_action] = previous_action
+        return found | {TIME: time, STAGE: np.full(np.shape(time), float(step))}
 
     def open_actions(self, known: Mapping[str, Any], *, unknown: bool = False) -> np.ndarray:
         """Whether each action is surely allowed, on a new first axis; if `unknown`, possibly."""
@@ -255,10 +293,11 @@ class Schema:
     def choices(self, known: Mapping[str, Any]) -> np.ndarray:
         """The actions that a policy may take: those that are surely allowed or, if blanks leave
         none, those that may be. Where the conditions leave none at all, they do not bind."""
-        found = self.open_actions(known)
-        if not (some := found.any(0)).all():
-            found = np.where(some, found, self.open_actions(known, unknown=True))
-        return found | ~found.any(0)
+        is_open = self.open_actions(known)
+        any_open = is_open.any(0)
+        if not any_open.all():
+            is_open = np.where(any_open, is_open, self.open_actions(known, unknown=True))
+        return is_open | ~is_open.any(0)
 
     @cached_property
     def fixed(self) -> dict[str, tuple[tuple[Condition, float], ...]]:
@@ -269,19 +308,18 @@ class Schema:
             reached: Condition = "in", terminal, (level,)
             if self.final and not level:
                 reached = "and", reached, ("not", last)
-            cases += [] if amount is None else [(reached, amount)]
+            if amount is not None:
+                cases.append((reached, amount))
         found = {str(self.reward): tuple(cases)} if cases else {}
         return found | ({terminal: ((last, 1.0),)} if self.closed else {})
 
     def payoff(self, terminal: np.ndarray) -> np.ndarray:
         """The reward that these values of the terminal column fix, if reading made the reward."""
-        levels = np.nan_to_num(terminal).astype(int)
-        return np.take(np.array(self.payoffs, float), levels, mode="clip") + 0 * terminal
+        return _at_levels(self.payoffs, terminal) + 0 * terminal  # A blank stays blank.
 
     def worth(self, terminal: np.ndarray) -> np.ndarray:
         """What these values of the terminal column add to the reward."""
-        levels = np.nan_to_num(terminal).astype(int)
-        return np.take((0.0, *self.endings), levels, mode="clip")
+        return _at_levels((0.0, *self.endings), terminal)
 
     @property
     def events(self) -> tuple[str, ...]:
@@ -289,10 +327,30 @@ class Schema:
         names = (self.action, self.reward, self.terminal)
         return tuple(name for name in names if name is not None and name not in self.states)
 
+    @property
+    def changing(self) -> tuple[str, ...]:
+        """The columns with a value at each step."""
+        return self.states + self.events
+
+    @property
+    def has_own_reward(self) -> bool:
+        """Whether the user's table has a column that is the reward, and no state."""
+        return self.reward in self.events and self.reward not in self.made
+
+    @property
+    def ending_kinds(self) -> int:
+        """The levels of the terminal column that end the process. A plain flag has one."""
+        return len(self.endings) or 1
+
+    def with_made(self, role: str, stem: str) -> Schema:
+        """The schema with a numeric column that reading adds in this `role`, named after `stem`."""
+        name = apart(stem, {self.id, self.time, *self.columns})
+        changes: dict[str, Any] = {role: name, "columns": {**self.columns, name: Column(name)}}
+        return replace(self, made=(*self.made, name), **changes)
+
     def to_dict(self) -> dict[str, Any]:
         """The schema as plain JSON values, for digests."""
-        entries = in_use(self)
-        entries = {key: list(v) if isinstance(v, tuple) else v for key, v in entries.items()}
+        entries = {key: list(v) if isinstance(v, tuple) else v for key, v in in_use(self).items()}
         columns = [
             {
                 "name": c.name,

@@ -22,7 +22,7 @@ def as_table(data: Cohort, layout: str, *, levels: bool = False) -> pd.DataFrame
     # One spare step, because the outcome layout puts a last action on a row of its own.
     cells = {
         name: np.pad(data.values[name], [(0, 0), (0, 1)], constant_values=np.nan)
-        for name in (*schema.states, *schema.events)
+        for name in schema.changing
     }
     rows = np.pad(data.present, [(0, 0), (0, 1)])
     if layout == "decision" and schema.reward_is_state:
@@ -99,9 +99,9 @@ def summary(data: Cohort) -> pd.DataFrame:
     }
     if schema.terminal is not None:
         table["terminated"] = count(data.decisions & data.ends)
-        for k, kind in enumerate((schema.columns[schema.terminal].levels or ())[1:], 1):
+        for k, kind in enumerate((schema.levels(schema.terminal))[1:], 1):
             table[f"{schema.terminal} = {kind}"] = count(data.values[schema.terminal] == k)
-    for name in (*schema.states, *schema.events):
+    for name in schema.changing:
         due = (data.followed if name in schema.states else data.decisions) & data.exists(name)
         cells = data.known if name == schema.reward else data.values
         missing = count(due & np.isnan(cells[name]))

@@ -15,14 +15,14 @@ from numpy.typing import ArrayLike
 from causalrl.data import arrays, tables
 from causalrl.data.clock import Step
 from causalrl.data.cohort import Cohort
-from causalrl.data.ingest import checks
+from causalrl.data.ingest import checks, intake, row_checks
 from causalrl.data.ingest.codes import Codes, Missing, Real
 from causalrl.data.ingest.design import Stages, settle
 from causalrl.data.ingest.design.decisions import switches
-from causalrl.data.ingest.design.stages import first_of
-from causalrl.data.ingest.endings import Endings
-from causalrl.data.ingest.infer import Names, name_roles
-from causalrl.data.ingest.intake import Design, decision_rows, training_rows
+from causalrl.data.ingest.design.draft import first_of
+from causalrl.data.ingest.infer import Endings, Names, add_types, name_roles
+from causalrl.data.ingest.spacing import Spacing
+from causalrl.data.ingest.unnamed import probabilities_in
 from causalrl.data.schema import Schema, existence
 from causalrl.data.writing import check_destination, write_table
 from causalrl.errors import DataError, warn
@@ -93,28 +93,17 @@ class Trajectories(Cohort):
         list holds for every column. `real` maps columns to odd values that are true, or names
         columns whose values all are.
         """
-        roles = name_roles(
-            id=id,
-            time=time,
-            sensitive=sensitive,
-            states=states,
-            action=action,
-            reward=reward,
-            covariates=covariates,
-            terminal=terminal,
-            layout=layout,
-            weights=weights,
-            cluster=cluster,
-            end=end,
-        )
+        roles = name_roles(locals())
         codes = Codes.of(roles, missing, real)
-        design = Design(
-            step, unit, window, visits, stages, endings, allowed, codes, drop_missing_sensitive
-        )
-        rows = training_rows(frame, roles, design)
-        data = settle(cls(*(getattr(rows, x.name) for x in fields(rows))), stages)
-        checks.check_cohort(data, codes)
-        return data
+        table = intake.training_table(frame, roles, codes, drop_missing_sensitive)
+        intake.place_rows(table, Spacing(step, unit, window, visits), stages)
+        if roles.id not in codes.real:
+            row_checks.refuse_split_ids(table, training=True)
+        add_types(table, codes, endings, allowed)
+        draft = settle(intake.as_draft(table, step), stages)
+        checks.check_cohort(draft, codes)
+        data = cls(*(getattr(draft, part.name) for part in fields(draft)))
+        return replace(data, _unnamed=probabilities_in(frame, roles))
 
     @classmethod
     def from_arrays(
@@ -335,5 +324,6 @@ def histories(frame: pd.DataFrame, schema: Schema) -> tuple[Trajectories, np.nda
     Returns the trajectories, and each row's person and step. One person or one step is fine.
     Rewards and terminal flags are never read, and come back as NaN.
     """
-    grid, values = decision_rows(frame, schema)
-    return Trajectories(schema, grid.ids, grid.start, grid.present, values), grid.person, grid.step
+    table, values = intake.decision_rows(frame, schema)
+    data = Trajectories(schema, table.ids, table.start, table.present, values)
+    return data, table.person, table.step

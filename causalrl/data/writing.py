@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from pandas.api.types import infer_dtype, is_scalar
 
-from causalrl.data.cells import plain
+from causalrl.data.cells import plain, with_index_columns
 from causalrl.errors import DataError
 
 # A spreadsheet takes such text for a formula. Text that already starts with the apostrophe that
@@ -58,9 +58,7 @@ def check_destination(path: str | os.PathLike[str]) -> str:
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write CSV, TSV, Parquet or Excel, by suffix. A named index is written as columns."""
     suffix = check_destination(path)
-    if keys := [name for name in frame.index.names if name is not None and name not in frame]:
-        frame = frame.reset_index(keys)
-    frame = frame.rename(columns=str)
+    frame = with_index_columns(frame).rename(columns=str)
     if suffix == ".xlsx" and (len(frame) >= 2**20 or frame.shape[1] > 2**14):
         raise DataError(
             f"Cannot write {path}: {len(frame):,} rows by {frame.shape[1]:,} columns "

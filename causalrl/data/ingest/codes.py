@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from causalrl.data.cells import distinct, is_among, is_blank, is_missing_label, is_number, plain
+from causalrl.data.cells import (
+    distinct,
+    is_among,
+    is_blank,
+    is_missing_label,
+    is_number,
+    per_row,
+    plain,
+    sorted_labels,
+)
 from causalrl.data.ingest.wide import numbered
 from causalrl.data.schema import Schema
 from causalrl.errors import DataError, listing
@@ -37,8 +45,7 @@ class Codes:
 
     @classmethod
     def of(cls, roles: Schema, missing: Missing | None, real: Real | None) -> Codes:
-        once = filter(None, (roles.weights, roles.end))
-        names = list(dict.fromkeys((*roles.baseline, *roles.states, *roles.events, *once)))
+        names = [name for name in roles.table_columns if name not in roles.key_columns]
         if missing is not None and not isinstance(missing, Mapping):
             missing = dict.fromkeys(names, _listed(missing))
         if real is not None and not isinstance(real, Mapping):
@@ -48,7 +55,7 @@ class Codes:
             {name: None if x is None else _listed(x) for name, x in (real or {}).items()},
         )
         for keyword, given in ("missing", codes.missing), ("real", codes.real):
-            for name in (x for x in given if x not in (*names, *roles.key_columns)):
+            for name in (x for x in given if x not in roles.table_columns):
                 raise DataError(
                     f"{keyword}= names {name!r}, but the columns are {listing(names, 30)}. Map "
                     f"each column to its values, as in {keyword}={{{names[-1]!r}: [-999]}}."
@@ -61,8 +68,8 @@ class Codes:
 
     def blanked(self, frame: pd.DataFrame, roles: Schema) -> pd.DataFrame:
         """The table with a blank in place of each code for missing."""
-        stages = numbered(list(frame.columns), roles) if roles.wide and self.missing else {}
-        once = frame.columns[~frame.columns.duplicated(keep=False)]
+        stages = numbered(list(frame), roles) if roles.wide and self.missing else {}
+        once = frame.columns.drop_duplicates(keep=False)
         blanked = {
             column: _blanked(frame[column], codes)
             for name, codes in self.missing.items()
@@ -75,30 +82,22 @@ class Codes:
         """The table with a Categorical for each column whose text is real, so that it stays."""
         groups = (*roles.sensitive, roles.action)
         for name in set(self.real) & {*groups, *roles.covariates, *roles.states}:
-            if isinstance(frame[name].dtype, pd.CategoricalDtype):
+            if frame[name].dtype == "category":
                 continue
             values = [x for x in distinct(frame[name])[1] if not is_blank(x)]
             real = [x for x in values if isinstance(x, str) and self.is_real(name, x)]
             if real and (name in groups or not all(map(is_number, real))):
-                levels = [x for x in values if x in real or not is_missing_label(x)]
-                levels.sort(key=lambda label: (isinstance(label, str), label))
+                levels = sorted_labels(x for x in values if x in real or not is_missing_label(x))
                 kept = frame[name].where(frame[name].isin(levels))
                 frame = frame.assign(**{name: pd.Categorical(kept, levels)})
         return frame
 
-    def kept_in(self, schema: Schema) -> Schema:
-        """The schema with these codes, so that a policy in use reads them as blanks too."""
-        columns = schema.columns.items()
-        known = {name: replace(x, missing=self.missing.get(name, ())) for name, x in columns}
-        return replace(schema, columns=known)
-
 
 def _blanked(series: pd.Series, codes: tuple) -> pd.Series:
-    if isinstance(series.dtype, pd.CategoricalDtype):
+    if series.dtype == "category":
         levels = series.cat.categories
         return series.cat.remove_categories([x for x in levels if is_among(x, codes)])
-    places, values = distinct(series)
-    coded = np.array([*(is_among(x, codes) for x in values), False])[places]
+    coded = per_row(series, lambda cell: is_among(cell, codes), False)
     if not coded.any():
         return series
     # A nullable type, so that the action 1 does not become 1.0.

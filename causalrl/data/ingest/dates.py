@@ -26,11 +26,6 @@ _UNAMBIGUOUS = re.compile(
 _NUMBERED = re.compile(rf"(?!{_MONTH})([^\W\d_]+)[ _]?(\d+)", re.IGNORECASE)
 
 
-def timed_columns(schema: Schema) -> list[str]:
-    """The columns that hold times."""
-    return [schema.time] * schema.has_time + ([schema.end] if schema.end else [])
-
-
 def with_durations(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """A long table with its durations and times of day as seconds, or as labels by their role."""
     read = {name: _durations(frame[name], _takes_labels(name, schema)) for name in frame}
@@ -42,7 +37,7 @@ def with_durations(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
 def _takes_labels(name: str, schema: Schema) -> bool:
     """Whether a training schema has text labels in a column, or else its role takes labels."""
     if name in schema.columns:
-        return any(isinstance(level, str) for level in schema.columns[name].levels or ())
+        return schema.has_text(name)
     return name in (*schema.sensitive, schema.action)
 
 
@@ -110,7 +105,7 @@ def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
         except (ValueError, OverflowError):
             order = f" with dayfirst={dayfirst}" if _YEAR_LAST.fullmatch(str(value)) else ""
             raise DataError(
-                f"Column {cells.series.name!r} has {cells.where(value)}, which is not "
+                f"Column {cells.name!r} has {cells.where(value)}, which is not "
                 f"a date{order}. Write it as year-month-day: 2024-01-31."
             ) from None
     return read
@@ -119,7 +114,7 @@ def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
 def _day_comes_first(cells: Cells) -> bool:
     parts = [
         (text, int(match[1]), int(match[2]))
-        for text in cells.texts()
+        for text in cells.texts
         if (match := _YEAR_LAST.fullmatch(text))
     ]
     day_first = [text for text, first, _ in parts if first > 12]
@@ -127,13 +122,13 @@ def _day_comes_first(cells: Cells) -> bool:
     unclear = [text for text, first, second in parts if first != second]
     if day_first and month_first:
         raise DataError(
-            f"Column {cells.series.name!r} mixes orders of day and month: "
+            f"Column {cells.name!r} mixes orders of day and month: "
             f"{cells.where(day_first[0])} and {cells.where(month_first[0])}. "
             "Write the dates as year-month-day: 2024-01-31."
         )
     if unclear and not day_first and not month_first:
         raise DataError(
-            f"Column {cells.series.name!r} has {cells.where(unclear[0])}, an ambiguous "
+            f"Column {cells.name!r} has {cells.where(unclear[0])}, an ambiguous "
             "date. Pass dayfirst=True if the day comes first, or dayfirst=False if "
             "the month does."
         )

@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from causalrl.data import limits
-from causalrl.data.cells import TRUTHS, as_number, distinct, folded, is_blank, plain, row_name
+from causalrl.data.cells import (
+    as_number,
+    distinct,
+    folded,
+    has_number_dtype,
+    is_blank,
+    is_number,
+    plain,
+    row_name,
+    truth_value,
+)
 from causalrl.data.clock import irregular_advice
 from causalrl.data.column import Column
-from causalrl.data.schema import Schema
+from causalrl.data.schema import ELAPSED, Schema
 from causalrl.errors import DataError, listing
 
 
-def with_columns(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
+def with_columns(frame: pd.DataFrame, names: Collection[str] = ()) -> pd.DataFrame:
     """The frame, once it is known to have rows and each named column exactly once."""
     if not isinstance(frame, pd.DataFrame):
         raise DataError(
             f"Expected a pandas DataFrame, not {type(frame).__name__}. "
             "For a file, use causalrl.read."
         )
-    names, have = list(names), list(frame.columns)
+    have = list(frame)
     if indexed := [name for name in names if name not in have and name in frame.index.names]:
         frame = frame.reset_index(indexed)
         have += indexed
@@ -46,7 +56,12 @@ def no_such_column(name: str, have: list) -> DataError:
     return DataError(f"There is no column {name!r}.{hint} The columns are {listing(have, 30)}.")
 
 
-def read_ids(series: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+def with_row_ids(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
+    """The table with each row as a person, whose id is its position."""
+    return frame.assign(**{schema.id: range(len(frame))})
+
+
+def _read_ids(series: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """The sorted ids, and each row's position among them."""
     codes, values = distinct(series)
     blank = np.array([*map(is_blank, values), True])[codes]
@@ -67,113 +82,46 @@ def read_ids(series: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return ids[order], np.argsort(order)[codes]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grid:
-    """Where each row of a table belongs."""
+    """Where each row of a table belongs, among people by steps."""
 
     schema: Schema
     ids: np.ndarray
+    """(people,), sorted."""
     start: np.ndarray
+    """(people,): the model time of each person's first row."""
     person: np.ndarray
+    """(rows,): each row's position among the `ids`."""
     step: np.ndarray
+    """(rows,): each row's step, counted from that person's first row."""
     present: np.ndarray
+    """(people, steps): the step has a row."""
     times: np.ndarray
-    """Each row's own model time."""
-
-    @classmethod
-    def of(cls, schema: Schema, ids: np.ndarray, person: np.ndarray, times: np.ndarray) -> Grid:
-        """Place rows by person and model time, each person starting at their own first row."""
-        clock, start = schema.clock, np.full(len(ids), np.inf)
-        np.minimum.at(start, person, times)
-        step, exact = clock.count(start[person], times)
-        if clock.irregular:
-            step = pd.Series(times.round(9)).groupby(person).rank("dense").to_numpy() - 1
-            exact = np.ones(len(step), bool)
-
-        def span(row: np.integer) -> str:
-            first, last = (time_name(schema, time) for time in (start[person[row]], times[row]))
-            return f"person {plain(ids[person[row]])!r} has rows at {first} and at {last}"
-
-        if step.max() >= limits.STEPS:
-            raise DataError(
-                f"In column {schema.time!r}, {span(step.argmax())}, which is "
-                f"{step.max():,.0f} steps later. The limit is {limits.STEPS:,} steps. "
-                "Correct the time if it is a stray value, or use longer steps."
-            )
-        if not exact.all():
-            raise DataError(
-                f"The times in {schema.time!r} are irregular: a step is "
-                f"{clock.describe()}, but {span(exact.argmin())}. "
-                f"{irregular_advice(clock.origin is not None)}"
-            )
-        return cls(schema, ids, start, person, step, np.zeros(0), times).ending(step, None)
-
-    def ending(self, step: np.ndarray, last: np.ndarray | None) -> Grid:
-        """The rows at these steps, with everyone followed until their `last`, if that is given."""
-        if (steps := int((step if last is None else last).max()) + 1) > limits.STEPS:
-            raise DataError(
-                f"Column {self.schema.end!r} is up to {steps - 1:,} steps after a first row, and "
-                f"the limit is {limits.STEPS:,}. Correct it, or use longer steps."
-            )
-        limits.check_cells(len(self.ids), steps, len(self.schema.states) + len(self.schema.events))
-        present, step = np.zeros((len(self.ids), steps), dtype=bool), step.astype(np.int64)
-        present[self.person, step] = True
-        if last is not None:
-            present[np.arange(len(last)), last.astype(np.int64)] = True
-        return replace(self, step=step, present=present)
+    """(rows,): each row's own model time."""
 
     @property
-    def repeats(self) -> int:
-        """How many rows share their person and step with an earlier row."""
-        return int(self.repeated.sum())
-
-    @cached_property
-    def repeated(self) -> np.ndarray:
-        return pd.Series(self.person * self.present.shape[1] + self.step).duplicated().to_numpy()
-
-    @property
-    def elapsed(self) -> np.ndarray:
-        """(people, steps): the time since the visit before."""
-        times = np.full(self.present.shape, np.nan)
-        times[self.person, self.step] = self.times
-        return np.diff(times, prepend=np.nan).round(10)
+    def places(self) -> np.ndarray:
+        """(rows,): a number that is shared by the rows of one person at one step."""
+        return self.person * self.present.shape[1] + self.step
 
     def name(self, row: int | np.integer) -> str:
         """A row's person and time, for a message."""
         return visit_name(self.schema, self.ids[self.person[row]], self.times[row])
 
-    def _merged(self, name: str, cells: np.ndarray) -> np.ndarray:
-        """Each row's cell, once those that share a window have become one. Blanks do not count."""
-        schema, rule = self.schema, self.schema.clock.window
-        if name in schema.events and name != schema.action:
-            rule = "max" if name == schema.terminal else "sum"
-        elif rule == "mean" and schema.columns[name].levels:
-            rule = "nearest"
-        rank = self.times
-        if rule == "nearest":
-            rule, rank = (
-                "first",
-                abs(rank - self.start[self.person] - self.step * schema.clock.step),
-            )
-        rows = pd.DataFrame(
-            {"place": self.person * self.present.shape[1] + self.step, "cell": cells}
-        )
-        rows = rows.assign(time=self.times, rank=rank)
-        known = rows.dropna().drop_duplicates().sort_values(["rank", "time", "cell"])
-        return known.groupby("place").cell.agg(rule).reindex(rows.place).to_numpy(float)
-
     def per_step(self, name: str, cells: np.ndarray) -> np.ndarray:
-        """A column as (people, steps), in decision alignment."""
+        """A column's cells, (rows,), as (people, steps) in the decision layout."""
+        if self.schema.clock.window:
+            cells = self._merged(name, cells)
         values = np.full(self.present.shape, np.nan)
-        cells = self._merged(name, cells) if self.schema.clock.window else cells
         values[self.person, self.step] = cells
-        if self.repeats:
-            kept = values[self.person, self.step]
-            for row in np.flatnonzero((kept != cells) & ~(np.isnan(kept) & np.isnan(cells)))[:1]:
-                raise DataError(
-                    f"There are duplicate rows for {self.name(row)}, and they differ "
-                    f"in {name!r}. {self.duplicate_advice()}"
-                )
+        kept = values[self.person, self.step]
+        differs = (kept != cells) & ~(np.isnan(kept) & np.isnan(cells))
+        if differs.any():
+            raise DataError(
+                f"There are duplicate rows for {self.name(differs.argmax())}, and they differ "
+                f"in {name!r}. {self.duplicate_advice()}"
+            )
         if self.schema.layout == "outcome" and name in self.schema.events:
             values[:, :-1] = values[:, 1:]
             values[:, -1] = np.nan
@@ -184,34 +132,171 @@ class Grid:
             return "Keep one row per person and time."
         return "Keep one row per person, or name the time column with time= in training."
 
+    def _merged(self, name: str, cells: np.ndarray) -> np.ndarray:
+        """Each row's cell, once those that share a window have become one. Blanks do not count."""
+        schema = self.schema
+        rule = schema.clock.window
+        if name in schema.events and name != schema.action:
+            rule = "max" if name == schema.terminal else "sum"
+        rank = self.times
+        if rule == "nearest" or (rule == "mean" and schema.levels(name)):
+            rule = "first"
+            rank = abs(rank - self.start[self.person] - self.step * schema.clock.step)
+        rows = pd.DataFrame({"place": self.places, "cell": cells, "time": self.times, "rank": rank})
+        known = rows.dropna().drop_duplicates().sort_values(["rank", "time", "cell"])
+        return known.groupby("place").cell.agg(rule).reindex(rows.place).to_numpy(float)
+
+
+class Table(Grid):
+    """A user's table on its way to arrays, changed in place by each step of reading.
+
+    From the start it knows whose each row is. The rest of the grid exists once `place` is called.
+    """
+
+    def __init__(self, frame: pd.DataFrame, schema: Schema) -> None:
+        self.frame = frame
+        self.schema = schema
+        if schema.has_id:
+            self.ids, self.person = _read_ids(frame[schema.id])
+        else:
+            self.person = np.arange(len(frame))
+            self.ids = self.person.copy()
+
+    def declare(self, **fields: Any) -> None:
+        """Set fields of the schema."""
+        self.schema = replace(self.schema, **fields)
+
+    def by_person(self, cells: np.ndarray) -> Any:
+        """Cells, (rows,), grouped by person."""
+        return pd.Series(cells).groupby(self.person)
+
+    def people_with(self, rows: np.ndarray) -> np.ndarray:
+        """(people,): the person has one of the rows in this mask."""
+        return np.bincount(self.person, rows) > 0
+
+    def keep(self, people: np.ndarray) -> None:
+        """Leave out all but this mask of people. Those numbered by their row keep their numbers."""
+        if not people.all():
+            rows = people[self.person]
+            self.frame = self.frame[rows]
+            self.ids = self.ids[people]
+            self.person = people.cumsum()[self.person[rows]] - 1
+
+    def place(self) -> None:
+        """Give each row its step by the schema's clock, counting from its person's first row."""
+        schema = self.schema
+        clock = schema.clock
+        times = (
+            clock.read(self.frame[schema.time]) if schema.has_time else np.zeros(len(self.frame))
+        )
+        self.times = times
+        self.start = np.full(len(self.ids), np.inf)
+        np.minimum.at(self.start, self.person, times)
+        step, exact = clock.count(self.start[self.person], times)
+        if clock.irregular:
+            step = self.by_person(times.round(9)).rank("dense").to_numpy() - 1
+        if step.max() >= limits.STEPS:
+            raise DataError(
+                f"In column {schema.time!r}, {self._span(step.argmax())}, which is "
+                f"{step.max():,.0f} steps later. The limit is {limits.STEPS:,} steps. "
+                "Correct the time if it is a stray value, or use longer steps."
+            )
+        if not clock.irregular and not exact.all():
+            raise DataError(
+                f"The times in {schema.time!r} are irregular: a step is "
+                f"{clock.describe()}, but {self._span(exact.argmin())}. "
+                f"{irregular_advice(clock.origin is not None)}"
+            )
+        self.lay_out(step)
+
+    def _span(self, row: np.integer) -> str:
+        """A row's time and that of its person's first, for a message."""
+        person = self.person[row]
+        first = time_name(self.schema, self.start[person])
+        last = time_name(self.schema, self.times[row])
+        return f"person {plain(self.ids[person])!r} has rows at {first} and at {last}"
+
+    def lay_out(self, step: np.ndarray, last: np.ndarray | None = None) -> None:
+        """Put the rows at these steps, with everyone followed until their `last`, if given."""
+        self.steps = int((step if last is None else last).max()) + 1
+        if self.steps > limits.STEPS:
+            raise DataError(
+                f"Column {self.schema.end!r} is up to {self.steps - 1:,} steps after a first row, "
+                f"and the limit is {limits.STEPS:,}. Correct it, or use longer steps."
+            )
+        limits.check_cells(len(self.ids), self.steps, len(self.schema.changing))
+        self.step = step.astype(int)
+        self.present = np.zeros((len(self.ids), self.steps), bool)
+        self.present[self.person, self.step] = True
+        if last is not None:
+            self.present[np.arange(len(last)), last.astype(int)] = True
+        # The rows that share their person and step with an earlier row.
+        self.repeats = np.flatnonzero(pd.Series(self.places).duplicated())
+
+    @property
+    def last_step(self) -> np.ndarray:
+        """(people,): the step of each person's last row."""
+        return self.steps - 1 - self.present[:, ::-1].argmax(1)
+
+    @property
+    def event_rows(self) -> np.ndarray:
+        """(rows,): the row's action, reward and terminal flag are read. In the outcome layout a
+        first row may hold a placeholder, such as "baseline", that is no action."""
+        return (self.step > 0) | (self.schema.layout == "decision")
+
+    def encode(self, name: str) -> np.ndarray:
+        """(rows,): a column as numbers or level numbers, with NaN where it is blank or not read."""
+        series = self.frame[name]
+        column = self.schema.column(name)
+        if name not in self.schema.events:
+            return column.encode(series)
+        rows = self.event_rows
+        cells = np.full(len(rows), np.nan)
+        if column.levels:
+            cells[rows] = column.encode(series[rows])
+        else:
+            cells[rows] = _outcomes(series[rows], terminal=name == self.schema.terminal)
+        return cells
+
+    def stepwise(self, events: Iterable[str]) -> dict[str, np.ndarray]:
+        """The states, these `events` and any gap since the visit before, as (people, steps)."""
+        names = (*self.schema.states, *events)
+        values = {name: self.per_step(name, self.encode(name)) for name in names}
+        if self.schema.timing:
+            times = np.full(self.present.shape, np.nan)
+            times[self.person, self.step] = self.times
+            values[ELAPSED] = np.diff(times, prepend=np.nan).round(10)
+        return values
+
     def per_person(self, name: str, cells: np.ndarray) -> np.ndarray:
         """A column that is fixed for each person, who may have it on only some of their rows."""
-        known, values = ~np.isnan(cells), np.full(len(self.ids), np.nan)
+        known = ~np.isnan(cells)
+        values = np.full(len(self.ids), np.nan)
         values[self.person[known]] = cells[known]
-        sensitive = name in self.schema.sensitive
-        role = "sensitive attribute" if sensitive else "covariate"
-        covariate = name in self.schema.covariates
-        role = role if sensitive or covariate else "column"
-        for row in np.flatnonzero(known & (cells != values[self.person]))[:1]:
-            column = self.schema.columns.get(name, Column(name))
-            both = column.decode([cells[row], values[self.person[row]]])
-            fix = "Make it a state, or use its first value." if covariate else "Correct it."
+        role = "column"
+        if_changing = "Correct it."
+        if_blank = ""
+        if name in self.schema.sensitive:
+            role = "sensitive attribute"
+            if_blank = ", or in training pass drop_missing_sensitive=True to leave them out"
+        elif name in self.schema.covariates:
+            role = "covariate"
+            if_changing = "Make it a state, or use its first value."
+            if_blank = ", or make it a state, which may have missing cells"
+        changes = known & (cells != values[self.person])
+        if changes.any():
+            person = self.person[changes][0]
+            both = self.schema.column(name).decode([cells[changes][0], values[person]])
             raise DataError(
-                f"The {role} {name!r} changes within person "
-                f"{plain(self.ids[self.person[row]])!r}: {listing(both.tolist())}. "
-                f"It must be fixed for each person. {fix}"
+                f"The {role} {name!r} changes within person {plain(self.ids[person])!r}: "
+                f"{listing(both.tolist())}. It must be fixed for each person. {if_changing}"
             )
-        if np.isnan(values).any():
-            people = self.ids[np.isnan(values)].tolist()
+        people = self.ids[np.isnan(values)].tolist()
+        if people:
             who = "id" if self.schema.has_id else "row position"
-            fix = (
-                ", or in training pass drop_missing_sensitive=True to leave them out"
-                if sensitive
-                else ", or make it a state, which may have missing cells" * covariate
-            )
             raise DataError(
                 f"The {role} {name!r} is missing for {len(people)} of {len(self.ids)} "
-                f"people ({who} {listing(people)}). Fill it in{fix}."
+                f"people ({who} {listing(people)}). Fill it in{if_blank}."
             )
         return values
 
@@ -225,34 +310,27 @@ def visit_name(schema: Schema, id: object, time: float) -> str:
     return f"person {plain(id)!r}{when}"
 
 
-def encode(frame: pd.DataFrame, schema: Schema, name: str) -> np.ndarray:
-    """One column as numbers. The reward and the terminal flag may be written as yes and no."""
-    series = frame[name]
-    if name not in schema.events or schema.columns[name].levels:
-        return schema.columns[name].encode(series)
-    if series.dtype.kind not in "biuf":
+def _outcomes(series: pd.Series, *, terminal: bool) -> np.ndarray:
+    """The reward or the `terminal` flag as numbers. Either may be written as yes and no."""
+    name = series.name
+    if not has_number_dtype(series):
         codes, values = distinct(series)
-        truths = np.array([*(TRUTHS.get(folded(v), v) for v in values), None], dtype=object)
-        if name == schema.terminal or not any(_is_amount(value) for value in truths[:-1]):
-            series = pd.Series(truths[codes], index=series.index, name=name, dtype=object)
-    flags = distinct(series)[1] if name == schema.terminal else ()
-    if words := [x for x in flags if as_number(x) is None]:
-        raise DataError(
-            f"The terminal column {name!r} has {listing(words)}. Name the labels that end the "
-            "process with endings=, or use 1 and 0."
-        )
-    cells = Column(name).encode(series)
-    if name == schema.terminal:
-        for row in np.flatnonzero((cells != 0) & (cells != 1) & ~np.isnan(cells))[:1]:
+        truths = [*map(truth_value, values)]
+        words = [x for x in truths if as_number(x) is None]
+        if terminal and words:
             raise DataError(
-                f"The terminal column {name!r} has {cells[row]:g} in "
-                f"{row_name(series, row)}. Use 1 and 0, true and false, or yes and no. For "
-                "several kinds of ending, give endings=."
+                f"The terminal column {name!r} has {listing(words)}. Name the labels that end the "
+                "process with endings=, or use 1 and 0."
             )
+        # Beside numbers other than 0 and 1, "no" is a stray word.
+        if terminal or {as_number(x) for x in truths if is_number(x)} <= {0, 1}:
+            series = pd.Series(np.array([*truths, None], object)[codes], series.index, object, name)
+    cells = Column(name).encode(series)
+    odd = ~np.isin(np.nan_to_num(cells), (0, 1))
+    if terminal and odd.any():
+        raise DataError(
+            f"The terminal column {name!r} has {cells[odd][0]:g} in "
+            f"{row_name(series, odd.argmax())}. Use 1 and 0, true and false, or yes and no. For "
+            "several kinds of ending, give endings=."
+        )
     return cells
-
-
-def _is_amount(value: object) -> bool:
-    """Whether a cell is a number other than 0 or 1. Beside such numbers, "no" is a stray word."""
-    number = as_number(value)
-    return number is not None and not np.isnan(number) and number not in (0, 1)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,82 +18,65 @@ from causalrl.data.cells import (
     as_number,
     distinct,
     folded,
-    has_number_dtype,
+    is_among,
     is_blank,
     is_missing_label,
     is_number,
     plain,
     row_name,
+    sorted_labels,
+    truth_value,
 )
 from causalrl.data.column import Column
 from causalrl.data.ingest import suspects
-from causalrl.data.schema import ELAPSED, Schema
+from causalrl.data.ingest.codes import Codes, one_or_several
+from causalrl.data.ingest.grid import Table
+from causalrl.data.schema import ELAPSED, LISTED_ROLES, Schema
 from causalrl.errors import DataError, listing, warn
 
 Names = str | Iterable[str]
+Endings = Mapping[Any, float] | Iterable[Any]
+"""The keyword `endings`: labels of the terminal column, with or without what each is worth."""
 
+MOST_WORLDS = 128  #: work
+"""The most combinations of the sensitive attributes that are read. Each is a world."""
+MOST_ACTIONS = 64  #: work
+"""The most labels that an action column may have."""
+MOST_COLUMN_LABELS = 1_000  #: work
+"""The most labels that a state or a covariate may have."""
+MOST_SITES = 500  #: work
+"""The most labels that a cluster column may have."""
+FEW_DISTINCT_LABELS = 12  #: check
+"""A column with more distinct values than this may be a measurement or an id, and not labels."""
+FREE_TEXT_LABELS = 20  #: check
+"""A state or covariate with more labels than this is free text, unless most of them repeat."""
+
+_SINGLE_ROLES = ("id", "time", "action", "reward", "terminal", "weights", "cluster", "end")
 _FORMATTED_NUMBER = re.compile(r"[-+\u2212($€£\s]*\d[\d.,'\s]*[%)$€£]?")
 _NUMBER_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*[^\W\d][\w/]*")
 
 
-def name_roles(
-    *,
-    id: str | None,
-    time: str | None,
-    sensitive: Names,
-    states: Names,
-    action: str | None,
-    reward: str | None,
-    covariates: Names,
-    terminal: str | None,
-    layout: str,
-    weights: str | None = None,
-    cluster: str | None = None,
-    end: str | None = None,
-) -> Schema:
-    """A schema with roles but no types yet."""
-    single = {"id": id, "time": time, "action": action, "reward": reward, "terminal": terminal}
-    single |= {"weights": weights, "cluster": cluster, "end": end}
-    roles: dict[str, tuple] = {k: () if name is None else (name,) for k, name in single.items()}
-    for role, names in {"sensitive": sensitive, "states": states, "covariates": covariates}.items():
-        roles[role] = (
-            (
-                (names,)
-                if isinstance(names, str) or not isinstance(names, Iterable)
-                else tuple(names)
-            )
-            if names is not None
-            else ()
-        )
-    taken: dict[str, str] = {}
-    for role, names in roles.items():
-        for name in names:
-            if not isinstance(name, str):
-                raise DataError(
-                    f"{role}= has {name!r} where the name of one column, as text, is expected."
-                )
-            shared = (taken.get(name), role) == ("reward", "states")
-            if shared and layout != "outcome":
-                raise DataError(
-                    f"{name!r} is both a state and the reward. That needs "
-                    "layout='outcome', where a row's state follows its action."
-                )
-            if name in taken and not shared:
-                raise DataError(
-                    f"Column {name!r} is named twice, in {taken[name]}= and in "
-                    f"{role}=. Give each column one role."
-                )
-            taken[name] = role
+def name_roles(keywords: Mapping[str, Any]) -> Schema:
+    """A schema with roles but no types yet, from the keywords of `from_frame`."""
+    roles = {role: keywords[role] for role in _SINGLE_ROLES}
+    named = [(role, name) for role, name in roles.items() if name is not None]
+    for role in LISTED_ROLES:
+        roles[role] = () if keywords[role] is None else tuple(one_or_several(keywords[role]))
+        named += [(role, name) for name in roles[role]]
+    layout = keywords["layout"]
+    taken = _role_of_each(named, layout)
     for role in ("sensitive", "states"):
         if not roles[role]:
             raise DataError(f"{role}= is empty. Name at least one column.")
+    id = roles.pop("id")
+    time = roles.pop("time")
     wide = layout == "wide"
-    if end is not None and (terminal is None or layout != "decision"):
+    unfolds = wide or roles["end"] is not None  # One row becomes several steps.
+    if roles["end"] is not None and (roles["terminal"] is None or layout != "decision"):
         raise DataError(
             "end= needs the decision layout, and terminal= for the column that says how each "
             "person's follow-up ended."
         )
-    unfolds = wide or end is not None  # One row becomes several steps.
     if time is not None and id is None and not unfolds:
         raise DataError(
             "time= needs id= as well, to say whose rows belong together. "
@@ -105,51 +89,66 @@ def name_roles(
         )
     key = id or apart("id", taken)
     return Schema(
-        key,
-        time or apart("stage" if wide else "time", taken),
-        id is not None or unfolds,
-        time is not None or wide,
-        roles["sensitive"],
-        roles["states"],
-        roles["covariates"],
-        action,
-        reward,
-        terminal,
-        "decision" if wide else layout,
-        weights=weights,
-        cluster=cluster,
-        end=end,
+        id=key,
+        time=time or apart("stage" if wide else "time", taken),
+        has_id=id is not None or unfolds,
+        has_time=time is not None or wide,
+        layout="decision" if wide else layout,
         wide=wide,
-        made=(key,) * (unfolds and id is None),
+        made=(key,) if unfolds and id is None else (),
+        **roles,
     )
 
 
-def table_columns(schema: Schema) -> list[str]:
-    """Every column that a table with this schema has. Only training reads weights and ends."""
-    once = () if schema.columns else filter(None, (schema.weights, schema.end))
-    return [*schema.key_columns, *schema.baseline, *schema.states, *schema.events, *once]
+def _role_of_each(named: list[tuple[str, Any]], layout: str) -> dict[str, str]:
+    """Each column's role, from pairs of a role and a name. Only a reward may be a state too."""
+    taken: dict[str, str] = {}
+    for role, name in named:
+        if not isinstance(name, str):
+            raise DataError(
+                f"{role}= has {name!r} where the name of one column, as text, is expected."
+            )
+        shared = (taken.get(name), role) == ("reward", "states")
+        if shared and layout != "outcome":
+            raise DataError(
+                f"{name!r} is both a state and the reward. That needs "
+                "layout='outcome', where a row's state follows its action."
+            )
+        if name in taken and not shared:
+            raise DataError(
+                f"Column {name!r} is named twice, in {taken[name]}= and in "
+                f"{role}=. Give each column one role."
+            )
+        taken[name] = role
+    return taken
 
 
-def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
-    """Add each column's type. `used` marks the rows whose action counts."""
+def add_types(
+    table: Table, codes: Codes, endings: Endings | None, allowed: Mapping[Any, str] | None
+) -> None:
+    """Add each column's type to the table's schema, with the keywords that name its labels."""
+    schema = table.schema
+    frame = table.frame
     columns = {
-        name: _grouping(frame[name], "sensitive attribute", limits.WORLDS)
+        name: _grouping(frame[name], "sensitive attribute", MOST_WORLDS)
         for name in schema.sensitive
     }
-    columns |= {name: _measurement(frame[name]) for name in (*schema.covariates, *schema.states)}
+    columns |= {name: _measurement(frame[name]) for name in schema.covariates + schema.states}
     for name in schema.states:
         if (count := len(columns[name].levels or ())) > limits.MODELLED_LEVELS:
             warn(
                 f"The state {name!r} has {count:,} labels, and a default mechanism takes at most "
                 f"{limits.MODELLED_LEVELS}. Merge some before you fit, or write its mechanism."
             )
-    if schema.clock.irregular and ELAPSED in table_columns(schema):
+    if schema.clock.irregular and ELAPSED in schema.table_columns:
         raise DataError(f"Rename the column {ELAPSED!r}: that is the gap between irregular visits.")
-    columns |= {name: Column(name) for name in (*schema.events, *schema.timing)}
+    columns |= {name: Column(name) for name in schema.events + schema.timing}
     if schema.cluster is not None:
         columns[schema.cluster] = _sites(frame[schema.cluster])
     if schema.action is not None:
-        columns[schema.action] = _grouping(frame[schema.action][used], "action", limits.ACTIONS)
+        columns[schema.action] = _grouping(
+            frame[schema.action][table.event_rows], "action", MOST_ACTIONS
+        )
     if schema.reward is not None and (levels := columns[schema.reward].levels) is not None:
         if not all(isinstance(level, bool) for level in levels):
             raise DataError(
@@ -157,14 +156,76 @@ def with_types(schema: Schema, frame: pd.DataFrame, used: np.ndarray) -> Schema:
                 f"{listing(levels)}. Add a column of numbers for the reward."
             )
         columns[schema.reward] = Column(schema.reward)
-    schema = replace(schema, columns=columns)
-    if schema.worlds > limits.WORLDS:
+    table.declare(columns=columns)
+    if table.schema.worlds > MOST_WORLDS:
         raise DataError(
-            f"The attributes {listing(schema.sensitive)} have {schema.worlds:,} "
-            f"combinations, and the limit is {limits.WORLDS} worlds. Merge some "
+            f"The attributes {listing(schema.sensitive)} have {table.schema.worlds:,} "
+            f"combinations, and the limit is {MOST_WORLDS} worlds. Merge some "
             "levels, or use fewer attributes."
         )
-    return schema
+    if endings is not None:
+        _add_endings(table, as_mapping(endings))
+    if allowed is not None:
+        _add_allowed(table, allowed)
+    # A policy in use then reads these codes as blanks too.
+    columns = {
+        name: replace(column, missing=codes.missing.get(name, ()))
+        for name, column in table.schema.columns.items()
+    }
+    table.declare(columns=columns)
+
+
+def as_mapping(endings: Endings) -> Mapping[Any, float]:
+    """What each kind of ending is worth. Those that are only named are worth 0."""
+    return endings if isinstance(endings, Mapping) else dict.fromkeys(one_or_several(endings), 0.0)
+
+
+def _add_endings(table: Table, endings: Mapping[Any, float]) -> None:
+    """Give the terminal column labels: first the one for going on, then each kind of ending."""
+    name = table.schema.terminal
+    if name is None:
+        raise DataError("endings= needs terminal=, for the column that holds their labels.")
+    amounts = [as_number(x) for x in endings.values()]
+    if not amounts or not all(x is not None and math.isfinite(x) for x in amounts):
+        raise DataError("endings= gives each kind of ending a number, such as {'death': -10}.")
+    written = [x for x in _tally(table.frame[name][table.event_rows]) if not is_missing_label(x)]
+    kinds = []
+    for label in endings:
+        same = [x for x in written if is_among(truth_value(x), [truth_value(label)])]
+        if len(same) != 1 or same[0] in kinds:
+            raise DataError(
+                f"endings= names {label!r}, but column {name!r} has {listing(written, 20)}. "
+                "Name each ending once, and spell it one way."
+            )
+        kinds += same
+    if len(others := [x for x in written if x not in kinds]) > 1:
+        raise DataError(
+            f"Column {name!r} has {listing(others)}, which endings= does not name. Only "
+            "one label can mean that the process did not end: name the rest, or merge them."
+        )
+    blank = "none" if isinstance(kinds[0], str) else 0 if 0 not in kinds else -1
+    column = Column(name, (*(others or [blank]), *kinds))
+    values = tuple(x or 0.0 for x in amounts)
+    table.declare(columns={**table.schema.columns, name: column}, endings=values)
+
+
+def _add_allowed(table: Table, allowed: Mapping[Any, str]) -> None:
+    """Put the conditions in the order of the actions."""
+    schema = table.schema
+    if not isinstance(allowed, Mapping) or schema.action is None:
+        raise DataError(
+            "allowed= needs action=, and maps actions to conditions: {'treat': 'age < 70'}."
+        )
+    texts: list[str | None] = [None] * len(schema.actions)
+    for label, text in allowed.items():
+        try:
+            texts[int(schema.action_column.encode_one(label))] = text or ""
+        except ValueError:
+            raise DataError(
+                f"allowed= names {label!r}, but the actions are {listing(schema.actions, 30)}."
+            ) from None
+    if allowed:
+        table.declare(allowed=texts)
 
 
 def _tally(series: pd.Series) -> dict:
@@ -176,23 +237,25 @@ def _tally(series: pd.Series) -> dict:
 
 def _grouping(series: pd.Series, role: str, most: int) -> Column:
     """An attribute or the action: always labelled."""
-    name, counts = str(series.name), _tally(series)
+    name, counts = series.name, _tally(series)
     fractional = any(isinstance(label, float) and label % 1 for label in counts)
     cells = sum(counts.values())
-    if len(counts) > most or (len(counts) > 12 and (fractional or 2 * len(counts) > cells)):
+    if len(counts) > most or (
+        len(counts) > FEW_DISTINCT_LABELS and (fractional or 2 * len(counts) > cells)
+    ):
         raise DataError(
             f"The {role} {name!r} has {len(counts):,} different values, such as "
             f"{listing(list(counts)[:3])}, so it looks like an id or a continuous "
             f"measure. Name another column, or cut it into a few levels (at most "
             f"{most})."
         )
-    if isinstance(series.dtype, pd.CategoricalDtype):
+    if series.dtype == "category":
         # A group with no one in it is no world. An action that no one took is still an option.
         unused = role == "action" and len(series.cat.categories) <= most
-        return _categorical(series.cat.remove_unused_categories() if not unused else series)
+        return _categorical(series if unused else series.cat.remove_unused_categories())
     if math.inf in counts or -math.inf in counts:
         Column(name).encode(series)
-    spellings = list(counts)
+    spellings = counts
     counts = {label: n for label, n in counts.items() if not is_missing_label(label)}
     if not counts:
         raise DataError(
@@ -203,16 +266,16 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
     # Doses of 10, 20 and "none" are labels. One "refused" among hundreds of codes is a slip.
     if words and 10 * sum(counts[word] for word in words) < cells:
         raise _stray(series, words[0])
-    return _labelled(name, spellings)
+    return Column(name, _levels(name, spellings))
 
 
 def _sites(series: pd.Series) -> Column:
     """Labels, and a spare one for the sites that a policy will meet later."""
-    name, labels = str(series.name), list(_tally(series))
-    levels = _labelled(name, labels).levels or ()
-    if not 2 <= len(levels) <= limits.SITES:
+    name = series.name
+    levels = _levels(name, _tally(series))
+    if not 2 <= len(levels) <= MOST_SITES:
         raise DataError(
-            f"cluster= needs from 2 to {limits.SITES} sites, but {name!r} has {len(levels):,}. "
+            f"cluster= needs from 2 to {MOST_SITES} sites, but {name!r} has {len(levels):,}. "
             "Name another column, or merge small clusters, as into regions."
         )
     return Column(name, (*levels, apart("(new)", levels)), spare=True)
@@ -220,15 +283,15 @@ def _sites(series: pd.Series) -> Column:
 
 def _measurement(series: pd.Series) -> Column:
     """A state or a covariate: numeric unless it holds text, truth values or categories."""
-    name = str(series.name)
+    name = series.name
     if series.dtype.kind in "mMc":
         raise DataError(
             f"Column {name!r} has type {series.dtype}, which cannot be modelled. "
             "Turn it into real numbers, such as days since entry."
         )
-    if isinstance(series.dtype, pd.CategoricalDtype):
+    if series.dtype == "category":
         column = _categorical(series)
-    elif has_number_dtype(series) and series.dtype.kind != "b":
+    elif series.dtype.kind in "iuf":
         return Column(name)
     else:
         tally = _tally(series)
@@ -243,32 +306,25 @@ def _measurement(series: pd.Series) -> Column:
             for label, n in counts.items()
             if is_number(label)
             or _FORMATTED_NUMBER.fullmatch(label)
-            or (len(counts) > 12 and _NUMBER_WITH_UNIT.fullmatch(label))
+            or (len(counts) > FEW_DISTINCT_LABELS and _NUMBER_WITH_UNIT.fullmatch(label))
         }
         if 2 * sum(numbers.values()) > sum(counts.values()):
             raise _stray(series, words[0])
         if bounds := suspects.censored(numbers, [x for x in words if x not in numbers]):
-            found = (
-                f"Column {name!r} holds numbers, such as {listing(list(numbers)[:2])}, beside "
-                f"{listing(bounds, 3)}."
-            )
             raise DataError(
-                f"{found} If it is measured, write plain numbers: for a bound such as <5, the "
-                f"limit. If they are labels, with no order or size, pass real={name!r}."
+                f"Column {name!r} holds numbers, such as {listing(list(numbers)[:2])}, beside "
+                f"{listing(bounds, 3)}. If it is measured, write plain numbers: for a bound such "
+                f"as <5, the limit. If they are labels, with no order or size, pass real={name!r}."
             )
-        column = _labelled(name, list(tally))
+        column = Column(name, _levels(name, tally))
     levels = column.levels or ()
-    if _too_many(len(levels), series):
+    if len(levels) > min(MOST_COLUMN_LABELS, max(FREE_TEXT_LABELS, series.count() / 2)):
         raise DataError(
             f"Column {name!r} has {len(levels):,} different labels, such as "
             f"{listing(levels[:3])}, so it looks like an id or free text. Leave it "
-            f"out, or merge its labels into a few (at most {limits.LEVELS:,})."
+            f"out, or merge its labels into a few (at most {MOST_COLUMN_LABELS:,})."
         )
     return column
-
-
-def _too_many(labels: int, series: pd.Series) -> bool:
-    return labels > limits.LEVELS or labels > max(20, series.count() / 2)
 
 
 def _categorical(series: pd.Series) -> Column:
@@ -277,10 +333,10 @@ def _categorical(series: pd.Series) -> Column:
         raise DataError(
             f"Column {series.name!r} is blank in every row. Fill it in, or name another column."
         )
-    return Column(str(series.name), levels, bool(series.cat.ordered))
+    return Column(series.name, levels, bool(series.cat.ordered))
 
 
-def _labelled(name: str, spellings: list) -> Column:
+def _levels(name: str, spellings: Collection) -> tuple:
     labels = [label for label in spellings if not is_missing_label(label)]
     if blanks := [label for label in spellings if is_missing_label(label)]:
         suspects.check_blank_labels(name, blanks, labels)
@@ -293,7 +349,7 @@ def _labelled(name: str, spellings: list) -> Column:
                 f"two levels, pass real={name!r}."
             )
     suspects.refuse_twin_labels(name, labels)
-    return Column(name, tuple(sorted(labels, key=lambda label: (isinstance(label, str), label))))
+    return tuple(sorted_labels(labels))
 
 
 def _stray(series: pd.Series, word: Label) -> DataError:

@@ -5,56 +5,77 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from causalrl.data.cells import distinct, filled, plain
-from causalrl.data.clock import read_times
+from causalrl._runtime.names import apart
+from causalrl.data.cells import as_number, distinct, filled, plain, with_index_columns
+from causalrl.data.clock import Step, as_stamp, read_times
 from causalrl.data.ingest import dates
-from causalrl.data.ingest.grid import with_columns
-from causalrl.data.ingest.infer import table_columns
+from causalrl.data.ingest.design.stages import NEARLY_ALL_ROWS
+from causalrl.data.ingest.grid import Table, with_columns
 from causalrl.data.ingest.spelling import Cells
 from causalrl.data.schema import Schema
-from causalrl.errors import DataError
+from causalrl.errors import DataError, warn
 
-_FEW_DUPLICATES = 0.1
-_FEWEST_GAPS = 20
-
-
-def followed_over_time(frame: pd.DataFrame, roles: Schema, person: np.ndarray) -> bool:
-    """Rows that repeat one another, or a second row for a rare person, are duplicates instead."""
-    cells = [distinct(frame[name])[0] for name in (*roles.states, *roles.events)]
-    different = np.bincount(person[~pd.DataFrame(np.c_[person, *cells]).duplicated()])
-    return bool((different > 1).mean() >= _FEW_DUPLICATES)
+FOLLOWED_PEOPLE_SHARE = 0.1  #: check
+"""In a table with no time, this share of people must have different rows, for those to be steps."""
+FEWEST_ORDERED_GAPS = 20  #: check
+"""A column with no role needs so many gaps between people's rows, to be taken for their time."""
+MOST_REPEATED_TIMES = 0.02  #: check
+"""A column with no role is no time if a larger share of rows repeats a value within a person."""
 
 
-def rows_before(person: np.ndarray) -> np.ndarray:
+def count_rows(table: Table, step: Step | None) -> None:
+    """Give the table a time that starts at 0, if its people are followed over time."""
+    frame = table.frame
+    roles = table.schema
+    # Rows that repeat one another, or a second row for a rare person, are duplicates instead.
+    cells = [distinct(frame[name])[0] for name in roles.changing]
+    different = np.bincount(table.person, ~pd.DataFrame(np.c_[table.person, *cells]).duplicated())
+    followed = (different > 1).mean() >= FOLLOWED_PEOPLE_SHARE
+    if followed:
+        _refuse_other_order(table)
+        warn(
+            "With no time column, each person's rows count as consecutive steps, in the order of "
+            "the table. If they are in another order or skip a visit, name the column with time=."
+        )
+    elif not roles.end:
+        return
+    if roles.end and any(map(as_stamp, frame[roles.end].dropna()[:1])):
+        raise DataError(
+            f"Column {roles.end!r} holds dates. Name the column of the dates of entry with time=, "
+            "or give each person's length of follow-up as a number."
+        )
+    time = apart("time" if roles.end else "step", {*frame, *frame.index.names})
+    table.declare(time=time, has_time=True, made=(*roles.made, time))
+    steps = np.where(followed, _rows_before(table.person), 0)
+    table.frame = frame.assign(**{time: steps * (as_number(step or 1) or 1)})
+
+
+def _rows_before(person: np.ndarray) -> np.ndarray:
     """For each row, how many of that person's rows stand above it."""
     return pd.Series(person).groupby(person).cumcount().to_numpy()
 
 
 def with_steps(frame: pd.DataFrame, schema: Schema, person: np.ndarray) -> pd.DataFrame:
     """The table with a time column that counts each person's rows, unless it has one."""
-    if schema.time in (*frame.columns, *frame.index.names):
+    if schema.time in (*frame, *frame.index.names):
         return with_columns(frame, [schema.time])
-    return frame.assign(**{schema.time: rows_before(person) * schema.clock.step})
+    return frame.assign(**{schema.time: _rows_before(person) * schema.clock.step})
 
 
-def refuse_other_order(
-    frame: pd.DataFrame, roles: Schema, ids: np.ndarray, person: np.ndarray
-) -> None:
+def _refuse_other_order(table: Table) -> None:
     """Refuse rows that a column with no role shows to be out of order, or to skip visits."""
-    named = table_columns(roles)
-    levels = [x for x in frame.index.names if x is not None and x not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    for place in (k for k, name in enumerate(frame.columns) if name not in named):
-        column = frame.iloc[:, place]
+    for name, column in with_index_columns(table.frame).items():
+        if name in table.schema.table_columns:
+            continue
         try:
-            who = _out_of_order(_as_times(column), person)
+            who = _out_of_order(_as_times(column), table.person)
         except DataError:
             continue
         if who is not None:
             raise DataError(
                 f"With no time=, each person's rows count as consecutive steps, but column "
-                f"{column.name!r} shows those of person {plain(ids[who])!r} in another order, or "
-                f"skipping a visit. If it is the time, pass time={column.name!r}. If the rows are "
+                f"{name!r} shows those of person {plain(table.ids[who])!r} in another order, or "
+                f"skipping a visit. If it is the time, pass time={name!r}. If the rows are "
                 "in order, remove that column."
             )
 
@@ -63,7 +84,7 @@ def _as_times(column: pd.Series) -> np.ndarray:
     """The column as numbers, with NaN for a blank. One that cannot be a time raises DataError."""
     known = filled(column)
     cells = column[known]
-    if isinstance(cells.dtype, pd.CategoricalDtype) and cells.cat.ordered:
+    if cells.dtype == "category" and cells.cat.ordered:
         cells = cells.cat.codes
     elif cells.dtype.kind == "O":
         spelt = Cells.of(cells)
@@ -80,18 +101,20 @@ def _out_of_order(times: np.ndarray, person: np.ndarray) -> int | None:
     """Someone whose rows go back or skip a visit, if these numbers count visits."""
     rows = pd.DataFrame({"person": person, "time": times}).dropna()
     repeated = rows.duplicated()
-    if len(rows) < 0.9 * len(times) or repeated.mean() > 0.02:
+    if len(rows) < NEARLY_ALL_ROWS * len(times) or repeated.mean() > MOST_REPEATED_TIMES:
         return None
     rows = rows[~repeated]
     gaps = rows.time.groupby(rows.person).diff().dropna()
-    if len(gaps) < _FEWEST_GAPS:
+    if len(gaps) < FEWEST_ORDERED_GAPS:
         return None
     values = rows.time.nunique()
     shared = values <= len(rows) / 3
     lengths = rows.groupby("person").size()
     # A measurement with so few values would have come twice for many people.
-    unrepeated = (lengths * (lengths - 1) / 2).sum() / values >= _FEWEST_GAPS + 10 * repeated.sum()
-    if max((gaps > 0).mean(), (gaps < 0).mean()) <= 0.9 and not (shared and unrepeated):
+    unrepeated = (
+        lengths * (lengths - 1) / 2
+    ).sum() / values >= FEWEST_ORDERED_GAPS + 10 * repeated.sum()
+    if max((gaps > 0).mean(), (gaps < 0).mean()) <= NEARLY_ALL_ROWS and not (shared and unrepeated):
         return None
     sizes = gaps.abs().round(9).value_counts()
     even = shared and sizes.iloc[0] > len(gaps) / 2 and len(rows) == len(times)

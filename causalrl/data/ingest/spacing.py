@@ -6,10 +6,9 @@ import datetime as dt
 import math
 import re
 import zoneinfo
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from causalrl.data.clock import (
     MONTHS,
     SECOND,
     UNITS,
+    WEEK,
     WINDOWS,
     Clock,
     Step,
@@ -31,7 +31,7 @@ from causalrl.data.clock import (
     read_times,
     week_number,
 )
-from causalrl.data.extremes import holders
+from causalrl.data.ingest.grid import Table
 from causalrl.data.limits import FEWEST, STEPS
 from causalrl.errors import DataError, listing
 
@@ -48,94 +48,147 @@ def named_clock(visits: Any) -> Clock:
     return clock
 
 
-def has_named_visits(series: pd.Series) -> bool:
+def _has_named_visits(series: pd.Series) -> bool:
     """Whether a time column is an ordered Categorical of names, and not of numbers or dates."""
-    if not isinstance(series.dtype, pd.CategoricalDtype) or not series.cat.ordered:
+    if series.dtype != "category" or not series.cat.ordered:
         return False
     return any(as_number(x) is None and as_stamp(x) is None for x in series.cat.categories)
 
 
-def clock_for(
-    series: pd.Series, person: np.ndarray, step: Step | None, unit: Step | None, window: str | None
-) -> Clock:
-    """The clock that the user's keywords ask for.
+@dataclass(frozen=True)
+class Spacing:
+    """The keywords of `from_frame` that say how visits become steps."""
 
-    When the clocks change, a daily visit or a round at 8:00 and 20:00 keeps to the wall, and an
-    hourly monitor to real hours. Steps under a day are real hours unless the wall fits better.
-    """
-    asked = partial(
-        _asked_for, person=person, name=str(series.name), step=step, unit=unit, window=window
-    )
-    wall = read_times(series)
-    first = as_stamp(series.iloc[wall.argmin()])
-    if first is None or first.tzinfo is None:
-        return asked(wall)
-    offset, zone = dt.timezone(first.utcoffset()), str(first.tzinfo)
-    if zone not in zoneinfo.available_timezones():  # dateutil's zones have no name.
-        zone = str(offset)
-    clocks = []
-    with suppress(DataError):
-        clocks += [replace(asked(read_times(series, offset)), zone=zone)]
-    with suppress(DataError):
-        clocks += [asked(wall)]
-    if not clocks or not all(0 < clock.seconds < DAY for clock in clocks):
-        return asked(wall)
+    step: Step | None
+    unit: Step | None
+    window: str | None
+    visits: Sequence[Any] | None
 
-    def misfits(clock: Clock) -> tuple[int, int]:
-        times = clock.read(series)
-        exact = clock.count(pd.Series(times).groupby(person).transform("min").to_numpy(), times)[1]
-        return int((~exact).sum()) * (not clock.irregular), -clock.seconds
+    def clock(self, table: Table) -> Clock:
+        """The clock that the keywords ask for, or else the one that the table's times keep."""
+        written = table.frame[table.schema.time]
+        if self.visits is None and not _has_named_visits(written):
+            return self._zoned(written, table)
+        if self.step not in (None, 1) or self.unit or self.window:
+            raise DataError(
+                f"The visits in {written.name!r} have names, so each is one step. Leave out step=, "
+                "unit= and window=, or give the times as numbers."
+            )
+        return named_clock(written.cat.categories if self.visits is None else self.visits)
 
-    return min(clocks, key=misfits)
+    def _zoned(self, written: pd.Series, table: Table) -> Clock:
+        """The clock for times that may have a zone.
 
+        When the clocks change, a daily visit or a round at 8:00 and 20:00 keeps to the wall, and an
+        hourly monitor to real hours. Steps under a day are real hours unless the wall fits better.
+        """
+        wall = read_times(written)
+        first = as_stamp(written.iloc[wall.argmin()])
+        if first is None or first.tzinfo is None:
+            return self._fitted(wall, table)
+        offset = dt.timezone(first.utcoffset())
+        zone = str(first.tzinfo)
+        if zone not in zoneinfo.available_timezones():  # dateutil's zones have no name.
+            zone = str(offset)
+        clocks = []
+        with suppress(DataError):
+            clocks += [replace(self._fitted(read_times(written, offset), table), zone=zone)]
+        with suppress(DataError):
+            clocks += [self._fitted(wall, table)]
+        if not clocks or not all(0 < clock.seconds < DAY for clock in clocks):
+            return self._fitted(wall, table)
 
-def _asked_for(
-    times: np.ndarray,
-    person: np.ndarray,
-    name: str,
-    step: Step | None,
-    unit: Step | None,
-    window: str | None,
-) -> Clock:
-    irregular, dates = isinstance(step, str) and step.lower() == IRREGULAR, times.dtype.kind == "M"
-    if window is not None and (window not in WINDOWS or step is None or irregular):
-        raise DataError(
-            f"window= is one of {listing(WINDOWS)}, and needs step= for the length of a window."
-        )
-    if (unit is not None) != (irregular and dates):
-        raise DataError(
-            f'Column {name!r} holds dates, so step="irregular" needs the unit of time that gamma '
-            'refers to, such as unit="1 week".'
-            if unit is None
-            else 'unit= is for dates with step="irregular". Leave it out, or rescale the times.'
-        )
-    if not irregular:
-        clock = replace(_regular(times, person, step, name), window=window)
-        weeks, rest = divmod(clock.seconds, UNITS["week"])
+        def misfits(clock: Clock) -> tuple[int, int]:
+            times = clock.read(written)
+            exact = clock.count(table.by_person(times).transform("min").to_numpy(), times)[1]
+            return 0 if clock.irregular else (~exact).sum(), -clock.seconds
+
+        return min(clocks, key=misfits)
+
+    def _fitted(self, times: np.ndarray, table: Table) -> Clock:
+        """The clock for each row's time, as `read_times` gives it."""
+        name = table.schema.time
+        irregular = str(self.step).lower() == IRREGULAR
+        if self.window is not None and (
+            self.window not in WINDOWS or self.step is None or irregular
+        ):
+            raise DataError(
+                f"window= is one of {listing(WINDOWS)}, and needs step= for the length of a window."
+            )
+        if (self.unit is not None) != (irregular and times.dtype.kind == "M"):
+            raise DataError(
+                f'Column {name!r} holds dates, so step="irregular" needs the unit of time that '
+                'gamma refers to, such as unit="1 week".'
+                if self.unit is None
+                else 'unit= is for dates with step="irregular". Leave it out, or rescale the times.'
+            )
+        if self.unit is not None:
+            seconds, months = _date_step(self.unit, name, "unit")
+            seconds += months * MEAN_MONTH
+            return Clock(origin=_origin(times, table), seconds=seconds, irregular=True)
+        if irregular:
+            return Clock(irregular=True)
+        clock = _usual(times, table) if self.step is None else _given(times, table, self.step)
+        weeks, rest = divmod(clock.seconds, WEEK)
         if weeks and not rest and _are_stata_weeks(times):
-            return replace(clock, seconds=0, weeks=weeks)
-        return clock
-    if unit is None:
-        return Clock(irregular=True)
-    seconds, months = _date_step(unit, name, "unit")
-    origin = _origin(times, person)
-    return Clock(origin=origin, seconds=seconds + months * MEAN_MONTH, irregular=True)
+            clock = replace(clock, seconds=0, weeks=weeks)
+        return replace(clock, window=self.window)
+
+
+def _given(times: np.ndarray, table: Table, step: Step) -> Clock:
+    """The regular clock with the user's `step`."""
+    name = table.schema.time
+    if times.dtype.kind == "M":
+        seconds, months = _date_step(step, name, "step")
+        month_end = months > 0 and _at_month_ends(times)
+        return Clock(
+            origin=_origin(times, table), seconds=seconds, months=months, month_end=month_end
+        )
+    size = as_number(step)
+    if size is None or not 0 < size < math.inf:
+        raise DataError(
+            f"Column {name!r} holds numbers, so step= must be a positive number, not {step!r}."
+        )
+    return Clock(size)
+
+
+def _usual(times: np.ndarray, table: Table) -> Clock:
+    """The regular clock whose step is the usual gap between a person's visits."""
+    name = table.schema.time
+    order = np.lexsort((times, table.person))
+    before = times[order[:-1]]
+    after = times[order[1:]]
+    consecutive = (np.diff(table.person[order]) == 0) & (before != after)
+    before = before[consecutive]
+    after = after[consecutive]
+    if times.dtype.kind != "M":
+        return Clock(_usual_gap(after - before, name, ""))
+    monthly = _given(times, table, "month")
+    gaps, exact = monthly.count(monthly.place(before, name), monthly.place(after, name))
+    # Most, not all: one mistyped date is then named as such, and the rest still count as monthly.
+    if len(gaps) and exact.mean() > 0.5:
+        return replace(monthly, months=int(_usual_gap(gaps[exact], name, " months")))
+    if _are_stata_weeks(times):
+        weeks = _usual_gap(week_number(after) - week_number(before), name, " weeks")
+        return Clock(origin=monthly.origin, weeks=int(weeks))
+    days = _usual_gap((after - before).astype(float) / DAY, name, " days")
+    return Clock(origin=monthly.origin, seconds=round(days * DAY))
 
 
 def _at_month_ends(dates: np.ndarray) -> bool:
     return bool(((dates + DAY * SECOND).astype("M8[M]") != dates.astype("M8[M]")).all())
 
 
-def _origin(dates: np.ndarray, person: np.ndarray) -> str:
+def _origin(dates: np.ndarray, table: Table) -> str:
     """The date from which model time counts. It is saved, so it must be nobody's own.
 
     It is when the fifth person entered, if five were seen then, or else the turn of that month.
     """
-    entries = np.sort(pd.Series(dates).groupby(person).min().to_numpy("M8[s]"))
+    entries = np.sort(table.by_person(dates).min().to_numpy("M8[s]"))
     if len(entries) < FEWEST:  # Whatever is learnt from so few is about them.
         return str(entries[0])
     fifth = entries[FEWEST - 1]
-    if holders(dates == fifth, person) >= FEWEST:
+    if table.people_with(dates == fifth).sum() >= FEWEST:
         return str(fifth)
     first = fifth.astype("M8[M]").astype("M8[s]")
     return str(first - DAY * SECOND if _at_month_ends(dates) else first)
@@ -143,43 +196,8 @@ def _origin(dates: np.ndarray, person: np.ndarray) -> str:
 
 def _are_stata_weeks(dates: np.ndarray) -> bool:
     """Whether they start weeks that are counted from each 1 January, and not every seven days."""
-    shifted = ((dates - dates.min()).astype(np.int64) % UNITS["week"]).any()
+    shifted = ((dates - dates.min()).astype(np.int64) % WEEK).any()
     return bool(shifted) and not (week_number(dates) % 1).any()
-
-
-def _regular(times: np.ndarray, person: np.ndarray, step: Step | None, name: str) -> Clock:
-    """The clock of a cohort: `step` if it is given, or else the usual gap between visits."""
-    order = np.lexsort((times, person))
-    times, person = times[order], person[order]
-    visit = (person[1:] == person[:-1]) & (times[1:] != times[:-1])
-    before, after = times[:-1][visit], times[1:][visit]
-    if times.dtype.kind != "M":
-        if step is None:
-            return Clock(_usual_gap(after - before, name, ""))
-        size = as_number(step)
-        if size is None or not 0 < size < math.inf:
-            raise DataError(
-                f"Column {name!r} holds numbers, so step= must be a positive number, not {step!r}."
-            )
-        return Clock(size)
-
-    month_end = _at_month_ends(times)
-    monthly = Clock(origin=_origin(times, person), months=1, month_end=month_end)
-    if step is not None:
-        seconds, months = _date_step(step, name)
-        return replace(monthly, seconds=seconds, months=months, month_end=month_end and months > 0)
-    start, end = monthly.place(before, name), monthly.place(after, name)
-    gaps, exact = monthly.count(start, end)
-    # Most, not all: one mistyped date is then named as such, and the rest still count as monthly.
-    if len(gaps) and exact.mean() > 0.5:
-        return replace(monthly, months=int(_usual_gap(gaps[exact], name, " months")))
-    if _are_stata_weeks(times):
-        return Clock(
-            origin=monthly.origin,
-            weeks=int(_usual_gap(week_number(after) - week_number(before), name, " weeks")),
-        )
-    days = _usual_gap((after - before).astype(float) / DAY, name, " days")
-    return Clock(origin=monthly.origin, seconds=round(days * DAY))
 
 
 def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:
@@ -196,7 +214,7 @@ def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:
     return usual
 
 
-def _date_step(step: Step, name: str, keyword: str = "step") -> tuple[int, int]:
+def _date_step(step: Step, name: str, keyword: str) -> tuple[int, int]:
     """Seconds and months in a step such as "2 weeks"."""
     if isinstance(step, dt.timedelta) and step.total_seconds() >= 1:
         return round(step.total_seconds()), 0

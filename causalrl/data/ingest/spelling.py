@@ -14,6 +14,7 @@ import pandas as pd
 
 from causalrl.data.cells import MISSING, MISSING_NUMBER, distinct, is_among, is_blank, row_name
 from causalrl.data.ingest.codes import Codes
+from causalrl.data.schema import Schema
 from causalrl.data.writing import unguard
 from causalrl.errors import DataError
 
@@ -49,19 +50,20 @@ class Cells:
     @classmethod
     def of(cls, series: pd.Series) -> Cells:
         codes, values = distinct(series)
-        return cls(
-            series,
-            codes,
-            [
-                unguard(unicodedata.normalize("NFC", value.strip()))
-                if isinstance(value, str)
-                else value
-                for value in values
-            ],
-        )
+        trimmed = [
+            unguard(unicodedata.normalize("NFC", x.strip())) if isinstance(x, str) else x
+            for x in values
+        ]
+        return cls(series, codes, trimmed)
 
-    def texts(self) -> Iterable[str]:
-        return (value for value in self.values if isinstance(value, str))
+    @property
+    def name(self) -> str:
+        return self.series.name
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The distinct cells that are text."""
+        return [value for value in self.values if isinstance(value, str)]
 
     @cached_property
     def floats(self) -> list[float | None] | None:
@@ -82,15 +84,13 @@ class Cells:
         """The column, with each distinct cell replaced, in the dtype that suits the result."""
         values = [None if is_blank(value) else value for value in values]
         kinds = set(map(type, values)) - {type(None)}
-        dtype = (
-            "float64"
-            if float in kinds and kinds <= {int, float}
-            else "boolean"
-            if kinds == {bool}
-            else "Int64"
-            if kinds == {int}
-            else object
-        )
+        dtype: Any = object
+        if kinds == {bool}:
+            dtype = "boolean"
+        elif kinds == {int}:
+            dtype = "Int64"
+        elif kinds - {int} == {float}:
+            dtype = "float64"
         array = pd.array([*values, None], dtype=dtype)
         series = pd.Series(array[self.codes], self.series.index, dtype, self.series.name)
         if dtype in ("boolean", "Int64") and not series.hasnans:
@@ -98,41 +98,40 @@ class Cells:
         return series
 
 
-def decimal_marks(columns: dict[str, Cells], decimal: str | None, separator: str) -> dict[str, str]:
+def decimal_marks(columns: list[Cells], decimal: str | None, separator: str) -> dict[str, str]:
     """Each column's decimal mark: from its own numbers if they show it, or else from the file's."""
-    if decimal is not None:
-        return dict.fromkeys(columns, decimal)
-    if separator != ";" and not any("," in text for c in columns.values() for text in c.texts()):
-        return dict.fromkeys(columns, ".")
-    clues = {name: _clues(cells) for name, cells in columns.items()}
-    shown = {mark for found in clues.values() for mark in found if len(mark) == 1}
-    marks = {}
-    for name, cells in columns.items():
-        found = clues[name]
-        if "." in found and "," in found:
+    marks = {cells.name: decimal or "." for cells in columns}
+    if decimal or (separator != ";" and not any("," in x for c in columns for x in c.texts)):
+        return marks
+    clues = [*map(_clues, columns)]
+    shown = {mark for examples in clues for mark in examples if len(mark) == 1}
+    for cells, examples in zip(columns, clues, strict=True):
+        name = cells.name
+        if "." in examples and "," in examples:
             raise DataError(
-                f"Column {name!r} mixes decimal marks: {cells.where(found['.'])} and "
-                f"{cells.where(found[','])}. Use one of them throughout."
+                f"Column {name!r} mixes decimal marks: {cells.where(examples['.'])} and "
+                f"{cells.where(examples[','])}. Use one of them throughout."
             )
-        likely = set(found) & {".", ","} or shown
-        if len(likely) != 1 and ".," in found:
+        likely = set(examples) & {".", ","} or shown
+        if len(likely) != 1 and ".," in examples:
             raise DataError(
-                f"Column {name!r} has {cells.where(found['.,'])}, where the mark may "
+                f"Column {name!r} has {cells.where(examples['.,'])}, where the mark may "
                 "set off decimals or thousands. Say which is the decimal mark, with "
                 "decimal='.' or decimal=','."
             )
-        marks[name] = min(likely) if len(likely) == 1 else "."
+        if len(likely) == 1:
+            marks[name] = min(likely)
     return marks
 
 
 def _clues(cells: Cells) -> dict[str, str]:
     """An example of a number that can be read only with ".", only with ",", and with either."""
-    found: dict[str, str] = {}
-    for text in cells.texts():
+    examples: dict[str, str] = {}
+    for text in cells.texts:
         if "." in text or "," in text:
-            found.setdefault("".join(m for m in ".," if _NUMBER[m].fullmatch(text)), text)
-    found.pop("", None)
-    return found
+            examples.setdefault("".join(m for m in ".," if _NUMBER[m].fullmatch(text)), text)
+    examples.pop("", None)
+    return examples
 
 
 def _number(text: str, mark: str) -> int | float | None:
@@ -152,11 +151,11 @@ def numbers(cells: Cells, mark: str) -> list[Any]:
             number = _number(value, mark)
             if number is None and _NUMBER["," if mark == "." else "."].fullmatch(value):
                 raise DataError(
-                    f"Column {cells.series.name!r} has {cells.where(value)}, but the "
+                    f"Column {cells.name!r} has {cells.where(value)}, but the "
                     f"decimal mark is {mark!r}. Correct the cell, or change decimal=."
                 )
-            missing = number is None and value.lower() in MISSING_NUMBER
-            value = None if missing else value if number is None else number
+            if number is not None or value.lower() in MISSING_NUMBER:
+                value = number
         read.append(value)
     return read
 
@@ -168,12 +167,12 @@ def is_numeric(cells: Cells, labelled: bool) -> bool:
     missing = _NO_LABEL if labelled else MISSING_NUMBER
     words = {
         text
-        for text in cells.texts()
+        for text in cells.texts
         if text.lower() not in missing
         and not (_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))
     }
     if labelled:
-        return not words and not any(map(_PADDED.match, cells.texts()))
+        return not words and not any(map(_PADDED.match, cells.texts))
     wordy = np.array([*(value in words for value in cells.values), False])[cells.codes].sum()
     filled = np.array([*(str(v).lower() not in missing for v in cells.values), False])[cells.codes]
     return not words or bool(2 * wordy < filled.sum())
@@ -181,16 +180,16 @@ def is_numeric(cells: Cells, labelled: bool) -> bool:
 
 def blank_spellings(numeric: Iterable[Cells]) -> set[str]:
     """How a file's numeric columns spell a blank."""
-    return {text for cells in numeric for text in cells.texts() if text.lower() in MISSING_NUMBER}
+    return {text for cells in numeric for text in cells.texts if text.lower() in MISSING_NUMBER}
 
 
 def check_zeros(cells: Cells, read: list[Any], codes: Codes) -> None:
     """Refuse "none" or a dash in a column of amounts that come close to 0 and never write it."""
-    name = str(cells.series.name)
+    name = cells.name
     amounts = [x for x in read if isinstance(x, int | float)]
     if not amounts or not 0 < min(amounts) <= max(amounts) / 2:
         return
-    for text in cells.texts():
+    for text in cells.texts:
         if text.lower() in {"none", *_DASHES} and not is_among(text, codes.missing.get(name, ())):
             raise DataError(
                 f"Column {name!r} has {cells.where(text)}, and never a 0. If {text!r} means zero, "
@@ -198,20 +197,20 @@ def check_zeros(cells: Cells, read: list[Any], codes: Codes) -> None:
             )
 
 
-def _blank_labels(cells: Cells, levels: tuple | None, usual: set[str], codes: Codes) -> set:
+def _blank_labels(cells: Cells, levels: tuple, usual: set[str], codes: Codes) -> set:
     """The spellings that mean a blank among labels. One that may be a label too is refused."""
-    name = str(cells.series.name)
-    real = {*(levels or ()), *(text for text in cells.texts() if codes.is_real(name, text))}
+    name = cells.name
+    real = {*levels, *(text for text in cells.texts if codes.is_real(name, text))}
     if "+" in cells.values:
         real |= {"-", "--"}
-    blanks = {text for text in cells.texts() if text.lower() in _NO_LABEL} - real
-    if any(_TWO_CAPITALS.fullmatch(text) for text in set(cells.texts()) - blanks):
+    blanks = {text for text in cells.texts if text.lower() in _NO_LABEL} - real
+    if any(_TWO_CAPITALS.fullmatch(text) for text in set(cells.texts) - blanks):
         usual = usual - {"NA"}  # Beside EU, it may well be North America.
-    doubtful = [
+    unclear = [
         text for text in blanks - _NULLS - usual if not is_among(text, codes.missing.get(name, ()))
     ]
-    if doubtful and levels is None:
-        text = min(doubtful)
+    if unclear and not levels:
+        text = min(unclear)
         raise DataError(
             f"Column {name!r} has {cells.where(text)}. If that means missing, pass "
             f"missing={{{name!r}: [{text!r}]}}. If it is a label, pass "
@@ -220,15 +219,14 @@ def _blank_labels(cells: Cells, levels: tuple | None, usual: set[str], codes: Co
     return blanks
 
 
-def labels(cells: Cells, levels: tuple | None, usual: set[str], codes: Codes) -> list[Any]:
+def labels(cells: Cells, schema: Schema, usual: set[str], codes: Codes) -> list[Any]:
     """Text labels, or truth values. `usual` is how the file's numeric columns spell a blank."""
-    blanks = _blank_labels(cells, levels, usual, codes)
+    blanks = _blank_labels(cells, schema.levels(cells.name), usual, codes)
     read = [None if value in blanks else value for value in cells.values]
-    truths = {"true": True, "false": False, "none": None}
     words = {str(value).lower() for value in read if value is not None}
-    if words <= {"true", "false"} and not any(isinstance(level, str) for level in levels or ()):
-        return [truths[str(value).lower()] for value in read]
-    return [value if value is None or isinstance(value, str) else str(value) for value in read]
+    if words <= {"true", "false"} and not schema.has_text(cells.name):
+        return [None if value is None else str(value).lower() == "true" for value in read]
+    return [None if value is None else str(value) for value in read]
 
 
 def ids(cells: Cells) -> list[Any]:
@@ -243,9 +241,9 @@ def ids(cells: Cells) -> list[Any]:
         return [text and int(text) for text in texts]
     if all(text is None or _FLOAT_ID.fullmatch(text) for text in texts):
         return [text and float(text.replace(",", ".")) for text in texts]
-    if rounded := [text for text in cells.texts() if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
+    if rounded := [text for text in cells.texts if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
         raise DataError(
-            f"Column {cells.series.name!r} has {cells.where(rounded[0])}: an id that a "
+            f"Column {cells.name!r} has {cells.where(rounded[0])}: an id that a "
             "spreadsheet has rounded. Export the ids again, formatted as text."
         )
     return texts

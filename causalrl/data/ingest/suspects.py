@@ -6,10 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
-import pandas as pd
 
 from causalrl.data.cells import folded, plain
-from causalrl.data.ingest.grid import Grid
 from causalrl.errors import DataError, listing, warn
 
 _LARGE = [n * 10**k + last for k, n in enumerate((9, 9.9, 9.99, 9.999), 1) for last in (7, 8, 9)]
@@ -105,7 +103,7 @@ def check_blank_labels(name: str, blanks: list, labels: list) -> None:
     warn(f"In column {name!r}, {listing(blanks)} counts as missing.")
 
 
-def _twins(labels: Iterable[object]) -> Iterator[tuple[int, int]]:
+def twin_spellings(labels: Iterable[object]) -> Iterator[tuple[int, int]]:
     """The positions of two spellings that differ only in zeros, case or a hyphen."""
     seen: dict[str, int] = {}
     for place, label in enumerate(labels):
@@ -115,26 +113,9 @@ def _twins(labels: Iterable[object]) -> Iterator[tuple[int, int]]:
 
 
 def refuse_twin_labels(name: str, labels: list) -> None:
-    for one, other in _twins(labels):
+    for one, other in twin_spellings(labels):
         raise DataError(
             f"Column {name!r} has the labels {labels[one]!r} and {labels[other]!r}, which differ "
             f"only in zeros or a hyphen. If they are one, spell it one way. If they are two, pass "
             f"real={name!r}."
         )
-
-
-def refuse_split_ids(grid: Grid, *, training: bool) -> None:
-    """Two spellings of one id would cut a history in two. Two who were seen at once are two."""
-    if not isinstance(grid.ids[0], str) or (grid.present.shape[1] == 1 and not np.ptp(grid.start)):
-        return
-    twins = list(_twins(grid.ids))
-    times = pd.Series(grid.times).groupby(grid.person).agg(set) if twins else {}
-    for one, other in twins:
-        if grid.schema.counted or not times[one] & times[other]:
-            name = grid.schema.id
-            apart = f"pass real={name!r}" if training else "ask about them separately"
-            raise DataError(
-                f"Column {name!r} has the ids {listing(grid.ids[[one, other]])}, which differ only "
-                f"in zeros, case or a hyphen. If they are one person, spell the id one way. If "
-                f"they are two, {apart}."
-            )

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data.cells import filled, plain
-from causalrl.data.ingest.grid import with_columns
+from causalrl.data.ingest.grid import with_columns, with_row_ids
 from causalrl.data.ingest.wide import as_long
 from causalrl.data.schema import Schema
 from causalrl.errors import DataError, listing, warn
@@ -16,16 +16,16 @@ def as_visits(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """The visits of any table, in training or in use. One that has just those is left alone."""
     if schema.wide:
         return as_long(frame, schema)
-    keyed = schema.columns and {schema.id, schema.time} <= set(with_columns(frame, []).columns)
+    keyed = schema.columns and {schema.id, schema.time} <= set(with_columns(frame).columns)
     if schema.id in schema.made and not keyed:
-        return frame.assign(**{schema.id: np.arange(len(frame))})
-    return _without_enrolments(with_columns(frame, []), schema)
+        return with_row_ids(frame, schema)
+    return _without_enrolments(with_columns(frame), schema)
 
 
 def _without_enrolments(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """The table without the rows that have no time and nothing that changes, as REDCap exports
     them. What they held goes onto each of the person's visits."""
-    names = set(frame.columns[~frame.columns.duplicated(keep=False)])
+    names = set(frame.columns.drop_duplicates(keep=False))
     if not {schema.id, schema.time} <= names or not schema.has_time:
         return frame
     if filled(frame[schema.time]).all():
@@ -34,7 +34,7 @@ def _without_enrolments(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     if schema.action in names:  # The arm of a trial may stand there too.
         arms = frame[schema.action].where(filled(frame[schema.action]))
         fixed += [schema.action] * bool(arms.groupby(frame[schema.id]).nunique().max() == 1)
-    changing = [x for x in (schema.time, *schema.states, *schema.events) if x not in fixed]
+    changing = [x for x in (schema.time, *schema.changing) if x not in fixed]
     enrols = filled(frame[schema.id])
     for name in (x for x in changing if x in names):
         if not (enrols := enrols & ~filled(frame[name])).any():

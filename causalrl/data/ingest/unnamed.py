@@ -1,4 +1,4 @@
-"""Columns that were given no role, and may yet be named as the chances of the recorded actions."""
+"""Columns with no role, which may yet be named as the propensities of the recorded actions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from functools import partial
 import pandas as pd
 
 from causalrl.data.cells import has_number_dtype
-from causalrl.data.ingest.infer import table_columns
 from causalrl.data.ingest.wide import numbered
 from causalrl.data.schema import Schema
 
@@ -17,7 +16,7 @@ Unnamed = Callable[[str], pd.DataFrame | None]
 """From a column's name to its cells beside their id and time, if the table had it."""
 
 
-def _like_chances(column: pd.Series) -> bool:
+def _like_probabilities(column: pd.Series) -> bool:
     """Most must be, so that a slip among them can be named later. A 0/1 flag is none."""
     if column.dtype.kind != "f":
         return False
@@ -25,12 +24,12 @@ def _like_chances(column: pd.Series) -> bool:
     return bool(2 * inside.sum() > column.count() and (inside & column.lt(1)).any())
 
 
-def chances_in(frame: pd.DataFrame, roles: Schema) -> Unnamed | None:
+def probabilities_in(frame: pd.DataFrame, roles: Schema) -> Unnamed | None:
     """Keep a copy of the columns that could be probabilities."""
-    named, keys = set(table_columns(roles)), roles.key_columns
-    once = frame.columns[~frame.columns.duplicated(keep=False)]
-    spare = [x for x in once if x not in named and (roles.wide or _like_chances(frame[x]))]
-    if roles.wide:  # At one stage the chances may all be 1.
+    named, keys = set(roles.table_columns), roles.key_columns
+    once = frame.columns.drop_duplicates(keep=False)
+    spare = [x for x in once if x not in named and (roles.wide or _like_probabilities(frame[x]))]
+    if roles.wide:  # At one stage the probabilities may all be 1.
         spare = [x for x in spare if has_number_dtype(frame[x]) and not frame[x].median() > 1]
     if not spare:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data.cells import filled, folded
-from causalrl.data.ingest.grid import with_columns
+from causalrl.data.ingest.grid import with_columns, with_row_ids
 from causalrl.data.schema import Schema
 from causalrl.errors import DataError, listing
 
@@ -17,8 +17,8 @@ from causalrl.errors import DataError, listing
 def numbered(header: list, schema: Schema) -> dict[str, dict[int, str]]:
     """For each variable that changes, its columns by stage: `x1`, `x_1`, `X.1` or `x 1`."""
     found: dict[str, dict[int, str]] = {}
-    own = {schema.id, *schema.baseline, *schema.states, *schema.events, schema.weights}
-    for stem in (*schema.states, *schema.events):
+    own = {schema.id, *schema.baseline, *schema.changing, schema.weights}
+    for stem in schema.changing:
         pattern = re.compile(re.escape(folded(stem.replace("_", " "))) + r"[ .]?(\d{1,6})")
         for column in (x for x in header if x not in own):
             if not (match := pattern.fullmatch(folded(str(column).replace("_", " ")))):
@@ -33,10 +33,10 @@ def numbered(header: list, schema: Schema) -> dict[str, dict[int, str]]:
 
 def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, dict[int, str]]:
     """Each variable's columns by stage. A state or action with no number belongs to the first."""
-    header = list(frame.columns)
+    header = list(frame)
     columns = _outcomes_by_action(_by_action(numbered(header, schema), header, schema), schema)
     first = min((k for stages in columns.values() for k in stages), default=schema.first_stage or 1)
-    for stem in (*schema.states, *schema.events):
+    for stem in schema.changing:
         if stem in columns and stem in header:
             raise DataError(
                 f"There is a column {stem!r}, and also {listing(columns[stem].values())}. Rename "
@@ -130,11 +130,11 @@ def _remaining(reached: np.ndarray) -> np.ndarray:
 
 def as_long(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """A row for each stage that a person reached. A table that is long already is left."""
-    header = list(with_columns(frame, []).columns) if schema.wide else []
+    header = list(with_columns(frame).columns) if schema.wide else []
     if not schema.wide or (schema.time in header and not numbered(header, schema)):
         return frame
     if schema.id in schema.made:
-        frame = frame.assign(**{schema.id: np.arange(len(frame))})
+        frame = with_row_ids(frame, schema)
     fixed = [schema.id, *schema.baseline, *[x for x in (schema.weights,) if x and x in frame]]
     frame = with_columns(frame, fixed)
     columns = _columns(frame, schema)

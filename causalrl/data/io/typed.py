@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.data.cells import as_written, plain
+from causalrl.data.cells import as_written, plain, with_index_columns
 from causalrl.data.io import stored_times
 from causalrl.data.io.files import Wanted, damaged, unknown_encoding
 from causalrl.data.io.value_labels import LabelReader, Labels
@@ -46,8 +46,8 @@ def parquet_table(path: Path, wanted: Wanted) -> pd.DataFrame:
     for name, (levels, ordered) in frame.attrs.pop(LEVELS, {}).items():
         if name in frame:
             frame[name] = _with_levels(frame[name], levels, ordered)
-    frame = frame.reset_index([n for n in frame.index.names if n is not None and n not in frame])
-    return _wanted_columns(frame, wanted.positions(list(frame.columns))).apply(as_written)
+    frame = with_index_columns(frame)
+    return _wanted_columns(frame, wanted.positions(list(frame))).apply(as_written)
 
 
 def _with_levels(series: pd.Series, levels: list, ordered: bool) -> pd.Series:

@@ -22,8 +22,8 @@ from causalrl.data.cells import (
 )
 from causalrl.data.clock import read_times
 from causalrl.data.ingest.codes import Codes
-from causalrl.data.ingest.dates import timed_columns, times
-from causalrl.data.ingest.endings import Endings, as_mapping
+from causalrl.data.ingest.dates import times
+from causalrl.data.ingest.infer import Endings, as_mapping
 from causalrl.data.ingest.spelling import Cells
 from causalrl.data.ingest.wide import numbered
 from causalrl.data.schema import Schema
@@ -65,7 +65,7 @@ class LabelReader:
 
     def numbers(self, series: pd.Series, labels: Labels) -> pd.Series:
         """A column's stored numbers whatever its role, less those that stand for no answer."""
-        name = self._variable(str(series.name))
+        name = self._variable(series.name)
         return self._as_numbers(name, *self._without_missing(name, series, labels))
 
     def _variable(self, column: str) -> str:
@@ -95,7 +95,7 @@ class LabelReader:
 
     def _meant(self, name: str, series: pd.Series, labels: Labels) -> pd.Series:
         schema = self.schema
-        if name in timed_columns(schema):
+        if name in schema.timed_columns:
             return self._as_times(name, series, labels)
         if (known := schema.columns.get(name)) and name != schema.reward:
             kinds = set(map(type, (known.levels or ())[: -known.spare or None]))

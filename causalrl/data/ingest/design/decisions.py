@@ -7,25 +7,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.data.cohort import Cohort
+from causalrl.data.ingest.design.draft import Draft, first_of
 from causalrl.data.ingest.design.stages import (
-    TELLING,
-    Data,
+    TELLING_COUNT,
     as_presence,
-    changed,
-    first_of,
-    given_stages,
     holes,
     seen_stages,
     stage_list,
     stage_names,
-    visited,
 )
 from causalrl.data.ingest.grid import time_name
 from causalrl.data.schema import ONCE
 from causalrl.errors import DataError, warn
 
-_FEWEST_KEEPING = 20  # So many people must have kept their action, for that to be the design.
+FEWEST_KEEPING_ARM = 20  #: check
+"""So many people must have kept their action, for reading to take it as the arm of a trial."""
+CALENDAR_PAUSE_LEVEL = 1e-4  #: check
+"""The level, over all calendar times, of the test that a time with no action is a pause."""
+LEAST_BLANK_RATE = 0.1  #: check
+"""The test for a pause in the decisions assumes that at least this share of actions is blank."""
 
 
 def switches(actions: np.ndarray) -> np.ndarray:
@@ -34,60 +34,54 @@ def switches(actions: np.ndarray) -> np.ndarray:
     return ~np.isnan(actions) & (actions != first)
 
 
-def with_decisions(data: Data, given: Any) -> Data:
+def with_decisions(data: Draft, given: Any) -> Draft:
     """The data with the stages of their decisions: those `given`, or those that have an action."""
-    name = str(data.schema.action)
-    seen = ~np.isnan(data.values[name])
-    if given == "all" or not seen.any():
+    if given == "all" or not data.has_action.any():
         return data
     if given == "once" or (given is None and _is_kept(data)):
         return _kept(data)
     if given is not None:
-        exists = given_stages(data, name, given)
+        exists = data.given_stages(data.action, given)
     else:
-        exists = seen_stages(seen, visited(data), sure=data.schema.wide)
-        _refuse_holes(name, exists[: data.horizon])
-        _refuse_pauses_by_the_calendar(data, seen, visited(data) & exists)
+        exists = seen_stages(data.has_action, data.visited, sure=data.schema.wide)
+        _refuse_holes(data.action, exists[: data.horizon])
+        _refuse_pauses_by_the_calendar(data, data.visited & exists)
     exists = exists[: data.horizon]
     if exists.all():
         return data
     if given is None and not data.schema.wide:
         warn(
-            f"Nobody has {name!r} at {stage_names(~exists)}, so no policy decides there. Value "
-            "includes whatever was done at those visits."
+            f"Nobody has {data.action!r} at {stage_names(~exists)}, so no policy decides there. "
+            "Value includes whatever was done at those visits."
         )
-    return changed(data, decides=as_presence(exists))
+    return data.changed(decides=as_presence(exists))
 
 
-def _is_kept(data: Cohort) -> bool:
+def _is_kept(data: Draft) -> bool:
     """Whether people got one action and kept it, as in the arms of a trial."""
-    name = str(data.schema.action)
-    actions = data.values[name]
     if data.schema.end and not data.attended[:, 1:].any():
         return True
-    repeated = (~np.isnan(actions)).sum(1) > 1
-    arms = np.unique(actions[repeated][~np.isnan(actions[repeated])])
-    if repeated.sum() < _FEWEST_KEEPING or len(arms) < 2 or switches(actions).any():
+    repeated = data.has_action.sum(1) > 1
+    arms = np.unique(data.taken[repeated[:, None] & data.has_action])
+    if repeated.sum() < FEWEST_KEEPING_ARM or len(arms) < 2 or switches(data.taken).any():
         return False
     warn(
-        f"Nobody's {name!r} ever changed, so it is one decision, at each person's first row, and "
-        f"is then kept. To let a policy change it on the model's word, pass "
-        f"stages={{{name!r}: 'all'}}."
+        f"Nobody's {data.action!r} ever changed, so it is one decision, at each person's first "
+        "row, and is then kept. To let a policy change it on the model's word, pass "
+        f"stages={{{data.action!r}: 'all'}}."
     )
     return True
 
 
-def _kept(data: Data) -> Data:
-    name = str(data.schema.action)
-    actions = data.values[name]
-    if (switched := switches(actions)).any():
+def _kept(data: Draft) -> Draft:
+    if (switched := switches(data.taken)).any():
         raise DataError(
-            f"{name!r} is given once, but changes for {first_of(data, switched)}. Correct it, or "
-            "leave it out of stages=."
+            f"{data.action!r} is given once, but changes for {first_of(data, switched)}. Correct "
+            "it, or leave it out of stages=."
         )
-    own = pd.DataFrame(actions).max(axis=1).to_numpy()
-    kept = np.where(data.decisions, own[:, None], np.nan)
-    return changed(data, {name: kept}, decides=ONCE, kept=True)
+    arm = np.fmax.reduce(data.taken, 1, keepdims=True)
+    kept = np.where(data.decisions, arm, np.nan)
+    return data.with_values(data.action, kept).changed(decides=ONCE, kept=True)
 
 
 def _refuse_holes(name: str, exists: np.ndarray) -> None:
@@ -101,19 +95,19 @@ def _refuse_holes(name: str, exists: np.ndarray) -> None:
         )
 
 
-def _refuse_pauses_by_the_calendar(data: Cohort, seen: np.ndarray, due: np.ndarray) -> None:
+def _refuse_pauses_by_the_calendar(data: Draft, due: np.ndarray) -> None:
     """Stages count from each person's first row, so they cannot hold a pause at a fixed time."""
-    name = str(data.schema.action)
     if data.schema.clock.irregular or not np.ptp(data.start):
         return
     times, place, counts = np.unique(data.times[due], return_inverse=True, return_counts=True)
-    blank_rate = max(1 - seen[due].mean(), 0.1)
-    by_chance = len(times) * blank_rate**counts > 1e-4
-    empty = (np.bincount(place, seen[due]) == 0) & (counts >= TELLING) & ~by_chance
-    for time in times[empty][:1]:
+    blank_rate = max(1 - data.has_action[due].mean(), LEAST_BLANK_RATE)
+    by_chance = len(times) * blank_rate**counts > CALENDAR_PAUSE_LEVEL
+    empty = (np.bincount(place, data.has_action[due]) == 0) & (counts >= TELLING_COUNT) & ~by_chance
+    if empty.any():
+        time = time_name(data.schema, times[empty][0])
         raise DataError(
-            f"Nobody has {name!r} at {data.schema.time} {time_name(data.schema, time)}, and people "
+            f"Nobody has {data.action!r} at {data.schema.time} {time}, and people "
             "start at different times. If there was no decision then, give everyone a first row at "
             f"the same time, with blank cells. If it was not recorded, pass "
-            f"stages={{{name!r}: 'all'}}."
+            f"stages={{{data.action!r}: 'all'}}."
         )

@@ -9,59 +9,50 @@ from typing import Any
 import numpy as np
 
 from causalrl.data import limits
-from causalrl.data.cohort import Cohort
 from causalrl.data.conditions import variables_of
 from causalrl.data.ingest.design.closing import with_closing_rewards
 from causalrl.data.ingest.design.decisions import with_decisions
+from causalrl.data.ingest.design.draft import Draft
 from causalrl.data.ingest.design.events import until_endings, with_event
 from causalrl.data.ingest.design.rewards import with_payoffs, with_rewards
 from causalrl.data.ingest.design.stages import (
-    TELLING,
-    Data,
+    TELLING_COUNT,
     Stages,
-    changed,
-    given_stages,
     holes,
     seen_stages,
     stage_names,
     steps_given,
-    visited,
-    with_stages,
 )
 from causalrl.data.schema import ONCE, TIME, Schema
 from causalrl.errors import DataError, listing, warn
 
 
-def settle(data: Data, stages: Stages | None) -> Data:
+def settle(data: Draft, stages: Stages | None) -> Draft:
     """The data with a schema that holds the design, from `stages` or else from the blanks."""
     schema = data.schema
     given = _checked(stages, schema)
-    action = given.get(str(schema.action))
-    reward = given.get(str(schema.reward))
-    own_reward = schema.reward in schema.events and schema.reward not in schema.made
+    action = given.get(data.action)
+    reward = given.get(data.reward)
     if schema.terminal:
         data = until_endings(data)
     if not data.horizon or data.steps == 1:
         return with_payoffs(data)
-    if own_reward and schema.action and action is None:
+    if schema.has_own_reward and schema.action and action is None:
         data = with_closing_rewards(data)
-    if own_reward and not schema.terminal and reward is None:
+    if schema.has_own_reward and not schema.terminal and reward is None:
         data = with_event(data)
     if schema.action:
         data = with_decisions(data, action)
     for state in schema.states:
         data = _with_state(data, state, given.get(state))
-    if own_reward:
+    if schema.has_own_reward:
         data = with_rewards(data, reward)
     return _with_horizon(with_payoffs(data))
 
 
 def _checked(stages: Stages | None, schema: Schema) -> Mapping[str, Any]:
     """`stages`, with each entry a word that its column can take, or else a list."""
-    words: dict[Any, tuple[str, ...]] = {
-        schema.action: ("all", "once"),
-        schema.reward: ("all", "last"),
-    }
+    words: dict = {schema.action: ("all", "once"), schema.reward: ("all", "last")}
     words |= dict.fromkeys(schema.states, ("all",))
     words.pop(None, None)
     stages = {} if stages is None else stages
@@ -75,18 +66,18 @@ def _checked(stages: Stages | None, schema: Schema) -> Mapping[str, Any]:
     return {name: x if isinstance(x, str) else steps_given(name, x) for name, x in stages.items()}
 
 
-def _with_state(data: Data, name: str, given: Any) -> Data:
+def _with_state(data: Draft, name: str, given: Any) -> Draft:
     """A state is absent where nobody has it. Were it only missing, no record could fill it in."""
-    seen = ~np.isnan(data.values[name])
+    seen = data.recorded(name)
     if given == "all" or not seen.any():
         return data
     if given is not None:
-        return with_stages(data, name, given_stages(data, name, given))
+        return data.with_stages(name, data.given_stages(name, given))
     if data.schema.decides == ONCE and not seen[:, 1:].any():
-        return with_stages(data, name, np.array(ONCE))
-    exists = seen_stages(seen, visited(data), sure=data.schema.wide)
+        return data.with_stages(name, np.array(ONCE))
+    exists = seen_stages(seen, data.visited, sure=data.schema.wide)
     if data.schema.wide:
-        return with_stages(data, name, exists)
+        return data.with_stages(name, exists)
     if (seen[:, 1:] & seen[:, :-1]).any():
         # Its course is known, so a stage between two others can be filled in like any blank.
         exists |= holes(exists)
@@ -95,33 +86,33 @@ def _with_state(data: Data, name: str, given: Any) -> Data:
             f"Nobody has {name!r} at {stage_names(~exists[: data.horizon])}, so no policy reads it "
             f"there. To have the model fill it in, pass stages={{{name!r}: 'all'}}."
         )
-    return with_stages(data, name, exists)
+    return data.with_stages(name, exists)
 
 
-def _is_staged(data: Cohort) -> bool:
+def _is_staged(data: Draft) -> bool:
     """Whether the decisions are a fixed series, and not a stretch of a process that goes on."""
     schema = data.schema
     horizon = data.horizon
     if schema.action is None or horizon < 2:
         return False
-    pauses = len(schema.decides) > 1 and not all(schema.decides[1:]) and not schema.kept
+    pauses = not all(schema.decides[1:]) and not schema.kept
     marked = schema.wide or schema.final or schema.reward in schema.stages or pauses
     if marked and replace(schema, horizon=horizon).finite:
         return True
     if horizon > limits.FEW_STAGES or schema.kept:
         return False
-    taken = data.values[schema.action][:, :horizon]
+    taken = data.taken[:, :horizon]
     counts = (taken[..., None] == np.arange(len(schema.actions))).sum(0)
     expected = np.outer(counts.sum(1), counts.sum(0)) / max(counts.sum(), 1)
-    differ = ((counts == 0) & (expected >= TELLING)).any()
+    differ = ((counts == 0) & (expected >= TELLING_COUNT)).any()
     timed = TIME in variables_of(*schema.conditions)
     return bool(differ or timed or schema.stages or schema.decides or data.steps == 2)
 
 
-def _with_horizon(data: Data) -> Data:
+def _with_horizon(data: Draft) -> Draft:
     if not _is_staged(data):
         return data
-    data = changed(data, horizon=data.horizon)
+    data = data.changed(horizon=data.horizon)
     last = data.horizon - 1
     closed = data.ends[data.decisions[:, last], last].all() and not data.schema.endings
-    return changed(data, closed=bool(closed and data.schema.finite))
+    return data.changed(closed=bool(closed and data.schema.finite))

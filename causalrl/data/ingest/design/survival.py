@@ -15,21 +15,15 @@ import pandas as pd
 from causalrl.data import limits
 from causalrl.data.cells import plain
 from causalrl.data.ingest.design.decisions import switches
-from causalrl.data.ingest.grid import Grid, encode, time_name
+from causalrl.data.ingest.grid import Table, time_name
 from causalrl.errors import DataError, listing
 
+MOST_STEPS_BY_DEFAULT = 200  #: check
+"""The longest follow-up, in steps, that is read from one row each with no step given. More would
+be slow, and tell no more."""
+SUGGESTED_SURVIVAL_STEPS = 20
+"""The error for a longer one suggests a step that gives about so many."""
 _ROUNDING = 1e-9
-
-
-@dataclass(frozen=True)
-class FollowUp:
-    """The rows on a grid that runs to each person's end, and how their follow-up ended."""
-
-    grid: Grid
-    flags: np.ndarray
-    """The terminal column, (person, step)."""
-    lived: float
-    """The mean share of a step that is lived by those who end in it."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +54,19 @@ class _WithinStep:
         return float(np.average(self.shares, weights=-np.diff(self.survival)))
 
 
-def until_the_end(grid: Grid, frame: pd.DataFrame, *, by_default: bool) -> FollowUp:
-    """Follow everyone to the time in the `end` column. The step is 1 `by_default` if neither the
-    user nor any visits gave it."""
-    schema = grid.schema
-    end = _ends(grid, frame)
-    kind = _statuses(grid, frame)
+def until_the_end(table: Table, *, by_default: bool) -> tuple[np.ndarray, float]:
+    """Extend the table's grid to the time in the `end` column, for everyone.
+
+    Returns the terminal column, (people, steps), and the mean share of a step that is lived by
+    those who end in it. The step is 1 `by_default` if neither the user nor any visits gave it.
+    """
+    schema = table.schema
+    end = _ends(table)
+    kind = _statuses(table)
     ended = kind > 0
-    lasted = ((end - grid.start) / schema.clock.step).round(9)
-    if by_default and lasted.max() > limits.DEFAULT_STEPS:
-        size = int(float(f"{lasted.max() / 20:.1g}"))
+    lasted = ((end - table.start) / schema.clock.step).round(9)
+    if by_default and lasted.max() > MOST_STEPS_BY_DEFAULT:
+        size = int(float(f"{lasted.max() / SUGGESTED_SURVIVAL_STEPS:.1g}"))
         example = repr(f"{size} days") if schema.clock.origin else size
         raise DataError(
             f"Follow-up in {schema.end!r} lasts up to {lasted.max():,.0f} steps of "
@@ -77,46 +74,56 @@ def until_the_end(grid: Grid, frame: pd.DataFrame, *, by_default: bool) -> Follo
             "horizon then counts those steps."
         )
     # An ending at the turn of a step closes the one before, unless a decision was still made.
-    closes = ended & (lasted > 0) & ~_decided_at_the_end(grid, frame, lasted)
+    closes = ended & (lasted > 0) & ~_decided_at_the_end(table, lasted)
     whole = np.where(closes, np.ceil(lasted) - 1, np.floor(lasted))
     part = (lasted - whole).round(9)
     curve = _WithinStep.of(whole, part, ended)
-    counted = ended | _share_of(np.where(ended, 0, curve.risk_run(part)), grid, frame, whole)
+    counted = ended | _share_of(np.where(ended, 0, curve.risk_run(part)), table, whole)
     steps = whole + counted
     last_row = steps - (ended & bool(schema.clock.window))
-    grid = grid.ending(np.minimum(grid.step, last_row[grid.person]), steps)
-    places = np.arange(grid.present.shape[1])
+    table.lay_out(np.minimum(table.step, last_row[table.person]), steps)
+    places = np.arange(table.steps)
     flags = np.where(places == steps[:, None] - 1, kind[:, None], 0.0)
     # Rounded, and of several people, since a saved model holds it.
     lived = round(curve.mean_share, 2) if ended.sum() >= limits.FEWEST else 0.5
-    return FollowUp(grid, np.where(places < steps[:, None], flags, np.nan), lived)
+    return np.where(places < steps[:, None], flags, np.nan), lived
 
 
-def _ends(grid: Grid, frame: pd.DataFrame) -> np.ndarray:
+def _ends(table: Table) -> np.ndarray:
     """Each person's end of follow-up, in model time."""
-    schema = grid.schema
-    name = str(schema.end)
-    given = frame[name].notna().to_numpy()
-    cells = np.full(len(frame), np.nan)
-    cells[given] = schema.clock.read(frame[name][given]) if given.any() else []
-    end = grid.per_person(name, cells)
-    for row in np.flatnonzero(grid.times > end[grid.person] + _ROUNDING)[:1]:
+    schema = table.schema
+    written = table.frame[schema.end]
+    given = written.notna().to_numpy()
+    cells = np.full(len(written), np.nan)
+    if given.any():
+        cells[given] = schema.clock.read(written[given])
+    end = table.per_person(written.name, cells)
+    late = table.times > end[table.person] + _ROUNDING
+    if late.any():
+        row = late.argmax()
+        person = table.person[row]
         raise DataError(
-            f"Column {name!r} ends the follow-up of person {plain(grid.ids[grid.person[row]])!r} "
-            f"at {time_name(schema, end[grid.person[row]])}, before "
-            f"their row at {time_name(schema, grid.times[row])}. Give both on the clock of "
-            f"{schema.time!r}, or remove the row."
+            f"Column {schema.end!r} ends the follow-up of person {plain(table.ids[person])!r} at "
+            f"{time_name(schema, end[person])}, before their row at "
+            f"{time_name(schema, table.times[row])}. Give both on the clock of {schema.time!r}, or "
+            "remove the row."
         )
     return end
 
 
-def _statuses(grid: Grid, frame: pd.DataFrame) -> np.ndarray:
+def _latest(table: Table, *names: str | None) -> np.ndarray:
+    """(columns, people): each person's last known value in those of the columns that exist."""
+    order = np.argsort(table.times, kind="stable")
+    rows = pd.DataFrame({name: table.encode(name)[order] for name in names if name})
+    return rows.groupby(table.person[order]).last().to_numpy().T
+
+
+def _statuses(table: Table) -> np.ndarray:
     """How each person's follow-up ended. A blank is censoring in a column that marks no other."""
-    name = str(grid.schema.terminal)
-    cells = pd.Series(encode(frame, grid.schema, name)).iloc[np.argsort(grid.times)]
-    status = cells.groupby(grid.person[cells.index]).last().to_numpy()
+    name = table.schema.terminal
+    [status] = _latest(table, name)
     if np.isnan(status).any() and (status == 0).any():
-        people = listing(grid.ids[np.isnan(status)].tolist())
+        people = listing(table.ids[np.isnan(status)].tolist())
         raise DataError(
             f"Column {name!r} is blank for the people {people}. If they were alive at their end, "
             "mark them as the other survivors are. If nobody knows, give the last time at which "
@@ -125,28 +132,23 @@ def _statuses(grid: Grid, frame: pd.DataFrame) -> np.ndarray:
     return np.nan_to_num(status)
 
 
-def _decided_at_the_end(grid: Grid, frame: pd.DataFrame, lasted: np.ndarray) -> np.ndarray:
+def _decided_at_the_end(table: Table, lasted: np.ndarray) -> np.ndarray:
     """Who has a new action, or a reward, on a row at the very time of their end."""
-    schema = grid.schema
-    filled = np.zeros(len(frame), bool)
-    for name in (x for x in schema.events if x != schema.terminal):
-        cells = encode(frame, schema, name)
-        if name != schema.action or switches(grid.per_step(name, cells)).any():
+    schema = table.schema
+    filled = np.zeros(len(table.frame), bool)
+    for name in filter(None, (schema.action, schema.reward)):
+        cells = table.encode(name)
+        if name != schema.action or switches(table.per_step(name, cells)).any():
             filled |= ~np.isnan(cells)
-    then = filled & (grid.step == lasted[grid.person])
-    return np.bincount(grid.person[then], minlength=len(lasted)) > 0
+    return table.people_with(filled & (table.step == lasted[table.person]))
 
 
-def _share_of(
-    probabilities: np.ndarray, grid: Grid, frame: pd.DataFrame, step: np.ndarray
-) -> np.ndarray:
-    """People picked with these chances by systematic sampling, evenly in each arm and group."""
-    schema = grid.schema
-    names = filter(None, (schema.action, *schema.sensitive, *schema.covariates, *schema.states))
-    rows = pd.DataFrame({name: encode(frame, schema, name) for name in names})
-    people = rows.iloc[np.argsort(grid.times, kind="stable")]
-    people = people.groupby(grid.person[people.index]).last()
-    order = np.lexsort([probabilities, *people.to_numpy().T[::-1], step])
+def _share_of(probabilities: np.ndarray, table: Table, step: np.ndarray) -> np.ndarray:
+    """People picked with these probabilities by systematic sampling, evenly in each arm and
+    group, and at each `step`."""
+    schema = table.schema
+    strata = _latest(table, schema.action, *schema.sensitive, *schema.covariates, *schema.states)
+    order = np.lexsort([probabilities, *strata[::-1], step])
     picked = np.zeros(len(probabilities), bool)
     picked[order] = np.diff(np.floor(probabilities[order].cumsum() + 0.5), prepend=0) > 0
     return picked
