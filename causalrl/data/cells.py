@@ -25,6 +25,7 @@ TRUTHS = {"true": 1.0, "yes": 1.0, "t": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, 
 
 
 def is_blank(value: Any) -> bool:
+    """Whether a cell is empty: only spaces, NaN, or any of the nulls of Python and pandas."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, float | np.floating):
@@ -64,6 +65,7 @@ def as_number(value: Any) -> float | None:
 
 
 def is_number(value: Any) -> bool:
+    """Whether a cell holds a number, also as text, and not a blank."""
     number = as_number(value)
     return number is not None and not math.isnan(number)
 
@@ -104,6 +106,7 @@ def per_row(series: pd.Series, function: Callable[[Any], Any], null: Any) -> np.
 
 
 def is_missing_label(value: object) -> bool:
+    """Whether a cell among labels is blank, or spells missing as "NA" does."""
     return is_blank(value) or (isinstance(value, str) and folded(value) in MISSING)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import datetime as dt
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,17 @@ Step = float | str | dt.timedelta
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?")
 DAY = 86_400
 WEEK = 7 * DAY
-UNITS = {"second": 1, "minute": 60, "hour": 3_600, "day": DAY, "week": WEEK}
-MONTHS = {"month": 1, "quarter": 3, "year": 12}
 MEAN_MONTH = 2_629_800
+"""The seconds in a twelfth of 365.25 days."""
+MONTHS = {"month": 1, "quarter": 3, "year": 12}
+UNITS = {"second": 1, "minute": 60, "hour": 3_600, "day": DAY, "week": WEEK}
+"""Seconds in each unit of fixed length. Calendar `MONTHS` have none."""
+_MONTH = 31 * DAY
+"""For a date within its month, every month counts as 31 days, so the 15th is one fraction."""
 SECOND = np.timedelta64(1, "s")
+
+_ON_THE_STEP = 1e-4
+"""How far from a whole number of steps a rounded time may be, as 0.08333 is from a twelfth."""
 
 IRREGULAR = "irregular"
 WINDOWS = ("nearest", "first", "last", "mean")
@@ -67,6 +75,7 @@ class Clock:
 
     @cached_property
     def offset(self) -> dt.timezone | None:
+        """The zone's offset from UTC at the origin."""
         if self.zone is None:
             return None
         origin = pd.Timestamp(self.origin)
@@ -77,10 +86,7 @@ class Clock:
         """The model time of each row."""
         series = series if isinstance(series, pd.Series) else pd.Series(series)
         if self.visits:
-            codes, names = distinct(series.astype(object).fillna(""))
-            rows = np.unique(codes, return_index=True)[1]
-            subjects = (f"Column {series.name!r}, {row_name(series, row)}, is" for row in rows)
-            return np.array(list(map(self._position, names, subjects)))[codes]
+            return _each_time(series.astype(object).fillna(""), self._position)
         return self.place(read_times(series, self.offset), series.name)
 
     def _position(self, name: Any, subject: str) -> float:
@@ -110,19 +116,14 @@ class Clock:
     def place(self, times: np.ndarray, name: object) -> np.ndarray:
         """Model time for the result of `read_times`."""
         if (times.dtype.kind == "M") != (self.origin is not None):
-            found, known = ("dates", "numbers") if self.origin is None else ("numbers", "dates")
+            held, trained = ("dates", "numbers") if self.origin is None else ("numbers", "dates")
             raise DataError(
-                f"Column {name!r} holds {found}, but the training times were {known}. "
-                f"Give the times as {known}."
+                f"Column {name!r} holds {held}, but the training times were {trained}. "
+                f"Give the times as {trained}."
             )
         if self.origin is None:
             return times
-        origin = np.datetime64(self.origin, "s")
-        if self.months:
-            return (self._month(times) - self._month(np.array(origin))) / self.months
-        if self.weeks:
-            return (week_number(times) - week_number(np.array(origin))) / self.weeks
-        return (times - origin).astype(float) / self.seconds
+        return (self._units(times) - self._zero) / self._length
 
     def label(self, times: ArrayLike) -> np.ndarray:
         """The user's times or dates for model times. Whole numbers come back as integers."""
@@ -133,15 +134,8 @@ class Clock:
             if (model == np.rint(model)).all():
                 return model.astype(np.int64)
             return np.round(model, 10)  # 0.1 * 3 is to come back as 0.3
-        origin, blank = np.datetime64(self.origin, "s"), np.isnan(model)
-        model = np.where(blank, 0.0, model)
-        if self.months:
-            dates = self._date(model * self.months + self._month(np.array(origin)))
-        elif self.weeks:
-            dates = stata_weeks(model * self.weeks + week_number(np.array(origin)))
-        else:
-            dates = origin + np.rint(model * self.seconds).astype("m8[s]")
-        return np.where(blank, np.datetime64("NaT", "s"), dates)
+        dates = self._dates(np.nan_to_num(model) * self._length + self._zero)
+        return np.where(np.isnan(model), np.datetime64("NaT", "s"), dates)
 
     def instants(self, times: np.ndarray) -> Any:
         """`label` for a row of times, in the clock's zone if it has one."""
@@ -153,7 +147,8 @@ class Clock:
         """`label` for a table, with the zone if it takes that to show the time on the wall."""
         if self.visits:
             return pd.Categorical(self.label(times), self._names(times), ordered=True)
-        labels, instants = self.label(times), self.instants(times)
+        labels = self.label(times)
+        instants = self.instants(times)
         return instants if self.zone and (instants.tz_localize(None) != labels).any() else labels
 
     def count(self, start: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -163,46 +158,62 @@ class Clock:
             return np.floor(elapsed + 0.5), np.ones(elapsed.shape, bool)
         steps = np.rint(elapsed)
         if self.origin is None:
-            return steps, np.abs(elapsed - steps) < 1e-4
+            return steps, abs(elapsed - steps) < _ON_THE_STEP
         return steps, self.label(start + steps) == self.label(times)
 
     def describe(self) -> str:
         """The length of a step, in words."""
         if self.origin is None:
             return IRREGULAR if self.irregular else f"{self.step:g}"
-        months = self.months or self.seconds // MEAN_MONTH * (self.seconds % MEAN_MONTH == 0)
-        seconds = self.seconds or self.weeks * WEEK
-        length, units = (months, MONTHS) if months else (seconds, UNITS)
+        seconds = self.months * MEAN_MONTH or self.weeks * WEEK or self.seconds
+        months, rest = divmod(seconds, MEAN_MONTH)
+        length, units = (seconds, UNITS) if rest else (months, MONTHS)
         unit = [name for name, size in units.items() if length % size == 0][-1]
         count = length // units[unit]
-        return f"{IRREGULAR}, in units of " * self.irregular + f"{count} {unit}{'s' * (count != 1)}"
+        words = f"{count} {unit}{'' if count == 1 else 's'}"
+        return f"{IRREGULAR}, in units of {words}" if self.irregular else words
 
-    def _month(self, dates: np.ndarray) -> np.ndarray:
-        """Months since 1970. Every month counts as 31 days, so the 15th is always one fraction."""
+    @property
+    def _length(self) -> int:
+        """A step, in the clock's own unit: months, weeks or seconds."""
+        return self.months or self.weeks or self.seconds
+
+    @property
+    def _zero(self) -> np.ndarray:
+        """The origin, in the clock's own unit."""
+        return self._units(np.array(self.origin, "M8[s]"))
+
+    def _units(self, dates: np.ndarray) -> np.ndarray:
+        """Dates in the clock's own unit, since 1970."""
+        if not self.months:
+            return week_number(dates) if self.weeks else dates.astype(float)
         month = dates.astype("M8[M]")
-        following = month + np.timedelta64(1, "M")
-        anchor = following - 31 * DAY * SECOND if self.month_end else month
-        return month.astype(float) + (dates - anchor).astype(float) / (31 * DAY)
+        anchor = month + np.timedelta64(1, "M") - _MONTH * SECOND if self.month_end else month
+        return month.astype(float) + (dates - anchor).astype(float) / _MONTH
 
-    def _date(self, months: np.ndarray) -> np.ndarray:
-        whole, seconds = np.divmod(np.rint(months * 31 * DAY).astype(np.int64), 31 * DAY)
-        first, following = (np.asarray(whole + k).astype("M8[M]").astype("M8[s]") for k in (0, 1))
+    def _dates(self, units: np.ndarray) -> np.ndarray:
+        """The inverse of `_units`."""
+        if not self.months:
+            return stata_weeks(units) if self.weeks else np.rint(units).astype("M8[s]")
+        whole, seconds = np.divmod(np.rint(units * _MONTH).astype(np.int64), _MONTH)
+        following = (whole + 1).astype("M8[M]")
         if self.month_end:
-            return following + (seconds - 31 * DAY) * SECOND
+            return following + (seconds - _MONTH) * SECOND
         # The 31st falls on the last day of a shorter month.
-        return np.minimum(first + seconds * SECOND, following + (seconds % DAY - DAY) * SECOND)
+        last_day = following + (seconds % DAY - DAY) * SECOND
+        return np.minimum(whole.astype("M8[M]") + seconds * SECOND, last_day)
 
 
 def week_number(dates: np.ndarray) -> np.ndarray:
     """Weeks since 1970. As in Stata, a year has 52, and its last takes the spare days."""
     year = dates.astype("M8[Y]")
-    return 52 * year.astype(float) + (dates - year).astype("m8[s]").astype(float) / WEEK
+    return 52 * year.astype(float) + (dates - year) / SECOND / WEEK
 
 
 def stata_weeks(weeks: np.ndarray) -> np.ndarray:
     """The inverse of `week_number`."""
     year, seconds = np.divmod(np.rint(weeks * WEEK).astype(np.int64), 52 * WEEK)
-    return np.asarray(year).astype("M8[Y]").astype("M8[s]") + seconds * SECOND
+    return year.astype("M8[Y]") + seconds * SECOND
 
 
 def read_times(series: pd.Series, offset: dt.timezone | None = None) -> np.ndarray:
@@ -212,27 +223,33 @@ def read_times(series: pd.Series, offset: dt.timezone | None = None) -> np.ndarr
         times = series.to_numpy(dtype=float, na_value=np.nan)
         if np.isfinite(times).all():
             return times
+    return _each_time(series, partial(_time, offset=offset))
+
+
+def _each_time(series: pd.Series, read: Callable[[Any, str], Any]) -> np.ndarray:
+    """Each row's time. `read` gets each distinct cell, and the start of an error about it."""
     codes, values = distinct(series)
     if (codes < 0).any():
         raise DataError(
             f"Column {series.name!r} is blank in {row_name(series, codes.argmin())}. "
             "Every row needs a time: fill it in, or remove the row."
         )
-    first = np.unique(codes, return_index=True)[1]
-    read = [
-        _time(value, f"Column {series.name!r}, {row_name(series, row)}, is", offset)
-        for value, row in zip(values, first, strict=True)
+    rows = np.unique(codes, return_index=True)[1]
+    times = [
+        read(value, f"Column {series.name!r}, {row_name(series, rows[k])}, is")
+        for k, value in enumerate(values)
     ]
-    for value, time, row in zip(values, read, first, strict=True):
-        if type(time) is not type(read[0]):
+    for k, time in enumerate(times):
+        if type(time) is not type(times[0]):
             raise DataError(
                 f"Column {series.name!r} mixes numbers and dates: {plain(values[0])!r} "
-                f"and, in {row_name(series, row)}, {plain(value)!r}. Use one kind."
+                f"and, in {row_name(series, rows[k])}, {plain(values[k])!r}. Use one kind."
             )
-    return np.array(read)[codes]
+    return np.array(times)[codes]
 
 
 def as_stamp(value: Any) -> pd.Timestamp | None:
+    """A date, a period or text such as 2024-01-31 as a Timestamp. None for any other cell."""
     if isinstance(value, pd.Period):
         return value.start_time
     dated = isinstance(value, dt.date | np.datetime64)
@@ -244,10 +261,13 @@ def as_stamp(value: Any) -> pd.Timestamp | None:
 
 
 def _time(value: Any, subject: str, offset: dt.timezone | None) -> float | np.datetime64:
-    if (stamp := as_stamp(value)) is not None:
+    """One cell as a date or a number. `subject` starts the error if it is neither."""
+    stamp = as_stamp(value)
+    if stamp is not None:
         stamp = stamp.tz_convert(offset) if offset and stamp.tzinfo else stamp
         return np.datetime64(stamp.tz_localize(None).round("s").to_datetime64(), "s")
-    if (number := as_number(value)) is not None and math.isfinite(number):
+    number = as_number(value)
+    if number is not None and math.isfinite(number):
         return number
     raise DataError(
         f"{subject} {'blank' if is_blank(value) else repr(plain(value))}, which is not "
@@ -257,11 +277,14 @@ def _time(value: Any, subject: str, offset: dt.timezone | None) -> float | np.da
 
 
 def irregular_advice(dates: bool) -> str:
+    """What a user can do about times, or `dates`, that keep to no step."""
     example = 'step="4 weeks"' if dates else "step=30"
-    correct = "Correct the dates, dropping any time of day" if dates else "Correct the times"
+    ways = (
+        'or pass step="irregular", to make each visit a step; or put the visits in windows, as '
+        f'with {example} and window="nearest".'
+    )
+    if dates:
+        return f"Correct the dates, dropping any time of day; {ways}"
     return (
-        f'{correct}; or pass step="irregular", to make each visit a step; or put the visits in '
-        f'windows, as with {example} and window="nearest".'
-        + " If they are codes for visits, list them in order with visits=."
-        * (not dates)
+        f"Correct the times; {ways} If they are codes for visits, list them in order with visits=."
     )

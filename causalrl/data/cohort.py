@@ -37,13 +37,16 @@ class Cohort:
     sites: np.ndarray | None = None
     """A number for each person's site, which tells apart even those that are new to a model."""
     _unnamed: Callable[[str], Any] | None = None
-    """Gives a column of the user's table that had no role. See `unnamed.py`."""
+    """Gives a column of the user's table that had no role. See `ingest/unnamed.py`."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ids", _frozen(self.ids))
-        object.__setattr__(self, "start", _frozen(self.start, float))
-        object.__setattr__(self, "present", _frozen(self.present, bool))
-        object.__setattr__(self, "values", {k: _frozen(v, float) for k, v in self.values.items()})
+        # Read-only views, since what is cached below would not follow a change.
+        vars(self).update(
+            ids=_frozen(self.ids),
+            start=_frozen(self.start, float),
+            present=_frozen(self.present, bool),
+            values={name: _frozen(cells, float) for name, cells in self.values.items()},
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -75,10 +78,10 @@ class Cohort:
             return _frozen(np.zeros_like(self.present))
         # A last row counts if anything followed its state: leaving it out would lose a reward, or
         # turn a death into a dropout.
-        found = self.ends | ~self.last_rows
-        for name in (x for x in schema.events if x != schema.terminal):
-            found = found | ~np.isnan(self.values[name])
-        return _frozen(found & self._running)
+        counts = self.ends | ~self.last_rows
+        for name in set(schema.events) - {schema.terminal}:
+            counts |= ~np.isnan(self.values[name])
+        return _frozen(counts & self._running)
 
     @property
     def last_rows(self) -> np.ndarray:
@@ -108,10 +111,9 @@ class Cohort:
     @cached_property
     def in_force(self) -> np.ndarray:
         """(people, steps): the action that was taken or that stands. NaN before the first."""
-        action = str(self.schema.action)
         if not self.schema.decides:
-            return self.values[action]
-        taken = self.values[action][:, latest(self.schema.decides, self.steps)]
+            return self.taken
+        taken = self.taken[:, latest(self.schema.decides, self.steps)]
         return _frozen(np.where(self.followed, taken, np.nan))
 
     @cached_property
@@ -120,7 +122,8 @@ class Cohort:
 
         It is 0 where none exists, and includes what an ending is worth.
         """
-        rewards, schema = np.full(self.present.shape, np.nan), self.schema
+        rewards = np.full(self.present.shape, np.nan)
+        schema = self.schema
         if schema.reward is not None:
             shift = int(schema.reward_is_state)
             earned = np.where(self.exists(schema.reward), self.known[schema.reward], 0)
@@ -134,16 +137,18 @@ class Cohort:
     def known(self) -> Mapping[str, np.ndarray]:
         """The `values`, and what follows from them: whoever was seen again had not ended, and an
         ending may fix the reward."""
-        if (terminal := self.schema.terminal) is None:
+        terminal = self.schema.terminal
+        if terminal is None:
             return self.values
-        again = self.decisions & (np.arange(self.steps) < self.lengths[:, None] - 1)
+        again = self.decisions & ~self.last_rows
         flags = self.values[terminal]
         known = {**self.values, terminal: _frozen(np.where(again & np.isnan(flags), 0, flags))}
-        reward, steps = str(self.schema.reward), np.arange(self.steps)[None]
+        reward = str(self.schema.reward)
+        steps = np.arange(self.steps)[None]
         for condition, amount in self.schema.fixed.get(reward, ()):
             fixed = holds(condition, {terminal: known[terminal], STAGE: steps})
-            fixed = fixed & np.isnan(known[reward]) & self.exists(reward)
-            known[reward] = _frozen(np.where(fixed, amount, known[reward]))
+            unrecorded = np.isnan(known[reward]) & self.exists(reward)
+            known[reward] = _frozen(np.where(fixed & unrecorded, amount, known[reward]))
         return known
 
     def exists(self, name: str) -> np.ndarray:
@@ -154,9 +159,8 @@ class Cohort:
         """What a condition may read at a step, for everyone."""
         schema = self.schema
         values = {name: self.values[name] for name in schema.covariates}
-        values |= {name: self.values[name][:, step] for name in (*schema.states, *schema.timing)}
-        previous = self.in_force[:, step - 1]
-        return schema.known_at(step, values, self.times[:, step], previous)
+        values |= {name: self.values[name][:, step] for name in schema.states + schema.timing}
+        return schema.known_at(step, values, self.times[:, step], self.in_force[:, step - 1])
 
     def allowed(self, *, unknown: bool = False) -> np.ndarray:
         """(people, steps, actions): `Schema.open_actions` for every record."""
@@ -187,9 +191,9 @@ class Cohort:
             return self.mass
         read = [k for k, name in enumerate(self.schema.sensitive) if name in given]
         strata = np.unique(self.schema.world_codes[:, read], axis=0, return_inverse=True)[1]
-        own = strata.ravel()[self.world]
-        totals, squares = (np.bincount(own, self.mass**power) for power in (1, 2))
-        return self.mass * totals[own] / squares[own]
+        stratum = strata.ravel()[self.world]
+        totals, squares = (np.bincount(stratum, self.mass**power) for power in (1, 2))
+        return self.mass * totals[stratum] / squares[stratum]
 
     @property
     def group_sizes(self) -> np.ndarray:
@@ -208,7 +212,7 @@ class Cohort:
     @cached_property
     def world(self) -> np.ndarray:
         """Each person's group, as a position in `schema.world_names`."""
-        codes = [self.values[name].astype(np.int64) for name in self.schema.sensitive]
+        codes = [self.values[name].astype(int) for name in self.schema.sensitive]
         return _frozen(np.ravel_multi_index(codes, self.schema.world_shape))
 
     @cached_property
@@ -239,7 +243,8 @@ class Cohort:
         """A SHA-256 fingerprint of the schema and the records, whatever the order of the rows."""
         steps = int(self.lengths.max(initial=1))
         parts = [self.start, self.present, *(self.values[name] for name in sorted(self.values))]
-        parts += [] if self.weights is None else [self.weights]
+        if self.weights is not None:
+            parts.append(self.weights)
         records = np.column_stack([p if p.ndim == 1 else p[:, :steps] for p in parts])
         records = np.where(np.isnan(records), np.inf, records + 0.0)  # one NaN, and one zero
         # Without an id column the ids are row positions, which say nothing about the people.

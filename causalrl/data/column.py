@@ -41,7 +41,7 @@ class Column:
     def __post_init__(self) -> None:
         object.__setattr__(self, "missing", tuple(self.missing))
         if self.levels is not None:
-            object.__setattr__(self, "levels", tuple(plain(level) for level in self.levels))
+            object.__setattr__(self, "levels", tuple(map(plain, self.levels)))
 
     def encode(self, series: pd.Series) -> np.ndarray:
         """The column as float64: numbers or level numbers, and NaN for a blank."""
@@ -53,7 +53,7 @@ class Column:
                 raise self._refusal(numbers[position], f" in {row_name(series, position)}")
             return numbers
         codes, values = distinct(series)
-        known = [self._code(value) for value in values]
+        known = [*map(self._code, values)]
         if None in known:
             bad = known.index(None)
             raise self._refusal(values[bad], f" in {row_name(series, np.argmax(codes == bad))}")
@@ -71,7 +71,8 @@ class Column:
         numbers = np.array(codes, dtype=float)
         if self.levels is None:
             return numbers
-        blank, kinds = np.isnan(numbers), {type(level) for level in self.levels}
+        blank = np.isnan(numbers)
+        kinds = set(map(type, self.levels))
         positions = np.where(blank, -1, numbers).astype(np.intp)
         if kinds == {float}:
             return np.array([*self.levels, np.nan])[positions]
@@ -81,6 +82,7 @@ class Column:
 
     @cached_property
     def _positions(self) -> dict[Any, float]:
+        """The level number of each label."""
         # Python hashes 1, 1.0 and True alike, so numeric labels match by value.
         positions = {level: float(i) for i, level in enumerate(self.levels or ())}
         # 0.1 is also the 0.10000000149 that single precision makes of it, and the other way round.
@@ -90,6 +92,7 @@ class Column:
         return {f(x): i for x, i in narrow.items() for f in (float, plain)} | positions
 
     def _code(self, value: Any) -> float | None:
+        """A cell's number or level number: NaN for a blank, and None if it must be refused."""
         if is_among(value, self.missing):
             return math.nan
         code = self._known_code(value)
@@ -102,6 +105,7 @@ class Column:
         return code
 
     def _known_code(self, value: Any) -> float | None:
+        """`_code` by the levels of training alone."""
         if self.levels is None:
             number = as_number(value)
             return None if number is None or math.isinf(number) else number
@@ -119,14 +123,15 @@ class Column:
         return self._positions.get(as_number(label))
 
     def _refusal(self, value: Any, where: str) -> DataError:
-        found = f"Column {self.name!r} has {plain(value)!r}{where}"
+        """The error for a cell that has no code."""
+        cause = f"Column {self.name!r} has {plain(value)!r}{where}"
         if self.levels is not None:
             return DataError(
-                f"{found}, a level that was not seen in training. "
+                f"{cause}, a level that was not seen in training. "
                 f"Use one of {listing(self.levels, 20)}."
             )
         if as_number(value) is None:
-            return DataError(f"{found}, which is not a number. Correct it, or leave it blank.")
+            return DataError(f"{cause}, which is not a number. Correct it, or leave it blank.")
         return DataError(
-            f"{found}. An infinite value cannot be modelled: correct it, or leave it blank."
+            f"{cause}. An infinite value cannot be modelled: correct it, or leave it blank."
         )

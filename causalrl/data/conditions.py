@@ -10,6 +10,7 @@ Labels have become level numbers by then, and times model time.
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -22,12 +23,13 @@ from causalrl.errors import DataError, listing
 
 Condition = Sequence[Any]
 
-_LONGEST = 2_000
+LONGEST_CONDITION = 2_000  #: work
+"""The most characters in the text of a condition, as `allowed=` takes it."""
 _NEVER: Condition = ("or",)
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _SIGNS |= {ast.Eq: "==", ast.NotEq: "!=", ast.In: "in", ast.NotIn: "not in"}
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+_MIRROR = str.maketrans("<>", "><")
 _QUOTED = re.compile(r"""("[^"]*"|'[^']*')|`([^`]+)`""")
 _GRAMMAR = (
     "Compare columns with constants (==, !=, <, <=, >, >=, in), and join the comparisons with "
@@ -58,20 +60,22 @@ def holds(condition: Condition, values: Mapping[str, Any], *, unknown: bool = Fa
         parts = (holds(part, values, unknown=unknown) for part in rest)
         return reduce(operator.and_ if kind == "and" else operator.or_, parts, kind == "and")
     name, constant = rest
-    if (x := values.get(name)) is None:
+    x = values.get(name)
+    if x is None:
         return False
     if kind == "in":
-        found = reduce(operator.or_, (abs(x - one) < 1e-9 for one in constant), x < x)
+        true = reduce(operator.or_, (abs(x - one) < 1e-9 for one in constant), x < x)
     else:
-        found = _ORDER[kind](x, constant)
-    return found | (x != x) if unknown else found
+        true = _ORDER[kind](x, constant)
+    return true | (x != x) if unknown else true
 
 
 def variables_of(*conditions: Condition | None) -> set[str]:
-    found: set[str] = set()
+    """The names that these conditions read."""
+    names: set[str] = set()
     for kind, *rest in filter(None, conditions):
-        found |= variables_of(*rest) if kind in ("and", "or", "not") else {rest[0]}
-    return found
+        names |= variables_of(*rest) if kind in ("and", "or", "not") else {rest[0]}
+    return names
 
 
 def given_only(condition: Condition, names: Container[str]) -> Condition:
@@ -83,14 +87,19 @@ def given_only(condition: Condition, names: Container[str]) -> Condition:
 
 
 def parse(text: Any, variables: Mapping[str, Variable]) -> Condition:
-    if not isinstance(text, str) or len(text) > _LONGEST:
-        raise DataError(f"it must be text of at most {_LONGEST:,} characters, such as 'age < 70'.")
+    """A user's text as a condition on these `variables`. Errors go on from "The condition is
+    wrong:"."""
+    if not isinstance(text, str) or len(text) > LONGEST_CONDITION:
+        raise DataError(
+            f"it must be text of at most {LONGEST_CONDITION:,} characters, such as 'age < 70'."
+        )
     aliases: dict[str, str] = {}
 
     def unquoted(match: re.Match) -> str:
         if match[1]:
             return match[1]
-        aliases[alias := f"_quoted_{len(aliases)}"] = match[2]
+        alias = f"_quoted_{len(aliases)}"
+        aliases[alias] = match[2]
         return alias
 
     try:
@@ -104,6 +113,8 @@ def parse(text: Any, variables: Mapping[str, Variable]) -> Condition:
 
 @dataclass(frozen=True)
 class _Reader:
+    """Turns Python's syntax tree into a condition. `aliases` stand for the names in backticks."""
+
     variables: Mapping[str, Variable]
     aliases: Mapping[str, str]
 
@@ -116,12 +127,13 @@ class _Reader:
             case ast.Compare(first, signs, rest):
                 links = zip([first, *rest], signs, rest, strict=False)
                 return "and", *(self._comparison(*link) for link in links)
-            case ast.Name() if (variable := self._variable(node)).column.levels == (False, True):
-                return "in", variable.key, (1.0,)
+            case ast.Name() if self._variable(node).column.levels == (False, True):
+                return "in", self._variable(node).key, (1.0,)
         raise DataError(f"{ast.unparse(node)!r} is not a comparison. {_GRAMMAR}")
 
     def _variable(self, node: ast.Name) -> Variable:
-        if (name := self.aliases.get(node.id, node.id)) not in self.variables:
+        name = self.aliases.get(node.id, node.id)
+        if name not in self.variables:
             raise DataError(
                 f"it names {name!r}, but can only name {listing(self.variables, 30)}. If that is "
                 "a label, put it in quotes."
@@ -129,14 +141,17 @@ class _Reader:
         return self.variables[name]
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Condition:
-        sign = _SIGNS.get(type(op))
+        """One comparison of a variable with constants. Any other form raises ValueError."""
+        sign = _SIGNS.get(type(op), "")
         for side in (left, right):
             if isinstance(side, ast.Name):
                 self._variable(side)
-        if sign in _MIRRORED and not isinstance(left, ast.Name):
-            left, sign, right = right, _MIRRORED[sign], left
+        membership = sign.endswith("in")
+        if not membership and not isinstance(left, ast.Name):
+            left, right = right, left
+            sign = sign.translate(_MIRROR)
         listed = isinstance(right, ast.Tuple | ast.List | ast.Set)
-        if not sign or not isinstance(left, ast.Name) or listed != sign.endswith("in"):
+        if not sign or not isinstance(left, ast.Name) or listed != membership:
             raise ValueError(sign)
         variable = self._variable(left)
         constants = [ast.literal_eval(x) for x in getattr(right, "elts", [right])]
@@ -147,12 +162,13 @@ class _Reader:
 
 
 def _number(variable: Variable, constant: Any) -> float:
+    """A constant as the variable's values are held: a number, a level number or model time."""
     column = variable.column
     try:
         number = (variable.number or column.encode_one)(constant)
     except DataError:
-        number = float("nan")
-    if number != number:
+        number = math.nan
+    if math.isnan(number):
         known = f"one of {listing(column.levels, 20)}" if column.levels else "a value like its own"
         raise DataError(f"it compares {column.name!r} with {constant!r}. Use {known}.")
     return number
@@ -164,9 +180,11 @@ def _ordered(variable: Variable, sign: str, constant: Any) -> Condition:
     if column.levels is None:
         return sign, variable.key, _number(variable, constant)
     if not any(isinstance(x, str) for x in (*column.levels, constant)):
-        ranks, bound = column.levels, _number(Variable("", Column(column.name)), constant)
+        ranks = column.levels
+        bound = _number(Variable("", Column(column.name)), constant)
     elif column.ordered:
-        ranks, bound = tuple(range(len(column.levels))), _number(variable, constant)
+        ranks = tuple(range(len(column.levels)))
+        bound = _number(variable, constant)
     else:
         raise DataError(f"the labels of {column.name!r} have no order. Use ==, != or in.")
     codes = (float(k) for k, rank in enumerate(ranks) if _ORDER[sign](rank, bound))

@@ -9,9 +9,10 @@ import numpy as np
 
 from causalrl.data.limits import FEWEST
 
-_NEAR = 1 / 8
-_FAR = 1 / 2
-"""In widths of the extent: the least step beyond it, and where outliers begin."""
+_NEAR = 0.125
+"""The least step beyond an extent, in its widths."""
+_FAR = 0.5
+"""How far beyond an extent outliers begin, in its widths."""
 
 
 def holders(where: np.ndarray, person: np.ndarray | None) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,13 +17,14 @@ from causalrl.data.ingest.spacing import named_clock
 from causalrl.data.io.table_file import TableFile
 from causalrl.data.schema import LISTED_ROLES, Schema
 from causalrl.data.trajectories import Trajectories
+from causalrl.data.writing import FilePath
 
 _FILE_KEYWORDS = ("path", "sheet", "dayfirst", "decimal", "encoding")
 """The arguments that `read` has, and `Trajectories.from_frame` has not."""
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: FilePath,
     *,
     id: str | None = None,
     time: str | None = None,
@@ -65,9 +65,7 @@ def read(
     keywords |= {role: getattr(roles, role) for role in LISTED_ROLES}  # An iterator is now spent.
     if visits is not None:
         roles = replace(roles, clock=named_clock(visits))
-    source = TableFile(
-        schema=roles, codes=Codes.of(roles, missing, real), endings=endings, **options
-    )
+    source = TableFile(schema=roles, codes=Codes(roles, missing, real), endings=endings, **options)
     frame = source.table()
     if id is not None and time is None and not roles.wide:
         frame = frame.join(source.unnamed_columns())
@@ -78,7 +76,7 @@ def read(
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: FilePath,
     schema: Schema,
     *,
     sheet: str | int | None = None,
@@ -90,5 +88,5 @@ def read_table(
 
     With a training schema, the action, reward and terminal columns may be absent.
     """
-    codes = Codes({name: column.missing for name, column in schema.columns.items()}, {})
+    codes = Codes(schema, {name: x.missing for name, x in schema.columns.items() if x.missing})
     return TableFile(path, schema, codes, None, sheet, dayfirst, decimal, encoding).table()

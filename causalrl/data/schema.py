@@ -42,6 +42,7 @@ data by their digest, so a new field must not change that."""
 
 
 def existence(presence: Presence, steps: int) -> np.ndarray:
+    """(steps,): whether a variable with this pattern exists at each step."""
     return np.take(presence, np.arange(steps), mode="clip")
 
 
@@ -51,6 +52,7 @@ def latest(presence: Presence, steps: int) -> np.ndarray:
 
 
 def only_at(steps: Iterable[int]) -> Presence:
+    """The pattern of a variable that exists at these steps, and at no other."""
     steps = set(steps)
     return tuple(k in steps for k in range(max(steps) + 2))
 
@@ -77,7 +79,13 @@ def check_layout(layout: str) -> None:
 
 @dataclass(frozen=True)
 class Schema:
-    """The roles and types of a table's columns. It holds no one's records."""
+    """The roles and types of a table's columns, and the study's design. It holds no one's
+    records.
+
+    Reading fills it in three passes: the roles that the user named; the `columns` and the
+    `clock`; and the design, which is the fields from `stages` on. Until the second, `columns` is
+    empty. The fields' names are saved and digested, so they cannot change.
+    """
 
     id: str = "id"
     time: str = "time"
@@ -125,14 +133,82 @@ class Schema:
             object.__setattr__(self, role, tuple(getattr(self, role)))
         object.__setattr__(self, "stages", {k: tuple(x) for k, x in self.stages.items()})
 
-    @property
-    def actions(self) -> tuple:
-        """The action labels, in the order of their level numbers."""
-        return self.levels(self.action)
+    def to_dict(self) -> dict[str, Any]:
+        """The schema as plain JSON values, for digests."""
+        entries = {key: list(v) if isinstance(v, tuple) else v for key, v in in_use(self).items()}
+        columns = [
+            {
+                "name": c.name,
+                "levels": None if c.levels is None else list(c.levels),
+                "ordered": c.ordered,
+            }
+            for c in self.columns.values()
+        ]
+        clock = in_use(replace(self.clock, zone=None))  # A text file gives offsets, and no zone.
+        return {**entries, "columns": columns, "clock": clock}
+
+    # Roles
 
     @property
-    def action_column(self) -> Column:
-        return self.columns[str(self.action)]
+    def key_columns(self) -> list[str]:
+        """The columns that say whose row it is, and when, in a table with a row for each step."""
+        keys = [self.id] if self.has_id else []
+        return [*keys, self.time] if self.has_time and not self.counted else keys
+
+    @property
+    def timed_columns(self) -> list[str]:
+        """The columns that hold times."""
+        return list(filter(None, (self.time if self.has_time else None, self.end)))
+
+    @property
+    def table_columns(self) -> list[str]:
+        """Every column that a table with this schema has. Only training reads weights and ends."""
+        once = () if self.columns else filter(None, (self.weights, self.end))
+        return [*self.key_columns, *self.baseline, *self.changing, *once]
+
+    @property
+    def baseline(self) -> tuple[str, ...]:
+        """The columns with one value per person."""
+        return (*self.sensitive, *self.covariates, *filter(None, [self.cluster]))
+
+    @property
+    def changing(self) -> tuple[str, ...]:
+        """The columns with a value at each step."""
+        return self.states + self.events
+
+    @property
+    def events(self) -> tuple[str, ...]:
+        """The columns that follow a state: the ones that the outcome layout puts a row later."""
+        names = (self.action, self.reward, self.terminal)
+        return tuple(name for name in names if name is not None and name not in self.states)
+
+    @property
+    def timing(self) -> tuple[str, ...]:
+        """The gap since the last visit, if visits are irregular."""
+        return (ELAPSED,) if self.clock.irregular else ()
+
+    @property
+    def counted(self) -> bool:
+        """Whether the table had no time column, so that the order of its rows gave the steps."""
+        return self.time in self.made
+
+    @property
+    def reward_is_state(self) -> bool:
+        """Whether the reward is the next value of a state, as the outcome layout allows."""
+        return self.reward in self.states
+
+    @property
+    def has_own_reward(self) -> bool:
+        """Whether the user's table has a column that is the reward, and no state."""
+        return self.reward in self.events and self.reward not in self.made
+
+    def with_made(self, role: str, stem: str) -> Schema:
+        """The schema with a numeric column that reading adds in this `role`, named after `stem`."""
+        name = apart(stem, {self.id, self.time, *self.columns})
+        changes: dict[str, Any] = {role: name, "columns": {**self.columns, name: Column(name)}}
+        return replace(self, made=(*self.made, name), **changes)
+
+    # Types
 
     def column(self, name: str) -> Column:
         """A column's type. One that has none recorded, as the weights have not, is numeric."""
@@ -146,9 +222,16 @@ class Schema:
         """Whether any of a column's labels is text."""
         return any(isinstance(level, str) for level in self.levels(name))
 
-    def decides_at(self, step: int) -> bool:
-        """Whether this step has a decision."""
-        return self.exists(str(self.action), step)
+    @property
+    def action_column(self) -> Column:
+        return self.columns[str(self.action)]
+
+    @property
+    def actions(self) -> tuple:
+        """The action labels, in the order of their level numbers."""
+        return self.levels(self.action)
+
+    # Worlds
 
     @property
     def world_shape(self) -> tuple[int, ...]:
@@ -157,6 +240,7 @@ class Schema:
 
     @property
     def worlds(self) -> int:
+        """The number of worlds: combinations of the levels of the sensitive attributes."""
         return math.prod(self.world_shape)
 
     @property
@@ -172,55 +256,22 @@ class Schema:
         """Level numbers, (worlds, attributes). The first attribute changes slowest."""
         return np.array(list(np.ndindex(*self.world_shape)), dtype=np.int64)
 
-    @property
-    def reward_is_state(self) -> bool:
-        return self.reward in self.states
-
-    @property
-    def baseline(self) -> tuple[str, ...]:
-        """The columns with one value per person."""
-        return (*self.sensitive, *self.covariates, *filter(None, [self.cluster]))
-
-    @property
-    def counted(self) -> bool:
-        """Whether the table had no time column, so that the order of its rows gave the steps."""
-        return self.time in self.made
-
-    @property
-    def key_columns(self) -> list[str]:
-        """The columns that say whose row it is, and when, in a table with a row for each step."""
-        keys = [self.id] if self.has_id else []
-        return [*keys, self.time] if self.has_time and not self.counted else keys
-
-    @property
-    def table_columns(self) -> list[str]:
-        """Every column that a table with this schema has. Only training reads weights and ends."""
-        once = () if self.columns else filter(None, (self.weights, self.end))
-        return [*self.key_columns, *self.baseline, *self.changing, *once]
-
-    @property
-    def timed_columns(self) -> list[str]:
-        """The columns that hold times."""
-        return list(filter(None, (self.time if self.has_time else None, self.end)))
-
-    @property
-    def timing(self) -> tuple[str, ...]:
-        """The gap since the last visit, if visits are irregular."""
-        return (ELAPSED,) if self.clock.irregular else ()
-
-    @property
-    def finite(self) -> bool:
-        """Whether nothing can be said of decisions after the last of the stages."""
-        stops = any(not self.presence(x)[-1] for x in self.changing if x not in self.constants)
-        reward = self.presence(str(self.reward))
-        # A reward that only starts late goes on like any other.
-        steady = not any(reward[:-1]) and len(reward) < (self.horizon or 0) + self.reward_is_state
-        return bool(self.horizon) and (self.wide or self.final or stops or not steady)
+    # Stages
 
     def presence(self, name: str) -> Presence:
+        """The stages at which a variable exists."""
         if name == self.action:
             return self.decides or ALWAYS
         return (False, True) if name in self.timing else self.stages.get(name, ALWAYS)
+
+    def exists(self, name: str, step: int) -> bool:
+        """Whether a variable exists at a step."""
+        presence = self.presence(name)
+        return presence[min(step, len(presence) - 1)]
+
+    def decides_at(self, step: int) -> bool:
+        """Whether this step has a decision."""
+        return self.exists(str(self.action), step)
 
     @property
     def standing(self) -> tuple[str, ...]:
@@ -237,13 +288,20 @@ class Schema:
         return tuple(x for x in self.standing if x != self.action or self.kept)
 
     @property
+    def finite(self) -> bool:
+        """Whether nothing can be said of decisions after the last of the stages."""
+        stops = any(not self.presence(x)[-1] for x in self.changing if x not in self.constants)
+        reward = self.presence(str(self.reward))
+        # A reward that only starts late goes on like any other.
+        steady = not any(reward[:-1]) and len(reward) < (self.horizon or 0) + self.reward_is_state
+        return bool(self.horizon) and (self.wide or self.final or stops or not steady)
+
+    # Allowed actions
+
+    @property
     def restricts(self) -> bool:
         """Whether there are steps at which a policy may not take every action."""
         return bool(self.allowed or self.decides)
-
-    def exists(self, name: str, step: int) -> bool:
-        presence = self.presence(name)
-        return presence[min(step, len(presence) - 1)]
 
     @property
     def last_action(self) -> str:
@@ -274,21 +332,21 @@ class Schema:
         self, step: int, values: Mapping[str, Any], time: Any, previous_action: Any
     ) -> dict[str, Any]:
         """What a condition may read at a step."""
-        found = {name: x for name, x in values.items() if self.exists(name, step)}
+        known = {name: x for name, x in values.items() if self.exists(name, step)}
         if step > (self.decides or ALWAYS).index(True):
-            found[self.last_action] = previous_action
-        return found | {TIME: time, STAGE: np.full(np.shape(time), float(step))}
+            known[self.last_action] = previous_action
+        return known | {TIME: time, STAGE: np.full(np.shape(time), float(step))}
 
     def open_actions(self, known: Mapping[str, Any], *, unknown: bool = False) -> np.ndarray:
         """Whether each action is surely allowed, on a new first axis; if `unknown`, possibly."""
         conditions = self.conditions or [None] * len(self.actions)
-        found = [x is None or holds(x, known, unknown=unknown) for x in conditions]
+        is_open = [x is None or holds(x, known, unknown=unknown) for x in conditions]
         if self.decides:
             decided = np.take(self.decides, known[STAGE].astype(int), mode="clip")
             # Before the first decision, the first level holds the action's place.
             standing = np.nan_to_num(known.get(self.last_action, 0.0))
-            found = [np.where(decided, x, standing == k) for k, x in enumerate(found)]
-        return np.stack(np.broadcast_arrays(*found, known[TIME])[:-1])
+            is_open = [np.where(decided, x, standing == k) for k, x in enumerate(is_open)]
+        return np.stack(np.broadcast_arrays(*is_open, known[TIME])[:-1])
 
     def choices(self, known: Mapping[str, Any]) -> np.ndarray:
         """The actions that a policy may take: those that are surely allowed or, if blanks leave
@@ -299,10 +357,18 @@ class Schema:
             is_open = np.where(any_open, is_open, self.open_actions(known, unknown=True))
         return is_open | ~is_open.any(0)
 
+    # Endings
+
+    @property
+    def ending_kinds(self) -> int:
+        """The levels of the terminal column that end the process. A plain flag has one."""
+        return len(self.endings) or 1
+
     @cached_property
     def fixed(self) -> dict[str, tuple[tuple[Condition, float], ...]]:
         """For an outcome, the conditions under which the design leaves it one value."""
-        terminal, last = str(self.terminal), (">=", STAGE, (self.horizon or math.inf) - 1)
+        terminal = str(self.terminal)
+        last = (">=", STAGE, (self.horizon or math.inf) - 1)
         cases: list[tuple[Condition, float]] = []
         for level, amount in enumerate(self.payoffs):
             reached: Condition = "in", terminal, (level,)
@@ -310,8 +376,8 @@ class Schema:
                 reached = "and", reached, ("not", last)
             if amount is not None:
                 cases.append((reached, amount))
-        found = {str(self.reward): tuple(cases)} if cases else {}
-        return found | ({terminal: ((last, 1.0),)} if self.closed else {})
+        rewards = {str(self.reward): tuple(cases)} if cases else {}
+        return rewards | ({terminal: ((last, 1.0),)} if self.closed else {})
 
     def payoff(self, terminal: np.ndarray) -> np.ndarray:
         """The reward that these values of the terminal column fix, if reading made the reward."""
@@ -320,44 +386,3 @@ class Schema:
     def worth(self, terminal: np.ndarray) -> np.ndarray:
         """What these values of the terminal column add to the reward."""
         return _at_levels((0.0, *self.endings), terminal)
-
-    @property
-    def events(self) -> tuple[str, ...]:
-        """The columns that follow a state: the ones that the outcome layout puts a row later."""
-        names = (self.action, self.reward, self.terminal)
-        return tuple(name for name in names if name is not None and name not in self.states)
-
-    @property
-    def changing(self) -> tuple[str, ...]:
-        """The columns with a value at each step."""
-        return self.states + self.events
-
-    @property
-    def has_own_reward(self) -> bool:
-        """Whether the user's table has a column that is the reward, and no state."""
-        return self.reward in self.events and self.reward not in self.made
-
-    @property
-    def ending_kinds(self) -> int:
-        """The levels of the terminal column that end the process. A plain flag has one."""
-        return len(self.endings) or 1
-
-    def with_made(self, role: str, stem: str) -> Schema:
-        """The schema with a numeric column that reading adds in this `role`, named after `stem`."""
-        name = apart(stem, {self.id, self.time, *self.columns})
-        changes: dict[str, Any] = {role: name, "columns": {**self.columns, name: Column(name)}}
-        return replace(self, made=(*self.made, name), **changes)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The schema as plain JSON values, for digests."""
-        entries = {key: list(v) if isinstance(v, tuple) else v for key, v in in_use(self).items()}
-        columns = [
-            {
-                "name": c.name,
-                "levels": None if c.levels is None else list(c.levels),
-                "ordered": c.ordered,
-            }
-            for c in self.columns.values()
-        ]
-        clock = in_use(replace(self.clock, zone=None))  # A text file gives offsets, and no zone.
-        return {**entries, "columns": columns, "clock": clock}

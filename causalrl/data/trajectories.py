@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -12,19 +11,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from causalrl.data import arrays, tables
+from causalrl.data import tables
+from causalrl.data.arrays import as_frame
 from causalrl.data.clock import Step
 from causalrl.data.cohort import Cohort
 from causalrl.data.ingest import checks, intake, row_checks
-from causalrl.data.ingest.codes import Codes, Missing, Real
+from causalrl.data.ingest.codes import Codes, Missing, Real, one_or_several
 from causalrl.data.ingest.design import Stages, settle
 from causalrl.data.ingest.design.decisions import switches
 from causalrl.data.ingest.design.draft import first_of
 from causalrl.data.ingest.infer import Endings, Names, add_types, name_roles
 from causalrl.data.ingest.spacing import Spacing
 from causalrl.data.ingest.unnamed import probabilities_in
-from causalrl.data.schema import Schema, existence
-from causalrl.data.writing import check_destination, write_table
+from causalrl.data.schema import ALWAYS, Schema, existence
+from causalrl.data.writing import FilePath, check_destination, write_table
 from causalrl.errors import DataError, warn
 
 _ROLES = "sensitive", "covariates", "states", "action", "reward", "terminal", "weights", "cluster"
@@ -94,11 +94,11 @@ class Trajectories(Cohort):
         columns whose values all are.
         """
         roles = name_roles(locals())
-        codes = Codes.of(roles, missing, real)
+        codes = Codes(roles, missing, real)
         table = intake.training_table(frame, roles, codes, drop_missing_sensitive)
         intake.place_rows(table, Spacing(step, unit, window, visits), stages)
         if roles.id not in codes.real:
-            row_checks.refuse_split_ids(table, training=True)
+            row_checks.refuse_split_ids(table)
         add_types(table, codes, endings, allowed)
         draft = settle(intake.as_draft(table, step), stages)
         checks.check_cohort(draft, codes)
@@ -126,17 +126,8 @@ class Trajectories(Cohort):
 
         `stages`, `missing` and `real` are as in `from_frame`.
         """
-        frame, roles = arrays.as_frame(
-            zs,
-            states,
-            actions,
-            rewards,
-            ids,
-            sensitive_names,
-            state_names,
-            action_name,
-            reward_name,
-        )
+        arrays = zs, states, actions, rewards
+        frame, roles = as_frame(arrays, ids, sensitive_names, state_names, action_name, reward_name)
         return cls.from_frame(frame, **roles, stages=stages, missing=missing, real=real)
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -144,13 +135,13 @@ class Trajectories(Cohort):
 
         Numeric labels are kept; text labels become level numbers. Covariates are left out.
         """
-        return arrays.as_arrays(self)
+        return tables.as_arrays(self)
 
     def to_frame(self, layout: str | None = None) -> pd.DataFrame:
         """The table again, sorted by id and time, in its own layout or the one given."""
         return tables.as_table(self, self.schema.layout if layout is None else layout)
 
-    def to_csv(self, path: str | os.PathLike[str], *, layout: str | None = None) -> None:
+    def to_csv(self, path: FilePath, *, layout: str | None = None) -> None:
         """Write `to_frame(layout)`. The old file stays whole if the write fails."""
         typed = check_destination(path) == ".parquet"
         write_table(tables.as_table(self, layout or self.schema.layout, levels=typed), path)
@@ -177,7 +168,8 @@ class Trajectories(Cohort):
         """A random `fraction` of each group's people, and the rest."""
         if not 0 < fraction < 1:
             raise DataError(f"The fraction to split off must lie between 0 and 1, not {fraction}.")
-        rng, first = np.random.default_rng(seed), np.zeros(len(self), dtype=bool)
+        rng = np.random.default_rng(seed)
+        first = np.zeros(len(self), bool)
         for world in np.unique(self.world):
             members = rng.permutation(np.flatnonzero(self.world == world))
             # Both parts get someone from every group of two or more.
@@ -193,11 +185,15 @@ class Trajectories(Cohort):
             return self
         _check_design(own, schema)
         _check_decisions(self, schema)
-        start, values = self._restarted(schema), {name: self.values[name] for name in schema.timing}
+        start = self._restarted(schema)
+        values = {name: self.values[name] for name in schema.timing}
         for role in ("baseline", "states", "events"):
             for name in getattr(schema, role):
                 if name in schema.made and name not in self.values:
-                    values[name] = np.where(self.decisions, _implied(self, schema), np.nan)
+                    # In training, one value of the reward may have been an event that ends.
+                    event = schema.payoffs[1] if schema.payoffs else None
+                    ends = self.values.get(str(schema.reward), np.nan) == event
+                    values[name] = np.where(self.decisions, ends, np.nan)
                     continue
                 swapped = (name == schema.action) != (name == own.action)
                 if swapped or name not in getattr(own, role):
@@ -208,8 +204,8 @@ class Trajectories(Cohort):
                 values[name] = self._recoded(name, schema)
         if schema.reward in schema.made and schema.terminal:
             values[schema.reward] = schema.payoff(values[schema.terminal])
-        for name in schema.stages:
-            absent = ~existence(schema.stages[name], self.steps)
+        for name, presence in schema.stages.items():
+            absent = ~existence(presence, self.steps)
             if np.nan_to_num(values[name][:, absent]).any():
                 if name not in schema.states:
                     raise DataError(
@@ -221,26 +217,29 @@ class Trajectories(Cohort):
         return replace(self, schema=schema, start=start, values=values)
 
     def _recoded(self, name: str, schema: Schema) -> np.ndarray:
-        old, new, cells = self.schema.columns[name], schema.columns[name], self.values[name]
+        """A column's cells, in the level numbers of another schema."""
+        old = self.schema.columns[name]
+        new = schema.columns[name]
+        cells = self.values[name]
         if old == new:
             return cells
         codes, where = np.unique(cells, return_inverse=True)
-        recoded = np.array([new.encode_one(label) for label in old.decode(codes).tolist()])
+        recoded = np.array([*map(new.encode_one, old.decode(codes).tolist())])
         return recoded[where].reshape(cells.shape)
 
     def _restarted(self, schema: Schema) -> np.ndarray:
-        old, new = self.schema.clock, schema.clock
+        """Each person's start on another schema's clock, which must have the same step."""
+        old = self.schema.clock
+        new = schema.clock
         if old == new:
             return self.start
         person, step = np.nonzero(self.present)
         times = new.read(pd.Series(old.instants(self.times[person, step]), name=self.schema.time))
         start = times[step == 0]
         counted, exact = new.count(start[person], times)
-        if not (
-            old.describe() == new.describe()
-            if old.irregular or new.irregular
-            else (exact & (counted == step)).all()
-        ):
+        irregular = old.irregular or new.irregular
+        alike = old.describe() == new.describe() if irregular else (exact & (counted == step)).all()
+        if not alike:
             raise DataError(
                 f"A step is {old.describe()} in these data, but was {new.describe()} "
                 "in training. Read them with step= set to the training step."
@@ -249,15 +248,15 @@ class Trajectories(Cohort):
 
     def __repr__(self) -> str:
         schema = self.schema
-        roles: dict[str, Any] = {role: getattr(schema, role) for role in _ROLES}
         named = "; ".join(
-            f"{role}: {names if isinstance(names, str) else ', '.join(names)}"
-            for role, names in roles.items()
-            if names
+            f"{role}: {', '.join(one_or_several(getattr(schema, role)))}"
+            for role in _ROLES
+            if getattr(schema, role)
         )
         return (
             f"<Trajectories: {len(self):,} people in {schema.worlds} groups, up to "
-            f"{self.steps:,} {'irregular ' * schema.clock.irregular}step{'s' * (self.steps != 1)}"
+            f"{self.steps:,} {'irregular ' if schema.clock.irregular else ''}"
+            f"{'step' if self.steps == 1 else 'steps'}"
             f"{f', in {schema.horizon} stages' if schema.horizon else ''}; {named}>"
         )
 
@@ -266,15 +265,8 @@ class Trajectories(Cohort):
         return f"<p>{html.escape(repr(self)[1:-1])}</p>\n{table}"
 
 
-def _implied(data: Cohort, schema: Schema) -> np.ndarray | bool:
-    """Where the process ends, by a schema in which one value of the reward is an event."""
-    rewards = data.values.get(str(schema.reward))
-    if rewards is None or not schema.payoffs or schema.payoffs[1] is None:
-        return False
-    return rewards == schema.payoffs[1]
-
-
 def warn_of_absent(name: str) -> None:
+    """Say that a state has values at a stage at which the model does not read it."""
     warn(
         f"{name!r} has values at a stage where nobody had it in training, and they are not used. "
         f"To use them, train on data that have them, or read with stages={{{name!r}: 'all'}}."
@@ -285,11 +277,11 @@ def _check_decisions(data: Cohort, schema: Schema) -> None:
     """Refuse a decision where the model has none, and the lack of one where it expects one."""
     if data.schema.action is None or not (schema.decides or data.schema.decides):
         return
-    actions = data.values[data.schema.action]
-    expected = existence(schema.presence(str(schema.action)), data.steps)
-    extra = (switches(actions) if schema.kept else ~np.isnan(actions)) & ~expected
-    lacking = data.decisions & ~data.decided & expected & np.isnan(actions)
-    if (differs := extra | lacking).any():
+    expected = existence(schema.decides or ALWAYS, data.steps)
+    blank = np.isnan(data.taken)
+    chosen = switches(data.taken) if schema.kept else ~blank
+    differs = np.where(expected, data.decisions & ~data.decided & blank, chosen)
+    if differs.any():
         raise DataError(
             f"These data and the model differ in whether there is a decision for "
             f"{first_of(data, differs)}. Fit the model to these data, or read both with "
@@ -298,19 +290,17 @@ def _check_decisions(data: Cohort, schema: Schema) -> None:
 
 
 def _check_design(own: Schema, theirs: Schema) -> None:
-    """Declarations that a model or a policy lacks would be lost without a word."""
+    """Refuse declarations that a model or a policy lacks. They would be lost without a word."""
 
     def declared(schema: Schema) -> dict[str, Any]:
-        kinds = schema.columns[str(schema.terminal)].levels if schema.endings else ()
         return {
             "allowed": {a: x for a, x in zip(schema.actions, schema.allowed, strict=False) if x},
-            "endings": dict(zip((kinds or ())[1:], schema.endings, strict=True)),
+            "endings": dict(zip(schema.levels(schema.terminal)[1:], schema.endings, strict=False)),
             "cluster": schema.cluster,
         }
 
-    for (keyword, ours), other in zip(
-        declared(own).items(), declared(theirs).values(), strict=True
-    ):
+    for keyword, ours in declared(own).items():
+        other = declared(theirs)[keyword]
         if ours and ours != other:
             raise DataError(
                 f"These data have {keyword}={ours!r}, but the model was fitted with "

@@ -17,10 +17,15 @@ from pandas.api.types import infer_dtype, is_scalar
 from causalrl.data.cells import plain, with_index_columns
 from causalrl.errors import DataError
 
+FilePath = str | os.PathLike[str]
+
 # A spreadsheet takes such text for a formula. Text that already starts with the apostrophe that
 # guards one gets another, so that reading can always take exactly one off.
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+# The limits of an Excel sheet.
+_SHEET_ROWS = 1_048_576
+_SHEET_COLUMNS = 16_384
 _LONGEST_CELL = 32_767
 LEVELS = "causalrl.levels"
 """Where a Parquet file notes each Categorical's levels, and whether they are ordered."""
@@ -28,7 +33,7 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 @contextmanager
-def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic(path: FilePath) -> Iterator[Path]:
     """Yield a temporary path, with the same suffix, that replaces `path` on success."""
     target = Path(os.path.realpath(Path(path).expanduser()))
     if not target.parent.is_dir():
@@ -47,7 +52,7 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def check_destination(path: str | os.PathLike[str]) -> str:
+def check_destination(path: FilePath) -> str:
     """The suffix of a table that can be written."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".parquet", ".xlsx"):
@@ -55,11 +60,11 @@ def check_destination(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+def write_table(frame: pd.DataFrame, path: FilePath) -> None:
     """Write CSV, TSV, Parquet or Excel, by suffix. A named index is written as columns."""
     suffix = check_destination(path)
     frame = with_index_columns(frame).rename(columns=str)
-    if suffix == ".xlsx" and (len(frame) >= 2**20 or frame.shape[1] > 2**14):
+    if suffix == ".xlsx" and (len(frame) >= _SHEET_ROWS or frame.shape[1] > _SHEET_COLUMNS):
         raise DataError(
             f"Cannot write {path}: {len(frame):,} rows by {frame.shape[1]:,} columns "
             "do not fit an Excel sheet. Use .csv or .parquet."
@@ -71,18 +76,14 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
             _for_excel(guarded(frame), path).to_excel(temporary, index=False, engine="openpyxl")
         else:
             # With CRLF line ends, a carriage return inside a cell is quoted like any line break.
-            guarded(frame).to_csv(
-                temporary,
-                index=False,
-                sep="," if suffix == ".csv" else "\t",
-                encoding="utf-8",
-                lineterminator="\r\n",
-            )
+            separator = "," if suffix == ".csv" else "\t"
+            guarded(frame).to_csv(temporary, index=False, sep=separator, lineterminator="\r\n")
 
 
 def _for_parquet(frame: pd.DataFrame) -> pd.DataFrame:
     """Parquet keeps the levels of text alone, and cannot hold numbers and text in one column."""
-    frame, noted = frame.copy(deep=False), {}
+    frame = frame.copy(deep=False)
+    noted = {}
     for position, (name, column) in enumerate(frame.items()):
         if column.dtype == object and infer_dtype(column) in ("mixed", "mixed-integer"):
             column = column.astype("category") if column.map(is_scalar).all() else column
@@ -94,7 +95,7 @@ def _for_parquet(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _for_excel(frame: pd.DataFrame, path: str | os.PathLike[str]) -> pd.DataFrame:
+def _for_excel(frame: pd.DataFrame, path: FilePath) -> pd.DataFrame:
     """Refuse text that a sheet cannot hold. It has no time zones, so such times become text."""
     for position, (name, column) in enumerate(frame.items()):
         if isinstance(column.dtype, pd.DatetimeTZDtype):
@@ -110,6 +111,7 @@ def _for_excel(frame: pd.DataFrame, path: str | os.PathLike[str]) -> pd.DataFram
 
 
 def _guard(cell: Any) -> Any:
+    """A cell with an apostrophe before it, if a spreadsheet would take it for a formula."""
     if isinstance(cell, str) and _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell):
         return "'" + cell
     return cell
@@ -121,9 +123,10 @@ def unguard(text: str) -> str:
 
 
 def guarded(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with an apostrophe before any text that a spreadsheet would take for a formula."""
     frame = frame.rename(columns=_guard)
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind in "OU":
-            cells = [_guard(cell) for cell in frame.iloc[:, position].tolist()]
-            frame.isetitem(position, pd.Series(cells, index=frame.index, dtype=object))
+            cells = map(_guard, frame.iloc[:, position].tolist())
+            frame.isetitem(position, pd.Series(cells, frame.index, object))
     return frame

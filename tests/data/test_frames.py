@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 from numpy import nan
 from numpy.testing import assert_array_equal
 
-from causalrl.data import Column, Trajectories, histories, limits
+from causalrl.data import Column, Trajectories, histories, limits, read
 from causalrl.errors import CausalRLWarning, DataError
 from causalrl.storage.fields import schema_from_dict, schema_to_dict
 
@@ -100,6 +101,21 @@ def test_terminal_spellings(no, yes):
     assert data.summary()["terminated"].tolist() == [1, 1]
     again = build(data.to_frame("outcome"), terminal="died", layout="outcome")
     assert_array_equal(again.decisions, data.decisions)
+
+
+def test_a_placeholder_on_first_rows_is_ignored_in_a_column_that_marks_only_endings():
+    frame = outcome_layout(edited("died", [2], "yes", cohort().assign(died=None)))
+    frame.loc[frame["week"] == 0, "died"] = "baseline"
+    data = build(frame, terminal="died", layout="outcome")
+    assert_array_equal(data.values["died"][0], [0, 0, 1, nan])
+
+
+def test_the_order_of_rows_is_checked_beside_a_labelled_code_that_was_declared(tmp_path):
+    frame = cohort(40).assign(pain=lambda f: f["id"] % 3 + f["week"]).iloc[::-1]
+    labels = {"pain": {1: "Refused"}}
+    pyreadstat.write_sav(frame, path := tmp_path / "visits.sav", variable_value_labels=labels)
+    with pytest.raises(DataError, match="column 'week' shows those of person"):
+        read(path, **ROLES | {"time": None}, missing={"pain": [1]})
 
 
 def test_a_death_with_no_recorded_action_is_not_a_dropout():

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 import numpy as np
 
 from causalrl.data.cells import is_number, plain
-from causalrl.data.cohort import Cohort
-from causalrl.data.ingest import suspects
 from causalrl.data.ingest.codes import Codes
+from causalrl.data.ingest.design.draft import Draft
 from causalrl.data.ingest.grid import visit_name
+from causalrl.data.ingest.suspects import refuse_odd_values
 from causalrl.data.tables import action_counts
 from causalrl.errors import DataError, listing, warn
 
-RARE_COUNT, RARE_SHARE = 5, 0.05
-"""A group rarely got an action if it is below both: in number, and as a share of its actions."""
+RARE_ACTION_COUNT = 5  #: check
+"""Reading warns that a group rarely got an action only if it did so fewer times than this."""
+RARE_ACTION_SHARE = 0.05  #: check
+"""Reading warns that a group rarely got an action only if it is below this share of its actions."""
 
 
-def check_cohort(data: Cohort, codes: Codes) -> None:
+def check_cohort(data: Draft, codes: Codes) -> None:
+    """Refuse a training cohort that cannot be used, and warn of what may mislead."""
     _check_groups(data)
     _check_one_row_survival(data, codes)
     _check_columns(data)
@@ -27,34 +32,37 @@ def check_cohort(data: Cohort, codes: Codes) -> None:
     _check_placeholder_action(data, codes)
 
 
-def _check_allowed(data: Cohort) -> None:
+def _check_allowed(data: Draft) -> None:
     """Name the records that break a condition. A blank that leaves it open breaks nothing."""
     schema = data.schema
     if not schema.allowed:
         return
-    possible, taken = data.allowed(unknown=True), data.values[str(schema.action)]
+    possible = data.allowed(unknown=True)
 
     def named(cells: np.ndarray) -> str:
-        some = (
+        visits = (
             visit_name(schema, data.ids[p], data.times[p, t]) for p, t in np.argwhere(cells)[:3]
         )
-        return "; ".join(some) + (f"; and {cells.sum() - 3:,} more" if cells.sum() > 3 else "")
+        return "; ".join(visits) + (f"; and {cells.sum() - 3:,} more" if cells.sum() > 3 else "")
 
-    if (stuck := data.attended & ~possible.any(-1)).any():
+    stuck = data.attended & ~possible.any(-1)
+    if stuck.any():
         raise DataError(
             f"allowed= leaves no action for {named(stuck)}. Widen a condition, or leave one "
             "action out of allowed=, so that it always exists."
         )
-    for k, (action, text) in enumerate(zip(schema.actions, schema.allowed, strict=True)):
-        if (broken := (taken == k) & ~possible[..., k]).any():
+    for k, text in enumerate(schema.allowed):
+        broken = (data.taken == k) & ~possible[..., k]
+        if broken.any():
             warn(
-                f"The action {action!r} is allowed where {text!r}, but was taken outside that by "
-                f"{named(broken)}. Those records are kept, and no policy will do the same. Correct "
-                "them, or the condition."
+                f"The action {schema.actions[k]!r} is allowed where {text!r}, but was taken "
+                f"outside that by {named(broken)}. Those records are kept, and no policy will do "
+                "the same. Correct them, or the condition."
             )
 
 
-def _check_groups(data: Cohort) -> None:
+def _check_groups(data: Draft) -> None:
+    """Each attribute needs two groups or more, and must not look like an id."""
     for name in data.schema.sensitive:
         levels = data.schema.levels(name)
         if len(levels) < 2:
@@ -70,14 +78,14 @@ def _check_groups(data: Cohort) -> None:
             )
 
 
-def _check_one_row_survival(data: Cohort, codes: Codes) -> None:
+def _check_one_row_survival(data: Draft, codes: Codes) -> None:
     """With a status and one row each, the time or the reward may be the length of follow-up."""
     schema = data.schema
     if data.steps > 1 or schema.end or data.ends.all() or not data.ends.any():
         return
     columns = {schema.time: data.start} if schema.clock.origin is None else {}
-    if schema.reward and schema.reward not in schema.made and not any(schema.payoffs):
-        columns[schema.reward] = data.values[schema.reward]
+    if schema.has_own_reward and not any(schema.payoffs):
+        columns[data.reward] = data.amounts
     for name, lengths in columns.items():
         if len(np.unique(lengths)) > 3 and not (lengths < 0).any() and name not in codes.real:
             raise DataError(
@@ -87,9 +95,10 @@ def _check_one_row_survival(data: Cohort, codes: Codes) -> None:
             )
 
 
-def _check_columns(data: Cohort) -> None:
+def _check_columns(data: Draft) -> None:
+    """Refuse a column that is always blank, and warn of one that is constant."""
     schema = data.schema
-    for name in (*schema.covariates, *schema.changing):
+    for name in schema.covariates + schema.changing:
         if name in (schema.terminal, *schema.made):
             continue
         cells = data.rewards if name == schema.reward else data.values[name]
@@ -112,49 +121,47 @@ def _check_columns(data: Cohort) -> None:
             )
 
 
-def _check_values(data: Cohort, codes: Codes) -> None:
+def _check_values(data: Draft, codes: Codes) -> None:
     """Refuse numbers that may be codes or slips, until the user says which they are."""
     schema = data.schema
-    for name in (*schema.sensitive, *schema.covariates, *schema.changing):
+    for name in schema.sensitive + schema.covariates + schema.changing:
         column = schema.columns[name]
-        if name in (schema.terminal, *schema.made) or not all(map(is_number, column.levels or ())):
+        if name in (schema.terminal, *schema.made) or not all(map(is_number, schema.levels(name))):
             continue
         cells = data.values[name]
         if name in schema.events and name == schema.reward and any(schema.payoffs[1:]):
             cells = cells[~data.ends]  # What an ending is worth may be any number.
         known = column.decode(cells[~np.isnan(cells)]).astype(float)
-        if column.levels:
-            odd = suspects.odd_labels(known)
-        else:
-            odd = suspects.odd_numbers(known, reward=name in schema.events)
-        if unsaid := [x for x in odd.tolist() if not codes.is_real(name, x)]:
-            raise suspects.refusal(name, known, unsaid)
+        refuse_odd_values(column, known, codes, reward=name in schema.events)
 
 
-def _warn_of_small_groups(data: Cohort) -> None:
+def _warn_of_small_groups(data: Draft) -> None:
     names = data.schema.world_names
     sizes = np.bincount(data.world, minlength=len(names))
-    if empty := [names[i] for i in np.flatnonzero(sizes == 0)]:
+    empty = list(compress(names, sizes == 0))
+    if empty:
         warn(
             f"No one is in these groups: {listing(empty)}. Their worlds rest on the model's "
             "assumptions alone. Consider merging levels."
         )
-    if small := [names[i] for i in np.flatnonzero((sizes > 0) & (sizes < 3))]:
+    small = list(compress(names, np.isin(sizes, (1, 2))))
+    if small:
         warn(
             f"These groups have only one or two people: {listing(small)}. Little can be learned "
             "about them. Consider merging levels."
         )
 
 
-def _warn_of_rare_actions(data: Cohort) -> None:
+def _warn_of_rare_actions(data: Draft) -> None:
+    """Warn of the actions that a group never got, or rarely."""
     schema = data.schema
     if len(schema.actions) < 2:
         return
     counts = action_counts(data)
     totals = counts.sum(1, keepdims=True)
-    peopled = np.bincount(data.world, minlength=schema.worlds)[:, None] > 0
-    rare = peopled & ((counts == 0) | ((counts < RARE_COUNT) & (counts < RARE_SHARE * totals)))
+    rare = (counts == 0) | (counts < np.minimum(RARE_ACTION_COUNT, RARE_ACTION_SHARE * totals))
     names = schema.world_names
+    peopled = np.unique(data.world)
     cases = [
         f"group {names[w]!r} "
         + (
@@ -163,6 +170,7 @@ def _warn_of_rare_actions(data: Cohort) -> None:
             else f"never got {schema.actions[a]!r}"
         )
         for w, a in np.argwhere(rare)
+        if w in peopled
     ]
     if cases:
         more = f"; and {len(cases) - 5} more" if len(cases) > 5 else ""
@@ -172,17 +180,16 @@ def _warn_of_rare_actions(data: Cohort) -> None:
         )
 
 
-def _check_placeholder_action(data: Cohort, codes: Codes) -> None:
+def _check_placeholder_action(data: Draft, codes: Codes) -> None:
     """A word such as "None" on last rows would add an action, and a decision to everyone."""
     schema = data.schema
     if schema.action is None or schema.layout == "outcome" or data.steps == 1:
         return
-    actions = data.values[schema.action]
-    final = actions[data.last_rows]
-    only_last = (final == final[0]).all() and (actions == final[0]).sum() == len(data)
-    if not only_last:
+    final = data.taken[data.last_rows]
+    if ((data.taken == final[0]) != data.last_rows).any():
         return
-    name, label = schema.action, schema.actions[int(final[0])]
+    name = data.action
+    label = schema.actions[int(final[0])]
     if not codes.is_real(name, label):
         raise DataError(
             f"In column {name!r}, {label!r} is on everyone's last row and nowhere else. If it "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -27,42 +26,38 @@ Real = Mapping[str, Any] | Iterable[str] | str
 
 
 def one_or_several(values: Any) -> Iterable[Any]:
-    """The values given to `missing` or `real`, where one may stand alone."""
+    """The values of a keyword that takes several, where one may stand alone."""
     return values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def _listed(values: Any) -> tuple:
+    """One value or several, as a tuple of plain ones."""
     return tuple(map(plain, one_or_several(values)))
 
 
-@dataclass(frozen=True)
 class Codes:
-    """The keywords `missing` and `real`, by column."""
+    """The keywords `missing` and `real`, checked, as a tuple of values for each column.
 
-    missing: Mapping[str, tuple]
-    real: Mapping[str, tuple | None]
-    """None where all of a column's values are."""
+    `real` has None for a column whose values all are.
+    """
 
-    @classmethod
-    def of(cls, roles: Schema, missing: Missing | None, real: Real | None) -> Codes:
+    def __init__(self, roles: Schema, missing: Missing | None, real: Real | None = None) -> None:
         names = [name for name in roles.table_columns if name not in roles.key_columns]
         if missing is not None and not isinstance(missing, Mapping):
             missing = dict.fromkeys(names, _listed(missing))
         if real is not None and not isinstance(real, Mapping):
             real = dict.fromkeys(_listed(real))
-        codes = cls(
-            {name: _listed(x) for name, x in (missing or {}).items()},
-            {name: None if x is None else _listed(x) for name, x in (real or {}).items()},
-        )
-        for keyword, given in ("missing", codes.missing), ("real", codes.real):
+        self.missing = {name: _listed(x) for name, x in (missing or {}).items()}
+        self.real = {name: None if x is None else _listed(x) for name, x in (real or {}).items()}
+        for keyword, given in ("missing", self.missing), ("real", self.real):
             for name in (x for x in given if x not in roles.table_columns):
                 raise DataError(
                     f"{keyword}= names {name!r}, but the columns are {listing(names, 30)}. Map "
                     f"each column to its values, as in {keyword}={{{names[-1]!r}: [-999]}}."
                 )
-        return codes
 
     def is_real(self, name: str, value: Any) -> bool:
+        """Whether the user has said that this value of a column is no code and no slip."""
         values = self.real.get(name, ())
         return values is None or is_among(value, values)
 
@@ -94,6 +89,7 @@ class Codes:
 
 
 def _blanked(series: pd.Series, codes: tuple) -> pd.Series:
+    """A column with a blank in place of these codes."""
     if series.dtype == "category":
         levels = series.cat.categories
         return series.cat.remove_categories([x for x in levels if is_among(x, codes)])

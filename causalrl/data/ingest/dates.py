@@ -27,18 +27,22 @@ _NUMBERED = re.compile(rf"(?!{_MONTH})([^\W\d_]+)[ _]?(\d+)", re.IGNORECASE)
 
 
 def with_durations(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
-    """A long table with its durations and times of day as seconds, or as labels by their role."""
-    read = {name: _durations(frame[name], _takes_labels(name, schema)) for name in frame}
-    if schema.time in frame and read[schema.time].dtype != frame[schema.time].dtype:
+    """A long table with its durations and times of day as seconds, or as labels such as 48:00:00.
+
+    They are labels where a training schema has text, or else where the column's role takes labels.
+    """
+    read = {}
+    for name, series in frame.items():
+        if series.dtype != object and series.dtype.kind != "m":
+            continue
+        values = distinct(series)[1]
+        if any(isinstance(value, dt.time | dt.timedelta) for value in values):
+            by_role = name not in schema.columns and name in (*schema.sensitive, schema.action)
+            labelled = by_role or schema.has_text(name)
+            read[name] = Cells(series).spread([_duration(value, labelled) for value in values])
+    if schema.time in read:
         _check_midnight(read[schema.time], frame[schema.id])
     return frame.assign(**read)
-
-
-def _takes_labels(name: str, schema: Schema) -> bool:
-    """Whether a training schema has text labels in a column, or else its role takes labels."""
-    if name in schema.columns:
-        return schema.has_text(name)
-    return name in (*schema.sensitive, schema.action)
 
 
 def _check_midnight(seconds: pd.Series, ids: pd.Series) -> None:
@@ -56,28 +60,15 @@ def _check_midnight(seconds: pd.Series, ids: pd.Series) -> None:
         )
 
 
-def _durations(series: pd.Series, labelled: bool) -> pd.Series:
-    """A column with any durations in it as seconds, or as labels such as 48:00:00."""
-    if series.dtype != object and series.dtype.kind != "m":
-        return series
-    codes, values = distinct(series)
-    lengths = [_seconds(value) for value in values]
-    if all(length is None for length in lengths):
-        return series
-    read = [
-        value if length is None else _clock_text(length) if labelled else length
-        for value, length in zip(values, lengths, strict=True)
-    ]
-    return Cells(series, codes, read).spread(read)
-
-
-def _seconds(value: Any) -> float | None:
+def _duration(value: Any, labelled: bool) -> Any:
+    """A duration or a time of day as seconds, or as a label. Other cells stay as they are."""
     if isinstance(value, dt.time):
         value = dt.datetime.combine(dt.date.min, value, tzinfo=None) - dt.datetime.min
-    return value.total_seconds() if isinstance(value, dt.timedelta) else None
-
-
-def _clock_text(seconds: float) -> str:
+    if not isinstance(value, dt.timedelta):
+        return value
+    seconds = value.total_seconds()
+    if not labelled:
+        return seconds
     minutes, rest = divmod(abs(seconds), 60)
     hours, minutes = divmod(int(minutes), 60)
     sign = "-" if seconds < 0 else ""
@@ -97,7 +88,8 @@ def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
         return [int(numbered[x][2]) if x in numbered else None for x in cells.values]
     if dayfirst is None:
         dayfirst = _day_comes_first(cells)
-    compact, read = compact_dates(cells), []
+    compact = compact_dates(cells)
+    read = []
     for value in cells.values:
         try:
             dated = not is_blank(value) and (compact or isinstance(value, str))
@@ -112,14 +104,11 @@ def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
 
 
 def _day_comes_first(cells: Cells) -> bool:
-    parts = [
-        (text, int(match[1]), int(match[2]))
-        for text in cells.texts
-        if (match := _YEAR_LAST.fullmatch(text))
-    ]
-    day_first = [text for text, first, _ in parts if first > 12]
-    month_first = [text for text, _, second in parts if second > 12]
-    unclear = [text for text, first, second in parts if first != second]
+    """Whether dates such as 31/01/2024 start with the day. An order in doubt is refused."""
+    dates = [*filter(None, map(_YEAR_LAST.fullmatch, cells.texts))]
+    day_first = [date[0] for date in dates if int(date[1]) > 12]
+    month_first = [date[0] for date in dates if int(date[2]) > 12]
+    unclear = [date[0] for date in dates if int(date[1]) != int(date[2])]
     if day_first and month_first:
         raise DataError(
             f"Column {cells.name!r} mixes orders of day and month: "
@@ -136,6 +125,7 @@ def _day_comes_first(cells: Cells) -> bool:
 
 
 def _date(text: str, dayfirst: bool, compact: bool) -> Any:
+    """A text as a date, or as it is if it has no known form of one."""
     if match := _YEAR_LAST.fullmatch(text):
         day, month = (match[1], match[2]) if dayfirst else (match[2], match[1])
         year = "%Y" if len(match[3]) == 4 else "%y"

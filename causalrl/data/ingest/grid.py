@@ -1,4 +1,4 @@
-"""Lay the rows of a table out as people by steps."""
+"""Check that a table has its columns, and lay its rows out as people by steps."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ def with_columns(frame: pd.DataFrame, names: Collection[str] = ()) -> pd.DataFra
             "For a file, use causalrl.read."
         )
     have = list(frame)
-    if indexed := [name for name in names if name not in have and name in frame.index.names]:
+    indexed = [name for name in names if name not in have and name in frame.index.names]
+    if indexed:
         frame = frame.reset_index(indexed)
         have += indexed
     for name in names:
@@ -50,6 +51,7 @@ def with_columns(frame: pd.DataFrame, names: Collection[str] = ()) -> pd.DataFra
 
 
 def no_such_column(name: str, have: list) -> DataError:
+    """The error for a column that is not among those that a table has, with the closest name."""
     spellings = {folded(column): column for column in have}
     close = get_close_matches(folded(name), spellings, n=1)
     hint = f" Did you mean {spellings[close[0]]!r}?" if close else ""
@@ -302,10 +304,12 @@ class Table(Grid):
 
 
 def time_name(schema: Schema, time: float) -> str:
+    """A model time as the user would write it, for a message."""
     return str(schema.clock.label([time])[0]).removesuffix("T00:00:00")
 
 
 def visit_name(schema: Schema, id: object, time: float) -> str:
+    """A person and a model time, for a message."""
     when = f" at {schema.time} {time_name(schema, time)}" if schema.has_time else ""
     return f"person {plain(id)!r}{when}"
 

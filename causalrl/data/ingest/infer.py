@@ -22,15 +22,16 @@ from causalrl.data.cells import (
     is_blank,
     is_missing_label,
     is_number,
+    per_row,
     plain,
     row_name,
     sorted_labels,
     truth_value,
 )
 from causalrl.data.column import Column
-from causalrl.data.ingest import suspects
 from causalrl.data.ingest.codes import Codes, one_or_several
 from causalrl.data.ingest.grid import Table
+from causalrl.data.ingest.suspects import FEW_DISTINCT_LABELS, bare_spelling, twins
 from causalrl.data.schema import ELAPSED, LISTED_ROLES, Schema
 from causalrl.errors import DataError, listing, warn
 
@@ -46,13 +47,17 @@ MOST_COLUMN_LABELS = 1_000  #: work
 """The most labels that a state or a covariate may have."""
 MOST_SITES = 500  #: work
 """The most labels that a cluster column may have."""
-FEW_DISTINCT_LABELS = 12  #: check
-"""A column with more distinct values than this may be a measurement or an id, and not labels."""
 FREE_TEXT_LABELS = 20  #: check
 """A state or covariate with more labels than this is free text, unless most of them repeat."""
 
 _SINGLE_ROLES = ("id", "time", "action", "reward", "terminal", "weights", "cluster", "end")
+_TWINS = {
+    folded: "case, spaces or type. Spell them alike. If they are really two levels",
+    bare_spelling: "zeros or a hyphen. If they are one, spell it one way. If they are two",
+}
+"""The ways in which two labels may be one, each with the middle of its error."""
 _FORMATTED_NUMBER = re.compile(r"[-+\u2212($€£\s]*\d[\d.,'\s]*[%)$€£]?")
+_BOUND = re.compile(r"\s*(?:[<>≤≥]|less than|below|above)\s*=?\s*[-+]?[\d.,]", re.IGNORECASE)
 _NUMBER_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*[^\W\d][\w/]*")
 
 
@@ -135,7 +140,8 @@ def add_types(
     }
     columns |= {name: _measurement(frame[name]) for name in schema.covariates + schema.states}
     for name in schema.states:
-        if (count := len(columns[name].levels or ())) > limits.MODELLED_LEVELS:
+        count = len(columns[name].levels or ())
+        if count > limits.MODELLED_LEVELS:
             warn(
                 f"The state {name!r} has {count:,} labels, and a default mechanism takes at most "
                 f"{limits.MODELLED_LEVELS}. Merge some before you fit, or write its mechanism."
@@ -146,10 +152,10 @@ def add_types(
     if schema.cluster is not None:
         columns[schema.cluster] = _sites(frame[schema.cluster])
     if schema.action is not None:
-        columns[schema.action] = _grouping(
-            frame[schema.action][table.event_rows], "action", MOST_ACTIONS
-        )
-    if schema.reward is not None and (levels := columns[schema.reward].levels) is not None:
+        actions = frame[schema.action][table.event_rows]
+        columns[schema.action] = _grouping(actions, "action", MOST_ACTIONS)
+    if schema.reward is not None:
+        levels = columns[schema.reward].levels or ()
         if not all(isinstance(level, bool) for level in levels):
             raise DataError(
                 f"The reward {schema.reward!r} must be numeric, but it holds labels: "
@@ -164,7 +170,7 @@ def add_types(
             "levels, or use fewer attributes."
         )
     if endings is not None:
-        _add_endings(table, as_mapping(endings))
+        _add_endings(table, endings)
     if allowed is not None:
         _add_allowed(table, allowed)
     # A policy in use then reads these codes as blanks too.
@@ -175,16 +181,13 @@ def add_types(
     table.declare(columns=columns)
 
 
-def as_mapping(endings: Endings) -> Mapping[Any, float]:
-    """What each kind of ending is worth. Those that are only named are worth 0."""
-    return endings if isinstance(endings, Mapping) else dict.fromkeys(one_or_several(endings), 0.0)
-
-
-def _add_endings(table: Table, endings: Mapping[Any, float]) -> None:
+def _add_endings(table: Table, endings: Endings) -> None:
     """Give the terminal column labels: first the one for going on, then each kind of ending."""
     name = table.schema.terminal
     if name is None:
         raise DataError("endings= needs terminal=, for the column that holds their labels.")
+    if not isinstance(endings, Mapping):  # Endings that are only named are worth 0.
+        endings = dict.fromkeys(one_or_several(endings), 0.0)
     amounts = [as_number(x) for x in endings.values()]
     if not amounts or not all(x is not None and math.isfinite(x) for x in amounts):
         raise DataError("endings= gives each kind of ending a number, such as {'death': -10}.")
@@ -198,15 +201,17 @@ def _add_endings(table: Table, endings: Mapping[Any, float]) -> None:
                 "Name each ending once, and spell it one way."
             )
         kinds += same
-    if len(others := [x for x in written if x not in kinds]) > 1:
+    others = [x for x in written if x not in kinds]
+    if len(others) > 1:
         raise DataError(
             f"Column {name!r} has {listing(others)}, which endings= does not name. Only "
             "one label can mean that the process did not end: name the rest, or merge them."
         )
     blank = "none" if isinstance(kinds[0], str) else 0 if 0 not in kinds else -1
     column = Column(name, (*(others or [blank]), *kinds))
-    values = tuple(x or 0.0 for x in amounts)
-    table.declare(columns={**table.schema.columns, name: column}, endings=values)
+    table.declare(
+        columns={**table.schema.columns, name: column}, endings=[x or 0.0 for x in amounts]
+    )
 
 
 def _add_allowed(table: Table, allowed: Mapping[Any, str]) -> None:
@@ -231,18 +236,18 @@ def _add_allowed(table: Table, allowed: Mapping[Any, str]) -> None:
 def _tally(series: pd.Series) -> dict:
     """How often each label occurs."""
     codes, values = distinct(series)
-    counts = np.bincount(codes[codes >= 0], minlength=len(values))
-    return {plain(v): int(n) for v, n in zip(values, counts, strict=True) if not is_blank(v)}
+    counts = np.bincount(codes[codes >= 0])
+    return {plain(value): counts[k] for k, value in enumerate(values) if not is_blank(value)}
 
 
 def _grouping(series: pd.Series, role: str, most: int) -> Column:
-    """An attribute or the action: always labelled."""
-    name, counts = series.name, _tally(series)
+    """The type of an attribute or of the action, which always has labels, and at `most` so many."""
+    name = series.name
+    counts = _tally(series)
     fractional = any(isinstance(label, float) and label % 1 for label in counts)
     cells = sum(counts.values())
-    if len(counts) > most or (
-        len(counts) > FEW_DISTINCT_LABELS and (fractional or 2 * len(counts) > cells)
-    ):
+    measured = fractional or 2 * len(counts) > cells
+    if len(counts) > most or (measured and len(counts) > FEW_DISTINCT_LABELS):
         raise DataError(
             f"The {role} {name!r} has {len(counts):,} different values, such as "
             f"{listing(list(counts)[:3])}, so it looks like an id or a continuous "
@@ -255,22 +260,21 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
         return _categorical(series if unused else series.cat.remove_unused_categories())
     if math.inf in counts or -math.inf in counts:
         Column(name).encode(series)
-    spellings = counts
-    counts = {label: n for label, n in counts.items() if not is_missing_label(label)}
-    if not counts:
+    if all(map(is_missing_label, counts)):
         raise DataError(
             f"The {role} {name!r} is blank in every row that counts. Fill it in, or "
             "name another column."
         )
-    words = [label for label in counts if not is_number(label)]
+    words = [label for label in counts if not (is_number(label) or is_missing_label(label))]
     # Doses of 10, 20 and "none" are labels. One "refused" among hundreds of codes is a slip.
     if words and 10 * sum(counts[word] for word in words) < cells:
         raise _stray(series, words[0])
-    return Column(name, _levels(name, spellings))
+    return Column(name, _levels(name, counts))
 
 
 def _sites(series: pd.Series) -> Column:
-    """Labels, and a spare one for the sites that a policy will meet later."""
+    """The type of the cluster column, with a spare label for the sites that a policy meets
+    later."""
     name = series.name
     levels = _levels(name, _tally(series))
     if not 2 <= len(levels) <= MOST_SITES:
@@ -310,7 +314,11 @@ def _measurement(series: pd.Series) -> Column:
         }
         if 2 * sum(numbers.values()) > sum(counts.values()):
             raise _stray(series, words[0])
-        if bounds := suspects.censored(numbers, [x for x in words if x not in numbers]):
+        # Beside numbers, these words mark a measurement that was out of range.
+        bounds = [
+            x for x in words if x not in numbers and (len(numbers) > 2 or _BOUND.match(str(x)))
+        ]
+        if numbers and bounds:
             raise DataError(
                 f"Column {name!r} holds numbers, such as {listing(list(numbers)[:2])}, beside "
                 f"{listing(bounds, 3)}. If it is measured, write plain numbers: for a bound such "
@@ -328,6 +336,7 @@ def _measurement(series: pd.Series) -> Column:
 
 
 def _categorical(series: pd.Series) -> Column:
+    """A Categorical keeps its own levels, and their order."""
     levels = tuple(level for level in series.cat.categories if not is_blank(level))
     if not levels:
         raise DataError(
@@ -337,24 +346,30 @@ def _categorical(series: pd.Series) -> Column:
 
 
 def _levels(name: str, spellings: Collection) -> tuple:
+    """A column's labels in order, less the spellings of missing. Near twins are refused."""
     labels = [label for label in spellings if not is_missing_label(label)]
-    if blanks := [label for label in spellings if is_missing_label(label)]:
-        suspects.check_blank_labels(name, blanks, labels)
-    seen: dict[str, object] = {}
-    for label in labels:
-        if (other := seen.setdefault(folded(label), label)) != label:
+    blanks = [*filter(is_missing_label, spellings)]
+    # NA means missing, unless it stands among labels like it, as it does for North America.
+    if "NA" in blanks and all(re.fullmatch("[A-Z]{2,4}", str(label)) for label in labels):
+        raise DataError(
+            f"Column {name!r} has 'NA' among labels such as {listing(labels, 3)}. If it means "
+            f"missing, pass missing={{{name!r}: ['NA']}}. If it is a label, pass "
+            f"real={{{name!r}: ['NA']}}."
+        )
+    if blanks:
+        warn(f"In column {name!r}, {listing(blanks)} counts as missing.")
+    for spelling, advice in _TWINS.items():
+        for one, other in twins(labels, spelling):
             raise DataError(
-                f"Column {name!r} has the labels {other!r} and {label!r}, which differ "
-                "only in case, spaces or type. Spell them alike. If they are really "
-                f"two levels, pass real={name!r}."
+                f"Column {name!r} has the labels {labels[one]!r} and {labels[other]!r}, which "
+                f"differ only in {advice}, pass real={name!r}."
             )
-    suspects.refuse_twin_labels(name, labels)
     return tuple(sorted_labels(labels))
 
 
 def _stray(series: pd.Series, word: Label) -> DataError:
-    codes, values = distinct(series)
-    row = np.argmax(codes == [plain(value) for value in values].index(word))
+    """The error for a word in a column of numbers."""
+    row = per_row(series, lambda cell: plain(cell) == word, False).argmax()
     return DataError(
         f"Column {series.name!r} is mostly numbers, but {row_name(series, row)} has "
         f"{word!r}. Write a plain number there. If it means missing, pass "

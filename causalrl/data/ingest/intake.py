@@ -71,7 +71,8 @@ def as_draft(table: Table, step: Step | None) -> Draft:
     for name in schema.baseline:
         cells = table.encode(name)
         values[name] = table.per_person(name, cells)
-        if blanks := np.isnan(cells).sum():
+        blanks = np.isnan(cells).sum()
+        if blanks:
             warn(
                 f"Column {name!r} is blank in {blanks:,} rows. Each took the value on that "
                 "person's other rows."
@@ -151,7 +152,7 @@ def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Table, dict[str,
     if schema.counted:
         table.frame = with_steps(table.frame, schema, table.person)
     table.place()
-    row_checks.refuse_split_ids(table, training=False)
+    row_checks.refuse_split_ids(table)
     if len(table.repeats) and not schema.clock.window:
         first = table.name(table.repeats[0])
         raise DataError(f"There are duplicate rows for {first}. {table.duplicate_advice()}")

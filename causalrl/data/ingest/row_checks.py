@@ -10,7 +10,7 @@ from causalrl.data import limits
 from causalrl.data.cells import filled
 from causalrl.data.ingest.design.stages import NEARLY_ALL_ROWS, TELLING_COUNT
 from causalrl.data.ingest.grid import Table, time_name
-from causalrl.data.ingest.suspects import twin_spellings
+from causalrl.data.ingest.suspects import bare_spelling, twins
 from causalrl.errors import DataError, listing, warn
 
 STRAY_JUMP_STEPS = 50  #: check
@@ -18,32 +18,33 @@ STRAY_JUMP_STEPS = 50  #: check
 
 
 def check_ids(table: Table) -> None:
-    """Spaces around an id are a slip for certain."""
-    if not isinstance(table.ids[0], str):
-        return
-    trimmed: dict[str, str] = {}
-    for id in table.ids:
-        if (other := trimmed.setdefault(id.strip(), id)) != id:
+    """Refuse ids that differ only in the spaces around them, which are a slip for certain."""
+    ids = table.ids
+    if isinstance(ids[0], str):
+        for one, other in twins(ids, str.strip):
             raise DataError(
-                f"Column {table.schema.id!r} has the ids {other!r} and {id!r}, which differ only "
-                "in spaces. Spell each person's id one way."
+                f"Column {table.schema.id!r} has the ids {ids[one]!r} and {ids[other]!r}, which "
+                "differ only in spaces. Spell each person's id one way."
             )
 
 
-def refuse_split_ids(table: Table, *, training: bool) -> None:
-    """Two spellings of one id would cut a history in two. Two who were seen at once are two."""
+def refuse_split_ids(table: Table) -> None:
+    """Refuse two spellings of one id, which would cut a history in two.
+
+    Two who were seen at once are two people. In training, the schema has no types yet.
+    """
     if not isinstance(table.ids[0], str) or (table.steps == 1 and not np.ptp(table.start)):
         return
-    twins = list(twin_spellings(table.ids))
-    times = table.by_person(table.times).agg(set) if twins else {}
-    for one, other in twins:
+    pairs = list(twins(table.ids, bare_spelling))
+    times = table.by_person(table.times).agg(set) if pairs else {}
+    for one, other in pairs:
         if table.schema.counted or not times[one] & times[other]:
             name = table.schema.id
-            apart = f"pass real={name!r}" if training else "ask about them separately"
+            fix = "ask about them separately" if table.schema.columns else f"pass real={name!r}"
             raise DataError(
                 f"Column {name!r} has the ids {listing(table.ids[[one, other]])}, which differ "
                 "only in zeros, case or a hyphen. If they are one person, spell the id one way. If "
-                f"they are two, {apart}."
+                f"they are two, {fix}."
             )
 
 
@@ -64,8 +65,9 @@ def check_gaps(table: Table) -> None:
             "order with visits=. If that many visits were really missed, confirm it with step=."
         )
     calendar = np.unique(table.times)
-    if np.diff(calendar).max() > limits.STEPS * schema.clock.step:
-        late = table.times > calendar[np.diff(calendar).argmax()]
+    gaps = np.diff(calendar)
+    if gaps.max() > limits.STEPS * schema.clock.step:
+        late = table.times > calendar[gaps.argmax()]
         row = np.argmax(late if late.mean() < 0.5 else ~late)
         raise DataError(
             f"The row of {table.name(row)} is over {limits.STEPS:,} steps from most "
@@ -84,7 +86,8 @@ def _check_empty_steps(table: Table, entry: np.ndarray) -> None:
     empty = seen[:-1][np.diff(seen) > 1] + 1
     passing = np.sort(entry).searchsorted(empty) - np.sort(last).searchsorted(empty)
     attendance = _attendance(table)
-    if not (telling := passing * attendance >= min(TELLING_COUNT, len(entry) * attendance)).any():
+    telling = passing * attendance >= min(TELLING_COUNT, len(entry) * attendance)
+    if not telling.any():
         return
     schema = table.schema
     row = np.argmax(places == empty[telling][0] - 1)
@@ -162,8 +165,10 @@ def report_repeats(table: Table) -> None:
     """Warn of rows that were merged within a window, or left out as duplicates."""
     if not len(table.repeats):
         return
-    first, schema = table.name(table.repeats[0]), table.schema
-    if rule := schema.clock.window:
+    first = table.name(table.repeats[0])
+    schema = table.schema
+    rule = schema.clock.window
+    if rule:
         added = ", and their rewards added up" if schema.has_own_reward else ""
         warn(
             f"{len(table.repeats):,} rows share a window with an earlier one, the first for "

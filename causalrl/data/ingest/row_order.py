@@ -87,11 +87,12 @@ def _as_times(column: pd.Series) -> np.ndarray:
     if cells.dtype == "category" and cells.cat.ordered:
         cells = cells.cat.codes
     elif cells.dtype.kind == "O":
-        spelt = Cells.of(cells)
+        spelt = Cells(cells)
         try:
-            cells = spelt.spread(dates.times(spelt, None))
+            read = dates.times(spelt, None)
         except DataError:  # The day and the month are in doubt, but either shows the order.
-            cells = spelt.spread(dates.times(spelt, True))
+            read = dates.times(spelt, True)
+        cells = spelt.spread(read)
     times = np.full(len(column), np.nan)
     times[known] = read_times(cells).astype(float)
     return times

@@ -48,13 +48,6 @@ def named_clock(visits: Any) -> Clock:
     return clock
 
 
-def _has_named_visits(series: pd.Series) -> bool:
-    """Whether a time column is an ordered Categorical of names, and not of numbers or dates."""
-    if series.dtype != "category" or not series.cat.ordered:
-        return False
-    return any(as_number(x) is None and as_stamp(x) is None for x in series.cat.categories)
-
-
 @dataclass(frozen=True)
 class Spacing:
     """The keywords of `from_frame` that say how visits become steps."""
@@ -67,14 +60,18 @@ class Spacing:
     def clock(self, table: Table) -> Clock:
         """The clock that the keywords ask for, or else the one that the table's times keep."""
         written = table.frame[table.schema.time]
-        if self.visits is None and not _has_named_visits(written):
+        # An ordered Categorical of names, and not of numbers or dates, lists the visits itself.
+        ordered = written.dtype == "category" and written.cat.ordered
+        labels = written.cat.categories if ordered else ()
+        named = any(as_number(x) is None and as_stamp(x) is None for x in labels)
+        if self.visits is None and not named:
             return self._zoned(written, table)
         if self.step not in (None, 1) or self.unit or self.window:
             raise DataError(
                 f"The visits in {written.name!r} have names, so each is one step. Leave out step=, "
                 "unit= and window=, or give the times as numbers."
             )
-        return named_clock(written.cat.categories if self.visits is None else self.visits)
+        return named_clock(labels if self.visits is None else self.visits)
 
     def _zoned(self, written: pd.Series, table: Table) -> Clock:
         """The clock for times that may have a zone.
@@ -99,6 +96,8 @@ class Spacing:
             return self._fitted(wall, table)
 
         def misfits(clock: Clock) -> tuple[int, int]:
+            """The rows that fall between steps. Of two clocks that fit alike, the longer step
+            wins."""
             times = clock.read(written)
             exact = clock.count(table.by_person(times).transform("min").to_numpy(), times)[1]
             return 0 if clock.irregular else (~exact).sum(), -clock.seconds
@@ -176,6 +175,7 @@ def _usual(times: np.ndarray, table: Table) -> Clock:
 
 
 def _at_month_ends(dates: np.ndarray) -> bool:
+    """Whether every date is the last day of its month."""
     return bool(((dates + DAY * SECOND).astype("M8[M]") != dates.astype("M8[M]")).all())
 
 
@@ -201,6 +201,7 @@ def _are_stata_weeks(dates: np.ndarray) -> bool:
 
 
 def _usual_gap(gaps: np.ndarray, name: str, unit: str) -> float:
+    """The commonest gap between visits. Unless half of the gaps are that, they are irregular."""
     if not len(gaps):
         return 1.0
     sizes, counts = np.unique(np.round(gaps, 10), return_counts=True)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +18,7 @@ from causalrl.errors import DataError
 
 
 def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
+    """Numbers with this decimal mark, and with that mark or a space between thousands."""
     whole = rf"[1-9]\d{{0,2}}(?:[{thousands} '\u2019\u00a0\u202f\u2009]\d{{2,3}})*(?<=\d{{3}})|\d+"
     return re.compile(rf"[-+\u2212]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?")
 
@@ -31,6 +30,7 @@ _DIGITS = {
 }
 _WHOLE_ID = re.compile(r"0|-?[1-9]\d{0,17}")
 _FLOAT_ID = re.compile(r"(0|-?[1-9]\d{0,14})([.,]0)?")
+_NO_ID = {"NA", "NaN", "nan", "NULL", "N/A", "#N/A"}
 _PADDED = re.compile(r"0\d")
 _DASHES = {"-", "--", "\u2013", "\u2014"}
 _NO_LABEL = MISSING | _DASHES | {"?", ".."}
@@ -39,31 +39,21 @@ _NULLS = {"", ".", "NaN", "nan", "NULL", "<NA>", "NaT", "#N/A", "\\N"}
 _TWO_CAPITALS = re.compile(r"[A-Z]{2}")
 
 
-@dataclass(frozen=True)
 class Cells:
-    """A column as its distinct cells, trimmed, so that each spelling is read only once."""
+    """A column as its distinct cells, trimmed, so that each spelling is read only once.
 
-    series: pd.Series
-    codes: np.ndarray
-    values: list[Any]
+    `values` holds those cells, and `codes` each row's position among them, or -1 for a null.
+    """
 
-    @classmethod
-    def of(cls, series: pd.Series) -> Cells:
-        codes, values = distinct(series)
-        trimmed = [
+    def __init__(self, series: pd.Series) -> None:
+        self.series = series
+        self.name = series.name
+        self.codes, values = distinct(series)
+        self.values = [
             unguard(unicodedata.normalize("NFC", x.strip())) if isinstance(x, str) else x
             for x in values
         ]
-        return cls(series, codes, trimmed)
-
-    @property
-    def name(self) -> str:
-        return self.series.name
-
-    @cached_property
-    def texts(self) -> list[str]:
-        """The distinct cells that are text."""
-        return [value for value in self.values if isinstance(value, str)]
+        self.texts = [x for x in self.values if isinstance(x, str)]
 
     @cached_property
     def floats(self) -> list[float | None] | None:
@@ -77,6 +67,7 @@ class Cells:
         return None
 
     def where(self, value: Any) -> str:
+        """A cell and its first row, for a message."""
         row = np.argmax(self.codes == self.values.index(value))
         return f"{value!r} in {row_name(self.series, row)}"
 
@@ -91,8 +82,8 @@ class Cells:
             dtype = "Int64"
         elif kinds - {int} == {float}:
             dtype = "float64"
-        array = pd.array([*values, None], dtype=dtype)
-        series = pd.Series(array[self.codes], self.series.index, dtype, self.series.name)
+        array = pd.array([*values, None], dtype)
+        series = pd.Series(array[self.codes], self.series.index, dtype, self.name)
         if dtype in ("boolean", "Int64") and not series.hasnans:
             return series.astype(kinds.pop())
         return series
@@ -106,35 +97,35 @@ def decimal_marks(columns: list[Cells], decimal: str | None, separator: str) -> 
     clues = [*map(_clues, columns)]
     shown = {mark for examples in clues for mark in examples if len(mark) == 1}
     for cells, examples in zip(columns, clues, strict=True):
-        name = cells.name
         if "." in examples and "," in examples:
             raise DataError(
-                f"Column {name!r} mixes decimal marks: {cells.where(examples['.'])} and "
+                f"Column {cells.name!r} mixes decimal marks: {cells.where(examples['.'])} and "
                 f"{cells.where(examples[','])}. Use one of them throughout."
             )
         likely = set(examples) & {".", ","} or shown
         if len(likely) != 1 and ".," in examples:
             raise DataError(
-                f"Column {name!r} has {cells.where(examples['.,'])}, where the mark may "
+                f"Column {cells.name!r} has {cells.where(examples['.,'])}, where the mark may "
                 "set off decimals or thousands. Say which is the decimal mark, with "
                 "decimal='.' or decimal=','."
             )
         if len(likely) == 1:
-            marks[name] = min(likely)
+            marks[cells.name] = min(likely)
     return marks
 
 
+def _marks(text: str) -> str:
+    """The decimal marks with which a text is a number: ".", ",", both or neither."""
+    return "".join(mark for mark in _NUMBER if _NUMBER[mark].fullmatch(text))
+
+
 def _clues(cells: Cells) -> dict[str, str]:
-    """An example of a number that can be read only with ".", only with ",", and with either."""
-    examples: dict[str, str] = {}
-    for text in cells.texts:
-        if "." in text or "," in text:
-            examples.setdefault("".join(m for m in ".," if _NUMBER[m].fullmatch(text)), text)
-    examples.pop("", None)
-    return examples
+    """The first number that can be read only with ".", only with ",", and with either."""
+    return {_marks(text): text for text in reversed(cells.texts) if "." in text or "," in text}
 
 
 def _number(text: str, mark: str) -> int | float | None:
+    """The number that a text spells with this decimal mark, if any."""
     if not _NUMBER[mark].fullmatch(text):
         return None
     digits = text.translate(_DIGITS[mark])
@@ -149,7 +140,7 @@ def numbers(cells: Cells, mark: str) -> list[Any]:
     for value in cells.values:
         if isinstance(value, str):
             number = _number(value, mark)
-            if number is None and _NUMBER["," if mark == "." else "."].fullmatch(value):
+            if number is None and _marks(value):
                 raise DataError(
                     f"Column {cells.name!r} has {cells.where(value)}, but the "
                     f"decimal mark is {mark!r}. Correct the cell, or change decimal=."
@@ -173,14 +164,9 @@ def is_numeric(cells: Cells, labelled: bool) -> bool:
     }
     if labelled:
         return not words and not any(map(_PADDED.match, cells.texts))
-    wordy = np.array([*(value in words for value in cells.values), False])[cells.codes].sum()
-    filled = np.array([*(str(v).lower() not in missing for v in cells.values), False])[cells.codes]
-    return not words or bool(2 * wordy < filled.sum())
-
-
-def blank_spellings(numeric: Iterable[Cells]) -> set[str]:
-    """How a file's numeric columns spell a blank."""
-    return {text for cells in numeric for text in cells.texts if text.lower() in MISSING_NUMBER}
+    # Words count against the column, and any other cell that is not missing counts for it.
+    votes = [-1 if x in words else str(x).lower() not in missing for x in cells.values]
+    return not words or np.array([*votes, 0])[cells.codes].sum() > 0
 
 
 def check_zeros(cells: Cells, read: list[Any], codes: Codes) -> None:
@@ -197,9 +183,14 @@ def check_zeros(cells: Cells, read: list[Any], codes: Codes) -> None:
             )
 
 
-def _blank_labels(cells: Cells, levels: tuple, usual: set[str], codes: Codes) -> set:
-    """The spellings that mean a blank among labels. One that may be a label too is refused."""
+def labels(cells: Cells, schema: Schema, usual: set[str], codes: Codes) -> list[Any]:
+    """Text labels or truth values, with None for a blank.
+
+    A spelling that may be a blank or a label is refused, unless it is among the `usual` ones,
+    with which the file's numeric columns spell a blank.
+    """
     name = cells.name
+    levels = schema.levels(name)
     real = {*levels, *(text for text in cells.texts if codes.is_real(name, text))}
     if "+" in cells.values:
         real |= {"-", "--"}
@@ -216,30 +207,19 @@ def _blank_labels(cells: Cells, levels: tuple, usual: set[str], codes: Codes) ->
             f"missing={{{name!r}: [{text!r}]}}. If it is a label, pass "
             f"real={{{name!r}: [{text!r}]}}."
         )
-    return blanks
-
-
-def labels(cells: Cells, schema: Schema, usual: set[str], codes: Codes) -> list[Any]:
-    """Text labels, or truth values. `usual` is how the file's numeric columns spell a blank."""
-    blanks = _blank_labels(cells, schema.levels(cells.name), usual, codes)
     read = [None if value in blanks else value for value in cells.values]
     words = {str(value).lower() for value in read if value is not None}
-    if words <= {"true", "false"} and not schema.has_text(cells.name):
+    if words <= {"true", "false"} and not schema.has_text(name):
         return [None if value is None else str(value).lower() == "true" for value in read]
     return [None if value is None else str(value) for value in read]
 
 
 def ids(cells: Cells) -> list[Any]:
     """Ids as numbers if that loses nothing, and otherwise all as text."""
-    texts = [
-        None
-        if is_blank(value) or str(value) in ("NA", "NaN", "nan", "NULL", "N/A", "#N/A")
-        else str(value)
-        for value in cells.values
-    ]
-    if all(text is None or _WHOLE_ID.fullmatch(text) for text in texts):
+    texts = [None if is_blank(x) or x in _NO_ID else str(x) for x in cells.values]
+    if all(map(_WHOLE_ID.fullmatch, filter(None, texts))):
         return [text and int(text) for text in texts]
-    if all(text is None or _FLOAT_ID.fullmatch(text) for text in texts):
+    if all(map(_FLOAT_ID.fullmatch, filter(None, texts))):
         return [text and float(text.replace(",", ".")) for text in texts]
     if rounded := [text for text in cells.texts if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
         raise DataError(

@@ -16,7 +16,7 @@ def as_visits(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """The visits of any table, in training or in use. One that has just those is left alone."""
     if schema.wide:
         return as_long(frame, schema)
-    keyed = schema.columns and {schema.id, schema.time} <= set(with_columns(frame).columns)
+    keyed = schema.columns and {schema.id, schema.time} <= set(with_columns(frame))
     if schema.id in schema.made and not keyed:
         return with_row_ids(frame, schema)
     return _without_enrolments(with_columns(frame), schema)
@@ -26,27 +26,29 @@ def _without_enrolments(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """The table without the rows that have no time and nothing that changes, as REDCap exports
     them. What they held goes onto each of the person's visits."""
     names = set(frame.columns.drop_duplicates(keep=False))
-    if not {schema.id, schema.time} <= names or not schema.has_time:
+    if (
+        not ({schema.id, schema.time} <= names and schema.has_time)
+        or filled(frame[schema.time]).all()
+    ):
         return frame
-    if filled(frame[schema.time]).all():
-        return frame
-    fixed = [schema.terminal] * bool(schema.end)
+    fixed = [schema.terminal] if schema.end else []
     if schema.action in names:  # The arm of a trial may stand there too.
         arms = frame[schema.action].where(filled(frame[schema.action]))
-        fixed += [schema.action] * bool(arms.groupby(frame[schema.id]).nunique().max() == 1)
-    changing = [x for x in (schema.time, *schema.changing) if x not in fixed]
+        if arms.groupby(frame[schema.id]).nunique().max() == 1:
+            fixed.append(schema.action)
     enrols = filled(frame[schema.id])
-    for name in (x for x in changing if x in names):
-        if not (enrols := enrols & ~filled(frame[name])).any():
-            return frame
-    if enrols.all():
+    for name in names.intersection((schema.time, *schema.changing)).difference(fixed):
+        enrols = enrols & ~filled(frame[name])
+    if enrols.all() or not enrols.any():
         return frame
     visits = frame[~enrols].copy()
     person, ids = pd.factorize(frame[schema.id])
-    for name in filter(None, (*schema.baseline, schema.weights, schema.end, *fixed)):
-        if name in names and (given := enrols & filled(frame[name])).any():
+    for name in (x for x in (*schema.baseline, schema.weights, schema.end, *fixed) if x in names):
+        given = enrols & filled(frame[name])
+        if given.any():
             visits[name] = _carried(frame[name], given, person, ids)[~enrols]
-    if len(unseen := np.setdiff1d(person[enrols], person[~enrols])):
+    unseen = np.setdiff1d(person[enrols], person[~enrols])
+    if len(unseen):
         warn(
             f"Left out {len(unseen):,} people who were enrolled and have no visit: "
             f"{listing(ids[unseen].tolist())}."
@@ -58,8 +60,7 @@ def _carried(column: pd.Series, given: np.ndarray, person: np.ndarray, ids: pd.I
     """The column with each blank holding the value on the person's enrolment row."""
     source = np.full(len(ids) + 1, -1)
     source[person[given]] = np.flatnonzero(given)
-    rows = np.arange(len(column))
-    enrolled = np.where(source[person] >= 0, source[person], rows)
+    enrolled = np.where(source[person] >= 0, source[person], np.arange(len(column)))
     codes = pd.factorize(column)[0]
     for row in np.flatnonzero(filled(column) & (codes != codes[enrolled]))[:1]:
         raise DataError(

@@ -9,36 +9,41 @@ from functools import partial
 import pandas as pd
 
 from causalrl.data.cells import has_number_dtype
+from causalrl.data.ingest.grid import with_row_ids
 from causalrl.data.ingest.wide import numbered
 from causalrl.data.schema import Schema
 
-Unnamed = Callable[[str], pd.DataFrame | None]
-"""From a column's name to its cells beside their id and time, if the table had it."""
-
 
 def _like_probabilities(column: pd.Series) -> bool:
-    """Most must be, so that a slip among them can be named later. A 0/1 flag is none."""
+    """Whether most cells are probabilities, so that a slip among them can be named later. A 0/1
+    flag is not."""
     if column.dtype.kind != "f":
         return False
-    inside = column.gt(0) & column.le(1)
+    inside = column.between(0, 1, "right")
     return bool(2 * inside.sum() > column.count() and (inside & column.lt(1)).any())
 
 
-def probabilities_in(frame: pd.DataFrame, roles: Schema) -> Unnamed | None:
-    """Keep a copy of the columns that could be probabilities."""
-    named, keys = set(roles.table_columns), roles.key_columns
-    once = frame.columns.drop_duplicates(keep=False)
-    spare = [x for x in once if x not in named and (roles.wide or _like_probabilities(frame[x]))]
+def probabilities_in(frame: pd.DataFrame, roles: Schema) -> Callable | None:
+    """Keep a copy of the columns that could be probabilities, if there are any.
+
+    Returns a function from a column's name to its cells beside their id and time, or to None if
+    the table did not have it.
+    """
+    named = roles.table_columns
+    spare = [x for x in frame.columns.drop_duplicates(keep=False) if x not in named]
     if roles.wide:  # At one stage the probabilities may all be 1.
         spare = [x for x in spare if has_number_dtype(frame[x]) and not frame[x].median() > 1]
-    if not spare:
-        return None
-    return partial(_picked, frame[[*(x for x in keys if x in frame), *spare]].copy(), roles)
+    else:
+        spare = [x for x in spare if _like_probabilities(frame[x])]
+    keys = [name for name in roles.key_columns if name in frame]
+    return partial(_picked, frame[keys + spare].copy(), roles) if spare else None
 
 
 def _picked(table: pd.DataFrame, roles: Schema, name: str) -> pd.DataFrame | None:
+    """A kept column, or in a wide table those of its stages, beside the keys."""
     stages = numbered(list(table), replace(roles, states=(name,))) if roles.wide else {}
-    own = [name] if name in table else list(stages.get(name, {}).values())
-    table = table[[*(x for x in roles.key_columns if x in table), *own]]
-    by_row = not roles.has_id or roles.id in roles.made
-    return (table.assign(**{roles.id: range(len(table))}) if by_row else table) if own else None
+    columns = [name] if name in table else stages.get(name, {}).values()
+    if not columns:
+        return None
+    table = table.filter([*roles.key_columns, *columns])
+    return table if roles.has_id and roles.id not in roles.made else with_row_ids(table, roles)

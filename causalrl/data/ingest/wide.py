@@ -13,28 +13,33 @@ from causalrl.data.ingest.grid import with_columns, with_row_ids
 from causalrl.data.schema import Schema
 from causalrl.errors import DataError, listing
 
+ByStage = dict[int, str]
+"""The columns of one variable, by the number of their stage."""
 
-def numbered(header: list, schema: Schema) -> dict[str, dict[int, str]]:
+
+def numbered(header: list, schema: Schema) -> dict[str, ByStage]:
     """For each variable that changes, its columns by stage: `x1`, `x_1`, `X.1` or `x 1`."""
-    found: dict[str, dict[int, str]] = {}
-    own = {schema.id, *schema.baseline, *schema.changing, schema.weights}
+    columns: dict[str, ByStage] = {}
+    named = {schema.id, *schema.baseline, *schema.changing, schema.weights}
     for stem in schema.changing:
         pattern = re.compile(re.escape(folded(stem.replace("_", " "))) + r"[ .]?(\d{1,6})")
-        for column in (x for x in header if x not in own):
-            if not (match := pattern.fullmatch(folded(str(column).replace("_", " ")))):
+        for column in (x for x in header if x not in named):
+            match = pattern.fullmatch(folded(str(column).replace("_", " ")))
+            if not match:
                 continue
-            if (other := found.setdefault(stem, {}).setdefault(int(match[1]), column)) != column:
+            other = columns.setdefault(stem, {}).setdefault(int(match[1]), column)
+            if other != column:
                 raise DataError(
                     f"The columns {other!r} and {column!r} are both {stem!r} at stage "
                     f"{int(match[1])}. Rename or remove one."
                 )
-    return found
+    return columns
 
 
-def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, dict[int, str]]:
+def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, ByStage]:
     """Each variable's columns by stage. A state or action with no number belongs to the first."""
     header = list(frame)
-    columns = _outcomes_by_action(_by_action(numbered(header, schema), header, schema), schema)
+    columns = _by_action(header, schema)
     first = min((k for stages in columns.values() for k in stages), default=schema.first_stage or 1)
     for stem in schema.changing:
         if stem in columns and stem in header:
@@ -44,11 +49,7 @@ def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, dict[int, str]]:
             )
         if stem in (*schema.states, schema.action) and stem in header:
             columns[stem] = {first: stem}
-        elif (
-            stem not in columns
-            and not schema.columns
-            and (stem != schema.reward or stem not in header)
-        ):
+        elif not (stem in columns or schema.columns or (stem == schema.reward and stem in header)):
             raise DataError(
                 f"There are no columns {stem + '1'!r}, {stem + '2'!r}, ... In the wide layout, "
                 "name each variable without its stage's number. The columns are "
@@ -57,56 +58,42 @@ def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, dict[int, str]]:
     return columns
 
 
-def _outcomes_by_action(
-    columns: dict[str, dict[int, str]], schema: Schema
-) -> dict[str, dict[int, str]]:
-    """The columns, with each outcome under the number of the action that it follows.
+def _by_action(header: list, schema: Schema) -> dict[str, ByStage]:
+    """The `numbered` columns, with states and outcomes under the number of their action.
 
-    In `x0, a0, r1, x1, a1, r2`, it has the number of the next stage instead.
+    In `x0, a1, x1, a2, x2`, a state has the number of the action that led to it instead. In
+    `x0, a0, r1, x1, a1, r2`, an outcome has the number of the next stage.
     """
-    if not (actions := columns.get(str(schema.action))):
-        return columns
-    late = {
-        name: {k - 1: column for k, column in own.items()}
-        for name, own in columns.items()
-        if name in schema.events and min(own) > min(actions) and max(own) == max(actions) + 1
-    }
-    return columns | late
-
-
-def _by_action(
-    columns: dict[str, dict[int, str]], header: list, schema: Schema
-) -> dict[str, dict[int, str]]:
-    """The columns, with each state under the number of the action that was taken on it.
-
-    In `x0, a1, x1, a2, x2`, a state has the number of the action that led to it instead.
-    """
+    columns = numbered(header, schema)
     actions = columns.get(str(schema.action), {})
-    states = {name: own for name, own in columns.items() if name in schema.states}
-    first = schema.first_stage if schema.columns else min(actions, default=None)
-    earliest = min((min(own) for own in states.values()), default=None)
-    if first is None or earliest is None or earliest >= first:
-        return columns
-    if not schema.columns:
+    states = [columns[name] for name in schema.states if name in columns]
+    first = schema.first_stage if schema.columns else min(actions, default=0)
+    early = any(min(stages) < first for stages in states)
+    if early and not schema.columns:
         _refuse_other_numbering(states, actions, header)
-    return columns | {name: {k + 1: x for k, x in own.items()} for name, own in states.items()}
+    for name, stages in columns.items():
+        if name in schema.states:
+            shift = int(early)
+        else:
+            late = actions and min(stages) > min(actions) and max(stages) == max(actions) + 1
+            shift = -1 if late else 0
+        columns[name] = {k + shift: column for k, column in stages.items()}
+    return columns
 
 
-def _refuse_other_numbering(
-    states: dict[str, dict[int, str]], actions: dict[int, str], header: list
-) -> None:
+def _refuse_other_numbering(states: list[ByStage], actions: ByStage, header: list) -> None:
     """The states before the first action may also be a baseline, with `x1` seen before `a1`."""
     first = min(actions)
     places = {k: header.index(column) for k, column in actions.items()}
-    cells = [(k, header.index(column)) for own in states.values() for k, column in own.items()]
+    cells = [(k, header.index(column)) for by_stage in states for k, column in by_stage.items()]
     if any(min(places.values()) < place < max(places.values()) for _, place in cells):
         # States stand among the actions, so the order of the columns is that of time.
         follows = all((k >= j) == (place > at) for k, place in cells for j, at in places.items())
     else:
-        follows = all(min(own) == first - 1 for own in states.values())
+        follows = all(min(by_stage) == first - 1 for by_stage in states)
     if follows and min(cells)[0] == first - 1 and {k - 1 for k in actions} <= set(dict(cells)):
         return
-    early = [x for own in states.values() for k, x in own.items() if k < first]
+    early = [x for by_stage in states for k, x in by_stage.items() if k < first]
     raise DataError(
         f"There is no action at stage {first - 1}, beside {listing(early)}. If that is the state "
         f"on which {actions[first]!r} was taken, give each state the number of the action that "
@@ -115,12 +102,9 @@ def _refuse_other_numbering(
     )
 
 
-def _stacked(frame: pd.DataFrame, own: dict[int, str], stages: list[int]) -> Any:
-    """A variable's cells by person and stage. Only the columns that exist decide their type."""
-    cells = pd.concat([frame[x] for x in own.values()] or [pd.Series(dtype=float)])
-    starts = np.array([list(own).index(k) * len(frame) if k in own else -1 for k in stages])
-    places = np.where(starts < 0, -1, starts + np.arange(len(frame))[:, None])
-    return cells.convert_dtypes().array.take(places.ravel(), allow_fill=True)
+def _taken(cells: pd.Series, places: np.ndarray, exists: np.ndarray) -> Any:
+    """The cells at these (people, stages) places, flattened, and blank where nothing `exists`."""
+    return cells.convert_dtypes().array.take(np.where(exists, places, -1).ravel(), allow_fill=True)
 
 
 def _remaining(reached: np.ndarray) -> np.ndarray:
@@ -130,39 +114,45 @@ def _remaining(reached: np.ndarray) -> np.ndarray:
 
 def as_long(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     """A row for each stage that a person reached. A table that is long already is left."""
-    header = list(with_columns(frame).columns) if schema.wide else []
-    if not schema.wide or (schema.time in header and not numbered(header, schema)):
+    if not schema.wide:
+        return frame
+    if schema.time in with_columns(frame) and not numbered(list(frame), schema):
         return frame
     if schema.id in schema.made:
         frame = with_row_ids(frame, schema)
-    fixed = [schema.id, *schema.baseline, *[x for x in (schema.weights,) if x and x in frame]]
+    fixed = [schema.id, *schema.baseline]
+    if schema.weights and schema.weights in frame:
+        fixed.append(schema.weights)
     frame = with_columns(frame, fixed)
     columns = _columns(frame, schema)
-    stages = sorted({k for some in columns.values() for k in some})
-    table = frame[fixed].iloc[np.arange(len(frame)).repeat(len(stages))]
-    table = table.assign(**{schema.time: np.tile(stages, len(frame))})
-    reached = np.tile(np.equal(stages, stages[0]), (len(frame), 1))
+    stages = sorted(set().union(*columns.values()))
+    # Both are (people, stages).
+    person, stage = np.meshgrid(range(len(frame)), stages, indexing="ij")
+    table = frame[fixed].iloc[person.ravel()].assign(**{schema.time: stage.ravel()})
+    reached = stage == stages[0]
     for stem in dict.fromkeys((*schema.states, *columns)):
-        table[stem] = _stacked(frame, columns.get(stem, {}), stages)
+        # Only the columns that exist decide the variable's type.
+        by_stage = columns.get(stem, {})
+        cells = pd.concat([frame[x] for x in by_stage.values()] or [pd.Series(dtype=float)])
+        block = pd.Index(by_stage).get_indexer(stages)
+        table[stem] = _taken(cells, block * len(frame) + person, block >= 0)
         reached |= filled(table[stem]).reshape(reached.shape)
     if schema.reward in columns and not schema.columns:
         _refuse_blank_rewards(frame, columns[schema.reward], schema.reward)
     if schema.reward in frame and schema.action in columns:
         # The one outcome goes beside the last decision that each person reached.
-        decided = reached & np.less_equal(stages, max(columns[schema.action]))
+        decided = reached & (stage <= max(columns[schema.action]))
         last = decided & (_remaining(decided) == 1)
-        places = np.where(last, np.arange(len(frame))[:, None], -1).ravel()
-        outcome = frame[schema.reward].convert_dtypes().array
-        table[schema.reward] = outcome.take(places, allow_fill=True)
+        table[schema.reward] = _taken(frame[schema.reward], person, last)
     return table[_remaining(reached).ravel() > 0]
 
 
-def _refuse_blank_rewards(frame: pd.DataFrame, own: dict[int, str], name: str) -> None:
+def _refuse_blank_rewards(frame: pd.DataFrame, by_stage: ByStage, name: str) -> None:
     """A stage with no column has no reward. An empty column may mean that too, or a lost one."""
-    blank = [column for column in own.values() if not filled(frame[column]).any()]
+    blank = [column for column in by_stage.values() if not filled(frame[column]).any()]
     # Before a final outcome, the columns may well be empty.
-    final = len(own) - len(blank) == 1 and own[max(own)] not in blank
-    if blank and len(blank) < len(own) and not final:
+    final = len(by_stage) - len(blank) == 1 and by_stage[max(by_stage)] not in blank
+    if blank and len(blank) < len(by_stage) and not final:
         raise DataError(
             f"Column {blank[0]!r} is blank for everyone. If nothing is earned at that stage, "
             "remove it. If the reward was not recorded, remove it and pass "

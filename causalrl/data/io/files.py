@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ from causalrl.data.writing import unguard
 from causalrl.errors import DataError, listing, warn
 
 _SEPARATORS = ",;\t| "
-TITLE_ROWS = 100
+TITLE_ROWS = 100  #: work
+"""The rows at the top of a text file or a sheet among which its header is looked for."""
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average)( ?\(.*\))?:?")
 _CONTROL_BYTE = re.compile(rb"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _WIDE_TEXT = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+_reader = partial(csv.reader, skipinitialspace=True)
 OTHER_FORMAT_ADVICE = (
     "Save the table as .csv, .xlsx or .parquet, or load it into a DataFrame and use "
     "Trajectories.from_frame."
@@ -46,10 +49,6 @@ class Wanted:
     once: Sequence[str] = ()
     """Those whose cells add up, so that one which is merged over several rows must count once."""
 
-    def found(self, header: Sequence[Any]) -> int:
-        spellings = set(map(_spelling, header))
-        return sum(_spelling(name) in spellings for name in self.required)
-
     def positions(self, header: Sequence[Any]) -> dict[str, int]:
         """Where each column is. Case and spaces are ignored unless they tell two columns apart."""
         positions: dict[str, int] = {}
@@ -70,11 +69,12 @@ class Wanted:
             if matches:
                 positions[name] = matches[0]
             elif name in self.required:
-                raise no_such_column(name, [cell for cell in header if not is_blank(cell)])
+                raise no_such_column(name, [header[k] for k in _filled(header)])
         return positions
 
 
 def _spelling(cell: Any) -> str:
+    """A column's name with its case, spaces and underscores ignored."""
     return folded(unguard(str(cell)).replace("_", " ")) if cell is not None else ""
 
 
@@ -90,9 +90,9 @@ def text_table(path: Path, wanted: Wanted, encoding: str) -> tuple[pd.DataFrame,
     if "\0" in text:
         raise _not_text(stored, encoding)
     start = text[:1_000_000]
-    separator = max(_SEPARATORS, key=lambda sep: header_among(_top(start, sep), wanted)[0])
-    number = header_among(_top(start, separator), wanted)[1]
-    return body(_records(text, separator, number), wanted), separator
+    headers = {mark: header_among(_top(start, mark), wanted) for mark in _SEPARATORS}
+    separator = max(headers, key=lambda mark: headers[mark][0])
+    return body(_records(text, separator, headers[separator][1]), wanted), separator
 
 
 def unknown_encoding(encoding: str) -> DataError:
@@ -112,20 +112,18 @@ def _not_text(stored: bytes, encoding: str) -> DataError:
     )
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
 def _top(text: str, separator: str) -> Iterator[Row]:
     """The first lines, each on its own, so that a quote in a title cannot swallow the header."""
     for number, line in enumerate(islice(io.StringIO(text, newline=""), TITLE_ROWS), 1):
         with suppress(csv.Error):
-            yield number, next(_reader([line], separator, strict=False))
+            yield number, next(_reader([line], delimiter=separator))
 
 
 def _records(text: str, separator: str, first: int) -> Iterator[Row]:
+    """The rows of delimited text from the line `first` on. One may span several lines."""
     lines = islice(io.StringIO(text, newline=""), first - 1, None)
-    reader, number = _reader(lines, separator, strict=True), first
+    reader = _reader(lines, delimiter=separator, strict=True)
+    number = first
     try:
         for cells in reader:
             yield number, cells
@@ -138,15 +136,23 @@ def _records(text: str, separator: str, first: int) -> Iterator[Row]:
 
 
 def header_among(rows: Iterable[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
-    """How well the likeliest header among these rows fits, and its row number."""
-    best, where = (0, 0), 1
+    """How well the likeliest header among these rows fits, and its row number.
+
+    The fit is the number of required columns that it names or, after a 0, its number of cells:
+    with no name to go by, the widest row is the best guess to show in the error.
+    """
+    fits = {1: (0, 0)}
     for number, cells in rows:
-        found = wanted.found(cells)
-        # With no name to go by, the widest row is the best guess to show in the error.
-        fit = found, 0 if found else sum(not is_blank(cell) for cell in cells)
-        if fit > best:
-            best, where = fit, number
-    return best, where
+        spellings = set(map(_spelling, cells))
+        named = sum(_spelling(name) in spellings for name in wanted.required)
+        fits[number] = named, 0 if named else len(_filled(cells))
+    best = max(fits, key=fits.__getitem__)
+    return fits[best], best
+
+
+def _filled(cells: Sequence[Any]) -> list[int]:
+    """The positions of the cells that are not blank."""
+    return [k for k, cell in enumerate(cells) if not is_blank(cell)]
 
 
 def body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.DataFrame:
@@ -154,9 +160,13 @@ def body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Data
     header = list(next(rows, (0, []))[1])
     if all(map(is_blank, header)):
         raise DataError("The file is empty. It needs a header, and one row per person and step.")
-    positions, width = wanted.positions(header), len(header)
-    named = max(i for i, cell in enumerate(header) if not is_blank(cell)) + 1
-    numbers, kept, short, repeats = [], [], [], []
+    positions = wanted.positions(header)
+    width = len(header)
+    named = _filled(header)[-1] + 1
+    numbers = []
+    kept = []
+    short = []
+    repeats = []
     for number, cells in rows:
         if all(map(is_blank, cells)):
             continue
@@ -166,7 +176,8 @@ def body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Data
                 'Quote any cell that holds the separator, such as "1,5".'
             )
         if len(cells) < width:
-            short += [number] * (delimited and len(cells) < named)
+            if delimited and len(cells) < named:
+                short.append(number)
             cells = [*cells, *[None] * (width - len(cells))]
         if cells[named - 1] == header[named - 1] and list(cells[1:named]) == header[1:named]:
             repeats.append(number)
@@ -175,27 +186,24 @@ def body(rows: Iterator[Row], wanted: Wanted, delimited: bool = True) -> pd.Data
         kept.append(tuple(cells))  # unlike a million lists, these do not burden the collector
     if repeats:
         warn(f"Left out the repeats of the header in rows {listing(repeats)}.")
-    end = len(kept) - _footer(kept, numbers, [positions[key] for key in wanted.keys])
-    if short := [number for number in short if end and number <= numbers[end - 1]]:
+    end = _without_footer(kept, numbers, [positions[key] for key in wanted.keys])
+    short = [number for number in short if end and number <= numbers[end - 1]]
+    if short:
         raise DataError(
             f"Rows {listing(short)} have fewer cells than the header. If cells were cut off or "
             "left out, put them back. If the last ones are just blank, end each row with their "
             "separators, as a spreadsheet does when it saves the file."
         )
-    kept = kept[:end]
-    return pd.DataFrame(
-        {name: [cells[i] for cells in kept] for name, i in positions.items()},
-        index=numbers[:end],
-        dtype=object,
-    )
+    columns = {name: [cells[i] for cells in kept[:end]] for name, i in positions.items()}
+    return pd.DataFrame(columns, numbers[:end], dtype=object)
 
 
-def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
-    """How many rows at the end are totals or notes."""
-    count = 0
-    while count < len(rows) - 1:
-        cells = rows[-1 - count]
-        filled = [i for i, cell in enumerate(cells) if not is_blank(cell)]
+def _without_footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
+    """How many rows are left without the totals and notes at the end."""
+    end = len(rows)
+    while end > 1:
+        cells = rows[end - 1]
+        filled = _filled(cells)
         # A row that has all of its keys is a record, unless the word is one of them.
         keyed = keys and set(keys) <= set(filled)
         # A word that other rows have in the same column is a label, whatever it says.
@@ -208,12 +216,13 @@ def _footer(rows: list[tuple], numbers: list[int], keys: list[int]) -> int:
         ]
         if not lone:
             break
-        warn(f"Left out row {numbers[-1 - count]}, {cells[lone[0]]!r}, as a total or a note.")
-        count += 1
-    return count
+        warn(f"Left out row {numbers[end - 1]}, {cells[lone[0]]!r}, as a total or a note.")
+        end -= 1
+    return end
 
 
 def damaged(kind: str, error: object) -> DataError:
+    """The error for a file that the library for its `kind` could not read."""
     return DataError(
         f"The file is damaged, or is not {kind} ({error}). Save it again, or give it "
         "the suffix of its real format."

@@ -28,19 +28,21 @@ _LEAPS = (
 )
 
 
-def _periods(counts: np.ndarray, unit: str, epoch: np.datetime64) -> np.ndarray:
+def _periods(
+    counts: np.ndarray, unit: str, epoch: np.datetime64 = _SAS_AND_STATA_EPOCH
+) -> np.ndarray:
     """The starts of days or months. A fraction of one is not displayed, and does not count."""
-    whole = np.floor(counts.round(6)).astype(np.int64)
+    whole = np.floor(counts.round(6))
     return epoch.astype(f"M8[{unit[-1]}]") + whole.astype(f"m8[{unit}]")
 
 
-def _instants(seconds: np.ndarray, epoch: np.datetime64) -> np.ndarray:
+def _instants(seconds: np.ndarray, epoch: np.datetime64 = _SAS_AND_STATA_EPOCH) -> np.ndarray:
     """To the nearest second, as arithmetic on stored times leaves them a little short."""
-    return epoch + np.rint(seconds).astype(np.int64).astype("m8[s]")
+    return epoch + np.rint(seconds).astype("m8[s]")
 
 
 def _durations(seconds: np.ndarray) -> np.ndarray:
-    return np.rint(1000 * seconds).astype(np.int64).astype("m8[ms]")
+    return np.rint(1000 * seconds).astype("m8[ms]")
 
 
 def _without_leaps(seconds: np.ndarray) -> np.ndarray:
@@ -49,8 +51,6 @@ def _without_leaps(seconds: np.ndarray) -> np.ndarray:
     leaps = midnights + np.arange(len(midnights))
     return seconds - np.searchsorted(leaps, np.rint(seconds), side="right")
 
-
-_since_1960 = partial(_periods, epoch=_SAS_AND_STATA_EPOCH)
 
 # A format's name is followed by its width and decimals, or in Stata by details of display.
 _WIDTH = r"\d*\.?\d*"
@@ -71,18 +71,18 @@ _SAS_DURATIONS = (
 _FORMATS: dict[str, dict[str, Conversion]] = {
     # %tg and %tb are left as numbers: they count the user's own periods and business days.
     "Stata": {
-        "%-?tc.*": lambda ms: _instants(ms / 1000, _SAS_AND_STATA_EPOCH),
-        "%-?tC.*": lambda ms: _instants(_without_leaps(ms / 1000), _SAS_AND_STATA_EPOCH),
-        "%-?t?d.*": partial(_since_1960, unit="D"),
+        "%-?tc.*": lambda ms: _instants(ms / 1000),
+        "%-?tC.*": lambda ms: _instants(_without_leaps(ms / 1000)),
+        "%-?t?d.*": partial(_periods, unit="D"),
         "%-?tw.*": lambda weeks: stata_weeks(np.floor(weeks) - 10 * 52),
-        "%-?tm.*": partial(_since_1960, unit="M"),
-        "%-?tq.*": partial(_since_1960, unit="3M"),
-        "%-?th.*": partial(_since_1960, unit="6M"),
-        "%-?ty.*": lambda years: _since_1960(years - 1960, unit="Y"),
+        "%-?tm.*": partial(_periods, unit="M"),
+        "%-?tq.*": partial(_periods, unit="3M"),
+        "%-?th.*": partial(_periods, unit="6M"),
+        "%-?ty.*": lambda years: _periods(years - 1960, unit="Y"),
     },
     "SAS": {
-        f"(?i)({_SAS_DATES}){_WIDTH}": partial(_since_1960, unit="D"),
-        f"(?i)({_SAS_DATETIMES}){_WIDTH}": partial(_instants, epoch=_SAS_AND_STATA_EPOCH),
+        f"(?i)({_SAS_DATES}){_WIDTH}": partial(_periods, unit="D"),
+        f"(?i)({_SAS_DATETIMES}){_WIDTH}": _instants,
         f"(?i)({_SAS_DURATIONS}){_WIDTH}": _durations,
     },
     # WKDAY and MONTH are left as numbers: they run from 1 to 7, and from 1 to 12.

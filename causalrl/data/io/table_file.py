@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from causalrl.data.cells import is_blank
+from causalrl.data.cells import MISSING_NUMBER, is_blank
 from causalrl.data.ingest import dates, spelling
 from causalrl.data.ingest.codes import Codes
 from causalrl.data.ingest.grid import with_row_ids
@@ -21,6 +21,7 @@ from causalrl.data.io import typed, workbooks
 from causalrl.data.io.files import OTHER_FORMAT_ADVICE, Wanted, text_table
 from causalrl.data.io.value_labels import LabelReader
 from causalrl.data.schema import Schema
+from causalrl.data.writing import FilePath
 from causalrl.errors import DataError, holding_warnings
 
 _OTHER_FORMATS = (
@@ -47,7 +48,7 @@ class TableFile:
     The other fields are keywords of `read`.
     """
 
-    path: str | os.PathLike[str]
+    path: FilePath
     schema: Schema
     codes: Codes
     endings: Endings | None
@@ -70,8 +71,7 @@ class TableFile:
         if self.decimal not in (None, ".", ","):
             raise DataError(f"decimal= must be '.' or ',', not {self.decimal!r}.")
         with self.naming():
-            labels = LabelReader(self.schema, self.endings, self.dayfirst, self.codes)
-            frame, separator = self._stored(_wanted(self.schema), labels)
+            frame, separator = self._stored(_wanted(self.schema))
             frame = as_long(frame, self.schema)
             if not separator:
                 frame = dates.with_durations(frame, self.schema)
@@ -86,10 +86,9 @@ class TableFile:
             names = [x for k, x in enumerate(header) if k not in taken and not is_blank(x)]
             return [x for x in names if header.count(x) == 1]
 
-        labels = LabelReader(self.schema, None, None, Codes({}, {}))
         # No fault in a column that the user did not ask for may stop the reading.
         with holding_warnings(), suppress(DataError):
-            frame = self._stored(replace(wanted, further=unnamed), labels)[0]
+            frame = self._stored(replace(wanted, further=unnamed))[0]
             return frame.drop(columns=wanted.required)
         return pd.DataFrame()
 
@@ -126,7 +125,7 @@ class TableFile:
                 "Check that it is whole, and that you may open it."
             ) from None
 
-    def _stored(self, wanted: Wanted, labels: LabelReader) -> tuple[pd.DataFrame, str | None]:
+    def _stored(self, wanted: Wanted) -> tuple[pd.DataFrame, str | None]:
         """The wanted columns, and the separator: "" for a workbook, None for a file with types."""
         file = self.file
         suffix = file.suffix.lower()
@@ -145,6 +144,7 @@ class TableFile:
         if suffix in typed.READERS:
             # These files name their own encoding, as a rule.
             named = None if self.encoding == "utf-8-sig" else self.encoding
+            labels = LabelReader(self.schema, self.endings, self.dayfirst, self.codes)
             return typed.labelled_table(file, wanted, named, labels), None
         return text_table(file, wanted, self.encoding)
 
@@ -152,7 +152,7 @@ class TableFile:
         """A typed file may still hold its times as text, or as numbers such as 20240131."""
         for name in self.schema.timed_columns:
             if name in frame and frame[name].dtype.kind in "Oiu" and not self.schema.clock.visits:
-                cells = Cells.of(frame[name])
+                cells = Cells(frame[name])
                 if not self._is_numeric(cells):
                     times = cells.spread(dates.times(cells, self.dayfirst))
                     if not any(
@@ -164,10 +164,12 @@ class TableFile:
     def _cleaned(self, frame: pd.DataFrame, separator: str) -> pd.DataFrame:
         """A table of text or of a workbook's cells, read as numbers, ids, times and labels."""
         schema = self.schema
-        columns = [Cells.of(frame[name]) for name in frame]
+        columns = [Cells(frame[name]) for name in frame]
         numeric = [*filter(self._is_numeric, columns)]
         marks = spelling.decimal_marks(numeric, self.decimal, separator)
-        blanks = spelling.blank_spellings(numeric)
+        blanks = {
+            text for cells in numeric for text in cells.texts if text.lower() in MISSING_NUMBER
+        }
 
         def values(cells: Cells) -> list:
             name = cells.name
@@ -198,12 +200,12 @@ class TableFile:
 
 def _wanted(schema: Schema) -> Wanted:
     """The columns to look for. In use, the events and those that reading made may be absent."""
-    optional: tuple[str, ...] = ()
+    optional = []
     if schema.wide:
-        optional = tuple(dict.fromkeys((schema.time, *schema.changing, *schema.made)))
+        optional = list(dict.fromkeys((schema.time, *schema.changing, *schema.made)))
     elif schema.columns:
-        optional = (*schema.events, *(x for x in (schema.id, schema.time) if x in schema.made))
-    required = [name for name in schema.table_columns if name not in optional + schema.made]
+        optional = [*schema.events, *(x for x in (schema.id, schema.time) if x in schema.made)]
+    required = [name for name in schema.table_columns if name not in (*optional, *schema.made)]
     keys = [name for name in schema.key_columns if name in required]
 
     def staged(header: list) -> list:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import mmap
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +32,8 @@ _XPORT_RECORD = 80
 _XPORT_ROWS = re.compile(rb"HEADER RECORD\*{7}OBS(?:V8|  )   HEADER RECORD!{7}([ \d]{15})?")
 
 
-def _wanted_columns(frame: pd.DataFrame, positions: Mapping[str, int]) -> pd.DataFrame:
-    frame = frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
-    return frame.set_axis(range(1, len(frame) + 1))
-
-
 def parquet_table(path: Path, wanted: Wanted) -> pd.DataFrame:
+    """The wanted columns of a Parquet file, with any levels that `write_table` noted."""
     try:
         frame = pd.read_parquet(path)
     except (ValueError, OSError) as error:
@@ -47,7 +42,9 @@ def parquet_table(path: Path, wanted: Wanted) -> pd.DataFrame:
         if name in frame:
             frame[name] = _with_levels(frame[name], levels, ordered)
     frame = with_index_columns(frame)
-    return _wanted_columns(frame, wanted.positions(list(frame))).apply(as_written)
+    frame.index = range(1, len(frame) + 1)
+    positions = wanted.positions(list(frame))
+    return pd.DataFrame({name: as_written(frame.iloc[:, k]) for name, k in positions.items()})
 
 
 def _with_levels(series: pd.Series, levels: list, ordered: bool) -> pd.Series:
@@ -70,24 +67,24 @@ def labelled_table(
     header = _parsed(path, encoding, metadataonly=True, **declaring)[1]
     if reader == "read_xport":
         _check_transport(path, kind, sum(header.variable_storage_width.values()))
-    positions = wanted.positions(header.column_names)
-    stored = {name: header.column_names[k] for name, k in positions.items()}
+    names = header.column_names
+    stored = {names[k]: name for name, k in wanted.positions(names).items()}
     # pyreadstat knows only some date formats, and wraps durations at 24 hours.
-    frame, about = _parsed(
-        path, encoding, usecols=list(stored.values()), disable_datetime_conversion=True
-    )
-    frame = _wanted_columns(frame, {name: frame.columns.get_loc(x) for name, x in stored.items()})
+    frame, about = _parsed(path, encoding, usecols=list(stored), disable_datetime_conversion=True)
+    frame = frame[list(stored)].rename(columns=stored)
+    frame.index += 1
     labelled = {}
-    for name, own in stored.items():
+    for column, name in stored.items():
         series = frame[name]
-        labels = _labels(about, own, header.missing_ranges.get(own, []))
-        storage = about.readstat_variable_types[own]
-        display = about.original_variable_types[own]
+        labels = _labels(about, column, header.missing_ranges.get(column, []))
+        storage = about.readstat_variable_types[column]
+        display = about.original_variable_types[column]
         if storage == "float":
             series = as_written(series.astype("float32"))
         elif storage != "string":
             series = pd.to_numeric(series)  # Whole numbers with blanks come as objects.
-        if storage != "string" and (convert := stored_times.conversion(program, display)):
+        convert = stored_times.conversion(program, display)
+        if convert and storage != "string":
             numbers = label_reader.numbers(series, labels)
             frame[name] = stored_times.converted(numbers, convert, display)
             continue
@@ -138,15 +135,10 @@ def _labels(about: Any, column: str, missing_ranges: list[dict[str, Any]]) -> La
         if storage != "string" and (isinstance(code, str) or pd.isna(code)):
             continue  # Stata's .a to .z come as letters.
         if not any(span["lo"] <= code <= span["hi"] for span in missing_ranges):
-            labels[_as_typed(code, storage)] = text
+            # The code as the column's cells have it, and as a message should show it.
+            typed: Any = plain(np.float32(code)) if storage == "float" else code
+            labels[int(typed) if isinstance(typed, float) and typed.is_integer() else typed] = text
     return labels
-
-
-def _as_typed(code: Any, storage: str) -> Any:
-    """A labelled code as the column's cells have it, and as a message should show it."""
-    if storage == "float":
-        code = plain(np.float32(code))
-    return int(code) if isinstance(code, float) and code.is_integer() else code
 
 
 def _check_transport(path: Path, kind: str, row_bytes: int) -> None:

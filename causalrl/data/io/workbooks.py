@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import zipfile
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -21,12 +20,15 @@ from causalrl.errors import DataError, listing
 SUFFIXES = ".xlsx", ".xlsm"
 _UNCALCULATED = object()
 _LONGEST_DURATION = dt.timedelta(days=3650)
-_DRIFT = 0.02  # Seconds.
+"""A date that is no later than this after the epoch, and shows no day or year, is a duration."""
+_DRIFT = 0.02
+"""The seconds by which a stored duration may miss a whole number of them."""
 Span = tuple[int, int, int, int]
 """Merged cells: the first column and row, and the last."""
 
 
 def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataFrame:
+    """The wanted columns of the sheet that has them, indexed by row number."""
     # Not pandas.read_excel, which turns cells such as #DIV/0! into blanks without a word.
     import openpyxl
 
@@ -37,15 +39,30 @@ def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataF
     with closing(book):
         page, first = _chosen({page.title: page for page in book.worksheets}, wanted, sheet)
         formulas, merged = _markup(page, _never_opened(path))
-        merged = [span for span in merged if first < (span[1] or 0)]
-        rows = list(_as_shown(islice(_rows(page), first - 1, None), first, formulas, merged))
-    frame = body(iter(rows), wanted, delimited=False)
-    _check_merged(frame, dict(rows), merged, wanted.positions(rows[0][1]), wanted)
-    for name in frame.columns:
-        if len(formulas := frame.index[frame[name].to_numpy() == _UNCALCULATED]):
+        rows: dict[int, Any] = dict(islice(_rows(page), first - 1, None))
+    for number, column in formulas:
+        if number > first:
+            rows[number][column - 1] = _UNCALCULATED
+    merged = [x for x in merged if first < (x[1] or 0) and x[0] <= len(rows.get(x[1], ()))]
+    # A cell that is merged down several rows belongs to each of them.
+    for left, top, _, bottom in merged:
+        for number in range(top + 1, min(bottom + 1, first + len(rows))):
+            cells = rows[number]
+            if not all(map(is_blank, cells)):
+                cells += [None] * (left - len(cells))
+                cells[left - 1] = rows[top][left - 1]
+    frame = body(iter(rows.items()), wanted, delimited=False)
+    positions = wanted.positions(rows[first])
+    for span in merged:
+        left, top = span[:2]
+        if top in frame.index and not is_missing_label(rows[top][left - 1]):
+            _check_merged(span, positions, wanted.once)
+    for name in frame:
+        uncalculated = frame.index[frame[name].to_numpy() == _UNCALCULATED]
+        if len(uncalculated):
             raise DataError(
                 f"Column {name!r} has formulas that were never calculated, in rows "
-                f"{listing(formulas)}. Open the workbook in a spreadsheet program and save it."
+                f"{listing(uncalculated)}. Open the workbook in a spreadsheet program and save it."
             )
         frame[name] = _to_the_second(frame[name])
     return frame
@@ -104,7 +121,9 @@ def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[
     from openpyxl.xml.functions import iterparse
 
     row, formula, value, merge = (f"{{{SHEET_MAIN_NS}}}{x}" for x in ("row", "f", "v", "mergeCell"))
-    results, merged, number = {}, [], 0
+    results = {}
+    merged = []
+    number = 0
     with page._get_source() as source:
         for _, element in iterparse(source):
             if element.tag == merge:
@@ -121,31 +140,21 @@ def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[
     return [place for place, result in results.items() if zeros or not result], merged
 
 
-def _check_merged(
-    frame: pd.DataFrame,
-    rows: Mapping[int, Any],
-    merged: list[Span],
-    positions: Mapping[str, int],
-    wanted: Wanted,
-) -> None:
+def _check_merged(span: Span, positions: Mapping[str, int], once: Sequence[str]) -> None:
     """Refuse a merged value that may belong to one of its cells, or to each."""
-    for left, top, right, bottom in merged:
-        if top not in frame.index or left > len(rows[top]):
-            continue
-        if is_missing_label(rows[top][left - 1]):
-            continue
-        for name, k in positions.items():
-            if left < k + 1 <= right:
-                raise DataError(
-                    f"Column {name!r} is merged with the column to its left, in row {top}. "
-                    "Unmerge the cells, and write the value in each that it belongs to."
-                )
-            if left == k + 1 and top < bottom and name in wanted.once:
-                raise DataError(
-                    f"Column {name!r} has a cell merged over rows {top} to {bottom}. Unmerge it. "
-                    "If it happened once, put it on the row of the last decision before it. If it "
-                    "happened at each step, write it on each row."
-                )
+    left, top, right, bottom = span
+    for name, k in positions.items():
+        if left < k + 1 <= right:
+            raise DataError(
+                f"Column {name!r} is merged with the column to its left, in row {top}. "
+                "Unmerge the cells, and write the value in each that it belongs to."
+            )
+        if left == k + 1 and top < bottom and name in once:
+            raise DataError(
+                f"Column {name!r} has a cell merged over rows {top} to {bottom}. Unmerge it. "
+                "If it happened once, put it on the row of the last decision before it. If it "
+                "happened at each step, write it on each row."
+            )
 
 
 def _to_the_second(series: pd.Series) -> pd.Series:
@@ -165,27 +174,4 @@ def _to_the_second(series: pd.Series) -> pd.Series:
             return dt.timedelta(seconds=round(cell.total_seconds()))
         return cell
 
-    return pd.Series([rounded(cell) for cell in series], series.index, dtype=object)
-
-
-def _as_shown(
-    rows: Iterator[Row], header: int, formulas: list[tuple[int, int]], merged: list[Span]
-) -> Iterator[Row]:
-    """A cell that is merged down several rows belongs to each of them."""
-    above: dict[int, tuple[int, Any]] = {}
-    pending, starts = defaultdict(list), defaultdict(list)
-    for number, column in formulas:
-        pending[number].append(column - 1)
-    for column, top, _, bottom in merged:
-        starts[top].append((column - 1, bottom))
-    for number, stored in rows:
-        cells = list(stored)
-        for k in pending.get(number, ()) if number > header else ():
-            cells[k] = _UNCALCULATED
-        above = {k: x for k, x in above.items() if x[0] >= number}
-        if above and not all(map(is_blank, cells)):
-            cells += [None] * (max(above) + 1 - len(cells))
-            for k, (_, cell) in above.items():
-                cells[k] = cell
-        above |= {k: (bottom, cells[k]) for k, bottom in starts.get(number, ()) if k < len(cells)}
-        yield number, cells
+    return pd.Series(map(rounded, series), series.index, object)

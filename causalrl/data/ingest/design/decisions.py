@@ -29,7 +29,7 @@ LEAST_BLANK_RATE = 0.1  #: check
 
 
 def switches(actions: np.ndarray) -> np.ndarray:
-    """(person, step): the recorded action is not the person's first."""
+    """(people, steps): the recorded action is not the person's first."""
     first = pd.DataFrame(actions).bfill(axis=1).to_numpy()[:, :1]
     return ~np.isnan(actions) & (actions != first)
 
@@ -74,7 +74,9 @@ def _is_kept(data: Draft) -> bool:
 
 
 def _kept(data: Draft) -> Draft:
-    if (switched := switches(data.taken)).any():
+    """The data with each person's one action as a decision at the first step, which then stands."""
+    switched = switches(data.taken)
+    if switched.any():
         raise DataError(
             f"{data.action!r} is given once, but changes for {first_of(data, switched)}. Correct "
             "it, or leave it out of stages=."

@@ -36,10 +36,7 @@ class Draft(Cohort):
 
     def recorded(self, *names: str) -> np.ndarray:
         """Where any of these columns has a value."""
-        blank = np.ones_like(self.present)
-        for name in names:
-            blank &= np.isnan(self.values[name])
-        return ~blank
+        return np.any([~np.isnan(self.values[name]) for name in names], 0)
 
     @cached_property
     def has_state(self) -> np.ndarray:
@@ -77,6 +74,7 @@ class Draft(Cohort):
         return replace(self, schema=replace(self.schema, **fields))
 
     def with_values(self, name: str, values: np.ndarray) -> Draft:
+        """The data with other cells in one column."""
         return replace(self, values={**self.values, name: values})
 
     def with_terminal(self, flags: np.ndarray) -> Draft:

@@ -15,7 +15,7 @@ MOST_EVENT_CANDIDATES = 20  #: work
 
 
 def _after(cells: np.ndarray) -> np.ndarray:
-    """(person, step): the step comes after one of these cells."""
+    """(people, steps): the step comes after one of these cells."""
     return cells.cumsum(1) > cells
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from causalrl.data.ingest.design.draft import Draft, first_of
 from causalrl.data.ingest.design.events import refuse_early_zeros, value_at
 from causalrl.data.ingest.design.stages import (
     EXCEPTION_SHARE,
+    NEARLY_ALL_ROWS,
     STRAY_CELL_SHARE,
     TELLING_COUNT,
     holes,
@@ -25,6 +27,14 @@ COPIED_REWARD_RATIO = 50  #: check
 that was copied onto their rows."""
 FIXED_PAYOFF_LEVEL = 1e-4  #: check
 """The level of the test that a level of the terminal column fixes the reward."""
+
+CLOSING_REWARD_LEVEL = 1e-3  #: check
+"""The level of the binomial test that last rows with a reward lack an action more often than
+other rows do."""
+
+_ROW_LATE = (
+    "If each reward is on the row after its action, move the column up a row for each person."
+)
 
 
 def with_rewards(data: Draft, given: Any) -> Draft:
@@ -50,7 +60,7 @@ def with_rewards(data: Draft, given: Any) -> Draft:
     if telling and earlier.any() and not (paid & earlier).any():
         return _as_final(data, declared=False)
     _refuse_strays(data)
-    return data.with_stages(data.reward, _earning_stages(data, paid))
+    return data.with_stages(data.reward, _earning_stages(data, paid[:, : data.horizon]))
 
 
 def _refuse_copies(data: Draft) -> None:
@@ -72,17 +82,15 @@ def _once_each(data: Draft) -> Draft:
     """A final outcome, without the copies of it that stand on a person's earlier rows."""
     rewards = data.amounts
     earlier = data.earlier_decisions & data.paid
-    if (interim := earlier & (rewards != value_at(data.last_decisions, rewards))).any():
+    interim = earlier & (rewards != value_at(data.last_decisions, rewards))
+    if interim.any():
         raise DataError(
             f"{data.reward!r} is given as a final outcome, but is {rewards[interim][0]:g} for "
             f"{first_of(data, interim)}, who goes on. Leave it blank before each person's last "
             "decision."
         )
-    return (
-        data.with_values(data.reward, np.where(data.last_decisions, rewards, np.nan))
-        if earlier.any()
-        else data
-    )
+    once = np.where(data.last_decisions, rewards, np.nan)
+    return data.with_values(data.reward, once) if earlier.any() else data
 
 
 def _refuse_strays(data: Draft) -> None:
@@ -90,10 +98,8 @@ def _refuse_strays(data: Draft) -> None:
     earlier = data.visited & ~data.last_decisions
     strays = data.has_reward & earlier
     rate = data.has_reward[data.last_decisions].mean()
-    if (
-        earlier.sum() * rate >= TELLING_COUNT
-        and 0 < strays.sum() < EXCEPTION_SHARE * rate * earlier.sum()
-    ):
+    most = EXCEPTION_SHARE * rate * earlier.sum()
+    if earlier.sum() * rate >= TELLING_COUNT and 0 < strays.sum() < most:
         raise DataError(
             f"Column {data.reward!r} is mostly blank before a person's last decision, but not for "
             f"{first_of(data, strays)} ({strays.sum():,} in all). If it is one final outcome, "
@@ -124,33 +130,24 @@ def _earning_stages(data: Draft, paid: np.ndarray) -> np.ndarray:
         explained = np.array_equal(blank, undecided) or not blank[undecided.argmin() :].any()
         unclear = scarce | (blank & (not explained))
     if unclear.any():
-        raise _blank_stages(data.reward, blank | scarce, strays=bool(scarce.any()))
-    paid = paid[:, : data.horizon]
+        blank |= scarce
+        who = "Hardly anyone" if scarce.any() else "Nobody"
+        first = "leave those cells blank and " if scarce.any() else ""
+        shift = f" {_ROW_LATE}" if blank[0] and not blank[1:].any() else ""
+        raise DataError(
+            f"{who} has {data.reward!r} at {stage_names(blank)}.{shift} If it was not recorded "
+            f"there, pass stages={{{data.reward!r}: 'all'}}. If nothing is earned there, "
+            f"{first}pass stages={{{data.reward!r}: {stage_list(~blank)}}}."
+        )
     earning = seen_stages(paid, recorded) & ~blank
     only_late = not earning[0] and earning[1:].all() and paid[:, 1:].sum() > counts[1:].sum() / 2
     if only_late and not undecided[0] and not schema.wide:
         raise DataError(
-            f"Column {data.reward!r} is 0 on everyone's first row. If each reward is on the row "
-            "after its action, move the column up a row for each person. If nothing is earned at "
+            f"Column {data.reward!r} is 0 on everyone's first row. {_ROW_LATE} "
+            "If nothing is earned at "
             f"first, pass stages={{{data.reward!r}: {stage_list(earning)}}}."
         )
     return earning
-
-
-def _blank_stages(name: str, blank: np.ndarray, *, strays: bool) -> DataError:
-    """The error for a mask of stages with no reward, or with only `strays`."""
-    late = ""
-    if blank[0] and not blank[1:].any():
-        late = (
-            " If each reward is on the row after its action, move the column up a row for each "
-            "person."
-        )
-    return DataError(
-        f"{'Hardly anyone' if strays else 'Nobody'} has {name!r} at {stage_names(blank)}.{late} If "
-        f"it was not recorded there, pass stages={{{name!r}: 'all'}}. If nothing is earned there, "
-        f"{'leave those cells blank and ' if strays else ''}pass "
-        f"stages={{{name!r}: {stage_list(~blank)}}}."
-    )
 
 
 def _as_final(data: Draft, *, declared: bool) -> Draft:
@@ -168,25 +165,24 @@ def _as_final(data: Draft, *, declared: bool) -> Draft:
         )
     if not (certain & ~final_stage).any():
         return data.with_stages(data.reward, final_stage[: data.horizon])
-    if schema.terminal:  # Where zeros stand for no outcome, the flag tells them from real ones.
-        return _with_endings(data, certain, final_stage)
-    if zeros and not declared:
-        refuse_early_zeros(data, outcomes & ~certain)
-    flags = np.where(data.decisions, outcomes | final_stage, np.nan)
-    return data.with_terminal(flags).changed(final=True, payoffs=(0.0, None))
-
-
-def _with_endings(data: Draft, outcomes: np.ndarray, final_stage: np.ndarray) -> Draft:
-    """A final outcome that comes with the ending that the terminal column marks."""
-    if (early := outcomes & ~data.ends & ~final_stage).any():
+    payoffs = (0.0, *[None] * schema.ending_kinds)
+    if not schema.terminal:
+        if zeros and not declared:
+            refuse_early_zeros(data, outcomes & ~certain)
+        flags = np.where(data.decisions, outcomes | final_stage, np.nan)
+        return data.with_terminal(flags).changed(final=True, payoffs=payoffs)
+    # The outcome comes with an ending. Where zeros stand for none, the flag tells the real ones.
+    unended = certain & ~data.ends
+    early = unended & ~final_stage
+    if early.any():
         raise DataError(
             f"{early.sum():,} people have the final outcome {data.reward!r} before the last stage, "
-            f"where {data.schema.terminal!r} shows no ending, such as {first_of(data, early)}. If "
-            f"their process ended, mark that in {data.schema.terminal!r}. If they dropped out, "
+            f"where {schema.terminal!r} shows no ending, such as {first_of(data, early)}. If "
+            f"their process ended, mark that in {schema.terminal!r}. If they dropped out, "
             "leave the outcome blank."
         )
-    final = (outcomes & ~data.ends).any() or data.ends[data.decisions & final_stage].all()
-    return data.changed(final=bool(final), payoffs=(0.0, *[None] * data.schema.ending_kinds))
+    final = unended.any() or data.ends[data.decisions & final_stage].all()
+    return data.changed(final=bool(final), payoffs=payoffs)
 
 
 def with_payoffs(data: Draft) -> Draft:
@@ -207,3 +203,62 @@ def with_payoffs(data: Draft) -> Draft:
             by_chance = (rest == here[0]).mean() ** len(here)
             payoffs[level] = float(here[0]) if by_chance < FIXED_PAYOFF_LEVEL else None
     return data.changed(payoffs=tuple(payoffs)) if set(payoffs) != {None} else data
+
+
+def with_closing_rewards(data: Draft) -> Draft:
+    """The data with the rewards that stand on a last row, beside no action, kept, blanked or
+    moved to their decision. Any that could mean two things are refused."""
+    rewards = data.amounts
+    closing = data.last_rows & ~data.has_action & ~data.ends & data.has_reward
+    closing &= data.has_state | (rewards != np.roll(rewards, 1, 1))  # Else it is carried forward.
+    # A stage is plainly one of follow-up if others go on from it, or came to it, with no action.
+    undecided = ~np.array(data.has_action.any(0))
+    going_on = (data.present & ~data.last_rows).any(0)
+    closing &= ~(undecided & (going_on | np.r_[True, undecided[:-1]]))
+    closing[:, 0] = False
+    if not closing.any() or _are_missing_actions(data, closing):
+        return data
+    rest = np.where(closing, np.nan, rewards)
+    if not rewards[closing].any() and closing.sum() >= TELLING_COUNT:
+        return data.with_values(data.reward, rest)  # 0 stands for a blank.
+    if not (data.paid & ~closing).any():
+        warn(
+            f"Column {data.reward!r} has values only on people's last rows, which have no action. "
+            "Each counts as the outcome of the decision before."
+        )
+        rest[np.roll(closing, -1, 1)] = rewards[closing]
+        return data.with_values(data.reward, rest)
+    cause = (
+        f"{closing.sum():,} people have {data.reward!r} on a last row with no {data.action!r}, "
+        f"such as {first_of(data, closing)}."
+    )
+    missing = f"If that action was not recorded, pass stages={{{data.action!r}: 'all'}}."
+    if undecided[closing.any(0)].all():
+        raise DataError(
+            f"{cause} If that visit had no decision and its reward counts, pass "
+            f"stages={{{data.action!r}: {stage_list(~undecided)}}}. If each row's reward followed "
+            f"the action on the row before, move the column up a row for each person. {missing}"
+        )
+    raise DataError(
+        f"{cause} If they had no choice, give them an action of their own there, such as 'stay' or "
+        "another number, and declare it with allowed=. If their process had ended, add that reward "
+        f"to the row before, and remove the row. {missing}"
+    )
+
+
+def _are_missing_actions(data: Draft, closing: np.ndarray) -> bool:
+    """Whether the `closing` rewards, beside no action, are steps whose action was not recorded."""
+    blank = ~data.has_action
+    if (closing & blank.all(0) & (data.present.sum(0) >= min(TELLING_COUNT, len(data)))).any():
+        return False
+    inner = data.present & ~data.last_rows & ~blank.all(0)
+    rewarded = data.last_rows & data.has_reward
+    rate = (blank[inner].sum() + 1) / (inner.sum() + 2)  # Laplace's rule of succession
+    if stats.binom.sf(closing.sum() - 1, rewarded.sum(), rate) > CLOSING_REWARD_LEVEL:
+        return True
+    # People leave before their last action is known, and a few of them still have a usual reward.
+    usual = data.amounts[inner & data.has_reward]
+    if not usual.any() or closing.sum() > EXCEPTION_SHARE * (data.last_rows & blank).sum():
+        return False
+    last = data.amounts[closing]
+    return ((last >= usual.min()) & (last <= usual.max())).mean() > NEARLY_ALL_ROWS

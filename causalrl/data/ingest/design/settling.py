@@ -10,11 +10,10 @@ import numpy as np
 
 from causalrl.data import limits
 from causalrl.data.conditions import variables_of
-from causalrl.data.ingest.design.closing import with_closing_rewards
 from causalrl.data.ingest.design.decisions import with_decisions
 from causalrl.data.ingest.design.draft import Draft
 from causalrl.data.ingest.design.events import until_endings, with_event
-from causalrl.data.ingest.design.rewards import with_payoffs, with_rewards
+from causalrl.data.ingest.design.rewards import with_closing_rewards, with_payoffs, with_rewards
 from causalrl.data.ingest.design.stages import (
     TELLING_COUNT,
     Stages,
@@ -47,7 +46,8 @@ def settle(data: Draft, stages: Stages | None) -> Draft:
         data = _with_state(data, state, given.get(state))
     if schema.has_own_reward:
         data = with_rewards(data, reward)
-    return _with_horizon(with_payoffs(data))
+    data = with_payoffs(data)
+    return _with_horizon(data) if _is_staged(data) else data
 
 
 def _checked(stages: Stages | None, schema: Schema) -> Mapping[str, Any]:
@@ -110,8 +110,7 @@ def _is_staged(data: Draft) -> bool:
 
 
 def _with_horizon(data: Draft) -> Draft:
-    if not _is_staged(data):
-        return data
+    """The data as a fixed series of stages, which is closed if everyone ends at the last."""
     data = data.changed(horizon=data.horizon)
     last = data.horizon - 1
     closed = data.ends[data.decisions[:, last], last].all() and not data.schema.endings

@@ -22,7 +22,6 @@ STRAY_CELL_SHARE = 0.1  #: check
 """Cells of a table that are so much rarer than expected may be strays, and not the design."""
 EXCEPTION_SHARE = 1 / 3
 """A smaller share of some rows is the exception among them."""
-
 NEARLY_ALL_ROWS = 0.9  #: check
 """The share of a table's rows that must show a pattern, for it to be how the table was written."""
 
@@ -41,7 +40,7 @@ def steps_given(name: str, stages: Any) -> tuple[int, ...]:
 def stage_names(stages: np.ndarray) -> str:
     """A mask over the stages, for a message."""
     steps = np.flatnonzero(stages).tolist()
-    return f"the stage{'s' * (len(steps) > 1)} {listing(steps)} (counted from 0)"
+    return f"the stage{'s' if len(steps) > 1 else ''} {listing(steps)} (counted from 0)"
 
 
 def stage_list(stages: np.ndarray) -> str:
@@ -53,7 +52,7 @@ def stage_list(stages: np.ndarray) -> str:
 
 
 def seen_stages(seen: np.ndarray, due: np.ndarray, *, sure: bool = False) -> np.ndarray:
-    """Whether a variable exists at each stage, from the (person, step) cells in which it was `due`
+    """Whether a variable exists at each stage, from the (people, steps) cells in which it was `due`
     and `seen`. Unless `sure`, a stage with too few people to tell is like the one before."""
     exists = np.array(seen.any(0))
     counts = due.sum(0)

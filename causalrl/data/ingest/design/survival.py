@@ -7,8 +7,6 @@ closes. So a share of them count, which leaves the odds of an ending those of a 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
@@ -26,32 +24,27 @@ SUGGESTED_SURVIVAL_STEPS = 20
 _ROUNDING = 1e-9
 
 
-@dataclass(frozen=True)
-class _WithinStep:
-    """The Kaplan-Meier (1958) curve over the course of one step, with all steps pooled."""
+def _within_step(
+    whole: np.ndarray, part: np.ndarray, ended: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """How much of a step's risk each person ran, and the mean share of one lived by who `ended`.
 
-    shares: np.ndarray
-    """How far through its step each ending came, in order."""
-    survival: np.ndarray
-    """Before the first of them, and after each."""
-
-    @classmethod
-    def of(cls, whole: np.ndarray, part: np.ndarray, ended: np.ndarray) -> _WithinStep:
-        """Each person was followed for `whole` steps and a `part` of the next."""
-        shares, endings = np.unique(part[ended], return_counts=True)
-        at_risk = whole.sum() + len(part) - np.sort(part).searchsorted(shares)
-        return cls(shares, np.cumprod(np.r_[1.0, 1 - endings / at_risk]))
-
-    def risk_run(self, part: np.ndarray) -> np.ndarray:
-        """The odds of an ending within this part of a step, over those within a whole one."""
-        if not 0 < self.survival[-1] < 1:
-            return part
-        odds = 1 / self.survival - 1
-        return odds[self.shares.searchsorted(part, "right")] / odds[-1]
-
-    @property
-    def mean_share(self) -> float:
-        return float(np.average(self.shares, weights=-np.diff(self.survival)))
+    Each person was followed for `whole` steps and a `part` f of the next. With S the Kaplan-
+    Meier (1958) curve over the course of one step, all steps pooled, the risk run is the odds of
+    an ending within that part over those within a whole step: (1 / S(f) - 1) / (1 / S(1) - 1).
+    """
+    shares, endings = np.unique(part[ended], return_counts=True)
+    at_risk = whole.sum() + len(part) - np.sort(part).searchsorted(shares)
+    survival = np.cumprod(np.r_[1.0, 1 - endings / at_risk])
+    lived = 0.5
+    if (
+        ended.sum() >= limits.FEWEST
+    ):  # Rounded, and of several people, since a saved model holds it.
+        lived = round(float(np.average(shares, weights=-np.diff(survival))), 2)
+    if not 0 < survival[-1] < 1:
+        return part, lived
+    odds = 1 / survival - 1
+    return odds[shares.searchsorted(part, "right")] / odds[-1], lived
 
 
 def until_the_end(table: Table, *, by_default: bool) -> tuple[np.ndarray, float]:
@@ -77,16 +70,13 @@ def until_the_end(table: Table, *, by_default: bool) -> tuple[np.ndarray, float]
     closes = ended & (lasted > 0) & ~_decided_at_the_end(table, lasted)
     whole = np.where(closes, np.ceil(lasted) - 1, np.floor(lasted))
     part = (lasted - whole).round(9)
-    curve = _WithinStep.of(whole, part, ended)
-    counted = ended | _share_of(np.where(ended, 0, curve.risk_run(part)), table, whole)
+    risk_run, lived = _within_step(whole, part, ended)
+    counted = ended | _share_of(np.where(ended, 0, risk_run), table, whole)
     steps = whole + counted
     last_row = steps - (ended & bool(schema.clock.window))
     table.lay_out(np.minimum(table.step, last_row[table.person]), steps)
-    places = np.arange(table.steps)
-    flags = np.where(places == steps[:, None] - 1, kind[:, None], 0.0)
-    # Rounded, and of several people, since a saved model holds it.
-    lived = round(curve.mean_share, 2) if ended.sum() >= limits.FEWEST else 0.5
-    return np.where(places < steps[:, None], flags, np.nan), lived
+    left = steps[:, None] - np.arange(table.steps)
+    return np.select([left > 1, left == 1], [0, kind[:, None]], np.nan), lived
 
 
 def _ends(table: Table) -> np.ndarray:
