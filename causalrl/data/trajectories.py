@@ -100,7 +100,9 @@ class Trajectories(Cohort):
         if roles.id not in codes.real:
             row_checks.refuse_split_ids(table)
         add_types(table, codes, endings, allowed)
-        draft = settle(intake.as_draft(table, step), stages)
+        draft = intake.as_draft(table, step)
+        del table  # Its arrays are as large as the cohort's.
+        draft = settle(draft, stages)
         checks.check_cohort(draft, codes)
         data = cls(*(getattr(draft, part.name) for part in fields(draft)))
         return replace(data, _unnamed=probabilities_in(frame, roles))

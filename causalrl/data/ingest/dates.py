@@ -83,8 +83,8 @@ def compact_dates(cells: Cells) -> bool:
 def times(cells: Cells, dayfirst: bool | None) -> list[Any]:
     """Dates, or the numbers in "week 1", "week 2". Other cells stay, for the clock to refuse."""
     given = [value for value in cells.values if not is_missing_label(value)]
-    numbered = {value: match for value in given if (match := _NUMBERED.fullmatch(str(value)))}
-    if set(numbered) == set(given) and len({x[1].lower() for x in numbered.values()}) == 1:
+    numbered: dict = {value: _NUMBERED.fullmatch(str(value)) for value in given}
+    if all(numbered.values()) and len({x[1].lower() for x in numbered.values()}) == 1:
         return [int(numbered[x][2]) if x in numbered else None for x in cells.values]
     if dayfirst is None:
         dayfirst = _day_comes_first(cells)

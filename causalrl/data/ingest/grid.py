@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,11 @@ class Grid:
         """(rows,): a number that is shared by the rows of one person at one step."""
         return self.person * self.present.shape[1] + self.step
 
+    @cached_property
+    def repeats(self) -> np.ndarray:
+        """The positions of the rows that share their person and step with an earlier row."""
+        return np.flatnonzero(pd.Series(self.places).duplicated())
+
     def name(self, row: int | np.integer) -> str:
         """A row's person and time, for a message."""
         return visit_name(self.schema, self.ids[self.person[row]], self.times[row])
@@ -117,13 +123,14 @@ class Grid:
             cells = self._merged(name, cells)
         values = np.full(self.present.shape, np.nan)
         values[self.person, self.step] = cells
-        kept = values[self.person, self.step]
-        differs = (kept != cells) & ~(np.isnan(kept) & np.isnan(cells))
-        if differs.any():
-            raise DataError(
-                f"There are duplicate rows for {self.name(differs.argmax())}, and they differ "
-                f"in {name!r}. {self.duplicate_advice()}"
-            )
+        if len(self.repeats):
+            kept = values[self.person, self.step]
+            differs = ~np.isclose(kept, cells, 0, 0, equal_nan=True)
+            if differs.any():
+                raise DataError(
+                    f"There are duplicate rows for {self.name(differs.argmax())}, and they differ "
+                    f"in {name!r}. {self.duplicate_advice()}"
+                )
         if self.schema.layout == "outcome" and name in self.schema.events:
             values[:, :-1] = values[:, 1:]
             values[:, -1] = np.nan
@@ -232,8 +239,7 @@ class Table(Grid):
         self.present[self.person, self.step] = True
         if last is not None:
             self.present[np.arange(len(last)), last.astype(int)] = True
-        # The rows that share their person and step with an earlier row.
-        self.repeats = np.flatnonzero(pd.Series(self.places).duplicated())
+        vars(self).pop("repeats", None)  # What was cached is for the old steps.
 
     @property
     def last_step(self) -> np.ndarray:
@@ -248,16 +254,14 @@ class Table(Grid):
 
     def encode(self, name: str) -> np.ndarray:
         """(rows,): a column as numbers or level numbers, with NaN where it is blank or not read."""
-        series = self.frame[name]
-        column = self.schema.column(name)
-        if name not in self.schema.events:
-            return column.encode(series)
-        rows = self.event_rows
-        cells = np.full(len(rows), np.nan)
-        if column.levels:
-            cells[rows] = column.encode(series[rows])
-        else:
-            cells[rows] = _outcomes(series[rows], terminal=name == self.schema.terminal)
+        schema = self.schema
+        read = schema.column(name).encode
+        if name in schema.events and not schema.levels(name):
+            read = partial(_outcomes, terminal=name == schema.terminal)
+        if schema.layout == "decision" or name not in schema.events:
+            return read(self.frame[name])
+        cells = np.full(len(self.frame), np.nan)
+        cells[self.event_rows] = read(self.frame[name][self.event_rows])
         return cells
 
     def stepwise(self, events: Iterable[str]) -> dict[str, np.ndarray]:
@@ -330,7 +334,7 @@ def _outcomes(series: pd.Series, *, terminal: bool) -> np.ndarray:
         if terminal or {as_number(x) for x in truths if is_number(x)} <= {0, 1}:
             series = pd.Series(np.array([*truths, None], object)[codes], series.index, object, name)
     cells = Column(name).encode(series)
-    odd = ~np.isin(np.nan_to_num(cells), (0, 1))
+    odd = (abs(cells) > 0) & (cells != 1)
     if terminal and odd.any():
         raise DataError(
             f"The terminal column {name!r} has {cells[odd][0]:g} in "

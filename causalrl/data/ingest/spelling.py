@@ -30,6 +30,7 @@ _DIGITS = {
 }
 _WHOLE_ID = re.compile(r"0|-?[1-9]\d{0,17}")
 _FLOAT_ID = re.compile(r"(0|-?[1-9]\d{0,14})([.,]0)?")
+_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+\d\d")
 _NO_ID = {"NA", "NaN", "nan", "NULL", "N/A", "#N/A"}
 _PADDED = re.compile(r"0\d")
 _DASHES = {"-", "--", "\u2013", "\u2014"}
@@ -221,7 +222,8 @@ def ids(cells: Cells) -> list[Any]:
         return [text and int(text) for text in texts]
     if all(map(_FLOAT_ID.fullmatch, filter(None, texts))):
         return [text and float(text.replace(",", ".")) for text in texts]
-    if rounded := [text for text in cells.texts if re.fullmatch(r"\d[.,]\d{1,5}E\+\d\d", text)]:
+    rounded = [*filter(_ROUNDED_ID.fullmatch, cells.texts)]
+    if rounded:
         raise DataError(
             f"Column {cells.name!r} has {cells.where(rounded[0])}: an id that a "
             "spreadsheet has rounded. Export the ids again, formatted as text."

@@ -14,13 +14,14 @@ from causalrl.data.ingest.wide import numbered
 from causalrl.data.schema import Schema
 
 
-def _like_probabilities(column: pd.Series) -> bool:
-    """Whether most cells are probabilities, so that a slip among them can be named later. A 0/1
-    flag is not."""
+def _like_probabilities(column: pd.Series, wide: bool) -> bool:
+    """Whether most cells are probabilities, so that a slip among them can be named later."""
+    if wide:  # At one stage the probabilities may all be 1.
+        return has_number_dtype(column) and not column.median() > 1
     if column.dtype.kind != "f":
         return False
-    inside = column.between(0, 1, "right")
-    return bool(2 * inside.sum() > column.count() and (inside & column.lt(1)).any())
+    inside = column[column.between(0, 1, "right")]
+    return 2 * len(inside) > column.count() and inside.min() < 1  # A 0/1 flag is none.
 
 
 def probabilities_in(frame: pd.DataFrame, roles: Schema) -> Callable | None:
@@ -29,12 +30,12 @@ def probabilities_in(frame: pd.DataFrame, roles: Schema) -> Callable | None:
     Returns a function from a column's name to its cells beside their id and time, or to None if
     the table did not have it.
     """
-    named = roles.table_columns
-    spare = [x for x in frame.columns.drop_duplicates(keep=False) if x not in named]
-    if roles.wide:  # At one stage the probabilities may all be 1.
-        spare = [x for x in spare if has_number_dtype(frame[x]) and not frame[x].median() > 1]
-    else:
-        spare = [x for x in spare if _like_probabilities(frame[x])]
+    once = frame.columns.drop_duplicates(keep=False)
+    spare = [
+        x
+        for x in once
+        if x not in roles.table_columns and _like_probabilities(frame[x], roles.wide)
+    ]
     keys = [name for name in roles.key_columns if name in frame]
     return partial(_picked, frame[keys + spare].copy(), roles) if spare else None
 

@@ -38,7 +38,7 @@ def excel_table(path: Path, wanted: Wanted, sheet: str | int | None) -> pd.DataF
         raise damaged("an Excel workbook", error) from None
     with closing(book):
         page, first = _chosen({page.title: page for page in book.worksheets}, wanted, sheet)
-        formulas, merged = _markup(page, _never_opened(path))
+        formulas, merged = _markup(page, path)
         rows: dict[int, Any] = dict(islice(_rows(page), first - 1, None))
     for number, column in formulas:
         if number > first:
@@ -106,14 +106,7 @@ def _chosen(pages: dict[str, Any], wanted: Wanted, sheet: str | int | None) -> t
     return pages[name], fits[name][1]
 
 
-def _never_opened(path: Path) -> bool:
-    """A library that cannot calculate asks the next program to. It may store 0 meanwhile."""
-    with zipfile.ZipFile(path) as archive:
-        parts = (archive.read(x) for x in archive.namelist() if x.endswith("/workbook.xml"))
-        return any(b'fullCalcOnLoad="1"' in part for part in parts)
-
-
-def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[Span]]:
+def _markup(page: Any, path: Path) -> tuple[list[tuple[int, int]], list[Span]]:
     """The (row, column) of each formula with no result, and the merged ranges. openpyxl tells
     neither unless it holds the whole workbook in memory, twice."""
     from openpyxl.utils import coordinate_to_tuple, range_boundaries
@@ -136,6 +129,10 @@ def _markup(page: Any, never_opened: bool) -> tuple[list[tuple[int, int]], list[
                         # A formula whose result is empty text has been calculated.
                         results[number, column] = cell.findtext(value) or cell.get("t") == "str"
                 element.clear()
+    # A library that cannot calculate asks the next program to. It may store 0 meanwhile.
+    with zipfile.ZipFile(path) as archive:
+        parts = (archive.read(x) for x in archive.namelist() if x.endswith("/workbook.xml"))
+        never_opened = any(b'fullCalcOnLoad="1"' in part for part in parts)
     zeros = never_opened and set(results.values()) <= {"0", False}
     return [place for place, result in results.items() if zeros or not result], merged
 

@@ -41,20 +41,31 @@ def with_decisions(data: Draft, given: Any) -> Draft:
     if given == "once" or (given is None and _is_kept(data)):
         return _kept(data)
     if given is not None:
-        exists = data.given_stages(data.action, given)
+        exists = data.given_stages(data.action, given)[: data.horizon]
     else:
-        exists = seen_stages(data.has_action, data.visited, sure=data.schema.wide)
-        _refuse_holes(data.action, exists[: data.horizon])
-        _refuse_pauses_by_the_calendar(data, data.visited & exists)
-    exists = exists[: data.horizon]
-    if exists.all():
-        return data
-    if given is None and not data.schema.wide:
+        exists = _seen_decisions(data)
+    return data if exists.all() else data.changed(decides=as_presence(exists))
+
+
+def _seen_decisions(data: Draft) -> np.ndarray:
+    """(horizon,): the stages at which somebody has an action."""
+    seen = seen_stages(data.has_action, data.visited, sure=data.schema.wide)
+    exists = seen[: data.horizon]
+    # A stage with no action amid the decisions may be a lost one, unless they keep a rhythm.
+    rhythm = len(set(np.diff(np.flatnonzero(exists)))) == 1 and (~exists).sum() > 1
+    if holes(exists).any() and not rhythm:
+        raise DataError(
+            f"Nobody has {data.action!r} at {stage_names(holes(exists))}. If there was no "
+            f"decision, pass stages={{{data.action!r}: {stage_list(exists)}}}. If it was not "
+            f"recorded, pass stages={{{data.action!r}: {stage_list(exists | holes(exists))}}}."
+        )
+    _refuse_pauses_by_the_calendar(data, data.visited & seen)
+    if not exists.all() and not data.schema.wide:
         warn(
             f"Nobody has {data.action!r} at {stage_names(~exists)}, so no policy decides there. "
             "Value includes whatever was done at those visits."
         )
-    return data.changed(decides=as_presence(exists))
+    return exists
 
 
 def _is_kept(data: Draft) -> bool:
@@ -84,17 +95,6 @@ def _kept(data: Draft) -> Draft:
     arm = np.fmax.reduce(data.taken, 1, keepdims=True)
     kept = np.where(data.decisions, arm, np.nan)
     return data.with_values(data.action, kept).changed(decides=ONCE, kept=True)
-
-
-def _refuse_holes(name: str, exists: np.ndarray) -> None:
-    """A stage with no action amid the decisions may be a lost one, unless they keep a rhythm."""
-    rhythm = len(set(np.diff(np.flatnonzero(exists)))) == 1 and (~exists).sum() > 1
-    if holes(exists).any() and not rhythm:
-        raise DataError(
-            f"Nobody has {name!r} at {stage_names(holes(exists))}. If there was no decision, pass "
-            f"stages={{{name!r}: {stage_list(exists)}}}. If it was not recorded, pass "
-            f"stages={{{name!r}: {stage_list(exists | holes(exists))}}}."
-        )
 
 
 def _refuse_pauses_by_the_calendar(data: Draft, due: np.ndarray) -> None:
