@@ -11,73 +11,70 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl.api.audit import audit, discount_for, goal_for
 from causalrl.api.policies import trained
-from causalrl.api.posterior import (
-    Posterior,
-    accept,
-    require,
-    require_data,
-    require_tails,
-)
+from causalrl.api.posterior import Posterior, accept, require, require_data, require_tails
 from causalrl.api.results import Comparison
 from causalrl.auditing.findings import dominates
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, warn
+from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.proxies import refuse_proxies
-from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import with_care_of
-from causalrl.inference.fit import Fit
 from causalrl.inference.latent.imputation import Sampler
 from causalrl.policies.preprocessor import Encoder, ObservedStates, Preprocessor, UserEncoder
 from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
-from causalrl.qlearning.confident import Confident
 from causalrl.qlearning.fqi import Training
 from causalrl.qlearning.greedy import Greedy
-from causalrl.training.budget import Budget, certifying, choosing, within_budget
-from causalrl.training.candidates import PolicySearch
+from causalrl.training.budget import Budget, within_budget
 from causalrl.training.capacity import limits_of
 from causalrl.training.default_policy import default_policy
-from causalrl.training.improvement import confident_policies, with_improvement
-from causalrl.training.trainer import Trainer
+from causalrl.training.improvement import confident_policy
+from causalrl.training.search.actor_critic import ActorCritic
+from causalrl.training.trainer import PolicySearch, Trainer
 
-_SHARES_OF_BUDGET = 0.9, 0.8, 0.72, 0.63, 0.5  # The levels at which the search stops.
-_FRONTIER = 0.32, 0.16, 0.08, 0.04, 0.02, 0.01
+_SHARES_OF_BUDGET = 0.9, 0.8, 0.72, 0.63, 0.5
+"""The levels of unfairness at which the search stops, as shares of a budget."""
+
+_FRONTIER_LEVELS = 0.32, 0.16, 0.08, 0.04, 0.02, 0.01
+"""The levels of unfairness at which the search stops for a frontier."""
 
 
-def _planned(data: Trajectories, training: Training, horizon: int | None) -> Training:
-    """With the horizon that was given, or else that of a staged or an undiscounted study."""
-    if horizon is not None and training.iterations is not None:
+def _training(
+    data: Trajectories, gamma: float | None, horizon: int | None, **settings: Any
+) -> Training:
+    """The settings, with the horizon that was given, or that of a staged or undiscounted study."""
+    training = Training(discount_for(data, gamma), **settings)
+    iterations = training.iterations
+    if iterations is not None and iterations < 1:
+        raise CausalRLError(f"iterations must be at least 1, not {iterations}.")
+    if iterations and horizon is not None:
         raise CausalRLError("A horizon sets the number of iterations. Give only one of the two.")
-    goal = goal_for(data, training.gamma, horizon) if data.horizon or horizon else None
-    usual = (training.gamma == 1 or data.schema.horizon) and data.horizon > 1
-    finite = horizon or data.schema.finite or (usual and training.iterations is None)
-    return replace(training, horizon=goal.horizon) if goal and finite else training
+    if data.horizon or horizon:
+        goal = goal_for(data, gamma, horizon)
+        usual = (gamma == 1 or data.schema.horizon) and data.horizon > 1 and not iterations
+        if horizon or data.schema.finite or usual:
+            return replace(training, horizon=goal.horizon)
+    return training
 
 
 def learn(
     data: Trajectories, encoders: Sequence[Encoder], training: Training, seed: int
 ) -> list[Policy]:
     """A policy from each encoder's states, with no causal model."""
-    trainer, policies = Trainer(data, None, training, seed), []
+    trainer = Trainer(data, None, training, seed)
+    policies = []
     with one_thread(), ledger(training.effort) as shared:
-        actions_of(data.schema)
-        _ = training.guard and trainer.care
-    for encoder in encoders:
-        with one_thread(), ledger(training.effort) as taken:
-            critic = trainer.critic(encoder)
-        policies.append(trained(Greedy(data.schema, (critic,)), data, shared + taken))
+        _ = trainer.support  # Its shortcuts are every policy's.
+        for encoder in encoders:
+            with ledger(training.effort) as taken:
+                policy = Greedy(data.schema, (trainer.q_model(encoder),))
+            policies.append(trained(policy, data, shared + taken))
     return policies
-
-
-def _workshop(data: Trajectories, fit: Fit, training: Training, seed: int) -> PolicySearch:
-    goal = goal_for(data, training.gamma, training.horizon)
-    plan = Plan(seed, training.effort, progress=training.progress)
-    return PolicySearch(Trainer(data, fit, training, seed), choosing(fit.audited), goal, plan)
 
 
 def check_aims(
     budget: float | None, probability: float, confidence: float | None, capacity: Any, q: Any
 ) -> None:
+    """Refuse a budget or a confidence that is out of range, or cannot go with the other aims."""
     if budget is not None and not (0 <= budget <= 1 and 0 < probability < 1):
         raise CausalRLError("A budget lies from 0 to 1, and its probability between 0 and 1.")
     if confidence is None:
@@ -92,28 +89,13 @@ def check_aims(
         )
 
 
-def _within_aims(
-    workshop: PolicySearch,
-    models: Sequence[tuple[Fit, Trajectories]],
-    budget: Budget | None,
-    confidence: float | None,
-) -> Greedy:
-    fit = models[0][0]
-    if confidence is not None:
-        ends = confident_policies(workshop, confidence)
-        policy = within_budget(ends, models, budget, workshop) if budget else ends[-1]
-        assert isinstance(policy, Confident)
-        if len(ends) > 1 and not policy.reach:
-            warn("No departure from the logged care fits the budget. Raise it, or get more data.")
-        return with_improvement(policy, confidence, workshop)
-    if budget is None:
-        draws = fit.audited  # Where they are few, their mean takes them all.
-        return default_policy(workshop, certifying(draws) if len(draws) > 100 else draws)
-    candidates = [workshop.constant(guarded=True), workshop.plain, workshop.full]
+def _budgeted(search: PolicySearch, budget: Budget) -> Greedy:
+    """The best within a budget of the constant, plain, unconstrained and searched policies."""
+    candidates = [search.constant(guarded=True), search.plain, search.full]
     if budget.limit:
         shares = _SHARES_OF_BUDGET if budget.limit < 1 else [1.0]
-        candidates += workshop.path([share * budget.limit for share in shares])
-    return within_budget(candidates, models, budget, workshop)
+        candidates += ActorCritic(search).path([share * budget.limit for share in shares])
+    return within_budget(candidates, budget, search)
 
 
 def fqi(
@@ -162,36 +144,54 @@ def fqi(
     actions for which the data hold no evidence. An `effort` above 1 lifts the policy's `shortcuts`.
     """
     require_data(data)
-    training = Training(
-        discount_for(data, gamma), q, iterations, guard, progress, effort, simulate=simulate
-    )
     if (posterior is None) == (preprocessor is None):
         raise CausalRLError("Give fqi a posterior, or else a preprocessor of your own.")
     if budget is None and rivals:
         raise CausalRLError("Rival models only bear on a budget. Give budget= as well.")
+    if posterior is not None:
+        fit, data = accept(posterior, data)
+    training = _training(
+        data,
+        gamma,
+        horizon,
+        q=q,
+        iterations=iterations,
+        guard=guard,
+        progress=progress,
+        effort=effort,
+        simulate=simulate,
+    )
     if preprocessor is not None:
         require(preprocessor, Preprocessor, "preprocessor", "Subclass causalrl.Preprocessor.")
-        aims = {"A budget": budget, "confidence": confidence, "A capacity": capacity}
-        for aim in (
-            x for x, given in (aims | {"simulate": simulate or None}).items() if given is not None
-        ):
-            raise CausalRLError(f"{aim} needs a posterior, so it cannot go with a preprocessor.")
-        return learn(data, [UserEncoder(preprocessor)], _planned(data, training, horizon), seed)[0]
-    assert posterior is not None
-    fit, data = accept(posterior, data)
+        aims = {
+            "A budget": budget,
+            "confidence": confidence,
+            "A capacity": capacity,
+            "simulate": simulate or None,
+        }
+        for aim, given in aims.items():
+            if given is not None:
+                raise CausalRLError(
+                    f"{aim} needs a posterior, so it cannot go with a preprocessor."
+                )
+        return learn(data, [UserEncoder(preprocessor)], training, seed)[0]
     check_aims(budget, probability, confidence, capacity, q)
-    training, models = _planned(data, training, horizon), [(fit, data)]
-    models += [accept(rival, data) for rival in rivals]
-    for one, _ in models if budget is not None or confidence else ():
-        require_tails(one, "confidence" if budget is None else "A budget")
+    models = [(fit, data), *(accept(rival, data) for rival in rivals)]
+    wanted = None if budget is None else Budget(budget, probability, models)
+    if wanted or confidence:
+        for model, _ in models:
+            require_tails(model, "A budget" if wanted else "confidence")
     actions_of(data.schema)
     limits = None if capacity is None else limits_of(capacity, data.schema)
     with one_thread(), ledger(effort) as taken:
-        if confidence is not None:
+        if confidence:
             fit = with_care_of(data, fit, Sampler, stream(seed, Stream.BEHAVIOUR_FIT))
-        workshop = replace(_workshop(data, fit, training, seed), limits=limits)
-        wanted = None if budget is None else Budget(budget, probability)
-        policy = _within_aims(workshop, models, wanted, confidence)
+        search = PolicySearch(data, fit, training, seed, goal_for(data, gamma, horizon), limits)
+        policy: Greedy
+        if confidence:
+            policy = confident_policy(search, confidence, wanted)
+        else:
+            policy = _budgeted(search, wanted) if wanted else default_policy(search)
         if budget != 1:
             refuse_proxies(policy, fit.centre, data, stream(seed, Stream.PROXIES))
         return trained(policy, data, taken)
@@ -210,15 +210,11 @@ def baselines(
 ) -> dict[str, Policy]:
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
-    sources = [ObservedStates.of(data, aware=aware) for aware in (False, True)]
-    training = Training(discount_for(data, gamma), q, guard=guard, progress=progress, effort=effort)
-    training = _planned(data, training, horizon)
-    unaware, full = learn(data, sources, training, seed)
-    return {
-        "unaware": unaware,
-        "full": full,
-        "random": trained(ConstantPolicy.even(data.schema), data),
-    }
+    encoders = [ObservedStates.of(data, aware=aware) for aware in (False, True)]
+    training = _training(data, gamma, horizon, q=q, guard=guard, progress=progress, effort=effort)
+    unaware, full = learn(data, encoders, training, seed)
+    random = trained(ConstantPolicy.even(data.schema), data)
+    return {"unaware": unaware, "full": full, "random": random}
 
 
 def frontier(
@@ -237,26 +233,27 @@ def frontier(
     is `result[name].policy`.
     """
     fit, data = accept(posterior, data)
+    training = _training(data, gamma, None, guard=guard, progress=progress)
+    search = PolicySearch(data, fit, training, seed, goal_for(data, gamma, None))
     with one_thread(), ledger(effort) as taken:
-        training = _planned(
-            data, Training(discount_for(data, gamma), guard=guard, progress=progress), None
-        )
-        workshop = _workshop(data, fit, training, seed)
-        path = zip(_FRONTIER, workshop.path(_FRONTIER), strict=True)
+        path = zip(_FRONTIER_LEVELS, ActorCritic(search).path(_FRONTIER_LEVELS), strict=True)
         shown = {
-            "constant": workshop.constant(guarded=False),
-            "fair": _within_aims(workshop, [(fit, data)], None, None),
-            "full": workshop.full,
+            "constant": search.constant(guarded=False),
+            "fair": default_policy(search),
+            "full": search.full,
             **{f"smooth {level:g}": policy for level, policy in path},
         }
-        for name in (name for name in shown if name != "full"):
-            refuse_proxies(shown[name], fit.centre, data, stream(seed, Stream.PROXIES))
+        for name, policy in shown.items():
+            if name != "full":
+                refuse_proxies(policy, fit.centre, data, stream(seed, Stream.PROXIES))
     policies = {name: trained(policy, data, taken) for name, policy in shown.items()}
-    found = audit(
+    audits = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress
     )
-    best = [
-        x for x in found if x == "fair" or not any(dominates(y, found[x]) for y in found.values())
+    between = [
+        name
+        for name in sorted(set(audits) - {"constant", "full"})
+        if name == "fair" or not any(dominates(other, audits[name]) for other in audits.values())
     ]
-    between = sorted(set(best) - {"constant", "full"}, key=lambda x: (found[x].unfairness.mean, x))
-    return Comparison({name: found[name] for name in ("constant", *between, "full")})
+    between.sort(key=lambda name: audits[name].unfairness.mean)
+    return Comparison({name: audits[name] for name in ("constant", *between, "full")})

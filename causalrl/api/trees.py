@@ -18,12 +18,16 @@ from causalrl.qlearning.greedy import Greedy
 from causalrl.training.imitation import tree_of
 from causalrl.training.tree_growth import readable
 
-_DEEPEST = 8
+MAX_TREE_DEPTH = 8  #: work
+"""The deepest decision tree that a policy can be turned into."""
 
 
 def check_depth(depth: int) -> None:
-    if not isinstance(depth, Integral) or not 1 <= depth <= _DEEPEST:
-        raise CausalRLError(f"depth must be a whole number from 1 to {_DEEPEST}, not {depth!r}.")
+    """Refuse a depth that no tree can be grown to."""
+    if not isinstance(depth, Integral) or not 1 <= depth <= MAX_TREE_DEPTH:
+        raise CausalRLError(
+            f"depth must be a whole number from 1 to {MAX_TREE_DEPTH}, not {depth!r}."
+        )
 
 
 def decision_tree(
@@ -42,9 +46,11 @@ def decision_tree(
     require_decisions(data)
     check_depth(depth)
     offered = readable(data.schema)
-    names = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    if names is not None and (not names or not set(names) <= set(offered)):
-        raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
+    names = None
+    if columns is not None:
+        names = [columns] if isinstance(columns, str) else list(columns)
+        if not names or set(names) - set(offered):
+            raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
     with one_thread():
         tree = tree_of(policy, answers(policy, data)[data.attended], data, depth, names)
     # A tree inherits whatever luck its teacher learnt.

@@ -1,4 +1,4 @@
-"""A fixed basis for regressions on a state: linear terms, curves and products."""
+"""A fixed basis for regressions on a state: linear terms, linear splines and products."""
 
 from __future__ import annotations
 
@@ -12,23 +12,37 @@ from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data.extremes import Extent
 from causalrl.kernels import choices
 
-_KNOTS, _MOST_MULTIPLIED, _SAMPLE = 5, 8, 20_000
-_AT_ONCE = 200_000  # Numbers that stay in the processor's cache.
+BASIS_ROWS = 20_000  #: work
+"""About how many states set the scale and the knots of a Q function's basis."""
+
+MAX_MULTIPLIED_AXES = 8  #: work
+"""The axes of a state that get products in a Q function's basis, if there is no room for all."""
+
+_KNOTS = 5
+"""For each axis, at evenly spaced quantiles."""
+
+_CACHED_NUMBERS = 200_000
+"""So many stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
 class Basis:
-    """Arrays have features on the first axis and rows on the last."""
+    """The terms 1, x_k, |x_k - knot| and x_j x_k, of the coordinates x = axes (state - centre).
+
+    Arrays have features or terms on the first axis, and rows on the last.
+    """
 
     centre: np.ndarray
     axes: np.ndarray
-    """Standardises the state and, if it is wide, turns it to its principal components."""
+    """(axis, feature). Standardises the state and, if it is wide, takes principal components."""
     low: np.ndarray
     high: np.ndarray
-    """Curves and products are flat outside this range."""
+    """Splines and products are flat outside this range of each axis."""
     curved: np.ndarray
+    """The axis of each knot."""
     knots: np.ndarray
     pairs: np.ndarray
+    """The two axes of each product: (2, product)."""
 
     @classmethod
     def of(
@@ -37,66 +51,76 @@ class Basis:
         most: int,
         whose: str,
         person: np.ndarray | None = None,
-        *,
         linear: bool = False,
     ) -> Basis:
-        """A basis of at most about `most` terms, at the usual effort.
+        """A basis for `states`, (feature, row), of at most about `most` terms at the usual effort.
 
-        `person` numbers whose each state is. A basis that may be saved needs it.
+        `whose` names it in a shortcut. `person` numbers whose each state is: a basis that may be
+        saved needs that, so as to give away nobody's outlier.
         """
-        most, lost = allowance(most), False
-        sample = slice(None, None, max(1, states.shape[1] // _SAMPLE) | 1)
-        states = states[:, sample]
-        person = None if person is None else person[sample]
+        most = allowance(most)
+        stride = states.shape[1] // BASIS_ROWS | 1  # Odd, so as not to fall in with the steps.
+        states = states[:, ::stride]
+        person = None if person is None else person[::stride]
+
         features = [Extent.of(values, person) for values in states]
         centre = np.array([feature.centre for feature in features])
         spread = np.array([feature.spread for feature in features])
-        varies = spread > 1e-9 * np.abs(centre)
-        axes = np.diag(1 / np.where(varies, spread, 1))[varies]
+        varies = spread > 1e-9 * abs(centre)
+        axes = np.eye(len(states))[varies] / spread[varies, None]
+        states = states - centre[:, None]
+        rank = 0
         if len(axes) * (_KNOTS + 1) > most:
-            x = axes @ (states - centre[:, None])
-            strengths, components = np.linalg.eigh(x @ x.T / x.shape[1])
-            components = components[:, strengths > 1e-9][:, ::-1][:, : max(most // 2, 1)]
-            lost = components.shape[1] < (strengths > 1e-9).sum()
+            x = axes @ states
+            variances, components = np.linalg.eigh(x @ x.T / x.shape[1])
+            rank = sum(variances > 1e-9)
+            components = components[:, ::-1][:, : min(rank, most // 2)]
             axes = (components * np.sign(components.sum(0))).T @ axes
-        x = axes @ (states - centre[:, None])
-        extents = [Extent.of(values, person) for values in x]
-        ends = np.reshape([extent.bounds for extent in extents], (-1, 2))
-        low = np.floor(ends[:, 0] * 8 - 1e-6) / 8
-        high = np.ceil(ends[:, 1] * 8 + 1e-6) / 8
-        pairs = np.array(np.triu_indices(0 if linear else len(x)))
-        if not linear and len(x) * (len(x) + 2 * _KNOTS + 3) > 2 * most:
-            multiplied = min(len(x), _MOST_MULTIPLIED if len(x) < 20 else 4, int(most**0.5))
-            pairs, lost = np.array(np.triu_indices(multiplied)), lost or multiplied < len(x)
-        shares = (np.arange(_KNOTS) + 0.5) / _KNOTS
-        bends = [
-            (k, knot)
-            for k, values in enumerate(x)
-            for knot in np.unique(np.quantile(extents[k].inner, shares).round(2))
-            if values.min() + 0.01 < knot < values.max() - 0.01 and not linear
-        ]
-        if len(bends) > (room := max(most - len(x) - pairs.shape[1], 0)) or lost:
-            shortcut(f"The basis of {whose} was cut to about {most} terms.")
-        bends = bends[:room]
-        curved, knots = np.array([k for k, _ in bends], int), np.array([knot for _, knot in bends])
-        return cls(centre, axes, low, high, curved, knots, pairs)
+        width = len(axes)
+        cut = rank > width
 
-    @property
+        multiplied = 0 if linear else width
+        if multiplied * (width + 2 * _KNOTS + 3) > 2 * most:
+            multiplied = min(width, MAX_MULTIPLIED_AXES if width < 20 else 4, int(most**0.5))
+            cut |= multiplied < width
+        pairs = np.array(np.triu_indices(multiplied))
+
+        low, high = np.zeros((2, width))
+        curved = []
+        knots = []
+        for axis, values in enumerate(axes @ states):
+            extent = Extent.of(values, person)
+            low[axis], high[axis] = extent.bounds
+            quantiles = np.quantile(extent.inner, (np.arange(_KNOTS) + 0.5) / _KNOTS)
+            for knot in np.unique(quantiles.round(2)):
+                if not linear and values.min() + 0.01 < knot < values.max() - 0.01:
+                    curved.append(axis)
+                    knots.append(knot)
+        room = max(most - width - pairs.shape[1], 0)
+        if cut or len(knots) > room:
+            shortcut(f"The basis of {whose} was cut to about {most} terms.")
+        low = np.floor(low * 8 - 1e-6) / 8
+        high = np.ceil(high * 8 + 1e-6) / 8
+        return cls(
+            centre, axes, low, high, np.array(curved[:room], int), np.array(knots[:room]), pairs
+        )
+
+    @cached_property
     def kinds(self) -> np.ndarray:
-        """For each term: 0 constant, 1 linear, 2 curve, 3 product."""
-        return np.repeat(np.arange(4), [1, len(self.axes), len(self.knots), self.pairs.shape[1]])
+        """For each term: 0 constant, 1 linear, 2 spline, 3 product."""
+        return np.repeat(range(4), [1, len(self.axes), len(self.knots), self.pairs.shape[1]])
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
-        width, bends = len(self.axes), len(self.knots)
-        terms = np.empty((1 + width + bends + self.pairs.shape[1], states.shape[1]))
+        """The terms, (term, row). They can fill most of the memory, so are made in place."""
+        terms = np.empty((len(self.kinds), states.shape[1]))
         terms[0] = 1
-        x = np.matmul(self.axes, states - self.centre[:, None], out=terms[1 : 1 + width])
-        x = x.clip(self.low[:, None], self.high[:, None])
-        rest = iter(terms[1 + width :])
-        for k, knot, out in zip(self.curved, self.knots, rest, strict=False):
-            np.abs(np.subtract(x[k], knot, out=out), out=out)
-        for (one, other), out in zip(self.pairs.T, rest, strict=True):
-            np.multiply(x[one], x[other], out=out)
+        linear, curves, products = np.split(terms[1:], np.cumsum([len(self.axes), len(self.knots)]))
+        np.matmul(self.axes, states - self.centre[:, None], linear)
+        x = linear.T.clip(self.low, self.high).T
+        for k, knot in enumerate(self.knots):
+            np.abs(x[self.curved[k]] - knot, curves[k])
+        for k, (one, other) in enumerate(self.pairs.T):
+            np.multiply(x[one], x[other], products[k])
         return terms
 
 
@@ -106,35 +130,41 @@ class Expansion:
 
     basis: Basis
     weights: np.ndarray
+    """(action, term)."""
 
     @cached_property
     def _folded(self) -> tuple[np.ndarray, ...]:
-        """The linear terms as one product with the states, beside the axes that the others read."""
-        basis, width = self.basis, 1 + len(self.basis.axes)
-        read, places = np.unique(np.r_[basis.curved, basis.pairs.ravel()], return_inverse=True)
-        read, (curved, pairs) = read.astype(int), np.split(places, [len(basis.knots)])
-        factors = np.r_[np.c_[curved, np.full(len(curved), -1)], pairs.reshape(2, -1).T]
+        """A matrix, the intercepts, and the tables of the kernel `add_terms`.
+
+        One product of the matrix with the states gives each action's linear part, and below those
+        the axes that splines and products read.
+        """
+        basis = self.basis
+        factors = np.hstack([[basis.curved, np.full_like(basis.curved, -1)], basis.pairs]).T
+        read = np.setdiff1d(factors, -1).astype(int)
+        intercepts, slopes, weights = np.hsplit(self.weights, [1, 1 + len(basis.axes)])
+        slopes = slopes @ basis.axes
+        # The kernel takes several terms at once, so some are repeated with no weight.
         spare = -len(factors) % choices.AT_ONCE
-        weights = np.zeros((len(self.weights), len(factors) + spare))
-        weights[:, : len(factors)] = self.weights[:, width:]
-        matrix = np.vstack([self.weights[:, 1:width] @ basis.axes, basis.axes[read]])
-        levels, shifts = np.split(-matrix @ basis.centre, [len(weights)])
+        size = len(factors) + spare
         return (
-            matrix,
-            (levels + self.weights[:, 0])[:, None],
-            np.stack([shifts, basis.low[read], basis.high[read]], 1),
-            np.ascontiguousarray(np.pad(factors, ((0, spare), (0, 0))), np.int64),
-            np.pad(basis.knots.astype(float), (0, len(factors) + spare - len(curved))),
-            weights,
+            np.vstack([slopes, basis.axes[read]]),
+            intercepts - slopes @ basis.centre[:, None],
+            np.stack([-basis.axes @ basis.centre, basis.low, basis.high], 1)[read],
+            np.resize(read.searchsorted(factors, "right") - 1, (size, 2)),
+            np.resize(basis.knots.astype(float), size),
+            np.pad(weights, ((0, 0), (0, spare))),
         )
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
-        """(action, row). It is `weights @ basis(states)`, with no terms built."""
-        matrix, levels, *rest = self._folded
-        values = np.empty((len(levels), states.shape[1]))
-        for rows in spans(states.shape[1], _AT_ONCE // max(len(matrix), 1)):
-            found = np.ascontiguousarray(matrix @ states[:, rows])
-            found[: len(levels)] += levels
-            choices.add_terms(found[len(levels) :], *rest, found[: len(levels)])
-            values[:, rows] = found[: len(levels)]
+        """`weights @ basis(states)`, (action, row), with no terms built."""
+        matrix, intercepts, *tables = self._folded
+        actions = len(intercepts)
+        values = np.empty((actions, states.shape[1]))
+        for rows in spans(states.shape[1], _CACHED_NUMBERS // len(matrix)):
+            projected = np.ascontiguousarray(matrix @ states[:, rows])
+            sums = projected[:actions]
+            sums += intercepts
+            choices.add_terms(projected[actions:], *tables, sums)
+            values[:, rows] = sums
         return values

@@ -1,8 +1,8 @@
-"""Fitted Q-iteration, and backward induction."""
+"""Fitted Q-iteration and backward induction, and the Bellman backup that they repeat."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,31 +10,38 @@ import numpy as np
 
 from causalrl._runtime.progress import track
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, DataError, ModelError, warn
+from causalrl.data.limits import FEW_STAGES
+from causalrl.errors import warn
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.preprocessor import Encoder
-from causalrl.policies.protocol import actions_of
-from causalrl.qlearning.bellman import Regression, backups, full_stages, rules_by_step
 from causalrl.qlearning.greedy import Convergence, QModel
-from causalrl.qlearning.learners import Neural, QFunction, learner_for
-from causalrl.qlearning.positivity import PositivityViolation
+from causalrl.qlearning.learners import Neural, Regression, learner_for
 from causalrl.qlearning.support import SupportConstraint, permitted
-from causalrl.qlearning.transitions import (
-    Transitions,
-    copies_for,
-    fair_transitions,
-    recorded_transitions,
-    without_level,
-)
+from causalrl.qlearning.transitions import Transitions, centred_rewards
+
+MIN_PEOPLE_PER_STAGE = 50  #: check
+"""The people who must reach every stage, for each to get a Q function from its own rows alone."""
+
+MAX_FQI_ITERATIONS = 2000  #: work
+"""Where fitted Q-iteration stops by default, however near to 1 the discount is."""
+
+FQI_TOLERANCE = 1e-4  #: work
+"""The change in the states' values, as a share of their range, at which Q-iteration stops."""
+
+REFITTED_FQI_TOLERANCE = 5e-3  #: work
+"""The tolerance of Q-iteration with a network or a user's regressor, which never settle exactly."""
+
+NEURAL_STAGE_REFITS = 5  #: work
+"""The fits of a neural Q function to one stage. Each is short, and goes on from the last."""
 
 _LOOKAHEADS = 2, 4, 7, 12, 24
-_REFITS = 5
-_TOLERANCE = 1e-4  # The change in the states' worth at which iteration stops, of its range.
-_REFITTED_TOLERANCE = 5e-3  # A learner that regresses the whole target afresh never settles.
+"""The iterations after which a Q function is kept, to compete with the settled one."""
 
 
 @dataclass(frozen=True)
 class Training:
+    """The settings of training, as `fqi` takes them."""
+
     gamma: float
     q: Any = None
     iterations: int | None = None
@@ -47,124 +54,165 @@ class Training:
     """Whether to learn from the model's transitions too. None does so if the records are
     scarce, or if a latent node causes the reward."""
 
-    def __post_init__(self) -> None:
-        if self.iterations is not None and self.iterations < 1:
-            raise CausalRLError(f"iterations must be at least 1, not {self.iterations}.")
+
+def _is_staged(data: Trajectories, horizon: int | None) -> bool:
+    """Whether the study has stages, and enough people at each to learn its rule from them alone.
+
+    A long series of like steps has not, even if a few lack the reward.
+    """
+    schema = data.schema
+    if not horizon or horizon > (schema.horizon or 0):
+        return False
+    rewarded = data.exists(str(schema.reward)).mean() > 0.5
+    if horizon > FEW_STAGES and rewarded and set(schema.stages) <= {schema.reward}:
+        return False
+    enough = min(max(MIN_PEOPLE_PER_STAGE, len(data) / 10), len(data) / 2)
+    return data.decisions.sum(0)[:horizon].min() >= enough
 
 
-def transitions_for(
-    encoder: Encoder,
-    data: Trajectories,
-    violations: Sequence[PositivityViolation],
-    rng: np.random.Generator,
-    *,
-    cheap: bool = False,
-    copies: int | None = None,
-) -> Transitions:
-    actions_of(data.schema)
-    if np.isnan(data.rewards).all():
-        raise DataError("No decision has a recorded reward. Name the reward's column with reward=.")
-    if not isinstance(encoder, FairStates):
-        return recorded_transitions(encoder, data, violations)
-    if not encoder.frozen.model.has_reward:
-        raise ModelError(f"The reward {data.schema.reward!r} is not in the graph. Add its edges.")
-    copies = copies or copies_for(encoder, data, cheap=cheap)
-    return fair_transitions(encoder, data, copies, rng, violations)
+class Bellman:
+    """The Bellman backup on some transitions: Q(s, a) <- r + gamma P(going on) V(s').
 
-
-class Best:
-    """A state's worth from its Q values: that of the best action that may be taken there.
-
-    Where worlds differ in what they allow, it is the mean over the worlds, by the groups' shares.
+    The kinds of Q-iteration differ in the regression, and in how V follows from Q.
     """
 
     def __init__(
-        self, rows: Transitions, guard: SupportConstraint | None, data: Trajectories
+        self,
+        rows: Transitions,
+        data: Trajectories,
+        guard: SupportConstraint | None,
+        training: Training,
     ) -> None:
+        self.rows = replace(rows, reward=centred_rewards(rows.reward, rows.step, data))
+        self.data = data
+        self.guard = guard
+        self.training = training
+        self.staged = _is_staged(data, training.horizon)
+        gamma = training.gamma
+        self.gamma = np.mean(gamma**rows.wait) if data.schema.clock.irregular else gamma
+        """The usual discount from one decision to the next."""
+        self.reward_range = np.nanquantile(np.r_[self.rows.reward, 0], [0, 1])
+        """Clipping values to so many times this range, as there are steps, stops divergence."""
         objections = guard.objections(rows.states, rows.violations)[:, None] if guard else None
-        self.open, sizes = permitted(objections, rows.choices), data.group_sizes
-        several = self.open is not None and self.open.shape[1] > 1
-        self.shares = sizes / sizes.sum() if several else np.ones(1)
+        masks = permitted(objections, rows.choices)
+        self.worlds = []
+        """Each world's share, and what may be taken there, (action, state). Worlds that cannot
+        differ in that count as one, and there is none if every action may always be taken."""
+        if masks is not None:
+            sizes = data.group_sizes if masks.shape[1] > 1 else np.ones(1)
+            self.worlds = list(zip(sizes / sizes.sum(), masks.swapaxes(0, 1), strict=True))
 
-    def __call__(self, values: np.ndarray, states: Any = slice(None)) -> np.ndarray:
-        if self.open is None:
-            return values.max(0)
-        worlds = self.open[..., states].swapaxes(0, 1)
-        return self.shares @ [np.where(x, values, -np.inf).max(0) for x in worlds]
+    def best(self, q_values: np.ndarray, states: Any) -> Any:
+        """V at these states from Q, (action, state): the best permitted, averaged over worlds."""
+        if not self.worlds:
+            return q_values.max(0)
+        return sum(
+            share * np.where(mask[:, states], q_values, -np.inf).max(0)
+            for share, mask in self.worlds
+        )
+
+    def iterate(
+        self,
+        regression_on: Callable[[Transitions, Any], Regression],
+        values: np.ndarray,
+        backups: int,
+        label: str,
+    ) -> Iterator[list]:
+        """Back up so many times, and after each yield the Q function of every step.
+
+        `values` holds V, (state, ...), and is updated in place. `regression_on` gets some decisions
+        and the places of their states, and its regression gives Q, and V at those states. In a
+        staged study each stage has its own regression, last first (Murphy 2005). Otherwise all rows
+        share one. The kth iterate is the rule with k decisions left, and for now with more.
+        """
+        rows = self.rows
+        discount = rows.discount(self.training.gamma)
+        rules: list = [None] * (self.training.horizon or 1)
+        decided: Any = slice(None)
+        states = decided
+        for done in track(range(backups), label, self.training.progress):
+            step = max(len(rules) - 1 - done, 0)
+            if self.staged:
+                decided = rows.step == step
+                states = rows.stage == step
+                stage = replace(rows, then=rows.now).take(decided)
+                if not done:  # Nothing follows, so it does not matter who was seen again.
+                    stage = replace(stage, going_on=0 * stage.going_on, weight=stage.reward_weight)
+                regression = regression_on(stage, states)
+            elif not done:
+                regression = regression_on(rows, states)
+            q, values[states] = regression((discount[decided] * values[rows.then[decided]].T).T)
+            rules[: step + 1] = [q] * (step + 1)
+            yield rules
 
 
-def train(
-    encoder: Encoder,
-    rows: Transitions,
-    data: Trajectories,
-    guard: SupportConstraint | None,
-    training: Training,
-    rng: np.random.Generator,
+def fitted_q_iteration(
+    encoder: Encoder, bellman: Bellman, rng: np.random.Generator
 ) -> list[QModel]:
     """Fitted Q-iteration (Ernst, Geurts and Wehenkel 2005): until it settles, regress
 
-        Q(s, a) <- r + gamma * P(going on) * max over allowed a' of Q(s', a').
+        Q(s, a) <- r + gamma * P(going on) * max over permitted a' of Q(s', a').
 
-    With a horizon H it is backward induction: the kth iterate is the rule with k decisions left.
-    The last critic is the one that looks furthest. If the fair state has a long memory, some that
-    look less far come before it. If iteration drifts, there are only those.
+    With a horizon it is backward induction. The last Q model is the one that looks furthest. If
+    the fair state has a long memory, some that look less far come before it. If iteration drifts,
+    there are only those.
     """
-    best, actions = Best(rows, guard, data), len(data.schema.actions)
-    gamma, horizon = training.gamma, training.horizon
-    rows = replace(rows, reward=without_level(rows.reward, rows.step, data))
-    stages = full_stages(data, horizon)
-    usual = float(np.mean(gamma**rows.wait)) if data.schema.clock.irregular else gamma
-    # Undiscounted values have no fixed point, so they look as far ahead as the data do.
-    reach = min(1 / (1 - usual), horizon or np.inf) if usual < 1 else horizon or data.horizon
-    endless = int(np.clip(10 * reach, 20, 2000)) if usual < 1 else data.horizon
-    most = horizon or training.iterations or endless
-    low, high = min(np.nanmin(rows.reward), 0) * reach, max(np.nanmax(rows.reward), 0) * reach
+    rows = bellman.rows
+    data = bellman.data
+    training = bellman.training
+    horizon = training.horizon
+    if bellman.gamma < 1:
+        reach = min(1 / (1 - bellman.gamma), horizon or np.inf)
+        enough = int(np.clip(10 * reach, 20, MAX_FQI_ITERATIONS))
+    else:  # Undiscounted values have no fixed point, so they look as far ahead as the data do.
+        reach = enough = horizon or data.horizon
+    most = horizon or training.iterations or enough
     unit = (np.nanstd(rows.reward) or 1.0) * reach
-    tolerance = _TOLERANCE if training.q is None else _REFITTED_TOLERANCE
+    tolerance = FQI_TOLERANCE if training.q is None else REFITTED_FQI_TOLERANCE
 
-    def regression_on(own: Transitions, states: Any) -> Regression:
-        learner = learner_for(training.q, own, actions, rng)
+    def regression_on(decisions: Transitions, states: Any) -> Regression:
+        fit = learner_for(training.q, decisions, len(data.schema.actions), rng)
 
-        def regression(future: np.ndarray) -> tuple[QFunction, np.ndarray]:
-            if stages:
-                # A network's fits are short, since each goes on from the last.
-                for _ in range(_REFITS if isinstance(training.q, Neural) else 1):
-                    q = learner.fit(future)[0]
-                return q, best(q(rows.states[:, states]), states)
-            q, values = learner.fit(future)
-            # No policy can collect more than the best reward at every step: this stops divergence.
-            return q, best(values).clip(low, high)
+        def regression(future: np.ndarray) -> tuple:
+            q, q_values = fit(future)
+            if not bellman.staged:
+                return q, bellman.best(q_values, states).clip(*reach * bellman.reward_range)
+            if isinstance(training.q, Neural):
+                for _ in range(1, NEURAL_STAGE_REFITS):
+                    q, _ = fit(future)
+            return q, bellman.best(q(rows.states[:, states]), states)
 
         return regression
 
-    changes, iterates, q_models = list[float](), list[QFunction](), list[QModel]()
-    free = isinstance(encoder, FairStates) and not data.schema.finite and not training.iterations
-    long = isinstance(encoder, FairStates) and encoder.has_long_memory
+    def q_model(converged: bool, stopped: bool = False) -> QModel:
+        simulated = int(np.sum(rows.person >= rows.simulated_from))
+        ending = Convergence(converged, changes.copy(), stopped, horizon, simulated)
+        return QModel(encoder, rules[0], bellman.guard, ending, rules[1:])
 
-    def critic(converged: bool, stopped: bool = False) -> QModel:
-        q, *later = rules_by_step(iterates, horizon)
-        ending = Convergence(converged, list(changes), stopped, horizon)
-        return QModel(encoder, q, guard, ending, later)
-
-    before: np.ndarray | float = 0.0
-    rounds = track(range(1, most + 1), "Fitted Q-iteration", training.progress)
-    for done, (q, worth) in zip(rounds, backups(rows, gamma, stages, regression_on), strict=False):
-        iterates = [*iterates * bool(horizon), q]
-        if stages:
+    fair = encoder if isinstance(encoder, FairStates) else None
+    lookaheads = _LOOKAHEADS if fair and not (data.schema.finite or training.iterations) else ()
+    values, before = np.zeros((2, rows.states.shape[1]))
+    changes: list[float] = []
+    shorter = []
+    for rules in bellman.iterate(regression_on, values, most, "Fitted Q-iteration"):  # noqa: B007
+        if bellman.staged:
             continue
-        changes.append(float(np.sqrt(np.mean((worth - before) ** 2)) / unit))
-        before = worth
+        changes.append(float(np.sqrt(np.mean((values - before) ** 2)) / unit))
+        before = values.copy()
+        done = len(changes)
         # A reward that comes late must have time to reach the decisions that earn it.
         if done > min(reach, data.horizon) and changes[-1] < tolerance:
             break
-        if free and done in _LOOKAHEADS and done < most:
-            q_models.append(critic(True, stopped=True))
-    converged = bool(horizon) or gamma in (0, 1) or changes[-1] < tolerance
+        if done in lookaheads and done < most:
+            shorter.append(q_model(True, stopped=True))
+    converged = bool(horizon) or training.gamma in (0, 1) or changes[-1] < tolerance
     if not converged and changes[-1] > 4 * tolerance:
-        if q_models:  # It drifts, so only the shorter lookaheads compete.
-            return q_models
+        if shorter:
+            return shorter
         warn(
             f"Fitted Q-iteration was still moving after {most} iterations, so the policy may fall "
             "short of the best. Raise iterations, lower gamma, or use a smoother Q function."
         )
-    return [*q_models * long, critic(converged)]
+    if not (fair and fair.has_long_memory):
+        shorter = []
+    return [*shorter, q_model(converged)]

@@ -1,14 +1,17 @@
-"""The regressions that fitted Q-iteration can use."""
+"""The regressions that fitted Q-iteration can use: a basis, a network, or a user's regressor."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
 
 from causalrl.errors import CausalRLError
 from causalrl.mechanisms import network
@@ -17,57 +20,53 @@ from causalrl.qlearning.ridge import Distinct, Ridge
 from causalrl.qlearning.seeding import seeded_copy
 from causalrl.qlearning.transitions import Transitions
 
+MAX_Q_TERMS = 250  #: work
+"""The terms in the basis of the default Q function. Many actions or states leave room for fewer."""
+
+_TUNING_FITS = 1, 2, 6, 16
+"""The fits that set the ridge's penalties. Then they stay put, so that iteration settles."""
+
 QFunction = Callable[[np.ndarray], np.ndarray]
 """From states, (feature, row), to values, (action, row)."""
 
-
-def _owners(rows: Transitions) -> np.ndarray:
-    """Whose each state is. Those that no decision links count as one person's."""
-    person = np.zeros(rows.states.shape[1], int)
-    person[rows.then] = rows.person
-    person[rows.now] = rows.person
-    # Simulated people repeat the records' outliers, so together they count as one.
-    return person if rows.simulated_from is None else person.clip(max=rows.simulated_from)
+Regression = Callable[[np.ndarray], tuple]
+"""From each decision's discounted future to the Q function of reward + future, and its values."""
 
 
 class BasisLearner:
-    """The default. The reward and the future are fitted apart, as their noise differs."""
+    """The default: ridge regression on a basis. The reward and the future are fitted apart, as
+    their noise differs."""
 
     def __init__(self, rows: Transitions, actions: int) -> None:
-        most = int(np.clip(min(1000 / actions, 1e8 / rows.states.shape[1]), 12, 250))
-        self.basis = Basis.of(rows.states, most, "the Q function", _owners(rows))
+        states = rows.states.shape[1]
+        # States that no decision links count as one person's. So do those of all simulated people,
+        # who repeat the records' outliers.
+        person = np.zeros(states, int)
+        person[rows.then] = person[rows.now] = np.minimum(rows.person, rows.simulated_from)
+        most = int(np.clip(min(1000 / actions, 1e8 / states), 12, MAX_Q_TERMS))
+        self.basis = Basis.of(rows.states, most, "the Q function", person)
+        self.design = Distinct(self.basis, rows, actions)
+        weight = rows.reward_weight * ~np.isnan(rows.reward)
+        self.reward = Ridge(self.design, weight)
+        alike = np.array_equal(weight, rows.weight)  # Then the Gram matrices are shared.
+        self.future = copy.copy(self.reward) if alike else Ridge(self.design, rows.weight)
+        reward = np.nan_to_num(rows.reward)
+        self.reward.tune(reward)
+        self.immediate = self.reward.solve(reward)
+        """The weights of the reward alone: (action, term)."""
+        self.expected = self.design.values(self.immediate)[rows.action, rows.now]
+        """Each decision's fitted reward."""
         self.fits = 0
-        self.design, known = Distinct(self.basis, rows, actions), ~np.isnan(rows.reward)
-        self.reward = Ridge(self.design, known * rows.reward_weight)
-        self.reward.tune(np.nan_to_num(rows.reward))
-        self.immediate = self.reward.solve(np.nan_to_num(rows.reward))
-        self.future = Ridge(self.design, rows.weight)
 
-    @property
-    def tunes(self) -> bool:
-        """Whether the next fit sets the penalties. Then they stay put, so iteration settles."""
-        return self.fits in (0, 1, 5, 15)
-
-    def fit(self, future: np.ndarray) -> tuple[Expansion, np.ndarray]:
-        """The Q function for reward + `future`, and its values at every state."""
-        if self.tunes:
-            self.future.tune(future)
+    def __call__(self, future: np.ndarray) -> tuple[Expansion, np.ndarray]:
+        """The Q function for reward + `future`, and its values: (action, state)."""
         self.fits += 1
+        self.tuned = self.fits in _TUNING_FITS
+        """Whether the latest fit set the penalties."""
+        if self.tuned:
+            self.future.tune(future)
         weights = self.immediate + self.future.solve(future)
         return Expansion(self.basis, weights), self.design.values(weights)
-
-
-class _Refitted:
-    """A learner that regresses the whole target afresh, and so never settles exactly."""
-
-    def __init__(self, rows: Transitions, actions: int) -> None:
-        self.rows, self.actions, self.reward = rows, actions, rows.reward
-        self.usable = rows.weight > 0
-        if np.isnan(rows.reward).any():
-            expected = BasisLearner(rows, actions).fit(np.zeros(len(rows.now)))[1]
-            self.reward = np.where(
-                np.isnan(rows.reward), expected[rows.action, rows.now], rows.reward
-            )
 
 
 @dataclass(frozen=True)
@@ -85,121 +84,120 @@ class Neural:
     validation: float = 0.2
 
     def __post_init__(self) -> None:
-        if (
-            min(*self.layers, self.epochs, self.patience, self.learning_rate) <= 0
-            or not 0 <= self.validation < 1
-        ):
+        least = min(*self.layers, self.epochs, self.patience, self.learning_rate)
+        if least <= 0 or not 0 <= self.validation < 1:
             raise CausalRLError("Neural needs positive settings, and a validation share below 1.")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Network:
+    """A trained multilayer perceptron, from (feature, row) to (action, row)."""
+
     centre: np.ndarray
     spread: np.ndarray
-    layers: Sequence[Sequence[np.ndarray]]
+    """How the features were standardised in training: each (feature, 1)."""
+    layers: Sequence
+    """Each layer's weight and bias."""
 
     def __post_init__(self) -> None:
         # A saved mean and SD would give an outlier away, so the first layer absorbs them.
         (weight, bias), *later = self.layers
         weight = weight / self.spread
-        first = weight, bias - self.centre[:, 0] @ weight
-        object.__setattr__(self, "layers", [first, *later])
-        object.__setattr__(self, "centre", np.zeros_like(self.centre))
-        object.__setattr__(self, "spread", np.ones_like(self.spread))
+        self.layers = [(weight, bias - self.centre[:, 0] @ weight), *later]
+        self.centre = np.zeros_like(self.centre)
+        self.spread = np.ones_like(self.spread)
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
-        layers = [
-            (torch.from_numpy(weight), torch.from_numpy(bias)) for weight, bias in self.layers
-        ]
-        rows = torch.tensor(states, dtype=torch.float64).T.split(2_000)
-        return torch.cat([network.forward(layers, x) for x in rows]).numpy().T
+        layers: Any = [tuple(map(torch.from_numpy, layer)) for layer in self.layers]
+        batches = torch.tensor(states).double().T.split(2_000)
+        return torch.cat([network.forward(layers, batch) for batch in batches]).numpy().T
 
 
-class NeuralLearner(_Refitted):
-    def __init__(self, rows: Transitions, actions: int, settings: Neural, rng: np.random.Generator):
-        super().__init__(rows, actions)
-        self.settings, self.rng = settings, rng
-        self.centre, spread = rows.states.mean(1, keepdims=True), rows.states.std(1, keepdims=True)
-        self.spread = np.where(spread > 0, spread, 1)
-        self.layers = network.new_layers([len(rows.states), *settings.layers, actions], rng)
-        self.x = torch.from_numpy((rows.states - self.centre) / self.spread).T[rows.now]
-        self.held_out = (rng.random(rows.person.max() + 1) < settings.validation)[rows.person]
+def _network_learner(
+    settings: Neural, rows: Transitions, actions: int, rng: np.random.Generator
+) -> Regression:
+    """Weighted least squares by a network, each of whose fits goes on from the last."""
+    centre = rows.states.mean(1)[:, None]
+    spread = rows.states.std(1)[:, None]
+    spread[spread == 0] = 1
+    layers = network.new_layers([len(centre), *settings.layers, actions], rng)
+    inputs = torch.from_numpy((rows.states - centre) / spread).T[rows.now]
+    weight = torch.from_numpy(rows.weight)
+    taken = torch.from_numpy(rows.action)[:, None]
+    held_out = (rng.random(rows.person.max() + 1) < settings.validation)[rows.person]
 
-    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
-        target = self.reward + future
-        level, unit = target[self.usable].mean(), target[self.usable].std() or 1.0
-        y, weight = torch.from_numpy((target - level) / unit), torch.from_numpy(self.rows.weight)
-        taken = torch.from_numpy(self.rows.action)[:, None]
+    def fit(future: np.ndarray) -> tuple:
+        nonlocal layers
+        target = rows.reward + future
+        usable = target[rows.weight > 0]
+        unit = usable.std() or 1.0
+        outputs = torch.from_numpy((target - usable.mean()) / unit)
 
         def loss(layers: network.Layers, batch: np.ndarray) -> torch.Tensor:
-            predicted = network.forward(layers, self.x[batch]).gather(1, taken[batch])[:, 0]
-            return (weight[batch] * (predicted - y[batch]).square()).mean()
+            predicted = network.forward(layers, inputs[batch]).gather(1, taken[batch])[:, 0]
+            return (weight[batch] * (predicted - outputs[batch]) ** 2).mean()
 
-        chosen = self.settings
-        self.layers = network.train(
-            self.layers,
+        layers = network.train(
+            layers,
             loss,
-            self.held_out,
-            self.rng,
-            learning_rate=chosen.learning_rate,
-            epochs=chosen.epochs,
-            patience=chosen.patience,
+            held_out,
+            rng,
+            learning_rate=settings.learning_rate,
+            epochs=settings.epochs,
+            patience=settings.patience,
         )
-        *hidden, (last, bias) = ((weight.numpy(), bias.numpy()) for weight, bias in self.layers)
-        q = Network(self.centre, self.spread, [*hidden, (last * unit, bias * unit + level)])
-        return q, q(self.rows.states)
-
-
-@dataclass(frozen=True)
-class Regressors:
-    """A fitted scikit-learn regressor for each action, or None for one never taken."""
-
-    fitted: Sequence[Any]
-    lowest: float
-
-    def __call__(self, states: np.ndarray) -> np.ndarray:
-        never = np.full(states.shape[1], self.lowest)
-        return np.stack(
-            [never if one is None else one.predict(states.T).ravel() for one in self.fitted]
-        )
-
-
-class RegressorLearner(_Refitted):
-    def __init__(self, rows: Transitions, actions: int, regressor: Any, rng: np.random.Generator):
-        super().__init__(rows, actions)
-        self.regressor = seeded_copy(regressor, int(rng.integers(2**31)))
-
-    def _fitted(self, usable: np.ndarray, future: np.ndarray) -> Any:
-        """Not every regressor takes weights. So the survivors' goes into the target, and people
-        with sampling weights are repeated in proportion."""
-        rows, picked = self.rows, np.flatnonzero(usable)
-        weight, mass = rows.weight[picked], np.broadcast_to(rows.mass, usable.shape)[picked]
-        share = weight / mass / np.average(weight / mass, weights=mass)
-        y = self.reward[picked] + future[picked] * (share if (rows.going_on < 1).any() else 1)
-        copies = np.diff(np.rint(mass.cumsum() / mass.mean()), prepend=0).astype(int)
-        x = rows.states[:, rows.now[picked]].T
-        with torch.enable_grad():  # The regressor may train a network.
-            return clone(self.regressor).fit(x.repeat(copies, 0), y.repeat(copies))
-
-    def fit(self, future: np.ndarray) -> tuple[QFunction, np.ndarray]:
-        rows, target, fitted = self.rows, self.reward + future, []
-        for action in range(self.actions):
-            own = rows.action == action
-            if (usable := own & self.usable).any():
-                fitted.append(self._fitted(usable, future))
-            else:
-                fitted.append(None)
-        q = Regressors(fitted, float(target.min()))
+        *hidden, (last, bias) = ([part.numpy() for part in layer] for layer in layers)
+        q = Network(centre, spread, [*hidden, (last * unit, bias * unit + usable.mean())])
         return q, q(rows.states)
 
+    return fit
 
-def learner_for(q: Any, rows: Transitions, actions: int, rng: np.random.Generator) -> Any:
+
+def _predictions(regressors: list, states: np.ndarray) -> np.ndarray:
+    """The Q function of a fitted scikit-learn regressor for each action."""
+    return np.stack([regressor.predict(states.T).ravel() for regressor in regressors])
+
+
+def _regressor_learner(
+    regressor: Any, rows: Transitions, actions: int, rng: np.random.Generator
+) -> Regression:
+    """A copy of the user's regressor for each action.
+
+    Not every regressor takes weights. So the survivors' weight goes into the target, and people
+    with sampling weights are repeated in proportion.
+    """
+    regressor = seeded_copy(regressor, int(rng.integers(2**31)))
+
+    def fit_action(action: int, future: np.ndarray) -> Any:
+        usable = np.flatnonzero((rows.action == action) & (rows.weight > 0))
+        if not len(usable):  # An action that was never taken gets the lowest target.
+            return DummyRegressor().fit([[0]], [min(rows.reward + future)])
+        sampling = rows.sampling_weight[usable]
+        share = rows.weight[usable] / sampling if rows.going_on.min() < 1 else np.ones(len(usable))
+        target = rows.reward[usable] + future[usable] * share / np.average(share, 0, sampling)
+        copies = np.diff(np.rint(sampling.cumsum() / sampling.mean()), prepend=0).astype(int)
+        states = rows.states.T[rows.now[usable].repeat(copies)]
+        with torch.enable_grad():  # The regressor may train a network.
+            return clone(regressor).fit(states, target.repeat(copies))
+
+    def fit(future: np.ndarray) -> tuple:
+        q = partial(_predictions, [fit_action(action, future) for action in range(actions)])
+        return q, q(rows.states)
+
+    return fit
+
+
+def learner_for(q: Any, rows: Transitions, actions: int, rng: np.random.Generator) -> Regression:
+    """The regression that `fqi`'s `q` stands for, whose values are Q's: (action, state)."""
     if q is None:
         return BasisLearner(rows, actions)
-    if isinstance(q, Neural):
-        return NeuralLearner(rows, actions, q, rng)
-    if all(hasattr(q, method) for method in ("fit", "predict", "get_params")):
-        return RegressorLearner(rows, actions, q, rng)
-    raise CausalRLError(
-        f"q must be None, causalrl.Neural(...) or a scikit-learn regressor, not {q!r}."
-    )
+    neural = isinstance(q, Neural)
+    if not (neural or all(hasattr(q, method) for method in ("fit", "predict", "get_params"))):
+        raise CausalRLError(
+            f"q must be None, causalrl.Neural(...) or a scikit-learn regressor, not {q!r}."
+        )
+    missing = np.isnan(rows.reward)
+    if missing.any():  # These learners regress the whole target, so need every reward.
+        expected = BasisLearner(rows, actions).expected
+        rows = replace(rows, reward=np.where(missing, expected, rows.reward))
+    return (_network_learner if neural else _regressor_learner)(q, rows, actions, rng)

@@ -1,10 +1,10 @@
-"""Safe improvement: Q-iteration with a posterior, for a policy that keeps to the care in doubt.
+"""Safe policy improvement: Q-iteration with a posterior, which in doubt keeps to the behaviour.
 
-The policy takes the action a at a state s only if, with the care's chances μ,
+The policy takes the action a at a state s only if, with the behaviour policy μ,
 
     P(Q(s, a) > Σ_b μ(b | s) Q(s, b)) ≥ confidence,
 
-where Q is that of the policy itself. Keeping to the care elsewhere is from Laroche et al. (2019).
+where Q is that of the policy itself. Keeping to μ elsewhere is from Laroche et al. (2019).
 A draw of Q comes from the same iteration with each person's residuals, and the prior's mean,
 moved at random (Osband et al. 2016). So doubt about later steps reaches the earlier ones.
 """
@@ -16,113 +16,96 @@ from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.progress import track
+from causalrl._runtime.parallel import spans
 from causalrl.data import Trajectories
-from causalrl.qlearning.bellman import Regression, backups, full_stages, rules_by_step
 from causalrl.qlearning.confident import PosteriorQ, bar_for
-from causalrl.qlearning.fqi import Best, Training
+from causalrl.qlearning.fqi import Bellman
 from causalrl.qlearning.greedy import QModel
-from causalrl.qlearning.learners import BasisLearner, QFunction
-from causalrl.qlearning.transitions import Transitions, without_level
+from causalrl.qlearning.learners import BasisLearner, Regression
+from causalrl.qlearning.transitions import Transitions
 
-_DRAWS, _ROWS, _FADED = 64, 4_000, 0.03
+Q_POSTERIOR_DRAWS = 64  #: work
+"""The draws of a confident policy's Q function."""
+
+SAFE_ITERATION_DISCOUNT = 0.03  #: work
+"""Safe improvement looks ahead until the discount is below this, and cannot move a decision."""
+
+_BATCH = 4_000
 
 
-class _Learner:
-    def __init__(
-        self, rows: Transitions, data: Trajectories, confidence: float, rng: np.random.Generator
-    ) -> None:
-        self.rows, self.confidence = rows, confidence
-        self.mean = mean = BasisLearner(rows, len(data.schema.actions))
-        self.moves = _normal(len(data), rng)[rows.person]
-        self.priors = [_normal(len(mean.future.block), rng) for _ in range(2)]
-        # Filled cells add no information, and their mean over the copies hides their noise.
-        self.inflation = [1 / max(x, 0.05) for x in _recorded_shares(data)]
+def _inflation(values: np.ndarray) -> float:
+    """How many times as large errors are as they seem, given these values' blanks.
+
+    Filled cells add no information, and their mean over the copies hides their noise.
+    """
+    return 1 / max(1 - np.isnan(values).sum() / max(len(values), 1), 0.05)
+
+
+class _PosteriorLearner(BasisLearner):
+    """The default learner, with draws of its weights' errors."""
+
+    def __init__(self, rows: Transitions, data: Trajectories, rng: np.random.Generator) -> None:
+        super().__init__(rows, len(data.schema.actions))
+        self.moves = rng.standard_normal((len(data), Q_POSTERIOR_DRAWS))[rows.person]
+        """What each decision's residual is multiplied by: (row, draw), and alike for a person."""
+        prior, self.prior = rng.standard_normal((2, len(self.future.block), Q_POSTERIOR_DRAWS))
+        states = [data.values[x][data.followed & data.exists(x)] for x in data.schema.states]
+        self.inflation = _inflation(np.concatenate(states))
+        inflation = _inflation(data.rewards[data.decisions])
         reward = np.nan_to_num(rows.reward)
-        self.expected = self._taken(mean.design.values(mean.immediate))
-        moved = self.moves * self.inflation[0] * (reward - self.expected)[:, None]
-        self.immediate = mean.reward.errors(moved, self.priors[0])
-        self.evidence = [mean.reward.evidence(reward, self.inflation[0]), -np.inf]
+        moved = self.moves * inflation * (reward - self.expected)[:, None]
+        self.reward_errors = self.reward.errors(moved, prior)
+        self.evidence = [self.reward.evidence(reward, inflation), -np.inf]
+        """The log Bayes factors for the action mattering to the reward, and to the future."""
 
-    def _taken(self, values: np.ndarray) -> np.ndarray:
-        return values[self.rows.action, self.rows.now]
-
-    def fit(self, future: np.ndarray, errors: np.ndarray) -> PosteriorQ:
-        """`errors` are those of the `future`: (row, draw)."""
-        mean, tunes = self.mean, self.mean.tunes
-        q, values = mean.fit(future)
-        if tunes:
-            self.evidence[1] = mean.future.evidence(future, self.inflation[1])
-        residuals = future + self.expected - self._taken(values)
-        moved = errors + self.moves * self.inflation[1] * residuals[:, None]
-        errors = self.immediate + mean.future.errors(moved, self.priors[1])
-        evidence = np.logaddexp.reduce(self.evidence) - np.log(
-            max(np.isfinite(self.evidence).sum(), 1)
-        )
-        return PosteriorQ(q.basis, q.weights, errors, bar_for(self.confidence, evidence))
+    def posterior(self, future: np.ndarray, errors: np.ndarray, confidence: float) -> PosteriorQ:
+        """Q for reward + `future`, whose own `errors` are (row, draw)."""
+        q, values = self(future)
+        if self.tuned:
+            self.evidence[1] = self.future.evidence(future, self.inflation)
+        rows = self.design.rows
+        residuals = future + self.expected - values[rows.action, rows.now]
+        moved = errors + self.moves * self.inflation * residuals[:, None]
+        errors = self.reward_errors + self.future.errors(moved, self.prior)
+        tested = max(np.isfinite(self.evidence).sum(), 1)
+        evidence = np.logaddexp.reduce(self.evidence) - np.log(tested)
+        return PosteriorQ(q.basis, q.weights, errors, bar_for(confidence, evidence))
 
 
-def _normal(count: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.standard_normal((count, _DRAWS))
-
-
-def _recorded_shares(data: Trajectories) -> list[float]:
-    """Of the rewards, and of the states, that exist."""
-    schema = data.schema
-    states = [data.values[x][data.followed & data.exists(x)] for x in schema.states]
-    rewards = data.rewards[data.decisions]
-    return [1 - np.isnan(x).sum() / max(len(x), 1) for x in (rewards, np.concatenate(states))]
-
-
-def _worth(
-    q: PosteriorQ, terms: np.ndarray, states: np.ndarray, rows: Transitions, best: Best
-) -> tuple[np.ndarray, np.ndarray]:
-    """What these states are worth under the policy, and the errors of that: (state, draw)."""
-    assert rows.care is not None
-    worth, errors = np.zeros(len(states)), np.zeros((len(states), _DRAWS))
-    for some in (slice(k, k + _ROWS) for k in range(0, len(states), _ROWS)):
-        care = rows.care[:, states[some]]
-        worlds = [care > -1] if best.open is None else best.open[..., states[some]].swapaxes(0, 1)
-        for share, allowed in zip(best.shares, worlds, strict=True):
-            probabilities, _, moved = q.choose(terms[:, some], care, allowed)
-            worth[some] += share * (probabilities * (q.weights @ terms[:, some])).sum(0)
-            errors[some] += share * moved
-    return worth, errors
-
-
-def with_doubt(
-    critic: QModel,
-    rows: Transitions,
-    data: Trajectories,
-    training: Training,
-    confidence: float,
-    rng: np.random.Generator,
+def safe_iteration(
+    plain: QModel, bellman: Bellman, confidence: float, rng: np.random.Generator
 ) -> QModel:
-    """The critic of the safe policy. It has the guard and the lookahead of the plain `critic`."""
-    best, horizon = Best(rows, critic.guard, data), training.horizon
-    rows = replace(rows, reward=without_level(rows.reward, rows.step, data))
-    stages, usual = full_stages(data, horizon), np.mean(training.gamma**rows.wait)
-    most = stages or critic.convergence.iterations
-    if not horizon and usual < 1:  # What comes later is discounted too far to move a decision.
-        most = int((usual ** np.arange(most) >= _FADED).sum())
-    low, high = min(np.nanmin(rows.reward), 0) * most, max(np.nanmax(rows.reward), 0) * most
+    """The safe policy's Q model, with the support constraint and lookahead of the `plain` one.
 
-    def regression_on(own: Transitions, states: Any) -> Regression:
-        learner = _Learner(own, data, confidence, rng)
-        terms = learner.mean.basis(rows.states[:, states])
-        places = np.arange(rows.states.shape[1])[states]
+    V is (state, 1 + draw): the first column is its mean, and the others are its errors.
+    """
+    rows = bellman.rows
+    behaviour: Any = rows.behaviour
+    horizon = bellman.training.horizon
+    most = plain.convergence.iterations or len(plain.later) + 1  # Stages record no iterations.
+    if not horizon:
+        most = sum(bellman.gamma ** np.arange(most) >= SAFE_ITERATION_DISCOUNT)
+    worlds = bellman.worlds or [(1, np.ones(behaviour.shape, bool))]
+    values = np.zeros((rows.states.shape[1], 1 + Q_POSTERIOR_DRAWS))
 
-        def regression(future: np.ndarray) -> tuple[PosteriorQ, np.ndarray]:
-            """The first column of the `future` is its mean, and the others are its errors."""
-            q = learner.fit(future[:, 0], future[:, 1:])
-            worth, errors = _worth(q, terms, places, rows, best)
-            return q, np.c_[worth.clip(low, high), errors]
+    def regression_on(decisions: Transitions, states: Any) -> Regression:
+        learner = _PosteriorLearner(decisions, bellman.data, rng)
+        terms = learner.basis(rows.states[:, states])
+        places = np.arange(len(values))[states]
+
+        def regression(future: np.ndarray) -> tuple:
+            q = learner.posterior(future[:, 0], future[:, 1:], confidence)
+            updated = np.zeros_like(values[states])
+            for batch in spans(len(places), _BATCH):
+                at = places[batch]
+                for share, mask in worlds:
+                    chosen, _, errors = q.choose(terms[:, batch], behaviour[:, at], mask[:, at])
+                    mean = (chosen * (q.weights @ terms[:, batch])).sum(0)
+                    updated[batch] += share * np.c_[mean, errors]
+            updated[:, 0] = updated[:, 0].clip(*most * bellman.reward_range)
+            return q, updated
 
         return regression
 
-    found: list[QFunction] = []
-    steps = backups(rows, training.gamma, stages, regression_on, (1 + _DRAWS,))
-    for _ in track(range(most), "Safe improvement", training.progress):
-        found = [*found * bool(horizon), next(steps)[0]]
-    q, *later = rules_by_step(found, horizon)
-    return replace(critic, q=q, later=later)
+    *_, (q, *later) = bellman.iterate(regression_on, values, most, "Safe improvement")
+    return replace(plain, q=q, later=later)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,40 +17,29 @@ def seeded_copy(estimator: Any, seed: int) -> Any:
 
     `get_params` does not reach those of splitters, of a search's candidates or of functions.
     """
+    seen = set()
+
+    def seeded(part: Any, name: Any = "") -> Any:
+        """The part that goes by this name, changed in place if it can be."""
+        if type(part) in (list, tuple):  # Perhaps a search's candidates for the name.
+            return type(part)(seeded(item, name) for item in part)
+        if str(name).endswith("random_state"):
+            return seed if part is None else part
+        if type(part) is dict:
+            return {key: seeded(item, key) for key, item in part.items()}
+        if inspect.isfunction(part) or isinstance(part, partial):
+            with suppress(KeyError, ValueError):  # Few take a seed, as mutual_info_regression does.
+                if inspect.signature(part).parameters["random_state"].default is None:
+                    return partial(part, random_state=seed)
+        elif isinstance(part, np.ndarray) and part.dtype == object:
+            for place, item in np.ndenumerate(part):
+                part[place] = seeded(item)
+        elif not (inspect.isclass(part) or inspect.ismodule(part) or id(part) in seen):
+            methods = "get_params", "get_n_splits", "split"
+            if hasattr(part, "__dict__") and any(hasattr(part, method) for method in methods):
+                seen.add(id(part))
+                vars(part).update(seeded(dict(vars(part))))
+        return part
+
     # A frozen estimator is its own clone.
-    return _seeded(copy.deepcopy(clone(estimator)), seed, set())
-
-
-def _seeded(part: Any, seed: int, seen: set[int]) -> Any:
-    """The part, changed in place if it can be."""
-    if type(part) in (list, tuple):
-        return type(part)(_seeded(x, seed, seen) for x in part)
-    if type(part) is dict:
-        return {name: _setting(name, x, seed, seen) for name, x in part.items()}
-    if inspect.isfunction(part) or isinstance(part, partial):
-        return partial(part, random_state=seed) if _takes_a_seed(part) else part
-    if isinstance(part, np.ndarray) and part.dtype == object:
-        for place, x in np.ndenumerate(part):
-            part[place] = _seeded(x, seed, seen)
-    known = any(hasattr(part, name) for name in ("get_params", "get_n_splits", "split"))
-    if known and not inspect.isclass(part) and not inspect.ismodule(part) and id(part) not in seen:
-        seen.add(id(part))
-        for name, value in list(getattr(part, "__dict__", {}).items()):
-            vars(part)[name] = _setting(name, value, seed, seen)
-    return part
-
-
-def _setting(name: Any, value: Any, seed: int, seen: set[int]) -> Any:
-    if str(name).endswith("random_state"):
-        if isinstance(value, list):  # A search's candidates.
-            return [seed if x is None else x for x in value]
-        return seed if value is None else value
-    return _seeded(value, seed, seen)
-
-
-def _takes_a_seed(function: Any) -> bool:
-    """Whether it has an unset `random_state`, as `mutual_info_regression` has."""
-    try:
-        return inspect.signature(function).parameters["random_state"].default is None
-    except (KeyError, ValueError):
-        return False
+    return seeded(copy.deepcopy(clone(estimator)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from causalrl._runtime.shortcuts import allowance, shortcut
-from causalrl.data import Schema, Trajectories
+from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
@@ -18,12 +19,21 @@ from causalrl.inference.latent.imputation import retrace
 from causalrl.model.records import Records
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.preprocessor import Encoder
-from causalrl.policies.splits import Known
-from causalrl.qlearning.censoring import Censoring, actions_in_force
+from causalrl.qlearning.censoring import Censoring
 from causalrl.qlearning.positivity import PositivityViolation, in_any_world
 
-_BY_ROW = "person step now then action reward going_on weight reward_weight wait mass".split()  # noqa: SIM905
-_BY_STATE = "states", "stage", "choices", "violations", "care"
+WORLD_SAMPLES = 4  #: work
+"""The samples of each person's counterfactual worlds that a policy learns from."""
+
+CHEAP_WORLD_SAMPLES = 16  #: work
+"""The samples of each person's counterfactual worlds that the default Q function learns from."""
+
+MAX_SAMPLED_STATES = 50_000  #: work
+"""The fair states from which a policy's worlds are sampled no further. The default Q function
+takes up to four times as many, if they are narrow."""
+
+_BY_STATE = "states", "stage", "choices", "violations", "behaviour"
+"""The arrays of `Transitions` whose last axis is the state. The others have an entry a decision."""
 
 
 @dataclass(frozen=True)
@@ -39,61 +49,88 @@ class Transitions:
     reward: np.ndarray
     """NaN where it was not recorded."""
     going_on: np.ndarray
-    """The chance that the process did not end."""
+    """The probability that the process did not end."""
     weight: np.ndarray
     """How much the row says about what comes next: 0 if the person was not seen again."""
     reward_weight: np.ndarray
     """How many decisions the row's reward stands for: 0 if it was not recorded."""
     copies: int = 1
     """How many sampled sets of worlds stand for each recorded decision."""
-    wait: np.ndarray | float = 1.0
+    wait: Any = 1.0
     """The units of time until the next decision."""
-    mass: np.ndarray | float = 1.0
-    """The part of the two weights that is the person's sampling weight."""
+    sampling_weight: Any = 1.0
+    """The person's, which is a factor of the two other weights."""
     stage: np.ndarray | None = None
     """Each state's step."""
     choices: np.ndarray | None = None
     """The allowed actions, (action, world, state), with one world unless the state is fair."""
     violations: np.ndarray | None = None
-    """Which actions would be taken in a void, in any of those worlds: (action, state)."""
-    care: np.ndarray | None = None
-    """The logged care, averaged over worlds: (action, state)."""
-    simulated_from: int | None = None
+    """Which actions enter a positivity violation, in any of those worlds: (action, state)."""
+    behaviour: np.ndarray | None = None
+    """The behaviour policy, averaged over worlds: (action, state)."""
+    simulated_from: int = sys.maxsize
     """The number of the first person who is simulated, with a recorded person's covariates."""
 
     def discount(self, gamma: float) -> np.ndarray:
-        """What the next state's value counts for."""
+        """What each decision's next state counts for."""
         return gamma**self.wait * self.going_on
 
-    def _by_row(self) -> dict[str, np.ndarray]:
-        return {name: np.broadcast_to(getattr(self, name), self.now.shape) for name in _BY_ROW}
+    def _arrays(self) -> list:
+        return [(name, x) for name, x in vars(self).items() if isinstance(x, np.ndarray)]
 
     def take(self, rows: np.ndarray) -> Transitions:
         """These decisions, with the states that they link."""
-        parts = {name: x[rows] for name, x in self._by_row().items()}
-        used, places = np.unique(np.r_[parts["now"], parts["then"]], return_inverse=True)
-        parts["now"], parts["then"] = np.split(places, 2)
-        parts |= {n: x[..., used] for n in _BY_STATE if (x := getattr(self, n)) is not None}
+        linked, places = np.unique([self.now[rows], self.then[rows]], return_inverse=True)
+        parts: dict = {
+            name: x[..., linked if name in _BY_STATE else rows] for name, x in self._arrays()
+        }
+        parts["now"], parts["then"] = places.reshape(2, -1)
         return replace(self, **parts)
 
-    def joined(self, other: Transitions) -> Transitions:
-        """The decisions of both, whose people are not the same."""
-        ours, theirs, count = self._by_row(), other._by_row(), self.states.shape[1]
-        for name, shift in ("now", count), ("then", count), ("person", self.person.max() + 1):
-            theirs[name] = theirs[name] + shift
-        for own, copies in (ours, self.copies), (theirs, other.copies):
-            own |= {name: own[name] / copies for name in ("weight", "reward_weight", "mass")}
-        for name in (name for name in _BY_STATE if getattr(other, name) is not None):
-            ours[name], theirs[name] = getattr(self, name), getattr(other, name)
-        both: Any = {name: np.concatenate([x, theirs[name]], -1) for name, x in ours.items()}
-        return Transitions(**both, simulated_from=int(self.person.max()) + 1)
+    def with_simulated(self, other: Transitions) -> Transitions:
+        """The first copy of these decisions, and then those of simulated people.
 
-    def at(self, stage: int) -> Transitions:
-        """The decisions of one stage, with their own states alone, and no way on."""
-        return replace(self, then=self.now).take(self.step == stage)
+        Beside so many rows, further samples of the records' worlds would only take time.
+        """
+        once = self.take(np.arange(len(self.now) // self.copies))
+        states = once.states.shape[1]
+        people = once.person.max() + 1
+        other = replace(
+            other, now=other.now + states, then=other.then + states, person=other.person + people
+        )
+        both: dict = {
+            name: np.concatenate([vars(once)[name], x], -1) for name, x in other._arrays()
+        }
+        return replace(other, **both, simulated_from=people)
 
 
-def without_level(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) -> np.ndarray:
+def _linked(
+    data: Trajectories, followed: np.ndarray, decided: np.ndarray, copies: int = 1, **tables: Any
+) -> Transitions:
+    """Transitions from tables whose last axes are (person, step) or (copy, person, step).
+
+    The `followed` cells become states, and the `decided` ones rows. Each table is named for its
+    field, and is left out if None. The weights are multiplied by the people's sampling weights.
+    """
+    cells = np.nonzero(decided)
+    person, step = cells[-2:]
+    now = followed.cumsum().reshape(followed.shape)[cells] - 1
+    stage = np.nonzero(followed)[-1]
+    then = now + (np.diff(stage, append=0)[now] > 0)
+    fields = {
+        name: table[..., followed] if name in _BY_STATE else table[cells]
+        for name, table in tables.items()
+        if table is not None
+    }
+    fields["action"] = fields["action"].astype(int)
+    for name in "weight", "reward_weight", "sampling_weight":
+        fields[name] = fields.get(name, 1) * data.mass[person]
+    return Transitions(
+        person=person, step=step, now=now, then=then, stage=stage, copies=copies, **fields
+    )
+
+
+def centred_rewards(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) -> np.ndarray:
     """The rewards of these steps, less the recorded mean if that changes no policy's rank.
 
     It would where a policy can change how many rewards there are, or how long they take to come.
@@ -102,108 +139,77 @@ def without_level(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) ->
     if schema.clock.irregular or data.ends[:, : data.horizon - schema.finite].any():
         return rewards
     presence = schema.presence(str(schema.reward))
-    earns = np.take(presence, steps + schema.reward_is_state, mode="clip")
-    earned = np.take(presence, np.arange(data.steps) + schema.reward_is_state, mode="clip")
-    return rewards - earns * np.nanmean(data.rewards[:, earned])
+    earning = np.array(presence[schema.reward_is_state :] or presence)
+    recorded = data.rewards[:, earning.take(range(data.steps), mode="clip")]
+    return rewards - earning.take(steps, mode="clip") * np.nanmean(recorded)
 
 
-class ActionMasks:
-    """Collects, step by step, the actions that are allowed and those that enter a void."""
-
-    def __init__(
-        self, schema: Schema, violations: Sequence[PositivityViolation], worlds: int, *shape: int
-    ) -> None:
-        """`shape` is (copy, person, step)."""
-        self.schema, self.violations, count = schema, violations, len(schema.actions)
-        self.choices = np.ones((count, worlds, *shape), bool) if schema.restricts else None
-        self.entered = np.zeros((count, *shape), bool) if violations else None
-
-    def note(self, people: np.ndarray, step: int, known: Known, guarded: Known) -> None:
-        """The values broadcast to (copy, world, person)."""
-        if self.choices is not None:
-            found = self.schema.choices(known)
-            self.choices[..., people, step] = (
-                found if found.ndim == 4 else found[:, None, None]
-            ).swapaxes(1, 2)
-        if self.entered is not None:
-            shape = self.entered.shape[1], len(people)
-            self.entered[..., people, step] = in_any_world(
-                self.violations, guarded, len(self.entered), shape
-            )
-
-    def added(self, rows: Transitions, followed: np.ndarray) -> Transitions:
-        choices, violations = (
-            None if x is None else x[..., followed] for x in (self.choices, self.entered)
-        )
-        return replace(rows, stage=np.nonzero(followed)[-1], choices=choices, violations=violations)
-
-
-def recorded(weights: Censoring, rewards: np.ndarray) -> Transitions:
-    """The decisions whose actions were recorded, between the states that the weights read."""
-    data, features = weights.data, weights.states
-    taken = actions_in_force(data)
-    person, step = rows = np.nonzero(data.decisions & ~np.isnan(taken))
-    now = (data.followed.cumsum().reshape(data.followed.shape) - 1)[rows]
-    going_on, weight = 1.0 - data.ends[rows], weights.sequel[rows]
-    if data.horizon == 1 or data.schema.finite:
-        last = step == (data.schema.horizon or 1) - 1
-        going_on, weight = np.where(last, 0, going_on), np.where(last, 1, weight)
-    return Transitions(
-        features[:, data.followed],
-        person,
-        step,
-        now,
-        now + (step + 1 < data.lengths[person]),
-        taken[rows].astype(int),
-        rewards[rows],
-        going_on,
-        weight * data.mass[person],
-        weights.with_action(~np.isnan(rewards))[rows] * data.mass[person],
-        wait=data.waits[rows],
-        mass=data.mass[person],
+def weighted_transitions(censoring: Censoring, rewards: np.ndarray, **masks: Any) -> Transitions:
+    """The decisions whose actions were recorded, between the states that the censoring reads."""
+    data = censoring.data
+    schema = data.schema
+    last = np.arange(data.steps) == (schema.horizon or 1) - 1
+    last &= data.horizon == 1 or schema.finite
+    return _linked(
+        data,
+        data.followed,
+        data.decisions & ~np.isnan(censoring.actions),
+        states=censoring.states,
+        action=censoring.actions,
+        reward=rewards,
+        going_on=1.0 - (data.ends | last),
+        weight=np.where(last, 1, censoring.continued),
+        reward_weight=censoring.of_rewards(rewards),
+        wait=data.waits,
+        **masks,
     )
 
 
 def recorded_transitions(
     encoder: Encoder, data: Trajectories, violations: Sequence[PositivityViolation]
 ) -> Transitions:
-    rows = recorded(Censoring(data, encoder.histories(data)), encoder.rewards(data))
-    limits = ActionMasks(data.schema, violations, 1, 1, *data.present.shape)
-    for step in range(data.steps) if violations or data.schema.restricts else ():
-        known = data.known_at(step)
-        limits.note(np.arange(len(data)), step, known, encoder.shown(data.schema, known))
-    return limits.added(rows, data.followed[None])
+    """The recorded decisions, between the encoder's states, with the actions open at each."""
+    schema = data.schema
+    masks = {}
+    if schema.restricts:
+        masks["choices"] = np.moveaxis(data.choices, -1, 0)[:, None]
+    if violations:
+        shown = (encoder.shown(schema, data.known_at(step)) for step in range(data.steps))
+        entered = [in_any_world(violations, x, len(schema.actions), (len(data),)) for x in shown]
+        masks["violations"] = np.stack(entered, -1)
+    censoring = Censoring(data, encoder.histories(data))
+    return weighted_transitions(censoring, encoder.rewards(data), **masks)
 
 
 @dataclass(frozen=True)
 class FairHistories:
-    """Sampled fair states and what followed. Arrays are (..., copy, person, step)."""
+    """Sampled fair states and what followed, as tables (..., copy, person, step), and as rows."""
 
     features: np.ndarray
     action: np.ndarray
     reward: np.ndarray
-    going_on: np.ndarray
-    followed: np.ndarray
-    wait: np.ndarray
-    limits: ActionMasks
-    care: np.ndarray | None
+    transitions: Transitions
 
 
-def copies_for(fair: FairStates, data: Trajectories, *, cheap: bool = False) -> int:
-    """Sample the worlds several times if they are uncertain, unless the data are plentiful.
+def copies_for(fair: FairStates, data: Trajectories, cheap: bool = False) -> int:
+    """How often to sample the worlds: several times if they are uncertain and the data are few.
 
     The variance that sampling adds to Q falls as one over the copies, and where actions differ
     little it decides the policy. So a learner for which rows are `cheap` gets more.
     """
     model = fair.frozen.model
-    coupled = [e for e in model.equations.values() if not model.nodes[e.node].held]
-    certain = all(e.rule.exact for e in coupled) and fair.particles == 1
     records = Records.of(model, data)
-    if certain and not records.gapped and not any(records.gaps(n).any() for n in model.outcomes):
+    exact = all(x.rule.exact or model.nodes[x.node].held for x in model.equations.values())
+    gapped = records.gapped or any(records.gaps(name).any() for name in model.outcomes)
+    if exact and fair.particles == 1 and not gapped:
         return 1
-    rows, wanted = int(data.followed.sum()), 16 if cheap else 4
-    room = max(50_000, min(200_000, 4_000_000 // len(fair.names()))) if cheap else 50_000
-    if (copies := int(np.clip(allowance(room) // rows, 1, wanted))) < wanted:
+    wanted = WORLD_SAMPLES
+    room = MAX_SAMPLED_STATES
+    if cheap:
+        wanted = CHEAP_WORLD_SAMPLES
+        room = np.clip(4_000_000 // len(fair.names()), room, 4 * room)
+    copies = int(np.clip(allowance(room) // data.followed.sum(), 1, wanted))
+    if copies < wanted:
         shortcut(f"The policy learnt from {copies} of {wanted} samples of each person's worlds.")
     return copies
 
@@ -218,75 +224,73 @@ def fair_histories(
 ) -> FairHistories:
     """Every world of every person, with gaps filled from the model and all that was recorded.
 
-    A last decision is followed by a simulated step. After a real death the other worlds go on,
-    and the states must not tell which world was real.
+    Rewards and endings are averaged over the worlds, by the groups' shares. A last decision is
+    followed by a simulated step. After a real death the other worlds go on, and the states must
+    not tell which world was real.
     """
-    model, schema, shares = fair.frozen.model, data.schema, fair.frozen.shares[0]
+    model = fair.frozen.model
+    shares = fair.frozen.shares[0]
+    schema = data.schema
+    actions = len(schema.actions)
     draws = fair.frozen.take(np.zeros(copies, int))
-    lengths = np.maximum(data.lengths, (data.acted * np.arange(2, data.steps + 2)).max(1))
-    shape = copies, len(data), data.steps + 1
+    steps = np.arange(data.steps + 1)
+    lengths = np.maximum(data.lengths, (data.acted * (steps[1:] + 1)).max(1))
+
+    shape = copies, len(data), len(steps)
     features = np.zeros((len(fair.names()), *shape))
-    action, reward, going_on = np.zeros(shape), np.full(shape, np.nan), np.ones(shape)
-    worlds, wait, worth = Worlds.of(draws, data), np.ones(shape), np.zeros(shape)
-    limits = ActionMasks(schema, violations, schema.worlds, *shape)
-    care = np.zeros((len(schema.actions), *shape)) if fair.with_care else None
+    action, ending_reward = np.zeros((2, *shape))
+    going_on, wait = np.ones((2, *shape))
+    reward = np.full(shape, np.nan)
+    behaviour = np.zeros((actions, *shape)) if fair.with_care else None
+    choices = np.ones((actions, schema.worlds, *shape), bool) if schema.restricts else None
+    entered = np.zeros((actions, *shape), bool) if violations else None
+
+    worlds = Worlds.of(draws, data)
     for step in run(worlds, retrace(draws, data, rng), lengths):
-        people, earner = worlds.people, step - schema.reward_is_state
-        features[:, :, people, step] = fair.features(worlds, copies)
-        action[:, people, step] = worlds.real(schema.action)
-        if care is not None:
-            care[:, :, people, step] = fair.care(worlds, copies)
-        if model.has_reward and earner >= 0:
+        people = worlds.people
+        now = ..., people, step
+        features[now] = fair.features(worlds, copies)
+        action[now] = worlds.real(schema.action)
+        if behaviour is not None:
+            behaviour[now] = fair.care(worlds, copies)
+        if model.has_reward and step >= schema.reward_is_state:
             earned = worlds.everywhere(str(schema.reward), absent=0).numpy()
-            reward[:, people, earner] = shares @ earned
+            reward[:, people, step - schema.reward_is_state] = shares @ earned
         if schema.terminal:
             ended = worlds.everywhere(schema.terminal, absent=0).numpy()
-            going_on[:, people, step] = 1 - shares @ (ended > 0)
-            worth[:, people, step] = shares @ schema.worth(ended)
+            going_on[now] = 1 - shares @ (ended > 0)
+            ending_reward[now] = shares @ schema.worth(ended)
         if step and schema.clock.irregular:
             wait[:, people, step - 1] = worlds.real(ELAPSED)
         if violations or schema.restricts:
-            now = worlds.known(lambda key: worlds.everywhere(*key))
-            limits.note(people, step, now, now)
+            known = worlds.known(lambda key: worlds.everywhere(*key))
+        if choices is not None:
+            choices[now] = schema.choices(known).swapaxes(1, 2)
+        if entered is not None:
+            entered[now] = in_any_world(violations, known, actions, (copies, len(people)))
+    reward += ending_reward
+
     stages = model.graph.stages.get(str(schema.reward))
     if (stages and not schema.endings) or schema.finite:  # After them, nothing is left to earn.
         last = max(stages) - schema.reward_is_state if stages else (schema.horizon or 0) - 1
-        going_on[..., max(last, 0) :] = 0
-    if traits := fair.trait_features:
-        # In use, a trait is known from the past alone, so that is what the policy learns from.
-        latest = np.minimum(np.arange(shape[-1]), data.lengths[:, None] - 1)
-        known = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)
-        features[-traits:] = known[:, None]
-    followed = np.arange(shape[-1]) < lengths[:, None]
-    return FairHistories(features, action, reward + worth, going_on, followed, wait, limits, care)
-
-
-def fair_transitions(
-    fair: FairStates,
-    data: Trajectories,
-    copies: int,
-    rng: np.random.Generator,
-    violations: Sequence[PositivityViolation],
-) -> Transitions:
-    sampled = fair_histories(fair, data, copies, rng, violations)
-    followed = np.broadcast_to(sampled.followed, sampled.action.shape)
-    rows = np.nonzero(np.broadcast_to(data.decisions, (copies, *data.decisions.shape)))
-    now = (followed.cumsum().reshape(followed.shape) - 1)[rows]
-    going_on = sampled.going_on[rows] * (data.horizon > 1)
-    found = Transitions(
-        sampled.features[:, followed],
-        rows[1],
-        rows[2],
-        now,
-        now + 1,
-        sampled.action[rows].astype(int),
-        sampled.reward[rows],
-        going_on,
-        data.mass[rows[1]],
-        data.mass[rows[1]],
+        going_on[..., steps >= last] = 0
+    traits = fair.trait_features
+    if traits:  # In use, a trait is known from the past alone, so the policy learns from that.
+        latest = np.minimum(steps, data.lengths[:, None] - 1)
+        filtered = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)
+        features[-traits:] = filtered[:, None]
+    rows = _linked(
+        data,
+        np.broadcast_to(steps < lengths[:, None], shape),
+        np.tile(data.decisions, (copies, 1, 1)),
         copies,
-        sampled.wait[rows],
-        data.mass[rows[1]],
-        care=None if sampled.care is None else sampled.care[:, followed],
+        states=features,
+        action=action,
+        reward=reward,
+        going_on=going_on * (data.horizon > 1),
+        wait=wait,
+        choices=choices,
+        violations=entered,
+        behaviour=behaviour,
     )
-    return sampled.limits.added(found, followed)
+    return FairHistories(features, action, reward, rows)

@@ -1,7 +1,8 @@
-"""The best policy within a budget, and its certificate."""
+"""The best policy within a budget of unfairness, and its certificate."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,49 +15,42 @@ from causalrl.errors import CausalRLError, warn
 from causalrl.evaluation.checks.concentration import concentration
 from causalrl.evaluation.checks.context import CheckContext
 from causalrl.evaluation.deployed import deployed
-from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
 from causalrl.inference.fit import Fit
-from causalrl.model.model import Draws
-from causalrl.policies.protocol import Certificate, Policy, answers
+from causalrl.policies.protocol import Certificate, answers
 from causalrl.qlearning.greedy import Greedy
-from causalrl.training.candidates import PolicySearch
+from causalrl.training.trainer import PolicySearch, certifying, choosing
 from causalrl.training.validation import Candidate, Validation, best_within
 
-_SURE = 0.95  # The confidence with which a certificate allows for its Monte Carlo error.
-# Room below the limit, in standard deviations beyond what a normal posterior would need. The first
-# is enough at the default probability for a posterior of any shape, by Cantelli's inequality.
-_MARGINS = (4.0, 1.2, 0.5, 0.1, -0.3)
+CERTIFICATE_CONFIDENCE = 0.95  #: check
+"""The confidence with which a certificate allows for its Monte Carlo error."""
 
-
-def choosing(draws: Draws) -> Draws:
-    """A quarter of the draws make and choose the candidates, and the rest certify one."""
-    return draws.take(slice(0, None, 4))
-
-
-def certifying(draws: Draws) -> Draws:
-    return draws.take(np.flatnonzero(np.arange(len(draws)) % 4))
-
-
-def least_chance(within: int, draws: int) -> float:
-    """The lower confidence limit of a probability (Clopper and Pearson 1934)."""
-    return float(stats.beta.ppf(1 - _SURE, within, draws - within + 1)) if within else 0.0
+_MARGINS = 4.0, 1.2, 0.5, 0.1, -0.3
+"""Room below the limit, in standard deviations beyond what a normal posterior would need. The first
+is enough at the default probability for a posterior of any shape, by Cantelli's inequality."""
 
 
 @dataclass(frozen=True)
 class Budget:
+    """A limit on unfairness, and the probability with which it must hold under each model."""
+
     limit: float
     required: float
+    models: Sequence[tuple[Fit, Trajectories]]
 
     def needed(self, draws: int) -> int:
         """How many of so many draws must be within the limit, or all if even that is too few."""
-        return int(min(stats.binom.ppf(_SURE, draws, self.required) + 1, draws))
+        return int(min(stats.binom.ppf(CERTIFICATE_CONFIDENCE, draws, self.required) + 1, draws))
 
-    def chance(self, estimates: Sequence[Estimate]) -> float:
-        return min(least_chance((x.draws <= self.limit).sum(), len(x.draws)) for x in estimates)
+    def probability(self, draws: np.ndarray) -> float:
+        """The lower confidence limit of P(unfairness ≤ limit) (Clopper and Pearson 1934)."""
+        within = np.sum(draws <= self.limit)
+        least = stats.beta.ppf(1 - CERTIFICATE_CONFIDENCE, within, len(draws) - within + 1)
+        return float(least if within else 0)
 
-    def bound(self, estimates: Sequence[Estimate]) -> float:
-        return max(float(np.sort(x.draws)[self.needed(len(x.draws)) - 1]) for x in estimates)
+    def bound(self, draws: np.ndarray) -> float:
+        """The least limit that these draws of unfairness would certify."""
+        return float(np.sort(draws)[self.needed(len(draws)) - 1])
 
 
 def _spreads_above(spreads: float, candidate: Candidate, kind: str) -> float:
@@ -77,105 +71,99 @@ def _shortlist(
     return list(dict.fromkeys([(fallback, 1.0), *listed]))
 
 
-def _failed_checks(
-    policy: Policy, fit: Fit, data: Trajectories, limit: float, workshop: PolicySearch
-) -> str:
-    draws, plan = choosing(fit.audited), workshop.plan
-    (on_records,) = logged([policy], draws, data, plan)
-    (in_use,) = deployed([policy], draws, data, workshop.goal, plan)
-    chosen = answers(policy, data)[data.attended]
-    checks = (
-        *CheckContext.of(fit, data, plan.seed, ()).checks(policy, chosen, limit),
-        concentration(policy, on_records, in_use, draws, data, plan, limit),
-    )
-    return " ".join(
-        f"The check '{x.name}' {'failed' if x.outcome == 'failed' else 'had too little data'}. "
-        f"{x.finding} {x.advice}".strip()
-        for x in checks
-        if not x.passed
-    )
+def _doubts(policy: Greedy, budget: Budget, search: PolicySearch) -> str:
+    """The first model's failed checks, in words, unless some model passes them all.
 
-
-def _doubts(
-    policy: Policy,
-    models: Sequence[tuple[Fit, Trajectories]],
-    budget: Budget,
-    chance: float,
-    workshop: PolicySearch,
-) -> str:
-    """Why the certificate cannot be given. It holds under every model, so one sound one will do."""
-    if chance < budget.required:
-        draws = int(np.ceil(4 / 3 * np.log(1 - _SURE) / np.log(budget.required))) + 1
-        return (
-            f"A probability of {budget.required:g} cannot be shown with fewer than {draws:,} draws."
+    The certificate holds under every model, so one sound one will do.
+    """
+    plan = search.plan
+    doubts = ""
+    for fit, data in budget.models:
+        draws = choosing(fit)
+        (on_records,) = logged([policy], draws, data, plan)
+        (in_use,) = deployed([policy], draws, data, search.goal, plan)
+        chosen = answers(policy, data)[data.attended]
+        checks = (
+            *CheckContext.of(fit, data, plan.seed, ()).checks(policy, chosen, budget.limit),
+            concentration(policy, on_records, in_use, draws, data, plan, budget.limit),
         )
-    first = _failed_checks(policy, *models[0], budget.limit, workshop)
-    sound = first and any(
-        not _failed_checks(policy, *x, budget.limit, workshop) for x in models[1:]
-    )
-    return "" if sound else first
+        failures = [
+            f"The check '{x.name}' {'failed' if x.outcome == 'failed' else 'had too little data'}. "
+            f"{x.finding} {x.advice}".strip()
+            for x in checks
+            if not x.passed
+        ]
+        if not failures:
+            return ""
+        doubts = doubts or " ".join(failures)
+    return doubts
 
 
-def within_budget(
-    candidates: Sequence[Greedy],
-    models: Sequence[tuple[Fit, Trajectories]],
-    budget: Budget,
-    workshop: PolicySearch,
-) -> Greedy:
-    """The first candidate is the one to fall back on.
+def within_budget(candidates: Sequence[Greedy], budget: Budget, search: PolicySearch) -> Greedy:
+    """The best dilution of a candidate that can be certified. The first is the fallback.
 
-    The choice fixes a short list. That is certified from its safe end, and stops at the first
+    Some draws fix a short list. The others certify it from its safe end, and stop at the first
     failure, so a retry cannot fish for a pass (Angelopoulos et al. 2025).
     """
-    plan, data = workshop.plan, workshop.data
-    chooser = Validation([(choosing(fit.audited), own) for fit, own in models], workshop, plan)
-    rest = [(certifying(fit.audited), own) for fit, own in models]
-    validation, count = (
-        Validation(rest, workshop, replace(plan, seed=plan.seed + 1)),
-        len(rest[0][0]),
-    )
-    level = budget.needed(count) / (count + 1)
-    fallback, *others = candidates
-    blind = not any(fallback.weights) and not fallback.q_models[0].guard
+    data = search.data
+    limit = budget.limit
+    chooser = Validation([(choosing(fit), x) for fit, x in budget.models], search, search.plan)
+    plan = replace(search.plan, seed=search.seed + 1)
+    certifier = Validation([(certifying(fit), x) for fit, x in budget.models], search, plan)
+    count = len(certifier.models[0][0])
+    shortlist = _shortlist(chooser.measure(*candidates), limit, budget.needed(count) / (count + 1))
+
+    def certify(policy: Greedy) -> tuple[float, float]:
+        """The probability that the policy is within the limit, and the bound on its unfairness."""
+        (candidate,) = certifier.measure(policy)
+        draws = [estimate.draws for estimate in candidate.logged + candidate.deployed]
+        return min(map(budget.probability, draws)), max(map(budget.bound, draws))
+
+    chosen, *others = candidates
+    constant = not any(chosen.weights)
+    guard = chosen.q_models[0].guard
     # Where actions are limited by conditions, even one for all differs between worlds.
-    certain = blind and not data.schema.allowed
-    chosen, chance, upper = fallback, 1.0, 0.0
-    listed = _shortlist(chooser.hear(candidates), budget.limit, level)
-    for place, (candidate, kept) in list(enumerate(listed))[certain:]:
-        policy = workshop.diluted(candidate.policy, kept) if kept < 1 else candidate.policy
-        (tried,) = validation.hear([policy])
-        found = tried.on_record + tried.in_use
-        if place and budget.bound(found) > budget.limit:
-            break
-        chosen, certain = policy, False
-        chance, upper = budget.chance(found), budget.bound(found)
-        if upper > budget.limit:
-            break
-    if upper > budget.limit and not (blind or any(fallback.weights)):  # The guard is too unfair.
-        return within_budget([workshop.constant(guarded=False), *others], models, budget, workshop)
-    if upper > budget.limit:
+    certain = constant and not guard and not data.schema.allowed
+    probability, upper = (1.0, 0.0) if certain else certify(chosen)
+    if upper > limit:
+        if constant and guard:  # The support constraint itself is too unfair.
+            return within_budget([search.constant(guarded=False), *others], budget, search)
         cause = (
             "Which actions are allowed depends on the group, so that even the plainest"
             if data.schema.allowed
             else "Even the logged care, averaged over worlds,"
         )
         raise CausalRLError(
-            f"No policy was found within a budget of {budget.limit:g}. {cause} has an unfairness "
+            f"No policy was found within a budget of {limit:g}. {cause} has an unfairness "
             f"of up to {upper:.3f}. Raise the budget."
         )
+    for candidate, kept in shortlist[1:]:
+        policy = search.diluted(candidate.policy, kept)
+        figures = certify(policy)
+        if figures[1] > limit:
+            break
+        chosen = policy
+        certain = False
+        probability, upper = figures
+
     varies = np.ptp(answers(chosen, data)[data.attended], 0).max() > 1e-9
     trivial = not (varies and any(chosen.weights))
-    if trivial and budget.limit < 1:
+    if trivial and limit < 1:
         warn(
-            f"The best policy within a budget of {budget.limit:g} at probability "
-            f"{budget.required:g} is a trivial one, which treats everyone alike. Raise the budget, "
-            "or get more data."
+            f"The best policy within a budget of {limit:g} at probability {budget.required:g} is a "
+            "trivial one, which treats everyone alike. Raise the budget, or get more data."
         )
-    doubts = (
-        "" if certain or budget.limit == 1 else _doubts(chosen, models, budget, chance, workshop)
-    )
+    if certain or limit == 1:
+        doubts = ""
+    elif probability < budget.required:
+        draws = math.ceil(4 / 3 * math.log(1 - CERTIFICATE_CONFIDENCE, budget.required)) + 1
+        doubts = (
+            f"A probability of {budget.required:g} cannot be shown with fewer than {draws:,} draws."
+        )
+    else:
+        doubts = _doubts(chosen, budget, search)
     if doubts:
-        chance, upper = np.nan, np.nan
+        probability = upper = np.nan
         warn(f"The certificate is withheld, so the budget may not be met. {doubts}")
-    promise = Certificate(budget.limit, budget.required, chance, upper, trivial, doubts)
-    return replace(chosen, certificate=promise)
+    certificate = Certificate(limit, budget.required, probability, upper, trivial, doubts)
+    return replace(chosen, certificate=certificate)

@@ -1,13 +1,13 @@
-"""Limits on actions' shares, met by prices (Luedtke and van der Laan 2016).
+"""Capacity constraints, met by Lagrange multipliers (Luedtke and van der Laan 2016).
 
-The policy takes the action with the best score less price. A simulated population is followed
-step by step, and at each the prices are raised from zero until every share is within its limit.
+The policy takes the action with the best score less multiplier. A simulated population is followed
+step by step, and at each the multipliers are raised from zero until every share is in its limit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -25,27 +25,41 @@ from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.people import WithBlanks, people_like
 from causalrl.evaluation.plan import Plan, cost
 from causalrl.model.model import Draws
-from causalrl.policies.visit import Memory
 from causalrl.qlearning.greedy import CapacityConstraint, Greedy
 from causalrl.qlearning.smooth import Smooth
 
-_PEOPLE, _FEWEST, _DRAWS = 8_000, 1_000, 40
-_SOFTNESS, _SLACK = 0.015, 0.005
+CAPACITY_PEOPLE = 8_000  #: work
+"""The simulated people in whom a capacity's multipliers are set."""
+
+MIN_CAPACITY_PEOPLE = 1_000  #: work
+"""The fewest simulated people in whom a capacity is met, however costly the model."""
+
+CAPACITY_DRAWS = 40  #: work
+"""The posterior draws that share the people in whom a capacity's multipliers are set."""
+
+CAPACITY_SLACK = 0.005  #: check
+"""How far an action's simulated share may pass its capacity, before that is refused."""
+
+MIN_MULTIPLIER_PEOPLE = 50  #: check
+"""With fewer simulated people left, a step keeps the capacity's multipliers of the one before."""
+
+_SOFTNESS = 0.015
+"""The softmax's temperature, as a share of the usual gap to the best score."""
+
 _PRECISION = {"ftol": 0, "gtol": 1e-4, "maxls": 60}
-_LEFT = 50  # With fewer people than this, a step keeps the prices of the one before.
 
 
 def limits_of(capacity: Any, schema: Schema) -> np.ndarray:
-    """Each action's largest share."""
+    """Each action's largest share, from the user's `capacity`."""
     example = f"such as {{{schema.actions[-1]!r}: 0.2}}"
     if not isinstance(capacity, Mapping) or not capacity:
         raise CausalRLError(f"capacity gives the largest share for some actions, {example}.")
-    limits, column = np.ones(len(schema.actions)), schema.action_column
+    limits = np.ones(len(schema.actions))
     for action, share in capacity.items():
         if not isinstance(share, Real) or not 0 <= float(share) <= 1:
             raise CausalRLError(f"A capacity is a share from 0 to 1, {example}, not {share!r}.")
         try:
-            limits[int(column.encode_one(action))] = share
+            limits[int(schema.action_column.encode_one(action))] = share
         except (CausalRLError, ValueError) as error:
             raise CausalRLError(
                 f"capacity names {action!r}, but the actions are {listing(schema.actions, 30)}."
@@ -57,68 +71,29 @@ def limits_of(capacity: Any, schema: Schema) -> np.ndarray:
     return limits
 
 
-def _prices(scores: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """The multipliers p ≥ 0 that minimise Σ weight * logsumexp(scores - p) + p · limits, for scores
+def _multipliers(scores: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """The λ ≥ 0 that minimise the dual, Σ weight * logsumexp(scores - λ) + λ · limits, for scores
     that are (action, row). Its slope is each action's limit less its share."""
 
-    def dual(prices: np.ndarray) -> tuple[float, np.ndarray]:
-        totals = special.logsumexp(priced := scores - prices[:, None], 0)
-        return totals @ weights + prices @ limits, limits - np.exp(priced - totals) @ weights
+    def dual(multipliers: np.ndarray) -> tuple[float, np.ndarray]:
+        net = scores - multipliers[:, None]
+        totals = special.logsumexp(net, 0)
+        return totals @ weights + multipliers @ limits, limits - np.exp(net - totals) @ weights
 
     highest = len(limits) * (np.ptp(scores[np.isfinite(scores)]) + 40)
-    bounds = [(0, highest * (limit < 1)) for limit in limits]
+    bounds = optimize.Bounds(0, highest * (limits < 1))
     return optimize.minimize(dual, 0 * limits, jac=True, bounds=bounds, options=_PRECISION).x
 
 
-@dataclass(frozen=True)
-class _DualSolver(Decide):
-    """Decides as the policy would, once this step's prices have been set."""
-
-    policy: Greedy
-    limits: np.ndarray
-    asked: WithBlanks
-    weights: np.ndarray
-    """(draw, person), and 0 for those whose process has ended."""
-    prices: list[np.ndarray] = field(default_factory=list)
-    counts: list[np.ndarray] = field(default_factory=list)
-    memories: list[Memory] = field(default_factory=lambda: [None])
-    softness: list[float] = field(default_factory=list)
-
-    def _softness(self, scores: np.ndarray) -> float:
-        """In the scores' own units, whatever those of the reward."""
-        if isinstance(self.policy, Smooth):
-            return 1.0
-        gaps, finite = scores.max(0) - scores, np.isfinite(scores)
-        usual = gaps[finite & (finite.sum(0) > 1)].sum() / max((finite.sum(0) - 1).sum(), 1)
-        least = 1e-6 * (np.abs(scores[finite]).max() or 1)  # All may be tied.
-        return float(max(_SOFTNESS * usual, least))
-
-    def probabilities(self, worlds: Worlds) -> np.ndarray:
-        visit = self.asked.visit(worlds, others=False)
-        scores, sample, self.memories[0] = self.policy.scores(visit, self.memories[0])
-        people, schema = self.weights.ravel(), worlds.schema
-        decides = schema.decides_at(worlds.step)
-        mixed = self.policy.dilution
-        lot = mixed.probabilities(np.isfinite(scores)) if mixed else np.zeros(scores.shape)
-        if not decides:  # The action stands, so there is nothing to ration.
-            self.softness.append(1.0)
-            self.prices.append(np.zeros(len(self.limits)))
-        elif not any(x.any() for x in self.counts) or np.count_nonzero(people) >= _LEFT:
-            self.softness.append(unit := self._softness(scores))
-            rows = people * (
-                np.ones(scores.shape[1:]) if sample.weights is None else sample.weights
-            )
-            rows = rows / rows.sum()
-            left = np.where(self.limits < 1, self.limits - (lot * rows).sum((1, 2)), 1)
-            flat = (scores - scores.max(0)).reshape(len(scores), -1) / unit
-            self.prices.append(unit * _prices(flat, (rows * (1 - lot.sum(0))).ravel(), left))
-        priced = (scores - self.prices[-1][:, None, None]) / self.softness[-1]
-        probabilities = sample.average(lot + (1 - lot.sum(0)) * special.softmax(priced, 0))
-        self.counts.append(probabilities @ people * decides)
-        return probabilities.T.reshape(*self.weights.shape, -1)
+def _temperature(scores: np.ndarray) -> float:
+    """The softness of a greedy policy, in its scores' own units, whatever those of the reward."""
+    finite = np.isfinite(scores)
+    usual = (scores.max(0) - scores)[finite].sum() / max(finite.sum() - finite[0].size, 1)
+    least = 1e-6 * (abs(scores[finite]).max() or 1)  # All may be tied.
+    return float(max(_SOFTNESS * usual, least))
 
 
-def rationed(
+def within_capacity(
     policy: Greedy,
     limits: np.ndarray,
     draws: Draws,
@@ -126,27 +101,65 @@ def rationed(
     goal: ValueDefinition,
     plan: Plan,
 ) -> Greedy:
-    """The policy, with the prices that keep it within the limits at every step."""
-    wanted, each = _PEOPLE * plan.crowd, goal.horizon * cost(draws.model, policy.replays, 1)
-    if (people := min(wanted, max(plan.work / each, _FEWEST))) < wanted:
+    """The policy, with the multipliers that keep it within the limits at every step."""
+    wanted = CAPACITY_PEOPLE * plan.crowd
+    affordable = plan.work / (goal.horizon * cost(draws.model, policy.replays, 1))
+    people = min(wanted, max(affordable, MIN_CAPACITY_PEOPLE))
+    if people < wanted:
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
-    draws, rng = draws.take(slice(_DRAWS)), stream(plan.seed, Stream.CAPACITY)
+    draws = draws.take(slice(CAPACITY_DRAWS))
     crowd = people_like(data, draws, int(people / len(draws)), plan, mirrored=False)
+    asked = WithBlanks(policy, crowd)
+    weights = crowd.weights  # (draw, person), and 0 once a person's process has ended.
+    multipliers = []
+    softness = []
+    counts: list[np.ndarray] = []
+    memory = None
+
+    class DualSolver(Decide):
+        """Decides as the policy would, once it has set this step's multipliers."""
+
+        def probabilities(self, worlds: Worlds) -> np.ndarray:
+            nonlocal memory
+            scores, sample, memory = policy.scores(asked.visit(worlds, others=False), memory)
+            # What a dilution gives to the constant policy is fixed. The rest is shared out.
+            fixed = np.zeros(scores.shape)
+            if policy.dilution:
+                fixed = policy.dilution.probabilities(np.isfinite(scores))
+            free = 1 - fixed.sum(0)
+            decides = data.schema.decides_at(worlds.step)
+            if not decides:  # The action stands, so there is nothing to limit.
+                softness.append(1.0)
+                multipliers.append(0 * limits)
+            elif np.count_nonzero(weights) >= MIN_MULTIPLIER_PEOPLE or not np.any(counts):
+                unit = 1.0 if isinstance(policy, Smooth) else _temperature(scores)
+                rows = weights.ravel() * (
+                    np.ones_like(free) if sample.weights is None else sample.weights
+                )
+                rows /= rows.sum()
+                left = np.where(limits < 1, limits - (fixed * rows).sum((1, 2)), 1)
+                flat = (scores - scores.max(0)).reshape(len(scores), -1) / unit
+                softness.append(unit)
+                multipliers.append(unit * _multipliers(flat, np.ravel(rows * free), left))
+            net = (scores - multipliers[-1][:, None, None]) / softness[-1]
+            probabilities = sample.average(fixed + free * special.softmax(net, 0))
+            counts.append(probabilities @ weights.ravel() * decides)
+            return probabilities.T.reshape(*weights.shape, -1)
+
+    rng = stream(plan.seed, Stream.CAPACITY)
     worlds = crowd.population.worlds(draws, others=False)
-    market = _DualSolver(rng, policy, limits, WithBlanks(policy, crowd), crowd.weights)
-    for _ in run(worlds, [market, FreshNoise(rng)], goal.horizon):
-        market.weights[worlds.real(data.schema.terminal) > 0] = 0
-    counts = np.array(market.counts)
-    priced = counts[: len(market.prices)]
-    shares = priced / priced.sum(1, keepdims=True).clip(min=1e-300)
-    for step, k in zip(*np.nonzero(shares > limits + _SLACK), strict=True):
-        raise CausalRLError(
-            f"The capacity for {data.schema.actions[k]!r} cannot be met: at step {step}, "
-            f"{shares[step, k]:.0%} of people have no other action with room that is allowed and "
-            "that the guard lets through. Raise the capacity, or pass guard=False."
-        )
-    overall = (counts.sum(0) / counts.sum()).tolist()
-    capacity_constraint = CapacityConstraint(
-        limits.tolist(), np.array(market.prices), market.softness, overall
+    for _ in run(worlds, [DualSolver(rng), FreshNoise(rng)], goal.horizon):
+        weights[worlds.real(data.schema.terminal) > 0] = 0
+    for step, count in enumerate(counts[: len(multipliers)]):
+        shares = count / max(count.sum(), 1e-300)
+        for action in np.flatnonzero(shares > limits + CAPACITY_SLACK):
+            raise CausalRLError(
+                f"The capacity for {data.schema.actions[action]!r} cannot be met: at step {step}, "
+                f"{shares[action]:.0%} of people have no other action with room that is allowed "
+                "and that the guard lets through. Raise the capacity, or pass guard=False."
+            )
+    shares = np.sum(counts, 0) / np.sum(counts)
+    constraint = CapacityConstraint(
+        limits.tolist(), np.array(multipliers), softness, shares.tolist()
     )
-    return replace(policy, capacity_constraint=capacity_constraint)
+    return replace(policy, capacity_constraint=constraint)

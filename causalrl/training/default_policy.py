@@ -3,90 +3,96 @@ baseline's. Of those whose values cannot be told apart, it is the fairest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-
 import numpy as np
 
 from causalrl.errors import warn
-from causalrl.model.model import Draws
 from causalrl.qlearning.greedy import Greedy
-from causalrl.training.candidates import PolicySearch, spread_over
+from causalrl.training.search.actor_critic import ActorCritic
+from causalrl.training.trainer import PolicySearch, certifying, spread_over
 from causalrl.training.validation import RANKING_DRAWS, Candidate, Validation, best_within
 
-LIMIT = 0.10
-_RESOLUTION = 0.002  # Simulation cannot rank two policies whose unfairness is closer than this.
-_CLEAR = 0.8  # The probability of a gain from which two values are told apart.
-_SHARES_OF_LIMIT = 0.95, 0.85, 0.7, 0.4  # The levels at which the search stops on its way down.
-_AIM, _TRIES = 0.98, 3  # A dilution aims just short of the limit, and is then measured.
+DEFAULT_UNFAIRNESS_LIMIT = 0.10  #: check
+"""The posterior mean of its own unfairness that the default policy may have."""
 
+UNFAIRNESS_RESOLUTION = 0.002  #: check
+"""Simulation cannot rank two candidate policies whose unfairness is closer than this."""
 
-def _load(unaware: Candidate, candidate: Candidate, kind: str) -> float:
-    """The posterior mean and twice its Monte Carlo error, as a share of the nearer limit."""
-    (own,), (baseline,) = getattr(candidate, kind), getattr(unaware, kind)
-    return max(
-        (own.mean + 2 * own.mc_error) / LIMIT,
-        (own.mean + 2 * (own - baseline).mc_error) / (baseline.mean + _RESOLUTION),
-    )
+CLEAR_GAIN_PROBABILITY = 0.8  #: check
+"""The posterior probability of a gain from which two candidate policies' values are told apart."""
 
+DILUTION_TRIES = 3  #: work
+"""How often the default policy is diluted and measured again, to bring it within its limit."""
 
-def _qualifies(candidate: Candidate, unaware: Candidate) -> bool:
-    return all(_load(unaware, candidate, kind) <= 1 for kind in ("on_record", "in_use"))
+_SHARES_OF_LIMIT = 0.95, 0.85, 0.7, 0.4
+"""The levels at which the search stops on its way down."""
+
+_AIM = 0.98
+"""A dilution aims just short of the limit."""
 
 
 def _clearly_beats(one: Candidate, other: Candidate) -> bool:
-    return bool(np.mean((one.value - other.value).draws > 0) >= _CLEAR)
+    return ((one.value - other.value).draws > 0).mean() >= CLEAR_GAIN_PROBABILITY
 
 
-def _most_valuable(
-    candidates: Sequence[Candidate], constant: Candidate, unaware: Candidate
-) -> list[Candidate]:
-    """The best of their dilutions, if one qualifies."""
-    validation = constant.validation
-    for _ in range(_TRIES):
-        best, kept = best_within(candidates, constant, partial(_load, unaware), _AIM)
-        if kept == 1:
-            break
-        candidates = validation.hear([validation.workshop.diluted(best.policy, kept)])
-        if _qualifies(candidates[0], unaware):
-            return candidates
-    return []
+def _unfairness(candidate: Candidate) -> float:
+    return candidate.logged[0].mean
 
 
-def _fairest_of_the_best(candidates: Sequence[Candidate], unaware: Candidate) -> Candidate | None:
-    def unfairness(candidate: Candidate) -> float:
-        return candidate.on_record[0].mean
+def default_policy(search: PolicySearch) -> Greedy:
+    """The plain policy, a baseline or a constant if one will do, and otherwise a searched one."""
+    # The search's own draws would flatter its candidates a little, but of few, a mean needs all.
+    draws = certifying(search.fit) if len(search.fit.audited) > 100 else search.fit.audited
+    models = [(spread_over(draws, RANKING_DRAWS), search.data)]
+    measure = Validation(models, search, search.plan, excusing=True).measure
+    plain, constant, unaware = measure(search.plain, search.constant(guarded=True), search.unaware)
 
-    hopeful = [x for x in candidates if _load(unaware, x, "on_record") <= 1]
-    ranked = sorted(hopeful, key=lambda x: -x.value.mean)
-    if (best := next((x for x in ranked if _qualifies(x, unaware)), None)) is None:
+    def load(candidate: Candidate, kind: str) -> float:
+        """The posterior mean and twice its Monte Carlo error, as a share of the nearer limit."""
+        (own,) = getattr(candidate, kind)
+        (baseline,) = getattr(unaware, kind)
+        return max(
+            (own.mean + 2 * own.mc_error) / DEFAULT_UNFAIRNESS_LIMIT,
+            (own.mean + 2 * (own - baseline).mc_error) / (baseline.mean + UNFAIRNESS_RESOLUTION),
+        )
+
+    def qualifies(candidate: Candidate) -> bool:
+        return load(candidate, "logged") <= 1 and load(candidate, "deployed") <= 1
+
+    def fairest_of_the_best(candidates: list[Candidate]) -> Candidate | None:
+        """Deployed unfairness is costly, so is measured in order, and only as far as need be."""
+        hopeful = [x for x in candidates if load(x, "logged") <= 1]
+        ranked = sorted(hopeful, key=lambda x: -x.value.mean)
+        for best in filter(qualifies, ranked):
+            fairer = _unfairness(best) - UNFAIRNESS_RESOLUTION
+            tied = [x for x in ranked if _unfairness(x) < fairer and not _clearly_beats(best, x)]
+            return next(filter(qualifies, sorted(tied, key=_unfairness)), best)
         return None
-    fairer = (x for x in ranked if unfairness(x) < unfairness(best) - _RESOLUTION)
-    tied = sorted((x for x in fairer if not _clearly_beats(best, x)), key=unfairness)
-    return next((x for x in tied if _qualifies(x, unaware)), best)
 
-
-def default_policy(workshop: PolicySearch, draws: Draws) -> Greedy:
-    """The `draws` judge the candidates. The workshop's own would flatter them a little."""
-    models = [(spread_over(draws, RANKING_DRAWS), workshop.data)]
-    validation = Validation(models, workshop, workshop.plan, excusing=True)
-    simple = workshop.plain, workshop.constant(guarded=True), workshop.unaware
-    plain, constant, unaware = validation.hear(simple)
     # The baseline stands in for the plain policy where too little of the group's effect shows.
-    rivals = [plain if _qualifies(plain, unaware) else unaware, constant]
-    chosen = _fairest_of_the_best(rivals, unaware)
+    rivals = [plain if qualifies(plain) else unaware, constant]
+    chosen = fairest_of_the_best(rivals)
     # Sampled worlds blur a Q function, so it may have missed a gain that is there.
-    doubtful = not workshop.exact and not _clearly_beats(plain, constant)
-    if not chosen or doubtful or _clearly_beats(plain, chosen) or _clearly_beats(constant, plain):
-        limits = np.clip([unaware.on_record[0].mean, unaware.in_use[0].mean], _RESOLUTION, LIMIT)
-        path = validation.hear(workshop.path([x * limits for x in _SHARES_OF_LIMIT], excusing=True))
-        mixed = _most_valuable([plain, *path], constant, unaware)
-        chosen = _fairest_of_the_best([*rivals, *path, *mixed], unaware)
+    blurred = not search.exact and not _clearly_beats(plain, constant)
+    if not chosen or blurred or _clearly_beats(plain, chosen) or _clearly_beats(constant, plain):
+        baseline = _unfairness(unaware), unaware.deployed[0].mean
+        limits = np.clip(baseline, UNFAIRNESS_RESOLUTION, DEFAULT_UNFAIRNESS_LIMIT)
+        path = measure(*ActorCritic(search, excusing=True).path(np.outer(_SHARES_OF_LIMIT, limits)))
+        rivals += path
+        dilutable = [plain, *path]
+        for _ in range(DILUTION_TRIES):
+            best, kept = best_within(dilutable, constant, load, _AIM)
+            if kept == 1:
+                break
+            dilutable = measure(search.diluted(best.policy, kept))
+            if qualifies(*dilutable):
+                rivals += dilutable
+                break
+        chosen = fairest_of_the_best(rivals)
     if chosen:
         return chosen.policy
     warn(
-        f"No policy that keeps to the guard has an unfairness within {LIMIT:g}, so this one "
-        "treats everyone alike, even where the records say nothing of its action. Pass a budget "
-        "to allow more."
+        f"No policy that keeps to the guard has an unfairness within {DEFAULT_UNFAIRNESS_LIMIT:g}, "
+        "so this one treats everyone alike, even where the records say nothing of its action. Pass "
+        "a budget to allow more."
     )
-    return workshop.constant(guarded=False)
+    return search.constant(guarded=False)

@@ -1,42 +1,52 @@
-"""Choosing the tree that imitates a policy. That of a fair policy is as fair as the policy is.
+"""Choosing the tree that imitates a policy. A fair policy's tree is as fair as the policy is.
 
 Trees on the recorded states compete with trees on the states in each large group's world, and on
 their mean. A tree makes sharp cuts where a policy may be smooth, so its unfairness is measured in
-the model that the policy froze. Any excess is taken out by drawing each leaf to the mean chances.
+the model that the policy froze. Any excess is taken out by drawing each leaf to the policy's mean
+probabilities.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
-from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import Policy
 from causalrl.policies.tree import Tree
 from causalrl.policies.tree_view import View
 from causalrl.qlearning.greedy import Greedy
-from causalrl.training.tree_growth import grow
+from causalrl.training.tree_growth import TreeGrower
 
-_WORLDS, _LARGE = 3, 0.1  # So many groups at most, each with this share of the people.
-_DECISIONS, _REPEATS, _TRIES = 10_000, 4, 4
-_SLACK = 0.005  # The unfairness that a tree may add, and the agreement that a plainer one may lose.
+MAX_TREE_WORLDS = 3  #: work
+"""The groups in whose worlds a fair policy's tree may read the states."""
+
+TREE_WORLD_SHARE = 0.1  #: work
+"""The share of the people that a group needs, unless it is the largest, for a tree in its world."""
+
+TREE_UNFAIRNESS_DECISIONS = 10_000  #: work
+"""The recorded decisions at which a tree's unfairness is held against its policy's."""
+
+TREE_UNFAIRNESS_REPEATS = 4  #: work
+"""The samples of each person's worlds in which a tree's unfairness is measured."""
+
+TREE_SOFTENING_TRIES = 4  #: work
+"""How often a tree is measured and softened. With allowed actions, unfairness is not linear."""
+
+TREE_SLACK = 0.005  #: check
+"""The unfairness that a tree may add to its policy's, and the agreement that a plainer may lose."""
 
 
-def _unfairness(policy: Policy, fair: FairStates, data: Trajectories) -> float:
-    """Apart from eligibility. The policy's model has no care, so a blank action is the first."""
-    people = np.random.default_rng(0).permutation(len(data))
-    some = data.take(np.sort(people[: max(int(_DECISIONS / data.lengths.mean()), 200)]))
-    taken = some.values[action := str(data.schema.action)]
-    filled = np.where(np.isnan(taken) & some.decisions & some.exists(action), 0.0, taken)
-    some = replace(some, values={**some.values, action: filled})
-    draws = fair.frozen.take(np.zeros(_REPEATS, int))
-    return logged([policy], draws, some, Plan(workers=1, progress=False))[0].own.mean
+def _sample(data: Trajectories) -> Trajectories:
+    """Some people. A policy's model has no behaviour policy, so a blank action is the first."""
+    count = max(int(TREE_UNFAIRNESS_DECISIONS / data.lengths.mean()), 200)
+    data = data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:count]))
+    filled = np.where(np.isnan(data.taken) & data.decided, 0.0, data.taken)
+    return replace(data, values={**data.values, str(data.schema.action): filled})
 
 
 def tree_of(
@@ -46,35 +56,41 @@ def tree_of(
     depth: int,
     columns: Sequence[str] | None = None,
 ) -> Tree:
-    """`probabilities` are the policy's at the recorded decisions: (decision, action)."""
-    fair = policy._fair if isinstance(policy, Greedy | Tree) else None
-    if fair is None or columns is not None:
-        return grow(probabilities, data, depth, View.of(data), columns)
-    assert policy.schema is not None
-    if not np.ptp(probabilities, 0).any():
-        return grow(probabilities, data, depth, View.of(data))
-    order = [data.schema.actions.index(x) for x in policy.schema.actions]
-    data = data.conform(policy.schema)
-    grown = partial(grow, probabilities[:, order], data, depth)
-    limit = _unfairness(policy, fair, data) + _SLACK
+    """The policy's tree, from its `probabilities` at the recorded decisions: (decision, action)."""
+    fair = isinstance(policy, Greedy | Tree) and policy._fair
+    if not fair or columns or not np.ptp(probabilities, 0).any():
+        return TreeGrower(probabilities, data, View.of(data), columns).grow(depth)
+    schema = policy.schema
+    assert schema
+    probabilities = probabilities[:, list(map(data.schema.actions.index, schema.actions))]
+    data = data.conform(schema)
+    people = _sample(data)
+    draws = fair.frozen.take(np.zeros(TREE_UNFAIRNESS_REPEATS, int))
+
+    def unfairness(policy: Policy) -> float:
+        return logged([policy], draws, people, Plan(workers=1, progress=False))[0].own.mean
+
+    limit = unfairness(policy) + TREE_SLACK
 
     def within_limit(view: View) -> Tree:
+        grower = TreeGrower(probabilities, data, view)
+        tree = sharp = grower.grow(depth)
         kept = 1.0
-        for _ in range(_TRIES):  # With allowed actions, unfairness is not quite linear in it.
-            if (unfairness := _unfairness(tree := grown(view, kept=kept), fair, data)) <= limit:
+        for _ in range(TREE_SOFTENING_TRIES):
+            measured = unfairness(tree)
+            if measured <= limit:
                 return tree
-            kept *= 0.99 * limit / unfairness
-        return grown(view, kept=0.0)
+            kept *= 0.99 * limit / measured
+            tree = grower.softened(sharp, kept)
+        return grower.softened(sharp, 0)
 
     sizes = data.group_sizes
-    largest = np.argsort(-sizes, kind="stable")[:_WORLDS].tolist()
-    worlds: list[int | None] = [
-        k for k in largest if k == largest[0] or sizes[k] >= _LARGE * sizes.sum()
-    ]
+    largest, *others = np.argsort(-sizes, kind="stable")[:MAX_TREE_WORLDS].tolist()
+    worlds = [largest, *(k for k in others if sizes[k] >= TREE_WORLD_SHARE * sizes.sum())]
     moved = fair.frozen.model.affected & {*data.schema.states, *data.schema.covariates}
     if not any(data.schema.columns[name].levels for name in moved):  # Labels have no mean.
         worlds.append(None)
     views = View.of(data), *(View.of(data, fair, world) for world in worlds)
-    trees = [within_limit(view) for view in views]
+    trees = list(map(within_limit, views))
     best = max(tree.agreement for tree in trees)
-    return next(tree for tree in trees if tree.agreement >= best - _SLACK)
+    return next(tree for tree in trees if tree.agreement >= best - TREE_SLACK)

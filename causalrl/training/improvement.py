@@ -1,8 +1,7 @@
-"""Holding a confident policy against the logged care, in the causal model."""
+"""Holding a confident policy against the behaviour policy, in the causal model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -11,64 +10,61 @@ import numpy as np
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.errors import warn
 from causalrl.evaluation.constant_policies import OFTEN, unfamiliar
-from causalrl.evaluation.deployed import values
-from causalrl.evaluation.estimate import Estimate
 from causalrl.inference.latent.imputation import complete
 from causalrl.policies.behaviour import LoggedCare
-from causalrl.policies.protocol import Policy
 from causalrl.policies.visit import along_records
 from causalrl.qlearning.confident import Confident, Improvement
-from causalrl.training.candidates import PolicySearch
+from causalrl.training.budget import Budget, within_budget
+from causalrl.training.trainer import PolicySearch
 
 _CAUTIONS = 0.0, 0.5, 1.0, 2.0, 4.0
+"""The posterior SDs by which the bar for a departure is raised, in the order that is tried."""
 
 
-def _departures(policy: Confident, workshop: PolicySearch) -> float:
-    data, total = workshop.data, 0.0
-    for step, people, found, _ in along_records(policy.departures, data):
-        total += found[:, -1] @ (data.attended[:, step] * data.mass)[people]
-    return float(total / (data.mass @ data.attended).sum())
-
-
-def _value(policy: Policy, workshop: PolicySearch) -> Estimate:
-    assert workshop.trainer.fit is not None
-    draws = workshop.trainer.fit.audited
-    return values([policy], draws, workshop.data, workshop.goal, workshop.plan)[0][0]
-
-
-def confident_policies(workshop: PolicySearch, confidence: float) -> Sequence[Confident]:
-    """The care, averaged over worlds, and the boldest policy that is sure enough to beat it.
+def confident_policy(search: PolicySearch, confidence: float, budget: Budget | None) -> Confident:
+    """The boldest policy that is sure enough to beat the behaviour policy, averaged over worlds.
 
     A Q function answers for single decisions, and its errors can line up. So the bar is raised
     until the causal model is as sure of the policy as a whole. Where the records hold little, both
     are surer than they should be, so a policy that leads there needs up to one SD more.
     """
-    trainer, data = workshop.trainer, workshop.data
-    care = Confident(data.schema, (trainer.critic(confidence=confidence),), reach=0.0)
-    rng = stream(trainer.seed, Stream.IMPROVEMENT)
-    records, draws = complete(workshop.draws.take(slice(1)), data, rng), workshop.draws
-    usual, forced = cache(lambda: _value(care, workshop)), _departures(care, workshop)
+    data = search.data
+    weights = data.attended * data.mass[:, None]
+    value = cache(lambda policy: search.value(policy, search.fit.audited))
 
-    def strays(policy: Confident) -> bool:
-        return unfamiliar(policy, draws, records, workshop.goal, rng)[0] >= OFTEN / 2
+    @cache
+    def departures(policy: Confident) -> float:
+        """The share of the recorded decisions that it takes from the behaviour policy."""
+        steps = along_records(policy.departures, data)
+        total = sum(table[:, -1] @ weights[people, step] for step, people, table, _ in steps)
+        return float(total / weights.sum())
 
-    def gains(policy: Confident) -> bool:
-        return bool(np.mean((_value(policy, workshop) - usual()).draws > 0) >= confidence)
-
-    for policy in (replace(care, caution=x, reach=1.0) for x in _CAUTIONS):
-        if _departures(policy, workshop) <= forced:
+    behaviour = Confident(data.schema, (search.q_model(None, confidence),), reach=0.0)
+    rng = stream(search.seed, Stream.IMPROVEMENT)
+    records = complete(search.draws.take(slice(1)), data, rng)
+    candidates = [behaviour]
+    for caution in _CAUTIONS:
+        policy = replace(behaviour, caution=caution, reach=1.0)
+        if departures(policy) <= departures(behaviour):  # The support constraint forces those.
             break
-        if (policy.caution >= 1 or not strays(policy)) and gains(policy):
-            return [replace(policy, reach=0.0), policy]
-    return [care]
+        if (
+            caution < 1
+            and unfamiliar(policy, search.draws, records, search.goal, rng)[0] >= OFTEN / 2
+        ):
+            continue
+        if np.mean((value(policy) - value(behaviour)).draws > 0) >= confidence:
+            candidates = [replace(policy, reach=0.0), policy]
+            break
 
-
-def with_improvement(policy: Confident, confidence: float, workshop: PolicySearch) -> Confident:
-    gain = _value(policy, workshop) - _value(LoggedCare(), workshop)
-    found = Improvement(confidence, float(np.mean(gain.draws > 0)), _departures(policy, workshop))
+    chosen = within_budget(candidates, budget, search) if budget else candidates[-1]
+    assert isinstance(chosen, Confident)
+    if len(candidates) > 1 and not chosen.reach:
+        warn("No departure from the logged care fits the budget. Raise it, or get more data.")
+    gain = value(chosen) - value(LoggedCare())
     if np.mean(gain.draws < 0) >= max(confidence, 0.95):
         warn(
             f"The confident policy is probably worse than the logged care: it gains {gain!r}. The "
             "care that it keeps to is averaged over worlds, and held to the guard."
         )
-    return replace(policy, improvement=found)
+    improvement = Improvement(confidence, float(np.mean(gain.draws > 0)), departures(chosen))
+    return replace(chosen, improvement=improvement)

@@ -6,21 +6,20 @@ the policy is learnt again, as π_j, and the model is fitted again, as θ_j. The
 
     [V(π_1, θ_1) - V(π_1, θ_2) + V(π_2, θ_2) - V(π_2, θ_1)] / 2
 
-is what a policy is worth to the model of its own people, less what it is worth to that of the
-others: its optimism (Efron 1983). That is 0 if both halves give the same policy. It is averaged
-over a few splits. Half as many people have more luck, but the halves keep the fit's choice of
-terms, and so miss the luck in that. Where no action matters, the two about cancel.
+is a policy's value in the model of its own people, less its value in that of the others: its
+optimism (Efron 1983). That is 0 if both halves give the same policy. It is averaged over a few
+splits. Half as many people have more luck, but the halves keep the fit's choice of terms, and so
+miss the luck in that. Where no action matters, the two about cancel.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 
 import numpy as np
+import pandas as pd
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
@@ -35,92 +34,86 @@ from causalrl.inference.refits import perturbed
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.preprocessor import Sample
 from causalrl.policies.protocol import Policy, answers, self_contained
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.tree import Tree
 from causalrl.policies.tree_view import View
 from causalrl.policies.visit import Memory, Visit, along_records
-from causalrl.qlearning.confident import Confident
 from causalrl.qlearning.fqi import Training
 from causalrl.qlearning.greedy import Greedy, QModel
 from causalrl.qlearning.smooth import Smooth
 from causalrl.training.trainer import Trainer
-from causalrl.training.tree_growth import grow
+from causalrl.training.tree_growth import TreeGrower
 
-_SPLITS, _REPEATS, _MOST_DECISIONS = 4, 6, 20_000
-_OWN_DOUBT = 0.5
+OPTIMISM_SPLITS = 4  #: work
+"""The splits of the people into halves, over which a policy's optimism is averaged."""
+
+OPTIMISM_REPEATS = 6  #: work
+"""The simulated cohorts for each half's model, when a policy's optimism is measured."""
+
+MAX_OPTIMISM_DECISIONS = 20_000  #: work
+"""The recorded decisions from which a policy is learnt again, to measure its optimism."""
+
+OPTIMISM_RELATIVE_SD = 0.5  #: prior
 """The SD of the true optimism about its estimate, as a share of it. One sample cannot show that.
 At this size, the lower end for the best of several equal actions is too high in about 5%."""
+
+_EVERYONE = -1
+"""What stands beside the groups' numbers for the whole population."""
 
 
 @dataclass(frozen=True)
 class Optimism:
-    """Each split's estimate of it, for everyone and by group."""
+    """Estimates of a policy's optimism."""
 
-    overall: np.ndarray
-    by_group: dict[int, np.ndarray]
+    splits: pd.DataFrame
+    """A row for each split, with a column for everyone, and perhaps one for each group."""
     halves: CrossFit
 
     @property
     def mean(self) -> float:
-        return max(float(self.overall.mean()), 0.0)
+        return max(float(self.splits[_EVERYONE].mean()), 0.0)
 
     def beyond_best_constant(self, goal: ValueDefinition) -> Optimism:
-        """That of the gain over the best single action, which has luck of its own."""
-        return Optimism(self.overall - self.halves.of_best_constant(goal), {}, self.halves)
+        """The optimism of the gain over the best single action, which has luck of its own."""
+        return Optimism(self.splits[[_EVERYONE]] - self.halves.of_best_constant(goal), self.halves)
 
-    def removed(self, value: Estimate, seed: int, group: int | None = None) -> Estimate:
+    def removed(self, value: Estimate, seed: int, group: int = _EVERYONE) -> Estimate:
         """The value less the optimism, and with the doubt about that."""
-        splits = self.overall if group is None else self.by_group.get(group, self.overall)
+        splits = self.splits.get(group, self.splits[_EVERYONE])
         size = max(splits.mean(), 0)
-        error = np.hypot(splits.std(ddof=1) / np.sqrt(len(splits)), _OWN_DOUBT * size)
+        error = np.hypot(splits.sem(), OPTIMISM_RELATIVE_SD * size)
         noise = stream(seed, Stream.OPTIMISM_NOISE).standard_normal(len(value.draws))
         return replace(value, draws=value.draws - size + error * (noise - noise.mean()))
 
 
-def _relearnt_critic(critic: QModel, trainer: Trainer, confidence: float | None) -> QModel:
-    """A critic that reads what this one does, and looks as far, from the trainer's people."""
-    ended = critic.convergence
-    training = replace(
-        trainer.training,
-        horizon=ended.horizon,
-        iterations=None if ended.horizon else max(ended.iterations, 1),
-        guard=critic.guard is not None,
-        simulate=bool(ended.simulated),
-    )
-    encoder = None if isinstance(critic.encoder, FairStates) else critic.encoder
-    return replace(trainer, training=training).critic(encoder, confidence)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Tilted(Smooth):
     """A smooth policy as other people would have taught it, to first order. A search takes too long
     to repeat, so its logits move with the Q function, by as much as they vary with it."""
 
-    relearnt: QModel | None = None
-    slope: float = 0.0
+    relearnt: QModel
+    slope: float
 
-    def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
-        assert self.relearnt is not None
+    def scores(self, visit: Visit, memory: Memory) -> tuple:
         logits, sample, after = super().scores(visit, memory)
-        own = self._own(memory, 0)
-        new, old = (x.values(visit, own)[0] for x in (self.relearnt, self.q_models[0]))
+        memory = self._own(memory, 0)
+        new, old = (x.values(visit, memory)[0] for x in (self.relearnt, self.q_models[0]))
         return logits + self.slope * (new - old), sample, after
 
 
 def _slope(policy: Smooth, data: Trajectories) -> float:
     """How far the logits vary between decisions, for each unit by which the advantages do."""
 
-    def both(visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        assert policy.network is not None
+    def logits_and_q(visit: Visit, memory: Memory) -> tuple[list, Memory]:
+        assert policy.network
         inputs, _, after = policy.inputs(visit, memory)
-        values = policy.q_models[0].values(visit, policy._own(memory, 0))[0][:, 0]
-        return np.stack([policy.network(inputs), values]), after
+        q_values = policy.q_models[0].values(visit, policy._own(memory, 0))[0]
+        return [policy.network(inputs), q_values[:, 0]], after
 
-    table = np.concatenate([found for _, _, found, _ in along_records(both, data)], -1)
+    table = np.dstack([pair for _, _, pair, _ in along_records(logits_and_q, data)])
     logits, advantages = (table - table.mean(1, keepdims=True)).var(-1).sum(1)
-    return float(np.sqrt(logits / advantages)) if advantages > 0 else 0.0
+    return (logits / advantages) ** 0.5 if advantages else 0.0
 
 
 def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
@@ -129,17 +122,29 @@ def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
     if isinstance(policy, Tree):
         horizon = data.horizon if trainer.training.gamma == 1 or data.schema.horizon else None
         training = replace(trainer.training, horizon=horizon, simulate=False)
-        teacher = Greedy(data.schema, (replace(trainer, training=training).critic(),))
+        teacher = Greedy(data.schema, (replace(trainer, training=training).q_model(),))
         view = View.of(data, policy._fair and teacher._fair, policy._view.world)
-        return grow(answers(teacher, data)[data.attended], data, policy._depth, view)
+        return TreeGrower(answers(teacher, data)[data.attended], data, view).grow(policy._depth)
+    improvement = getattr(policy, "improvement", None)
+
+    def again(q_model: QModel) -> QModel:
+        """A Q model that reads what this one does, and looks as far, from the trainer's people."""
+        ended = q_model.convergence
+        training = replace(
+            trainer.training,
+            horizon=ended.horizon,
+            iterations=None if ended.horizon else max(ended.iterations, 1),
+            guard=bool(q_model.guard),
+            simulate=bool(ended.simulated),
+        )
+        encoder = None if isinstance(q_model.encoder, FairStates) else q_model.encoder
+        confidence = improvement and improvement.confidence
+        return replace(trainer, training=training).q_model(encoder, confidence)
+
     if isinstance(policy, Smooth):
-        critic = _relearnt_critic(policy.q_models[0], trainer, None)
         parts = {x.name: getattr(policy, x.name) for x in fields(Smooth)}
-        return _Tilted(**parts, relearnt=critic, slope=_slope(policy, data))
-    sure = policy.improvement if isinstance(policy, Confident) else None
-    confidence = sure.confidence if sure else None
-    q_models = [_relearnt_critic(critic, trainer, confidence) for critic in policy.q_models]
-    return replace(policy, schema=data.schema, q_models=q_models)
+        return _Tilted(**parts, relearnt=again(policy.q_models[0]), slope=_slope(policy, data))
+    return replace(policy, schema=data.schema, q_models=list(map(again, policy.q_models)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,87 +157,80 @@ class CrossFit:
     shared: np.ndarray
     """Those people's positions in them."""
     plan: Plan
+    _constants: dict = field(default_factory=dict)
+    """What `of_best_constant` gave for each definition of value."""
 
     @cached_property
-    def _people(self) -> Trajectories:
-        """All of them, or a sample."""
-        most = max(int(allowance(_MOST_DECISIONS) / self.fitted.lengths.mean()), 300)
+    def _halves(self) -> tuple[Trajectories, list[np.ndarray], Draws]:
+        """The people or a sample of them; each split's two halves, one after the other; and θ for
+        each half.
+
+        Every group is dealt evenly between the halves. A half's people count twice, so that priors
+        shrink its θ as they do the fit.
+        """
+        seed = self.plan.seed
+        most = max(int(allowance(MAX_OPTIMISM_DECISIONS) / self.fitted.lengths.mean()), 300)
         if most < len(self.shared):
             shortcut(f"The policy's optimism was measured on {most:,} of its people.")
-        chosen = stream(self.plan.seed, Stream.OPTIMISM_PEOPLE).permutation(self.shared)[:most]
-        return self.fitted.take(np.sort(chosen))
-
-    @property
-    def _splits(self) -> int:
-        """Like any simulation, they follow the effort."""
-        return max(round(_SPLITS * self.plan.crowd), 2)
-
-    @cached_property
-    def _halves(self) -> list[np.ndarray]:
-        """Each split's two, one after the other. Every group is dealt evenly between them."""
-        rng, world = stream(self.plan.seed, Stream.OPTIMISM_SPLITS), self._people.world
-        orders = (np.lexsort((rng.random(len(world)), world)) for _ in range(self._splits))
-        return [np.sort(order[side::2]) for order in orders for side in (0, 1)]
-
-    @cached_property
-    def _models(self) -> Draws:
-        """θ for each half. Its people count twice, so that priors shrink it as they do the fit."""
-        centre, people = self.fit.centre, self._people
-        completed = complete(centre, people, stream(self.plan.seed, Stream.OPTIMISM_IMPUTATION))
+        chosen = stream(seed, Stream.OPTIMISM_PEOPLE).permutation(self.shared)[:most]
+        people = self.fitted.take(np.sort(chosen))
+        splits = max(round(OPTIMISM_SPLITS * self.plan.crowd), 2)
+        halves = []
+        for keys in stream(seed, Stream.OPTIMISM_SPLITS).random((splits, len(people))):
+            order = np.lexsort((keys, people.world))
+            halves += [np.sort(order[::2]), np.sort(order[1::2])]
+        mean = self.fit.centre
+        completed = complete(mean, people, stream(seed, Stream.OPTIMISM_IMPUTATION))
         filled = {node: completed.values[node] for node in completed.gapped}
-        records = Records.of(centre.model, people, filled)
-        return perturbed(centre, [records.take(half.repeat(2)) for half in self._halves])
+        records = Records.of(mean.model, people, filled)
+        return people, halves, perturbed(mean, [records.take(half.repeat(2)) for half in halves])
 
-    def _trainer(self, half: int, gamma: float) -> Trainer:
-        data = self._people.take(self._halves[half])
-        fit = replace(self.fit, draws=self._models.take(np.array([half])), fitted_to=data.digest)
-        training = Training(gamma, progress=False, effort=self.plan.effort)
-        return Trainer(data, fit, training, self.plan.seed, rough=True)
-
-    def _values(
-        self, policies: Sequence[Policy], goal: ValueDefinition, split: int
-    ) -> dict[int | None, np.ndarray]:
-        """(policy, model of the split's half): by group and, under None, for everyone."""
-        models = self._models.take((np.arange(2) + 2 * split).repeat(_REPEATS))
+    def _split(self, policy: Greedy | Tree | None, goal: ValueDefinition, split: int) -> pd.Series:
+        """One split's optimism, by group: of the policy or, for None, of the best single action."""
+        people, halves, models = self._halves
+        pair = 2 * split, 2 * split + 1
         plan = replace(self.plan, seed=self.plan.seed + split, workers=1, progress=False)
-        found = values(policies, models, self._people, goal, plan)
-        each = [{None: value, **groups} for value, groups in found]
-        return {
-            key: np.array([own[key].draws.reshape(2, -1).mean(1) for own in each])
-            for key in each[0]
-        }
+        training = Training(goal.gamma, progress=False, effort=plan.effort)
 
-    def _of(self, tables: np.ndarray) -> np.ndarray:
-        """Each split's optimism, from values that are (split, half's policy, half's model)."""
-        leads = tables[:, 0] - tables[:, 1]  # Both policies met the same noise.
-        # Luck falls as the root of the people, and bears on the model by their share of it.
-        scale = np.sqrt(len(self._people) * len(self.shared)) / len(self.fitted)
-        return scale * (leads[:, 0] - leads[:, 1]) / 2
+        def trainer(half: int) -> Trainer:
+            data = people.take(halves[half])
+            fit = replace(self.fit, draws=models.take(np.array([half])), fitted_to=data.digest)
+            return Trainer(data, fit, training, self.plan.seed, rough=True)
 
-    def _split(
-        self, policy: Greedy | Tree, goal: ValueDefinition, split: int
-    ) -> dict[int | None, np.ndarray]:
         # What the policy's own training had to say has been said.
-        with holding_warnings(), ledger(self.plan.effort):
-            trainers = (self._trainer(2 * split + side, goal.gamma) for side in (0, 1))
-            return self._values([_relearnt(policy, x) for x in trainers], goal, split)
+        with holding_warnings(), ledger(plan.effort):
+            if policy:
+                policies = [_relearnt(policy, trainer(half)) for half in pair]
+            else:
+                schema = people.schema
+                policies = [ConstantPolicy(schema, row) for row in np.eye(len(schema.actions))]
+            results = values(
+                policies, models.take(np.repeat(pair, OPTIMISM_REPEATS)), people, goal, plan
+            )
+        estimates = [{_EVERYONE: value, **groups} for value, groups in results]
+        # (policy, group, half's model)
+        table = np.array([[x.draws.reshape(2, -1).mean(1) for x in y.values()] for y in estimates])
+        first, second = table if policy else table[table[:, 0].argmax(0)]
+        leads = first - second  # Both policies met the same noise.
+        # Luck falls as the root of the people, and bears on the model by their share of it.
+        scale = np.sqrt(len(people) * len(self.shared)) / len(self.fitted)
+        return pd.Series(scale * (leads[:, 0] - leads[:, 1]) / 2, list(estimates[0]))
+
+    def _splits(self, policy: Greedy | Tree | None, goal: ValueDefinition) -> pd.DataFrame:
+        _, halves, models = self._halves
+        tasks = [partial(self._split, policy, goal, split) for split in range(len(halves) // 2)]
+        threads = policy is not None and models.model.compiled and self_contained(policy)
+        return pd.DataFrame(side_by_side(tasks, threads=threads))
+
+    def of_best_constant(self, goal: ValueDefinition) -> pd.DataFrame:
+        """Each split's optimism for the best single action, which is chosen by the model too."""
+        if goal not in self._constants:
+            self._constants[goal] = self._splits(None, goal)[[_EVERYONE]]
+        return self._constants[goal]
 
     def optimism(self, policy: Greedy | Tree, goal: ValueDefinition) -> Optimism:
-        if isinstance(policy, Greedy) and not any(policy.weights):
-            return Optimism(self.of_best_constant(goal), {}, self)
-        ours = self._models.model.compiled and self_contained(policy)
-        tasks = [partial(self._split, policy, goal, split) for split in range(self._splits)]
-        found = side_by_side(tasks, threads=ours)
-        by_key = {key: self._of(np.array([one[key] for one in found])) for key in found[0]}
-        groups = {key: x for key, x in by_key.items() if key is not None}
-        return Optimism(by_key[None], groups, self)
-
-    def of_best_constant(self, goal: ValueDefinition) -> np.ndarray:
-        """Each split's optimism for the best single action, which is chosen by the model too."""
-        schema = self.fitted.schema
-        constants = [
-            ConstantPolicy(schema, probabilities) for probabilities in np.eye(len(schema.actions))
-        ]
-        with one_thread(), ledger(self.plan.effort):
-            tables = [self._values(constants, goal, k)[None] for k in range(self._splits)]
-        return self._of(np.array([table[table.argmax(0)] for table in tables]))
+        """The optimism of a policy that was learnt from these people."""
+        constant = isinstance(policy, Greedy) and not any(policy.weights)
+        return Optimism(
+            self.of_best_constant(goal) if constant else self._splits(policy, goal), self
+        )

@@ -1,9 +1,13 @@
-"""From records and a model to critics: the part of training that all kinds of policy share."""
+"""From records and a model to Q models, and from those to candidate policies.
+
+A `Trainer` is the part of training that all kinds of policy share. A `PolicySearch` adds what it
+takes to make the policies that compete to be the default, for a budget, or for a frontier.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,54 +16,71 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance
 from causalrl.data import Trajectories
 from causalrl.engine.simulation import simulate
+from causalrl.errors import DataError, ModelError
+from causalrl.evaluation.constant_policies import ranked_actions
 from causalrl.evaluation.deployed import ValueDefinition, values
+from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import propensities
 from causalrl.inference.fit import Fit
 from causalrl.model.model import Draws
-from causalrl.policies.fair_states import FairStates
-from causalrl.policies.preprocessor import Encoder
-from causalrl.policies.protocol import actions_of
+from causalrl.policies.fair_states import FairStates, particles_for
+from causalrl.policies.preprocessor import Encoder, ObservedStates
+from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
-from causalrl.qlearning.fqi import Training, train, transitions_for
+from causalrl.qlearning.fqi import Bellman, Training, fitted_q_iteration
 from causalrl.qlearning.greedy import Greedy, QModel
 from causalrl.qlearning.positivity import find_violations
-from causalrl.qlearning.safe import with_doubt
-from causalrl.qlearning.support import Care, SupportConstraint
-from causalrl.qlearning.transitions import Transitions
+from causalrl.qlearning.safe import safe_iteration
+from causalrl.qlearning.support import support_constraint
+from causalrl.qlearning.transitions import (
+    Transitions,
+    copies_for,
+    fair_histories,
+    recorded_transitions,
+)
+from causalrl.training.capacity import within_capacity
 
-_ROUGH, _DRAWN, _DRAWS = 10_000, 100_000, 50  # Simulated decisions, and the draws that share them.
-_REPEATS = 8
-_FADED = 0.02  # A step that is discounted to less than this cannot change the order of policies.
-_PLENTY = 100  # Recorded decisions for each pair of actions and each feature.
+SIMULATED_DECISIONS = 100_000  #: work
+"""The decisions that the posterior simulates for a policy to learn from."""
 
+ROUGH_SIMULATED_DECISIONS = 10_000  #: work
+"""The simulated decisions for a policy that is learnt again only to measure its optimism."""
 
-def _cohort(
-    draws: Draws, data: Trajectories, decisions: int, rng: np.random.Generator
-) -> Trajectories:
-    """People like the data's, under random actions, with about so many decisions in all."""
-    draws = draws.take(rng.permutation(len(draws))[:_DRAWS])
-    people = int(np.ceil(decisions / data.horizon / len(draws)))
-    decide = Follow(rng, PolicyRunner([ConstantPolicy.even(data.schema)]))
-    return simulate(draws, decide, people, data.horizon, data, others=False)[0]
+SIMULATING_DRAWS = 50  #: work
+"""The posterior draws that share the simulated decisions from which a policy learns."""
+
+PLENTIFUL_DECISIONS = 100  #: check
+"""With fewer recorded decisions for each pair of actions and each feature, a policy learns from
+simulated ones too."""
+
+LOOKAHEAD_REPEATS = 8  #: work
+"""The simulated cohorts in which Q functions with different lookaheads are compared."""
+
+LOOKAHEAD_DISCOUNT = 0.02  #: work
+"""Lookaheads are compared until the discount is below this, and cannot change their order."""
 
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
+    """Learns Q models from one cohort."""
+
     data: Trajectories
     fit: Fit | None
     """None for policies that are to owe nothing to a model."""
     training: Training
     seed: int
-    rough: bool = False
-    """Whether its critics only stand in for a policy's, and may learn from fewer sampled rows."""
+    rough: bool = field(default=False, kw_only=True)
+    """Whether its Q models only stand in for a policy's, and may learn from fewer sampled rows."""
 
     @cached_property
-    def care(self) -> Care:
+    def support(self) -> tuple:
+        """The positivity violations and the propensities, which all its Q models share."""
         actions_of(self.data.schema)
-        violations = find_violations(self.data) if self.training.guard else ()
-        return Care(propensities(self.data, self.fit), violations)
+        if self.training.guard:
+            return find_violations(self.data), propensities(self.data, self.fit)
+        return (), None
 
     def _simulates(self, fit: Fit, rows: Transitions) -> bool:
         """Whether to learn from the model's transitions too (Sutton 1991).
@@ -69,63 +90,170 @@ class Trainer:
         """
         if self.training.simulate is not None:
             return self.training.simulate
-        graph, pairs = fit.centre.model.graph, math.comb(len(self.data.schema.actions), 2)
+        graph = fit.centre.model.graph
         hidden = any(graph.dag.has_edge(node, graph.reward) for node in graph.latent)
-        scarce = len(rows.now) / rows.copies < _PLENTY * pairs * len(rows.states)
+        pairs = math.comb(len(self.data.schema.actions), 2)
+        scarce = len(rows.now) / rows.copies < PLENTIFUL_DECISIONS * pairs * len(rows.states)
         return hidden or (scarce and self.training.q is None)
 
-    def _best_lookahead(self, q_models: list[QModel], centre: Draws) -> QModel:
-        """Of critics that look ever further ahead, the last that is as good as any, but for noise.
+    def _simulated(self, fit: Fit, rng: np.random.Generator) -> Trajectories:
+        """People like the data's, under random actions."""
+        data = self.data
+        draws = fit.draws.take(rng.permutation(len(fit.draws))[:SIMULATING_DRAWS])
+        decisions = allowance(ROUGH_SIMULATED_DECISIONS if self.rough else SIMULATED_DECISIONS)
+        people = math.ceil(decisions / data.horizon / len(draws))
+        decide = Follow(rng, PolicyRunner([ConstantPolicy.even(data.schema)]))
+        return simulate(draws, decide, people, data.horizon, data, others=False)[0]
+
+    def _best_lookahead(self, fit: Fit, q_models: list[QModel]) -> QModel:
+        """Of Q models that look ever further ahead, the last that is as good as any, but for noise.
 
         Running summaries are only roughly a Markov state, and each iteration magnifies what they
         get wrong. So a short lookahead can be the better one (Jiang et al. 2015).
         """
-        data, gamma = self.data, self.training.gamma
-        counts = (gamma ** data.waits.mean()) ** np.arange(data.horizon)
-        goal, plan = (
-            ValueDefinition(gamma, int((counts >= _FADED).sum())),
-            Plan(self.seed, workers=1, progress=False),
-        )
-        policies = [Greedy(data.schema, (critic,)) for critic in q_models]
-        draws = centre.take(np.zeros(_REPEATS, int))
-        worth = [value for value, _ in values(policies, draws, data, goal, plan)]
-        losses = [max(worth, key=lambda x: x.mean) - value for value in worth]
-        return [x for x, loss in zip(q_models, losses, strict=True) if loss.mean <= loss.mc_error][
-            -1
-        ]
+        data = self.data
+        gamma = self.training.gamma
+        discounts = (gamma ** data.waits.mean()) ** np.arange(data.horizon)
+        goal = ValueDefinition(gamma, int(np.sum(discounts >= LOOKAHEAD_DISCOUNT)))
+        policies = [Greedy(data.schema, (q_model,)) for q_model in q_models]
+        draws = fit.centre.take(np.zeros(LOOKAHEAD_REPEATS, int))
+        plan = Plan(self.seed, workers=1, progress=False)
+        estimates = [value for value, _ in values(policies, draws, data, goal, plan)]
+        best = max(estimates, key=lambda value: value.mean)
+        losses = (best - value for value in estimates)
+        return q_models[max(k for k, loss in enumerate(losses) if loss.mean <= loss.mc_error)]
 
-    def critic(self, encoder: Encoder | None = None, confidence: float | None = None) -> QModel:
-        """By default, on the model's fair states. With a `confidence`, Q has a posterior."""
-        data, fit, training, rng = (
-            self.data,
-            self.fit,
-            self.training,
-            stream(self.seed, Stream.FAIR_STATES),
-        )
-        sure = confidence is not None
-        if encoder is None:
-            assert fit is not None
-            encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=sure)
-        elif fit:  # Beside a model, one on the recorded states only serves as a baseline.
-            training = replace(training, q=None)
-        violations = self.care.violations if training.guard else ()
-        cheap = training.q is None and not sure and not self.rough
-        rows = transitions_for(encoder, data, violations, rng, cheap=cheap)
-        guard = SupportConstraint.of(rows, data, self.care) if training.guard else None
-        simulated = 0
-        if fit and isinstance(encoder, FairStates):
-            if not sure and self._simulates(fit, rows):
-                people = _cohort(fit.draws, data, allowance(_ROUGH if self.rough else _DRAWN), rng)
-                more = transitions_for(encoder, people, violations, rng, copies=1)
-                # Beside so many rows, further samples of the records' worlds would only take time.
-                once = replace(rows.take(np.arange(len(rows.now) // rows.copies)), copies=1)
-                rows, simulated = once.joined(more), len(more.now)
-            encoder = encoder.served
-        *shorter, critic = train(encoder, rows, data, guard, training, rng)
-        if shorter and fit:
-            critic = self._best_lookahead([*shorter, critic], fit.centre)
-        if confidence is not None:
-            return with_doubt(
-                critic, rows, data, training, confidence, stream(self.seed, Stream.Q_POSTERIOR)
+    def q_model(self, encoder: Encoder | None = None, confidence: float | None = None) -> QModel:
+        """A Q model on the encoder's states or, by default, on the model's fair states.
+
+        With a `confidence`, it is that of safe improvement, and Q has a posterior.
+        """
+        data = self.data
+        fit = self.fit
+        training = self.training
+        rng = stream(self.seed, Stream.FAIR_STATES)
+        violations, behaviour = self.support
+        if np.isnan(data.rewards).all():
+            raise DataError(
+                "No decision has a recorded reward. Name the reward's column with reward=."
             )
-        return replace(critic, convergence=replace(critic.convergence, simulated=simulated))
+        if encoder:
+            rows = recorded_transitions(encoder, data, violations)
+            if fit:  # Beside a model, a policy on the recorded states only serves as a baseline.
+                training = replace(training, q=None)
+        else:
+            assert fit
+            if not fit.frozen.model.has_reward:
+                raise ModelError(
+                    f"The reward {data.schema.reward!r} is not in the graph. Add its edges."
+                )
+            encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=bool(confidence))
+            cheap = training.q is None and not (confidence or self.rough)
+            copies = copies_for(encoder, data, cheap)
+            rows = fair_histories(encoder, data, copies, rng, violations).transitions
+        guard = support_constraint(rows, data, violations, behaviour) if training.guard else None
+        if fit and isinstance(encoder, FairStates):
+            if not confidence and self._simulates(fit, rows):
+                people = self._simulated(fit, rng)
+                rows = rows.with_simulated(
+                    fair_histories(encoder, people, 1, rng, violations).transitions
+                )
+            encoder = encoder.served
+        bellman = Bellman(rows, data, guard, training)
+        *shorter, q_model = fitted_q_iteration(encoder, bellman, rng)
+        if fit and shorter:
+            q_model = self._best_lookahead(fit, [*shorter, q_model])
+        if confidence:
+            return safe_iteration(
+                q_model, bellman, confidence, stream(self.seed, Stream.Q_POSTERIOR)
+            )
+        return q_model
+
+
+def choosing(fit: Fit) -> Draws:
+    """The quarter of the draws that make and choose the candidates."""
+    return fit.audited.take(slice(0, None, 4))
+
+
+def certifying(fit: Fit) -> Draws:
+    """The rest of the draws, which judge candidates without having made them."""
+    return fit.audited.take(np.flatnonzero(np.arange(len(fit.audited)) % 4))
+
+
+def spread_over(draws: Draws, usual: int) -> Draws:
+    """So many at the usual effort, evenly spaced among the draws. Too few are repeated."""
+    count = max(min(allowance(usual), len(draws)), usual)
+    return draws.take(np.arange(count) * len(draws) // count)
+
+
+@dataclass(frozen=True, eq=False)
+class PolicySearch(Trainer):
+    """A trainer with a model, which makes candidate policies. Each keeps to the capacity."""
+
+    fit: Fit
+    goal: ValueDefinition
+    limits: np.ndarray | None = None
+    """Each action's capacity."""
+
+    @cached_property
+    def draws(self) -> Draws:
+        return choosing(self.fit)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.seed, self.training.effort, progress=self.training.progress)
+
+    @property
+    def exact(self) -> bool:
+        """Whether a person's states fix those of their other worlds."""
+        return particles_for(self.draws.model) == 1
+
+    def value(self, policy: Policy, draws: Draws) -> Estimate:
+        """The policy's value. All meet the same people and noise, so differences are precise."""
+        return values([policy], draws, self.data, self.goal, self.plan)[0][0]
+
+    def limited(self, policy: Greedy) -> Greedy:
+        """The policy within the capacity, if there is one."""
+        if self.limits is None:
+            return policy
+        return within_capacity(policy, self.limits, self.draws, self.data, self.goal, self.plan)
+
+    def _greedy(self, encoder: ObservedStates | None = None) -> Greedy:
+        return self.limited(Greedy(self.data.schema, (self.q_model(encoder),)))
+
+    @cached_property
+    def plain(self) -> Greedy:
+        """Fitted Q-iteration on the fair states."""
+        return self._greedy()
+
+    @cached_property
+    def unaware(self) -> Greedy:
+        """Fitted Q-iteration on the recorded states."""
+        return self._greedy(ObservedStates.of(self.data, aware=False))
+
+    @cached_property
+    def full(self) -> Greedy:
+        """Fitted Q-iteration on the recorded states and the group."""
+        return self._greedy(ObservedStates.of(self.data, aware=True))
+
+    @cached_property
+    def _ranking(self) -> list[int]:
+        return ranked_actions(self.draws, self.data, self.goal, self.plan)
+
+    def constant(self, *, guarded: bool) -> Greedy:
+        """The best action for everyone who may have it, then the next best, and so on.
+
+        Its Q model has no weight, and is there for the support constraint, if it is `guarded`.
+        """
+        q_model = (
+            self.plain.q_models[0] if guarded else replace(self.unaware.q_models[0], guard=None)
+        )
+        bonus = np.argsort(self._ranking[::-1]).tolist()
+        return self.limited(Greedy(self.data.schema, (q_model,), (0,), bonus))
+
+    def diluted(self, policy: Greedy, kept: float) -> Greedy:
+        """The policy with only this share of each decision left to it."""
+        if kept == 1:
+            return policy
+        limits = np.ones(len(self._ranking)) if self.limits is None else self.limits
+        return self.limited(policy.diluted(kept, self._ranking, limits.tolist()))

@@ -5,13 +5,15 @@ scikit-learn grows a regression tree on the policy's probabilities at the record
 
 A policy may have a cut for each group, yet the group alone says nothing of its decision, so greedy
 growth finds the group too late. So trees that begin with such a split compete with it.
+
+A node is known by its path: the conditions that lead to it.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,131 +23,33 @@ from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.limits import FEWEST
 from causalrl.data.schema import STAGE
-from causalrl.policies.splits import Known, Splits, levels_of, shortest
+from causalrl.policies.splits import Splits, levels_of, shortest
 from causalrl.policies.tree import Leaf, Tree, agreement_of, inside
 from causalrl.policies.tree_view import View
 from causalrl.policies.visit import along_records
 
-_FEWEST, _MOST_ROWS = 10, 50_000  # Decisions in a leaf, and in the search for cuts.
-_LOOKAHEAD, _LEVELS = 2, 3  # So many first splits try so many of a label's commonest levels.
-_SLACK = 0.005  # The share of a node's decisions that rounding its cut may move, either way.
-_PLAINER = 0.05  # Chances must add this much to a leaf's agreement, as one action is plainer.
-_SLIGHT = 0.002  # A split must add this much to the agreement.
+MIN_LEAF_DECISIONS = 10  #: check
+"""The decisions that each leaf of a policy's tree must hold."""
 
-Grow = Callable[[np.ndarray, list[Condition]], list[Leaf]]
-"""From a node's rows and its path to the leaves below it."""
+MAX_TREE_ROWS = 50_000  #: work
+"""The decisions in which the cuts of a policy's tree are searched for."""
 
+TREE_LOOKAHEAD_DEPTH = 2  #: work
+"""The levels of a policy's tree at which splits by group, previous action or step are tried."""
 
-def _plainly(schema: Schema, path: Sequence[Condition]) -> list[Condition]:
-    """The same conditions, less the bounds that others imply, and with labels in one list."""
-    found: list[Condition] = []
-    for name in dict.fromkeys(variables_of(part).pop() for part in path):
-        own = [part for part in path if variables_of(part) == {name}]
-        if not (count := len(levels_of(schema, name))):
-            for sign, tightest in ((">=", max), ("<", min)):
-                bounds = [part[2] for part in own if part[0] == sign]
-                found += [(sign, name, tightest(bounds))] if bounds else []
-            found += [part for part in own if part[0] in ("in", "not")]
-            continue
-        codes = np.arange(-1.0 * (name == schema.last_action), count)  # At first there is none.
-        within = holds(("and", *own), {name: codes})
-        # No action has no label, so it must be on the side that is left unsaid.
-        listed = not within[0] if codes[0] < 0 else within.sum() <= max((~within).sum(), 2)
-        labels = "in", name, tuple(codes[within == listed].tolist())
-        found.append(labels if listed else ("not", labels))
-    return found
+TREE_LOOKAHEAD_LABELS = 3  #: work
+"""The commonest labels of a group or a previous action that are tried as such a split."""
 
+_ROUNDING = 0.005
+"""The share of a node's decisions that rounding its cut may move, either way."""
 
-@dataclass(frozen=True)
-class _Grower:
-    schema: Schema
-    known: Known
-    splits: Splits
-    probabilities: np.ndarray
-    choices: np.ndarray
-    weights: np.ndarray
-    person: np.ndarray
+_PLAINER = 0.05
+"""Probabilities must add this much to a leaf's agreement, as one action is plainer."""
 
-    def leaf(self, rows: np.ndarray, path: list[Condition]) -> Leaf:
-        """With one action or with chances, whichever agrees more with the policy."""
-        probabilities, weights = self.probabilities[rows], self.weights[rows]
-        mean = np.average(probabilities, 0, weights).tolist()
-        scored = [(self._agreement(Leaf(path, mean, x), rows), x) for x in (True, False)]
-        agreement, certain = max(scored, key=lambda x: x[0] + _PLAINER * x[1])
-        share = float(weights.sum() / self.weights.sum())
-        used = int(self.choices[rows][:, np.argsort(mean)[::-1]].argmax(1).max()) + 1
-        return Leaf(_plainly(self.schema, path), mean, certain, share, min(agreement, 1.0), used)
+_SLIGHT = 0.002
+"""A split must add this much to the agreement."""
 
-    def softened(self, leaf: Leaf, kept: float) -> Leaf:
-        rows = inside(leaf.path, self.known)
-        own = leaf.answer(np.ones((1, len(leaf.probabilities)), bool))[0]
-        mixed = kept * own + (1 - kept) * np.average(self.probabilities, 0, self.weights)
-        leaf = replace(leaf, probabilities=mixed.tolist(), certain=False)
-        return replace(leaf, agreement=self._agreement(leaf, rows))
-
-    def _agreement(self, leaf: Leaf, rows: np.ndarray) -> float:
-        gaps = np.abs(leaf.answer(self.choices[rows]) - self.probabilities[rows]).sum(1)
-        return float(1 - np.average(gaps, weights=self.weights[rows]) / 2)
-
-    def rounded(self, sides: tuple[Condition, Condition], rows: np.ndarray) -> list[Condition]:
-        if sides[0][0] != "<":
-            return list(sides)
-        _, name, cut = sides[0]
-        if np.isin(self.known[name], (0, 1)).all() and name != STAGE:
-            return [("not", ("in", name, (1.0,))), ("in", name, (1.0,))]
-        values = np.sort(self.known[name][rows])
-        place, slack = int(values.searchsorted(cut)), int(_SLACK * len(values))
-        if 0 < place < len(values):
-            ends = values[max(place - 1 - slack, 0)], values[min(place + slack, len(values) - 1)]
-            cut = shortest(*ends, cut)
-        return [("<", name, cut), (">=", name, cut)]
-
-    def split(
-        self,
-        rows: np.ndarray,
-        path: list[Condition],
-        sides: Sequence[Condition],
-        grow: Sequence[Grow],
-    ) -> list[Leaf]:
-        """The leaves that grow on the two sides, unless one leaf does nearly as well."""
-        whole, parts = self.leaf(rows, path), [rows & holds(side, self.known) for side in sides]
-        people = (len(np.unique(self.person[part])) for part in parts)
-        if not parts or min(part.sum() for part in parts) < _FEWEST or min(people) < FEWEST:
-            return [whole]
-        each = zip(grow, parts, sides, strict=True)
-        found = [leaf for one, part, side in each for leaf in one(part, [*path, side])]
-        return found if agreement_of(found) > agreement_of([whole]) + _SLIGHT else [whole]
-
-    def below(self, tree: Any, node: int, rows: np.ndarray, path: list[Condition]) -> list[Leaf]:
-        children = tree.children_left[node], tree.children_right[node]
-        sides = children[0] >= 0 and self.splits.sides(tree.feature[node], tree.threshold[node])
-        grow = [partial(self.below, tree, child) for child in children]
-        return self.split(rows, path, self.rounded(sides, rows) if sides else (), grow)
-
-    def greedy(self, depth: int, rows: np.ndarray, path: list[Condition]) -> list[Leaf]:
-        if not depth:
-            return [self.leaf(rows, path)]
-        tree = DecisionTreeRegressor(max_depth=depth, min_samples_leaf=_FEWEST, random_state=0)
-        tree.fit(self.splits.table[rows], self.probabilities[rows], self.weights[rows])
-        return self.below(tree.tree_, 0, rows, path)
-
-    def contexts(self, rows: np.ndarray) -> Iterator[Condition]:
-        """The splits that may only pay further down: by group, previous action or first step."""
-        for name in (*self.schema.sensitive, self.schema.last_action):
-            values = self.known[name][rows] if name in self.known else np.zeros(0)
-            codes, counts = np.unique(values, return_counts=True)
-            common = [code for code in codes[np.argsort(-counts, kind="stable")] if code >= 0]
-            for code in common[: min(len(codes) - 1, 1) if len(codes) < 3 else _LEVELS]:
-                yield "in", name, (float(code),)
-        if STAGE in self.known:
-            yield "<", STAGE, 1.0
-
-    def best(self, depth: int, rows: np.ndarray, path: list[Condition]) -> list[Leaf]:
-        rivals, grow = [self.greedy(depth, rows, path)], partial(self.best, depth - 1)
-        for side in self.contexts(rows) if len(path) < _LOOKAHEAD and depth > 1 else ():
-            other = (">=", *side[1:]) if side[0] == "<" else ("not", side)
-            rivals.append(self.split(rows, path, (side, other), (grow, grow)))
-        return max(rivals, key=lambda leaves: agreement_of(leaves) - _SLIGHT * len(leaves))
+Path = Sequence[Condition]
 
 
 def readable(schema: Schema) -> list[str]:
@@ -153,52 +57,162 @@ def readable(schema: Schema) -> list[str]:
     return [*schema.sensitive, *schema.covariates, *schema.states, *schema.timing]
 
 
-def _on_record(view: View, data: Trajectories, names: Sequence[str]) -> Known:
-    """What the view shows at each recorded decision, in one sampled set of worlds."""
-    tables = {name: np.zeros(data.present.shape) for name in names}
-    for step, people, sample, _ in along_records(view.read, data):
-        assert sample.known is not None
-        particle = people % sample.features.shape[1]
-        particle = particle if sample.weights is None else sample.weights.argmax(0)
-        for name, table in tables.items():
-            table[people, step] = sample.known[name][particle, np.arange(len(people))]
-    return {name: table[data.attended] for name, table in tables.items()}
+def _plainly(schema: Schema, path: Path) -> Iterator[Condition]:
+    """The same conditions, less the bounds that others imply, and with labels in one list."""
+    by_name: dict[str, list] = {}
+    for side in path:
+        by_name.setdefault(variables_of(side).pop(), []).append(side)
+    for name, sides in by_name.items():
+        count = len(levels_of(schema, name))
+        if count:
+            codes = np.arange(-1.0 if name == schema.last_action else 0.0, count)
+            within = holds(("and", *sides), {name: codes})
+            # Having no previous action has no label, so it must be on the side that is left unsaid.
+            listed = not within[0] if codes[0] else within.sum() <= max((~within).sum(), 2)
+            labels = "in", name, tuple(codes[within == listed].tolist())
+            yield labels if listed else ("not", labels)
+        else:
+            yield from sorted(side for side in sides if side[0] == ">=")[-1:]
+            yield from sorted(side for side in sides if side[0] == "<")[:1]
+            yield from (side for side in sides if side[0] in ("in", "not"))
 
 
-def grow(
-    probabilities: np.ndarray,
-    data: Trajectories,
-    depth: int,
-    view: View,
-    columns: Sequence[str] | None = None,
-    kept: float = 1.0,
-) -> Tree:
-    """`probabilities` are the policy's at the recorded decisions: (decision, action).
+class TreeGrower:
+    """Grows trees for a policy's `probabilities` at the recorded decisions: (decision, action).
 
-    A leaf decides the share `kept` of a decision, and the mean chances decide the rest.
+    They read the `columns`, or all that they may, as the view shows them in one sampled set of
+    worlds.
     """
-    schema = data.schema
-    names = columns or [*readable(schema), STAGE, schema.last_action]
-    names = [name for name in names if not (view.fair and name in schema.sensitive)]
-    known = _on_record(view, data, names)
-    ordered = {name for name, column in schema.columns.items() if column.ordered}
-    labelled = {name: bool(levels_of(schema, name)) and name not in ordered for name in names}
-    person, choices = np.nonzero(data.attended)[0], data.choices[data.attended]
-    weights = data.mass[person]
-    rows = np.random.default_rng(0).permutation(len(probabilities))[:_MOST_ROWS]
-    some = {name: x[rows] for name, x in known.items()}
-    grower = _Grower(
-        schema,
-        some,
-        Splits(some, labelled),
-        *(x[rows] for x in (probabilities, choices, weights, person)),
-    )
-    paths = [list(leaf.path) for leaf in grower.best(depth, np.ones(len(rows), bool), [])]
-    # The cuts may come from a sample, but what is said of the leaves is about every decision.
-    everyone = replace(
-        grower, known=known, probabilities=probabilities, choices=choices, weights=weights
-    )
-    leaves = [everyone.leaf(inside(path, known), path) for path in paths]
-    if kept < 1:
-        leaves = [everyone.softened(leaf, kept) for leaf in leaves]
-    return Tree(schema, leaves, view.only(variables_of(*(x for path in paths for x in path))))
+
+    def __init__(
+        self,
+        probabilities: np.ndarray,
+        data: Trajectories,
+        view: View,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.schema = schema = data.schema
+        self.view = view
+        self.probabilities = probabilities
+        self.choices = data.choices[data.attended]
+        self.person = np.nonzero(data.attended)[0]
+        self.weights = data.mass[self.person]
+        names = columns or [*readable(schema), STAGE, schema.last_action]
+        hidden = schema.sensitive if view.fair else ()
+        tables = {name: np.zeros(data.present.shape) for name in names if name not in hidden}
+        for step, people, sample, _ in along_records(view.read, data):
+            assert sample.known
+            particle = people % sample.features.shape[1]
+            if sample.weights is not None:
+                particle = sample.weights.argmax(0)
+            for name, table in tables.items():
+                table[people, step] = sample.known[name][particle, np.arange(len(people))]
+        self.known = {name: table[data.attended] for name, table in tables.items()}
+
+    def grow(self, depth: int) -> Tree:
+        """The cuts may come from a sample, but what is said of the leaves is of every decision."""
+        rows = np.random.default_rng(0).permutation(len(self.person))[:MAX_TREE_ROWS]
+        sample = copy.copy(self)
+        sample.known = {name: values[rows] for name, values in self.known.items()}
+        sample.probabilities = self.probabilities[rows]
+        sample.choices = self.choices[rows]
+        sample.person = self.person[rows]
+        sample.weights = self.weights[rows]
+        ordered = {name for name, column in self.schema.columns.items() if column.ordered}
+        labelled = {x: bool(levels_of(self.schema, x)) and x not in ordered for x in self.known}
+        splits = Splits(sample.known, labelled)
+        leaves = [self._leaf(leaf.path) for leaf in sample._best(splits, depth, [])]
+        read = variables_of(*(side for leaf in leaves for side in leaf.path))
+        return Tree(self.schema, leaves, self.view.only(read))
+
+    def softened(self, tree: Tree, kept: float) -> Tree:
+        """The tree with the share `kept` of each decision, and the policy's mean with the rest."""
+        mean = np.average(self.probabilities, 0, self.weights)
+        leaves = []
+        for leaf in tree._leaves:
+            mixed = kept * leaf.answer(np.ones((1, len(mean)), bool))[0] + (1 - kept) * mean
+            leaves.append(self._scored(replace(leaf, probabilities=mixed.tolist(), certain=False)))
+        return replace(tree, _leaves=leaves)
+
+    def _scored(self, leaf: Leaf) -> Leaf:
+        """The leaf with its agreement: one minus its mean total variation from the policy."""
+        rows = inside(leaf.path, self.known)
+        gaps = abs(leaf.answer(self.choices[rows]) - self.probabilities[rows]).sum(1)
+        return replace(leaf, agreement=float(1 - np.average(gaps, 0, self.weights[rows]) / 2))
+
+    def _leaf(self, path: Path) -> Leaf:
+        """A leaf with one action or with probabilities, whichever agrees more with the policy."""
+        rows = inside(path, self.known)
+        mean = np.average(self.probabilities[rows], 0, self.weights[rows]).tolist()
+        share = float(self.weights[rows].sum() / self.weights.sum())
+        used = int(self.choices[rows][:, np.argsort(mean)[::-1]].argmax(1).max()) + 1
+        path = list(_plainly(self.schema, path))
+        sharp, soft = (self._scored(Leaf(path, mean, x, share, used=used)) for x in (True, False))
+        return sharp if sharp.agreement + _PLAINER >= soft.agreement else soft
+
+    def _rounded(self, sides: Path, path: Path) -> Path:
+        """The two sides of a node's split, with a cut that reads well."""
+        if sides[0][0] != "<":
+            return sides
+        _, name, cut = sides[0]
+        if np.isin(self.known[name], (0, 1)).all() and name != STAGE:
+            yes = "in", name, (1.0,)
+            return ("not", yes), yes
+        values = np.sort(self.known[name][inside(path, self.known)])
+        place = values.searchsorted(cut)
+        slack = int(_ROUNDING * len(values))
+        if 0 < place < len(values):
+            below, above = values.take([place - 1 - slack, place + slack], mode="clip")
+            cut = shortest(below, above, cut)
+        return ("<", name, cut), (">=", name, cut)
+
+    def _split(self, path: Path, sides: Path, grow: Callable[[int, Path], list]) -> list[Leaf]:
+        """The leaves that `grow` gives for sides 0 and 1, unless one leaf does nearly as well."""
+        whole = [self._leaf(path)]
+        left, right = ([*path, side] for side in sides)
+        for child in left, right:
+            person = self.person[inside(child, self.known)]
+            if len(person) < MIN_LEAF_DECISIONS or len(np.unique(person)) < FEWEST:
+                return whole
+        leaves = grow(0, left) + grow(1, right)
+        return leaves if agreement_of(leaves) > agreement_of(whole) + _SLIGHT else whole
+
+    def _pruned(self, splits: Splits, tree: Any, node: int, path: Path) -> list[Leaf]:
+        """The leaves below a node of scikit-learn's tree."""
+        children = tree.children_left[node], tree.children_right[node]
+        sides = children[0] >= 0 and splits.sides(tree.feature[node], tree.threshold[node])
+        if not sides:
+            return [self._leaf(path)]
+        return self._split(
+            path,
+            self._rounded(sides, path),
+            lambda side, child: self._pruned(splits, tree, children[side], child),
+        )
+
+    def _contexts(self, rows: Any) -> Iterator[Path]:
+        """The splits that may only pay further down: by group, previous action or first step."""
+        for name in *self.schema.sensitive, self.schema.last_action:
+            if name in self.known:
+                codes, counts = np.unique(self.known[name][rows], return_counts=True)
+                common = codes[np.argsort(-counts, kind="stable")]
+                tried = len(codes) - 1 if len(codes) < 3 else TREE_LOOKAHEAD_LABELS
+                for code in common[common >= 0][:tried]:
+                    side = "in", name, (float(code),)
+                    yield side, ("not", side)
+        if STAGE in self.known:
+            yield ("<", STAGE, 1.0), (">=", STAGE, 1.0)
+
+    def _best(self, splits: Splits, depth: int, path: Path) -> list[Leaf]:
+        """The best leaves within this depth below a node: greedy, or after a split by context."""
+        rows = inside(path, self.known)
+        tree = DecisionTreeRegressor(
+            max_depth=depth, min_samples_leaf=MIN_LEAF_DECISIONS, random_state=0
+        )
+        tree.fit(splits.table[rows], self.probabilities[rows], self.weights[rows])
+        rivals = [self._pruned(splits, tree.tree_, 0, path)]
+        if len(path) < TREE_LOOKAHEAD_DEPTH and depth > 1:
+            rivals += [
+                self._split(path, sides, lambda _, child: self._best(splits, depth - 1, child))
+                for sides in self._contexts(rows)
+            ]
+        return max(rivals, key=lambda leaves: agreement_of(leaves) - _SLIGHT * len(leaves))

@@ -11,16 +11,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from causalrl.data import Trajectories
-from causalrl.evaluation.deployed import deployed, values
+from causalrl.evaluation.deployed import deployed
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.qlearning.greedy import Greedy
-from causalrl.training.candidates import PolicySearch, spread_over
+from causalrl.training.trainer import PolicySearch, spread_over
 
-RANKING_DRAWS = 50
-_LEAST_KEPT = 0.02  # With less of a candidate than this, a mixture is not worth the trouble.
+RANKING_DRAWS = 50  #: work
+"""The posterior draws in which candidate policies are compared."""
+
+MIN_DILUTED_SHARE = 0.02  #: check
+"""With less of a candidate policy than this, a dilution is not worth the trouble."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +31,21 @@ class Validation:
     """Measures candidates under some of each model's draws."""
 
     models: Sequence[tuple[Draws, Trajectories]]
-    workshop: PolicySearch
+    search: PolicySearch
     plan: Plan
     excusing: bool = False
     """Whether to leave out the unfairness that comes of eligibility."""
 
-    def hear(self, policies: Sequence[Greedy]) -> list[Candidate]:
-        passes = zip(*(logged(policies, *one, self.plan) for one in self.models), strict=True)
+    def unfairness(self, results: Sequence) -> list[Estimate]:
+        """What counts of some logged or deployed passes' results."""
+        return [result.own if self.excusing else result.unfairness for result in results]
+
+    def measure(self, *policies: Greedy) -> list[Candidate]:
+        """The policies as candidates, from one pass over each model's records."""
+        passes = [logged(policies, draws, data, self.plan) for draws, data in self.models]
         return [
-            Candidate(policy, [x.own if self.excusing else x.unfairness for x in found], self)
-            for policy, found in zip(policies, passes, strict=True)
+            Candidate(policy, self.unfairness(results), self)
+            for policy, *results in zip(policies, *passes, strict=True)
         ]
 
 
@@ -46,51 +54,55 @@ class Candidate:
     """A policy and its unfairness under each model. It is simulated only if need be."""
 
     policy: Greedy
-    on_record: list[Estimate]
+    logged: list[Estimate]
     validation: Validation
 
     @cached_property
-    def in_use(self) -> list[Estimate]:
+    def deployed(self) -> list[Estimate]:
         validation = self.validation
-        # Noise from simulation widens a posterior's tails, but not its mean.
-        plan = replace(
-            validation.plan, effort=validation.plan.effort * (1 if validation.excusing else 3)
-        )
-        given = validation.workshop.goal, plan
-        found = (deployed([self.policy], *one, *given, strict=True)[0] for one in validation.models)
-        return [x.own if validation.excusing else x.unfairness for x in found]
+        plan = validation.plan
+        if not validation.excusing:  # A budget reads the tails, which simulation's noise widens.
+            plan = replace(plan, effort=3 * plan.effort)
+        results = [
+            deployed([self.policy], draws, data, validation.search.goal, plan, strict=True)[0]
+            for draws, data in validation.models
+        ]
+        return validation.unfairness(results)
 
     @cached_property
     def value(self) -> Estimate:
-        """All candidates meet the same people and noise, so differences are precise."""
-        (draws, data), workshop = self.validation.models[0], self.validation.workshop
-        given = spread_over(draws, RANKING_DRAWS), data, workshop.goal, workshop.plan
-        return values([self.policy], *given)[0][0]
-
-
-Bound = Callable[[Candidate, str], float]
-"""What is held to the limit, for a candidate's unfairness 'on_record' or 'in_use'."""
+        """The value under the first model."""
+        draws, _ = self.validation.models[0]
+        return self.validation.search.value(self.policy, spread_over(draws, RANKING_DRAWS))
 
 
 def best_within(
-    candidates: Sequence[Candidate], fallback: Candidate, bound: Bound, limit: float
+    candidates: Sequence[Candidate],
+    fallback: Candidate,
+    bound: Callable[[Candidate, str], float],
+    limit: float,
 ) -> tuple[Candidate, float]:
-    """The candidate that gains most over the fallback once it is diluted, and how much is kept."""
+    """The candidate that gains most over the fallback once it is diluted, and how much is kept.
+
+    `bound` gives what is held to the limit, for a candidate's 'logged' or 'deployed' unfairness.
+    """
 
     def kept(candidate: Candidate, kind: str) -> float:
-        if (own := bound(candidate, kind)) <= limit:
+        undiluted = bound(candidate, kind)
+        if undiluted <= limit:
             return 1.0
         least = bound(fallback, kind)
-        share = (limit - least) / (own - least) if least < limit else 0.0
-        return share if share >= _LEAST_KEPT else 0.0
+        share = (limit - least) / (undiluted - least) if least < limit else 0.0
+        return share if share >= MIN_DILUTED_SHARE else 0.0
 
-    def gain(candidate: Candidate, share: float) -> float:
+    def gain(dilution: tuple[Candidate, float]) -> float:
+        candidate, share = dilution
         return share and share * (candidate.value.mean - fallback.value.mean)
 
+    # Deployed unfairness is costly, and can only lower a gain, so the most hopeful come first.
+    hopes = [(candidate, kept(candidate, "logged")) for candidate in candidates]
     best = fallback, 1.0
-    for candidate in sorted(candidates, key=lambda x: -gain(x, kept(x, "on_record"))):
-        if gain(candidate, share := kept(candidate, "on_record")) <= gain(*best):
-            break
-        share = min(share, kept(candidate, "in_use"))
-        best = max(best, (candidate, share), key=lambda pair: gain(*pair))
+    for candidate, share in sorted(hopes, key=gain, reverse=True):
+        if gain((candidate, share)) > gain(best):
+            best = max(best, (candidate, min(share, kept(candidate, "deployed"))), key=gain)
     return best

@@ -69,18 +69,18 @@ def test_the_frontier_runs_from_constant_to_unconstrained(linear):
 
 def test_a_certificate_allows_for_its_monte_carlo_error():
     """At a true chance of just 0.9, no more than one set of draws in twenty may certify."""
-    budget = Budget(0.05, 0.9)
+    budget = Budget(0.05, 0.9, ())
     for draws in (30, 75, 150):
         assert stats.binom.sf(budget.needed(draws) - 1, draws, 0.9) <= 0.05
         for within in range(draws - 12, draws + 1):
-            found = [causalrl.Estimate(np.where(np.arange(draws) < within, 0.01, 0.1))]
-            assert (budget.chance(found) >= 0.9) == (budget.bound(found) <= 0.05)
-            assert budget.chance(found) < within / draws
+            found = np.where(np.arange(draws) < within, 0.01, 0.1)
+            assert (budget.probability(found) >= 0.9) == (budget.bound(found) <= 0.05)
+            assert budget.probability(found) < within / draws
 
 
 class Heard:
     def __init__(self, unfairness, value):
-        self.on_record = self.in_use = unfairness
+        self.logged = self.deployed = unfairness
         self.value = value
 
 

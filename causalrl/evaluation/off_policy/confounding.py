@@ -17,45 +17,46 @@ from causalrl.evaluation.off_policy.estimators import Evaluation
 class Confounding:
     """Fitted Q evaluation in which every step leans as far as the odds allow."""
 
-    def __init__(self, evaluation: Evaluation) -> None:
-        self.fitted = evaluation
-        seen, _, gram, *_ = (x.sum(0) for x in evaluation.sums)
-        self.rewarded, self.continued = (
-            np.linalg.inv(x + evaluation.penalty) for x in (seen, gram)
+    def __init__(self, fqe: Evaluation) -> None:
+        self.fqe = fqe
+        self.of_reward, self.of_future = (
+            np.linalg.inv(grams.sum(0) + fqe.penalty) for grams in fqe.sums[:2]
         )
-        self.plain = self._value(1.0, 1)
+        """(X'WX + Λ)⁻¹, with the rewards' weights and with the next states'."""
+        self.unconfounded = self._value(1.0, 1)
 
     def shift(self, odds: float, sign: int) -> float:
         """How far up (+1) or down (-1) the value can move."""
-        return sign * max(sign * (self._value(odds, sign) - self.plain), 0.0)
-
-    def _regress(self, inverse: np.ndarray, target: np.ndarray) -> np.ndarray:
-        rows, terms = self.fitted.rows, self.fitted.terms
-        spread = np.zeros(self.fitted.chosen.shape)
-        spread[rows.action, rows.now] = target
-        return (inverse @ (spread @ terms.T).ravel()).reshape(len(spread), -1)
-
-    def _tail(self, error: np.ndarray, whole: np.ndarray, odds: float) -> np.ndarray:
-        """Rows whose mean is the mean of the top 1 / (1 + odds) of errors, or more."""
-        action, known, tail = self.fitted.rows.action, self.fitted.known, np.zeros(len(error))
-        for level in np.unique(action[whole]):
-            own = whole & (action == level)
-            cut = np.quantile(error[own], odds / (1 + odds))
-            stand_in = (known & (action == level)).sum() / own.sum()
-            tail[own] = stand_in * (cut + (1 + odds) * (error[own] - cut).clip(min=0))
-        return tail
+        return sign * max(sign * (self._value(odds, sign) - self.unconfounded), 0.0)
 
     def _value(self, odds: float, sign: int) -> float:
-        fitted, rows = self.fitted, self.fitted.rows
-        immediate = self._regress(self.rewarded, rows.reward_weight * fitted.reward)
-        worth = np.zeros(fitted.terms.shape[1])
-        for left in range(fitted.goal.horizon):
-            future = fitted.discount * worth[rows.then]
-            weights = immediate + self._regress(self.continued, rows.weight * future)
-            error = fitted.reward + future - (weights @ fitted.terms)[rows.action, rows.now]
-            tail = self._tail(sign * error, fitted.known & ((rows.weight > 0) | (left == 0)), odds)
-            lean = (1 - fitted.propensity) * (1 - 1 / odds) * tail
-            weights = weights + sign * self._regress(self.rewarded, rows.reward_weight * lean)
-            worth = (fitted.chosen * (weights @ fitted.terms)).sum(0)
-            worth = worth.clip(*fitted.within(left + 1))
-        return float(np.average(worth[fitted.starts], weights=fitted.data.mass))
+        """The highest (+1) or lowest (-1) value at these odds."""
+        fqe = self.fqe
+        rows = fqe.rows
+
+        def regress(inverse: np.ndarray, weighted_target: np.ndarray) -> np.ndarray:
+            """The ridge regression's weights: (action, term)."""
+            table = np.zeros_like(fqe.chosen)
+            table[rows.action, rows.now] = weighted_target
+            return (inverse @ np.ravel(table @ fqe.terms.T)).reshape(len(table), -1)
+
+        immediate = regress(self.of_reward, rows.reward_weight * fqe.reward)
+        values = np.zeros_like(fqe.terms[0])
+        complete = fqe.known  # At the last step, it does not matter who was seen again.
+        for left in range(1, fqe.goal.horizon + 1):
+            future = fqe.discount * values[rows.then]
+            weights = immediate + regress(self.of_future, rows.weight * future)
+            errors = sign * (fqe.reward + future - (weights @ fqe.terms)[rows.action, rows.now])
+            # Rows whose mean is the mean of each action's top 1 / (1 + odds) of errors, or more.
+            tail = np.zeros_like(errors)
+            for action in np.unique(rows.action[complete]):
+                taken = rows.action == action
+                used = taken & complete
+                cut = np.quantile(errors[used], odds / (1 + odds))
+                stands_for = np.sum(taken & fqe.known) / used.sum()
+                tail[used] = stands_for * (cut + (1 + odds) * (errors[used] - cut).clip(0))
+            lean = sign * (1 - fqe.propensity) * (1 - 1 / odds) * tail
+            weights += regress(self.of_reward, rows.reward_weight * lean)
+            values = (fqe.chosen * (weights @ fqe.terms)).sum(0).clip(*fqe.within(left))
+            complete = fqe.known & (rows.weight > 0)
+        return float(np.average(values[fqe.starts], weights=fqe.data.mass))

@@ -1,11 +1,12 @@
-"""Value from the recorded transitions, without the causal model.
+"""Off-policy evaluation: value from the recorded transitions, without the causal model.
 
 Fitted Q evaluation (FQE; Le, Voloshin and Yue 2019) goes back from the horizon, regressing
 
     Q_t(s, a) <- r + gamma V_{t+1}(s'),   where V_t(s) = Σ_a π(a | s) Q_t(s, a).
 
 It is linear in a basis, so resampling people only reweights a few small matrices. The doubly robust
-estimate (Jiang and Li 2016) adds its errors, weighted by w_t = Π_{u ≤ t} π(a_u | s_u) / care(a_u):
+estimate (Jiang and Li 2016) adds its errors, weighted by w_t = Π_{u ≤ t} π(a_u | s_u) / μ(a_u) for
+the behaviour policy μ:
 
     V_0(s_0) + Σ_t gamma^t w_t (r_t + gamma V_{t+1}(s_{t+1}) - Q_t(s_t, a_t)).
 
@@ -15,13 +16,15 @@ also make those who stayed stand for those who dropped out, and recorded visits 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
 from causalrl.data import Trajectories
@@ -37,10 +40,27 @@ from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.visit import along_records
 from causalrl.qlearning.basis import Basis
 from causalrl.qlearning.censoring import Censoring
-from causalrl.qlearning.transitions import Transitions, recorded
+from causalrl.qlearning.transitions import weighted_transitions
 
-_BUNDLES, _FOLDS, _RESAMPLES, _MOST_REMEMBERED, _HEAVIEST = 150, 5, 200, 64, 1000
-OUTCOMES = ("flexible", "linear", "constant")
+OFF_POLICY_BUNDLES = 150  #: work
+"""The bundles into which off-policy evaluation deals people or sites, and which it resamples."""
+
+OFF_POLICY_FOLDS = 5  #: work
+"""The folds over which the doubly robust estimate is cross-fitted."""
+
+OFF_POLICY_RESAMPLES = 200  #: work
+"""The bootstrap resamples behind an off-policy estimate's interval."""
+
+MAX_FQE_WEIGHTS = 240  #: work
+"""The weights of fitted Q evaluation's regression, over all actions and stages."""
+
+MAX_FQE_MEMORY = 64  #: work
+"""The numbers of a policy's memory that fitted Q evaluation reads."""
+
+MAX_IMPORTANCE_RATIO = 1000  #: work
+"""Where one over the propensity of a single step is clipped, in the doubly robust estimate."""
+
+OUTCOMES = "flexible", "linear", "constant"
 
 
 @dataclass(frozen=True)
@@ -58,120 +78,127 @@ class OffPolicy:
     """The work that was cut short. `effort` lifts the limits."""
 
 
-def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
-    """The policy's probabilities and the numbers in its memory, each (..., person, step)."""
+def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The policy's probabilities, (action, state), and its memory's numbers, (person, step)."""
     answers = np.zeros((len(data.schema.actions), *data.present.shape))
-    held: dict[tuple[str, int], np.ndarray] = {}
+    held: dict = defaultdict(lambda: np.zeros(data.present.shape))
+    most = allowance(MAX_FQE_MEMORY)
     for step, people, probabilities, memory in along_records(partial(ask, policy), data):
         answers[:, people, step] = probabilities.T
-        for key, x in (memory or {}).items():
-            if x.dtype.kind in "biuf" and key.rpartition(".")[2] != "_weight":
-                for k, column in enumerate((x.mean(1) if x.ndim == 3 else x).reshape(len(x), -1).T):
-                    if (key, k) not in held and len(held) >= (most := allowance(_MOST_REMEMBERED)):
-                        shortcut(f"Only {most} numbers of the policy's memory reached FQE.")
-                    else:
-                        table = held.setdefault((key, k), np.zeros(data.present.shape))
-                        table[people, step] = column
-    return answers, np.nan_to_num(np.array([*held.values()]).reshape(-1, *data.present.shape))
+        for key, values in (memory or {}).items():
+            if values.dtype.kind not in "biuf" or key.split(".")[-1] == "_weight":
+                continue
+            if values.ndim == 3:  # The second axis is the particle.
+                values = values.mean(1)
+            for k, column in enumerate(values.reshape(len(people), -1).T):
+                if (key, k) in held or len(held) < most:
+                    held[key, k][people, step] = column
+                else:
+                    shortcut(f"Only {most} numbers of the policy's memory reached FQE.")
+    return answers[:, data.followed], list(map(np.nan_to_num, held.values()))
 
 
-def _states(data: Trajectories, memory: np.ndarray, summaries: Mapping[str, Summary]) -> np.ndarray:
+def _states(data: Trajectories, memory: list, summaries: Mapping[str, Summary]) -> np.ndarray:
     """(feature, person, step). The past's summaries and the policy's memory make it Markov."""
     past = [
-        summary.along(
-            torch.tensor(carried(data.values[x]) if (x := summary.source) else data.times)
-        )
-        for summary in summaries.values()
+        x.along(torch.tensor(carried(data.values[x.source]) if x.source else data.times))
+        for x in summaries.values()
     ]
     seen = ObservedStates.of(data, aware=True).histories(data)
     states = np.stack([*seen, data.times, *past, *memory])
-    rows = states[:, data.followed][:, :: data.followed.sum() // 5000 + 1]
     # A fair policy's memory holds some of the summaries again.
-    return states[np.sort(np.unique(rows.round(9), axis=0, return_index=True)[1])]
+    sample = states[:, data.followed][:, :: data.followed.sum() // 5000 + 1]
+    return states[np.sort(np.unique(sample.round(9), axis=0, return_index=True)[1])]
 
 
 def _blocks(data: Trajectories) -> np.ndarray:
     """Indicators, (block, step), of the stages that have a regression of their own."""
-    schema, steps = data.schema, np.arange(data.steps)
+    schema = data.schema
     if schema.horizon and schema.horizon <= FEW_STAGES:
-        kinds = steps.clip(max=schema.horizon - 1)
+        kinds = np.minimum(range(data.steps), schema.horizon - 1)
     else:
-        kinds = np.roll(data.exists(str(schema.reward)), -int(schema.reward_is_state))
+        kinds = np.roll(data.exists(str(schema.reward)), -schema.reward_is_state)
     return np.unique(kinds)[:, None] == kinds
 
 
 class Evaluation:
-    """The regressions behind FQE."""
+    """The regressions behind FQE, and the estimates that follow from them.
+
+    `propensities` are the behaviour policy's: (person, step, action). The policy is `shown` the
+    records in full, if `data` keep something from the regressions.
+    """
 
     def __init__(
         self,
         policy: Policy,
         data: Trajectories,
         goal: ValueDefinition,
-        care: np.ndarray,
+        propensities: np.ndarray,
         summaries: Mapping[str, Summary],
         effort: float,
         outcome: str = "flexible",
         shown: Trajectories | None = None,
     ) -> None:
-        """`care` holds the logged care's probabilities: (person, step, action). The policy is
-        `shown` the records in full, if `data` keep something from the regressions."""
         if outcome not in OUTCOMES:
             raise CausalRLError(f"outcome must be one of {OUTCOMES}, not {outcome!r}.")
         if np.isnan(data.rewards).all():
             raise DataError("These data hold no rewards, so only a model can give a value.")
-        self.data, self.goal, self._shown = data, goal, data if shown is None else shown
-        with ledger(effort) as self.shortcuts:
-            self._prepare(policy, care, summaries, outcome)
-
-    def _prepare(
-        self, policy: Policy, care: np.ndarray, summaries: Mapping[str, Summary], outcome: str
-    ) -> None:
-        data = self.data
-        answers, memory = _trace(policy, self._shown)
-        states = _states(data, memory, summaries)
-        self.censoring = Censoring(data, states)
-        self.rows: Transitions = recorded(self.censoring, data.rewards)
-        self.rewarded = self.censoring.rewarded
-        probabilities = care[self.rows.person, self.rows.step, self.rows.action]
-        self.propensity = probabilities.clip(min=1 / allowance(_HEAVIEST))
-        """The chance that each recorded action had."""
-        self.chosen, actions = answers[:, data.followed], len(answers)
-        if (self.chosen[self.rows.action, self.rows.now] * (self.propensity > probabilities)).any():
-            shortcut(f"Some importance weights were clipped at {allowance(_HEAVIEST):,} a step.")
-        read = self.rows.states * (outcome != "constant")
-        blocks = _blocks(data)[:, np.nonzero(data.followed)[1]]
-        most = max(240 // actions // len(blocks), 8)
-        basis = Basis.of(read, most, "FQE", linear=outcome == "linear")
-        self.terms = (blocks[:, None] * basis(self.rows.states)).reshape(-1, blocks.shape[1])
-        self.known, self.discount = ~np.isnan(self.rows.reward), self.rows.discount(self.goal.gamma)
-        waited = np.c_[np.zeros(len(data)), data.waits[:, :-1].cumsum(1)]
-        self.faded = self.goal.gamma**waited
-        """What each (person, step) counts for at the first."""
-        self.reward = np.nan_to_num(self.rows.reward)
+        self.data = data
+        self.goal = goal
         self.starts = data.lengths.cumsum() - data.lengths
-        self.kinds = np.tile(basis.kinds, actions * len(blocks))
+        """Each person's first state."""
+        self.faded = goal.gamma ** (data.waits.cumsum(1) - data.waits)
+        """What each (person, step) counts for at the first."""
         units = units_of(data)
-        self.bundle = np.random.default_rng(0).permutation(units.max() + 1)[units] % _BUNDLES
-        self.sums = self._sums(self.bundle)
-        for stiffness in 3.0 ** np.arange(16):
-            penalties = np.array([1e-6, 0.1 * stiffness, 5 * stiffness, 5 * stiffness])
-            self.penalty = np.diag(penalties[self.kinds])
-            if self._is_stable():
-                break
-        if stiffness > 1:
-            shortcut(
-                f"The ridge of FQE was raised {stiffness:,.0f}-fold, to keep its values possible."
-            )
+        self.bundle = (
+            np.random.default_rng(0).permutation(units.max() + 1)[units] % OFF_POLICY_BUNDLES
+        )
+        """Each person's bundle."""
+        self.bundles = self.bundle.max() + 1
+        self.members = sparse.csr_array((np.ones(len(data)), (self.bundle, range(len(data)))))
+        """Adds people up by bundle: (bundle, person)."""
+        with ledger(effort) as self.shortcuts:
+            self.chosen, memory = _trace(policy, shown or data)
+            self.censoring = Censoring(data, _states(data, memory, summaries))
+            self.rows = rows = weighted_transitions(self.censoring, data.rewards)
+            self.known = ~np.isnan(rows.reward)
+            self.reward = np.nan_to_num(rows.reward)
+            self.discount = rows.discount(goal.gamma)
+
+            heaviest = allowance(MAX_IMPORTANCE_RATIO)
+            propensity = propensities[rows.person, rows.step, rows.action]
+            self.propensity = propensity.clip(1 / heaviest)
+            """The probability that each recorded action had."""
+            self.ratios = self.chosen[rows.action, rows.now] / self.propensity
+            if self.ratios[propensity < 1 / heaviest].any():
+                shortcut(f"Some importance weights were clipped at {heaviest:,} a step.")
+
+            blocks = _blocks(data)[:, rows.stage]
+            regressions = len(self.chosen) * len(blocks)
+            read = rows.states * (outcome != "constant")
+            most = max(MAX_FQE_WEIGHTS // regressions, 8)
+            basis = Basis.of(read, most, "FQE", linear=outcome == "linear")
+            self.terms = (blocks[:, None] * basis(rows.states)).reshape(-1, blocks.shape[1])
+            """(term, state)."""
+            self.sums = [np.stack(parts) for parts in zip(*self._sums(), strict=True)]
+            for stiffness in 3.0 ** np.arange(16):
+                penalties = np.array([1e-6, 0.1 * stiffness, 5 * stiffness, 5 * stiffness])
+                self.penalty = np.diag(np.tile(penalties[basis.kinds], regressions))
+                if self._is_stable():
+                    break
+            if stiffness > 1:
+                shortcut(
+                    f"The ridge of FQE was raised {stiffness:,.0f}-fold, to keep its values "
+                    "possible."
+                )
 
     def within(self, steps: int) -> tuple[float, float]:
-        """The least and the most that so many steps can be worth, by the rewards seen."""
-        rewards, reach = self.reward[self.known], np.sum(self.goal.gamma ** np.arange(steps))
-        shortest = 1 if self.data.schema.terminal else reach
-        if self.data.schema.clock.irregular:
-            shortest, reach = 1, steps
-        ends = np.outer([rewards.min(), rewards.max()], [shortest, reach])
-        return float(ends.min()), float(ends.max())
+        """The least and the most value that so many steps can have, by the rewards seen."""
+        schema = self.data.schema
+        longest = steps if schema.timing else np.sum(self.goal.gamma ** np.arange(steps))
+        shortest = 1 if schema.terminal or schema.timing else longest
+        ends = np.outer(self.reward[self.known], [shortest, longest])
+        return ends.min(), ends.max()
 
     def _is_stable(self) -> bool:
         """Whether the values stay possible, also when people are resampled.
@@ -180,170 +207,171 @@ class Evaluation:
         errors without bound. A stiffer fit damps that.
         """
         least, most = self.within(self.goal.horizon)
-        slack = allowance(1) * (0.1 * (most - least) + 1e-3 * max(abs(least), abs(most)))
-        some = slice(None, None, len(self.reward) // 5000 + 1)
-        for mass in np.random.default_rng(0).exponential(size=(12, self.bundle.max() + 1)):
-            first = self._weights([np.tensordot(mass, x, 1) for x in self.sums])[0]
-            q = first.reshape(len(self.chosen), -1) @ self.terms[:, some]
-            worth = (self.chosen[:, some] * q).sum(0)
-            if np.mean((worth >= least - slack) & (worth <= most + slack)) < 0.99:
+        slack = allowance(1) * (0.1 * (most - least) + 1e-3 * max(-least, most))
+        sample = slice(None, None, len(self.reward) // 5000 + 1)
+        for weights in self._fits(np.random.default_rng(0).exponential(size=(12, self.bundles))):
+            q_values = weights[0].reshape(len(self.chosen), -1) @ self.terms[:, sample]
+            values = (self.chosen[:, sample] * q_values).sum(0)
+            if np.mean(values.clip(least - slack, most + slack) == values) < 0.99:
                 return False
         return True
 
-    def _design(self, states: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """(weight, row), for actions taken with these shares."""
-        return (shares[:, None] * self.terms[:, states]).reshape(-1, len(states))
+    def _design(self, states: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
+        """The design matrix, (weight, row), of Q at these actions or, by default, of V."""
+        shares = self.chosen[:, states] if actions is None else np.eye(len(self.chosen))[:, actions]
+        return (shares[:, None] * self.terms[:, states]).reshape(len(shares) * len(self.terms), -1)
 
-    def _taken(self, rows: np.ndarray) -> np.ndarray:
-        return self._design(
-            self.rows.now[rows], np.eye(len(self.chosen))[:, self.rows.action[rows]]
-        )
-
-    def _following(self, rows: np.ndarray) -> np.ndarray:
-        then = self.rows.then[rows]
-        return self._design(then, self.chosen[:, then] * self.discount[rows])
-
-    def _sums(self, bundle: np.ndarray) -> list[np.ndarray]:
-        """The sufficient statistics of each bundle of people."""
-        found, owner = [], bundle[self.rows.person]
-        for k in range(bundle.max() + 1):
-            rows, starts = np.flatnonzero(owner == k), self.starts[bundle == k]
-            x = self._taken(rows) if len(rows) else np.zeros((len(self.kinds), 0))
-            following = self._following(rows) if len(rows) else x
-            weighted = x * self.rows.weight[rows]
-            first = self._design(starts, self.chosen[:, starts])
-            found.append(
-                (
-                    x * self.rows.reward_weight[rows] @ x.T,
-                    x * self.rows.reward_weight[rows] @ self.reward[rows],
-                    weighted @ x.T,
-                    weighted @ following.T,
-                    first @ self.data.mass[bundle == k],
-                )
+    def _sums(self) -> Iterator[tuple]:
+        """Each bundle's sufficient statistics: the Gram matrices for the reward and the future, and
+        the moments with the reward and with the discounted next state's design."""
+        rows = self.rows
+        owner = self.bundle[rows.person]
+        for bundle in range(self.bundles):
+            at = np.flatnonzero(owner == bundle)
+            x = self._design(rows.now[at], rows.action[at])
+            following = self._design(rows.then[at]) * self.discount[at]
+            rewarded = x * rows.reward_weight[at]
+            continued = x * rows.weight[at]
+            yield (
+                rewarded @ x.T,
+                continued @ x.T,
+                rewarded @ self.reward[at],
+                continued @ following.T,
             )
-        return [np.stack(parts) for parts in zip(*found, strict=True)]
 
-    def _weights(self, sums: list[np.ndarray]) -> np.ndarray:
-        """The Q function's weights at each step, and last those of the reward alone."""
-        seen, rewarded, gram, moved, _ = sums
-        immediate = np.linalg.solve(seen + self.penalty, rewarded)
-        forward = np.linalg.solve(gram + self.penalty, moved)
-        weights = [immediate]
-        for _ in range(self.goal.horizon - 1):
-            weights.append(immediate + forward @ weights[-1])
-        return np.stack(weights[::-1])
+    def _fits(self, resamples: np.ndarray) -> Iterator[np.ndarray]:
+        """For each weighting of the bundles, (resample, bundle), Q's weights: (step, weight).
 
-    def _steps(self) -> list[np.ndarray]:
-        order = np.argsort(self.rows.step, kind="stable")
-        steps = np.split(order, np.bincount(self.rows.step).cumsum()[:-1])[: self.goal.horizon]
-        return steps[: next((t for t, rows in enumerate(steps) if not len(rows)), len(steps))]
+        The last step's are those of the reward alone.
+        """
+        sums = (np.tensordot(resamples, part, 1) for part in self.sums)
+        for reward_gram, future_gram, with_reward, with_next in zip(*sums, strict=True):
+            immediate = np.linalg.solve(reward_gram + self.penalty, with_reward)
+            forward = np.linalg.solve(future_gram + self.penalty, with_next)
+            weights = [immediate]
+            for _ in range(1, self.goal.horizon):
+                weights.append(immediate + forward @ weights[-1])
+            yield np.stack(weights[::-1])
 
     def _importance(self) -> tuple[np.ndarray, float]:
-        """Each row's weight, and how many people the weights amount to.
+        """Each row's discounted importance weight, and how many people the weights amount to.
 
         Nobody knows the action at a skipped visit, so a person's weight passes over it unchanged.
         """
-        data, rows = self.data, self.rows
-        ratios, weights = np.ones(data.present.shape), np.zeros(data.present.shape)
-        ratios[rows.person, rows.step] = self.chosen[rows.action, rows.now] / self.propensity
-        passed, ended, sizes = data.mass, 0.0, []
-        for step in range(min(self.goal.horizon, data.horizon)):
+        data = self.data
+        cells = self.rows.person, self.rows.step
+        weights = np.ones(data.present.shape)
+        weights[cells] = self.ratios
+        passed = data.mass
+        ended = 0.0
+        sizes = []
+        for step, weight in enumerate(weights.T[: min(self.goal.horizon, data.horizon)]):
             # A last row may hold no decision. Those who had one stand in for it.
-            deciding = self.censoring.decided[:, step]
-            weight = passed * deciding * passed.sum() / max(passed @ deciding, 1e-300)
-            weight *= ratios[:, step]
+            deciding = passed * self.censoring.decided[:, step]
+            weight *= deciding * passed.sum() / max(deciding.sum(), 1e-300)
             # The weights should average 1. Scaling them back when they exceed it tames the tail.
             excess = max((weight.sum() + ended) / data.mass.sum(), 1)
-            weights[:, step], ended = (
-                weight / excess,
-                (ended + weight @ data.ends[:, step]) / excess,
-            )
+            weight /= excess
+            ended = ended / excess + weight @ data.ends[:, step]
             sizes.append(weight.sum() ** 2 / max(weight @ weight, 1e-300))
-            passed = weights[:, step] * self.censoring.stayed[:, step]
+            passed = weight * self.censoring.stayed[:, step]
         size = np.average(sizes, weights=self.faded.mean(0)[: len(sizes)])
-        return weights[rows.person, rows.step] / rows.mass, float(size)
+        return (self.faded * weights)[cells] / self.rows.sampling_weight, float(size)
 
-    def _corrected(self, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each person's weighted doubly robust value, and the slope of their sum in Q's weights."""
-        rows, fold = self.rows, self.bundle % _FOLDS
-        others = np.arange(len(self.sums[0])) % _FOLDS != np.arange(_FOLDS)[:, None]
-        fitted = np.stack([self._weights([x[own].sum(0) for x in self.sums]) for own in others])
+    def _doubly_robust(self, importance: np.ndarray, first: np.ndarray) -> tuple:
+        """Each person's weighted doubly robust value, and the slope of their sum in Q's weights.
 
-        def predicted(step: int, x: np.ndarray, who: np.ndarray) -> np.ndarray:
-            return (fitted[:, step] @ x)[fold[who], np.arange(len(who))]
+        `first` is the design of V at the first states.
+        """
+        rows = self.rows
+        folds = np.arange(self.bundles) % OFF_POLICY_FOLDS
+        fits = np.stack([*self._fits(folds != np.arange(OFF_POLICY_FOLDS)[:, None])], 1)
+        values = np.zeros(len(self.data))
+        slopes = np.zeros_like(fits[:, 0])
 
-        first = self._design(self.starts, self.chosen[:, self.starts]) * self.data.mass
-        values, slopes = predicted(0, first, np.arange(len(fold))), np.zeros_like(fitted[0])
-        slopes[0] += first.sum(1)
-        for step, at in enumerate(self._steps()):
-            who, x = rows.person[at], self._taken(at)
-            discounted, immediate = self.faded[who, step] * importance[at], predicted(-1, x, who)
-            now = discounted * rows.reward_weight[at]
-            values[who] += now * (self.reward[at] - immediate)
-            slopes[-1] -= x @ now
+        def add(step: int, design: np.ndarray, factor: np.ndarray) -> None:
+            """Add multiples of this step's predictions to the values of the `people`."""
+            fold = folds[self.bundle[people]]
+            values[people] += factor * (fits[step] @ design)[fold, np.arange(len(people))]
+            slopes[step] += design @ factor
+
+        people = np.arange(len(values))
+        add(0, first, self.data.mass)
+        for step in range(self.goal.horizon):
+            at = np.flatnonzero(rows.step == step)
+            if not len(at):
+                break
+            people = rows.person[at]
+            x = self._design(rows.now[at], rows.action[at])
+            # The residuals of the reward and of the future have their own censoring weights.
+            now = importance[at] * rows.reward_weight[at]
+            values[people] += now * self.reward[at]
+            add(-1, x, -now)
             if step + 1 < self.goal.horizon:
-                following, later = self._following(at), discounted * rows.weight[at]
-                future = predicted(step, x, who) - immediate
-                values[who] += later * (predicted(step + 1, following, who) - future)
-                slopes[step + 1] += following @ later
-                slopes[step] -= x @ later
-                slopes[-1] += x @ later
+                later = importance[at] * rows.weight[at]
+                add(step + 1, self._design(rows.then[at]), later * self.discount[at])
+                add(step, x, -later)
+                add(-1, x, later)
         return values, slopes
 
-    def _care(self, bundle: np.ndarray, masses: np.ndarray) -> np.ndarray:
-        """The recorded discounted reward, with dropouts stood in for by those who stayed."""
-        data, horizon = self.data, min(self.goal.horizon, self.data.horizon)
+    def _behaviour_value(self, resamples: np.ndarray) -> np.ndarray:
+        """The recorded discounted reward in each resample, with those who stayed standing in for
+        dropouts: Σ_t P(not ended by t) gamma^t (mean reward at t)."""
+        data = self.data
+        rows = self.rows
+        recorded = min(self.goal.horizon, data.horizon)
+        # Beyond the longest follow-up, the last step's rates go on.
+        steps = np.minimum(range(self.goal.horizon), recorded - 1)
         # Each decision's weight among those who would have faced it, had nobody dropped out.
-        stayed = self.censoring.stayed
-        reached = np.c_[np.ones(len(data)), stayed[:, :-1].cumprod(1)]
-        reached *= self.censoring.decided.cumprod(1)
-        reached *= data.mass[:, None]
-        flags = data.known[data.schema.terminal] if data.schema.terminal else 0 * reached
-        # Irregular visits fade at the usual rate, and each reward is corrected for its own time.
-        usual = self.goal.gamma ** np.median(data.waits[data.decisions])
-        own = (
-            self.faded / np.maximum(usual ** np.arange(data.steps), 1e-300)
-            if data.schema.timing
-            else 1
-        )
+        reached = np.c_[data.mass, self.censoring.stayed[:, :-1]] * self.censoring.decided
+        reached = reached.cumprod(1)
 
         def means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            sums, weights = np.zeros((2, masses.shape[1], data.steps)), weights * ~np.isnan(values)
-            np.add.at(sums[0], bundle, np.nan_to_num(values) * weights)
-            np.add.at(sums[1], bundle, weights)
-            total, count = masses @ sums[..., :horizon]
-            overall = total.sum(1, keepdims=True) / count.sum(1, keepdims=True).clip(min=1e-12)
-            return np.where(count > 0, total / count.clip(min=1e-12), overall)
+            """(resample, step). A step with no records gets the mean of all."""
+            total, count = (
+                resamples @ (self.members @ (x * weights))[:, :recorded]
+                for x in (np.nan_to_num(values), ~np.isnan(values))
+            )
+            overall = total.sum(1) / count.sum(1).clip(1e-12)
+            return np.where(count, total / count.clip(1e-12), overall[:, None])[:, steps]
 
-        # Beyond the longest follow-up, the last step's rates go on.
-        steps = np.arange(self.goal.horizon).clip(max=horizon - 1)
-        lasting = usual * (1 - means(flags.clip(max=1), reached)[:, steps])
-        weights = np.c_[np.ones(len(masses)), lasting[:, :-1]].cumprod(1)
-        return (means(data.rewards * own, reached * self.rewarded)[:, steps] * weights).sum(1)
+        # Irregular visits fade at the usual rate, and each reward is corrected for its own time.
+        usual = self.goal.gamma ** np.median(data.waits[data.decisions])
+        rewards = data.rewards
+        if data.schema.timing:
+            rewards = rewards * self.faded / np.maximum(usual ** np.arange(data.steps), 1e-300)
+        ended = data.known[data.schema.terminal] if data.schema.terminal else 0 * reached
+        lasting = usual * (1 - means(np.minimum(ended, 1), reached))
+        discounts = np.insert(lasting[:, :-1], 0, 1, 1).cumprod(1)
+        # At a step that lost no reward, or that has no action to go by, the rewards count alike.
+        rewarded = np.zeros_like(reached)
+        rewarded[rows.person, rows.step] = rows.reward_weight / rows.sampling_weight
+        lost = data.decisions & np.isnan(rewards)
+        reached *= np.where(lost.any(0) & rewarded.any(0), rewarded, 1)
+        return (means(rewards, reached) * discounts).sum(1)
 
     def estimates(self, rng: np.random.Generator) -> OffPolicy:
         """The Bayesian bootstrap, over people or sites or, if there are many, bundles of them."""
-        bundle, sums, sizes = self.bundle, self.sums, np.bincount(self.bundle, self.data.mass)
-        weights = self._weights([x.sum(0) for x in sums])
+        data = self.data
+        sizes = self.members @ data.mass
+        resamples = bootstrap_weights(sizes, OFF_POLICY_RESAMPLES, rng)
+        resamples *= sizes.sum() / (resamples @ sizes)[:, None]
+        (fit,) = self._fits(np.ones((1, self.bundles)))
+        first = self._design(self.starts)
         importance, size = self._importance()
-        values, slopes = self._corrected(importance)
-        masses = bootstrap_weights(sizes, _RESAMPLES, rng)
-        masses *= sizes.sum() / (masses @ sizes)[:, None]
-        resampled = [np.tensordot(masses, x, 1) for x in sums]
-        fqe, corrected = [], []
-        for k, mass in enumerate(masses):
-            refitted = self._weights([x[k] for x in resampled])
-            fqe.append(resampled[-1][k] @ refitted[0] / sizes.sum())
+        values, slopes = self._doubly_robust(importance, first)
+        designs = resamples @ (self.members * data.mass @ first.T)
+        fqe = np.zeros(len(resamples))
+        doubly_robust = resamples @ (self.members @ values)
+        for k, refit in enumerate(self._fits(resamples)):
+            fqe[k] = designs[k] @ refit[0]
             # Where few people follow the policy it rests on Q, and must carry Q's own doubt.
-            total = mass @ np.bincount(bundle, values) + np.sum(slopes * (refitted - weights))
-            corrected.append(total / sizes.sum())
-        care = self._care(bundle, masses)
-        personal = weights[0] @ self._design(self.starts, self.chosen[:, self.starts])
+            doubly_robust[k] += np.vdot(slopes, refit - fit)
         return OffPolicy(
-            Estimate(np.array(fqe)),
-            Estimate(np.array(corrected)),
-            Estimate(care),
+            Estimate(fqe / sizes.sum()),
+            Estimate(doubly_robust / sizes.sum()),
+            Estimate(self._behaviour_value(resamples)),
             size,
-            pd.Series(personal, pd.Index(self.data.ids, name=self.data.schema.id), name="value"),
+            pd.Series(fit[0] @ first, pd.Index(data.ids, name=data.schema.id), name="value"),
             self.shortcuts,
         )

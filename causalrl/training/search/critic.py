@@ -9,7 +9,7 @@ A spline basis is too stiff for this where an outcome needs several states to be
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,19 @@ from torch import Tensor
 
 from causalrl.mechanisms import network
 
-_UNITS, _BATCH, _RATE, _TRACE = 48, 512, 0.008, 0.7
+CRITIC_UNITS = 48  #: work
+"""The units in each of the two hidden layers of the policy search's critic."""
+
+CRITIC_BATCH = 512  #: work
+"""The decisions in each gradient step of the policy search's critic."""
+
+CRITIC_STEPS = 50  #: work
+"""The gradient steps in each turn of the policy search's critic."""
+
+_LEARNING_RATE = 0.008
+
+_TRACE = 0.7
+"""The λ of the returns."""
 
 
 @dataclass(frozen=True)
@@ -35,58 +47,53 @@ class Episodes:
     alive: Tensor
 
 
-def trainable(sizes: list[int], rng: np.random.Generator) -> network.Layers:
-    """A network in single precision, whose outputs start near 0."""
-    layers = network.new_layers(sizes, rng)
-    scales = [0.7] * (len(layers) - 1) + [0.1]
-    return [
-        ((scale * weight).float().requires_grad_(), (scale * bias).float().requires_grad_())
-        for (weight, bias), scale in zip(layers, scales, strict=True)
-    ]
+class Perceptron:
+    """A network in single precision, whose outputs start near 0, with its Adam optimiser."""
+
+    def __init__(self, sizes: list[int], rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.layers: list = []
+        for depth, layer in enumerate(network.new_layers(sizes, rng), 2):
+            scale = 0.7 if depth < len(sizes) else 0.1
+            self.layers.append([(scale * part).float().requires_grad_() for part in layer])
+        self.reset_optimiser()
+
+    def reset_optimiser(self) -> None:
+        self.optimiser = torch.optim.Adam([x for layer in self.layers for x in layer], fused=True)
+
+    @torch.enable_grad()
+    def descend(self, loss: Callable[[int], Tensor], rate: float, steps: int) -> None:
+        """Minimise the loss, which is given each step's number, at a rate that falls to 0."""
+        for step in range(steps):
+            self.optimiser.zero_grad()
+            loss(step).backward()
+            self.optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+            self.optimiser.step()
 
 
-def optimiser_of(layers: network.Layers) -> torch.optim.Adam:
-    return torch.optim.Adam([x for layer in layers for x in layer], fused=True)
-
-
-def descend(optimiser: torch.optim.Adam, rate: float, steps: int) -> Iterator[int]:
-    """Each step's number. The caller finds a gradient, and the rate falls to 0."""
-    for step in range(steps):
-        optimiser.zero_grad()
-        yield step
-        optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
-        optimiser.step()
-
-
-class ActionValues:
+class Critic(Perceptron):
     """Q as a state's value plus each action's advantage (Wang et al. 2016)."""
 
-    def __init__(self, inputs: int, actions: int, rng: np.random.Generator) -> None:
-        self.rng = rng
-        self.layers = trainable([inputs, _UNITS, _UNITS, 1 + actions], rng)
-        self.optimiser = optimiser_of(self.layers)
-
     def __call__(self, inputs: Tensor) -> Tensor:
-        found = network.forward(self.layers, inputs)
-        advantages = found[..., 1:]
-        return found[..., :1] + advantages - advantages.mean(-1, keepdim=True)
+        """Q, (..., action), from inputs that are (..., input)."""
+        outputs = network.forward(self.layers, inputs)
+        advantages = outputs[..., 1:]
+        return outputs[..., :1] + advantages - advantages.mean(-1, keepdim=True)
 
-    def _targets(self, episodes: Episodes) -> Tensor:
-        values, taken = self(episodes.inputs), episodes.action[..., None]
-        own = values.gather(-1, taken)[..., 0]
+    def fit(self, episodes: Episodes) -> None:
+        """One turn of regression on the λ-returns."""
+        values = self(episodes.inputs)
+        taken = episodes.action[..., None]
+        of_taken = values.gather(-1, taken)[..., 0]
         expected = (episodes.probabilities * values).sum(-1)
-        targets = episodes.reward.clone()
-        for step in range(len(targets) - 1, 0, -1):
-            ahead = expected[step] + _TRACE * (targets[step] - own[step])
-            targets[step - 1] += episodes.discount[step - 1] * ahead
-        return targets
+        returns = episodes.reward.clone()
+        for step in range(len(returns) - 1, 0, -1):
+            ahead = expected[step] + _TRACE * (returns[step] - of_taken[step])
+            returns[step - 1] += episodes.discount[step - 1] * ahead
+        inputs, taken, returns = (x[episodes.alive] for x in (episodes.inputs, taken, returns))
 
-    def fit(self, episodes: Episodes, steps: int) -> None:
-        inputs = episodes.inputs[episodes.alive]
-        taken = episodes.action[episodes.alive][:, None]
-        targets = self._targets(episodes)[episodes.alive][:, None]
-        for _ in descend(self.optimiser, _RATE, steps):
-            rows = torch.from_numpy(self.rng.integers(len(inputs), size=_BATCH))
-            with torch.enable_grad():
-                errors = self(inputs[rows]).gather(1, taken[rows]) - targets[rows]
-                errors.square().mean().backward()
+        def loss(_: int) -> Tensor:
+            rows = torch.from_numpy(self.rng.integers(len(inputs), size=CRITIC_BATCH))
+            return (self(inputs[rows]).gather(1, taken[rows])[:, 0] - returns[rows]).square().mean()
+
+        self.descend(loss, _LEARNING_RATE, CRITIC_STEPS)
