@@ -152,7 +152,7 @@ def test_conditions_cannot_be_lost_between_fit_and_audit(limited):
 
 
 @pytest.mark.parametrize(
-    ("void", "words"),
+    ("violation", "words"),
     [
         (lambda age, x, t, before: age >= 70, "where 'age' is at least 70,"),
         (lambda age, x, t, before: (x > 0.2) & (x < 0.7), "'state' is .* and 'state' is "),
@@ -181,7 +181,7 @@ def test_the_guard_finds_what_nobody_declared(violation, words, tmp_path):
     assert pd.Series([overlap[0].finding]).str.contains(f"1.0 was never taken.*{words}").all()
 
 
-def test_chance_alone_makes_no_void():
+def test_chance_alone_makes_no_positivity_violation():
     for seed in range(10):
         rng, group, _, noise, luck = coins(300, 6, seed)
         arms = np.tile(rng.random((300, 1)) < 0.2, 6)
