@@ -13,17 +13,9 @@ from numpy.typing import ArrayLike
 from causalrl._runtime.parallel import Workers, one_thread
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
-from causalrl.api.posterior import (
-    Posterior,
-    accept,
-    fit_of,
-    population,
-    require_data,
-    require_policy,
-    require_tails,
-)
-from causalrl.api.results import Audit, Comparison, audited
-from causalrl.auditing.context import AuditContext
+from causalrl.api.posterior import Posterior, fit_of, require_data, require_policy
+from causalrl.api.results import Audit, Comparison, audit_context
+from causalrl.auditing.passes import audit_policies
 from causalrl.data import Trajectories, limits
 from causalrl.data.schema import existence
 from causalrl.engine.simulation import within_stages
@@ -33,13 +25,14 @@ from causalrl.evaluation.off_policy.estimators import Evaluation, OffPolicy
 from causalrl.evaluation.off_policy.propensities import known_propensities, without_column
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import propensities, summaries_for
-from causalrl.inference.fit import Fit
 from causalrl.policies.protocol import Policy, actions_of, answers
 
 _DISCOUNT = 0.9
+"""The default discount from one visit to the next."""
 
 
 def require_decisions(data: Trajectories) -> None:
+    """Refuse data that have no action column, or no row with an action."""
     actions_of(data.schema)
     if not data.horizon:
         raise DataError("These data hold no decision: no row has an action.")
@@ -61,16 +54,16 @@ def _usual_gap(data: Trajectories) -> float:
 
 
 def goal_for(data: Trajectories, gamma: float | None, horizon: int | None) -> ValueDefinition:
+    """What value counts, from the user's options. It warns if that is next to nothing."""
     gamma = discount_for(data, gamma)
     require_decisions(data)
-    if horizon is not None and not (
-        isinstance(horizon, int | np.integer) and 1 <= horizon <= limits.STEPS
-    ):
+    horizon = data.horizon if horizon is None else horizon
+    if not (isinstance(horizon, int | np.integer) and 1 <= horizon <= limits.STEPS):
         raise CausalRLError(
             f"horizon must be a whole number from 1 to {limits.STEPS:,}, not {horizon}."
         )
     schema = data.schema
-    horizon = within_stages(schema, int(horizon or data.horizon))
+    horizon = within_stages(schema, int(horizon))
     if not existence(schema.presence(str(schema.reward)), horizon + schema.reward_is_state).any():
         warn(f"The reward {schema.reward!r} does not exist within {horizon} decisions, so is 0.")
     wait = _usual_gap(data)
@@ -81,15 +74,6 @@ def goal_for(data: Trajectories, gamma: float | None, horizon: int | None) -> Va
             f"each visit, use gamma={gamma ** (1 / wait):.6g}."
         )
     return ValueDefinition(gamma, horizon)
-
-
-def check_verdict(fit: Fit, tolerance: float | None, probability: float) -> None:
-    if not (tolerance is None or 0 <= tolerance <= 1) or not 0.5 < probability < 1:
-        raise CausalRLError(
-            "A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1."
-        )
-    if tolerance is not None:
-        require_tails(fit, "A verdict")
 
 
 @overload
@@ -123,22 +107,19 @@ def audit(  # type: ignore[misc]
     check.
 
     `effort` scales the simulation; raise it if an estimate's `noise` is large, or to lift the
-    result's `shortcuts`. `workers` is a
-    number of processes or a Dask client, and never changes the result.
+    result's `shortcuts`. `workers` is a number of processes or a Dask client, and never changes the
+    result.
     """
     policies = dict(policy) if isinstance(policy, Mapping) else {"policy": policy}
-    fit = fit_of(posterior, "posterior", "The order is audit(policy, posterior, data).")
+    fit_of(posterior, "posterior", "The order is audit(policy, posterior, data).")
     for one in policies.values() or [None]:
         require_policy(one, "A policy")
-    check_verdict(fit, tolerance, probability)
-    fit, data = accept(posterior, data)
-    plan = Plan(seed, effort, workers=workers, progress=progress).for_people(fit, data)
-    goal = goal_for(data, gamma, horizon)
-    context = AuditContext(
-        fit, data, goal, plan, tolerance, probability, fitted=population(posterior)
+    plan = Plan(seed, effort, workers=workers, progress=progress)
+    context = audit_context(
+        posterior, data, plan, tolerance, probability, lambda data: goal_for(data, gamma, horizon)
     )
-    found = audited(policies, context)
-    return found if isinstance(policy, Mapping) else found["policy"]
+    audits = audit_policies(Audit, policies, context)
+    return Comparison(audits) if isinstance(policy, Mapping) else audits["policy"]
 
 
 def off_policy_value(
@@ -167,13 +148,16 @@ def off_policy_value(
     goal = goal_for(data, gamma, horizon)
     with one_thread(), ledger(effort) as taken:
         if logging is None:
-            care = propensities(data)
+            behaviour = propensities(data)
         elif isinstance(logging, Policy):
-            care = answers(logging, data)
+            behaviour = answers(logging, data)
         else:  # Only the entry of the recorded action is read.
-            care = known_propensities(logging, data)[..., None].repeat(len(data.schema.actions), -1)
+            known = known_propensities(logging, data)
+            behaviour = known[..., None].repeat(len(data.schema.actions), -1)
         read = without_column(data, logging) if isinstance(logging, str) else data
         summaries = {} if outcome == "constant" else summaries_for(read)
-        evaluation = Evaluation(policy, read, goal, care, summaries, effort, outcome, shown=data)
-        found = evaluation.estimates(stream(seed, Stream.OFF_POLICY))
-    return replace(found, shortcuts=[*taken, *found.shortcuts])
+        evaluation = Evaluation(
+            policy, read, goal, behaviour, summaries, effort, outcome, shown=data
+        )
+        estimates = evaluation.estimates(stream(seed, Stream.OFF_POLICY))
+    return replace(estimates, shortcuts=[*taken, *estimates.shortcuts])

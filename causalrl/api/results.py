@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from importlib import metadata
 from typing import Any
@@ -16,41 +15,57 @@ import pandas as pd
 from causalrl._runtime.names import apart
 from causalrl._runtime.parallel import one_thread
 from causalrl.api.posterior import Posterior, accept, fit_of, population, require_tails
-from causalrl.auditing import sensitivity
-from causalrl.auditing.advantages import advantages
+from causalrl.auditing import advantages, sensitivity, story
 from causalrl.auditing.context import AuditContext
 from causalrl.auditing.findings import PolicyAudit, care_first, is_care, subject_of, value_of
-from causalrl.auditing.passes import measure
-from causalrl.auditing.result import AuditResult
+from causalrl.auditing.passes import audit_policies
+from causalrl.auditing.result import Printed, table_of
 from causalrl.auditing.sensitivity import Sensitivity
-from causalrl.auditing.story import records_of, story
 from causalrl.data import Trajectories, atomic, histories
 from causalrl.data.ingest.codes import Real
 from causalrl.data.ingest.grid import time_name
 from causalrl.data.ingest.wide import as_long
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.deployed import ValueDefinition
+from causalrl.evaluation.plan import Plan
 from causalrl.model.admissible import check_records
 from causalrl.policies.behaviour import LoggedCare
-from causalrl.policies.protocol import Policy
 from causalrl.policies.serving.request import Request
+from causalrl.report import reasons
 
 Path = str | os.PathLike[str]
-_MEASURES = ("unfairness", "deployed_unfairness", "value")
+
 CARE = "logged care"
+"""The name under which the behaviour policy is audited, if the user gave it none."""
+
+_MEASURES = "unfairness", "deployed_unfairness", "value"
 
 
 class Audit(PolicyAudit):
     """One policy's unfairness and value, who is affected, the model's checks, and a verdict."""
 
+    @property
+    def reasons(self) -> list[str]:
+        """The verdict's grounds, and anything else that a reader must not miss."""
+        return list(reasons.of_policy(self))
+
+    @property
+    def _notes(self) -> list[str]:
+        return list(reasons.notes(self))
+
+    @cached_property
+    def _cautions(self) -> list[str]:
+        return list(reasons.cautions(self))
+
+    @one_thread()
     def story(self, person: Any) -> pd.DataFrame:
         """One person's history in every world, and what the policy would do in each.
 
         States are posterior means, or the likeliest labels. `p(action)` is averaged over draws.
         """
-        with one_thread():
-            return story(self, person)
+        return story.story(self, person)
 
+    @one_thread()
     def advantages(
         self, person: Any, time: Any = None, *, first_visit: bool = False, real: Real = ()
     ) -> pd.DataFrame:
@@ -62,14 +77,14 @@ class Audit(PolicyAudit):
         as in an `Estimate`. For a table, `first_visit` and `real` are as in `Policy.decide`.
         """
         value_of(self)
+        if isinstance(person, pd.Series | Mapping):
+            person = pd.DataFrame([dict(person)])
         records, step = _decision_of(self.context.data, person, time)
-        with one_thread():
-            check_records(self.context.fit.centre.model, records)
-            new = isinstance(person, pd.DataFrame | pd.Series | Mapping)
-            if new and self.policy.schema == records.schema:
-                request = Request.of(records.schema, first_visit, real)
-                self.policy._serving_gate().admit_records(records, request)
-            return advantages(self, records, step)
+        check_records(self.context.fit.centre.model, records)
+        if isinstance(person, pd.DataFrame) and self.policy.schema == records.schema:
+            request = Request.of(records.schema, first_visit, real)
+            self.policy._serving_gate().admit_records(records, request)
+        return advantages.advantages(self, records, step)
 
     def noise_sensitivity(
         self, strengths: Sequence[float] = (0.001, 0.01, 0.05, 0.2)
@@ -90,36 +105,36 @@ class Audit(PolicyAudit):
 
     def model_sensitivity(self, rivals: Mapping[str, Posterior]) -> Sensitivity:
         """The same audit under each rival model, and the worst case."""
-        audits: dict[str, PolicyAudit] = {"audited model": self}
+        own = self.context
+        audits: dict = {"audited model": self}
         for name, rival in rivals.items():
-            fit = fit_of(rival, f"The rival {name!r}")
-            if self.context.tolerance is not None:
-                require_tails(fit, "A verdict")
-            fit, data = accept(rival, self.context.data)
-            plan = self.context.plan.for_people(fit, data)
-            context = replace(self.context, fit=fit, data=data, plan=plan, fitted=population(rival))
-            audits[name] = audited({self.name: self._asked}, context)[self.name]
+            fit_of(rival, f"The rival {name!r}")
+            context = audit_context(
+                rival, own.data, own.plan, own.tolerance, own.required, lambda _: own.goal
+            )
+            (audits[name],) = audit_policies(Audit, {self.name: self._asked}, context).values()
         return sensitivity.rival_models(audits)
 
     def to_dict(self) -> dict[str, Any]:
         """The headline figures as plain JSON values. Intervals are 90%. `action_shares` are in use,
         and `demographic_parity` is on the recorded histories."""
-        found: dict[str, Any] = {m: (x := getattr(self, m)) and in_full(x) for m in _MEASURES}
-        if self.context.data.schema.allowed:
-            found["by_source"] = self.by_source.to_dict("index")
+        record = in_full(self, *_MEASURES)
+        if self._schema.allowed:
+            record["by_source"] = self.by_source.to_dict("index")
         if is_care(self):
-            found["by_path"] = self.by_path.to_dict("index")
-        return found | {
+            record["by_path"] = self.by_path.to_dict("index")
+        return record | {
             "optimism": self.optimism,
             "constant": self.constant,
-            "action_shares": {str(action): float(x) for action, x in self.action_shares.items()},
+            "action_shares": {str(action): share for action, share in self.action_shares.items()},
             "demographic_parity": self.demographic_parity,
-            **verdict_record(self, self.reasons, self.shortcuts),
+            **verdict_record(self),
         }
 
     @cached_property
-    def _care(self) -> Audit:
-        return audited({CARE: LoggedCare()}, self.context)[CARE]
+    def _behaviour(self) -> Audit:
+        """The audit of the behaviour policy, against which the report sets this one."""
+        return audit_policies(Audit, {CARE: LoggedCare()}, self.context)[CARE]
 
     def table(self) -> pd.DataFrame:
         """The means and 90% intervals of unfairness and value."""
@@ -135,14 +150,11 @@ class Audit(PolicyAudit):
         """The report, as `Comparison.to_html` makes it."""
         return Comparison({self.name: self}).to_html(path, sensitivity=sensitivity, person=person)
 
-    def __repr__(self) -> str:
-        return repr(Comparison({self.name: self}))
-
-    def _repr_html_(self) -> str:
-        return Comparison({self.name: self})._repr_html_()
+    def _shown(self) -> list:
+        return Comparison({self.name: self})._shown()
 
 
-class Comparison(Mapping[str, Audit]):
+class Comparison(Printed, Mapping[str, Audit]):
     """Audits of several policies on the same draws, by name.
 
     The report's subject is the first that is not the logged care.
@@ -161,44 +173,35 @@ class Comparison(Mapping[str, Audit]):
         return len(self._audits)
 
     @property
-    def _measures(self) -> list[str]:
-        return [m for m in _MEASURES if all(getattr(one, m) for one in self.values())]
+    def _estimates(self) -> dict[str, dict]:
+        """For each measure that all the audits have, each one's `Estimate` by name."""
+        every = {m: {name: getattr(self[name], m) for name in self} for m in _MEASURES}
+        return {measure: each for measure, each in every.items() if all(each.values())}
 
     def table(self) -> pd.DataFrame:
         """A row for each policy, with the means and 90% intervals of unfairness and value."""
-        rows = [
-            {(m, key): x for m in self._measures for key, x in getattr(one, m).summary().items()}
-            for one in self.values()
-        ]
-        return pd.DataFrame(
-            [list(row.values()) for row in rows],
-            pd.Index(self, name="policy"),
-            pd.MultiIndex.from_tuples(rows[0]),
+        return pd.concat(
+            {m: table_of(each, "policy") for m, each in self._estimates.items()}, axis=1
         )
 
     def difference(self, name: str, other: str) -> pd.DataFrame:
         """One policy minus another, paired by draw, and the probability that it is above zero."""
-        if unknown := [key for key in (name, other) if key not in self]:
+        unknown = [key for key in (name, other) if key not in self]
+        if unknown:
             raise CausalRLError(
                 f"No policy is named {listing(unknown)}. Choose from {listing(self, 30)}."
             )
-        gaps = [getattr(self[name], m) - getattr(self[other], m) for m in self._measures]
-        rows = [
-            gap.summary() | {"probability_above_zero": 1 - gap.probability_at_most(0)}
-            for gap in gaps
-        ]
-        return pd.DataFrame(rows, self._measures)
+        gaps = {measure: each[name] - each[other] for measure, each in self._estimates.items()}
+        above_zero = [1 - gap.probability_at_most(0) for gap in gaps.values()]
+        return table_of(gaps).assign(probability_above_zero=above_zero)
 
     def provenance(self) -> dict[str, Any]:
         """What it takes to reproduce these figures."""
-        context = self[subject_of(self)].context
-        return provenance_of(context, self._said(lambda one: one.shortcuts))
+        return provenance_of(self[subject_of(self)].context, self._said("shortcuts"))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "policies": {name: one.to_dict() for name, one in self.items()},
-            **self.provenance(),
-        }
+        """Each policy's `to_dict`, and the `provenance`."""
+        return {"policies": {name: self[name].to_dict() for name in self}, **self.provenance()}
 
     def to_html(
         self,
@@ -215,69 +218,97 @@ class Comparison(Mapping[str, Audit]):
         """
         from causalrl.report.page import render
 
-        shown, lacking = self, None
+        shown = self
+        lacking = None
         if not any(map(is_care, self.values())):
             try:
-                shown = Comparison({**self, apart(CARE, self): self[subject_of(self)]._care})
+                shown = Comparison({**self, apart(CARE, self): self[subject_of(self)]._behaviour})
             except CausalRLError as error:
                 lacking = str(error)
         return written(render(shown, shown.provenance, sensitivity, person, lacking), path)
 
-    def _said(self, of: Callable[[Audit], list[str]]) -> list[str]:
-        """Each sentence once, after the policies that it is about, unless that is all of them."""
-        notes: dict[str, list[str]] = {}
-        for name in care_first(self):
-            for note in of(self[name]):
-                notes.setdefault(note, []).append(name)
+    def _said(self, attribute: str) -> list[str]:
+        """The audits' 'reasons' or 'shortcuts': each sentence once, after the policies that it is
+        about, unless that is all of them."""
+        about: dict[str, list[str]] = {}
+        for name, audit in care_first(self).items():
+            for sentence in getattr(audit, attribute):
+                about.setdefault(sentence, []).append(str(name))
         return [
-            note if len(names) == len(self) else f"{', '.join(map(str, names))}: {note}"
-            for note, names in notes.items()
+            sentence if len(names) == len(self) else f"{', '.join(names)}: {sentence}"
+            for sentence, names in about.items()
         ]
 
-    def _shown(self) -> tuple[pd.DataFrame, list[str]]:
-        rows, audits = [], care_first(self)
-        for one in audits.values():
-            row = {m.removesuffix("_unfairness"): repr(getattr(one, m)) for m in self._measures}
-            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in one.action_shares.items())
-            rows.append(row | ({"verdict": one.verdict} if one.verdict else {}))
-        said = [
+    def _shown(self) -> list:
+        rows = {}
+        for name, audit in care_first(self).items():
+            row = {m.removesuffix("_unfairness"): repr(getattr(audit, m)) for m in self._estimates}
+            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in audit.action_shares.items())
+            rows[name] = row | ({"verdict": audit.verdict} if audit.verdict else {})
+        return [
+            pd.DataFrame(rows).T,
             "Means with 90% intervals. A policy's actions are its shares in use.",
-            *self._said(lambda one: one.reasons),
+            *self._said("reasons"),
+            *shortcut_lines(self._said("shortcuts")),
         ]
-        if taken := self._said(lambda one: one.shortcuts):
-            said += ["Shortcuts, which a higher effort= lifts:", *(f"  {x}" for x in taken)]
-        return pd.DataFrame(rows, list(audits)), said
-
-    def __repr__(self) -> str:
-        table, notes = self._shown()
-        return "\n".join([table.to_string(), *notes])
-
-    def _repr_html_(self) -> str:
-        table, notes = self._shown()
-        return table.to_html() + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
 
 
-def audited(policies: Mapping[str, Policy], context: AuditContext) -> Comparison:
-    together: dict[str, Any] = {}
-    together |= {x["name"]: Audit(**x, _others=together) for x in measure(policies, context)}
-    return Comparison(together)
+def audit_context(
+    posterior: Posterior,
+    data: Trajectories,
+    plan: Plan,
+    tolerance: float | None,
+    probability: float,
+    goal_of: Callable | None = None,
+) -> AuditContext:
+    """Check an audit's options and data, and gather what it measures against.
+
+    `goal_of` gives the `ValueDefinition` for the data once they are accepted. A score has none.
+    """
+    if not (0 <= (tolerance or 0) <= 1 and 0.5 < probability < 1):
+        raise CausalRLError(
+            "A tolerance is a share from 0 to 1, and its probability lies between 0.5 and 1."
+        )
+    if tolerance is not None:
+        require_tails(fit_of(posterior), "A verdict")
+    fit, data = accept(posterior, data)
+    goal = goal_of(data) if goal_of else ValueDefinition(1.0, data.horizon)
+    plan = plan.for_people(fit, data)
+    return AuditContext(
+        fit, data, goal, plan, tolerance, probability, bool(goal_of), population(posterior)
+    )
 
 
-def in_full(estimate: Estimate) -> dict[str, float]:
-    return estimate.summary() | {"mc_error": estimate.mc_error, "simulation_noise": estimate.noise}
+def shortcut_lines(shortcuts: list[str]) -> list[str]:
+    """The shortcuts as they are printed, under a heading if there are any."""
+    return shortcuts and [
+        "Shortcuts, which a higher effort= lifts:",
+        *(f"  {x}" for x in shortcuts),
+    ]
 
 
-def verdict_record(result: AuditResult, reasons: list[str], shortcuts: list[str]) -> dict[str, Any]:
+def in_full(audit: Any, *measures: str) -> dict[str, Any]:
+    """An audit's estimates of these names as plain values, each with its two kinds of error."""
+    estimates = {measure: getattr(audit, measure) for measure in measures}
     return {
-        "verdict": result.verdict,
-        "probability_within": result.probability_within,
-        "reasons": reasons,
-        "checks": [asdict(check) for check in result.checks],
-        "shortcuts": shortcuts,
+        measure: x and x.summary() | {"mc_error": x.mc_error, "simulation_noise": x.noise}
+        for measure, x in estimates.items()
+    }
+
+
+def verdict_record(audit: Any) -> dict[str, Any]:
+    """The verdict of a policy's or a score's audit, and its grounds, as plain values."""
+    return {
+        "verdict": audit.verdict,
+        "probability_within": audit.probability_within,
+        "reasons": audit.reasons,
+        "checks": list(map(asdict, audit.checks)),
+        "shortcuts": audit.shortcuts,
     }
 
 
 def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]:
+    """What it takes to reproduce an audit, as plain values."""
     packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
     return {
         "data_sha256": context.data.digest,
@@ -297,6 +328,7 @@ def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]
 
 
 def written(page: str, path: Path | None) -> str:
+    """The page, which is first written to the path if there is one."""
     if path is not None:
         with atomic(path) as temporary:
             temporary.write_text(page, encoding="utf-8")
@@ -305,27 +337,25 @@ def written(page: str, path: Path | None) -> str:
 
 def _decision_of(data: Trajectories, person: Any, time: Any) -> tuple[Trajectories, int]:
     """One person's records, and the step of the decision that is asked about."""
-    if isinstance(person, pd.Series | Mapping):
-        person = pd.DataFrame([dict(person)])
     if isinstance(person, pd.DataFrame):
         data = histories(as_long(person, data.schema), data.schema)[0]
         if len(data) != 1:
             raise DataError(f"The table must hold one person's rows, but holds {len(data):,}.")
         due = data.present[0, : data.schema.horizon if data.schema.finite else None]
     else:
-        due = (data := records_of(data, person)).attended[0]
-    clock, times = data.schema.clock, data.times[0, : len(due)]
-    if time is None and due.any():
-        return data, int(np.flatnonzero(due)[-1])
-    if time is not None:
-        asked = np.array([clock.read_one(time)])
-        if clock.window:  # A visit's own time stands for its window.
-            asked = data.start + clock.count(data.start, asked)[0] * clock.step
-        for step in np.flatnonzero(due & np.isclose(times, asked, 0, 1e-6)):
-            return data, int(step)
-    others = ", ".join(time_name(data.schema, x) for x in times[due][:12])
-    raise DataError(
-        f"This person faced no decision at {time!r}. Their first were at {others}."
-        if due.any()
-        else "This person faced no decision."
-    )
+        data = story.records_of(data, person)
+        due = data.attended[0]
+    if not due.any():
+        raise DataError("This person faced no decision.")
+    steps = np.flatnonzero(due)
+    if time is None:
+        return data, int(steps[-1])
+    clock = data.schema.clock
+    asked = np.array([clock.read_one(time)])
+    if clock.window:  # A visit's own time stands for its window.
+        asked = data.start + clock.count(data.start, asked)[0] * clock.step
+    times = data.times[0, steps]
+    for step in steps[abs(times - asked) <= 1e-6]:
+        return data, int(step)
+    others = ", ".join(time_name(data.schema, x) for x in times[:12])
+    raise DataError(f"This person faced no decision at {time!r}. Their first were at {others}.")

@@ -1,174 +1,155 @@
-"""The passes over the data that make an audit's findings."""
+"""The passes over the data that make the audits of some policies."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.shortcuts import ledger
 from causalrl._runtime.threads import side_by_side
 from causalrl.auditing.context import AuditContext
-from causalrl.auditing.orders import Measures, order_of_states
+from causalrl.auditing.findings import PolicyAudit
+from causalrl.auditing.orders import order_of_states
+from causalrl.auditing.result import AuditResult
+from causalrl.constants.checks import FEWEST
 from causalrl.errors import CausalRLError, DataError
-from causalrl.evaluation.checks import blind_spots
+from causalrl.evaluation.checks.blind_spots import refuse_peeking
 from causalrl.evaluation.checks.concentration import concentration
-from causalrl.evaluation.deployed import deployed, in_use
-from causalrl.evaluation.logged import logged
 from causalrl.policies.behaviour import BehaviourPolicy, LoggedCare
 from causalrl.policies.protocol import Policy, answers, replays
 from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.policies.tree import Tree
 from causalrl.qlearning.greedy import Greedy
-
-Fields = dict[str, Any]
-"""Those of one policy's `PolicyAudit`."""
+from causalrl.training.optimism import CrossFit
 
 
-def _on_records(name: str, asked: Policy, context: AuditContext) -> Fields:
-    """The fields that need no pass over all the draws."""
-    data, groundwork = context.data, context.groundwork
-    care = isinstance(asked, LoggedCare)
-    policy = (
-        BehaviourPolicy(data.schema, context.fit.centre, TrainingRange.of(data)) if care else asked
-    )
-    blind_spots.refuse_peeking(f"policy {name!r}", policy, data)
-    # The care keeps to the allowed actions by itself, but for the exceptions that it made.
-    chosen = answers(policy, data, bound=not care)[data.attended]
-    with ledger(context.plan.effort) as taken:
-        checks = groundwork.checks(policy, chosen, context.tolerance, care=care)
-    return {
-        "name": name,
-        "policy": policy,
-        "_asked": asked,
-        "context": context,
-        "checks": checks,
-        "value": None,
-        "_optimism": None,
-        "_uncorrected_value": None,
-        "_why_uncorrected": "",
-        "_group_values": {},
-        "_chosen": chosen,
-        "_taken": taken,
-    }
+def with_tolerance_checks(audit: AuditResult, on_records: Any, in_use: Any = None) -> Any:
+    """The audit with the checks that hold its figures against the tolerance, if there is one.
 
-
-def _by_cost(policies: Mapping[str, Policy]) -> list[dict[str, Policy]]:
-    costs = dict.fromkeys(map(replays, policies.values()))
-    return [{name: x for name, x in policies.items() if replays(x) == cost} for cost in costs]
-
-
-def _on_histories(policies: Mapping[str, Policy], context: AuditContext) -> dict[str, Fields]:
-    found = {}
-    for alike in _by_cost(policies):
-        with ledger(context.plan.effort) as taken:
-            passes = logged(list(alike.values()), context.fit.audited, context.data, context.plan)
-        for name, one in zip(alike, passes, strict=True):
-            found[name] = {"unfairness": one.unfairness, "_logged": one, "_taken": taken}
-    return found
-
-
-def _in_use(policies: Mapping[str, Policy], context: AuditContext) -> dict[str, Fields]:
-    given = context.fit.audited, context.data, context.goal, context.plan
-    with ledger(context.plan.effort) as taken:
-        uses = in_use(list(policies.values()), *given)
-    found: dict[str, Fields] = {}
-    for name, use in zip(policies, uses, strict=True):
-        found[name] = {"_shares_in_use": use.action_shares, "_taken": taken}
-        if context.fit.audited.model.has_reward:
-            found[name] |= {"value": use.value, "_group_values": use.group_values}
-    for alike in _by_cost(policies):
-        with ledger(context.plan.effort) as taken:
-            passes = deployed(list(alike.values()), *given)
-        for name, one in zip(alike, passes, strict=True):
-            found[name] |= {
-                "deployed_unfairness": one.unfairness,
-                "_deployed": one,
-                "_taken": found[name]["_taken"] + taken,
-            }
-    return found
-
-
-def _with_closer_checks(fields: Fields) -> Fields:
-    """With the checks that hold the measured figures against the tolerance, if there is one."""
-    context, policy = fields["context"], fields["_asked"]
-    if (standard := context.standard) is None:
-        return fields
-    draws, data, goal, plan = context.fit.audited, context.data, context.goal, context.plan
-    figures = {"logged": fields["unfairness"], "deployed": fields["deployed_unfairness"]}
-    measures: Measures = {
-        "logged": lambda some, how: logged([policy], some, data, how)[0].unfairness,
-        "deployed": lambda some, how: deployed([policy], some, data, goal, how)[0].unfairness,
-    }
-    passes = fields["_logged"], fields["_deployed"]
-    with one_thread(), ledger(plan.effort) as taken:
-        checks = (
-            *fields["checks"],
-            concentration(policy, *passes, draws, data, plan, standard.tolerance),
-            *order_of_states(figures, measures, draws, plan, standard),
+    `on_records` and `in_use` are the `Logged` and the `Deployed` of its decisions. Without the
+    former, steps and subgroups are not checked.
+    """
+    context = audit.context
+    standard = context.standard
+    if not standard:
+        return audit
+    checks = list(audit.checks)
+    if on_records:
+        checks.append(
+            concentration(
+                audit._decider,
+                on_records,
+                in_use,
+                context.fit.audited,
+                context.data,
+                context.plan,
+                standard.tolerance,
+            )
         )
-    return fields | {"checks": checks, "_taken": fields["_taken"] + taken}
+    return replace(audit, checks=(*checks, *order_of_states(audit, standard)))
 
 
-def _without_optimism(fields: Fields) -> Fields:
-    """With the values less what a learnt policy owes to luck that the model shares."""
-    context, policy = fields["context"], fields["_asked"]
-    if fields["value"] is None:
-        return fields
-    with one_thread(), ledger(context.plan.effort) as taken:
-        try:
-            optimism = context.optimism(policy)
-        except CausalRLError as error:  # Half of a small study may be too few to learn from.
-            cause = f"it could not be learnt again from half of them. {error}"
-            return fields | {"_why_uncorrected": cause}
-    if optimism is None:
-        source = policy._source if isinstance(policy, Greedy | Tree) else None
-        if source and source.digest == context.fit.fitted_to:
-            return fields | {
-                "_why_uncorrected": "their records are not here. Audit it on those data."
-            }
-        return fields
+def _without_optimism(audit: PolicyAudit, cross_fits: dict) -> PolicyAudit:
+    """The audit with its values less what a learnt policy owes to luck that the model shares.
+
+    Policies that were learnt from the same people share one of the `cross_fits`.
+    """
+    context = audit.context
+    policy = audit.policy
+    if not (audit.value and isinstance(policy, Greedy | Tree) and policy._source):
+        return audit
+    fit = context.fit
+    fitted = context.data if fit.fitted_to == context.data.digest else context.fitted
+    if fitted is None:
+        cause = "their records are not here. Audit it on those data."
+        same = policy._source.digest == fit.fitted_to
+        return replace(audit, _why_uncorrected=cause) if same else audit
+    shared = policy._source.among(fitted)
+    if len(shared) < min(FEWEST, len(fitted)):
+        return audit
+    halves = CrossFit(fit, fitted, shared, context.plan.for_people(fit, fitted))
+    try:
+        optimism = cross_fits.setdefault(shared.tobytes(), halves).optimism(policy, context.goal)
+    except CausalRLError as error:  # Half of a small study may be too few to learn from.
+        cause = f"it could not be learnt again from half of them. {error}"
+        return replace(audit, _why_uncorrected=cause)
     seed = context.plan.seed
-    groups = {k: optimism.removed(x, seed, k) for k, x in fields["_group_values"].items()}
-    return fields | {
-        "value": optimism.removed(fields["value"], seed),
-        "_optimism": optimism,
-        "_uncorrected_value": fields["value"],
-        "_group_values": groups,
-        "_taken": fields["_taken"] + taken,
-    }
+    groups = {k: optimism.removed(value, seed, k) for k, value in audit._group_values.items()}
+    value = optimism.removed(audit.value, seed)
+    return replace(audit, value=value, _group_values=groups, _optimism=optimism)
 
 
-def _checked(policies: Mapping[str, Policy], context: AuditContext) -> dict[str, Fields]:
-    return {name: _on_records(name, policy, context) for name, policy in policies.items()}
+def _checked(policies: dict[str, Policy], context: AuditContext, care: bool) -> list:
+    """For each policy: what answers for it on the records, its answers there, and its checks."""
+    data = context.data
+    results = []
+    for name, policy in policies.items():
+        if care:
+            policy = BehaviourPolicy(data.schema, context.fit.centre, TrainingRange.of(data))
+        refuse_peeking(f"policy {name!r}", policy, data)
+        # The behaviour policy keeps to the allowed actions by itself, but for its exceptions.
+        chosen = answers(policy, data, bound=not care)[data.attended]
+        checks = context.checked.checks(policy, chosen, context.tolerance, care=care)
+        results.append((policy, chosen, tuple(checks)))
+    return results
 
 
-def _measured(policies: Mapping[str, Policy], context: AuditContext) -> list[Fields]:
-    # A user's policy is checked first, as it may be refused. Otherwise the longest part starts.
-    threads = context.plan.threaded(context.fit.audited.model, policies.values())
-    parts = _checked, _in_use, _on_histories
-    tasks = [partial(part, policies, context) for part in parts[:: -1 if threads else 1]]
-    found = side_by_side(tasks, threads=threads)[:: -1 if threads else 1]
-    return [
-        found[0][name]
-        | found[1][name]
-        | found[2][name]
-        | {"_taken": [x for part in found for x in part[name]["_taken"]]}
-        for name in policies
-    ]
+def audit_policies(
+    kind: type[PolicyAudit], policies: dict[str, Policy], shared: AuditContext
+) -> dict[str, Any]:
+    """An audit of this class for each policy, by name.
 
-
-def measure(policies: Mapping[str, Policy], context: AuditContext) -> list[Fields]:
-    """The work is planned by a policy's own cost, and only policies of one cost share a pass. The
-    logged care has passes of its own. So no figure depends on which other policies are audited."""
-    others = {name: x for name, x in policies.items() if not isinstance(x, LoggedCare)}
-    found = _measured(others, context) if others else []
-    if names := [name for name in policies if name not in others]:
-        if np.isnan(context.data.taken).all():
+    The work is planned by a policy's own cost, and only policies of one cost share a pass. The
+    behaviour policy has passes of its own. So no figure depends on which others are audited.
+    """
+    batches: dict[tuple, dict] = {}
+    for name, policy in policies.items():
+        batches.setdefault((isinstance(policy, LoggedCare), replays(policy)), {})[name] = policy
+    audits: dict[str, Any] = dict.fromkeys(policies)
+    cross_fits: dict = {}
+    for (care, _), batch in sorted(batches.items()):
+        if care and np.isnan(shared.data.taken).all():
             raise DataError("These data record no action, so there is no logged care to audit.")
-        found += _measured({name: policies[name] for name in names}, context.of_care)
-    found = [_with_closer_checks(_without_optimism(fields)) for fields in found]
-    return sorted(found, key=lambda fields: list(policies).index(fields["name"]))
+        context = shared.for_behaviour if care else shared
+        model = context.fit.audited.model
+        asked = list(batch.values())
+        taken: list[str] = []
+        # The checks come first, as they may refuse a policy, and then the longest pass.
+        tasks = [
+            partial(_checked, batch, context, care),
+            *(partial(context.measure, x, asked) for x in ("logged", "value", "deployed")),
+        ]
+        with context.noting(taken):
+            passes = side_by_side(tasks, threads=context.plan.threaded(model, asked))
+        steps = np.nonzero(context.data.attended)[1]
+        _, first, place = np.unique(steps, return_index=True, return_inverse=True)
+        for name, (policy, chosen, checks), on_records, performance, in_use in zip(
+            batch, *passes, strict=True
+        ):
+            audit = kind(
+                context=context,
+                checks=checks,
+                unfairness=on_records.unfairness,
+                _asked=batch[name],
+                _decider=batch[name],
+                # The behaviour policy's answers are themselves the model's, so prove nothing.
+                _alike=not care
+                and in_use.alike
+                and abs(chosen - chosen[first[place]]).max() < 1e-9,
+                _logged=on_records,
+                _taken=list(taken),
+                name=name,
+                policy=policy,
+                deployed_unfairness=in_use.unfairness,
+                value=performance.value if model.has_reward else None,
+                _group_values=performance.group_values,
+                _performance=performance,
+                _chosen=chosen,
+                _others=audits,
+            )
+            with context.noting(audit._taken):
+                audit = _without_optimism(audit, cross_fits)
+                audits[name] = with_tolerance_checks(audit, on_records, in_use)
+    return audits

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalrl._runtime.parallel import one_thread
-from causalrl._runtime.shortcuts import ledger
 from causalrl.auditing.context import AuditContext
-from causalrl.auditing.orders import order_of_states
+from causalrl.auditing.passes import with_tolerance_checks
 from causalrl.auditing.result import AuditResult, summarised
-from causalrl.evaluation.checks import blind_spots
-from causalrl.evaluation.checks.check import Check
-from causalrl.evaluation.checks.concentration import concentration
+from causalrl.evaluation.checks.blind_spots import refuse_peeking
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.logged import logged
-from causalrl.evaluation.plan import Plan
-from causalrl.model.model import Draws
-from causalrl.policies.protocol import Policy, answers
+from causalrl.evaluation.logged import Logged
+from causalrl.policies.protocol import answers
 from causalrl.policies.scores import Flag, Score, Scorer
 from causalrl.policies.splits import shortest
 
-_SLACK = 0.005  # Rounding may move a decile past this share of the scores.
+_DECILE_SLACK = 0.005
+"""Rounding may move a decile past this share of the scores."""
+
+
+def _changed(measured: Logged) -> np.ndarray:
+    """The share of decisions that change between the worst pair of worlds: (draw, threshold)."""
+    return measured.tallies["changed"].clip(0, 1).max(-1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,39 +35,31 @@ class ScoreResult(AuditResult):
     """How far the score moves between the worst pair of worlds, on average, in its own units."""
     spread: float
     """The SD of the recorded people's scores, to set the shift against."""
-    _asked: Score = field(repr=False)
-    _flag: Flag = field(repr=False)
-    """The score's decision at the threshold that matters most."""
+    _asked: Score
 
-    @property
-    def _decider(self) -> Policy:
-        return self._flag
-
-    @property
-    def _alike(self) -> bool:
-        return not self.spread and not self.shift.mean
+    def _remeasured(self, kind: str, **changes: Any) -> Estimate:
+        return Estimate(_changed(*self.context.measure(kind, [self._asked], **changes)).max(1))
 
     @property
     def by_threshold(self) -> pd.DataFrame:
         """The share of decisions that change between the worst pair of worlds, if a score of this
         or more is flagged. `fewest` and `most` are the shares flagged in the extreme worlds."""
-        tallies, index = self._logged.tallies, pd.Index(self._asked.thresholds, name="threshold")
-        table, reached = summarised(_changed(tallies), index), tallies["reached"].mean(0)
+        table = summarised(_changed(self._logged), self._asked.thresholds, "threshold")
+        reached = self._logged.tallies["reached"].mean(0)
         return table.assign(fewest=reached.min(1), most=reached.max(1))
 
     @property
     def by_world(self) -> pd.DataFrame:
         """Who is scored higher: the mean `score` were everyone in one world, and by how much that
         exceeds its mean over all worlds."""
-        means = self._logged.actions[..., 0]
-        table = summarised(
-            means - means.mean(1, keepdims=True), pd.Index(self._worlds, name="world")
-        )
+        means = self._logged.tallies["actions"][..., 0]
+        table = summarised(means - means.mean(1, keepdims=True), self._schema.world_names, "world")
         table.insert(0, "score", means.mean(0))
         return table
 
     @property
     def _idle_cuts(self) -> pd.Index:
+        """The thresholds that flag everyone or no one in every world."""
         table = self.by_threshold
         return table.index[(table.most < 1e-9) | (table.fewest > 1 - 1e-9)]
 
@@ -77,100 +68,57 @@ class ScoreResult(AuditResult):
         """'pass', 'fail' or 'inconclusive'; None without a tolerance. A score that moves cannot
         pass on thresholds at which nothing can change."""
         untested = len(self._idle_cuts) == len(self._asked.thresholds) and self.shift.mean > 0
-        return "inconclusive" if untested and super().verdict else super().verdict
-
-    @property
-    def _idle(self) -> list[str]:
-        """Why it may look fair for no good reason."""
-        if not self.spread:
-            return ["The score is the same for everyone, which is fair but says nothing."]
-        return [
-            f"The threshold {cut:g} flags everyone or no one in every world, so no decision can "
-            "change there. Check that it is on the score's scale."
-            for cut in self._idle_cuts[:1]
-        ]
-
-    @property
-    def reasons(self) -> list[str]:
-        """The verdict's grounds, and anything else that a reader must not miss."""
-        return self._grounds + self._idle
-
-    @property
-    def shortcuts(self) -> list[str]:
-        """The work that was cut short. Each names the call whose `effort` lifts the limit."""
-        return self._cut_short((), ())
-
-
-def _changed(tallies: Any) -> np.ndarray:
-    return tallies["changed"].clip(0, 1).max(-1)
+        return "inconclusive" if untested and self._ruling else super().verdict
 
 
 def _deciles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Round numbers near them, each with some scores on both sides however many are tied. A score
-    with few values is cut after each."""
+    """Round numbers near the weighted deciles, each with some scores on both sides however many
+    are tied. A score with few values is cut after each."""
     distinct, which = np.unique(scores, return_inverse=True)
     if len(distinct) <= 10:
         return (distinct[:-1] + distinct[1:]) / 2 if len(distinct) > 1 else distinct
-    shares = np.arange(1, 10) / 10 + np.c_[[-_SLACK, 0, _SLACK]]
-    low, middle, high = distinct[
-        np.bincount(which, weights).cumsum().searchsorted(shares * weights.sum())
-    ]
-    low = np.minimum(low, distinct[-2])
-    high = np.maximum(high, distinct[distinct.searchsorted(low, "right")])
+    shares = np.arange(1, 10) / 10 + np.c_[[-_DECILE_SLACK, 0, _DECILE_SLACK]]
+    reached = np.bincount(which, weights).cumsum()
+    low, middle, high = distinct[reached.searchsorted(shares * weights.sum())]
+    low = low.clip(max=distinct[-2])
+    high = high.clip(min=distinct[distinct.searchsorted(low, "right")])
     return np.unique([*map(shortest, low, high, middle)])
 
 
-def _closer_checks(
-    score: Score, flag: Flag, unfairness: Estimate, context: AuditContext
-) -> list[Check]:
-    """The checks that hold the measured figure against the tolerance, if there is one."""
-    if (standard := context.standard) is None:
-        return []
-    draws, data, plan = context.fit.audited, context.data, context.plan
+def audit_of_score(
+    kind: type[ScoreResult], function: Scorer, cuts: Any, context: AuditContext
+) -> Any:
+    """A score's audit, of this class, at the thresholds `cuts` or else at its deciles.
 
-    def measure(some: Draws, how: Plan) -> Estimate:
-        return Estimate(_changed(logged([score], some, data, how)[0].tallies).max(1))
-
-    checks = []
-    if unfairness.mean <= standard.tolerance:  # It takes another pass, so only if a pass is near.
-        (flagged,) = logged([flag], draws, data, plan)
-        checks.append(concentration(flag, flagged, None, draws, data, plan, standard.tolerance))
-    figures = {"logged": unfairness}
-    return checks + order_of_states(figures, {"logged": measure}, draws, plan, standard)
-
-
-def measure_score(
-    function: Scorer, thresholds: Sequence[float] | None, context: AuditContext
-) -> dict[str, Any]:
-    """The fields of its `ScoreResult`."""
-    data, plan, score = context.data, context.plan, Score(context.data.schema, function)
-    with one_thread():
-        scores = answers(score, data)[data.attended][:, 0]
-        blind_spots.refuse_peeking("score", score, data, scale=scores.std() or 1.0)
-    weights = data.mass[np.nonzero(data.attended)[0]]
-    cuts = _deciles(scores, weights) if thresholds is None else np.unique(thresholds)
-    score = replace(score, thresholds=tuple(map(float, cuts)))
-    with ledger(plan.effort) as taken:
-        (found,) = logged([score], context.fit.audited, data, plan)
-        changed = _changed(found.tallies)
-        unfairness = Estimate(changed.max(1))
+    The checks are of its decisions at the threshold that changes most of them.
+    """
+    data = context.data
+    taken: list[str] = []
+    with context.noting(taken):
+        score = Score(data.schema, function)
+        scores = answers(score, data)[data.attended, 0]
+        refuse_peeking("score", score, data, scores.std() or 1.0)
+        weights = data.mass[np.nonzero(data.attended)[0]]
+        spread = float(np.cov(scores, aweights=weights, ddof=0) ** 0.5) if np.ptp(scores) else 0.0
+        cuts = _deciles(scores, weights) if cuts is None else cuts
+        score = Score(data.schema, function, tuple(cuts.tolist()))
+        (measured,) = context.measure("logged", [score])
+        changed = _changed(measured)
         # A flaw that the figures miss may well show where they are nil, so ties go to the middle.
-        central = -np.abs(np.mean(scores[:, None] >= cuts, 0) - 0.5)
-        flag = Flag(data.schema, function, cuts[np.argmax(changed.mean(0) + 0.1 * central)])
-        with one_thread():
-            chosen = answers(flag, data)[data.attended]
-            checks = context.groundwork.checks(flag, chosen, context.tolerance)
-            checks += tuple(_closer_checks(score, flag, unfairness, context))
-    return {
-        "context": context,
-        "checks": checks,
-        "unfairness": unfairness,
-        "shift": found.unfairness,
-        "spread": float(np.sqrt(np.cov(scores, aweights=weights, ddof=0)))
-        if np.ptp(scores)
-        else 0.0,
-        "_logged": found,
-        "_taken": taken,
-        "_asked": score,
-        "_flag": flag,
-    }
+        off_centre = abs(np.mean(scores[:, None] >= cuts, 0) - 0.5)
+        flag = Flag(data.schema, function, cuts[np.argmax(changed.mean(0) - 0.1 * off_centre)])
+        audit = kind(
+            context=context,
+            checks=tuple(context.checked.checks(flag, np.zeros(0), context.tolerance)),
+            unfairness=Estimate(changed.max(1)),
+            _asked=score,
+            _decider=flag,
+            _alike=not spread and not measured.unfairness.mean,
+            _logged=measured,
+            _taken=taken,
+            shift=measured.unfairness,
+            spread=spread,
+        )
+        # Steps and subgroups take another pass, so they are checked only if a pass is near.
+        near = context.tolerance is not None and audit.unfairness.mean <= context.tolerance
+        return with_tolerance_checks(audit, near and context.measure("logged", [flag])[0])

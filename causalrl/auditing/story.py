@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from causalrl._runtime.names import apart
 from causalrl._runtime.seeds import Stream, stream
@@ -19,52 +20,50 @@ from causalrl.policies.runner import PolicyRunner, reads_outcomes
 
 
 def story_column(state: str) -> str:
-    """A state's column in a story, which has some of its own."""
-    own = state in ("factual", "logged action") or (state.startswith("p(") and state.endswith(")"))
-    return state + "_" if own else state
+    """A state's column in a story, whose own columns it must not hide."""
+    taken = state in ("factual", "logged action") or (
+        state.startswith("p(") and state.endswith(")")
+    )
+    return state + "_" if taken else state
 
 
 def records_of(data: Trajectories, person: Any) -> Trajectories:
-    matches = [k for k, id in enumerate(data.ids.tolist()) if id == person]
-    if not matches:
+    """The records of the person with this id."""
+    ids = data.ids.tolist()
+    if person not in ids:
         raise DataError(
             f"Nobody in the audited data has the id {person!r}. See by_person for the ids."
         )
-    return data.take(matches[:1])
+    return data.take(ids.index(person))
 
 
-def story(findings: PolicyAudit, person: Any) -> pd.DataFrame:
-    context, policy = findings.context, findings._asked
-    data, draws = records_of(context.data, person), context.fit.audited
-    rng, schema = stream(context.plan.seed, Stream.STORY), data.schema
-    worlds, asked, steps = Worlds.of(draws, data), PolicyRunner([policy], data), []
-    outcomes = reads_outcomes([policy], draws.model)
-    for step in run(worlds, retrace(draws, data, rng), data.decisions.sum(1), outcomes=outcomes):
-        probabilities = asked.everywhere(worlds)[0].numpy().mean(1)[..., 0]
-        columns: dict[str, Any] = {"factual": np.arange(schema.worlds) == data.world[0]}
+def story(audit: PolicyAudit, person: Any) -> pd.DataFrame:
+    """A row for each of a person's steps in each world: their typical states over the draws, the
+    policy's mean probabilities, and the recorded action."""
+    data = records_of(audit.context.data, person)
+    schema = data.schema
+    draws = audit.context.fit.audited
+    layers = retrace(draws, data, stream(audit.context.plan.seed, Stream.STORY))
+    worlds = Worlds.of(draws, data)
+    runner = PolicyRunner([audit._asked], data)
+    outcomes = reads_outcomes([audit._asked], draws.model)
+    tables = []
+    for step in run(worlds, layers, data.decisions.sum(1), outcomes=outcomes):
+        columns = {"factual": np.arange(schema.worlds) == data.world}
         for state in schema.states:
-            values = worlds.everywhere(state, absent=0)[..., 0].numpy()
             column = schema.columns[state]
-            typical = (
-                values.mean(0)
-                if column.levels is None
-                else [np.bincount(x.astype(int)).argmax() for x in values.T]
-            )
+            values = worlds.everywhere(state, absent=0)[..., 0].numpy()
+            typical = stats.mode(values).mode if column.levels else values.mean(0)
             # The policy was not shown a missing state in any world, so neither is the reader.
             columns[story_column(state)] = column.decode(typical + 0 * data.values[state][0, step])
-        columns |= {
-            f"p({action})": chance
-            for action, chance in zip(schema.actions, probabilities, strict=True)
-        }
-        taken = np.full(schema.worlds, data.taken[0, step])
+        probabilities = runner.everywhere(worlds)[0].numpy().mean((1, 3))
+        for action, by_world in zip(schema.actions, probabilities, strict=True):
+            columns[f"p({action})"] = by_world
+        taken = data.taken[:, step].repeat(schema.worlds)
         columns["logged action"] = schema.action_column.decode(taken)
-        keys = [schema.clock.label(data.times[:, step]), schema.world_names]
-        steps.append(
-            pd.DataFrame(
-                columns,
-                pd.MultiIndex.from_product(keys, names=[apart(schema.time, ["world"]), "world"]),
-            )
-        )
-    if not steps:
+        keys = schema.clock.label(data.times[:, step]), schema.world_names
+        index = pd.MultiIndex.from_product(keys, names=[apart(schema.time, ["world"]), "world"])
+        tables.append(pd.DataFrame(columns, index))
+    if not tables:
         raise DataError(f"The person {person!r} faced no decision.")
-    return pd.concat(steps)
+    return pd.concat(tables)

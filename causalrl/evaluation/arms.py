@@ -6,7 +6,7 @@ as decisions, the repeats would dilute the unfairness of the one choice that was
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -17,46 +17,35 @@ from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, Reading, ask
 from causalrl.policies.visit import along_records
 
-_PROBED = 2000
-_SWITCHES = 0.05  # For each person in an arm, over all their visits.
+MAX_ARM_PEOPLE = 2000  #: work
+"""The people on whom a policy is probed for keeping the arm that it first gave."""
+
+ARM_SWITCH_LIMIT = 0.05  #: check
+"""The switches, for each person in an arm and over all their visits, that leave it a kept arm."""
 
 
-def first_decision(data: Trajectories) -> int:
-    """The first step at which anyone faced a decision."""
-    return int(data.attended.any(0).argmax())
-
-
-def _answers(policy: Policy, data: Trajectories) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each step, who is followed, and the probabilities, (person, action). The logged care's are
-    the recorded actions, and NaN where there is none."""
-    if not isinstance(policy, LoggedCare):
-        yield from (found[:3] for found in along_records(partial(ask, policy), data))
-        return
-    for step, taken in enumerate(data.in_force.T[..., None]):
-        probabilities = (taken == np.arange(len(data.schema.actions))) + 0 * taken
-        yield step, np.arange(len(data)), probabilities
-
-
-def keeps_its_arm(policy: Policy, data: Trajectories) -> bool:
-    """Whether it repeats the previous action for nearly everyone, in each of several arms."""
-    if isinstance(policy, Reading) or data.attended.any(0).sum() < 2:
-        return False
-    data = data.take(slice(None, None, len(data) // _PROBED + 1))
-    first = first_decision(data)
-    arms = data.in_force[:, first]
-    sizes = np.bincount(arms[~np.isnan(arms)].astype(int), minlength=len(data.schema.actions))
+def decided_once(policy: Policy, data: Trajectories) -> int | None:
+    """The step of the first decision, if the policy repeats the previous action after it for
+    nearly everyone, in each of several arms. The behaviour policy is judged by the records."""
+    steps = np.flatnonzero(data.attended.any(0))
+    if isinstance(policy, Reading) or len(steps) < 2:
+        return None
+    data = data.take(slice(None, None, len(data) // MAX_ARM_PEOPLE + 1))
+    arms = data.in_force[..., None] == np.arange(len(data.schema.actions))
+    sizes = arms[:, steps[0]].sum(0)
     if (sizes >= FEWEST).sum() < 2:
-        return False
+        return None
+    answers: Iterable[tuple] = along_records(partial(ask, policy), data)
+    if isinstance(policy, LoggedCare):
+        known = arms.any(2).T
+        answers = ((step, known[step], arms[known[step], step], None) for step in steps)
     switches = np.zeros(len(sizes))
     repeats = 0
-    for step, people, probabilities in _answers(policy, data):
-        if step <= first:
-            continue
-        before = data.in_force[people, step - 1]
-        rows = data.attended[people, step] & ~np.isnan(before + probabilities[:, 0])
-        arm = before[rows].astype(int)
-        switches += np.bincount(arm, 1 - probabilities[rows, arm], len(sizes))
-        repeats += len(arm)
-        if (switches > _SWITCHES * sizes.clip(min=FEWEST)).any():
-            return False
-    return repeats >= FEWEST
+    for step, people, probabilities, _ in answers:
+        if step > steps[0]:
+            before = arms[people, step - 1] & data.attended[people, step, None]
+            switches += (before * (1 - probabilities)).sum(0)
+            repeats += before.sum()
+            if (switches > ARM_SWITCH_LIMIT * sizes.clip(min=FEWEST)).any():
+                return None
+    return steps[0] if repeats >= FEWEST else None

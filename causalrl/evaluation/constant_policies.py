@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from causalrl.data import Trajectories
+from causalrl.data import Column, Trajectories
 from causalrl.engine.simulation import simulate
 from causalrl.errors import listing
-from causalrl.evaluation.deployed import ValueDefinition, values
+from causalrl.evaluation.deployed import ValueDefinition, in_use
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
@@ -19,86 +19,87 @@ from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
 
-_RANKING_DRAWS, _DRAWS, _DECISIONS, _ROWS = 24, 20, 10_000, 4_000
-_HARDLY, OFTEN = 0.01, 0.1
+ACTION_RANKING_DRAWS = 24  #: work
+"""The draws under which the single actions are ranked by their value."""
+
+UNFAMILIAR_DRAWS = 20  #: work
+"""The draws under which a policy is simulated, to see whether it leaves the recorded states."""
+
+UNFAMILIAR_DECISIONS = 10_000  #: work
+"""The decisions that are simulated in all, to see whether a policy leaves the recorded states."""
+
+MAX_NEIGHBOUR_ROWS = 4_000  #: work
+"""The rows on each side of the search for a simulated state's nearest recorded neighbour."""
+
+RARE_STATE_SHARE = 0.01  #: check
+"""The records hardly hold a label, a tail or a mix of states that has less than this share."""
+
+OFTEN = 0.1
+"""The share of a policy's decisions in such states from which the audit cautions against it."""
 
 
 def ranked_actions(
     draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
 ) -> list[int]:
-    """By their value if everyone got them, the best first. Those never taken come last."""
-    taken, single = data.taken, np.eye(len(data.schema.actions))
-    constants = [ConstantPolicy(data.schema, row) for row in single]
-    rough = values(constants, draws.take(slice(_RANKING_DRAWS)), data, goal, plan)
-    return sorted(range(len(single)), key=lambda k: (not (taken == k).any(), -rough[k][0].mean))
+    """The actions by their value if everyone got them, the best first. Unseen ones are last."""
+    constants = [ConstantPolicy(data.schema, row) for row in np.eye(len(data.schema.actions))]
+    rough = in_use(constants, draws.take(slice(ACTION_RANKING_DRAWS)), data, goal, plan)
+    return sorted(range(len(rough)), key=lambda k: (k not in data.taken, -rough[k].value.mean))
 
 
-def best_constant_probabilities(
-    ranked: Sequence[int], limits: Sequence[float]
-) -> tuple[float, ...]:
-    """The best action up to its capacity, then the next, and so on."""
-    probabilities = np.zeros(len(limits))
-    probabilities[list(ranked)] = np.diff(np.take(limits, ranked).cumsum().clip(max=1), prepend=0)
-    return tuple(probabilities)
-
-
-def _one_at_a_time(
-    data: Trajectories, name: str, recorded: np.ndarray, simulated: np.ndarray
+def _rare_values(
+    column: Column, recorded: np.ndarray, simulated: np.ndarray
 ) -> Iterator[tuple[float, str]]:
-    recorded, simulated = (x[~np.isnan(x)] for x in (recorded, simulated))
+    """The share of a state's simulated values at its rare labels, or in each tail, with words."""
+    recorded, simulated = (values[~np.isnan(values)] for values in (recorded, simulated))
     if not len(recorded) or not len(simulated):
         return
-    if levels := data.schema.columns[name].levels:
-        rare = np.bincount(recorded.astype(int), minlength=len(levels)) < _HARDLY * len(recorded)
-        labels = " or ".join(listing([x]) for x, y in zip(levels, rare, strict=True) if y)
-        yield rare[simulated.astype(int)].mean(), f"{name!r} is {labels}"
+    if column.levels:
+        counts = np.bincount(recorded.astype(int), minlength=len(column.levels))
+        rare = np.flatnonzero(counts < RARE_STATE_SHARE * len(recorded))
+        labels = " or ".join(listing([column.levels[k]]) for k in rare)
+        yield np.isin(simulated, rare).mean(), f"{column.name!r} is {labels}"
         return
-    low, high = np.quantile(recorded, [_HARDLY, 1 - _HARDLY], method="nearest")
-    yield (simulated < low).mean(), f"{name!r} is below {float(f'{low:.3g}'):g}"
-    yield (simulated > high).mean(), f"{name!r} is above {float(f'{high:.3g}'):g}"
-
-
-def _together(
-    recorded: np.ndarray, person: np.ndarray, simulated: np.ndarray, rng: np.random.Generator
-) -> float:
-    """The share of simulated rows that are further from half of the people than all but a few of
-    the other half's rows are."""
-    spread, odd = np.where(np.ptp(recorded, 0) > 0, recorded.std(0), 1), person % 2 == 1
-    known, other, new = (
-        x[rng.permutation(len(x))[:_ROWS]] / spread
-        for x in (recorded[odd], recorded[~odd], simulated)
-    )
-    if not len(known) or not len(other):
-        return 0.0
-    nearest = NearestNeighbors(n_neighbors=1).fit(known).kneighbors
-    return float(np.mean(nearest(new)[0] > np.quantile(nearest(other)[0], 1 - _HARDLY) + 1e-6))
+    low, high = np.quantile(recorded, [RARE_STATE_SHARE, 1 - RARE_STATE_SHARE], method="nearest")
+    yield (simulated < low).mean(), f"{column.name!r} is below {float(f'{low:.3g}'):g}"
+    yield (simulated > high).mean(), f"{column.name!r} is above {float(f'{high:.3g}'):g}"
 
 
 def unfamiliar(
     policy: Policy, draws: Draws, records: Records, goal: ValueDefinition, rng: np.random.Generator
 ) -> tuple[float, str]:
-    """The share of its decisions in states that the records hardly hold, in words too."""
-    data, schema, draws = records.data, records.data.schema, draws.take(slice(_DRAWS))
-    people, decide = (
-        max(_DECISIONS // goal.horizon // len(draws), 5),
-        Follow(rng, PolicyRunner([policy])),
-    )
-    (cohort,) = simulate(draws, decide, people, goal.horizon, data, others=False)
-    recorded = {x: records.values[x][0].numpy()[data.followed] for x in schema.states}
-    simulated = {x: cohort.values[x][cohort.attended] for x in schema.states}
-    found = (y for x in schema.states for y in _one_at_a_time(data, x, recorded[x], simulated[x]))
-    share, where = max(found, default=(0.0, ""))
-    if share < OFTEN and len(schema.states) > 1:
-        known, new = (
-            np.nan_to_num(
-                [y for n, x in own.items() for y in numbers(x, len(indicators(schema.columns[n])))]
-            ).T
-            for own in (recorded, simulated)
+    """The share of a policy's decisions in states that the records hardly hold, and which they are.
+
+    Each state is tried by itself. Then all are tried together: a simulated row is unfamiliar if it
+    is further from half of the people than all but a few of the other half's rows are.
+    """
+    data = records.data
+    draws = draws.take(slice(UNFAMILIAR_DRAWS))
+    people = max(UNFAMILIAR_DECISIONS // goal.horizon // len(draws), 5)
+    follow = Follow(rng, PolicyRunner([policy]))
+    (cohort,) = simulate(draws, follow, people, goal.horizon, data, others=False)
+    shares = [(0.0, "")]
+    recorded_features: list[np.ndarray] = []
+    simulated_features: list[np.ndarray] = []
+    for state in data.schema.states:
+        column = data.schema.columns[state]
+        recorded = records.values[state][0].numpy()[data.followed]
+        simulated = cohort.values[state][cohort.attended]
+        shares += _rare_values(column, recorded, simulated)
+        recorded_features += numbers(recorded, len(indicators(column)))
+        simulated_features += numbers(simulated, len(indicators(column)))
+    if max(shares)[0] < OFTEN and len(data.schema.states) > 1:
+        table = np.nan_to_num(recorded_features).T
+        spread = np.where(np.ptp(table, 0) > 0, table.std(0), 1)
+        odd = np.nonzero(data.followed)[0] % 2 == 1
+        known, other, new = (
+            rows[rng.permutation(len(rows))[:MAX_NEIGHBOUR_ROWS]] / spread
+            for rows in (table[odd], table[~odd], np.nan_to_num(simulated_features).T)
         )
-        mixed = _together(known, np.nonzero(data.followed)[0], new, rng)
-        share, where = max((share, where), (mixed, "the states are in a mix unlike anyone's"))
-    return float(share), (
-        f"The policy takes people to states that the records hardly hold: {where} at {share:.0%} "
-        f"of its decisions, and at about {_HARDLY:.0%} or fewer of the recorded ones. Its value "
-        "there is the model's guess."
-    )
+        if len(known) and len(other):
+            nearest = NearestNeighbors(n_neighbors=1).fit(known).kneighbors
+            far = np.quantile(nearest(other)[0], 1 - RARE_STATE_SHARE) + 1e-6
+            shares.append(
+                (np.mean(nearest(new)[0] > far), "the states are in a mix unlike anyone's")
+            )
+    return max(shares)

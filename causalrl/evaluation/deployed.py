@@ -7,7 +7,7 @@ like the records' there. Deployed unfairness is with nothing blank, as a blank w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -21,24 +21,37 @@ from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Unshared
 from causalrl.engine.step import Layer, run
 from causalrl.engine.worlds import Worlds
-from causalrl.evaluation.arms import first_decision, keeps_its_arm
+from causalrl.evaluation.arms import decided_once
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.logged import Disagreement
 from causalrl.evaluation.people import People, WithBlanks, people_like
-from causalrl.evaluation.plan import Plan, Task, barred, cost, distances, piece
+from causalrl.evaluation.plan import Plan, barred, cost, distances, piece
+from causalrl.evaluation.resampling import effective_size
 from causalrl.model.model import Draws
 from causalrl.policies.fair_states import particles_for
 from causalrl.policies.protocol import Policy, replays
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
 
-_FEWEST_DRAWS = 40
+VALUE_PEOPLE = 500, 8000  #: work
+"""The range of the people simulated in each draw for value, at the usual effort. Within it they
+are as many as were audited, since a narrower posterior takes more people to resolve."""
 
-Measure = partial[tuple[np.ndarray, ...]]
-"""From a policy, draws, people and a generator, to arrays with draws on the first axis."""
+DEPLOYED_PEOPLE = 300, 2000  #: work
+"""The range of the people simulated in each draw for deployed unfairness, at the usual effort.
+Within it they are half as many as were audited."""
+
+MIN_SIMULATED_PEOPLE = 100  #: work
+"""The people simulated in each draw for value or deployed unfairness, whatever they cost."""
+
+MIN_DEPLOYED_DRAWS = 40  #: work
+"""The draws that deployed unfairness keeps when a costly model makes it leave some out."""
 
 
 @dataclass(frozen=True)
 class ValueDefinition:
+    """What value counts: the rewards of `horizon` decisions, discounted by `gamma`."""
+
     gamma: float
     horizon: int
 
@@ -50,157 +63,142 @@ class Performance:
     value: Estimate
     group_values: dict[int, Estimate]
     """The value in each group that has people."""
-    action_shares: np.ndarray
+    actions: np.ndarray
+    """How often a person gets each action, summed over the draws: (action,)."""
 
 
 @dataclass(frozen=True)
-class Deployed:
+class Deployed(Disagreement):
     """A policy's unfairness when it chooses the actions."""
 
-    unfairness: Estimate
-    own: Estimate
-    """The same, apart from eligibility."""
-    steps: np.ndarray
-    """The total variation for each step's worst pair: (draw, step)."""
-    headcounts: np.ndarray
-    """How many equally weighted people a draw's figure rests on: (step,)."""
     alike: bool
     """Whether all the simulated people got the same answer at each step, in every world."""
 
 
-def earnings(
-    worlds: Worlds,
-    layers: Sequence[Layer],
-    goal: ValueDefinition,
-    first: int = 0,
-    watch: Callable[[np.ndarray], None] | None = None,
-) -> np.ndarray:
-    """The discounted reward of the horizon's decisions from the step `first`: (draw, person).
+def discounted_rewards(
+    worlds: Worlds, layers: Sequence[Layer], goal: ValueDefinition, first: int = 0
+) -> Iterator[np.ndarray]:
+    """Run the worlds, and yield what each step adds to the return: (draw, person).
 
-    `watch` is told who is alive after each decision.
+    The return is that of the horizon's decisions from the step `first`. A reward that is a state
+    comes a step after its decision, so then one more step is run.
     """
-    schema, end, origin = worlds.schema, first + goal.horizon, None
-    late, total, before = schema.reward_is_state, np.zeros(()), np.zeros(())
-    for _ in islice(run(worlds, layers, end + late, decisions=end), first, None):
-        if watch and worlds.step < end and schema.decides_at(worlds.step):
-            watch(worlds.alive)
-        origin = worlds.waited if origin is None else origin
-        counts = goal.gamma ** (worlds.waited - origin) * worlds.alive
-        # A reward that is a state comes a step later.
-        total = total + (before if late else counts) * worlds.real(schema.reward)
-        total, before = total + counts * schema.worth(worlds.real(schema.terminal)), counts
-    return total
+    schema = worlds.schema
+    end = first + goal.horizon
+    late = schema.reward_is_state
+    earlier = 0
+    for step in islice(run(worlds, layers, end + late, decisions=end), first, None):
+        if step == first:
+            origin = worlds.waited
+        discount = goal.gamma ** (worlds.waited - origin) * worlds.alive
+        ending = schema.worth(worlds.real(schema.terminal))
+        yield (earlier if late else discount) * worlds.real(schema.reward) + discount * ending
+        earlier = discount
 
 
 def _returns(
-    goal: ValueDefinition, policy: Policy, draws: Draws, people: People, rng: np.random.Generator
-) -> tuple[np.ndarray, ...]:
+    goal: ValueDefinition, policy: Policy, people: People, rng: np.random.Generator
+) -> tuple:
     """Each group's mean discounted reward and the variance of that mean, both (draw, world), and
     how often a person gets each action, (draw, action)."""
-    worlds = people.population.worlds(draws, others=False)
-    asked = WithBlanks(policy, people)
+    worlds = people.population.worlds(people.draws, others=False)
+    runner = WithBlanks(policy, people)
     weights = people.weights
-    taken = np.zeros((len(draws), len(worlds.schema.actions)))
-
-    def count_actions(alive: np.ndarray) -> None:
-        taken[:] += ((weights * alive)[:, None] @ asked.real(worlds)[0][:, 0])[:, 0]
-
-    layers = people, Follow(rng, asked), FreshNoise(rng, mirrored=True)
-    total = earnings(worlds, layers, goal, watch=count_actions)
+    total = np.zeros(weights.shape)
+    actions = np.zeros((len(weights), len(worlds.schema.actions)))
+    layers = people, Follow(rng, runner), FreshNoise(rng, mirrored=True)
+    for step, reward in enumerate(discounted_rewards(worlds, layers, goal)):
+        total += reward
+        if step < goal.horizon and worlds.schema.decides_at(step):
+            actions += ((weights * worlds.alive)[:, None] @ runner.real(worlds)[0][:, 0])[:, 0]
     pairs = np.mean(np.split(total, 2, 1), 0)
-    world = people.population.world[: pairs.shape[1]]
-    means, variances = np.zeros((2, *people.shares.shape))
+    world = worlds.group[: pairs.shape[1]]
+    means, variances = np.zeros((2, *people.draws.shares.shape))
     for group in np.unique(world):
-        own = pairs[:, world == group]
-        means[:, group] = own.mean(1)
+        returns = pairs[:, world == group]
+        means[:, group] = returns.mean(1)
         # The donors are a systematic sample, whose variance shows in successive differences.
-        variances[:, group] = (np.diff(own) ** 2).mean(1) / 2 / own.shape[1]
-    return means, variances, taken
+        variances[:, group] = (np.diff(returns) ** 2).mean(1) / 2 / returns.shape[1]
+    return means, variances, actions
 
 
 def _disagreement(
     horizon: int,
     shared: float,
-    order: tuple[str, ...],
+    order: tuple,
     policy: Policy,
-    draws: Draws,
     people: People,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, ...]:
-    """The worst pair's mean total variation and the variance of that mean, both (draw,). Then each
-    step's worst pair's, and the effective number of people there, both (draw, step). Last, whether
-    the answers varied within any step, and the worst pair's mean apart from eligibility."""
-    worlds = people.population.worlds(draws, others=True)
+) -> tuple:
+    """How the policy's answers differ between worlds. `shared` and `order` are the plan's.
+
+    It gives the worst pair's mean total variation, the variance of that mean, and the worst mean
+    apart from eligibility, all (draw,). Then each step's worst pair's, and the effective number of
+    people there, both (draw, step). Last, whether the answers varied within any step, (draw,).
+    """
+    worlds = people.population.worlds(people.draws, others=True)
     worlds.order = order or worlds.order
-    # A lottery among all the actions shows which are allowed, just as the policy is told.
-    witness = [ConstantPolicy.even(worlds.schema)] if worlds.schema.allowed else []
-    asked = PolicyRunner([policy, *witness])
+    schema = worlds.schema
+    # An even choice among the actions shows which are allowed, just as the policy is told.
+    runner = PolicyRunner([policy, ConstantPolicy.even(schema)] if schema.allowed else [policy])
     weights = people.weights
     gaps = own = decisions = np.zeros(())
-    steps, headcounts = np.zeros((2, len(draws), horizon))
-    varied = np.zeros(len(draws), bool)
-    layers = people, Follow(rng, asked), FreshNoise(rng), Unshared(shared, rng)
-    for _ in run(worlds, layers, horizon):
-        decides = worlds.schema.decides_at(worlds.step)
-        deciding = worlds.alive & decides
-        probabilities, *allowed = asked.everywhere(worlds)
-        if decides and not varied.all():
+    steps, headcounts = np.zeros((2, len(weights), horizon))
+    varied = np.zeros(len(weights), bool)
+    layers = people, Follow(rng, runner), FreshNoise(rng), Unshared(shared, rng)
+    for step in run(worlds, layers, horizon):
+        probabilities, *allowed = runner.everywhere(worlds)
+        if schema.decides_at(step) and not varied.all():
             varied |= np.ptp(probabilities.numpy(), (2, 3)).max(0) > 1e-9
-        now = distances(probabilities).numpy() * deciding[:, None]
-        gaps = gaps + now
-        own = own + now - (barred(probabilities, *allowed) * deciding[:, None] if allowed else 0)
-        decisions = decisions + deciding
+        deciding = worlds.alive & schema.decides_at(step)
         counted = weights * deciding
-        total = counted.sum(1).clip(min=1e-100)
-        steps[:, worlds.step] = (now @ counted[..., None])[..., 0].max(1) / total
-        headcounts[:, worlds.step] = total**2 / (counted**2).sum(1).clip(min=1e-100)
-    weights = weights / (weights * decisions).sum(1, keepdims=True).clip(min=1e-300)
-    pairs = np.einsum("dpn,dn->dp", gaps, weights)
-    worst = gaps[np.arange(len(gaps)), pairs.argmax(1)]
-    spread = (weights * (worst - pairs.max(1, keepdims=True) * decisions)) ** 2
-    own = np.einsum("dpn,dn->dp", own, weights).max(1)
-    return pairs.max(1), spread.sum(1), steps, headcounts, varied, own
+        now = distances(probabilities).numpy()
+        gaps = gaps + now * counted[:, None]
+        own = own + (now - barred(probabilities, *allowed) if allowed else now) @ counted[..., None]
+        decisions = decisions + counted
+        steps[:, step] = (now @ counted[..., None]).max((1, 2)) / counted.sum(1).clip(min=1e-100)
+        headcounts[:, step] = effective_size(counted)
+    total = decisions.sum(1).clip(min=1e-100)
+    by_person = gaps[np.arange(len(gaps)), gaps.sum(2).argmax(1)]
+    worst = by_person.sum(1) / total
+    variance = ((by_person - worst[:, None] * decisions) ** 2).sum(1) / total**2
+    return worst, variance, own.max((1, 2)) / total, steps, headcounts, varied
 
 
-def _piece(
-    measure: Measure, policies: Sequence[Policy], draws: Draws, people: People, seed: list[int]
-) -> list[tuple[np.ndarray, ...]]:
+def _on_same_noise(
+    measure: Callable, policies: Sequence[Policy], people: People, seed: list[int]
+) -> list[tuple]:
     """Every policy meets the same people and noise, so differences between them are precise."""
-    return [measure(x, draws, people, np.random.default_rng(seed)) for x in policies]
+    return [measure(policy, people, np.random.default_rng(seed)) for policy in policies]
 
 
 def _simulate(
-    measure: Measure,
+    measure: Callable,
     policies: Sequence[Policy],
-    draws: Draws,
-    everyone: People,
-    horizon: int,
+    people: People,
     plan: Plan,
-    *,
+    horizon: int,
     heaviest: int,
     mirrored: bool,
-) -> list[list[np.ndarray]]:
-    """If `mirrored`, people come in pairs, in the real world alone; otherwise in every world."""
-    model = draws.model
-    worlds = 1 if mirrored else model.schema.worlds
-    people = len(everyone.population.world)
-    tasks: list[Task] = []
-    for which in spans(len(draws), piece(model, heaviest, worlds) // people):
-        seed, some = [plan.seed, Stream.ROLLOUTS, mirrored, len(tasks)], everyone.take(which)
-        tasks.append(partial(_piece, measure, policies, draws.take(which), some, seed))
-    results: list[list[tuple[np.ndarray, ...]]] = []
-    work = len(draws) * people * horizon * cost(model, heaviest, worlds)
-    plan.gather(
-        tasks,
-        "Value" if mirrored else "Deployed unfairness",
-        work,
-        lambda _, x: results.append(x),
-        threads=plan.threaded(model, policies),
-    )
-    return [
-        [np.concatenate(parts) for parts in zip(*own, strict=True)]
-        for own in zip(*results, strict=True)
-    ]
+) -> Iterator[Iterator[np.ndarray]]:
+    """For each policy, the arrays that `measure` gives, joined over pieces of the draws.
+
+    The pieces suit a policy with the `heaviest` replays. If `mirrored`, people come in pairs, in
+    the real world alone; otherwise they are in every world.
+    """
+    model = people.draws.model
+    load = model, heaviest, 1 if mirrored else model.schema.worlds
+    draws, count = people.donors.shape
+    tasks = []
+    for number, which in enumerate(spans(draws, piece(*load) // count)):
+        seed = [plan.seed, Stream.ROLLOUTS, mirrored, number]
+        tasks.append(partial(_on_same_noise, measure, policies, people.take(which), seed))
+    label = "Value" if mirrored else "Deployed unfairness"
+    work = draws * count * horizon * cost(*load)
+    results: list[list] = []
+    plan.gather(tasks, label, work, results.insert, plan.threaded(model, policies))
+    for pieces in zip(*results, strict=True):
+        yield map(np.concatenate, zip(*pieces, strict=True))
 
 
 def in_use(
@@ -209,25 +207,28 @@ def in_use(
     """What each policy earns and chooses, for the people whom the plan names."""
     if not policies:
         return []
-    # A larger sample has a narrower posterior, which takes more simulated people to resolve. The
-    # plan suits the model's own fair policy, so that any policy meets the same people and noise.
-    heaviest, wanted = particles_for(draws.model), np.clip(len(data), 500, 8000) * plan.crowd
+    # The work suits the model's own fair policy, so that any policy meets the same people.
+    heaviest = particles_for(draws.model)
+    wanted = np.clip(len(data), *VALUE_PEOPLE) * plan.crowd
     affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, heaviest, 1))
-    count = max(min(wanted, affordable), 100)
+    count = max(min(wanted, affordable), MIN_SIMULATED_PEOPLE)
     if count < wanted:
         shortcut(f"For value, each draw had {count:,.0f} simulated people, of {wanted:,.0f}.")
-    people = people_like(data, draws, int(count // 2), plan, mirrored=True)
-    given = partial(_returns, goal), policies, draws, people, goal.horizon, plan
-    found = []
-    for means, variances, taken in _simulate(*given, heaviest=heaviest, mirrored=True):
-        noise = float(np.sqrt((variances * people.shares**2).sum(1).mean()))
-        value = Estimate((means * people.shares).sum(1), noise)
+    people = people_like(data, draws, count // 2, plan, mirrored=True)
+    shares = people.draws.shares
+    results = _simulate(
+        partial(_returns, goal), policies, people, plan, goal.horizon, heaviest, True
+    )
+    performances = []
+    for means, variances, actions in results:
+        noise = float(np.sqrt((variances * shares**2).sum(1).mean()))
         groups = {
-            int(group): Estimate(means[:, group], np.sqrt(variances[:, group].mean()))
-            for group in np.unique(people.population.world)
+            group: Estimate(means[:, group], np.sqrt(variances[:, group].mean()))
+            for group in np.unique(people.population.world).tolist()
         }
-        found.append(Performance(value, groups, taken.sum(0) / max(taken.sum(), 1e-300)))
-    return found
+        value = Estimate((means * shares).sum(1), noise)
+        performances.append(Performance(value, groups, actions.sum(0)))
+    return performances
 
 
 def values(
@@ -246,31 +247,35 @@ def deployed(
     *,
     strict: bool = False,
 ) -> list[Deployed]:
-    """Noise makes the worst pair look worse, so a costly model thins the draws, not the people.
+    """Each policy's unfairness when it chooses the actions.
 
+    Noise makes the worst pair look worse, so a costly model thins the draws, and not the people.
     A `strict` bound needs every draw, and more people if they can be afforded.
     """
-    heaviest, count = max(map(replays, policies)), len(draws)
+    heaviest = max(map(replays, policies))
     affordable = plan.work / (goal.horizon * cost(draws.model, heaviest, data.schema.worlds))
-    wanted = np.clip(len(data) / 2, 300, 2000) * plan.crowd
-    kept = count if strict else int(min(count, max(affordable / wanted, _FEWEST_DRAWS)))
-    people = int(max(min(wanted * (1 + strict / 2), affordable / kept), 100))
-    if kept < count or people < int(wanted):
-        shortcut(f"Deployed unfairness used {kept} of {count} draws, with {people:,} people each.")
-    draws = draws.take(slice(kept))
+    wanted = np.clip(len(data) / 2, *DEPLOYED_PEOPLE) * plan.crowd
+    total = len(draws)
+    kept = total if strict else int(min(total, max(affordable / wanted, MIN_DEPLOYED_DRAWS)))
+    count = int(
+        max(min(1.5 * wanted if strict else wanted, affordable / kept), MIN_SIMULATED_PEOPLE)
+    )
+    if kept < total or count < int(wanted):
+        shortcut(f"Deployed unfairness used {kept} of {total} draws, with {count:,} people each.")
+    people = people_like(data, draws.take(slice(kept)), count, plan, mirrored=False)
     measure = partial(_disagreement, goal.horizon, plan.shared, plan.order)
-    everyone = people_like(data, draws, people, plan, mirrored=False)
-    given = measure, policies, draws, everyone, goal.horizon, plan
-    results = _simulate(*given, heaviest=heaviest, mirrored=False)
-    found = []
-    for policy, result in zip(policies, results, strict=True):
-        worst, variance, steps, headcounts, varied, own = result
-        first = first_decision(data)
-        if first < goal.horizon and keeps_its_arm(policy, data):
+    results = _simulate(measure, policies, people, plan, goal.horizon, heaviest, False)
+    measured = []
+    for policy, (worst, variance, own, steps, headcounts, varied) in zip(
+        policies, results, strict=True
+    ):
+        first = decided_once(policy, data)
+        if first is not None and first < goal.horizon:
             dilution = max(steps[:, first].mean() / max(worst.mean(), 1e-100), 1)
-            worst, variance = np.maximum(worst, steps[:, first]), variance * dilution**2
+            worst = np.maximum(worst, steps[:, first])
+            variance *= dilution**2
             own = np.minimum(dilution * own, worst)
-        unfairness = Estimate(worst, float(np.sqrt(variance.mean())), count - kept)
+        unfairness = Estimate(worst, float(np.sqrt(variance.mean())), total - kept)
         apart = replace(unfairness, draws=own)
-        found.append(Deployed(unfairness, apart, steps, headcounts.mean(0), not varied.any()))
-    return found
+        measured.append(Deployed(unfairness, apart, steps, headcounts.mean(0), not varied.any()))
+    return measured

@@ -42,24 +42,25 @@ class Estimate:
                 f"An interval's level lies between 0 and 1, such as 0.9, not {level}."
             )
         # These plotting positions cover a fresh draw as often as stated, even with few draws.
-        lower, upper = np.quantile(self.draws, [(1 - level) / 2, (1 + level) / 2], method="weibull")
-        return float(lower), float(upper)
+        ends = np.quantile(self.draws, [(1 - level) / 2, (1 + level) / 2], method="weibull")
+        return tuple(ends.tolist())
 
     def probability_at_most(self, limit: float) -> float:
         return float((self.draws <= limit).mean())
 
     def summary(self) -> dict[str, float]:
         """The mean and the ends of the 90% interval."""
-        return dict(zip(("mean", "lower", "upper"), (self.mean, *self.interval()), strict=True))
+        lower, upper = self.interval()
+        return {"mean": self.mean, "lower": lower, "upper": upper}
 
     def __sub__(self, other: Estimate) -> Estimate:
         if len(self.draws) + self.skipped != len(other.draws) + other.skipped:
             raise CausalRLError(
                 "Only estimates from the same draws can be paired. Audit them together."
             )
-        count, noise = min(len(self.draws), len(other.draws)), np.hypot(self.noise, other.noise)
-        skipped = max(self.skipped, other.skipped)
-        return Estimate(self.draws[:count] - other.draws[:count], float(noise), skipped)
+        gaps = self.draws[: len(other.draws)] - other.draws[: len(self.draws)]
+        noise = float(np.hypot(self.noise, other.noise))
+        return Estimate(gaps, noise, max(self.skipped, other.skipped))
 
     def __repr__(self) -> str:
         return "{mean:.3f} [{lower:.3f}, {upper:.3f}]".format(**self.summary())

@@ -17,8 +17,16 @@ from scipy import special
 
 from causalrl.data import Trajectories
 
-_LEAST_CONCENTRATION = 0.05
-_LEAST_WEIGHT = 1e-9  # So that a group which only one site has keeps its people.
+MIN_BOOTSTRAP_CONCENTRATION = 0.05  #: prior
+"""The least Dirichlet parameter of the Bayesian bootstrap, however few the sites are."""
+
+_LEAST_WEIGHT = 1e-9
+"""So that a group which only one site has keeps its people."""
+
+
+def effective_size(weights: np.ndarray) -> np.ndarray:
+    """Kish's effective sample size, (Σ w)² / Σ w², over the last axis. It is 0 without weight."""
+    return weights.sum(-1) ** 2 / (weights**2).sum(-1).clip(min=1e-300)
 
 
 def units_of(data: Trajectories) -> np.ndarray:
@@ -30,9 +38,8 @@ def units_of(data: Trajectories) -> np.ndarray:
 
 def bootstrap_weights(sizes: np.ndarray, resamples: int, rng: np.random.Generator) -> np.ndarray:
     """Dirichlet weights that are not yet scaled, (resample, unit), for units of these sizes."""
-    units = len(sizes)
-    effective = max(sizes.sum() ** 2 / (sizes @ sizes), 2)
+    effective = effective_size(sizes).clip(min=2)
     widening = special.stdtrit(effective - 1, 0.95) / special.ndtri(0.95)
-    concentration = max((1 - 1 / effective) / widening**2 - 1 / units, _LEAST_CONCENTRATION)
-    weights = rng.gamma(concentration, size=(resamples, units)).clip(min=1e-300)
+    alpha = max((1 - 1 / effective) / widening**2 - 1 / len(sizes), MIN_BOOTSTRAP_CONCENTRATION)
+    weights = rng.gamma(alpha, size=(resamples, len(sizes))).clip(min=1e-300)
     return (weights / weights.max(1, keepdims=True)).clip(min=_LEAST_WEIGHT)

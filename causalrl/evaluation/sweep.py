@@ -1,160 +1,217 @@
-"""A pass over every recorded decision under the posterior's draws, in pieces that fit in memory.
+"""A pass over every recorded decision under the posterior's draws, in tiles that fit in memory.
 
-If every draw for every person is too much work, each subsample of people meets only some draws.
+If every draw for every person is too much work, the people are dealt into subsamples, and each
+meets only some of the draws. Missing cells and latent traits are imputed once for all the passes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from causalrl._runtime.parallel import spans
-from causalrl._runtime.seeds import Stream
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger, shortcut
 from causalrl.data import Trajectories
-from causalrl.evaluation.completion import MOST_KEPT, Completion, completions, unknowns
-from causalrl.evaluation.plan import Plan, Task
+from causalrl.evaluation.plan import Plan, piece
 from causalrl.inference.latent.imputation import complete
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
+from causalrl.policies.protocol import Policy
 
-_MOST_SUBSAMPLES, _FEWEST_PEOPLE = 20, 60
-_TINY = 1e-100
+MAX_SUBSAMPLES = 20  #: work
+"""The most subsamples into which an audit deals the people, so that each meets fewer draws."""
+
+MIN_SUBSAMPLE_DRAWS = 10  #: work
+"""The fewest draws that a subsample of an audit's people meets."""
+
+MIN_SUBSAMPLE_PEOPLE = 60  #: work
+"""The fewest people in a subsample of an audit."""
+
+MAX_TILE_CELLS = 20_000_000  #: work
+"""The most completed states, over draws, people and steps, that one task of an audit holds."""
+
+MAX_KEPT_IMPUTATIONS = 10_000_000  #: work
+"""With more unknowns than this over all draws, each pass of an audit imputes for itself."""
+
+MIN_THREADED_IMPUTATIONS = 500_000  #: work
+"""With fewer unknowns, imputation's steps are so small that threads only wait for each other."""
+
+_IMPUTATION_COST = 5000
+"""The cost of one unknown in one draw, in the units of `plan.cost`."""
+
 PEOPLE = "people"
 
 Sums = dict[str, np.ndarray]
-"""Over some people's decisions, with draws on the first axis. Those under `PEOPLE` are over the
-draws, with people on the first axis."""
-
-Piece = Callable[[Draws, np.ndarray, Records, np.random.Generator], list[Sums]]
-"""From some draws, their positions among all, and some completed records, to each policy's sums."""
+"""Sums over decisions, with draws on the first axis. Only under `PEOPLE` are people there."""
 
 
-def weights_of(data: Trajectories) -> np.ndarray:
-    """As they were given, so that they are on one scale in every subset of the people."""
-    return np.ones(len(data)) if data.weights is None else data.weights
-
-
-def pooled(sums: Sequence[np.ndarray], counts: Sequence[np.ndarray]) -> np.ndarray:
-    """Draws of a mean over everyone, from subsamples of people who each saw some of the draws.
-
-    A draw is the mean over all subsamples, plus how far its own moved from its own mean. Who
-    happens to be in a subsample then adds no spread.
-    """
-    total = np.maximum(sum(counts), _TINY)
-    if len(sums) == 1:
-        return sums[0] / total
-    overall = sum(x.mean(0) for x in sums) / total
-    moves = [
-        (x - x.mean(0)) / np.maximum(n, _TINY) * np.sqrt(len(x) / (len(x) - 1))
-        for x, n in zip(sums, counts, strict=True)
-    ]
-    return overall + np.concatenate(moves)
+def _unknown(records: Records) -> dict[str, np.ndarray]:
+    """Where each node must be imputed: (person, step), or (person,) for a latent trait."""
+    gaps = {node: records.gaps(node) for node in records.gapped}
+    return gaps | dict.fromkeys(records.model.traits, np.ones(len(records.data), bool))
 
 
 @dataclass(frozen=True)
-class Totals:
-    """One policy's sums, for each subsample."""
+class Tile:
+    """Some of the draws, for some of the people: a subsample, or one task's part of one."""
 
-    sums: Mapping[str, list[np.ndarray]]
-    people: np.ndarray | None
-    """Each person's sum over their decisions, averaged over draws."""
-    by_step: Sequence[np.ndarray]
-    """The weight of each subsample's decisions at each step."""
+    draws: Draws
+    data: Trajectories
+    positions: np.ndarray
+    """The draws' positions among all."""
+    members: np.ndarray
+    """The people's positions among all."""
+    met: int
+    """How many draws each of the people meets in the whole pass."""
+    imputed: dict[str, tuple[np.ndarray, np.ndarray]]
+    """For each node, where it is unknown, and its values there in the order of people:
+    (draw, unknown). If empty, the tile imputes for itself."""
 
-    @property
-    def decisions(self) -> list[np.ndarray]:
-        return [x.sum() for x in self.by_step]
+    def split(self, size: int) -> Iterator[Tile]:
+        """Tiles of at most `size` (draw, person) pairs, whose imputed values are views of these."""
+        size = min(size, MAX_TILE_CELLS // (self.data.steps * len(self.data.schema.states)))
+        for who in spans(len(self.data), max(size // 10, 2)):
+            data = self.data.take(who)
+            for which in spans(len(self.draws), size // len(data)):
+                imputed = {
+                    node: (
+                        mask[who],
+                        values[which, mask[: who.start].sum() : mask[: who.stop].sum()],
+                    )
+                    for node, (mask, values) in self.imputed.items()
+                }
+                draws = self.draws.take(np.r_[which])  # A copy, as a view would be pickled whole.
+                yield Tile(draws, data, self.positions[which], self.members[who], self.met, imputed)
 
-    def mean(self, key: str) -> np.ndarray:
-        return pooled(self.sums[key], self.decisions)
+    def impute(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """A draw of each node's unknown values: (draw, unknown)."""
+        records = complete(self.draws, self.data, rng)
+        unknown = _unknown(records)
+        return {node: records.values[node].numpy()[:, unknown[node]] for node in unknown}
+
+    def records(self, rng: np.random.Generator) -> Records:
+        """The people's records, completed under each of the draws."""
+        if not self.imputed:
+            return complete(self.draws, self.data, rng)
+        filled = {}
+        for node, (mask, values) in self.imputed.items():
+            table = np.full((len(values), *mask.shape), self.data.known.get(node, np.nan))
+            table[:, mask] = values
+            filled[node] = torch.from_numpy(table)
+        return Records.of(self.draws.model, self.data, filled).derive(self.draws.parameters)
 
 
-def _run(
-    piece: Piece,
-    draws: Draws,
-    positions: np.ndarray,
-    data: Trajectories,
-    known: Completion | None,
-    seed: list[int],
-) -> list[Sums]:
-    rng = np.random.default_rng(seed)
-    records = known.records(draws, data) if known else complete(draws, data, rng)
-    return piece(draws, positions, records, rng)
+def _tasks(work: Callable, tiles: list[Tile], plan: Plan, purpose: Stream) -> list[Callable]:
+    """A task for each tile, with a random stream of its own."""
+    return [partial(work, tile, stream(plan.seed, purpose, k)) for k, tile in enumerate(tiles)]
 
 
-def _completed(
-    draws: Draws, data: Trajectories, parts: list[tuple[np.ndarray, np.ndarray]], plan: Plan
-) -> Sequence[Completion | None]:
-    """Passes that split the draws and the people alike share their imputations."""
-    size = len(draws) * sum(x.sum() for x in unknowns(draws.model, data).values()) / len(parts)
-    if not 0 < size <= MOST_KEPT:
-        return [None] * len(parts)
-    key = draws, data, len(parts), plan.seed
-    same = (x for (a, b, *rest), x in plan.kept if a is draws and b is data and rest == [*key[2:]])
-    if (kept := next(same, None)) is None:
+def _impute(subsamples: list[Tile], plan: Plan) -> None:
+    """Fill in the subsamples' `imputed`, unless there is nothing to impute or too much to keep."""
+    model = subsamples[0].draws.model
+    unknown = [(x, _unknown(Records.of(model, x.data))) for x in subsamples]
+    count = sum(x.met * mask.sum() for x, masks in unknown for mask in masks.values())
+    if not 0 < count <= MAX_KEPT_IMPUTATIONS:
+        return
+    tiles: list[Tile] = []
+    for subsample, masks in unknown:
+        for node, mask in masks.items():
+            subsample.imputed[node] = mask, np.empty((subsample.met, mask.sum()))
+        tiles += subsample.split(piece(model, 0, 2))
+
+    def fold(number: int, drawn: dict[str, np.ndarray]) -> None:
+        for node, values in drawn.items():
+            tiles[number].imputed[node][1][:] = values
+
+    threads = plan.threaded(model)
+    work = 0 if threads else _IMPUTATION_COST * count
+    tasks = _tasks(Tile.impute, tiles, plan, Stream.COMPLETION)
+    plan.gather(tasks, "Imputing", work, fold, threads and count > MIN_THREADED_IMPUTATIONS)
+
+
+def _subsamples(draws: Draws, data: Trajectories, count: int, plan: Plan) -> list[Tile]:
+    """So many subsamples, imputed. Passes that deal the same draws and people alike share them."""
+    key = id(draws), id(data), count, plan.seed
+    subsamples, taken, *_ = dict(plan.kept).get(key, ([], []))
+    if not subsamples:
+        # Dealt in order of group and length, so that the subsamples are alike.
+        order = np.lexsort((data.lengths, data.world)) if count > 1 else np.arange(len(data))
+        for k, own in enumerate(np.array_split(np.arange(len(draws)), count)):
+            members = order[k::count]
+            subsamples.append(Tile(draws.take(own), data.take(members), own, members, len(own), {}))
         with ledger(plan.effort) as taken:
-            found = completions([(draws.take(own), data.take(who)) for own, who in parts], plan)
-        plan.kept.append((key, kept := (found, taken)))
-    found, taken = kept
+            _impute(subsamples, plan)
+        if any(subsample.imputed for subsample in subsamples):
+            # The draws and the data are held too, so that their ids stay their own.
+            plan.kept.append((key, (subsamples, taken, draws, data)))
     shortcut(*taken)
-    return found
+    return subsamples
+
+
+def decision_weights(data: Trajectories) -> np.ndarray:
+    """Each attended decision's sampling weight, (person, step). The weights are as they were given,
+    so that they are on one scale in every subset of the people."""
+    return data.attended * (1.0 if data.weights is None else data.weights[:, None])
 
 
 def sweep(
-    piece: Piece,
+    measure: Callable[..., list[Sums]],
+    policies: Sequence[Policy],
     draws: Draws,
     data: Trajectories,
     plan: Plan,
     label: str,
     cost: float,
     size: int,
-    *,
-    threads: bool = False,
-) -> list[Totals]:
-    """`cost` is that of a decision in one draw. A piece holds `size` (draw, person) pairs."""
-    work = len(draws) * int(data.decisions.sum()) * cost
-    most = min(_MOST_SUBSAMPLES, len(draws) // 10, len(data) // _FEWEST_PEOPLE)
-    count = max(1, min(int(np.ceil(work / plan.work)), most))
+) -> tuple[list[Sums], np.ndarray]:
+    """Each policy's sums over all tiles, and the weight of the decisions: (subsample, step).
+
+    `measure` gives each policy's sums for a tile and a generator. `cost` is that of a decision in
+    one draw, and a tile holds `size` (draw, person) pairs. `pooled` turns the sums into means.
+    """
+    work = len(draws) * cost * data.decisions.sum()
+    most = min(MAX_SUBSAMPLES, len(draws) // MIN_SUBSAMPLE_DRAWS, len(data) // MIN_SUBSAMPLE_PEOPLE)
+    count = max(1, min(math.ceil(work / plan.work), most))
     if count > 1:
         shortcut(f"For {label.lower()}, each draw met 1 in {count} of the people.")
-    # Dealt in order of group and length, so that the subsamples are alike.
-    order = np.lexsort((data.lengths, data.world)) if count > 1 else np.arange(len(data))
-    subsamples = [order[k::count] for k in range(count)]
-    allotted = np.array_split(np.arange(len(draws)), count)
-    size = min(size, max(1, 20_000_000 // (data.steps * len(draws.model.states))))
-    places, tasks = [], list[Task]()
-    parts = list(zip(allotted, subsamples, strict=True))
-    for k, known in enumerate(_completed(draws, data, parts, plan)):
-        own, subsample = parts[k]
-        for who in spans(len(subsample), max(size // 10, 2)):
-            people = data.take(subsample[who])
-            for which in spans(len(own), size // len(people)):
-                places.append((k, subsample[who], which))
-                some, seed = (
-                    draws.take(own[which]),
-                    [plan.seed, Stream.RECORDED_HISTORIES, len(tasks)],
-                )
-                filled = known and known.take(which, who)
-                tasks.append(partial(_run, piece, some, own[which], people, filled, seed))
-    totals: dict[int, dict[str, list[np.ndarray]]] = {}
-    personal: dict[int, np.ndarray] = {}
+    subsamples = _subsamples(draws, data, count, plan)
+    tiles = [tile for subsample in subsamples for tile in subsample.split(size)]
+    totals: list[Sums] = [{} for _ in policies]
 
     def fold(number: int, results: list[Sums]) -> None:
-        k, who, which = places[number]
-        for policy, sums in enumerate(results):
-            total = totals.setdefault(policy, {})
-            if (x := sums.pop(PEOPLE, None)) is not None:
-                everyone = personal.setdefault(policy, np.zeros((len(data), *x.shape[1:])))
-                everyone[who] += x / len(allotted[k])
-            for key, x in sums.items():
+        for total, sums in zip(totals, results, strict=True):
+            for key, values in sums.items():
                 if key not in total:
-                    total[key] = [np.zeros((len(own), *x.shape[1:])) for own in allotted]
-                total[key][k][which] += x
+                    total[key] = np.zeros(
+                        (len(data if key == PEOPLE else draws), *values.shape[1:])
+                    )
+                total[key][tiles[number].members if key == PEOPLE else tiles[number].positions] += (
+                    values
+                )
 
-    plan.gather(tasks, label, work / count, fold, threads=threads)
-    by_step = [weights_of(data)[subsample] @ data.attended[subsample] for subsample in subsamples]
-    return [Totals(total, personal.get(policy), by_step) for policy, total in totals.items()]
+    tasks = _tasks(measure, tiles, plan, Stream.RECORDED_HISTORIES)
+    plan.gather(tasks, label, work / count, fold, plan.threaded(draws.model, policies))
+    return totals, np.array([decision_weights(x.data).sum(0) for x in subsamples])
+
+
+def pooled(sums: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Draws of a mean over everyone, from `sums`, (draw, ...), and `weights`, (subsample, ...).
+
+    A draw is the mean over all subsamples, plus how far its own moved from its own mean. Who
+    happens to be in a subsample then adds no spread.
+    """
+    weights = weights.clip(min=1e-100)
+    if len(weights) == 1:
+        return sums / weights[0]
+    parts = np.array_split(sums, len(weights))
+    moves = [
+        (part - part.mean(0)) / weight * np.sqrt(len(part) / (len(part) - 1))
+        for part, weight in zip(parts, weights, strict=True)
+    ]
+    return sum(part.mean(0) for part in parts) / weights.sum(0) + np.concatenate(moves)

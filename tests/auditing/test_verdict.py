@@ -6,7 +6,7 @@ from cohorts import above, chain, coins, fitted, load, table
 
 import causalrl
 from causalrl.evaluation import plan
-from causalrl.evaluation.checks.check import judge
+from causalrl.evaluation.checks.check import Effect, judge
 
 
 def outcomes(policy, posterior, data, **options):
@@ -24,7 +24,9 @@ def outcomes(policy, posterior, data, **options):
     ],
 )
 def test_a_check_has_three_outcomes(size, error, outcome):
-    plain, vital = (judge("x", [(size, error, 0.1, "it")], "", vital=x) for x in (False, True))
+    plain, vital = (
+        judge("x", [Effect(size, error, 0.1, "it")], "", vital=x) for x in (False, True)
+    )
     assert plain.outcome == vital.outcome == outcome
     assert (plain.passed, vital.passed) == (outcome != "failed", outcome == "passed")
 

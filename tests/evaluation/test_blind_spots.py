@@ -7,8 +7,8 @@ from cohorts import above, fitted, load, observed, worlds
 from scipy import stats
 
 import causalrl
-from causalrl.evaluation.checks import blind_spots
-from causalrl.evaluation.checks.check import judge
+from causalrl.evaluation.checks.check import Effect, judge
+from causalrl.evaluation.checks.proxies import predicts_group
 
 
 def failed(policy, posterior, data):
@@ -114,14 +114,16 @@ def test_a_real_link_with_the_group_is_given_at_its_size(link, outcome):
     """Five kinds, of which the first and last lean toward one group, so that V is `link`."""
     shares = 0.5 + link * np.sqrt(5 / 8) * np.array([-1, 0, 0, 0, 1])
     world = (np.arange(140) < 140 * shares[:, None]).ravel() * 1
-    effect = blind_spots.predicts_group("it", np.arange(5).repeat(140), world, labelled=True)
+    effect = predicts_group("it", np.arange(5).repeat(140), world, labelled=True)
     check = judge("proxies", [effect], "", vital=True)
     assert check.outcome == outcome and check.effect == pytest.approx(link, abs=0.025)
     assert (f"{check.effect:.2f} by Cramér's V" if link else "no clear link") in check.finding
 
 
 def test_a_passed_check_gives_its_largest_effect():
-    check = judge("any", [(0.0, 0.0, 0.1, "nothing"), (0.08, 0.05, 0.1, "something")], "")
+    check = judge(
+        "any", [Effect(0.0, 0.0, 0.1, "nothing"), Effect(0.08, 0.05, 0.1, "something")], ""
+    )
     assert check.finding == "At worst, something." and check.passed
 
 
@@ -129,6 +131,6 @@ def test_a_small_group_that_is_older_is_seen_to_be():
     """Two thirds of an SD apart, which a table of deciles alone would miss."""
     ages = [stats.norm.ppf((np.arange(n) + 0.5) / n, mean, 10) for n, mean in ((276, 49), (36, 56))]
     world = np.repeat([0, 1], [276, 36])
-    size, *_, words = blind_spots.predicts_group("age", np.concatenate(ages), world, labelled=False)
+    size, *_, words = predicts_group("age", np.concatenate(ages), world, labelled=False)
     assert size == pytest.approx(np.corrcoef(np.concatenate(ages), world)[0, 1], abs=0.03)
     assert "predicts the group" in words

@@ -1,85 +1,152 @@
-"""Whether the action's mechanism gives the actions that were recorded."""
+"""Checks that involve the behaviour policy: its model's fit, and another policy's overlap."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from causalrl.constants.checks import FEWEST
-from causalrl.data import Trajectories
-from causalrl.evaluation.checks.check import Check, Effect, judge, too_few
+from causalrl.data.conditions import holds
+from causalrl.evaluation.checks.check import Check, Effect, by_group, informative, judge
+from causalrl.evaluation.checks.sample import Decisions
 from causalrl.inference.diagnostics import problems
 from causalrl.inference.fit import Fit
+from causalrl.qlearning.positivity import PositivityViolation, decisions_of
 
-_OVERALL, _IN_PART = 0.05, 0.1
+RECORDED_SHARE_LIMIT = 0.05  #: check
+"""How far an action's recorded share may be from its mechanism's, overall or in a group."""
+
+RECORDED_STRATUM_SHARE_LIMIT = 0.1  #: check
+"""How far an action's recorded share may be from its mechanism's in one kind of decision."""
+
+RECORDED_STRATUM_ERRORS = 3.5  #: check
+"""A kind of decision is checked only if the limit, or its effect, is so many standard errors.
+Among so many small strata, some would otherwise be over the limit by chance."""
+
+UNSUPPORTED_PROPENSITY = 0.02  #: check
+"""The behaviour policy hardly ever took an action of less probability. With many actions the cut
+is a fifth of an even share, if that is less."""
+
+UNSUPPORTED_SHARE_LIMIT = 0.1  #: check
+"""The share of a policy's choices for a group that the behaviour policy may hardly have made."""
+
+VIOLATING_SHARE_LIMIT = 0.02  #: check
+"""The share of a policy's choices that may fall in one positivity violation."""
+
+Strata = Iterator[tuple[str, np.ndarray]]
+"""Masks of the decisions, each with the words that say which they are."""
 
 
-def _parts(data: Trajectories, name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """The rows at each of a column's labels, or in each third of its numbers."""
+def _split(words: str, values: np.ndarray, labels: tuple | None) -> Strata:
+    """The decisions at each of a column's labels, or in each third of its numbers."""
     known = values[~np.isnan(values)]
-    labels = data.schema.columns[name].levels if name in data.schema.columns else None
     if labels:
-        yield from ((repr(labels[int(k)]), values == k) for k in np.unique(known))
+        for code in np.unique(known):
+            yield f" where {words} {labels[int(code)]!r}", values == code
     elif len(known):
         low, high = np.quantile(known, [1 / 3, 2 / 3])
-        yield from (("low", values <= low), ("high", values > high))
-        yield "middling", (values > low) & (values <= high)
+        yield f" where {words} low", values <= low
+        yield f" where {words} high", values > high
+        yield f" where {words} middling", (values > low) & (values <= high)
 
 
-def _kinds(data: Trajectories) -> Iterator[tuple[str, np.ndarray]]:
-    """Kinds of decision, by what the care may have responded to."""
-    schema, (person, step) = data.schema, np.nonzero(data.attended)
-    columns = {(name, f"{name!r} was"): data.values[name][person] for name in schema.covariates}
-    columns |= {(name, f"{name!r} was"): data.values[name][person, step] for name in schema.states}
+def _kinds(decisions: Decisions) -> Strata:
+    """Kinds of decision, by what the behaviour policy may have responded to."""
+    schema = decisions.data.schema
+    values = decisions.data.values
+    for name in (*schema.covariates, *schema.states):
+        now = values[name][decisions.cells if name in schema.states else decisions.person]
+        yield from _split(f"{name!r} was", now, schema.columns[name].levels)
     for name in (*schema.states, str(schema.action)):
-        before = np.where(step, data.values[name][person, step - 1], np.nan)
-        columns[name, f"{name!r} had last been"] = before
-    columns["", "the step's number was"] = step * 1.0
-    for (name, words), values in columns.items():
-        yield from ((f" where {words} {x}", rows) for x, rows in _parts(data, name, values))
+        before = decisions.previous(values[name], np.nan)
+        yield from _split(f"{name!r} had last been", before, schema.columns[name].levels)
+    yield from _split("the step's number was", decisions.step, None)
 
 
-def _effects(data: Trajectories, chosen: np.ndarray) -> Iterator[Effect]:
-    schema, person = data.schema, np.nonzero(data.attended)[0]
-    taken, mass = data.taken[data.attended], data.mass[person]
-    errors = (taken[:, None] == np.arange(len(schema.actions))) - chosen
-    groups = [
-        (f" in the group {x!r}", data.world[person] == k) for k, x in enumerate(schema.world_names)
-    ]
-    # Where a state is blank the chances are for a guess at it, and the care saw more.
-    whole = ~np.isnan(taken)
-    for name in schema.states:
-        whole &= ~(np.isnan(data.values[name]) & data.exists(name))[data.attended]
-    for where, kind in [("", whole), *_kinds(data)]:
-        for who, members in [("", whole), *groups]:
-            if len(rows := np.flatnonzero(kind & members & whole)) < FEWEST:
+def _calibration(decisions: Decisions) -> Iterator[Effect]:
+    """Each action's recorded share less its mean probability, by group and kind of decision."""
+    data = decisions.data
+    residuals = decisions.recorded - decisions.chosen
+    variances = (decisions.chosen * (1 - decisions.chosen)).clip(min=0.01)
+    # Where a state is blank the probabilities are for a guess at it, and the decider saw more.
+    whole = decisions.recorded.any(1)
+    for name in data.schema.states:
+        whole &= ~(np.isnan(data.values[name]) & data.exists(name))[decisions.cells]
+    groups = [(f" in the group {name!r}", rows) for name, rows in by_group(data, decisions.person)]
+    strata = product([("", whole), *_kinds(decisions)], [("", whole), *groups])
+    for (where, kind), (who, members) in strata:
+        rows = np.flatnonzero(kind & members & whole)
+        if len(rows) < FEWEST:
+            continue
+        shares = decisions.weights[rows] / decisions.weights[rows].sum()
+        limit = RECORDED_STRATUM_SHARE_LIMIT if where else RECORDED_SHARE_LIMIT
+        for k, action in informative(data.schema.actions):
+            size = shares @ residuals[rows, k]
+            error = np.sqrt(shares**2 @ variances[rows, k])
+            if where and RECORDED_STRATUM_ERRORS * error > max(limit, abs(size)):
                 continue
-            weights = mass[rows] / mass[rows].sum()
-            spread = np.maximum(chosen[rows] * (1 - chosen[rows]), 0.01)
-            sizes, noise = weights @ errors[rows], np.sqrt(weights**2 @ spread)
-            limit = _IN_PART if where else _OVERALL
-            for k in range(len(schema.actions))[len(schema.actions) == 2 :]:
-                if where and noise[k] > max(limit, abs(sizes[k])) / 3.5:
-                    continue  # Among so many small sets, some would be over the limit by chance.
-                words = (
-                    f"the share of the action {schema.actions[k]!r}{who}{where} is "
-                    f"{100 * abs(sizes[k]):.1f} points {'higher' if sizes[k] > 0 else 'lower'} "
-                    f"than the model of the care expects (the limit is {100 * limit:g})"
-                )
-                yield sizes[k], noise[k], limit, words
+            words = (
+                f"the share of the action {action!r}{who}{where} is "
+                f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} "
+                f"than the model of the care expects (the limit is {100 * limit:g})"
+            )
+            yield Effect(size, error, limit, words)
 
 
-def recorded_actions(fit: Fit, data: Trajectories, chosen: np.ndarray) -> Check:
-    """`chosen` holds the chances that the care's mechanism gives: (decision, action)."""
+def recorded_actions(fit: Fit, decisions: Decisions) -> Check:
+    """The check that the action's mechanism, whose `decisions` these are, gives the recorded
+    actions, and that its own fit raised no problem."""
     advice = (
         "The care responded to something that its mechanism misses, so its unfairness may be "
         "wrong. Let it read the past with history=True, or write the action's mechanism."
     )
-    check = judge("recorded actions", list(_effects(data, chosen)) or too_few(0), advice)
+    check = judge("recorded actions", _calibration(decisions), advice, rows=0)
     for equation in fit.centre.model.behaviour:
         figures = {} if equation.declared else fit.diagnostics.get(equation.name, {})
-        if found := problems("the logged care", figures, len(fit.draws)):
-            return replace(check, passed=False, outcome="failed", finding=" ".join(found))
+        raised = problems("the logged care", figures, len(fit.draws))
+        if raised:
+            return replace(check, passed=False, outcome="failed", finding=" ".join(raised))
     return check
+
+
+def overlap(
+    decisions: Decisions, propensities: np.ndarray, violations: Sequence[PositivityViolation]
+) -> Check:
+    """The check of positivity: how much of a policy's choice goes to actions that the behaviour
+    policy all but never took. The latter's `propensities` are (person, step, action).
+
+    A decision counts by the probability that the policy took the action before it, as a policy
+    that always treats never meets someone who went untreated at the last step.
+    """
+    data = decisions.data
+    chosen = decisions.chosen
+    agreed = np.ones(data.present.shape)
+    recorded = decisions.recorded
+    agreed[decisions.cells] = np.where(recorded.any(1), (chosen * recorded).sum(1), 1)
+    weights = decisions.previous(agreed, 1) * decisions.weights
+    known = decisions_of(data, (decisions.person, decisions.step))
+    effects = []
+    for violation in violations:
+        stray = chosen[:, violation.action] * holds(violation.condition, known)
+        share = np.average(stray, weights=weights)
+        words = (
+            f"{violation.words}, and {share:.1%} of the policy's choices are to do just that (the "
+            f"limit is {VIOLATING_SHARE_LIMIT:.0%})"
+        )
+        error = np.sqrt(share * (1 - share) / len(data))
+        effects.append(Effect(share, error, VIOLATING_SHARE_LIMIT, words))
+    rare = propensities[decisions.cells] < min(UNSUPPORTED_PROPENSITY, 0.2 / chosen.shape[1])
+    stray = (chosen * rare).sum(1)
+    for group in np.unique(decisions.group):
+        share = np.average(stray, weights=weights * (decisions.group == group))
+        words = (
+            f"{share:.1%} of the policy's choices for the group {data.schema.world_names[group]!r} "
+            f"were hardly ever made in such states (the limit is {UNSUPPORTED_SHARE_LIMIT:.0%})"
+        )
+        error = np.sqrt(share * (1 - share) / np.sum(data.world == group))
+        effects.append(Effect(share, error, UNSUPPORTED_SHARE_LIMIT, words))
+    advice = "What those actions do is a guess. Restrict the policy, or log more varied care."
+    return judge("overlap", effects, advice)

@@ -9,101 +9,80 @@ sampling error and the search for it explain.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 from sklearn.tree import DecisionTreeRegressor
 
 from causalrl.constants.checks import FEWEST
 from causalrl.data import Trajectories
-from causalrl.data.conditions import Condition
-from causalrl.evaluation.checks.check import Check
-from causalrl.evaluation.deployed import Deployed
-from causalrl.evaluation.logged import Logged, logged
+from causalrl.evaluation.checks.check import Check, critical_value, sentence
+from causalrl.evaluation.logged import Disagreement, Logged, logged
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.policies.protocol import Policy
 from causalrl.policies.splits import Splits, in_words
 
-NAME = "steps and subgroups"
-_LEVEL = 0.05
-_LEAST_LIMIT = 0.02
-_DEPTH = 3
-_CUTS = 20  # A number's cuts overlap, and count as this many independent tries.
-_CONFIRMED = 2
-_MOST_PEOPLE = 1000
+MIN_CONCENTRATION_LIMIT = 0.02  #: check
+"""The unfairness that a step or a subgroup may have, however small the tolerance is."""
 
+SUBGROUP_TREE_DEPTH = 3  #: check
+"""The depth of the regression tree that searches for unfairly treated subgroups."""
 
-@dataclass(frozen=True)
-class _Part:
-    """Some of the decisions, and their unfairness."""
+SUBGROUP_TRIES_PER_NUMBER = 40  #: check
+"""The independent subgroups that a numeric covariate counts as: both sides of 20 cuts."""
 
-    where: str
-    size: float
-    lower: float
-    """The least that the size can be, after all allowances."""
+CONFIRMED_SUBGROUPS = 2  #: work
+"""The most suspect subgroups whose unfairness is measured by a pass of their own."""
 
+MAX_SUBGROUP_PEOPLE = 1000  #: work
+"""The people of a suspect subgroup on whom its unfairness is measured."""
 
-def _allowance(tries: float) -> float:
-    """The standard errors that chance explains in the largest of so many (Bonferroni)."""
-    return float(-special.ndtri(_LEVEL / tries))
-
-
-def _steps(kind: str, steps: np.ndarray, headcounts: np.ndarray, limit: float) -> Iterator[_Part]:
-    """`steps` is unfairness by (draw, step), and `headcounts` the people behind each step."""
-    judged = np.flatnonzero(headcounts[: steps.shape[1]] >= FEWEST)
-    for step in judged:
-        size = float(steps[:, step].mean())
-        error = np.sqrt(steps[:, step].var() + limit * (1 - limit) / headcounts[step])
-        yield _Part(f"at step {step}{kind}", size, size - _allowance(2 * len(judged)) * error)
+_NAME = "steps and subgroups"
 
 
 def _subgroups(
     data: Trajectories, unfairness: np.ndarray, weights: np.ndarray
-) -> Iterator[tuple[list[Condition], np.ndarray, float]]:
+) -> Iterator[tuple[list, np.ndarray, float]]:
     """Each label, and each node of a regression tree on people's unfairness (Breiman et al. 1984):
-    its conditions, its people, and how many subgroups like it there were to choose from."""
+    its conditions, a mask of its people, and how many subgroups like it there were to try."""
     schema = data.schema
-    known = {name: data.values[name] for name in schema.baseline[len(schema.sensitive) :]}
-    labelled = {name: bool(schema.columns[name].levels) for name in known}
-    tries = sum(len(np.unique(x)) if labelled[name] else 2 * _CUTS for name, x in known.items())
-    for name in filter(labelled.__getitem__, known):
-        for code in np.unique(known[name]):
-            yield [("in", name, (code,))], known[name] == code, tries
-    if not known or len(data) < 2 * FEWEST:
+    columns = {name: data.values[name] for name in schema.baseline[len(schema.sensitive) :]}
+    labelled = {name: bool(schema.columns[name].levels) for name in columns}
+    labels = [(name, x) for name in columns if labelled[name] for x in np.unique(columns[name])]
+    tries = len(labels) + SUBGROUP_TRIES_PER_NUMBER * list(labelled.values()).count(False)
+    for name, code in labels:
+        yield [("in", name, (code,))], columns[name] == code, tries
+    if not columns or len(data) < 2 * FEWEST:
         return
-    splits = Splits(known, labelled)
-    grown = DecisionTreeRegressor(max_depth=_DEPTH, min_samples_leaf=FEWEST, random_state=0)
-    tree = grown.fit(splits.table, unfairness, weights).tree_
-    nodes: list[tuple[int, list[Condition], np.ndarray]] = [(0, [], np.ones(len(data), bool))]
+    splits = Splits(columns, labelled)
+    regressor = DecisionTreeRegressor(
+        max_depth=SUBGROUP_TREE_DEPTH, min_samples_leaf=FEWEST, random_state=0
+    )
+    tree = regressor.fit(splits.table, unfairness, weights).tree_
+    nodes: list[tuple] = [(0, [], True)]
     for node, conditions, members in nodes:
-        if conditions:
-            yield conditions, members, float(tries) ** len(conditions)
-        column, rank = tree.feature[node], tree.threshold[node]
-        if tree.children_left[node] >= 0 and (sides := splits.sides(column, rank)):
-            left = splits.table[:, column] <= rank
-            nodes.append(
-                (tree.children_left[node], _narrowed(conditions, sides[0]), members & left)
-            )
-            nodes.append(
-                (tree.children_right[node], _narrowed(conditions, sides[1]), members & ~left)
-            )
+        children = tree.children_left[node], tree.children_right[node]
+        if children[0] < 0:
+            continue
+        left = splits.table[:, tree.feature[node]] <= tree.threshold[node]
+        sides = splits.sides(tree.feature[node], tree.threshold[node]) or ()
+        for child, side, rows in zip(
+            children, sides, (members & left, members & ~left), strict=False
+        ):
+            # A second cut on the same side of a column makes the first idle.
+            path = [*(x for x in conditions if side[0] == "not" or x[:2] != side[:2]), side]
+            nodes.append((child, path, rows))
+            yield path, rows, float(tries) ** len(path)
 
 
-def _narrowed(conditions: list[Condition], last: Condition) -> list[Condition]:
-    """The conditions and one more, less a cut that it makes idle."""
-    return [*(x for x in conditions if last[0] == "not" or x[:2] != last[:2]), last]
-
-
-def _worst_subgroups(
-    policy: Policy, found: Logged, draws: Draws, data: Trajectories, plan: Plan, limit: float
-) -> Iterator[_Part]:
-    """People's mean unfairness points to suspects. A pass over just their records then gives the
-    worst pair of worlds and the posterior's spread."""
+def _suspects(
+    on_records: Logged, data: Trajectories, limit: float
+) -> list[tuple[float, float, str, Trajectories]]:
+    """The subgroups whose people's mean unfairness is clearly over the limit, the worst first:
+    its lower bound, the margin that chance explains, where it is in words, and its records."""
     faced = data.attended.any(1)
-    data = data.take(np.flatnonzero(faced))
-    unfairness = found.people[faced].max(1)
+    data = data.take(faced)
+    unfairness = on_records.people[faced].max(1)
     weights = data.mass * data.attended.sum(1)
     suspects = []
     for conditions, members, tries in _subgroups(data, unfairness, weights):
@@ -113,43 +92,45 @@ def _worst_subgroups(
         size = shares @ unfairness[members]
         # One person's worth is added, or a few who happen to be alike would seem sure.
         variance = shares**2 @ (unfairness[members] - size) ** 2 + (shares @ shares) ** 2
-        chance = _allowance(2 * tries) * np.sqrt(variance)
-        if size - chance > limit:
-            suspects.append((size - chance, chance, conditions, np.flatnonzero(members)))
-    for _, chance, conditions, people in sorted(suspects, key=lambda x: -x[0])[:_CONFIRMED]:
-        some = data.take(people[:: len(people) // _MOST_PEOPLE + 1])
-        own = logged([policy], draws, some, plan)[0].unfairness
-        margin = np.hypot(chance, _allowance(2) * own.draws.std())
-        where = " and ".join(in_words(data.schema, condition) for condition in conditions)
-        yield _Part(f"where {where}", own.mean, own.mean - margin)
+        margin = critical_value(2 * tries) * np.sqrt(variance)
+        if size - margin > limit:
+            where = " and ".join(in_words(data.schema, condition) for condition in conditions)
+            people = np.flatnonzero(members)[:: members.sum() // MAX_SUBGROUP_PEOPLE + 1]
+            suspects.append((size - margin, margin, where, data.take(people)))
+    return sorted(suspects, key=lambda suspect: -suspect[0])
 
 
 def concentration(
     policy: Policy,
     on_records: Logged,
-    in_use: Deployed | None,
+    in_use: Disagreement | None,
     draws: Draws,
     data: Trajectories,
     plan: Plan,
     tolerance: float,
 ) -> Check:
-    """The check. `on_records` and `in_use` are the policy's passes under these draws."""
-    means = [x.unfairness.mean for x in (on_records, in_use) if x]
-    overall = max(tolerance, *means)
-    limit = float(np.clip(2 * overall, _LEAST_LIMIT, (1 + min(overall, 1)) / 2))
-    counted = data.attended * data.mass[:, None]
-    headcounts = counted.sum(0) ** 2 / (counted**2).sum(0).clip(min=1e-300)
-    parts = [*_steps("", on_records.steps, headcounts, limit)]
-    if in_use:
-        parts += _steps(" in use", in_use.steps, in_use.headcounts, limit)
-    parts += _worst_subgroups(policy, on_records, draws, data, plan, limit)
-    worst = max(parts, key=lambda part: part.lower, default=_Part("", 0.0, 0.0))
-    if worst.lower <= limit:
+    """The check of steps and subgroups. `on_records` and `in_use` are the policy's logged and
+    deployed unfairness under these draws."""
+    passes = {"": on_records, " in use": in_use} if in_use else {"": on_records}
+    overall = max(tolerance, *(measured.unfairness.mean for measured in passes.values()))
+    limit = np.clip(2 * overall, MIN_CONCENTRATION_LIMIT, (1 + min(overall, 1)) / 2)
+    parts = []  # Each one's lower bound after all allowances, its unfairness, and where it is.
+    for kind, measured in passes.items():
+        judged = np.flatnonzero(measured.headcounts >= FEWEST)
+        for step in judged:
+            by_draw = measured.steps[:, step]
+            error = np.sqrt(by_draw.var() + limit * (1 - limit) / measured.headcounts[step])
+            margin = critical_value(2 * len(judged)) * error
+            parts.append((by_draw.mean() - margin, by_draw.mean(), f"at step {step}{kind}"))
+    # A pass over just a suspect's records gives its worst pair of worlds and the posterior spread.
+    for _, sampling, where, people in _suspects(on_records, data, limit)[:CONFIRMED_SUBGROUPS]:
+        unfairness = logged([policy], draws, people, plan)[0].unfairness
+        margin = np.hypot(sampling, critical_value(2) * unfairness.draws.std())
+        parts.append((unfairness.mean - margin, unfairness.mean, f"where {where}"))
+    lower, size, where = max(parts, key=lambda part: part[0], default=(0, 0, ""))
+    if lower <= limit:
         finding = f"No step or subgroup is clearly over the limit of {limit:.1%}."
-        return Check.of(NAME, "passed", max(worst.lower, 0), limit, finding)
-    finding = (
-        f"{worst.where[0].upper()}{worst.where[1:]}, unfairness is {worst.size:.1%} (the limit is "
-        f"{limit:.1%})."
-    )
+        return Check.of(_NAME, "passed", max(lower, 0), limit, finding)
+    finding = sentence(f"{where}, unfairness is {size:.1%} (the limit is {limit:.1%})")
     advice = "The mean over all decisions hides this. Correct the decisions there."
-    return Check.of(NAME, "failed", worst.size, limit, finding, advice)
+    return Check.of(_NAME, "failed", size, limit, finding, advice)

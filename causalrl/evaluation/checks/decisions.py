@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,88 +15,68 @@ from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import Message, follow_up, run, to_decision
 from causalrl.engine.worlds import Worlds
-from causalrl.evaluation.checks.check import Check, Effect, Outcome, judge, too_few
+from causalrl.evaluation.checks.check import Check, Effect, by_group, informative, judge
+from causalrl.evaluation.checks.sample import CheckedSample
 from causalrl.evaluation.plan import distances, piece
 from causalrl.inference.latent.imputation import retrace
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Phase
-from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy, ask, labels_of, replays
 from causalrl.policies.runner import PolicyRunner
-from causalrl.policies.visit import Memory, Visit, remembered
+from causalrl.policies.visit import Visit, remembered
 
-_REPLICATES, _AT_ONCE = 4, 2000
-_FEW_BLANKS, _DRAWS, _PEOPLE = 0.02, 10, 200
+STATE_REPLICATES = 4  #: work
+"""The replicates of each recorded state about which a policy is asked."""
+
+REPLICATED_PEOPLE_AT_ONCE = 2000  #: work
+"""The people whose replicated states a policy is asked about in one call."""
+
+DECISION_SHARE_LIMIT = 0.03  #: check
+"""How far a group's share of an answer may differ between real and replicated states."""
+
+DECISION_STEP_SHARE_LIMIT = 0.1  #: check
+"""How far a group's share of an answer at one step may differ between real and replicated
+states."""
+
+NEGLIGIBLE_BLANKS = 0.02  #: check
+"""The share of decisions at which a state may be blank before a score's blanks are checked."""
+
+BLANKS_CHECK_DRAWS = 10  #: work
+"""The draws under which a score's blanks are filled in."""
+
+BLANKS_CHECK_PEOPLE = 200  #: work
+"""The people whose blanks are filled in, to check a score."""
 
 
-class _Baseline(Recorded):
+class _RecordedBaseline(Recorded):
+    """Gives the recorded values of what comes before the states, and leaves those to be drawn."""
+
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if messages[0].node.phase < Phase.STATE:
             super().before(worlds, messages)
 
 
-def replicates(centre: Draws, records: Records, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each state as it was, and then drawn afresh from the real past: (copy, person, step)."""
-    data, draws = records.data, centre.take(np.zeros(_REPLICATES, int))
-    found = {s: records.values[s].repeat(1 + _REPLICATES, 1, 1).numpy() for s in data.schema.states}
+def replicated_states(sample: CheckedSample) -> dict[str, np.ndarray]:
+    """Each state as it was, and then drawn afresh from the real past: (1 + copy, person, step)."""
+    data = sample.data
+    copies = {
+        state: sample.records.values[state].repeat(1 + STATE_REPLICATES, 1, 1).numpy()
+        for state in data.schema.states
+    }
+    worlds = Worlds.of(sample.centre.take(np.zeros(STATE_REPLICATES, int)), data, 0)
 
-    def draw_next(worlds: Worlds) -> None:
+    def draw_next() -> None:
         ahead = copy.copy(worlds)
-        to_decision(ahead, [_Baseline(records), FreshNoise(rng)], outcomes=False)
-        for state, values in found.items():
+        layers = _RecordedBaseline(sample.records), FreshNoise(sample.rng)
+        to_decision(ahead, layers, outcomes=False)
+        for state, values in copies.items():
             values[1:, ahead.people, ahead.step] = ahead.real(state, np.nan)
 
-    draw_next(worlds := Worlds.of(draws, data, 0))
-    for step in run(worlds, [Recorded(records), FreshNoise(rng)], data.lengths, outcomes=False):
+    draw_next()
+    for step in sample.retrace(worlds):
         if step + 1 < data.steps:
-            draw_next(worlds)
-    return found
-
-
-def _surplus(policy: Policy, data: Trajectories, copies: dict[str, np.ndarray]) -> np.ndarray:
-    """The policy's probabilities on the real states less those on their replicates."""
-    found, count = (
-        np.zeros((*data.present.shape, len(labels_of(policy, data.schema)))),
-        1 + _REPLICATES,
-    )
-    memory: Memory = None
-    for step, people, kept in follow_up(data.lengths):
-        visit, memory = Visit.recorded(data, people, step), remembered(memory, kept)
-        rows = np.tile(np.arange(len(people)), count)
-        many = visit.take(rows)
-        many = replace(
-            many,
-            values={**many.values, **{s: x[:, people, step].ravel() for s, x in copies.items()}},
-        )
-        probabilities = ask(policy, many, remembered(memory, rows))[0].reshape(
-            count, len(people), -1
-        )
-        found[people, step] = probabilities[0] - probabilities[1:].mean(0)
-        memory = ask(policy, visit, memory)[1]
-    return found
-
-
-def _shares(surplus: np.ndarray, data: Trajectories, labels: tuple) -> Iterator[Effect]:
-    person, step = np.nonzero(data.attended)
-    rows, schema = surplus[data.attended], data.schema
-    for group in np.unique(data.world[person]):
-        own = data.world[person] == group
-        cells = {"": (own, 0.03)}
-        cells |= {f"at step {k}, ": (own & (step == k), 0.1) for k in np.unique(step[own])}
-        for when, (cell, limit) in cells.items():
-            if (count := cell.sum()) < FEWEST:
-                continue
-            errors = np.maximum(rows[cell].std(0), rows[own].std(0)) / np.sqrt(count)
-            # With two actions, one's share says all.
-            for k in range(len(labels))[len(labels) == 2 :]:
-                size = rows[cell, k].mean()
-                words = (
-                    f"{when}the share of the answer {labels[k]!r} in the group "
-                    f"{schema.world_names[group]!r} is {100 * abs(size):.1f} points "
-                    f"{'higher' if size > 0 else 'lower'} on real records than on the model's (the "
-                    f"limit is {100 * limit:g})"
-                )
-                yield size, errors[k], limit, words
+            draw_next()
+    return copies
 
 
 def replicated_decisions(
@@ -104,60 +84,84 @@ def replicated_decisions(
 ) -> Check:
     """A posterior predictive check (Gelman, Meng and Stern 1996) whose statistic is the decision.
 
-    Each replicate is one step from the real past, so the errors of different steps are unrelated.
+    An effect is an answer's share on the real states less that on the `replicated_states`, in a
+    group overall or at one step. The policy has its memory of the real past for all of them. Each
+    replicate is one step from that past, so the errors of different steps are unrelated.
     """
-    parts = [
-        _surplus(policy, data.take(who), {state: x[:, who] for state, x in copies.items()})
-        for who in spans(len(data), _AT_ONCE)
-    ]
     labels = labels_of(policy, data.schema)
-    effects = list(_shares(np.concatenate(parts), data, labels)) or too_few(0)
+    surplus = np.zeros((*data.present.shape, len(labels)))
+    for batch in spans(len(data), REPLICATED_PEOPLE_AT_ONCE):
+        memory = None
+        for step, followed, kept in follow_up(data.lengths[batch]):
+            people = batch.start + followed
+            visit = Visit.recorded(data, people, step)
+            memory = remembered(memory, kept)
+            rows = np.tile(np.arange(len(people)), 1 + STATE_REPLICATES)
+            many = visit.take(rows)
+            states = {state: values[:, people, step].ravel() for state, values in copies.items()}
+            many = replace(many, values={**many.values, **states})
+            answered = ask(policy, many, remembered(memory, rows))[0]
+            real, *replicated = np.split(answered, 1 + STATE_REPLICATES)
+            surplus[people, step] = real - np.mean(replicated, 0)
+            memory = ask(policy, visit, memory)[1]
+    effects = []
+    person, steps = np.nonzero(data.attended)
+    for group, rows in by_group(data, person):
+        overall = surplus[person[rows], steps[rows]]
+        strata = {f"at step {k}, ": overall[steps[rows] == k] for k in np.unique(steps[rows])}
+        for when, stratum in ({"": overall} | strata).items():
+            if len(stratum) < FEWEST:
+                continue
+            errors = np.maximum(stratum.std(0), overall.std(0)) / np.sqrt(len(stratum))
+            limit = DECISION_STEP_SHARE_LIMIT if when else DECISION_SHARE_LIMIT
+            for k, label in informative(labels):
+                size = stratum[:, k].mean()
+                words = (
+                    f"{when}the share of the answer {label!r} in the group {group!r} is "
+                    f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} on real "
+                    f"records than on the model's (the limit is {100 * limit:g})"
+                )
+                effects.append(Effect(size, errors[k], limit, words))
     advice = (
         "The model is wrong where this policy decides. Let the mechanisms of the states that it "
         "reads bend or change shape there."
     )
-    return judge("decisions", effects, advice)
+    return judge("decisions", effects, advice, rows=0)
 
 
-def _with_and_without(
-    policy: Policy, draws: Draws, data: Trajectories, rng: np.random.Generator
-) -> np.ndarray:
-    """Unfairness with the records' blanks, and with them filled in: (2, draw)."""
-    worlds, sums = Worlds.of(draws, data), np.zeros(())
-    asked = PolicyRunner([policy], data), PolicyRunner([policy], data, gaps=False)
-    layers = retrace(draws, data, rng)
-    for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=False):
-        counted = data.attended[worlds.people, step] * 1.0
-        sums = sums + np.stack(
-            [distances(x.everywhere(worlds)[0]).numpy() @ counted for x in asked]
-        )
-    return sums.max(-1) / max(data.attended.sum(), 1)
+def blanks(score: Policy, sample: CheckedSample, draws: Draws, tolerance: float | None) -> Check:
+    """The check of how far a score's unfairness rises when blank states are filled in.
 
-
-def blanks(
-    policy: Policy,
-    draws: Draws,
-    records: Records,
-    tolerance: float | None,
-    rng: np.random.Generator,
-) -> Check:
-    """A blank is blank in every world, so a score has less to be unfair with than it may have."""
-    model, data = draws.model, records.data
-    share = max(records.gaps(state)[data.attended].mean() for state in model.states)
-    if share <= _FEW_BLANKS:
-        return Check.of("blanks", "passed", 0.0, 0.0, "Recorded visits have hardly a blank state.")
-    if len(data) > (most := allowance(_PEOPLE)):
+    A blank is blank in every world, so a score has less to be unfair with than it may have. The
+    limit is what would take it past the tolerance or, failing that, half of its unfairness.
+    """
+    data = sample.data
+    share = max(sample.records.gaps(state)[data.attended].mean() for state in draws.model.states)
+    if share <= NEGLIGIBLE_BLANKS:
+        return Check("blanks", True, 0.0, 0.0, "Recorded visits have hardly a blank state.")
+    most = allowance(BLANKS_CHECK_PEOPLE)
+    if len(data) > most:
         shortcut(f"The check of blanks read {most:,} people.")
-        data = data.take(np.sort(rng.permutation(len(data))[:most]))
-    draws = draws.take(slice(allowance(_DRAWS)))
-    size = piece(model, replays(policy), data.schema.worlds) // len(data)
-    parts = [_with_and_without(policy, draws.take(x), data, rng) for x in spans(len(draws), size)]
-    logged, filled = np.concatenate(parts, 1)
-    limit, hidden = max(logged.mean() / 2, 0.02), filled - logged
+        data = data.take(np.sort(sample.rng.permutation(len(data))[:most]))
+    draws = draws.take(slice(allowance(BLANKS_CHECK_DRAWS)))
+    count = data.schema.worlds
+    sums = np.zeros((2, len(draws), count * (count - 1) // 2))
+    for which in spans(len(draws), piece(draws.model, replays(score), count) // len(data)):
+        worlds = Worlds.of(draws.take(which), data)
+        runners = PolicyRunner([score], data), PolicyRunner([score], data, gaps=False)
+        layers = retrace(worlds.draws, data, sample.rng)
+        for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=False):
+            gaps = np.array([distances(runner.everywhere(worlds)[0]) for runner in runners])
+            sums[:, which] += gaps @ data.attended[worlds.people, step]
+    logged, filled = sums.max(-1) / max(data.attended.sum(), 1)
+    hidden = filled - logged
+    limit = max(logged.mean() / 2, 0.02)
     if tolerance is not None and logged.mean() <= tolerance:
         limit = max(tolerance - logged.mean(), 0.01)
-    outcome: Outcome = "failed" if hidden.mean() > limit else "passed"
-    if outcome == "passed" and share > 0.5 and hidden.mean() + 1.645 * hidden.std() > limit:
+    outcome = "passed"
+    if hidden.mean() > limit:
+        outcome = "failed"
+    elif share > 0.5 and hidden.mean() + 1.645 * hidden.std() > limit:
         outcome = "too little data"
     finding = (
         f"A state is blank at {share:.0%} of the decisions. With the blanks filled in, unfairness "

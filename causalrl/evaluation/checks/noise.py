@@ -1,259 +1,261 @@
-"""Checks that the abducted noise is what the model says: new at each step, and alike for all."""
+"""Checks that the abducted noise is what the model says: new at each step, and alike for all.
+
+Noise is on the scale of normal scores, so under a right model it is a standard normal residual
+that is independent of the group, of the node's causes and of the past.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import torch
+from scipy import stats
 
 from causalrl.constants.checks import FEWEST
-from causalrl.evaluation.checks.check import Check, Effect, checked_equations, judge, too_few
+from causalrl.evaluation.checks.check import Check, Effect, by_group, judge
+from causalrl.evaluation.checks.sample import CheckedSample
 from causalrl.inference.copula.estimation import abducted
 from causalrl.model.equation import Equation
-from causalrl.model.model import Draws, Model
-from causalrl.model.nodes import Parent, Phase
-from causalrl.model.records import Records
+from causalrl.model.nodes import Phase
 
-_LAGS, _REPLICATES = 4, 4
+NOISE_SHIFT_LIMIT = 0.1  #: check
+"""How far a group's mean noise may be from the others', in SDs."""
 
+NOISE_SPREAD_LIMIT = 0.15  #: check
+"""The limit on the log ratio of the SD of a group's noise to the others'."""
 
-def _correlation(x: np.ndarray, y: np.ndarray) -> float:
-    x, y = x - x.mean(), y - y.mean()
-    varies = min(np.ptp(x), np.ptp(y)) > 1e-12
-    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if varies else 0.0
+NOISE_DISTANCE_LIMIT = 0.05  #: check
+"""The limit on the Kolmogorov-Smirnov distance between a group's noise and the others'."""
 
+NOISE_CORRELATION_LIMIT = 0.1  #: check
+"""The limit on a correlation of the noise with a cause, the past or another state's noise."""
 
-def _by_group(noise: np.ndarray, world: np.ndarray, names: tuple, what: str) -> Iterator[Effect]:
-    order = np.argsort(noise)
-    for group in np.unique(world)[: 1 if len(names) == 2 else None]:
-        inside = world == group
-        own, rest = noise[inside], noise[~inside]
-        if min(len(own), len(rest)) < FEWEST or not own.std() or not rest.std():
-            continue
-        error, where = np.sqrt(1 / len(own) + 1 / len(rest)), f"in the group {names[group]!r}"
-        shift, ratio = (own.mean() - rest.mean()) / noise.std(), own.std() / rest.std()
-        words = (
-            f"{what} is {abs(shift):.2f} standard deviations {'higher' if shift > 0 else 'lower'} "
-            f"{where} than in the others (the limit is 0.1)"
-        )
-        yield shift, error, 0.1, words
-        heavy = np.sqrt(max(np.mean(((noise - noise.mean()) / noise.std()) ** 4) - 1, 1)) / 2
-        words = (
-            f"{what} is {ratio:.2f} times as wide {where} as in the others (the limits are 0.86 "
-            "and 1.16)"
-        )
-        yield np.log(ratio), heavy * error, 0.15, words
-        gap = np.abs(np.cumsum(np.where(inside[order], 1 / len(own), -1 / len(rest)))).max()
-        gap = max(gap - 0.87 * error, 0)  # Less the mean of Kolmogorov's distribution.
-        words = (
-            f"{what} is spread differently {where}: its share below some level differs from the "
-            f"others' by {100 * gap:.1f} points more than chance gives (the limit is 5)"
-        )
-        yield gap, 0.26 * error, 0.05, words
+NOISE_SIZE_CORRELATION_LIMIT = 0.15  #: check
+"""The limit on a correlation between two states' noises that involves the size of either."""
+
+NOISE_FREE_SHARE = 0.05  #: check
+"""A node's noise is not checked if it moves the node by less than this share of its SD."""
+
+NOISE_LAGS = 4  #: work
+"""The steps back over which the noise is correlated with the past."""
+
+NOISE_REPLICATES = 4  #: work
+"""The replicates from the copula with which the correlations between states are compared."""
+
+_LARGEST_SCORE = 6
+"""Noise is clipped to this, so that one far value cannot make or hide an effect."""
+
+Noises = dict[str, np.ndarray]
+"""Each node's noise: (person, step), and NaN where the node was not recorded."""
 
 
-def _correlated(size: float, rows: int, words: str) -> Effect:
-    return size, rows**-0.5, 0.1, f"{words} (a correlation of {size:z.2f}; the limit is 0.1)"
-
-
-def _by_parent(noise: np.ndarray, parent: np.ndarray, what: str, name: str) -> Iterator[Effect]:
-    ranks = np.searchsorted(np.sort(parent), parent) / len(parent) - 0.5
-    shapes = {
-        "rises or falls": (noise, ranks),
-        "curves": (noise, ranks**2),
-        "changes in spread": (abs(noise), ranks),
-    }
-    for verb, pair in shapes.items():
-        yield _correlated(_correlation(*pair), len(noise), f"{what} {verb} with {name}")
-
-
-def _is_noise_free(centre: Draws, records: Records, equation: Equation) -> bool:
-    cells = records.whole(equation)
-    parents, value = records.inputs(equation, cells)
-    typical = equation.replay(
-        centre.parameters, parents, value.new_zeros(*value.shape, equation.rule.width)
+def _against_rest(noise: np.ndarray, inside: np.ndarray, what: str, where: str) -> Iterator[Effect]:
+    """How the noise of the rows `inside` differs from the others': in mean, SD and distribution."""
+    own = noise[inside]
+    rest = noise[~inside]
+    if min(len(own), len(rest)) < FEWEST or not own.std() or not rest.std():
+        return
+    error = np.sqrt(1 / len(own) + 1 / len(rest))
+    shift = (own.mean() - rest.mean()) / noise.std()
+    words = (
+        f"{what} is {abs(shift):.2f} standard deviations {'higher' if shift > 0 else 'lower'} "
+        f"{where} than in the others (the limit is {NOISE_SHIFT_LIMIT:g})"
     )
-    return bool((typical - value).square().mean().sqrt() <= 0.05 * value.std())
+    yield Effect(shift, error, NOISE_SHIFT_LIMIT, words)
+
+    ratio = own.std() / rest.std()
+    tails = max(stats.kurtosis(noise) + 2, 1) ** 0.5 / 2  # Heavy ones make an SD less sure.
+    words = (
+        f"{what} is {ratio:.2f} times as wide {where} as in the others (the limits are "
+        f"{np.exp(-NOISE_SPREAD_LIMIT):.2f} and {np.exp(NOISE_SPREAD_LIMIT):.2f})"
+    )
+    yield Effect(np.log(ratio), tails * error, NOISE_SPREAD_LIMIT, words)
+
+    # Kolmogorov's distribution has the mean 0.87 and the SD 0.26.
+    jumps = np.where(inside, 1 / len(own), -1 / len(rest))[noise.argsort()]
+    gap = max(abs(jumps.cumsum()).max() - 0.87 * error, 0)
+    words = (
+        f"{what} is spread differently {where}: its share below some level differs from the "
+        f"others' by {100 * gap:.1f} points more than chance gives (the limit is "
+        f"{100 * NOISE_DISTANCE_LIMIT:g})"
+    )
+    yield Effect(gap, 0.26 * error, NOISE_DISTANCE_LIMIT, words)
 
 
-def _by_step(
-    noise: np.ndarray, step: np.ndarray, world: np.ndarray, names: tuple, what: str
-) -> Iterator[Effect]:
-    """Within each group, since opposite trends would cancel."""
-    for group in np.unique(world):
-        own = world == group
-        if own.sum() >= FEWEST and np.ptp(step[own]):
-            where = f"{what}, in the group {names[group]!r},"
-            yield from _by_parent(noise[own], step[own], where, "the step")
+def _correlation(one: np.ndarray, other: np.ndarray, words: str) -> Effect:
+    """Pearson's correlation, or 0 if either side is constant."""
+    one = one - one.mean()
+    other = other - other.mean()
+    varies = min(np.ptp(one), np.ptp(other)) > 1e-12
+    size = one @ other / np.sqrt((one @ one) * (other @ other)) if varies else 0.0
+    words += f" (a correlation of {size:z.2f}; the limit is {NOISE_CORRELATION_LIMIT:g})"
+    return Effect(size, len(one) ** -0.5, NOISE_CORRELATION_LIMIT, words)
 
 
-def _by_past(
-    noise: np.ndarray, past: np.ndarray, first: int, what: str, of: str
-) -> Iterator[Effect]:
-    """Against another table's earlier values, and their mean. Both are (person, step)."""
-    known = np.isfinite(past)
+def _by_cause(noise: np.ndarray, cause: np.ndarray, what: str, name: str) -> Iterator[Effect]:
+    """How the noise goes with a cause's ranks: in a trend, in a curve, and in its spread."""
+    ranks = np.sort(cause).searchsorted(cause) / len(cause) - 0.5
+    yield _correlation(noise, ranks, f"{what} rises or falls with {name}")
+    yield _correlation(noise, ranks**2, f"{what} curves with {name}")
+    yield _correlation(abs(noise), ranks, f"{what} changes in spread with {name}")
+
+
+def _earlier(lag: int) -> str:
+    return f"{lag} steps earlier" if lag > 1 else "1 step earlier"
+
+
+def _by_past(noise: np.ndarray, past: np.ndarray, first: int, words: str) -> Iterator[Effect]:
+    """How the noise goes with a table's values from `first` steps back, and with their running
+    mean. Both are (person, step)."""
     with np.errstate(invalid="ignore"):
-        mean = np.where(known, past, 0).cumsum(1) / known.cumsum(1)
-    tables = {
-        f"{lag} step{'s' * (lag > 1)} earlier": (past, lag) for lag in range(first, _LAGS + 1)
-    }
-    for when, (table, lag) in (tables | {"on average so far": (mean, first)}).items():
-        now, before = noise[:, lag:], table[:, :-lag]
-        if (both := np.isfinite(now + before)).sum() >= FEWEST:
-            size = _correlation(now[both], before[both])
-            yield _correlated(size, both.sum(), f"{what} goes with {of} {when}")
+        mean = np.nancumsum(past, 1) / np.isfinite(past).cumsum(1)
+    lagged = [(past, lag, _earlier(lag)) for lag in range(first, NOISE_LAGS + 1)]
+    for table, lag, when in [*lagged, (mean, first, "on average so far")]:
+        now = noise[:, lag:]
+        before = table[:, :-lag]
+        known = np.isfinite(now + before)
+        if known.sum() >= FEWEST:
+            yield _correlation(now[known], before[known], f"{words} {when}")
 
 
-def _over_time(records: Records, noises: Mapping[str, np.ndarray]) -> Iterator[Effect]:
-    model, data = records.model, records.data
+def _over_time(sample: CheckedSample, noises: Noises) -> Iterator[Effect]:
+    """How each node's noise goes with the step, its own past, and earlier states and actions."""
+    data = sample.data
     for node, noise in noises.items():
-        what, seen = f"the unexplained part of {node!r}", np.isfinite(noise)
-        person, step = np.nonzero(seen)
-        yield from _by_step(noise[seen], step, data.world[person], data.schema.world_names, what)
-        yield from _by_past(noise, noise, 1, what, "itself")
-        if model.nodes[node].phase == Phase.BASELINE:
+        what = f"the unexplained part of {node!r}"
+        person, step = np.nonzero(np.isfinite(noise))
+        for group, rows in by_group(data, person):  # Opposite trends would cancel.
+            if rows.sum() >= FEWEST and np.ptp(step[rows]):
+                whose = f"{what}, in the group {group!r},"
+                yield from _by_cause(noise[person, step][rows], step[rows], whose, "the step")
+        yield from _by_past(noise, noise, 1, f"{what} goes with itself")
+        phase = sample.model.nodes[node].phase
+        if phase == Phase.BASELINE:
             continue
-        for source in filter(None, (*model.states, data.schema.action)):
+        for source in filter(None, (*sample.model.states, data.schema.action)):
             values = data.values[source]
             # Ranks, so that one far value cannot make or hide a correlation.
             ranks = np.where(np.isnan(values), np.nan, np.sort(values, None).searchsorted(values))
-            first = 1 + (model.nodes[node].phase == Phase.STATE)
-            yield from _by_past(noise, ranks, first, what, repr(source))
+            first = 2 if phase == Phase.STATE else 1  # The nearer ones are its parents.
+            yield from _by_past(noise, ranks, first, f"{what} goes with {source!r}")
 
 
-def _replicated(centre: Draws, records: Records, rng: np.random.Generator) -> np.ndarray:
-    """The noise that would be read from states drawn by the model: (copy, state, person, step)."""
-    model, data = centre.model, records.data
-    drawn = rng.standard_normal((_REPLICATES, *data.present.shape, len(model.states)))
+def _replicated(sample: CheckedSample) -> np.ndarray:
+    """The noise that would be read from states drawn by the model: (copy, state, person, step).
+
+    Abduction blurs a discrete state's noise, so replicates go through the same round trip.
+    """
+    states = sample.model.states
+    parameters = sample.centre.parameters
+    drawn = sample.rng.standard_normal((NOISE_REPLICATES, *sample.data.present.shape, len(states)))
     for later, steps in enumerate((slice(1), slice(1, None))):
-        roots = centre.copula.roots(later, model.states)[0]
+        roots = sample.centre.copula.roots(later, states)[0]
         for group, root in enumerate(roots):
-            own = data.world % len(roots) == group
-            drawn[:, own, steps] = drawn[:, own, steps] @ root.T
-    for equation in (e for state in model.states for e in model.equations_of(state)):
-        (person, step), k = (cells := records.observed(equation)), model.states.index(equation.node)
-        if len(person) and equation.rule.ordered:
-            shape = 2, _REPLICATES, len(person), equation.rule.width
-            noise, fresh = torch.from_numpy(rng.standard_normal(shape))
-            noise[..., 0] = torch.from_numpy(drawn[:, person, step, k])
-            parents = records.rows(equation.parents, cells)
-            values = equation.replay(centre.parameters, parents, noise)
-            again = equation.abduct(centre.parameters, parents, values, fresh)
-            drawn[:, person, step, k] = again[..., 0].numpy()
-    return drawn.transpose(0, 3, 1, 2).clip(-6, 6)
+            drawn[:, sample.data.world % len(roots) == group, steps] @= root.T
+    for k, state in enumerate(states):
+        for equation in sample.model.equations_of(state):
+            cells = sample.records.observed(equation)
+            if len(cells[0]) and equation.rule.ordered:
+                noise, fresh = torch.from_numpy(
+                    sample.noise(equation, cells, 2 * NOISE_REPLICATES)
+                ).chunk(2)
+                noise[..., 0] = torch.from_numpy(drawn[:, *cells, k])
+                parents = sample.records.rows(equation.parents, cells)
+                values = equation.replay(parameters, parents, noise)
+                drawn[:, *cells, k] = equation.abduct(parameters, parents, values, fresh)[..., 0]
+    return drawn.transpose(0, 3, 1, 2).clip(-_LARGEST_SCORE, _LARGEST_SCORE)
 
 
-def _between(
-    centre: Draws, records: Records, noises: Mapping[str, np.ndarray], rng: np.random.Generator
-) -> Iterator[Effect]:
+def _between_states(sample: CheckedSample, noises: Noises) -> Iterator[Effect]:
     """How the states' noises go together in each group, against replicates from the copula."""
-    model, data = centre.model, records.data
-    states = [s for s in model.states if s in noises and model.equations_of(s)[0].rule.ordered]
+    model = sample.model
+    states = [x for x in model.states if x in noises and model.equations_of(x)[0].rule.ordered]
     if len(states) < 2:
         return
-    real = np.stack([noises[state] for state in states])
-    copies = _replicated(centre, records, rng)[:, [model.states.index(state) for state in states]]
-    shapes = {
-        "goes with": (np.positive, np.positive, 0.1),
-        "curves with": (np.positive, np.abs, 0.15),
-        "grows in size with": (np.abs, np.abs, 0.15),
-    }
-    for group in np.unique(data.world):
-        rows = np.concatenate([real[None], copies])[:, :, data.world == group]
-        rows = rows.reshape(*rows.shape[:2], -1)
+    copies = _replicated(sample)[:, [model.states.index(state) for state in states]]
+    tables = np.array([[noises[state] for state in states], *copies])
+    for group, members in by_group(sample.data):
+        rows = tables[:, :, members].reshape(len(tables), len(states), -1)
         seen = np.isfinite(rows[0]) * 1.0
-        counts, rows = seen @ seen.T, np.nan_to_num(rows)
-        for verb, (left, right, limit) in shapes.items():
-            x, y = (_standardised(shape(rows), seen) for shape in (left, right))
-            first, *rest = x @ y.swapaxes(1, 2) / counts.clip(min=1)
-            sizes = first - np.mean(rest, 0)
-            pairs = np.tri(len(states), k=-1) if left is right else 1 - np.eye(len(states))
-            for j, k in np.argwhere(pairs * (counts >= FEWEST)):
-                words = (
-                    f"in the group {data.schema.world_names[group]!r}, the unexplained part of "
-                    f"{states[j]!r} {verb} that of {states[k]!r} otherwise than in the model (a "
-                    f"correlation that is {abs(sizes[j, k]):.2f} off; the limit is {limit:g})"
-                )
-                yield sizes[j, k], np.sqrt((1 + 1 / _REPLICATES) / counts[j, k]), limit, words
-
-
-def _standardised(rows: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    count = seen.sum(-1, keepdims=True).clip(min=1)
-    centred = (rows - (rows * seen).sum(-1, keepdims=True) / count) * seen
-    return centred / np.sqrt((centred**2).sum(-1, keepdims=True) / count).clip(min=1e-12)
-
-
-def _named(model: Model, equation: Equation) -> str:
-    steps = model.nodes[equation.node].schedule
-    first = next(k for k, slot in enumerate(steps) if slot and slot.name == equation.name)
-    main = equation.name == equation.node
-    return repr(equation.node) + ("" if main else f" at step {first}")
-
-
-def _cause(parent: Parent) -> str:
-    return repr(parent.node) + f" {parent.lag} step{'s' * (parent.lag > 1)} earlier" * bool(
-        parent.lag
-    )
-
-
-def _for_time(model: Model) -> str:
-    """Only what the package accepts, and has not been done already."""
-    longer = "a longer lag (for a state x, the node x_prev2)"
-    fixes = longer if model.summaries else f"history=True if it is off, {longer}"
-    return (
-        "Something lasts or changes that the model lacks. Let that variable's mechanism read the "
-        f"time or more of the past: by {fixes}, or a trait that is fixed for each person, as in "
-        "latent=['frailty']. A latent node cannot change over time."
-    )
-
-
-def noise_checks(centre: Draws, records: Records, rng: np.random.Generator) -> list[Check]:
-    """Noise should be independent of the group, of its causes and of the past."""
-    model, data, schema = centre.model, records.data, records.data.schema
-    groups: list[Effect] = []
-    parents: list[Effect] = []
-    tables: dict[str, np.ndarray] = {}
-    for equation in checked_equations(model):
-        cells, noises = abducted(centre, records, equation, rng)
-        what = f"the unexplained part of {_named(model, equation)}"
-        # What is left of a noise-free column is too small to matter, whatever its pattern.
-        if len(cells[0]) < FEWEST or _is_noise_free(centre, records, equation):
-            continue
-        # All that the graph offers, since the mechanism may have left out one that matters.
-        slot = model.slot_of(equation)
-        causes = records.rows(
-            {p: x for p, x in slot.parents.items() if p not in (*schema.sensitive, schema.cluster)},
-            cells,
+        counts = seen @ seen.T
+        rows = np.ma.masked_invalid(rows + 0 * rows[0])  # The replicates get the records' blanks.
+        level, size = (
+            np.ma.filled((x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True), 0)
+            for x in (rows, abs(rows))
         )
-        for noise in noises[0].T[: 1 if equation.rule.ordered else None].clip(-6, 6):
-            groups += _by_group(noise, data.world[cells[0]], schema.world_names, what)
-            for cause, values in causes.items():
-                parents += _by_parent(
-                    noise, values[0].nan_to_num().numpy(), what, _cause(slot.parents[cause])
+        for verb, left, right, limit in (
+            ("goes with", level, level, NOISE_CORRELATION_LIMIT),
+            ("curves with", level, size, NOISE_SIZE_CORRELATION_LIMIT),
+            ("grows in size with", size, size, NOISE_SIZE_CORRELATION_LIMIT),
+        ):
+            real, *replicated = left @ right.swapaxes(1, 2) / counts.clip(min=1)
+            gaps = real - np.mean(replicated, 0)
+            for j, k in np.argwhere(counts >= FEWEST):
+                if j == k or (j < k and left is right):
+                    continue
+                words = (
+                    f"in the group {group!r}, the unexplained part of {states[j]!r} {verb} that of "
+                    f"{states[k]!r} otherwise than in the model (a correlation that is "
+                    f"{abs(gaps[j, k]):.2f} off; the limit is {limit:g})"
                 )
-        table = tables.setdefault(equation.node, np.full(data.present.shape, np.nan))
-        table[cells] = noises[0, :, 0].clip(-6, 6)
-    rows = int(data.followed.sum())
-    return [
-        judge(
-            "noise by group",
-            groups or too_few(np.bincount(data.world, data.lengths, schema.worlds).min()),
-            "Let that variable's mechanism differ by group, in its level, spread or shape.",
-        ),
-        judge(
-            "noise by parents",
-            parents or too_few(rows),
-            "Let that variable's mechanism bend with that cause, or its spread vary with it.",
-        ),
-        judge(
-            "noise over time",
-            list(_over_time(records, tables)) or too_few(rows),
-            _for_time(model),
-        ),
-        judge(
-            "noise between states",
-            list(_between(centre, records, tables, rng)) or too_few(rows),
-            "Draw an edge from one of these states to the other, or add what they both depend on.",
-        ),
-    ]
+                error = np.sqrt((1 + 1 / NOISE_REPLICATES) / counts[j, k])
+                yield Effect(gaps[j, k], error, limit, words)
+
+
+def _is_noise_free(sample: CheckedSample, equation: Equation) -> bool:
+    """Whether what the model leaves unexplained is too small to matter, whatever its pattern."""
+    cells = sample.records.whole(equation)
+    values = sample.values(equation, cells)
+    typical = sample.replay(equation, cells, np.zeros((1, len(values), equation.rule.width)))
+    return np.mean((typical - values) ** 2) <= NOISE_FREE_SHARE**2 * values.var(ddof=1)
+
+
+def noise_checks(sample: CheckedSample) -> Iterator[Check]:
+    """The checks of the noise by group, by parents, over time and between states."""
+    model = sample.model
+    data = sample.data
+    schema = data.schema
+    by_groups: list[Effect] = []
+    by_parents: list[Effect] = []
+    noises: Noises = {}
+    for equation in sample.equations:
+        cells, drawn = abducted(sample.centre, sample.records, equation, sample.rng)
+        if len(cells[0]) < FEWEST or _is_noise_free(sample, equation):
+            continue
+        slot = model.slot_of(equation)
+        what = f"the unexplained part of {equation.node!r}"
+        if equation.name != equation.node:
+            names = [x and x.name for x in model.nodes[equation.node].schedule]
+            what += f" at step {names.index(equation.name)}"
+        columns = drawn[0].T.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
+        noises.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = columns[0]
+        # All that the graph offers, since the mechanism may have left out one that matters.
+        causes = sample.records.rows(slot.parents, cells)
+        for noise in columns[:1] if equation.rule.ordered else columns:
+            for group, rows in by_group(data, cells[0])[: 1 if schema.worlds == 2 else None]:
+                by_groups += _against_rest(noise, rows, what, f"in the group {group!r}")
+            for key, (node, lag) in slot.parents.items():
+                if key not in (*schema.sensitive, schema.cluster):
+                    name = f"{node!r} {_earlier(lag)}" if lag else repr(node)
+                    by_parents += _by_cause(noise, causes[key][0].nan_to_num().numpy(), what, name)
+
+    advice = "Let that variable's mechanism differ by group, in its level, spread or shape."
+    rows_by_group = np.bincount(data.world, data.lengths, schema.worlds)
+    yield judge("noise by group", by_groups, advice, rows=rows_by_group.min())
+
+    advice = "Let that variable's mechanism bend with that cause, or its spread vary with it."
+    total = rows_by_group.sum()
+    yield judge("noise by parents", by_parents, advice, rows=total)
+
+    history = "" if model.summaries else "history=True if it is off, "
+    advice = (
+        "Something lasts or changes that the model lacks. Let that variable's mechanism read the "
+        f"time or more of the past: by {history}a longer lag (for a state x, the node x_prev2), or "
+        "a trait that is fixed for each person, as in latent=['frailty']. A latent node cannot "
+        "change over time."
+    )
+    yield judge("noise over time", _over_time(sample, noises), advice, rows=total)
+
+    advice = "Draw an edge from one of these states to the other, or add what they both depend on."
+    yield judge("noise between states", _between_states(sample, noises), advice, rows=total)

@@ -1,134 +1,179 @@
-"""Covariates that may stand in for the group.
+"""Checks for what may stand in for the group: covariates, times of entry and patterns of blanks.
 
-A covariate is the same in every world, so a policy that goes by a proxy of the group would score
-as fair. Only the user can say whether the group moves it, or whether it is a confounder.
+Each is the same in every world, so a policy that goes by a proxy of the group would score as fair.
+Only the user can say whether the group moves a covariate, or whether it is a confounder.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 from itertools import combinations
 
 import networkx as nx
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-from causalrl._runtime.shortcuts import allowance
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing
-from causalrl.evaluation.checks.blind_spots import predicts_group
-from causalrl.evaluation.checks.check import Check, Effect, judge
-from causalrl.evaluation.checks.exchanges import MOST_CHANGED, exchanges, with_given
+from causalrl.evaluation.checks.check import Check, Effect, by_group, judge
+from causalrl.evaluation.checks.exchanges import EXCHANGE_LIMIT, Exchanges, intervened
+from causalrl.evaluation.checks.sample import CheckedSample, people_within
 from causalrl.inference.latent.imputation import complete
 from causalrl.model.model import Draws, Model
-from causalrl.model.records import Records
 from causalrl.policies.preprocessor import indicators
 from causalrl.policies.protocol import Policy, answers
 
-_DECISIONS = 20_000
+PROXY_LIMIT = 0.15  #: check
+"""The limit on Cramér's V between the group and something that every world holds fixed."""
+
+PROXY_LEVEL = 0.002  #: check
+"""The p-value below which a covariate is linked with the group. It is low, as all are tried."""
+
+MAX_PROXY_ROWS = 20_000  #: work
+"""The rows on which a learnt policy is probed for resting on undeclared covariates."""
 
 
-def _related(model: Model, name: str) -> list[bool]:
-    """For each attribute, whether the graph has it move this covariate, or be confounded by it."""
-    dag = model.graph.dag
-    return [
-        name in dag and (dag.has_edge(name, attribute) or nx.has_path(dag, attribute, name))
-        for attribute in model.schema.sensitive
-    ]
+def predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
+    """Cramér's V between people's values and their groups, less its bias in a sample (Bergsma
+    2013). The size is 0 unless the link is more than chance.
 
-
-def _link(model: Model, data: Trajectories, name: str) -> Effect:
-    """How well a covariate predicts the attributes that the graph does not relate it to."""
-    related, codes = np.array(_related(model, name)), data.schema.world_codes[data.world]
-    strata, group = (
-        np.unique(codes * kept, axis=0, return_inverse=True)[1].ravel()
-        for kept in (related, ~related)
-    )
-    values, labelled = data.values[name], bool(data.schema.columns[name].levels)
-    if related.any() and not labelled:  # The attributes may go with each other.
-        values = pd.Series(values).groupby(strata).rank(pct=True).to_numpy()
-    return predicts_group(f"the covariate {name!r}", values, group, labelled=labelled)
-
-
-def undeclared(model: Model, data: Trajectories) -> list[str]:
-    """The covariates, and the site, that the graph says have nothing to do with some attribute.
-
-    One that it relates to other attributes is left out, unless it goes with the rest too.
+    Numbers are cut at their deciles. Such a table hides a plain shift among its many cells, so the
+    Kruskal-Wallis test may speak for it. Each test is a chi-squared statistic and its freedom.
     """
-    related = {x: _related(model, x) for x in data.schema.baseline[len(data.schema.sensitive) :]}
-    return [
-        name
-        for name, each in related.items()
-        if not any(each) or (not all(each) and _link(model, data, name)[0])
+    tests = []
+    if not labelled:
+        groups = [values[world == group] for group in np.unique(world)]
+        if len(groups) > 1 and np.ptp(values):
+            tests.append((stats.kruskal(*groups).statistic, len(groups) - 1))
+        if len(np.unique(values)) > 10:
+            values = np.quantile(values, np.linspace(0.1, 0.9, 9)).searchsorted(values)
+    table = stats.contingency.crosstab(values, world).count
+    pearson = stats.chi2_contingency(table, correction=False)
+    tests.append((pearson.statistic, pearson.dof))
+    rows = len(world) * max(min(table.shape) - 1, 1)
+    size = np.sqrt(max(0, *(statistic - freedom for statistic, freedom in tests)) / rows)
+    if any(stats.chi2.sf(*test) < PROXY_LEVEL for test in tests):
+        words = (
+            f"{what}, held fixed in every world, predicts the group (the link is {size:.2f} by "
+            f"Cramér's V, where 0 is none and 1 is perfect; the limit is {PROXY_LIMIT:g})"
+        )
+        return Effect(size, min(rows**-0.5, PROXY_LIMIT), PROXY_LIMIT, words)
+    words = f"{what}, which is held fixed in every world, has no clear link with the group"
+    if size >= 0.005:
+        words += f" (it is {size:.2f} by Cramér's V, which may be chance)"
+    return Effect(0.0, 0.0, PROXY_LIMIT, words)
+
+
+def record_keeping(data: Trajectories, in_use: Iterable[Effect]) -> Check:
+    """The check that the time of entry and the pattern of blanks do not tell the group. `in_use`
+    holds what a policy was seen to do with them."""
+    habits = {"the time of entry": data.start}
+    for state in data.schema.states:
+        blank = np.isnan(data.values[state]) & data.followed & data.exists(state)
+        missing = blank.sum(1) / data.lengths
+        habits[f"how often {state!r} is missing"] = 1.0 * (missing > missing.mean())
+    links = [
+        predicts_group(what, values, data.world, labelled=False)
+        for what, values in habits.items()
+        if np.ptp(values)
     ]
+    advice = (
+        "A policy that responds to it can discriminate and still score as fair. Count time from "
+        "each person's entry, or add a state that says whether the value was recorded."
+    )
+    return judge("record keeping", [*links, *in_use], advice, vital=True)
 
 
-def _advice(names: Sequence[str], data: Trajectories) -> str:
+def undeclared(model: Model, data: Trajectories) -> dict[str, Effect]:
+    """The covariates, and the site, that the graph says have nothing to do with some attribute,
+    each with how well it predicts those attributes.
+
+    The graph relates the two if the attribute moves the covariate, or is confounded by it. One that
+    it relates to other attributes is left out, unless it goes with the rest too.
+    """
+    schema = data.schema
+    dag = model.graph.dag
+    links = {}
+    for name in schema.baseline[len(schema.sensitive) :]:
+        related = np.array(
+            [
+                name in dag and (dag.has_edge(name, attribute) or nx.has_path(dag, attribute, name))
+                for attribute in schema.sensitive
+            ]
+        )
+        if related.all():
+            continue
+        strata, group = (
+            np.ravel_multi_index((schema.world_codes * kept).T, schema.world_shape)[data.world]
+            for kept in (related, ~related)
+        )
+        values = data.values[name]
+        labelled = bool(schema.columns[name].levels)
+        if related.any() and not labelled:  # The attributes may go with each other.
+            values = pd.Series(values).groupby(strata).rank(pct=True).to_numpy()
+        link = predicts_group(f"the covariate {name!r}", values, group, labelled=labelled)
+        if link.size or not related.any():
+            links[name] = link
+    return links
+
+
+def _linked(links: dict[str, Effect], data: Trajectories) -> list[str]:
+    """The covariates whose link with the group is clear."""
+    return [name for name in links if links[name].size and name in data.schema.covariates]
+
+
+def _advice(names: Iterable[str], data: Trajectories) -> str:
     advice = (
         "If it only goes with the group, as age may, fit SCM.default(data, "
         f"confounders={list(names)!r}), or draw an edge from it to the attribute."
     )
-    if moved := [name for name in names if name in data.schema.covariates]:
+    movable = [name for name in names if name in data.schema.covariates]
+    if movable:
         advice += (
-            f" If the group moves it, fit SCM.default(data, affected={moved!r}), or draw an edge "
+            f" If the group moves it, fit SCM.default(data, affected={movable!r}), or draw an edge "
             "to it from the attribute."
         )
     return f"{advice} The command has --confounders and --affected."
 
 
 def proxies(model: Model, data: Trajectories, in_use: Iterable[Effect] = ()) -> Check:
-    """The check of proxies. `in_use` holds what a policy was seen to do with the covariates."""
-    names = undeclared(model, data)
-    links = {x: _link(model, data, x) for x in names if x in data.schema.covariates}
-    linked = [name for name, link in links.items() if link[0]]
+    """The check that no undeclared covariate tells the group. `in_use` holds what a policy was
+    seen to do with the covariates."""
+    links = undeclared(model, data)
+    effects = [links[name] for name in links if name in data.schema.covariates]
     advice = "A rule that uses it can discriminate and still score as fair. "
-    return judge(
-        "proxies", [*links.values(), *in_use], advice + _advice(linked or names, data), vital=True
-    )
+    advice += _advice(_linked(links, data) or links, data)
+    return judge("proxies", [*effects, *in_use], advice, vital=True)
 
 
-def _at_same_rank(
-    data: Trajectories, name: str, group: int, rng: np.random.Generator
+def _as_in_group(
+    data: Trajectories, name: str, target: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """For each person, the group's value at the rank that theirs has in their own group."""
-    values, found = data.values[name], np.empty(len(data))
-    theirs = np.sort(values[data.world == group])
-    for own in (np.flatnonzero(data.world == k) for k in np.unique(data.world)):
-        order = own[np.lexsort((rng.random(len(own)), values[own]))]
-        found[order] = theirs[((np.arange(len(own)) + 0.5) / len(own) * len(theirs)).astype(int)]
-    return found
+    """Each person's value of a covariate, had their group the distribution of the `target` people.
 
-
-def _in_group(data: Trajectories, name: str, group: int, rng: np.random.Generator) -> np.ndarray:
-    """Each person's value, had they the group's distribution. Labels with no order have no rank,
-    so as few of them change as can."""
-    if not (labels := indicators(data.schema.columns[name])):
-        return _at_same_rank(data, name, group, rng)
-    codes, found = data.values[name].astype(int), data.values[name].copy()
-    counts = np.zeros((data.schema.worlds, len(labels)))
-    np.add.at(counts, (data.world, codes), 1)
-    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
-    leaves = rng.random(len(data)) * shares[data.world, codes] > shares[group, codes]
-    for own in np.unique(data.world[leaves]):
-        rows, room = leaves & (data.world == own), (shares[group] - shares[own]).clip(min=0)
-        found[rows] = rng.choice(len(labels), rows.sum(), p=room / room.sum())
-    return found
-
-
-def _changed_if_moved(
-    policy: Policy,
-    centre: Draws,
-    records: Records,
-    moved: Sequence[dict[str, np.ndarray]],
-    rng: np.random.Generator,
-) -> float:
-    """The share of decisions that differ between two of these sets of covariates, at most."""
-    data, probabilities = records.data, []
-    for given in moved:
-        values = {**data.values, **with_given(centre, records, given, rng)}
-        probabilities.append(answers(policy, replace(data, values=values))[data.attended])
-    return max(float(np.abs(p - q).sum(1).mean() / 2) for p, q in combinations(probabilities, 2))
+    A number keeps its rank within the group, with ties broken at random. Labels with no order have
+    no rank, so as few of them change as can: the maximal coupling.
+    """
+    values = data.values[name].copy()
+    theirs = np.sort(values[target])
+    labels = len(indicators(data.schema.columns[name]))
+    if not labels:
+        for _, members in by_group(data):
+            count = members.sum()
+            order = np.flatnonzero(members)[np.lexsort((rng.random(count), values[members]))]
+            values[order] = theirs[((np.arange(count) + 0.5) / count * len(theirs)).astype(int)]
+        return values
+    codes = values.astype(int)
+    uniform = rng.random(len(data))
+    wanted = np.bincount(codes[target], minlength=labels) / target.sum()
+    for _, members in by_group(data):
+        shares = np.bincount(codes[members], minlength=labels) / members.sum()
+        leaving = members & (uniform * shares[codes] > wanted[codes])
+        if leaving.any():
+            room = (wanted - shares).clip(min=0)
+            values[leaving] = rng.choice(labels, leaving.sum(), p=room / room.sum())
+    return values
 
 
 def refuse_proxies(
@@ -139,25 +184,29 @@ def refuse_proxies(
     Those with a clear link are moved as a monotone effect would move them. Others, and the site,
     may tell the group only together, which an exchange of them all between the groups shows.
     """
-    model = centre.model
-    names = undeclared(model, data)
-    if not names or len(groups := np.unique(data.world)) < 2:
+    links = undeclared(centre.model, data)
+    if not links or not np.ptp(data.world):
         return
-    most = max(int(allowance(_DECISIONS) / data.lengths.mean()), 200)
-    people = np.sort(rng.permutation(len(data))[:most])
-    records = complete(centre, data.take(people), rng)
+    people = np.sort(rng.permutation(len(data))[: people_within(data, MAX_PROXY_ROWS)])
+    sample = CheckedSample(centre, complete(centre, data.take(people), rng), rng)
+    linked = _linked(links, data)
     share = 0.0
-    if linked := [x for x in names if x in data.schema.covariates and _link(model, data, x)[0]]:
-        moved = [{x: _in_group(data, x, k, rng)[people] for x in linked} for k in groups]
-        share = _changed_if_moved(policy, centre, records, moved, rng)
-    if share <= MOST_CHANGED:
-        swaps = exchanges(centre, records, names, rng).get("proxies", ())
-        check = judge("proxies", (x for swap in swaps for x in swap.effects(policy)), "")
+    if linked:
+        versions = [
+            {name: _as_in_group(data, name, members, rng)[people] for name in linked}
+            for _, members in by_group(data)
+        ]
+        chosen = [answers(policy, intervened(sample, x))[sample.data.attended] for x in versions]
+        share = max(abs(one - other).sum(1).mean() / 2 for one, other in combinations(chosen, 2))
+    if share <= EXCHANGE_LIMIT:
+        exchanges = Exchanges(sample, links)
+        check = judge("proxies", exchanges.effects(policy, exchanges.covariates), "")
         if check.outcome != "failed":
             return
-        share, linked = check.effect, linked or names
+        share = check.effect
+    names = linked or links
     raise ModelError(
-        f"The policy's decisions would rest on {listing(linked)}, which goes with the group but is "
+        f"The policy's decisions would rest on {listing(names)}, which goes with the group but is "
         f"held the same in every world. That could hide an unfairness of {share:.2f}. Say which it "
-        f"is. {_advice(linked, data)}"
+        f"is. {_advice(names, data)}"
     )
