@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from importlib import metadata
@@ -154,23 +154,11 @@ class Audit(PolicyAudit):
         return Comparison({self.name: self})._shown()
 
 
-class Comparison(Printed, Mapping[str, Audit]):
+class Comparison(Printed, dict[str, Audit]):
     """Audits of several policies on the same draws, by name.
 
     The report's subject is the first that is not the logged care.
     """
-
-    def __init__(self, audits: Mapping[str, Audit]) -> None:
-        self._audits = dict(audits)
-
-    def __getitem__(self, name: str) -> Audit:
-        return self._audits[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._audits)
-
-    def __len__(self) -> int:
-        return len(self._audits)
 
     @property
     def _estimates(self) -> dict[str, dict]:

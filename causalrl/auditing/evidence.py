@@ -20,7 +20,7 @@ from causalrl.auditing.verdict import Standard
 from causalrl.constants.checks import FEWEST
 from causalrl.data import Trajectories
 from causalrl.evaluation.arms import decided_once
-from causalrl.evaluation.checks.sample import Decisions
+from causalrl.evaluation.checks.check import Decisions
 from causalrl.model.model import Model
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, answers, replays

@@ -15,7 +15,7 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl.auditing.result import AuditResult, summarised, table_of
 from causalrl.auditing.verdict import Figures
 from causalrl.errors import CausalRLError
-from causalrl.evaluation.checks.sample import Decisions
+from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.off_policy.estimators import Evaluation, OffPolicy

@@ -76,17 +76,14 @@ def _overturning(audit: AuditResult, kind: str, standard: Standard) -> set[tuple
 
 def order_of_states(audit: AuditResult, standard: Standard) -> list[Check]:
     """The check, unless the order plays no part or the figures are inconclusive anyway."""
-    figures = audit._figures
-    probabilities = {
-        kind: figures[kind].probability_at_most(standard.tolerance) for kind in figures
-    }
-    listed = standard.leaning(min(probabilities.values()))
-    if not audit.context.fit.audited.copula.differs_by_world or listed == "inconclusive":
+    ruling = audit.context.fit.audited.copula.differs_by_world and audit._ruling
+    if not ruling or ruling.leaning == "inconclusive":
         return []
-    deciding = [kind for kind in figures if standard.leaning(probabilities[kind]) == listed]
-    orders = _overturning(audit, deciding[0], standard)
+    listed = ruling.leaning
+    first, *others = (x for x, p in ruling.probabilities.items() if standard.leaning(p) == listed)
+    orders = _overturning(audit, first, standard)
     # An order overturns a pass through any figure, and a fail only through all that failed.
-    for kind in deciding[1:]:
+    for kind in others:
         if listed == "pass":
             orders = orders or _overturning(audit, kind, standard)
         elif orders:

@@ -17,6 +17,7 @@ from causalrl.constants.checks import FEWEST
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
 from causalrl.evaluation.checks.concentration import concentration
+from causalrl.evaluation.logged import Disagreement, Logged
 from causalrl.policies.behaviour import BehaviourPolicy, LoggedCare
 from causalrl.policies.protocol import Policy, answers, replays
 from causalrl.policies.serving.training_range import TrainingRange
@@ -25,10 +26,12 @@ from causalrl.qlearning.greedy import Greedy
 from causalrl.training.optimism import CrossFit
 
 
-def with_tolerance_checks(audit: AuditResult, on_records: Any, in_use: Any = None) -> Any:
+def with_tolerance_checks(
+    audit: AuditResult, on_records: Logged | None, in_use: Disagreement | None = None
+) -> Any:
     """The audit with the checks that hold its figures against the tolerance, if there is one.
 
-    `on_records` and `in_use` are the `Logged` and the `Deployed` of its decisions. Without the
+    `on_records` and `in_use` are its decisions' logged and deployed unfairness. Without the
     former, steps and subgroups are not checked.
     """
     context = audit.context
@@ -63,9 +66,10 @@ def _without_optimism(audit: PolicyAudit, cross_fits: dict) -> PolicyAudit:
     fit = context.fit
     fitted = context.data if fit.fitted_to == context.data.digest else context.fitted
     if fitted is None:
-        cause = "their records are not here. Audit it on those data."
-        same = policy._source.digest == fit.fitted_to
-        return replace(audit, _why_uncorrected=cause) if same else audit
+        if policy._source.digest == fit.fitted_to:
+            cause = "their records are not here. Audit it on those data."
+            return replace(audit, _why_uncorrected=cause)
+        return audit
     shared = policy._source.among(fitted)
     if len(shared) < min(FEWEST, len(fitted)):
         return audit
@@ -124,20 +128,19 @@ def audit_policies(
         with context.noting(taken):
             passes = side_by_side(tasks, threads=context.plan.threaded(model, asked))
         steps = np.nonzero(context.data.attended)[1]
-        _, first, place = np.unique(steps, return_index=True, return_inverse=True)
         for name, (policy, chosen, checks), on_records, performance, in_use in zip(
             batch, *passes, strict=True
         ):
+            # The behaviour policy's answers are themselves the model's, so they prove nothing.
+            spreads = (np.ptp(chosen[steps == step], 0).max() for step in np.unique(steps))
+            alike = not care and in_use.alike and max(spreads) < 1e-9
             audit = kind(
                 context=context,
                 checks=checks,
                 unfairness=on_records.unfairness,
                 _asked=batch[name],
                 _decider=batch[name],
-                # The behaviour policy's answers are themselves the model's, so prove nothing.
-                _alike=not care
-                and in_use.alike
-                and abs(chosen - chosen[first[place]]).max() < 1e-9,
+                _alike=alike,
                 _logged=on_records,
                 _taken=list(taken),
                 name=name,

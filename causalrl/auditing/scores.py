@@ -86,7 +86,7 @@ def _deciles(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def audit_of_score(
-    kind: type[ScoreResult], function: Scorer, cuts: Any, context: AuditContext
+    kind: type[ScoreResult], function: Scorer, cuts: np.ndarray | None, context: AuditContext
 ) -> Any:
     """A score's audit, of this class, at the thresholds `cuts` or else at its deciles.
 
@@ -121,4 +121,4 @@ def audit_of_score(
         )
         # Steps and subgroups take another pass, so they are checked only if a pass is near.
         near = context.tolerance is not None and audit.unfairness.mean <= context.tolerance
-        return with_tolerance_checks(audit, near and context.measure("logged", [flag])[0])
+        return with_tolerance_checks(audit, context.measure("logged", [flag])[0] if near else None)

@@ -142,7 +142,7 @@ def _disagreement(
     # An even choice among the actions shows which are allowed, just as the policy is told.
     runner = PolicyRunner([policy, ConstantPolicy.even(schema)] if schema.allowed else [policy])
     weights = people.weights
-    gaps = own = decisions = np.zeros(())
+    gaps = forced = decisions = np.zeros(())
     steps, headcounts = np.zeros((2, len(weights), horizon))
     varied = np.zeros(len(weights), bool)
     layers = people, Follow(rng, runner), FreshNoise(rng), Unshared(shared, rng)
@@ -150,19 +150,20 @@ def _disagreement(
         probabilities, *allowed = runner.everywhere(worlds)
         if schema.decides_at(step) and not varied.all():
             varied |= np.ptp(probabilities.numpy(), (2, 3)).max(0) > 1e-9
-        deciding = worlds.alive & schema.decides_at(step)
-        counted = weights * deciding
-        now = distances(probabilities).numpy()
-        gaps = gaps + now * counted[:, None]
-        own = own + (now - barred(probabilities, *allowed) if allowed else now) @ counted[..., None]
+        counted = weights * worlds.alive * schema.decides_at(step)
+        now = distances(probabilities).numpy() * counted[:, None]
+        gaps = gaps + now
         decisions = decisions + counted
-        steps[:, step] = (now @ counted[..., None]).max((1, 2)) / counted.sum(1).clip(min=1e-100)
+        if allowed:
+            forced = forced + (barred(probabilities, *allowed) * counted[:, None]).sum(2)
+        steps[:, step] = now.sum(2).max(1) / counted.sum(1).clip(min=1e-100)
         headcounts[:, step] = effective_size(counted)
     total = decisions.sum(1).clip(min=1e-100)
-    by_person = gaps[np.arange(len(gaps)), gaps.sum(2).argmax(1)]
-    worst = by_person.sum(1) / total
-    variance = ((by_person - worst[:, None] * decisions) ** 2).sum(1) / total**2
-    return worst, variance, own.max((1, 2)) / total, steps, headcounts, varied
+    pairs = gaps.sum(2)
+    worst = pairs.max(1) / total
+    residuals = gaps[np.arange(len(gaps)), pairs.argmax(1)] - worst[:, None] * decisions
+    variance = (residuals**2).sum(1) / total**2
+    return worst, variance, (pairs - forced).max(1) / total, steps, headcounts, varied
 
 
 def _on_same_noise(
@@ -178,16 +179,14 @@ def _simulate(
     people: People,
     plan: Plan,
     horizon: int,
-    heaviest: int,
+    load: tuple,
     mirrored: bool,
 ) -> Iterator[Iterator[np.ndarray]]:
     """For each policy, the arrays that `measure` gives, joined over pieces of the draws.
 
-    The pieces suit a policy with the `heaviest` replays. If `mirrored`, people come in pairs, in
-    the real world alone; otherwise they are in every world.
+    `load` is what `cost` and `piece` take: the model, a decision's replays, and the worlds. If
+    `mirrored`, people come in pairs, in the real world alone; otherwise they are in every world.
     """
-    model = people.draws.model
-    load = model, heaviest, 1 if mirrored else model.schema.worlds
     draws, count = people.donors.shape
     tasks = []
     for number, which in enumerate(spans(draws, piece(*load) // count)):
@@ -196,7 +195,7 @@ def _simulate(
     label = "Value" if mirrored else "Deployed unfairness"
     work = draws * count * horizon * cost(*load)
     results: list[list] = []
-    plan.gather(tasks, label, work, results.insert, plan.threaded(model, policies))
+    plan.gather(tasks, label, work, results.insert, plan.threaded(people.draws.model, policies))
     for pieces in zip(*results, strict=True):
         yield map(np.concatenate, zip(*pieces, strict=True))
 
@@ -208,17 +207,15 @@ def in_use(
     if not policies:
         return []
     # The work suits the model's own fair policy, so that any policy meets the same people.
-    heaviest = particles_for(draws.model)
+    load = draws.model, particles_for(draws.model), 1
     wanted = np.clip(len(data), *VALUE_PEOPLE) * plan.crowd
-    affordable = plan.work / (len(draws) * goal.horizon * cost(draws.model, heaviest, 1))
+    affordable = plan.work / (len(draws) * goal.horizon * cost(*load))
     count = max(min(wanted, affordable), MIN_SIMULATED_PEOPLE)
     if count < wanted:
         shortcut(f"For value, each draw had {count:,.0f} simulated people, of {wanted:,.0f}.")
     people = people_like(data, draws, count // 2, plan, mirrored=True)
     shares = people.draws.shares
-    results = _simulate(
-        partial(_returns, goal), policies, people, plan, goal.horizon, heaviest, True
-    )
+    results = _simulate(partial(_returns, goal), policies, people, plan, goal.horizon, load, True)
     performances = []
     for means, variances, actions in results:
         noise = float(np.sqrt((variances * shares**2).sum(1).mean()))
@@ -252,8 +249,8 @@ def deployed(
     Noise makes the worst pair look worse, so a costly model thins the draws, and not the people.
     A `strict` bound needs every draw, and more people if they can be afforded.
     """
-    heaviest = max(map(replays, policies))
-    affordable = plan.work / (goal.horizon * cost(draws.model, heaviest, data.schema.worlds))
+    load = draws.model, max(map(replays, policies)), data.schema.worlds
+    affordable = plan.work / (goal.horizon * cost(*load))
     wanted = np.clip(len(data) / 2, *DEPLOYED_PEOPLE) * plan.crowd
     total = len(draws)
     kept = total if strict else int(min(total, max(affordable / wanted, MIN_DEPLOYED_DRAWS)))
@@ -264,7 +261,7 @@ def deployed(
         shortcut(f"Deployed unfairness used {kept} of {total} draws, with {count:,} people each.")
     people = people_like(data, draws.take(slice(kept)), count, plan, mirrored=False)
     measure = partial(_disagreement, goal.horizon, plan.shared, plan.order)
-    results = _simulate(measure, policies, people, plan, goal.horizon, heaviest, False)
+    results = _simulate(measure, policies, people, plan, goal.horizon, load, False)
     measured = []
     for policy, (worst, variance, own, steps, headcounts, varied) in zip(
         policies, results, strict=True

@@ -107,11 +107,6 @@ class Tile:
         return Records.of(self.draws.model, self.data, filled).derive(self.draws.parameters)
 
 
-def _tasks(work: Callable, tiles: list[Tile], plan: Plan, purpose: Stream) -> list[Callable]:
-    """A task for each tile, with a random stream of its own."""
-    return [partial(work, tile, stream(plan.seed, purpose, k)) for k, tile in enumerate(tiles)]
-
-
 def _impute(subsamples: list[Tile], plan: Plan) -> None:
     """Fill in the subsamples' `imputed`, unless there is nothing to impute or too much to keep."""
     model = subsamples[0].draws.model
@@ -131,7 +126,9 @@ def _impute(subsamples: list[Tile], plan: Plan) -> None:
 
     threads = plan.threaded(model)
     work = 0 if threads else _IMPUTATION_COST * count
-    tasks = _tasks(Tile.impute, tiles, plan, Stream.COMPLETION)
+    tasks = [
+        partial(x.impute, stream(plan.seed, Stream.COMPLETION, k)) for k, x in enumerate(tiles)
+    ]
     plan.gather(tasks, "Imputing", work, fold, threads and count > MIN_THREADED_IMPUTATIONS)
 
 
@@ -185,17 +182,18 @@ def sweep(
     totals: list[Sums] = [{} for _ in policies]
 
     def fold(number: int, results: list[Sums]) -> None:
+        tile = tiles[number]
         for total, sums in zip(totals, results, strict=True):
             for key, values in sums.items():
+                whole, rows = (data, tile.members) if key == PEOPLE else (draws, tile.positions)
                 if key not in total:
-                    total[key] = np.zeros(
-                        (len(data if key == PEOPLE else draws), *values.shape[1:])
-                    )
-                total[key][tiles[number].members if key == PEOPLE else tiles[number].positions] += (
-                    values
-                )
+                    total[key] = np.zeros((len(whole), *values.shape[1:]))
+                total[key][rows] += values
 
-    tasks = _tasks(measure, tiles, plan, Stream.RECORDED_HISTORIES)
+    tasks = [
+        partial(measure, tile, stream(plan.seed, Stream.RECORDED_HISTORIES, k))
+        for k, tile in enumerate(tiles)
+    ]
     plan.gather(tasks, label, work / count, fold, plan.threaded(draws.model, policies))
     return totals, np.array([decision_weights(x.data).sum(0) for x in subsamples])
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from causalrl.constants.checks import FEWEST
 from causalrl.data.conditions import holds
-from causalrl.evaluation.checks.check import Check, Effect, by_group, informative, judge
-from causalrl.evaluation.checks.sample import Decisions
+from causalrl.evaluation.checks.check import Check, Decisions, Effect, by_group, informative, judge
 from causalrl.inference.diagnostics import problems
 from causalrl.inference.fit import Fit
 from causalrl.qlearning.positivity import PositivityViolation, decisions_of

@@ -1,4 +1,7 @@
-"""What a check is: a statistic, the strata in which it is computed, and a limit.
+"""What a check is made of: the rows that it reads, their strata, a statistic and a limit.
+
+A check of the model reads a `CheckedSample`, and a check of a policy its recorded `Decisions`. In
+each stratum it measures an `Effect`, and `judge` turns the effects into a `Check`.
 
 A check fails when an effect exceeds a size that matters by more than chance explains. So a small
 sample does not fail by luck, and a large one does not fail on a trifle. It passes when no
@@ -7,20 +10,32 @@ effect exceeds that size, and the data could have shown one. Otherwise there is 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from scipy import special
 
+from causalrl._runtime.shortcuts import allowance
 from causalrl.data import Trajectories
+from causalrl.engine.layers import FreshNoise, Recorded
+from causalrl.engine.step import Layer, run
+from causalrl.engine.worlds import Worlds
+from causalrl.model.equation import Equation
+from causalrl.model.model import Draws, Model
+from causalrl.model.noise.rules import Deterministic
+from causalrl.model.records import Cells, Records
 
 CHECK_LEVEL = 0.05  #: check
 """The probability that chance alone fails a check, over all of the effects that it looks at."""
 
 MIN_CHECKED_ROWS = 30  #: check
 """With fewer rows, a check that finds no effect to look at has too little data."""
+
+MIN_SAMPLED_PEOPLE = 200  #: work
+"""The people whom a check reads, however long their follow-up is."""
 
 
 class Effect(NamedTuple):
@@ -129,3 +144,86 @@ def by_group(data: Trajectories, person: Any = ...) -> list[tuple[Any, np.ndarra
 def informative(labels: tuple) -> list[tuple[int, Any]]:
     """The answers whose shares are checked, with their positions. Of two, one's share says all."""
     return list(enumerate(labels))[1 if len(labels) == 2 else 0 :]
+
+
+def people_within(data: Trajectories, rows: int) -> int:
+    """How many people have about so many rows between them, at the usual effort."""
+    return max(int(allowance(rows) / data.lengths.mean()), MIN_SAMPLED_PEOPLE)
+
+
+@dataclass(frozen=True)
+class CheckedSample:
+    """Some people's records, completed at the posterior mean, with a source of replicates."""
+
+    centre: Draws
+    """The posterior mean, as one draw."""
+    records: Records
+    rng: np.random.Generator
+    """Shared by the checks, so that the order in which they run decides their random numbers."""
+
+    @property
+    def model(self) -> Model:
+        return self.centre.model
+
+    @property
+    def data(self) -> Trajectories:
+        return self.records.data
+
+    @property
+    def equations(self) -> list[Equation]:
+        """The equations that can be held against the records: those of noisy, recorded nodes,
+        other than the action and the gaps between visits."""
+        schema = self.model.schema
+        return [
+            equation
+            for equation in self.model.stated
+            if equation.node not in (schema.action, *schema.timing, *self.model.traits)
+            and not isinstance(equation.rule, Deterministic)
+        ]
+
+    def values(self, equation: Equation, cells: Cells) -> np.ndarray:
+        """The values of the equation's node at these cells: (row,)."""
+        return self.records.pick(equation.node, cells)[0].numpy()
+
+    def noise(self, equation: Equation, cells: Cells, copies: int) -> np.ndarray:
+        """Fresh standard normal noise for an equation: (copy, row, width)."""
+        return self.rng.standard_normal((copies, len(cells[0]), equation.rule.width))
+
+    def replay(self, equation: Equation, cells: Cells, noise: np.ndarray) -> np.ndarray:
+        """The values that this noise gives with the recorded parents: (copy, row)."""
+        parents = self.records.rows(equation.parents, cells)
+        return equation.replay(self.centre.parameters, parents, torch.from_numpy(noise)).numpy()
+
+    def retrace(self, worlds: Worlds, *layers: Layer) -> Iterator[int]:
+        """Run these worlds along the records, without outcomes, and yield each step."""
+        layers = Recorded(self.records), FreshNoise(self.rng), *layers
+        return run(worlds, layers, self.data.lengths, outcomes=False)
+
+
+class Decisions:
+    """Recorded decisions, a row for each, and what a policy answered at them.
+
+    `chosen` is (decision, answer). `cells` is a (person, step) mask of the decisions, by default
+    all that were attended. `person`, `step`, `group` and `weights` are (decision,).
+    """
+
+    def __init__(self, data: Trajectories, chosen: np.ndarray, cells: Any = None) -> None:
+        self.data = data
+        self.chosen = chosen
+        self.cells = data.attended if cells is None else cells
+        self.person, self.step = np.nonzero(self.cells)
+        self.group = data.world[self.person]
+        self.weights = data.mass[self.person]
+
+    @property
+    def recorded(self) -> np.ndarray:
+        """The recorded actions, one-hot: (decision, action). An unknown one is all false."""
+        return self.data.taken[self.cells, None] == np.arange(self.chosen.shape[1])
+
+    def previous(self, table: np.ndarray, at_entry: float) -> np.ndarray:
+        """A (person, step) table's values a step before each decision, or else `at_entry`."""
+        return np.where(self.step, table[self.person, self.step - 1], at_entry)
+
+    def mean(self, values: np.ndarray, rows: Any = ...) -> np.ndarray:
+        """The weighted mean of (decision, ...) values, in a stratum of `rows` or in all."""
+        return np.average(values[rows], 0, self.weights[rows])

@@ -18,16 +18,14 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Trajectories
 from causalrl.evaluation.checks import behaviour, blind_spots, decisions, predictions, proxies
-from causalrl.evaluation.checks.check import Check
-from causalrl.evaluation.checks.exchanges import Exchanges
+from causalrl.evaluation.checks.check import Check, CheckedSample, Decisions, people_within
 from causalrl.evaluation.checks.group_records import group_records
 from causalrl.evaluation.checks.noise import noise_checks
-from causalrl.evaluation.checks.sample import CheckedSample, Decisions, people_within
 from causalrl.inference.behaviour import propensities
 from causalrl.inference.fit import Fit
 from causalrl.inference.latent.imputation import complete
 from causalrl.policies.protocol import Policy, Reading
-from causalrl.qlearning.positivity import find_violations
+from causalrl.qlearning.positivity import PositivityViolation, find_violations
 
 MAX_CHECKED_ROWS = 100_000  #: work
 """The rows that the checks of an audit read. With more, they read a sample of the people."""
@@ -46,10 +44,10 @@ class CheckContext:
     of_model: list[Check]
     predictions: pd.DataFrame
     replicates: dict[str, np.ndarray]
-    exchanges: Exchanges
+    exchanges: proxies.Exchanges
     propensities: np.ndarray
     """The behaviour policy's probabilities: (person, step, action)."""
-    violations: Sequence
+    violations: Sequence[PositivityViolation]
     """The positivity violations in the data."""
 
     @classmethod
@@ -83,7 +81,7 @@ class CheckContext:
             of_model,
             table,
             decisions.replicated_states(sample),
-            Exchanges(sample, proxies.undeclared(sample.model, data)),
+            proxies.Exchanges(sample, proxies.undeclared(sample.model, data)),
             propensities(data, fit) if acts else np.zeros(0),
             find_violations(data) if acts else (),
         )

@@ -15,8 +15,14 @@ from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import Message, follow_up, run, to_decision
 from causalrl.engine.worlds import Worlds
-from causalrl.evaluation.checks.check import Check, Effect, by_group, informative, judge
-from causalrl.evaluation.checks.sample import CheckedSample
+from causalrl.evaluation.checks.check import (
+    Check,
+    CheckedSample,
+    Effect,
+    by_group,
+    informative,
+    judge,
+)
 from causalrl.evaluation.plan import distances, piece
 from causalrl.inference.latent.imputation import retrace
 from causalrl.model.model import Draws

@@ -16,13 +16,13 @@ from causalrl.constants.checks import FEWEST
 from causalrl.data import Column
 from causalrl.evaluation.checks.check import (
     Check,
+    CheckedSample,
     Effect,
     by_group,
     critical_value,
     judge,
     sentence,
 )
-from causalrl.evaluation.checks.sample import CheckedSample
 from causalrl.mechanisms.regression.balance import NormalScores
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Phase

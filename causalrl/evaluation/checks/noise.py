@@ -10,11 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import spatial, stats
 
 from causalrl.constants.checks import FEWEST
-from causalrl.evaluation.checks.check import Check, Effect, by_group, judge
-from causalrl.evaluation.checks.sample import CheckedSample
+from causalrl.evaluation.checks.check import Check, CheckedSample, Effect, by_group, judge
 from causalrl.inference.copula.estimation import abducted
 from causalrl.model.equation import Equation
 from causalrl.model.nodes import Phase
@@ -85,10 +84,8 @@ def _against_rest(noise: np.ndarray, inside: np.ndarray, what: str, where: str) 
 
 def _correlation(one: np.ndarray, other: np.ndarray, words: str) -> Effect:
     """Pearson's correlation, or 0 if either side is constant."""
-    one = one - one.mean()
-    other = other - other.mean()
     varies = min(np.ptp(one), np.ptp(other)) > 1e-12
-    size = one @ other / np.sqrt((one @ one) * (other @ other)) if varies else 0.0
+    size = 1 - spatial.distance.correlation(one, other) if varies else 0.0
     words += f" (a correlation of {size:z.2f}; the limit is {NOISE_CORRELATION_LIMIT:g})"
     return Effect(size, len(one) ** -0.5, NOISE_CORRELATION_LIMIT, words)
 

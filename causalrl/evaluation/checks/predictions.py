@@ -10,8 +10,7 @@ import pandas as pd
 from causalrl.constants.checks import FEWEST
 from causalrl.data import Trajectories
 from causalrl.engine.worlds import Worlds
-from causalrl.evaluation.checks.check import Check, Effect, by_group, judge
-from causalrl.evaluation.checks.sample import CheckedSample
+from causalrl.evaluation.checks.check import Check, CheckedSample, Effect, by_group, judge
 from causalrl.inference.fit import Fit
 
 PREDICTION_REPLICATES = 20  #: work
@@ -97,7 +96,7 @@ def extrapolation(sample: CheckedSample) -> Check:
             if (state, 0) in worlds.factual:
                 values = worlds.everywhere(state)[0].numpy().T
                 total[k] += foreign.sum(0)
-                outside[k] += (foreign & ~((values >= low[k]) & (values <= high[k]))).sum(0)
+                outside[k] += (foreign & (values.clip(low[k], high[k]) != values)).sum(0)
     effects = []
     for (k, group), share in np.ndenumerate(outside / total.clip(min=1)):
         people = np.sum(data.world == group)

@@ -1,12 +1,16 @@
 """Checks for what may stand in for the group: covariates, times of entry and patterns of blanks.
 
-Each is the same in every world, so a policy that goes by a proxy of the group would score as fair.
-Only the user can say whether the group moves a covariate, or whether it is a confounder.
+Each is the same in all of a person's worlds, so a policy that tells the group from them would score
+as fair. They are found in two ways. `predicts_group` measures each one's link with the group.
+`Exchanges` gives people those of donors from each group in turn, and asks the policy about each
+version, which finds a proxy however the policy combines them. Only the user can say whether the
+group moves a covariate, or whether it is a confounder.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import combinations
 
 import networkx as nx
@@ -14,15 +18,37 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from causalrl._runtime.shortcuts import allowance
 from causalrl.data import Trajectories
+from causalrl.data.schema import ELAPSED
+from causalrl.engine.layers import Do
+from causalrl.engine.worlds import Worlds
 from causalrl.errors import ModelError, listing
-from causalrl.evaluation.checks.check import Check, Effect, by_group, judge
-from causalrl.evaluation.checks.exchanges import EXCHANGE_LIMIT, Exchanges, intervened
-from causalrl.evaluation.checks.sample import CheckedSample, people_within
+from causalrl.evaluation.checks.check import (
+    Check,
+    CheckedSample,
+    Effect,
+    by_group,
+    judge,
+    people_within,
+)
 from causalrl.inference.latent.imputation import complete
+from causalrl.model.copula import Copula
 from causalrl.model.model import Draws, Model
 from causalrl.policies.preprocessor import indicators
 from causalrl.policies.protocol import Policy, answers
+
+EXCHANGED_VERSIONS = 1200  #: work
+"""The versions of people, in all, who are given a donor's covariates, entry time or blanks."""
+
+MIN_EXCHANGED_PEOPLE = 20  #: work
+"""The people who are given donors' covariates, however many groups there are."""
+
+EXCHANGE_ROUNDS = 3  #: work
+"""The donors that each person gets from each half of each group."""
+
+EXCHANGE_LIMIT = 0.05  #: check
+"""The share of decisions that may change with the group whose covariates or records one has."""
 
 PROXY_LIMIT = 0.15  #: check
 """The limit on Cramér's V between the group and something that every world holds fixed."""
@@ -32,6 +58,110 @@ PROXY_LEVEL = 0.002  #: check
 
 MAX_PROXY_ROWS = 20_000  #: work
 """The rows on which a learnt policy is probed for resting on undeclared covariates."""
+
+
+def intervened(sample: CheckedSample, given: dict[str, np.ndarray]) -> Trajectories:
+    """The sample's data with these values, and with the states that they would have led to in
+    each person's own world. A blank state stays blank."""
+    data = sample.data
+    independent = replace(sample.centre, copula=Copula.independent(sample.model.states))
+    worlds = Worlds.of(independent, data, 1)
+    worlds.others.clear()
+    states = {name: data.values[name].copy() for name in data.schema.states}
+    setting = Do({name: values.reshape(len(data), -1) for name, values in given.items()})
+    for step in sample.retrace(worlds, setting):
+        for name, values in states.items():
+            if (name, 0) in worlds.others:
+                moved = worlds.others[name, 0][0, 0].numpy()
+                values[worlds.people, step] = moved + 0 * values[worlds.people, step]
+    return replace(data, values={**data.values, **states, **given})
+
+
+class Exchanges:
+    """Some people, many times over, each time with something of a donor's.
+
+    `covariates` and `record_keeping` map the words for what was exchanged to a cohort whose people
+    are flattened from (donors' group, half of that group, round, person). They hold only what
+    varies in these data. The `held` covariates are exchanged together.
+    """
+
+    def __init__(self, sample: CheckedSample, held: Collection[str]) -> None:
+        data = sample.data
+        rng = sample.rng
+        self.covariates: dict[str, Trajectories] = {}
+        self.record_keeping: dict[str, Trajectories] = {}
+        self.groups = {
+            group: np.flatnonzero(members) for group, members in by_group(data) if members.sum() > 1
+        }
+        if len(self.groups) < 2:
+            return
+        versions = len(self.groups) * 2 * EXCHANGE_ROUNDS
+        count = min(max(allowance(EXCHANGED_VERSIONS) // versions, MIN_EXCHANGED_PEOPLE), len(data))
+        halves = [
+            half
+            for members in self.groups.values()
+            for half in np.array_split(rng.permutation(members), 2)
+        ]
+        donors = np.ravel([rng.permutation(np.resize(x, EXCHANGE_ROUNDS * count)) for x in halves])
+        people = np.tile(rng.permutation(len(data))[:count], versions)
+        copies = replace(sample, records=sample.records.take(people))
+        lengths = data.lengths[donors, None]
+        steps = np.arange(data.steps)
+        if held:
+            given = {name: data.values[name][donors] for name in held}
+            self.covariates[f"the covariates ({listing(held, 4)})"] = intervened(copies, given)
+        if np.ptp(data.start):
+            self.record_keeping["the times of entry"] = replace(
+                copies.data, start=data.start[donors]
+            )
+        # A donor who was followed for less long lends the same gaps, or the same blanks, again.
+        if data.schema.clock.irregular and lengths.max() > 1:
+            own = copies.data.values[ELAPSED]
+            lent = data.values[ELAPSED][
+                donors[:, None], (steps - 1) % (lengths - 1).clip(min=1) + 1
+            ]
+            given = {ELAPSED: np.where(np.isnan(lent + own), own, lent)}
+            self.record_keeping["the gaps between visits"] = intervened(copies, given)
+        blanked = {}
+        for state in sample.model.states:
+            blank = sample.records.gaps(state)
+            if blank.any():
+                lent = blank[donors[:, None], steps % lengths]
+                blanked[state] = np.where(lent, np.nan, copies.records.values[state][0])
+        if blanked:
+            values = {**copies.data.values, **blanked}
+            self.record_keeping["the blanks"] = replace(copies.data, values=values)
+
+    def effects(self, policy: Policy, cohorts: dict[str, Trajectories]) -> Iterator[Effect]:
+        """The share of decisions that change with donors from each group, against the rest.
+
+        It is the larger of two total variations: between the actions' overall shares, and between
+        each person's answers. The latter takes its direction from one half of the donors and its
+        size from the other, so that noise does not add to it.
+        """
+        sizes = np.array([len(members) for members in self.groups.values()])
+        for what, data in cohorts.items():
+            # (group, half, round, person, step, answer), for an average person's decision.
+            probabilities = answers(policy, data) * data.attended[..., None]
+            probabilities /= max(data.attended.sum(1).mean(), 1e-9)
+            probabilities = probabilities.reshape(
+                len(sizes), 2, EXCHANGE_ROUNDS, -1, *probabilities.shape[1:]
+            )
+            totals = probabilities.sum(-2)
+            variance = (totals - totals.mean((0, 1, 2))).var((1, 2, 3)).max(-1)
+            variance /= sizes.clip(max=len(data) / len(sizes))
+            for k, group in enumerate(list(self.groups)[: 1 if len(sizes) == 2 else None]):
+                contrast = -sizes / (sizes.sum() - sizes[k])
+                contrast[k] = 1
+                one, other = np.tensordot(contrast, probabilities.mean(2), 1)
+                overall = abs((one + other).sum(1).mean(0)).sum()
+                personal = (np.sign(one) * other + np.sign(other) * one).sum((1, 2)).mean()
+                size = max(overall, personal) / 4
+                words = (
+                    f"{size:.1%} of the decisions change when people are given {what} of the "
+                    f"group {group!r}, and not of another (the limit is {EXCHANGE_LIMIT:.0%})"
+                )
+                yield Effect(size, np.sqrt(contrast**2 @ variance), EXCHANGE_LIMIT, words)
 
 
 def predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
