@@ -95,8 +95,14 @@ def order_of_states(audit: AuditResult, standard: Standard) -> list[Check]:
         f"The states go together differently in each group. The figures {listed} with the states "
         f"as listed, but not in the order {listing(min(orders), 30)}."
     )
-    advice = (
-        "The data cannot say which order is right. Draw the edges between the states, or audit a "
-        "policy that is fair in any order."
-    )
-    return [Check(_NAME, False, 1.0, 0.0, finding, advice)]
+    return [
+        Check(
+            _NAME,
+            False,
+            1.0,
+            0.0,
+            finding,
+            "The data cannot say which order is right. Draw the edges between the states, or "
+            "audit a policy that is fair in any order.",
+        )
+    ]

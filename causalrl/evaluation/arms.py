@@ -6,7 +6,6 @@ as decisions, the repeats would dilute the unfairness of the one choice that was
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -27,7 +26,7 @@ ARM_SWITCH_LIMIT = 0.05  #: check
 def decided_once(policy: Policy, data: Trajectories) -> int | None:
     """The step of the first decision, if the policy repeats the previous action after it for
     nearly everyone, in each of several arms. The behaviour policy is judged by the records."""
-    steps = np.flatnonzero(data.attended.any(0))
+    steps = np.flatnonzero(data.attended.any(0)).tolist()
     if isinstance(policy, Reading) or len(steps) < 2:
         return None
     data = data.take(slice(None, None, len(data) // MAX_ARM_PEOPLE + 1))
@@ -35,7 +34,7 @@ def decided_once(policy: Policy, data: Trajectories) -> int | None:
     sizes = arms[:, steps[0]].sum(0)
     if (sizes >= FEWEST).sum() < 2:
         return None
-    answers: Iterable[tuple] = along_records(partial(ask, policy), data)
+    answers = along_records(partial(ask, policy), data)
     if isinstance(policy, LoggedCare):
         known = arms.any(2).T
         answers = ((step, known[step], arms[known[step], step], None) for step in steps)

@@ -79,8 +79,8 @@ def unfamiliar(
     follow = Follow(rng, PolicyRunner([policy]))
     (cohort,) = simulate(draws, follow, people, goal.horizon, data, others=False)
     shares = [(0.0, "")]
-    recorded_features: list[np.ndarray] = []
-    simulated_features: list[np.ndarray] = []
+    recorded_features = []
+    simulated_features = []
     for state in data.schema.states:
         column = data.schema.columns[state]
         recorded = records.values[state][0].numpy()[data.followed]

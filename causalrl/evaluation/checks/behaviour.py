@@ -87,22 +87,26 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
             error = np.sqrt(shares**2 @ variances[rows, k])
             if where and RECORDED_STRATUM_ERRORS * error > max(limit, abs(size)):
                 continue
-            words = (
+            yield Effect(
+                size,
+                error,
+                limit,
                 f"the share of the action {action!r}{who}{where} is "
                 f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} "
-                f"than the model of the care expects (the limit is {100 * limit:g})"
+                f"than the model of the care expects (the limit is {100 * limit:g})",
             )
-            yield Effect(size, error, limit, words)
 
 
 def recorded_actions(fit: Fit, decisions: Decisions) -> Check:
     """The check that the action's mechanism, whose `decisions` these are, gives the recorded
     actions, and that its own fit raised no problem."""
-    advice = (
+    check = judge(
+        "recorded actions",
+        _calibration(decisions),
         "The care responded to something that its mechanism misses, so its unfairness may be "
-        "wrong. Let it read the past with history=True, or write the action's mechanism."
+        "wrong. Let it read the past with history=True, or write the action's mechanism.",
+        rows=0,
     )
-    check = judge("recorded actions", _calibration(decisions), advice, rows=0)
     for equation in fit.centre.model.behaviour:
         figures = {} if equation.declared else fit.diagnostics.get(equation.name, {})
         raised = problems("the logged care", figures, len(fit.draws))

@@ -53,10 +53,14 @@ def identities(policy: Policy, data: Trajectories) -> Check:
         finding = "The policy's answers do not depend on ids."
         return Check("identities", True, share, PROBE_CHANGE_LIMIT, finding)
     finding = f"{share:.0%} of the policy's answers change when people swap ids."
-    advice = (
-        "The audit cannot see what it knows by id. Make that a state, or keep it in the memory."
+    return Check(
+        "identities",
+        False,
+        share,
+        PROBE_CHANGE_LIMIT,
+        finding,
+        "The audit cannot see what it knows by id. Make that a state, or keep it in the memory.",
     )
-    return Check("identities", False, share, PROBE_CHANGE_LIMIT, finding, advice)
 
 
 def allowed_actions(policy: Policy, data: Trajectories) -> Check:
@@ -73,8 +77,12 @@ def allowed_actions(policy: Policy, data: Trajectories) -> Check:
         f"{data.schema.actions[action]!r}, which needs {data.schema.allowed[action]!r}, and most "
         f"often at step {step}."
     )
-    advice = (
+    return Check(
+        "allowed actions",
+        False,
+        share,
+        0.0,
+        finding,
         "The figures are for the policy with those choices moved to the actions that are allowed. "
-        "Correct the policy, or the conditions."
+        "Correct the policy, or the conditions.",
     )
-    return Check("allowed actions", False, share, 0.0, finding, advice)

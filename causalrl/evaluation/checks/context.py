@@ -19,7 +19,6 @@ from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Trajectories
 from causalrl.evaluation.checks import behaviour, blind_spots, decisions, predictions, proxies
 from causalrl.evaluation.checks.check import Check, CheckedSample, Decisions, people_within
-from causalrl.evaluation.checks.group_records import group_records
 from causalrl.evaluation.checks.noise import noise_checks
 from causalrl.inference.behaviour import propensities
 from causalrl.inference.fit import Fit
@@ -67,7 +66,9 @@ class CheckContext:
         of_model = [
             *noise_checks(sample),
             predictions.group_means(table),
-            group_records(replace(sample, rng=stream(seed, Stream.GROUP_RECORDS)), fit.audited),
+            predictions.group_records(
+                replace(sample, rng=stream(seed, Stream.GROUP_RECORDS)), fit.audited
+            ),
             predictions.extrapolation(sample),
             predictions.group_sizes(data),
             predictions.inference(fit),
@@ -91,8 +92,8 @@ class CheckContext:
     ) -> Iterator[Check]:
         """The checks of the model, and then those of this policy.
 
-        `chosen` is its answers at the recorded decisions, (decision, answer), and `care` says
-        that it is the estimate of the behaviour policy.
+        `chosen` is its answers at the recorded decisions, (decision, answer), which a score need
+        not give. `care` says that it is the estimate of the behaviour policy.
         """
         data = self.data
         exchanges = self.exchanges
@@ -104,9 +105,8 @@ class CheckContext:
         yield proxies.record_keeping(data, exchanges.effects(policy, exchanges.record_keeping))
         if care:
             yield behaviour.recorded_actions(self.fit, Decisions(data, chosen))
-        elif isinstance(
-            policy, Reading
-        ):  # A score has no deployed unfairness, which has no blanks.
+        elif isinstance(policy, Reading):
+            # A score lacks deployed unfairness, the figure for which nothing is blank.
             sample = replace(self.sample, rng=stream(self.seed, Stream.POLICY_CHECKS))
             yield decisions.blanks(policy, sample, self.fit.audited, tolerance)
         else:

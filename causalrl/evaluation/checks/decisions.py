@@ -122,17 +122,23 @@ def replicated_decisions(
             limit = DECISION_STEP_SHARE_LIMIT if when else DECISION_SHARE_LIMIT
             for k, label in informative(labels):
                 size = stratum[:, k].mean()
-                words = (
-                    f"{when}the share of the answer {label!r} in the group {group!r} is "
-                    f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} on real "
-                    f"records than on the model's (the limit is {100 * limit:g})"
+                effects.append(
+                    Effect(
+                        size,
+                        errors[k],
+                        limit,
+                        f"{when}the share of the answer {label!r} in the group {group!r} is "
+                        f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} on real "
+                        f"records than on the model's (the limit is {100 * limit:g})",
+                    )
                 )
-                effects.append(Effect(size, errors[k], limit, words))
-    advice = (
+    return judge(
+        "decisions",
+        effects,
         "The model is wrong where this policy decides. Let the mechanisms of the states that it "
-        "reads bend or change shape there."
+        "reads bend or change shape there.",
+        rows=0,
     )
-    return judge("decisions", effects, advice, rows=0)
 
 
 def blanks(score: Policy, sample: CheckedSample, draws: Draws, tolerance: float | None) -> Check:

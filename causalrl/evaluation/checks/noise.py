@@ -57,29 +57,35 @@ def _against_rest(noise: np.ndarray, inside: np.ndarray, what: str, where: str) 
         return
     error = np.sqrt(1 / len(own) + 1 / len(rest))
     shift = (own.mean() - rest.mean()) / noise.std()
-    words = (
+    yield Effect(
+        shift,
+        error,
+        NOISE_SHIFT_LIMIT,
         f"{what} is {abs(shift):.2f} standard deviations {'higher' if shift > 0 else 'lower'} "
-        f"{where} than in the others (the limit is {NOISE_SHIFT_LIMIT:g})"
+        f"{where} than in the others (the limit is {NOISE_SHIFT_LIMIT:g})",
     )
-    yield Effect(shift, error, NOISE_SHIFT_LIMIT, words)
 
     ratio = own.std() / rest.std()
     tails = max(stats.kurtosis(noise) + 2, 1) ** 0.5 / 2  # Heavy ones make an SD less sure.
-    words = (
+    yield Effect(
+        np.log(ratio),
+        tails * error,
+        NOISE_SPREAD_LIMIT,
         f"{what} is {ratio:.2f} times as wide {where} as in the others (the limits are "
-        f"{np.exp(-NOISE_SPREAD_LIMIT):.2f} and {np.exp(NOISE_SPREAD_LIMIT):.2f})"
+        f"{np.exp(-NOISE_SPREAD_LIMIT):.2f} and {np.exp(NOISE_SPREAD_LIMIT):.2f})",
     )
-    yield Effect(np.log(ratio), tails * error, NOISE_SPREAD_LIMIT, words)
 
     # Kolmogorov's distribution has the mean 0.87 and the SD 0.26.
     jumps = np.where(inside, 1 / len(own), -1 / len(rest))[noise.argsort()]
     gap = max(abs(jumps.cumsum()).max() - 0.87 * error, 0)
-    words = (
+    yield Effect(
+        gap,
+        0.26 * error,
+        NOISE_DISTANCE_LIMIT,
         f"{what} is spread differently {where}: its share below some level differs from the "
         f"others' by {100 * gap:.1f} points more than chance gives (the limit is "
-        f"{100 * NOISE_DISTANCE_LIMIT:g})"
+        f"{100 * NOISE_DISTANCE_LIMIT:g})",
     )
-    yield Effect(gap, 0.26 * error, NOISE_DISTANCE_LIMIT, words)
 
 
 def _correlation(one: np.ndarray, other: np.ndarray, words: str) -> Effect:
@@ -246,13 +252,15 @@ def noise_checks(sample: CheckedSample) -> Iterator[Check]:
     yield judge("noise by parents", by_parents, advice, rows=total)
 
     history = "" if model.summaries else "history=True if it is off, "
-    advice = (
+    yield judge(
+        "noise over time",
+        _over_time(sample, noises),
         "Something lasts or changes that the model lacks. Let that variable's mechanism read the "
         f"time or more of the past: by {history}a longer lag (for a state x, the node x_prev2), or "
         "a trait that is fixed for each person, as in latent=['frailty']. A latent node cannot "
-        "change over time."
+        "change over time.",
+        rows=total,
     )
-    yield judge("noise over time", _over_time(sample, noises), advice, rows=total)
 
     advice = "Draw an edge from one of these states to the other, or add what they both depend on."
     yield judge("noise between states", _between_states(sample, noises), advice, rows=total)

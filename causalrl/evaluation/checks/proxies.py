@@ -157,11 +157,13 @@ class Exchanges:
                 overall = abs((one + other).sum(1).mean(0)).sum()
                 personal = (np.sign(one) * other + np.sign(other) * one).sum((1, 2)).mean()
                 size = max(overall, personal) / 4
-                words = (
+                yield Effect(
+                    size,
+                    np.sqrt(contrast**2 @ variance),
+                    EXCHANGE_LIMIT,
                     f"{size:.1%} of the decisions change when people are given {what} of the "
-                    f"group {group!r}, and not of another (the limit is {EXCHANGE_LIMIT:.0%})"
+                    f"group {group!r}, and not of another (the limit is {EXCHANGE_LIMIT:.0%})",
                 )
-                yield Effect(size, np.sqrt(contrast**2 @ variance), EXCHANGE_LIMIT, words)
 
 
 def predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled: bool) -> Effect:
@@ -184,11 +186,13 @@ def predicts_group(what: str, values: np.ndarray, world: np.ndarray, *, labelled
     rows = len(world) * max(min(table.shape) - 1, 1)
     size = np.sqrt(max(0, *(statistic - freedom for statistic, freedom in tests)) / rows)
     if any(stats.chi2.sf(*test) < PROXY_LEVEL for test in tests):
-        words = (
+        return Effect(
+            size,
+            min(rows**-0.5, PROXY_LIMIT),
+            PROXY_LIMIT,
             f"{what}, held fixed in every world, predicts the group (the link is {size:.2f} by "
-            f"Cramér's V, where 0 is none and 1 is perfect; the limit is {PROXY_LIMIT:g})"
+            f"Cramér's V, where 0 is none and 1 is perfect; the limit is {PROXY_LIMIT:g})",
         )
-        return Effect(size, min(rows**-0.5, PROXY_LIMIT), PROXY_LIMIT, words)
     words = f"{what}, which is held fixed in every world, has no clear link with the group"
     if size >= 0.005:
         words += f" (it is {size:.2f} by Cramér's V, which may be chance)"
@@ -208,11 +212,13 @@ def record_keeping(data: Trajectories, in_use: Iterable[Effect]) -> Check:
         for what, values in habits.items()
         if np.ptp(values)
     ]
-    advice = (
+    return judge(
+        "record keeping",
+        [*links, *in_use],
         "A policy that responds to it can discriminate and still score as fair. Count time from "
-        "each person's entry, or add a state that says whether the value was recorded."
+        "each person's entry, or add a state that says whether the value was recorded.",
+        vital=True,
     )
-    return judge("record keeping", [*links, *in_use], advice, vital=True)
 
 
 def undeclared(model: Model, data: Trajectories) -> dict[str, Effect]:
