@@ -114,7 +114,7 @@ def _impute(subsamples: list[Tile], plan: Plan) -> None:
     count = sum(x.met * mask.sum() for x, masks in unknown for mask in masks.values())
     if not 0 < count <= MAX_KEPT_IMPUTATIONS:
         return
-    tiles = []
+    tiles: list[Tile] = []
     for subsample, masks in unknown:
         for node, mask in masks.items():
             subsample.imputed[node] = mask, np.empty((subsample.met, mask.sum()))
