@@ -64,7 +64,12 @@ class Logged(Disagreement):
 
 
 def _sums(
-    policies: Sequence[Policy], shared: float, order: tuple, tile: Tile, rng: np.random.Generator
+    policies: Sequence[Policy],
+    shared: float,
+    order: tuple,
+    gaps: bool,
+    tile: Tile,
+    rng: np.random.Generator,
 ) -> list[Sums]:
     """Each policy's sums over a tile's decisions. `shared` and `order` are the plan's."""
     data = tile.data
@@ -81,7 +86,7 @@ def _sums(
     # An even choice among the actions shows which are allowed, just as the policies are told.
     restricted = schema.allowed and not isinstance(policies[0], Reading)
     runner = PolicyRunner(
-        [*policies, ConstantPolicy.even(schema)] if restricted else policies, data
+        [*policies, ConstantPolicy.even(schema)] if restricted else policies, data, gaps=gaps
     )
     worlds = Worlds.of(tile.draws, data)
     worlds.order = order or worlds.order
@@ -93,15 +98,15 @@ def _sums(
         weights = all_weights[people, step]
         answers = runner.everywhere(worlds)
         for policy, sums, probabilities in zip(policies, totals, answers, strict=False):
-            gaps = distances(probabilities).numpy()
-            sums["steps"][..., step] = gaps @ weights
-            by_pair = np.vstack([np.zeros(len(people)), gaps.sum(0) * data.attended[people, step]])
+            moved = distances(probabilities).numpy()
+            sums["steps"][..., step] = moved @ weights
+            by_pair = np.vstack([np.zeros(len(people)), moved.sum(0) * data.attended[people, step]])
             sums[PEOPLE][people] += (
                 np.take_along_axis(by_pair.T, pair_numbers[people], 1) / tile.met
             )
             now = {
                 "actions": (probabilities.numpy() @ weights).transpose(1, 2, 0),
-                "odd less even": gaps @ np.where(people % 2, weights, -weights),
+                "odd less even": moved @ np.where(people % 2, weights, -weights),
             }
             if restricted:
                 now["barred"] = barred(probabilities, answers[-1]) @ weights
@@ -145,11 +150,14 @@ def _averages(policy: Policy, sums: Sums, weights: np.ndarray, data: Trajectorie
 
 
 def logged(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan
+    policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan, gaps: bool = True
 ) -> list[Logged]:
-    """Each policy's logged unfairness, from one pass in which all meet the same counterfactuals."""
+    """Each policy's logged unfairness, from one pass in which all meet the same counterfactuals.
+
+    Without `gaps`, the policies are shown imputed values where the records are blank.
+    """
     load = draws.model, max(map(replays, policies)), data.schema.worlds
-    measure = partial(_sums, policies, plan.shared, plan.order)
+    measure = partial(_sums, policies, plan.shared, plan.order, gaps)
     totals, weights = sweep(
         measure, policies, draws, data, plan, "Logged unfairness", cost(*load), piece(*load)
     )

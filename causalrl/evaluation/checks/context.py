@@ -107,8 +107,7 @@ class CheckContext:
             yield behaviour.recorded_actions(self.fit, Decisions(data, chosen))
         elif isinstance(policy, Reading):
             # A score lacks deployed unfairness, the figure for which nothing is blank.
-            sample = replace(self.sample, rng=stream(self.seed, Stream.POLICY_CHECKS))
-            yield decisions.blanks(policy, sample, self.fit.audited, tolerance)
+            yield decisions.blanks(policy, self.sample, self.fit.audited, tolerance, self.seed)
         else:
             yield behaviour.overlap(Decisions(data, chosen), self.propensities, self.violations)
             if data.schema.allowed:

@@ -13,7 +13,7 @@ from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.constants.checks import FEWEST
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
-from causalrl.engine.step import Message, follow_up, run, to_decision
+from causalrl.engine.step import Message, follow_up, to_decision
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.checks.check import (
     Check,
@@ -23,12 +23,11 @@ from causalrl.evaluation.checks.check import (
     informative,
     judge,
 )
-from causalrl.evaluation.plan import distances, piece
-from causalrl.inference.latent.imputation import retrace
+from causalrl.evaluation.logged import logged
+from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Phase
-from causalrl.policies.protocol import Policy, ask, labels_of, replays
-from causalrl.policies.runner import PolicyRunner
+from causalrl.policies.protocol import Policy, ask, labels_of
 from causalrl.policies.visit import Visit, remembered
 
 STATE_REPLICATES = 4  #: work
@@ -46,6 +45,12 @@ states."""
 
 NEGLIGIBLE_BLANKS = 0.02  #: check
 """The share of decisions at which a state may be blank before a score's blanks are checked."""
+
+MIN_BLANKS_LIMIT = 0.02  #: check
+"""The rise in a score's unfairness that filled blanks may always bring, if no pass is at stake."""
+
+MIN_BLANKS_HEADROOM = 0.01  #: check
+"""The rise in a score's unfairness that filled blanks may bring, however near the tolerance is."""
 
 BLANKS_CHECK_DRAWS = 10  #: work
 """The draws under which a score's blanks are filled in."""
@@ -141,7 +146,9 @@ def replicated_decisions(
     )
 
 
-def blanks(score: Policy, sample: CheckedSample, draws: Draws, tolerance: float | None) -> Check:
+def blanks(
+    score: Policy, sample: CheckedSample, draws: Draws, tolerance: float | None, seed: int
+) -> Check:
     """The check of how far a score's unfairness rises when blank states are filled in.
 
     A blank is blank in every world, so a score has less to be unfair with than it may have. The
@@ -154,31 +161,26 @@ def blanks(score: Policy, sample: CheckedSample, draws: Draws, tolerance: float 
     most = allowance(BLANKS_CHECK_PEOPLE)
     if len(data) > most:
         shortcut(f"The check of blanks read {most:,} people.")
-        data = data.take(np.sort(sample.rng.permutation(len(data))[:most]))
+        data = data.take(np.arange(most) * len(data) // most)
     draws = draws.take(slice(allowance(BLANKS_CHECK_DRAWS)))
-    count = data.schema.worlds
-    sums = np.zeros((2, len(draws), count * (count - 1) // 2))
-    for which in spans(len(draws), piece(draws.model, replays(score), count) // len(data)):
-        worlds = Worlds.of(draws.take(which), data)
-        runners = PolicyRunner([score], data), PolicyRunner([score], data, gaps=False)
-        layers = retrace(worlds.draws, data, sample.rng)
-        for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=False):
-            gaps = np.array([distances(runner.everywhere(worlds)[0]) for runner in runners])
-            sums[:, which] += gaps @ data.attended[worlds.people, step]
-    logged, filled = sums.max(-1) / max(data.attended.sum(), 1)
-    hidden = filled - logged
-    limit = max(logged.mean() / 2, 0.02)
-    if tolerance is not None and logged.mean() <= tolerance:
-        limit = max(tolerance - logged.mean(), 0.01)
+    # Under one plan, both passes meet the same imputations and the same noise.
+    plan = Plan(seed, allowance(1), workers=1, progress=False)
+    blank, filled = (
+        logged([score], draws, data, plan, gaps=gaps)[0].unfairness for gaps in (True, False)
+    )
+    rise = filled - blank
+    limit = max(blank.mean / 2, MIN_BLANKS_LIMIT)
+    if tolerance is not None and blank.mean <= tolerance:
+        limit = max(tolerance - blank.mean, MIN_BLANKS_HEADROOM)
     outcome = "passed"
-    if hidden.mean() > limit:
+    if rise.mean > limit:
         outcome = "failed"
-    elif share > 0.5 and hidden.mean() + 1.645 * hidden.std() > limit:
+    elif share > 0.5 and rise.mean + 1.645 * rise.draws.std() > limit:
         outcome = "too little data"
     finding = (
         f"A state is blank at {share:.0%} of the decisions. With the blanks filled in, unfairness "
-        f"goes from {logged.mean():.1%} to {filled.mean():.1%} (the limit is a rise of "
+        f"goes from {blank.mean:.1%} to {filled.mean:.1%} (the limit is a rise of "
         f"{100 * limit:.1f} points)."
     )
     advice = "Audit on records in which the states are known."
-    return Check.of("blanks", outcome, max(hidden.mean(), 0), limit, finding, advice, vital=True)
+    return Check.of("blanks", outcome, max(rise.mean, 0), limit, finding, advice, vital=True)
