@@ -1,9 +1,14 @@
-"""The copula in the two Pyro programs: each state is drawn given the earlier states' noise."""
+"""The copula in the two Pyro programs: each state is drawn given the earlier states' noise.
+
+With L the Cholesky root of the correlations and e the innovations, state k has the noise
+z_k = Σ_j L_kj e_j. Given the earlier states that is N(Σ_{j<k} L_kj e_j, L_kk²), so the copula is a
+product of ordinary sample sites.
+"""
 
 from __future__ import annotations
 
-from types import MappingProxyType
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import pyro
@@ -21,47 +26,67 @@ from causalrl.model.noise.rules import Distribution
 
 
 def copula_roots(model: Model) -> Tensor | None:
-    """The Cholesky roots of the correlations that a handler gives to the copula's site, if any:
-    (draw, first or later step, world, state, state), with the states in the model's order."""
+    """The Cholesky roots of the correlations that a handler gives to the copula's site, if any.
+
+    They are (draw, first or later step, world, state, state), with the states in the model's order.
+    """
     if model.copula_site not in set_by(ConditionMessenger, DoMessenger):
         return None
     given = pyro.deterministic(model.copula_site, torch.eye(len(model.states))[None, None])
     return torch.linalg.cholesky(model.correlations_from(given))
 
 
+@dataclass(eq=False)
 class _Conditional(dist.TorchDistribution):
-    """A state's distribution, when its noise is N(mean, sd²) and not standard."""
+    """A state's distribution in some cells, when its noise is N(`centre`, `sd`²), not standard."""
 
-    arg_constraints: Any = MappingProxyType({})
+    equation: Equation
+    base: Distribution
+    cells: np.ndarray
+    centre: Tensor
+    sd: Tensor
+    value: Tensor | None = None
+    """What its site gave, unless that was set by an intervention."""
+    arg_constraints: ClassVar[Any] = {}
 
-    def __init__(self, equation: Equation, base: Distribution, mean: Tensor, sd: Tensor) -> None:
-        self.equation, self.base, self.mean_noise, self.sd = equation, base, mean, sd
-        batch = torch.broadcast_shapes(base.batch_shape, mean.shape)
-        super().__init__(batch, base.event_shape, validate_args=False)
+    def __post_init__(self) -> None:
+        batch = torch.broadcast_shapes(self.base.batch_shape, self.centre.shape)
+        super().__init__(batch, self.base.event_shape, validate_args=False)
 
     @property
     def support(self) -> Any:
         return self.base.support
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        shape = *sample_shape, *self.batch_shape, self.equation.rule.width
-        noise = torch.randn(shape, dtype=torch.float64)
-        noise[..., 0] = self.mean_noise.detach() + self.sd.detach() * noise[..., 0]
-        value = self.equation.value_of(self.base, noise).detach()
-        return value.reshape(shape[:-1] + self.event_shape)
+        shape = *sample_shape, *self.batch_shape
+        noise = torch.randn(*shape, self.equation.rule.width, dtype=torch.float64)
+        with torch.no_grad():
+            noise[..., 0] = self.centre + self.sd * noise[..., 0]
+            return self.equation.value_of(self.base, noise).reshape(shape + self.event_shape)
 
     def conditioned(self, value: Tensor, fresh: Tensor) -> tuple[Tensor, Tensor]:
-        """`given_earlier`, for the noises that give this value."""
+        """`given_earlier`, for the range of noises that give these flat values."""
+        value = value.double()
         rule = self.equation.rule
-        far = torch.full((*value.shape, rule.width), OPEN, dtype=torch.float64)
-        ends = torch.stack([self.equation.noise_of(self.base, value, x) for x in (-far, far)])
+        far = value.new_full((*value.shape, rule.width), OPEN)
+        ends = torch.stack(
+            [self.equation.noise_of(self.base, value, x)[..., 0] for x in (-far, far)]
+        )
         ends = ends if rule.pins_noise else ends.detach()  # An open end has no gradient.
-        scores = ends[..., 0]
-        return given_earlier(scores.amin(0), scores.amax(0), self.mean_noise, self.sd, fresh)
+        return given_earlier(ends.amin(0), ends.amax(0), self.centre, self.sd, fresh)
 
     def log_prob(self, value: Tensor) -> Tensor:
         flat = value[..., 0] if self.event_shape else value
-        return self.base.log_prob(value) + self.conditioned(flat.double(), self.sd)[0]
+        return self.base.log_prob(value) + self.conditioned(flat, self.sd)[0]
+
+
+def sample_node(name: str, distribution: Distribution, **observed: Any) -> Tensor:
+    """`pyro.sample` for a node's rows, with no event axis. A `Coupling` is told of the values."""
+    value = pyro.sample(name, distribution, **observed)
+    value = value.squeeze(-1) if distribution.event_shape else value
+    if isinstance(distribution, _Conditional) and name not in set_by(DoMessenger):
+        distribution.value = value
+    return value
 
 
 class Coupling:
@@ -71,40 +96,46 @@ class Coupling:
     """
 
     def __init__(
-        self, model: Model, name: str, roots: Tensor, step: np.ndarray, group: np.ndarray
+        self, model: Model, name: str, roots: Tensor, step: Any, group: np.ndarray
     ) -> None:
         """`name` begins its sites' names. `step` and `group` are those of each cell."""
-        self.states, self.name, self.size = model.states, name, len(group)
+        self.states = model.states
+        self.name = name
+        self.size = len(group)
         self.roots = roots[:, np.minimum(step, 1), group].squeeze(0)
-        self.drawn: dict[str, list[tuple[np.ndarray, _Conditional, Tensor]]] = {}
+        self.conditionals: list[_Conditional] = []
         self.innovations: list[Tensor] = []
 
     def conditional(
-        self, equation: Equation, distribution: Distribution, cells: np.ndarray
+        self, equation: Equation, base: Distribution, cells: np.ndarray
     ) -> Distribution:
-        """An equation's distribution in these cells, given the states that came before it."""
+        """An equation's distribution in these cells, given the states that came before it.
+
+        This may add latent sites, so call it outside the node's plate, and then `sample_node`.
+        """
         if equation.node not in self.states or not equation.rule.ordered:
-            return distribution
+            return base
         k = self.states.index(equation.node)
         self.innovations += map(self._innovation, self.states[len(self.innovations) : k])
         row = self.roots[..., cells, k, :]
         terms = (row[..., j] * x[..., cells] for j, x in enumerate(self.innovations[:k]))
-        return _Conditional(equation, distribution, sum(terms, 0 * row[..., k]), row[..., k])
-
-    def record(self, distribution: Distribution, cells: np.ndarray, value: Tensor) -> None:
-        """Note the value that a site took, unless it was set by an intervention."""
-        if isinstance(distribution, _Conditional):
-            drawn = self.drawn.setdefault(distribution.equation.node, [])
-            drawn.append((cells, distribution, value.double()))
+        sd = row[..., k]
+        self.conditionals.append(_Conditional(equation, base, cells, sum(terms, 0 * sd), sd))
+        return self.conditionals[-1]
 
     def _innovation(self, state: str) -> Tensor:
-        drawn = self.drawn.get(state, [])
-        found = torch.zeros(self.size, dtype=torch.float64)
-        if sum(len(cells) for cells, x, _ in drawn if x.equation.rule.pins_noise) < self.size:
+        """A state's innovation in every cell, from the values that its sites gave: (..., cell)."""
+        drawn = [
+            (x, x.value)
+            for x in self.conditionals
+            if x.equation.node == state and x.value is not None
+        ]
+        innovation = torch.zeros(self.size).double()
+        if sum(len(x.cells) for x, _ in drawn if x.equation.rule.pins_noise) < self.size:
             with pyro.plate(f"{self.name}.{state}.cells", self.size, dim=-1):
-                found = pyro.sample(f"{self.name}.{state}", dist.Normal(found, 1.0))
-        for cells, distribution, value in drawn:
-            own = distribution.conditioned(value, found[..., cells])[1]
-            found = found.expand(*own.shape[:-1], -1).clone()
-            found[..., cells] = own
-        return found
+                innovation = pyro.sample(f"{self.name}.{state}", dist.Normal(innovation, 1.0))
+        for conditional, value in drawn:
+            _, part = conditional.conditioned(value, innovation[..., conditional.cells])
+            innovation = innovation.expand(*part.shape[:-1], -1).clone()
+            innovation[..., conditional.cells] = part
+        return innovation

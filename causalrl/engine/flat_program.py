@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyro
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl.data import Trajectories
-from causalrl.engine.coupling import Coupling, copula_roots
+from causalrl.engine.coupling import Coupling, copula_roots, sample_node
 from causalrl.errors import ModelError, listing, warn
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import Scope, set_by, unvalidated
@@ -34,11 +33,10 @@ def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
     return drawn
 
 
-def weighted(data: Trajectories, equation: Equation, people: np.ndarray) -> AbstractContextManager:
-    """Count these people's rows by their sampling weights, if they have any."""
-    if data.weights is None:
-        return nullcontext()
-    return pyro.poutine.scale(scale=torch.from_numpy(data.evidence(equation.parents)[people]))
+def weighted(data: Trajectories, equation: Equation, people: np.ndarray) -> Any:
+    """The handler that counts these people's rows by their sampling weights, if they have any."""
+    weights = torch.from_numpy(data.evidence(equation.parents)[people])
+    return pyro.poutine.scale(scale=1.0 if data.weights is None else weights)
 
 
 def intervened(model: Model) -> set[str]:
@@ -49,52 +47,48 @@ def intervened(model: Model) -> set[str]:
 
 
 class Likelihood:
-    """Each equation has a plate of rows, and an observed site with the equation's own name."""
+    """`scm.model`: each equation has a plate of rows, and a site with the equation's own name."""
 
     def __init__(self, records: Records) -> None:
-        self.records, self.equations = records, records.model.likelihood
+        self.records = records
 
     @cached_property
     def cells(self) -> dict[str, Cells]:
+        """The complete rows of each equation that has a site."""
         records = self.records
-        rows = [e for e in self.equations if records.model.nodes[e.node].kind != "derived"]
-        cells = {equation.name: records.whole(equation) for equation in rows}
-        if left_out := sum(
-            records.free(e.node)[records.cells(e)].sum() - len(cells[e.name][0]) for e in rows
-        ):
+        cells = {}
+        left_out = 0
+        for equation in records.model.likelihood:
+            if records.model.nodes[equation.node].kind != "derived":
+                person, _ = cells[equation.name] = records.whole(equation)
+                left_out += records.described(equation).sum() - len(person)
+        if left_out:
             warn(
                 f"scm.model leaves out the {left_out:,} terms that have a missing cell. "
                 "scm.fit imputes them."
             )
         return cells
 
-    def _refuse_interventions(self) -> None:
-        """Rows read their recorded parents, so `do` would move no child of a recorded node."""
-        model = self.records.model
-        read = {node for e in self.equations for node, _ in e.parents.values()} - {*model.traits}
-        read |= {*model.derived, *model.summaries}
-        last = {e.name for e in self.equations if e.node not in read}
-        if names := sorted(intervened(model) - last):
-            raise ModelError(
-                f"An intervention on {listing(names)} would not reach its descendants, since "
-                "scm.model gives every row its recorded parents. Intervene on scm.program, or use "
-                "posterior.counterfactuals(data, do=...)."
-            )
-
     def __call__(self, observe: bool) -> None:
-        self._refuse_interventions()
-        model, sites = self.records.model, self.records.model.sites
-        drawn = sample_parameters(e for e in self.equations if e.node in model.derived)
-        records = replace(self.records, values=dict(self.records.values))
-        if drawn:
-            records = records.derive({site: value[None] for site, value in drawn.items()})
-        coupling, followed = None, records.data.followed
-        if (roots := copula_roots(model)) is not None:
-            person, step = np.nonzero(followed)
-            coupling = Coupling(model, model.copula_site, roots, step, records.data.world[person])
-        numbered = followed.cumsum().reshape(followed.shape) - 1
+        """Run the program. Unless it is to `observe` them, rows are drawn from their parents."""
+        model = self.records.model
+        data = self.records.data
+        sites = model.sites
+        _refuse_interventions(model)
+        drawn = sample_parameters(e for e in model.stated if e.node in model.derived)
+        # It is a copy in any case, since the latent traits are written to it.
+        records = self.records.derive(
+            {site: value[None] for site, value in drawn.items()}, only=model.moving
+        )
+        roots = copula_roots(model)
+        coupling = None
+        if roots is not None:
+            person, step = np.nonzero(data.followed)
+            coupling = Coupling(model, model.copula_site, roots, step, data.world[person])
+        numbered = data.followed.cumsum().reshape(data.followed.shape) - 1
         for name, cells in self.cells.items():
-            equation, rows = model.equations[name], len(cells[0])
+            equation = model.equations[name]
+            rows = len(cells[0])
             parents, value = records.inputs(equation, cells)
             with Scope(name, drawn):
                 distribution = equation.call({p: x[0] for p, x in parents.items()})
@@ -105,10 +99,20 @@ class Likelihood:
             if coupling:
                 distribution = coupling.conditional(equation, distribution, numbered[cells])
             plate = pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows)
-            with plate, weighted(records.data, equation, cells[0]):
-                value = pyro.sample(apart(name, sites), distribution, obs=seen)
-            if coupling and name not in set_by(DoMessenger):
-                flat = value[..., 0] if equation.space.shape else value
-                coupling.record(distribution, numbered[cells], flat)
+            with plate, weighted(data, equation, cells[0]):
+                value = sample_node(apart(name, sites), distribution, obs=seen)
             if latent:
                 records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)
+
+
+def _refuse_interventions(model: Model) -> None:
+    """Rows read their recorded parents, so `do` would move no child of a recorded node."""
+    read = {node for e in model.likelihood for node, _ in e.parents.values()} - {*model.traits}
+    read |= {*model.derived, *model.summaries}
+    names = sorted(intervened(model) - {e.name for e in model.likelihood if e.node not in read})
+    if names:
+        raise ModelError(
+            f"An intervention on {listing(names)} would not reach its descendants, since "
+            "scm.model gives every row its recorded parents. Intervene on scm.program, or use "
+            "posterior.counterfactuals(data, do=...)."
+        )

@@ -16,135 +16,150 @@ from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl.data.schema import STAGE
-from causalrl.engine.coupling import Coupling, copula_roots
+from causalrl.engine.coupling import Coupling, copula_roots, sample_node
 from causalrl.engine.flat_program import intervened, sample_parameters, weighted
 from causalrl.engine.step import Layer, Message, run
 from causalrl.engine.worlds import Key, Worlds
 from causalrl.errors import ModelError, listing
 from causalrl.model.admissible import settable
-from causalrl.model.bound import Values
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import set_by
-from causalrl.model.model import Draws, Model
+from causalrl.model.model import Draws
 from causalrl.model.nodes import Node, Phase
 from causalrl.model.records import Records
 
 
-def _real(worlds: Worlds, key: Key) -> Tensor:
+def _factual(worlds: Worlds, key: Key) -> Tensor:
     """(person,), or (draw, person) under a plate of draws such as `Predictive(parallel=True)`."""
     return worlds.factual[key][:, 0].squeeze(0)
 
 
 class _Sampled(Layer):
-    """Asks Pyro for each node's value, so that its handlers decide what the children get."""
+    """Asks Pyro for each node's value, so that its handlers decide what the children get.
 
-    def __init__(self, records: Records, parameters: Values, observe: bool) -> None:
-        self.records, self.parameters, self.observe = records, parameters, observe
-        self.given, self.named = set_by(DoMessenger, ConditionMessenger), set[str]()
-        self.roots = copula_roots(records.model)
+    A node's site is `x` at baseline and `x[2]` at step 2, with a value for each person.
+    """
+
+    def __init__(self, records: Records, observe: bool) -> None:
+        model = records.model
+        self.records = records
+        self.observe = observe
+        self.parameters = sample_parameters(model.equations.values())
+        self.given = set_by(DoMessenger, ConditionMessenger)
+        self.named = set(model.sites)
+        """The sites that the program has had so far."""
+        self.roots = copula_roots(model)
         self.coupling: Coupling | None = None
-        taken = {*records.model.nodes, *records.model.sites}
-        self.people = pyro.plate(apart("people", taken), len(records.data), dim=-1)
+        self.people = pyro.plate(
+            apart("people", {*model.nodes, *model.sites}), len(records.data), dim=-1
+        )
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if self.roots is not None and messages[0].node.phase == Phase.STATE:
             name = f"{worlds.model.copula_site}[{worlds.step}]"
-            step = np.full(len(worlds), worlds.step)
-            self.coupling = Coupling(worlds.model, name, self.roots, step, worlds.group)
+            self.coupling = Coupling(worlds.model, name, self.roots, worlds.step, worlds.group)
 
     def live(self, worlds: Worlds, node: Node) -> Tensor:
         """Whose value of this node counts: not those whose process or follow-up has ended."""
-        if not self.observe or node.phase == Phase.BASELINE:
-            return torch.from_numpy(worlds.alive).squeeze(0)
-        return torch.tensor(self.records.exists(node.name)[:, worlds.step])
+        if self.observe:
+            return torch.tensor(self.records.exists(node.name)[:, worlds.step])
+        return torch.from_numpy(worlds.alive).squeeze(0)
 
     def at(self, worlds: Worlds, message: Message) -> None:
-        node, equation, value = message.node, message.equation, torch.zeros(())
-        name = node.name if node.phase == Phase.BASELINE else f"{node.name}[{worlds.step}]"
+        node = message.node
+        name = f"{node.name}[{worlds.step}]" if node.has_past else node.name
         self.named.add(name)
+        value = torch.zeros(())
+        live = self.live(worlds, node)
         if node.kind == "given":
-            with self.people:
-                value = pyro.deterministic(name, _real(worlds, (node.name, 0)), 0)
-        elif (live := self.live(worlds, node)).any() or not self.observe:
-            if equation:
-                value = self._sample(name, worlds, equation, live)
-            elif len(worlds.schema.actions) > 1:
+            value = self._deterministic(name, _factual(worlds, (name, 0)))
+        elif live.any() or not self.observe:
+            if message.equation:
+                value = self._sample(name, worlds, message.equation, live)
+            elif node.space.levels > 1:
                 raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
+        value = value.double()
         if name in self.given:
-            _check(name, value.detach().double(), worlds, message)
-        value = value.double().expand(*value.shape[:-1], len(worlds))
-        message.value, message.equation = value.reshape(-1, 1, len(worlds)), None
+            _check(name, value.detach(), len(worlds), message)
+        message.value = value.expand(*value.shape[:-1], len(worlds)).reshape(-1, 1, len(worlds))
+        message.equation = None
 
-    def _sample(self, name: str, worlds: Worlds, equation: Equation, live: Any) -> Tensor:
+    def _deterministic(self, name: str, value: Tensor) -> Tensor:
+        """A site that has no noise, so that a handler can still set it."""
+        with self.people:
+            return pyro.deterministic(name, value, 0)
+
+    def _sample(self, name: str, worlds: Worlds, equation: Equation, live: Tensor) -> Tensor:
+        """A node's site, masked to the people who are `live` and whose value is not fixed."""
+        everyone = torch.arange(len(worlds))
         # People who no longer count repeat someone who does, so that their values stay valid.
-        rows = torch.arange(len(worlds))
-        rows = rows.where(live, live.int().argmax()) if self.observe else rows
-        parents = {p: _real(worlds, key)[..., rows] for p, key in equation.parents.items()}
+        rows = everyone.where(live, live.int().argmax()) if self.observe else everyone
+        parents = {p: _factual(worlds, key)[..., rows] for p, key in equation.parents.items()}
         distribution, _ = equation.run(self.parameters, parents)
+        zero = torch.zeros(len(rows)).double()
         if isinstance(distribution, dist.Delta):
-            with self.people:
-                value = distribution.v + torch.zeros(len(rows)).double()
-                return pyro.deterministic(name, equation.settled(parents, value), 0)
-        fixed = equation.settled(parents, torch.full((len(rows),), torch.nan).double())
-        live = live & fixed.isnan()
-        seen: Any = None
-        known: Any = None
-        if self.observe and equation.node in self.records.data.values:
-            values = self.records.values[equation.node][0]
-            values = (values if values.ndim == 1 else values[:, worlds.step])[rows]
-            if (recorded := ~values.isnan() & fixed.isnan()).any():
-                stand_in = values[recorded][0]
-                seen = equation.as_drawn(distribution, values.where(recorded, stand_in))
-                known = None if recorded.all() else recorded
-        masked = nullcontext() if live.all() else pyro.poutine.mask(mask=live)
+            return self._deterministic(name, equation.settled(parents, distribution.v + zero))
+        fixed = equation.settled(parents, zero + torch.nan)
+        free = fixed.isnan()
+        observed = {}
         data = self.records.data
-        scaled = weighted(data, equation, rows.numpy()) if self.observe else nullcontext()
-        everyone = np.arange(len(worlds))
+        if self.observe and equation.node in data.values:
+            values = self.records.at(equation.node, worlds.step)[0, rows]
+            recorded = ~values.isnan() & free
+            if recorded.any():
+                stand_in = values[recorded][0]
+                observed["obs"] = equation.as_drawn(distribution, values.where(recorded, stand_in))
+                if not recorded.all():
+                    observed["obs_mask"] = recorded
         if self.coupling:
-            distribution = self.coupling.conditional(equation, distribution, everyone)
+            distribution = self.coupling.conditional(equation, distribution, everyone.numpy())
+        counted: Any = live & free
+        masked = nullcontext() if counted.all() else pyro.poutine.mask(mask=counted)
+        scaled = weighted(data, equation, rows.numpy()) if self.observe else nullcontext()
         with self.people, masked, scaled:
-            value = pyro.sample(name, distribution, obs=seen, obs_mask=known)
-        value = value.squeeze(-1) if equation.space.shape else value
-        if self.coupling and name not in set_by(DoMessenger):
-            self.coupling.record(distribution, everyone, value)
-        return value.where(fixed.isnan(), fixed) if equation.fixed else value
+            value = sample_node(name, distribution, **observed)
+        return value.where(free, fixed) if equation.fixed else value
 
 
-def _check(name: str, values: Tensor, worlds: Worlds, message: Message) -> None:
-    if values.shape[-1:] not in ((), (1,), (len(worlds),)) or not values.isfinite().all():
+def _check(name: str, values: Tensor, people: int, message: Message) -> None:
+    """Refuse values that a handler gave to a node's site, unless the node can take them."""
+    if values.shape[-1:] not in ((), (1,), (people,)) or not values.isfinite().all():
         raise ModelError(f"Set {name!r} to a finite number, or to one for each person.")
-    levels = worlds.model.nodes[message.node.name].space.levels
-    if levels and not torch.isin(values, torch.arange(levels)).all():
+    levels = message.node.space.levels
+    if levels and not np.isin(values, range(levels)).all():
         raise ModelError(f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one.")
     if message.equation:
         settable(message.equation, np.unique(values))
 
 
-def _refuse_idle(model: Model, named: set[str]) -> None:
-    """Pyro passes over a name that is no site, which for a node would look like no effect."""
+def generate(records: Records, observe: bool) -> dict[str, Tensor]:
+    """Run `scm.program`: each node's values, (person,) or (person, step), NaN where it has none.
+
+    The people and their given values are those of the records. With `observe`, so is the rest.
+    """
+    model = records.model
+    data = records.data
+    sampled = _Sampled(records, observe)
+    draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), Copula.independent(model.states))
+    worlds = Worlds.of(draws, data, 0)
+    blank = torch.full((len(data),), torch.nan).double()
+    once = [name for name, node in model.nodes.items() if node.phase == Phase.BASELINE]
+    series: dict[str, list[Tensor]] = {x: [] for x in model.nodes if x not in (*once, STAGE)}
+    for _ in run(worlds, [sampled], data.steps, decisions=data.horizon):
+        for name, steps in series.items():
+            value = _factual(worlds, (name, 0)) if (name, 0) in worlds.factual else blank
+            steps.append(value.where(sampled.live(worlds, model.nodes[name]), blank))
+
+    # Pyro passes over a name that is no site, which for a node would look like no effect.
     conditioned = set_by(ConditionMessenger) & {*model.nodes, *model.equations, *model.graph.dag}
-    if names := sorted((intervened(model) | conditioned) - named - set(model.sites)):
+    idle = sorted((intervened(model) | conditioned) - sampled.named)
+    if idle:
         raise ModelError(
-            f"scm.program has no site {listing(names)}, so nothing would change. It has one for "
+            f"scm.program has no site {listing(idle)}, so nothing would change. It has one for "
             f"each node at each step where it exists, such as '{model.states[0]}[0]'."
         )
-
-
-def generate(records: Records, observe: bool) -> dict[str, Tensor]:
-    """Each node's values, (person,) or (person, step), with NaN where it has none."""
-    model, data = records.model, records.data
-    stepwise = {name for name, node in model.nodes.items() if node.phase != Phase.BASELINE}
-    sampled = _Sampled(records, sample_parameters(model.equations.values()), observe)
-    draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), Copula.independent(model.states))
-    worlds, blank = Worlds.of(draws, data, 0), torch.full((len(data),), torch.nan).double()
-    columns: dict[str, list[Tensor]] = {
-        name: [] for name in model.nodes if name in stepwise - {STAGE}
+    values = {name: _factual(worlds, (name, 0)) for name in once}
+    return values | {
+        name: torch.stack(torch.broadcast_tensors(*x), -1) for name, x in series.items()
     }
-    for _ in run(worlds, [sampled], data.steps, decisions=data.horizon):
-        for name, column in columns.items():
-            value = _real(worlds, (name, 0)) if (name, 0) in worlds.factual else blank
-            column.append(value.where(sampled.live(worlds, model.nodes[name]), blank))
-    _refuse_idle(model, sampled.named)
-    once = {name: _real(worlds, (name, 0)) for name in model.nodes if name not in stepwise}
-    return once | {n: torch.stack(torch.broadcast_tensors(*x), -1) for n, x in columns.items()}

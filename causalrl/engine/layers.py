@@ -1,43 +1,47 @@
-"""The layers over the step that need no policy."""
+"""The layers over the step that need no policy: observations, noise, interventions and actions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.engine.step import Layer, Message, needs_equation
+from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds
 from causalrl.errors import ModelError
-from causalrl.model.nodes import Phase
+from causalrl.model.nodes import Parent, Phase
+from causalrl.model.noise.rules import NoiseRule
 from causalrl.model.records import Records
+
+# What was observed.
 
 
 @dataclass(frozen=True)
 class Recorded(Layer):
-    """The real world is the records. Steps beyond them are simulated."""
+    """The factual world is the records. Steps beyond them are simulated."""
 
     records: Records
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        data, step = self.records.data, worlds.step
-        for message in (m for m in messages if m.node.kind in ("recorded", "latent")):
-            values = self.records.values[message.node.name]
-            if values.ndim == 3:
-                values = values[..., step] if step < data.steps else values[..., 0] * torch.nan
-            message.value = values[:, None, worlds.people]
+        data = self.records.data
+        step = worlds.step
+        for message in messages:
+            if step < data.steps and message.node.kind in ("recorded", "latent"):
+                message.value = self.records.at(message.node.name, step)[:, None, worlds.people]
             if message.node.phase == Phase.ACTION:
                 # A last row may have no decision. Nobody reads the outcomes of its stand-in.
-                decided = data.decisions[worlds.people, step] if step < data.steps else False
-                message.value = message.value.where(torch.as_tensor(decided), 0)
+                decided = torch.tensor(data.decisions[worlds.people, step : step + 1].any(1))
+                message.value = (
+                    worlds.filled(0) if message.value is None else message.value.where(decided, 0)
+                )
 
 
 @dataclass(frozen=True)
 class Observe(Layer):
-    """The real world has these values at the step in hand."""
+    """The factual world has these values, (draw, 1, person), at the step in hand."""
 
     values: Mapping[str, Tensor]
 
@@ -46,39 +50,47 @@ class Observe(Layer):
             message.value = self.values.get(message.node.name)
 
 
+# Noise.
+
+
+def _noisy(messages: Sequence[Message]) -> dict[Message, NoiseRule]:
+    """The messages that need noise, with their rules. A held node that was observed needs none."""
+    return {
+        message: message.equation.rule
+        for message in messages
+        if message.equation
+        and message.node.kind != "derived"
+        and not (message.node.held and message.observed)
+    }
+
+
 def _normals(
-    worlds: Worlds, messages: Sequence[Message], shape: tuple[int, int], rng: np.random.Generator
+    worlds: Worlds, rules: dict[Message, NoiseRule], shape: tuple, rng: np.random.Generator
 ) -> list[Tensor]:
-    """Standard normal noise for these nodes, with the states' correlated as the copula says."""
-    widths = [message.equation.rule.width for message in messages if message.equation]
-    noise = [torch.from_numpy(rng.standard_normal((len(worlds.draws), *shape, w))) for w in widths]
-    if messages[0].node.phase != Phase.STATE or len(messages) == 1:
-        return noise
-    states = [message.node.name for message in messages]
-    innovations = torch.stack([x[..., 0] for x in noise], -1)
-    mixed = worlds.draws.copula.correlate(
-        innovations, worlds.step, states, worlds.group[: shape[1]]
-    )
-    return [torch.cat([mixed[..., k, None], x[..., 1:]], -1) for k, x in enumerate(noise)]
+    """Standard normal noise for each node, with the states' correlated as the copula says.
+
+    `shape` is (draw, world, person), and each noise has its rule's width as a last axis.
+    """
+    noises = [torch.from_numpy(rng.standard_normal((*shape, x.width))) for x in rules.values()]
+    states = [message.node.name for message in rules if message.node.phase == Phase.STATE]
+    if len(states) > 1:
+        innovations = torch.stack([noise[..., 0] for noise in noises], -1)
+        group = worlds.group[: shape[2]]
+        scores = worlds.draws.copula.correlate(innovations, worlds.step, states, group)
+        for k, noise in enumerate(noises):
+            noise[..., 0] = scores[..., k]
+    return noises
 
 
 def _stratified(shape: Sequence[int], rng: np.random.Generator) -> Tensor:
-    """Standard normal noise, (draw, world, person, width), whose sizes are spread evenly over the
-    people (McKay, Beckman and Conover 1979). With its mirror image, it gives rare outcomes at
-    their true rate."""
+    """Standard normal noise, (draw, world, person, width), with its sizes spread over the people.
+
+    This is Latin hypercube sampling of |U| (McKay, Beckman and Conover 1979). With its mirror
+    image, it gives rare outcomes at their true rate.
+    """
     strata = rng.permuted(np.broadcast_to(np.arange(shape[2])[:, None], shape), axis=2)
     sizes = torch.special.ndtri(torch.from_numpy((strata + 1 - rng.random(shape)) / shape[2] / 2))
     return sizes * torch.from_numpy(rng.choice([-1.0, 1.0], shape))
-
-
-def _noisy(messages: Sequence[Message]) -> list[Message]:
-    return [m for m in messages if m.equation and m.node.kind != "derived" and needs_equation(m)]
-
-
-def _pins_its_noise(message: Message) -> bool:
-    rule = message.equation and message.equation.rule
-    known = message.value is not None and message.gaps is None
-    return bool(known and rule and rule.pins_noise)
 
 
 @dataclass(frozen=True)
@@ -87,18 +99,18 @@ class FreshNoise(Layer):
 
     rng: np.random.Generator
     mirrored: bool = False
-    """Whether the second half of the people get the first half's noise, negated."""
+    """Whether the second half of the people get the first half's noise, negated: antithetic."""
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if all(map(_pins_its_noise, messages := _noisy(messages))):
+        rules = _noisy(messages)
+        if all(rule.pins_noise and message.observed for message, rule in rules.items()):
             return
-        shape = 1, len(worlds) // (1 + self.mirrored)
+        shape = len(worlds.draws), 1, len(worlds) // (2 if self.mirrored else 1)
         if self.mirrored and messages[0].node.phase == Phase.OUTCOME:
-            widths = (message.equation.rule.width for message in messages if message.equation)
-            drawn = [_stratified((len(worlds.draws), *shape, w), self.rng) for w in widths]
+            noises = [_stratified((*shape, rule.width), self.rng) for rule in rules.values()]
         else:
-            drawn = _normals(worlds, messages, shape, self.rng)
-        for message, noise in zip(messages, drawn, strict=True):
+            noises = _normals(worlds, rules, shape, self.rng)
+        for message, noise in zip(rules, noises, strict=True):
             message.noise = torch.cat([noise, -noise], 2) if self.mirrored else noise
 
 
@@ -113,13 +125,17 @@ class Unshared(Layer):
     rng: np.random.Generator
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if self.shared == 1 or not worlds.n_others or not (messages := _noisy(messages)):
+        r = self.shared
+        if r == 1 or not worlds.n_others:
             return
-        common, own = (
-            _normals(worlds, messages, (n, len(worlds)), self.rng) for n in (1, worlds.n_others)
-        )
-        for message, c, e in zip(messages, common, own, strict=True):
-            message.unshared = self.shared, (1 - self.shared) ** 0.5 * (self.shared**0.5 * c + e)
+        rules = _noisy(messages)
+        shapes = ((len(worlds.draws), count, len(worlds)) for count in (1, worlds.n_others))
+        noises = (_normals(worlds, rules, shape, self.rng) for shape in shapes)
+        for message, common, own in zip(rules, *noises, strict=True):
+            message.unshared = r, (1 - r) ** 0.5 * (r**0.5 * common + own)
+
+
+# Interventions and actions.
 
 
 @dataclass(frozen=True)
@@ -129,20 +145,46 @@ class Do(Layer):
     settings: Mapping[str, np.ndarray]
 
     def at(self, worlds: Worlds, message: Message) -> None:
-        if (values := self.settings.get(message.node.name)) is not None:
+        values = self.settings.get(message.node.name)
+        if values is not None:
             message.forced = torch.from_numpy(values[None, None, worlds.people, worlds.step])
 
 
+@dataclass(frozen=True)
+class Decide(Layer):
+    """Draws the factual action, which the other worlds share. By default, from its equation."""
+
+    rng: np.random.Generator
+
+    def probabilities(self, worlds: Worlds) -> np.ndarray:
+        """The probability of each action: (1 or draw, person, action)."""
+        return care_in(worlds, others=False)[:, 0]
+
+    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
+        if messages[0].node.phase == Phase.ACTION:
+            actions = sample_actions(
+                self.probabilities(worlds), self.rng.random(worlds.alive.shape)
+            )
+            messages[0].value = torch.from_numpy(actions)[:, None]
+
+
+# The probabilities of actions.
+
+
 def restricted(probabilities: np.ndarray, choices: np.ndarray) -> np.ndarray:
-    """The same odds among the actions that are allowed, or even odds if none of them had any."""
+    """The same odds among the actions that are allowed, or even odds if none of them had any.
+
+    Both arrays are (..., action).
+    """
     kept = probabilities * choices
     kept = np.where(kept.sum(-1, keepdims=True) > 1e-9, kept, choices)
     return kept / kept.sum(-1, keepdims=True)
 
 
 def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-    """Level numbers, by inverse CDF on the last axis."""
-    reached, actions = np.zeros(probabilities.shape[:-1]), np.zeros(probabilities.shape[:-1])
+    """Level numbers, by inverse CDF. `uniform` broadcasts with the probabilities' leading axes."""
+    reached = np.zeros(probabilities.shape[:-1])
+    actions = reached * uniform
     for k in range(probabilities.shape[-1] - 1):
         reached += probabilities[..., k]
         actions += uniform >= reached
@@ -150,61 +192,44 @@ def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray
 
 
 def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
-    """The chances that the action's own equation gives: (draw, world, person, action)."""
-    schema, shape = worlds.schema, (1, worlds.n_others if others else 1, len(worlds))
-    equation, count = worlds.model.equation(str(schema.action), worlds.step), len(schema.actions)
-    if count == 1:
+    """The behaviour policy's probabilities, in the factual world or in the others.
+
+    They are those of the action's equation, among the actions that are allowed, mixed with the
+    exceptions that the records show: (draw, world, person, action).
+    """
+    schema = worlds.schema
+    action = worlds.model.action
+    shape = 1, worlds.n_others if others else 1, len(worlds)
+    if not action or action.space.levels == 1:
         return np.ones((*shape, 1))
     view = worlds.elsewhere if others else worlds.factual.__getitem__
-    if not schema.decides_at(worlds.step):
-        standing = np.moveaxis(schema.choices(worlds.known(view)), 0, -1)
-        return standing + np.zeros((*shape, count))
-    if equation is None or not set(equation.parents.values()) <= set(worlds.factual):
+
+    def allowed() -> np.ndarray:
+        return np.moveaxis(schema.choices(worlds.known(view)), 0, -1)
+
+    if not action.exists(worlds.step):  # Only the action that stands is allowed.
+        return allowed() + np.zeros((*shape, 1))
+    equation = worlds.model.equation(action.name, worlds.step)
+    if not equation or set(equation.parents.values()) - worlds.factual.keys():
         raise ModelError(
             f"The action has no mechanism at step {worlds.step}, so the care there is unknown. "
             "Give a policy, or a shorter horizon."
         )
-    real = {name: worlds.factual[key] for name, key in equation.parents.items()}
-    parents = worlds.parents_elsewhere(equation) if others else real
-    probabilities = equation.probabilities(worlds.draws.parameters, parents, shape, count).numpy()
+    draws = worlds.draws
+    parents = worlds.parents(equation, others=others)
+    probabilities = equation.probabilities(
+        draws.parameters, parents, shape, action.space.levels
+    ).numpy()
     if not schema.allowed:
         return probabilities
-    choices = np.moveaxis(schema.choices(worlds.known(view)), 0, -1)
+    choices = allowed()
     probabilities = restricted(probabilities, choices)
-    if worlds.draws.exceptions is None:
+    if draws.exceptions is None:
         return probabilities
-    draw = np.arange(len(worlds.draws))[:, None, None]
-    made = worlds.draws.exceptions[draw, _world_seen(worlds, others)] * ~choices
+    # Exceptions are by group, which is read from the attributes as the action's parents are.
+    attributes = replace(equation, parents={name: Parent(name) for name in schema.sensitive})
+    levels = [x.long().numpy() for x in worlds.parents(attributes, others=others).values()]
+    group = np.ravel_multi_index(levels, schema.world_shape)
+    made = draws.exceptions[np.arange(len(draws))[:, None, None], group] * ~choices
     made /= made.sum(-1, keepdims=True).clip(min=1)
     return made + probabilities * (1 - made.sum(-1, keepdims=True))
-
-
-def _world_seen(worlds: Worlds, others: bool) -> np.ndarray:
-    """The group that the care responds to: (draw, world, person). A permitted edge passes on the
-    real attribute."""
-    schema = worlds.schema
-    world = np.zeros((), int)
-    for name, levels in zip(schema.sensitive, schema.world_shape, strict=True):
-        moves = others and (name, schema.action) not in worlds.model.graph.permitted
-        values = worlds.elsewhere((name, 0)) if moves else worlds.factual[name, 0]
-        world = world * levels + values.numpy().astype(int)
-    return world
-
-
-@dataclass(frozen=True)
-class Decide(Layer):
-    """Draws the real world's action, which the others then share. By default, from its equation."""
-
-    rng: np.random.Generator
-
-    def probabilities(self, worlds: Worlds) -> np.ndarray:
-        """(draw, person, action)."""
-        return care_in(worlds, others=False)[:, 0]
-
-    def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if (message := messages[0]).node.phase == Phase.ACTION:
-            shape = len(worlds.draws), len(worlds)
-            probabilities = self.probabilities(worlds)
-            probabilities = np.broadcast_to(probabilities, (*shape, probabilities.shape[-1]))
-            actions = sample_actions(probabilities, self.rng.random(shape))
-            message.value = torch.from_numpy(actions)[:, None]

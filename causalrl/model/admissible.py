@@ -1,8 +1,12 @@
-"""Checking that recorded values, and values that are set, are ones that the model could give."""
+"""Checking that recorded values, and values that are set, are ones that the model could give.
+
+A value is impossible if it lies outside its equation's support. It is a stray if it only lies
+outside a family that a default mechanism chose from a sample, as a first negative value does.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +18,22 @@ from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
+from causalrl.model.nodes import Phase
 from causalrl.model.noise.rules import Deterministic
 from causalrl.model.records import Records
 
+MIN_REFUSED_STRAYS = 5  #: check
+"""New data are not refused for fewer values than this outside a node's fitted family."""
+MIN_REFUSED_STRAY_SHARE = 0.05  #: check
+"""New data are not refused for a smaller share of a node's values outside its fitted family."""
+
 _UNORDERED = "binary", "categorical"
 """The families in which no value is near another."""
-_FEW_STRAYS, _STRAY_SHARE = 5, 0.05
-"""New people stray outside a family that was guessed from a sample, but not so many as this."""
-_NEAREST = "Its noise is read from the nearest value inside."
 
 
 @dataclass(frozen=True)
 class _Seen:
-    """Some recorded values of one node, and whose they are."""
+    """Some recorded values of one node, (row,), and whose each is."""
 
     node: str
     values: np.ndarray
@@ -34,166 +41,173 @@ class _Seen:
 
     @classmethod
     def of(cls, data: Trajectories, node: str, where: np.ndarray) -> _Seen:
-        values = np.broadcast_to(data.values[node].reshape(len(data), -1), where.shape)
+        """The values that are not blank, within a mask that is (person, step)."""
+        values = data.values[node].reshape(len(data), -1)
         person, step = np.nonzero(where & ~np.isnan(values))
-        return cls(node, values[person, step], data.ids[person])
+        return cls(node, np.broadcast_to(values, where.shape)[person, step], data.ids[person])
 
-    def said(self, which: Any = ...) -> str:
-        people = [x for x in dict.fromkeys(self.ids[which].tolist()) if x is not None]
-        whose = f" for the people {listing(people, 3)}" * bool(people)
-        return f"{self.node!r} is {listing(np.unique(self.values[which]).tolist(), 3)}{whose}"
+    def said(self, rows: Any = ...) -> str:
+        """The values in these rows, and whose they are, to begin a message with."""
+        people = [x for x in dict.fromkeys(self.ids[rows].tolist()) if x is not None]
+        whose = f" for the people {listing(people, 3)}" if people else ""
+        return f"{self.node!r} is {listing(np.unique(self.values[rows]).tolist(), 3)}{whose}"
 
-    def refuse_absent(self, stages: Collection[int]) -> None:
-        """A value at a stage where its node does not exist would be dropped."""
+    def refuse_absent(self, model: Model) -> None:
+        """Refuse the values, which are from stages where the node does not exist."""
         if len(self.values):
             raise DataError(
-                f"{self.said()} outside its stages ({listing(stages)}). Leave those cells blank, "
-                "or give it more stages. An outcome has the stage of the decision that it follows."
+                f"{self.said()} outside its stages ({listing(model.graph.stages[self.node])}). "
+                "Leave those cells blank, or give it more stages. An outcome has the stage of the "
+                "decision that it follows."
             )
 
     def refuse_impossible(self, equation: Equation) -> None:
-        if (outside := ~equation.space.contains(self.values)).any():
+        """Refuse values outside the equation's support."""
+        impossible = ~equation.space.contains(self.values)
+        if impossible.any():
             raise DataError(
-                f"{self.said(outside)}, which its mechanism cannot give "
+                f"{self.said(impossible)}, which its mechanism cannot give "
                 f"({equation.space.support}). Correct the data, or choose a distribution that "
                 "allows it."
             )
 
-    def check(self, equation: Equation) -> bool:
-        """Refuse values that the mechanism cannot give. Warn of a few near misses, and say so."""
+    def check(self, equation: Equation, *, served: bool = False) -> bool:
+        """Refuse impossible values, and many strays. Warn of a few, and say whether it did.
+
+        Rows that are `served` each get an answer of their own, whatever the others hold.
+        """
         self.refuse_impossible(equation)
-        if not (outside := ~equation.mechanism.holds(self.values)).any():
+        strays = ~equation.mechanism.holds(self.values)
+        if not strays.any():
             return False
-        found = f"{self.said(outside)}, outside {_fitted_family(equation)}."
-        if outside.sum() >= max(_FEW_STRAYS, _STRAY_SHARE * len(outside)):
+        outside = f"outside the {equation.mechanism.family} family that it was fitted with"
+        refit = f"refit with families={{{self.node!r}: 'real'}} or another wide enough"
+        problem = f"{self.said(strays)}, {outside}."
+        if served:
+            if equation.mechanism.family in _UNORDERED:
+                raise DataError(
+                    f"{problem} If it means missing, leave it blank. If it is real, say so with "
+                    f"real={self.node!r}."
+                )
+            problem = f"{self.node!r} has a value {outside}."
+        elif strays.sum() >= max(MIN_REFUSED_STRAYS, MIN_REFUSED_STRAY_SHARE * len(strays)):
             raise DataError(
-                f"{found} With {outside.mean():.0%} of its values outside, counterfactuals would "
-                f"be wrong. Correct them, or {_refit(self.node)}."
+                f"{problem} With {strays.mean():.0%} of its values outside, counterfactuals would "
+                f"be wrong. Correct them, or {refit}."
             )
-        warn(f"{found} {_NEAREST} To avoid that, {_refit(self.node)}.")
+        warn(f"{problem} Its noise is read from the nearest value inside. To avoid that, {refit}.")
         return True
-
-    def check_served(self, equation: Equation) -> None:
-        """As `check`, for rows that each get an answer of their own, whatever the others hold."""
-        self.refuse_impossible(equation)
-        if not (outside := ~equation.mechanism.holds(self.values)).any():
-            return
-        if equation.mechanism.family in _UNORDERED:
-            raise DataError(
-                f"{self.said(outside)}, outside {_fitted_family(equation)}. If it means missing, "
-                f"leave it blank. If it is real, say so with real={self.node!r}."
-            )
-        warn(
-            f"{self.node!r} has a value outside {_fitted_family(equation)}. {_NEAREST} To avoid "
-            f"that, {_refit(self.node)}."
-        )
-
-
-def _fitted_family(equation: Equation) -> str:
-    return f"the {equation.mechanism.family} family that it was fitted with"
-
-
-def _refit(node: str) -> str:
-    return f"refit with families={{{node!r}: 'real'}} or another wide enough"
 
 
 def refuse_impossible(equation: Equation, data: Trajectories, where: np.ndarray) -> None:
+    """Refuse recorded values outside an equation's support, within a mask, (person, step)."""
     _Seen.of(data, equation.node, where).refuse_impossible(equation)
 
 
 def check_stages(records: Records) -> None:
+    """Refuse values that were recorded outside the stages that the graph gives their node."""
     data = records.data
-    for node, stages in records.model.graph.stages.items():
+    model = records.model
+    for node in model.graph.stages:
         if node in data.values:
-            absent = data.followed & ~records.model.nodes[node].existence(data.steps)
-            if node in data.schema.events:  # No reward, or no ending, may also be written as 0.
+            absent = data.followed & ~model.nodes[node].existence(data.steps)
+            if node in model.outcomes:  # No reward, or no ending, may also be written as 0.
                 absent &= data.values[node] != 0
-            _Seen.of(data, node, absent).refuse_absent(stages)
+            _Seen.of(data, node, absent).refuse_absent(model)
 
 
 def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
-    """As `check_records`, for people's values at one step."""
-    for node, given in values.items():
-        seen = _Seen(node, given[~np.isnan(given)], ids[~np.isnan(given)])
-        stage = 0 if node in model.schema.baseline else step
-        if model.nodes[node].exists(stage):
-            if (equation := model.equation(node, stage)) and node not in model.schema.timing:
-                seen.check_served(equation)
-        elif node in model.graph.stages:
-            seen.refuse_absent(model.graph.stages[node])
-        elif len(seen.values):
-            warn_of_absent(node)
+    """As `check_records`, for the values, (person,), that a policy is served at one step."""
+    for name, given in values.items():
+        node = model.nodes[name]
+        known = ~np.isnan(given)
+        seen = _Seen(name, given[known], ids[known])
+        if node.exists(step):
+            equation = model.equation(name, step)
+            if equation and node.phase != Phase.ARRIVAL:
+                seen.check(equation, served=True)
+        elif name in model.graph.stages:
+            seen.refuse_absent(model)
+        elif known.any():
+            warn_of_absent(name)
 
 
 def check_records(model: Model, data: Trajectories) -> None:
     """Refuse, or warn of, recorded values that their equations could not have given."""
-    records, warned = Records.of(model, data), set(model.schema.timing)
+    records = Records.of(model, data)
     check_stages(records)
-    for node in set(model.schema.stages) & set(model.states):
+    for node in model.states:
         if not np.isnan(data.values[node][:, ~model.nodes[node].existence(data.steps)]).all():
             warn_of_absent(node)
-    for name, equation in model.equations.items():
+    done = set(model.schema.timing)
+    for equation in model.equations.values():
         node = equation.node
-        if node not in data.values or node in warned:
+        if node not in data.values or node in done:
             continue
-        if not (where := records.governed(node, name) & records.free(node)).any():
+        where = records.described(equation)
+        if not where.any():
             continue
         if isinstance(equation.rule, Deterministic):
-            known = records.known(equation.parents.values(), records.cells(equation))
-            if len(known[0]) < where.sum() or set(equation.parents) & set(model.traits):
+            known, _ = records.known(equation.parents.values(), records.cells(equation))
+            if len(known) < where.sum() or set(equation.parents) & set(model.traits):
                 raise ModelError(
                     f"{node!r} is deterministic, but one of its parents is latent or has missing "
                     "cells, and no filled-in value would match it exactly. Give it a little noise."
                 )
         elif _Seen.of(data, node, where).check(equation):
-            warned.add(node)
+            done.add(node)  # One warning for a node is enough.
 
 
 def settable(equation: Equation, values: np.ndarray) -> bool:
-    """Refuse to set a node to a level that it lacks; warn of another value that it cannot take."""
+    """Whether an intervention's values, (row,), are all ones that the node can take.
+
+    A level that it lacks is refused, and any other value that it cannot take is warned of.
+    """
     if isinstance(equation.rule, Deterministic):
         return True
-    impossible = ~equation.space.contains(values)
+    support = equation.space.support
     family = equation.mechanism.family
-    if not len(outside := values[impossible | ~equation.mechanism.holds(values)]):
-        return True
-    gives = f"values in {equation.space.support}" if impossible.any() else f"no such {family} value"
-    words = f"{equation.node!r} cannot be {outside[0]:g}: its mechanism gives {gives}"
-    if (impossible.any() and equation.space.support.is_discrete) or family in _UNORDERED:
-        raise CausalRLError(f"{words}. Set it to a value that it can take.")
-    warn(f"{words}. What follows from that value is an extrapolation.")
-    return False
+    possible = equation.space.contains(values)
+    for value in values[~(possible & equation.mechanism.holds(values))]:
+        gives = f"no such {family} value" if possible.all() else f"values in {support}"
+        problem = f"{equation.node!r} cannot be {value:g}: its mechanism gives {gives}."
+        if family in _UNORDERED or (not possible.all() and support.is_discrete):
+            raise CausalRLError(f"{problem} Set it to a value that it can take.")
+        warn(f"{problem} What follows from that value is an extrapolation.")
+        return False
+    return True
 
 
 def check_setting(records: Records, node: str, settings: np.ndarray) -> None:
-    """`settings` are (person, step), with NaN where the node is left alone."""
-    if records.model.nodes[node].kind == "given":
-        seen = np.unique(records.data.values[node])
-        if np.isin(seen, (0, 1)).all() and settings.flat[0] not in (0, 1):
-            raise CausalRLError(
-                f"{node!r} cannot be {settings.flat[0]:g}: it is only ever 0 or 1 in the data. Set "
-                "it to one of those."
-            )
+    """Check an intervention on a node: (person, step), with NaN where the node is left alone."""
+    binary = records.model.nodes[node].kind == "given" and set(records.data.values[node]) <= {0, 1}
+    if binary and settings.flat[0] not in (0, 1):
+        raise CausalRLError(
+            f"{node!r} cannot be {settings.flat[0]:g}: it is only ever 0 or 1 in the data. Set "
+            "it to one of those."
+        )
     for equation in records.model.equations_of(node):
         chosen = records.governed(node, equation.name) & ~np.isnan(settings)
         if not settable(equation, np.unique(settings[chosen])):
             break
 
 
-def check_deterministic(centre: Draws, data: Trajectories) -> None:
+def check_deterministic(estimate: Draws, data: Trajectories) -> None:
     """A deterministic node must give back the data, or its counterfactuals mean nothing."""
-    records = Records.of(centre.model, data).derive(centre.parameters, check=True)
-    for name, equation in centre.model.equations.items():
+    records = Records.of(estimate.model, data).derive(estimate.parameters, check=True)
+    for equation in estimate.model.equations.values():
         if not isinstance(equation.rule, Deterministic) or equation.node not in data.values:
             continue
-        if not len((cells := records.whole(equation))[0]):
+        person, _ = cells = records.whole(equation)
+        if not len(person):
             continue
         parents, seen = records.inputs(equation, cells)
-        given = equation.replay(centre.parameters, parents, torch.zeros_like(seen)[..., None])
+        given = equation.replay(estimate.parameters, parents, 0 * seen[..., None])
         wrong = ~torch.isclose(given, seen, 1e-5, 1e-5 * float(seen.abs().mean()))[0].numpy()
         if wrong.any():
             raise ModelError(
-                f"The mechanism of {name!r} is deterministic, but does not give the recorded value "
-                f"for the people {listing(data.ids[np.unique(cells[0][wrong])].tolist(), 3)}. "
+                f"The mechanism of {equation.name!r} is deterministic, but does not give the "
+                "recorded value for the people "
+                f"{listing(data.ids[np.unique(person[wrong])].tolist(), 3)}. "
                 "Correct the formula, or return a distribution."
             )

@@ -1,4 +1,8 @@
-"""What a mechanism may compute for itself, in place of running its Pyro function."""
+"""What a mechanism may compute for itself, in place of running its Pyro function.
+
+These are the optional halves of the `Mechanism` protocol: `Bound` for densities, abduction and
+replay, and `LogPosterior` and `EstimatingEquations` for fitting.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,9 @@ class FittedRows:
     node: str
     schema: Schema
     parents: Values
+    """The values of the parents, (row,), with labels as level numbers."""
     value: Tensor
+    """The node's own values, (row,)."""
     weights: Tensor | None
     """How much each row counts, if the data have sampling weights."""
     people: np.ndarray
@@ -94,7 +100,7 @@ class EstimatingEquations(Protocol):
 
     @property
     def prior_precision(self) -> np.ndarray:
-        """That of each entry of θ."""
+        """The prior precision of each entry of θ."""
 
     @property
     def covariance(self) -> np.ndarray:

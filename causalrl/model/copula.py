@@ -9,7 +9,7 @@ person keeps in every world, so each state keeps its quantile given the earlier 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from causalrl.model.noise.normal_scores import between, log_mass
 
 OPEN = 8.0
 """A normal score that stands for no bound."""
+_POINT = 1e-9
+"""An interval of normal scores that is narrower than this is one point."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,8 @@ class Copula:
 
     The axes of draws and of worlds have length one if it is the same in all.
     """
-    _factors: dict[tuple, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+    _factors: dict[tuple, np.ndarray] = field(default_factory=dict, init=False)
+    """The results of `roots` and `shifts`, for which a run asks at every step."""
 
     @classmethod
     def independent(cls, states: tuple[str, ...]) -> Copula:
@@ -40,12 +43,14 @@ class Copula:
 
     @property
     def differs_by_world(self) -> bool:
+        """Whether the groups have different correlations."""
         return self.correlations.shape[2] > 1
 
     def take(self, draws: np.ndarray | slice) -> Copula:
-        if len(self.correlations) == 1:
-            return self
-        return replace(self, correlations=self.correlations[draws])
+        """The copula of some of the draws."""
+        return (
+            self if len(self.correlations) == 1 else Copula(self.states, self.correlations[draws])
+        )
 
     def among(self, states: Sequence[str]) -> np.ndarray:
         """The `correlations` of these states alone, in this order."""
@@ -72,7 +77,7 @@ class Copula:
         return scores
 
     def shifts(self, step: int, states: Sequence[str], others: np.ndarray) -> np.ndarray:
-        """(L_w - L) L⁻¹, which gives z_w - z from z: (draw, other world, state, state, group).
+        """(L_w - L) L⁻¹, which gives z_w - z from z: (state, state, draw, other world, group).
 
         `others`, (other world, group), says which worlds w each group is taken to.
         """
@@ -80,7 +85,7 @@ class Copula:
         if key not in self._factors:
             roots = self.roots(step, states)
             changes = (roots[:, others] - roots[:, None]) @ np.linalg.inv(roots)[:, None]
-            self._factors[key] = np.moveaxis(changes, 2, -1)
+            self._factors[key] = changes.transpose(3, 4, 0, 1, 2)
         return self._factors[key]
 
 
@@ -93,7 +98,7 @@ def given_earlier(
     is the log ratio of that normal's mass there to the standard normal's or, where the ends meet,
     of their densities. The standard normal `fresh` places the innovation between the ends.
     """
-    point = upper - lower < 1e-9
+    point = upper - lower < _POINT
     upper = torch.where(point, lower + 1, upper)
     start = (lower - mean) / sd
     density = (lower**2 - start**2) / 2 - sd.log()

@@ -1,63 +1,77 @@
-"""One node's mechanism, ready to be evaluated for many draws, worlds and people at once."""
+"""A structural equation Y = f(parents, U), for many draws, worlds and people at once.
+
+`Equation` evaluates one. `compiled`, at the end, makes one by tracing a mechanism.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
 import torch
+import torch.distributions as td
 from torch import Tensor
 
 from causalrl.data.conditions import Condition, holds
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Bound, Values
 from causalrl.model.handlers import Parameters, seeded, unvalidated
-from causalrl.model.mechanism import Mechanism, as_written
+from causalrl.model.mechanism import Function, Mechanism
 from causalrl.model.nodes import Parent
 from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule, rule_for
-from causalrl.model.spaces import Space
+from causalrl.model.spaces import NUMBER, Space
 
-_RULED_OUT = -50.0  # A log density that is finite, so that one odd record cannot stall a sampler.
-_BLOCK = 48_000  # Rows at a time: few enough for the work to stay in the processor's cache.
+MECHANISM_BLOCK_ROWS = 48_000  #: work
+"""The rows that a Pyro mechanism gets at a time: few enough to stay in the processor's cache."""
+PRIOR_MEDIAN_DRAWS = 41  #: work
+"""The draws from which the medians of a mechanism's priors are taken, to use before any fit."""
+
+_RULED_OUT = -50.0
+"""The log density of a value that the design rules out. One odd record must not stall a sampler."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """A parameter: its shape, and the support of its prior."""
+    """A parameter: one `pyro.sample` statement in a mechanism."""
 
     shape: torch.Size
     support: Any
+    """The torch constraint within which its prior lies."""
     shared: bool
+    """Whether other mechanisms may use it too."""
 
     def checked(self, name: str, given: Any) -> Tensor:
         """A value from the user, if the site can have it. One number stands for all entries."""
         value = torch.tensor(np.asarray(given, float))
-        fits = value.shape in (self.shape, ())
-        if not fits or not self.support.check(value.expand(self.shape)).all():
-            raise ModelError(
-                f"The site {name!r} needs a value of shape {tuple(self.shape)} in {self.support}."
-            )
-        return value.expand(self.shape).clone()
+        if value.shape in (self.shape, ()):
+            value = value.expand(self.shape).clone()
+            if self.support.check(value).all():
+                return value
+        raise ModelError(
+            f"The site {name!r} needs a value of shape {tuple(self.shape)} in {self.support}."
+        )
 
 
 @dataclass(frozen=True)
 class Equation:
     """A mechanism, its parameters and its noise rule.
 
-    `abduct`, `replay` and `log_density` take parameters with draws on the first axis, and
-    values shaped (draw, ..., person) that broadcast with each other.
+    `log_density`, `probabilities`, `abduct` and `replay` take parameters with draws on the first
+    axis, and parents and values shaped (draw, ..., person) that broadcast with each other. Noise
+    has one more axis, of the rule's width. Each asks the mechanism's `Bound` first, and runs the
+    Pyro function where that has no answer.
     """
 
     node: str
     name: str
-    """The prefix of its sites."""
+    """The name of its slot, which is the prefix of its sites."""
     parents: Mapping[str, Parent]
-    """Those that the mechanism reads."""
+    """The parents that the mechanism reads, and any that are `unread`."""
     labelled: Mapping[str, int]
     """How many labels each of the labelled parents has."""
     mechanism: Mechanism
@@ -65,37 +79,38 @@ class Equation:
     """Whether the user gave the mechanism, and did not leave the choice to the package."""
     sites: Mapping[str, Site]
     rule: NoiseRule
-    space: Space = field(default_factory=Space)
+    space: Space = NUMBER
     """The values that the mechanism gives. Those of Pyro's flows have a last axis of length one."""
     walled: bool = False
     """Whether its support, or a prior's, has an end that moves with a parameter or a parent."""
     fixed: tuple[tuple[Condition, float], ...] = ()
-    """As the node's. The mechanism describes the other rows."""
+    """As `Node.fixed`. The mechanism describes the other rows."""
     unread: frozenset[str] = frozenset()
     """The parents that only those conditions read."""
 
     @property
     def example(self) -> dict[str, Tensor]:
         """Made-up parents, on which the function shows its sites and shapes."""
-        return {p: torch.full((7,), float(p not in self.labelled)).double() for p in self.parents}
+        return {p: torch.full((7,), p not in self.labelled).double() for p in self.parents}
 
     @cached_property
     def typical(self) -> dict[str, Tensor]:
         """Parameters to use before any are fitted: the priors' medians."""
         with seeded(0):
-            draws = [prior_draw([self]) for _ in range(41)]
+            draws = [prior_draw([self]) for _ in range(PRIOR_MEDIAN_DRAWS)]
         return {site: torch.stack([x[site] for x in draws]).median(0).values for site in self.sites}
 
     @property
     def form(self) -> str:
         """The mechanism in a line."""
-        written = as_written(self.mechanism)
+        mechanism = self.mechanism
+        written = mechanism.function if isinstance(mechanism, Function) else mechanism
         name = getattr(written, "__name__", type(written).__name__)
-        return self.mechanism.describe() or f"{name}({', '.join(self.parents)})"
+        return mechanism.describe() or f"{name}({', '.join(self.parents)})"
 
     def scoped(self, by_site: Mapping[str, Any]) -> dict[str, Any]:
         """What the mechanism says of its sites, under the names that they have in the model."""
-        found = {}
+        scoped = {}
         for name, value in by_site.items():
             site = f"{self.name}.{name}" if f"{self.name}.{name}" in self.sites else name
             if site not in self.sites:
@@ -103,8 +118,120 @@ class Equation:
                     f"The mechanism of {self.name!r} gives a value for {name!r}, but its sites "
                     f"are {listing(self.sites, 30)}. Use the name that it gives to pyro.sample."
                 )
-            found[site] = value
-        return found
+            scoped[site] = value
+        return scoped
+
+    # For all draws at once.
+
+    def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
+        """log p(value | parents)."""
+        density = self._bound(parameters, parents, value).log_prob(parents, value)
+        if density is None:
+            density = self._across(self.log_prob, parameters, parents, value.ndim, value)
+        for condition, amount in self.fixed:
+            density = torch.where(
+                holds(condition, parents), _RULED_OUT * (value != amount), density
+            )
+        return density
+
+    def probabilities(
+        self, parameters: Values, parents: Values, shape: tuple[int, ...], levels: int
+    ) -> Tensor:
+        """The probability of each of a labelled node's levels: (*shape, level)."""
+        zero = torch.zeros(*shape, 1).double()
+        if isinstance(self.rule, Deterministic):
+            value = self.replay(parameters, parents, zero)
+            return (value[..., None] == torch.arange(levels)).double()
+        logs = None if self.fixed else self._bound(parameters, parents).log_probabilities(parents)
+        if logs is None or logs.shape[-1] != levels:
+            each = [self.log_density(parameters, parents, zero[..., 0] + k) for k in range(levels)]
+            logs = torch.stack(each, -1)
+        return logs.exp() + zero
+
+    def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
+        """A draw of the noise given the value. The standard normal `fresh` fills what is open."""
+        noise = self._bound(parameters, parents, value, fresh).abduct(parents, value, fresh)
+        if noise is None:
+            noise = self._across(self.noise_of, parameters, parents, value.ndim, value, fresh)
+        for condition, _ in self.fixed:
+            noise = torch.where(holds(condition, parents)[..., None], fresh, noise)
+        return noise
+
+    def replay(self, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
+        """f(parents, noise)."""
+        values = self._bound(parameters, parents, noise).replay(parents, noise)
+        if values is None:
+            values = self._across(self.value_of, parameters, parents, noise.ndim - 1, noise)
+        return self.settled(parents, values)
+
+    def settled(self, parents: Values, values: Tensor) -> Tensor:
+        """The values, but for the rows in which the node is `fixed`."""
+        for condition, amount in self.fixed:
+            values = torch.where(holds(condition, parents), amount, values)
+        return values
+
+    def _bound(self, parameters: Values, parents: Values, *inputs: Tensor) -> Bound:
+        """The mechanism's own way to its numbers, unless a gradient must pass through them."""
+        draws = [parameters[site] for site in self.sites]
+        tensors = *draws, *parents.values(), *inputs
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return Bound()
+        return self._bind(*draws)
+
+    @cached_property
+    def _bind(self) -> Callable[..., Bound]:
+        """`Mechanism.bind`, which remembers its last few answers.
+
+        A run asks about the same draws at every step, and in turn about a policy's own.
+        """
+        bind = self.mechanism.bind
+        names = [name if x.shared else name[len(self.name) + 1 :] for name, x in self.sites.items()]
+        return lru_cache(6)(lambda *draws: bind(dict(zip(names, draws, strict=True))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_bind"}
+
+    def _across(
+        self,
+        compute: Callable[..., Tensor],
+        parameters: Values,
+        parents: Values,
+        axes: int,
+        *inputs: Tensor,
+    ) -> Tensor:
+        """Apply `compute(distribution, *inputs)` to flat rows, for each draw of the parameters.
+
+        The first so many `axes` of the parents and the inputs are (draw, ..., person).
+        """
+        draws = [parameters[site] for site in self.sites]
+        count = len(draws[0]) if draws else 1
+        tensors = [parents[name] for name in self.parents] + list(inputs)
+        shape = np.broadcast_shapes(*(x.shape[:axes] for x in tensors))
+
+        def one(draw: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
+            named = dict(zip(self.parents, rows, strict=False))
+            distribution, _ = self.run(dict(zip(self.sites, draw, strict=True)), named)
+            return compute(distribution, *rows[len(named) :]).double()
+
+        with unvalidated():
+            if count == 1:
+                rows = [x.expand(shape + x.shape[axes:]).flatten(0, axes - 1) for x in tensors]
+                blocks = zip(*(x.split(MECHANISM_BLOCK_ROWS) for x in rows), strict=True)
+                parts = [one([x[0] for x in draws], block) for block in blocks]
+                return (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, shape)
+            rows = [x.expand(-1, *shape[1:], *x.shape[axes:]).flatten(1, axes - 1) for x in tensors]
+            # An input that all draws share stays unbatched, so work on it is done once.
+            batched = [0 if len(x) > 1 else None for x in rows]
+            try:
+                result = torch.vmap(one, (0, batched))(draws, [x.squeeze(0) for x in rows])
+            except (ModelError, RuntimeError):  # Code that branches on a parameter needs a loop.
+                each = [
+                    one([x[k] for x in draws], [x[k % len(x)] for x in rows]) for k in range(count)
+                ]
+                result = torch.stack(each)
+            return result.unflatten(1, shape[1:])
+
+    # For one draw, and flat rows.
 
     def call(self, parents: Values) -> Distribution:
         """Run the mechanism under whichever handlers are active."""
@@ -115,7 +242,7 @@ class Equation:
         return dist.Delta(result) if isinstance(result, Tensor) else result
 
     def run(self, parameters: Values, parents: Values) -> tuple[Distribution, Parameters]:
-        """The node's distribution for one draw and flat parents, and the sites that it used."""
+        """The node's distribution, and the sites that it used. Pyro's handlers see nothing."""
         try:
             with Parameters(self.name, parameters) as handler:
                 return self.call(parents), handler
@@ -123,135 +250,36 @@ class Equation:
             cause = str(error) or type(error).__name__
             raise ModelError(f"The mechanism of {self.name!r} failed: {cause}") from error
 
+    def as_drawn(self, distribution: Distribution, value: Tensor) -> Tensor:
+        """Flat values in the type and shape in which the distribution gives them."""
+        if isinstance(distribution, td.Categorical):
+            value = value.long()
+        return value[:, None] if self.space.shape else value
+
     def log_prob(self, distribution: Distribution, value: Tensor) -> Tensor:
+        """The log density of flat values. A deterministic node adds nothing to a likelihood."""
         if isinstance(distribution, dist.Delta):
             return torch.zeros_like(value)
         return supports.log_prob(distribution, self.as_drawn(distribution, value))
 
-    def as_drawn(self, distribution: Distribution, value: Tensor) -> Tensor:
-        """Flat values in the type and shape in which the distribution gives them."""
-        if isinstance(distribution, torch.distributions.Categorical):
-            value = value.long()
-        return value[:, None] if self.space.shape else value
-
-    def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
-        density = self._bound(parameters, parents, value).log_prob(parents, value)
-        if density is None:
-            density = self._across(
-                lambda d, y: self.log_prob(d, y[:, 0]), parameters, parents, value[..., None]
-            )
-        for condition, amount in self.fixed:
-            density = torch.where(
-                holds(condition, parents), _RULED_OUT * (value != amount), density
-            )
-        return density
-
-    def settled(self, parents: Values, values: Tensor) -> Tensor:
-        """The values, but for the rows in which the node is `fixed`."""
-        for condition, amount in self.fixed:
-            values = torch.where(holds(condition, parents), amount, values)
-        return values
-
-    def probabilities(
-        self, parameters: Values, parents: Values, shape: tuple[int, ...], levels: int
-    ) -> Tensor:
-        """The probability of each of a labelled node's levels, on a new last axis."""
-        zero = torch.zeros(shape, dtype=torch.float64)
-        if isinstance(self.rule, Deterministic):
-            value = self.replay(parameters, parents, zero[..., None])
-            return (value[..., None] == torch.arange(levels)).double()
-        found = None if self.fixed else self._bound(parameters, parents).log_probabilities(parents)
-        if found is not None and found.shape[-1] == levels:
-            return found.exp() + zero[..., None]
-        logs = [self.log_density(parameters, parents, zero + level) for level in range(levels)]
-        return torch.stack(logs, -1).exp()
-
     def noise_of(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         """The rule's `abduct`, for values that have no event axis."""
         if self.space.shape:
-            return self.rule.abduct(distribution, value[..., None], fresh[..., None, :])[..., 0, :]
+            return self.rule.abduct(distribution, value[..., None], fresh.unsqueeze(-2)).squeeze(-2)
         return self.rule.abduct(distribution, value, fresh)
 
     def value_of(self, distribution: Distribution, noise: Tensor) -> Tensor:
-        """The rule's `replay`, likewise."""
+        """The rule's `replay`, for values that have no event axis."""
         if self.space.shape:
-            return self.rule.replay(distribution, noise[..., None, :])[..., 0]
+            return self.rule.replay(distribution, noise.unsqueeze(-2))[..., 0]
         return self.rule.replay(distribution, noise)
 
-    def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
-        noise = self._bound(parameters, parents, value, fresh).abduct(parents, value, fresh)
-        if noise is None:
-            noise = self._across(
-                lambda d, y, u: self.noise_of(d, y[:, 0], u),
-                parameters,
-                parents,
-                value[..., None],
-                fresh,
-            )
-        for condition, _ in self.fixed:
-            noise = torch.where(holds(condition, parents)[..., None], fresh, noise)
-        return noise
 
-    def replay(self, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
-        values = self._bound(parameters, parents, noise).replay(parents, noise)
-        if values is None:
-            values = self._across(self.value_of, parameters, parents, noise)
-        return self.settled(parents, values)
-
-    def _bound(self, parameters: Values, parents: Values, *inputs: Tensor) -> Bound:
-        """The mechanism's own way to its numbers, unless a gradient must pass through them."""
-        own = [parameters[site] for site in self.sites]
-        tensors = (*own, *parents.values(), *inputs)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return Bound()
-        return self._bind(*own)
-
-    @cached_property
-    def _bind(self) -> Callable[..., Bound]:
-        """A run asks about the same draws at every step, and in turn about a policy's own."""
-        mechanism = self.mechanism
-        names = [name if x.shared else name[len(self.name) + 1 :] for name, x in self.sites.items()]
-        return lru_cache(6)(lambda *own: mechanism.bind(dict(zip(names, own, strict=True))))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_bind"}
-
-    def _across(
-        self, compute: Callable[..., Tensor], parameters: Values, parents: Values, *extras: Tensor
-    ) -> Tensor:
-        """Apply `compute(distribution, *extras)` to flat rows, draw by draw."""
-        own = [parameters[site] for site in self.sites]
-        inputs = [parents[name][..., None] for name in self.parents] + list(extras)
-        shape = [max(sizes) for sizes in zip(*(x.shape[:-1] for x in inputs), strict=True)]
-
-        def one(own: list[Tensor], rows: list[Tensor]) -> Tensor:
-            named = {name: x[:, 0] for name, x in zip(self.parents, rows, strict=False)}
-            distribution, _ = self.run(dict(zip(self.sites, own, strict=True)), named)
-            return compute(distribution, *rows[len(named) :]).double()
-
-        with unvalidated():
-            if not own or len(own[0]) == 1:
-                rows = [x.expand(*shape, -1).reshape(-1, x.shape[-1]) for x in inputs]
-                blocks = zip(*(x.split(_BLOCK) for x in rows), strict=True)
-                parts = [one([x[0] for x in own], list(block)) for block in blocks]
-                result = parts[0] if len(parts) == 1 else torch.cat(parts)
-                return result.reshape(*shape, *result.shape[1:])
-            # An input that all draws share stays unbatched, so work on it is done once.
-            rows = [x.expand(-1, *shape[1:], -1).flatten(1, -2).squeeze(0) for x in inputs]
-            axes = [0 if x.ndim == 3 else None for x in rows]
-            try:
-                result = torch.vmap(one, (0, axes))(own, rows)
-            except (ModelError, RuntimeError):  # Code that branches on a parameter needs a loop.
-                each = [
-                    one([x[draw] for x in own], [x[draw] if x.ndim == 3 else x for x in rows])
-                    for draw in range(len(own[0]))
-                ]
-                result = torch.stack(each)
-            return result.reshape(-1, *shape[1:], *result.shape[2:])
+# Tracing a mechanism.
 
 
 def prior_draw(equations: Iterable[Equation]) -> dict[str, Tensor]:
-    """One draw of these equations' parameters, from torch's generator."""
+    """One draw of these equations' parameters from their priors, by torch's generator."""
     drawn: dict[str, Tensor] = {}
     with unvalidated():
         for equation in equations:
@@ -261,14 +289,19 @@ def prior_draw(equations: Iterable[Equation]) -> dict[str, Tensor]:
 
 
 def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
-    """Run a mechanism on example parents, to learn its sites and to refuse what cannot work."""
-    name, example = draft.name, draft.example
-    rows = max((len(values) for values in example.values()), default=1)
+    """The draft with its sites, noise rule and space. A mechanism that cannot work is refused.
+
+    The mechanism is run twice, with other parameters, parents and numbers of rows, and whatever
+    differs between the runs is taken to move.
+    """
+    name = draft.name
+    example = draft.example
+    rows = max(map(len, example.values()), default=1)
+    other = {p: x[:1] if p in draft.labelled else x[:1] / 2 for p, x in example.items()}
     with seeded(0), unvalidated():
-        distribution, used = draft.run({}, example)
-        other = {p: (x if p in draft.labelled else x / 2)[:1] for p, x in example.items()}
-        again, fewer = draft.run({}, other)
-    if not isinstance(distribution, torch.distributions.Distribution):
+        distribution, first = draft.run({}, example)
+        again, second = draft.run({}, other)
+    if not isinstance(distribution, td.Distribution):
         raise ModelError(
             f"The mechanism of {name!r} must return a distribution, or a tensor if it is "
             f"deterministic, but it returned {type(distribution).__name__}."
@@ -286,9 +319,11 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
             "cannot be recovered by any rule known here. Use a supported distribution or a "
             "one-to-one transform of one, or give a NoiseRule to `scm.register`."
         )
-    sites, walled = {}, False
-    for site, (prior, value) in used.sites.items():
-        if site not in fewer.sites or fewer.sites[site][1].shape != value.shape:
+    support = supports.fixed_support(distribution, again)
+    walled = support is None and supports.is_bounded(distribution)
+    sites = {}
+    for site, (prior, value) in first.sites.items():
+        if site not in second.sites or second.sites[site][1].shape != value.shape:
             raise ModelError(
                 f"The site {site!r} changes with the rows. A site is a parameter that everyone "
                 "shares: return per-row noise as the distribution, and declare a per-person "
@@ -296,32 +331,19 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
             )
         if prior.support.is_discrete:
             raise ModelError(f"The site {site!r} is discrete; parameters must be continuous.")
-        if str(prior.support) != str(fewer.sites[site][0].support):
+        later = second.sites[site][0]
+        if str(prior.support) != str(later.support):
             raise ModelError(
                 f"The bounds of the site {site!r} depend on another parameter. Sample it on a "
                 "fixed interval, and rescale it."
             )
         # Ends that move with another parameter are left to the density, which is zero beyond them.
-        narrow = supports.support_of(prior)
-        fixed = str(narrow) == str(supports.support_of(fewer.sites[site][0]))
-        sites[site] = Site(value.shape, narrow if fixed else prior.support, site in used.shared)
-        walled |= not fixed
-    support = _fixed_support(distribution, again)
-    levels = 2 if isinstance(distribution, torch.distributions.Bernoulli) else 0
-    if isinstance(distribution, torch.distributions.Categorical):
+        moves = not supports.agree(prior, later)
+        walled |= moves
+        bounds = prior.support if moves else supports.support_of(prior)
+        sites[site] = Site(value.shape, bounds, site in first.shared)
+    levels = 2 if isinstance(distribution, td.Bernoulli) else 0
+    if isinstance(distribution, td.Categorical):
         levels = distribution.param_shape[-1]
-    walled |= support is None and supports.is_bounded(distribution)
-    space = Space(tuple(range(levels)), shape=tuple(distribution.event_shape), support=support)
+    space = Space(tuple(range(levels)), shape=distribution.event_shape, support=support)
     return replace(draft, sites=sites, rule=rule, space=space, walled=walled)
-
-
-def _fixed_support(one: Distribution, other: Distribution) -> Any:
-    """The support that two runs share. A bound held in a tensor may vary, so it is not kept."""
-    support = supports.support_of(one)
-    if supports.stated(one) is not None and str(support) == str(supports.support_of(other)):
-        support = getattr(support, "base_constraint", support)
-        ends = [getattr(support, end, 0) for end in ("lower_bound", "upper_bound")]
-        if all(not isinstance(end, Tensor) or not end.ndim for end in ends):
-            return support
-    discrete = isinstance(one, torch.distributions.Binomial)
-    return torch.distributions.constraints.nonnegative_integer if discrete else None

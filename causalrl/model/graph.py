@@ -10,11 +10,15 @@ import networkx as nx
 import numpy as np
 
 from causalrl.data import Schema, Trajectories
-from causalrl.data.schema import ELAPSED, PREVIOUS, STAGE, TIME
+from causalrl.data.schema import PREVIOUS, STAGE, TIME
 from causalrl.errors import ModelError, listing
 
-WHOLE_HISTORY = 3  # With at most so many stages, each reads all the earlier ones.
-_MOST_ENDINGS = 4  # A reward with more values than this at the endings is an amount, not a label.
+WHOLE_HISTORY = 3
+"""In a trial with at most so many stages, the default graph lets each read all the earlier ones."""
+MAX_ENDING_REWARDS = 4  #: check
+"""A reward with more values than this at the endings is an amount, and not the kind of ending."""
+MIN_ROWS_FOR_ENDING_EDGE = 6  #: check
+"""The rewards needed, with an ending and without, to see whether an ending moves the reward."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Graph:
     terminal: str | None = None
     latent: tuple[str, ...] = ()
     permitted: tuple[tuple[str, str], ...] = ()
+    """The edges along which every world passes on the factual value: a path-specific effect."""
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The only steps at which these nodes exist."""
 
@@ -36,7 +41,8 @@ class Graph:
             raise ModelError(
                 "The graph must be a networkx.DiGraph, with edges from cause to effect."
             )
-        if odd := [node for node in self.dag if not isinstance(node, str)]:
+        odd = [node for node in self.dag if not isinstance(node, str)]
+        if odd:
             raise ModelError(f"Nodes are named by text, as columns are; {listing(odd)} is not.")
         if not nx.is_directed_acyclic_graph(self.dag):
             cycle = [cause for cause, _ in nx.find_cycle(self.dag)]
@@ -60,9 +66,11 @@ class Graph:
         for name in self.latent:
             if name.endswith(PREVIOUS):
                 raise drifting(name.removesuffix(PREVIOUS))
-        if taken := [name for name in self.latent if name in self.sensitive]:
+        taken = [name for name in self.latent if name in self.sensitive]
+        if taken:
             raise ModelError(f"{listing(taken)} is given, so it cannot be declared latent.")
-        if hidden := [node for node in self.parents(self.action) if node in self.latent]:
+        hidden = [node for node in self.parents(self.action) if node in self.latent]
+        if hidden:
             raise ModelError(
                 f"The latent trait {listing(hidden)} cannot cause the action {self.action!r}: "
                 "actions are taken to depend only on what was recorded. To see what a hidden cause "
@@ -73,6 +81,7 @@ class Graph:
                 raise ModelError(f"The permitted edge {edge!r} is not an edge of the graph.")
 
     def parents(self, node: str | None) -> tuple[str, ...]:
+        """A node's direct causes, in sorted order. One that is not in the graph has none."""
         return tuple(sorted(self.dag.predecessors(node))) if node in self.dag else ()
 
     @property
@@ -82,9 +91,11 @@ class Graph:
 
     @property
     def reward_causes_ending(self) -> bool:
+        """Whether an edge leads from the reward to the terminal node."""
         return self.reward in self.parents(self.terminal)
 
     def refuse_parents(self, node: str) -> None:
+        """Refuse any edge into the clock or into an earlier value."""
         if self.parents(node):
             raise ModelError(
                 f"{node!r} cannot have a parent, but {listing(self.parents(node))} points to "
@@ -104,20 +115,23 @@ class Graph:
                 f"are {listing(schema.sensitive)}. Name the same in both."
             )
         for role in ("action", "reward", "terminal"):
-            ours, theirs = getattr(self, role), getattr(schema, role)
-            if ours != theirs and (
-                ours is not None or (role == "terminal" and theirs not in schema.made)
-            ):
+            ours = getattr(self, role)
+            theirs = getattr(schema, role)
+            # A graph may leave out the action, the reward, or a terminal flag that reading made.
+            optional = role != "terminal" or theirs in schema.made
+            if ours != theirs and (ours or not optional):
                 raise ModelError(
                     f"The model has {role}={ours!r} but the data have {role}={theirs!r}. "
                     "Name the same in both."
                 )
-        if absent := [state for state in schema.states if state not in self.dag]:
+        absent = [state for state in schema.states if state not in self.dag]
+        if absent:
             raise ModelError(
                 f"The state {listing(absent)} is not in the graph, so it has no counterfactual. "
                 "Add it to the graph, or leave it out of `states`."
             )
-        if seen := [node for node in self.latent if node in schema.columns]:
+        seen = [node for node in self.latent if node in schema.columns]
+        if seen:
             raise ModelError(f"{listing(seen)} is declared latent but has a column.")
         for node in set(self.confounders) - set(schema.baseline):
             raise _no_confounder(node)
@@ -125,6 +139,7 @@ class Graph:
 
 
 def _no_confounder(name: str) -> ModelError:
+    """The error for a cause of an attribute that cannot be a confounder."""
     return ModelError(
         f"{name!r} points to a sensitive attribute, and only a confounder may: a recorded "
         "covariate, or the site, with no causes of its own. Remove that edge, or those into it."
@@ -132,6 +147,7 @@ def _no_confounder(name: str) -> ModelError:
 
 
 def drifting(name: str) -> ModelError:
+    """The error for an unmeasured node that has earlier values."""
     return ModelError(
         f"{name!r} has no column and yet has earlier values, but something that nobody measured "
         "cannot change over time here. For noise that is correlated over time, remove it and its "
@@ -143,9 +159,9 @@ def drifting(name: str) -> ModelError:
 
 
 def _check_names(schema: Schema) -> None:
-    if taken := [
-        name for name in schema.columns if name in (TIME, STAGE) or name.endswith(PREVIOUS)
-    ]:
+    """Refuse a column whose name means something else in a graph."""
+    taken = [name for name in schema.columns if name in (TIME, STAGE) or name.endswith(PREVIOUS)]
+    if taken:
         raise ModelError(
             f"Rename the column {listing(taken)}: in a graph, 'time' is the clock and a name "
             "that ends in '_prev' is an earlier value."
@@ -153,7 +169,18 @@ def _check_names(schema: Schema) -> None:
 
 
 def lagged(name: str, lag: int) -> str:
-    return name + PREVIOUS * (lag > 0) + str(lag) * (lag > 1)
+    """What a graph calls a node's value so many steps earlier: `x`, `x_prev`, `x_prev2`."""
+    return f"{name}{PREVIOUS}{lag if lag > 1 else ''}" if lag else name
+
+
+# The default graph.
+
+
+def _rewards_by_ending(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
+    """The known rewards of the steps that ended the process, and of those that did not."""
+    rewards = data.known[str(data.schema.reward)]
+    known = data.decisions & ~np.isnan(rewards)
+    return rewards[known & data.ends], rewards[known & ~data.ends]
 
 
 def reward_tells_ending(data: Trajectories) -> bool:
@@ -161,12 +188,9 @@ def reward_tells_ending(data: Trajectories) -> bool:
     schema = data.schema
     if not schema.terminal or schema.reward not in schema.events or schema.endings or schema.final:
         return False
-    rewards = data.known[str(schema.reward)]
-    known = data.decisions & ~np.isnan(rewards)
-    ended = np.unique(rewards[known & data.ends])
-    going_on = np.unique(rewards[known & ~data.ends])
+    ended, going_on = map(np.unique, _rewards_by_ending(data))
     distinct = len(going_on) == 1 and going_on[0] not in ended
-    return distinct and 2 <= len(ended) <= _MOST_ENDINGS and data.horizon > 1
+    return distinct and 2 <= len(ended) <= MAX_ENDING_REWARDS and data.horizon > 1
 
 
 def default_dag(data: Trajectories) -> nx.DiGraph:
@@ -182,11 +206,9 @@ def default_dag(data: Trajectories) -> nx.DiGraph:
         dag.remove_node(schema.terminal)
         dag.add_edge(schema.reward, schema.terminal)
     elif schema.terminal and schema.reward in schema.events and not schema.payoffs:
-        rewards = data.values[str(schema.reward)]
-        known = data.decisions & ~np.isnan(rewards)
-        ended = rewards[known & data.ends]
-        rest = rewards[known & ~data.ends]
-        if min(len(ended), len(rest)) > 5 and abs(ended.mean() - rest.mean()) > rest.std():
+        ended, going_on = _rewards_by_ending(data)
+        enough = min(len(ended), len(going_on)) >= MIN_ROWS_FOR_ENDING_EDGE
+        if enough and abs(ended.mean() - going_on.mean()) > going_on.std():
             dag.add_edge(schema.terminal, schema.reward)
     return dag
 
@@ -200,12 +222,14 @@ def with_covariates(
         ("confounders", confounders, held),
         ("affected", affected, schema.covariates),
     ):
-        if odd := [name for name in names if name not in known]:
+        odd = [name for name in names if name not in known]
+        if odd:
             raise ModelError(
                 f"{keyword} names {listing(odd)}, which is not a covariate. The data have "
                 f"{listing(known, 30) or 'none'}; name others with covariates= when reading."
             )
-    if both := [name for name in confounders if name in affected]:
+    both = [name for name in confounders if name in affected]
+    if both:
         raise ModelError(f"{listing(both)} is either a confounder or affected. Name it once.")
     dag.add_edges_from(product(confounders, schema.sensitive))
     dag.add_edges_from(product((*schema.sensitive, *confounders), affected))
@@ -213,25 +237,26 @@ def with_covariates(
 
 
 def standard_dag(data: Trajectories) -> nx.DiGraph:
-    """Every state depends on the whole step before, and every outcome on the whole step. In a
-    trial of two or three stages, they depend on all the steps before."""
-    schema, steps = data.schema, int(data.lengths.max())
+    """The graph of a Markov decision process, with the baseline and the clock as further causes.
+
+    Every state depends on the whole step before, and every outcome on the whole step. In a trial
+    of two or three stages, they depend on all the steps before.
+    """
+    schema = data.schema
     _check_names(schema)
-    baseline = [*schema.baseline]
-    now = [name for name in (*schema.states, schema.action) if name]
+    steps = data.lengths.max()
     # Two steps have an equation each, so only a calendar says more than the step does.
-    clock = [TIME] if steps > 2 or data.start.min() < data.start.max() else []
-    short = (schema.finite or schema.stages) and (schema.horizon or steps) <= WHOLE_HISTORY
-    changing = [name for name in now if name not in schema.constants]
-    lags = range(1, (schema.horizon or 0) * bool(short))
-    past = [lagged(name, lag) for lag in lags for name in changing]
-    last = [lagged(name, 1) for name in now] * (steps > 1)
-    before = list(dict.fromkeys([*past, *last]))
-    outcomes = [n for n in (schema.reward, schema.terminal) if n and n not in schema.states]
-    causes = [*baseline, *before, *clock, *schema.timing]
-    dag = nx.DiGraph([(cause, state) for state in schema.states for cause in causes])
-    causes = [*baseline, *now, *past, *clock]
-    dag.add_edges_from((cause, outcome) for outcome in outcomes for cause in causes)
-    if schema.clock.irregular:
-        dag.add_edges_from((cause, ELAPSED) for cause in (*baseline, *before))
-    return dag
+    clock = [TIME] if steps > 2 or np.ptp(data.start) else []
+    horizon = schema.horizon or 0
+    whole_history = (schema.finite or schema.stages) and horizon <= WHOLE_HISTORY
+    lags = range(1, horizon) if whole_history else ()
+    now = [*filter(None, (*schema.states, schema.action))]
+    past = [lagged(name, lag) for lag, name in product(lags, now) if name not in schema.constants]
+    last = [lagged(name, 1) for name in now if steps > 1]
+    before = *schema.baseline, *past, *last
+
+    causes = dict.fromkeys(schema.states, (*before, *clock, *schema.timing))
+    outcomes = (name for name in schema.events if name != schema.action)
+    causes |= dict.fromkeys(outcomes, (*schema.baseline, *now, *past, *clock))
+    causes |= dict.fromkeys(schema.timing, before)
+    return nx.DiGraph((cause, node) for node in causes for cause in causes[node])

@@ -13,6 +13,8 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Distribution
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from causalrl.errors import ModelError
@@ -25,12 +27,12 @@ _TURN = threading.RLock()
 def unvalidated() -> Iterator[None]:
     """Suspend torch's argument checks, which cannot run under `vmap`; results are checked."""
     with _TURN:
-        before = torch.distributions.Distribution._validate_args
-        torch.distributions.Distribution.set_default_validate_args(False)
+        before = Distribution._validate_args
+        Distribution.set_default_validate_args(False)
         try:
             yield
         finally:
-            torch.distributions.Distribution.set_default_validate_args(before)
+            Distribution.set_default_validate_args(before)
 
 
 @contextmanager
@@ -42,18 +44,22 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class _Thawing(TorchFunctionMode):
+    """Gives every torch function ordinary copies of the inference tensors among its arguments."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def thawed(x: Any) -> Any:
-            if type(x) in (list, tuple):
-                return type(x)(map(thawed, x))
             return x.clone() if isinstance(x, Tensor) and x.is_inference() else x
 
-        return func(*thawed(args), **{name: thawed(x) for name, x in (kwargs or {}).items()})
+        args, kwargs = map_aggregate((args, kwargs or {}), thawed)
+        return func(*args, **kwargs)
 
 
 def thawing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let gradients pass by tensors that were made under `torch.inference_mode`, such as constants
-    in a user's mechanism. Copying them slows every operation, so it waits until torch objects."""
+    """Let a function's gradients pass by tensors that were made under `torch.inference_mode`.
+
+    A user's mechanism may hold such constants. Copying them slows every operation, so the function
+    is first tried without.
+    """
 
     @wraps(function)
     def tried(*args: Any, **kwargs: Any) -> Any:
@@ -68,17 +74,6 @@ def thawing(function: Callable[..., Any]) -> Callable[..., Any]:
     return tried
 
 
-def _is_parameter(message: Any) -> bool:
-    if site_is_subsample(message) or message["infer"].get("_deterministic"):
-        return False
-    if message["is_observed"]:
-        raise ModelError(
-            f"the site {message['name']!r} is observed. Return the node's distribution, and use "
-            "pyro.sample for parameters only."
-        )
-    return True
-
-
 def shared(name: str, prior: Any) -> Tensor:
     """In place of `pyro.sample` in a mechanism, draw a parameter that other mechanisms use too.
 
@@ -89,31 +84,42 @@ def shared(name: str, prior: Any) -> Tensor:
 
 
 def _site(scope: str, message: Any) -> str:
+    """A site's name in the model: its equation's name and then its own, unless it is shared."""
     return message["name"] if message["infer"].get("shared") else f"{scope}.{message['name']}"
 
 
 class Parameters(Messenger):
-    """Answer each `pyro.sample` from `values`, or else from its prior, and keep it from Pyro."""
+    """Answer each `pyro.sample` from `values`, or else from its prior, and keep it from Pyro.
+
+    `scope` is the equation's name. Afterwards `sites` holds the prior and the value of each site
+    that the mechanism drew, and `shared` names those that it drew with `shared`.
+    """
 
     def __init__(self, scope: str, values: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.scope, self.values = scope, values
+        self.scope = scope
+        self.values = values
         self.sites: dict[str, tuple[Any, Tensor]] = {}
         self.shared: set[str] = set()
 
     def _pyro_sample(self, message: Any) -> None:
         message["stop"] = True
-        if not _is_parameter(message):
+        if site_is_subsample(message) or message["infer"].get("_deterministic"):
             return
+        if message["is_observed"]:
+            raise ModelError(
+                f"the site {message['name']!r} is observed. Return the node's distribution, and "
+                "use pyro.sample for parameters only."
+            )
         name = _site(self.scope, message)
-        if name in self.sites and name not in self.shared:
-            raise ModelError(f"two sites are named {message['name']!r}. Rename one.")
         if name not in self.sites:
             value = self.values[name] if name in self.values else message["fn"].sample().double()
             self.sites[name] = message["fn"], value
+        elif name not in self.shared:
+            raise ModelError(f"two sites are named {message['name']!r}. Rename one.")
         if message["infer"].get("shared"):
             self.shared.add(name)
-        message["value"], message["done"] = self.sites[name][1], True
+        message.update(value=self.sites[name][1], done=True)
 
     def _pyro_param(self, message: Any) -> None:
         raise ModelError(
@@ -129,7 +135,8 @@ class Scope(Messenger):
 
     def __init__(self, scope: str, drawn: dict[str, Tensor]) -> None:
         super().__init__()
-        self.scope, self.drawn = scope, drawn
+        self.scope = scope
+        self.drawn = drawn
 
     def _pyro_sample(self, message: Any) -> None:
         if "_site" in message:  # `poutine.do` sends a copy of the message through again.
@@ -152,4 +159,5 @@ class Scope(Messenger):
 def set_by(*kinds: type) -> set[str]:
     """The sites that the active handlers of these kinds, `do` or `condition`, give values to."""
     handlers: list[Any] = [x for x in pyro.poutine.runtime._PYRO_STACK if isinstance(x, kinds)]
-    return {name for handler in handlers for name in getattr(handler.data, "nodes", handler.data)}
+    # `condition` also takes a trace, whose sites are its nodes.
+    return {name for x in handlers for name in getattr(x.data, "nodes", x.data)}

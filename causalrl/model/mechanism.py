@@ -122,7 +122,7 @@ class Mechanism:
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
         """Those of the parents that it uses. By default, the arguments of `__call__`."""
-        return _arguments(self.__call__, parents)[0]
+        return _asked_for(self.__call__, parents)
 
     def start(self) -> Mapping[str, Any]:
         """Values of its sites near the posterior mode, for the fit to start from."""
@@ -167,7 +167,7 @@ class Mechanism:
 
 @dataclass(frozen=True)
 class Function(Mechanism):
-    """A plain Pyro function."""
+    """The mechanism of a plain Pyro function."""
 
     function: Callable[..., Any]
 
@@ -175,11 +175,11 @@ class Function(Mechanism):
         return self.function(**parents)
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
-        return _arguments(self.function, parents)[0]
+        return _asked_for(self.function, parents)
 
 
 class Idle(Mechanism):
-    """That of a node whose every value the design fixes."""
+    """The mechanism of a node whose every value the design fixes."""
 
     family = "fixed"
 
@@ -198,27 +198,27 @@ class Idle(Mechanism):
 
 
 def as_mechanism(given: Callable[..., Any]) -> Mechanism:
+    """What the user gave, a function or a `Mechanism`, as a `Mechanism`."""
     return given if isinstance(given, Mechanism) else Function(given)
 
 
-def as_written(mechanism: Mechanism) -> Callable[..., Any]:
-    """The function or the object that the user gave."""
-    return mechanism.function if isinstance(mechanism, Function) else mechanism
-
-
-def _arguments(
-    function: Callable[..., Any], parents: Sequence[str]
-) -> tuple[tuple[str, ...], list[str]]:
-    """The parents that a function asks for, all if it takes `**parents`, and what else it needs."""
-    signature = inspect.signature(function).parameters.values()
-    named = {p.name: p for p in signature if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    everything = any(p.kind is p.VAR_KEYWORD for p in signature)
-    strangers = [name for name, p in named.items() if name not in parents and p.default is p.empty]
-    return tuple(parent for parent in parents if everything or parent in named), strangers
+def _asked_for(function: Callable[..., Any], parents: Sequence[str]) -> tuple[str, ...]:
+    """The parents that a function names as its arguments, or all if it takes `**parents`."""
+    arguments = inspect.signature(function).parameters
+    everything = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    return tuple(parent for parent in parents if everything or parent in arguments)
 
 
 def check_arguments(function: Callable[..., Any], name: str, parents: Sequence[str]) -> None:
-    if strangers := _arguments(function, parents)[1]:
+    """Refuse a mechanism that needs an argument which is not one of these parents."""
+    strangers = [
+        x.name
+        for x in inspect.signature(function).parameters.values()
+        if x.name not in parents
+        and x.default is x.empty
+        and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
+    ]
+    if strangers:
         raise ModelError(
             f"The mechanism of {name!r} takes {listing(strangers)}, which is not among its "
             f"parents ({listing(parents, 30) or 'it has none'}). Add the edge to the graph, or "

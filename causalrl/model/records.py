@@ -1,9 +1,14 @@
-"""A cohort's values as tensors, from which an equation's rows are picked: the flat view."""
+"""A cohort's values as tensors, from which all the rows of an equation are picked at once.
+
+This flat view serves fitting and imputation, where every row reads its recorded parents. A cell is
+a person at a step, and the cells at which an equation applies are its rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,8 +16,8 @@ import torch
 from torch import Tensor
 
 from causalrl.data import Trajectories
-from causalrl.data.conditions import holds, variables_of
-from causalrl.data.schema import STAGE, TIME, latest
+from causalrl.data.conditions import holds
+from causalrl.data.schema import STAGE, TIME, existence, latest
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import FittedRows, Values
 from causalrl.model.equation import Equation
@@ -24,40 +29,48 @@ Cells = tuple[np.ndarray, np.ndarray]
 
 
 def cells_of(mask: np.ndarray) -> Cells:
+    """The cells at which a mask, (person, step), is true."""
     person, step = np.nonzero(mask)
     return person, step
 
 
 class View:
-    """The values at some cells, each picked once, until it is forgotten."""
+    """The values at some cells, (draw, row). Each is picked once, until it is forgotten."""
 
     def __init__(self, cells: Cells) -> None:
-        self.cells, self._places = cells, dict[Parent | int, np.ndarray]()
-        self._picked = dict[Parent, Tensor]()
+        self.cells = cells
+        self._picked: dict[Parent, Tensor] = {}
+        self._places: dict[Parent | int, np.ndarray] = {}
 
     def forget(self, nodes: Collection[str]) -> None:
+        """Drop what was picked of these nodes, because their values have changed."""
         self._picked = {key: x for key, x in self._picked.items() if key.node not in nodes}
 
     def pick(self, records: Records, key: Parent) -> Tensor:
-        if (found := self._picked.get(key)) is None:
-            found = self._picked[key] = self._gathered(records, key)
-        return found
-
-    def _gathered(self, records: Records, key: Parent) -> Tensor:
+        """A node's values so many steps before the cells."""
+        if key in self._picked:
+            return self._picked[key]
         values = records.values[key.node]
-        (places, step), shape = self.cells, values.shape
-        if key.node == STAGE:
-            return torch.from_numpy(step).double()[None]
-        if len(shape) == 3:
-            kind = key if key.node in records.model.schema.standing else key.lag
-            if kind not in self._places:
-                self._places[kind] = places * shape[2] + records.source(key.node, step - key.lag)
-            places = self._places[kind]
-        if values.requires_grad:
-            return values.flatten(1)[:, places]
-        return torch.from_numpy(values.numpy().reshape(shape[0], -1).take(places, 1))
+        places, step = self.cells
+        if values.ndim == 3:
+            # Nodes with one lag share their places in the flattened array, unless they stand.
+            layout = key if records.model.nodes[key.node].stands else key.lag
+            if layout not in self._places:
+                source = records.source(key.node, step - key.lag)
+                self._places[layout] = places * records.data.steps + source
+            places = self._places[layout]
+        flat = values.flatten(1)
+        # NumPy's gather is the quicker, but passes no gradient.
+        picked = (
+            flat[:, places]
+            if flat.requires_grad
+            else torch.from_numpy(flat.numpy().take(places, 1))
+        )
+        self._picked[key] = picked
+        return picked
 
     def rows(self, records: Records, parents: Mapping[str, Parent]) -> dict[str, Tensor]:
+        """The values of these parents, by their names."""
         return {name: self.pick(records, key) for name, key in parents.items()}
 
     def inputs(self, records: Records, equation: Equation) -> tuple[dict[str, Tensor], Tensor]:
@@ -67,9 +80,10 @@ class View:
 
 @dataclass(frozen=True)
 class Records:
-    """Values shaped (draw, person) or (draw, person, step). Unknown and absent ones are NaN.
+    """Every node's values, (draw, person) or (draw, person, step). Unknown and absent ones are NaN.
 
-    The first axis has length one until missing cells or latent traits are filled in.
+    The first axis has length one until missing cells or latent traits are filled in. All masks are
+    (person, step), and a node at baseline counts as being at step 0.
     """
 
     model: Model
@@ -82,136 +96,111 @@ class Records:
 
         A derived node with parameters is provisional until `derive` is given them.
         """
-        arrays = {**data.known, TIME: data.times}
-        if len(data.schema.actions) == 1:  # An unrecorded action can only have been that one.
-            arrays[str(data.schema.action)] = np.where(data.decisions, 0.0, np.nan)
-        arrays |= {trait: np.full(len(data), np.nan) for trait in model.traits}
+        arrays = {**data.known, TIME: data.times, STAGE: np.indices(data.present.shape)[1]}
+        if model.action and model.action.space.levels == 1:  # A blank can only have been that one.
+            arrays[model.action.name] = np.where(data.decisions, 0.0, np.nan)
+        arrays |= dict.fromkeys(model.traits, np.full(len(data), np.nan))
         values = {name: torch.tensor(x).double().contiguous()[None] for name, x in arrays.items()}
-        values[STAGE] = torch.arange(data.steps).double().expand(1, len(data), -1)
         values |= filled or {}
-        equations = [e for node in model.derived for e in model.equations_of(node)]
+        equations = [e for e in model.stated if e.node in model.derived]
         typical = {site: x[None] for e in equations for site, x in e.typical.items()}
         return cls(model, data, values).derive(typical, check=True)
+
+    def draw(self, position: int) -> Records:
+        """A copy of one filling of the records."""
+        values = {name: x[[min(position, len(x) - 1)]] for name, x in self.values.items()}
+        return replace(self, values=values)
+
+    def take(self, people: np.ndarray) -> Records:
+        """The records of the people at these positions."""
+        values = {name: x[:, people] for name, x in self.values.items()}
+        return Records(self.model, self.data.take(people), values)
+
+    # Derived nodes.
 
     def derive(
         self, parameters: Values, *, only: Collection[str] | None = None, check: bool = False
     ) -> Records:
-        """With the derived nodes worked out. They are blank wherever a parent is."""
+        """The records with the derived nodes worked out, or `only` those that are named.
+
+        A derived value is blank wherever a parent is. With `check`, any other that is not finite
+        is an error.
+        """
         model = self.model
-        nodes = [model.nodes[name] for name in model.derived if only is None or name in only]
-        # A list of steps, since gradients cannot pass through a tensor that is written in place.
-        made: dict[str, list[Tensor]] = {node.name: [] for node in nodes}
-        blank = torch.full((1, len(self.data)), torch.nan, dtype=torch.float64)
+        wanted = model.nodes if only is None else only
+        records = replace(self, values=dict(self.values))
+        zero = torch.zeros(1, len(self.data)).double()
+        # Lists of steps, since gradients cannot pass through a tensor that is written in place.
+        series: dict[str, list[Tensor]] = {}
 
-        def at(parent: Parent, step: int) -> Tensor:
-            once = model.nodes[parent.node].phase == Phase.BASELINE
-            if parent.node in made:
-                return made[parent.node][0 if once else step - parent.lag]
-            values = self.values[parent.node]
-            return values if once else values[..., self.source(parent.node, step - parent.lag)]
+        def computed(node: str, step: int) -> Tensor:
+            equation = model.equation(node, step)
+            if not equation:
+                return zero + torch.nan
+            parents = {
+                name: series[source][step - lag]
+                if source in series
+                else records.at(source, step - lag)
+                for name, (source, lag) in equation.parents.items()
+            }
+            unknown = sum(map(torch.isnan, parents.values()), zero) > 0
+            blank = unknown.any(0)
+            if blank.all():
+                return zero + torch.nan
+            # A mask would not stop a NaN from reaching a gradient, so blanks copy a known person.
+            donor = (~blank).nonzero()[0]
+            safe = {name: torch.where(blank, x[:, donor], x) for name, x in parents.items()}
+            value = equation.replay(parameters, safe, zero[..., None])
+            if check and not (fine := (value.isfinite() | unknown).all(0).numpy()).all():
+                raise ModelError(
+                    f"The derived node {equation.name!r} is not finite for the people "
+                    f"{listing(self.data.ids[~fine].tolist(), 3)}. Look for the log of a zero, a "
+                    "division by zero, or an exp that overflows."
+                )
+            return torch.where(unknown, torch.nan, value)
 
-        for step in range(self.data.steps if nodes else 0):
-            for node in (x for x in nodes if x.phase != Phase.BASELINE or not step):
-                value, equation = blank, model.equation(node.name, step)
-                if equation:
-                    parents = {name: at(x, step) for name, x in equation.parents.items()}
-                    value = self._computed(equation, parameters, parents, check)
-                made[node.name].append(value)
-        values = {
-            node.name: made[node.name][0]
-            if node.phase == Phase.BASELINE
-            else torch.stack(torch.broadcast_tensors(*made[node.name]), -1)
-            for node in nodes
-        }
+        for step, name in product(
+            range(self.data.steps), [x for x in model.derived if x in wanted]
+        ):
+            if model.nodes[name].has_past:
+                series.setdefault(name, []).append(computed(name, step))
+            elif not step:
+                records.values[name] = computed(name, step)
+        for name, steps in series.items():
+            records.values[name] = torch.stack(torch.broadcast_tensors(*steps), -1)
         for name, summary in model.summaries.items():
-            if only is None or name in only:
-                values[name] = summary.along(self.values[summary.source or TIME])
-        return replace(self, values=self.values | values)
+            if name in wanted:
+                records.values[name] = summary.along(self.values[summary.source or TIME])
+        return records
 
-    def _computed(
-        self, equation: Equation, parameters: Values, parents: Values, check: bool
-    ) -> Tensor:
-        unknown = torch.zeros(1, len(self.data), dtype=torch.bool)
-        for values in parents.values():
-            unknown = unknown | values.isnan()
-        if not len(known := (~unknown.any(0)).nonzero()):
-            return torch.full((1, len(self.data)), torch.nan, dtype=torch.float64)
-        # A mask would not stop a NaN from reaching a gradient, so blanks copy a known row first.
-        safe = {p: torch.where(unknown.any(0), x[:, known[0]], x) for p, x in parents.items()}
-        value = equation.replay(parameters, safe, torch.zeros(1, len(self.data), 1).double())
-        if check and (broken := (~value.isfinite() & ~unknown).any(0).numpy()).any():
-            raise ModelError(
-                f"The derived node {equation.name!r} is not finite for the people "
-                f"{listing(self.data.ids[broken].tolist(), 3)}. Look for the log of a zero, a "
-                "division by zero, or an exp that overflows."
-            )
-        return torch.where(unknown, torch.nan, value)
+    # Values.
 
     def source(self, node: str, step: Any) -> Any:
         """The step that holds a node's value at this one: an earlier one, if its value stands."""
-        if node not in self.model.schema.standing:
-            return step
-        return latest(self.model.nodes[node].presence, self.data.steps)[step]
+        row = self.model.nodes[node]
+        return latest(row.presence, self.data.steps)[step] if row.stands else step
+
+    def at(self, node: str, step: int) -> Tensor:
+        """A node's values at one step: (draw, person)."""
+        values = self.values[node]
+        return values if values.ndim == 2 else values[..., self.source(node, step)]
 
     def pick(self, node: str, cells: Cells, lag: int = 0) -> Tensor:
         """A node's values at these cells, or so many steps before them: (draw, row)."""
-        return self.rows({node: Parent(node, lag)}, cells)[node]
+        return View(cells).pick(self, Parent(node, lag))
 
     def rows(self, parents: Mapping[str, Parent], cells: Cells) -> dict[str, Tensor]:
+        """The values of these parents at these cells, by their names: (draw, row)."""
         return View(cells).rows(self, parents)
 
     def inputs(self, equation: Equation, cells: Cells) -> tuple[dict[str, Tensor], Tensor]:
+        """An equation's parents and its node's own value at these cells: (draw, row)."""
         return View(cells).inputs(self, equation)
-
-    def exists(self, name: str) -> np.ndarray:
-        """Where a node has a value, recorded or not: (person, step)."""
-        node, steps = self.model.nodes[name], np.arange(self.data.steps)
-        if node.phase == Phase.BASELINE:
-            return np.broadcast_to(steps == 0, self.data.followed.shape)
-        rows = self.data.followed if node.phase <= Phase.STATE else self.data.decisions
-        return rows if node.always else rows & node.existence(len(steps))
-
-    def governed(self, node: str, name: str) -> np.ndarray:
-        """Where the node's equation of this name applies: (person, step)."""
-        own = [slot is not None and slot.name == name for slot in self.model.nodes[node].schedule]
-        return self.exists(node) & np.take(own, np.arange(self.data.steps), mode="clip")
-
-    def free(self, node: str) -> np.ndarray:
-        """Where the design does not fix the node's value: (person, step)."""
-        free = np.ones(self.data.present.shape, bool)
-        for condition, _ in self.model.nodes[node].fixed:
-            values = {name: self.values[name][0].numpy() for name in variables_of(condition)}
-            free &= ~holds(condition, values, unknown=True)
-        return free
-
-    def cells(self, equation: Equation) -> Cells:
-        return cells_of(self.governed(equation.node, equation.name))
-
-    def complete(self, nodes: Iterable[Parent]) -> np.ndarray:
-        """Where all of these have a value: (person, step). Latent traits do not count."""
-        shape, by_lag = self.data.present.shape, dict[int, np.ndarray]()
-        for node, lag in (x for x in nodes if x.node not in self.model.traits):
-            own = np.isnan(self.values[node].numpy(force=True)[0]).reshape(shape[0], -1)
-            own = own[:, self.source(node, np.arange(own.shape[1]))]
-            by_lag[lag] = by_lag.get(lag, False) | own
-        blank = np.zeros(shape, bool)
-        for lag, own in by_lag.items():
-            blank[:, lag:] |= own[:, : max(shape[1] - lag, 0)]
-        return ~blank
-
-    def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
-        """Those of the cells that are `complete`."""
-        keep = self.complete(nodes)[cells]
-        return cells[0][keep], cells[1][keep]
-
-    def whole(self, equation: Equation) -> Cells:
-        """The rows that its mechanism describes, and that have a value and all of its parents."""
-        rows = self.governed(equation.node, equation.name) & self.free(equation.node)
-        return cells_of(rows & self.complete([Parent(equation.node), *equation.parents.values()]))
 
     def fitted_rows(self, equation: Equation, cells: Cells) -> FittedRows:
         """An equation's rows at these cells, in the first filling of the records."""
-        data, person = self.data, cells[0]
+        data = self.data
+        person = cells[0]
         parents, value = self.inputs(equation, cells)
         weights = data.evidence(equation.parents)[person]
         staggered = np.ptp(data.start) and not data.schema.clock.irregular
@@ -226,32 +215,71 @@ class Records:
             data.times[cells] if staggered and TIME in self.model.graph.dag else None,
         )
 
-    def observed(self, equation: Equation) -> Cells:
-        """Those of its whole rows whose value was recorded, and not filled in."""
-        person, step = self.whole(equation)
-        values = self.data.known[equation.node]
-        keep = ~np.isnan(values[person] if values.ndim == 1 else values[person, step])
-        return person[keep], step[keep]
+    # Masks.
+
+    def exists(self, name: str) -> np.ndarray:
+        """Where a node has a value, recorded or not: at its stages, during follow-up."""
+        node = self.model.nodes[name]
+        if node.phase == Phase.BASELINE:
+            return np.broadcast_to(np.arange(self.data.steps) == 0, self.data.present.shape)
+        followed = self.data.followed if node.phase <= Phase.STATE else self.data.decisions
+        return followed if node.always else followed & node.existence(self.data.steps)
+
+    def governed(self, node: str, name: str) -> np.ndarray:
+        """Where the node's equation of this name applies."""
+        stages = tuple(bool(x and x.name == name) for x in self.model.nodes[node].schedule)
+        return self.exists(node) & existence(stages, self.data.steps)
+
+    def free(self, node: str) -> np.ndarray:
+        """Where the design surely does not fix the node's value."""
+        free = np.ones_like(self.data.present)
+        for condition, _ in self.model.nodes[node].fixed:
+            free &= ~holds(condition, self.values, unknown=True)[0].numpy()
+        return free
+
+    def described(self, equation: Equation) -> np.ndarray:
+        """Where an equation's mechanism gives the value: it applies, and the value is `free`."""
+        return self.governed(equation.node, equation.name) & self.free(equation.node)
+
+    def complete(self, nodes: Iterable[Parent]) -> np.ndarray:
+        """Where all of these have a value. Latent traits do not count."""
+        blank = np.zeros_like(self.data.present)
+        steps = np.arange(self.data.steps)
+        for node, lag in nodes:
+            if node not in self.model.traits:
+                missing = np.isnan(self.values[node].numpy(force=True)[0]).reshape(len(blank), -1)
+                blank[:, lag:] |= missing.take(self.source(node, steps[lag:] - lag), 1, mode="clip")
+        return ~blank
 
     def gaps(self, node: str) -> np.ndarray:
-        """Where a per-step node exists but was not recorded: (person, step)."""
-        return self.exists(node) & np.isnan(self.data.known[node])
+        """Where a node exists but was not recorded."""
+        return self.exists(node) & np.isnan(self.data.known[node]).reshape(len(self.data), -1)
 
     @property
     def gapped(self) -> list[str]:
         """The per-step nodes that have gaps, and that a policy or another node reads."""
         model = self.model
-        causes = {node for e in model.equations.values() for node, _ in e.parents.values()}
-        action = model.schema.action if len(model.schema.actions) > 1 else None
-        nodes = (*model.states, action, *(n for n in model.outcomes if n in causes))
-        return [node for node in nodes if node and self.gaps(node).any()]
+        read = {node for e in model.equations.values() for node, _ in e.parents.values()}
+        action = [model.action.name] if model.action and model.action.space.levels > 1 else []
+        nodes = *model.states, *action, *(name for name in model.outcomes if name in read)
+        return [node for node in nodes if self.gaps(node).any()]
 
-    def draw(self, position: int) -> Records:
-        values = {
-            name: x[min(position, len(x) - 1), None].clone() for name, x in self.values.items()
-        }
-        return replace(self, values=values)
+    # An equation's rows.
 
-    def take(self, people: np.ndarray) -> Records:
-        values = {name: x[:, people] for name, x in self.values.items()}
-        return Records(self.model, self.data.take(people), values)
+    def cells(self, equation: Equation) -> Cells:
+        """The cells at which an equation applies."""
+        return cells_of(self.governed(equation.node, equation.name))
+
+    def known(self, nodes: Iterable[Parent], cells: Cells) -> Cells:
+        """The cells, among these, at which the nodes are `complete`."""
+        keep = self.complete(nodes)[cells]
+        return cells[0][keep], cells[1][keep]
+
+    def whole(self, equation: Equation, among: np.ndarray | bool = True) -> Cells:
+        """The `described` cells that have a value and all of its parents: the complete cases."""
+        complete = self.complete([Parent(equation.node), *equation.parents.values()])
+        return cells_of(self.described(equation) & complete & among)
+
+    def observed(self, equation: Equation) -> Cells:
+        """The `whole` cells whose value was recorded, and not filled in."""
+        return self.whole(equation, ~self.gaps(equation.node))

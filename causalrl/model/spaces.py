@@ -11,7 +11,10 @@ import torch
 
 @dataclass(frozen=True)
 class Space:
-    """The values of a node, or those that a mechanism can give. By default, any one real number."""
+    """The values of a node, or those that a mechanism can give. By default, any one real number.
+
+    Every value is held as a float64: a quantity as itself, and a label as its level number.
+    """
 
     labels: tuple = ()
     """What the level numbers 0, 1, ... stand for, if the values are not quantities."""
@@ -28,7 +31,11 @@ class Space:
         return len(self.labels)
 
     def contains(self, values: np.ndarray) -> np.ndarray:
-        """Which of the values lie in the support."""
+        """Which of the values, (row,), lie in the support."""
         if self.support is None:
             return np.ones(len(values), bool)
         return self.support.check(torch.tensor(values)).numpy()
+
+
+NUMBER = Space()
+"""The space of any one real number."""

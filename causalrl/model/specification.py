@@ -26,14 +26,26 @@ class Specification:
 
     graph: Graph
     mechanisms: Mapping[tuple[str, When], Callable[..., Any]] = field(default_factory=dict)
+    """The mechanisms that the user wrote, by node and by where each applies."""
     rules: Mapping[type, NoiseRule] = field(default_factory=dict)
+    """The user's noise rules, by the class of distribution."""
     families: Mapping[str, Override] = field(default_factory=dict)
+    """The families of default mechanisms, where the user chose them."""
     neural: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The sizes of the hidden layers, for the default mechanisms that have a neural basis."""
     additive: bool = False
+    """Whether default mechanisms are kept additive."""
     history: bool = False
+    """Whether default mechanisms are offered summaries of the past."""
+
+    @property
+    def written(self) -> list[str]:
+        """The node of each of the `mechanisms`."""
+        return [node for node, _ in self.mechanisms]
 
 
 def read_stages(node: str, stages: int | Iterable[int]) -> tuple[int, ...]:
+    """The stages that the user listed for a node, checked and in order."""
     try:
         return steps_given(node, stages)
     except DataError as error:

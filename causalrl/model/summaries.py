@@ -12,6 +12,7 @@ makes of a lasting trait. Each costs one number to carry, however long the histo
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,9 @@ from causalrl.model.mechanism import Mechanism
 from causalrl.model.nodes import Parent
 
 RATES = {"last": 1.0, "recent": 0.5, "slow": 0.2, "mean": None}
+"""The rate k of each kind of summary. That of a running mean is the newness."""
 NEWNESS = "newness"
+"""The kind of summary that is 1 / (t + 1)."""
 
 _WORDS = {
     "last": "the last value",
@@ -40,7 +43,9 @@ class Summary:
     kind: str
     """One of the `RATES`, or `NEWNESS`, which has no source."""
     source: str | None = None
+    """The node whose past it sums up."""
     start: float = 1.0
+    """Its value h_0 at the first step."""
     level: int | None = None
     """For a labelled source: it is the share of steps at this level."""
     floor: float | None = None
@@ -59,59 +64,70 @@ class Summary:
         return self.kind not in ("last", NEWNESS)
 
     def number(self, values: Tensor) -> Tensor:
-        """What is averaged."""
+        """The x that is averaged, from the source's values. A blank stays blank."""
         values = values.double()
         if self.level is not None:
             return (values == self.level) + 0 * values
         return values if self.floor is None else values.clamp(min=self.floor).log()
 
+    def advance(self, before: Any, latest: Any, newness: Any) -> Any:
+        """The recursion h_t, from h_{t-1}, x_{t-1} and 1 / (t + 1), as arrays or as tensors."""
+        if self.kind == "last":
+            return latest
+        after = latest - before  # The arrays may be large, so the rest is done in place.
+        after *= RATES[self.kind] or newness
+        after += before
+        return after
+
     def along(self, values: Tensor) -> Tensor:
-        """The summary at every step, from the source's values, with steps on the last axis."""
+        """The summary at every step, from the source's values. Both are (..., step)."""
+        steps = values.shape[-1]
         if self.kind == NEWNESS:
-            return (1 / torch.arange(1, values.shape[-1] + 1).double()).expand(values.shape)
-        numbers, rate = np.moveaxis(self.number(values).numpy(), -1, 0).copy(), RATES[self.kind]
-        found, exists = np.full(numbers.shape, self.start), existence(self.presence, len(numbers))
-        for step, x in enumerate(numbers[:-1], 1):
-            before = found[step - 1]
-            moved = x if rate == 1 else before + (rate or 1 / (step + 1)) * (x - before)
-            found[step] = moved if exists[step - 1] else before
-        return torch.from_numpy(np.moveaxis(found, 0, -1).copy())
+            return (1 / torch.arange(1, steps + 1).double()).expand_as(values)
+        numbers = self.number(values).numpy().T.copy()
+        series = np.full_like(numbers, self.start)
+        for step, exists in enumerate(existence(self.presence, steps - 1)):
+            before = series[step]
+            series[step + 1] = (
+                self.advance(before, numbers[step], 1 / (step + 2)) if exists else before
+            )
+        return torch.from_numpy(series.T.copy())
 
     def weights(self, step: np.ndarray, later: np.ndarray) -> np.ndarray:
-        """How much the value at a step counts in the summary at a later one."""
-        if (rate := RATES[self.kind]) is None:
+        """∂h_later / ∂x_step: how much the value at a step counts in the summary at a later one."""
+        rate = RATES[self.kind]
+        if rate is None:
             return 1 / (later + 1)
-        last = int(max(step.max(), later.max())) if len(later) else 0
-        counts = existence(self.presence, last + 1).cumsum()
-        return rate * (1 - rate) ** (counts[later - 1] - counts[step]).clip(min=0)
+        updates = existence(self.presence, np.append(step, later).max(initial=0) + 1).cumsum()
+        return rate * (1 - rate) ** (updates[later - 1] - updates[step]).clip(min=0)
 
     def parents(self, name: str, newness: str) -> dict[str, Parent]:
-        found = {"before": Parent(name, 1)}
-        found |= {"value": Parent(self.source, 1)} if self.source else {}
-        return found | ({"rate": Parent(newness)} if self.kind == "mean" else {})
+        """The arguments of its `Update`, given its own node's name and that of the newness."""
+        parents = {"before": Parent(name, 1)}
+        if self.source:
+            parents["value"] = Parent(self.source, 1)
+        if self.kind == "mean":
+            parents["rate"] = Parent(newness)
+        return parents
 
 
 @dataclass(frozen=True)
 class Update(Mechanism):
-    """A summary's equation: one step of `Summary.along`."""
+    """A summary's mechanism: one step of its recursion."""
 
     summary: Summary
     family = "history"
 
-    def __call__(self, /, **parents: Tensor) -> Tensor:
+    def __call__(
+        self, /, before: Any = None, value: Any = None, rate: Any = None, **_: Tensor
+    ) -> Tensor:
+        """There is no `before` at the first step, and no `value` where the source was absent."""
         summary = self.summary
-        if not parents:
+        if before is None:
             return torch.tensor(summary.start, dtype=torch.float64)
-        before = parents["before"]
         if summary.kind == NEWNESS:
             return before / (1 + before)
-        if "value" not in parents:
-            return before
-        latest, rate = summary.number(parents["value"]), RATES[summary.kind] or parents["rate"]
-        if summary.kind == "last":
-            return latest
-        found = latest - before  # The arrays may be large, so the rest is done in place.
-        return (found * rate if summary.kind == "mean" else found.mul_(rate)).add_(before)
+        return before if value is None else summary.advance(before, summary.number(value), rate)
 
     def describe(self) -> str:
         stage = self.summary.stage

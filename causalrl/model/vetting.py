@@ -18,12 +18,14 @@ from causalrl.model.nodes import Node
 from causalrl.model.noise.rules import Deterministic
 
 _ROWS = 9
+"""The number of made-up rows."""
 
 
 @torch.no_grad()
 def vet(equation: Equation, node: Node, column: Column | None) -> None:
-    """Run a mechanism and its noise rule on made-up rows."""
-    name, rule, sizes = equation.name, equation.rule, equation.labelled
+    """Run a mechanism and its noise rule on made-up rows, and refuse what cannot be right."""
+    name = equation.name
+    rule = equation.rule
     if node.kind == "derived" and not isinstance(rule, Deterministic):
         if any(source == node.name for source, _ in node.parents.values()):
             raise drifting(node.name)
@@ -32,15 +34,14 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
             f"mechanism of {name!r} must return a tensor. Or rename it, or declare a trait that "
             f"nobody measured with latent=[{node.name!r}]."
         )
-    smooth = rule.exact and rule.ordered and rule.width == 1
-    if node.kind == "latent" and not (equation.space.levels or smooth):
+    if node.kind == "latent" and not (equation.space.levels or (rule.pins_noise and rule.ordered)):
         raise ModelError(
             f"The latent trait {name!r} needs a continuous, Bernoulli or categorical distribution."
         )
     # Small whole numbers suit a parent that is a count, or that is used as an index.
     steps = (torch.arange(_ROWS) % 3 == 1).double()[None]
-    parents = {p: steps * (sizes.get(p, 2) - 1) for p in equation.parents}
-    noise = torch.linspace(-1, 1, _ROWS * rule.width, dtype=torch.float64).reshape(1, _ROWS, -1)
+    parents = {p: steps * (equation.labelled.get(p, 2) - 1) for p in equation.parents}
+    noise = torch.linspace(-1, 1, _ROWS * rule.width).double().view(1, _ROWS, -1)
     with seeded(0), unvalidated():
         parameters = {site: value[None] for site, value in prior_draw([equation]).items()}
         try:
@@ -61,7 +62,7 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
                 f"more axis, of length {rule.width}."
             )
         _check_rows(equation, parameters, parents, noise)
-        if column is not None and column.levels is not None:
+        if column and column.levels and not isinstance(rule, Deterministic):
             _check_labels(equation, column.levels, equation.replay(parameters, parents, 30 * noise))
 
 
@@ -80,10 +81,11 @@ def _check_rows(equation: Equation, parameters: Values, parents: Values, noise: 
 
 
 def _check_labels(equation: Equation, levels: Sequence[Any], extremes: Tensor) -> None:
-    """A labelled column holds level numbers, so any other value would be misread."""
-    if isinstance(equation.rule, Deterministic):
-        return
-    stray = equation.rule.exact or bool(((extremes < 0) | (extremes >= len(levels))).any())
+    """A labelled column holds level numbers, so any other value would be misread.
+
+    `extremes` are what the mechanism gives for noise far out in both tails.
+    """
+    stray = equation.rule.exact or ((extremes < 0) | (extremes >= len(levels))).any()
     if stray or equation.space.levels not in (0, len(levels)):
         raise ModelError(
             f"{equation.node!r} has the {len(levels)} labels {listing(levels)}, so the mechanism "
@@ -115,12 +117,13 @@ def check_sites(equations: Sequence[Equation], nodes: Iterable[str]) -> None:
 
 
 def _one_prior(site: str, users: Sequence[Equation]) -> bool:
+    """Whether these equations give a site the same shape, and the same density at a few draws."""
     if len({equation.sites[site].shape for equation in users}) > 1:
         return False
     with seeded(0), unvalidated():
         for values in (prior_draw(users) for _ in range(3)):
             priors = [e.run(values, e.example)[1].sites[site][0] for e in users]
-            first, *rest = (prior.log_prob(values[site]).sum().double() for prior in priors)
-            if not all(torch.isclose(first, density, 1e-5, 1e-5) for density in rest):
+            densities = torch.tensor([prior.log_prob(values[site]).sum() for prior in priors])
+            if not densities[0].allclose(densities, 1e-5, 1e-5):
                 return False
     return True

@@ -12,6 +12,8 @@ from torch import Tensor
 
 FARTHEST = 37.0
 """The normal score beyond which a float64 tail probability underflows."""
+_ASYMPTOTIC = -30.0
+"""The normal score below which log Φ comes from the expansion of Mills' ratio."""
 
 
 def normal_cdf(score: Tensor) -> Tensor:
@@ -27,8 +29,11 @@ def from_tails(below: Tensor, above: Tensor) -> Tensor:
 def _lower_tail(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The interval, mirrored if need be to lie mostly below zero, and the sign that did it."""
     mirror = lower > -upper
-    sign = torch.where(mirror, -1, 1)
-    return torch.where(mirror, -upper, lower), torch.where(mirror, -lower, upper), sign
+    return (
+        torch.where(mirror, -upper, lower),
+        torch.where(mirror, -lower, upper),
+        torch.where(mirror, -1, 1),
+    )
 
 
 def between(lower: Tensor, upper: Tensor, fresh: Tensor) -> Tensor:
@@ -49,13 +54,15 @@ def log_mass(lower: Tensor, upper: Tensor) -> Tensor:
 
 def log_cdf(score: Tensor) -> Tensor:
     """log Φ. Unlike torch's own, it has a rule for `vmap`."""
-    near = normal_cdf(score.clamp(min=-30.0)).log()
-    far = score.clamp(max=-30.0)
-    mills = -0.5 * far**2 - torch.log(-far) - 0.5 * math.log(2 * math.pi) - far**-2
-    return torch.where(score > -30.0, near, mills)
+    near = normal_cdf(score.clamp(min=_ASYMPTOTIC)).log()
+    far = score.clamp(max=_ASYMPTOTIC)
+    mills = -(far**2 + math.log(math.tau)) / 2 - torch.log(-far) - far**-2
+    return torch.where(score > _ASYMPTOTIC, near, mills)
 
 
 class _Elementwise(torch.autograd.Function):
+    """A NumPy function as a torch operation that has no gradient, and that `vmap` can batch."""
+
     @staticmethod
     def forward(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
         with np.errstate(all="ignore"):

@@ -10,33 +10,42 @@ import torch.distributions as td
 from torch import Tensor
 from torch.distributions import constraints
 
-from causalrl.model.noise.rules import Distribution
+from causalrl.model.noise.rules import Distribution, transform_of
 
 _WRAPPERS = (td.Independent, dist.MaskedDistribution, dist.torch_distribution.ExpandedDistribution)
 
 
 def _unwrapped(distribution: Distribution) -> Distribution:
+    """The distribution inside any wrappers that change only its shape or its mask."""
     while isinstance(distribution, _WRAPPERS):
         distribution = distribution.base_dist
     return distribution
 
 
-def stated(distribution: Distribution) -> Any:
-    """Its own account of its support, if it gives one."""
+def _stated(distribution: Distribution) -> Any:
+    """A distribution's own account of its support, if it gives one."""
     try:
         support = distribution.support
     except NotImplementedError:
         return None
-    return None if support is None or constraints.is_dependent(support) else support
+    return None if constraints.is_dependent(support) else support
 
 
 def _declared(distribution: Distribution) -> Any:
-    return stated(distribution) or constraints.real
+    """The stated support, or else the real line."""
+    return _stated(distribution) or constraints.real
 
 
-def _is_transformed(distribution: Distribution) -> bool:
-    """Whether its density is its base's. A Gumbel has its own, which reaches further."""
-    return type(distribution).log_prob is td.TransformedDistribution.log_prob
+def _hides_bounds(distribution: Distribution) -> bool:
+    """Whether its density is a bounded base's. A Gumbel has its own, which reaches further."""
+    inherited = type(distribution).log_prob is td.TransformedDistribution.log_prob
+    return inherited and is_bounded(distribution.base_dist)
+
+
+def is_bounded(distribution: Distribution) -> bool:
+    """Whether some real number may lie outside the support."""
+    distribution = _unwrapped(distribution)
+    return _hides_bounds(distribution) or _declared(distribution) is not constraints.real
 
 
 def log_prob(distribution: Distribution, value: Tensor) -> Tensor:
@@ -44,26 +53,20 @@ def log_prob(distribution: Distribution, value: Tensor) -> Tensor:
     density = distribution.log_prob(value).double()
     while True:
         distribution = _unwrapped(distribution)
-        if (support := _declared(distribution)) is not constraints.real:
+        support = _declared(distribution)
+        if support is not constraints.real:
             inside = support.check(value)
             while inside.ndim > density.ndim:
                 inside = inside.all(-1)
-            density = torch.where(inside, density, -torch.inf)
-        if not _is_transformed(distribution) or not is_bounded(distribution.base_dist):
+            density = density.where(inside, -torch.inf)
+        if not _hides_bounds(distribution):
             return density
-        for transform in reversed(distribution.transforms):
-            value = transform.inv(value)
+        value = transform_of(distribution).inv(value)
         distribution = distribution.base_dist
 
 
-def is_bounded(distribution: Distribution) -> bool:
-    """Whether some real number may lie outside its support."""
-    distribution = _unwrapped(distribution)
-    inner = _is_transformed(distribution) and is_bounded(distribution.base_dist)
-    return inner or _declared(distribution) is not constraints.real
-
-
 def _ends(support: Any) -> list[Tensor]:
+    """A constraint's lower and upper bounds, which may be infinite."""
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     ends = getattr(support, "lower_bound", -torch.inf), getattr(support, "upper_bound", torch.inf)
@@ -72,15 +75,13 @@ def _ends(support: Any) -> list[Tensor]:
 
 def support_of(distribution: Distribution) -> Any:
     """The support. Torch says that a shifted Exponential's is the real line; it is a half."""
-    declared, inner = _declared(distribution), _unwrapped(distribution)
-    if not _is_transformed(inner) or not is_bounded(inner.base_dist) or declared.is_discrete:
+    declared = _declared(distribution)
+    inner = _unwrapped(distribution)
+    if not _hides_bounds(inner) or declared.is_discrete or transform_of(inner).domain.event_dim:
         return declared
-    if any(transform.domain.event_dim for transform in inner.transforms):
-        return declared
-    ends = _ends(support_of(inner.base_dist))
-    for transform in inner.transforms:
-        ends = [transform(end) for end in ends]
-    low, high = torch.minimum(*ends).detach(), torch.maximum(*ends).detach()
+    ends = [transform_of(inner)(end).detach() for end in _ends(support_of(inner.base_dist))]
+    low = torch.minimum(*ends)
+    high = torch.maximum(*ends)
     outer = _ends(declared)
     if not ((low > outer[0] + 1e-30) | (high < outer[1] - 1e-6)).any():
         return declared
@@ -93,3 +94,20 @@ def support_of(distribution: Distribution) -> Any:
     else:
         return declared
     return constraints.independent(narrow, declared.event_dim) if declared.event_dim else narrow
+
+
+def agree(one: Distribution, other: Distribution) -> bool:
+    """Whether two distributions have one support. Constraints have no equality of their own."""
+    return str(support_of(one)) == str(support_of(other))
+
+
+def fixed_support(one: Distribution, other: Distribution) -> Any:
+    """The support that two runs of a mechanism share, if it does not move.
+
+    A bound that is held in a tensor may vary by row, so it is not kept.
+    """
+    if _stated(one) and agree(one, other):
+        support = support_of(one)
+        if not any(end.ndim for end in _ends(support)):
+            return getattr(support, "base_constraint", support)
+    return constraints.nonnegative_integer if isinstance(one, td.Binomial) else None
