@@ -10,29 +10,36 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.condition_messenger import ConditionMessenger
-from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl.data.schema import STAGE
-from causalrl.engine.coupling import Coupling, copula_roots, sample_node
-from causalrl.engine.flat_program import intervened, sample_parameters, weighted
+from causalrl.engine.sites import (
+    Coupling,
+    asked_of,
+    copula_roots,
+    sample_node,
+    sample_parameters,
+    set_by,
+    weighted,
+)
 from causalrl.engine.step import Layer, Message, run
 from causalrl.engine.worlds import Key, Worlds
 from causalrl.errors import ModelError, listing
 from causalrl.model.admissible import settable
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation
-from causalrl.model.handlers import set_by
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Node, Phase
 from causalrl.model.records import Records
 
 
 def _factual(worlds: Worlds, key: Key) -> Tensor:
-    """(person,), or (draw, person) under a plate of draws such as `Predictive(parallel=True)`."""
-    return worlds.factual[key][:, 0].squeeze(0)
+    """A node's values, or NaN if it is absent.
+
+    They are (person,), or (draw, person) under a plate such as that of `Predictive(parallel=True)`.
+    """
+    return worlds.get(key)[:, 0].squeeze(0)
 
 
 class _Sampled(Layer):
@@ -46,19 +53,18 @@ class _Sampled(Layer):
         self.records = records
         self.observe = observe
         self.parameters = sample_parameters(model.equations.values())
-        self.given = set_by(DoMessenger, ConditionMessenger)
-        self.named = set(model.sites)
-        """The sites that the program has had so far."""
+        self.given = set_by()
+        self.named = set[str]()
+        """The nodes' sites so far."""
         self.roots = copula_roots(model)
-        self.coupling: Coupling | None = None
+        self.zero = torch.zeros(len(records.data)).double()
         self.people = pyro.plate(
             apart("people", {*model.nodes, *model.sites}), len(records.data), dim=-1
         )
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if self.roots is not None and messages[0].node.phase == Phase.STATE:
-            name = f"{worlds.model.copula_site}[{worlds.step}]"
-            self.coupling = Coupling(worlds.model, name, self.roots, worlds.step, worlds.group)
+        name = f"{worlds.model.copula_site}[{worlds.step}]"
+        self.coupling = Coupling(worlds.model, name, self.roots, worlds.step, worlds.group)
 
     def live(self, worlds: Worlds, node: Node) -> Tensor:
         """Whose value of this node counts: not those whose process or follow-up has ended."""
@@ -70,25 +76,20 @@ class _Sampled(Layer):
         node = message.node
         name = f"{node.name}[{worlds.step}]" if node.has_past else node.name
         self.named.add(name)
-        value = torch.zeros(())
+        value = self.zero
         live = self.live(worlds, node)
         if node.kind == "given":
-            value = self._deterministic(name, _factual(worlds, (name, 0)))
+            with self.people:
+                value = pyro.deterministic(name, _factual(worlds, (name, 0)), 0)
         elif live.any() or not self.observe:
             if message.equation:
                 value = self._sample(name, worlds, message.equation, live)
             elif node.space.levels > 1:
                 raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
-        value = value.double()
         if name in self.given:
-            _check(name, value.detach(), len(worlds), message)
-        message.value = value.expand(*value.shape[:-1], len(worlds)).reshape(-1, 1, len(worlds))
+            _check(name, value.detach().double(), len(worlds), message)
+        message.value = (value + self.zero).reshape(-1, 1, len(worlds))
         message.equation = None
-
-    def _deterministic(self, name: str, value: Tensor) -> Tensor:
-        """A site that has no noise, so that a handler can still set it."""
-        with self.people:
-            return pyro.deterministic(name, value, 0)
 
     def _sample(self, name: str, worlds: Worlds, equation: Equation, live: Tensor) -> Tensor:
         """A node's site, masked to the people who are `live` and whose value is not fixed."""
@@ -97,28 +98,27 @@ class _Sampled(Layer):
         rows = everyone.where(live, live.int().argmax()) if self.observe else everyone
         parents = {p: _factual(worlds, key)[..., rows] for p, key in equation.parents.items()}
         distribution, _ = equation.run(self.parameters, parents)
-        zero = torch.zeros(len(rows)).double()
         if isinstance(distribution, dist.Delta):
-            return self._deterministic(name, equation.settled(parents, distribution.v + zero))
-        fixed = equation.settled(parents, zero + torch.nan)
+            with self.people:
+                return pyro.deterministic(
+                    name, equation.settled(parents, distribution.v + self.zero), 0
+                )
+        fixed = equation.settled(parents, self.zero + torch.nan)
         free = fixed.isnan()
-        observed = {}
-        data = self.records.data
-        if self.observe and equation.node in data.values:
-            values = self.records.at(equation.node, worlds.step)[0, rows]
-            recorded = ~values.isnan() & free
-            if recorded.any():
-                stand_in = values[recorded][0]
-                observed["obs"] = equation.as_drawn(distribution, values.where(recorded, stand_in))
-                if not recorded.all():
-                    observed["obs_mask"] = recorded
-        if self.coupling:
-            distribution = self.coupling.conditional(equation, distribution, everyone.numpy())
+        values = self.records.at(equation.node, worlds.step)[0, rows]
+        recorded = ~values.isnan() & free & self.observe
+        seen = None
+        if recorded.any():  # A blank is a latent site, by `obs_mask`, so any value can stand in.
+            seen = equation.as_drawn(distribution, values.where(recorded, values[recorded][0]))
+        partly = None if seen is None or recorded.all() else recorded
+        distribution = self.coupling.conditional(equation, distribution, everyone.numpy())
         counted: Any = live & free
         masked = nullcontext() if counted.all() else pyro.poutine.mask(mask=counted)
-        scaled = weighted(data, equation, rows.numpy()) if self.observe else nullcontext()
+        scaled = (
+            weighted(self.records.data, equation, rows.numpy()) if self.observe else nullcontext()
+        )
         with self.people, masked, scaled:
-            value = sample_node(name, distribution, **observed)
+            value = sample_node(name, distribution, obs=seen, obs_mask=partly)
         return value.where(free, fixed) if equation.fixed else value
 
 
@@ -143,23 +143,22 @@ def generate(records: Records, observe: bool) -> dict[str, Tensor]:
     sampled = _Sampled(records, observe)
     draws = Draws(model, {}, np.zeros((1, data.schema.worlds)), Copula.independent(model.states))
     worlds = Worlds.of(draws, data, 0)
-    blank = torch.full((len(data),), torch.nan).double()
-    once = [name for name, node in model.nodes.items() if node.phase == Phase.BASELINE]
-    series: dict[str, list[Tensor]] = {x: [] for x in model.nodes if x not in (*once, STAGE)}
+    series: dict[str, list[Tensor]] = {name: [] for name in model.nodes if name != STAGE}
     for _ in run(worlds, [sampled], data.steps, decisions=data.horizon):
         for name, steps in series.items():
-            value = _factual(worlds, (name, 0)) if (name, 0) in worlds.factual else blank
-            steps.append(value.where(sampled.live(worlds, model.nodes[name]), blank))
+            live = sampled.live(worlds, model.nodes[name])
+            steps.append(_factual(worlds, (name, 0)).where(live, torch.nan))
 
     # Pyro passes over a name that is no site, which for a node would look like no effect.
-    conditioned = set_by(ConditionMessenger) & {*model.nodes, *model.equations, *model.graph.dag}
-    idle = sorted((intervened(model) | conditioned) - sampled.named)
+    idle = sorted(asked_of(model, conditioned=True) - sampled.named)
     if idle:
         raise ModelError(
             f"scm.program has no site {listing(idle)}, so nothing would change. It has one for "
             f"each node at each step where it exists, such as '{model.states[0]}[0]'."
         )
-    values = {name: _factual(worlds, (name, 0)) for name in once}
-    return values | {
-        name: torch.stack(torch.broadcast_tensors(*x), -1) for name, x in series.items()
+    return {
+        name: steps[0]
+        if model.nodes[name].phase == Phase.BASELINE
+        else torch.stack(torch.broadcast_tensors(*steps), -1)
+        for name, steps in series.items()
     }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causalrl.engine.step import Layer, Message
-from causalrl.engine.worlds import Worlds
+from causalrl.engine.worlds import Arrays, Worlds
 from causalrl.errors import ModelError
 from causalrl.model.nodes import Parent, Phase
 from causalrl.model.noise.rules import NoiseRule
@@ -27,16 +27,17 @@ class Recorded(Layer):
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         data = self.records.data
-        step = worlds.step
+        step = min(worlds.step, data.steps - 1)
+        inside = step == worlds.step
         for message in messages:
-            if step < data.steps and message.node.kind in ("recorded", "latent"):
-                message.value = self.records.at(message.node.name, step)[:, None, worlds.people]
-            if message.node.phase == Phase.ACTION:
-                # A last row may have no decision. Nobody reads the outcomes of its stand-in.
-                decided = torch.tensor(data.decisions[worlds.people, step : step + 1].any(1))
-                message.value = (
-                    worlds.filled(0) if message.value is None else message.value.where(decided, 0)
-                )
+            if message.node.kind in ("recorded", "latent"):
+                value = self.records.at(message.node.name, step)[:, None, worlds.people]
+                if message.node.phase == Phase.ACTION:
+                    # A last row may have no decision. Nobody reads the outcomes of its stand-in.
+                    decided = data.decisions[worlds.people, step] & inside
+                    message.value = value.where(torch.tensor(decided), 0)
+                elif inside:
+                    message.value = value
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Unshared(Layer):
 class Do(Layer):
     """Sets nodes in the other worlds to (person, step) values, wherever those are not NaN."""
 
-    settings: Mapping[str, np.ndarray]
+    settings: Arrays
 
     def at(self, worlds: Worlds, message: Message) -> None:
         values = self.settings.get(message.node.name)
@@ -184,7 +185,7 @@ def restricted(probabilities: np.ndarray, choices: np.ndarray) -> np.ndarray:
 def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
     """Level numbers, by inverse CDF. `uniform` broadcasts with the probabilities' leading axes."""
     reached = np.zeros(probabilities.shape[:-1])
-    actions = reached * uniform
+    actions = reached * uniform  # Zeros, in the shape of both.
     for k in range(probabilities.shape[-1] - 1):
         reached += probabilities[..., k]
         actions += uniform >= reached
@@ -200,31 +201,29 @@ def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
     schema = worlds.schema
     action = worlds.model.action
     shape = 1, worlds.n_others if others else 1, len(worlds)
+    probabilities = np.ones((*shape, 1))
     if not action or action.space.levels == 1:
-        return np.ones((*shape, 1))
-    view = worlds.elsewhere if others else worlds.factual.__getitem__
-
-    def allowed() -> np.ndarray:
-        return np.moveaxis(schema.choices(worlds.known(view)), 0, -1)
-
-    if not action.exists(worlds.step):  # Only the action that stands is allowed.
-        return allowed() + np.zeros((*shape, 1))
-    equation = worlds.model.equation(action.name, worlds.step)
-    if not equation or set(equation.parents.values()) - worlds.factual.keys():
-        raise ModelError(
-            f"The action has no mechanism at step {worlds.step}, so the care there is unknown. "
-            "Give a policy, or a shorter horizon."
-        )
-    draws = worlds.draws
-    parents = worlds.parents(equation, others=others)
-    probabilities = equation.probabilities(
-        draws.parameters, parents, shape, action.space.levels
-    ).numpy()
-    if not schema.allowed:
         return probabilities
-    choices = allowed()
+    draws = worlds.draws
+    equation = worlds.model.equation(action.name, worlds.step)
+    if action.exists(worlds.step):
+        if not equation or set(equation.parents.values()) - worlds.factual.keys():
+            raise ModelError(
+                f"The action has no mechanism at step {worlds.step}, so the care there is unknown. "
+                "Give a policy, or a shorter horizon."
+            )
+        parents = worlds.parents(equation, others=others)
+        probabilities = equation.probabilities(
+            draws.parameters, parents, shape, action.space.levels
+        ).numpy()
+        if not schema.allowed:
+            return probabilities
+    # Where there is no decision, only the action that stands is allowed.
+    choices = np.moveaxis(
+        schema.choices(worlds.known(worlds.elsewhere if others else worlds.get)), 0, -1
+    )
     probabilities = restricted(probabilities, choices)
-    if draws.exceptions is None:
+    if draws.exceptions is None or not equation:
         return probabilities
     # Exceptions are by group, which is read from the attributes as the action's parents are.
     attributes = replace(equation, parents={name: Parent(name) for name in schema.sensitive})

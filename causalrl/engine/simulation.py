@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +13,7 @@ from causalrl.data import Schema, Trajectories, limits
 from causalrl.data.schema import TIME
 from causalrl.engine.layers import Decide, FreshNoise
 from causalrl.engine.step import run
-from causalrl.engine.worlds import Worlds, given_in
+from causalrl.engine.worlds import Arrays, Worlds, given_in
 from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.model.model import Draws, Model
 
@@ -26,7 +24,7 @@ class Population:
 
     world: np.ndarray
     """Each person's group: (person,)."""
-    given: Mapping[str, np.ndarray]
+    given: Arrays
     """Their fixed covariates and their first time: (1 or draw, person)."""
 
     @classmethod
@@ -77,7 +75,7 @@ def within_stages(schema: Schema, horizon: int) -> int:
 def simulate(
     draws: Draws,
     decide: Decide,
-    who: int | Sequence[Any],
+    who: int | Collection,
     horizon: int,
     like: Trajectories | None,
     *,
@@ -91,23 +89,24 @@ def simulate(
     rng = decide.rng
     model = draws.model
     schema = model.schema
-    people = int(who) if isinstance(who, Integral | int) else len(who)
+    people = len(who) if isinstance(who, Collection) else who
     if people < 1 or not 1 <= horizon <= limits.STEPS:
         raise CausalRLError(f"Simulate at least one person, for 1 to {limits.STEPS:,} steps.")
     horizon = within_stages(schema, horizon)
     steps = horizon + 1 if model.action or schema.reward_is_state else horizon
     copies = 1 + schema.worlds if others else 1
     limits.check_cells(people * copies, steps, len(schema.states + schema.events))
-    if isinstance(who, Integral | int):
-        world = rng.choice(schema.worlds, people, p=draws.shares[0])
-    else:
+    if isinstance(who, Collection):
         world = pd.Index(schema.world_names).get_indexer(list(who))
+    else:
+        world = rng.choice(schema.worlds, people, p=draws.shares[0])
     if (world < 0).any():
         raise CausalRLError(
             f"Each person's group must be one of {listing(schema.world_names, 30)}."
         )
     worlds = Population.like(model, like, world, len(draws), rng).worlds(draws, others=others)
     people *= len(draws)
+    start = worlds.real(TIME).flatten()
 
     def read(name: str) -> np.ndarray:
         """A node's values at the step in hand: (copy, person)."""
@@ -131,7 +130,6 @@ def simulate(
             present[:, step + 1] = alive  # There, a step's outcomes sit on the next row.
     values |= {name: read(name) for name in schema.baseline}
     ids = np.arange(people)
-    start = worlds.start.expand(len(draws), 1, -1).flatten().numpy()
     sites = values[schema.cluster][0].astype(int) if schema.cluster else None
     return [
         Trajectories(schema, ids, start, present, {n: x[k] for n, x in values.items()}, sites=sites)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.data.schema import STAGE, TIME
+from causalrl.data.schema import ELAPSED, STAGE, TIME
 from causalrl.engine.worlds import Key, Worlds, ring
 from causalrl.errors import ModelError
 from causalrl.kernels.rings import add_by_group
@@ -104,7 +104,7 @@ def to_decision(worlds: Worlds, layers: Sequence[Layer], *, outcomes: bool = Tru
         _phase(worlds, layers, Phase.BASELINE)
     if worlds.schema.clock.irregular:
         _phase(worlds, layers, Phase.ARRIVAL)
-        worlds.arrive()
+        worlds.factual[TIME, 0] = worlds.factual[TIME, 0] + worlds.get((ELAPSED, 0), 0)
     _phase(worlds, layers, Phase.STATE, outcomes)
 
 
@@ -238,7 +238,11 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
     key = equation.node, 0
     value = worlds.factual[key]
     same = (replayed - value).abs_() <= _ROUNDING * value.abs()
-    unchanged = _unchanged(worlds, worlds.parents(equation), parents)
+    unchanged = torch.tensor(True)
+    # Attributes are the smallest parents, and they usually settle it.
+    for name in sorted(parents, key=lambda name: name not in worlds.model.worlds):
+        if equation.parents[name] in worlds.others and unchanged.any():
+            unchanged = unchanged & (parents[name] == worlds.factual[equation.parents[name]])
     if unchanged.any():
         same |= unchanged if shift is None else unchanged & (shift == 0)
     worlds.set_others(key, value.where(same, replayed))
@@ -275,13 +279,3 @@ def _replay(
             kept = values.clamp(last.clamp(max=limits[0]), last.clamp(min=limits[1]))
     kept = equation.settled(parents, kept)
     return kept if message.value is None else kept.where(message.value.isnan(), values)
-
-
-def _unchanged(worlds: Worlds, factual: Values, other: Values) -> Tensor:
-    """Where another world has the factual world's parents."""
-    same = torch.tensor(True)
-    # Attributes are the smallest arrays, and they usually settle it.
-    for name in sorted(factual, key=lambda name: name not in worlds.model.worlds):
-        if other[name] is not factual[name] and same.any():
-            same = same & (other[name] == factual[name])
-    return same

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from causalrl.data import Trajectories
-from causalrl.data.schema import ELAPSED, STAGE, TIME
+from causalrl.data.schema import STAGE, TIME
 from causalrl.kernels import rings
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
@@ -18,13 +18,16 @@ from causalrl.model.model import Draws, Model
 Key = tuple[str, int]
 """A node and a lag."""
 
+Arrays = Mapping[str, np.ndarray]
+"""Arrays by the names of nodes, with people on one axis."""
+
 
 def ring(n_others: int, worlds: int) -> np.ndarray:
     """For each group, its own world and so many that follow it: (1 + n_others, group)."""
     return (np.arange(1 + n_others)[:, None] + np.arange(worlds)) % worlds
 
 
-def given_in(model: Model, data: Trajectories) -> dict[str, np.ndarray]:
+def given_in(model: Model, data: Trajectories) -> Arrays:
     """What every world takes from the data, (person,): the first time and the fixed covariates."""
     return {name: data.values[name] for name in model.fixed} | {TIME: data.start}
 
@@ -41,8 +44,8 @@ class Worlds:
         self,
         draws: Draws,
         group: np.ndarray,
-        given: Mapping[str, np.ndarray],
-        interventions: Mapping[str, np.ndarray],
+        given: Arrays,
+        interventions: Arrays,
     ) -> None:
         """People before their first step.
 
@@ -75,9 +78,7 @@ class Worlds:
         """The time of each person's first step."""
 
     @classmethod
-    def in_ring(
-        cls, draws: Draws, group: np.ndarray, given: Mapping[str, np.ndarray], n_others: int
-    ) -> Worlds:
+    def in_ring(cls, draws: Draws, group: np.ndarray, given: Arrays, n_others: int) -> Worlds:
         """People whose factual world is one of the model's, and so need not be run twice.
 
         Their other worlds are those that follow their own in the model's list, in a ring. With as
@@ -138,15 +139,11 @@ class Worlds:
         return older
 
     def set_step(self, step: int) -> None:
-        """Set the clock to this step. An irregular one stays at the last visit until `arrive`."""
+        """Set the clock to this step. An irregular one waits at the last visit for the gap."""
         self.step = step
-        self.factual[STAGE, 0] = self.filled(step)
+        self.factual[STAGE, 0] = self.start.new_tensor(step).expand(1, 1, len(self))
         if not self.schema.clock.irregular:
             self.factual[TIME, 0] = self.start + step * self.schema.clock.step
-
-    def arrive(self) -> None:
-        """Move an irregular clock on by the gap that this step has been given."""
-        self.factual[TIME, 0] = self.factual[TIME, 0] + self.factual.get((ELAPSED, 0), 0)
 
     def set_others(self, key: Key, values: Tensor) -> None:
         """Give a node these values in the other worlds: (draw, 1 or world, person)."""
@@ -164,9 +161,11 @@ class Worlds:
 
     # Reading values.
 
-    def filled(self, number: float) -> Tensor:
-        """One number for everyone: (1, 1, person)."""
-        return self.start.new_tensor(number).expand(1, 1, len(self))
+    def get(self, key: tuple, absent: float = torch.nan) -> Tensor:
+        """A node's factual values, (draw, 1, person), or `absent` for all if it has none."""
+        if key in self.factual:
+            return self.factual[key]
+        return self.start.new_tensor(absent).expand(1, 1, len(self))
 
     @property
     def waited(self) -> Any:
@@ -177,13 +176,12 @@ class Worlds:
 
     def real(self, name: str | None, absent: float = 0.0) -> np.ndarray:
         """A node's factual values, (draw, person), or `absent` if it has none at this step."""
-        values = self.factual.get((name or "", 0))
-        return np.broadcast_to(absent if values is None else values.numpy()[:, 0], self.alive.shape)
+        return np.broadcast_to(self.get((name, 0), absent).numpy()[:, 0], self.alive.shape)
 
-    def own(self, key: Key) -> Tensor:
+    def own(self, key: Key, absent: float = torch.nan) -> Tensor:
         """The value in a person's own world, after any intervention."""
         intervened = self.n_others == self.schema.worlds and key in self.others
-        return self.others[key][:, -1:] if intervened else self.factual[key]
+        return self.others[key][:, -1:] if intervened else self.get(key, absent)
 
     def elsewhere(self, key: Key) -> Tensor:
         """The other worlds' values, or the one that they all share."""
@@ -214,7 +212,7 @@ class Worlds:
         They are written to `out`, (world, draw, person), if that is given.
         """
         key = name, lag
-        own = self.own(key) if key in self.factual else self.filled(absent)
+        own = self.own(key, absent)
         others = self.others.get(key, own)
         if out is None:
             if key not in self.others:
@@ -229,7 +227,7 @@ class Worlds:
         names = *schema.covariates, *schema.states, *schema.timing
         values = {name: view((name, 0)).numpy() for name in names if (name, 0) in self.factual}
         last = str(schema.action), 1
-        before = view(last) if last in self.others else self.factual.get(last, self.start)
+        before = view(last) if last in self.factual else self.start
         return schema.known_at(self.step, values, self.factual[TIME, 0].numpy(), before.numpy())
 
 

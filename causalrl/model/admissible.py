@@ -18,7 +18,6 @@ from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
-from causalrl.model.nodes import Phase
 from causalrl.model.noise.rules import Deterministic
 from causalrl.model.records import Records
 
@@ -42,9 +41,9 @@ class _Seen:
     @classmethod
     def of(cls, data: Trajectories, node: str, where: np.ndarray) -> _Seen:
         """The values that are not blank, within a mask that is (person, step)."""
-        values = data.values[node].reshape(len(data), -1)
-        person, step = np.nonzero(where & ~np.isnan(values))
-        return cls(node, np.broadcast_to(values, where.shape)[person, step], data.ids[person])
+        values = np.where(where, data.values[node].reshape(len(data), -1), np.nan)
+        known = ~np.isnan(values)
+        return cls(node, values[known], data.ids.repeat(known.sum(1)))
 
     def said(self, rows: Any = ...) -> str:
         """The values in these rows, and whose they are, to begin a message with."""
@@ -119,12 +118,11 @@ def check_stages(records: Records) -> None:
 def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
     """As `check_records`, for the values, (person,), that a policy is served at one step."""
     for name, given in values.items():
-        node = model.nodes[name]
         known = ~np.isnan(given)
         seen = _Seen(name, given[known], ids[known])
-        if node.exists(step):
+        if model.nodes[name].exists(step):
             equation = model.equation(name, step)
-            if equation and node.phase != Phase.ARRIVAL:
+            if equation and name not in model.schema.timing:
                 seen.check(equation, served=True)
         elif name in model.graph.stages:
             seen.refuse_absent(model)
@@ -145,8 +143,6 @@ def check_records(model: Model, data: Trajectories) -> None:
         if node not in data.values or node in done:
             continue
         where = records.described(equation)
-        if not where.any():
-            continue
         if isinstance(equation.rule, Deterministic):
             known, _ = records.known(equation.parents.values(), records.cells(equation))
             if len(known) < where.sum() or set(equation.parents) & set(model.traits):
@@ -165,17 +161,18 @@ def settable(equation: Equation, values: np.ndarray) -> bool:
     """
     if isinstance(equation.rule, Deterministic):
         return True
-    support = equation.space.support
     family = equation.mechanism.family
     possible = equation.space.contains(values)
-    for value in values[~(possible & equation.mechanism.holds(values))]:
-        gives = f"no such {family} value" if possible.all() else f"values in {support}"
-        problem = f"{equation.node!r} cannot be {value:g}: its mechanism gives {gives}."
-        if family in _UNORDERED or (not possible.all() and support.is_discrete):
+    fine = possible & equation.mechanism.holds(values)
+    if not fine.all():
+        gives = (
+            f"no such {family} value" if possible.all() else f"values in {equation.space.support}"
+        )
+        problem = f"{equation.node!r} cannot be {values[~fine][0]:g}: its mechanism gives {gives}."
+        if family in _UNORDERED or (not possible.all() and equation.space.support.is_discrete):
             raise CausalRLError(f"{problem} Set it to a value that it can take.")
         warn(f"{problem} What follows from that value is an extrapolation.")
-        return False
-    return True
+    return fine.all()
 
 
 def check_setting(records: Records, node: str, settings: np.ndarray) -> None:

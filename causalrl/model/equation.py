@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -16,12 +16,12 @@ import torch
 import torch.distributions as td
 from torch import Tensor
 
-from causalrl.data.conditions import Condition, holds
+from causalrl.data.conditions import holds
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Bound, Values
 from causalrl.model.handlers import Parameters, seeded, unvalidated
 from causalrl.model.mechanism import Function, Mechanism
-from causalrl.model.nodes import Parent
+from causalrl.model.nodes import Cases, Parents
 from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule, rule_for
 from causalrl.model.spaces import NUMBER, Space
@@ -70,7 +70,7 @@ class Equation:
     node: str
     name: str
     """The name of its slot, which is the prefix of its sites."""
-    parents: Mapping[str, Parent]
+    parents: Parents
     """The parents that the mechanism reads, and any that are `unread`."""
     labelled: Mapping[str, int]
     """How many labels each of the labelled parents has."""
@@ -83,18 +83,18 @@ class Equation:
     """The values that the mechanism gives. Those of Pyro's flows have a last axis of length one."""
     walled: bool = False
     """Whether its support, or a prior's, has an end that moves with a parameter or a parent."""
-    fixed: tuple[tuple[Condition, float], ...] = ()
+    fixed: Cases = ()
     """As `Node.fixed`. The mechanism describes the other rows."""
     unread: frozenset[str] = frozenset()
     """The parents that only those conditions read."""
 
     @property
-    def example(self) -> dict[str, Tensor]:
+    def example(self) -> Values:
         """Made-up parents, on which the function shows its sites and shapes."""
         return {p: torch.full((7,), p not in self.labelled).double() for p in self.parents}
 
     @cached_property
-    def typical(self) -> dict[str, Tensor]:
+    def typical(self) -> Values:
         """Parameters to use before any are fitted: the priors' medians."""
         with seeded(0):
             draws = [prior_draw([self]) for _ in range(PRIOR_MEDIAN_DRAWS)]
@@ -125,9 +125,7 @@ class Equation:
 
     def log_density(self, parameters: Values, parents: Values, value: Tensor) -> Tensor:
         """log p(value | parents)."""
-        density = self._bound(parameters, parents, value).log_prob(parents, value)
-        if density is None:
-            density = self._across(self.log_prob, parameters, parents, value.ndim, value)
+        density = self._evaluate("log_prob", self.log_prob, parameters, parents, value)
         for condition, amount in self.fixed:
             density = torch.where(
                 holds(condition, parents), _RULED_OUT * (value != amount), density
@@ -150,18 +148,14 @@ class Equation:
 
     def abduct(self, parameters: Values, parents: Values, value: Tensor, fresh: Tensor) -> Tensor:
         """A draw of the noise given the value. The standard normal `fresh` fills what is open."""
-        noise = self._bound(parameters, parents, value, fresh).abduct(parents, value, fresh)
-        if noise is None:
-            noise = self._across(self.noise_of, parameters, parents, value.ndim, value, fresh)
+        noise = self._evaluate("abduct", self.noise_of, parameters, parents, value, fresh)
         for condition, _ in self.fixed:
             noise = torch.where(holds(condition, parents)[..., None], fresh, noise)
         return noise
 
     def replay(self, parameters: Values, parents: Values, noise: Tensor) -> Tensor:
         """f(parents, noise)."""
-        values = self._bound(parameters, parents, noise).replay(parents, noise)
-        if values is None:
-            values = self._across(self.value_of, parameters, parents, noise.ndim - 1, noise)
+        values = self._evaluate("replay", self.value_of, parameters, parents, noise)
         return self.settled(parents, values)
 
     def settled(self, parents: Values, values: Tensor) -> Tensor:
@@ -191,45 +185,50 @@ class Equation:
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_bind"}
 
-    def _across(
+    def _evaluate(
         self,
+        method: str,
         compute: Callable[..., Tensor],
         parameters: Values,
         parents: Values,
-        axes: int,
         *inputs: Tensor,
     ) -> Tensor:
-        """Apply `compute(distribution, *inputs)` to flat rows, for each draw of the parameters.
+        """The answer of this method of the `Bound`, or else of `compute(distribution, *inputs)`.
 
-        The first so many `axes` of the parents and the inputs are (draw, ..., person).
+        `compute` is for one draw and flat rows. Several draws are batched with `torch.vmap`.
         """
-        draws = [parameters[site] for site in self.sites]
-        count = len(draws[0]) if draws else 1
-        tensors = [parents[name] for name in self.parents] + list(inputs)
+        result = getattr(self._bound(parameters, parents, *inputs), method)(parents, *inputs)
+        if result is not None:
+            return result
+        draws = {site: parameters[site] for site in self.sites}
+        count = max(map(len, draws.values()), default=1)
+        tensors = *(parents[name] for name in self.parents), *inputs
+        # These are (draw, ..., person). All but `log_prob` end with a noise, which has one more.
+        axes = inputs[-1].ndim - (method != "log_prob")
         shape = np.broadcast_shapes(*(x.shape[:axes] for x in tensors))
 
-        def one(draw: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
-            named = dict(zip(self.parents, rows, strict=False))
-            distribution, _ = self.run(dict(zip(self.sites, draw, strict=True)), named)
-            return compute(distribution, *rows[len(named) :]).double()
+        def one(draw: Values, *rows: Tensor) -> Tensor:
+            distribution, _ = self.run(draw, dict(zip(self.parents, rows, strict=False)))
+            return compute(distribution, *rows[-len(inputs) :]).double()
+
+        def nth(k: int) -> Values:
+            return {site: x[k] for site, x in draws.items()}
 
         with unvalidated():
             if count == 1:
                 rows = [x.expand(shape + x.shape[axes:]).flatten(0, axes - 1) for x in tensors]
                 blocks = zip(*(x.split(MECHANISM_BLOCK_ROWS) for x in rows), strict=True)
-                parts = [one([x[0] for x in draws], block) for block in blocks]
-                return (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, shape)
+                return torch.cat([one(nth(0), *block) for block in blocks]).unflatten(0, shape)
             rows = [x.expand(-1, *shape[1:], *x.shape[axes:]).flatten(1, axes - 1) for x in tensors]
             # An input that all draws share stays unbatched, so work on it is done once.
-            batched = [0 if len(x) > 1 else None for x in rows]
+            batched = (0 if len(x) > 1 else None for x in rows)
             try:
-                result = torch.vmap(one, (0, batched))(draws, [x.squeeze(0) for x in rows])
+                result = torch.vmap(one, (0, *batched))(draws, *(x.squeeze(0) for x in rows))
             except (ModelError, RuntimeError):  # Code that branches on a parameter needs a loop.
-                each = [
-                    one([x[k] for x in draws], [x[k % len(x)] for x in rows]) for k in range(count)
-                ]
-                result = torch.stack(each)
-            return result.unflatten(1, shape[1:])
+                result = torch.stack(
+                    [one(nth(k), *(x[k % len(x)] for x in rows)) for k in range(count)]
+                )
+        return result.unflatten(1, shape[1:])
 
     # For one draw, and flat rows.
 
@@ -273,6 +272,11 @@ class Equation:
         if self.space.shape:
             return self.rule.replay(distribution, noise.unsqueeze(-2))[..., 0]
         return self.rule.replay(distribution, noise)
+
+
+def sources(equations: Iterable[Equation]) -> set[str]:
+    """The nodes that these equations read, at any lag."""
+    return {node for equation in equations for node, _ in equation.parents.values()}
 
 
 # Tracing a mechanism.
@@ -342,8 +346,7 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
         walled |= moves
         bounds = prior.support if moves else supports.support_of(prior)
         sites[site] = Site(value.shape, bounds, site in first.shared)
-    levels = 2 if isinstance(distribution, td.Bernoulli) else 0
-    if isinstance(distribution, td.Categorical):
-        levels = distribution.param_shape[-1]
+    labelled = isinstance(distribution, td.Bernoulli | td.Categorical)
+    levels = len(distribution.enumerate_support()) if labelled else 0
     space = Space(tuple(range(levels)), shape=distribution.event_shape, support=support)
     return replace(draft, sites=sites, rule=rule, space=space, walled=walled)

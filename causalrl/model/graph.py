@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -12,6 +12,9 @@ import numpy as np
 from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import PREVIOUS, STAGE, TIME
 from causalrl.errors import ModelError, listing
+
+Names = tuple[str, ...]
+"""The names of some nodes, in order."""
 
 WHOLE_HISTORY = 3
 """In a trial with at most so many stages, the default graph lets each read all the earlier ones."""
@@ -26,26 +29,27 @@ class Graph:
     """A DAG over one step, in which `x_prev` is `x` one step earlier and `x_prev2` two."""
 
     dag: nx.DiGraph
-    sensitive: tuple[str, ...]
+    sensitive: Names
     action: str | None = None
     reward: str | None = None
     terminal: str | None = None
-    latent: tuple[str, ...] = ()
+    latent: Names = ()
     permitted: tuple[tuple[str, str], ...] = ()
     """The edges along which every world passes on the factual value: a path-specific effect."""
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The only steps at which these nodes exist."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dag, nx.DiGraph):
+        dag = self.dag
+        if not isinstance(dag, nx.DiGraph):
             raise ModelError(
                 "The graph must be a networkx.DiGraph, with edges from cause to effect."
             )
-        odd = [node for node in self.dag if not isinstance(node, str)]
+        odd = [node for node in dag if not isinstance(node, str)]
         if odd:
             raise ModelError(f"Nodes are named by text, as columns are; {listing(odd)} is not.")
-        if not nx.is_directed_acyclic_graph(self.dag):
-            cycle = [cause for cause, _ in nx.find_cycle(self.dag)]
+        if not nx.is_directed_acyclic_graph(dag):
+            cycle = [cause for cause, _ in nx.find_cycle(dag)]
             raise ModelError(
                 f"The graph has a cycle: {' -> '.join([*cycle, cycle[0]])}. For an effect that "
                 f"takes a step, use the earlier value as the cause, such as '{cycle[0]}_prev'."
@@ -53,11 +57,9 @@ class Graph:
         if not self.sensitive:
             raise ModelError("Name at least one sensitive attribute.")
         for node in [*self.sensitive, *self.latent, self.reward, self.terminal, *self.stages]:
-            if node is not None and node not in self.dag:
-                raise ModelError(
-                    f"{node!r} is not in the graph, which has {listing(self.dag, 30)}."
-                )
-        for node in self.dag:
+            if node is not None and node not in dag:
+                raise ModelError(f"{node!r} is not in the graph, which has {listing(dag, 30)}.")
+        for node in dag:
             if node == TIME or node.endswith(PREVIOUS):
                 self.refuse_parents(node)
         for node in self.confounders:
@@ -77,15 +79,15 @@ class Graph:
                 "could do, remove the edge and use the audit's confounding_sensitivity."
             )
         for edge in self.permitted:
-            if len(edge) != 2 or not self.dag.has_edge(*edge):
+            if len(edge) != 2 or not dag.has_edge(*edge):
                 raise ModelError(f"The permitted edge {edge!r} is not an edge of the graph.")
 
-    def parents(self, node: str | None) -> tuple[str, ...]:
+    def parents(self, node: str | None) -> Names:
         """A node's direct causes, in sorted order. One that is not in the graph has none."""
         return tuple(sorted(self.dag.predecessors(node))) if node in self.dag else ()
 
     @property
-    def confounders(self) -> tuple[str, ...]:
+    def confounders(self) -> Names:
         """The covariates that may go with the group, and that it does not cause."""
         return tuple(sorted({node for name in self.sensitive for node in self.parents(name)}))
 
@@ -102,7 +104,7 @@ class Graph:
                 "it. Time and earlier values are given; remove the edge."
             )
 
-    def ordered(self, nodes: Iterable[str | None]) -> tuple[str, ...]:
+    def ordered(self, nodes: Iterable[str | None]) -> Names:
         """The nodes, causes first, in an order that does not depend on how the graph was typed."""
         wanted = set(nodes)
         return tuple(n for n in nx.lexicographical_topological_sort(self.dag) if n in wanted)
@@ -214,7 +216,7 @@ def default_dag(data: Trajectories) -> nx.DiGraph:
 
 
 def with_covariates(
-    dag: nx.DiGraph, schema: Schema, confounders: Sequence[str], affected: Sequence[str]
+    dag: nx.DiGraph, schema: Schema, confounders: Names, affected: Names
 ) -> nx.DiGraph:
     """With edges to the attributes from the `confounders`, and from both to the `affected`."""
     held = schema.baseline[len(schema.sensitive) :]

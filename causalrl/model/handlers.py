@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -96,7 +97,6 @@ class Parameters(Messenger):
     """
 
     def __init__(self, scope: str, values: Mapping[str, Tensor]) -> None:
-        super().__init__()
         self.scope = scope
         self.values = values
         self.sites: dict[str, tuple[Any, Tensor]] = {}
@@ -127,16 +127,15 @@ class Parameters(Messenger):
         )
 
 
+@dataclass(eq=False)
 class Scope(Messenger):
     """Put a node's name before the names of its sites and plates, for the handlers further out.
 
     What they give is kept in `drawn`, so that they see a shared site only once.
     """
 
-    def __init__(self, scope: str, drawn: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.scope = scope
-        self.drawn = drawn
+    scope: str
+    drawn: dict[str, Tensor]
 
     def _pyro_sample(self, message: Any) -> None:
         if "_site" in message:  # `poutine.do` sends a copy of the message through again.
@@ -154,10 +153,3 @@ class Scope(Messenger):
         if message["value"].is_floating_point():
             message["value"] = message["value"].double()
         self.drawn[message["_site"]] = message["value"]
-
-
-def set_by(*kinds: type) -> set[str]:
-    """The sites that the active handlers of these kinds, `do` or `condition`, give values to."""
-    handlers: list[Any] = [x for x in pyro.poutine.runtime._PYRO_STACK if isinstance(x, kinds)]
-    # `condition` also takes a trace, whose sites are its nodes.
-    return {name for x in handlers for name in getattr(x.data, "nodes", x.data)}

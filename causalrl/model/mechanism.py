@@ -15,6 +15,9 @@ from causalrl.data import Schema
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Bound, EstimatingEquations, FittedRows, LogPosterior, Values
 
+PyroFunction = Callable[..., Any]
+"""A mechanism as the user gives it: from its parents' values to a distribution or a tensor."""
+
 
 @dataclass(frozen=True)
 class Observations:
@@ -169,7 +172,7 @@ class Mechanism:
 class Function(Mechanism):
     """The mechanism of a plain Pyro function."""
 
-    function: Callable[..., Any]
+    function: PyroFunction
 
     def __call__(self, /, **parents: Tensor) -> Any:
         return self.function(**parents)
@@ -197,19 +200,19 @@ class Idle(Mechanism):
         return cls()
 
 
-def as_mechanism(given: Callable[..., Any]) -> Mechanism:
+def as_mechanism(given: PyroFunction) -> Mechanism:
     """What the user gave, a function or a `Mechanism`, as a `Mechanism`."""
     return given if isinstance(given, Mechanism) else Function(given)
 
 
-def _asked_for(function: Callable[..., Any], parents: Sequence[str]) -> tuple[str, ...]:
+def _asked_for(function: PyroFunction, parents: Sequence[str]) -> tuple[str, ...]:
     """The parents that a function names as its arguments, or all if it takes `**parents`."""
     arguments = inspect.signature(function).parameters
     everything = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
     return tuple(parent for parent in parents if everything or parent in arguments)
 
 
-def check_arguments(function: Callable[..., Any], name: str, parents: Sequence[str]) -> None:
+def check_arguments(function: PyroFunction, name: str, parents: Sequence[str]) -> None:
     """Refuse a mechanism that needs an argument which is not one of these parents."""
     strangers = [
         x.name

@@ -15,8 +15,8 @@ from causalrl._runtime.names import apart
 from causalrl.data import Schema
 from causalrl.errors import ModelError
 from causalrl.model.copula import Copula
-from causalrl.model.equation import Equation, Site
-from causalrl.model.graph import Graph
+from causalrl.model.equation import Equation, Site, sources
+from causalrl.model.graph import Graph, Names
 from causalrl.model.nodes import Node, Phase, Slot, Table, descendants, names_of
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
@@ -51,32 +51,32 @@ class Model:
         return next((node for node in self.nodes.values() if node.phase == Phase.ACTION), None)
 
     @cached_property
-    def fixed(self) -> tuple[str, ...]:
+    def fixed(self) -> Names:
         """Covariates that are taken as given, in every world, and the site."""
         return names_of(self.nodes, Phase.BASELINE, "given")[len(self.schema.sensitive) :]
 
     @cached_property
-    def baseline(self) -> tuple[str, ...]:
+    def baseline(self) -> Names:
         """Per-person nodes with noise: latent traits, and covariates that have causes."""
         return names_of(self.nodes, Phase.BASELINE, "recorded", "latent")
 
     @cached_property
-    def traits(self) -> tuple[str, ...]:
+    def traits(self) -> Names:
         """The latent nodes, which have one value for each person."""
         return names_of(self.nodes, Phase.BASELINE, "latent")
 
     @cached_property
-    def states(self) -> tuple[str, ...]:
+    def states(self) -> Names:
         """The recorded nodes that are known at each decision."""
         return names_of(self.nodes, Phase.STATE, "recorded")
 
     @cached_property
-    def outcomes(self) -> tuple[str, ...]:
+    def outcomes(self) -> Names:
         """What follows the action: the reward, unless it is a state, and termination."""
         return names_of(self.nodes, Phase.OUTCOME, "recorded")
 
     @cached_property
-    def derived(self) -> tuple[str, ...]:
+    def derived(self) -> Names:
         """The derived nodes that the user wrote, so not the summaries."""
         nodes = self.nodes
         return tuple(x for x in nodes if nodes[x].kind == "derived" and x not in self.summaries)
@@ -168,7 +168,7 @@ class Model:
     @property
     def care_reads_outcomes(self) -> bool:
         """Whether the behaviour policy reads something that is `unseen` by any other policy."""
-        return any(x.node in self.unseen for e in self.behaviour for x in e.parents.values())
+        return not self.unseen.isdisjoint(sources(self.behaviour))
 
     @property
     def compiled(self) -> bool:
@@ -177,15 +177,18 @@ class Model:
 
     def trimmed(self) -> Model:
         """The model without the summaries that no equation reads."""
-        read = {x.node for equation in self.stated for x in equation.parents.values()}
-        # A running mean reads the newness.
-        read |= {x.node for n in read & set(self.summaries) for x in self.nodes[n].parents.values()}
+        read = sources(self.stated)
+        read |= sources(
+            e for e in self.equations.values() if e.node in read
+        )  # Such as the newness.
         idle = set(self.summaries) - read
-        nodes = {}
-        for name, node in self.nodes.items():
-            if name not in idle:
-                parents = {cause: x for cause, x in node.parents.items() if x.node not in idle}
-                nodes[name] = replace(node, parents=parents)
+        nodes = {
+            name: replace(
+                node, parents={p: x for p, x in node.parents.items() if x.node not in idle}
+            )
+            for name, node in self.nodes.items()
+            if name not in idle
+        }
         equations = {name: e for name, e in self.equations.items() if e.node in nodes}
         summaries = {name: x for name, x in self.summaries.items() if name in nodes}
         return replace(self, nodes=nodes, equations=equations, summaries=summaries)
@@ -249,5 +252,5 @@ class Draws:
     def without_default_care(self) -> Draws:
         """The draws less the behaviour policy, unless the user wrote it, and what only it reads."""
         model = replace(self.model, equations={e.name: e for e in self.model.likelihood}).trimmed()
-        parameters = {site: x for site, x in self.parameters.items() if site in model.sites}
+        parameters = {site: self.parameters[site] for site in model.sites}
         return replace(self, model=model, parameters=parameters)

@@ -16,7 +16,7 @@ import numpy as np
 
 from causalrl.data.conditions import Condition
 from causalrl.data.schema import ALWAYS, PREVIOUS, Presence, existence
-from causalrl.model.graph import lagged
+from causalrl.model.graph import Names, lagged
 from causalrl.model.spaces import NUMBER, Space
 from causalrl.model.specification import When
 
@@ -48,6 +48,13 @@ class Parent(NamedTuple):
         return lagged(*self)
 
 
+Parents = Mapping[str, Parent]
+"""Parents by the names under which a mechanism gets them, such as `x_prev`."""
+
+Cases = tuple[tuple[Condition, float], ...]
+"""Conditions on a node's parents, each with the one value that the node has where it holds."""
+
+
 class Phase(IntEnum):
     """When a node gets its value: once for each person, or in one part of every step."""
 
@@ -68,7 +75,7 @@ class Slot:
 
     name: str
     """The equation's name, such as `pain` or `pain.initial`. Saved files hold it."""
-    parents: Mapping[str, Parent]
+    parents: Parents
     """The node's parents that have a value at all of the slot's stages."""
     when: When
     """The key under which the specification would hold its mechanism."""
@@ -81,16 +88,15 @@ class Node:
     name: str
     phase: Phase
     kind: Kind
-    parents: Mapping[str, Parent]
-    """By the names under which a mechanism gets them."""
+    parents: Parents
     presence: Presence = ALWAYS
     """Whether it exists at each stage. The last entry goes on for ever."""
     held: bool = False
     """Whether every world keeps its factual value, and not just its noise."""
     schedule: tuple[Slot | None, ...] = (None,)
     """The slot at each stage. The last goes on for ever."""
-    fixed: tuple[tuple[Condition, float], ...] = ()
-    """The conditions on its parents under which it has one value, whatever its mechanism says."""
+    fixed: Cases = ()
+    """Where the design fixes its value, whatever its mechanism says."""
     stands: bool = False
     """Whether its last value stands, for others to read, at the stages where it does not exist."""
     constant: bool = False
@@ -152,6 +158,6 @@ def descendants(nodes: Table, sources: Collection[str]) -> set[str]:
     return set(sources).union(*(nx.descendants(flow, name) for name in sources if name in flow))
 
 
-def names_of(nodes: Table, phase: Phase, *kinds: Kind) -> tuple[str, ...]:
+def names_of(nodes: Table, phase: Phase, *kinds: Kind) -> Names:
     """The nodes of one phase that are of these kinds."""
     return tuple(name for name, node in nodes.items() if node.phase == phase and node.kind in kinds)

@@ -6,7 +6,7 @@ a person at a step, and the cells at which an equation applies are its rows.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -17,12 +17,12 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.data.conditions import holds
-from causalrl.data.schema import STAGE, TIME, existence, latest
+from causalrl.data.schema import ONCE, STAGE, TIME, existence, latest
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import FittedRows, Values
-from causalrl.model.equation import Equation
+from causalrl.model.equation import Equation, sources
 from causalrl.model.model import Model
-from causalrl.model.nodes import Parent, Phase
+from causalrl.model.nodes import Parent, Parents, Phase
 
 Cells = tuple[np.ndarray, np.ndarray]
 """The person and the step of each row."""
@@ -69,11 +69,11 @@ class View:
         self._picked[key] = picked
         return picked
 
-    def rows(self, records: Records, parents: Mapping[str, Parent]) -> dict[str, Tensor]:
+    def rows(self, records: Records, parents: Parents) -> Values:
         """The values of these parents, by their names."""
         return {name: self.pick(records, key) for name, key in parents.items()}
 
-    def inputs(self, records: Records, equation: Equation) -> tuple[dict[str, Tensor], Tensor]:
+    def inputs(self, records: Records, equation: Equation) -> tuple[Values, Tensor]:
         """The parents and the node's own value, as `abduct` and `log_density` take them."""
         return self.rows(records, equation.parents), self.pick(records, Parent(equation.node))
 
@@ -151,10 +151,10 @@ class Records:
             donor = (~blank).nonzero()[0]
             safe = {name: torch.where(blank, x[:, donor], x) for name, x in parents.items()}
             value = equation.replay(parameters, safe, zero[..., None])
-            if check and not (fine := (value.isfinite() | unknown).all(0).numpy()).all():
+            if check and (broken := ~(value.isfinite() | unknown).all(0).numpy()).any():
                 raise ModelError(
                     f"The derived node {equation.name!r} is not finite for the people "
-                    f"{listing(self.data.ids[~fine].tolist(), 3)}. Look for the log of a zero, a "
+                    f"{listing(self.data.ids[broken].tolist(), 3)}. Look for the log of a zero, a "
                     "division by zero, or an exp that overflows."
                 )
             return torch.where(unknown, torch.nan, value)
@@ -189,11 +189,11 @@ class Records:
         """A node's values at these cells, or so many steps before them: (draw, row)."""
         return View(cells).pick(self, Parent(node, lag))
 
-    def rows(self, parents: Mapping[str, Parent], cells: Cells) -> dict[str, Tensor]:
+    def rows(self, parents: Parents, cells: Cells) -> Values:
         """The values of these parents at these cells, by their names: (draw, row)."""
         return View(cells).rows(self, parents)
 
-    def inputs(self, equation: Equation, cells: Cells) -> tuple[dict[str, Tensor], Tensor]:
+    def inputs(self, equation: Equation, cells: Cells) -> tuple[Values, Tensor]:
         """An equation's parents and its node's own value at these cells: (draw, row)."""
         return View(cells).inputs(self, equation)
 
@@ -220,10 +220,9 @@ class Records:
     def exists(self, name: str) -> np.ndarray:
         """Where a node has a value, recorded or not: at its stages, during follow-up."""
         node = self.model.nodes[name]
-        if node.phase == Phase.BASELINE:
-            return np.broadcast_to(np.arange(self.data.steps) == 0, self.data.present.shape)
+        stages = ONCE if node.phase == Phase.BASELINE else node.presence
         followed = self.data.followed if node.phase <= Phase.STATE else self.data.decisions
-        return followed if node.always else followed & node.existence(self.data.steps)
+        return followed & existence(stages, self.data.steps)
 
     def governed(self, node: str, name: str) -> np.ndarray:
         """Where the node's equation of this name applies."""
@@ -259,7 +258,7 @@ class Records:
     def gapped(self) -> list[str]:
         """The per-step nodes that have gaps, and that a policy or another node reads."""
         model = self.model
-        read = {node for e in model.equations.values() for node, _ in e.parents.values()}
+        read = sources(model.equations.values())
         action = [model.action.name] if model.action and model.action.space.levels > 1 else []
         nodes = *model.states, *action, *(name for name in model.outcomes if name in read)
         return [node for node in nodes if self.gaps(node).any()]

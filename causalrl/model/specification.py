@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from causalrl.data.ingest.design import steps_given
 from causalrl.errors import DataError, ModelError
 from causalrl.model.graph import Graph
+from causalrl.model.mechanism import PyroFunction
 from causalrl.model.noise.rules import NoiseRule
 
 INITIAL = "initial"
@@ -25,7 +25,7 @@ class Specification:
     """A model that has not yet met data."""
 
     graph: Graph
-    mechanisms: Mapping[tuple[str, When], Callable[..., Any]] = field(default_factory=dict)
+    mechanisms: Mapping[tuple[str, When], PyroFunction] = field(default_factory=dict)
     """The mechanisms that the user wrote, by node and by where each applies."""
     rules: Mapping[type, NoiseRule] = field(default_factory=dict)
     """The user's noise rules, by the class of distribution."""

@@ -121,13 +121,13 @@ class Update(Mechanism):
     def __call__(
         self, /, before: Any = None, value: Any = None, rate: Any = None, **_: Tensor
     ) -> Tensor:
-        """There is no `before` at the first step, and no `value` where the source was absent."""
+        """There is no `before` at first, and no `value` for the newness or an absent source."""
         summary = self.summary
         if before is None:
             return torch.tensor(summary.start, dtype=torch.float64)
-        if summary.kind == NEWNESS:
-            return before / (1 + before)
-        return before if value is None else summary.advance(before, summary.number(value), rate)
+        if value is None:
+            return before if summary.source else before / (1 + before)
+        return summary.advance(before, summary.number(value), rate)
 
     def describe(self) -> str:
         stage = self.summary.stage

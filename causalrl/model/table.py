@@ -13,11 +13,21 @@ import networkx as nx
 
 from causalrl.data import Schema, limits
 from causalrl.data.conditions import variables_of
-from causalrl.data.schema import ELAPSED, STAGE, TIME, only_at
+from causalrl.data.schema import STAGE, TIME, only_at
 from causalrl.errors import ModelError, listing
 from causalrl.model.graph import Graph, drifting, lagged
 from causalrl.model.mechanism import as_mechanism
-from causalrl.model.nodes import Kind, Node, Parent, Phase, Slot, Table, descendants, names_of
+from causalrl.model.nodes import (
+    Kind,
+    Node,
+    Parent,
+    Parents,
+    Phase,
+    Slot,
+    Table,
+    descendants,
+    names_of,
+)
 from causalrl.model.spaces import NUMBER, Space
 from causalrl.model.specification import INITIAL, Specification, When
 
@@ -85,23 +95,20 @@ def _rows(spec: Specification, schema: Schema) -> Table:
     """Every node, with no schedule yet."""
     graph = spec.graph
     variables = {*schema.columns, *graph.latent, *spec.written, TIME}
-
-    def parent(name: str) -> Parent:
-        """A column called `x_prev2` is that column, and not a lag."""
-        return Parent(name) if name in variables else Parent.named(name)
-
     _check_lags(graph, schema, variables)
     roles = _roles(graph, schema)
-    causes: dict[str, tuple] = {name: () for name, (_, kind) in roles.items() if kind == "given"}
-    causes |= {x: graph.parents(x) for x in graph.ordered(variables - set(causes))}
-    causes |= _implied_causes(spec, schema)
+    given = [name for name in roles if "given" in roles[name]]
+    implied = _implied_causes(spec, schema)
     fixed, last = _fixed_outcomes(spec, schema)
 
     nodes: dict[str, Node] = {}
-    for name, read in causes.items():
+    for name in dict.fromkeys((*given, *graph.ordered(variables), *filter(None, implied))):
+        causes = () if name in given else graph.parents(name) or implied.get(name, ())
         cases = fixed.get(name, ())
         conditions = schema.conditions if name == schema.action else (x for x, _ in cases)
-        parents = {x: parent(x) for x in (*read, *sorted(variables_of(*conditions)))}
+        causes += tuple(sorted(variables_of(*conditions)))
+        # A column called `x_prev2` is that column, and not a lag.
+        parents = {x: Parent(x) if x in variables else Parent.named(x) for x in causes}
         phase, kind = roles.get(name) or (_earliest(parents, nodes), "derived")
         column = schema.columns.get(name)
         nodes[name] = Node(
@@ -119,68 +126,60 @@ def _rows(spec: Specification, schema: Schema) -> Table:
         )
     for name, stages in graph.stages.items():
         node = nodes.get(name)
-        if not node or node.kind == "given" or node.held or node.phase == Phase.BASELINE:
+        if not node or not node.has_past or node.held:
             raise ModelError(
                 f"{name!r} cannot have stages. A state, an outcome or a derived node can."
             )
         nodes[name] = replace(node, presence=only_at(stages))
-    order = sorted(nodes, key=lambda name: (nodes[name].phase, name in last))
-    return {name: nodes[name] for name in order}
+    return dict(sorted(nodes.items(), key=lambda row: (row[1].phase, row[0] in last)))
 
 
-def _earliest(parents: dict[str, Parent], nodes: Table) -> Phase:
+def _earliest(parents: Parents, nodes: Table) -> Phase:
     """A derived node's phase: the earliest that its parents allow, and that is not a held one."""
     phases = (Phase.STATE if lag else nodes[source].phase for source, lag in parents.values())
     phase = max(phases, default=Phase.BASELINE)
     return Phase(phase + 1) if phase in _HELD else phase
 
 
-def _implied_causes(spec: Specification, schema: Schema) -> dict[str, tuple[str, ...]]:
-    """The causes of the nodes that every study has, whether or not the user drew their edges."""
-    graph = spec.graph
-    causes = {}
-    if schema.action:
-        # With no edges drawn, the behaviour policy may respond to all that is recorded by then.
-        recorded = *schema.baseline, *schema.states
-        if schema.has_time:
-            recorded += (TIME,)
-        if (schema.action, None) in spec.mechanisms:
-            recorded = as_mechanism(spec.mechanisms[schema.action, None]).reads(recorded)
-        causes[schema.action] = graph.parents(schema.action) or recorded
+def _implied_causes(spec: Specification, schema: Schema) -> dict:
+    """The causes of the nodes that the design needs, for when the user drew no edges into them."""
+    # The behaviour policy may respond to all that is recorded by then, or all that it asks for.
+    recorded = schema.baseline + schema.states
+    seen = (*recorded, TIME) if schema.has_time else recorded
+    behaviour = spec.mechanisms.get((str(schema.action), None))
+    causes = {schema.action: as_mechanism(behaviour).reads(seen) if behaviour else seen}
     now = [*filter(None, (*schema.states, schema.action))]
-    if schema.clock.irregular:
-        causes[ELAPSED] = graph.parents(ELAPSED) or (*schema.baseline, *(lagged(x, 1) for x in now))
-    if schema.terminal in schema.made and schema.terminal not in graph.dag:
+    for gap in schema.timing:
+        causes[gap] = *schema.baseline, *(lagged(name, 1) for name in now)
+    if schema.terminal not in spec.graph.dag:
         causes[schema.terminal] = *schema.baseline, *now, TIME
     return causes
 
 
-def _fixed_outcomes(spec: Specification, schema: Schema) -> tuple[dict, set]:
+def _fixed_outcomes(spec: Specification, schema: Schema) -> tuple[dict, list]:
     """Each outcome's `Node.fixed`, and the nodes that must therefore come last in their phase.
 
     Where the design ties the reward to the ending, one follows from the other. The ending comes
     first, unless the user's own model of the reward says otherwise.
     """
-    graph = spec.graph
+    dag = spec.graph.dag
     reward = schema.reward
     terminal = schema.terminal
     fixed: dict = dict(schema.fixed)
-    if reward not in graph.dag:
-        return fixed, set()
-    after_reward = {reward, *nx.descendants(graph.dag, reward)}
+    if reward not in dag or not schema.payoffs:
+        return fixed, []
+    after_reward = [reward, *nx.descendants(dag, reward)]
     # The user's own account of the reward stands, unless it is of a final outcome.
-    own_account = terminal in {*after_reward, *graph.stages} or (
-        reward in spec.written and schema.payoffs[:2] != (0, None)
-    )
-    if not own_account:
-        return fixed, after_reward if reward in fixed else set()
+    written = reward in spec.written and schema.payoffs[:2] != (0, None)
+    if not written and terminal not in (*after_reward, *spec.graph.stages):
+        return fixed, after_reward if reward in fixed else []
     fixed.pop(reward, None)
-    if terminal not in schema.made or not schema.payoffs or schema.payoffs[1] is None:
-        return fixed, set()
+    if terminal not in schema.made or schema.payoffs[1] is None:
+        return fixed, []
     # Reading found that one reward ends the process, so the reward's mechanism says when it ends.
     event = "in", reward, schema.payoffs[1:2]
     fixed[terminal] = (event, 1.0), (("not", event), 0.0)
-    return fixed, {terminal}
+    return fixed, [terminal]
 
 
 def _check_lags(graph: Graph, schema: Schema, variables: set[str]) -> None:
@@ -283,6 +282,4 @@ def _scheduled(node: Node, prefix: str, nodes: Table, spec: Specification) -> No
         }
         when = tuple(stages) if isinstance(key, frozenset) else key
         slots |= dict.fromkeys(stages, Slot(name, parents, when))
-    while steps > 1 and slots.get(steps - 1) is slots.get(steps - 2):
-        steps -= 1
     return replace(node, schedule=tuple(map(slots.get, range(steps))))

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from causalrl.data import Column
 from causalrl.errors import ModelError, listing
-from causalrl.model.bound import Values
 from causalrl.model.equation import Equation, prior_draw
 from causalrl.model.graph import drifting
 from causalrl.model.handlers import seeded, unvalidated
@@ -44,8 +42,9 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
     noise = torch.linspace(-1, 1, _ROWS * rule.width).double().view(1, _ROWS, -1)
     with seeded(0), unvalidated():
         parameters = {site: value[None] for site, value in prior_draw([equation]).items()}
+        replay = partial(equation.replay, parameters)
         try:
-            values = equation.replay(parameters, parents, noise)
+            values = replay(parents, noise)
             equation.log_density(parameters, parents, values)
             back = equation.abduct(parameters, parents, values, noise)
         except ModelError:
@@ -61,48 +60,39 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
                 f"The NoiseRule of {name!r} must give a value for each row, and noise with one "
                 f"more axis, of length {rule.width}."
             )
-        _check_rows(equation, parameters, parents, noise)
-        if column and column.levels and not isinstance(rule, Deterministic):
-            _check_labels(equation, column.levels, equation.replay(parameters, parents, 30 * noise))
 
+        # Rows are batched in many ways, so a row's value must depend on that row alone.
+        for lift in 0, 0.5:  # The second keeps clear of zero, whose log would hide everything.
+            rows = {
+                p: x if p in equation.labelled else x.clamp(min=lift) for p, x in parents.items()
+            }
+            part = replay({p: x[:, 2:4] for p, x in rows.items()}, noise[:, 2:4])
+            if not replay(rows, noise)[:, 2:4].allclose(part, 1e-4, 1e-6, equal_nan=True):
+                raise ModelError(
+                    f"The mechanism of {name!r} gives a row another distribution when the other "
+                    "rows change, or when it is run again. Use fixed numbers in place of a mean "
+                    "or a scale over rows, and draw random numbers with pyro.sample only."
+                )
 
-def _check_rows(equation: Equation, parameters: Values, parents: Values, noise: Tensor) -> None:
-    """Rows are batched in many ways, so a row's value must depend on that row alone."""
-    for lift in (0, 0.5):  # The second keeps clear of zero, whose log would hide everything.
-        rows = {p: x if p in equation.labelled else x.clamp(min=lift) for p, x in parents.items()}
-        whole = equation.replay(parameters, rows, noise)[:, 2:4]
-        part = equation.replay(parameters, {p: x[:, 2:4] for p, x in rows.items()}, noise[:, 2:4])
-        if not torch.allclose(whole, part, 1e-4, 1e-6, equal_nan=True):
-            raise ModelError(
-                f"The mechanism of {equation.name!r} gives a row another distribution when the "
-                "other rows change, or when it is run again. Use fixed numbers in place of a mean "
-                "or a scale over rows, and draw random numbers with pyro.sample only."
-            )
-
-
-def _check_labels(equation: Equation, levels: Sequence[Any], extremes: Tensor) -> None:
-    """A labelled column holds level numbers, so any other value would be misread.
-
-    `extremes` are what the mechanism gives for noise far out in both tails.
-    """
-    stray = equation.rule.exact or ((extremes < 0) | (extremes >= len(levels))).any()
-    if stray or equation.space.levels not in (0, len(levels)):
-        raise ModelError(
-            f"{equation.node!r} has the {len(levels)} labels {listing(levels)}, so the mechanism "
-            f"of {equation.name!r} must give level numbers from 0 to {len(levels) - 1}. Return a "
-            "Bernoulli, Categorical or OrderedLogistic with that many levels."
-        )
+        # A labelled column holds level numbers, so any other value would be misread.
+        levels = node.space.levels
+        if column and levels and not isinstance(rule, Deterministic):
+            extremes = replay(parents, 30 * noise)
+            stray = rule.exact or ((extremes < 0) | (extremes >= levels)).any()
+            if stray or equation.space.levels not in (0, levels):
+                raise ModelError(
+                    f"{node.name!r} has the {levels} labels {listing(node.space.labels)}, so the "
+                    f"mechanism of {name!r} must give level numbers from 0 to {levels - 1}. Return "
+                    "a Bernoulli, Categorical or OrderedLogistic with that many levels."
+                )
 
 
 @torch.no_grad()
 def check_sites(equations: Sequence[Equation], nodes: Iterable[str]) -> None:
     """Two equations have a site in common only if both mean to, and then give it one prior."""
-    owners: dict[str, list[Equation]] = {}
-    for equation in equations:
-        for site in equation.sites:
-            owners.setdefault(site, []).append(equation)
     taken = {*nodes, *(equation.name for equation in equations)}
-    for site, users in owners.items():
+    for site in {site: None for equation in equations for site in equation.sites}:
+        users = [equation for equation in equations if site in equation.sites]
         meant = [equation.sites[site].shared for equation in users]
         if (len(users) > 1 and not all(meant)) or (any(meant) and site in taken):
             raise ModelError(

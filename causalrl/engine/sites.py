@@ -1,12 +1,13 @@
-"""The copula in the two Pyro programs: each state is drawn given the earlier states' noise.
+"""What the two Pyro programs share: their sample sites, and what handlers have given to them.
 
-With L the Cholesky root of the correlations and e the innovations, state k has the noise
-z_k = Σ_j L_kj e_j. Given the earlier states that is N(Σ_{j<k} L_kj e_j, L_kk²), so the copula is a
-product of ordinary sample sites.
+The copula is there too, as a product of ordinary sites. With L the Cholesky root of the
+correlations and e the innovations, state k has the noise z_k = Σ_j L_kj e_j. So it is drawn given
+the earlier states, with noise that is N(Σ_{j<k} L_kj e_j, L_kk²).
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,11 +19,46 @@ from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor
 
+from causalrl.data import Trajectories
 from causalrl.model.copula import OPEN, given_earlier
 from causalrl.model.equation import Equation
-from causalrl.model.handlers import set_by
+from causalrl.model.handlers import Scope, unvalidated
 from causalrl.model.model import Model
 from causalrl.model.noise.rules import Distribution
+
+
+def set_by(kinds: Any = (DoMessenger, ConditionMessenger)) -> set[str]:
+    """The sites to which the active handlers, `do` and `condition` or one of them, give values."""
+    handlers: list[Any] = [x for x in pyro.poutine.runtime._PYRO_STACK if isinstance(x, kinds)]
+    # `condition` also takes a trace, whose sites are its nodes.
+    return {name for x in handlers for name in getattr(x.data, "nodes", x.data)}
+
+
+def asked_of(model: Model, *, conditioned: bool = False) -> set[str]:
+    """The names under `poutine.do` that stand for a node: as it is, at a lag, or at a step.
+
+    Those under `poutine.condition` count too if asked, but for the ones that name a step.
+    """
+    ours = {*model.nodes, *model.equations, *model.graph.dag}
+    names = {name for name in set_by(DoMessenger) if name.rpartition("[")[0] in ours}
+    names |= ours & (set_by() if conditioned else set_by(DoMessenger))
+    return names - set(model.sites)
+
+
+def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
+    """Show Pyro each of these equations' parameters once, and nothing else of them."""
+    drawn: dict[str, Tensor] = {}
+    made_up = pyro.poutine.block(hide_fn=lambda site: "_deterministic" in (site["infer"] or {}))
+    for equation in equations:
+        with made_up, Scope(equation.name, drawn), unvalidated():
+            equation.call(equation.example)
+    return drawn
+
+
+def weighted(data: Trajectories, equation: Equation, people: np.ndarray) -> Any:
+    """The handler that counts these people's rows by their sampling weights, if they have any."""
+    weights = torch.from_numpy(data.evidence(equation.parents)[people])
+    return pyro.poutine.scale(scale=1.0 if data.weights is None else weights)
 
 
 def copula_roots(model: Model) -> Tensor | None:
@@ -30,7 +66,7 @@ def copula_roots(model: Model) -> Tensor | None:
 
     They are (draw, first or later step, world, state, state), with the states in the model's order.
     """
-    if model.copula_site not in set_by(ConditionMessenger, DoMessenger):
+    if model.copula_site not in set_by():
         return None
     given = pyro.deterministic(model.copula_site, torch.eye(len(model.states))[None, None])
     return torch.linalg.cholesky(model.correlations_from(given))
@@ -45,7 +81,7 @@ class _Conditional(dist.TorchDistribution):
     cells: np.ndarray
     centre: Tensor
     sd: Tensor
-    value: Tensor | None = None
+    value: Any = None
     """What its site gave, unless that was set by an intervention."""
     arg_constraints: ClassVar[Any] = {}
 
@@ -95,14 +131,16 @@ class Coupling:
     Where a value leaves its innovation open, or the cell has none, that is a latent site.
     """
 
-    def __init__(
-        self, model: Model, name: str, roots: Tensor, step: Any, group: np.ndarray
-    ) -> None:
-        """`name` begins its sites' names. `step` and `group` are those of each cell."""
-        self.states = model.states
+    def __init__(self, model: Model, name: str, roots: Any, step: Any, group: np.ndarray) -> None:
+        """`name` begins its sites' names, and `step` and `group` are those of each cell.
+
+        `roots` come from `copula_roots`. Without any, the states are independent.
+        """
+        self.states = () if roots is None else model.states
         self.name = name
         self.size = len(group)
-        self.roots = roots[:, np.minimum(step, 1), group].squeeze(0)
+        if self.states:
+            self.roots = roots[:, np.minimum(step, 1), group].squeeze(0)
         self.conditionals: list[_Conditional] = []
         self.innovations: list[Tensor] = []
 
@@ -125,17 +163,13 @@ class Coupling:
 
     def _innovation(self, state: str) -> Tensor:
         """A state's innovation in every cell, from the values that its sites gave: (..., cell)."""
-        drawn = [
-            (x, x.value)
-            for x in self.conditionals
-            if x.equation.node == state and x.value is not None
-        ]
+        drawn = [x for x in self.conditionals if x.equation.node == state and x.value is not None]
         innovation = torch.zeros(self.size).double()
-        if sum(len(x.cells) for x, _ in drawn if x.equation.rule.pins_noise) < self.size:
+        if sum(len(x.cells) for x in drawn if x.equation.rule.pins_noise) < self.size:
             with pyro.plate(f"{self.name}.{state}.cells", self.size, dim=-1):
                 innovation = pyro.sample(f"{self.name}.{state}", dist.Normal(innovation, 1.0))
-        for conditional, value in drawn:
-            _, part = conditional.conditioned(value, innovation[..., conditional.cells])
+        for conditional in drawn:
+            _, part = conditional.conditioned(conditional.value, innovation[..., conditional.cells])
             innovation = innovation.expand(*part.shape[:-1], -1).clone()
             innovation[..., conditional.cells] = part
         return innovation
