@@ -122,9 +122,8 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, outcomes: bool
         if node.phase != phase or name in (TIME, STAGE) or (name in model.unseen and not outcomes):
             continue
         equation = model.equation(name, worlds.step)
-        if equation and not all(
-            x in worlds.factual or x in pending for x in equation.parents.values()
-        ):
+        parents = equation.parents.values() if equation else ()
+        if not all(key in worlds.factual or key in pending for key in parents):
             # After a study's last stage an equation may lack a parent, and its node is absent too.
             if not node.held:
                 continue

@@ -18,7 +18,6 @@ from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
-from causalrl.model.noise.rules import Deterministic
 from causalrl.model.records import Records
 
 MIN_REFUSED_STRAYS = 5  #: check
@@ -51,14 +50,20 @@ class _Seen:
         whose = f" for the people {listing(people, 3)}" if people else ""
         return f"{self.node!r} is {listing(np.unique(self.values[rows]).tolist(), 3)}{whose}"
 
-    def refuse_absent(self, model: Model) -> None:
-        """Refuse the values, which are from stages where the node does not exist."""
-        if len(self.values):
+    def check_absent(self, model: Model) -> None:
+        """Warn of the values, which are from stages where the node does not exist.
+
+        They are refused if it was the graph that gave the node its stages.
+        """
+        if not len(self.values):
+            return
+        if self.node in model.graph.stages:
             raise DataError(
                 f"{self.said()} outside its stages ({listing(model.graph.stages[self.node])}). "
                 "Leave those cells blank, or give it more stages. An outcome has the stage of the "
                 "decision that it follows."
             )
+        warn_of_absent(self.node)
 
     def refuse_impossible(self, equation: Equation) -> None:
         """Refuse values outside the equation's support."""
@@ -112,7 +117,7 @@ def check_stages(records: Records) -> None:
             absent = data.followed & ~model.nodes[node].existence(data.steps)
             if node in model.outcomes:  # No reward, or no ending, may also be written as 0.
                 absent &= data.values[node] != 0
-            _Seen.of(data, node, absent).refuse_absent(model)
+            _Seen.of(data, node, absent).check_absent(model)
 
 
 def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
@@ -120,14 +125,11 @@ def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np
     for name, given in values.items():
         known = ~np.isnan(given)
         seen = _Seen(name, given[known], ids[known])
-        if model.nodes[name].exists(step):
-            equation = model.equation(name, step)
-            if equation and name not in model.schema.timing:
-                seen.check(equation, served=True)
-        elif name in model.graph.stages:
-            seen.refuse_absent(model)
-        elif known.any():
-            warn_of_absent(name)
+        equation = model.equation(name, step)
+        if not model.nodes[name].exists(step):
+            seen.check_absent(model)
+        elif equation and name not in model.schema.timing:
+            seen.check(equation, served=True)
 
 
 def check_records(model: Model, data: Trajectories) -> None:
@@ -135,15 +137,14 @@ def check_records(model: Model, data: Trajectories) -> None:
     records = Records.of(model, data)
     check_stages(records)
     for node in model.states:
-        if not np.isnan(data.values[node][:, ~model.nodes[node].existence(data.steps)]).all():
-            warn_of_absent(node)
+        _Seen.of(data, node, ~model.nodes[node].existence(data.steps)).check_absent(model)
     done = set(model.schema.timing)
     for equation in model.equations.values():
         node = equation.node
         if node not in data.values or node in done:
             continue
         where = records.described(equation)
-        if isinstance(equation.rule, Deterministic):
+        if equation.deterministic:
             known, _ = records.known(equation.parents.values(), records.cells(equation))
             if len(known) < where.sum() or set(equation.parents) & set(model.traits):
                 raise ModelError(
@@ -159,7 +160,7 @@ def settable(equation: Equation, values: np.ndarray) -> bool:
 
     A level that it lacks is refused, and any other value that it cannot take is warned of.
     """
-    if isinstance(equation.rule, Deterministic):
+    if equation.deterministic:
         return True
     family = equation.mechanism.family
     possible = equation.space.contains(values)
@@ -193,7 +194,7 @@ def check_deterministic(estimate: Draws, data: Trajectories) -> None:
     """A deterministic node must give back the data, or its counterfactuals mean nothing."""
     records = Records.of(estimate.model, data).derive(estimate.parameters, check=True)
     for equation in estimate.model.equations.values():
-        if not isinstance(equation.rule, Deterministic) or equation.node not in data.values:
+        if not equation.deterministic or equation.node not in data.values:
             continue
         person, _ = cells = records.whole(equation)
         if not len(person):

@@ -89,6 +89,11 @@ class Equation:
     """The parents that only those conditions read."""
 
     @property
+    def deterministic(self) -> bool:
+        """Whether the value is a function of the parents alone, with no noise."""
+        return isinstance(self.rule, Deterministic)
+
+    @property
     def example(self) -> Values:
         """Made-up parents, on which the function shows its sites and shapes."""
         return {p: torch.full((7,), p not in self.labelled).double() for p in self.parents}
@@ -137,7 +142,7 @@ class Equation:
     ) -> Tensor:
         """The probability of each of a labelled node's levels: (*shape, level)."""
         zero = torch.zeros(*shape, 1).double()
-        if isinstance(self.rule, Deterministic):
+        if self.deterministic:
             value = self.replay(parameters, parents, zero)
             return (value[..., None] == torch.arange(levels)).double()
         logs = None if self.fixed else self._bound(parameters, parents).log_probabilities(parents)

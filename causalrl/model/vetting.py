@@ -13,7 +13,6 @@ from causalrl.model.equation import Equation, prior_draw
 from causalrl.model.graph import drifting
 from causalrl.model.handlers import seeded, unvalidated
 from causalrl.model.nodes import Node
-from causalrl.model.noise.rules import Deterministic
 
 _ROWS = 9
 """The number of made-up rows."""
@@ -24,7 +23,7 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
     """Run a mechanism and its noise rule on made-up rows, and refuse what cannot be right."""
     name = equation.name
     rule = equation.rule
-    if node.kind == "derived" and not isinstance(rule, Deterministic):
+    if node.kind == "derived" and not equation.deterministic:
         if any(source == node.name for source, _ in node.parents.values()):
             raise drifting(node.name)
         raise ModelError(
@@ -76,7 +75,7 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
 
         # A labelled column holds level numbers, so any other value would be misread.
         levels = node.space.levels
-        if column and levels and not isinstance(rule, Deterministic):
+        if column and levels and not equation.deterministic:
             extremes = replay(parents, 30 * noise)
             stray = rule.exact or ((extremes < 0) | (extremes >= levels)).any()
             if stray or equation.space.levels not in (0, levels):
