@@ -35,7 +35,7 @@ class Recorded(Layer):
                 if message.node.phase == Phase.ACTION:
                     # A last row may have no decision. Nobody reads the outcomes of its stand-in.
                     decided = data.decisions[worlds.people, step] & inside
-                    message.value = value.where(torch.tensor(decided), 0)
+                    message.value = value.where(torch.from_numpy(decided), 0)
                 elif inside:
                     message.value = value
 

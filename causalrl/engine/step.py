@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,8 @@ class Message:
     """The other worlds' value, wherever it is not NaN."""
     shift: Tensor | None = None
     """What other worlds add to the first noise, if the states' correlation differs there."""
+    simulated: bool = False
+    """Whether the step has had to draw the factual value for anyone."""
     abducted: bool = False
     """Whether the step has conditioned `noise` on the value."""
 
@@ -179,6 +182,7 @@ def _in_factual_world(worlds: Worlds, message: Message) -> None:
     if equation:
         message.noise = message.noise.expand(-1, -1, len(worlds), equation.rule.width)
         if not message.observed:
+            message.simulated = True
             drawn = _replay(worlds, message, equation, worlds.parents(equation), message.noise)
             value = drawn if value is None else drawn.where(value.isnan(), value)
     if value is not None:
@@ -192,7 +196,7 @@ def _abduct(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
         noise = equation.abduct(
             worlds.draws.parameters, worlds.parents(equation), value, message.noise
         )
-        if not message.observed:
+        if message.simulated:
             noise = message.noise.where(message.value.isnan()[..., None], noise)
         message.noise = noise
         message.abducted = True
@@ -237,12 +241,14 @@ def _in_other_worlds(worlds: Worlds, message: Message, equation: Equation) -> No
     key = equation.node, 0
     value = worlds.factual[key]
     same = (replayed - value).abs_() <= _ROUNDING * value.abs()
-    unchanged = torch.tensor(True)
+    unchanged: Any = True
     # Attributes are the smallest parents, and they usually settle it.
     for name in sorted(parents, key=lambda name: name not in worlds.model.worlds):
-        if equation.parents[name] in worlds.others and unchanged.any():
+        if equation.parents[name] in worlds.others:
             unchanged = unchanged & (parents[name] == worlds.factual[equation.parents[name]])
-    if unchanged.any():
+            if not unchanged.any():
+                break
+    else:
         same |= unchanged if shift is None else unchanged & (shift == 0)
     worlds.set_others(key, value.where(same, replayed))
 
@@ -268,7 +274,7 @@ def _replay(
             "for every value that its parents can take in any world: look for the log of a zero, "
             "a scale that can be negative, or an exp that overflows."
         )
-    limits = () if message.observed else equation.mechanism.limits()
+    limits = equation.mechanism.limits() if message.simulated else ()
     kept = values.clamp(*limits) if limits else values
     if kept is values or kept.equal(values):
         return values

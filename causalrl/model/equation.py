@@ -223,7 +223,9 @@ class Equation:
             if count == 1:
                 rows = [x.expand(shape + x.shape[axes:]).flatten(0, axes - 1) for x in tensors]
                 blocks = zip(*(x.split(MECHANISM_BLOCK_ROWS) for x in rows), strict=True)
-                return torch.cat([one(nth(0), *block) for block in blocks]).unflatten(0, shape)
+                parts = [one(nth(0), *block) for block in blocks]
+                result = parts[0] if len(parts) == 1 else torch.cat(parts)
+                return result.reshape(shape + result.shape[1:])
             rows = [x.expand(-1, *shape[1:], *x.shape[axes:]).flatten(1, axes - 1) for x in tensors]
             # An input that all draws share stays unbatched, so work on it is done once.
             batched = (0 if len(x) > 1 else None for x in rows)
