@@ -21,6 +21,9 @@ from causalrl.storage import archive
 from causalrl.storage.models import fit_from_dict
 from causalrl.storage.policies import policy_from_dict
 
+MAX_UNRELIABLE_LOO_SHARE = 0.05  #: check
+"""The share of people for whom leave-one-out may be unreliable, before a ranking is questioned."""
+
 
 @one_thread()
 def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | Posterior:
@@ -28,14 +31,18 @@ def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | 
 
     If it was fitted with mechanisms of your own, pass that `model`; another one is refused.
     """
-    spec, saved = None if model is None else specification(model), archive.read(path)
+    spec = None if model is None else specification(model)
+    saved = archive.read(path)
     if saved["kind"] == "policy":
         return saveable(policy_from_dict(saved, spec))
     return Posterior(fit_from_dict(saved, spec))
 
 
 def _check_ranking(differences: Mapping[str, np.ndarray], doubtful: np.ndarray) -> None:
-    """Refuse a clear lead that the people with reliable scores do not bear out."""
+    """Refuse a clear lead that the people with reliable scores do not bear out.
+
+    `differences` are each model's scores less the best one's, and all arrays are (person,).
+    """
     for name, each in differences.items():
         clear = each.sum() < -2 * each.std() * np.sqrt(len(each))
         if clear and each[~doubtful].sum() >= 0:
@@ -62,33 +69,29 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
     for name, posterior in posteriors.items():
         if fit_of(posterior, repr(name)).method in ("given", "prior") or len(posterior) < 50:
             raise CausalRLError(f"{name!r} must be fitted to the data, with at least 50 draws.")
-    fits = {name: accept(posterior, data) for name, posterior in posteriors.items()}
-    models = [(fit.centre.model, conformed) for fit, conformed in fits.values()]
-    for model, _ in models:
-        differing = measures(models[0][0]).items() ^ measures(model).items()
-        if odd := sorted({node for node, _ in differing}):
+    fits = [accept(posterior, data) for posterior in posteriors.values()]
+    first, *others = (measures(fit.centre.model).items() for fit, _ in fits)
+    for other in others:
+        odd = sorted({node for node, _ in first ^ other})
+        if odd:
             raise CausalRLError(
                 f"The models treat {listing(odd)} differently (continuous in one, and discrete, "
                 "deterministic or absent in another), so their likelihoods cannot be compared."
             )
-    each = [scored(*pair) for pair in models]
-    cells = {node: np.all([one[node] for one in each], 0) for node in each[0]}
-    scores, unreliable = {}, {}
-    doubtful = np.zeros(len(data), bool)
-    for name, (fit, conformed) in fits.items():
-        with one_thread():
-            scores[name], failed = leave_one_out(fit, conformed, cells)
-        scores[name] = scores[name] * conformed.mass
-        unreliable[name] = int(failed.sum())
-        doubtful |= failed
-    best = max(scores.values(), key=np.sum)
-    if max(unreliable.values()) > 0.05 * len(data):
-        _check_ranking({name: x - best for name, x in scores.items()}, doubtful)
-    rows = {
-        name: (x.sum(), (x - best).sum(), (x - best).std() * np.sqrt(len(x)), unreliable[name])
-        for name, x in scores.items()
+    masks = [scored(fit.centre.model, conformed) for fit, conformed in fits]
+    cells = {node: np.all([mask[node] for mask in masks], 0) for node in masks[0]}
+    with one_thread():
+        results = [leave_one_out(fit, conformed, cells) for fit, conformed in fits]
+    scores, unreliable = map(np.array, zip(*results, strict=True))  # (model, person)
+    scores *= [conformed.mass for _, conformed in fits]
+    differences = scores - max(scores, key=np.sum)
+    if unreliable.mean(1).max() > MAX_UNRELIABLE_LOO_SHARE:
+        _check_ranking(dict(zip(posteriors, differences, strict=True)), unreliable.max(0))
+    columns = {
+        "elpd": scores.sum(1),
+        "difference": differences.sum(1),
+        "error": differences.std(1) * np.sqrt(len(data)),
+        "unreliable": unreliable.sum(1),
     }
-    table = pd.DataFrame(
-        rows.values(), pd.Index(rows, name="model"), ["elpd", "difference", "error", "unreliable"]
-    )
+    table = pd.DataFrame(columns, pd.Index(posteriors, name="model"))
     return table.sort_values("elpd", ascending=False)

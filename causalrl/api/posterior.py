@@ -16,10 +16,10 @@ import xarray as xr
 from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Schema, Trajectories
-from causalrl.engine import simulation
 from causalrl.engine.layers import Decide
+from causalrl.engine.simulation import simulate
 from causalrl.errors import CausalRLError, DataError
-from causalrl.evaluation import counterfactuals as what_if
+from causalrl.evaluation.counterfactuals import counterfactuals
 from causalrl.inference.behaviour import with_care
 from causalrl.inference.fit import Fit
 from causalrl.model.admissible import check_deterministic, check_records
@@ -27,14 +27,16 @@ from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, FollowEverywhere, PolicyRunner
 from causalrl.qlearning.fair_table import cross_fitted, fair_table
-from causalrl.report import export
+from causalrl.report.export import to_arviz
 from causalrl.storage import archive
 from causalrl.storage.models import fit_to_dict
 
-_FEWEST_DRAWS = 40
+MIN_TAIL_DRAWS = 40  #: check
+"""The posterior draws that a figure needs, if it rests on a tail probability."""
 
 
 def require(value: Any, kind: type, name: str, hint: str) -> None:
+    """Refuse an argument of the wrong type, with a `hint` on how to get the right one."""
     if not isinstance(value, kind):
         raise CausalRLError(
             f"{name} must be a {kind.__name__}, not a {type(value).__name__}. {hint}"
@@ -55,9 +57,10 @@ def require_draws(draws: Any) -> None:
 
 
 def require_tails(fit: Fit, purpose: str) -> None:
-    if len(fit.draws) < _FEWEST_DRAWS and fit.method != "given":
+    """Refuse a fit with too few draws for a `purpose` that rests on a tail probability."""
+    if len(fit.draws) < MIN_TAIL_DRAWS and fit.method != "given":
         raise CausalRLError(
-            f"{purpose} rests on a tail probability, which takes at least {_FEWEST_DRAWS} draws; "
+            f"{purpose} rests on a tail probability, which takes at least {MIN_TAIL_DRAWS} draws; "
             f"this posterior has {len(fit.draws)}. Fit with more."
         )
 
@@ -83,11 +86,13 @@ class Posterior:
         """Each site's draws, on the first axis. Correlated states add the site `copula`:
         (draw, first or later step, world, state, state), with the states as they were listed."""
         draws = self._fit.draws
-        found = {site: values.numpy().copy() for site, values in draws.parameters.items()}
+        parameters = {site: values.numpy().copy() for site, values in draws.parameters.items()}
         correlations = draws.copula.among(self.schema.states)
         if np.triu(correlations, 1).any():
-            found[draws.model.copula_site] = correlations.repeat(len(draws) // len(correlations), 0)
-        return found
+            parameters[draws.model.copula_site] = correlations.repeat(
+                len(draws) // len(correlations), 0
+            )
+        return parameters
 
     @property
     def mechanisms(self) -> pd.DataFrame:
@@ -96,10 +101,8 @@ class Posterior:
         Any summaries of the past that they read come last, in the family `history`.
         """
         model = self._fit.draws.model
-        equations = {e.name: e for e in model.stated} | {
-            n: model.equations[n] for n in model.summaries
-        }
-        rows = {name: (e.mechanism.family, e.form) for name, e in equations.items()}
+        equations = *model.stated, *(model.equations[name] for name in model.summaries)
+        rows = {e.name: (e.mechanism.family, e.form) for e in equations}
         return pd.DataFrame(rows.values(), pd.Index(rows, name="equation"), ["family", "form"])
 
     @property
@@ -138,11 +141,12 @@ class Posterior:
         if policy is not None:
             require_policy(policy)
             actions_of(self.schema)
-        (fit, data), rng = accept(self, data), stream(seed, Stream.COUNTERFACTUALS)
+        fit, data = accept(self, data)
+        rng = stream(seed, Stream.COUNTERFACTUALS)
         acting = None if policy is None else partial(FollowEverywhere, policy, data, rng)
         chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
         with one_thread():
-            return what_if.counterfactuals(fit.draws.take(chosen), data, do or {}, acting, rng)
+            return counterfactuals(fit.draws.take(chosen), data, do or {}, acting, rng)
 
     def fair_table(
         self, data: Trajectories, *, folds: int | None = None, seed: int = 0
@@ -152,11 +156,12 @@ class Posterior:
         Where a value leaves its noise open, the worlds are one sample. With `folds`, the model is
         refitted that many times, and each person's rows come from a fit that left them out.
         """
-        (fit, data), refit = accept(self, data), self._refit
+        fit, data = accept(self, data)
+        refit = self._refit
         with one_thread():
             if folds is None:
                 table = fair_table(fit.frozen, data, seed)
-            elif refit is not None:
+            elif refit:
                 table = cross_fitted(
                     lambda rest: with_care(refit(rest), data).frozen, data, folds, seed
                 )
@@ -176,20 +181,23 @@ class Posterior:
         seed: int,
         everywhere: bool,
     ) -> list[Trajectories]:
-        like, rng = population(self, data), stream(seed, Stream.SIMULATION)
+        """New people in the real world and then, if `everywhere`, in each of the others."""
+        like = population(self, data)
+        rng = stream(seed, Stream.SIMULATION)
+        draws = self._fit.centre
         if policy is not None:
             require_policy(policy)
-        if draw is not None and not 0 <= draw < len(self):
-            raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
-        care = self._fit.centre.model.behaviour
-        if self.schema.action and policy is None and not any(e.declared for e in care):
+        elif self.schema.action and not any(e.declared for e in draws.model.behaviour):
             policy = ConstantPolicy.even(self.schema)
-        decide = Decide(rng) if policy is None else Follow(rng, PolicyRunner([policy]))
+        if draw is not None:
+            if not 0 <= draw < len(self):
+                raise CausalRLError(f"draw must be from 0 to {len(self) - 1}, not {draw}.")
+            draws = self._fit.draws.take(np.array([draw]))
         if horizon is None:
             horizon = default_horizon(self, like)
-        one = self._fit.centre if draw is None else self._fit.draws.take(np.array([draw]))
+        decide = Decide(rng) if policy is None else Follow(rng, PolicyRunner([policy]))
         with one_thread():
-            return simulation.simulate(one, decide, people, horizon, like, others=everywhere)
+            return simulate(draws, decide, people, horizon, like, others=everywhere)
 
     def simulate(
         self,
@@ -239,9 +247,7 @@ class Posterior:
         """
         fit, data = (self._fit, self._data) if data is None else accept(self, data)
         with one_thread():
-            return export.to_arviz(
-                fit, data, likelihood=log_likelihood, predictive=predictive, seed=seed
-            )
+            return to_arviz(fit, data, likelihood=log_likelihood, predictive=predictive, seed=seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
@@ -267,6 +273,7 @@ class Posterior:
 def fit_of(
     posterior: Posterior, name: str = "posterior", hint: str = "Get one from scm.fit(data)."
 ) -> Fit:
+    """The fit inside a posterior. Anything else, passed as the argument `name`, is refused."""
     require(posterior, Posterior, name, hint)
     return posterior._fit
 
@@ -280,6 +287,7 @@ def population(posterior: Posterior, data: Trajectories | None = None) -> Trajec
 
 
 def default_horizon(posterior: Posterior, like: Trajectories | None) -> int:
+    """The steps to simulate: those of the data, within any that the design allows."""
     schema = posterior.schema
     usual = like.horizon if like else schema.horizon or (10 if schema.has_time else 1)
     return min(usual, schema.horizon or usual) if schema.finite else usual
@@ -288,20 +296,22 @@ def default_horizon(posterior: Posterior, like: Trajectories | None) -> int:
 def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]:
     """The fit, ready for these data, and the data in its levels, if it could have given them."""
     fit = fit_of(posterior)
-    schema = fit.centre.model.schema
+    model = fit.centre.model
+    schema = model.schema
     require_data(data)
     if not len(data):
         raise DataError("These data have no people.")
     for role in ("sensitive", "terminal"):
-        theirs, ours = getattr(data.schema, role), getattr(schema, role)
+        theirs = getattr(data.schema, role)
+        ours = getattr(schema, role)
         made = {theirs, ours} <= {None, *schema.made, *data.schema.made}
         if theirs != ours and not made and not (role == "sensitive" and set(theirs) == set(ours)):
             raise DataError(
                 f"These data have {role}={theirs!r}, but the model was fitted with {ours!r}. "
                 "Read them with the same keywords, or fit again."
             )
-    reward = fit.centre.model.nodes.get(str(data.schema.reward))
-    final = data.schema.payoffs[:2] == (0, None) and not fit.centre.model.graph.reward_causes_ending
+    reward = model.nodes.get(str(data.schema.reward))
+    final = data.schema.payoffs[:2] == (0, None) and not model.graph.reward_causes_ending
     staged = data.schema.reward in data.schema.stages or final
     if staged and reward and reward.always and not reward.fixed:
         raise DataError(
@@ -311,6 +321,6 @@ def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]
         )
     data = data.conform(schema)
     with one_thread():
-        check_records(fit.centre.model, data)
+        check_records(model, data)
         check_deterministic(fit.centre, data)
         return with_care(fit, data), data

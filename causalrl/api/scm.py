@@ -9,14 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
-import pandas as pd
 import torch
 
 from causalrl._runtime.parallel import gradients, one_thread
-from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
-from causalrl.api import processes
+from causalrl.api.description import describe
 from causalrl.api.posterior import Posterior, require, require_data, require_draws
+from causalrl.api.processes import process as process
 from causalrl.data import Trajectories
 from causalrl.data.schema import PREVIOUS
 from causalrl.engine.flat_program import Likelihood
@@ -24,11 +23,8 @@ from causalrl.engine.generative_program import generate
 from causalrl.errors import ModelError, listing, warn
 from causalrl.evaluation.checks.proxies import proxies
 from causalrl.inference import known
-from causalrl.inference.choice import choose
-from causalrl.inference.fit import Fit, fit
-from causalrl.inference.latent.imputation import Sampler
-from causalrl.inference.samples import from_samples
-from causalrl.inference.sampling import Sampling
+from causalrl.inference.fit import Fit, choose, fit
+from causalrl.inference.options import Sampling
 from causalrl.mechanisms.regression.family import family_of
 from causalrl.model.graph import Graph, default_dag, with_covariates
 from causalrl.model.mechanism import as_mechanism, check_arguments
@@ -40,7 +36,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Neural = Sequence[str] | Mapping[str, Sequence[int]]
-_HISTORY = "history"  # The graph's attribute, by which an edited default graph keeps its memory.
+DEFAULT_HIDDEN_LAYERS = (32, 16)  #: prior
+"""The sizes of the hidden layers of a default mechanism's network, unless the user gives them."""
+_HISTORY = "history"
+"""The graph's attribute, by which an edited default graph keeps its summaries of the past."""
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -83,21 +82,21 @@ class SCM:
         edges: Any = tuple(permitted)
         if any(isinstance(edge, str) for edge in edges):
             raise ModelError("permitted is a list of edges, such as [('sex', 'income')].")
-        edges = tuple(map(tuple, edges))
         if not isinstance(stages, Mapping | None):
             raise ModelError("stages maps nodes to their steps, such as {'adherence': [1]}.")
+        edges = tuple(map(tuple, edges))
         steps = {node: read_stages(node, x) for node, x in (stages or {}).items()}
-        checked = Graph(
-            dag, _names(sensitive), action, reward, terminal, _names(latent), edges, steps
-        )
-        layers = neural if isinstance(neural, Mapping) else dict.fromkeys(_names(neural), (32, 16))
-        sizes = {node: tuple(hidden) for node, hidden in layers.items()}
-        remembers = bool(marked if history is None else history)
+        if not isinstance(neural, Mapping):
+            neural = dict.fromkeys(_names(neural), DEFAULT_HIDDEN_LAYERS)
         self._spec = Specification(
-            checked, {}, {}, dict(families or {}), sizes, additive, remembers
+            Graph(dag, _names(sensitive), action, reward, terminal, _names(latent), edges, steps),
+            families=dict(families or {}),
+            neural={node: tuple(layers) for node, layers in neural.items()},
+            additive=additive,
+            history=bool(marked if history is None else history),
         )
         self._data: Trajectories | None = None
-        self._program: tuple[Specification, Likelihood] | None = None
+        self._likelihood: Likelihood | None = None
 
     @classmethod
     def default(
@@ -142,27 +141,30 @@ class SCM:
     @property
     def families(self) -> dict[str, str]:
         """The family of each default mechanism. Before a fit, only `SCM.default` knows them all."""
-        spec, data = self._spec, self._data
+        spec = self._spec
+        data = self._data
         if data is None:
             return {
                 node: name if isinstance(name, str) else "bounded"
                 for node, name in spec.families.items()
             }
-        schema, written = data.schema, {node for node, when in spec.mechanisms if when is None}
+        schema = data.schema
         outcomes = {schema.reward, schema.terminal} - set(schema.states)
-        nodes = (*spec.graph.ordered(schema.states), *spec.graph.ordered(outcomes))
         return {
             node: family_of(schema.columns[node], data.values[node], spec.families.get(node)).name
-            for node in nodes
-            if node not in written
+            for node in (*spec.graph.ordered(schema.states), *spec.graph.ordered(outcomes))
+            if (node, None) not in spec.mechanisms
         }
 
-    def _attach(self, function: Callable[..., Any] | None, node: str | None, when: When) -> Any:
+    def _attach(self, function: Any, node: str | None, when: When) -> Any:
+        """Give a node a mechanism, after those checks that need no data."""
         if function is None:
             return partial(self._attach, node=node, when=when)
         if isinstance(function, type) or not callable(function):
             raise ModelError("A mechanism is a function, or an instance of causalrl.Mechanism.")
-        graph, node = self._spec.graph, node or getattr(function, "__name__", "")
+        graph = self._spec.graph
+        mechanisms = self._spec.mechanisms
+        node = node or getattr(function, "__name__", "")
         if node not in graph.dag and node != graph.action:
             raise ModelError(
                 f"{node!r} is not in the graph, which has {listing(graph.dag, 30)}. Name the "
@@ -172,30 +174,28 @@ class SCM:
             raise ModelError(
                 f"{node!r} takes no mechanism: attributes and earlier values are given."
             )
-        self._check_place(function, node, when)
-        self._spec = replace(
-            self._spec, mechanisms={**self._spec.mechanisms, (node, when): function}
-        )
-        return function
-
-    def _check_place(self, function: Callable[..., Any], node: str, when: When) -> None:
-        """What can be told before the data say which parents are lags, or what the action sees."""
-        graph, parents = self._spec.graph, self._spec.graph.parents(node)
-        others = [x for name, x in self._spec.mechanisms if name == node and isinstance(x, tuple)]
-        taken = {stage for stages in others if stages != when for stage in stages}
-        if isinstance(when, tuple) and (twice := taken.intersection(when)):
-            raise ModelError(
-                f"{node!r} already has a mechanism at the stages {listing(sorted(twice))}."
-            )
+        if isinstance(when, tuple):
+            others = (x for name, x in mechanisms if name == node and x != when)
+            twice = set(when) & set().union(*(x for x in others if isinstance(x, tuple)))
+            if twice:
+                raise ModelError(
+                    f"{node!r} already has a mechanism at the stages {listing(sorted(twice))}."
+                )
+        parents = graph.parents(node)
+        # Only the data can say which other parents are lags, or what an action without edges sees.
         if parents or node != graph.action:
             offered = [p for p in parents if when != INITIAL or not p.endswith(PREVIOUS)]
             check_arguments(function, f"{node}.{INITIAL}" if when == INITIAL else node, offered)
         used = as_mechanism(function).reads(parents)
-        if when is None and (unused := [parent for parent in parents if parent not in used]):
+        unused = [parent for parent in parents if parent not in used]
+        if unused and when is None:
             warn(
                 f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or "
                 "remove the edge."
             )
+        self._spec = replace(self._spec, mechanisms={**mechanisms, (node, when): function})
+        self._likelihood = None
+        return function
 
     def mechanism(
         self,
@@ -228,6 +228,7 @@ class SCM:
                 "register takes a distribution's class, and an instance of a NoiseRule."
             )
         self._spec = replace(self._spec, rules={**self._spec.rules, distribution: rule})
+        self._likelihood = None
 
     def fit(
         self,
@@ -250,9 +251,10 @@ class SCM:
         one on a terminal or in a notebook.
         """
         require_data(data)
-        total = (800 if method == "nuts" else 200) if draws is None else draws
-        sampling = Sampling(method, total, chains, warmup, steps)
-        refit = partial(_fitted, self._spec, sampling, seed, effort, progress)
+        if draws is None:
+            draws = 800 if method == "nuts" else 200
+        sampling = Sampling(draws, method, chains, warmup, steps, seed, effort, progress)
+        refit = partial(fit, self._spec, sampling)
         return _posterior(refit(data), data, refit)
 
     def from_samples(self, samples: Mapping[str, Any], data: Trajectories) -> Posterior:
@@ -264,18 +266,16 @@ class SCM:
         """
         require_data(data)
         require(samples, Mapping, "samples", "Give a dict from sites to their draws.")
-        with one_thread(), ledger(1) as taken:
-            model = self._bound(data).records.model
-            found = from_samples(model, samples, data, Sampler, stream(0, Stream.FIT))
-        return _posterior(replace(found, shortcuts=taken), data, None)
+        with one_thread(), ledger(1) as shortcuts:
+            fitted = known.from_samples(self._bound(data).records, samples)
+        return _posterior(replace(fitted, shortcuts=shortcuts), data)
 
     def prior(self, data: Trajectories, *, draws: int = 200, seed: int = 0) -> Posterior:
         """Draws from the priors, to simulate before fitting. `data` lend columns and levels."""
         require_data(data)
         require_draws(draws)
         with one_thread():
-            model = self._bound(data).records.model
-            return Posterior(known.from_prior(model, data, draws, seed), data)
+            return Posterior(known.from_prior(self._bound(data).records, draws, seed), data)
 
     @one_thread()
     def given(
@@ -306,17 +306,16 @@ class SCM:
                 shares = data.group_sizes.tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
 
-    def _bound(self, data: Trajectories | None) -> Likelihood:
-        """Pyro calls a program many times, and the defaults need choosing only once."""
+    def _bound(self, data: Any) -> Likelihood:
+        """The model for these data, or its own. It is kept, as Pyro calls a program many times."""
         data = self._data if data is None else data
         require_data(data)
-        assert data is not None
-        kept = self._program
-        if not (kept and kept[0] is self._spec and kept[1].records.data is data):
+        if not (self._likelihood and self._likelihood.records.data is data):
             with one_thread():
-                records = Records.of(choose(self._spec, data, Sampler)[0], data)
-            kept = self._program = self._spec, Likelihood(records)
-        return kept[1]
+                model, _ = choose(self._spec, data)
+                records = Records.of(model, data)
+            self._likelihood = Likelihood(records)
+        return self._likelihood
 
     def model(self, data: Trajectories | None = None, *, observe: bool = True) -> None:
         """The likelihood as a Pyro program, for `poutine.trace`, `Predictive`, `NUTS` or a guide.
@@ -347,69 +346,24 @@ class SCM:
 
         return dag(self._spec.graph, ax=ax)
 
-    def _table(self) -> pd.DataFrame:
-        graph, families, rows = self._spec.graph, self.families, {}
-        written = {node for node, when in self._spec.mechanisms if when != INITIAL}
-        for node in graph.ordered(graph.dag):
-            if graph.parents(node) or node in (*graph.latent, *written):
-                kind = "latent" if node in graph.latent else f"default {families.get(node, '')}"
-                kind = "attribute" if node in graph.sensitive else kind
-                kind = "own" if node in written else kind.strip()
-                if node in graph.stages:
-                    kind += f", at stages {listing(graph.stages[node])}"
-                rows[node] = kind, ", ".join(graph.parents(node))
-        return pd.DataFrame(rows.values(), list(rows), ["mechanism", "parents"])
-
     def __repr__(self) -> str:
-        lines = [
-            f"  {row.Index} ({row.mechanism}) <- {row.parents}"
-            for row in self._table().itertuples()
-        ]
-        lines += [
-            f"  permitted: {cause} -> {effect}" for cause, effect in self._spec.graph.permitted
-        ]
-        return "\n".join([f"SCM with sensitive {listing(self._spec.graph.sensitive)}", *lines])
+        return describe(self._spec, self.families)
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
 def specification(scm: SCM) -> Specification:
+    """What the user has declared in this SCM."""
     require(scm, SCM, "model", "Pass the SCM that was fitted.")
     return scm._spec
 
 
-def _fitted(
-    spec: Specification,
-    sampling: Sampling,
-    seed: int,
-    effort: float,
-    progress: bool | None,
-    data: Trajectories,
-) -> Fit:
-    rng = stream(seed, Stream.FIT)
-    with one_thread(), ledger(effort) as taken:
-        model, filled = choose(spec, data, Sampler, progress)
-        found = fit(model, data, filled, sampling, Sampler, rng, progress)
-    return replace(found, seed=seed, shortcuts=taken)
-
-
 def _posterior(
-    found: Fit, data: Trajectories, refit: Callable[[Trajectories], Fit] | None
+    fitted: Fit, data: Trajectories, refit: Callable[..., Fit] | None = None
 ) -> Posterior:
-    if not (check := proxies(found.centre.model, data)).passed:
+    """The fit as the user gets it, with a warning if a covariate may stand in for the group."""
+    check = proxies(fitted.centre.model, data)
+    if not check.passed:
         warn(f"{check.finding} {check.advice}")
-    return Posterior(found, data, refit)
-
-
-@one_thread()
-def process(name: str = "linear", *, delta: float = 1.0) -> Posterior:
-    """A benchmark whose equations are known: "linear", "spread" or "root".
-
-    `simulate` gives logged data from it, and an audit against it gives a policy's true figures.
-    `delta` is how strongly the group acts on states and rewards.
-    """
-    if name not in processes.PROCESSES:
-        raise ModelError(f"Unknown process {name!r}. Choose from {listing(processes.PROCESSES)}.")
-    spec = processes.PROCESSES[name](delta)
-    return Posterior(known.from_values(spec, known.schema_of(spec, processes.LEVELS), {}, None))
+    return Posterior(fitted, data, refit)

@@ -12,79 +12,71 @@ from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.inference.copula.estimation import noise_ends
-from causalrl.inference.latent.quadrature import Marginal, objectives
+from causalrl.inference.latent.noise import draw_rows
+from causalrl.inference.latent.quadrature import objectives
 from causalrl.model.copula import given_earlier
-from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Phase
-from causalrl.model.records import Cells, Records, cells_of
+from causalrl.model.records import Records, cells_of
 
 Scored = Mapping[str, np.ndarray]
 """For each recorded node, the (person, step) cells that count."""
 
-_PATHS = 16
+GHK_PATHS = 16  #: work
+"""The paths of the GHK simulator, for the copula's likelihood of discrete states."""
 
 
 def measures(model: Model) -> dict[str, tuple]:
-    """How each node's likelihood is measured: as a density, a mass, a mixture, or not at all."""
-    nodes = (n for n in (*model.states, *model.outcomes, *model.baseline) if n not in model.traits)
-    rules = {node: model.equations_of(node)[0].rule for node in nodes}
-    return {n: (rule.exact, rule.exact and (rule.width, rule.ordered)) for n, rule in rules.items()}
+    """How each recorded node's likelihood is measured: as a density, a mass, a mixture, or not at
+    all. Models can be compared only if they agree on this."""
+    rules = {
+        n: model.equations_of(n)[0].rule for n in model.states + model.outcomes + model.baseline
+    }
+    return {
+        node: (rule.width, rule.ordered) if rule.exact else ()
+        for node, rule in rules.items()
+        if node not in model.traits
+    }
 
 
-def scored(model: Model, data: Trajectories) -> dict[str, np.ndarray]:
+def scored(model: Model, data: Trajectories) -> Scored:
     """The cells with no gap in their step or the one before, nor in any other parent."""
-    records, schema, found = Records.of(model, data), data.schema, {}
-    whole = ~np.any([records.gaps(state) for state in schema.states], 0)
-    acted = whole & ~records.gaps(schema.action) if schema.action else whole
-    before = np.pad(acted, ((0, 0), (1, 0)), constant_values=True)[:, :-1]
+    records = Records.of(model, data)
+    whole = ~np.any([records.gaps(state) for state in model.states], 0)
+    acted = whole & ~records.gaps(model.action.name) if model.action else whole
+    before = np.insert(acted[:, :-1], 0, True, axis=1)
     usable = {Phase.STATE: before & whole, Phase.OUTCOME: before & acted}
+    cells = {}
     for node in measures(model):
-        found[node] = np.zeros(whole.shape, bool)
+        cells[node] = np.zeros_like(whole)
         for equation in model.equations_of(node):
-            found[node][records.whole(equation)] = True
-        found[node] &= usable.get(model.nodes[node].phase, True)
-    return found
+            cells[node][records.whole(equation)] = True
+        cells[node] &= usable.get(model.nodes[node].phase, True)
+    return cells
 
 
-def _log_ratio(lower: Tensor, upper: Tensor, correlation: np.ndarray) -> Tensor:
-    """How much likelier these noises are when correlated. The ends are (state, point, row).
+def _log_ratio(ends: np.ndarray, correlation: np.ndarray) -> Tensor:
+    """How much likelier noises with these ends, (2, state, particle, row), are when correlated.
 
     Where the ends meet it is the Gaussian copula's density, N(z; 0, R) / Π N(z_k; 0, 1). Where a
     value is discrete it is the like ratio of masses, found by conditioning on one state after
     another: the GHK simulator (Keane 1994), on a few evenly spread paths.
     """
-    exact = upper - lower < 1e-9
-    order = exact.flatten(1).double().mean(1).argsort(descending=True, stable=True).tolist()
+    lower, upper = torch.from_numpy(ends)
+    exact = np.ptp(ends, 0) < 1e-9
+    order = np.argsort(-exact.mean((1, 2)), kind="stable")
     root = torch.from_numpy(np.linalg.cholesky(correlation[np.ix_(order, order)]))
-    paths = 1 if exact[order[:-1]].all() else _PATHS
-    ranks = np.random.default_rng(0).random((len(order), paths, 1, lower.shape[-1])).argsort(1)
+    paths = 1 if exact[order[:-1]].all() else GHK_PATHS
+    ranks = np.random.default_rng(0).random((len(order), paths, 1, ends.shape[-1])).argsort(1)
     fresh = torch.from_numpy(special.ndtri((ranks + 0.5) / paths))
-    total, shocks = torch.zeros(paths, *lower.shape[1:]).double(), list[Tensor]()
+    total = lower.new_zeros(paths, *ends.shape[2:])
+    innovations: list[Tensor] = []
     for k, state in enumerate(order):
-        mean = sum((weight * x for weight, x in zip(root[k], shocks, strict=False)), 0 * total)
-        part, shock = given_earlier(lower[state], upper[state], mean, root[k, k], fresh[k])
-        total = total + part
-        shocks.append(shock)
+        mean = sum(map(torch.mul, root[k], innovations), 0 * total)
+        part, innovation = given_earlier(lower[state], upper[state], mean, root[k, k], fresh[k])
+        total += part
+        innovations.append(innovation)
     return total.logsumexp(0) - np.log(paths)
-
-
-def _copula(draw: Draws, records: Records, cells: Scored) -> Tensor:
-    """The copula's part of each person's log likelihood, for each value of any latent traits."""
-
-    def counted(equation: Equation) -> Cells:
-        return cells_of(cells[equation.node] & records.governed(equation.node, equation.name))
-
-    states, ends = draw.model.states, noise_ends(draw, records, counted)
-    total = torch.zeros(ends.shape[2], len(records.data)).double()
-    person, step = np.nonzero(np.sum([cells[state] for state in states], 0) > 1)
-    world = records.data.world[person] % draw.copula.correlations.shape[2]
-    for later, group in np.ndindex(draw.copula.correlations.shape[1:3]):
-        if (rows := (np.minimum(step, 1) == later) & (world == group)).any():
-            lower, upper = ends[..., person[rows], step[rows]]
-            ratio = _log_ratio(lower, upper, draw.copula.correlations[0, later, group])
-            total.index_add_(1, torch.from_numpy(person[rows]), ratio)
-    return total
 
 
 def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
@@ -94,48 +86,58 @@ def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
 
 @torch.no_grad()
 def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.ndarray:
-    """The logs of the equations' part and of the copula's: (2, draw, person).
+    """The logs of the equations' part of the likelihood, and of the copula's: (2, draw, person).
 
     By Sklar's theorem, a step's density is the product of its states' and of their copula.
     """
-    model, records = draws.model, Records.of(draws.model, data)
+    model = draws.model
+    records = Records.of(model, data)
+    counted = {
+        e.name: cells_of(cells[e.node] & records.governed(e.node, e.name))
+        if e.node in cells
+        else records.whole(e)
+        for e in model.dynamics
+    }
     parts = objectives(records, model.dynamics)
     for part in parts:
-        for k, equation in enumerate(part.equations):
-            if equation.node in cells:
-                person, step = part.cells[k]
-                keep = cells[equation.node][person, step]
-                part.cells[k] = person[keep], step[keep]
-    joined = not (draws.copula.correlations == np.eye(len(model.states))).all()
-    found = np.zeros((2, len(draws), len(data)))
+        part.cells = [counted[name] for name in part.names]
+    # The steps with two states or more, and which of the copula's matrices each has.
+    person, step = np.nonzero(np.sum([cells[state] for state in model.states], 0) > 1)
+    matrices = np.c_[step.clip(max=1), data.world[person] % draws.copula.correlations.shape[2]]
+    kinds, kind = np.unique(matrices, axis=0, return_inverse=True)
+    correlated = np.triu(draws.copula.correlations, 1).any()
+    factors = np.zeros((2, len(draws), len(data)))
     for k in range(len(draws)):
-        draw, total, traits = draws.take(slice(k, k + 1)), torch.zeros(1, len(data)).double(), {}
+        draw = draws.take(slice(k, k + 1))
         parameters = {site: values[0] for site, values in draw.parameters.items()}
+        total = torch.zeros(1, len(data)).double()  # (particle, person)
+        values = dict(records.values)
         for part in parts:
-            if isinstance(part, Marginal):
-                terms, _, values = part.by_point(parameters)
-                total, traits = total + terms, dict(values)
-                continue
-            densities, _ = part.terms(parameters, part.rows)
-            for density, (person, _) in zip(densities, part.cells, strict=True):
-                total = total.index_add(1, torch.from_numpy(person), density[None])
-        found[0, k] = total.logsumexp(0)
-        if joined:
-            known = replace(records, values=records.values | traits).derive(draw.parameters)
-            found[1, k] = (total + _copula(draw, known, cells)).logsumexp(0).numpy() - found[0, k]
-    return found
+            weights, _, traits = part.smooth(parameters)
+            total = total + weights
+            values.update(traits)
+        factors[0, k] = total.logsumexp(0)
+        if correlated:
+            ends = noise_ends(
+                draw, replace(records, values=values).derive(draw.parameters), counted
+            )
+            for j, (later, world) in enumerate(kinds):
+                who = person[kind == j]
+                correlation = draw.copula.correlations[0, later, world]
+                ratio = _log_ratio(ends[..., who, step[kind == j]], correlation)
+                total.index_add_(1, torch.from_numpy(who), ratio)
+            factors[1, k] = total.logsumexp(0).numpy() - factors[0, k]
+    return factors
 
 
 @torch.no_grad()
 def predictions(draws: Draws, records: Records, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each node drawn afresh given its recorded parents: (draw, person, step)."""
-    model, shape = draws.model, (len(draws), *records.data.present.shape)
-    drawn = {node: np.full(shape, np.nan) for node in (*model.states, *model.outcomes)}
-    for equation in model.equations.values():
-        cells = records.known(equation.parents.values(), records.cells(equation))
-        if equation.node in drawn and len(cells[0]):
-            noise = rng.standard_normal((len(draws), len(cells[0]), equation.rule.width))
-            drawn[equation.node][:, cells[0], cells[1]] = equation.replay(
-                draws.parameters, records.rows(equation.parents, cells), torch.from_numpy(noise)
-            )
+    """Each state and outcome, drawn afresh given its recorded parents: (draw, person, step)."""
+    model = draws.model
+    shape = len(draws), *records.data.present.shape
+    drawn = {node: np.full(shape, np.nan) for node in model.states + model.outcomes}
+    for equation in model.stated:
+        if equation.node in drawn:
+            cells = records.known(equation.parents.values(), records.cells(equation))
+            drawn[equation.node][:, *cells] = draw_rows(draws, records, equation, cells, rng)
     return drawn

@@ -1,4 +1,4 @@
-"""Parameters under missing cells, by data augmentation: impute, refit, draw, and repeat.
+"""The Laplace approximation of a whole model, under missing cells by data augmentation.
 
 p(θ | recorded) = ∫ p(θ | recorded, missing) p(missing | recorded) d missing (Tanner and Wong 1987).
 The first factor is a normal at each completed table's mode, all with one covariance.
@@ -6,159 +6,182 @@ The first factor is a normal at each completed table's mode, all with one covari
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
 from causalrl._runtime.progress import track
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl._runtime.threads import side_by_side
-from causalrl.data import Trajectories
 from causalrl.inference.copula.estimation import fit_copula
-from causalrl.inference.laplace import Normal, ascend, laplace
-from causalrl.inference.objective import Objective
+from causalrl.inference.draws import as_draws, parameters_at
+from causalrl.inference.laplace import Normal, find_normal, laplace
+from causalrl.inference.latent.imputation import Sampler
+from causalrl.inference.latent.quadrature import objectives
+from causalrl.inference.options import Sampling
 from causalrl.model.bound import Values
-from causalrl.model.copula import Copula
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
 
-_WINDOW, _SETTLING, _CHAINS, _WARMUP, _KEPT = 6, 40, 6, 2, 8
+EM_WINDOW = 6  #: work
+"""The rounds of stochastic EM over which the modes' drift is measured, and the copula is kept."""
+MAX_EM_ROUNDS = 40  #: work
+"""The rounds of stochastic EM, after which a fit with missing cells stops waiting to settle."""
+MAX_EM_DRIFT = 3  #: check
+"""The posterior SDs that a mode may move in a window of stochastic EM, and count as settled."""
+AUGMENTATION_CHAINS = 6  #: work
+"""The chains of data augmentation, each with its own imputation of the missing cells."""
+AUGMENTATION_WARMUP = 2  #: work
+"""The rounds of data augmentation that are discarded."""
+AUGMENTATION_ROUNDS = 8  #: work
+"""The rounds of data augmentation whose imputations the posterior draws share."""
 
 
-class Imputer(Protocol):
-    """A Markov chain over missing cells and latent traits, for each draw of the parameters."""
+def _nearby_mode(normal: Normal) -> np.ndarray:
+    """The mode of a normal's objective, which is seldom more than a Newton step from its mean."""
+    objective = normal.objective
+    objective.adapt(normal.mean)
+    density, gradient = objective.gradient(normal.mean)
+    slope = gradient @ normal.root
+    stepped = normal.at(slope)
+    gain = (objective.log_posterior(stepped) - density) / max(slope @ slope / 2, 1e-12)
+    return stepped if abs(gain - 1) < 0.25 else normal.optimised(10)
+
+
+def _distance(normal: Normal, point: np.ndarray) -> float:
+    """How many SDs the point lies from the mean, along the axis where that is most."""
+    return abs(np.linalg.solve(normal.root, point - normal.mean)).max()
+
+
+class Modes:
+    """A normal at the mode of each block that has parameters, at first given the `records`.
+
+    With a `base`, only the behaviour policy is fitted, and that draw gives the other parameters.
+    For missing cells, call `settle` and then `augment`.
+    """
+
+    completed: Records | None = None
+    """The imputation at which the modes settled."""
+    _gibbs: Sampler | None = None
+
+    def __init__(
+        self, records: Records, progress: bool | None = False, base: Draws | None = None
+    ) -> None:
+        self.model = model = records.model
+        self.data = records.data
+        self.base = base
+        self._run = partial(side_by_side, threads=model.compiled)
+        parts = objectives(records, model.behaviour if base else model.stated)
+        tasks = [partial(find_normal, part) for part in parts if part.coordinates.sizes]
+        self.normals = self._run(tasks, "Finding modes", progress)
 
     @property
-    def records(self) -> Records: ...
+    def means(self) -> list[np.ndarray]:
+        return [normal.mean for normal in self.normals]
 
-    def sweep(self, times: int) -> Records: ...
+    def draws(self, points: Sequence) -> Draws:
+        """The model at each block's points: (draw, coordinate)."""
+        return as_draws(self.model, parameters_at(self.normals, points), self.base)
 
-    def use(self, draws: Draws) -> None: ...
+    def _fit_copula(self) -> None:
+        draw = self.draws(self.means)
+        self.base = replace(draw, copula=fit_copula(draw, self.sampler.records, self.rng))
 
-    def redraw_traits(self) -> None: ...
+    def _maximise(self, k: int, records: Records, last: bool) -> None:
+        """The M step for one block. The costly curvature is measured only at the `last`, or after
+        a long move."""
+        normal = self.normals[k]
+        normal.objective = normal.objective.on(records)
+        mode = _nearby_mode(normal)
+        if last or _distance(normal, mode) > 6:
+            self.normals[k] = laplace(normal.objective, mode, near=True)
+        else:
+            normal.mean = mode
 
+    def settle(self, rng: np.random.Generator, filled: Values | None = None) -> None:
+        """Run stochastic EM, from any `filled` columns, until the modes stop drifting.
 
-Imputing = Callable[[Draws, Trajectories, np.random.Generator, Values | None], Imputer]
-"""Starts such chains. They run on the counterfactual step, so the caller of a fit supplies it."""
-
-Join = Callable[[Sequence[np.ndarray]], Draws]
-"""From each block's points to draws of the model."""
-
-
-def _refit(objective: Objective, point: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """The mode for another imputation, which is seldom more than one Newton step away."""
-    objective.adapt(point)
-    density, gradient = objective.gradient(point)
-    slope = gradient @ root
-    stepped = point + root @ slope
-    gain = (objective.log_posterior(stepped) - density) / max(slope @ slope / 2, 1e-12)
-    return stepped if abs(gain - 1) < 0.25 else ascend(objective, point, root, 10)
-
-
-def _refits(
-    objectives: Sequence[Objective],
-    normals: Sequence[Normal],
-    records: Records,
-    chain: int,
-    starts: Mapping[int, np.ndarray],
-) -> dict[int, np.ndarray]:
-    """Some blocks' modes for one chain's imputation."""
-    own = records.draw(chain)
-    return {k: _refit(objectives[k].refilled(own), x, normals[k].root) for k, x in starts.items()}
-
-
-def _moved(normal: Normal, point: np.ndarray) -> float:
-    """How many SDs the point lies from the mean, along the axis where that is most."""
-    return float(np.abs(np.linalg.solve(normal.root, point - normal.mean)).max())
-
-
-def _followed(objective: Objective, normal: Normal, last: bool) -> Normal:
-    """The curvature is costly, and is measured again only at the `last` or after a long move."""
-    mode = _refit(objective, normal.mean, normal.root)
-    if last or _moved(normal, mode) > 6:
-        return laplace(objective, mode, near=True)
-    return replace(normal, mean=mode)
-
-
-def _touched(objectives: Sequence[Objective], completed: Records) -> list[int]:
-    """The blocks that have rows with a gap."""
-    recorded = Records.of(completed.model, completed.data)
-
-    def rows(objective: Objective, records: Records) -> int:
-        return sum(len(person) for person, _ in objective.on(records).cells)
-
-    return [k for k, x in enumerate(objectives) if rows(x, completed) > rows(x, recorded)]
-
-
-def settle(
-    objectives: Sequence[Objective],
-    normals: Sequence[Normal],
-    join: Join,
-    sampler: Imputer,
-    rng: np.random.Generator,
-) -> tuple[list[Objective], list[Normal], Copula]:
-    """Stochastic EM until the modes stop drifting: each block's objective and normal for the last
-    imputation, and the copula."""
-    objectives, normals = list(objectives), list(normals)
-    touched, trail, settled = _touched(objectives, sampler.records), [list(normals)], False
-    while not settled:
-        draw = join([normal.mean[None] for normal in normals])
-        if len(trail) % _WINDOW == 1:
-            copula = fit_copula(draw, sampler.records, rng)[0]
-        sampler.use(replace(draw, copula=copula))
-        records = sampler.sweep(1).draw(0)
-        # The more is missing, the more slowly the modes leave those of the complete rows.
-        drift = [_moved(normals[k], trail[-_WINDOW:][0][k].mean) for k in touched]
-        settled = len(trail) >= allowance(_WINDOW) and max(drift, default=0) < 3
-        if not settled and len(trail) >= allowance(_SETTLING):
-            shortcut(
-                f"Imputation was stopped after {len(trail)} rounds, with the fit still moving."
+        The normals are then those of the last imputation, and the `base` has its copula.
+        """
+        self.rng = rng
+        self.sampler = sampler = Sampler(self.draws(self.means), self.data, rng, filled)
+        recorded = Records.of(self.model, self.data)
+        self._touched = [
+            k
+            for k, normal in enumerate(self.normals)
+            if any(
+                len(sampler.records.whole(equation)[0]) > len(recorded.whole(equation)[0])
+                for equation in normal.objective.equations
             )
-            settled = True
-        objectives = [x.on(records) if k in touched else x for k, x in enumerate(objectives)]
-        tasks = [partial(_followed, objectives[k], normals[k], settled) for k in touched]
-        for normal, k in zip(
-            side_by_side(tasks, threads=records.model.compiled), touched, strict=True
-        ):
-            normals[k] = normal
-        trail.append(list(normals))
-    centre = join([normal.mean[None] for normal in normals])
-    return objectives, normals, fit_copula(centre, sampler.records, rng)[0]
-
-
-def augment(
-    objectives: Sequence[Objective],
-    normals: Sequence[Normal],
-    join: Join,
-    sampler: Imputer,
-    draws: int,
-    rng: np.random.Generator,
-    progress: bool | None,
-) -> list[np.ndarray]:
-    """Each block's modes over many imputations, from a sampler that has settled.
-
-    Their spread is the uncertainty that the missing cells add. Blocks whose rows no imputation
-    touches keep their one mode.
-    """
-    touched, kept = _touched(objectives, sampler.records), allowance(_KEPT)
-    modes = [[np.tile(normal.mean, (_CHAINS, 1))] for normal in normals]
-    # Chains that started afresh from the past would pull the modes back to the complete rows'.
-    sampler.use(join([history[-1] for history in modes]))
-    sampler.sweep(2)
-    for _ in track(range(allowance(_WARMUP) + kept), "Imputing", progress):
-        points = [
-            h[-1] + n.sample(_CHAINS, rng) - n.mean for h, n in zip(modes, normals, strict=True)
         ]
-        sampler.use(join(points))
-        records = sampler.sweep(1)
-        starts = [{k: modes[k][-1][c] for k in touched} for c in range(_CHAINS)]
-        tasks = [partial(_refits, objectives, normals, records, *x) for x in enumerate(starts)]
-        refits = side_by_side(tasks, threads=records.model.compiled)
-        for k in touched:
-            modes[k].append(np.stack([chain[k] for chain in refits]))
-    if touched and kept * _CHAINS < draws:
-        shortcut(f"The {draws} draws share {kept * _CHAINS} imputations of the missing cells.")
-    return [np.concatenate(history[-kept:]) for history in modes]
+        """The blocks that have rows with a gap."""
+        trail = []
+        settled = False
+        while not settled:
+            trail.append(self.means)
+            if len(trail) % EM_WINDOW == 1:
+                self._fit_copula()
+            sampler.use(self.draws(self.means))
+            self.completed = sampler.sweep(1).draw(0)
+            # The more is missing, the more slowly the modes leave those of the complete rows.
+            earlier = trail[-EM_WINDOW:][0]
+            settled = len(trail) >= allowance(EM_WINDOW) and all(
+                _distance(self.normals[k], earlier[k]) < MAX_EM_DRIFT for k in self._touched
+            )
+            if not settled and len(trail) >= allowance(MAX_EM_ROUNDS):
+                shortcut(
+                    f"Imputation was stopped after {len(trail)} rounds, with the fit still moving."
+                )
+                settled = True
+            self._run([partial(self._maximise, k, self.completed, settled) for k in self._touched])
+        self._fit_copula()
+
+    def _refit(self, modes: list[np.ndarray], chain: int) -> None:
+        """Move one chain's `modes`, (chain, coordinate) for each block, to its new imputation."""
+        records = self.sampler.records.draw(chain)
+        for k in self._touched:
+            normal = self.normals[k]
+            objective = normal.objective.on(records)
+            objective.cells = normal.objective.cells
+            modes[k][chain] = _nearby_mode(Normal(objective, modes[k][chain], normal.root))
+
+    def augment(self, sampling: Sampling) -> None:
+        """Give each normal its `shifts`, by data augmentation: draw, impute, refit, and repeat.
+
+        Their spread is the uncertainty that the missing cells add.
+        """
+        chains = AUGMENTATION_CHAINS
+        kept = allowance(AUGMENTATION_ROUNDS)
+        modes = [np.tile(mean, (chains, 1)) for mean in self.means]
+        # Chains that started afresh from the past would pull the modes back to the complete rows'.
+        self.sampler.use(self.draws(modes))
+        self.sampler.sweep(2)
+        trail = []
+        for _ in track(range(allowance(AUGMENTATION_WARMUP) + kept), "Imputing", sampling.progress):
+            points = [
+                mode + normal.noise(chains, self.rng) @ normal.root.T
+                for mode, normal in zip(modes, self.normals, strict=True)
+            ]
+            self.sampler.use(self.draws(points))
+            self.sampler.sweep(1)
+            self._run([partial(self._refit, modes, chain) for chain in range(chains)])
+            trail.append(list(map(np.copy, modes)))
+        for normal, *rounds in zip(self.normals, *trail[-kept:], strict=True):
+            normal.shifts = np.vstack(rounds) - normal.mean
+        imputations = kept * chains
+        # The chains of NUTS impute for themselves.
+        if self._touched and imputations < sampling.draws and sampling.method != "nuts":
+            shortcut(
+                f"The {sampling.draws} draws share {imputations} imputations of the missing cells."
+            )
+
+    def impute(self, points: Sequence) -> Records:
+        """One Gibbs step for the missing cells, for chains at these points of each block."""
+        assert self.completed
+        draws = self.draws(points)
+        self._gibbs = self._gibbs or Sampler(draws, self.data, self.rng, self.completed.values)
+        self._gibbs.use(draws)
+        self._gibbs.redraw_traits()  # The parameters' step had them integrated out.
+        return self._gibbs.sweep(1)

@@ -1,85 +1,159 @@
-"""Fitting a model, block by block."""
+"""Fitting a model: choosing its forms, and then drawing its parameters, block by block."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
-import torch
 
+from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.progress import track
-from causalrl._runtime.threads import side_by_side
+from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.shortcuts import ledger
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
-from causalrl.inference.augmentation import Imputing, augment, settle
+from causalrl.inference.augmentation import Modes
 from causalrl.inference.copula.estimation import fit_copula
-from causalrl.inference.diagnostics import diagnose, problems
+from causalrl.inference.diagnostics import problems
+from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.effects.blocks import Block
-from causalrl.inference.effects.draws import held_to_records
 from causalrl.inference.effects.frozen import frozen_estimates
-from causalrl.inference.laplace import Normal, find_normal
-from causalrl.inference.latent.quadrature import objectives
-from causalrl.inference.nuts import nuts
-from causalrl.inference.objective import Objective
-from causalrl.inference.sampling import Sampling, approximate, total_covariance
+from causalrl.inference.effects.pipeline import hold_to_records
+from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Sampler
+from causalrl.inference.latent.noise import draw_rows
+from causalrl.inference.mcmc import nuts
+from causalrl.inference.options import Sampling
+from causalrl.inference.sampling import approximate
+from causalrl.mechanisms.binding import bind, bind_roughly, needs_filling
 from causalrl.model.admissible import check_deterministic, check_records
 from causalrl.model.bound import Values
-from causalrl.model.copula import Copula
 from causalrl.model.model import Draws, Model
-from causalrl.model.records import Records
+from causalrl.model.records import Records, cells_of
+from causalrl.model.specification import Specification
 
-_REPEATS = 100
+KNOWN_MODEL_DRAWS = 100  #: work
+"""The times that an audit repeats known parameters, since noise and simulation still vary."""
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Posterior draws, their centre, and what the diagnostics found."""
+    """Posterior draws, their mean, and what the diagnostics found."""
 
     draws: Draws
     centre: Draws
+    """One draw: the posterior mean, taken on the unconstrained scale."""
     method: str
     chains: int = 1
     diagnostics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Each block's figures, by the names of its equations."""
     problems: Sequence[str] = ()
+    """The warnings that the fit gave."""
     diverged: Sequence[int] = ()
+    """The draws at which NUTS diverged."""
     seed: int | None = None
     shrunk: Draws | None = None
     fitted_to: str | None = None
-    """The digest of the data, whose care is the one that the action's equation describes."""
+    """The digest of the data, whose behaviour policy the action's equation describes."""
     shortcuts: Sequence[str] = ()
 
     @cached_property
     def audited(self) -> Draws:
-        """The draws. Known parameters are repeated, as noise and simulation still vary."""
-        return self.draws if len(self.draws) > 1 else self.draws.take(np.zeros(_REPEATS, int))
+        """The draws that an audit uses. A single one is repeated."""
+        if len(self.draws) > 1:
+            return self.draws
+        return self.draws.take(np.zeros(KNOWN_MODEL_DRAWS, int))
 
     @property
     def frozen(self) -> Draws:
-        """What a policy keeps: the centre, under any `shrinkage` that the mechanisms ask for."""
-        return self.centre if self.shrunk is None else self.shrunk
+        """What a policy keeps: the mean, under any `shrinkage` that the mechanisms ask for."""
+        return self.shrunk or self.centre
 
 
-def as_draws(
-    model: Model,
-    parts: Sequence[Objective],
-    points: Sequence[np.ndarray],
-    count: int = 1,
-    copula: Copula | None = None,
-) -> Draws:
-    """Parameters from each block's points. The groups' shares are placeholders."""
-    parameters: dict[str, torch.Tensor] = {}
-    for objective, block in zip(parts, points, strict=True):
-        parameters |= objective.coordinates.parameters(torch.from_numpy(block))
-    shares = np.zeros((len(points[0]) if points else count, model.schema.worlds))
-    return Draws(
-        model, parameters, shares, Copula.independent(model.states) if copula is None else copula
+def choose(
+    spec: Specification, data: Trajectories, progress: bool | None = False
+) -> tuple[Model, Values]:
+    """The model for these data, and the filled columns that it was chosen on: (1, person, step).
+
+    Rows are often complete for a reason that shows later in the record, and among them a plain law
+    looks bent. So a rough model fills the gaps first, and the forms are chosen on the filled table.
+    """
+    filled = {}
+    if needs_filling(spec, data):
+        rough = bind_roughly(spec, data)
+        check_records(rough, data)
+        records = Records.of(rough, data)
+        modes = Modes(records)
+        rng = np.random.default_rng(0)  # So that a form depends on the data alone.
+        if records.gapped:
+            modes.settle(rng)
+        draw = modes.draws(modes.means)
+        records = (modes.sampler if records.gapped else Sampler(draw, data, rng)).sweep(1)
+        filled = {node: records.values[node] for node in (*records.gapped, *rough.outcomes)}
+        # The sampler leaves alone the outcomes that nothing reads.
+        for node in rough.outcomes:
+            for equation in rough.equations_of(node):
+                blank = filled[node][0].isnan().numpy() & records.governed(node, equation.name)
+                filled[node][:, blank] = draw_rows(draw, records, equation, cells_of(blank), rng)
+    return bind(spec, data, filled, progress), filled
+
+
+def finish(modes: Modes, blocks: Sequence[Block], count: int, rng: np.random.Generator) -> Fit:
+    """Join the blocks' draws, add the groups' shares and the copula, and warn of any trouble."""
+    model = modes.model
+    data = modes.data
+    troubles: list[str] = []
+    for block in blocks:
+        # A default behaviour policy is a by-product. Its own audit says how its fit went.
+        if any(e.declared or e.node != data.schema.action for e in block.objective.equations):
+            troubles += problems(listing(block.objective.names), block.figures, count)
+    site = data.schema.cluster
+    blind = [
+        e.name
+        for e in model.stated
+        if e.node in model.states + model.outcomes and e.sites and site not in e.parents
+    ]
+    if site and blind:
+        troubles.append(
+            f"The mechanisms of {listing(blind)} do not read the site {site!r}, so intervals leave "
+            "out how sites differ in them. Draw the edges, and give each site a pooled effect."
+        )
+    for trouble in troubles:
+        warn(trouble)
+
+    sizes = data.group_sizes
+    centre = as_draws(model, parameters_at(blocks, [block.estimate for block in blocks]))
+    centre = replace(centre, shares=sizes[None] / sizes.sum())
+    check_deterministic(centre, data)
+    copula = centre.copula
+    if len(model.states) > 1:
+        completed = modes.completed or Sampler(centre, data, rng).sweep(IMPUTATION_SWEEPS)
+        copula = fit_copula(centre, completed, rng, count)
+        centre = replace(centre, copula=copula.take(slice(1)))
+    # The Bayesian bootstrap (Rubin 1981), under which a group that nobody is in has no share.
+    people = np.bincount(data.world, data.evidence(data.schema.sensitive), len(sizes))
+    weights = rng.gamma(people, sizes / people.clip(1e-300), (count, len(sizes)))
+    draws = Draws(
+        model,
+        parameters_at(blocks, [block.points for block in blocks]),
+        weights / weights.sum(1, keepdims=True),
+        copula.take(slice(1, None)),
+    )
+    return Fit(
+        draws,
+        centre,
+        "samples",
+        diagnostics={", ".join(block.objective.names): block.figures for block in blocks},
+        problems=troubles,
+        diverged=sorted({draw for block in blocks for draw in block.diverged}),
+        shrunk=as_draws(model, parameters_at(blocks, frozen_estimates(blocks, model)), centre),
+        fitted_to=data.digest,
     )
 
 
 def _require_finite(block: Block) -> None:
-    drawn = block.objective.coordinates.parameters(torch.from_numpy(block.points))
+    drawn = parameters_at([block], [block.points])
     sites = [site for site, values in drawn.items() if not values.isfinite().all()]
     if sites or not np.isfinite(block.covariance).all():
         raise ModelError(
@@ -89,129 +163,39 @@ def _require_finite(block: Block) -> None:
         )
 
 
-def _blind_to_sites(model: Model) -> list[str]:
-    site, nodes = model.schema.cluster, (*model.states, *model.outcomes)
-    blind = [
-        e.name
-        for e in model.stated
-        if e.node in nodes and e.sites and site and site not in e.parents
-    ]
-    words = (
-        f"The mechanisms of {listing(blind)} do not read the site {site!r}, so intervals leave out "
-        "how sites differ in them. Draw the edges, and give each site a pooled effect."
-    )
-    return [words] * bool(blind)
+def fit(spec: Specification, sampling: Sampling, data: Trajectories) -> Fit:
+    """Choose the mechanisms' forms, and draw from the posterior of their parameters.
 
-
-def finish(
-    model: Model,
-    blocks: Sequence[Block],
-    data: Trajectories,
-    count: int,
-    imputing: Imputing,
-    rng: np.random.Generator,
-    completed: Records | None = None,
-) -> Fit:
-    """Join the blocks, add the groups' shares and the copula, and warn of any trouble."""
-    found: list[str] = []
-    for block in blocks:
-        # The care is a by-product unless the user wrote it. Its own audit says how its fit went.
-        if any(e.declared or e.node != data.schema.action for e in block.objective.equations):
-            found += problems(listing(block.objective.names), block.figures, count)
-    found += _blind_to_sites(model)
-    for problem in found:
-        warn(problem)
-    joined = partial(as_draws, model, [block.objective for block in blocks])
-    counts = data.group_sizes
-    centre = replace(joined([x.mean[None] for x in blocks]), shares=counts[None] / counts.sum())
-    check_deterministic(centre, data)
-    copulas = centre.copula
-    if len(model.states) > 1:
-        completed = completed or imputing(centre, data, rng, None).sweep(3)
-        middle, copulas = fit_copula(centre, completed, rng, count)
-        centre = replace(centre, copula=middle)
-    # The Bayesian bootstrap (Rubin 1981), under which a group that nobody is in has no share.
-    people = np.bincount(data.world, data.evidence(data.schema.sensitive), len(counts))
-    masses = rng.gamma(people, counts / people.clip(min=1e-300), (count, len(counts)))
-    shares = masses / masses.sum(1, keepdims=True)
-    frozen = frozen_estimates(blocks, model)
-    return Fit(
-        replace(joined([x.points for x in blocks], count), shares=shares, copula=copulas),
-        centre,
-        "samples",
-        diagnostics={", ".join(block.objective.names): block.figures for block in blocks},
-        problems=found,
-        shrunk=replace(centre, parameters=joined([x[None] for x in frozen]).parameters),
-        fitted_to=data.digest,
-    )
-
-
-def modes(records: Records, progress: bool | None) -> tuple[list[Objective], list[Normal]]:
-    """Each block that has parameters, and the normal at its mode."""
-    parts = [x for x in objectives(records, records.model.stated) if x.coordinates.sizes]
-    tasks = [partial(find_normal, objective) for objective in parts]
-    return parts, side_by_side(tasks, "Finding modes", progress, threads=records.model.compiled)
-
-
-def fit(
-    model: Model,
-    data: Trajectories,
-    filled: Values,
-    sampling: Sampling,
-    imputing: Imputing,
-    rng: np.random.Generator,
-    progress: bool | None,
-) -> Fit:
-    """p(θ | data) = Π p(θ_block | data), exactly if no cell is missing.
-
-    The priors are independent between blocks and the likelihood is a product over equations
-    (Spiegelhalter and Lauritzen 1990). Missing cells tie the blocks through their imputations,
-    which begin at `filled`.
+    The priors are independent between blocks and the likelihood is a product over equations, so
+    p(θ | data) = Π p(θ_block | data) if no cell is missing (Spiegelhalter and Lauritzen 1990).
+    Missing cells tie the blocks through their imputations.
     """
-    check_records(model, data)
-    gapped = Records.of(model, data).gapped
-    filled = {node: x for node, x in filled.items() if node in gapped}
-    parts, normals = modes(Records.of(model, data, filled), progress)
-    peaks, completed = [normal.mean[None] for normal in normals], None
-    join = partial(as_draws, model, parts)
-    if gapped and parts:
-        sampler = imputing(join(peaks), data, rng, filled)
-        parts, normals, copula = settle(parts, normals, join, sampler, rng)
-        join, completed = partial(join, copula=copula), sampler.records.draw(0)
-        shared = sampling.draws * (sampling.method != "nuts")  # Its chains impute for themselves.
-        peaks = augment(parts, normals, join, sampler, shared, rng, progress)
-    starts, count = list(zip(parts, normals, peaks, strict=True)), sampling.draws
-    chains, failed = 1, list[int]()
-    if sampling.method == "nuts":
-        chains, length = sampling.chains, -(-sampling.draws // sampling.chains)
-        impute = (lambda draws: imputing(draws, data, rng, completed.values)) if completed else None
-        imputation = (join, impute) if impute else None
-        runs = nuts(
-            parts,
-            normals,
-            (chains, length),
-            sampling.warmup,
-            rng,
-            progress=progress,
-            imputation=imputation,
+    rng = stream(sampling.seed, Stream.FIT)
+    with one_thread(), ledger(sampling.effort) as shortcuts:
+        model, filled = choose(spec, data, sampling.progress)
+        check_records(model, data)
+        gapped = Records.of(model, data).gapped
+        filled = {node: values for node, values in filled.items() if node in gapped}
+        modes = Modes(Records.of(model, data, filled), sampling.progress)
+        if gapped and modes.normals:
+            modes.settle(rng, filled)
+            modes.augment(sampling)
+        if sampling.method == "nuts":
+            blocks = nuts(modes.normals, sampling, rng, modes.impute if modes.completed else None)
+        else:
+            # The behaviour policy has its own stream, so that it leaves the other draws alone.
+            streams = {data.schema.action: rng.spawn(1)[0]}
+            blocks = [
+                approximate(normal, sampling, streams.get(normal.objective.node, rng))
+                for normal in track(modes.normals, "Sampling", sampling.progress)
+            ]
+        for block in blocks:
+            _require_finite(block)
+        hold_to_records(blocks, model)
+        return replace(
+            finish(modes, blocks, sampling.draws, rng),
+            method=sampling.method,
+            chains=sampling.chains,
+            seed=sampling.seed,
+            shortcuts=shortcuts,
         )
-        blocks, count = [], chains * length
-        for (objective, normal, own), (points, diverged) in zip(starts, runs, strict=True):
-            figures = diagnose(objective, points) | {"divergences": float(diverged.sum())}
-            block = Block.of(objective, np.concatenate(points), figures)
-            if any(e.mechanism.doubts() for e in objective.equations):  # It will be inverted.
-                block = replace(block, covariance=total_covariance(normal, own))
-            blocks.append(replace(block, normal=normal))
-        failed = np.flatnonzero(np.any([diverged for _, diverged in runs], 0)).tolist()
-    else:
-        # With a stream of its own, the care leaves the other draws as they would be without it.
-        streams = {data.schema.action: rng.spawn(1)[0]}
-        blocks = [
-            approximate(part, normal, own, sampling, streams.get(part.equations[0].node, rng))
-            for part, normal, own in track(starts, "Sampling", progress)
-        ]
-    for block in blocks:
-        _require_finite(block)
-    blocks = held_to_records(blocks, model)
-    found = finish(model, blocks, data, count, imputing, rng, completed)
-    return replace(found, method=sampling.method, chains=chains, diverged=failed)

@@ -1,4 +1,4 @@
-"""Parameters that are not fitted: given by the user, or drawn from the prior."""
+"""Fits whose draws come from elsewhere: known values, the prior, or the user's own sampler."""
 
 from __future__ import annotations
 
@@ -8,17 +8,25 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import torch
+from torch import Tensor
 
-from causalrl.data import Column, Schema, Trajectories
+from causalrl._runtime.seeds import Stream, stream
+from causalrl.data import Column, Schema
 from causalrl.data.schema import PREVIOUS, TIME
 from causalrl.errors import ModelError, listing
-from causalrl.inference.fit import Fit
+from causalrl.inference.augmentation import Modes
+from causalrl.inference.effects.blocks import Block
+from causalrl.inference.fit import Fit, finish
+from causalrl.inference.options import MAX_POSTERIOR_DRAWS, Sampling
+from causalrl.inference.sampling import approximate
 from causalrl.mechanisms.binding import assemble
+from causalrl.model.admissible import check_records
 from causalrl.model.copula import Copula
-from causalrl.model.equation import prior_draw
+from causalrl.model.equation import Site, prior_draw
 from causalrl.model.handlers import seeded
-from causalrl.model.model import Draws, Model
+from causalrl.model.model import Draws
 from causalrl.model.nodes import Parent
+from causalrl.model.records import Records
 from causalrl.model.specification import Specification
 
 
@@ -26,29 +34,35 @@ def schema_of(
     spec: Specification, levels: Mapping[str, Sequence[Any]], covariates: tuple[str, ...] = ()
 ) -> Schema:
     """The columns of a model that has no data: whatever has no other role is a state."""
-    graph, written = spec.graph, {node for node, _ in spec.mechanisms}
-    if absent := [name for name in (*graph.sensitive, graph.action) if name and name not in levels]:
+    graph = spec.graph
+    absent = [name for name in (*graph.sensitive, graph.action) if name and name not in levels]
+    if absent:
         raise ModelError(f"Give the levels of {listing(absent)}.")
-    if odd := [name for name, x in levels.items() if isinstance(x, str) or len({*x}) < len(x)]:
+    odd = [name for name, x in levels.items() if isinstance(x, str) or len({*x}) < len(x)]
+    if odd:
         raise ModelError(f"The levels of {listing(odd)} must be a list of different labels.")
-    if absent := [name for name in covariates if name not in graph.dag]:
+    absent = [name for name in covariates if name not in graph.dag]
+    if absent:
         raise ModelError(f"The covariate {listing(absent)} is not in the graph.")
-    roles = {*graph.sensitive, *covariates, *graph.latent, graph.action, graph.terminal, TIME}
-    lags = {n for n in graph.dag if Parent.named(n).lag and n not in {*roles, *written}}
+    others = {*graph.sensitive, *covariates, *graph.latent, graph.action, graph.terminal, TIME}
+    written = {node for node, _ in spec.mechanisms}
+    lags = {node for node in graph.dag if Parent.named(node).lag} - others - written
     # What follows the action is an outcome, or is derived. A reward that a state reads is a state.
-    later = nx.descendants(graph.dag, graph.action) if graph.action in graph.dag else set()
+    if graph.action in graph.dag:
+        others |= nx.descendants(graph.dag, graph.action)
     if graph.reward and graph.reward + PREVIOUS not in graph.dag:
-        roles.add(graph.reward)
-    states = tuple(node for node in graph.dag if node not in {*roles, *lags, *later})
-    events = graph.action, graph.reward, graph.terminal
-    names = [name for name in (*graph.sensitive, *covariates, *states, *events) if name]
-    if unknown := [name for name in levels if name not in names]:
+        others.add(graph.reward)
+    states = tuple(node for node in graph.dag if node not in others | lags)
+    names = *graph.sensitive, *covariates, *states, graph.action, graph.reward, graph.terminal
+    columns = {x: Column(x, tuple(levels[x]) if x in levels else None) for x in names if x}
+    unknown = [name for name in levels if name not in columns]
+    if unknown:
         raise ModelError(
-            f"Levels were given for {listing(unknown)}, but the columns are {listing(names, 30)}."
+            f"Levels were given for {listing(unknown)}, but the columns are "
+            f"{listing(filter(None, names), 30)}."
         )
-    timed = bool(graph.action is not None or lags or graph.stages or TIME in graph.dag)
     return Schema(
-        has_time=timed,
+        has_time=bool(graph.action is not None or lags or graph.stages or TIME in graph.dag),
         sensitive=graph.sensitive,
         states=states,
         covariates=covariates,
@@ -56,25 +70,28 @@ def schema_of(
         reward=graph.reward,
         terminal=graph.terminal,
         layout="outcome" if graph.reward in states else "decision",
-        columns={
-            name: Column(name, tuple(levels[name]) if name in levels else None) for name in names
-        },
+        columns=columns,
     )
 
 
 def from_values(
-    spec: Specification, schema: Schema, values: Mapping[str, Any], shares: Sequence[float] | None
+    spec: Specification,
+    schema: Schema,
+    values: Mapping[str, Any],
+    shares: Sequence[float] | None = None,
 ) -> Fit:
+    """A single draw, with these values of the sites, and these sizes of the groups."""
     model = assemble(spec, schema, {})
     sites = model.sites
-    # A fit's parameters include those of the default care, which a known model does without.
-    slots = model.nodes[schema.action].slots if schema.action else []
-    care = [f"{slot.name}." for slot in slots if slot.name not in model.equations]
-    given = {name for name in values if name in sites or not name.startswith(tuple(care))}
-    if odd := sorted(set(sites) ^ (given - {model.copula_site})):
+    # A fit's parameters include a default behaviour policy's, which a known model does without.
+    slots = model.action.slots if model.action else []
+    unused = tuple(f"{slot.name}." for slot in slots if slot.name not in model.equations)
+    given = {name for name in values if name in sites or not name.startswith(unused)}
+    odd = set(sites) ^ (given - {model.copula_site})
+    if odd:
         raise ModelError(
             f"Give a value for each of the sites {listing(sites, 50)} and no other; check "
-            f"{listing(odd)}."
+            f"{listing(sorted(odd))}."
         )
     parameters = {name: site.checked(name, values[name])[None] for name, site in sites.items()}
     copula = Copula.independent(model.states)
@@ -82,7 +99,7 @@ def from_values(
         matrices = torch.tensor(np.asarray(values[model.copula_site]))
         copula = Copula(model.states, model.correlations_from(matrices, draws=1).numpy())
     sizes = np.ones(schema.worlds) if shares is None else np.array(shares, float)
-    if sizes.shape != (schema.worlds,) or not (sizes >= 0).all() or not sizes.sum() > 0:
+    if sizes.shape != (schema.worlds,) or not (sizes.min() >= 0 and sizes.any()):
         raise ModelError(
             f"shares needs a size for each of the groups {listing(schema.world_names, 30)}."
         )
@@ -90,10 +107,77 @@ def from_values(
     return Fit(draws, draws, "given")
 
 
-def from_prior(model: Model, data: Trajectories, count: int, seed: int) -> Fit:
+def from_prior(records: Records, count: int, seed: int) -> Fit:
+    """So many draws from the prior of the records' model, with their groups' shares."""
+    model = records.model
     with seeded(seed):
         runs = [prior_draw(model.equations.values()) for _ in range(count)]
     parameters = {site: torch.stack([run[site] for run in runs]) for site in model.sites}
-    shares = data.group_sizes / data.mass.sum()
-    draws = Draws(model, parameters, np.tile(shares, (count, 1)), Copula.independent(model.states))
+    sizes = records.data.group_sizes
+    shares = np.tile(sizes / sizes.sum(), (count, 1))
+    draws = Draws(model, parameters, shares, Copula.independent(model.states))
     return Fit(draws, draws.take(slice(1)), "prior", seed=seed)
+
+
+def _read(name: str, site: Site, given: Any) -> Tensor:
+    """One site's draws, checked, and shaped (draw, ...)."""
+    values = torch.as_tensor(given.detach() if isinstance(given, Tensor) else np.array(given))
+    # Predictive puts an axis of length one before a site for each plate that it is not in.
+    theirs, ours = ([size for size in x if size != 1] for x in (values.shape[1:], site.shape))
+    if not values.ndim or theirs != ours:
+        raise ModelError(
+            f"The draws of {name!r} must have the shape {('draws', *site.shape)}, not "
+            f"{tuple(values.shape)}. Put draws on the first axis, with all chains together."
+        )
+    values = values.double().reshape(len(values), *site.shape)
+    if not (values.isfinite().all() and site.support.check(values).all()):
+        raise ModelError(
+            f"Some draws of {name!r} are not finite, or lie outside {site.support}. Give them on "
+            "the scale of the prior, from a fit that converged."
+        )
+    return values
+
+
+def from_samples(records: Records, samples: Mapping[str, Any]) -> Fit:
+    """The fit with these draws of the sites.
+
+    Each block's diagnostic is the distance √(2 (log p(mode) - log p(mean)) / parameters), which is
+    in SDs if the posterior is normal.
+    """
+    model = records.model
+    check_records(model, records.data)
+    needed = {site for equation in model.likelihood for site in equation.sites}
+    absent = [site for site in model.sites if site in needed and site not in samples]
+    if absent:
+        raise ModelError(
+            f"The samples lack the sites {listing(absent, 30)}. Draw them from scm.model with "
+            "these same data, since the default mechanisms take their form from the data."
+        )
+    given = {n: _read(n, site, samples[n]) for n, site in model.sites.items() if n in samples}
+    counts = sorted(set(map(len, given.values()))) or [1]
+    count = counts[0]
+    if len(counts) > 1 or not 1 <= count <= MAX_POSTERIOR_DRAWS:
+        raise ModelError(
+            "Every site needs the same number of draws, from 1 to 100,000, but they have "
+            f"{listing(counts)}."
+        )
+    rng = stream(0, Stream.FIT)
+    modes = Modes(records)
+    blocks = []
+    for normal in modes.normals:
+        objective = normal.objective
+        present = [site in given for site in objective.coordinates.places]
+        if all(present):
+            block = Block.of(objective, objective.coordinates.point(given).numpy(), {})
+            if normal.converged:
+                loss = objective.log_posterior(normal.mean) - objective.log_posterior(block.mean)
+                block.figures["distance"] = (2 * max(loss, 0) / len(block.mean)) ** 0.5
+        elif any(present):
+            raise ModelError(
+                f"The samples lack some sites of {listing(objective.names)}, which are tied to "
+                "each other. Write the action's mechanism, so that scm.model holds it too."
+            )
+        else:  # A default behaviour policy is no part of scm.model, and is independent of the rest.
+            block = approximate(normal, Sampling(count), rng)
+        blocks.append(block)
+    return finish(modes, blocks, count, rng)

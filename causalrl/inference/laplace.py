@@ -1,4 +1,4 @@
-"""The normal approximation at the posterior mode, and a check of how well it fits.
+"""The Laplace approximation: a normal at the posterior mode, and a check of how well it fits.
 
 p(point | data) ≈ N(mode, H⁻¹), where H is minus the Hessian of the log posterior at its mode
 (Tierney and Kadane 1986).
@@ -6,169 +6,214 @@ p(point | data) ≈ N(mode, H⁻¹), where H is minus the Hessian of the log pos
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from scipy import optimize
 from scipy.sparse.csgraph import connected_components
 
 from causalrl.errors import ModelError, listing
 from causalrl.inference.objective import Objective
+from causalrl.model.equation import prior_draw
+from causalrl.model.handlers import seeded
 
+MAX_MODE_ROUNDS = 60  #: work
+"""The times that the search for a posterior mode may measure the curvature and optimise again."""
+STARTING_PRIOR_DRAWS = 41  #: work
+"""The draws from the prior among which the search for a posterior mode finds its start."""
 _WIDE = 400
+"""The coordinates beyond which it pays to look for independent parts of a curvature."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Normal:
-    """A multivariate normal on the unconstrained scale."""
+    """N(mean, root root'), as an approximation to one objective's posterior."""
 
+    objective: Objective
     mean: np.ndarray
     root: np.ndarray
     converged: bool = True
+    """Whether a mode was found."""
+    shifts: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
+    """How far each imputation of the missing cells moves the mode: (imputation, coordinate)."""
 
     def at(self, noise: np.ndarray) -> np.ndarray:
-        return self.mean + self.root @ noise
+        """The points that standard normal noise gives: (..., coordinate)."""
+        return self.mean + noise @ self.root.T
 
-    def sample(self, draws: int, rng: np.random.Generator) -> np.ndarray:
-        return self.mean + rng.standard_normal((draws, len(self.mean))) @ self.root.T
+    def noise(self, draws: int, rng: np.random.Generator) -> np.ndarray:
+        """Standard normal noise for so many points."""
+        return rng.standard_normal((draws, len(self.mean)))
+
+    def covariance(self) -> np.ndarray:
+        """The total covariance: within imputations, and between them (Rubin 1987)."""
+        return self.root @ self.root.T + np.cov(self.shifts.T, bias=True)
+
+    def mismatch(self, rng: np.random.Generator) -> float:
+        """The SD of log(posterior / approximation) over draws, as a share of what is tolerable.
+
+        It is 0 for a normal posterior. Small flaws add up over parameters, so the allowance grows.
+        """
+        size = len(self.mean)
+        # With few parameters, one cliff on one side is the whole flaw, and is seldom met.
+        noise = self.noise(max(32, 256 // size), rng)
+        ratios = self.objective.log_posteriors(self.at(noise)) + (noise**2).sum(1) / 2
+        spread = ratios.std() if np.isfinite(ratios).all() else np.inf
+        return float(spread / (1 + np.sqrt(size / 2)))
+
+    def optimised(self, steps: int) -> np.ndarray:
+        """A point nearer the mode, by L-BFGS from the mean, in coordinates whitened by the root."""
+        floor = self.objective.log_posterior(self.mean)
+
+        def loss(offset: np.ndarray) -> tuple[float, np.ndarray]:
+            density, gradient = self.objective.gradient(self.at(offset))
+            return floor - density, -gradient @ self.root
+
+        best = _minimise(loss, 0 * self.mean, floor, maxiter=steps, gtol=0.02, ftol=1e-14)
+        return self.at(best.x) if best.fun < 0 else self.mean
+
+
+def _minimise(
+    loss: Callable, start: np.ndarray, scale: float, **options: float
+) -> optimize.OptimizeResult:
+    """L-BFGS on a loss and its gradient. Where they are not finite, the line search meets a wall
+    far above the `scale` of the loss."""
+
+    def walled(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = loss(point)
+        if np.isfinite(value) and np.isfinite(gradient).all():
+            return value, gradient
+        return 1e3 * (1 + abs(scale)), np.zeros_like(point)
+
+    return optimize.minimize(walled, start, jac=True, method="L-BFGS-B", options=options)
 
 
 def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
-    """A square root of the inverse, and whether the curvature is that of a peak."""
-    # A label has a regression for each level, and they share no weight.
-    if len(curvature) > _WIDE and (part := connected_components(curvature != 0)[1]).any():
-        root, peaks = np.zeros_like(curvature), []
-        for own in (np.ix_(part == k, part == k) for k in np.unique(part)):
-            root[own], peak = _root(curvature[own])
-            peaks.append(peak)
-        return root, all(peaks)
-    unit = 1 / np.sqrt(np.abs(np.diag(curvature)).clip(min=1e-12))
-    strengths, axes = np.linalg.eigh(np.nan_to_num(curvature * unit * unit[:, None]))
+    """A square root of the curvature's inverse, and whether the curvature is that of a peak."""
+    if len(curvature) > _WIDE:
+        # A label has a regression for each level, and they share no weight.
+        count, part = connected_components(curvature != 0)
+        if count > 1:
+            root = np.zeros_like(curvature)
+            peaks = [False] * count
+            for k in range(count):
+                square = np.ix_(part == k, part == k)
+                root[square], peaks[k] = _root(curvature[square])
+            return root, all(peaks)
+    unit = abs(curvature.diagonal()).clip(1e-12) ** -0.5
+    eigenvalues, axes = np.linalg.eigh(np.nan_to_num(curvature * unit * unit[:, None]))
     # The symmetric root does not depend on the signs that the axes happen to get.
-    root = unit[:, None] * (axes / np.sqrt(np.abs(strengths).clip(min=1e-13))) @ axes.T
-    return root, bool(strengths[0] > 0)
-
-
-def ascend(objective: Objective, point: np.ndarray, root: np.ndarray, steps: int) -> np.ndarray:
-    """L-BFGS, in coordinates where the posterior is roughly a standard normal."""
-    floor = objective.log_posterior(point)
-
-    def loss(offset: np.ndarray) -> tuple[float, np.ndarray]:
-        density, gradient = objective.gradient(point + root @ offset)
-        if np.isfinite(density) and np.isfinite(gradient).all():
-            return floor - density, -gradient @ root
-        return 1e3 * (1 + abs(floor)), np.zeros_like(offset)  # A wall for the line search.
-
-    options = {"maxiter": steps, "gtol": 0.02, "ftol": 1e-14}
-    found = optimize.minimize(
-        loss, np.zeros_like(point), jac=True, method="L-BFGS-B", options=options
-    )
-    return point + root @ found.x if found.fun < 0 else point
+    root = unit[:, None] * axes * abs(eigenvalues).clip(1e-13) ** -0.5 @ axes.T
+    return root, eigenvalues[0] > 0
 
 
 def find_normal(objective: Objective) -> Normal:
-    """From the mechanisms' own starting values or else from the prior's centre."""
+    """The Laplace approximation, from the mechanisms' starting values or else from the prior."""
     coordinates = objective.coordinates
-    start = coordinates.start().numpy()
+    hints = {
+        site: equation.sites[site].checked(site, value)
+        for equation in objective.equations
+        for site, value in equation.scoped(equation.mechanism.start()).items()
+    }
+
+    def prior_points() -> np.ndarray:
+        with seeded(0):
+            draws = [prior_draw(objective.equations) for _ in range(STARTING_PRIOR_DRAWS)]
+        return np.nan_to_num(np.stack([coordinates.point(draw | hints) for draw in draws]))
+
+    near = len(hints) == len(coordinates.sizes)
+    if near:
+        start = coordinates.point(hints).numpy()
+    else:
+        low, median, high = np.quantile(prior_points(), [0.25, 0.5, 0.75], 0)
+        # A median within sampling error of zero is zero: a vague prior's would start far away.
+        median[abs(median) < (high - low) / 2] = 0
+        start = median + 0.1 * (high - low).clip(max=1)  # The median itself may be a saddle.
     objective.adapt(start)
-    if objective.log_posterior(start) == -np.inf:
+    if objective.rules_out(start):
         # Where the data's support has a fitted end, only part of the prior makes them possible.
-        others = [
-            start + reach * (x - start)
-            for x in coordinates.prior_points.numpy()
-            for reach in (1, 3)
-        ]
-        best = max(others, key=objective.log_posterior)
-        if objective.log_posterior(best) == -np.inf:
-            _refuse(objective, start)
-        start = best
-    return laplace(objective, start, near=set(coordinates.shapes) <= set(coordinates.hints))
+        others = (start + reach * (x - start) for x in prior_points() for reach in (1, 3))
+        start = max(start, *others, key=objective.log_posterior)
+    return laplace(objective, start, near=near)
 
 
 def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
-    """Alternate between measuring the curvature and climbing. `near` skips a first, blind climb."""
-    point, adaptive = start, objective.adapt(start)
-    if objective.log_posterior(point) == -np.inf:
-        _refuse(objective, point)
+    """The Laplace approximation, by measuring the curvature and optimising, in turn.
+
+    Unless the start is `near` the mode, a first run of the optimiser goes without the curvature.
+    """
+    adaptive = objective.adapt(start)
+    if objective.rules_out(start):
+        _refuse(objective, start)
+    point = start
     if not near:
-        point = ascend(objective, point, np.eye(len(point)), 15 if adaptive else 60)
-    for _ in range(60):
+        point = Normal(objective, start, np.eye(len(start))).optimised(15 if adaptive else 60)
+    for _ in range(MAX_MODE_ROUNDS):
         objective.adapt(point)
         root, peak = _root(objective.curvature(point))
         slope = objective.gradient(point)[1] @ root
-        if peak and slope @ slope < 0.01:
-            return Normal(point + root @ slope, root)
-        # At a saddle the slope is flat too; a small fixed push finds the way up.
-        push = 0.1 * root.sum(1) * (not peak and slope @ slope < 0.01)
-        before, point = point, ascend(objective, point + push, root, 10 if adaptive else 40)
-        # Against a wall the climb only creeps, and the slice sampler takes over.
+        decrement = slope @ slope  # Newton's step, squared, in posterior SDs.
+        before = point
+        if decrement < 0.01:
+            if peak:
+                return Normal(objective, point + root @ slope, root)
+            point = point + 0.1 * root.sum(1)  # A small fixed push finds the way off a saddle.
+        point = Normal(objective, point, root).optimised(10 if adaptive else 40)
+        # Against a wall the optimiser only creeps, and the slice sampler takes over.
         creeps = (
             objective.walled
             and objective.log_posterior(point) < objective.log_posterior(before) + 1
         )
-        if np.array_equal(before, point) or (creeps and slope @ slope > 4):
+        if np.array_equal(before, point) or (creeps and decrement > 4):
             break
-    found = Normal(point, root, converged=peak and slope @ slope < 1)
-    if found.converged or near or objective.walled:
-        return found
-    return _without_mode(objective, start, found)
+    normal = Normal(objective, point, root, peak and decrement < 1)
+    if normal.converged or near or objective.walled:
+        return normal
+    return _without_mode(normal, start)
 
 
-def _without_mode(objective: Objective, start: np.ndarray, found: Normal) -> Normal:
+def _without_mode(failed: Normal, start: np.ndarray) -> Normal:
     """A normal that at least lies where the mass is, for NUTS and SVI to start from.
 
-    A hierarchical prior's density grows without end as its scale shrinks, and the climb follows.
-    The evidence lower bound does not, so it is maximised here over a fixed sample of noise.
+    A hierarchical prior's density grows without end as its scale shrinks, and the optimiser
+    follows. The evidence lower bound does not, so it is maximised here, for a diagonal normal and
+    a fixed sample of noise.
     """
-    size = len(start)
-    noise = np.random.default_rng(0).standard_normal((6, size))
-    noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(0))
+    objective = failed.objective
+    noise = failed.noise(6, np.random.default_rng(0))
+    noise = np.vstack([noise, -noise]) / np.sqrt((noise**2).mean(0))
 
-    def bound(normal: Normal) -> float:
-        densities = [objective.log_posterior(normal.at(x)) for x in noise]
-        return float(np.mean(densities) + np.linalg.slogdet(normal.root)[1])
+    def elbo(normal: Normal) -> float:
+        densities = list(map(objective.log_posterior, normal.at(noise)))
+        return np.mean(densities) + np.linalg.slogdet(normal.root)[1]
 
     def loss(both: np.ndarray) -> tuple[float, np.ndarray]:
-        offsets = noise * np.exp(both[size:].clip(-30, 30))
-        densities, slopes = zip(
-            *(objective.gradient(both[:size] + x) for x in offsets), strict=True
-        )
-        gradient = np.concatenate([np.mean(slopes, 0), np.mean(slopes * offsets, 0) + 1])
-        if np.isfinite(densities).all() and np.isfinite(gradient).all():
-            return -np.mean(densities) - both[size:].sum(), -gradient
-        return wall, np.zeros_like(both)
+        mean, log_sd = np.split(both, 2)
+        offsets = noise * np.exp(log_sd.clip(-30, 30))
+        densities, slopes = zip(*map(objective.gradient, mean + offsets), strict=True)
+        gradient = np.r_[np.mean(slopes, 0), np.mean(slopes * offsets, 0) + 1]
+        return -np.mean(densities) - log_sd.sum(), -gradient
 
     objective.adapt(start)
-    wall = 1e3 * (1 + abs(objective.log_posterior(start)))
-    first = np.concatenate([start, np.full(size, -3.0)])
-    both = optimize.minimize(loss, first, jac=True, method="L-BFGS-B", options={"maxfun": 100}).x
-    best = max(found, Normal(both[:size], np.diag(np.exp(both[size:])), False), key=bound)
+    narrow = np.r_[start, np.full_like(start, -3)]
+    both = _minimise(loss, narrow, objective.log_posterior(start), maxfun=100).x
+    mean, log_sd = np.split(both, 2)
+    best = max(failed, Normal(objective, mean, np.diag(np.exp(log_sd)), False), key=elbo)
     objective.adapt(best.mean)
     return best
 
 
 def _refuse(objective: Objective, point: np.ndarray) -> None:
-    parameters = objective.coordinates.parameters(torch.tensor(point))
-    densities, _ = objective.terms(parameters, objective.rows)
-    who, ids = "", objective.records.data.ids
+    """Raise the error for a start at which the data are impossible, naming whose records are."""
+    densities, _ = objective.terms(objective.coordinates.parameters(point), objective.rows)
+    who = ""
     for density, (person, _) in zip(densities, objective.cells, strict=True):
-        if not objective.records.model.traits and len(bad := person[~density.isfinite().numpy()]):
-            who = f" for the people {listing(ids[np.unique(bad)].tolist(), 3)}"
+        impossible = objective.records.data.ids[np.unique(person[~density.isfinite().numpy()])]
+        if len(impossible) and not objective.records.model.traits:
+            who = f" for the people {listing(impossible.tolist(), 3)}"
     raise ModelError(
         f"The mechanism of {listing(objective.names)} gives the data no finite density{who}, near "
         "its prior's centre. Look for a value outside its support, the log of a zero, a scale "
         "that can be negative, or an exp of a large parent."
     )
-
-
-def mismatch(objective: Objective, normal: Normal, rng: np.random.Generator) -> float:
-    """The SD of log(posterior / approximation) over draws, as a share of what is tolerable.
-
-    It is 0 for a normal posterior. Small flaws add up over parameters, so the allowance grows.
-    """
-    # With few parameters, one cliff on one side is the whole flaw, and takes more draws to meet.
-    noise = rng.standard_normal((max(32, 256 // len(normal.mean)), len(normal.mean)))
-    ratios = objective.log_posteriors(normal.mean + noise @ normal.root.T) + (noise**2).sum(1) / 2
-    spread = ratios.std() if np.isfinite(ratios).all() else np.inf
-    return float(spread / (1 + np.sqrt(len(normal.mean) / 2)))

@@ -2,108 +2,69 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from causalrl.errors import CausalRLError, listing
-from causalrl.inference.diagnostics import diagnose
 from causalrl.inference.effects.blocks import Block
-from causalrl.inference.laplace import Normal, mismatch
-from causalrl.inference.nuts import nuts
-from causalrl.inference.objective import Objective
-from causalrl.inference.slicing import slice_sample
+from causalrl.inference.laplace import Normal
+from causalrl.inference.mcmc import nuts, slice_sample
+from causalrl.inference.options import Sampling
 from causalrl.inference.svi import svi
 
-METHODS = ("laplace", "nuts", "svi")
-_REPAIRED_FROM, _REPAIR_STEPS = 1.0, (150, 600)
-"""A short variational run, and a long one if that was not enough."""
-_SAMPLED_FROM, _SAMPLED_AFTER_REPAIR = 0.5, 1.5
-"""The `mismatch` above which a normal is given up."""
-_CHAINS, _WARMUP, _FEWEST_DRAWS, _DEPTH = 2, 100, 600, 5
-_MOST_SLICED, _FEWEST_SLICES = 6, 200
+REPAIRED_MISMATCH = 1.0  #: check
+"""The mismatch with its posterior above which a Laplace approximation gets a variational repair."""
+REPAIR_STEPS = (150, 600)  #: work
+"""The steps of a variational repair: a short run, and a long one if that was not enough."""
+SAMPLED_MISMATCH = 0.5  #: check
+"""The mismatch above which a Laplace approximation that may not be repaired gives way to MCMC."""
+SAMPLED_MISMATCH_AFTER_REPAIR = 1.5  #: check
+"""The mismatch above which even a repaired Laplace approximation gives way to MCMC."""
+MAX_SLICED_PARAMETERS = 6  #: work
+"""The parameters of a block that is slice sampled when its normal is poor. More take NUTS."""
+MIN_SLICE_DRAWS = 200  #: work
+"""The draws of the slice sampler at a wall. It makes twice as many for a poor normal."""
+MIN_FALLBACK_NUTS_DRAWS = 600  #: work
+"""The draws of NUTS, when it stands in for a poor Laplace approximation."""
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How the draws are to be made."""
+def approximate(normal: Normal, sampling: Sampling, rng: np.random.Generator) -> Block:
+    """A block's draws by the method "laplace" or "svi", with their diagnostics.
 
-    method: str
-    draws: int
-    chains: int = 1
-    warmup: int = 0
-    steps: int = 2
-
-    def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise CausalRLError(f"Unknown method {self.method!r}. Choose from {listing(METHODS)}.")
-        if not 1 <= self.draws <= 100_000:
-            raise CausalRLError(f"draws must lie between 1 and 100,000, not {self.draws}.")
-        if self.steps < 2 or self.warmup < 0:
-            raise CausalRLError("steps must be at least 2, and warmup cannot be negative.")
-        if self.method == "nuts" and (self.chains < 1 or self.draws < 4 * self.chains):
-            raise CausalRLError("NUTS needs at least one chain, and four draws for each chain.")
-
-
-def _spills(objective: Objective, normal: Normal, rng: np.random.Generator) -> bool:
-    """Whether the normal reaches parameters under which the data or the prior have no mass."""
-    wider = replace(normal, root=2 * normal.root).sample(200, rng)
-    return any(objective.log_posterior(point) == -np.inf for point in wider)
-
-
-def total_covariance(normal: Normal, modes: np.ndarray) -> np.ndarray:
-    """Within imputations, and between them (Rubin 1987)."""
-    return normal.root @ normal.root.T + np.cov(modes.T, bias=True)
-
-
-def _sampled(
-    objective: Objective, normal: Normal, draws: int, rng: np.random.Generator
-) -> tuple[np.ndarray, dict[str, float]]:
-    """At least so many draws by MCMC, and their diagnostics.
-
-    Slices cope with any cliff, but their cost grows with the number of parameters.
+    They are drawn given one imputation's rows, and then moved to each imputation's mode in turn.
     """
-    if len(normal.mean) <= _MOST_SLICED:
-        points = slice_sample(objective, normal, max(draws, 2 * _FEWEST_SLICES), rng)
-        return points, diagnose(objective, points[None])
-    length = -(-max(draws, _FEWEST_DRAWS) // _CHAINS)
-    ((chains, diverged),) = nuts(
-        [objective], [normal], (_CHAINS, length), _WARMUP, rng, depth=_DEPTH
-    )
-    figures = diagnose(objective, chains) | {"divergences": float(diverged.sum())}
-    return np.concatenate(chains), figures
-
-
-def approximate(
-    objective: Objective,
-    normal: Normal,
-    modes: np.ndarray,
-    sampling: Sampling,
-    rng: np.random.Generator,
-) -> Block:
-    """Draws given the completed rows, moved to each of the `modes`: one for each imputation."""
-    shifts = modes - normal.mean
-    if objective.walled and _spills(objective, normal, rng):
-        points = slice_sample(objective, normal, max(sampling.draws, _FEWEST_SLICES), rng)
+    objective = normal.objective
+    draws = sampling.draws
+    if objective.walled and any(map(objective.rules_out, normal.at(2 * normal.noise(200, rng)))):
+        # The normal spills over a wall, beyond which the data or the prior have no mass.
+        block = slice_sample(normal, max(draws, MIN_SLICE_DRAWS), rng)
+        block.points = block.points[:draws]
         # These come from one completed table, which is too sure of itself if there are others.
-        figures = diagnose(objective, points[None]) | {"converged": float(len(modes) == 1)}
-        return replace(Block.of(objective, points, figures), points=points[: sampling.draws])
+        block.figures["converged"] = float(len(normal.shifts) == 1)
+        return block
     if sampling.method == "svi":
-        normal = svi(objective, normal, rng, sampling.steps)
-    misfit = mismatch(objective, normal, rng)
-    repair = all(equation.mechanism.repair for equation in objective.equations)
-    for steps in _REPAIR_STEPS:
-        if sampling.method == "laplace" and repair and misfit > _REPAIRED_FROM:
-            normal = svi(objective, normal, rng, steps)
-            misfit = mismatch(objective, normal, rng)
-    poor = misfit > (_SAMPLED_AFTER_REPAIR if repair else _SAMPLED_FROM) or not normal.converged
-    if sampling.method == "laplace" and poor:
-        points, figures = _sampled(objective, normal, sampling.draws, rng)
-        normal = replace(normal, mean=points.mean(0))
-        points = points[np.arange(sampling.draws) * len(points) // sampling.draws]
+        normal = svi(normal, rng, sampling.steps)
+    mismatch = normal.mismatch(rng)
+    if sampling.method == "laplace":
+        limit = SAMPLED_MISMATCH
+        if all(equation.mechanism.repair for equation in objective.equations):
+            limit = SAMPLED_MISMATCH_AFTER_REPAIR
+            for steps in REPAIR_STEPS:
+                if mismatch > REPAIRED_MISMATCH:
+                    normal = svi(normal, rng, steps)
+                    mismatch = normal.mismatch(rng)
+        if mismatch > limit or not normal.converged:
+            return _sampled(normal, draws, rng)
+    figures = {"mismatch": mismatch, "converged": float(normal.converged)}
+    return Block.across_imputations(normal, normal.at(normal.noise(draws, rng)), figures)
+
+
+def _sampled(normal: Normal, draws: int, rng: np.random.Generator) -> Block:
+    """Draws by MCMC. Slices cope with any cliff, but their cost grows with the parameters."""
+    if len(normal.mean) <= MAX_SLICED_PARAMETERS:
+        run = slice_sample(normal, max(draws, 2 * MIN_SLICE_DRAWS), rng)
     else:
-        figures = {"mismatch": misfit, "converged": float(normal.converged)}
-        points = normal.sample(sampling.draws, rng)
-    points = points + shifts[np.arange(sampling.draws) % len(shifts)]
-    centre, covariance = normal.mean + shifts.mean(0), total_covariance(normal, modes)
-    return Block(objective, points, centre, covariance, figures, normal)
+        total = max(draws, MIN_FALLBACK_NUTS_DRAWS)
+        (run,) = nuts([normal], Sampling(total, "nuts", chains=2, warmup=100, depth=5), rng)
+    thinned = run.points[np.arange(draws) * len(run.points) // draws]
+    return Block.across_imputations(replace(normal, mean=run.mean), thinned, run.figures)

@@ -1,5 +1,7 @@
 """Doubt about the form of a group's effect, and a fair rule that can pass."""
 
+from types import SimpleNamespace
+
 import networkx as nx
 import numpy as np
 import pyro
@@ -31,10 +33,18 @@ def mixture(estimate, information):
 def test_the_forms_follow_bayes_rule():
     """One weight and a parameter that moves with it, against the mixture in closed form."""
     mean, covariance = np.array([0.2, 1.0]), np.array([[0.01, 0.005], [0.005, 0.04]])
-    doubt = averaging.Placed(causalrl.Doubt("w", ("g",), 1.0, 0.3), np.array([0]), "question")
-    part, rng = averaging.SpikeAndSlab(mean, covariance, [doubt]), np.random.default_rng(0)
-    forms = np.vstack([averaging.sample_forms([part], rng)[0] for _ in range(10)])
-    points, centre = part.given(forms, rng.multivariate_normal(mean, covariance, len(forms)))
+    rng = np.random.default_rng(0)
+    doubt = causalrl.Doubt("w", ("g",), 1.0, 0.3)
+    effect = SimpleNamespace(doubt=doubt, places=np.array([0]), question="question")
+    drawn = rng.multivariate_normal(mean, covariance, 10 * averaging.AVERAGED_FORMS)
+    block = SimpleNamespace(mean=mean, covariance=covariance, points=drawn)
+    part = averaging.SpikeAndSlab(block, [effect])
+    forms = []
+    for _ in range(10):
+        averaging.sample_forms([part], rng)
+        forms.append(part.forms.copy())
+    part.forms = np.vstack(forms)
+    points, centre = part.averaged()
 
     information, estimate = 100 - 1, 0.2 * 100 / 99
     scales, weights = mixture(estimate, information)
@@ -115,3 +125,15 @@ def test_your_own_mechanism_can_be_in_doubt(method):
     scm.mechanism(Shift(3), node="state")
     with pytest.raises(causalrl.ModelError, match=r"must name entries of 'state\.gap'"):
         scm.fit(data)
+
+
+def test_a_doubt_may_be_neither_averaged_nor_about_an_attribute():
+    class Level(Shift):
+        def doubts(self):
+            return [causalrl.Doubt("level", (), 1.0, 0.3, averaged=False)]
+
+    _, group, _, noise, _ = coins(100, 1)
+    scm = causalrl.SCM(nx.DiGraph([("group", "state")]), sensitive="group")
+    scm.mechanism(Level(), node="state")
+    posterior = scm.fit(load(table(group, state=1 + noise), action=None, reward=None))
+    assert posterior.parameters["state.level"].mean() == pytest.approx(1, abs=0.4)

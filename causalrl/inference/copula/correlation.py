@@ -8,90 +8,87 @@ attribute is: they may be zero, and are more likely so the more pairs there are.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
+import torch
 from scipy import special, stats
+from torch.distributions import CorrCholeskyTransform
 
 from causalrl.inference.effects.averaging import Slab, case_prior
 from causalrl.inference.effects.no_effect import without_effect
 from causalrl.mechanisms.regression.terms import contrast
 
-_TYPICAL, _NEGLIGIBLE, _FOR_THE_MEAN = 0.2, 0.15, 400
-_TESTS = 10  # Each of the two copulas gets a tenth of the level at which "no effect" is rejected.
-
-
-@dataclass(frozen=True)
-class Correlation:
-    """An estimate, and for each pair the number of fully observed rows that it is worth."""
-
-    matrix: np.ndarray
-    rows: np.ndarray
-
-    @cached_property
-    def fisher(self) -> np.ndarray:
-        """Below the diagonal, the Fisher transforms of the partial correlations."""
-        root = np.linalg.cholesky(self.matrix)
-        left = 1 - np.cumsum(root**2, 1) + root**2
-        return np.arctanh(np.tril(root / np.sqrt(left.clip(min=1e-12)), -1).clip(-0.9999, 0.9999))
-
-
-def _matrices(fisher: np.ndarray) -> np.ndarray:
-    partial, one = np.tanh(np.tril(fisher, -1).clip(-5, 5)), np.eye(fisher.shape[-1])
-    left = np.cumprod(1 - partial**2, -1) / (1 - partial**2)
-    root = (partial + one) * np.sqrt(left)
-    return (1 - 1e-6) * root @ root.swapaxes(-1, -2) + 1e-6 * one
+TYPICAL_CORRELATION_GAP = 0.2  #: prior
+"""The expected difference between groups in a correlation's Fisher transform, if there is one."""
+NEGLIGIBLE_CORRELATION_GAP = 0.15  #: check
+"""The posterior probability that a correlation differs by group, below which it is pooled."""
+CORRELATION_TEST_MULTIPLIER = 10  #: check
+"""The Bonferroni factor of each of the two copulas, in the test that the group has no effect."""
+CORRELATION_MEAN_DRAWS = 400  #: work
+"""The further draws from which the posterior mean of each group's correlation is found."""
+_CHOLESKY = CorrCholeskyTransform()
+"""From the pairs' Fisher transforms, row by row below the diagonal, to the matrix's root."""
 
 
 def _by_group(
     values: np.ndarray, rows: np.ndarray, pairs: int, count: int, rng: np.random.Generator
 ) -> np.ndarray | None:
-    """Draws of one pair's transform in each group, or None if the groups seem alike."""
-    if (rows > 0).sum() < 2:
+    """Draws of one pair's transform, (draw, group), or None if the groups seem alike.
+
+    `values` are the groups' estimates, and `rows` their precisions. The prior odds that they
+    differ are 1 to 1 + `pairs`.
+    """
+    groups = np.count_nonzero(rows)
+    if groups < 2:
         return None
-    coding, overall = contrast(len(rows)), rows @ values / rows.sum()
-    chance = 1 / (2 + pairs)
+    overall = np.average(values, weights=rows)
+    statistic = rows @ (values - overall) ** 2
+    log_odds_against = np.log1p(pairs)
+    threshold = special.logit(NEGLIGIBLE_CORRELATION_GAP) + log_odds_against
     # No prior's Bayes factor exceeds the best fit's likelihood ratio, which settles most pairs.
-    if special.expit(special.logit(chance) + rows @ (values - overall) ** 2 / 2) < _NEGLIGIBLE:
+    if statistic / 2 < threshold:
         return None
-    coding = coding - np.average(coding, 0, rows)  # So the common level is a matter apart.
-    slab = Slab(coding.T * rows @ coding, _TYPICAL, contrast(len(rows)))
-    pull = rows * (values - overall) @ coding
-    factors = slab.factor(pull) + case_prior(len(slab.shares))
-    if special.expit(special.logit(chance) + special.logsumexp(factors)) < _NEGLIGIBLE:
+    coding = contrast(len(rows))
+    centred = coding - np.average(coding, 0, rows)  # So the common level is a matter apart.
+    slab = Slab(centred.T * rows @ centred, TYPICAL_CORRELATION_GAP, coding)
+    score = rows * (values - overall) @ centred
+    factors = slab.factor(score)
+    prior = case_prior(len(factors))
+    if special.logsumexp(factors + prior) < threshold:
         return None
-    odds = np.logaddexp(np.log1p(-chance) + case_prior(len(factors)), np.log(chance) + factors)
-    cases = rng.choice(len(odds), count, p=special.softmax(odds))
-    weights = slab.draw(np.tile(pull, (count, 1)), np.full(count, chance), cases, rng)[1]
-    p_value = stats.chi2.sf(rows @ (values - overall) ** 2, (rows > 0).sum() - 1)
-    weights[without_effect(count, _TESTS * pairs * p_value)] = 0
-    return overall + weights @ coding.T
+    probabilities = special.softmax(prior + np.logaddexp(log_odds_against, factors))
+    cases = rng.choice(len(prior), count, p=probabilities)
+    _, weights = slab.draw(np.tile(score, (count, 1)), np.full(count, 1 / (2 + pairs)), cases, rng)
+    p_value = stats.chi2.sf(statistic, groups - 1)
+    weights[without_effect(count, CORRELATION_TEST_MULTIPLIER * pairs * p_value)] = 0
+    return overall + weights @ centred.T
 
 
 def posterior(
-    pooled: Correlation,
-    own: Sequence[Correlation],
-    groups: Sequence[np.ndarray],
-    count: int,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and so many draws, each (draw, world, state, state).
+    estimates: np.ndarray, groups: list[np.ndarray], count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The posterior mean and then so many draws: (1 + draw, world, state, state).
 
-    `own` holds each world's estimate. For each state, `groups` numbers the worlds among which its
-    correlation with the earlier states may differ.
+    `estimates`, (1 + world, 2, state, state), holds for everyone, and then for any worlds, the
+    correlations and the number of fully observed rows that each is worth. For each state, `groups`
+    numbers the worlds among which its correlation with the earlier states may differ. If none does,
+    the axis of worlds has length one.
     """
-    size, differing = len(pooled.matrix), {}
-    for later, earlier in np.transpose(np.tril_indices(size * bool(own), -1)).tolist():
-        values, rows = np.array([(x.fisher[later, earlier], x.rows[later, earlier]) for x in own]).T
-        sums, totals = (np.bincount(groups[later], x) for x in (values * rows, rows))
-        means, pairs = sums / totals.clip(min=1e-9), size * (size - 1) // 2
-        if (drawn := _by_group(means, totals, pairs, count + _FOR_THE_MEAN, rng)) is not None:
-            differing[later, earlier] = drawn[:, groups[later]]
-    fisher = np.tile(pooled.fisher, (1 + count, len(own) if differing else 1, 1, 1))
-    for (later, earlier), drawn in differing.items():
-        fisher[:, :, later, earlier] = np.vstack([drawn.mean(0), drawn[:count]])
-    errors = np.where(pooled.rows > 0, (pooled.rows + 4) ** -0.5, 0)
-    fisher[1:] += errors * rng.standard_normal((count, 1, size, size))
-    return _matrices(fisher[:1]), _matrices(fisher[1:])
+    size = len(groups)
+    later, earlier = np.tril_indices(size, -1)
+    roots = torch.from_numpy(np.linalg.cholesky(estimates[:, 0]))
+    values = _CHOLESKY.inv(roots).numpy()
+    rows = estimates[:, 1, later, earlier]
+    fisher = np.tile(values[0], (1 + count, 1, 1))
+    for pair, state in enumerate(later if len(estimates) > 1 else ()):
+        group = groups[state]
+        totals = np.bincount(group, rows[1:, pair])
+        means = np.bincount(group, values[1:, pair] * rows[1:, pair]) / totals.clip(1e-9)
+        drawn = _by_group(means, totals, len(later), count + CORRELATION_MEAN_DRAWS, rng)
+        if drawn is not None:
+            if fisher.shape[1] == 1:
+                fisher = fisher.repeat(len(group), 1)
+            fisher[..., pair] = np.vstack([drawn.mean(0), drawn[:count]])[:, group]
+    errors = np.where(rows[0] > 0, (rows[0] + 4) ** -0.5, 0)
+    fisher[1:] += errors * rng.standard_normal((count, 1, size, size))[..., later, earlier]
+    roots = _CHOLESKY(torch.from_numpy(fisher.clip(-5, 5)))
+    return (1 - 1e-6) * (roots @ roots.mT).numpy() + 1e-6 * np.eye(size)

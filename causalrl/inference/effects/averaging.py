@@ -1,207 +1,213 @@
 """Averaging over the forms that an attribute's effect on a node may have (Hoeting et al. 1999).
 
-A mechanism names blocks of weights as `Doubt`s. It is fitted with a wide normal prior on each,
+A mechanism names sets of weights as `Doubt`s. It is fitted with a wide normal prior on each,
 which is then divided out: if their posterior is N(m, C) under the precision P, the likelihood has
-the information H = C⁻¹ - P and the pull b = C⁻¹ m. In its place comes a prior in three tiers.
+the information H = C⁻¹ - P and the score b = C⁻¹ m. In its place comes a prior in three tiers.
 
 1. The attribute has few effects on the node, or has many. Among three or more
    groups, one may stand apart, so that many equal groups cannot hide a small harmed one.
-2. Given that, each block is zero or is not: a spike and a slab (George and McCulloch 1993).
-3. A block that is not zero is N(0, τ²), with τ half-Cauchy. If one group stands apart, its
+2. Given that, each effect is zero or is not: a spike and a slab (George and McCulloch 1993).
+3. An effect that is not zero is N(0, τ²), with τ half-Cauchy. If one group stands apart, its
    effect is large and the others' are small.
 
 Each draw gets a form by Gibbs sampling, and its other parameters follow by their regression on the
-blocks. So the intervals hold the doubt about which form is right.
+effects. So the intervals hold the doubt about which form is right.
+
+A *tier* is 0 for few effects and 1 for many. In *case* 0 no group stands apart, and in case k the
+kth does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg, special
 
 from causalrl._runtime.parallel import end_to_end
-from causalrl.model.mechanism import Doubt
+from causalrl.inference.effects.blocks import Block, Effect, grouped, matrix_power, places_of
 
-_FORMS, _SWEEPS = 200, 12
-_FEW_MANY = np.array([2 / 3, 1 / 3])
-_MAIN, _OTHER = np.array([0.95, 0.98]), np.array([0.1, 0.8])
-"""The chance that a block is not zero, in each of those two cases."""
+AVERAGED_FORMS = 200  #: work
+"""The forms of the group's effects that are drawn, each by its own Gibbs chain."""
+FORM_GIBBS_SWEEPS = 12  #: work
+"""The sweeps of each Gibbs chain over the forms of the group's effects."""
+FEW_MANY_ODDS = (2, 1)  #: prior
+"""The odds that an attribute has few effects on a node, to many."""
+MAIN_EFFECT_INCLUSION = (0.95, 0.98)  #: prior
+"""The probability that an attribute's plainest effect is not zero, if it has few or many."""
+OTHER_EFFECT_INCLUSION = (0.1, 0.8)  #: prior
+"""The probability that any other effect of an attribute is not zero, if it has few or many."""
+LONE_GROUP_ODDS = 0.5  #: prior
+"""The odds that one of three or more groups stands apart from the rest."""
+LONE_GROUP_SCALES = ((1, 0), (3, 0), (3, 0.3))  #: prior
+"""The equally likely slabs if a group stands apart: its scale and the others', as multiples of
+the effect's typical size."""
 _MULTIPLES = np.geomspace(0.04, 12, 10)
-_ALONE = 1 / 3  # The chance that one group stands apart.
-_APART = (1, 0), (3, 0), (3, 0.3)  # Its scale then, and the others', in `typical`s.
-_FAINTEST = 0.05  # Less information than this share of the prior's is an error of estimation.
+"""The grid for the half-Cauchy τ, in multiples of an effect's typical size."""
+_FAINTEST = 0.05
+"""Less information than this share of the prior's is an error of estimation."""
 
-Question = tuple[str, tuple[str, ...]]
-"""A node, and the attributes that may or may not affect it."""
+
+def case_prior(cases: int) -> np.ndarray:
+    """The log prior probability of each case."""
+    odds = np.r_[1, np.ones(cases - 1) * LONE_GROUP_ODDS / max(cases - 1, 1)]
+    return np.log(odds / odds.sum())
+
+
+def with_tier_prior(evidence: np.ndarray) -> np.ndarray:
+    """Log Bayes factors, (tier, case), plus the log prior probabilities."""
+    tiers = special.log_softmax(np.log(FEW_MANY_ODDS))
+    return evidence + tiers[:, None] + case_prior(evidence.shape[1])
 
 
 class Slab:
-    """The priors that one block may have, zero first, and what its information makes of each.
+    """The priors that one effect may have, zero first, and what its information makes of each.
 
     Under the prior N(0, S S'), with M = S (I + S' H S)⁻¹ S', the posterior is N(M b, M) and
 
         log Bayes factor against zero = (b' M b - log |I + S' H S|) / 2.
+
+    The rows of `coding` give each group's effect from the weights.
     """
 
     def __init__(self, information: np.ndarray, typical: float, coding: np.ndarray | None) -> None:
-        one, masses = np.eye(len(information)), _MULTIPLES / (1 + _MULTIPLES**2)
-        roots, shares = [typical * x * one for x in (0, *_MULTIPLES)], [masses / masses.sum()]
-        for row in coding if coding is not None and len(coding) > 2 else ():
-            axis = np.outer(row, row) / (row @ row)
-            roots += [typical * (rest * one + own * axis) for own, rest in _APART]
-            shares.append(np.full(len(_APART), 1 / len(_APART)))
-        self.roots, self.shares = np.stack(roots), linalg.block_diag(*shares)
-        """`shares` is (case, slab). In case 0 no group stands apart, and in case k the kth does."""
-        inner = np.linalg.cholesky(one + self.roots @ information @ self.roots)
-        self.halves = np.linalg.solve(inner, self.roots)
-        self.costs = np.log(np.diagonal(inner, 0, 1, 2)).sum(1)
+        identity = np.eye(len(information))
+        roots = [multiple * identity for multiple in (0, *_MULTIPLES)]
+        half_cauchy = _MULTIPLES / (1 + _MULTIPLES**2)
+        shares = [half_cauchy]
+        if coding is not None and len(coding) > 2:
+            for row in coding:
+                axis = np.outer(row, row) / (row @ row)
+                roots += [rest * identity + lone * axis for lone, rest in LONE_GROUP_SCALES]
+                shares.append(np.ones(len(LONE_GROUP_SCALES)))
+        self.roots = typical * np.stack(roots)
+        """S: (prior, weight, weight)."""
+        self.log_shares = special.xlogy(1, linalg.block_diag(*(x / x.sum() for x in shares)))
+        """The log probability of each slab in each case: (case, slab)."""
+        inner = np.linalg.cholesky(identity + self.roots @ information @ self.roots)
+        self._halves = np.linalg.solve(inner, self.roots)  # M = half' half.
+        self._costs = np.log(inner.diagonal(0, 1, 2)).sum(1)
 
-    def _factors(self, pulls: np.ndarray, cases: np.ndarray) -> np.ndarray:
-        """Each slab's log Bayes factor plus its log prior share: (pull, slab)."""
-        factors = ((self.halves @ pulls.T) ** 2).sum(1).T / 2 - self.costs
-        return factors[:, 1:] + _log(self.shares[cases % len(self.shares)])
+    def _factors(self, scores: np.ndarray) -> np.ndarray:
+        """Each slab's log Bayes factor, for scores (..., weight): (..., slab)."""
+        return (((self._halves @ scores.T) ** 2).sum(1).T / 2 - self._costs)[..., 1:]
 
-    def factor(self, pull: np.ndarray) -> np.ndarray:
+    def factor(self, score: np.ndarray) -> np.ndarray:
         """The log Bayes factor of the slabs together, in each case."""
-        return special.logsumexp(self._factors(pull[None], np.arange(len(self.shares))), 1)
+        return special.logsumexp(self._factors(score) + self.log_shares, 1)
 
     def draw(
-        self,
-        pulls: np.ndarray,
-        probabilities: np.ndarray,
-        cases: np.ndarray,
-        rng: np.random.Generator,
+        self, scores: np.ndarray, inclusion: np.ndarray, cases: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each pull, chance of not being zero and case: which prior holds, and the weights."""
-        logs = np.c_[
-            _log(1 - probabilities), _log(probabilities)[:, None] + self._factors(pulls, cases)
-        ]
+        """Which prior holds, (form,), and the weights, (form, weight).
+
+        Each form has its own score, prior probability of not being zero, and case.
+        """
+        slabs = self._factors(scores) + self.log_shares[cases % len(self.log_shares)]
+        logs = np.c_[-special.logit(inclusion), slabs]
         chosen = (logs + rng.gumbel(size=logs.shape)).argmax(1)
-        halves = self.halves[chosen]
-        scores = np.einsum("fij,fj->fi", halves, pulls) + rng.standard_normal(pulls.shape)
-        return chosen, np.einsum("fji,fj->fi", halves, scores)
-
-
-def _log(probabilities: np.ndarray) -> np.ndarray:
-    return special.xlogy(1, probabilities)
-
-
-def case_prior(cases: int) -> np.ndarray:
-    """The log chance that no group stands apart, and that each does."""
-    return np.log([1 - _ALONE * (cases > 1), *[_ALONE / max(cases - 1, 1)] * (cases - 1)])
-
-
-def _tier_prior(cases: int) -> np.ndarray:
-    """Log chances: (few or many effects, case)."""
-    return np.log(_FEW_MANY)[:, None] + case_prior(cases)
-
-
-@dataclass(frozen=True, eq=False)
-class Placed:
-    """A doubt, the coordinates that it covers, and the node and attributes that it is about."""
-
-    doubt: Doubt
-    places: np.ndarray
-    question: Question
-
-    @property
-    def probabilities(self) -> np.ndarray:
-        return _MAIN if self.doubt.main else _OTHER
+        halves = self._halves[chosen]
+        whitened = np.einsum("fij,fj->fi", halves, scores) + rng.standard_normal(scores.shape)
+        return chosen, np.einsum("fji,fj->fi", halves, whitened)
 
 
 class SpikeAndSlab:
-    """Some doubtful blocks of a normal posterior, with its other parameters integrated out."""
+    """Some effects of a block's normal posterior, with its other parameters integrated out."""
 
-    def __init__(self, mean: np.ndarray, covariance: np.ndarray, blocks: Sequence[Placed]) -> None:
-        self.mean, self.covariance, self.blocks = mean, covariance, blocks
-        sizes = [len(block.places) for block in blocks]
-        self.places = np.concatenate([block.places for block in blocks])
-        self.spans = end_to_end(sizes)
-        wide = np.repeat([block.doubt.scale for block in blocks], sizes)
-        units = np.outer(wide, wide)
-        variances, axes = np.linalg.eigh(covariance[np.ix_(self.places, self.places)] / units)
-        strengths = 1 / variances.clip(1e-13, 1 / (1 + _FAINTEST))
-        self.precision = (axes * strengths) @ axes.T / units
-        self.information = self.precision - np.diag(wide**-2.0)
-        self.pull = self.precision @ mean[self.places]
-        self.slabs = [
-            Slab(self.information[span, span], block.doubt.typical, block.doubt.coding)
-            for block, span in zip(blocks, self.spans, strict=True)
+    def __init__(self, block: Block, effects: Sequence[Effect]) -> None:
+        self.block = block
+        self.effects = effects
+        self.places = places_of(effects)
+        self.mean = block.mean[self.places]
+        sizes = [len(effect.places) for effect in effects]
+        scales = np.repeat([effect.doubt.scale for effect in effects], sizes)
+        units = np.outer(scales, scales)
+        covariance = block.covariance[np.ix_(self.places, self.places)] / units
+        self.precision = matrix_power(covariance, -1, 1e-13, 1 / (1 + _FAINTEST)) / units
+        self.information = self.precision - np.diag(scales**-2.0)
+        self.score = self.precision @ self.mean
+        self.priors = [
+            (
+                span,
+                Slab(self.information[span, span], effect.doubt.typical, effect.doubt.coding),
+                np.array(MAIN_EFFECT_INCLUSION if effect.doubt.main else OTHER_EFFECT_INCLUSION),
+            )
+            for effect, span in zip(effects, end_to_end(sizes), strict=True)
         ]
+        """Each effect's span of the weights, its slabs, and its inclusion probability by tier."""
+        self.forms = np.zeros((AVERAGED_FORMS, len(effects)), int)
+        """Which prior each effect has, once `sample_forms` has run: (form, effect)."""
 
-    def evidence(self, question: Question) -> np.ndarray:
-        """Log Bayes factors, (few or many effects, case), each block with the rest at zero.
+    @cached_property
+    def evidence(self) -> dict[tuple, np.ndarray]:
+        """For each question, the log Bayes factors against no effect: (tier, case).
 
-        Blocks that are alike count the same signs twice, which errs toward finding an effect.
+        Each effect is weighed with the question's others at zero. Effects that are alike then count
+        the same signs twice, which errs toward finding one.
         """
-        blocks = [block for block in self.blocks if block.question == question]
-        own, total = SpikeAndSlab(self.mean, self.covariance, blocks), np.zeros((2, 1))
-        for block, span, slab in zip(blocks, own.spans, own.slabs, strict=True):
-            probabilities, factor = block.probabilities[:, None], slab.factor(own.pull[span])
-            total = total + np.logaddexp(_log(1 - probabilities), _log(probabilities) + factor)
-        return total
+        evidence: dict = defaultdict(float)
+        for question, effects in grouped(self.effects, lambda effect: effect.question).items():
+            part = SpikeAndSlab(self.block, effects)
+            for span, slab, inclusion in part.priors:
+                included = np.log(inclusion)[:, None] + slab.factor(part.score[span])
+                factors = np.logaddexp(np.log1p(-inclusion)[:, None], included)
+                evidence[question] = evidence[question] + factors
+        return evidence
 
-    def log_bayes_factor(self) -> float:
-        """That of its blocks, which are about one question, against their all being zero."""
-        evidence = self.evidence(self.blocks[0].question)
-        return float(special.logsumexp(evidence + _tier_prior(evidence.shape[1])))
-
-    def given(self, forms: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The points, each moved to the posterior under a form, and the mean over the forms."""
-        own, means = points[:, self.places], []
-        noise = (own - self.mean[self.places]) @ np.linalg.cholesky(self.precision)
-        moved, size = np.empty_like(own), len(self.places)
-        for k, form in enumerate(forms):
-            root = np.zeros((size, size))
-            for slab, span, chosen in zip(self.slabs, self.spans, form, strict=True):
+    def averaged(self) -> tuple[np.ndarray, np.ndarray]:
+        """The block's points, each moved to the posterior under a form, and their mean."""
+        block = self.block
+        weights = block.points[:, self.places]
+        noise = (weights - self.mean) @ np.linalg.cholesky(self.precision)
+        moved = np.zeros_like(weights)
+        mean = np.zeros_like(self.mean)
+        count = len(self.forms)
+        for k, form in enumerate(self.forms):
+            root = np.zeros_like(self.precision)
+            for (span, slab, _), chosen in zip(self.priors, form, strict=True):
                 root[span, span] = slab.roots[chosen]
-            # Most blocks of a wide node are zero in any one form, and then cost nothing.
-            on, mean = np.flatnonzero(root.diagonal()), np.zeros(size)
-            moved[k :: len(forms)] = 0
+            # Most effects on a wide node are zero in any one form, and then cost nothing.
+            on = np.flatnonzero(root.diagonal())
             if len(on):
-                root, information = root[np.ix_(on, on)], self.information[np.ix_(on, on)]
-                inner = np.linalg.cholesky(np.eye(len(on)) + root @ information @ root)
+                square = np.ix_(on, on)
+                root = root[square]
+                inner = np.linalg.cholesky(np.eye(len(on)) + root @ self.information[square] @ root)
                 half = linalg.blas.dtrsm(1.0, inner, root, lower=True)
-                mean[on] = half @ self.pull[on] @ half
-                moved[k :: len(forms), on] = mean[on] + noise[k :: len(forms), on] @ half
-            means.append(mean)
-        slopes = self.precision @ self.covariance[self.places]
-        slopes[:, self.places] = np.eye(size)
-        points = points + (moved - own) @ slopes
+                given_form = half @ self.score[on] @ half
+                mean[on] += given_form / count
+                moved[k::count, on] = given_form + noise[k::count, on] @ half
+        slopes = self.precision @ block.covariance[self.places]
+        slopes[:, self.places] = np.eye(len(mean))
+        points = block.points + (moved - weights) @ slopes
         points[:, self.places] = moved  # A zero must be exact, so that worlds agree exactly.
-        return points, self.mean + (np.mean(means, 0) - self.mean[self.places]) @ slopes
+        return points, block.mean + (mean - self.mean) @ slopes
 
 
-def sample_forms(parts: Sequence[SpikeAndSlab], rng: np.random.Generator) -> list[np.ndarray]:
-    """For each part, which prior each block has: (form, block). Every form has its own chain."""
-    odds: dict[Question, np.ndarray] = {}
-    for part in parts:
-        for question in dict.fromkeys(block.question for block in part.blocks):
-            odds[question] = odds.get(question, 0) + part.evidence(question)
-    tiers, cases = dict[Question, np.ndarray](), dict[Question, np.ndarray]()
-    for question, x in odds.items():
-        strata = (rng.permutation(_FORMS) + 0.5) / _FORMS
-        drawn = special.softmax(x + _tier_prior(x.shape[1])).cumsum()[:-1].searchsorted(strata)
-        tiers[question], cases[question] = divmod(drawn, x.shape[1])
-    weights = [np.tile(part.mean[part.places], (_FORMS, 1)) for part in parts]
-    forms = [np.zeros((_FORMS, len(part.blocks)), int) for part in parts]
-    for _ in range(_SWEEPS):
-        many = dict.fromkeys(tiers, np.log(_FEW_MANY[1] / _FEW_MANY[0]))
-        for part, w, form in zip(parts, weights, forms, strict=True):
-            for k, (block, span) in enumerate(zip(part.blocks, part.spans, strict=True)):
-                w[:, span], probabilities = 0, block.probabilities
-                pulls = part.pull[span] - w @ part.information[:, span]
-                tier, case = tiers[block.question], cases[block.question]
-                form[:, k], w[:, span] = part.slabs[k].draw(pulls, probabilities[tier], case, rng)
-                ratios = np.log(
-                    [
-                        (1 - probabilities[1]) / (1 - probabilities[0]),
-                        probabilities[1] / probabilities[0],
-                    ]
+def sample_forms(parts: Collection[SpikeAndSlab], rng: np.random.Generator) -> None:
+    """Draw the parts' `forms` together, by Gibbs sampling. Every form has its own chain.
+
+    The chains' tiers and cases start as a stratified sample of the `evidence`. The cases stay.
+    """
+    tiers = {}
+    cases = {}
+    for question in dict.fromkeys(question for part in parts for question in part.evidence):
+        evidence = np.asarray(sum(part.evidence.get(question, 0) for part in parts))
+        strata = (rng.permutation(AVERAGED_FORMS) + 0.5) / AVERAGED_FORMS
+        drawn = special.softmax(with_tier_prior(evidence)).cumsum()[:-1].searchsorted(strata)
+        tiers[question], cases[question] = divmod(drawn, evidence.shape[1])
+    chains = {part: np.tile(part.mean, (AVERAGED_FORMS, 1)) for part in parts}
+    for _ in range(FORM_GIBBS_SWEEPS):
+        log_odds = dict.fromkeys(tiers, np.diff(np.log(FEW_MANY_ODDS)))  # Of many effects, to few.
+        for part, weights in chains.items():
+            for k, (span, slab, inclusion) in enumerate(part.priors):
+                question = part.effects[k].question
+                weights[:, span] = 0
+                scores = part.score[span] - weights @ part.information[:, span]
+                part.forms[:, k], weights[:, span] = slab.draw(
+                    scores, inclusion[tiers[question]], cases[question], rng
                 )
-                many[block.question] = many[block.question] + ratios[np.sign(form[:, k])]
-        tiers = {x: (rng.logistic(size=_FORMS) < many[x]).astype(int) for x in tiers}
-    return forms
+                log_ratios = np.diff(np.log([1 - inclusion, inclusion]))
+                log_odds[question] = log_odds[question] + log_ratios[np.sign(part.forms[:, k]), 0]
+        tiers = {x: 1 * (rng.logistic(size=AVERAGED_FORMS) < log_odds[x]) for x in tiers}

@@ -1,87 +1,93 @@
 """The one estimate that a policy freezes: the effects of the group that the records bear out.
 
 A gap that is mere chance makes a policy unfair, and so does a real one that is shrunk. So a
-mechanism's `shrinkage` of a doubtful block is lifted by a test: wholly at a p-value of 0, and not
-at all from a limit up. The limit is lax for the plain gaps, and strict for the many other forms.
+mechanism's `shrinkage` of an effect is lifted by a test. The effect's *credence* is 1 at a p-value
+of 0, and 0 from a limit up. The limit is lax for the plain gaps, and strict for the other forms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import stats
 
 from causalrl.inference.effects import no_effect
-from causalrl.inference.effects.averaging import Placed
-from causalrl.inference.effects.blocks import Block
+from causalrl.inference.effects.blocks import Block, Effect, places_of
 from causalrl.model.model import Model
 
-_GAP_LIMIT, _FORM_LIMIT = 0.2, 0.01
+FROZEN_GAP_LEVEL = 0.2  #: check
+"""The p-value from which a gap between groups is wholly shrunk in the model that a policy keeps."""
+FROZEN_FORM_LEVEL = 0.01  #: check
+"""The p-value from which any other effect of the group, with one weight, is wholly shrunk in the
+model that a policy keeps."""
 
 
-def _gap_credences(
-    blocks: Sequence[Block], model: Model, forms: Collection[Placed], *, main: bool
-) -> dict[str, float]:
-    """By node. A state's gap counts if it is clear by itself, or if the states' are together."""
-    tests = no_effect.gap_tests(blocks, lambda placed: placed.doubt.main == main, forms)
-    states = [p for node, p in tests.items() if node in model.states]
-    together = no_effect.combined(states) if states else 1.0
-    return {
-        node: max(1 - (min(p, together) if node in model.states else p) / _GAP_LIMIT, 0.0)
-        for node, p in tests.items()
-    }
+def _form_credences(block: Block) -> dict[Effect, float]:
+    """The credence of each form that has any.
 
-
-def _form_credences(block: Block) -> dict[Placed, float]:
-    """By forward selection, since forms that are alike would hide each other in a joint test."""
-    forms = [placed for placed in block.doubts if placed.doubt.averaged]
-    if not forms:
-        return {}
-    found = np.zeros(len(forms))
-    places = no_effect.places_of(forms)
-    owner = np.repeat(np.arange(len(forms)), [len(placed.places) for placed in forms])
-    precision = np.linalg.pinv(block.covariance[np.ix_(places, places)], hermitian=True)
-    pull = precision @ block.centre[places]
-    sizes = np.bincount(owner)
-    # Noise in a block of many weights, such as a curve, compounds over a person's steps.
-    limits = _FORM_LIMIT ** np.sqrt(sizes)
-    while not found.all():
-        waiting = np.flatnonzero(found == 0)
-        squares = [no_effect.wald(pull, precision, np.flatnonzero(owner == k)) for k in waiting]
-        ratios = stats.chi2.sf(squares, sizes[waiting]) / limits[waiting]
+    It is by forward selection, since forms that are alike would hide each other in a joint test.
+    """
+    places = places_of(block.forms)
+    precision = no_effect.marginal_precision(block.covariance, places)
+    score = precision @ block.mean[places]
+    sizes = np.array([len(effect.places) for effect in block.forms])
+    waiting = dict(zip(block.forms, np.split(np.arange(len(places)), sizes.cumsum()), strict=False))
+    credences = {}
+    while waiting:
+        squares = np.array([no_effect.wald(score, precision, x) for x in waiting.values()])
+        sizes = np.array(list(map(len, waiting.values())))
+        # Noise in an effect of many weights, such as a curve, compounds over a person's steps.
+        ratios = stats.chi2.sf(squares, sizes) / FROZEN_FORM_LEVEL ** np.sqrt(sizes)
         if ratios.min() >= 1:
             break
-        best = waiting[np.lexsort((-np.array(squares), ratios))[0]]
-        found[best] = 1 - ratios.min()
-        own = owner == best
-        slopes = np.linalg.lstsq(precision[np.ix_(own, own)], precision[own])[0]
-        pull = pull - pull[own] @ slopes
-        precision = precision - precision[:, own] @ slopes
-    return {placed: x for placed, x in zip(forms, found.tolist(), strict=True) if x}
+        best = list(waiting)[np.lexsort((-squares, ratios))[0]]
+        credences[best] = 1 - ratios.min()
+        entered = waiting.pop(best)
+        slopes = np.linalg.lstsq(precision[np.ix_(entered, entered)], precision[entered])[0]
+        score -= score[entered] @ slopes
+        precision -= precision[:, entered] @ slopes
+    return credences
 
 
-def _estimate(
-    block: Block, forms: dict[Placed, float], gaps: dict[bool, dict[str, float]]
-) -> np.ndarray:
-    """A blend of estimates, in which each block is released as often as its credence says."""
-    released = dict(forms)
-    # Any other form of an effect moves the groups' means, unless the gaps are free to hold them.
-    least = max((x for placed, x in forms.items() if placed.doubt.attributes), default=0)
-    for placed in (placed for placed in block.doubts if not placed.doubt.averaged):
-        credence = gaps[placed.doubt.main][placed.question[0]]
-        released[placed] = max(credence, least)
-    levels = np.unique([0.0, *released.values(), 1.0])
-    estimates = [
-        block.shrunk(but=[placed for placed, credence in released.items() if credence >= level])
-        for level in levels[1:]
+def _estimate(block: Block, credences: dict[Effect, float]) -> np.ndarray:
+    """A blend of estimates, in which each effect is left unshrunk as often as its credence says.
+
+    Each is (I + C P)⁻¹ m: the mean of N(m, C) after a further prior N(0, P⁻¹) (Lindley and Smith
+    1972). P is diagonal, and holds the mechanisms' `shrinkage`.
+    """
+    shrinkage = np.zeros_like(block.mean)
+    for equation in block.objective.equations:
+        for site, precision in equation.scoped(equation.mechanism.shrinkage()).items():
+            shrinkage[block.objective.coordinates.places[site]] = precision
+    released = np.zeros_like(block.mean)
+    for effect, credence in credences.items():
+        released[effect.places] = credence
+    levels = np.union1d([0, 1], released)
+    identity = np.eye(len(shrinkage))
+    return np.diff(levels) @ [
+        np.linalg.solve(identity + block.covariance * (shrinkage * (released < x)), block.mean)
+        for x in levels[1:]
     ]
-    return np.diff(levels) @ estimates
 
 
 def frozen_estimates(blocks: Sequence[Block], model: Model) -> list[np.ndarray]:
-    """One for each block, on the unconstrained scale."""
-    forms = [_form_credences(block) for block in blocks]
-    kept = {placed for own in forms for placed in own}
-    gaps = {main: _gap_credences(blocks, model, kept, main=main) for main in (False, True)}
-    return [_estimate(block, own, gaps) for block, own in zip(blocks, forms, strict=True)]
+    """The point that a policy keeps, for each block."""
+    credences = {block: _form_credences(block) if block.forms else {} for block in blocks}
+    kept = set().union(*credences.values())
+    gaps = {}
+    for main in (False, True):
+        p_values = no_effect.gap_tests(blocks, main, kept)
+        # A state's gap counts if it is clear by itself, or if the states' are together.
+        together = no_effect.combined([p_values[x] for x in p_values if x in model.states] or [1])
+        for node, p_value in p_values.items():
+            if node in model.states:
+                p_value = min(p_value, together)
+            gaps[node, main] = 1 - p_value / FROZEN_GAP_LEVEL
+    for block, released in credences.items():
+        # Any other form of an effect moves the groups' means, unless the gaps can hold them.
+        least = max((released[x] for x in released if x.doubt.attributes), default=0)
+        for effect in block.doubts:
+            if not effect.doubt.averaged:
+                released[effect] = max(gaps.get((effect.node, effect.doubt.main), 0), least)
+    return [_estimate(block, credences[block]) for block in blocks]

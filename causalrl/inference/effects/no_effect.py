@@ -10,43 +10,42 @@ with them the upper end, are not shrunk at all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import compress
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-from scipy import stats
+from scipy import constants, special, stats
 
-from causalrl.inference.effects.averaging import Placed, SpikeAndSlab
-from causalrl.inference.effects.blocks import Block
+from causalrl.inference.effects.averaging import SpikeAndSlab, with_tier_prior
+from causalrl.inference.effects.blocks import Block, Effect, grouped, places_of
 from causalrl.model.model import Model
 
-_MOST, _FOR_MANY = 0.08, 0.25
-_LEVEL, _FOR_CARE = 0.05, 0.5
-"""Noise in the care adds to whatever real effects pass through it, so the draws without that noise
-must be enough to span them: if its test does not reject, also the half nearest to no effect."""
-_GOLDEN = (5**0.5 - 1) / 2
-
-Null = tuple[str, bool]
-"""A node, and whether it is the attributes that do nothing to it, or else the records."""
-
-
-def _null_of(placed: Placed) -> Null:
-    node, attributes = placed.question
-    return node, bool(attributes)
-
-
-def places_of(doubts: Sequence[Placed]) -> np.ndarray:
-    return np.concatenate([placed.places for placed in doubts])
+MAX_NO_EFFECT_SHARE = 0.08  #: check
+"""The share of the posterior's draws in which the group may do nothing to a node. It is over 5%,
+so that a 90% interval can start at 0."""
+FISHER_SHARE_OF_LEVEL = 0.25  #: check
+"""The share of the level of the test of no effect that goes to Fisher's combination of the nodes'
+p-values. Bonferroni's test has the rest."""
+BEHAVIOUR_NULL_LEVEL = 0.05  #: check
+"""The level of the test that the behaviour policy ignores the group, or the records."""
+BEHAVIOUR_NULL_SHARE = 0.5  #: check
+"""The further share of draws, those nearest to it, that get no effect on the behaviour policy if
+its test does not reject. Its noise adds to whatever real effects pass through it, so the draws
+without that noise must be enough to span them."""
 
 
-def wald(mean: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> float:
-    """The χ² statistic for these coordinates of a normal being zero."""
-    precision = np.linalg.pinv(covariance[np.ix_(places, places)], hermitian=True)
-    return float(mean[places] @ precision @ mean[places])
+def marginal_precision(covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The precision of these coordinates of a normal, with the others integrated out."""
+    return np.linalg.pinv(covariance[np.ix_(places, places)], hermitian=True)
+
+
+def wald(values: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The χ² statistic for these coordinates being zero, for values shaped (..., coordinate)."""
+    tested = values[..., places]
+    return (tested @ marginal_precision(covariance, places) * tested).sum(-1)
 
 
 def combined(p_values: Sequence[float]) -> float:
-    """The p-value of all these nulls at once.
+    """The p-value of all these null hypotheses at once.
 
     Bonferroni's test finds one large effect and Fisher's many small ones. They share the level.
     """
@@ -54,94 +53,84 @@ def combined(p_values: Sequence[float]) -> float:
         return p_values[0]
     fisher = stats.combine_pvalues(np.maximum(p_values, 1e-300)).pvalue
     bonferroni = len(p_values) * min(p_values)
-    return float(min(fisher / _FOR_MANY, bonferroni / (1 - _FOR_MANY), 1))
-
-
-def _adjusted(p_values: Mapping[Null, float]) -> dict[Null, float]:
-    """Step-down p-values: an effect stands only if it does among all the weaker ones."""
-    order = sorted(p_values, key=p_values.__getitem__)
-    levels = [combined([p_values[key] for key in order[k:]]) for k in range(len(order))]
-    return dict(zip(order, np.maximum.accumulate(levels).tolist(), strict=True))
+    return min(fisher / FISHER_SHARE_OF_LEVEL, bonferroni / (1 - FISHER_SHARE_OF_LEVEL), 1)
 
 
 def gap_tests(
-    blocks: Sequence[Block], wanted: Callable[[Placed], bool], free: Collection[Placed] = ()
+    blocks: Sequence[Block], main: bool | None = None, free: Collection[Effect] = ()
 ) -> dict[str, float]:
-    """For each node, the Wald test of its `wanted` gaps. The group's other forms are taken to be
-    zero, but for those that are `free`."""
-    squares = defaultdict[str, float](float)
-    freedom = defaultdict[str, int](int)
+    """For each node, the p-value of Wald's test of its gaps: all, or those that are `main` or not.
+
+    The group's other forms are taken to be zero, but for those that are `free`.
+    """
+    totals: dict = defaultdict(lambda: np.zeros(2))  # The statistic and its degrees of freedom.
     for block in blocks:
-        for node in dict.fromkeys(placed.question[0] for placed in block.doubts):
-            own = [placed for placed in block.doubts if _null_of(placed) == (node, True)]
-            tested = [x for x in own if not x.doubt.averaged and wanted(x)]
-            others = [x for x in own if x.doubt.averaged and x not in free]
-            if tested:
-                normal = block.centre, block.covariance
-                squares[node] += wald(*normal, places_of(tested + others))
-                squares[node] -= wald(*normal, places_of(others)) if others else 0
-                freedom[node] += len(places_of(tested))
-    return {node: float(stats.chi2.sf(squares[node], freedom[node])) for node in squares}
+        for (node, of_group), effects in grouped(block.doubts, lambda x: x.null).items():
+            gaps = [x for x in effects if not x.doubt.averaged and main in (None, x.doubt.main)]
+            zero = [x for x in effects if x.doubt.averaged and x not in free]
+            if of_group and gaps:
+                statistic = wald(block.mean, block.covariance, places_of(gaps + zero))
+                if zero:
+                    statistic -= wald(block.mean, block.covariance, places_of(zero))
+                totals[node] += statistic, len(places_of(gaps))
+    return {node: stats.chi2.sf(*total) for node, total in totals.items()}
 
 
-def p_values(blocks: Sequence[Block], model: Model) -> dict[Null, float]:
-    """The adjusted p-values, for the nodes that a decision can rest on.
+def p_values(
+    blocks: Sequence[Block], parts: Iterable[SpikeAndSlab], model: Model
+) -> dict[tuple, float]:
+    """The p-value of each `Effect.null` that a decision can rest on.
 
     Each is that of the node's gaps or, if less, the inverse of the Bayes factor for its other
-    terms, which is a cautious p-value too (Vovk and Wang 2021).
+    terms, which is a cautious p-value too (Vovk and Wang 2021). Those about the group are adjusted
+    step by step: an effect stands only if it does among all the weaker ones.
     """
-    factors = defaultdict[Null, float](float)
-    for block in blocks:
-        forms = [placed for placed in block.doubts if placed.doubt.averaged]
-        for question in dict.fromkeys(placed.question for placed in forms):
-            own = [placed for placed in forms if placed.question == question]
-            part = SpikeAndSlab(block.centre, block.covariance, own)
-            factors[_null_of(own[0])] += part.log_bayes_factor()
-    found = {(node, True): p for node, p in gap_tests(blocks, lambda _: True).items()}
-    for null, factor in factors.items():
-        found[null] = min(found.get(null, 1.0), float(np.exp(-max(factor, 0))))
+    log_factors: dict = defaultdict(float)
+    for part in parts:
+        for (node, attributes), evidence in part.evidence.items():
+            log_factors[node, bool(attributes)] += special.logsumexp(with_tier_prior(evidence))
+    raw = {(node, True): p for node, p in gap_tests(blocks).items()}
+    for null, log_factor in log_factors.items():
+        raw[null] = min(raw.get(null, 1.0), np.exp(-max(log_factor, 0)))
     hidden = () if model.care_reads_outcomes else model.unseen
-    of_groups = {null: p for null, p in found.items() if null[1] and null[0] not in hidden}
-    return _adjusted(of_groups) | {null: p for null, p in found.items() if not null[1]}
+    adjusted = {}
+    waiting = []
+    for null in sorted(raw, key=raw.__getitem__):
+        node, of_group = null
+        if not of_group:
+            adjusted[null] = raw[null]
+        elif node not in hidden:
+            waiting.append(null)
+    level = 0.0
+    for k, null in enumerate(waiting):
+        adjusted[null] = level = max(level, combined([raw[x] for x in waiting[k:]]))
+    return adjusted
 
 
 def without_effect(draws: int, p_value: float) -> np.ndarray:
     """Which draws have no effect. They are evenly spread, and nested for different p-values."""
-    turns = ((np.arange(draws) + 0.5) * _GOLDEN % 1).argsort().argsort()
-    return turns < round(draws * min(p_value, _MOST))
+    turns = ((np.arange(draws) + 0.5) / constants.golden % 1).argsort().argsort()
+    return turns < round(draws * min(p_value, MAX_NO_EFFECT_SHARE))
 
 
-def _zeroed(points: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Draws of a normal, each moved to a draw given that these coordinates are zero."""
-    slopes = np.linalg.solve(covariance[np.ix_(places, places)], covariance[places])
-    moved = points - points[..., places] @ slopes
-    moved[..., places] = 0  # Exactly, so that the worlds agree exactly.
-    return moved
+def mixed_in(block: Block, points: np.ndarray, p_values: dict[tuple, float]) -> np.ndarray:
+    """The `points`, some of them replaced by the block's own with a node's effects removed.
 
-
-def _nearest(block: Block, share: float) -> np.ndarray:
-    """The share of the draws in which the block's doubtful weights are nearest to zero."""
-    places = places_of(block.doubts)
-    own = block.points[:, places]
-    precision = np.linalg.pinv(block.covariance[np.ix_(places, places)], hermitian=True)
-    return (own @ precision * own).sum(1).argsort().argsort() < share * len(own)
-
-
-def mixed_in(block: Block, points: np.ndarray, p_values: Mapping[Null, float]) -> np.ndarray:
-    """The `points`, some of them replaced by the block's own with a node's effects removed."""
-    if not any(_null_of(placed) in p_values for placed in block.doubts):
-        return points
-    removed: dict[Null, np.ndarray] = {}
-    places: dict[Null, np.ndarray] = {}
-    for null in (x for x in dict.fromkeys(map(_null_of, block.doubts)) if x in p_values):
-        places[null] = places_of([x for x in block.doubts if _null_of(x) == null])
-        removed[null] = without_effect(len(points), p_values[null])
-        if null[0] == block.objective.records.data.schema.action and p_values[null] >= _LEVEL:
-            removed[null] |= _nearest(block, _FOR_CARE)
+    To remove them is to move a draw of the normal to a draw given that their weights are zero.
+    """
+    zero = np.zeros(points.shape, bool)
+    for null, effects in grouped(block.doubts, lambda x: x.null).items():
+        if null in p_values:
+            draws = without_effect(len(points), p_values[null])
+            is_action = null[0] == block.objective.records.data.schema.action
+            if is_action and p_values[null] >= BEHAVIOUR_NULL_LEVEL:
+                distances = wald(block.points, block.covariance, places_of(block.doubts))
+                draws |= distances.argsort().argsort() < BEHAVIOUR_NULL_SHARE * len(points)
+            zero[np.ix_(draws, places_of(effects))] = True
     points = points.copy()
-    table = np.array([*removed.values()]).T
-    for pattern in np.unique(table[table.any(1)], axis=0):
-        rows = (table == pattern).all(1)
-        zero = np.concatenate(list(compress(places.values(), pattern)))
-        points[rows] = _zeroed(block.points[rows], block.covariance, zero)
+    for rows in grouped(np.flatnonzero(zero.any(1)), lambda k: zero[k].tobytes()).values():
+        places = zero[rows[0]]
+        slopes = np.linalg.solve(block.covariance[np.ix_(places, places)], block.covariance[places])
+        points[rows] = block.points[rows] - block.points[np.ix_(rows, places)] @ slopes
+    points[zero] = 0  # Exactly, so that the worlds agree exactly.
     return points

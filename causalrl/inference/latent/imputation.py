@@ -1,4 +1,4 @@
-"""Abduction of missing cells and latent traits, given the parameters and all that was recorded."""
+"""Smoothing: abduction of missing cells and latent traits, given all that was recorded."""
 
 from __future__ import annotations
 
@@ -13,179 +13,195 @@ from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
-from causalrl.inference.latent.blanket import Blanket, Table, linked_states
+from causalrl.inference.latent.blanket import Blanket, Chains
 from causalrl.inference.latent.moves import Moves
-from causalrl.inference.latent.quadrature import Marginal, objectives
+from causalrl.inference.latent.noise import draw_rows
+from causalrl.inference.latent.quadrature import Marginal
+from causalrl.inference.objective import blocks
 from causalrl.model.bound import Values
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws
 from causalrl.model.records import Cells, Records, cells_of
 
-SWEEPS = 3
-_FEW, _LONGEST_HOLD = 12, 10
+IMPUTATION_SWEEPS = 3  #: work
+"""The Metropolis-Hastings sweeps over the missing cells, before an imputation is used."""
+MAX_ENUMERATED_VALUES = 12  #: work
+"""The distinct values of a discrete column, up to which each is tried for a missing cell."""
+MAX_HELD_GAPS = 10  #: work
+"""The later missing cells that imputation moves together with one whose value they repeat."""
+WEAK_CORRELATIONS = (0.2, 0.1)  #: check
+"""The correlations between states, at the first and at later steps, that imputation ignores."""
 
 
-class Sampler:
-    """Metropolis-Hastings with a chain for each draw of the parameters.
+class Sampler(Chains):
+    """Metropolis-Hastings for p(unknowns | records, θ), with a chain for each draw of θ.
 
-    Cells that bear on no common row are updated at once. Gaps begin at the values in `filled`, or
-    else as a simulation from the past.
+    Cells that bear on no common row are updated at once.
     """
 
-    def __init__(
-        self,
-        draws: Draws,
-        data: Trajectories,
-        rng: np.random.Generator,
-        filled: Values | None = None,
-    ) -> None:
-        self.model, self.rng, self.turn = draws.model, rng, 0
-        records = Records.of(draws.model, data).derive(draws.parameters)
-        self.table, gapped = Table(records, {}, draws.copula, len(draws), {}), records.gapped
-        self.unknown = {node: records.gaps(node) for node in gapped}
-        self.unknown |= {trait: records.exists(trait) for trait in self.model.traits}
-        self.use(draws)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._sweeps = 0
+        self.use(self.draws)
         self.redraw_traits()
-        if gapped:
-            start = filled or self._simulated(draws, gapped)
-            records.values.update({n: start[n].expand(len(draws), -1, -1).clone() for n in gapped})
-            self.table.records = records.derive(draws.parameters)
+        if self.gapped:
+            start = self.filled or self._simulated()
+            for node in self.gapped:
+                self.records.values[node] = start[node].expand(len(self.draws), -1, -1).clone()
+            self.derive()
 
-    @property
-    def records(self) -> Records:
-        return self.table.records
-
-    def _simulated(self, draws: Draws, gapped: list[str]) -> dict[str, Tensor]:
-        data, values = self.records.data, self.records.values
-        filled = {node: values[node].repeat(len(draws), 1, 1) for node in gapped}
-        worlds = Worlds.of(draws, data, 0)
-        outcomes = any(node in gapped or self.model.depths[node] for node in self.model.unseen)
+    def _simulated(self) -> Values:
+        """The columns, with each gap drawn given only the past: (chain, person, step)."""
+        model = self.model
+        filled = {x: self.records.values[x].repeat(len(self.draws), 1, 1) for x in self.gapped}
+        worlds = Worlds.of(self.draws, self.data, 0)
+        outcomes = any(node in filled or model.depths[node] for node in model.unseen)
         layers = Recorded(self.records), FreshNoise(self.rng)
-        for step in run(worlds, layers, data.lengths, outcomes=outcomes):
-            for node in gapped:
-                if (gaps := self.unknown[node][worlds.people, step]).any():
-                    drawn = torch.from_numpy(worlds.real(node)[:, gaps])
-                    filled[node][:, worlds.people[gaps], step] = drawn
+        for step in run(worlds, layers, self.data.lengths, outcomes=outcomes):
+            for node, values in filled.items():
+                gaps = self.unknown[node][worlds.people, step]
+                if gaps.any():
+                    values.numpy()[:, worlds.people[gaps], step] = worlds.real(node)[:, gaps]
         return filled
 
     def use(self, draws: Draws) -> None:
         """Go on under these draws. A lone chain branches into one for each."""
-        table, shape = self.table, (len(draws), *self.records.data.present.shape)
-        if table.chains < len(draws):
+        branches = len(self.draws) < len(draws)
+        self.draws = draws
+        if branches:
             for node in self.unknown:
-                table.records.values[node] = torch.cat([table.records.values[node]] * len(draws))
-            table.records = table.records.derive(draws.parameters)
-        table.parameters, table.copula, table.chains = draws.parameters, draws.copula, len(draws)
-        linked = linked_states(self.model, draws.copula) if self.unknown else []
-        if list(table.within) != linked or any(x.shape != shape for x in table.within.values()):
-            table.within = {n: torch.from_numpy(self.rng.standard_normal(shape)) for n in linked}
+                self.records.values[node] = self.records.values[node].repeat_interleave(
+                    len(draws), 0
+                )
+            self.derive()
+        states = self.model.states
+        strongest = abs(draws.copula.correlations.mean(0) - np.eye(len(states))).max((1, 3))
+        linked = [
+            state
+            for state, sizes in zip(states, strongest.T, strict=True)
+            if self.unknown and (sizes > WEAK_CORRELATIONS).any() and self.model.nodes[state].always
+        ]
+        if len(linked) < 2:
+            linked = []
+        if branches or linked != self.linked:
+            self.linked = linked
+            shape = len(linked), len(draws), *self.data.present.shape
+            self.within = self.rng.standard_normal(shape)
 
     def redraw_traits(self) -> None:
-        """From each person's posterior under each draw, as quadrature finds it."""
+        """Draw the latent traits from each person's posterior, as quadrature finds it."""
         if not self.model.traits:
             return
+        equations = blocks(self.model, self.model.stated)[-1]
         # Once gaps are filled, each chain has a table of its own.
-        tables = max((len(self.records.values[node]) for node in self.records.gapped), default=1)
-        drawn = []
-        for k, chains in enumerate(np.array_split(np.arange(self.table.chains), tables)):
-            marginal = objectives(self.records.draw(k), self.model.stated)[-1]
-            assert isinstance(marginal, Marginal)
-            own = {site: values[chains] for site, values in self.table.parameters.items()}
-            drawn.append(marginal.sample(own, len(chains), self.rng))
-        self.records.values.update({n: torch.cat([x[n] for x in drawn]) for n in self.model.traits})
+        tables = max((len(self.records.values[node]) for node in self.gapped), default=1)
+        drawn: list = []
+        for k, chains in enumerate(np.array_split(range(len(self.draws)), tables)):
+            marginal = Marginal(self.records.draw(k), equations)
+            sites = marginal.coordinates.places
+            draws = ({x: self.draws.parameters[x][chain] for x in sites} for chain in chains)
+            drawn += marginal.sample(draws, self.rng)
+        for trait in self.model.traits:
+            self.records.values[trait] = torch.cat([traits[trait] for traits in drawn])
 
-    def _batches(self, equation: Equation) -> Iterator[Cells]:
+    def _batches(self, equation: Equation, holds: bool) -> Iterator[Cells]:
         """The equation's unknown cells, in as few sets as leave no two bearing on one row."""
-        unknown = self.unknown[equation.node] & self.table.governed[equation.name]
-        reach, steps = self.table.bearing(equation.node).reach, unknown.shape[1]
-        lasting = (x for x in self.model.summaries.values() if x.lasting)
-        if reach < steps - 1 and any(x.source == equation.node for x in lasting):
-            shortcut(f"A gap in {equation.node!r} was filled from the next {reach} steps alone.")
-        apart = max(reach + 1, 2) + _LONGEST_HOLD * bool(self._holder(equation.node))
+        node = equation.node
+        unknown = self.unknown[node] & self.records.governed(node, equation.name)
+        reach = self.reach[node]
+        steps = unknown.shape[1]
+        if reach.steps < steps - 1 and any(x.lasting for x in reach.summaries.values()):
+            shortcut(f"A gap in {node!r} was filled from the next {reach.steps} steps alone.")
+        apart = max(reach.steps + 1, 2) + (MAX_HELD_GAPS if holds else 0)
         turns = unknown.cumsum(1)
         if turns.max(initial=0) > apart:
-            turns = np.broadcast_to((np.arange(steps) + 1) % apart, unknown.shape)
+            turns[:] = np.arange(1, steps + 1) % apart
         for turn in np.unique(turns[unknown]):
             yield cells_of(unknown & (turns == turn))
 
-    def _holder(self, node: str) -> Equation | None:
-        """The node's equation under which it may keep its last value."""
-        return next((e for e in self.model.equations_of(node) if e.rule.repeats), None)
+    def _holding(self, equation: Equation, cells: Cells) -> tuple[np.ndarray, Tensor, Tensor]:
+        """How many of the gaps after each cell move with it, and the values before and after them.
 
-    def _holding(self, equation: Equation, cells: Cells) -> tuple[Tensor, Tensor, Tensor]:
-        """How many of the gaps after each cell move with it, and the values around them all.
-
-        They are those that a fresh draw would hold, which does not depend on the cell's value. If
-        they do not hold it now, the cell moves alone.
+        All are (chain, cell). The gaps that move are those in which a fresh draw from the
+        `equation` would repeat the last value, which does not depend on the cell's own. If they do
+        not hold the cell's value now, it moves alone.
         """
-        (person, step), node, records = cells, equation.node, self.records
-        gaps = np.pad(self.unknown[node] & self.table.governed[equation.name], ((0, 0), (0, 1)))
-        value, inside = records.pick(node, cells), np.ones(len(person), bool)
-        tied, even = torch.zeros(value.shape, dtype=torch.long), torch.ones(value.shape).bool()
-        for k in range(1, _LONGEST_HOLD + 1):
-            if not (inside := inside & gaps[person, np.minimum(step + k, gaps.shape[1] - 1)]).any():
+        person, step = cells
+        node = equation.node
+        records = self.records
+        gaps = np.pad(
+            self.unknown[node] & self.records.governed(node, equation.name), ((0, 0), (0, 1))
+        )
+        value = records.pick(node, cells)
+        tied = torch.zeros_like(value, dtype=torch.long)
+        held = torch.ones_like(value).bool()
+        lasting = np.arange(len(person))  # The cells with k gaps in a row after them.
+        for k in range(1, MAX_HELD_GAPS + 1):
+            lasting = lasting[gaps[person[lasting], step[lasting] + k]]
+            if not len(lasting):
                 break
-            later = person[inside], step[inside] + k
-            parents, held = records.inputs(equation, later)
-            noise = torch.from_numpy(self.rng.standard_normal((*held.shape, equation.rule.width)))
-            stays = equation.replay(self.table.parameters, parents, noise)
-            stays = (stays == records.pick(node, later, 1)) & (tied[:, inside] == k - 1)
-            tied[:, inside] += stays
-            even[:, inside] &= ~stays | (held == value[:, inside])
-        tied *= even
-        rows = torch.nn.functional.pad(records.values[node], (1, 1), value=torch.nan).flatten(1)
+            later = person[lasting], step[lasting] + k
+            drawn = draw_rows(self.draws, records, equation, later, self.rng)
+            stays = (drawn == records.pick(node, later, 1)) & (tied[:, lasting] == k - 1)
+            tied[:, lasting] += stays
+            held[:, lasting] &= ~stays | (records.pick(node, later) == value[:, lasting])
+        tied *= held
+        padded = torch.nn.functional.pad(records.values[node], (1, 1), value=np.nan).flatten(1)
         place = torch.from_numpy(person * (gaps.shape[1] + 1) + step)
-        return tied, rows[:, place], rows.gather(1, place + 2 + tied)
+        return tied.numpy(), padded[:, place], padded.gather(1, place + 2 + tied)
 
     def _levels(self, node: str) -> list[float]:
-        """The values of a node that has few."""
+        """The values of a discrete node, if it has few."""
         if count := self.model.nodes[node].space.levels:
             return list(range(count))
-        values = self.records.data.known.get(node, np.zeros(0))
+        values = self.data.known.get(node, np.zeros(0))
         distinct = np.unique(values[~np.isnan(values)])
-        return distinct.tolist() if len(distinct) <= _FEW else []
+        return distinct.tolist() if len(distinct) <= MAX_ENUMERATED_VALUES else []
 
-    def _update(self, equation: Equation, cells: Cells, levels: list[float]) -> None:
-        rule, holder = equation.rule, self._holder(equation.node)
-        tied, *around = self._holding(holder, cells) if holder else (None,)
-        moves = Moves(Blanket(self.table, equation.node, cells, tied), equation, self.rng)
-        if holder:
-            moves.copy(around[0], around[1], 3)
-        elif levels and self.turn == 1:
-            moves.enumerate(levels)
-        elif levels or not rule.ordered or rule.width > 1:
-            moves.redraw(2)
-        elif self.turn % 2:
-            moves.aim(2)
-        else:  # These need no peak, so they also suit a target with a wall, or with two.
-            moves.redraw(1)
-            moves.nudge(0.9)
-            moves.nudge(0.99)
-        moves.blanket.put(moves.current)
+    def _update(self, equation: Equation) -> None:
+        """Update the equation's unknown cells, by the moves that suit its noise rule."""
+        node = equation.node
+        rule = equation.rule
+        levels = [] if rule.exact else self._levels(node)
+        # The node's equation, if any, under which it may keep its last value.
+        holder = next((e for e in self.model.equations_of(node) if e.rule.repeats), None)
+        for cells in self._batches(equation, bool(holder)):
+            tied = np.zeros((1, len(cells[0])), int)
+            if holder:
+                tied, before, after = self._holding(holder, cells)
+            blanket = Blanket(self, node, cells, tied)
+            moves = Moves(blanket, equation)
+            if holder:
+                moves.copy(before, after, 3)
+            elif levels and self._sweeps == 1:
+                moves.enumerate(levels)
+            elif levels or not rule.ordered or rule.width > 1:
+                moves.redraw(2)
+            elif self._sweeps % 2:
+                moves.aim(2)
+            else:  # These need no peak, so they also suit a target with a wall, or with two.
+                moves.redraw(1)
+                moves.nudge(0.9)
+                moves.nudge(0.99)
+            blanket.put(moves.current)
+        # A move changes the node's summaries only as far ahead as it is judged by them.
+        self.derive({*self.model.derived, *self.reach[node].summaries})
 
     @torch.no_grad()
     def sweep(self, times: int) -> Records:
         """Update every unknown, with a few proposals each, so many times."""
-        table = self.table
-        derived = set(self.model.derived)
-        table.records = table.records.derive(table.parameters, only=derived)
-        for _ in range(times if self.unknown else 0):
-            self.turn += 1
-            for equation in (e for e in self.model.stated if e.node in self.unknown):
-                levels = [] if equation.rule.exact else self._levels(equation.node)
-                for cells in self._batches(equation):
-                    self._update(equation, cells, levels)
-                # A move changes the node's summaries only as far ahead as it is judged by them.
-                own = {
-                    name for name, x in self.model.summaries.items() if x.source == equation.node
-                }
-                table.records = table.records.derive(table.parameters, only=derived | own)
-        return table.records
+        self.derive(set(self.model.derived))
+        for _ in range(times):
+            self._sweeps += 1
+            for equation in self.model.stated:
+                if equation.node in self.unknown:
+                    self._update(equation)
+        return self.records
 
 
 def complete(draws: Draws, data: Trajectories, rng: np.random.Generator) -> Records:
     """The data with their gaps, latent traits and derived nodes filled in, once for each draw."""
-    return Sampler(draws, data, rng).sweep(allowance(SWEEPS))
+    return Sampler(draws, data, rng).sweep(allowance(IMPUTATION_SWEEPS))
 
 
 def retrace(
