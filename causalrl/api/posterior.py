@@ -22,6 +22,7 @@ from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.counterfactuals import counterfactuals
 from causalrl.inference.behaviour import with_care
 from causalrl.inference.fit import Fit
+from causalrl.inference.options import MAX_POSTERIOR_DRAWS
 from causalrl.model.admissible import check_deterministic, check_records
 from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
@@ -52,7 +53,7 @@ def require_policy(policy: Any, name: str = "policy") -> None:
 
 
 def require_draws(draws: Any) -> None:
-    if not isinstance(draws, int | np.integer) or not 1 <= draws <= 100_000:
+    if not isinstance(draws, int | np.integer) or not 1 <= draws <= MAX_POSTERIOR_DRAWS:
         raise CausalRLError(f"draws must be a whole number from 1 to 100,000, not {draws!r}.")
 
 
@@ -258,7 +259,8 @@ class Posterior:
         count = sum(values[0].numel() for values in fit.draws.parameters.values())
         source = "your own sampler" if fit.method == "samples" else fit.method
         size = f"{len(self)} draws by {source} of {count} parameters"
-        size = "known parameters" if fit.method == "given" else size
+        if fit.method == "given":
+            size = "known parameters"
         warned = len(fit.problems) or "no"
         return f"<Posterior: {size}; {self.schema.worlds} worlds; {warned} warnings>"
 

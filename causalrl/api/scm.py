@@ -77,8 +77,10 @@ class SCM:
         additive: bool = False,
         history: bool | None = None,
     ) -> None:
-        dag = nx.freeze(nx.DiGraph(graph)) if isinstance(graph, nx.DiGraph) else graph
-        marked = isinstance(dag, nx.DiGraph) and dag.graph.pop(_HISTORY, False)
+        marked = False
+        if isinstance(graph, nx.DiGraph):
+            graph = nx.freeze(nx.DiGraph(graph))
+            marked = graph.graph.pop(_HISTORY, False)
         edges: Any = tuple(permitted)
         if any(isinstance(edge, str) for edge in edges):
             raise ModelError("permitted is a list of edges, such as [('sex', 'income')].")
@@ -89,7 +91,7 @@ class SCM:
         if not isinstance(neural, Mapping):
             neural = dict.fromkeys(_names(neural), DEFAULT_HIDDEN_LAYERS)
         self._spec = Specification(
-            Graph(dag, _names(sensitive), action, reward, terminal, _names(latent), edges, steps),
+            Graph(graph, _names(sensitive), action, reward, terminal, _names(latent), edges, steps),
             families=dict(families or {}),
             neural={node: tuple(layers) for node, layers in neural.items()},
             additive=additive,
@@ -156,7 +158,7 @@ class SCM:
             if (node, None) not in spec.mechanisms
         }
 
-    def _attach(self, function: Any, node: str | None, when: When) -> Any:
+    def _attach(self, function: Callable[..., Any] | None, node: str | None, when: When) -> Any:
         """Give a node a mechanism, after those checks that need no data."""
         if function is None:
             return partial(self._attach, node=node, when=when)
@@ -175,8 +177,10 @@ class SCM:
                 f"{node!r} takes no mechanism: attributes and earlier values are given."
             )
         if isinstance(when, tuple):
-            others = (x for name, x in mechanisms if name == node and x != when)
-            twice = set(when) & set().union(*(x for x in others if isinstance(x, tuple)))
+            others = [
+                x for name, x in mechanisms if name == node and x not in (when, None, INITIAL)
+            ]
+            twice = set(when) & set().union(*others)
             if twice:
                 raise ModelError(
                     f"{node!r} already has a mechanism at the stages {listing(sorted(twice))}."
@@ -306,14 +310,14 @@ class SCM:
                 shares = data.group_sizes.tolist()
         return Posterior(known.from_values(self._spec, schema, parameters or {}, shares), data)
 
-    def _bound(self, data: Any) -> Likelihood:
+    def _bound(self, data: Trajectories | None) -> Likelihood:
         """The model for these data, or its own. It is kept, as Pyro calls a program many times."""
         data = self._data if data is None else data
         require_data(data)
+        assert data is not None
         if not (self._likelihood and self._likelihood.records.data is data):
             with one_thread():
-                model, _ = choose(self._spec, data)
-                records = Records.of(model, data)
+                records = Records.of(choose(self._spec, data)[0], data)
             self._likelihood = Likelihood(records)
         return self._likelihood
 

@@ -99,8 +99,7 @@ def counterfactuals(
         check_setting(Records.of(model, data), node, numbers)
     acting = [str(schema.action)] if policy or schema.action in do else []
     names = [*schema.states, *acting, *model.outcomes, *model.baseline, *model.derived]
-    constant = [name for name in names if model.nodes[name].phase == Phase.BASELINE]
-    varying = [name for name in names if name not in constant]
+    varying = [name for name in names if model.nodes[name].phase != Phase.BASELINE]
     taken = [name for name in names if name in _DIMS]
     if taken:
         raise CausalRLError(
@@ -119,7 +118,7 @@ def counterfactuals(
         )
 
     arrays = {name: np.full(shape, np.nan) for name in varying}
-    arrays |= {name: np.zeros(shape[:3]) for name in constant}
+    constant = {name: np.zeros(shape[:3]) for name in names if name not in varying}
     for span in spans(len(draws), MAX_COUNTERFACTUAL_PATHS // (len(data) * schema.worlds)):
         piece = draws.take(span)
         # With no intervention, a person's own world is the real one.
@@ -127,7 +126,7 @@ def counterfactuals(
         layers = [*retrace(piece, data, rng), Do(forced), *([policy()] if policy else [])]
         for step in run(worlds, layers, data.lengths):
             for name in constant if step == 0 else ():
-                arrays[name][span] = worlds.everywhere(name)
+                constant[name][span] = worlds.everywhere(name)
             for name in varying:
                 row = step + _late(model, name)
                 shown = row < data.lengths[worlds.people]
@@ -139,7 +138,7 @@ def counterfactuals(
                     arrays[name][span, :, who, place[who, row]] = values
 
     variables = {}
-    for name, values in arrays.items():
+    for name, values in (arrays | constant).items():
         column = schema.columns.get(name, Column(name))
         variables[name] = _DIMS[: values.ndim], column.decode(values) if column.levels else values
     coordinates = {

@@ -103,27 +103,22 @@ def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.nd
         part.cells = [counted[name] for name in part.names]
     # The steps with two states or more, and which of the copula's matrices each has.
     person, step = np.nonzero(np.sum([cells[state] for state in model.states], 0) > 1)
-    matrices = np.c_[step.clip(max=1), data.world[person] % draws.copula.correlations.shape[2]]
-    kinds, kind = np.unique(matrices, axis=0, return_inverse=True)
+    worlds = draws.copula.correlations.shape[2]
+    kind = step.clip(max=1) * worlds + data.world[person] % worlds
     correlated = np.triu(draws.copula.correlations, 1).any()
     factors = np.zeros((2, len(draws), len(data)))
     for k in range(len(draws)):
         draw = draws.take(slice(k, k + 1))
         parameters = {site: values[0] for site, values in draw.parameters.items()}
-        total = torch.zeros(1, len(data)).double()  # (particle, person)
-        values = dict(records.values)
-        for part in parts:
-            weights, _, traits = part.smooth(parameters)
-            total = total + weights
-            values.update(traits)
+        weights, _, latent = zip(*(part.smooth(parameters) for part in parts), strict=True)
+        total = sum(weights, torch.zeros(()))  # (particle, person)
         factors[0, k] = total.logsumexp(0)
         if correlated:
-            ends = noise_ends(
-                draw, replace(records, values=values).derive(draw.parameters), counted
-            )
-            for j, (later, world) in enumerate(kinds):
+            particles = replace(records, values=records.values | latent[-1])
+            ends = noise_ends(draw, particles.derive(draw.parameters), counted)
+            for j in np.unique(kind):
                 who = person[kind == j]
-                correlation = draw.copula.correlations[0, later, world]
+                correlation = draw.copula.correlations[0][divmod(j, worlds)]
                 ratio = _log_ratio(ends[..., who, step[kind == j]], correlation)
                 total.index_add_(1, torch.from_numpy(who), ratio)
             factors[1, k] = total.logsumexp(0).numpy() - factors[0, k]

@@ -79,14 +79,15 @@ class Modes:
 
     @property
     def means(self) -> list[np.ndarray]:
+        """Each block's mode."""
         return [normal.mean for normal in self.normals]
 
-    def draws(self, points: Sequence) -> Draws:
-        """The model at each block's points: (draw, coordinate)."""
-        return as_draws(self.model, parameters_at(self.normals, points), self.base)
+    def draws(self, points: Sequence = ()) -> Draws:
+        """The model at each block's points, (draw, coordinate), or else at the modes."""
+        return as_draws(self.model, parameters_at(self.normals, points or self.means), self.base)
 
     def _fit_copula(self) -> None:
-        draw = self.draws(self.means)
+        draw = self.draws()
         self.base = replace(draw, copula=fit_copula(draw, self.sampler.records, self.rng))
 
     def _maximise(self, k: int, records: Records, last: bool) -> None:
@@ -106,7 +107,9 @@ class Modes:
         The normals are then those of the last imputation, and the `base` has its copula.
         """
         self.rng = rng
-        self.sampler = sampler = Sampler(self.draws(self.means), self.data, rng, filled)
+        self.sampler = sampler = Sampler(self.draws(), self.data, rng, filled)
+        if not sampler.gapped:
+            return
         recorded = Records.of(self.model, self.data)
         self._touched = [
             k
@@ -123,7 +126,7 @@ class Modes:
             trail.append(self.means)
             if len(trail) % EM_WINDOW == 1:
                 self._fit_copula()
-            sampler.use(self.draws(self.means))
+            sampler.use(self.draws())
             self.completed = sampler.sweep(1).draw(0)
             # The more is missing, the more slowly the modes leave those of the complete rows.
             earlier = trail[-EM_WINDOW:][0]

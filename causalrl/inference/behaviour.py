@@ -24,7 +24,7 @@ from causalrl.mechanisms.binding import adapted, bind
 from causalrl.mechanisms.history import candidates, with_summaries
 from causalrl.model.bound import Values
 from causalrl.model.graph import Graph, standard_dag
-from causalrl.model.model import Draws, Model
+from causalrl.model.model import Model
 from causalrl.model.records import Records
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
@@ -117,16 +117,6 @@ def with_care(fit: Fit, data: Trajectories) -> Fit:
     return _with_parameters(fit, model, estimate, estimate)
 
 
-def _open_to_new_behaviour(centre: Draws, data: Trajectories) -> Model:
-    """The model without its default behaviour policy, and with every summary that one may read."""
-    model = centre.without_default_care().model
-    if model.graph.parents(model.schema.action) and not centre.model.summaries:
-        return model  # Edges that the user drew say all that the action reads.
-    nodes = {name: node for name, node in model.nodes.items() if name not in model.summaries}
-    bare = replace(model, nodes=nodes, equations={e.name: e for e in model.stated})
-    return with_summaries(bare, {**candidates(bare, data), **model.summaries})
-
-
 def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit:
     """The fit, with draws of the behaviour policy behind these data, which may not be its own.
 
@@ -145,7 +135,14 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
         )
     completed = Sampler(fit.centre, data, rng).sweep(IMPUTATION_SWEEPS)
     filled = {node: completed.values[node] for node in completed.gapped}
-    model = _with_default_action(_open_to_new_behaviour(fit.centre, data), data, filled)
+    # Edges that the user drew say all that the action reads. Otherwise it may read any summary.
+    remembers = model.summaries or not model.graph.parents(action)
+    model = fit.centre.without_default_care().model
+    if remembers:
+        nodes = {name: node for name, node in model.nodes.items() if name not in model.summaries}
+        bare = replace(model, nodes=nodes, equations={e.name: e for e in model.stated})
+        model = with_summaries(bare, {**candidates(bare, data), **model.summaries})
+    model = _with_default_action(model, data, filled)
     records = Records.of(model, data, filled)
     modes = Modes(records, base=fit.centre)
     sampling = Sampling(len(fit.audited))
@@ -156,17 +153,11 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     blocks = [approximate(normal, sampling, rng) for normal in modes.normals]
     hold_to_records(blocks, model)
     figures = {block.objective.names[0]: block.figures for block in blocks}
-    return _with_parameters(
-        replace(
-            fit,
-            draws=fit.audited,
-            diagnostics={**fit.diagnostics, **figures},
-            fitted_to=data.digest,
-        ),
-        model,
-        parameters_at(blocks, [block.points for block in blocks]),
-        parameters_at(blocks, [block.estimate for block in blocks]),
+    fit = replace(
+        fit, draws=fit.audited, diagnostics={**fit.diagnostics, **figures}, fitted_to=data.digest
     )
+    draws = parameters_at(blocks, [block.points for block in blocks])
+    return _with_parameters(fit, model, draws, parameters_at(blocks, [x.estimate for x in blocks]))
 
 
 def with_care_of(data: Trajectories, fit: Fit, _: type, rng: np.random.Generator) -> Fit:

@@ -83,13 +83,11 @@ def choose(
     if needs_filling(spec, data):
         rough = bind_roughly(spec, data)
         check_records(rough, data)
-        records = Records.of(rough, data)
-        modes = Modes(records)
+        modes = Modes(Records.of(rough, data))
         rng = np.random.default_rng(0)  # So that a form depends on the data alone.
-        if records.gapped:
-            modes.settle(rng)
-        draw = modes.draws(modes.means)
-        records = (modes.sampler if records.gapped else Sampler(draw, data, rng)).sweep(1)
+        modes.settle(rng)
+        draw = modes.draws()
+        records = modes.sampler.sweep(1)
         filled = {node: records.values[node] for node in (*records.gapped, *rough.outcomes)}
         # The sampler leaves alone the outcomes that nothing reads.
         for node in rough.outcomes:
@@ -99,7 +97,7 @@ def choose(
     return bind(spec, data, filled, progress), filled
 
 
-def finish(modes: Modes, blocks: Sequence[Block], count: int, rng: np.random.Generator) -> Fit:
+def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generator) -> Fit:
     """Join the blocks' draws, add the groups' shares and the copula, and warn of any trouble."""
     model = modes.model
     data = modes.data
@@ -153,7 +151,8 @@ def finish(modes: Modes, blocks: Sequence[Block], count: int, rng: np.random.Gen
 
 
 def _require_finite(block: Block) -> None:
-    drawn = parameters_at([block], [block.points])
+    """Refuse a block whose draws or covariance are not finite."""
+    drawn = block.objective.coordinates.parameters(block.points)
     sites = [site for site, values in drawn.items() if not values.isfinite().all()]
     if sites or not np.isfinite(block.covariance).all():
         raise ModelError(

@@ -146,8 +146,7 @@ def from_samples(records: Records, samples: Mapping[str, Any]) -> Fit:
     """
     model = records.model
     check_records(model, records.data)
-    needed = {site for equation in model.likelihood for site in equation.sites}
-    absent = [site for site in model.sites if site in needed and site not in samples]
+    absent = {site: None for e in model.likelihood for site in e.sites if site not in samples}
     if absent:
         raise ModelError(
             f"The samples lack the sites {listing(absent, 30)}. Draw them from scm.model with "
@@ -155,8 +154,8 @@ def from_samples(records: Records, samples: Mapping[str, Any]) -> Fit:
         )
     given = {n: _read(n, site, samples[n]) for n, site in model.sites.items() if n in samples}
     counts = sorted(set(map(len, given.values()))) or [1]
-    count = counts[0]
-    if len(counts) > 1 or not 1 <= count <= MAX_POSTERIOR_DRAWS:
+    count, *others = counts
+    if others or not 1 <= count <= MAX_POSTERIOR_DRAWS:
         raise ModelError(
             "Every site needs the same number of draws, from 1 to 100,000, but they have "
             f"{listing(counts)}."

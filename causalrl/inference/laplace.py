@@ -7,7 +7,7 @@ p(point | data) ≈ N(mode, H⁻¹), where H is minus the Hessian of the log pos
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
@@ -35,7 +35,7 @@ class Normal:
     root: np.ndarray
     converged: bool = True
     """Whether a mode was found."""
-    shifts: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
+    shifts = np.zeros((1, 1))
     """How far each imputation of the missing cells moves the mode: (imputation, coordinate)."""
 
     def at(self, noise: np.ndarray) -> np.ndarray:
@@ -116,26 +116,20 @@ def find_normal(objective: Objective) -> Normal:
         for equation in objective.equations
         for site, value in equation.scoped(equation.mechanism.start()).items()
     }
-
-    def prior_points() -> np.ndarray:
-        with seeded(0):
-            draws = [prior_draw(objective.equations) for _ in range(STARTING_PRIOR_DRAWS)]
-        return np.nan_to_num(np.stack([coordinates.point(draw | hints) for draw in draws]))
-
-    near = len(hints) == len(coordinates.sizes)
-    if near:
-        start = coordinates.point(hints).numpy()
-    else:
-        low, median, high = np.quantile(prior_points(), [0.25, 0.5, 0.75], 0)
-        # A median within sampling error of zero is zero: a vague prior's would start far away.
-        median[abs(median) < (high - low) / 2] = 0
-        start = median + 0.1 * (high - low).clip(max=1)  # The median itself may be a saddle.
+    if len(hints) == len(coordinates.sizes):
+        return laplace(objective, coordinates.point(hints).numpy(), near=True)
+    with seeded(0):
+        draws = [prior_draw(objective.equations) for _ in range(STARTING_PRIOR_DRAWS)]
+    points = np.nan_to_num(np.stack([coordinates.point(draw | hints) for draw in draws]))
+    low, median, high = np.quantile(points, [0.25, 0.5, 0.75], 0)
+    # A median within sampling error of zero is zero: a vague prior's would start far away.
+    median[abs(median) < (high - low) / 2] = 0
+    start = median + 0.1 * (high - low).clip(max=1)  # The median itself may be a saddle.
     objective.adapt(start)
     if objective.rules_out(start):
         # Where the data's support has a fitted end, only part of the prior makes them possible.
-        others = (start + reach * (x - start) for x in prior_points() for reach in (1, 3))
-        start = max(start, *others, key=objective.log_posterior)
-    return laplace(objective, start, near=near)
+        start = max(start, *points, *(3 * points - 2 * start), key=objective.log_posterior)
+    return laplace(objective, start, near=False)
 
 
 def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
@@ -185,8 +179,7 @@ def _without_mode(failed: Normal, start: np.ndarray) -> Normal:
     noise = np.vstack([noise, -noise]) / np.sqrt((noise**2).mean(0))
 
     def elbo(normal: Normal) -> float:
-        densities = list(map(objective.log_posterior, normal.at(noise)))
-        return np.mean(densities) + np.linalg.slogdet(normal.root)[1]
+        return objective.log_posteriors(normal.at(noise)).mean() + np.linalg.slogdet(normal.root)[1]
 
     def loss(both: np.ndarray) -> tuple[float, np.ndarray]:
         mean, log_sd = np.split(both, 2)

@@ -53,8 +53,9 @@ def slice_sample(normal: Normal, draws: int, rng: np.random.Generator) -> Block:
         high = low + 1
         for _ in range(60):
             t = rng.uniform(low, high)
-            if log_posterior(point + t * axis) > level:
-                return point + t * axis
+            moved = point + t * axis
+            if log_posterior(moved) > level:
+                return moved
             if t < 0:
                 low = t
             else:

@@ -22,6 +22,8 @@ from causalrl.model.records import Cells, Records
 
 MAX_DENSITIES_AT_ONCE = 1_000_000  #: work
 """The rows times points whose log densities are held together, when a fit is checked."""
+_LATENT = (None,)
+"""What ties all the equations that read a latent node. No site or node can have this key."""
 
 
 class Coordinates:
@@ -39,17 +41,20 @@ class Coordinates:
             self.places[name] = (sum(self.sizes) + np.arange(shape.numel())).reshape(shape)
             self.sizes.append(shape.numel())
 
-    def split(self, point: Tensor) -> dict[str, Tensor]:
-        """Each site's unconstrained values, from points shaped (..., coordinate)."""
-        return {
-            name: piece.reshape(point.shape[:-1] + self.places[name].shape)
-            for name, piece in zip(self.places, point.split(self.sizes, -1), strict=True)
-        }
+    def with_jacobian(self, point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Each site's values, on its own support, and log |dθ / d point|."""
+        parameters = {}
+        jacobian = point.new_zeros(())
+        for name, piece in zip(self.places, point.split(self.sizes, -1), strict=True):
+            transform = self.transforms[name]
+            free = piece.reshape(point.shape[:-1] + self.places[name].shape)
+            parameters[name] = transform(free)
+            jacobian = jacobian + transform.log_abs_det_jacobian(free, parameters[name]).sum()
+        return parameters, jacobian
 
-    def parameters(self, point: np.ndarray) -> dict[str, Tensor]:
-        """Each site's values, on its own support, from points shaped (..., coordinate)."""
-        free = self.split(torch.tensor(point))
-        return {name: self.transforms[name](x) for name, x in free.items()}
+    def parameters(self, points: np.ndarray) -> dict[str, Tensor]:
+        """Each site's values at points shaped (..., coordinate)."""
+        return self.with_jacobian(torch.tensor(points))[0]
 
     def point(self, parameters: Values) -> Tensor:
         """The inverse of `parameters`, for one draw or for many."""
@@ -66,13 +71,12 @@ def blocks(model: Model, equations: Sequence[Equation]) -> list[list[Equation]]:
     Equations are tied by a shared site, a latent node, or a derived node that has parameters. The
     block of the latent nodes comes last.
     """
-    unknown = dict.fromkeys(model.traits, "latent") | {node: (node,) for node in model.moving}
-    ties = nx.empty_graph(len(equations))
+    unknown = dict.fromkeys(model.traits, _LATENT) | {node: (node,) for node in model.moving}
+    ties = nx.Graph()
     for k, equation in enumerate(equations):
         nodes = equation.node, *(parent.node for parent in equation.parents.values())
-        ties.add_edges_from((k, ("site", site)) for site in equation.sites)
-        ties.add_edges_from((k, unknown[node]) for node in nodes if node in unknown)
-    parts = sorted(nx.connected_components(ties), key=lambda part: "latent" in part)
+        nx.add_star(ties, [k, *equation.sites, *filter(None, map(unknown.get, nodes))])
+    parts = sorted(nx.connected_components(ties), key=lambda part: _LATENT in part)
     return [[e for k, e in enumerate(equations) if k in part] for part in parts]
 
 
@@ -207,12 +211,7 @@ class Objective:
 
     def __call__(self, point: Tensor, weight: float = 1.0) -> Tensor:
         """The log posterior, with the likelihood counted `weight` times."""
-        parameters = {}
-        jacobian = 0.0
-        for name, free in self.coordinates.split(point).items():
-            transform = self.coordinates.transforms[name]
-            parameters[name] = transform(free)
-            jacobian = jacobian + transform.log_abs_det_jacobian(free, parameters[name]).sum()
+        parameters, jacobian = self.coordinates.with_jacobian(point)
         likelihood, prior = self.likelihood_and_prior(parameters)
         return weight * likelihood + prior + jacobian
 

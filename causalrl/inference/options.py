@@ -8,7 +8,7 @@ from causalrl.errors import CausalRLError, listing
 
 METHODS = ("laplace", "nuts", "svi")
 MAX_POSTERIOR_DRAWS = 100_000  #: work
-"""The draws that a posterior may have. Errors give the number in words of their own."""
+"""The draws that a posterior may have. The errors about it spell the number out."""
 
 
 @dataclass

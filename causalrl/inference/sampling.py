@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from causalrl.inference.effects.blocks import Block
@@ -32,6 +30,7 @@ def approximate(normal: Normal, sampling: Sampling, rng: np.random.Generator) ->
     """A block's draws by the method "laplace" or "svi", with their diagnostics.
 
     They are drawn given one imputation's rows, and then moved to each imputation's mode in turn.
+    Any variational step or sampler moves the normal too.
     """
     objective = normal.objective
     draws = sampling.draws
@@ -42,29 +41,27 @@ def approximate(normal: Normal, sampling: Sampling, rng: np.random.Generator) ->
         # These come from one completed table, which is too sure of itself if there are others.
         block.figures["converged"] = float(len(normal.shifts) == 1)
         return block
-    if sampling.method == "svi":
-        normal = svi(normal, rng, sampling.steps)
+    variational = sampling.method == "svi"
+    if variational:
+        svi(normal, rng, sampling.steps)
     mismatch = normal.mismatch(rng)
-    if sampling.method == "laplace":
-        limit = SAMPLED_MISMATCH
-        if all(equation.mechanism.repair for equation in objective.equations):
-            limit = SAMPLED_MISMATCH_AFTER_REPAIR
-            for steps in REPAIR_STEPS:
-                if mismatch > REPAIRED_MISMATCH:
-                    normal = svi(normal, rng, steps)
-                    mismatch = normal.mismatch(rng)
-        if mismatch > limit or not normal.converged:
-            return _sampled(normal, draws, rng)
-    figures = {"mismatch": mismatch, "converged": float(normal.converged)}
-    return Block.across_imputations(normal, normal.at(normal.noise(draws, rng)), figures)
+    limit = SAMPLED_MISMATCH
+    if not variational and all(equation.mechanism.repair for equation in objective.equations):
+        limit = SAMPLED_MISMATCH_AFTER_REPAIR
+        for steps in REPAIR_STEPS:
+            if mismatch > REPAIRED_MISMATCH:
+                svi(normal, rng, steps)
+                mismatch = normal.mismatch(rng)
+    if variational or (normal.converged and mismatch <= limit):
+        figures = {"mismatch": mismatch, "converged": float(normal.converged)}
+        return Block.across_imputations(normal, normal.at(normal.noise(draws, rng)), figures)
 
-
-def _sampled(normal: Normal, draws: int, rng: np.random.Generator) -> Block:
-    """Draws by MCMC. Slices cope with any cliff, but their cost grows with the parameters."""
+    # Slices cope with any cliff, but their cost grows with the number of parameters.
     if len(normal.mean) <= MAX_SLICED_PARAMETERS:
         run = slice_sample(normal, max(draws, 2 * MIN_SLICE_DRAWS), rng)
     else:
         total = max(draws, MIN_FALLBACK_NUTS_DRAWS)
         (run,) = nuts([normal], Sampling(total, "nuts", chains=2, warmup=100, depth=5), rng)
+    normal.mean = run.mean
     thinned = run.points[np.arange(draws) * len(run.points) // draws]
-    return Block.across_imputations(replace(normal, mean=run.mean), thinned, run.figures)
+    return Block.across_imputations(normal, thinned, run.figures)

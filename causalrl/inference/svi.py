@@ -5,8 +5,6 @@ Pyro's `SVI` keeps its state in the global parameter store, and does not correct
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from causalrl.inference.laplace import Normal
@@ -17,17 +15,17 @@ MAX_SVI_BATCHES = 100  #: work
 """The minibatches into which stochastic variational inference splits the people."""
 
 
-def svi(start: Normal, rng: np.random.Generator, steps: int) -> Normal:
-    """Natural-gradient ascent of the evidence lower bound, from the Laplace approximation.
+def svi(normal: Normal, rng: np.random.Generator, steps: int) -> None:
+    """Improve a normal in place, by natural-gradient ascent of the evidence lower bound.
 
     ELBO(m, R) = E log p(m + R ε | data) + log |R|, for standard normal ε (Kucukelbir et al. 2017).
     A minibatch's gradient is corrected by its known error at the start, so that its noise
     does not swamp a posterior that a large sample has made narrow (Johnson and Zhang 2013).
     The result is the mean of the later half of the steps.
     """
-    objective = start.objective
-    mean = start.mean
-    root = start.root
+    objective = normal.objective
+    mean = normal.mean
+    root = normal.root
     people = len(objective.records.data)
     rows = max(len(person) for person, _ in objective.cells)
     count = min(-(-rows // SVI_BATCH_ROWS), MAX_SVI_BATCHES, people) or 1
@@ -39,7 +37,8 @@ def svi(start: Normal, rng: np.random.Generator, steps: int) -> Normal:
             batch = objective.on(objective.records.take(members))
             batch.adapt(mean)
             batches.append((batch, whole - batch.gradient(mean, count)[1]))
-    average = replace(start, mean=0 * mean, root=0 * root)
+    normal.mean = 0 * mean
+    normal.root = 0 * root
     burn_in = steps // 2
     for step in range(steps):
         batch, correction = batches[rng.integers(count)]
@@ -59,6 +58,5 @@ def svi(start: Normal, rng: np.random.Generator, steps: int) -> Normal:
         mean = mean + rate * root @ shift
         root = root + rate * root @ stretch
         if step >= burn_in:
-            average.mean += mean / (steps - burn_in)
-            average.root += root / (steps - burn_in)
-    return average
+            normal.mean += mean / (steps - burn_in)
+            normal.root += root / (steps - burn_in)

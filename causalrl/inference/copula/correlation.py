@@ -88,7 +88,7 @@ def posterior(
             if fisher.shape[1] == 1:
                 fisher = fisher.repeat(len(group), 1)
             fisher[..., pair] = np.vstack([drawn.mean(0), drawn[:count]])[:, group]
-    errors = np.where(rows[0] > 0, (rows[0] + 4) ** -0.5, 0)
+    errors = np.where(rows[0], (rows[0] + 4) ** -0.5, 0)  # With no rows, the estimate stays put.
     fisher[1:] += errors * rng.standard_normal((count, 1, size, size))[..., later, earlier]
     roots = _CHOLESKY(torch.from_numpy(fisher.clip(-5, 5)))
     return (1 - 1e-6) * (roots @ roots.mT).numpy() + 1e-6 * np.eye(size)

@@ -51,7 +51,7 @@ def noise_ends(draw: Draws, records: Records, cells: Mapping[str, Cells]) -> np.
         equation = draw.model.equations[name]
         if equation.node in states and equation.rule.ordered and len(rows[0]):
             far = np.tile([[-OPEN], [OPEN]], (1, 1, len(rows[0])))
-            scores = normal_scores(equation, draw.parameters, *records.inputs(equation, rows), far)
+            scores = normal_scores(equation, draw.parameters, far, *records.inputs(equation, rows))
             ends[:, states.index(equation.node)][..., *rows] = scores.min(1), scores.max(1)
     return ends
 
@@ -104,7 +104,7 @@ def _refined(
 def _estimate(scores: np.ndarray, rounds: int, rng: np.random.Generator) -> tuple:
     """The noises' correlations, and the rows that each is worth.
 
-    `scores`, (4, state, row), holds two abductions of the noise, and then its two ends.
+    `scores`, (4, state, person, step), holds two abductions of the noise, and then its two ends.
 
     For continuous states that is the two-stage estimate of Joe and Xu (1996). A discrete value
     reveals only part of its noise, which weakens correlations. Two abductions z and z' of the same
@@ -115,6 +115,7 @@ def _estimate(scores: np.ndarray, rounds: int, rng: np.random.Generator) -> tupl
     which is right only while R is small, and if gaps fall by pure chance. So with discrete states
     or gaps it is the start for `_refined`.
     """
+    scores = scores.reshape(*scores.shape[:2], -1)
     seen = np.isfinite(scores[0]) * 1.0
     one, other = np.nan_to_num(scores[:2])
     counts = seen @ seen.T + 2
@@ -132,12 +133,11 @@ def _splitting(model: Model, state: str, step: int) -> list[int]:
     """The positions of the attributes by which this state's correlation with the earlier ones may
     differ."""
     equation = model.equation(state, step)
-    if not (equation and equation.mechanism.correlation_by_group):
-        return []
+    causes = equation.parents if equation and equation.mechanism.correlation_by_group else ()
     return [
         k
         for k, name in enumerate(model.schema.sensitive)
-        if name in equation.parents and (name, state) not in model.graph.permitted
+        if name in causes and (name, state) not in model.graph.permitted
     ]
 
 
@@ -166,14 +166,11 @@ def fit_copula(draw: Draws, records: Records, rng: np.random.Generator, count: i
     matrices = []
     for step, stage in enumerate(np.split(scores, [1], -1)):  # The first step, and the later ones.
         splits = [_splitting(model, state, step) for state in schema.states]
-        samples = [(everyone, COPULA_EM_ROUNDS if count else QUICK_COPULA_EM_ROUNDS)]
-        if any(splits[1:]):
-            for world in range(schema.worlds):
-                samples.append((everyone[data.world[everyone] == world], QUICK_COPULA_EM_ROUNDS))
-        estimates = [
-            _estimate(stage[:, :, people].reshape(*stage.shape[:2], -1), rounds, rng)
-            for people, rounds in samples
-        ]
+        rounds = COPULA_EM_ROUNDS if count else QUICK_COPULA_EM_ROUNDS
+        estimates = [_estimate(stage[:, :, everyone], rounds, rng)]
+        for world in range(schema.worlds) if any(splits[1:]) else ():
+            members = everyone[data.world[everyone] == world]
+            estimates.append(_estimate(stage[:, :, members], QUICK_COPULA_EM_ROUNDS, rng))
         groups = [
             np.unique(schema.world_codes[:, x], axis=0, return_inverse=True)[1] for x in splits
         ]

@@ -19,8 +19,6 @@ kth does.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -52,7 +50,7 @@ _FAINTEST = 0.05
 
 def case_prior(cases: int) -> np.ndarray:
     """The log prior probability of each case."""
-    odds = np.r_[1, np.ones(cases - 1) * LONE_GROUP_ODDS / max(cases - 1, 1)]
+    odds = np.r_[1, np.ones(cases - 1) * LONE_GROUP_ODDS / (cases - 1)]
     return np.log(odds / odds.sum())
 
 
@@ -116,7 +114,7 @@ class Slab:
 class SpikeAndSlab:
     """Some effects of a block's normal posterior, with its other parameters integrated out."""
 
-    def __init__(self, block: Block, effects: Sequence[Effect]) -> None:
+    def __init__(self, block: Block, effects: list[Effect]) -> None:
         self.block = block
         self.effects = effects
         self.places = places_of(effects)
@@ -144,16 +142,17 @@ class SpikeAndSlab:
     def evidence(self) -> dict[tuple, np.ndarray]:
         """For each question, the log Bayes factors against no effect: (tier, case).
 
-        Each effect is weighed with the question's others at zero. Effects that are alike then count
-        the same signs twice, which errs toward finding one.
+        An effect that is included with probability p has the factor 1 - p + p BF(slabs).
+        Each is weighed with the question's others at zero. Effects that are alike then count the
+        same signs twice, which errs toward finding one.
         """
-        evidence: dict = defaultdict(float)
+        evidence: dict = {}
         for question, effects in grouped(self.effects, lambda effect: effect.question).items():
             part = SpikeAndSlab(self.block, effects)
-            for span, slab, inclusion in part.priors:
-                included = np.log(inclusion)[:, None] + slab.factor(part.score[span])
-                factors = np.logaddexp(np.log1p(-inclusion)[:, None], included)
-                evidence[question] = evidence[question] + factors
+            evidence[question] = sum(
+                np.logaddexp(np.log1p(-p), np.log(p) + slab.factor(part.score[span])[:, None]).T
+                for span, slab, p in part.priors
+            )
         return evidence
 
     def averaged(self) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +184,7 @@ class SpikeAndSlab:
         return points, block.mean + (mean - self.mean) @ slopes
 
 
-def sample_forms(parts: Collection[SpikeAndSlab], rng: np.random.Generator) -> None:
+def sample_forms(parts: list[SpikeAndSlab], rng: np.random.Generator) -> None:
     """Draw the parts' `forms` together, by Gibbs sampling. Every form has its own chain.
 
     The chains' tiers and cases start as a stratified sample of the `evidence`. The cases stay.

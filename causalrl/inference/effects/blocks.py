@@ -43,7 +43,7 @@ class Effect:
         entries = list(range(len(places)) if doubt.entries is None else doubt.entries)
         support = equation.sites[site].support
         real = isinstance(getattr(support, "base_constraint", support), type(constraints.real))
-        if not (real and entries and np.isin(entries, range(len(places))).all()):
+        if not (real and entries and set(entries) <= set(range(len(places)))):
             raise ModelError(
                 f"A Doubt of {equation.name!r} must name entries of {site!r}, from 0 to "
                 f"{len(places) - 1}, and that site must have a normal prior."

@@ -62,11 +62,12 @@ def _anchoring(
         errors = whiten @ inverse @ equations.covariance @ inverse.T @ whiten
         # The moments are never taken to tell more than the likelihood would if it were right.
         information = whiten @ matrix_power(errors, -1, least=1) @ whiten
-        spread = np.linalg.inv(information + prior)
+        precision = information + prior
+        spread = np.linalg.inv(precision)
         gain = spread @ information @ inverse
         step = gain @ equations(point) - spread @ prior @ point[anchors]
         point[anchors] += step / max(abs(step).max(), 1)
-        if step @ (information + prior) @ step < _SETTLED:
+        if step @ precision @ step < _SETTLED:
             break
 
     # a keeps its own noise given b, rescaled, and follows b so that g stays as it is.
@@ -97,10 +98,9 @@ def _regressions(
         if equation.sites and not moves:
             sites = [normal.objective.coordinates.places[site] for site in equation.sites]
             places = np.concatenate(sites, axis=None)
+            mode = normal.mean[places]
             rows = records.fitted_rows(equation, records.whole(equation))
-            for span, equations in equation.mechanism.estimating_equations(
-                rows, normal.mean[places]
-            ):
+            for span, equations in equation.mechanism.estimating_equations(rows, mode):
                 root = normal.root[places[span]]
                 yield equations, places[span], np.linalg.cholesky(root @ root.T)
 

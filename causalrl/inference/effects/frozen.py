@@ -7,13 +7,11 @@ of 0, and 0 from a limit up. The limit is lax for the plain gaps, and strict for
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 from scipy import stats
 
-from causalrl.inference.effects import no_effect
 from causalrl.inference.effects.blocks import Block, Effect, places_of
+from causalrl.inference.effects.no_effect import combined, gap_tests, wald
 from causalrl.model.model import Model
 
 FROZEN_GAP_LEVEL = 0.2  #: check
@@ -29,24 +27,25 @@ def _form_credences(block: Block) -> dict[Effect, float]:
     It is by forward selection, since forms that are alike would hide each other in a joint test.
     """
     places = places_of(block.forms)
-    precision = no_effect.marginal_precision(block.covariance, places)
-    score = precision @ block.mean[places]
-    sizes = np.array([len(effect.places) for effect in block.forms])
-    waiting = dict(zip(block.forms, np.split(np.arange(len(places)), sizes.cumsum()), strict=False))
+    square = np.ix_(places, places)
+    precision = np.zeros_like(block.covariance)  # That of the forms alone.
+    precision[square] = np.linalg.pinv(block.covariance[square], hermitian=True)
+    score = precision @ block.mean
+    waiting = list(block.forms)
     credences = {}
     while waiting:
-        squares = np.array([no_effect.wald(score, precision, x) for x in waiting.values()])
-        sizes = np.array(list(map(len, waiting.values())))
+        squares = np.array([wald(score, precision, [effect]) for effect in waiting])
+        sizes = [len(effect.places) for effect in waiting]
         # Noise in an effect of many weights, such as a curve, compounds over a person's steps.
         ratios = stats.chi2.sf(squares, sizes) / FROZEN_FORM_LEVEL ** np.sqrt(sizes)
         if ratios.min() >= 1:
             break
-        best = list(waiting)[np.lexsort((-squares, ratios))[0]]
+        best = waiting.pop(np.lexsort((-squares, ratios))[0])
         credences[best] = 1 - ratios.min()
-        entered = waiting.pop(best)
-        slopes = np.linalg.lstsq(precision[np.ix_(entered, entered)], precision[entered])[0]
-        score -= score[entered] @ slopes
-        precision -= precision[:, entered] @ slopes
+        rows = precision[best.places]
+        slopes = np.linalg.lstsq(rows[:, best.places], rows)[0]
+        score -= score[best.places] @ slopes
+        precision -= rows.T @ slopes
     return credences
 
 
@@ -71,15 +70,15 @@ def _estimate(block: Block, credences: dict[Effect, float]) -> np.ndarray:
     ]
 
 
-def frozen_estimates(blocks: Sequence[Block], model: Model) -> list[np.ndarray]:
+def frozen_estimates(blocks: list[Block], model: Model) -> list[np.ndarray]:
     """The point that a policy keeps, for each block."""
     credences = {block: _form_credences(block) if block.forms else {} for block in blocks}
     kept = set().union(*credences.values())
     gaps = {}
     for main in (False, True):
-        p_values = no_effect.gap_tests(blocks, main, kept)
+        p_values = gap_tests(blocks, main, kept)
         # A state's gap counts if it is clear by itself, or if the states' are together.
-        together = no_effect.combined([p_values[x] for x in p_values if x in model.states] or [1])
+        together = combined([p_values[x] for x in p_values if x in model.states] or [1])
         for node, p_value in p_values.items():
             if node in model.states:
                 p_value = min(p_value, together)

@@ -10,7 +10,7 @@ with them the upper end, are not shrunk at all.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 
 import numpy as np
 from scipy import constants, special, stats
@@ -33,18 +33,15 @@ its test does not reject. Its noise adds to whatever real effects pass through i
 without that noise must be enough to span them."""
 
 
-def marginal_precision(covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The precision of these coordinates of a normal, with the others integrated out."""
-    return np.linalg.pinv(covariance[np.ix_(places, places)], hermitian=True)
-
-
-def wald(values: np.ndarray, covariance: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The χ² statistic for these coordinates being zero, for values shaped (..., coordinate)."""
+def wald(values: np.ndarray, covariance: np.ndarray, effects: list[Effect]) -> np.ndarray:
+    """The χ² statistic for these effects being zero, for values shaped (..., coordinate)."""
+    places = places_of(effects)
     tested = values[..., places]
-    return (tested @ marginal_precision(covariance, places) * tested).sum(-1)
+    precision = np.linalg.pinv(covariance[np.ix_(places, places)], hermitian=True)
+    return (tested @ precision * tested).sum(-1)
 
 
-def combined(p_values: Sequence[float]) -> float:
+def combined(p_values: list[float]) -> float:
     """The p-value of all these null hypotheses at once.
 
     Bonferroni's test finds one large effect and Fisher's many small ones. They share the level.
@@ -57,7 +54,7 @@ def combined(p_values: Sequence[float]) -> float:
 
 
 def gap_tests(
-    blocks: Sequence[Block], main: bool | None = None, free: Collection[Effect] = ()
+    blocks: list[Block], main: bool | None = None, free: Collection[Effect] = ()
 ) -> dict[str, float]:
     """For each node, the p-value of Wald's test of its gaps: all, or those that are `main` or not.
 
@@ -69,16 +66,14 @@ def gap_tests(
             gaps = [x for x in effects if not x.doubt.averaged and main in (None, x.doubt.main)]
             zero = [x for x in effects if x.doubt.averaged and x not in free]
             if of_group and gaps:
-                statistic = wald(block.mean, block.covariance, places_of(gaps + zero))
+                statistic = wald(block.mean, block.covariance, gaps + zero)
                 if zero:
-                    statistic -= wald(block.mean, block.covariance, places_of(zero))
+                    statistic -= wald(block.mean, block.covariance, zero)
                 totals[node] += statistic, len(places_of(gaps))
     return {node: stats.chi2.sf(*total) for node, total in totals.items()}
 
 
-def p_values(
-    blocks: Sequence[Block], parts: Iterable[SpikeAndSlab], model: Model
-) -> dict[tuple, float]:
+def p_values(blocks: list[Block], parts: list[SpikeAndSlab], model: Model) -> dict[tuple, float]:
     """The p-value of each `Effect.null` that a decision can rest on.
 
     Each is that of the node's gaps or, if less, the inverse of the Bayes factor for its other
@@ -93,14 +88,9 @@ def p_values(
     for null, log_factor in log_factors.items():
         raw[null] = min(raw.get(null, 1.0), np.exp(-max(log_factor, 0)))
     hidden = () if model.care_reads_outcomes else model.unseen
-    adjusted = {}
-    waiting = []
-    for null in sorted(raw, key=raw.__getitem__):
-        node, of_group = null
-        if not of_group:
-            adjusted[null] = raw[null]
-        elif node not in hidden:
-            waiting.append(null)
+    adjusted = {null: p for null, p in raw.items() if not null[1]}
+    waiting = [null for null in raw if null[1] and null[0] not in hidden]
+    waiting.sort(key=raw.__getitem__)
     level = 0.0
     for k, null in enumerate(waiting):
         adjusted[null] = level = max(level, combined([raw[x] for x in waiting[k:]]))
@@ -124,7 +114,7 @@ def mixed_in(block: Block, points: np.ndarray, p_values: dict[tuple, float]) -> 
             draws = without_effect(len(points), p_values[null])
             is_action = null[0] == block.objective.records.data.schema.action
             if is_action and p_values[null] >= BEHAVIOUR_NULL_LEVEL:
-                distances = wald(block.points, block.covariance, places_of(block.doubts))
+                distances = wald(block.points, block.covariance, block.doubts)
                 draws |= distances.argsort().argsort() < BEHAVIOUR_NULL_SHARE * len(points)
             zero[np.ix_(draws, places_of(effects))] = True
     points = points.copy()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,18 +14,18 @@ from causalrl.inference.effects.calibration import calibrate
 from causalrl.model.model import Model
 
 
-def hold_to_records(blocks: Sequence[Block], model: Model) -> None:
+def hold_to_records(blocks: list[Block], model: Model) -> None:
     """Calibrate the blocks, average them over their forms, and remove the group's effects from as
     many draws as the records allow. The blocks are changed in place."""
     side_by_side([partial(calibrate, block) for block in blocks], threads=model.compiled)
-    parts = {block: SpikeAndSlab(block, block.forms) for block in blocks if block.forms}
+    parts = [SpikeAndSlab(block, block.forms) for block in blocks if block.forms]
     # The forms have a fixed seed, so that the posterior mean does not depend on the fit's. The
     # behaviour policy's are drawn apart, and leave the rest as they would be without it.
-    for members in grouped(parts, lambda x: x.objective.node == model.schema.action).values():
-        sample_forms([parts[block] for block in members], np.random.default_rng(0))
-    p_values = no_effect.p_values(blocks, parts.values(), model)
+    for members in grouped(parts, lambda x: x.block.objective.node == model.schema.action).values():
+        sample_forms(members, np.random.default_rng(0))
+    p_values = no_effect.p_values(blocks, parts, model)
+    points = {}
+    for part in parts:
+        points[part.block], part.block.estimate = part.averaged()
     for block in blocks:
-        points = block.points
-        if block in parts:
-            points, block.estimate = parts[block].averaged()
-        block.points = no_effect.mixed_in(block, points, p_values)
+        block.points = no_effect.mixed_in(block, points.get(block, block.points), p_values)

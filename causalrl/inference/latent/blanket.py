@@ -16,7 +16,7 @@ from causalrl.kernels.copula import log_density
 from causalrl.model.bound import Values
 from causalrl.model.copula import OPEN
 from causalrl.model.model import Draws
-from causalrl.model.nodes import descendants
+from causalrl.model.nodes import Parent, descendants
 from causalrl.model.records import Cells, Records, View
 
 IMPUTATION_SUMMARY_STEPS = 3  #: work
@@ -91,12 +91,10 @@ class Chains:
 
         An outcome that nothing reads has none at its gaps, which are not filled.
         """
-        usable = {}
-        for equation in self.model.stated:
-            rows = self.records.governed(equation.node, equation.name)
-            values = self.records.values[equation.node][0].numpy()
-            usable[equation.name] = rows if values.ndim == 1 else rows & ~np.isnan(values)
-        return usable
+        return {
+            e.name: self.records.governed(e.node, e.name) & self.records.complete([Parent(e.node)])
+            for e in self.model.stated
+        }
 
 
 class Blanket:
@@ -120,20 +118,22 @@ class Blanket:
         for child, first, last in reach.children:
             rows, owner = self.after(first, longest + last, chains.usable[child.name])
             if len(owner):
-                self.children.append((child, View(rows), owner))
+                self.children.append((child, View(rows), torch.from_numpy(owner)))
                 if first <= ahead.max():
                     moved.add(child.node)
         self._views = [view for _, view, _ in self.children]
         self.copula = None
         if moved & set(chains.linked):
             rows, owner = self.after(0, ahead, chains.data.followed)
-            self.copula = _CopulaTerm(chains, rows, owner, moved)
+            self.copula = _CopulaTerm(chains, rows, moved)
+            self._copula_owner = torch.from_numpy(owner)
             self._views += self.copula.views.values()
 
-        self._changes: dict[str, tuple] = {}
         anywhere = np.ones_like(chains.unknown[node])
         rows, owner = self.after(0, longest, anywhere)
-        self._track(node, rows, owner, rows[1] - cells[1][owner] <= tied[:, owner])
+        weights = rows[1] - cells[1][owner] <= tied[:, owner]
+        self._changes = {node: (rows, owner, weights, chains.records.pick(node, rows).numpy())}
+        """Where the node and its summaries follow the cells, by what weights, and from what."""
         rows, owner = self.after(1, longest + reach.steps, anywhere)
         for name, summary in reach.summaries.items():
             weights = np.zeros(())
@@ -141,7 +141,7 @@ class Blanket:
                 step = cells[1][owner] + k
                 enters = (k <= tied[:, owner]) & (step < rows[1])
                 weights = weights + np.where(enters, summary.weights(step, rows[1]), 0)
-            self._track(name, rows, owner, weights)
+            self._changes[name] = rows, owner, weights, chains.records.pick(name, rows).numpy()
 
     def after(self, first: int, last: np.ndarray, among: np.ndarray) -> tuple[Cells, np.ndarray]:
         """The rows from `first` to `last` steps after each cell, `among` these (person, step), and
@@ -154,53 +154,40 @@ class Blanket:
         owner, k = np.nonzero(inside & among[person[:, None], later % steps])
         return (person[owner], later[owner, k]), owner
 
-    def _track(self, name: str, rows: Cells, owner: np.ndarray, weights: np.ndarray) -> None:
-        """Note where the node or a summary of it changes with the cells, and by what weights."""
-        records = self.chains.records
-        person, step = rows
-        places = person if records.values[name].ndim == 2 else person * records.data.steps + step
-        self._changes[name] = places, owner, weights, records.pick(name, rows).numpy()
-
     def put(self, values: Tensor) -> None:
         """Give the cells these values in the records, and update what is derived from them."""
-        for name, (places, owner, weights, before) in self._changes.items():
+        for name, (rows, owner, weights, before) in self._changes.items():
             if summary := self.reach.summaries.get(name):
                 change = summary.number(values) - summary.number(self.first)
                 after = before + weights * change.numpy().take(owner, 1)
             else:
                 after = np.where(weights, values.numpy().take(owner, 1), before)
-            column = self.chains.records.values[name]
-            column.view(len(column), -1).numpy()[:, places] = after
+            column = self.chains.records.values[name].numpy()
+            np.atleast_3d(column)[:, *rows] = after  # A trait is held as one step.
         if self.reach.carriers:
             self.chains.derive(self.reach.carriers)
         changed = {*self.reach.carriers, *self._changes}
         for view in self._views:
             view.forget(changed)
 
-    @np.errstate(invalid="ignore")
-    def evidence(self, values: Tensor) -> Tensor:
-        """The log density of all that depends on each cell, were these its values.
-
-        Ask about the `first` values before any others, and never again.
-        """
-        chains = self.chains
-        finite = np.isfinite(values.numpy())
-        moved = values is not self.first
-        if moved:
-            self.put(values if finite.all() else values.where(values.isfinite(), self.first))
-        terms: list = [
-            (owner, child.log_density(chains.draws.parameters, *view.inputs(chains.records, child)))
-            for child, view, owner in self.children
-        ]
+    def log_density(self) -> Tensor:
+        """The log density of all that depends on each cell, as it stands."""
+        parameters = self.chains.draws.parameters
+        total = torch.zeros_like(self.first)
+        for child, view, owner in self.children:
+            density = child.log_density(parameters, *view.inputs(self.chains.records, child))
+            total.index_add_(1, owner, density.expand(len(total), -1))
         if self.copula:
-            terms.append((self.copula.owner, self.copula.log_density(moved)))
-        total = np.zeros(finite.shape)
-        starts = np.arange(0, total.size, total.shape[1])[:, None]
-        for owner, density in terms:
-            places = starts + owner
-            density = np.broadcast_to(density, places.shape).ravel()
-            total += np.bincount(places.ravel(), density, total.size).reshape(total.shape)
-        return torch.from_numpy(np.where(finite & ~np.isnan(total), np.nan_to_num(total), -np.inf))
+            total.index_add_(1, self._copula_owner, self.copula.log_density())
+        return total.nan_to_num(-np.inf)
+
+    def evidence(self, values: Tensor) -> Tensor:
+        """The `log_density`, once the cells have been given these values."""
+        finite = values.isfinite()
+        self.put(values.where(finite, self.first))
+        if self.copula:
+            self.copula.rescore()
+        return self.log_density().where(finite, -np.inf)
 
 
 class _CopulaTerm:
@@ -210,21 +197,19 @@ class _CopulaTerm:
     Making one takes a Metropolis step for what each value leaves open of its noise.
     """
 
-    def __init__(self, chains: Chains, rows: Cells, owner: np.ndarray, moved: set[str]) -> None:
+    def __init__(self, chains: Chains, rows: Cells, moved: set[str]) -> None:
         self.chains = chains
-        self.owner = owner
-        self.moved = [k for k, state in enumerate(chains.linked) if state in moved]
+        self._moved = [k for k, state in enumerate(chains.linked) if state in moved]
         person, step = rows
-        excess = np.linalg.inv(chains.draws.copula.among(chains.linked)) - np.eye(
-            len(chains.linked)
-        )
-        draws, _, worlds, *square = excess.shape
-        self._excess = excess.reshape(draws, -1, *square).copy()
+        size = len(chains.linked)
+        excess = np.linalg.inv(chains.draws.copula.among(chains.linked)) - np.eye(size)
+        self._excess = excess.reshape(len(excess), -1, size, size).copy()
+        worlds = excess.shape[2]
         self._matrix = np.minimum(step, 1) * worlds + chains.data.world[person] % worlds
         self.views: dict[bytes, View] = {}
         self._parts: list[list] = []
         """For each state, each of its equations with the rows that it governs."""
-        self._within = chains.within[..., person, step]
+        self._within = chains.within[..., *rows]
         self._scores = np.empty(self._within.shape)
         shape = self._scores.shape[1:]
         proposals = []
@@ -244,32 +229,34 @@ class _CopulaTerm:
                 self._scores[k], scores = self._abducted(k, self._within[k], within)
                 proposals.append((k, within, scores, chains.rng.exponential(size=shape)))
         for k, within, scores, slack in proposals:
-            proposed = self._scores.copy()
-            proposed[k] = scores
-            accept = self._density(proposed) - self._density(self._scores) > -slack
-            np.copyto(self._scores[k], scores, where=accept)
-            np.copyto(self._within[k], within, where=accept)
-            chains.within[k][:, person, step] = self._within[k]
+            before = self.log_density()
+            held = self._scores[k].copy()
+            self._scores[k] = scores
+            accept = (self.log_density() - before).numpy() > -slack
+            self._scores[k] = np.where(accept, scores, held)
+            self._within[k][accept] = within[accept]
+            chains.within[k][:, *rows] = self._within[k]
 
     def _abducted(self, k: int, *tries: np.ndarray) -> np.ndarray:
         """A state's scores, for each try of their place in their range: (try, chain, row)."""
         within = np.stack(tries, 1)
         scores = np.zeros(within.shape)
         for equation, places, view in self._parts[k]:
-            parents, value = view.inputs(self.chains.records, equation)
             scores[..., places] = normal_scores(
-                equation, self.chains.draws.parameters, parents, value, within[..., places]
+                equation,
+                self.chains.draws.parameters,
+                within[..., places],
+                *view.inputs(self.chains.records, equation),
             )
         return scores.clip(-OPEN, OPEN).swapaxes(0, 1)
 
-    def _density(self, scores: np.ndarray) -> np.ndarray:
-        density = np.empty(scores.shape[1:])
-        log_density(self._excess, self._matrix, scores, density)
-        return density
+    def rescore(self) -> None:
+        """Abduct the moved states' scores again, after the cells have changed."""
+        for k in self._moved:
+            (self._scores[k],) = self._abducted(k, self._within[k])
 
-    def log_density(self, moved: bool) -> np.ndarray:
-        """The log density, (chain, row), at the cells' first values or after they have `moved`."""
-        scores = self._scores.copy()
-        for k in self.moved if moved else ():
-            (scores[k],) = self._abducted(k, self._within[k])
-        return self._density(scores)
+    def log_density(self) -> Tensor:
+        """The log density of each (chain, row)."""
+        density = np.empty(self._scores.shape[1:])
+        log_density(self._excess, self._matrix, self._scores, density)
+        return torch.from_numpy(density)

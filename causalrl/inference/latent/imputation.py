@@ -69,10 +69,9 @@ class Sampler(Chains):
         branches = len(self.draws) < len(draws)
         self.draws = draws
         if branches:
+            values = self.records.values
             for node in self.unknown:
-                self.records.values[node] = self.records.values[node].repeat_interleave(
-                    len(draws), 0
-                )
+                values[node] = values[node].repeat_interleave(len(draws), 0)
             self.derive()
         states = self.model.states
         strongest = abs(draws.copula.correlations.mean(0) - np.eye(len(states))).max((1, 3))
@@ -129,9 +128,8 @@ class Sampler(Chains):
         person, step = cells
         node = equation.node
         records = self.records
-        gaps = np.pad(
-            self.unknown[node] & self.records.governed(node, equation.name), ((0, 0), (0, 1))
-        )
+        gaps = self.unknown[node] & records.governed(node, equation.name)
+        gaps = np.pad(gaps, ((0, 0), (0, 1)))
         value = records.pick(node, cells)
         tied = torch.zeros_like(value, dtype=torch.long)
         held = torch.ones_like(value).bool()

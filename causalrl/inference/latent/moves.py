@@ -36,7 +36,7 @@ class Moves:
         self.rng = chains.rng
         self.rule = equation.rule
         self.current = blanket.first
-        self.evidence = blanket.evidence(self.current)
+        self.evidence = blanket.log_density()
         self._evidence_for = blanket.evidence
         self._fresh = partial(fresh_noise, equation, self.current.shape, self.rng)
         self._replay = partial(equation.replay, parameters, parents)

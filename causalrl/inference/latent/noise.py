@@ -28,7 +28,7 @@ def draw_rows(
 
 
 def normal_scores(
-    equation: Equation, parameters: Values, parents: Values, value: Tensor, within: np.ndarray
+    equation: Equation, parameters: Values, within: np.ndarray, parents: Values, value: Tensor
 ) -> np.ndarray:
     """The noise that ranks each value, for several tries at once: (draw, try, row).
 

@@ -28,8 +28,8 @@ def trait_particles(
     """
     sizes = {node: model.nodes[node].space.levels for node in model.graph.latent}
     continuous = [node for node in sizes if not sizes[node]]
-    discrete = [node for node in sizes if sizes[node]]
-    classes = math.prod(map(sizes.__getitem__, discrete))
+    discrete = {node: size for node, size in sizes.items() if size}
+    classes = math.prod(discrete.values())
     if classes > count:
         raise ModelError(
             f"The latent traits {listing(discrete)} have {classes} combinations of levels, and a "
@@ -40,11 +40,8 @@ def trait_particles(
         return torch.tensor(values).double()[:, None, None].expand(-1, 1, people)
 
     rank, kind = np.divmod(np.arange(count), classes)
-    levels = {}
-    stride = classes
-    for node in discrete:
-        stride //= sizes[node]
-        levels[node] = for_everyone(kind // stride % sizes[node])
+    codes = np.unravel_index(kind, [*discrete.values(), 1])
+    levels = {node: for_everyone(codes[k]) for k, node in enumerate(discrete)}
     noise = {}
     weights = np.ones(count)
     if len(continuous) == 1:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,16 +32,30 @@ def _combinations(axes: Iterable) -> Tensor:
     return torch.tensor(list(product(*axes)), dtype=torch.float64)
 
 
-class _Grid(NamedTuple):
+class _Grid:
     """Particles at `mean + root @ node`, for each (class, person)."""
 
-    mean: Tensor
-    root: Tensor
-    offset: Tensor
-    """The log quadrature weight over the prior density: (particle, person)."""
-    rows: Sequence[Values]
-    """The objective's rows, with a copy for each particle."""
-    traits: Values
+    def __init__(self, marginal: Marginal, parameters: Values, mean: Tensor, root: Tensor) -> None:
+        self.placement = mean, root
+        nodes = marginal.nodes
+        noise = mean[:, None] + torch.einsum("cpij,nj->cnpi", root, nodes)
+        classes = torch.arange(len(mean))[:, None, None].expand(marginal.shape).flatten(0, 1)
+        traits, density = marginal.traits(parameters, classes, noise.flatten(0, 1))
+        self.traits = traits
+        weights = marginal.weights.log() + nodes.square().sum(1) / 2
+        weights = weights[:, None] + root.slogdet()[1][:, None] - noise.square().sum(-1) / 2
+        self.offset = weights.flatten(0, 1) - density
+        """The log quadrature weight over the prior density: (particle, person)."""
+        self.rows = [
+            {
+                name: traits[name][:, person].flatten()
+                if name in traits
+                else x.repeat(len(classes))
+                for name, x in columns.items()
+            }
+            for columns, (person, _) in zip(marginal.rows, marginal.cells, strict=True)
+        ]
+        """The objective's rows, with a copy for each particle."""
 
 
 class _Posterior:
@@ -73,7 +86,7 @@ class _Posterior:
 
     def placement(self) -> tuple[Tensor, Tensor]:
         """The mean and root to move the grid to. It shrinks by steps, so as to keep the peak."""
-        mean, root, *_ = self.grid
+        mean, root = self.grid.placement
         mean = mean + (root @ self.shift[..., None])[..., 0]
         # Mass on the outermost node has its peak further out, and a wider grid gets there sooner.
         outside = (self.shift.abs() > 0.9 * self.edge).any(-1)
@@ -116,10 +129,11 @@ class Marginal(Objective):
         self.shape = len(classes), len(self.nodes), len(records.data)
         self.grid: _Grid | None = None
         mean = self.nodes.new_zeros(len(classes), len(records.data), size)
-        self._prior_placement = mean, torch.diag_embed(mean + 1)
+        self._placement = mean, torch.diag_embed(mean + 1)
+        """Where a search for the posterior starts: at first, over the prior."""
 
     @thawing
-    def _traits(self, parameters: Values, classes: Tensor, noise: Tensor) -> tuple[Values, Tensor]:
+    def traits(self, parameters: Values, classes: Tensor, noise: Tensor) -> tuple[Values, Tensor]:
         """The traits, and the continuous ones' log density, all (particle, person).
 
         `classes` has that shape too, and `noise` has one more axis, of continuous traits.
@@ -134,32 +148,15 @@ class Marginal(Objective):
             density += equation.log_density(draw, parents, value)[0]
         return traits, density
 
-    def _place(self, parameters: Values, mean: Tensor, root: Tensor) -> _Grid:
-        noise = mean[:, None] + torch.einsum("cpij,nj->cnpi", root, self.nodes)
-        classes = torch.arange(len(mean))[:, None, None].expand(self.shape).flatten(0, 1)
-        traits, density = self._traits(parameters, classes, noise.flatten(0, 1))
-        weights = self.weights.log() + self.nodes.square().sum(1) / 2
-        weights = weights[:, None] + root.slogdet()[1][:, None] - noise.square().sum(-1) / 2
-        rows = [
-            {
-                name: traits[name][:, person].flatten()
-                if name in traits
-                else x.repeat(len(classes))
-                for name, x in columns.items()
-            }
-            for columns, (person, _) in zip(self.rows, self.cells, strict=True)
-        ]
-        return _Grid(mean, root, weights.flatten(0, 1) - density, rows, traits)
-
     @torch.no_grad()
     def _search(self, parameters: Values, limits: tuple[float, float]) -> _Posterior:
         """Move each person's grid to within `limits` of the moments that it finds."""
-        mean, root, *_ = self.grid or self._prior_placement
+        placement = self._placement
         for _ in range(MAX_GRID_MOVES):
-            posterior = _Posterior(self, self._place(parameters, mean, root), parameters)
+            posterior = _Posterior(self, _Grid(self, parameters, *placement), parameters)
             if not (posterior.beyond(*limits) & self.fitted).any():
                 break
-            mean, root = posterior.placement()
+            placement = posterior.placement()
         return posterior
 
     def _lay(self, parameters: Values) -> _Grid:
@@ -168,6 +165,7 @@ class Marginal(Objective):
         posterior = self._search(parameters, _CLOSE)
         self.fitted = ~posterior.beyond(*_CLOSE)
         self.grid = posterior.grid
+        self._placement = self.grid.placement
         return self.grid
 
     def adapt(self, point: np.ndarray) -> bool:
@@ -205,7 +203,7 @@ class Marginal(Objective):
             classes = (posterior.share.cumsum(0)[:-1] < uniform).sum(0)
             fresh = torch.from_numpy(rng.standard_normal((*mean.shape[1:], 1)))
             noise = mean[classes, people] + (root[classes, people] @ fresh)[..., 0]
-            yield self._traits(draw, classes[None], noise[None])[0]
+            yield self.traits(draw, classes[None], noise[None])[0]
 
 
 def objectives(records: Records, equations: Sequence[Equation]) -> list[Objective]:
