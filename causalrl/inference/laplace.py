@@ -128,7 +128,7 @@ def find_normal(objective: Objective) -> Normal:
     objective.adapt(start)
     if objective.rules_out(start):
         # Where the data's support has a fitted end, only part of the prior makes them possible.
-        start = max(start, *points, *(3 * points - 2 * start), key=objective.log_posterior)
+        start = max(start, *points, *(start + 3 * (points - start)), key=objective.log_posterior)
     return laplace(objective, start, near=False)
 
 

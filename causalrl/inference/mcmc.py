@@ -92,6 +92,7 @@ class _Chain:
         self.kernel.initial_params = self.position = {"noise": torch.from_numpy(noise)}
         self.kernel.setup(sampling.warmup)
 
+    @np.errstate(all="ignore")  # A divergent path overflows, and is reported as one.
     def _potential(self, position: dict[str, Tensor]) -> Tensor:
         """The tangent of minus the log posterior, whose gradient a kernel gives far sooner than
         autograd."""
