@@ -27,12 +27,14 @@ with extra("d3rlpy"):
 
 __all__ = ["to_dataset", "to_policy"]
 
-_ROWS = 16_384  # In one pass through a network, whose hidden layers dwarf the states.
+D3RLPY_PASS_ROWS = 16_384  #: work
+"""The rows in one pass through a d3rlpy network, whose hidden layers dwarf the states."""
 
 
 def _fair_states(
     data: Trajectories, posterior: Posterior, rng: np.random.Generator
 ) -> tuple[FairStates, Trajectories]:
+    """The posterior's fair state, and the data in its levels."""
     fit, data = accept(posterior, data)
     actions_of(data.schema)
     return FairStates.of(fit.frozen, data, rng), data
@@ -57,15 +59,16 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
         if not data.horizon:
             raise DataError("These data hold no decision: no row has an action.")
         sampled = fair_histories(fair, data, copies_for(fair, data), rng)
-    counts, episodes = data.decisions.sum(1), []
-    # A lone decision has no future to learn from, which is how `fqi` reads it too.
-    ended = np.full(len(data), data.horizon == 1)
-    ended |= data.ends.any(1) | (data.schema.finite & (counts == data.schema.horizon))
+    counts = data.decisions.sum(1)
+    ended = data.ends.any(1) | (data.schema.finite & (counts == data.schema.horizon))
+    ended |= data.horizon == 1  # A lone decision has no future to learn from, as in `fqi`.
+    episodes = []
     for k, states in enumerate(np.moveaxis(sampled.features, 0, -1).astype(np.float32)):
         for person in np.flatnonzero(counts):
             # d3rlpy makes no transition from a timed-out episode's last row. So that row is one
             # more, which holds the last next state and placeholders.
-            count, spare = counts[person], int(not ended[person])
+            count = counts[person]
+            spare = int(not ended[person])
             actions = np.pad(sampled.action[k, person, :count], (0, spare), "edge")
             rewards = np.pad(sampled.reward[k, person, :count], (0, spare))
             episodes.append(
@@ -76,12 +79,13 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
                     terminated=not spare,
                 )
             )
+    first = episodes[0]
     return ReplayBuffer(
         InfiniteBuffer(),
         episodes=episodes,
-        observation_signature=episodes[0].observation_signature,
-        action_signature=episodes[0].action_signature,
-        reward_signature=episodes[0].reward_signature,
+        observation_signature=first.observation_signature,
+        action_signature=first.action_signature,
+        reward_signature=first.reward_signature,
         action_space=ActionSpace.DISCRETE,
         action_size=len(data.schema.actions),
     )
@@ -89,17 +93,22 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
 
 @dataclass(frozen=True)
 class _Choice:
-    """1 for the algorithm's action. That need not have the best Q value, as in BCQ."""
+    """A stand-in for a Q function, (action, row), which is 1 for the algorithm's action. That need
+    not have the best Q value, as in BCQ."""
 
     algorithm: Any
 
     def __call__(self, states: np.ndarray) -> np.ndarray:
-        parts = np.array_split(states.T.astype(np.float32), states.shape[1] // _ROWS + 1)
+        parts = np.array_split(states.T.astype(np.float32), states.shape[1] // D3RLPY_PASS_ROWS + 1)
         chosen = np.concatenate([self.algorithm.predict(part) for part in parts])
         return np.eye(self.algorithm.action_size)[:, chosen]
 
 
 class _Trained(Greedy):
+    """A d3rlpy algorithm on fair states."""
+
+    _user_code = "This policy"
+
     def __repr__(self) -> str:
         choice: Any = self.q_models[0].q
         return (
@@ -125,12 +134,13 @@ def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed:
     if algorithm.impl is None:
         raise CausalRLError("The algorithm is not trained. Fit it to to_dataset(data, posterior).")
     fair, data = _fair_states(data, posterior, stream(seed, Stream.FAIR_STATES))
-    shape, actions = (len(fair.names()),), len(data.schema.actions)
-    if (tuple(algorithm.impl.observation_shape), algorithm.action_size) != (shape, actions):
+    shape = (len(fair.names()),)
+    actions = len(data.schema.actions)
+    if tuple(algorithm.impl.observation_shape) != shape or algorithm.action_size != actions:
         raise CausalRLError(
             f"The algorithm takes observations of shape {algorithm.observation_shape} and has "
             f"{algorithm.action_size} actions, but the fair state has shape {shape} and there are "
             f"{actions}. Fit it to to_dataset(data, posterior)."
         )
-    critic = QModel(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
-    return _Trained(data.schema, (critic,), _training_range=TrainingRange.of(data))
+    q_model = QModel(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
+    return _Trained(data.schema, (q_model,), _training_range=TrainingRange.of(data))

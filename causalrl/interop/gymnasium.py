@@ -11,22 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.api.posterior import Posterior, default_horizon, fit_of, population
-from causalrl.data import Schema, Trajectories
-from causalrl.data.schema import TIME
+from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Observe, sample_actions
 from causalrl.engine.simulation import Population, within_stages
 from causalrl.engine.step import from_decision, to_decision
-from causalrl.engine.worlds import Worlds
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.interop._extras import extra
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import actions_of
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.replay import factual
+from causalrl.policies.runner import PolicyRunner
+from causalrl.policies.visit import Memory, Visit, shown_columns
 
 with extra("gymnasium"):
     import gymnasium as gym
@@ -41,15 +40,14 @@ _ALTERED = (
 
 
 def _box(size: int) -> gym.spaces.Box:
+    """The space of so many numbers."""
     return gym.spaces.Box(-_LARGEST, _LARGEST, (size,), np.float64)
 
 
-def _observation_space(schema: Schema) -> gym.spaces.Dict:
-    spaces: list[tuple[str, gym.Space]] = [(schema.time, _box(1))]
-    for name in (*schema.baseline, *schema.states, *schema.timing):
-        levels = schema.columns[name].levels
-        spaces.append((name, gym.spaces.Discrete(len(levels)) if levels else _box(1)))
-    return gym.spaces.Dict(spaces)
+def _numbers(visit: Visit) -> dict[str, np.ndarray]:
+    """A person's time and values as an observation has them, each (1,), and 0 if absent."""
+    values = {visit.schema.time: visit.time, **visit.values}
+    return {name: np.nan_to_num(value.astype(float)) for name, value in values.items()}
 
 
 class Environment(gym.Env):
@@ -72,24 +70,28 @@ class Environment(gym.Env):
         self, posterior: Posterior, *, horizon: int | None = None, data: Trajectories | None = None
     ) -> None:
         self._draws = fit_of(posterior, hint="Get one from scm.fit(data) or scm.given(...).").draws
-        self.schema = posterior.schema
-        self.action_space = gym.spaces.Discrete(len(actions_of(self.schema)))
-        self.observation_space = _observation_space(self.schema)
+        self.schema = schema = posterior.schema
+        self.action_space = gym.spaces.Discrete(len(actions_of(schema)))
+        spaces: list[tuple[str, gym.Space]] = [(schema.time, _box(1))]
+        for name in shown_columns(schema):
+            levels = schema.columns[name].levels
+            spaces.append((name, gym.spaces.Discrete(len(levels)) if levels else _box(1)))
+        self.observation_space = gym.spaces.Dict(spaces)
         self._draws.model.require_reward("An environment")
         self._like = population(posterior, data)
         if horizon is None:
             horizon = default_horizon(posterior, self._like)
         if not isinstance(horizon, int | np.integer) or horizon < 1:
             raise CausalRLError(f"horizon must be a whole number of at least 1, not {horizon!r}.")
-        self.horizon, self._draw = within_stages(self.schema, int(horizon)), 0
-        self._running: Worlds | None = None
+        self.horizon = within_stages(schema, int(horizon))
+        self._running = False
         self._episode: list[Visit] = []
         """What really happened to this person, whatever wrappers make of it."""
-        starts = () if self._like is None else self._like.start
-        clock = self.schema.clock
+        starts = self._like.start if self._like else ()
+        clock = schema.clock
         # A vector environment gives a whole batch the type of its first value.
         self._fractional = clock.origin is None and (
-            clock.irregular or bool((np.r_[clock.step, starts] % 1).any())
+            clock.irregular or any(np.r_[clock.step, starts] % 1)
         )
 
     @one_thread()
@@ -97,7 +99,8 @@ class Environment(gym.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         super().reset(seed=seed)
-        rng, count = self.np_random, len(self._draws)
+        rng = self.np_random
+        count = len(self._draws)
         chosen = (options or {}).get("draw", rng.integers(count))
         if chosen not in range(count):
             raise CausalRLError(f"draw must be from 0 to {count - 1}, not {chosen!r}.")
@@ -105,59 +108,61 @@ class Environment(gym.Env):
         draw = self._draws.take(np.array([self._draw]))
         world = rng.choice(self.schema.worlds, 1, p=draw.shares[0])
         person = Population.like(draw.model, self._like, world, 1, rng)
-        self._running = person.worlds(draw, others=False)
-        to_decision(self._running, [FreshNoise(rng)])
+        self._worlds = person.worlds(draw, others=False)
+        self._running = True
         self._episode = []
-        return self._observe(self._running, np.nan)
+        return self._next_visit()
 
     @one_thread()
     def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
-        worlds, schema = self._running, self.schema
-        if worlds is None:
+        if not self._running:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
+        worlds = self._worlds
+        schema = self.schema
         if not self.action_space.contains(action):
             raise CausalRLError(
                 f"An action is a whole number from 0 to {len(schema.actions) - 1}, a position in "
                 f"{schema.actions}, not {action!r}."
             )
-        decides = schema.decides_at(worlds.step)
-        if schema.allowed and decides and not self._choices(worlds)[action]:
+        if (
+            schema.allowed
+            and schema.decides_at(worlds.step)
+            and not self._episode[-1].choices[0, action]
+        ):
             raise CausalRLError(
                 f"The action {schema.actions[action]!r} is not allowed here. Choose among those "
                 "that info['action_mask'] marks."
             )
-        taken = Observe({str(schema.action): torch.full((1, 1, 1), float(action)).double()})
+        taken = Observe({str(schema.action): factual(float(action))})
         from_decision(worlds, [taken, FreshNoise(self.np_random)])
-        reward = worlds.real(schema.reward).item()
+        reward = worlds.real(schema.reward)
         ending = worlds.real(schema.terminal)
-        terminated = ending.item() > 0
-        to_decision(worlds, [FreshNoise(self.np_random)])
+        observation, info = self._next_visit()
         if schema.reward_is_state:
-            reward = worlds.real(schema.reward).item()
+            reward = worlds.real(schema.reward)
+        terminated = ending.item() > 0
         truncated = not terminated and worlds.step == self.horizon
-        if terminated or truncated:
-            self._running = None
-        observation, info = self._observe(worlds, float(action))
-        return observation, float(reward + schema.worth(ending).item()), terminated, truncated, info
+        self._running = not (terminated or truncated)
+        return observation, (reward + schema.worth(ending)).item(), terminated, truncated, info
 
-    def _observe(self, worlds: Worlds, action: float) -> tuple[dict[str, Any], dict[str, Any]]:
-        schema, time = self.schema, np.array(worlds.real(TIME)[0], float)
-        observation: dict[str, Any] = {schema.time: time}
-        when = schema.clock.label(time).tolist()[0]
-        row = {schema.time: float(when) if self._fractional else when}
-        values, previous = {}, np.array([action])
-        for name in (*schema.baseline, *schema.states, *schema.timing):
-            column, value = schema.columns[name], np.array(worlds.real(name)[0], float)
-            observation[name] = np.int64(value[0]) if column.levels else value
-            row[name] = column.decode(worlds.real(name, np.nan)[0]).tolist()[0]
-            values[name] = value.copy()
-        step = len(self._episode)
-        self._episode.append(Visit(schema, step, np.zeros(1, int), time.copy(), values, previous))
-        mask = {"action_mask": self._choices(worlds).astype(np.int8)} if schema.restricts else {}
-        return observation, {"row": row, "draw": self._draw, **mask}
-
-    def _choices(self, worlds: Worlds) -> np.ndarray:
-        return self.schema.choices(worlds.known(worlds.own)).ravel()
+    def _next_visit(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Simulate the person up to their next decision, and return its observation and `info`."""
+        schema = self.schema
+        to_decision(self._worlds, [FreshNoise(self.np_random)])
+        visit = PolicyRunner([]).visit(self._worlds, others=False)
+        self._episode.append(visit)
+        observation: dict[str, Any] = _numbers(visit)
+        time = schema.clock.label(visit.time).item()
+        row = {schema.time: float(time) if self._fractional else time}
+        for name, value in visit.values.items():
+            column = schema.columns[name]
+            row[name] = column.decode(value).item()
+            if column.levels:
+                observation[name] = np.int64(observation[name][0])
+        info = {"row": row, "draw": self._draw}
+        if schema.restricts:
+            info["action_mask"] = visit.choices[0].astype(np.int8)
+        return observation, info
 
 
 class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -187,24 +192,19 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
                 "vector: SyncVectorEnv([lambda: FairObservations(Environment(...), posterior)] * "
                 "n), or make_vec(..., wrappers=[lambda env: FairObservations(env, posterior)])."
             )
-        frozen, inner = fit_of(posterior).frozen, getattr(env, "unwrapped", None)
+        frozen = fit_of(posterior).frozen
+        inner = getattr(env, "unwrapped", None)
         if not isinstance(inner, Environment) or env.observation_space != inner.observation_space:
             raise CausalRLError(_ALTERED)
         gym.Wrapper.__init__(self, env)
-        self._inner, schema = inner, posterior.schema
-        if schema.action != inner.schema.action:
+        if posterior.schema.action != inner.schema.action:
             raise DataError(f"The posterior's action must be {inner.schema.action!r}.")
-        # Data only lend their shares to unrecorded actions, and an episode has none.
-        empty = np.zeros((0, 1))
-        nobody = Trajectories(schema, empty[:, 0], empty[:, 0], empty, {str(schema.action): empty})
-        self._fair = FairStates.of(frozen, nobody, stream(seed, Stream.FAIR_STATES))
+        self._inner = inner
+        self._fair = FairStates.of(frozen, None, stream(seed, Stream.FAIR_STATES))
         self.names = self._fair.names()
         self.observation_space = _box(len(self.names))
-        self._memory: Memory = None
+        self._as_shown = as_shown
         self._episode: list[Visit] = []
-        self._count = 0
-        self._pick = 0.5
-        self._takes_changes = as_shown
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -218,36 +218,35 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     @one_thread()
     def _fair_state(self, observation: Any) -> np.ndarray:
+        """The fair state at the person's latest visit, after any that a wrapper skipped."""
+        fair = self._fair
         episode = self._inner._episode
-        latest = self._as_shown(observation, episode[-1] if episode else None)
-        if episode is not self._episode:
-            self._episode, self._memory, self._count = episode, None, 0
-            if self._fair.particles > 1:
-                self._pick = self.np_random.random()
-        for visit in [*episode[:-1], latest][self._count :]:
-            self._sample, self._memory = self._fair.encode(
-                replace(visit, shared={}).conform(self._fair.frozen.model.schema), self._memory
-            )
-            self._count += 1
-        sample = self._sample
-        # An average of sampled worlds, beside the observed one, would show which is real.
-        even = np.full(self._fair.particles, 1 / self._fair.particles)
-        weights = even if sample.weights is None else sample.weights[:, 0]
-        return sample.features[:, int(sample_actions(weights, np.array(self._pick))), 0].copy()
-
-    def _as_shown(self, observation: Any, visit: Visit | None) -> Visit:
-        """The latest visit, with the values that a wrapper in between may have changed."""
-        real = {} if visit is None else {visit.schema.time: visit.time, **visit.values}
-        if visit is None or not isinstance(observation, Mapping) or set(real) - set(observation):
+        real = _numbers(episode[-1]) if episode else {}
+        if not real or not isinstance(observation, Mapping) or real.keys() - observation.keys():
             raise CausalRLError(_ALTERED)
         shown = {name: np.array(observation[name], float).reshape(1) for name in real}
-        changed = [x for x in real if not np.allclose(shown[x], real[x], 1e-6, 1e-30, True)]
-        if visit.schema.time in changed:
+        changed = {x: shown[x] for x in real if not np.allclose(shown[x], real[x], 1e-6, 1e-30)}
+        if self._inner.schema.time in changed:
             raise CausalRLError(_ALTERED)
-        if changed and not self._takes_changes:
+        if changed and not self._as_shown:
             raise CausalRLError(
                 f"A wrapper changes {listing(changed)}, so a state that is built from what it "
                 "shows would not be fair. Apply FairObservations before any wrapper that changes "
                 "observations. If the posterior was fitted to such values, pass as_shown=True."
             )
-        return replace(visit, values={**visit.values, **{name: shown[name] for name in changed}})
+        if episode is not self._episode:
+            self._episode = episode
+            self._memory: Memory = None
+            self._encoded = 0
+            self._uniform = self.np_random.random() if fair.particles > 1 else 0.5
+        latest = replace(episode[-1], values={**episode[-1].values, **changed})
+        for visit in [*episode[:-1], latest][self._encoded :]:
+            self._sample, self._memory = fair.encode(
+                visit.conform(fair.frozen.model.schema), self._memory
+            )
+        self._encoded = len(episode)
+        # One particle is shown. Their average, beside the observed world, would tell which is real.
+        sample = self._sample
+        even = np.full(fair.particles, 1 / fair.particles)
+        weights = even if sample.weights is None else sample.weights[:, 0]
+        return sample.features[:, int(sample_actions(weights, np.array(self._uniform))), 0].copy()

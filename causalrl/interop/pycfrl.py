@@ -7,22 +7,30 @@ from __future__ import annotations
 
 import copy
 import inspect
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from causalrl.api.posterior import require_data
-from causalrl.data import Column, Schema, Trajectories
+from causalrl.data import Column, Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.policies.protocol import CodedPolicy, Policy, actions_of, answers
+from causalrl.policies.replies import are_probabilities
 from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Answer, Memory, Visit
 
 __all__ = ["to_policy"]
 
-_GRID = tuple((np.arange(100) + 0.5) / 100)
-_PROBED_PEOPLE, _PROBED_STEPS = 200, 10
+PYCFRL_PROBE_PEOPLE = 200  #: work
+"""The people on whose histories a PyCFRL agent is tried, to see how it makes its choices random."""
+
+PYCFRL_PROBE_STEPS = 10  #: work
+"""The steps of each history on which a PyCFRL agent is tried."""
+
+_GRID = (np.arange(100) + 0.5) / 100
+"""The values of `uat` over which the answers of an agent that draws by it are averaged."""
 
 
 def _numbers(column: Column, codes: np.ndarray) -> np.ndarray:
@@ -42,22 +50,22 @@ def _is(value: Any, name: str) -> bool:
     return type(value).__name__ == name and type(value).__module__.startswith("pycfrl.")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
 class _Replayed(CodedPolicy):
     """Any agent: a fresh copy is shown each history from its start, whatever it keeps inside."""
 
-    schema: Schema = field()
-    agent: Any = field()
-    keywords: frozenset[str] = field()
+    agent: Any
+    keywords: set[str]
     """Those of `uat` and `is_return_probs` that `act` takes."""
-    uniforms: tuple[float, ...] = (0.5,)
+    uniforms: Collection[float] = (0.5,)
     """The values of `uat` that answers are averaged over."""
     _training_range: TrainingRange | None = None
 
     def _inputs(self, visit: Visit) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """PyCFRL's `z`, (row, attribute); `xt`, (row, state); and any `atm1`, (row,)."""
         schema = self.schema
         z, states = (
-            np.stack([_numbers(schema.columns[n], visit.values[n]) for n in names], 1)
+            np.stack([_numbers(schema.columns[name], visit.values[name]) for name in names], 1)
             for names in (schema.sensitive, schema.states)
         )
         if visit.step == 0:
@@ -65,16 +73,14 @@ class _Replayed(CodedPolicy):
         actions = _numbers(schema.action_column, visit.previous_action)
         return z, states, actions if (actions % 1).any() else actions.astype(int)
 
-    def _act(
-        self, agent: Any, z: np.ndarray, states: Any, before: Any, action: Any, uniform: float = 0.5
-    ) -> np.ndarray:
-        given = {"z": z, "xt": states, "xtm1": before, "atm1": action}
-        # Copies, in case the agent writes on its arguments.
-        given = {name: None if x is None else np.array(x) for name, x in given.items()}
-        options = {"uat": np.full(len(z), uniform), "is_return_probs": True}
-        return np.asarray(agent.act(**given, **{name: options[name] for name in self.keywords}))
+    def _act(self, agent: Any, uniform: float = 0.5, **arrays: Any) -> np.ndarray:
+        """Call `act` with copies of PyCFRL's arrays, in case the agent writes on its arguments."""
+        options = {"uat": np.full(len(arrays["z"]), uniform), "is_return_probs": True}
+        options = {name: options[name] for name in self.keywords}
+        return np.asarray(agent.act(**copy.deepcopy(arrays), **options))
 
     def _probabilities(self, answer: np.ndarray, rows: int) -> np.ndarray:
+        """An agent's actions, or its probabilities in numerical order, as (row, action)."""
         count = len(self.schema.actions)
         actions = _numbers(self.schema.action_column, np.arange(float(count)))
         table = None
@@ -82,7 +88,7 @@ class _Replayed(CodedPolicy):
             table = (answer.reshape(rows, 1) == actions) * 1.0
         elif answer.shape in ((rows, count), (rows, 1, count)):
             table = answer.reshape(rows, count)[:, actions.argsort().argsort()].astype(float)
-        if table is None or not (table >= 0).all() or abs(table.sum(1) - 1).max() > 1e-5:
+        if table is None or not are_probabilities(table):
             raise CausalRLError(
                 f"For each of {rows} people, the agent must give one of the actions "
                 f"{listing(f'{x:g}' for x in actions)}, or probabilities for them that sum to 1. "
@@ -90,18 +96,22 @@ class _Replayed(CodedPolicy):
             )
         return table
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         z, now, last = self._inputs(visit)
-        states, actions = now[:, None], np.zeros((len(z), 0), int)
+        states = now[:, None]  # (row, step, state)
+        actions = np.zeros((len(z), 0), int)
         if memory is not None and last is not None:
             states = np.concatenate([memory["states"], states], 1)
             actions = np.column_stack([memory["actions"], last])
-        agent, steps = copy.deepcopy(self.agent), list(states.swapaxes(0, 1))
-        *past, present = zip(steps, [None, *steps[:-1]], [None, *actions.T], strict=True)
-        for arguments in past:
-            self._act(agent, z, *arguments)
-        given = (self._act(copy.deepcopy(agent), z, *present, u) for u in self.uniforms)
-        total = sum((self._probabilities(answer, len(z)) for answer in given), np.zeros(()))
+        agent = copy.deepcopy(self.agent)
+        arrays: dict = {"z": z, "xt": states[:, 0], "xtm1": None, "atm1": None}
+        for step, action in enumerate(actions.T, 1):
+            self._act(agent, **arrays)
+            arrays.update(xt=states[:, step], xtm1=arrays["xt"], atm1=action)
+        total: Any = sum(
+            self._probabilities(self._act(copy.deepcopy(agent), uniform, **arrays), len(z))
+            for uniform in self.uniforms
+        )
         return total / len(self.uniforms), {"states": states, "actions": actions}
 
     @property
@@ -115,14 +125,14 @@ class _Replayed(CodedPolicy):
 class _Buffered(_Replayed):
     """PyCFRL's own FQI. All that it keeps is its preprocessor's buffer, which goes in memory."""
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         z, states, action = self._inputs(visit)
         agent = copy.copy(self.agent)
         agent.preprocessor = preprocessor = copy.copy(agent.preprocessor)
         worlds = [] if preprocessor is None else list(preprocessor.marginal_dist_z)
         if memory is not None and worlds:
             preprocessor.buffer = dict(zip(worlds, memory["buffer"].swapaxes(0, 1), strict=True))
-        answer = self._act(agent, z, states, memory and memory["states"], action)
+        answer = self._act(agent, z=z, xt=states, xtm1=memory and memory["states"], atm1=action)
         after = {"states": states}
         if worlds:
             after["buffer"] = np.stack([preprocessor.buffer[world] for world in worlds], 1)
@@ -134,18 +144,18 @@ def _probe(policy: _Replayed, data: Trajectories) -> _Replayed:
     gaps = np.isnan(data.taken) & data.decisions
     for name in data.schema.states:
         gaps |= np.isnan(data.values[name]) & data.followed
-    some = data.take(np.flatnonzero(~gaps.any(1))[:_PROBED_PEOPLE])
-    if not len(some):
+    probe = data.take(np.flatnonzero(~gaps.any(1))[:PYCFRL_PROBE_PEOPLE])
+    if not len(probe):
         raise DataError("Everyone has a missing state or action, which a PyCFRL agent cannot take.")
-    some = replace(some, present=some.present & (np.arange(some.steps) < _PROBED_STEPS))
-    usual = answers(policy, some)
-    if not np.allclose(usual, answers(policy, some)):
+    probe = replace(probe, present=probe.present & (np.arange(probe.steps) < PYCFRL_PROBE_STEPS))
+    usual = answers(policy, probe)
+    if not np.allclose(usual, answers(policy, probe)):
         raise CausalRLError(
             "The agent answered the same histories differently. Have act() return probabilities "
             "when is_return_probs is True, or take its random numbers from uat."
         )
     averaged = replace(policy, uniforms=_GRID)
-    return policy if np.allclose(usual, answers(averaged, some)) else averaged
+    return policy if np.allclose(usual, answers(averaged, probe)) else averaged
 
 
 def to_policy(agent: Any, data: Trajectories) -> Policy:
@@ -162,16 +172,17 @@ def to_policy(agent: Any, data: Trajectories) -> Policy:
         )
     require_data(data)
     actions_of(data.schema)
-    taken = inspect.signature(agent.act).parameters
-    anything = any(p.kind is p.VAR_KEYWORD for p in taken.values())
-    keywords = frozenset(name for name in ("uat", "is_return_probs") if anything or name in taken)
+    parameters = inspect.signature(agent.act).parameters
+    keywords = {"uat", "is_return_probs"}
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        keywords &= parameters.keys()
     if _is(agent, "FQI") and not hasattr(agent, "model"):
         raise CausalRLError("The agent is not trained. Call its train method first.")
-    known = _is(agent, "FQI") and (
+    buffered = _is(agent, "FQI") and (
         agent.preprocessor is None or _is(agent.preprocessor, "SequentialPreprocessor")
     )
-    kind = _Buffered if known else _Replayed
+    kind = _Buffered if buffered else _Replayed
     policy = kind(
         data.schema, copy.deepcopy(agent), keywords, _training_range=TrainingRange.of(data)
     )
-    return policy if known else _probe(policy, data)
+    return policy if buffered else _probe(policy, data)

@@ -1,27 +1,20 @@
-"""The care that made the records, as a policy."""
+"""The behaviour policy, which made the records. Users know it as the logged care."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
-import pandas as pd
 import torch
 
-from causalrl.data import Schema
-from causalrl.engine.layers import Observe, care_in
-from causalrl.engine.step import from_decision, to_decision
+from causalrl.engine.layers import care_in
 from causalrl.errors import CausalRLError
 from causalrl.model.model import Draws
 from causalrl.policies.protocol import CodedPolicy, Policy
+from causalrl.policies.replay import advance, factual, worlds_before
 from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.visit import Memory, Visit, worlds_before
-
-_UNKNOWN = (
-    "LoggedCare() is known only through a posterior. Audit it; the result's `policy` is then its "
-    "estimate, which answers like any other."
-)
+from causalrl.policies.visit import Answer, Memory, Visit
 
 
 class LoggedCare(Policy):
@@ -31,56 +24,50 @@ class LoggedCare(Policy):
     If the posterior came from other data, the audit fits the care afresh to those that it is given.
     """
 
-    def step(
-        self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
-    ) -> tuple[Any, Memory]:
-        raise CausalRLError(_UNKNOWN)
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise CausalRLError(
+            "LoggedCare() is known only through a posterior. Audit it; the result's `policy` is "
+            "then its estimate, which answers like any other."
+        )
 
-    def _schema(self) -> Schema:
-        raise CausalRLError(_UNKNOWN)
+    step = _serving = _refuse
 
     def __repr__(self) -> str:
         return "<Policy: the logged care>"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
 class BehaviourPolicy(CodedPolicy):
-    """The care at the posterior's centre. It takes a blank to be what the model predicts."""
+    """The action's mechanism at the posterior mean. It takes a blank to be what the model predicts.
 
-    schema: Schema = field()
-    centre: Draws = field()
+    Its memory holds the factual value of each node that the model still reads, as `lag.node`.
+    """
+
+    posterior_mean: Draws
     _training_range: TrainingRange | None = None
 
-    @property
-    def _mark(self) -> str:
-        return "EstimatedCare"
+    _mark = "EstimatedCare"
 
     @torch.no_grad()
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        model, action = self.centre.model, str(self.schema.action)
-        worlds = worlds_before(visit, self.centre, 0, resumed=memory is not None)
-        outcomes = model.care_reads_outcomes
-        for key, x in (memory or {}).items():
-            lag, _, name = key.partition(".")
-            worlds.factual[name, int(lag)] = torch.tensor(x)[None, None]
-        if memory is not None:
-            taken = {action: torch.tensor(visit.previous_action)[None, None]}
-            from_decision(worlds, [Observe(taken)], outcomes=outcomes)
-        seen = {name: torch.tensor(x)[None, None] for name, x in visit.values.items()}
-        to_decision(worlds, [Observe(seen)], outcomes=outcomes)
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
+        schema = self.schema
+        model = self.posterior_mean.model
+        worlds = worlds_before(visit, self.posterior_mean, 0, resumed=memory is not None)
+        for key, values in (memory or {}).items():
+            lag, name = key.split(".", 1)
+            worlds.factual[name, int(lag)] = factual(values)
+        seen = {name: factual(values) for name, values in visit.values.items()}
+        advance(worlds, visit.previous_action, seen, outcomes=model.care_reads_outcomes)
         after = {
-            f"{lag}.{name}": x.expand(1, 1, len(visit))[0, 0].numpy()
-            for (name, lag), x in worlds.factual.items()
+            f"{lag}.{name}": values.expand(1, 1, len(visit))[0, 0].numpy()
+            for (name, lag), values in worlds.factual.items()
             if model.nodes[name].kind != "given"
         }
-        count = len(self.schema.actions)
-        if model.equation(action, visit.step) is None or visit.step >= _end(self.schema):
+        ended = schema.finite and visit.step >= (schema.horizon or 0)
+        if ended or not model.equation(str(schema.action), visit.step):
+            count = len(schema.actions)
             return np.full((len(visit), count), 1 / count), after  # Nobody decided then.
         return care_in(worlds, others=False)[0, 0], after
 
     def __repr__(self) -> str:
         return "<Policy: an estimate of the logged care>"
-
-
-def _end(schema: Schema) -> float:
-    return (schema.horizon or np.inf) if schema.finite else np.inf

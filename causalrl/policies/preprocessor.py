@@ -1,9 +1,9 @@
-"""Turning a history into the numbers that a Q function reads."""
+"""Turning a history into the features that a Q function reads."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,25 @@ from causalrl.data import Column, Schema, Trajectories
 from causalrl.data.extremes import Extent
 from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import CausalRLError
-from causalrl.policies.replies import shown_to
-from causalrl.policies.visit import Memory, Visit, along_records, checked_memory
+from causalrl.policies.replies import reply
+from causalrl.policies.splits import Known
+from causalrl.policies.visit import Memory, Visit, along_records
+from causalrl.storage.fields import saved_as
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Features, (feature, particle, person), and the particles' weights if they are unequal."""
+    """A visit's features, for one or more particles: sampled sets of the person's worlds."""
 
     features: np.ndarray
+    """(feature, particle, person)."""
     weights: np.ndarray | None = None
-    known: Mapping[str, np.ndarray] | None = None
-    """What the guard may read, (particle, world, person), if not the visit itself."""
-    care: np.ndarray | None = None
-    """The logged care's chances, averaged over worlds: (action, particle, person)."""
+    """The particles' weights, (particle, person), if they are unequal."""
+    known: Known = field(default_factory=dict)
+    """What the support constraint may read, (particle, world, person), if not the visit itself."""
+    behaviour: np.ndarray | None = None
+    """If asked for, the behaviour policy's probabilities, averaged over worlds: (action, particle,
+    person)."""
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """The mean of (..., particle, person) over particles."""
@@ -49,22 +54,20 @@ class Preprocessor:
         return data.rewards
 
 
-class Encoder:
+class Encoder(Preprocessor):
     """A preprocessor that works on level numbers, and may give several particles for a person."""
 
     @property
-    def kind(self) -> tuple[str, bool | None]:
-        """What tells its memories from those of other encoders. Users store a hash of it."""
+    def kind(self) -> tuple:
+        """What tells its memories from those of other encoders. Users store a hash of its text."""
         raise NotImplementedError
 
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
+        """A visit's features, and the next memory."""
         raise NotImplementedError
 
-    def rewards(self, data: Trajectories) -> np.ndarray:
-        return data.rewards
-
-    def shown(self, schema: Schema, known: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """What the guard may read of the records."""
+    def shown(self, schema: Schema, known: Known) -> Known:
+        """What the support constraint may read of the records."""
         return known
 
     def histories(self, data: Trajectories) -> np.ndarray:
@@ -84,24 +87,27 @@ class UserEncoder(Encoder):
     preprocessor: Preprocessor
 
     @property
-    def kind(self) -> tuple[str, bool | None]:
+    def kind(self) -> tuple:
         return type(self.preprocessor).__name__, None
 
     def rewards(self, data: Trajectories) -> np.ndarray:
         return self.preprocessor.rewards(data)
 
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        with shown_to("preprocessor", visit) as now:
-            answer, memory = self.preprocessor.step(now, visit.previous_labels(), memory)
-        features, memory = np.asarray(answer, float), checked_memory(memory, len(visit))
+        answer, after = reply(
+            "preprocessor",
+            visit,
+            lambda now: self.preprocessor.step(now, visit.previous_labels(), memory),
+        )
+        features = np.asarray(answer, float)
         if features.shape[:1] != (len(visit),) or not np.isfinite(features).all():
             raise CausalRLError("A preprocessor must give finite numbers, a row for each person.")
         known = self.shown(visit.schema, visit.known)
-        return Sample(features.reshape(len(visit), -1).T[:, None], known=known), memory
+        return Sample(features.reshape(len(visit), -1).T[:, None], known=known), after
 
-    def shown(self, schema: Schema, known: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        """Not the real states, whose link to the group the preprocessor may be there to remove."""
-        return {name: x for name, x in known.items() if name not in schema.states}
+    def shown(self, schema: Schema, known: Known) -> Known:
+        """All but the real states, whose link to the group it may be there to remove."""
+        return {name: known[name] for name in known if name not in schema.states}
 
 
 def indicators(column: Column | None) -> tuple:
@@ -112,9 +118,18 @@ def indicators(column: Column | None) -> tuple:
 
 def numbers(values: np.ndarray, levels: int) -> list[np.ndarray]:
     """A column's features: itself, or an indicator for each of its unordered levels."""
-    return [(values == k) * 1.0 for k in range(levels)] if levels else [values]
+    return [(values == k) * 1.0 for k in range(levels)] or [values]
 
 
+def carried_forward(visit: Visit, memory: Memory, typical: Mapping[str, float]) -> dict:
+    """The last observation carried forward over a blank, for the columns that have a `typical`
+    value to start from. The result is also the next memory."""
+    earlier = memory or typical
+    now = visit.values
+    return {name: np.where(np.isnan(now[name]), earlier[name], now[name]) for name in typical}
+
+
+@saved_as("aware typical stages", marker="aware")
 @dataclass(frozen=True)
 class ObservedStates(Encoder):
     """States and covariates as recorded, and the group if `aware`. A gap repeats the last value."""
@@ -128,6 +143,7 @@ class ObservedStates(Encoder):
 
     @classmethod
     def of(cls, data: Trajectories, *, aware: bool) -> ObservedStates:
+        """The encoder of a cohort, with each state's mode or robust mean as its typical value."""
         typical = {}
         for name in data.schema.states:
             known = ~np.isnan(data.values[name])
@@ -138,21 +154,20 @@ class ObservedStates(Encoder):
                 typical[name] = float(np.bincount(values.astype(int)).argmax())
             else:
                 typical[name] = Extent.of(values, np.nonzero(known)[0]).centre
-        return cls(data.schema, aware, typical, data.horizon * (data.horizon <= FEW_STAGES))
+        return cls(data.schema, aware, typical, data.horizon if data.horizon <= FEW_STAGES else 0)
 
     @property
-    def kind(self) -> tuple[str, bool | None]:
+    def kind(self) -> tuple:
         return "Observed", self.aware
 
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        schema, earlier = self.schema, memory or self.typical
-        latest = {
-            n: np.where(np.isnan(visit.values[n]), earlier[n], visit.values[n])
-            for n in schema.states
-        }
+        schema = self.schema
+        latest = carried_forward(visit, memory, self.typical)
         values = {**visit.values, **latest}
-        names = (*schema.states, *schema.covariates, *schema.sensitive * self.aware)
-        columns = [x for n in names for x in numbers(values[n], len(indicators(schema.columns[n])))]
-        columns += [np.full(len(visit), visit.step >= k) * 1.0 for k in range(1, self.stages)]
-        columns += numbers(visit.previous_action, len(schema.actions)) if schema.horizon else []
-        return Sample(np.stack(columns)[:, None]), latest
+        features = []
+        for name in schema.states + schema.covariates + (schema.sensitive if self.aware else ()):
+            features += numbers(values[name], len(indicators(schema.columns[name])))
+        features += [np.full(len(visit), visit.step >= k, float) for k in range(1, self.stages)]
+        if schema.horizon:
+            features += numbers(visit.previous_action, len(schema.actions))
+        return Sample(np.stack(features)[:, None]), latest

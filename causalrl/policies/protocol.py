@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,17 @@ from causalrl.data import Schema, Trajectories
 from causalrl.data.ingest.codes import Real
 from causalrl.engine.layers import restricted
 from causalrl.errors import CausalRLError, DataError, listing, warn
-from causalrl.policies.replies import probabilities_of, shown_to
-from causalrl.policies.serving.batch import along_table, answer_table
+from causalrl.policies.replies import probabilities_of, reply
 from causalrl.policies.serving.gate import Gate
 from causalrl.policies.serving.request import Request
 from causalrl.policies.serving.server import UNSAID, Decision, Server
-from causalrl.policies.serving.stepping import answer_step
 from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.visit import Memory, Visit, checked_memory, recode
+from causalrl.policies.visit import Answer, Ask, Memory, Visit, along_table, recode
+from causalrl.storage import archive
+from causalrl.storage.fields import plain, saved_as, schema_to_dict
 
 
+@saved_as("budget required probability upper trivial withheld")
 @dataclass(frozen=True)
 class Certificate:
     """The chance that a policy is within its budget, on draws that did not choose it.
@@ -59,6 +61,7 @@ class Policy:
     """Set on a policy that was trained to a budget."""
     shortcuts: Sequence[str] = ()
     """The work that its training cut short. `fqi(effort=)` lifts the limits."""
+    _training_range: TrainingRange | None = None
 
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
@@ -73,16 +76,20 @@ class Policy:
         """
         raise NotImplementedError(f"{type(self).__name__} must define step().")
 
-    def _schema(self) -> Schema:
+    def _serving_gate(self) -> Gate:
+        """What this policy needs of the rows that it serves."""
+        return Gate(steady=False)
+
+    def _serving(self, first_visit: bool, real: Real, answer: Ask | None = None) -> Server:
+        """The policy, ready for a request. It gives this `answer`, or else the one of `ask`."""
         if self.schema is None:
             raise CausalRLError(
                 "This policy does not know the table's columns. Make a rule with "
                 "Rule(function, data=data), or set `schema = data.schema` on your own policy."
             )
-        return self.schema
-
-    def _serving_gate(self) -> Gate:
-        return Gate(self._schema(), steady=False)
+        request = Request.of(self.schema, first_visit, real)
+        answer = answer or partial(ask, self, served=True)
+        return Server(self.schema, self._serving_gate(), self._mark, answer, request)
 
     def action_probabilities(
         self, frame: pd.DataFrame | Trajectories, *, first_visit: bool = False, real: Real = ()
@@ -96,8 +103,7 @@ class Policy:
         first row is their first visit. So is a value far from the training data, such as -999,
         unless `real` names its column, or maps the column to the values that are real.
         """
-        request = Request.of(self._schema(), first_visit, real)
-        return answer_table(self._serving_gate(), partial(ask, self, warning=True), frame, request)
+        return self._serving(first_visit, real).table(frame)
 
     def decide(
         self,
@@ -118,13 +124,12 @@ class Policy:
         `past`, and it is rebuilt. `seed` fixes the draw when the probabilities are not 0 or 1.
         `first_visit` and `real` are as in `action_probabilities`.
         """
-        request = Request.of(self._schema(), first_visit, real)
+        server = self._serving(first_visit, real)
         if memory is not None and past is not None:
             raise CausalRLError("past= rebuilds a memory. Give only one of the two.")
         if memory is not None and first_visit:
             raise CausalRLError("A first visit has no memory. Give first_visit or the memory.")
-        server = Server(self._serving_gate(), self._mark, partial(ask, self, warning=True))
-        return server.decide(observation, memory, previous_action, past, request, seed)
+        return server.decide(observation, memory, previous_action, past, seed)
 
     @property
     def _mark(self) -> str:
@@ -134,23 +139,32 @@ class Policy:
         """
         return type(self).__name__
 
+    @property
+    def _user_code(self) -> str:
+        """What keeps the policy from being saved, if anything, as the subject of a sentence."""
+        return "This policy"
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
-        raise unsaveable("This policy")
+        if self._user_code or not self.schema:
+            raise CausalRLError(
+                f"{self._user_code} is code, and saved files hold none. Keep it in a module of "
+                "your own, or train with the default or the neural Q function on fair, unaware or "
+                "full states."
+            )
+        archive.write(
+            {"kind": "policy", "schema": schema_to_dict(self.schema), **plain(self)}, path
+        )
 
 
-def unsaveable(what: str) -> CausalRLError:
-    return CausalRLError(
-        f"{what} is code, and saved files hold none. Keep it in a module of your own, or train "
-        "with the default or the neural Q function on fair, unaware or full states."
-    )
-
-
+@saved_as("certificate", certificate=Certificate)
+@dataclass(frozen=True, eq=False)
 class CodedPolicy(Policy):
-    """One of the package's own, which writes `answer` on level numbers and gets `step` from it."""
+    """One of the package's own policies, which writes `answer` on level numbers and gets `step`."""
 
-    schema: Schema
-    _training_range: TrainingRange | None = None
+    schema: Schema = field()  # Without `field`, the base's None would be its default.
+    _: KW_ONLY
+    certificate: Certificate | None = None
 
     @property
     def replays(self) -> int:
@@ -163,10 +177,10 @@ class CodedPolicy(Policy):
         return False
 
     def _serving_gate(self) -> Gate:
-        return Gate(self.schema, self._training_range)
+        return Gate(self._training_range)
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        """Probabilities, (row, action), for a visit in this policy's own schema."""
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
+        """Probabilities, (row, action), and the next memory, for a visit in the policy's schema."""
         raise NotImplementedError
 
     def step(
@@ -178,13 +192,11 @@ class CodedPolicy(Policy):
         first_visit: bool = False,
         real: Real = (),
     ) -> tuple[pd.DataFrame, Memory]:
-        request = Request.of(self.schema, first_visit, real)
-        server = Server(self._serving_gate(), self._mark, self.answer)
-        return answer_step(server, now, previous_action, memory, request)
+        return self._serving(first_visit, real, self.answer).step(now, previous_action, memory)
 
 
 class Reading(CodedPolicy):
-    """Is asked as a policy is, but answers with something other than actions, as a score does."""
+    """A measurement, such as a score, that is asked as a policy is but gives no actions."""
 
     labels: tuple
     """What each column of its answer stands for."""
@@ -195,66 +207,75 @@ class Reading(CodedPolicy):
 
 
 def labels_of(policy: Policy, schema: Schema) -> tuple:
+    """What the columns of a policy's answers stand for."""
     return policy.labels if isinstance(policy, Reading) else schema.actions
 
 
 def replays(policy: Policy) -> int:
+    """`CodedPolicy.replays`, for any policy."""
     return policy.replays if isinstance(policy, CodedPolicy) else 0
 
 
 def self_contained(policy: Policy) -> bool:
+    """`CodedPolicy.self_contained`, for any policy."""
     return isinstance(policy, CodedPolicy) and policy.self_contained
 
 
 def ask(
-    policy: Policy, visit: Visit, memory: Memory, *, warning: bool = False
-) -> tuple[np.ndarray, Memory]:
-    """`unmasked_probabilities`, held to the actions that are allowed."""
-    probabilities, memory = unmasked_probabilities(policy, visit, memory)
-    if not visit.schema.restricts or isinstance(policy, Reading):
-        return probabilities, memory
-    warning = warning and visit.schema.decides_at(visit.step)
-    if warning and (barred := (probabilities * ~visit.choices).sum(0) > 1e-9).any():
-        warn(
-            f"The policy chose {listing(np.array(visit.schema.actions, object)[barred])} where "
-            "that is not allowed. It was held to the actions that are."
-        )
-    return restricted(probabilities, visit.choices), memory
+    policy: Policy,
+    visit: Visit,
+    memory: Memory,
+    *,
+    bound: bool = True,
+    served: bool = False,
+) -> Answer:
+    """A policy's probabilities, (row, action), and its next memory.
 
+    This is `policy.step`, less the round trip through labels where the policy can do without. The
+    actions are the visit's own, whichever data trained the policy.
 
-def unmasked_probabilities(
-    policy: Policy, visit: Visit, memory: Memory
-) -> tuple[np.ndarray, Memory]:
-    """Probabilities of the visit's own actions, whichever data trained the policy.
-
-    It is `policy.step`, less the round trip through labels where the policy can do without.
+    Args:
+        bound: Whether to hold the policy to the actions that are allowed.
+        served: Whether the answer goes to the user. They are then warned of a choice that is not
+            allowed, and get NaN where there is no decision and no known arm is kept.
     """
-    ours, theirs = policy.schema or visit.schema, visit.schema
-    visit = visit.conform(ours)
+    schema = visit.schema
+    shown = visit.conform(policy.schema or schema)
     if isinstance(policy, CodedPolicy):
-        probabilities, memory = policy.answer(visit, memory)
+        probabilities, after = policy.answer(shown, memory)
     else:
-        with shown_to("policy", visit) as now:
-            answer, memory = policy.step(now, visit.previous_labels(), memory)
-        probabilities = probabilities_of(answer, now, ours)
-        memory = checked_memory(memory, len(visit))
-    if ours.actions == theirs.actions:
-        return probabilities, memory
-    columns = (schema.action_column for schema in (ours, theirs))
-    places = recode(np.arange(float(len(ours.actions))), *columns).astype(int)
-    return probabilities @ np.eye(len(theirs.actions))[places], memory
+        answer, after = reply(
+            "policy", shown, lambda now: policy.step(now, shown.previous_labels(), memory)
+        )
+        probabilities = probabilities_of(answer, shown)
+    if shown.schema.actions != schema.actions:
+        codes = np.arange(len(shown.schema.actions))
+        places = recode(codes, shown.schema.action_column, schema.action_column).astype(int)
+        probabilities = probabilities @ np.eye(len(schema.actions))[places]
+    if not bound or not schema.restricts or isinstance(policy, Reading):
+        return probabilities, after
+
+    choices = visit.choices
+    allowed = restricted(probabilities, choices)
+    if served and not schema.decides_at(visit.step):
+        allowed[np.isnan(visit.previous_action) | (not schema.kept)] = np.nan
+    elif served:
+        barred = (probabilities * ~choices).sum(0) > 1e-9
+        if barred.any():
+            warn(
+                f"The policy chose {listing(compress(schema.actions, barred))} where that is not "
+                "allowed. It was held to the actions that are."
+            )
+    return allowed, after
 
 
 def answers(policy: Policy, data: Trajectories, *, bound: bool = True) -> np.ndarray:
-    """(person, step, action), for recorded histories."""
-    return along_table(
-        partial(ask if bound else unmasked_probabilities, policy),
-        data,
-        len(labels_of(policy, data.schema)),
-    )
+    """What `ask` gives for recorded histories: (person, step, action)."""
+    return along_table(partial(ask, policy, bound=bound), data, len(labels_of(policy, data.schema)))
 
 
 def actions_of(schema: Schema) -> tuple:
+    """The labels of the actions. A study that has none is refused."""
     if schema.action is None:
         raise DataError(
             "A policy needs an action column; name one with action=. Without actions, audit a "

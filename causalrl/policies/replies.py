@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from traceback import walk_tb
 from typing import Any
 
@@ -12,38 +11,53 @@ import numpy as np
 import pandas as pd
 from pandas.errors import UndefinedVariableError
 
-from causalrl.data import Schema
 from causalrl.errors import CausalRLError, DataError, listing
-from causalrl.policies.serving.request import present_request
-from causalrl.policies.visit import Visit
-
-_QUOTED = re.compile(r"'([^']*)'")
+from causalrl.policies.serving.request import Request
+from causalrl.policies.visit import Memory, Visit, checked_memory
 
 
-@contextmanager
-def shown_to(reader: str, visit: Visit) -> Iterator[pd.DataFrame]:
-    """The visit's rows, for the user's code to read. `reader` is what an error calls that code."""
+def reply(reader: str, visit: Visit, call: Callable[[pd.DataFrame], tuple]) -> tuple[Any, Memory]:
+    """Show a visit's rows to the user's code, and return its answer and its memory.
+
+    An answer that pandas has reordered is put back in the rows' order. Reading a column that is not
+    shown gives an error that says so, in which `reader` names the code.
+    """
     now = visit.frame()
-    columns = list(now.columns)
+    columns = list(now)
     try:
-        with present_request().under_way():
-            yield now
+        with Request.present().under_way():
+            answer, memory = call(now)
     except (AttributeError, KeyError, UndefinedVariableError) as error:
-        if not _looked_in(columns, error) or not (names := _sought(error, columns)):
+        names = _names_sought(error, columns)
+        if not names or not _looked_in(columns, error):
             raise
+        fix = (
+            "Check the spelling, or name the column in states= or covariates= when reading the "
+            "data."
+        )
+        if names[0] in (visit.schema.action, visit.schema.last_action):
+            fix = "The last action is the previous_action of a Policy's or a Preprocessor's step()."
+        elif names[0] in visit.schema.events:
+            fix = (
+                "That follows the decision. To use the last one, copy it into a state a row later."
+            )
         raise CausalRLError(
-            f"The {reader} reads {listing(names)}, but is shown only {listing(columns, 30)}. "
-            f"{_advice(visit.schema, names[0])}"
+            f"The {reader} reads {listing(names)}, but is shown only {listing(columns, 30)}. {fix}"
         ) from error
+    if isinstance(answer, pd.Series | pd.DataFrame) and answer.index.sort_values().equals(
+        now.index
+    ):
+        answer = answer.sort_index()
+    return answer, checked_memory(memory, len(visit))
 
 
-def _labels(holder: Any) -> list:
+def _columns_of(holder: Any) -> Any:
     """The columns of a table, of one of its rows, or of the table behind `.loc`."""
     if type(holder).__module__ == "pandas.core.indexing":
         holder = holder.obj
     if isinstance(holder, pd.DataFrame | pd.Series):
-        return list(holder.axes[-1])
-    return list(getattr(holder, "_fields", ())) if isinstance(holder, tuple) else []
+        return holder.keys()
+    return getattr(holder, "_fields", ()) if isinstance(holder, tuple) else ()
 
 
 def _looked_in(columns: list[str], error: Exception) -> bool:
@@ -53,40 +67,36 @@ def _looked_in(columns: list[str], error: Exception) -> bool:
         if not frame.f_globals.get("__name__", "").startswith("pandas."):
             break
         holders.append(frame.f_locals.get("self"))
-    return any(set(columns) <= set(_labels(holder)) for holder in holders)
+    return any(set(columns).issubset(_columns_of(holder)) for holder in holders)
 
 
-def _sought(error: Exception, columns: list[str]) -> list[str]:
+def _names_sought(error: Exception, columns: list[str]) -> list[str]:
     """The names that were not found. For several, pandas gives a sentence that quotes them."""
     if isinstance(error, AttributeError):
         return [error.name] if error.name else []
-    if not error.args or not isinstance(said := error.args[0], str):
+    said = next(iter(error.args), None)
+    if not isinstance(said, str):
         return []
-    quoted = _QUOTED.findall(said.partition("dtype=")[0])
+    quoted = re.findall(r"'([^']*)'", said.partition("dtype=")[0])
     return [name for name in quoted or [said] if name not in columns]
 
 
-def _advice(schema: Schema, name: str) -> str:
-    if name in (schema.action, schema.last_action):
-        return "The last action is the previous_action of a Policy's or a Preprocessor's step()."
-    if name in schema.events:
-        return "That follows the decision. To use the last one, copy it into a state a row later."
-    return "Check the spelling, or name the column in states= or covariates= when reading the data."
+def are_probabilities(table: np.ndarray) -> bool:
+    """Whether each row of a (row, action) table is a distribution, up to rounding."""
+    return table.min() >= 0 and abs(table.sum(1) - 1).max() <= 1e-5
 
 
-def probabilities_of(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarray:
-    """A user's answer as (row, action), refusing anything that could pass for a decision."""
-    column, actions = schema.action_column, len(schema.actions)
-    indexed = isinstance(answer, pd.Series | pd.DataFrame)
-    if indexed and answer.index.sort_values().equals(now.index):
-        answer = answer.sort_index()
+def probabilities_of(answer: Any, visit: Visit) -> np.ndarray:
+    """A user's labels or probabilities as (row, action), refusing anything else that could pass
+    for a decision."""
+    schema = visit.schema
     if np.ndim(answer) == 0:
-        answer = [answer] * len(now)
-    if len(answer) != len(now):
-        raise CausalRLError(f"The policy gave {len(answer)} answers for {len(now)} rows.")
+        answer = [answer] * len(visit)
+    if len(answer) != len(visit):
+        raise CausalRLError(f"The policy gave {len(answer)} answers for {len(visit)} rows.")
+    labels = getattr(answer, "columns", schema.actions) if np.ndim(answer) == 2 else answer
     try:
-        labels = getattr(answer, "columns", schema.actions) if np.ndim(answer) == 2 else answer
-        codes = column.encode(pd.Series(labels, name=column.name))
+        codes = schema.action_column.encode(pd.Series(labels, name=schema.action))
     except DataError as error:
         raise CausalRLError(
             f"The policy must answer with the actions {listing(schema.actions)}. {error}"
@@ -96,15 +106,11 @@ def probabilities_of(answer: Any, now: pd.DataFrame, schema: Schema) -> np.ndarr
             "The policy gave no action for some rows. If a state can be missing, say what to do "
             "then, for instance with fillna."
         )
-    chosen = np.eye(actions)[codes.astype(int)]
+    chosen = np.eye(len(schema.actions))[codes.astype(int)]
     if np.ndim(answer) == 1:
         return chosen
     table = np.asarray(answer, float)
-    if (
-        table.shape[1] != len(chosen)
-        or not (table >= 0).all()
-        or abs(table.sum(1) - 1).max() > 1e-5
-    ):
+    if table.shape[1] != len(chosen) or not are_probabilities(table):
         raise CausalRLError(
             f"The policy's probabilities need a column for each of {listing(schema.actions)}, no "
             "negative or missing number, and rows that sum to 1."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ import pandas as pd
 from causalrl.data import Schema, Trajectories
 from causalrl.engine.layers import restricted
 from causalrl.errors import listing
-from causalrl.policies.protocol import Certificate, CodedPolicy, Policy, actions_of
+from causalrl.policies.protocol import CodedPolicy, Policy, actions_of
 from causalrl.policies.serving.gate import Gate
 from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Answer, Memory, Visit
+from causalrl.storage.fields import saved_as
 
 
 class Rule(Policy):
@@ -26,18 +27,16 @@ class Rule(Policy):
     Give `data` to use the rule outside an audit.
     """
 
-    _training_range: TrainingRange | None = None
-
     def __init__(
         self, function: Callable[[pd.DataFrame], Any], *, data: Trajectories | None = None
     ):
         self.function = function
-        self.schema = None if data is None else data.schema
         if data is not None:
+            self.schema = data.schema
             self._training_range = TrainingRange.of(data)
 
     def _serving_gate(self) -> Gate:
-        return Gate(self._schema(), self._training_range, remembers=False, steady=False)
+        return Gate(self._training_range, remembers=False, steady=False)
 
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
@@ -48,36 +47,33 @@ class Rule(Policy):
         return f"<Rule: {getattr(self.function, '__name__', type(self.function).__name__)}>"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@saved_as("probabilities", marker="probabilities")
+@dataclass(frozen=True, eq=False)
 class ConstantPolicy(CodedPolicy):
     """The same probabilities for everyone: random actions, or always one of them."""
 
-    schema: Schema = field()
-    probabilities: np.ndarray = field()
-    certificate: Certificate | None = None
+    probabilities: np.ndarray
+    """(action,), before they are held to the actions that are allowed."""
+
+    self_contained = True
+    _mark = "Lottery"
+    _user_code = ""
 
     @classmethod
     def even(cls, schema: Schema) -> ConstantPolicy:
+        """The policy that takes every action equally often."""
         count = len(actions_of(schema))
         return cls(schema, np.full(count, 1 / count))
 
-    @property
-    def _mark(self) -> str:
-        return "Lottery"
-
     def _serving_gate(self) -> Gate:
-        return Gate(self.schema, remembers=False, reads_values=False)
+        return Gate(remembers=False, reads_values=False)
 
-    @property
-    def self_contained(self) -> bool:
-        return True
-
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         table = np.tile(self.probabilities, (len(visit), 1))
         return restricted(table, visit.choices) if self.schema.restricts else table, None
 
     def __repr__(self) -> str:
         if self.probabilities.max() == 1:
-            where = ", where it is allowed" * bool(self.schema.allowed)
+            where = ", where it is allowed" if self.schema.allowed else ""
             return f"<Policy: always {self.schema.actions[self.probabilities.argmax()]!r}{where}>"
         return f"<Policy: at random among {listing(self.schema.actions)}>"

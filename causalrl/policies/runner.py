@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
@@ -18,99 +17,95 @@ from causalrl.model.model import Model
 from causalrl.model.nodes import Phase
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, ask
-from causalrl.policies.visit import Memory, Visit, remembered
-
-
-def visit_of(worlds: Worlds, ids: np.ndarray, *, others: bool, like: Visit | None = None) -> Visit:
-    """The real world or the other ones, flattened from (draw, world, person).
-
-    Whatever is missing from `like`, the recorded visit, is missing in every world.
-    """
-    schema, shape = (
-        worlds.schema,
-        (len(worlds.draws), worlds.n_others if others else 1, len(worlds)),
-    )
-
-    def flat(name: str, lag: int, recorded: np.ndarray | None) -> np.ndarray:
-        source = worlds.others if others and (name, lag) in worlds.others else worlds.factual
-        values = source[name, lag].numpy() if (name, lag) in source else np.nan
-        if recorded is not None and np.isnan(recorded).any():
-            values = np.where(np.isnan(recorded), np.nan, values)
-        return np.broadcast_to(values, shape).flatten()
-
-    names = (*schema.baseline, *schema.states, *schema.timing)
-    values = {name: flat(name, 0, like.values[name] if like else None) for name in names}
-    previous = flat(str(schema.action), 1, like.previous_action if like else None)
-    ids = ids if ids.ndim == 1 else np.broadcast_to(ids, shape).ravel()
-    return Visit(schema, worlds.step, ids, flat(TIME, 0, None), values, previous)
+from causalrl.policies.visit import Memory, Visit, remembered, shown_columns
 
 
 class PolicyRunner:
     """Asks policies at every step of one run, and keeps each world's memory.
 
-    With `data`, the real world is the records, gaps and all. Without, it is the simulated one.
-    Answers are (draw, world, person, action), one array for each policy.
+    With `data` and `gaps`, the real world is the records, and what is blank in them is blank in
+    every world. Otherwise it is the model's. Answers are a list with an array for each policy:
+    (draw, world, person, action).
     """
+
+    simulated = False
+    """Whether the real world is the model's even so, and only takes the records' blanks."""
 
     def __init__(
         self, policies: Sequence[Policy], data: Trajectories | None = None, *, gaps: bool = True
     ) -> None:
-        self.policies, self.data, self.gaps = policies, data, gaps
+        self.policies = policies
+        self.data = data
+        self.gaps = gaps
         self._memories: dict[tuple[bool, int], Memory] = {}
-        self._real: tuple[int, list[np.ndarray]] = -1, []
-
-    def _recorded(self, worlds: Worlds) -> Visit | None:
-        shown = self.data if self.gaps else None
-        return None if shown is None else Visit.recorded(shown, worlds.people, worlds.step)
-
-    def _ids(self, worlds: Worlds) -> np.ndarray:
-        if self.data is not None:
-            return self.data.ids[worlds.people]
-        return np.arange(len(worlds.draws) * len(worlds)).reshape(-1, 1, len(worlds))
+        self._real_step = -1
 
     def visit(self, worlds: Worlds, others: bool) -> Visit:
-        like = self._recorded(worlds)
-        return like if like and not others else self._modelled(worlds, others, like)
+        """The real world or the other ones, with rows that are (draw, world, person) flattened."""
+        data = self.data
+        schema = worlds.schema
+        action = str(schema.action)
+        records = {}
+        if data is not None and self.gaps and worlds.step < data.steps:
+            recorded = Visit.recorded(data, worlds.people, worlds.step)
+            if not others and not self.simulated:
+                return recorded
+            records = {**recorded.values, action: recorded.previous_action}
+        shape = len(worlds.draws), worlds.n_others if others else 1, len(worlds)
+        tensors = worlds.factual | worlds.others if others else worlds.factual
 
-    def _modelled(self, worlds: Worlds, others: bool, like: Visit | None) -> Visit:
-        return visit_of(worlds, self._ids(worlds), others=others, like=like)
+        def flat(name: str, lag: int = 0) -> np.ndarray:
+            values = tensors[name, lag].numpy() if (name, lag) in tensors else np.nan
+            blank = np.isnan(records.get(name, 0))
+            if blank.any():
+                values = np.where(blank, np.nan, values)
+            return np.broadcast_to(values, shape).flatten()
+
+        if data is None:
+            people = np.arange(len(worlds.draws) * len(worlds)).reshape(-1, 1, len(worlds))
+            ids = np.broadcast_to(people, shape).ravel()
+        else:
+            ids = data.ids[worlds.people]
+        values = {name: flat(name) for name in shown_columns(schema)}
+        return Visit(schema, worlds.step, ids, flat(TIME), values, flat(action, 1))
 
     def _ask(self, worlds: Worlds, others: bool) -> list[np.ndarray]:
-        visit, found = None, []
+        visit = None
+        answers = []
         for k, policy in enumerate(self.policies):
             if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
-                found.append(care_in(worlds, others=others))
+                answers.append(care_in(worlds, others=others))
                 continue
             visit = visit or replace(self.visit(worlds, others), passing=True)
             kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
             memory = remembered(self._memories.get((others, k)), kept)
             answer, self._memories[others, k] = ask(policy, visit, memory)
-            found.append(
-                answer.reshape(-1, worlds.n_others if others else 1, len(worlds), answer.shape[1])
-            )
-        return found
+            count = worlds.n_others if others else 1
+            answers.append(answer.reshape(-1, count, len(worlds), answer.shape[1]))
+        return answers
 
     def real(self, worlds: Worlds) -> list[np.ndarray]:
-        """A recorded history is the same in every draw, so it is asked about once."""
-        if self._real[0] != worlds.step:
-            self._real = worlds.step, self._ask(worlds, False)
-        return self._real[1]
+        """The answers in the real world, which is asked about once at each step. A recorded history
+        is the same in every draw, so that axis has length one."""
+        if self._real_step != worlds.step:
+            self._real = self._ask(worlds, False)
+            self._real_step = worlds.step
+        return self._real
 
     def others(self, worlds: Worlds) -> list[np.ndarray]:
+        """The answers in the other worlds. Call it once a step, as it moves their memories."""
         return self._ask(worlds, True)
 
-    def everywhere(self, worlds: Worlds) -> list[Tensor]:
-        """(action, draw, world, person), with the worlds in their fixed order."""
+    def everywhere(self, worlds: Worlds) -> list[torch.Tensor]:
+        """The answers as (action, draw, world, person), with the worlds in their fixed order."""
         pairs = zip(self.real(worlds), self.others(worlds), strict=True)
         return [torch.from_numpy(in_order(*pair, worlds.group)) for pair in pairs]
 
 
 class SimulatedRunner(PolicyRunner):
-    """The real world is the model's, with the records' blanks for as long as the records last."""
+    """A runner whose real world is the model's, with the records' blanks while the records last."""
 
-    def visit(self, worlds: Worlds, others: bool) -> Visit:
-        lasts = self.data is not None and worlds.step < self.data.steps
-        return self._modelled(worlds, others, self._recorded(worlds) if lasts else None)
+    simulated = True
 
 
 def reads_outcomes(policies: Sequence[Policy], model: Model) -> bool:
@@ -120,22 +115,23 @@ def reads_outcomes(policies: Sequence[Policy], model: Model) -> bool:
 
 @dataclass(frozen=True)
 class Follow(Decide):
-    """The policy decides in the real world, and every world gets that action."""
+    """The runner's first policy decides in the real world, and every world gets that action."""
 
-    consultation: PolicyRunner
+    runner: PolicyRunner
 
     def probabilities(self, worlds: Worlds) -> np.ndarray:
-        return self.consultation.real(worlds)[0][:, 0]
+        return self.runner.real(worlds)[0][:, 0]
 
 
 class FollowEverywhere(Layer):
     """The policy decides in each world on that world's own history, with one dice roll for all."""
 
     def __init__(self, policy: Policy, data: Trajectories, rng: np.random.Generator) -> None:
-        self.consultation, self.rng = PolicyRunner([policy], data, gaps=False), rng
+        self.runner = PolicyRunner([policy], data, gaps=False)
+        self.rng = rng
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if messages[0].node.phase == Phase.ACTION:
-            (probabilities,) = self.consultation.others(worlds)
+            (probabilities,) = self.runner.others(worlds)
             uniform = self.rng.random((len(worlds.draws), 1, len(worlds)))
             messages[0].forced = torch.from_numpy(sample_actions(probabilities, uniform))

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalrl.data import Schema
 from causalrl.errors import CausalRLError
 from causalrl.policies.protocol import Reading
-from causalrl.policies.replies import shown_to
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.replies import reply
+from causalrl.policies.visit import Answer, Memory, Visit
 
 Scorer = Callable[[pd.DataFrame], Any]
+"""The user's function, which gives a number for each row."""
 
 
 def _scores(function: Scorer, visit: Visit) -> np.ndarray:
-    with shown_to("score", visit) as now:
-        answer = function(now)
-    if isinstance(answer, pd.Series | pd.DataFrame) and answer.index.sort_values().equals(
-        now.index
-    ):
-        answer = answer.sort_index()
+    """The user's scores, checked: (row,)."""
+    answer, _ = reply("score", visit, lambda now: (function(now), None))
+    rows = len(visit)
     try:
         scores = np.asarray(answer, float)
     except (TypeError, ValueError) as error:
         raise CausalRLError(
             f"A score must be a number ({error}). To audit actions, use causalrl.audit."
         ) from error
-    if scores.shape not in ((), (len(now),), (len(now), 1)):
+    if scores.shape not in ((), (rows,), (rows, 1)):
         raise CausalRLError(
-            f"The score must give one number for each of {len(now)} rows, but its answer has the "
+            f"The score must give one number for each of {rows} rows, but its answer has the "
             f"shape {scores.shape}. From predict_proba, take one column, as in [:, 1]."
         )
     if not np.isfinite(scores).all():
@@ -41,27 +38,29 @@ def _scores(function: Scorer, visit: Visit) -> np.ndarray:
             "The score is blank or infinite for some rows. If a state can be missing, say what "
             "the score is then, for instance with fillna."
         )
-    return np.broadcast_to(scores.ravel(), len(now))
+    return np.broadcast_to(scores.ravel(), rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Score(Reading):
-    """Answers (s, -s), so that the total variation between two answers is how far s moved."""
+    """A score s, as the answer (s, -s): the total variation between two is then how far s moved."""
 
-    schema: Schema = field()
-    function: Scorer = field()
+    function: Scorer
     thresholds: tuple[float, ...] = ()
+
     labels = "score", "its negative"
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         return _scores(self.function, visit)[:, None] * [1, -1], None
 
     def tallies(self, answers: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
-        """At each threshold, the rows that reach it in each world, and in just one of two."""
-        scores, (one, other) = answers[0], np.triu_indices(answers.shape[2], 1)
-        reached, changed = [], []
+        """The weight of the rows that `reached` each threshold, (draw, threshold, world), and of
+        those that did in just one of two worlds, and so `changed`: (draw, threshold, pair)."""
+        one, other = np.triu_indices(answers.shape[2], 1)
+        reached = []
+        changed = []
         for threshold in self.thresholds:
-            flags = (scores >= threshold) * 1.0
+            flags = (answers[0] >= threshold) * 1.0
             only = (flags * weights) @ (1 - flags).swapaxes(1, 2)
             reached.append(flags @ weights)
             changed.append(only[:, one, other] + only[:, other, one])
@@ -72,13 +71,12 @@ class Score(Reading):
 class Flag(Reading):
     """The decision that a score makes at one threshold."""
 
-    schema: Schema = field()
-    function: Scorer = field()
-    threshold: float = field()
+    function: Scorer
+    threshold: float
 
     @property
     def labels(self) -> tuple:  # type: ignore[override]
         return f"below {self.threshold:g}", f"{self.threshold:g} or more"
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         return np.eye(2)[(_scores(self.function, visit) >= self.threshold) * 1], None

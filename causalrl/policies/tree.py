@@ -4,75 +4,79 @@ from __future__ import annotations
 
 import html
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from causalrl.data import Schema
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import STAGE
 from causalrl.engine.layers import restricted
 from causalrl.errors import listing
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.protocol import CodedPolicy
+from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.serving.gate import Gate, reads_the_past
-from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.source import Source
 from causalrl.policies.splits import Known, in_words
 from causalrl.policies.tree_view import View
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Answer, Memory, Visit
+from causalrl.storage.fields import saved_as
 
 
+@saved_as("path chances=probabilities certain share agreement used")
 @dataclass(frozen=True)
 class Leaf:
+    """One rule of a tree."""
+
     path: Sequence[Condition]
+    """The conditions that all hold here."""
     probabilities: Sequence[float]
     """The imitated policy's mean probabilities here."""
     certain: bool
     """Whether it takes the likeliest of them that is allowed, and does not draw from them."""
     share: float = 0.0
+    """Its share of the decisions that the tree was grown from."""
     agreement: float = 1.0
+    """One minus the mean total variation from the imitated policy, at those decisions."""
     used: int = 1
     """How many of the likeliest actions it came to take, as others were not allowed."""
 
     def answer(self, choices: np.ndarray) -> np.ndarray:
+        """The probabilities of rows in which these actions are allowed. Both are (..., action)."""
         probabilities = restricted(np.array(self.probabilities), choices)
-        best = probabilities == probabilities.max(1, keepdims=True)
-        return best / best.sum(1, keepdims=True) if self.certain else probabilities
+        best = probabilities == probabilities.max(-1, keepdims=True)
+        return best / best.sum(-1, keepdims=True) if self.certain else probabilities
 
 
 def agreement_of(leaves: Sequence[Leaf]) -> float:
+    """The leaves' agreement with the imitated policy, weighted by their shares."""
     return float(sum(leaf.share * leaf.agreement for leaf in leaves))
 
 
 def inside(path: Sequence[Condition], known: Known) -> Any:
+    """An index of the rows in which all of a path's conditions hold."""
     return holds(("and", *path), known) if path else slice(None)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tree(CodedPolicy):
+@saved_as("leaves=_leaves *=_view", marker="leaves", _leaves=Leaf, _view=View)
+@dataclass(frozen=True, eq=False)
+class Tree(LearntPolicy):
     """A `Policy` that is a few rules. Printing it shows them."""
 
-    schema: Schema = field()
-    _leaves: Sequence[Leaf] = field()
-    _view: View = field()
-    _training_range: TrainingRange | None = None
-    _source: Source | None = None
+    _leaves: Sequence[Leaf]
+    _view: View
+
+    _user_code = ""
 
     @property
     def _fair(self) -> FairStates | None:
         return self._view.fair
 
     @property
-    def replays(self) -> int:
-        return self._fair.particles if self._fair else 0
-
-    @property
     def _depth(self) -> int:
-        """That of a balanced tree with as many leaves."""
+        """The depth of a balanced tree with as many leaves."""
         return max((len(self._leaves) - 1).bit_length(), 1)
 
     @property
@@ -92,54 +96,57 @@ class Tree(CodedPolicy):
         return pd.DataFrame(rows, columns=["where", "choice", "share", "agreement"])
 
     @property
-    def _read(self) -> set[str]:
-        return variables_of(*(part for leaf in self._leaves for part in leaf.path))
-
-    def _serving_gate(self) -> Gate:
-        schema = self.schema
-        paths = (part for leaf in self._leaves for part in leaf.path)
-        return Gate(
-            schema,
-            self._training_range,
-            remembers=bool(self._fair) or reads_the_past(schema, *paths),
-            carried=self._view.typical,
-            horizon=schema.horizon if schema.finite else None,
-            model=self._fair.frozen.model if self._fair else None,
-        )
+    def _conditions(self) -> list[Condition]:
+        return [condition for leaf in self._leaves for condition in leaf.path]
 
     @property
-    def _mark(self) -> str:
-        return f"Tree {self._fair.digest if self._fair else sorted(self._view.typical)}"
+    def _read(self) -> set[str]:
+        """The variables that the rules read."""
+        return variables_of(*self._conditions)
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+    def _serving_gate(self) -> Gate:
+        return self._gate(
+            remembers=bool(self._fair) or reads_the_past(self.schema, *self._conditions),
+            carried=self._view.typical,
+            horizon=self.schema.horizon if self.schema.finite else None,
+        )
+
+    @cached_property
+    def _mark(self) -> str:
+        return f"Tree {self._digest() if self._fair else sorted(self._view.typical)}"
+
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         sample, memory = self._view.read(visit, memory)
-        assert sample.known is not None
-        shape = sample.features.shape[1:]
-        choices = np.broadcast_to(visit.choices, (*shape, len(self.schema.actions)))
-        table = np.zeros(choices.shape)
+        choices = np.tile(visit.choices, (sample.features.shape[1], 1, 1))
+        table = np.zeros(choices.shape)  # (particle, person, action)
         for leaf in self._leaves:
-            rows = inside(leaf.path, sample.known) if leaf.path else np.ones(shape, bool)
+            rows = inside(leaf.path, sample.known)
             table[rows] = leaf.answer(choices[rows])
-        return sample.average(np.moveaxis(table, -1, 0)).T, memory
+        return sample.average(table.transpose(2, 0, 1)).T, memory
 
     def _where(self, leaf: Leaf) -> str:
-        parts = [in_words(self.schema, part) for part in leaf.path]
-        for k, (before, part) in enumerate(pairwise(leaf.path), 1):
-            if (*before[:2], part[0]) != (">=", part[1], "<"):
+        """A leaf's conditions in words."""
+        clauses = [in_words(self.schema, condition) for condition in leaf.path]
+        for k, (lower, upper) in enumerate(pairwise(leaf.path), 1):
+            # Two bounds on one variable make one clause.
+            if (*lower[:2], upper[0]) != (">=", upper[1], "<"):
                 continue
-            if part[1] == STAGE and part[2] == before[2] + 1:
-                parts[k - 1 : k + 1] = f"the step is {before[2]:g}", ""
-            elif tuple(before) != (">=", STAGE, 1):
-                parts[k] = f"below {part[2]:.15g}"
-        where = " and ".join(filter(None, parts)) or "always"
-        if variables_of(*leaf.path) & self._view.moved:
-            world, names = self._view.world, self.schema.world_names
-            if world is None:
-                return f"{where}, on average had the person been in each group"
-            return f"{where}, had the person been in group {names[world]!r}"
-        return where
+            if upper[1] == STAGE and upper[2] == lower[2] + 1:
+                clauses[k - 1] = f"the step is {lower[2]:g}"
+                clauses[k] = ""
+            elif tuple(lower) != (">=", STAGE, 1):
+                clauses[k] = f"below {upper[2]:.15g}"
+        where = " and ".join(filter(None, clauses)) or "always"
+        if not variables_of(*leaf.path) & self._view.moved:
+            return where
+        if self._view.world is None:
+            return f"{where}, on average had the person been in each group"
+        return (
+            f"{where}, had the person been in group {self.schema.world_names[self._view.world]!r}"
+        )
 
     def _choice(self, leaf: Leaf) -> str:
+        """A leaf's actions in words, the likeliest first, less those that would print as 0%."""
         names = [listing([action]) for action in self.schema.actions]
         ranked = [k for k in np.argsort(leaf.probabilities)[::-1] if leaf.probabilities[k] >= 0.005]
         if not leaf.certain:
@@ -147,15 +154,11 @@ class Tree(CodedPolicy):
         return ", or if that is not allowed ".join(names[k] for k in ranked[: leaf.used])
 
     def __repr__(self) -> str:
-        lines = [
-            f"A decision tree, which agrees with its policy at {self.agreement:.1%} of decisions"
-        ]
-        lines += [
-            f"  {'' if row.where == 'always' else 'if '}{row.where}: choose {row.choice} "
-            f"[{row.share:.0%} of decisions]"
-            for row in self.rules.itertuples()
-        ]
-        return "\n".join(lines)
+        text = f"A decision tree, which agrees with its policy at {self.agreement:.1%} of decisions"
+        for where, choice, share, _ in self.rules.to_numpy():
+            condition = where if where == "always" else f"if {where}"
+            text += f"\n  {condition}: choose {choice} [{share:.0%} of decisions]"
+        return text
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"

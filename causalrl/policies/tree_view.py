@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import STAGE
 from causalrl.policies.fair_states import FairStates
-from causalrl.policies.preprocessor import Sample
+from causalrl.policies.preprocessor import Sample, carried_forward
 from causalrl.policies.splits import levels_of, shortest
 from causalrl.policies.visit import Memory, Visit
+from causalrl.storage.fields import plain, saved_as
 
 
+@saved_as("typical states=fair world", fair=FairStates)
 @dataclass(frozen=True)
 class View:
-    typical: Mapping[str, float]
+    """The values on which a tree splits."""
+
+    typical: dict[str, float]
     """What stands in for a state that has no value yet."""
     fair: FairStates | None = None
+    """The fair state from which the values come, if they are not the recorded ones."""
     world: int | None = None
     """With `fair`, the world whose states are read. None reads their mean over the groups."""
 
@@ -28,50 +31,58 @@ class View:
     def of(
         cls, data: Trajectories, fair: FairStates | None = None, world: int | None = None
     ) -> View:
-        schema, typical = data.schema, {}
-        for name in (*schema.states, *schema.timing):
+        """The view of a cohort, with each state's mode or rounded median as its typical value."""
+        typical = {}
+        for name in data.schema.states + data.schema.timing:
             values = data.values[name][~np.isnan(data.values[name])]
             if not len(values):
                 typical[name] = 0.0
-            elif levels_of(schema, name):
+            elif levels_of(data.schema, name):
                 typical[name] = float(np.bincount(values.astype(int)).argmax())
             else:
                 typical[name] = shortest(*np.quantile(values, [0.45, 0.55, 0.5], method="lower"))
         return cls(typical, fair, world)
 
     def only(self, names: set[str]) -> View:
-        """No more than it takes to read these."""
-        typical = {name: x for name, x in self.typical.items() if name in names}
+        """A view with no more than it takes to read these variables."""
+        typical = {name: value for name, value in self.typical.items() if name in names}
         return replace(self, typical=typical) if names & self.moved else View(typical)
 
     @property
     def moved(self) -> set[str]:
-        """What is read in the `world`, and not as recorded."""
+        """The variables that are read in the `world`, and not as recorded."""
         return self.fair.frozen.model.affected if self.fair else set()
 
-    def _in_world(self, values: np.ndarray) -> np.ndarray:
-        """The values are (particle, world, person), or else the same in all."""
-        if values.ndim < 3 or values.shape[1] == 1:
-            return values if values.ndim < 3 else values[:, 0]
-        assert self.fair is not None
-        return self.fair.frozen.shares[0] @ values if self.world is None else values[:, self.world]
-
     def read(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        """A sample whose `known` values are each (particle, person).
+        """A sample whose `known` values are each (particle, person), and the next memory.
 
         A recorded blank holds the last value, and the fair state predicts one.
         """
-        values: dict[str, Any]
+        values: dict
         if self.fair:
             sample, memory = self.fair.encode(visit, memory)
-            assert sample.known is not None
-            values = {**self.typical, **{n: self._in_world(x) for n, x in sample.known.items()}}
+            values = {**self.typical, **sample.known}
+            for name, worlds in sample.known.items():
+                if worlds.ndim < 3:
+                    continue
+                if worlds.shape[1] == 1:
+                    values[name] = worlds[:, 0]
+                elif self.world is None:
+                    values[name] = self.fair.frozen.shares[0] @ worlds
+                else:
+                    values[name] = worlds[:, self.world]
         else:
-            earlier, now = memory or self.typical, visit.values
-            latest = {n: np.where(np.isnan(now[n]), earlier[n], now[n]) for n in self.typical}
-            sample, memory = Sample(np.zeros((0, 1, len(visit)))), latest or None
-            values = {**now, **latest}
+            sample = Sample(np.zeros((0, 1, len(visit))))
+            latest = carried_forward(visit, memory, self.typical)
+            values = {**visit.values, **latest}
+            memory = latest or None
         values[STAGE] = float(visit.step)
         values[visit.schema.last_action] = np.nan_to_num(visit.previous_action, nan=-1)
-        known = {name: np.broadcast_to(x, sample.features.shape[1:]) for name, x in values.items()}
+        known = {name: np.broadcast_to(values[name], sample.features.shape[1:]) for name in values}
         return replace(sample, known=known), memory
+
+
+@plain.register(View)
+def _view_to_dict(view: View) -> dict:
+    """Only a view of the fair state is saved with `states` and a `world`."""
+    return plain.dispatch(object)(view) if view.fair else {"typical": view.typical}

@@ -1,4 +1,4 @@
-"""A policy that departs from the logged care only where it is sure of a gain."""
+"""Safe policy improvement: departing from the behaviour policy only where a gain is sure."""
 
 from __future__ import annotations
 
@@ -8,14 +8,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from causalrl._runtime.parallel import spans
 from causalrl.engine.layers import restricted
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Answer, Memory, Visit
 from causalrl.qlearning.basis import Expansion
 from causalrl.qlearning.greedy import Greedy
+from causalrl.storage.fields import saved_as
 
-_ROWS, _NEVER = 2_000, 1e9
+CONFIDENT_POLICY_ROWS = 2_000  #: work
+"""The rows for which a confident policy holds every posterior draw of its Q values at once."""
+
+_NEVER = 1e9
+"""A bar that no gain passes."""
 
 
+@saved_as("confidence probability departures")
 @dataclass(frozen=True)
 class Improvement:
     """How a policy that was trained with `confidence` stands to the logged care."""
@@ -27,91 +34,115 @@ class Improvement:
     """The share of the recorded decisions at which it departs from that care."""
 
 
+@saved_as("errors bar", marker="errors")
 @dataclass(frozen=True)
 class PosteriorQ(Expansion):
-    """A Q function with draws of its weights' errors, (action, draw, term)."""
+    """A Q function with a posterior."""
 
     errors: np.ndarray
+    """Draws of the weights' errors: (action, draw, term)."""
     bar: float
     """How many posterior SDs make a gain sure."""
 
     def choose(
         self,
         terms: np.ndarray,
-        care: np.ndarray,
+        behaviour: np.ndarray,
         allowed: np.ndarray,
         caution: float = 0.0,
         reach: float = 1.0,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The care's chances, moved to the best action that is sure enough to gain on them.
+        """Move probability from the behaviour policy to the best action that surely gains on it.
 
-        The share that moves grows from none at the bar to `reach` at certainty, since a jump
-        would fall on other sides in other worlds. It returns the chances, (action, row), that
-        share, and the errors of the state's worth, (row, draw).
+        With z an action's gain in posterior SDs, less the `caution`, the share that moves is
+        reach * (1 - Φ(-z) / Φ(-bar)). That grows from none at the bar, since a jump would fall on
+        other sides in other worlds.
+
+        Args:
+            terms: The basis at each state: (term, row).
+            behaviour: The behaviour policy's probabilities: (action, row).
+            allowed: The actions that may be taken: (action, row).
+
+        Returns:
+            The probabilities, (action, row); the share that moved, (row,); and draws of the error
+            of the state's value, (row, draw).
         """
-        care = restricted(care.T, allowed.T).T
-        values, flat = self.weights @ terms, self.errors.reshape(-1, len(terms))
-        errors = (flat @ terms).reshape(len(values), -1, terms.shape[1])
-        gains, usual = values - (care * values).sum(0), np.einsum("an,adn->dn", care, errors)
-        errors -= usual
+        behaviour = restricted(behaviour.T, allowed.T).T
+        values = self.weights @ terms
+        rows = np.arange(terms.shape[1])
+        errors = (self.errors.reshape(-1, len(terms)) @ terms).reshape(len(values), -1, len(rows))
+        gains = values - (behaviour * values).sum(0)
+        behaviour_errors = np.einsum("an,adn->dn", behaviour, errors)
+        errors -= behaviour_errors
         spread = np.sqrt(np.einsum("adn,adn->an", errors, errors) / errors.shape[1])
-        scores = gains / (spread + 1e-12 * np.abs(values).max(0) + 1e-300) - caution
-        sure = allowed & (scores > self.bar) & (care < 1 - 1e-9)
+        z = gains / (spread + 1e-12 * np.abs(values).max(0) + 1e-300) - caution
+        sure = allowed & (z > self.bar) & (behaviour < 1 - 1e-9)
         moved = np.zeros(sure.shape)
-        moved[sure] = -np.expm1(special.log_ndtr(-scores[sure]) - special.log_ndtr(-self.bar))
-        best, rows = (moved * gains).argmax(0), np.arange(terms.shape[1])
-        probabilities = care * (1 - (share := reach * moved[best, rows]))
+        moved[sure] = -np.expm1(special.log_ndtr(-z[sure]) - special.log_ndtr(-self.bar))
+        best = (moved * gains).argmax(0)
+        share = reach * moved[best, rows]
+        probabilities = behaviour * (1 - share)
         probabilities[best, rows] += share
-        return probabilities, share, usual.T + errors[best, :, rows] * share[:, None]
+        return probabilities, share, behaviour_errors.T + errors[best, :, rows] * share[:, None]
 
 
 def bar_for(confidence: float, evidence: float) -> float:
-    """A gain needs the action to matter, which had even odds before this log Bayes factor."""
+    """The posterior SDs that make a gain this sure. A gain needs the action to matter, which had
+    even odds before the `evidence`, a log Bayes factor."""
     matters = special.expit(evidence)
     return float(special.ndtri(confidence / matters)) if matters > confidence else _NEVER
 
 
+@saved_as("caution reach improvement", marker="caution", improvement=Improvement)
 @dataclass(frozen=True, eq=False, repr=False)
 class Confident(Greedy):
-    """Its critic is `PosteriorQ`, and its fair states carry the care, averaged over worlds."""
+    """The behaviour policy, averaged over a person's worlds, except where a gain is sure.
+
+    It has one Q model, of `PosteriorQ` functions on fair states that carry the behaviour policy.
+    """
 
     caution: float = 0.0
     """Posterior SDs that a gain needs beyond its Q function's own bar."""
     reach: float = 1.0
-    """The most of a decision that it takes from the care."""
+    """The most of a decision that it takes from the behaviour policy."""
     improvement: Improvement | None = None
 
-    def departures(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        """The action's probabilities, and in a last column how much of them is a departure."""
-        (critic,) = self.q_models
-        _, allowed, sample, after = critic.values(visit, self._own(memory, 0))
-        q, care = critic.at(visit.step), sample.care
-        assert isinstance(q, PosteriorQ) and care is not None and sample.care is not None
-        states, shape = sample.features.reshape(len(sample.features), -1), care.shape[1:]
-        allowed = np.broadcast_to(True if allowed is None else allowed, care.shape)
-        care, allowed = (x.reshape(len(x), -1) for x in (care, allowed))
-        found = np.empty((len(care) + 1, care.shape[1]))
-        for rows in (slice(k, k + _ROWS) for k in range(0, care.shape[1], _ROWS)):
-            given = q.basis(states[:, rows]), care[:, rows], allowed[:, rows]
-            found[:-1, rows], found[-1, rows], _ = q.choose(*given, self.caution, self.reach)
-        # What the guard takes from the care is a departure too.
-        offered = restricted(sample.care.transpose(1, 2, 0), visit.choices).reshape(-1, len(care)).T
-        found[-1] = 1 - (1 - found[-1]) * (offered * allowed).sum(0).round(12)
-        return sample.average(found.reshape(-1, *shape)).T, self._kept([after])
+    def departures(self, visit: Visit, memory: Memory) -> Answer:
+        """(row, action + 1): the probabilities, and then how much of them is a departure."""
+        (result,), after = self._evaluate(visit, memory, 1)
+        q = self.q_models[0].at(visit.step)
+        sample = result.sample
+        assert isinstance(q, PosteriorQ) and sample.behaviour is not None
+        allowed = np.broadcast_to(result.permitted, result.values.shape)
+        states, behaviour, permitted = (
+            array.reshape(len(array), -1) for array in (sample.features, sample.behaviour, allowed)
+        )
+        table = np.empty((len(behaviour) + 1, states.shape[1]))
+        for rows in spans(states.shape[1], CONFIDENT_POLICY_ROWS):
+            terms = q.basis(states[:, rows])
+            table[:-1, rows], table[-1, rows], _ = q.choose(
+                terms, behaviour[:, rows], permitted[:, rows], self.caution, self.reach
+            )
+        table = table.reshape(-1, *allowed.shape[1:])
+        # What the support constraint takes from the behaviour policy is a departure too.
+        offered = restricted(sample.behaviour.transpose(1, 2, 0), visit.choices).transpose(2, 0, 1)
+        table[-1] = 1 - (1 - table[-1]) * (offered * allowed).sum(0).round(12)
+        return sample.average(table).T, after
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
-        found, memory = self.departures(visit, memory)
-        return found[:, :-1], memory
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
+        table, memory = self.departures(visit, memory)
+        return table[:, :-1], memory
 
     def diluted(self, kept: float, order: Sequence[int], limits: Sequence[float]) -> Confident:
-        """It falls back on the care, and not on a constant."""
+        """The policy with smaller departures: it falls back on the behaviour policy."""
         return replace(self, reach=kept * self.reach)
 
     def _notes(self) -> list[str]:
-        if not (found := self.improvement):
-            return super()._notes()
+        notes = super()._notes()
+        if not self.improvement:
+            return notes
         return [
-            f"departs from the logged care at {found.departures:.0%} of decisions",
-            f"beats it with probability {found.probability:.2f}",
-            *super()._notes(),
+            f"departs from the logged care at {self.improvement.departures:.0%} of decisions",
+            f"beats it with probability {self.improvement.probability:.2f}",
+            *notes,
         ]

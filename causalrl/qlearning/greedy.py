@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from causalrl.data import Schema
 from causalrl.errors import listing
 from causalrl.kernels.choices import share_best
 from causalrl.policies.fair_states import FairStates
+from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.preprocessor import Encoder, ObservedStates, Sample
-from causalrl.policies.protocol import Certificate, CodedPolicy
 from causalrl.policies.serving.gate import Gate, reads_the_past
-from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.source import Source
-from causalrl.policies.visit import Memory, Visit
-from causalrl.qlearning.basis import Expansion
+from causalrl.policies.visit import Answer, Memory, Visit
+from causalrl.qlearning.basis import Basis, Expansion
 from causalrl.qlearning.learners import Network, QFunction
-from causalrl.qlearning.positivity import in_any_world
+from causalrl.qlearning.positivity import PositivityViolation, in_any_world
 from causalrl.qlearning.support import SupportConstraint, permitted
+from causalrl.storage.fields import saved_as
+
+saved_as("centre axes low high curved knots pairs")(Basis)
+saved_as("basis weights", marker="basis", basis=Basis)(Expansion)
+saved_as("centre spread layers", marker="layers")(Network)
+saved_as("action condition words")(PositivityViolation)
+saved_as("logits threshold voids=violations", logits=Expansion, violations=PositivityViolation)(
+    SupportConstraint
+)
+
+SavedQ = Expansion | Network
+"""The Q functions that are data, and not the user's code."""
 
 
+@saved_as("converged changes stopped horizon simulated")
 @dataclass(frozen=True)
 class Convergence:
     """How fitted Q-iteration ended. `changes` are in units of the range of possible values."""
@@ -45,73 +54,95 @@ class Convergence:
         return len(self.changes)
 
     def __repr__(self) -> str:
-        return self._ending + f", with {self.simulated:,} simulated decisions" * bool(
-            self.simulated
-        )
-
-    @property
-    def _ending(self) -> str:
         if self.horizon:
-            ahead = f", looking at most {self.iterations} ahead" * self.stopped
-            return f"a rule for each of {self.horizon} decisions{ahead}"
-        if self.stopped:
-            return f"looks {self.iterations} decisions ahead"
-        return (
-            f"{'converged' if self.converged else 'not converged'} after {self.iterations} "
-            "iterations"
-        )
+            text = f"a rule for each of {self.horizon} decisions"
+            if self.stopped:
+                text += f", looking at most {self.iterations} ahead"
+        elif self.stopped:
+            text = f"looks {self.iterations} decisions ahead"
+        else:
+            text = f"{'' if self.converged else 'not '}converged after {self.iterations} iterations"
+        if self.simulated:
+            text += f", with {self.simulated:,} simulated decisions"
+        return text
 
 
+class QValues(NamedTuple):
+    """What a Q model makes of one visit."""
+
+    values: np.ndarray
+    """(action, particle, person)."""
+    permitted: Any
+    """Which actions may be taken, in a shape that broadcasts to the values; True if all may."""
+    sample: Sample
+    memory: Memory
+
+
+@saved_as(
+    "states=encoder q later guard convergence",
+    encoder=Encoder,
+    q=SavedQ,
+    later=SavedQ,
+    guard=SupportConstraint,
+    convergence=Convergence,
+)
 @dataclass(frozen=True, eq=False)
 class QModel:
-    """A Q function with the encoder that feeds it."""
+    """A Q function, with the encoder that feeds it and the support constraint on its actions."""
 
     encoder: Encoder
     q: QFunction
     guard: SupportConstraint | None
     convergence: Convergence
     later: Sequence[QFunction] = ()
-    """After backward induction, those of the steps from 1. The last goes on for ever."""
+    """After backward induction, the Q functions of the steps from 1. The last goes on for ever."""
 
     def at(self, step: int) -> QFunction:
-        return self.later[min(step, len(self.later)) - 1] if step and self.later else self.q
+        """The Q function of a step."""
+        return (self.q, *self.later)[min(step, len(self.later))]
 
-    def values(
-        self, visit: Visit, memory: Memory
-    ) -> tuple[np.ndarray, np.ndarray | None, Sample, Memory]:
-        """Q values and which actions may be taken, each (action, particle, person)."""
+    def values(self, visit: Visit, memory: Memory) -> QValues:
+        """The Q values at a visit. Policies that share this model work them out once."""
         if self not in visit.shared:
             sample, after = self.encoder.encode(visit, memory)
             states = sample.features.reshape(len(sample.features), -1)
             shape = sample.features.shape[1:]
-            values, objections = self.at(visit.step)(states).reshape(-1, *shape), None
-            if guard := self.guard:
+            values = self.at(visit.step)(states).reshape(-1, *shape)
+            objections = None
+            if self.guard:
                 known = sample.known or visit.known
-                violations = in_any_world(guard.violations, known, len(values), shape).reshape(
-                    len(values), -1
-                )
-                objections = guard.objections(states, violations).reshape(values.shape)
-            choices = visit.choices.T[:, None] if visit.schema.restricts else None
-            visit.shared[self] = values, permitted(objections, choices), sample, after
+                entered = in_any_world(self.guard.violations, known, len(values), shape)
+                objections = self.guard.objections(states, entered.reshape(len(values), -1))
+                objections = objections.reshape(values.shape)
+            allowed = permitted(
+                objections, visit.choices.T[:, None] if visit.schema.restricts else None
+            )
+            visit.shared[self] = QValues(
+                values, True if allowed is None else allowed, sample, after
+            )
         return visit.shared[self]
 
 
+@saved_as("limits prices softness shares")
 @dataclass(frozen=True)
 class CapacityConstraint:
-    """What keeps actions within their capacity: a price for each, the same for everyone."""
+    """Limits on the actions' shares, met by Lagrange multipliers that are the same for everyone."""
 
     limits: Sequence[float]
+    """Each action's largest share."""
     prices: np.ndarray
-    """(step, action), taken off the scores. The last step's go on for ever."""
+    """The multipliers, (step, action), taken off the scores. The last step's go on for ever."""
     softness: Sequence[float]
-    """By step. Scores this close share the action, so that a limit is met when many are tied."""
+    """The softmax temperature, by step. Scores this close share the action, so that a limit is met
+    when many are tied."""
     shares: Sequence[float]
     """Each action's share of all decisions, in simulation."""
 
 
+@saved_as("share order limits")
 @dataclass(frozen=True)
 class Dilution:
-    """A share of every decision that goes to the constant policy."""
+    """A share of every decision that goes to the constant policy (Altman 1999)."""
 
     share: float
     order: Sequence[int]
@@ -119,35 +150,44 @@ class Dilution:
     limits: Sequence[float]
 
     def probabilities(self, permitted: np.ndarray) -> np.ndarray:
-        """Actions are on the first axis. The chances add up to the `share`, or less."""
-        order, found = list(self.order), np.zeros(permitted.shape)
+        """The constant policy's part, (action, ...), which adds up to the `share`, or less."""
+        order = list(self.order)
         room = (permitted.T * self.limits).T[order]
-        found[order] = np.diff(room.cumsum(0).clip(max=1), axis=0, prepend=0)
-        return self.share * found
+        probabilities = np.zeros(permitted.shape)
+        probabilities[order] = np.diff(room.cumsum(0).clip(max=1), axis=0, prepend=0)
+        return self.share * probabilities
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Greedy(CodedPolicy):
-    """The action with the best score: a weighted sum of critics, plus a bonus for each action.
+@saved_as(
+    "critics=q_models weights bonus shortcuts ration=capacity_constraint dilution",
+    marker="critics",
+    q_models=QModel,
+    capacity_constraint=CapacityConstraint,
+    dilution=Dilution,
+)
+@dataclass(frozen=True, eq=False)
+class Greedy(LearntPolicy):
+    """The permitted action with the best score, Σ weight * Q(state, action) + bonus(action).
 
-    It decides for each of the first critic's particles, and averages the decisions.
+    It decides for each of the first Q model's particles, and averages the decisions. Its memory
+    holds each Q model's arrays, with the model's position before their keys, as in `0.pain`.
     """
 
-    schema: Schema = field()
     q_models: Sequence[QModel]
     weights: Sequence[float] = (1.0,)
+    """One for each Q model."""
     bonus: Sequence[float] | None = None
-    certificate: Certificate | None = None
+    """One for each action."""
     shortcuts: Sequence[str] = ()
     capacity_constraint: CapacityConstraint | None = None
-    dilution: Dilution | None = field(default=None, kw_only=True)
-    _training_range: TrainingRange | None = field(default=None, kw_only=True)
-    _source: Source | None = field(default=None, kw_only=True)
-    softness: ClassVar[float] = 0.0
-    """Above 0, the chances are a softmax of the scores."""
+    dilution: Dilution | None = None
+
+    softness = 0.0
+    """Above 0, the probabilities are a softmax of the scores, at this temperature."""
 
     @property
     def convergence(self) -> Convergence:
+        """How fitted Q-iteration ended."""
         return self.q_models[0].convergence
 
     @property
@@ -155,130 +195,136 @@ class Greedy(CodedPolicy):
         return next((x.encoder for x in self.q_models if isinstance(x.encoder, FairStates)), None)
 
     @property
-    def replays(self) -> int:
-        return self._fair.particles if self._fair else 0
+    def _user_code(self) -> str:
+        for q_model in self.q_models:
+            if not isinstance(q_model.encoder, FairStates | ObservedStates):
+                return "This policy's preprocessor"
+            if not isinstance(q_model.q, SavedQ):
+                return "This policy's Q function"
+        return ""
 
     @property
     def self_contained(self) -> bool:
-        ours = (
-            isinstance(x.encoder, FairStates | ObservedStates)
-            and isinstance(x.q, Expansion | Network)
-            for x in self.q_models
-        )
-        return all(ours) and (self._fair is None or self._fair.frozen.model.compiled)
+        return not self._user_code and (not self._fair or self._fair.frozen.model.compiled)
 
     @cached_property
     def _mark(self) -> str:
         """Memories hold the encoders' work, so policies with the same ones can share them."""
-        digest = hashlib.sha256(repr([critic.encoder.kind for critic in self.q_models]).encode())
-        for _, values in sorted(self._fair.frozen.parameters.items()) if self._fair else ():
-            digest.update(values.numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return self._digest(repr([q_model.encoder.kind for q_model in self.q_models]))
 
     def _serving_gate(self) -> Gate:
-        return Gate(
-            self.schema,
-            self._training_range,
-            remembers=self._remembers,
-            carried=self.schema.states,
-            horizon=self.convergence.horizon,
-            model=self._fair.frozen.model if self._fair else None,
+        return self._gate(
+            remembers=self._remembers, carried=self.schema.states, horizon=self.convergence.horizon
         )
 
     @cached_property
     def _remembers(self) -> bool:
-        """All do, but a baseline that tells neither the steps nor the last action apart."""
-        critic = self.q_models[0]
-        if (
-            not isinstance(critic.encoder, ObservedStates)
+        """Whether the past matters. It does to all but a baseline that tells neither the steps nor
+        the last action apart."""
+        first = self.q_models[0]
+        violations = first.guard.violations if first.guard else ()
+        return bool(
+            not isinstance(first.encoder, ObservedStates)
+            or first.encoder.stages > 1
+            or first.later
+            or self.schema.horizon
             or self.softness
             or self.capacity_constraint
-        ):
-            return True
-        violations = critic.guard.violations if critic.guard else ()
-        staged = critic.encoder.stages > 1 or critic.later or self.schema.horizon
-        return bool(staged) or reads_the_past(
-            self.schema, *(violation.condition for violation in violations)
+            or reads_the_past(self.schema, *(violation.condition for violation in violations))
         )
 
     @staticmethod
-    def _own(memory: Memory, critic: int) -> Memory:
-        start = f"{critic}."
-        return {k[2:]: x for k, x in (memory or {}).items() if k.startswith(start)} or None
+    def _own(memory: Memory, position: int) -> Memory:
+        """The part of the memory that belongs to one Q model."""
+        prefix = f"{position}."
+        return {k[2:]: x for k, x in (memory or {}).items() if k.startswith(prefix)} or None
 
-    @staticmethod
-    def _kept(memories: Sequence[Memory]) -> Memory:
-        kept = {f"{k}.{key}": x for k, own in enumerate(memories) for key, x in (own or {}).items()}
-        return kept or None
+    def _evaluate(self, visit: Visit, memory: Memory, count: int) -> tuple[list[QValues], dict]:
+        """The values of the first so many Q models, and the next memory of them all."""
+        results = []
+        after: dict = {}
+        for position, q_model in enumerate(self.q_models[:count]):
+            result = q_model.values(visit, self._own(memory, position))
+            results.append(result)
+            after |= {f"{position}.{key}": x for key, x in (result.memory or {}).items()}
+        return results, after
 
     def scores(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Sample, Memory]:
-        """(action, particle, person), and minus infinity where an action may not be taken."""
-        found = [
-            critic.values(visit, self._own(memory, k)) for k, critic in enumerate(self.q_models)
-        ]
-        _, allowed, sample, _ = found[0]
-        weighted = (x[0] if w == 1 else w * x[0] for w, x in zip(self.weights, found, strict=True))
-        values = reduce(np.add, weighted)
-        if self.bonus is not None:
-            values = values + np.reshape(self.bonus, (-1, 1, 1))
-        if allowed is not None:
-            values = np.where(allowed, values, -np.inf)
-        return values, sample, self._kept([x[3] for x in found])
+        """The scores, the first Q model's sample, and the next memory.
 
-    def answer(self, visit: Visit, memory: Memory) -> tuple[np.ndarray, Memory]:
+        Scores are (action, particle, person), and minus infinity where an action is not permitted.
+        """
+        results, after = self._evaluate(visit, memory, len(self.q_models))
+        pairs = zip(self.weights, results, strict=True)
+        scores = reduce(np.add, (q.values if w == 1 else w * q.values for w, q in pairs))
+        if self.bonus is not None:
+            scores = scores + np.reshape(self.bonus, (-1, 1, 1))
+        first = results[0]
+        if first.permitted is not True:
+            scores = np.where(first.permitted, scores, -np.inf)
+        return scores, first.sample, after or None
+
+    def answer(self, visit: Visit, memory: Memory) -> Answer:
         scores, sample, memory = self.scores(visit, memory)
         softness = self.softness
-        if capacity_constraint := self.capacity_constraint:
-            step = min(visit.step, len(capacity_constraint.prices) - 1)
-            scores, softness = (
-                scores - capacity_constraint.prices[step, :, None, None],
-                capacity_constraint.softness[step],
-            )
-        scores, chosen = np.require(scores, float, ["C", "W"]), np.empty(scores.shape)
+        capacity = self.capacity_constraint
+        if capacity:
+            step = min(visit.step, len(capacity.prices) - 1)
+            scores = scores - capacity.prices[step, :, None, None]
+            softness = capacity.softness[step]
+        scores = np.require(scores, float, ["C", "W"])
+        chosen = np.empty(scores.shape)
         if not share_best(scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)):
             raise ArithmeticError("The Q function gave a value that is not finite.")
-        chosen = special.softmax(scores / softness, 0) if softness else chosen
+        if softness:
+            chosen = special.softmax(scores / softness, 0)
         if self.dilution:
-            lot = self.dilution.probabilities(np.isfinite(scores))
-            chosen = lot + (1 - lot.sum(0)) * chosen
+            constant = self.dilution.probabilities(np.isfinite(scores))
+            chosen = constant + (1 - constant.sum(0)) * chosen
         return sample.average(chosen).T, memory
 
     def diluted(self, kept: float, order: Sequence[int], limits: Sequence[float]) -> Greedy:
-        """With only this share of what it decides now left to it."""
-        own = 1 - self.dilution.share if self.dilution else 1.0
-        return replace(self, dilution=Dilution(1 - kept * own, order, limits))
+        """The policy with only the share `kept` of what it decides now. See `Dilution`."""
+        if self.dilution:
+            kept = kept * (1 - self.dilution.share)
+        return replace(self, dilution=Dilution(1 - kept, order, limits))
 
     def _kind(self) -> str:
-        first, kind = self.q_models[0].encoder, "your preprocessor's features"
+        """What sort of policy it is, in words."""
+        first = self.q_models[0]
         if not any(self.weights):
-            best = listing([self.schema.actions[int(np.argmax(self.bonus or 0))]])
-            alike = (
-                "the same chances for everyone" if self.capacity_constraint else f"always {best}"
-            )
-            return alike + ", where the guard lets it" * bool(self.q_models[0].guard)
+            best = listing([self.schema.actions[np.argmax(self.bonus or 0)]])
+            rule = "the same chances for everyone" if self.capacity_constraint else f"always {best}"
+            return f"{rule}, where the guard lets it" if first.guard else rule
         if self._fair:
-            kind = f"fair states of {self.schema.worlds} worlds"
-        elif isinstance(first, ObservedStates):
-            kind = "states and attributes" if first.aware else "states alone"
-        return f"FQI on {kind}"
+            return f"FQI on fair states of {self.schema.worlds} worlds"
+        if isinstance(first.encoder, ObservedStates):
+            return "FQI on states and attributes" if first.encoder.aware else "FQI on states alone"
+        return "FQI on your preprocessor's features"
 
     def _notes(self) -> list[str]:
-        notes, promise = [], self.certificate
-        if capacity_constraint := self.capacity_constraint:
-            each = zip(
-                self.schema.actions,
-                capacity_constraint.shares,
-                capacity_constraint.limits,
-                strict=True,
-            )
-            notes += [f"{a!r} at {x:.1%} of decisions, of {m:.1%}" for a, x, m in each if m < 1]
-        if mixed := self.dilution:
-            notes.append(f"{mixed.share:.0%} of each decision goes to the best constant policy")
-        if promise:
+        """What its description says of capacity, dilution and the certificate."""
+        notes = []
+        capacity = self.capacity_constraint
+        if capacity:
+            each = zip(self.schema.actions, capacity.shares, capacity.limits, strict=True)
+            notes = [
+                f"{action!r} at {share:.1%} of decisions, of {limit:.1%}"
+                for action, share, limit in each
+                if limit < 1
+            ]
+        if self.dilution:
             notes.append(
-                f"unfairness within {promise.budget:g} with probability {promise.probability:.2f}"
+                f"{self.dilution.share:.0%} of each decision goes to the best constant policy"
             )
-        return notes + ["its certificate is withheld"] * (promise is not None and not promise)
+        if self.certificate:
+            notes.append(
+                f"unfairness within {self.certificate.budget:g} with probability "
+                f"{self.certificate.probability:.2f}"
+            )
+        elif self.certificate is not None:
+            notes.append("its certificate is withheld")
+        return notes
 
     def __repr__(self) -> str:
         parts = self._kind(), f"actions {listing(self.schema.actions)}", repr(self.convergence)

@@ -1,89 +1,107 @@
-"""The keys under which each class is saved.
+"""The codec between objects and a file's content, driven by one table of the saved classes.
 
-`key=attribute` saves an attribute under another name, so that a class can be changed without
-changing the format.
+A file holds only keys and values. Which class a value becomes is fixed by the table, so nothing
+that a file names is imported or run, and classes and attributes can be renamed without changing
+the format.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import fields
+from functools import singledispatch
+from inspect import isfunction
+from typing import Any, NamedTuple, TypeVar
 
 from causalrl.data import Clock, Column, Schema
 from causalrl.data.schema import in_use
-from causalrl.inference.fit import Fit
-from causalrl.model.summaries import Summary
-from causalrl.policies.protocol import Certificate
-from causalrl.policies.serving.entry import Entry
-from causalrl.policies.serving.training_range import PlausibleRange, TrainingRange
-from causalrl.policies.tree import Leaf
-from causalrl.qlearning.basis import Basis, Expansion
-from causalrl.qlearning.confident import Improvement, PosteriorQ
-from causalrl.qlearning.greedy import CapacityConstraint, Convergence, Dilution
-from causalrl.qlearning.learners import Network
-from causalrl.qlearning.positivity import PositivityViolation
-from causalrl.qlearning.support import SupportConstraint
 
 T = TypeVar("T")
 
-FIELDS: dict[type, str] = {
-    Schema: (
-        "id time has_id has_time sensitive states covariates action reward terminal layout clock "
-        "stages horizon final closed payoffs endings allowed weights cluster end wide made "
-        "decides kept first_stage"
-    ),
-    Clock: "step origin seconds months month_end irregular window weeks zone visits",
-    Column: "name levels ordered spare missing",
-    Fit: "method chains diagnostics problems diverged seed fitted_to shortcuts",
-    Summary: "kind source start level floor presence stage",
-    Basis: "centre axes low high curved knots pairs",
-    Expansion: "basis weights",
-    PosteriorQ: "basis weights errors bar",
-    CapacityConstraint: "limits prices softness shares",
-    Dilution: "share order limits",
-    Improvement: "confidence probability departures",
-    TrainingRange: "ranges limits entry",
-    PlausibleRange: "values codes",
-    Entry: "first usual late crowd closed",
-    Network: "centre spread layers",
-    SupportConstraint: "logits threshold voids=violations",
-    PositivityViolation: "action condition words",
-    Leaf: "path chances=probabilities certain share agreement used",
-    Convergence: "converged changes stopped horizon simulated",
-    Certificate: "budget required probability upper trivial withheld",
-}
+Content = dict[str, Any]
+"""One object of a file: JSON values and arrays, by key."""
 
 
+class Format(NamedTuple):
+    """How one class is saved. `saved_as` describes the fields."""
+
+    attributes: dict[str, str]
+    parts: dict[str, Any]
+    marker: str | None = None
+
+
+FORMATS: dict[Any, Format] = {}
+"""The saved classes. A subclass comes after its base."""
+
+
+def saved_as(keys: str, marker: str | None = None, **parts: Any) -> Callable[[T], T]:
+    """A class decorator that enters a dataclass in the table, with its base's keys and these.
+
+    Args:
+        keys: The keys in the file, between spaces. `key=attribute` saves an attribute under
+            another name, and `*=attribute` puts that attribute's own keys among these.
+        marker: The key that tells this class from others which may be in the same place.
+        parts: For each attribute that is more than plain data, what `restore` makes of it.
+    """
+
+    def register(kind: Any) -> Any:
+        base = FORMATS.get(kind.__base__, Format({}, {}))
+        entries = [entry.split("=") for entry in keys.split()]
+        attributes = {entry[0]: entry[-1] for entry in entries}
+        FORMATS[kind] = Format(base.attributes | attributes, base.parts | parts, marker)
+        return kind
+
+    return register
+
+
+@singledispatch
 def plain(value: Any) -> Any:
-    """An object of these classes as a dict of its saved attributes. Anything else is left alone."""
-    if isinstance(value, tuple | list):
-        return [plain(part) for part in value]
-    if isinstance(value, dict):
-        return {key: plain(part) for key, part in value.items()}
-    if type(value) not in FIELDS:
-        return value
-    names = _attributes(type(value))
-    used = in_use(value) if isinstance(value, Schema | Clock | Column) else names.values()
-    return {key: plain(getattr(value, name)) for key, name in names.items() if name in used}
+    """An object's saved attributes by key, one level deep. `archive.write` goes into its parts."""
+    attributes = FORMATS[type(value)].attributes
+    saved = {key: getattr(value, name) for key, name in attributes.items()}
+    return plain(saved.pop("*")) | saved if "*" in saved else saved
 
 
-def _attributes(kind: type) -> dict[str, str]:
-    """The attribute that each saved key stands for."""
-    entries = [entry.split("=") for entry in FIELDS[kind].split()]
-    return {entry[0]: entry[-1] for entry in entries}
+def restore(kind: Any, saved: Any, /, **given: Any) -> Any:
+    """The object that was saved. Lists become tuples, and an absent key leaves the default.
+
+    Args:
+        kind: A saved class, or a base or a union of several, among which the markers choose; a
+            function of `saved` and `given`; or None, for plain data.
+        saved: What the file holds for one such object, or for a list of them.
+        given: Values that are built already. Each goes to every object, at any depth, that has a
+            field of its name.
+    """
+    if saved is not None and isfunction(kind):
+        return kind(saved, given)
+    if isinstance(saved, list):
+        return tuple(restore(kind, part, **given) for part in saved)
+    if saved is None or kind is None:
+        return saved
+    marked = [cls for cls in FORMATS if FORMATS[cls].marker in saved and issubclass(cls, kind)]
+    kind = marked[-1] if marked else kind
+    attributes, parts, _ = FORMATS[kind]
+    saved = saved | {"*": saved}
+    values = {
+        name: restore(parts.get(name), saved[key], **given)
+        for key, name in attributes.items()
+        if key in saved
+    }
+    values |= {field.name: given[field.name] for field in fields(kind) if field.name in given}
+    return kind(**values)
 
 
-def restored(kind: type[T], saved: Mapping[str, Any], **others: Any) -> T:
-    """The object that `plain` made `saved` from. `others` are attributes that are already built."""
-    names = _attributes(kind)
-    found = {name: saved[key] for key, name in names.items() if key in saved}
-    return kind(**found | others)
+def schema_to_dict(schema: Schema) -> Content:
+    """A schema as JSON values, less the fields of later designs that the study does not use.
+
+    It needs no entry in the table: the digest of the data already fixes its fields' names.
+    """
+    columns = [in_use(column) for column in schema.columns.values()]
+    return in_use(schema) | {"clock": in_use(schema.clock), "columns": columns}
 
 
-def schema_to_dict(schema: Schema) -> dict[str, Any]:
-    return plain(schema) | {"columns": [plain(column) for column in schema.columns.values()]}
-
-
-def schema_from_dict(saved: dict[str, Any]) -> Schema:
-    columns = {column["name"]: restored(Column, column) for column in saved["columns"]}
-    return restored(Schema, saved, columns=columns, clock=restored(Clock, saved["clock"]))
+def schema_from_dict(saved: Content) -> Schema:
+    """The inverse of `schema_to_dict`."""
+    columns = {column["name"]: Column(**column) for column in saved["columns"]}
+    values: Content = saved | {"clock": Clock(**saved["clock"]), "columns": columns}
+    return Schema(**values)

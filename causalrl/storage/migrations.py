@@ -1,110 +1,121 @@
-"""Bringing the content of an older file up to the present version, one version at a time."""
+"""Bringing the content of an older file up to the present version, one version at a time.
+
+Migrations work on plain data with numbers of their own, so that no change to a class can change
+what an old file means.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
-from causalrl.policies.serving.training_range import PlausibleRange
-
-Tree = dict[str, Any]
+from causalrl.storage.fields import Content
 
 
-def _model_2(model: Tree) -> None:
+def _model_2(model: Content) -> None:
     """Version 1 listed default and own mechanisms apart, and had no stages."""
-    nodes, model["mechanisms"] = {*model["graph"]["nodes"], model["schema"]["action"]}, {}
-    for name, form in model.pop("defaults").items():
-        model["mechanisms"][name] = {
-            "declared": None,
-            "class": "Default",
-            "form": form,
-            "probe": None,
-        }
+    nodes = *model["graph"]["nodes"], model["schema"]["action"]
+    mechanisms = model["mechanisms"] = {
+        name: {"declared": None, "class": "Default", "form": form, "probe": None}
+        for name, form in model.pop("defaults").items()
+    }
     for name, probe in model.pop("own").items():
         place = [name, None] if name in nodes else [name.removesuffix(".initial"), "initial"]
-        model["mechanisms"][name] = {"declared": place, "class": None, "form": None, "probe": probe}
+        mechanisms[name] = {"declared": place, "class": None, "form": None, "probe": probe}
     model["graph"]["stages"] = {}
 
 
-def _fair_inputs_2(model: Tree) -> list[list]:
-    """Version 1 fixed them: states, covariates, the time if any equation read it, and traits."""
+def _fair_inputs_2(model: Content) -> list[list]:
+    """Version 1 fixed a fair state's inputs: the states, the covariates, the time if any equation
+    read it, and the latent traits."""
     read = {parent for probe in model["own"].values() for parent in probe["parents"]}
     for form in model["defaults"].values():
-        read |= {x for one in form["regressions"] for term in one["terms"] for x in term["of"]}
-    schema, time = model["schema"], ["time"] * ("time" in read)
-    names = *schema["states"], *schema["covariates"], *time, *model["graph"]["latent"]
+        for regression in form["regressions"]:
+            read.update(*(term["of"] for term in regression["terms"]))
+    schema = model["schema"]
+    names = *schema["states"], *schema["covariates"], *read & {"time"}, *model["graph"]["latent"]
     return [[name, 0] for name in names]
 
 
-def _familiar_2(model: Tree) -> Tree:
-    """Version 1 did not note it, but a default mechanism holds the range of each of its inputs."""
-    schema, ranges = model["schema"], dict[str, list[float]]()
+def _training_range_2(model: Content) -> Content:
+    """Version 1 had no training range, but a default mechanism holds that of each input."""
+    schema = model["schema"]
+    ranges: Content = {}
     for form in model["defaults"].values():
-        for name, x in form["regressions"][0]["inputs"].items():
-            if not x["levels"]:
-                ends = [x["centre"] + x["spread"] * x[end] for end in ("low", "high")]
-                ends = [math.exp(end) if x["log"] else end for end in ends]
-                ends += ranges.get(name := name.removesuffix("_prev"), [])
+        for parent, scale in form["regressions"][0]["inputs"].items():
+            if not scale["levels"]:
+                name = parent.removesuffix("_prev")
+                ends = [scale["centre"] + scale["spread"] * scale[end] for end in ("low", "high")]
+                ends = [*(map(math.exp, ends) if scale["log"] else ends), *ranges.get(name, ())]
                 ranges[name] = [min(ends), max(ends)]
-    entry, step = None, schema["clock"]["step"]
+    entry = None
+    step = schema["clock"]["step"]
     # Numbers that start at 0 or 1 are taken to count from entry. Others may be a calendar.
     if "time" in ranges and schema["clock"]["origin"] is None and ranges["time"][0] <= step:
         first = max(math.ceil(ranges["time"][0] / step), 0) * step
         entry = {"usual": first, "late": 0.0, "latest": first}
-    numeric = {x["name"] for x in schema["columns"] if x["levels"] is None}
+    numeric = {column["name"] for column in schema["columns"] if column["levels"] is None}
     read = numeric & {*schema["states"], *schema["covariates"]}
-    return {"ranges": {name: x for name, x in ranges.items() if name in read}, "entry": entry}
+    return {"ranges": {name: ranges[name] for name in ranges if name in read}, "entry": entry}
 
 
-def _baseline_familiar_2(schema: Tree, basis: Tree) -> Tree:
+def _baseline_range_2(schema: Content, basis: Content) -> Content:
     """A baseline has no model, but its basis holds the range of each of its features."""
     back = np.linalg.pinv(basis["axes"])
     ends = np.sort([back * basis["low"], back * basis["high"]], 0).sum(-1) + basis["centre"]
     columns = {column["name"]: column for column in schema["columns"]}
-    ranges, feature = {}, 0
-    for name in (*schema["states"], *schema["covariates"]):
+    ranges = {}
+    feature = 0
+    for name in schema["states"] + schema["covariates"]:
         levels = columns[name]["levels"]
         if levels is None:
             ranges[name] = ends[:, feature].tolist()
-        indicated = levels and len(levels) > 2 and not columns[name]["ordered"]
-        feature += len(levels) if indicated else 1
+        has_indicators = levels and len(levels) > 2 and not columns[name]["ordered"]
+        feature += len(levels) if has_indicators else 1
     return {"ranges": ranges, "entry": None}
 
 
-def _to_2(saved: Tree) -> None:
+def _to_2(saved: Content) -> None:
+    """Version 2 added stages, a fair state's list of inputs, and the training range."""
     if saved["kind"] == "posterior":
         _model_2(saved["centre"])
         saved["fit"]["fitted_to"] = None
-    for critic in saved.get("critics", ()):
-        if "fair" in (states := critic["states"]):
-            saved["familiar"] = _familiar_2(states["fair"])
-            states |= {"inputs": _fair_inputs_2(states["fair"]), "stages": []}
-            _model_2(states["fair"])
-        elif "familiar" not in saved and "basis" in critic["q"]:
-            saved["familiar"] = _baseline_familiar_2(saved["schema"], critic["q"]["basis"])
+    for q_model in saved.get("critics", ()):
+        states = q_model["states"]
+        model = states.get("fair")
+        if model:
+            saved["familiar"] = _training_range_2(model)
+            states.update(inputs=_fair_inputs_2(model), stages=[])
+            _model_2(model)
+        elif "familiar" not in saved and "basis" in q_model["q"]:
+            saved["familiar"] = _baseline_range_2(saved["schema"], q_model["q"]["basis"])
 
 
-def _to_3(saved: Tree) -> None:
+def _limits_3(low: float, high: float) -> Content:
+    """Values may lie two widths beyond a column's range, and codes for missing a fifth of one."""
+    width = high - low or abs(high) or 1.0
+    floor = 0.0 if low >= 0 else -math.inf
+    return {
+        "values": (low - 2 * width, high + 2 * width),
+        "codes": (max(low - 0.2 * width, floor), high + 0.2 * width),
+    }
+
+
+def _to_3(saved: Content) -> None:
     """Version 2 had no limits, and did not note when entry began or how crowded it was."""
-    if not (familiar := saved.get("familiar")):
+    training = saved.get("familiar")
+    if not training:
         return
-    ranges = familiar["ranges"].items()
-    familiar["limits"] = {name: asdict(PlausibleRange.around(*ends)) for name, ends in ranges}
-    if entry := familiar["entry"]:
-        closed = entry.get("closed")
-        familiar["entry"] = {
+    training["limits"] = {name: _limits_3(*ends) for name, ends in training["ranges"].items()}
+    entry = training["entry"]
+    if entry:
+        latest = entry.pop("latest", None)
+        entry.update(first=entry["usual"], crowd=1.0)
+        if entry.setdefault("closed", None) is not None:
             # On a calendar, a row at any time may follow a visit.
-            "first": entry["usual"] if closed is None else -math.inf,
-            "usual": entry["usual"] if closed is None else entry["latest"],
-            "late": entry["late"],
-            "crowd": 1.0,
-            "closed": closed,
-        }
+            entry.update(first=-math.inf, usual=latest)
 
 
-MIGRATIONS: tuple[Callable[[Tree], None], ...] = (_to_2, _to_3)
+MIGRATIONS = _to_2, _to_3
 """Each changes the content in place. The first starts from version 1."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import networkx as nx
@@ -13,89 +13,109 @@ from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
 from causalrl.mechanisms.default import Default
-from causalrl.model.bound import Values
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation
 from causalrl.model.graph import Graph
 from causalrl.model.mechanism import Idle, Mechanism
 from causalrl.model.model import Draws, Model
-from causalrl.model.specification import Specification, When
+from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
-from causalrl.storage.fields import plain, restored, schema_from_dict, schema_to_dict
+from causalrl.storage.fields import (
+    Content,
+    plain,
+    restore,
+    saved_as,
+    schema_from_dict,
+    schema_to_dict,
+)
+
+PROBE_INPUTS = 96  #: work
+"""The made-up inputs on which a saved mechanism of the user's is compared with the one passed."""
 
 _WRONG = "The model passed is not the one that was saved"
-_PROBES = 96
+
+saved_as("method chains diagnostics problems diverged seed fitted_to shortcuts")(Fit)
+saved_as("kind source start level floor presence stage")(Summary)
+saved_as("sensitive action reward terminal latent permitted")(Graph)
 
 
-def _behaviour(equation: Equation, parameters: Values, probe: Mapping[str, Any]) -> np.ndarray:
+@torch.no_grad()
+def _replay(equation: Equation, centre: Draws, probe: Content) -> np.ndarray:
+    """The equation's values for a probe's parents and noise: (1, input)."""
     parents = {name: torch.from_numpy(probe["parents"][name]) for name in equation.parents}
-    with torch.no_grad():
-        return equation.replay(parameters, parents, torch.from_numpy(probe["noise"])).numpy()
+    return equation.replay(centre.parameters, parents, torch.from_numpy(probe["noise"])).numpy()
 
 
-def _probe(equation: Equation, parameters: Values) -> dict[str, Any]:
-    """What a mechanism gives on made-up inputs of many sizes: its fingerprint."""
-    rng, parents = np.random.default_rng(0), {}
+def _probe(equation: Equation, centre: Draws) -> Content:
+    """A mechanism's fingerprint: made-up inputs of many sizes, and what it gives for them."""
+    rng = np.random.default_rng(0)
+    labelled = equation.labelled
+    parents = {}
     for name in equation.parents:
-        if name in equation.labelled:
-            parents[name] = rng.integers(equation.labelled[name], size=(1, _PROBES)) * 1.0
+        if name in labelled:
+            parents[name] = rng.integers(labelled[name], size=(1, PROBE_INPUTS)) * 1.0
         else:
-            values = np.exp(rng.normal(size=_PROBES) * np.linspace(0.3, 3, _PROBES))
-            kind = np.arange(_PROBES) % 4
-            parents[name] = np.select(
-                [kind == 1, kind == 2, kind == 3], [-values, values % 1, (values > 1) * 1.0], values
-            )[None]
-    probe = {"parents": parents, "noise": rng.normal(size=(1, _PROBES, equation.rule.width))}
+            sizes = np.exp(rng.normal(size=(1, PROBE_INPUTS)) * np.linspace(0.3, 3, PROBE_INPUTS))
+            # In turn: positive, negative, a fraction, and 0 or 1.
+            kinds = sizes, -sizes, sizes % 1, sizes > 1
+            parents[name] = np.choose(np.arange(PROBE_INPUTS) % 4, kinds)
+    probe = {"parents": parents, "noise": rng.normal(size=(1, PROBE_INPUTS, equation.rule.width))}
     try:
-        return probe | {"values": _behaviour(equation, parameters, probe)}
+        return probe | {"values": _replay(equation, centre, probe)}
     except ModelError:  # It uses a number as an index, and 0 and 1 are the safe ones.
-        parents |= {p: (x > 1) * 1.0 for p, x in parents.items() if p not in equation.labelled}
-        return probe | {"values": _behaviour(equation, parameters, probe)}
+        parents |= {name: (x > 1) * 1.0 for name, x in parents.items() if name not in labelled}
+        return probe | {"values": _replay(equation, centre, probe)}
 
 
-def draws_to_dict(draws: Draws) -> dict[str, Any]:
-    parameters = {site: values.numpy() for site, values in draws.parameters.items()}
-    return {"parameters": parameters, "shares": draws.shares, "copula": draws.copula.correlations}
+def _reproduces(equation: Equation, centre: Draws, probe: Content) -> bool:
+    """Whether an equation has the fingerprint that was saved."""
+    return (
+        equation.parents.keys() == probe["parents"].keys()
+        and equation.rule.width == probe["noise"].shape[-1]
+        and np.allclose(_replay(equation, centre, probe), probe["values"], 1e-5, 1e-9, True)
+    )
 
 
-def draws_from_dict(model: Model, saved: Mapping[str, Any]) -> Draws:
+def _draws_to_dict(draws: Draws) -> Content:
+    return {
+        "parameters": draws.parameters,
+        "shares": draws.shares,
+        "copula": draws.copula.correlations,
+    }
+
+
+def _draws_from_dict(model: Model, saved: Content) -> Draws:
     parameters = {site: torch.from_numpy(values) for site, values in saved["parameters"].items()}
-    copula = saved["copula"]  # One that all draws and worlds share may come without those axes.
-    copula = copula[None, :, None] if copula.ndim == 3 else copula
+    copula = saved["copula"]
+    if copula.ndim == 3:  # One that all draws and worlds share may come without those axes.
+        copula = copula[None, :, None]
     return Draws(model, parameters, saved["shares"], Copula(model.states, copula))
 
 
-def graph_to_dict(graph: Graph) -> dict[str, Any]:
+def _graph_to_dict(graph: Graph) -> Content:
+    """A graph in a sorted form, in which two can be compared key by key."""
     return {
         "nodes": sorted(graph.dag),
         "edges": sorted(map(list, graph.dag.edges)),
+        **plain(graph),
         "sensitive": sorted(graph.sensitive),
-        "action": graph.action,
-        "reward": graph.reward,
-        "terminal": graph.terminal,
         "latent": sorted(graph.latent),
         "permitted": sorted(map(list, graph.permitted)),
         "stages": {node: list(stages) for node, stages in graph.stages.items()},
     }
 
 
-def _graph_from_dict(saved: Mapping[str, Any]) -> Graph:
-    dag = nx.DiGraph(map(tuple, saved["edges"]))
+def _graph_from_dict(saved: Content) -> Graph:
+    dag = nx.DiGraph(saved["edges"])
     dag.add_nodes_from(saved["nodes"])
-    return Graph(
-        dag,
-        tuple(saved["sensitive"]),
-        saved["action"],
-        saved["reward"],
-        saved["terminal"],
-        tuple(saved["latent"]),
-        tuple((cause, effect) for cause, effect in saved["permitted"]),
-        {node: tuple(stages) for node, stages in saved["stages"].items()},
-    )
+    stages = {node: tuple(stages) for node, stages in saved["stages"].items()}
+    return restore(Graph, saved, dag=dag, stages=stages)
 
 
-def _mechanism_to_dict(centre: Draws, equation: Equation) -> dict[str, Any]:
-    kind, form = type(equation.mechanism), equation.mechanism.to_dict()
+def _mechanism_to_dict(equation: Equation, centre: Draws) -> Content:
+    """A mechanism's form, if it has one as data, and its fingerprint, if the user declared it."""
+    kind = type(equation.mechanism)
+    form = equation.mechanism.to_dict()
     if form is None and kind.adapt is not Mechanism.adapt:
         raise ModelError(
             f"The mechanism of {equation.name!r} adapts to the data, so it needs to_dict() and "
@@ -106,102 +126,102 @@ def _mechanism_to_dict(centre: Draws, equation: Equation) -> dict[str, Any]:
         "declared": [equation.node, slot.when] if equation.declared else None,
         "class": None if form is None else kind.__name__,
         "form": form,
-        "probe": _probe(equation, centre.parameters) if equation.declared else None,
+        "probe": _probe(equation, centre) if equation.declared else None,
     }
 
 
-def centre_to_dict(centre: Draws) -> dict[str, Any]:
+@plain.register(Draws)
+def _centre_to_dict(centre: Draws) -> Content:
     """A model with one value of its parameters."""
     model = centre.model
     return {
         "schema": schema_to_dict(model.schema),
-        "graph": graph_to_dict(model.graph),
-        "mechanisms": {e.name: _mechanism_to_dict(centre, e) for e in model.stated},
-        "summaries": {name: plain(summary) for name, summary in model.summaries.items()},
-        **draws_to_dict(centre),
+        "graph": _graph_to_dict(model.graph),
+        "mechanisms": {e.name: _mechanism_to_dict(e, centre) for e in model.stated},
+        "summaries": model.summaries,
+        **_draws_to_dict(centre),
     }
 
 
-def _place(saved: Mapping[str, Any]) -> tuple[str, When]:
-    node, when = saved["declared"]
-    return node, tuple(when) if isinstance(when, list) else when
-
-
-def _defined(kind: type[Mechanism] = Mechanism) -> Iterator[type[Mechanism]]:
+def _subclasses(kind: Any) -> Iterator[type]:
+    """The classes below this one that are defined now, at any depth."""
     for subclass in kind.__subclasses__():
         yield subclass
-        yield from _defined(subclass)
+        yield from _subclasses(subclass)
 
 
-def _class_of(saved: Mapping[str, Any], spec: Specification | None) -> type[Mechanism] | None:
-    """A file only names a class. It must be in the model passed, or be defined already."""
-    if not saved["declared"]:
+def _class_of(saved: Content, spec: Specification | None) -> Any:
+    """A mechanism's class, or None. A file only names it, and nothing is imported: it must be in
+    the model passed, or be defined already."""
+    place = restore(None, saved["declared"])
+    if not place:
         return Idle if saved["class"] == "Idle" else Default
-    kinds = _defined() if spec is None else [type(spec.mechanisms[_place(saved)])]
-    found = [x for x in kinds if issubclass(x, Mechanism) and x.__name__ == saved["class"]]
-    return found[-1] if found else None
+    kinds = [type(spec.mechanisms[place])] if spec else _subclasses(Mechanism)
+    named = {kind.__name__: kind for kind in kinds if issubclass(kind, Mechanism)}
+    return named.get(saved["class"])
 
 
-def _mechanisms(
-    saved: Mapping[str, Any], graph: Graph, spec: Specification | None
-) -> tuple[Specification, dict[str, Mechanism]]:
-    """The specification, and the mechanisms that the file holds as data."""
-    declared = {_place(one): name for name, one in saved.items() if one["declared"]}
-    if spec and (odd := set(spec.mechanisms) ^ set(declared)):
-        names = sorted(declared.get(place, place[0]) for place in odd)
+def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
+    """The saved model. Mechanisms that are code come from `spec`, which must match the file."""
+    graph = _graph_from_dict(saved["graph"])
+    passed = _graph_to_dict(spec.graph if spec else graph)
+    changed = [key for key in passed if passed[key] != saved["graph"][key]]
+    if changed:
+        raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
+
+    entries = saved["mechanisms"]
+    declared = {restore(None, x["declared"]): name for name, x in entries.items() if x["declared"]}
+    unmatched = spec and spec.mechanisms.keys() ^ declared
+    if unmatched:
+        names = sorted(declared.get(place, place[0]) for place in unmatched)
         raise ModelError(
             f"{_WRONG}: only one of them has a mechanism of its own for {listing(names)}."
         )
-    kinds = {name: _class_of(one, spec) for name, one in saved.items() if one["form"] is not None}
-    rebuilt = {name: kind.from_dict(saved[name]["form"]) for name, kind in kinds.items() if kind}
-    if spec is None and (code := [name for name in declared.values() if name not in rebuilt]):
-        raise ModelError(
-            f"This file was fitted with your own mechanisms for {listing(code)}, and files "
-            "hold no code. Pass the model: load(path, model=scm), or --model FILE."
-        )
-    if other := [name for name in kinds if name not in rebuilt]:
-        raise ModelError(f"{_WRONG}: the mechanism of {listing(other)} is of another class.")
-    return spec or Specification(graph, {x: rebuilt[name] for x, name in declared.items()}), rebuilt
+    kinds = {name: _class_of(x, spec) for name, x in entries.items() if x["form"] is not None}
+    rebuilt = {name: kind.from_dict(entries[name]["form"]) for name, kind in kinds.items() if kind}
+    if spec is None:
+        code = [name for name in declared.values() if name not in rebuilt]
+        if code:
+            raise ModelError(
+                f"This file was fitted with your own mechanisms for {listing(code)}, and files "
+                "hold no code. Pass the model: load(path, model=scm), or --model FILE."
+            )
+        spec = Specification(graph, {place: rebuilt[name] for place, name in declared.items()})
+    unknown = [name for name in kinds if name not in rebuilt]
+    if unknown:
+        raise ModelError(f"{_WRONG}: the mechanism of {listing(unknown)} is of another class.")
+    summaries = {name: restore(Summary, x) for name, x in saved.get("summaries", {}).items()}
+    return assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
 
 
-def centre_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Draws:
-    graph = _graph_from_dict(saved["graph"])
-    passed = graph_to_dict(spec.graph if spec else graph)
-    if changed := [key for key, x in passed.items() if x != saved["graph"][key]]:
-        raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
-    spec, rebuilt = _mechanisms(saved["mechanisms"], graph, spec)
-    summaries = {name: restored(Summary, one) for name, one in saved.get("summaries", {}).items()}
-    model = assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
-    centre = draws_from_dict(model, saved)
-    sites = {name: site.shape for name, site in centre.model.sites.items()}
-    stored = {name: values.shape[1:] for name, values in centre.parameters.items()}
-    if odd := sorted({name for name, _ in set(sites.items()) ^ set(stored.items())}):
-        raise ModelError(f"{_WRONG}: the sites {listing(odd)} differ.")
-    for name, equation in centre.model.equations.items():
-        if not (probe := saved["mechanisms"].get(name, {}).get("probe")):
-            continue
-        comparable = (
-            set(equation.parents) == set(probe["parents"])
-            and equation.rule.width == probe["noise"].shape[-1]
-        )
-        if not comparable or not np.allclose(
-            _behaviour(equation, centre.parameters, probe), probe["values"], 1e-5, 1e-9, True
-        ):
+def centre_from_dict(saved: Content, spec: Specification | None) -> Draws:
+    """A model with one value of its parameters, checked against the saved sites and probes."""
+    model = _model_from_dict(saved, spec)
+    centre = _draws_from_dict(model, saved)
+    sites = {(name, site.shape) for name, site in model.sites.items()}
+    stored = {(name, values.shape[1:]) for name, values in centre.parameters.items()}
+    if sites != stored:
+        raise ModelError(f"{_WRONG}: the sites {listing(sorted(dict(sites ^ stored)))} differ.")
+    for name, equation in model.equations.items():
+        probe = saved["mechanisms"].get(name, {}).get("probe")
+        if probe and not _reproduces(equation, centre, probe):
             raise ModelError(f"{_WRONG}: the mechanism of {name!r} gives other values.")
     return centre
 
 
-def fit_to_dict(fit: Fit) -> dict[str, Any]:
+def fit_to_dict(fit: Fit) -> Content:
+    """The content of a posterior's file. The model is saved once, with the `centre`."""
     return {
         "kind": "posterior",
-        "centre": centre_to_dict(fit.centre),
-        "draws": draws_to_dict(fit.draws),
-        "frozen": draws_to_dict(fit.frozen),
-        "fit": plain(fit),
+        "centre": fit.centre,
+        "draws": _draws_to_dict(fit.draws),
+        "frozen": _draws_to_dict(fit.frozen),
+        "fit": fit,
     }
 
 
-def fit_from_dict(saved: Mapping[str, Any], spec: Specification | None) -> Fit:
+def fit_from_dict(saved: Content, spec: Specification | None) -> Fit:
+    """The inverse of `fit_to_dict`. `spec` is the user's model, if it has their mechanisms."""
     centre = centre_from_dict(saved["centre"], spec)
-    draws, frozen = (draws_from_dict(centre.model, saved[key]) for key in ("draws", "frozen"))
-    return restored(Fit, saved["fit"], draws=draws, centre=centre, shrunk=frozen)
+    draws, frozen = (_draws_from_dict(centre.model, saved[key]) for key in ("draws", "frozen"))
+    return restore(Fit, saved["fit"], draws=draws, centre=centre, shrunk=frozen)

@@ -1,4 +1,4 @@
-"""One decision for one person, with a memory that fits in a JSON record."""
+"""`Policy.decide`: one decision for one person, with a memory that fits in a JSON record."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl.data import Schema, Trajectories
+from causalrl.data import Trajectories, histories
+from causalrl.data.ingest.grid import time_name, with_columns
+from causalrl.data.ingest.wide import as_long, numbered
 from causalrl.errors import DataError, listing
-from causalrl.policies.serving.batch import long_rows
-from causalrl.policies.serving.gaps import Ask, Gap, actions_around, catch_up
-from causalrl.policies.serving.gate import Gate
-from causalrl.policies.serving.observations import history_with, id_text, stages_in, values_in
-from causalrl.policies.serving.request import Request
+from causalrl.policies.serving.stepper import Answered, Stepper, actions_around
 from causalrl.policies.visit import Memory, Visit, along_records
 
 UNSAID: Any = ...
+"""A `previous_action` that was left out, which is not the same as one that nobody knows."""
 
 MEMORY_VERSION = 1
-"""That of the record which `decide` returns. One that has no version is of the first."""
+"""The version of the record that `decide` returns. A record that has none is of the first."""
 
-_NO_ACTION = "Give previous_action: the one really taken, or None if nobody knows."
+Record = Mapping[str, Any]
+"""An observation by column, or a memory as `decide` returns it."""
 
 
 @dataclass(frozen=True)
@@ -40,204 +40,85 @@ class Decision:
     memory: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Server:
-    """A policy as it is served."""
+def _id_text(person: Any) -> str | None:
+    """An id as a memory holds it. A row of numbers turns the id 7 into 7.0."""
+    return None if person is None else str(person).removesuffix(".0")
 
-    gate: Gate
-    mark: str
-    """What tells the policy's memories from another's."""
-    ask: Ask
 
-    @property
-    def schema(self) -> Schema:
-        return self.gate.schema
+class Server(Stepper):
+    """A stepper that also takes one person's observation, in any layout."""
 
-    def answer(
-        self, visit: Visit, gap: Gap, memory: Memory, request: Request
-    ) -> tuple[Visit, np.ndarray, Memory]:
-        """Check and answer a visit that comes a `gap` after the one in the memory."""
-        self.gate.admit(visit, request)
-        with request.under_way():
-            visit, probabilities, after = catch_up(
-                self.ask, visit, gap, memory, remembers=self.gate.remembers
-            )
-        if self.gate.steady and visit.step and memory is None and after:
-            raise DataError(
-                "This memory has lost its arrays. Store it whole, or rebuild it with past=."
-            )
-        return visit, probabilities, after
+    row: dict[str, Any]
+    """The observation that is being decided on, as a row of a long table."""
+    previous_action: Any
+    """The label of the action that followed the last visit, None if unknown, or `UNSAID`."""
 
     def decide(
         self,
-        observation: Mapping[str, Any],
-        memory: Mapping[str, Any] | None,
+        observation: Record,
+        memory: Record | None,
         previous_action: Any,
         past: pd.DataFrame | Trajectories | None,
-        request: Request,
         seed: int | None,
     ) -> Decision:
-        """`Policy.decide`."""
+        """`Policy.decide`, which describes the arguments."""
         schema = self.schema
-        observation, earlier = stages_in(observation, schema)
-        if earlier is not None and len(earlier):
-            if memory is None and past is None:
-                past = earlier
-            elif previous_action is UNSAID or previous_action is None:
-                previous_action = earlier.iloc[-1].get(schema.action, previous_action)
-        if past is not None and len(past):
-            found = self._recalled(observation, long_rows(past, schema), previous_action, request)
-        elif memory is not None:
-            found = self._resumed(observation, memory, previous_action, request)
-        else:
-            found = self._begun(observation, previous_action, request)
-        visit, (probabilities,), arrays = found
-        if visit.actionless[0]:
-            return Decision(None, {}, self._record(visit, arrays))
-        return _drawn(schema, probabilities, self._record(visit, arrays), seed)
-
-    def _begun(
-        self, observation: Mapping[str, Any], previous_action: Any, request: Request
-    ) -> tuple[Visit, np.ndarray, Memory]:
-        """The answer at a first visit."""
-        schema = self.schema
-        visit = self._visit(observation, previous_action, 0.0).after(None)[0]
-        on_row = self._action(None)
-        with suppress(DataError):  # A first row may hold a placeholder, such as "baseline".
-            on_row = self._action_on(observation)
-        request = replace(
-            request,
-            untimed=schema.counted and schema.time not in observation,
-            bare=previous_action is UNSAID,
-            doubt="" if np.isnan(on_row[0]) else "the row holds an action that led to it",
-        )
-        self.gate.admit(visit, request)
-        visit = replace(visit, previous_action=self._action(None))
-        with request.under_way():
-            return visit, *self.ask(visit, None)
-
-    def _resumed(
-        self,
-        observation: Mapping[str, Any],
-        memory: Mapping[str, Any],
-        previous_action: Any,
-        request: Request,
-    ) -> tuple[Visit, np.ndarray, Memory]:
-        """The answer at a later visit, from the last one's memory."""
-        schema = self.schema
-        self._check_memory(memory, observation)
-        # A table may hold the attributes on a person's first row alone. An id shows whose they are.
-        named = None not in (memory["id"], observation.get(schema.id))
-        fixed = memory["baseline"] if named else {}
-        visit = self._visit(observation, previous_action, memory["time"] + schema.clock.step, fixed)
-        baseline = self._baseline(visit)
-        if changed := [name for name, x in baseline.items() if memory["baseline"].get(name) != x]:
+        if isinstance(observation, pd.DataFrame) or not hasattr(observation, "keys"):
             raise DataError(
-                f"{listing(changed)} differs from this person's earlier visits. Is it the right "
-                "memory?"
+                "The observation must map columns to one person's values, and not be a "
+                f"{type(observation).__name__}. For a table, use action_probabilities."
             )
-        decided = schema.decides_at(memory["step"])
-        if decided and previous_action is UNSAID and not self._holds_action(observation):
-            raise DataError(_NO_ACTION)
-        visit, (steps,) = visit.after(np.array([memory["time"]]))
-        visit = replace(visit, step=memory["step"] + int(steps))
-        arrays = {key: np.array([x]) for key, x in memory["arrays"].items()} or None
-        standing = np.array([memory.get("standing")], float)
-        gap = Gap(int(steps), self._action_on(observation), standing)
-        return self.answer(visit, gap, arrays, request)
+        self.row = dict(observation)
+        if schema.wide and numbered(list(self.row), schema):
+            stages = self._stages()
+            *earlier, self.row = stages.to_dict("records")
+            if earlier and memory is None and past is None:
+                past = stages[:-1]
+            elif earlier and (previous_action is UNSAID or previous_action is None):
+                previous_action = earlier[-1].get(schema.action, previous_action)
+        self.previous_action = previous_action
 
-    def _recalled(
-        self,
-        observation: Mapping[str, Any],
-        past: pd.DataFrame,
-        previous_action: Any,
-        request: Request,
-    ) -> tuple[Visit, np.ndarray, Memory]:
-        """The answer at a later visit, as a table of the past rows and this one would get it."""
-        schema = self.schema
-        action = str(schema.action)
-        recorded = self._holds_action(observation) or (
-            schema.layout != "outcome" and action in past
-        )
-        if previous_action is UNSAID and not recorded:
-            raise DataError(_NO_ACTION)
-        data = history_with(observation, past, schema)
-        given = self._action(previous_action)
-        if data.steps > 1 and not np.isnan(given[0]):
-            last = np.flatnonzero(data.present[0])[-2]
-            on_row = self._action_on(observation)
-            taken = data.values[action].copy()
-            followed = actions_around(schema, data.steps - 1 - last, given, on_row)[0]
-            taken[:, last] = np.where(np.isnan(followed), taken[:, last], followed)
-            data = replace(data, values={**data.values, action: taken})
-        request = self.gate.admit_records(data, request, deciding=True)
-        with request.under_way():
-            ((step, people, probabilities, arrays),) = deque(
-                along_records(self.ask, data), maxlen=1
-            )
-        return Visit.recorded(data, people, step), probabilities, arrays
-
-    def _action(self, label: Any) -> np.ndarray:
-        column = self.schema.action_column
-        return np.array([np.nan if label is UNSAID else column.encode_one(label)])
-
-    def _holds_action(self, observation: Mapping[str, Any]) -> bool:
-        """Whether the row has the action that led to it, as one in the outcome layout does."""
-        return self.schema.layout == "outcome" and self.schema.action in observation
-
-    def _action_on(self, observation: Mapping[str, Any]) -> np.ndarray:
-        held = self._holds_action(observation)
-        return self._action(observation[str(self.schema.action)] if held else UNSAID)
-
-    def _visit(
-        self,
-        observation: Mapping[str, Any],
-        previous_action: Any,
-        count: float,
-        fixed: Mapping[str, float] | None = None,
-    ) -> Visit:
-        """`count` is the time if training had none, and `fixed` fills a blank baseline."""
-        schema = self.schema
-        values = values_in(observation, schema, fixed or {})
-        if schema.has_time and schema.time in observation:
-            time = schema.clock.read_one(observation[schema.time])
-        elif schema.has_time and not schema.counted:
-            raise DataError(f"The observation lacks its time, {schema.time!r}.")
+        if past is not None and len(past):
+            answered = self._from_past(self.long_rows(past))
+        elif memory is not None:
+            answered = self._from_memory(memory)
         else:
-            time = float(count) * schema.counted
-        person = np.array([observation.get(schema.id)])
-        return Visit(schema, 0, person, np.array([time]), values, self._action(previous_action))
+            answered = self._from_nothing()
+        visit, (probabilities,), arrays = answered
+        record = self._record(visit, arrays)
+        if np.isnan(probabilities).any():
+            return Decision(None, {}, record)
+        chosen = probabilities.argmax()
+        if probabilities[chosen] < 1:
+            rng = np.random.default_rng(seed)
+            chosen = rng.choice(len(probabilities), p=probabilities / probabilities.sum())
+        by_action = dict(zip(schema.actions, probabilities.tolist(), strict=True))
+        return Decision(schema.actions[chosen], by_action, record)
 
-    def _baseline(self, visit: Visit) -> dict[str, float]:
-        return {name: float(visit.values[name][0]) for name in self.schema.baseline}
+    def _from_nothing(self) -> Answered:
+        """The answer at a first visit. The gate is told of any sign that it is not one."""
+        request = self.request
+        visit = self._visit(0.0, {})
+        request.untimed = self.schema.counted and self.schema.time not in self.row
+        request.bare = self.previous_action is UNSAID
+        request.doubt = ""
+        with suppress(DataError):  # A first row may hold a placeholder, such as "baseline".
+            if not np.isnan(self._on_row()):
+                request.doubt = "the row holds an action that led to it"
+        return self.advance(visit)
 
-    def _record(self, visit: Visit, arrays: Memory) -> dict[str, Any]:
-        """The memory after one person's visit, as plain JSON values."""
-        record = {
-            "version": MEMORY_VERSION,
-            "policy": self.mark,
-            "id": id_text(visit.ids.tolist()[0]),
-            "baseline": self._baseline(visit),
-            "step": visit.step,
-            "time": float(visit.time[0]),
-            "arrays": {
-                key: x[0].tolist() if x.ndim > 1 else x.tolist()[0]
-                for key, x in (arrays or {}).items()
-            },
-        }
-        if self.schema.decides:
-            action = float(visit.previous_action[0])
-            record["standing"] = None if np.isnan(action) else action
-        return record
-
-    def _check_memory(self, memory: Mapping[str, Any], observation: Mapping[str, Any]) -> None:
+    def _from_memory(self, memory: Record) -> Answered:
+        """The answer at a later visit, from the record of the last one."""
+        schema = self.schema
         keys = {"policy", "id", "baseline", "step", "time", "arrays"}
-        keys |= {"standing"} if self.schema.decides else set()
-        if not isinstance(memory, Mapping) or not keys <= set(memory):
+        if schema.decides:
+            keys.add("standing")
+        if not isinstance(memory, Mapping) or not keys <= memory.keys():
             raise DataError(
                 "This is not a memory from `decide`. Pass the last decision's `memory`."
             )
-        if (version := memory.get("version", 1)) != MEMORY_VERSION:
+        version = memory.get("version", 1)
+        if version != MEMORY_VERSION:
             raise DataError(
                 f"This memory has version {version!r}, and this release reads {MEMORY_VERSION}. "
                 "Upgrade causalrl-scm, or give the person's earlier rows as past=."
@@ -246,17 +127,149 @@ class Server:
             raise DataError(
                 "This memory comes from another policy. Give the person's earlier rows as past=."
             )
-        person = id_text(observation.get(self.schema.id))
-        if None not in (memory["id"], person) and memory["id"] != person:
+        person = _id_text(self.row.get(schema.id))
+        named = None not in (memory["id"], person)
+        if named and memory["id"] != person:
             raise DataError(f"This is the memory of person {memory['id']}, not of {person}.")
 
+        # A table may hold the attributes on a person's first row alone. An id shows whose they are.
+        baseline = memory["baseline"]
+        visit = self._visit(memory["time"] + schema.clock.step, baseline if named else {})
+        changed = [name for name in schema.baseline if visit.values[name] != baseline.get(name)]
+        if changed:
+            raise DataError(
+                f"{listing(changed)} differs from this person's earlier visits. Is it the right "
+                "memory?"
+            )
+        self._require_action(self._holds_action() or not schema.decides_at(memory["step"]))
+        visit, (gap,) = self.since(visit, np.array([memory["time"]]))
+        visit = replace(visit, step=memory["step"] + int(gap))
+        arrays = {key: np.array([values]) for key, values in memory["arrays"].items()}
+        standing = np.array([memory.get("standing")], float)
+        return self.advance(visit, arrays or None, gap, self._on_row(), standing)
 
-def _drawn(
-    schema: Schema, probabilities: np.ndarray, memory: dict[str, Any], seed: int | None
-) -> Decision:
-    chosen = int(probabilities.argmax())
-    if probabilities[chosen] < 1:
-        rng = np.random.default_rng(seed)
-        chosen = rng.choice(len(probabilities), p=probabilities / probabilities.sum())
-    by_action = dict(zip(schema.actions, probabilities.tolist(), strict=True))
-    return Decision(schema.actions[chosen], by_action, memory)
+    def _from_past(self, past: pd.DataFrame) -> Answered:
+        """The answer at a later visit, as a table of the past rows and this one would get it."""
+        schema = self.schema
+        action = str(schema.action)
+        self._require_action(action in (self.row if schema.layout == "outcome" else past))
+        data = self._history(past)
+        given = self._action(self.previous_action)
+        if data.steps > 1 and not np.isnan(given):
+            last = np.flatnonzero(data.present)[-2]
+            followed, _ = actions_around(schema, data.steps - 1 - last, given, self._on_row())
+            if not np.isnan(followed):
+                taken = data.taken.copy()
+                taken[:, last] = followed
+                data = replace(data, values={**data.values, action: taken})
+        with self.gate.admit_records(data, self.request, deciding=True).under_way():
+            step, people, probabilities, arrays = deque(along_records(self.ask, data), 1).pop()
+        return Visit.recorded(data, people, step), probabilities, arrays
+
+    def _record(self, visit: Visit, arrays: Memory) -> dict[str, Any]:
+        """The memory after a visit, as plain JSON values. `docs/format.md` describes it."""
+        record = {
+            "version": MEMORY_VERSION,
+            "policy": self.mark,
+            "id": _id_text(visit.ids.item()),
+            "baseline": {name: float(visit.values[name][0]) for name in self.schema.baseline},
+            "step": visit.step,
+            "time": float(visit.time[0]),
+            "arrays": {key: array.tolist()[0] for key, array in (arrays or {}).items()},
+        }
+        if self.schema.decides:
+            action = visit.previous_action.item()
+            record["standing"] = None if np.isnan(action) else action
+        return record
+
+    def _action(self, label: Any) -> np.ndarray:
+        """An action's level number, or NaN: (1,)."""
+        return np.array(
+            [np.nan if label is UNSAID else self.schema.action_column.encode_one(label)]
+        )
+
+    def _holds_action(self) -> bool:
+        """Whether the row has the action that led to it, as one in the outcome layout does."""
+        return self.schema.layout == "outcome" and self.schema.action in self.row
+
+    def _on_row(self) -> np.ndarray:
+        """The action that the row holds, as `_action` gives it."""
+        return self._action(self.row[str(self.schema.action)] if self._holds_action() else UNSAID)
+
+    def _require_action(self, known_otherwise: bool) -> None:
+        if self.previous_action is UNSAID and not known_otherwise:
+            raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
+
+    def _required(self, *names: str) -> list[str]:
+        """Check that the row has these columns, and the states that exist at every stage."""
+        required = [name for name in names + self.schema.states if name not in self.schema.stages]
+        absent = [name for name in required if name not in self.row]
+        if absent:
+            raise DataError(
+                f"The observation lacks {listing(absent)}. Give None for a missing state."
+            )
+        return required
+
+    def _time(self, counted: float) -> float:
+        """The row's model time. If the rows' order gave the steps, it defaults to `counted`."""
+        schema = self.schema
+        if not schema.has_time:
+            return 0.0
+        if schema.time in self.row:
+            return schema.clock.read_one(self.row[schema.time])
+        if not schema.counted:
+            raise DataError(f"The observation lacks its time, {schema.time!r}.")
+        return counted
+
+    def _visit(self, counted: float, baseline: Record) -> Visit:
+        """The row as a first visit. `baseline` fills blanks, and `counted` is as in `_time`."""
+        schema = self.schema
+        self._required(*schema.baseline)
+        values = {}
+        for name in schema.baseline + schema.states:
+            value = schema.columns[name].encode_one(self.row.get(name))
+            values[name] = np.array([baseline.get(name, value) if np.isnan(value) else value])
+        ids = np.array([self.row.get(schema.id)])
+        time = np.array([self._time(counted)])
+        return self.first_visit(ids, time, values, self._action(self.previous_action))
+
+    def _stages(self) -> pd.DataFrame:
+        """A wide row's stages, up to the one that it names, or else the last that it reached."""
+        schema = self.schema
+        stages = as_long(pd.DataFrame([self.row]), schema)
+        if schema.id in schema.made:
+            stages[schema.id] = self.row.get(schema.id, 0)
+        if schema.time not in self.row:
+            return stages
+        stage = schema.clock.read_one(self.row[schema.time])
+        if stage not in stages[schema.time].tolist():
+            raise DataError(f"The observation has no values for {schema.time} {stage:g}.")
+        return stages[stages[schema.time] <= stage]
+
+    def _history(self, past: pd.DataFrame) -> Trajectories:
+        """One person's `past` rows and the one that follows them, read as a single table."""
+        schema = self.schema
+        action = str(schema.action)
+        needed = [*schema.key_columns, *schema.baseline, *self._required()]
+        past = with_columns(past, [*needed, action] if len(past) > 1 else needed)
+        row = dict.fromkeys([*schema.states, action]) | self.row
+        people = past[schema.id].nunique() if schema.has_id else len(past)
+        if people > 1 or not schema.has_time:
+            raise DataError(f"past= must hold one person's rows, but holds {people:,} people's.")
+        if schema.has_id:
+            named = _id_text(row.get(schema.id))
+            row[schema.id] = past[schema.id].iloc[0]
+            person = _id_text(row[schema.id])
+            if schema.id not in schema.made and named not in (None, person):
+                raise DataError(f"past= holds the rows of person {person}, not of {named}.")
+        if schema.counted and schema.time not in past:
+            past = past.assign(**{schema.time: np.arange(len(past)) * schema.clock.step})
+        last = schema.clock.read(past[schema.time]).max()
+        time = self._time(last + schema.clock.step)
+        if time <= last:
+            raise DataError(
+                f"past= runs to {schema.time} {time_name(schema, last)}, and the observation is at "
+                f"{time_name(schema, time)}. Give only the rows that come before it."
+            )
+        row.setdefault(schema.time, time)
+        return histories(pd.DataFrame([*past.to_dict("records"), row]), schema)[0]
