@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from causalrl.data import Trajectories
-from causalrl.policies.learnt import Source
+from causalrl.policies.learnt import Source, fingerprints
 from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.serving.training_range import TrainingRange
@@ -25,7 +25,9 @@ def trained(policy: SavedPolicy, data: Trajectories, shortcuts: Sequence[str] = 
         return policy
     if isinstance(policy, Greedy):
         shortcuts = tuple(shortcuts or policy.shortcuts)
-        policy = replace(policy, shortcuts=shortcuts, _source=Source.of(data))
+        policy = replace(
+            policy, shortcuts=shortcuts, _source=Source(data.digest, fingerprints(data))
+        )
     return replace(policy, _training_range=TrainingRange.of(data))
 
 

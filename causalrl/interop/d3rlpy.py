@@ -79,6 +79,7 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
                     terminated=not spare,
                 )
             )
+    # Left to infer them, d3rlpy would print the signatures.
     first = episodes[0]
     return ReplayBuffer(
         InfiniteBuffer(),

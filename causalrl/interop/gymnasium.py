@@ -25,12 +25,16 @@ from causalrl.policies.fair_states import FairStates
 from causalrl.policies.protocol import actions_of
 from causalrl.policies.replay import factual
 from causalrl.policies.runner import PolicyRunner
-from causalrl.policies.visit import Memory, Visit, shown_columns
+from causalrl.policies.visit import Arrays, Memory, Visit, shown_columns
 
 with extra("gymnasium"):
     import gymnasium as gym
+    from gymnasium import spaces
 
 __all__ = ["Environment", "FairObservations"]
+
+Record = dict[str, Any]
+"""An observation, its `info`, or the options of `reset`."""
 
 _LARGEST = float(np.finfo(np.float32).max)  # Gymnasium warns of a space with no bounds.
 _ALTERED = (
@@ -39,15 +43,15 @@ _ALTERED = (
 )
 
 
-def _box(size: int) -> gym.spaces.Box:
+def _box(size: int) -> spaces.Box:
     """The space of so many numbers."""
-    return gym.spaces.Box(-_LARGEST, _LARGEST, (size,), np.float64)
+    return spaces.Box(-_LARGEST, _LARGEST, (size,), np.float64)
 
 
-def _numbers(visit: Visit) -> dict[str, np.ndarray]:
+def _numbers(visit: Visit) -> Arrays:
     """A person's time and values as an observation has them, each (1,), and 0 if absent."""
     values = {visit.schema.time: visit.time, **visit.values}
-    return {name: np.nan_to_num(value.astype(float)) for name, value in values.items()}
+    return {name: np.where(np.isnan(x), 0, x).astype(float) for name, x in values.items()}
 
 
 class Environment(gym.Env):
@@ -71,12 +75,12 @@ class Environment(gym.Env):
     ) -> None:
         self._draws = fit_of(posterior, hint="Get one from scm.fit(data) or scm.given(...).").draws
         self.schema = schema = posterior.schema
-        self.action_space = gym.spaces.Discrete(len(actions_of(schema)))
-        spaces: list[tuple[str, gym.Space]] = [(schema.time, _box(1))]
+        self.action_space = spaces.Discrete(len(actions_of(schema)))
+        parts: list[tuple[str, gym.Space]] = [(schema.time, _box(1))]
         for name in shown_columns(schema):
             levels = schema.columns[name].levels
-            spaces.append((name, gym.spaces.Discrete(len(levels)) if levels else _box(1)))
-        self.observation_space = gym.spaces.Dict(spaces)
+            parts.append((name, spaces.Discrete(len(levels)) if levels else _box(1)))
+        self.observation_space = spaces.Dict(parts)
         self._draws.model.require_reward("An environment")
         self._like = population(posterior, data)
         if horizon is None:
@@ -96,8 +100,8 @@ class Environment(gym.Env):
 
     @one_thread()
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        self, *, seed: int | None = None, options: Record | None = None
+    ) -> tuple[Record, Record]:
         super().reset(seed=seed)
         rng = self.np_random
         count = len(self._draws)
@@ -114,7 +118,7 @@ class Environment(gym.Env):
         return self._next_visit()
 
     @one_thread()
-    def step(self, action: Any) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Record, float, bool, bool, Record]:
         if not self._running:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
         worlds = self._worlds
@@ -145,13 +149,13 @@ class Environment(gym.Env):
         self._running = not (terminated or truncated)
         return observation, (reward + schema.worth(ending)).item(), terminated, truncated, info
 
-    def _next_visit(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _next_visit(self) -> tuple[Record, Record]:
         """Simulate the person up to their next decision, and return its observation and `info`."""
         schema = self.schema
         to_decision(self._worlds, [FreshNoise(self.np_random)])
         visit = PolicyRunner([]).visit(self._worlds, others=False)
         self._episode.append(visit)
-        observation: dict[str, Any] = _numbers(visit)
+        observation: Record = _numbers(visit)
         time = schema.clock.label(visit.time).item()
         row = {schema.time: float(time) if self._fractional else time}
         for name, value in visit.values.items():
@@ -207,12 +211,12 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._episode: list[Visit] = []
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self, *, seed: int | None = None, options: Record | None = None
+    ) -> tuple[np.ndarray, Record]:
         observation, info = self.env.reset(seed=seed, options=options)
         return self._fair_state(observation), info
 
-    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, Record]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._fair_state(observation), reward, terminated, truncated, info
 
@@ -239,7 +243,7 @@ class FairObservations(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._memory: Memory = None
             self._encoded = 0
             self._uniform = self.np_random.random() if fair.particles > 1 else 0.5
-        latest = replace(episode[-1], values={**episode[-1].values, **changed})
+        latest = replace(episode[-1], values=episode[-1].values | changed)
         for visit in [*episode[:-1], latest][self._encoded :]:
             self._sample, self._memory = fair.encode(
                 visit.conform(fair.frozen.model.schema), self._memory

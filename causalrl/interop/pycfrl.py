@@ -83,12 +83,12 @@ class _Replayed(CodedPolicy):
         """An agent's actions, or its probabilities in numerical order, as (row, action)."""
         count = len(self.schema.actions)
         actions = _numbers(self.schema.action_column, np.arange(float(count)))
-        table = None
+        table = np.zeros((rows, count))
         if answer.shape in ((rows,), (rows, 1)):
-            table = (answer.reshape(rows, 1) == actions) * 1.0
+            table[:] = answer.reshape(rows, 1) == actions
         elif answer.shape in ((rows, count), (rows, 1, count)):
-            table = answer.reshape(rows, count)[:, actions.argsort().argsort()].astype(float)
-        if table is None or not are_probabilities(table):
+            table[:, actions.argsort()] = answer.reshape(rows, count)
+        if not are_probabilities(table):
             raise CausalRLError(
                 f"For each of {rows} people, the agent must give one of the actions "
                 f"{listing(f'{x:g}' for x in actions)}, or probabilities for them that sum to 1. "
@@ -176,11 +176,11 @@ def to_policy(agent: Any, data: Trajectories) -> Policy:
     keywords = {"uat", "is_return_probs"}
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords &= parameters.keys()
-    if _is(agent, "FQI") and not hasattr(agent, "model"):
-        raise CausalRLError("The agent is not trained. Call its train method first.")
-    buffered = _is(agent, "FQI") and (
-        agent.preprocessor is None or _is(agent.preprocessor, "SequentialPreprocessor")
-    )
+    buffered = False
+    if _is(agent, "FQI"):
+        if not hasattr(agent, "model"):
+            raise CausalRLError("The agent is not trained. Call its train method first.")
+        buffered = agent.preprocessor is None or _is(agent.preprocessor, "SequentialPreprocessor")
     kind = _Buffered if buffered else _Replayed
     policy = kind(
         data.schema, copy.deepcopy(agent), keywords, _training_range=TrainingRange.of(data)

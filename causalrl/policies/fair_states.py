@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from causalrl._runtime.names import apart
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
-from causalrl.data.schema import STAGE, TIME
+from causalrl.data.schema import ELAPSED, STAGE, TIME
 from causalrl.engine.layers import care_in, sample_actions
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds, in_order
@@ -26,7 +26,7 @@ from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Parent, Phase
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
 from causalrl.policies.replay import advance, factual, worlds_before
-from causalrl.policies.visit import Memory, Visit
+from causalrl.policies.visit import Arrays, Memory, Visit
 from causalrl.storage.fields import saved_as
 from causalrl.storage.models import centre_from_dict
 
@@ -68,7 +68,7 @@ def _markov_inputs(model: Model, *, behaviour: bool = False) -> tuple[Parent, ..
     nodes = model.nodes
     equations = [e for e in model.equations.values() if behaviour or e.node != schema.action]
     unseen = () if behaviour and model.care_reads_outcomes else model.unseen
-    inputs = [Parent(name) for name in schema.states + schema.covariates]
+    inputs = list(map(Parent, schema.states + schema.covariates))
     if schema.decides:  # The last action may have to stand.
         inputs.append(Parent(str(schema.action), 1))
     inputs += [Parent(TIME) for equation in equations if TIME in equation.parents]
@@ -87,7 +87,7 @@ def _markov_inputs(model: Model, *, behaviour: bool = False) -> tuple[Parent, ..
 def _turning_points(model: Model) -> tuple[int, ...]:
     """The steps from which a decision meets other variables or other equations than before."""
     schema = model.schema
-    steps = {k for k in range(1, len(schema.decides)) if schema.decides[k] != schema.decides[k - 1]}
+    steps = {int(k) + 1 for k in np.flatnonzero(np.diff(schema.decides))}
     if any(STAGE in equation.parents.keys() - equation.unread for equation in model.dynamics):
         steps.update(range(FEW_STAGES))
     if schema.final and schema.horizon:
@@ -106,9 +106,9 @@ def _turning_points(model: Model) -> tuple[int, ...]:
 class _FrozenNoise(Layer):
     """Noise that is the same for everyone, so that a history always gets the same answer."""
 
-    tables: Mapping[str, np.ndarray]
+    tables: Arrays
     """By equation: (step, particle, width)."""
-    traits: Mapping[str, Tensor]
+    traits: dict[str, Tensor]
     """By node, the noise of the latent traits, which takes the place of their tables."""
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
@@ -137,7 +137,6 @@ class _Input(NamedTuple):
 
 @saved_as(
     "fair=frozen noise guesses inputs stages with_care",
-    marker="fair",
     frozen=lambda saved, given: centre_from_dict(saved, given["spec"]),
     inputs=lambda saved, _: tuple(map(Parent._make, saved)),
 )
@@ -155,7 +154,7 @@ class FairStates(Encoder):
 
     frozen: Draws
     """The model, with the one value of its parameters that the policy keeps."""
-    noise: Mapping[str, np.ndarray]
+    noise: Arrays
     """For each equation: (step, particle, width), the same for everyone."""
     guesses: np.ndarray
     """The actions that stand in for an unrecorded one: (step, particle)."""
@@ -293,7 +292,7 @@ class FairStates(Encoder):
         """The inputs that a visit does not bring with it."""
         return [x for x in self._layout if self.frozen.model.nodes[x.key.node].kind != "given"]
 
-    def _restore(self, worlds: Worlds, memory: dict[str, np.ndarray]) -> None:
+    def _restore(self, worlds: Worlds, memory: Arrays) -> None:
         """Give the worlds their values at the last decision: the inverse of `_memory`."""
         arrays = {name: x.transpose(1, 2, 0) for name, x in memory.items() if x.ndim == 3}
         for key, name, count, *_ in self._remembered:
@@ -309,7 +308,7 @@ class FairStates(Encoder):
             if name + _OTHERS in arrays:
                 worlds.others[key] = torch.from_numpy(arrays[name + _OTHERS])
 
-    def _memory(self, worlds: Worlds, inputs: dict, passing: bool) -> dict[str, np.ndarray]:
+    def _memory(self, worlds: Worlds, inputs: dict, passing: bool) -> Arrays:
         """The memory of these inputs. One that is only `passing` saves time by keeping the worlds
         in the order in which the next step needs them."""
         memory = {}
@@ -327,7 +326,9 @@ class FairStates(Encoder):
         model = self.frozen.model
         resumed = memory is not None
         worlds = worlds_before(visit, self.served.frozen, model.schema.worlds - 1, resumed=resumed)
-        nodes = model.states if resumed else model.baseline + model.states
+        nodes = model.states + model.schema.timing
+        if not resumed:
+            nodes = model.baseline + nodes
         seen = {node: factual(visit.values[node]) for node in nodes if node in visit.values}
         trait_noise: dict[str, Tensor] = {}
         if memory is not None:
@@ -338,11 +339,10 @@ class FairStates(Encoder):
         action = visit.previous_action
         if resumed and np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
-        elapsed = {name: factual(visit.values[name]) for name in model.schema.timing}
         # No policy sees a reward, so a behaviour policy that reads one gets the model's prediction.
         outcomes = self.with_care and model.care_reads_outcomes
         noise = _FrozenNoise(self.noise, trait_noise)
-        advance(worlds, action, seen | elapsed, noise, outcomes=outcomes)
+        advance(worlds, action, seen, noise, outcomes=outcomes)
 
         features, inputs = self._read(worlds, self.particles)
         after = self._memory(worlds, inputs, visit.passing)
@@ -360,11 +360,11 @@ class FairStates(Encoder):
         return Sample(features, weights, known, behaviour), after
 
     def _log_likelihood(self, worlds: Worlds, seen: dict[str, Tensor]) -> np.ndarray:
-        """The log density of what was just recorded, for each particle: (particle, person)."""
+        """The log density of the values just seen, but for the time: (particle, person)."""
         total = torch.zeros(self.particles, 1, len(worlds), dtype=torch.float64)
         for node, value in seen.items():
             equation = worlds.model.equation(node, worlds.step)
-            if equation:
+            if equation and node != ELAPSED:
                 parents = {name: worlds.factual[key] for name, key in equation.parents.items()}
                 density = equation.log_density(
                     self.frozen.parameters, parents, worlds.factual[node, 0]

@@ -18,7 +18,7 @@ from causalrl.policies.serving.training_range import TrainingRange
 from causalrl.storage.fields import plain, saved_as
 
 
-def _fingerprints(data: Trajectories) -> np.ndarray:
+def fingerprints(data: Trajectories) -> np.ndarray:
     """A number for each person, from their id and their rewards."""
     table = pd.DataFrame({"rewards": np.nan_to_num(data.rewards).cumsum(1)[:, -1]})
     if data.schema.has_id:
@@ -36,15 +36,11 @@ class Source:
     people: ArrayLike = ()
     """Their fingerprints, which are not saved."""
 
-    @classmethod
-    def of(cls, data: Trajectories) -> Source:
-        return cls(data.digest, _fingerprints(data))
-
     def among(self, data: Trajectories) -> np.ndarray:
         """The positions of those of these people whom the policy learnt from."""
         if data.digest == self.digest:
             return np.arange(len(data))
-        return np.flatnonzero(np.isin(_fingerprints(data), self.people))
+        return np.flatnonzero(np.isin(fingerprints(data), self.people))
 
 
 plain.register(Source, lambda source: source.digest)

@@ -94,11 +94,7 @@ class UserEncoder(Encoder):
         return self.preprocessor.rewards(data)
 
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        answer, after = reply(
-            "preprocessor",
-            visit,
-            lambda now: self.preprocessor.step(now, visit.previous_labels(), memory),
-        )
+        answer, after = reply("preprocessor", self.preprocessor.step, visit, memory)
         features = np.asarray(answer, float)
         if features.shape[:1] != (len(visit),) or not np.isfinite(features).all():
             raise CausalRLError("A preprocessor must give finite numbers, a row for each person.")
@@ -112,8 +108,9 @@ class UserEncoder(Encoder):
 
 def indicators(column: Column | None) -> tuple:
     """The labels that get a 0/1 feature each, or none if one number will do."""
-    unordered = column.levels or () if column and not column.ordered else ()
-    return unordered if len(unordered) > 2 else ()
+    if column and column.levels and len(column.levels) > 2 and not column.ordered:
+        return column.levels
+    return ()
 
 
 def numbers(values: np.ndarray, levels: int) -> list[np.ndarray]:
@@ -129,7 +126,7 @@ def carried_forward(visit: Visit, memory: Memory, typical: Mapping[str, float]) 
     return {name: np.where(np.isnan(now[name]), earlier[name], now[name]) for name in typical}
 
 
-@saved_as("aware typical stages", marker="aware")
+@saved_as("aware typical stages")
 @dataclass(frozen=True)
 class ObservedStates(Encoder):
     """States and covariates as recorded, and the group if `aware`. A gap repeats the last value."""
@@ -163,7 +160,7 @@ class ObservedStates(Encoder):
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
         schema = self.schema
         latest = carried_forward(visit, memory, self.typical)
-        values = {**visit.values, **latest}
+        values = visit.values | latest
         features = []
         for name in schema.states + schema.covariates + (schema.sensitive if self.aware else ()):
             features += numbers(values[name], len(indicators(schema.columns[name])))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
@@ -21,7 +20,7 @@ from causalrl.policies.serving.gate import Gate
 from causalrl.policies.serving.request import Request
 from causalrl.policies.serving.server import UNSAID, Decision, Server
 from causalrl.policies.serving.training_range import TrainingRange
-from causalrl.policies.visit import Answer, Ask, Memory, Visit, along_table, recode
+from causalrl.policies.visit import Answer, Arrays, Ask, Memory, Visit, along_table
 from causalrl.storage import archive
 from causalrl.storage.fields import plain, saved_as, schema_to_dict
 
@@ -78,7 +77,7 @@ class Policy:
 
     def _serving_gate(self) -> Gate:
         """What this policy needs of the rows that it serves."""
-        return Gate(steady=False)
+        return Gate(self._training_range, steady=isinstance(self, CodedPolicy))
 
     def _serving(self, first_visit: bool, real: Real, answer: Ask | None = None) -> Server:
         """The policy, ready for a request. It gives this `answer`, or else the one of `ask`."""
@@ -144,7 +143,7 @@ class Policy:
         """What keeps the policy from being saved, if anything, as the subject of a sentence."""
         return "This policy"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: archive.FilePath) -> None:
         """Write a file for `causalrl.load`. It holds no one's records, and no code."""
         if self._user_code or not self.schema:
             raise CausalRLError(
@@ -176,9 +175,6 @@ class CodedPolicy(Policy):
         """Whether it is known to call no code of the user's."""
         return False
 
-    def _serving_gate(self) -> Gate:
-        return Gate(self._training_range)
-
     def answer(self, visit: Visit, memory: Memory) -> Answer:
         """Probabilities, (row, action), and the next memory, for a visit in the policy's schema."""
         raise NotImplementedError
@@ -201,7 +197,7 @@ class Reading(CodedPolicy):
     labels: tuple
     """What each column of its answer stands for."""
 
-    def tallies(self, answers: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    def tallies(self, answers: np.ndarray, weights: np.ndarray) -> Arrays:
         """Further sums over people, by draw, of answers that are (label, draw, world, person)."""
         return {}
 
@@ -242,18 +238,15 @@ def ask(
     schema = visit.schema
     shown = visit.conform(policy.schema or schema)
     if isinstance(policy, CodedPolicy):
-        probabilities, after = policy.answer(shown, memory)
+        probabilities, memory = policy.answer(shown, memory)
     else:
-        answer, after = reply(
-            "policy", shown, lambda now: policy.step(now, shown.previous_labels(), memory)
-        )
+        answer, memory = reply("policy", policy.step, shown, memory)
         probabilities = probabilities_of(answer, shown)
     if shown.schema.actions != schema.actions:
-        codes = np.arange(len(shown.schema.actions))
-        places = recode(codes, shown.schema.action_column, schema.action_column).astype(int)
+        places = [int(schema.action_column.encode_one(label)) for label in shown.schema.actions]
         probabilities = probabilities @ np.eye(len(schema.actions))[places]
     if not bound or not schema.restricts or isinstance(policy, Reading):
-        return probabilities, after
+        return probabilities, memory
 
     choices = visit.choices
     allowed = restricted(probabilities, choices)
@@ -266,7 +259,7 @@ def ask(
                 f"The policy chose {listing(compress(schema.actions, barred))} where that is not "
                 "allowed. It was held to the actions that are."
             )
-    return allowed, after
+    return allowed, memory
 
 
 def answers(policy: Policy, data: Trajectories, *, bound: bool = True) -> np.ndarray:

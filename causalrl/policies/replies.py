@@ -11,22 +11,43 @@ import numpy as np
 import pandas as pd
 from pandas.errors import UndefinedVariableError
 
+from causalrl.data import Column
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.policies.serving.request import Request
 from causalrl.policies.visit import Memory, Visit, checked_memory
 
 
-def reply(reader: str, visit: Visit, call: Callable[[pd.DataFrame], tuple]) -> tuple[Any, Memory]:
-    """Show a visit's rows to the user's code, and return its answer and its memory.
+def _labels(column: Column, codes: np.ndarray) -> Any:
+    """Level numbers as labels. Ordered text stays ordered, or `now.pain >= "mild"` would compare
+    alphabetically."""
+    if column.ordered and any(isinstance(level, str) for level in column.levels or ()):
+        places = np.nan_to_num(codes, nan=-1).astype(int)
+        return pd.Categorical.from_codes(places, column.levels, ordered=True)
+    return column.decode(codes)
+
+
+def reply(reader: str, step: Callable, visit: Visit, memory: Memory) -> tuple[Any, Memory]:
+    """Call a user's `step` on a visit's rows, and return its answer and its next memory.
 
     An answer that pandas has reordered is put back in the rows' order. Reading a column that is not
     shown gives an error that says so, in which `reader` names the code.
     """
-    now = visit.frame()
+    schema = visit.schema
+    clock = schema.clock
+    now = pd.DataFrame(
+        {
+            schema.id: np.resize(visit.ids, len(visit)),
+            schema.time: (clock.column if clock.visits else clock.label)(visit.time),
+            **{name: _labels(schema.columns[name], codes) for name, codes in visit.values.items()},
+        }
+    )
     columns = list(now)
+    previous_action = None
+    if visit.step and schema.action:
+        previous_action = pd.Series(_labels(schema.action_column, visit.previous_action))
     try:
         with Request.present().under_way():
-            answer, memory = call(now)
+            answer, memory = step(now, previous_action, memory)
     except (AttributeError, KeyError, UndefinedVariableError) as error:
         names = _names_sought(error, columns)
         if not names or not _looked_in(columns, error):
@@ -35,18 +56,17 @@ def reply(reader: str, visit: Visit, call: Callable[[pd.DataFrame], tuple]) -> t
             "Check the spelling, or name the column in states= or covariates= when reading the "
             "data."
         )
-        if names[0] in (visit.schema.action, visit.schema.last_action):
+        if names[0] in (schema.action, schema.last_action):
             fix = "The last action is the previous_action of a Policy's or a Preprocessor's step()."
-        elif names[0] in visit.schema.events:
+        elif names[0] in schema.events:
             fix = (
                 "That follows the decision. To use the last one, copy it into a state a row later."
             )
         raise CausalRLError(
             f"The {reader} reads {listing(names)}, but is shown only {listing(columns, 30)}. {fix}"
         ) from error
-    if isinstance(answer, pd.Series | pd.DataFrame) and answer.index.sort_values().equals(
-        now.index
-    ):
+    indexed = isinstance(answer, pd.Series | pd.DataFrame)
+    if indexed and answer.index.sort_values().equals(now.index):
         answer = answer.sort_index()
     return answer, checked_memory(memory, len(visit))
 
@@ -72,9 +92,7 @@ def _looked_in(columns: list[str], error: Exception) -> bool:
 
 def _names_sought(error: Exception, columns: list[str]) -> list[str]:
     """The names that were not found. For several, pandas gives a sentence that quotes them."""
-    if isinstance(error, AttributeError):
-        return [error.name] if error.name else []
-    said = next(iter(error.args), None)
+    said = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
     if not isinstance(said, str):
         return []
     quoted = re.findall(r"'([^']*)'", said.partition("dtype=")[0])

@@ -47,7 +47,7 @@ class Rule(Policy):
         return f"<Rule: {getattr(self.function, '__name__', type(self.function).__name__)}>"
 
 
-@saved_as("probabilities", marker="probabilities")
+@saved_as("probabilities")
 @dataclass(frozen=True, eq=False)
 class ConstantPolicy(CodedPolicy):
     """The same probabilities for everyone: random actions, or always one of them."""

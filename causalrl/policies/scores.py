@@ -12,7 +12,7 @@ import pandas as pd
 from causalrl.errors import CausalRLError
 from causalrl.policies.protocol import Reading
 from causalrl.policies.replies import reply
-from causalrl.policies.visit import Answer, Memory, Visit
+from causalrl.policies.visit import Answer, Arrays, Memory, Visit
 
 Scorer = Callable[[pd.DataFrame], Any]
 """The user's function, which gives a number for each row."""
@@ -20,7 +20,7 @@ Scorer = Callable[[pd.DataFrame], Any]
 
 def _scores(function: Scorer, visit: Visit) -> np.ndarray:
     """The user's scores, checked: (row,)."""
-    answer, _ = reply("score", visit, lambda now: (function(now), None))
+    answer, _ = reply("score", lambda now, *_: (function(now), None), visit, None)
     rows = len(visit)
     try:
         scores = np.asarray(answer, float)
@@ -53,17 +53,17 @@ class Score(Reading):
     def answer(self, visit: Visit, memory: Memory) -> Answer:
         return _scores(self.function, visit)[:, None] * [1, -1], None
 
-    def tallies(self, answers: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    def tallies(self, answers: np.ndarray, weights: np.ndarray) -> Arrays:
         """The weight of the rows that `reached` each threshold, (draw, threshold, world), and of
         those that did in just one of two worlds, and so `changed`: (draw, threshold, pair)."""
-        one, other = np.triu_indices(answers.shape[2], 1)
+        pairs = np.triu_indices(answers.shape[2], 1)
         reached = []
         changed = []
         for threshold in self.thresholds:
             flags = (answers[0] >= threshold) * 1.0
             only = (flags * weights) @ (1 - flags).swapaxes(1, 2)
             reached.append(flags @ weights)
-            changed.append(only[:, one, other] + only[:, other, one])
+            changed.append((only + only.swapaxes(1, 2))[:, *pairs])
         return {"reached": np.stack(reached, 1), "changed": np.stack(changed, 1)}
 
 

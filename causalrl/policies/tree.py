@@ -60,7 +60,7 @@ def inside(path: Sequence[Condition], known: Known) -> Any:
     return holds(("and", *path), known) if path else slice(None)
 
 
-@saved_as("leaves=_leaves *=_view", marker="leaves", _leaves=Leaf, _view=View)
+@saved_as("leaves=_leaves *=_view", _leaves=Leaf, _view=View)
 @dataclass(frozen=True, eq=False)
 class Tree(LearntPolicy):
     """A `Policy` that is a few rules. Printing it shows them."""
@@ -96,17 +96,13 @@ class Tree(LearntPolicy):
         return pd.DataFrame(rows, columns=["where", "choice", "share", "agreement"])
 
     @property
-    def _conditions(self) -> list[Condition]:
-        return [condition for leaf in self._leaves for condition in leaf.path]
-
-    @property
     def _read(self) -> set[str]:
         """The variables that the rules read."""
-        return variables_of(*self._conditions)
+        return variables_of(*(condition for leaf in self._leaves for condition in leaf.path))
 
     def _serving_gate(self) -> Gate:
         return self._gate(
-            remembers=bool(self._fair) or reads_the_past(self.schema, *self._conditions),
+            remembers=bool(self._fair) or reads_the_past(self.schema, self._read),
             carried=self._view.typical,
             horizon=self.schema.horizon if self.schema.finite else None,
         )
@@ -134,7 +130,7 @@ class Tree(LearntPolicy):
             if upper[1] == STAGE and upper[2] == lower[2] + 1:
                 clauses[k - 1] = f"the step is {lower[2]:g}"
                 clauses[k] = ""
-            elif tuple(lower) != (">=", STAGE, 1):
+            elif lower != (">=", STAGE, 1):
                 clauses[k] = f"below {upper[2]:.15g}"
         where = " and ".join(filter(None, clauses)) or "always"
         if not variables_of(*leaf.path) & self._view.moved:

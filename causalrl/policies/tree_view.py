@@ -63,7 +63,7 @@ class View:
             sample, memory = self.fair.encode(visit, memory)
             values = {**self.typical, **sample.known}
             for name, worlds in sample.known.items():
-                if worlds.ndim < 3:
+                if worlds.ndim < 3:  # It is the visit's own, and not (particle, world, person).
                     continue
                 if worlds.shape[1] == 1:
                     values[name] = worlds[:, 0]
@@ -74,7 +74,7 @@ class View:
         else:
             sample = Sample(np.zeros((0, 1, len(visit))))
             latest = carried_forward(visit, memory, self.typical)
-            values = {**visit.values, **latest}
+            values = visit.values | latest
             memory = latest or None
         values[STAGE] = float(visit.step)
         values[visit.schema.last_action] = np.nan_to_num(visit.previous_action, nan=-1)

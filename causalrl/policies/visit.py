@@ -14,8 +14,11 @@ from causalrl.data import Column, Schema, Trajectories
 from causalrl.engine.step import follow_up
 from causalrl.errors import CausalRLError, DataError
 
-Memory = dict[str, np.ndarray] | None
-"""Arrays with a row for each person. None before the first step."""
+Arrays = dict[str, np.ndarray]
+"""Arrays by name."""
+
+Memory = Arrays | None
+"""What a policy keeps between visits, with a row for each person. None before the first."""
 
 Answer = tuple[np.ndarray, Memory]
 """A policy's probabilities, (row, action), and its next memory."""
@@ -46,21 +49,12 @@ def shown_columns(schema: Schema) -> tuple[str, ...]:
     return schema.baseline + schema.states + schema.timing
 
 
-def recode(codes: np.ndarray, old: Column, new: Column) -> np.ndarray:
+def _recode(codes: np.ndarray, old: Column, new: Column) -> np.ndarray:
     """Values that were numbered by one table's levels, numbered by another's."""
     if old.levels == new.levels:
         return codes
     distinct, places = np.unique(codes, return_inverse=True)
     return np.array([new.encode_one(label) for label in old.decode(distinct).tolist()])[places]
-
-
-def _labels(column: Column, codes: np.ndarray) -> Any:
-    """Level numbers as labels. Ordered text stays ordered, or `now.pain >= "mild"` would compare
-    alphabetically."""
-    if column.ordered and any(isinstance(level, str) for level in column.levels or ()):
-        places = np.nan_to_num(codes, nan=-1).astype(int)
-        return pd.Categorical.from_codes(places, column.levels, ordered=True)
-    return column.decode(codes)
 
 
 @dataclass(frozen=True)
@@ -76,7 +70,7 @@ class Visit:
     ids: np.ndarray
     """Repeated as often as it takes to cover the rows."""
     time: np.ndarray
-    values: Mapping[str, np.ndarray]
+    values: Arrays
     """Those of the `shown_columns`."""
     previous_action: np.ndarray
     passing: bool = False
@@ -102,7 +96,7 @@ class Visit:
         return {}
 
     @property
-    def known(self) -> dict[str, np.ndarray]:
+    def known(self) -> Arrays:
         """What a condition may read."""
         return self.schema.known_at(self.step, self.values, self.time, self.previous_action)
 
@@ -114,27 +108,8 @@ class Visit:
     @property
     def world(self) -> np.ndarray:
         """Each row's group, as a position among the worlds."""
-        world = np.zeros(len(self))
-        for name, levels in zip(self.schema.sensitive, self.schema.world_shape, strict=True):
-            world = world * levels + self.values[name]
-        return world.astype(np.int64)
-
-    def frame(self) -> pd.DataFrame:
-        """The rows with their labels, as the user's code is shown them."""
-        schema = self.schema
-        clock = schema.clock
-        columns = {
-            schema.id: np.resize(self.ids, len(self)),
-            schema.time: (clock.column if clock.visits else clock.label)(self.time),
-            **{name: _labels(schema.columns[name], codes) for name, codes in self.values.items()},
-        }
-        return pd.DataFrame(columns)
-
-    def previous_labels(self) -> pd.Series | None:
-        """The previous action, as the user's code is shown it."""
-        if self.step and self.schema.action:
-            return pd.Series(_labels(self.schema.action_column, self.previous_action))
-        return None
+        levels = [self.values[name].astype(int) for name in self.schema.sensitive]
+        return np.ravel_multi_index(levels, self.schema.world_shape)
 
     def take(self, rows: np.ndarray) -> Visit:
         """The visit of some of the rows."""
@@ -158,10 +133,10 @@ class Visit:
         for name in shown_columns(schema):
             if name not in self.values:
                 raise DataError(f"The policy reads {name!r}, which these data and model lack.")
-            values[name] = recode(self.values[name], old.columns[name], schema.columns[name])
+            values[name] = _recode(self.values[name], old.columns[name], schema.columns[name])
         previous = self.previous_action
         if schema.action and old.action:
-            previous = recode(previous, old.action_column, schema.action_column)
+            previous = _recode(previous, old.action_column, schema.action_column)
         time = self.time
         if schema.clock != old.clock:
             time = schema.clock.read(pd.Series(old.clock.instants(time), name=schema.time))

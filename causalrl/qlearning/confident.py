@@ -34,7 +34,7 @@ class Improvement:
     """The share of the recorded decisions at which it departs from that care."""
 
 
-@saved_as("errors bar", marker="errors")
+@saved_as("errors bar")
 @dataclass(frozen=True)
 class PosteriorQ(Expansion):
     """A Q function with a posterior."""
@@ -69,8 +69,7 @@ class PosteriorQ(Expansion):
         """
         behaviour = restricted(behaviour.T, allowed.T).T
         values = self.weights @ terms
-        rows = np.arange(terms.shape[1])
-        errors = (self.errors.reshape(-1, len(terms)) @ terms).reshape(len(values), -1, len(rows))
+        errors = self.errors @ terms
         gains = values - (behaviour * values).sum(0)
         behaviour_errors = np.einsum("an,adn->dn", behaviour, errors)
         errors -= behaviour_errors
@@ -80,6 +79,7 @@ class PosteriorQ(Expansion):
         moved = np.zeros(sure.shape)
         moved[sure] = -np.expm1(special.log_ndtr(-z[sure]) - special.log_ndtr(-self.bar))
         best = (moved * gains).argmax(0)
+        rows = np.arange(len(best))
         share = reach * moved[best, rows]
         probabilities = behaviour * (1 - share)
         probabilities[best, rows] += share
@@ -93,7 +93,7 @@ def bar_for(confidence: float, evidence: float) -> float:
     return float(special.ndtri(confidence / matters)) if matters > confidence else _NEVER
 
 
-@saved_as("caution reach improvement", marker="caution", improvement=Improvement)
+@saved_as("caution reach improvement", improvement=Improvement)
 @dataclass(frozen=True, eq=False, repr=False)
 class Confident(Greedy):
     """The behaviour policy, averaged over a person's worlds, except where a gain is sure.
@@ -117,13 +117,14 @@ class Confident(Greedy):
         states, behaviour, permitted = (
             array.reshape(len(array), -1) for array in (sample.features, sample.behaviour, allowed)
         )
-        table = np.empty((len(behaviour) + 1, states.shape[1]))
+        chunks = []
         for rows in spans(states.shape[1], CONFIDENT_POLICY_ROWS):
             terms = q.basis(states[:, rows])
-            table[:-1, rows], table[-1, rows], _ = q.choose(
+            chosen = q.choose(
                 terms, behaviour[:, rows], permitted[:, rows], self.caution, self.reach
             )
-        table = table.reshape(-1, *allowed.shape[1:])
+            chunks.append(np.vstack(chosen[:2]))
+        table = np.hstack(chunks).reshape(-1, *allowed.shape[1:])
         # What the support constraint takes from the behaviour policy is a departure too.
         offered = restricted(sample.behaviour.transpose(1, 2, 0), visit.choices).transpose(2, 0, 1)
         table[-1] = 1 - (1 - table[-1]) * (offered * allowed).sum(0).round(12)

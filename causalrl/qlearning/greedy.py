@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from causalrl.data.conditions import variables_of
 from causalrl.errors import listing
 from causalrl.kernels.choices import share_best
 from causalrl.policies.fair_states import FairStates
@@ -24,8 +25,8 @@ from causalrl.qlearning.support import SupportConstraint, permitted
 from causalrl.storage.fields import saved_as
 
 saved_as("centre axes low high curved knots pairs")(Basis)
-saved_as("basis weights", marker="basis", basis=Basis)(Expansion)
-saved_as("centre spread layers", marker="layers")(Network)
+saved_as("basis weights", basis=Basis)(Expansion)
+saved_as("centre spread layers")(Network)
 saved_as("action condition words")(PositivityViolation)
 saved_as("logits threshold voids=violations", logits=Expansion, violations=PositivityViolation)(
     SupportConstraint
@@ -160,7 +161,6 @@ class Dilution:
 
 @saved_as(
     "critics=q_models weights bonus shortcuts ration=capacity_constraint dilution",
-    marker="critics",
     q_models=QModel,
     capacity_constraint=CapacityConstraint,
     dilution=Dilution,
@@ -230,7 +230,7 @@ class Greedy(LearntPolicy):
             or self.schema.horizon
             or self.softness
             or self.capacity_constraint
-            or reads_the_past(self.schema, *(violation.condition for violation in violations))
+            or reads_the_past(self.schema, variables_of(*(x.condition for x in violations)))
         )
 
     @staticmethod

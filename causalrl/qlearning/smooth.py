@@ -18,7 +18,7 @@ _FADING = 0.7
 """The weight of the past in the fading mean of states. Saved networks were trained with it."""
 
 
-@saved_as("network", marker="network", network=Network)
+@saved_as("network", network=Network)
 @dataclass(frozen=True, eq=False, repr=False)
 class Smooth(Greedy):
     """A softmax of a small network, which the policy search trains.

@@ -18,6 +18,8 @@ from causalrl.errors import CausalRLError
 from causalrl.storage.fields import Content, plain
 from causalrl.storage.migrations import MIGRATIONS
 
+FilePath = str | os.PathLike[str]
+
 VERSION = len(MIGRATIONS) + 1
 """The version of the format that is written."""
 
@@ -25,7 +27,7 @@ _ARRAY = "$array"
 """In the JSON, `{"$array": name}` stands for the tensor of that name."""
 
 
-def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+def _checksum(text: str, arrays: Content) -> str:
     """SHA-256 of the JSON, and then of each array's name, type, shape and bytes."""
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
@@ -33,12 +35,12 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def write(content: Content, path: str | os.PathLike[str]) -> None:
+def write(content: Content, path: FilePath) -> None:
     """Save nested dicts and lists of JSON values, arrays, and objects of the saved classes.
 
     An older file at the path is replaced only once the new one is whole.
     """
-    arrays: dict[str, np.ndarray] = {}
+    arrays: Content = {}
 
     def as_json(value: Any) -> Any:
         if is_dataclass(value):
@@ -60,7 +62,7 @@ def write(content: Content, path: str | os.PathLike[str]) -> None:
         temporary.write_bytes(save(arrays, header))
 
 
-def read(path: str | os.PathLike[str]) -> Content:
+def read(path: FilePath) -> Content:
     """A file's content as plain data, in the shape of the present version."""
     shown = os.fspath(path)
     path = Path(path).expanduser()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from functools import singledispatch
 from inspect import isfunction
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from causalrl.data import Clock, Column, Schema
 from causalrl.data.schema import in_use
@@ -22,33 +22,26 @@ Content = dict[str, Any]
 """One object of a file: JSON values and arrays, by key."""
 
 
-class Format(NamedTuple):
-    """How one class is saved. `saved_as` describes the fields."""
+KEYS: dict[Any, dict[str, str]] = {}
+"""For each saved class, the attribute that each key in a file stands for. Bases come first."""
 
-    attributes: dict[str, str]
-    parts: dict[str, Any]
-    marker: str | None = None
-
-
-FORMATS: dict[Any, Format] = {}
-"""The saved classes. A subclass comes after its base."""
+PARTS: dict[Any, Content] = {}
+"""For each saved class, what `restore` makes of the attributes that are more than plain data."""
 
 
-def saved_as(keys: str, marker: str | None = None, **parts: Any) -> Callable[[T], T]:
+def saved_as(keys: str, **parts: Any) -> Callable[[T], T]:
     """A class decorator that enters a dataclass in the table, with its base's keys and these.
 
     Args:
         keys: The keys in the file, between spaces. `key=attribute` saves an attribute under
             another name, and `*=attribute` puts that attribute's own keys among these.
-        marker: The key that tells this class from others which may be in the same place.
-        parts: For each attribute that is more than plain data, what `restore` makes of it.
+        parts: By attribute, the `kind` to `restore`, for those that are more than plain data.
     """
 
     def register(kind: Any) -> Any:
-        base = FORMATS.get(kind.__base__, Format({}, {}))
         entries = [entry.split("=") for entry in keys.split()]
-        attributes = {entry[0]: entry[-1] for entry in entries}
-        FORMATS[kind] = Format(base.attributes | attributes, base.parts | parts, marker)
+        KEYS[kind] = KEYS.get(kind.__base__, {}) | {entry[0]: entry[-1] for entry in entries}
+        PARTS[kind] = PARTS.get(kind.__base__, {}) | parts
         return kind
 
     return register
@@ -57,8 +50,7 @@ def saved_as(keys: str, marker: str | None = None, **parts: Any) -> Callable[[T]
 @singledispatch
 def plain(value: Any) -> Any:
     """An object's saved attributes by key, one level deep. `archive.write` goes into its parts."""
-    attributes = FORMATS[type(value)].attributes
-    saved = {key: getattr(value, name) for key, name in attributes.items()}
+    saved = {key: getattr(value, name) for key, name in KEYS[type(value)].items()}
     return plain(saved.pop("*")) | saved if "*" in saved else saved
 
 
@@ -66,8 +58,9 @@ def restore(kind: Any, saved: Any, /, **given: Any) -> Any:
     """The object that was saved. Lists become tuples, and an absent key leaves the default.
 
     Args:
-        kind: A saved class, or a base or a union of several, among which the markers choose; a
-            function of `saved` and `given`; or None, for plain data.
+        kind: A saved class, or a base or a union of several; a function of `saved` and `given`; or
+            None, for plain data. Among classes, the one that has the most of the saved keys is
+            taken, and a base before its subclass.
         saved: What the file holds for one such object, or for a list of them.
         given: Values that are built already. Each goes to every object, at any depth, that has a
             field of its name.
@@ -78,17 +71,21 @@ def restore(kind: Any, saved: Any, /, **given: Any) -> Any:
         return tuple(restore(kind, part, **given) for part in saved)
     if saved is None or kind is None:
         return saved
-    marked = [cls for cls in FORMATS if FORMATS[cls].marker in saved and issubclass(cls, kind)]
-    kind = marked[-1] if marked else kind
-    attributes, parts, _ = FORMATS[kind]
+    candidates = [cls for cls in KEYS if issubclass(cls, kind)]
+    kind = max(candidates, key=lambda cls: len(KEYS[cls].keys() & saved))
     saved = saved | {"*": saved}
     values = {
-        name: restore(parts.get(name), saved[key], **given)
-        for key, name in attributes.items()
+        name: restore(PARTS[kind].get(name), saved[key], **given)
+        for key, name in KEYS[kind].items()
         if key in saved
     }
     values |= {field.name: given[field.name] for field in fields(kind) if field.name in given}
     return kind(**values)
+
+
+def restore_each(kind: Any, saved: Content) -> Content:
+    """`restore`, for each value of a dict whose keys are the user's names."""
+    return {name: restore(kind, part) for name, part in saved.items()}
 
 
 def schema_to_dict(schema: Schema) -> Content:

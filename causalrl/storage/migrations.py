@@ -55,8 +55,8 @@ def _training_range_2(model: Content) -> Content:
     if "time" in ranges and schema["clock"]["origin"] is None and ranges["time"][0] <= step:
         first = max(math.ceil(ranges["time"][0] / step), 0) * step
         entry = {"usual": first, "late": 0.0, "latest": first}
-    numeric = {column["name"] for column in schema["columns"] if column["levels"] is None}
-    read = numeric & {*schema["states"], *schema["covariates"]}
+    read = {*schema["states"], *schema["covariates"]}
+    read -= {column["name"] for column in schema["columns"] if column["levels"]}
     return {"ranges": {name: ranges[name] for name in ranges if name in read}, "entry": entry}
 
 

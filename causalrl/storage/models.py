@@ -24,6 +24,7 @@ from causalrl.storage.fields import (
     Content,
     plain,
     restore,
+    restore_each,
     saved_as,
     schema_from_dict,
     schema_to_dict,
@@ -105,13 +106,6 @@ def _graph_to_dict(graph: Graph) -> Content:
     }
 
 
-def _graph_from_dict(saved: Content) -> Graph:
-    dag = nx.DiGraph(saved["edges"])
-    dag.add_nodes_from(saved["nodes"])
-    stages = {node: tuple(stages) for node, stages in saved["stages"].items()}
-    return restore(Graph, saved, dag=dag, stages=stages)
-
-
 def _mechanism_to_dict(equation: Equation, centre: Draws) -> Content:
     """A mechanism's form, if it has one as data, and its fingerprint, if the user declared it."""
     kind = type(equation.mechanism)
@@ -163,34 +157,36 @@ def _class_of(saved: Content, spec: Specification | None) -> Any:
 
 def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
     """The saved model. Mechanisms that are code come from `spec`, which must match the file."""
-    graph = _graph_from_dict(saved["graph"])
-    passed = _graph_to_dict(spec.graph if spec else graph)
-    changed = [key for key in passed if passed[key] != saved["graph"][key]]
-    if changed:
-        raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
-
     entries = saved["mechanisms"]
     declared = {restore(None, x["declared"]): name for name, x in entries.items() if x["declared"]}
-    unmatched = spec and spec.mechanisms.keys() ^ declared
-    if unmatched:
-        names = sorted(declared.get(place, place[0]) for place in unmatched)
-        raise ModelError(
-            f"{_WRONG}: only one of them has a mechanism of its own for {listing(names)}."
-        )
+    graph = saved["graph"]
+    if spec:
+        changed = [key for key, value in _graph_to_dict(spec.graph).items() if value != graph[key]]
+        if changed:
+            raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
+        names = sorted(declared.get(place, place[0]) for place in spec.mechanisms.keys() ^ declared)
+        if names:
+            raise ModelError(
+                f"{_WRONG}: only one of them has a mechanism of its own for {listing(names)}."
+            )
     kinds = {name: _class_of(x, spec) for name, x in entries.items() if x["form"] is not None}
     rebuilt = {name: kind.from_dict(entries[name]["form"]) for name, kind in kinds.items() if kind}
+    absent = [name for name in (kinds if spec else declared.values()) if name not in rebuilt]
+    if absent and spec:
+        raise ModelError(f"{_WRONG}: the mechanism of {listing(absent)} is of another class.")
+    if absent:
+        raise ModelError(
+            f"This file was fitted with your own mechanisms for {listing(absent)}, and files "
+            "hold no code. Pass the model: load(path, model=scm), or --model FILE."
+        )
     if spec is None:
-        code = [name for name in declared.values() if name not in rebuilt]
-        if code:
-            raise ModelError(
-                f"This file was fitted with your own mechanisms for {listing(code)}, and files "
-                "hold no code. Pass the model: load(path, model=scm), or --model FILE."
-            )
-        spec = Specification(graph, {place: rebuilt[name] for place, name in declared.items()})
-    unknown = [name for name in kinds if name not in rebuilt]
-    if unknown:
-        raise ModelError(f"{_WRONG}: the mechanism of {listing(unknown)} is of another class.")
-    summaries = {name: restore(Summary, x) for name, x in saved.get("summaries", {}).items()}
+        dag = nx.DiGraph(graph["edges"])
+        dag.add_nodes_from(graph["nodes"])
+        mechanisms = {place: rebuilt[name] for place, name in declared.items()}
+        spec = Specification(
+            restore(Graph, graph, dag=dag, stages=restore_each(None, graph["stages"])), mechanisms
+        )
+    summaries = restore_each(Summary, saved.get("summaries", {}))
     return assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
 
 

@@ -233,6 +233,17 @@ def test_a_file_that_is_saved_again_keeps_its_keys(path, tmp_path):
     assert before <= after
 
 
+def test_a_new_process_opens_each_kind_of_policy_as_its_own_class():
+    paths = [*VERSION_3.glob("*.policy"), *(VERSION_2 / "designs").glob("*.policy")]
+    program = (
+        "import causalrl, sys; print(*(type(causalrl.load(x)).__name__ for x in sys.argv[1:]))"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", program, *paths], capture_output=True, check=True, text=True
+    )
+    assert set(printed.stdout.split()) >= {"Greedy", "Smooth", "Confident", "Tree"}
+
+
 def test_a_memory_from_a_later_release_is_refused(linear):
     first, second = linear.frame[:2].to_dict("records")
     memory = linear.policy.decide(first).memory

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from causalrl.data import Schema, Trajectories
-from causalrl.data.conditions import Condition, variables_of
+from causalrl.data.conditions import variables_of
 from causalrl.data.ingest.grid import time_name
 from causalrl.data.schema import STAGE
 from causalrl.engine.step import follow_up
@@ -26,10 +26,9 @@ _REBUILD = (
 )
 
 
-def reads_the_past(schema: Schema, *conditions: Condition | None) -> bool:
-    """Whether the conditions read something that today's row alone does not tell."""
-    past = {schema.last_action, STAGE, *schema.timing, *schema.stages}
-    return bool(variables_of(*conditions) & past)
+def reads_the_past(schema: Schema, variables: set[str]) -> bool:
+    """Whether any of these variables is one that today's row alone does not tell."""
+    return bool(variables & {schema.last_action, STAGE, *schema.timing, *schema.stages})
 
 
 def _whose(visit: Visit, rows: np.ndarray) -> str:
@@ -101,7 +100,7 @@ class Gate:
     def _check_history(self, visit: Visit, request: Request, training: TrainingRange) -> None:
         """Refuse first rows that look like later ones, where the past could change the answer."""
         schema = visit.schema
-        by_design = bool(schema.decides) or reads_the_past(schema, *schema.conditions)
+        by_design = bool(schema.decides) or reads_the_past(schema, variables_of(*schema.conditions))
         at_stake = np.full(len(visit), self.remembers or by_design)
         for name in self.carried:
             at_stake |= np.isnan(visit.values[name]) & schema.exists(name, 0)
@@ -131,8 +130,6 @@ class Gate:
                 vouched = real is None or np.isin(unvouched[name], real)
                 unvouched[name] = np.where(vouched, np.nan, unvouched[name])
         for name, cells in unvouched.items():
-            if visit.schema.columns[name].levels:
-                continue
             rows = training.limits.get(name, UNKNOWN).exceeded(cells)
             if not rows.any():
                 continue

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -48,7 +47,7 @@ def _id_text(person: Any) -> str | None:
 class Server(Stepper):
     """A stepper that also takes one person's observation, in any layout."""
 
-    row: dict[str, Any]
+    row: dict
     """The observation that is being decided on, as a row of a long table."""
     previous_action: Any
     """The label of the action that followed the last visit, None if unknown, or `UNSAID`."""
@@ -98,14 +97,13 @@ class Server(Stepper):
     def _from_nothing(self) -> Answered:
         """The answer at a first visit. The gate is told of any sign that it is not one."""
         request = self.request
-        visit = self._visit(0.0, {})
         request.untimed = self.schema.counted and self.schema.time not in self.row
         request.bare = self.previous_action is UNSAID
         request.doubt = ""
         with suppress(DataError):  # A first row may hold a placeholder, such as "baseline".
             if not np.isnan(self._on_row()):
                 request.doubt = "the row holds an action that led to it"
-        return self.advance(visit)
+        return self.advance(self._visit(0.0, {}))
 
     def _from_memory(self, memory: Record) -> Answered:
         """The answer at a later visit, from the record of the last one."""
@@ -113,7 +111,7 @@ class Server(Stepper):
         keys = {"policy", "id", "baseline", "step", "time", "arrays"}
         if schema.decides:
             keys.add("standing")
-        if not isinstance(memory, Mapping) or not keys <= memory.keys():
+        if not isinstance(memory, Mapping) or keys - memory.keys():
             raise DataError(
                 "This is not a memory from `decide`. Pass the last decision's `memory`."
             )
@@ -141,7 +139,8 @@ class Server(Stepper):
                 f"{listing(changed)} differs from this person's earlier visits. Is it the right "
                 "memory?"
             )
-        self._require_action(self._holds_action() or not schema.decides_at(memory["step"]))
+        if schema.decides_at(memory["step"]):
+            self._require_action()
         visit, (gap,) = self.since(visit, np.array([memory["time"]]))
         visit = replace(visit, step=memory["step"] + int(gap))
         arrays = {key: np.array([values]) for key, values in memory["arrays"].items()}
@@ -151,8 +150,7 @@ class Server(Stepper):
     def _from_past(self, past: pd.DataFrame) -> Answered:
         """The answer at a later visit, as a table of the past rows and this one would get it."""
         schema = self.schema
-        action = str(schema.action)
-        self._require_action(action in (self.row if schema.layout == "outcome" else past))
+        self._require_action(past)
         data = self._history(past)
         given = self._action(self.previous_action)
         if data.steps > 1 and not np.isnan(given):
@@ -161,9 +159,9 @@ class Server(Stepper):
             if not np.isnan(followed):
                 taken = data.taken.copy()
                 taken[:, last] = followed
-                data = replace(data, values={**data.values, action: taken})
+                data = replace(data, values={**data.values, str(schema.action): taken})
         with self.gate.admit_records(data, self.request, deciding=True).under_way():
-            step, people, probabilities, arrays = deque(along_records(self.ask, data), 1).pop()
+            step, people, probabilities, arrays = list(along_records(self.ask, data))[-1]
         return Visit.recorded(data, people, step), probabilities, arrays
 
     def _record(self, visit: Visit, arrays: Memory) -> dict[str, Any]:
@@ -172,7 +170,7 @@ class Server(Stepper):
             "version": MEMORY_VERSION,
             "policy": self.mark,
             "id": _id_text(visit.ids.item()),
-            "baseline": {name: float(visit.values[name][0]) for name in self.schema.baseline},
+            "baseline": {name: visit.values[name].item() for name in self.schema.baseline},
             "step": visit.step,
             "time": float(visit.time[0]),
             "arrays": {key: array.tolist()[0] for key, array in (arrays or {}).items()},
@@ -188,16 +186,16 @@ class Server(Stepper):
             [np.nan if label is UNSAID else self.schema.action_column.encode_one(label)]
         )
 
-    def _holds_action(self) -> bool:
-        """Whether the row has the action that led to it, as one in the outcome layout does."""
-        return self.schema.layout == "outcome" and self.schema.action in self.row
-
     def _on_row(self) -> np.ndarray:
-        """The action that the row holds, as `_action` gives it."""
-        return self._action(self.row[str(self.schema.action)] if self._holds_action() else UNSAID)
+        """The action that led to the row, which one in the outcome layout may hold."""
+        outcome = self.schema.layout == "outcome"
+        return self._action(self.row.get(self.schema.action) if outcome else None)
 
-    def _require_action(self, known_otherwise: bool) -> None:
-        if self.previous_action is UNSAID and not known_otherwise:
+    def _require_action(self, past: Container[str] = ()) -> None:
+        """Refuse a later visit with no word of the last action: from the caller, on the row, or
+        among these columns of the past rows."""
+        columns = self.row if self.schema.layout == "outcome" else past
+        if self.previous_action is UNSAID and self.schema.action not in columns:
             raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
 
     def _required(self, *names: str) -> list[str]:
@@ -231,7 +229,7 @@ class Server(Stepper):
             values[name] = np.array([baseline.get(name, value) if np.isnan(value) else value])
         ids = np.array([self.row.get(schema.id)])
         time = np.array([self._time(counted)])
-        return self.first_visit(ids, time, values, self._action(self.previous_action))
+        return self.as_visit(ids, time, values, self._action(self.previous_action))
 
     def _stages(self) -> pd.DataFrame:
         """A wide row's stages, up to the one that it names, or else the last that it reached."""

@@ -16,7 +16,15 @@ from causalrl.data.limits import STEPS
 from causalrl.errors import DataError, listing
 from causalrl.policies.serving.gate import Gate
 from causalrl.policies.serving.request import Request
-from causalrl.policies.visit import Ask, Memory, Visit, along_table, checked_memory, remembered
+from causalrl.policies.visit import (
+    Arrays,
+    Ask,
+    Memory,
+    Visit,
+    along_table,
+    checked_memory,
+    remembered,
+)
 
 Answered = tuple[Visit, np.ndarray, Memory]
 """A visit with the action that was in force before it, its probabilities, and the next memory."""
@@ -73,7 +81,7 @@ class Stepper:
         schema = self.schema
         self.gate.admit(visit, self.request)
         blank = np.full(len(visit), np.nan)
-        unseen = {**visit.values, **dict.fromkeys(schema.states, blank)}
+        unseen = visit.values | dict.fromkeys(schema.states, blank)
         first, last = actions_around(schema, gap, visit.previous_action, on_row)
         taken = {visit.step - gap + 1: first, visit.step: last}
         after = memory
@@ -121,12 +129,14 @@ class Stepper:
                     " To merge two in one window, give decide() the person's earlier rows as past=."
                 )
             raise DataError(problem)
-        values = {**visit.values, **dict.fromkeys(self.schema.timing, (time - before).round(10))}
+        values = visit.values | dict.fromkeys(self.schema.timing, (time - before).round(10))
         if clock.window:
             time = before + gaps * clock.step
         return replace(visit, time=time, values=values), gaps.astype(int)
 
-    def first_visit(self, ids: Any, time: Any, values: dict[str, Any], previous: Any) -> Visit:
+    def as_visit(
+        self, ids: np.ndarray, time: np.ndarray, values: Arrays, previous: np.ndarray
+    ) -> Visit:
         """Rows that were just read, as a visit at step 0, with no time elapsed yet."""
         blank = [name for name in self.schema.baseline if np.isnan(values[name]).any()]
         if blank:
@@ -135,10 +145,10 @@ class Stepper:
         return Visit(self.schema, 0, ids, time, values, previous)
 
     def _read(self, now: pd.DataFrame, previous_action: pd.Series | None) -> Visit:
-        """The inverse of `Visit.frame` and `Visit.previous_labels`, but for the step."""
+        """The arguments of `Policy.step`, as a first visit."""
         schema = self.schema
         names = schema.baseline + schema.states
-        absent = [x for x in (*names, *schema.key_columns) if x not in now and x != schema.id]
+        absent = [x for x in (*names, *schema.key_columns) if x not in (*now, schema.id)]
         if absent:
             raise DataError(f"The rows lack {listing(absent)}. Leave a missing state blank.")
         values = {name: schema.columns[name].encode(now[name]) for name in names}
@@ -148,7 +158,7 @@ class Stepper:
             previous = schema.action_column.encode(previous_action)
         if len(previous) != len(now):
             raise DataError(f"previous_action needs one action for each of {len(now)} rows.")
-        return self.first_visit(np.asarray(now.get(schema.id, [None])), time, values, previous)
+        return self.as_visit(np.asarray(now.get(schema.id, [None])), time, values, previous)
 
     def step(
         self, now: pd.DataFrame, previous_action: pd.Series | None, memory: Memory
@@ -191,7 +201,7 @@ class Stepper:
                 on_row = schema.action_column.encode(now[schema.action])
 
         table = np.zeros((count, len(schema.actions)))
-        after: dict[str, np.ndarray] = {}
+        after: Arrays = {}
         for (step, gap), rows in pd.Series(steps).groupby([steps, gaps]).indices.items():
             cohort = replace(visit.take(rows), step=int(step))
             cohort, table[rows], arrays = self.advance(

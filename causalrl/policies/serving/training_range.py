@@ -19,7 +19,7 @@ from causalrl.data.ingest.suspects import MISSING_CODES
 from causalrl.data.limits import FEWEST
 from causalrl.policies.serving.coarse import highest_of_several, rounded_up
 from causalrl.policies.serving.request import Request
-from causalrl.storage.fields import restore, saved_as
+from causalrl.storage.fields import restore_each, saved_as
 
 FAR_VALUE_WIDTHS = 2.0  #: check
 """How far beyond a column's usual range, in its widths, a served value may lie in a normal tail."""
@@ -82,8 +82,7 @@ class PlausibleRange:
 
     def exceeded(self, cells: np.ndarray) -> np.ndarray:
         """Which cells are far from the training data, or lie beyond them and look like codes."""
-        far = (cells < self.values[0]) | (cells > self.values[1])
-        beyond = (cells < self.codes[0]) | (cells > self.codes[1])
+        far, beyond = ((cells < low) | (cells > high) for low, high in (self.values, self.codes))
         return far | (beyond & np.isin(cells, MISSING_CODES)) if beyond.any() else far
 
 
@@ -195,7 +194,7 @@ class Entry:
 
 @saved_as(
     "ranges limits entry",
-    limits=lambda saved, _: {name: restore(PlausibleRange, saved[name]) for name in saved},
+    limits=lambda saved, _: restore_each(PlausibleRange, saved),
     entry=Entry,
 )
 @dataclass(frozen=True)
