@@ -1,6 +1,12 @@
-"""Counterfactually fair offline reinforcement learning, with honest intervals."""
+"""Counterfactually fair offline reinforcement learning, with honest intervals.
 
+Each public name is imported on first use, so that the command's help does not wait for torch.
+To add one, import it under `TYPE_CHECKING` and list it in `__all__`.
+"""
+
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,31 +33,6 @@ if TYPE_CHECKING:
     from causalrl.qlearning.learners import Neural
     from causalrl.studies.runner import study
 
-# Names are imported on first use, so that the command's help does not wait for torch.
-_HOMES = {
-    "api.audit": ("audit", "off_policy_value"),
-    "api.results": ("Audit", "Comparison"),
-    "api.scores": ("ScoreAudit", "audit_score"),
-    "policies.behaviour": ("LoggedCare",),
-    "api.models": ("compare_models", "load"),
-    "api.posterior": ("Posterior",),
-    "api.scm": ("SCM", "process"),
-    "studies.runner": ("study",),
-    "api.training": ("baselines", "fqi", "frontier"),
-    "api.trees": ("decision_tree",),
-    "data": ("Trajectories", "read"),
-    "errors": ("CausalRLError", "CausalRLWarning", "DataError", "ModelError"),
-    "evaluation.estimate": ("Estimate",),
-    "policies.protocol": ("Policy",),
-    "policies.rules": ("Rule",),
-    "qlearning.learners": ("Neural",),
-    "policies.preprocessor": ("Preprocessor",),
-    "mechanisms.default": ("Default",),
-    "model.bound": ("Bound",),
-    "model.handlers": ("shared",),
-    "model.mechanism": ("Doubt", "Mechanism"),
-    "model.noise.rules": ("NoiseRule",),
-}
 __all__ = [
     "SCM",
     "Audit",
@@ -90,10 +71,18 @@ __all__ = [
 ]
 
 
+# The imports above never run. They are read here for the module that defines each name.
+_HOMES = {
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+}
+
+
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"causalrl.{home}"), name)
+    if name in __all__:
+        return getattr(import_module(str(_HOMES[name])), name)
     if name == "plots":
         return import_module("causalrl.report.plots")
     if name == "__version__":

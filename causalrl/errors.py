@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from traceback import walk_stack
@@ -32,7 +32,7 @@ class CausalRLWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Held:
-    """A warning on its way from a task to the caller."""
+    """A warning on its way from a task to the caller. Two are equal wherever they were raised."""
 
     text: str
     category: type[Warning] = CausalRLWarning
@@ -40,16 +40,19 @@ class Held:
     """Its file, line and module. Without one, it is the package's and points at the caller."""
 
     def rebuilt(self) -> Warning:
-        """A category's constructor may want more than a text, so it is not called."""
-        for kind in (x for x in self.category.__mro__ if issubclass(x, Warning)):
+        """The warning itself, made without its constructor, which may want more than a text."""
+        for kind in self.category.__mro__:
             with suppress(Exception):
-                if str(warning := kind.__new__(kind, self.text)) == self.text:
+                warning: Any = kind.__new__(kind, self.text)
+                if str(warning) == self.text:
                     break
         return warning
 
 
 _HELD: ContextVar[list[Held] | None] = ContextVar("warnings", default=None)
+"""Where this thread's `warn` puts its warnings, if they are being held."""
 _LISTENER = threading.RLock()
+"""Held by the thread that has replaced `warnings.showwarning`."""
 
 
 @contextmanager
@@ -59,54 +62,66 @@ def holding_warnings(*, anyones: bool = False) -> Iterator[list[Held]]:
     The latter are taken as they are about to be shown, so the filters still apply and are not
     touched. Python has one hook for that, and while another thread has it they are just shown.
     """
-    held, thread, show = list[Held](), threading.get_ident(), warnings.showwarning
+    held: list[Held] = []
+    thread = threading.get_ident()
 
     def hold(
         message: Any, category: Any, filename: str, lineno: int, *more: Any, **named: Any
     ) -> None:
         if threading.get_ident() != thread:
             return show(message, category, filename, lineno, *more, **named)
-        frames = (x for x, _ in walk_stack(sys._getframe()) if x.f_code.co_filename == filename)
-        module = next((x.f_globals.get("__name__") for x in frames), None) or filename
-        held.append(Held(str(message), category, (filename, lineno, module)))
+        # Filters match on the module, which the hook is not told.
+        modules = (
+            frame.f_globals.get("__name__")
+            for frame, _ in walk_stack(sys._getframe())
+            if frame.f_code.co_filename == filename
+        )
+        held.append(Held(str(message), category, (filename, lineno, next(modules, "") or filename)))
 
-    with ExitStack() as undo:
-        undo.callback(_HELD.reset, _HELD.set(None if anyones else held))
-        if anyones and _LISTENER.acquire(blocking=False):
-            undo.callback(_LISTENER.release)
-            show, warnings.showwarning = warnings.showwarning, hold
-            undo.callback(setattr, warnings, "showwarning", show)
-        try:
-            yield held
-        finally:
-            thread = -1  # Another thread's `catch_warnings` may yet put the hook back.
+    token = _HELD.set(None if anyones else held)
+    listening = anyones and _LISTENER.acquire(blocking=False)
+    show = warnings.showwarning
+    if listening:
+        warnings.showwarning = hold
+    try:
+        yield held
+    finally:
+        thread = -1  # Another thread's `catch_warnings` may yet put the hook back.
+        _HELD.reset(token)
+        if listening:
+            warnings.showwarning = show
+            _LISTENER.release()
 
 
 def pass_on(held: Iterable[Held], said: set[Held]) -> None:
     """Give each warning that was not yet `said`, under the filters that apply here."""
-    for one in held:
-        if one in said:
+    outer = _HELD.get()
+    for warning in held:
+        if warning in said:
             continue
-        said.add(one)
-        if (outer := _HELD.get()) is not None:
-            outer.append(one)
-        elif one.place is None:
-            warn(one.text)
-        else:
-            file, line, module = one.place
+        said.add(warning)
+        if outer is not None:
+            outer.append(warning)
+        elif warning.place:
+            file, line, module = warning.place
             if file == "<dynamic-code>":  # What cloudpickle leaves of a function's file.
                 file = getattr(sys.modules.get(module), "__file__", file)
-            warnings.warn_explicit(one.rebuilt(), one.category, file, line, module)
+            warnings.warn_explicit(warning.rebuilt(), warning.category, file, line, module)
+        else:
+            warn(warning.text)
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the nearest line of the user's own code."""
-    if (held := _HELD.get()) is not None:
-        held.append(Held(message))
-        return
-    package, level, frame = os.path.dirname(__file__) + os.sep, 2, sys._getframe(1)
+    """Give a `CausalRLWarning` that points at the nearest line of the user's own code."""
+    held = _HELD.get()
+    if held is not None:
+        return held.append(Held(message))
+    package = os.path.dirname(__file__) + os.sep
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
-        level, frame = level + 1, frame.f_back
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, CausalRLWarning, stacklevel=level)
 
 

@@ -1,7 +1,5 @@
 """Random numbers, drawn from the caller's seed and never from a global generator."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 import numpy as np

@@ -4,17 +4,17 @@ Cuts are made deep inside a fit, a policy's training or an audit. So the call th
 opens a ledger, which lasts for that call and that thread alone, and its result carries the entries.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from causalrl.errors import CausalRLError
 
-_OPEN: ContextVar[tuple[float, list[str]] | None] = ContextVar("ledger", default=None)
+EFFORT = ContextVar("effort", default=1.0)
+"""The effort of the ledger that is open."""
+_TAKEN: ContextVar[list[str]] = ContextVar("shortcuts")
+"""The entries of the ledger that is open."""
 
 
 def check_effort(effort: float) -> None:
@@ -26,26 +26,21 @@ def check_effort(effort: float) -> None:
 def ledger(effort: float) -> Iterator[list[str]]:
     """Scale every `allowance` by `effort`, and collect the shortcuts that are taken."""
     check_effort(effort)
-    token = _OPEN.set((effort, taken := list[str]()))
+    outer_effort = EFFORT.set(effort)
+    outer_taken = _TAKEN.set([])
     try:
-        yield taken
+        yield _TAKEN.get()
     finally:
-        _OPEN.reset(token)
+        EFFORT.reset(outer_effort)
+        _TAKEN.reset(outer_taken)
 
 
 def allowance(usual: float) -> int:
     """A limit on work, raised by the effort. A low effort never lowers it."""
-    effort, _ = _OPEN.get() or (1.0, [])
-    return math.ceil(usual * max(effort, 1))
+    return math.ceil(usual * max(EFFORT.get(), 1))
 
 
 def shortcut(*sentences: str) -> None:
-    """Record, in words for the user, that a limit was met."""
-    _, taken = _OPEN.get() or (1.0, [])
+    """Record, in words for the user, that a limit was met. Each sentence is kept once."""
+    taken = _TAKEN.get([])
     taken[:] = dict.fromkeys([*taken, *sentences])
-
-
-def with_ledger(task: Callable[[], Any], effort: float | None = None) -> tuple[Any, list[str]]:
-    """A task's result and its shortcuts, for one that runs in another thread or process."""
-    with ledger(effort or (_OPEN.get() or (1.0, []))[0]) as taken:
-        return task(), taken

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pickle import PicklingError
 from typing import Any, Literal
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl._runtime.parallel import Workers, run
+from causalrl._runtime.executor import Task, can_travel, in_order, run
+from causalrl._runtime.parallel import Workers
 from causalrl._runtime.progress import track
-from causalrl._runtime.shortcuts import check_effort, shortcut, with_ledger
+from causalrl._runtime.shortcuts import check_effort, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
 from causalrl.data import Trajectories
 from causalrl.errors import Held
@@ -23,11 +21,21 @@ from causalrl.inference.fit import Fit
 from causalrl.model.model import Model
 from causalrl.policies.protocol import Policy, self_contained
 
-Task = Callable[[], Any]
-_WORK = 4e8  # Evaluations that each part of an audit may spend: a few seconds of a core.
-_LONG = 3.5e8  # The evaluations from which a part is spread over processes.
-_GREAT_EFFORT = 5  # From here, a process on every core beats a few threads.
-_CELLS = 60_000  # Draws x worlds x people in one piece.
+_WORK = 4e8
+"""The evaluations of a mechanism that each part of an audit may spend: a few seconds of a core."""
+
+MIN_WORK_FOR_PROCESSES = 3.5e8  #: work
+"""The evaluations from which a part of an audit is spread over processes. Starting them takes
+seconds, which only a long part wins back."""
+
+MIN_EFFORT_FOR_PROCESSES = 5  #: work
+"""The effort from which an audit uses a process on every core, which then beats a few threads."""
+
+MAX_PIECE_CELLS = 60_000  #: work
+"""The draws times worlds times people in one piece of an audit."""
+
+PIECE_CELL_WIDTH = 24  #: work
+"""The values that a policy may hold for each cell of a piece, before pieces get fewer cells."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +69,19 @@ class Plan:
 
     @property
     def work(self) -> float:
+        """The evaluations that each part of the audit may spend."""
         return _WORK * self.effort
 
     @property
     def crowd(self) -> float:
-        """Scales the simulated people. Above 1 it grows more slowly than the `work` that is
-        allowed, so that more effort also lifts the shortcuts."""
+        """The factor on the number of simulated people. Above 1 it grows more slowly than the
+        `work` that is allowed, so that more effort also lifts the shortcuts."""
         return min(self.effort, self.effort**0.5)
 
     def threaded(self, model: Model, policies: Iterable[Policy] = ()) -> bool:
         """Whether work on these is shared among threads, which none of the user's code may be."""
         ours = model.compiled and all(map(self_contained, policies))
-        return ours and self.workers is None and self.effort < _GREAT_EFFORT
+        return ours and self.workers is None and self.effort < MIN_EFFORT_FOR_PROCESSES
 
     def gather(
         self,
@@ -82,52 +91,48 @@ class Plan:
         fold: Callable[[int, Any], None],
         threads: bool = False,
     ) -> None:
-        """Run the tasks, and hand each result to `fold` in the tasks' order."""
-        tasks, waiting, turn = [partial(with_ledger, task, self.effort) for task in tasks], {}, 0
-        results: Iterable[tuple[int, Any]]
-        if threads:
-            results = enumerate(side_by_side(tasks, label, self.progress))
-        else:  # Starting processes takes seconds, which only a long audit wins back.
-            here = self.workers is None and (work < _LONG or not _can_travel(tasks[0]))
-            results = run(tasks, 1 if here else self.workers, said=self.said)
-            results = track(results, label, self.progress, len(tasks))
-        for number, result in results:
-            waiting[number] = result
-            while turn in waiting:
-                found, taken = waiting.pop(turn)
-                fold(turn, found)
-                shortcut(*taken)
-                turn += 1
+        """Run the tasks at this effort, and hand each result to `fold` in the tasks' order.
 
-
-def _can_travel(task: Task) -> bool:
-    """A user's policy may hold a lock or a connection, and must then stay in this process."""
-    try:
-        cloudpickle.dumps(task)
-    except (TypeError, PicklingError):
-        return False
-    return True
+        They run in `threads` if that is allowed. Otherwise they go to the `workers`, unless none
+        were asked for and the `work`, in evaluations, is too little to be worth processes.
+        """
+        results: Iterable[Any]
+        with ledger(self.effort) as taken:
+            if threads:
+                results = side_by_side(tasks, label, self.progress)
+            else:
+                workers = self.workers
+                if workers is None and (work < MIN_WORK_FOR_PROCESSES or not can_travel(tasks[0])):
+                    workers = 1
+                outcomes = track(run(tasks, workers), label, self.progress, len(tasks))
+                results = in_order(outcomes, self.said)
+            for number, result in enumerate(results):
+                fold(number, result)
+        shortcut(*taken)
 
 
 def cost(model: Model, replays: int, worlds: int) -> float:
     """Roughly the evaluations that one person's step takes in so many worlds, for a policy that
-    builds so many sets of worlds for a decision."""
+    builds `replays` sets of worlds for a decision."""
     equations = [model.equations_of(node)[0] for node in model.states]
-    step = sum((4 if e.rule.exact else 8) + len(e.parents) / 3 for e in equations)
+    step = sum((4 if x.rule.exact else 8) + len(x.parents) / 3 for x in equations)
     return worlds * step * (1 + replays * model.schema.worlds)
 
 
 def piece(model: Model, replays: int, worlds: int) -> int:
     """How many (draw, person) pairs go into one piece."""
     held = replays * model.schema.worlds * len(model.states)
-    return max(1, int(_CELLS / worlds / max(1, held / 24)))
+    return max(1, int(MAX_PIECE_CELLS / worlds / max(1, held / PIECE_CELL_WIDTH)))
 
 
 def distances(probabilities: Tensor) -> Tensor:
-    """Total variation, (draw, pair, person), from (action, draw, world, person)."""
-    firsts = range(probabilities.shape[2] - 1)
+    """The total variation between each pair of worlds: half the sum of |p(a) - p'(a)|.
+
+    From (action, draw, world, person) to (draw, pair, person), in the order of `np.triu_indices`.
+    """
     gaps = [
-        (probabilities[:, :, w, None] - probabilities[:, :, w + 1 :]).abs_().sum(0) for w in firsts
+        (probabilities[:, :, world, None] - probabilities[:, :, world + 1 :]).abs_().sum(0)
+        for world in range(probabilities.shape[2] - 1)
     ]
     return (gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1)).mul_(0.5)
 

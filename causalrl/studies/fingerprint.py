@@ -4,22 +4,17 @@
 In doubt two things get different digests, which costs only the time to run a row again.
 """
 
-from __future__ import annotations
-
 import copyreg
 import dis
-import hashlib
 import io
-import sys
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator, MappingView
+from collections.abc import Callable, Iterator, MappingView
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partialmethod
-from importlib import import_module, util
-from itertools import takewhile
+from importlib import util
+from operator import attrgetter, call
 from pathlib import PurePath
 from types import (
     CodeType,
@@ -31,164 +26,151 @@ from types import (
 )
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
-from causalrl.studies.installed import is_library
+from causalrl.studies.installed import hashed, is_library
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
+"""The types whose `repr` says all."""
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LOOKUPS = {"globals", "eval", "exec"}
 """Code that calls one of these may read any global."""
+_WRAPPERS: dict[Any, Callable] = {
+    PurePath: str,
+    MappingView: list,
+    MappingProxyType: dict,
+    weakref.ref: call,
+    MethodType: attrgetter("__func__", "__self__"),
+    staticmethod | classmethod: attrgetter("__func__"),
+    property: attrgetter("fget", "fset"),
+    cached_property: attrgetter("func"),
+    GetSetDescriptorType: attrgetter("__qualname__"),
+}
+"""The types that stand for something else, and how to get at that."""
 
-Code = frozenset[tuple[str, str]]
-"""The name of each of the user's functions that was met, with a digest of its code alone."""
+Code = set[tuple[str, str]]
+"""The names of the user's functions, each with a digest of its code alone."""
 
 
-@dataclass(frozen=True)
 class Fingerprint:
-    digest: str
-    libraries: frozenset[str]
-    """The installed modules that were met. The digest has only their names."""
-    texts: frozenset[str]
-    """The strings and paths that were met, any of which may name a file."""
-    code: Code
+    """One pass over all that a value can reach.
 
-
-def fingerprint(value: Any) -> Fingerprint:
-    """It covers a function's code, defaults and closure, and the user's globals that it reads.
-
+    It covers a function's code, defaults and closure, and the user's globals that it reads.
     Comments, line numbers and file names do not count.
     """
-    walk = _Walk()
-    digest = walk.digest(value)
-    return Fingerprint(
-        digest, frozenset(walk.libraries), frozenset(walk.texts), frozenset(walk.code)
-    )
 
-
-def edited(one: Code, other: Code) -> set[str]:
-    """The functions that both have, with different code."""
-    return {name for name, _ in one - other} & {name for name, _ in other - one}
-
-
-class _Walk:
-    """One pass over all that a value can reach."""
-
-    def __init__(self) -> None:
+    def __init__(self, value: Any) -> None:
         self.libraries: set[str] = set()
+        """The installed modules that were met. The digest has only their names."""
         self.texts: set[str] = set()
-        self.code: set[tuple[str, str]] = set()
+        """The strings and paths that were met, any of which may name a file."""
+        self.code = Code()
+        """The user's functions that were met."""
         self._seen: dict[int, tuple[Any, str]] = {}
+        self.digest = self._digest(value)
 
-    def digest(self, value: Any) -> str:
-        if type(value) is str or isinstance(value, PurePath):
-            self.texts.add(str(value))
-        if type(value) in _ATOMS or isinstance(value, PurePath):
-            return _hashed(repr(value))
-        if id(value) not in self._seen:
-            # Holding the value keeps its id from being reused.
-            self._seen[id(value)] = value, "cycle"
-            parts = [self.digest(part) for part in self._parts(value)]
-            if type(value) in (set, frozenset):
+    def _digest(self, value: Any) -> str:
+        kind = type(value)
+        if kind is str:
+            self.texts.add(value)
+        if kind in _ATOMS:
+            return hashed(value)
+        key = id(value)
+        if key not in self._seen:
+            self._seen[key] = value, "cycle"  # Holding the value keeps its id from being reused.
+            parts = list(map(self._digest, self._parts(value)))
+            if kind in (set, frozenset):
                 parts.sort()
-            self._seen[id(value)] = value, _hashed(" ".join([type(value).__name__, *parts]))
-        return self._seen[id(value)][1]
+            self._seen[key] = value, hashed(kind.__name__, parts)
+        return self._seen[key][1]
 
     def _is_library(self, module: object) -> bool:
+        """Whether a module of this name is installed. If so, it is noted among the `libraries`."""
         if isinstance(module, str) and (module in self.libraries or is_library(module)):
             self.libraries.add(module)
-            return True
-        return False
+        return module in self.libraries
 
-    def _parts(self, value: Any) -> Iterator[Any]:
-        if type(value) in (list, tuple, set, frozenset) or isinstance(value, MappingView):
-            yield from value
-        elif type(value) in (dict, MappingProxyType):
-            yield from value.items()
-        elif isinstance(value, FunctionType):
-            yield from self._function(value)
-        elif isinstance(value, CodeType):
-            names = value.co_names, value.co_varnames, value.co_freevars
-            yield value.co_code, value.co_exceptiontable, value.co_consts, repr(names).encode()
-        elif isinstance(value, ModuleType):
-            yield value.__name__
-            if not self._is_library(value.__name__):
-                yield _globals(vars(value))
-        elif isinstance(value, type):
-            yield from self._class(value)
-        elif isinstance(value, MethodType):
-            yield value.__func__, value.__self__
-        elif isinstance(value, staticmethod | classmethod):
-            yield value.__func__
-        elif isinstance(value, property):
-            yield value.fget, value.fset
-        elif isinstance(value, cached_property):
-            yield value.func
-        elif isinstance(value, GetSetDescriptorType):
-            yield value.__qualname__
-        elif isinstance(value, weakref.ref):
-            yield value()
-        elif isinstance(value, torch.Tensor):
-            flat = value.detach().cpu().to_dense().flatten().contiguous()
-            yield str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
-        elif isinstance(value, pd.DataFrame | pd.Series):
-            yield value.to_numpy(), [(x.tolist(), list(x.names)) for x in value.axes]
-            yield list(pd.DataFrame(value).dtypes.items())
-        elif type(value) is np.ndarray:
-            cells = value.tolist() if value.dtype.hasobject else value.tobytes()
-            yield str(value.dtype), value.shape, cells
-        else:
-            yield from self._object(value)
+    def _parts(self, value: Any) -> Any:
+        """The values that together determine this one, as an iterable."""
+        kind = type(value)
+        if kind in (list, tuple, set, frozenset):
+            return value
+        if kind is dict:
+            return value.items()
+        for wrapper, unwrap in _WRAPPERS.items():
+            if isinstance(value, wrapper):
+                return [unwrap(value)]
+        match value:
+            case FunctionType():
+                return self._function(value)
+            case CodeType():
+                # As bytes, a variable's name is not taken for a file's.
+                names = repr((value.co_names, value.co_varnames, value.co_freevars)).encode()
+                return value.co_code, value.co_exceptiontable, value.co_consts, names
+            case ModuleType():
+                return value.__name__, self._is_library(value.__name__) or _globals(vars(value))
+            case type():
+                return self._class(value)
+            case torch.Tensor():
+                flat = value.detach().cpu().to_dense().flatten().contiguous()
+                return str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy()
+            case pd.DataFrame() | pd.Series():
+                axes = [(axis.tolist(), list(axis.names)) for axis in value.axes]
+                return value.to_numpy(), axes, *pd.DataFrame(value).dtypes.items()
+        return self._object(value)
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
-        """A library's function counts by name, and by whatever it wraps or was made with."""
+        """A function's parts. A library's counts by name, and by what it wraps or was made with."""
         yield function.__defaults__, function.__kwdefaults__, vars(function)
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
                 yield cell.cell_contents
-        scope = function.__globals__
-        if self._is_library(scope.get("__name__")):
-            yield scope["__name__"], function.__code__.co_qualname, function.__code__.co_firstlineno
-            return
-        name = f"{scope.get('__name__')}.{function.__code__.co_qualname}"
-        self.code.add((name, self.digest(function.__code__)))
-        yield function.__code__
-        for instructions in _instructions(function.__code__):
-            for k, instruction in enumerate(instructions):
-                if instruction.opname == "IMPORT_NAME":
-                    yield from self._imported(instructions[k - 2 : k + 1], scope)
-                elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    yield self._global(instruction.argval, instructions[k + 1 :], scope)
+        code = function.__code__
+        module = function.__globals__.get("__name__")
+        if self._is_library(module):
+            yield module, code.co_qualname, code.co_firstlineno
+        else:
+            self.code.add((f"{module}.{code.co_qualname}", self._digest(code)))
+            yield code
+            yield from self._read_by(code, function.__globals__)
+
+    def _read_by(self, code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+        """The globals that the code reads and the modules that it imports, inner functions too."""
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for k, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError):  # The function may do without it.
+                    yield self._imported(steps[k - 2 : k + 1], scope)
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                yield self._global(step.argval, steps[k + 1 :], scope)
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                yield from self._read_by(inner, scope)
 
     def _global(self, name: str, following: list[dis.Instruction], scope: dict[str, Any]) -> Any:
         """What a name stands for. For `rules.cut`, that is the attribute and not its module."""
         if name not in scope:
-            return _globals(scope) if name in _LOOKUPS else None
+            return name in _LOOKUPS and _globals(scope)
         value = scope[name]
-        for step in takewhile(lambda x: x.opname in ("LOAD_ATTR", "LOAD_METHOD"), following):
-            if not isinstance(value, ModuleType) or self._is_library(value.__name__):
+        for step in following:
+            users = isinstance(value, ModuleType) and not self._is_library(value.__name__)
+            if not users or step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
                 break
             value = vars(value).get(step.argval, value)
         return value
 
-    def _imported(self, statement: list[dis.Instruction], scope: dict[str, Any]) -> Iterator[Any]:
-        """The user's modules that a statement in a function's body imports."""
-        level, members, module = (instruction.argval for instruction in statement)
-        with suppress(ImportError):  # The function may do without it.
-            name = util.resolve_name("." * level + module, scope.get("__package__"))
-            if self._is_library(name):
-                return
-            imported = import_module(name)
-            for member in members or ():
-                if not hasattr(imported, member):
-                    import_module(f"{name}.{member}")
-                yield getattr(imported, member)
-            if not members:
-                yield sys.modules[name.partition(".")[0]]
+    def _imported(self, statement: list[dis.Instruction], scope: dict[str, Any]) -> Any:
+        """What a statement in a function's body imports from the user's modules."""
+        level, members, module = (step.argval for step in statement)
+        name = util.resolve_name("." * level + module, scope.get("__package__"))
+        if self._is_library(name):
+            return None
+        imported = __import__(name, fromlist=members)  # As the statement itself does.
+        return [getattr(imported, member, None) for member in members] if members else imported
 
     def _class(self, kind: type) -> Iterator[Any]:
+        """A class's parts. A library's counts by name."""
         yield kind.__qualname__
         if self._is_library(kind.__module__):
             yield kind.__module__
@@ -202,45 +184,30 @@ class _Walk:
 
     def _object(self, value: Any) -> Iterator[Any]:
         """What copying an object would carry, less whatever it has merely cached."""
-        yield type(value)
-        if isinstance(value, _LOCKS) or (isinstance(value, io.IOBase) and _is_output(value)):
+        kind = type(value)
+        yield kind
+        is_output = isinstance(value, io.IOBase) and not value.closed and not value.readable()
+        if is_output or isinstance(value, _LOCKS):
             return
         try:
-            reducer = copyreg.dispatch_table.get(type(value))
+            reducer = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-        except Exception:
-            yield uuid.uuid4().bytes  # What a connection or a generator will give is unknown.
-            return
-        if isinstance(reduced, str):
-            # It is copied by name, as a function under `functools.cache` is.
+        except Exception:  # What a connection or a generator will give is unknown.
+            reduced = (uuid.uuid4().bytes,)
+        if isinstance(reduced, str):  # It is copied by name, as under `functools.cache`.
             module = getattr(value, "__module__", None)
             yield reduced, self._is_library(module) and module, getattr(value, "__dict__", None)
             return
         for part in reduced:
             if type(part) is dict:
-                part = {k: x for k, x in part.items() if not _is_cached(value, k)} or None
+                part = {
+                    name: attribute
+                    for name, attribute in part.items()
+                    if not isinstance(getattr(kind, str(name), None), cached_property)
+                } or None
             yield list(part) if isinstance(part, Iterator) else part
 
 
-def _hashed(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _instructions(code: CodeType) -> Iterator[list[dis.Instruction]]:
-    """Those of the code, and those of each function inside it."""
-    yield [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
 def _globals(scope: dict[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in sorted(scope.items()) if not name.startswith("__")}
-
-
-def _is_cached(value: Any, name: object) -> bool:
-    return isinstance(getattr(type(value), str(name), None), cached_property)
-
-
-def _is_output(stream: io.IOBase) -> bool:
-    return not stream.closed and not stream.readable()
+    """A module's variables, less Python's own."""
+    return {name: value for name, value in sorted(scope.items()) if not name.startswith("__")}

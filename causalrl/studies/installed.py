@@ -1,30 +1,33 @@
 """Which code a study runs besides the user's own: the package's, and that of its libraries."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
+from typing import Any
 
-_DISTRIBUTION = "causalrl-scm"
 _LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
     *(folder for folder in site.getsitepackages() if folder.endswith("-packages")),
     site.getusersitepackages(),
 )
 
 
+def hashed(*values: object) -> str:
+    """The SHA-256 digest of values whose `repr` says all about them."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
 def _source_digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*.py")):
-        if (folder / name).is_file():  # An editor's lock may be a link to nowhere.
-            digest.update(repr((name, (folder / name).read_text(encoding="utf-8"))).encode())
-    return digest.hexdigest()
+    """The digest of the names and the text of a folder's Python files."""
+    # An editor's lock may be a link to nowhere.
+    files = filter(Path.is_file, folder.rglob("*.py"))
+    return hashed(sorted((x.relative_to(folder).parts, x.read_text("utf-8")) for x in files))
 
 
 PACKAGE_CODE = _source_digest(Path(__file__).parents[1])
@@ -42,39 +45,34 @@ def is_library(module: str) -> bool:
     return all(place.startswith(_LIBRARY_FOLDERS) for place in places)
 
 
-def _places(name: str) -> list[str]:
-    """The file of a module, or the folders of a namespace package."""
+def _places(name: str) -> Any:
+    """The file of a module in a list, the folders of a namespace package, or something false."""
     if name in sys.modules:
-        found = getattr(sys.modules[name], "__dict__", {})
-        return [found["__file__"]] if found.get("__file__") else list(found.get("__path__", ()))
-    if not name.isidentifier() or (spec := util.find_spec(name)) is None:
-        return []
-    return [str(spec.origin)] if spec.has_location else list(spec.submodule_search_locations or ())
+        module = getattr(sys.modules[name], "__dict__", {})
+        return [module["__file__"]] if module.get("__file__") else module.get("__path__")
+    spec = name.isidentifier() and util.find_spec(name)
+    return spec and ([spec.origin] if spec.has_location else spec.submodule_search_locations)
 
 
-def releases(modules: Iterable[str]) -> dict[str, str]:
-    """The releases of Python, of the package, of these modules, and of all that they require."""
+def releases(modules: Iterable[str]) -> list[tuple[str, Any]]:
+    """The releases of Python, of the package, of these modules, and of all that they require.
+
+    A release is a version with the checksums of its code, since a user's own package may be
+    installed again, edited, under the same version.
+    """
     owners = metadata.packages_distributions()
-    pending = {name for module in modules for name in owners.get(module.partition(".")[0], ())}
-    pending.add(_DISTRIBUTION)
-    found = {"python": sys.version}
+    pending = ["causalrl-scm"]
+    for module in modules:
+        pending += owners.get(module.partition(".")[0], ())
+    known: dict[str, Any] = {"python": sys.version}
     while pending:
-        name = re.sub(r"[-_.]+", "-", pending.pop()).lower()
-        if name not in found:
-            found[name], required = _release(name)
-            pending.update(required)
-    return dict(sorted(found.items()))
-
-
-def _release(name: str) -> tuple[str, list[str]]:
-    """A distribution's version with the checksums of its code, and the names that it requires."""
-    try:
-        distribution = metadata.distribution(name)
-    except metadata.PackageNotFoundError:  # It is required only on another platform.
-        return "", []
-    # A user's own package may be installed again, edited, under the same version.
-    listed = (distribution.read_text("RECORD") or "").splitlines()
-    code = sorted(line for line in listed if ".py," in line and not line.startswith(".."))
-    required = [line for line in distribution.requires or () if not re.search(r"extra *==", line)]
-    names = [re.split(r"[^\w.-]", line)[0] for line in required]
-    return " ".join([metadata.version(name), *code]), names
+        name = re.split(r"[^\w.-]", pending.pop())[0]  # Without the versions that are required.
+        if name in known:
+            continue
+        with suppress(metadata.PackageNotFoundError):  # It is required only on another platform.
+            distribution = metadata.distribution(name)
+            listed = (distribution.read_text("RECORD") or "").splitlines()
+            code = sorted(line for line in listed if ".py," in line and not line.startswith(".."))
+            known[name] = metadata.version(name), code
+            pending += [x for x in distribution.requires or () if not re.search("extra *==", x)]
+    return sorted(known.items())

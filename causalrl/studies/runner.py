@@ -1,7 +1,5 @@
 """Simulation studies: methods trained and scored in processes whose equations are known."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -15,8 +13,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causalrl._runtime.parallel import Workers, run
+from causalrl._runtime.executor import run
+from causalrl._runtime.parallel import Workers
 from causalrl._runtime.progress import track
+from causalrl._runtime.shortcuts import check_effort
 from causalrl.api.audit import discount_for, goal_for
 from causalrl.api.posterior import Posterior, fit_of, population, require_policy
 from causalrl.api.scm import SCM, process
@@ -31,20 +31,23 @@ from causalrl.policies.preprocessor import ObservedStates
 from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.qlearning.fqi import Training
-from causalrl.studies.fingerprint import Code, edited, fingerprint
+from causalrl.studies.fingerprint import Code, Fingerprint
 from causalrl.studies.folder import FIGURES, Row, SavedRow, Source, study_folder
 from causalrl.studies.installed import PACKAGE_CODE
 
 Method = Callable[[Trajectories, int], Policy]
 
+STUDY_COHORTS = 100  #: work
+"""The simulated cohorts, of several hundred people each, behind every true figure of a study."""
+
 _METHODS = ("fair", "unaware", "full", "random")
-_RESULTS = (*FIGURES, "error", "warnings")
-_REPEATS = 100  # Cohorts of several hundred people each, behind every true figure.
-# These depend on what a process has already imported or collected, and not on the replicate.
+_LABELS = ("process", "people", "method", "seed")
 _INCIDENTAL = (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning)
+"""Warnings that depend on what a process has imported or collected, and not on the replicate."""
 
 
 def _built_in(name: str, gamma: float | None, data: Trajectories, seed: int) -> Policy:
+    """Train one of the `_METHODS`."""
     if name == "random":
         return ConstantPolicy.even(data.schema)
     if name == "fair":
@@ -63,12 +66,14 @@ def _figures(
     horizon: int | None,
     effort: float,
 ) -> Row:
+    """Train the method on one sample, and measure its policy under the true parameters."""
     data = truth.simulate(people, horizon=horizon, seed=seed)
     with torch.enable_grad():  # A method may train a network.
         policy = method(data, seed)
     require_policy(policy, "A method's result")
     refuse_peeking(repr(policy), policy, data)
-    draws, goal = fit_of(truth).centre.take(np.zeros(_REPEATS, int)), goal_for(data, gamma, horizon)
+    draws = fit_of(truth).centre.take(np.zeros(STUDY_COHORTS, int))
+    goal = goal_for(data, gamma, horizon)
     plan = Plan(seed, effort, workers=1, progress=False)
     return {
         "unfairness": logged([policy], draws, data, plan)[0].unfairness.mean,
@@ -77,49 +82,52 @@ def _figures(
     }
 
 
-def _check_code(package: str, users: Code, truth: Posterior, method: Method) -> None:
-    """A worker imports modules for itself, and may have them from before or after an edit."""
-    if package != PACKAGE_CODE:
-        raise CausalRLError(
-            "The worker runs other code of causalrl than the calling process. Install the same "
-            "release for both, and start both again."
-        )
-    names = users and edited(users, fingerprint((fit_of(truth).centre, method)).code)
-    if names:
-        raise CausalRLError(
-            f"The worker runs other code of {listing(sorted(names))} than the calling process, as "
-            "it does after an edit. Start both again, or pass workers=1."
-        )
+def _replicate(package: str, users: Code, truth: Posterior, method: Method, settings: tuple) -> Row:
+    """One row: its `_figures` or its error, and its warnings.
 
-
-def _replicate(package: str, users: Code, truth: Posterior, method: Method, *settings: Any) -> Row:
-    """One row. `package` and `users` are the digests of the code that the caller has."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    A worker imports modules for itself, and may have them from before or after an edit. So it is
+    told the digests of the code that the caller has: the `package`'s and the `users`.
+    """
+    with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            _check_code(package, users, truth, method)
+            if package != PACKAGE_CODE:
+                raise CausalRLError(
+                    "The worker runs other code of causalrl than the calling process. Install the "
+                    "same release for both, and start both again."
+                )
+            workers = users and Fingerprint((fit_of(truth).centre, method)).code
+            edited = dict(users - workers).keys() & dict(workers - users)
+            if edited:
+                raise CausalRLError(
+                    f"The worker runs other code of {listing(sorted(edited))} than the calling "
+                    "process, as it does after an edit. Start both again, or pass workers=1."
+                )
             row = _figures(truth, method, *settings)
         except (Exception, SystemExit) as error:
             row = {"error": f"{type(error).__name__}: {error}"}
-    said = [str(w.message).strip() for w in caught if not issubclass(w.category, _INCIDENTAL)]
+    said = [str(x.message).strip() for x in caught if not issubclass(x.category, _INCIDENTAL)]
     return row | {"warnings": "\n".join(dict.fromkeys(said)) or None}
 
 
-def _named(given: Any, what: str) -> dict[Any, Any]:
-    if isinstance(given, Mapping):
-        named = dict(given)
-    else:
-        names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
-        names = [given] if names is None else names
+def _listed(given: Any) -> list[Any]:
+    """One thing or several, as a list."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _named(given: Any, what: str) -> Iterable[tuple[Any, Any]]:
+    """The processes or the methods, each after its label. A name is its own label."""
+    if not isinstance(given, Mapping):
+        names = _listed(given)
         if not all(isinstance(name, str) for name in names):
             raise CausalRLError(f"Name your own {what} in a dict, such as {{'mine': ...}}.")
-        named = {name: name for name in names}
-    if not named:
+        given = {name: name for name in names}
+    if not given:
         raise CausalRLError(f"{what} is empty. Give at least one.")
-    return named
+    return given.items()
 
 
 def _process(name: Any, given: Any) -> Posterior:
+    """A process's true model, from its name or as it was given."""
     truth = process(given) if isinstance(given, str) else given
     fit = fit_of(truth, f"The process {name!r}", "Use causalrl.process or scm.given.")
     if truth.schema.action is None or not fit.centre.model.has_reward:
@@ -128,6 +136,7 @@ def _process(name: Any, given: Any) -> Posterior:
 
 
 def _method(name: Any, given: Any, gamma: float | None) -> Method:
+    """A method's function, from its name or as it was given."""
     if callable(given):
         return given
     if given not in _METHODS:
@@ -138,17 +147,12 @@ def _method(name: Any, given: Any, gamma: float | None) -> Method:
     return partial(_built_in, given, gamma)
 
 
-def _counts(given: Any, what: str, least: int) -> list[int]:
-    items = list(given) if isinstance(given, Iterable) else [given]
-    if not items or not all(isinstance(x, Integral) and int(x) >= least for x in items):
+def _counts(given: Any, what: str, least: int) -> Iterable[int]:
+    """The sample sizes or the seeds, each once."""
+    counts = _listed(given)
+    if not counts or not all(isinstance(x, Integral) and int(x) >= least for x in counts):
         raise CausalRLError(f"{what} must be whole numbers of at least {least}, not {given!r}.")
-    return list(dict.fromkeys(map(int, items)))
-
-
-def _process_source(truth: Posterior) -> Source:
-    """Simulation reads only a posterior's centre, and the people whom it was fitted to."""
-    people = population(truth)
-    return Source.of((fit_of(truth).centre, None if people is None else people.digest))
+    return dict.fromkeys(map(int, counts))
 
 
 def study(
@@ -178,48 +182,49 @@ def study(
     client, by default every local core, and never changes the table. `effort` scales the
     simulation.
     """
-    truths = {name: _process(name, x) for name, x in _named(processes, "processes").items()}
-    learners = {name: _method(name, x, gamma) for name, x in _named(methods, "methods").items()}
-    chosen = range(seeds) if isinstance(seeds, int | np.integer) else seeds
-    grid = list(
-        product(truths, _counts(people, "people", 1), learners, _counts(chosen, "seeds", 0))
-    )
+    truths = {name: _process(name, given) for name, given in _named(processes, "processes")}
+    learners = {name: _method(name, given, gamma) for name, given in _named(methods, "methods")}
+    seeds = range(seeds) if isinstance(seeds, int | np.integer) else seeds
+    grid = list(product(truths, _counts(people, "people", 1), learners, _counts(seeds, "seeds", 0)))
     # A bad setting is refused here, and not once for each row.
-    Plan(effort=effort)
+    check_effort(effort)
     for truth in truths.values():
         goal_for(truth.simulate(1, horizon=1), gamma, horizon)
-    settings = gamma and float(gamma), horizon and int(horizon), float(effort)
+    folder = None if path is None else study_folder(path)
+    if folder:
+        # Simulation reads only a posterior's mean, and the people whom it was fitted to.
+        process_sources = {
+            name: Source((fit_of(truth).centre, getattr(population(truth), "digest", None)))
+            for name, truth in truths.items()
+        }
+        method_sources = {name: Source(method) for name, method in learners.items()}
 
-    saved: list[SavedRow] = []
-    if path is not None:
-        folder = study_folder(path)
-        of_process = {name: _process_source(truth) for name, truth in truths.items()}
-        of_method = {name: Source.of(method) for name, method in learners.items()}
-        saved = [
-            SavedRow(folder, of_process[p], of_method[m], (n, seed, settings))
-            for p, n, m, seed in grid
-        ]
-    rows = {k: row for k, file in enumerate(saved) if (row := file.load())}
-    left = [k for k in range(len(grid)) if k not in rows]
+    rows: dict[tuple, Any] = {}
+    waiting = []
     tasks = []
-    for k in left:
-        p, n, m, seed = grid[k]
-        code = PACKAGE_CODE, saved[k].code if saved else Code()
-        tasks.append(partial(_replicate, *code, truths[p], learners[m], n, seed, *settings))
-    labels = "process", "people", "method", "seed"
-    crashed = {"error": "The worker's process died. It may have run out of memory."}
-    results = run(tasks, workers, crashed=crashed, unloaded=lambda reason: {"error": reason})
-    with closing(results):
-        for number, row in track(results, "Study", progress, len(tasks)):
-            k = left[number]
-            rows[k] = row
-            if saved and "error" not in row:
-                saved[k].save(dict(zip(labels, grid[k], strict=True)) | row)
+    for labels in grid:
+        name, size, method, seed = labels
+        settings = size, seed, gamma and float(gamma), horizon and int(horizon), float(effort)
+        file = folder and SavedRow(folder, process_sources[name], method_sources[method], settings)
+        rows[labels] = file and file.load()
+        if not rows[labels]:
+            code = file.code if file else Code()
+            waiting.append((labels, file))
+            tasks.append(
+                partial(_replicate, PACKAGE_CODE, code, truths[name], learners[method], settings)
+            )
+    with closing(run(tasks, workers, survive=True)) as outcomes:
+        for number, outcome in track(outcomes, "Study", progress, len(tasks)):
+            labels, file = waiting[number]
+            row = rows[labels] = outcome.result or {"error": outcome.failure}
+            if file and "error" not in row:
+                file.save(dict(zip(_LABELS, labels, strict=True)) | row)
 
-    table = pd.DataFrame(grid, columns=labels)
-    for name in _RESULTS:
-        cells = [rows[k].get(name) for k in range(len(grid))]
-        table[name] = pd.Series(cells, dtype=float if name in FIGURES else object)
-    if len(failed := table["error"].dropna()):
+    table = pd.DataFrame(grid, columns=_LABELS)
+    for column in *FIGURES, "error", "warnings":
+        cells = [row.get(column) for row in rows.values()]
+        table[column] = pd.Series(cells, dtype=float if column in FIGURES else object)
+    failed = table["error"].dropna()
+    if len(failed):
         warn(f"{len(failed)} of {len(table)} rows failed; see `error`. The first: {failed.iloc[0]}")
     return table

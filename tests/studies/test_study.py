@@ -7,6 +7,7 @@ import threading
 import time
 import types
 import warnings
+from functools import partial
 
 import networkx as nx
 import pandas as pd
@@ -16,9 +17,10 @@ import pytest
 import torch
 
 import causalrl
-from causalrl._runtime.parallel import run
+from causalrl._runtime.executor import in_order, run
+from causalrl._runtime.shortcuts import allowance, ledger, shortcut
 from causalrl.errors import warn
-from causalrl.studies.fingerprint import fingerprint
+from causalrl.studies.fingerprint import Fingerprint
 
 pytestmark = pytest.mark.workers
 
@@ -171,7 +173,7 @@ def test_a_method_is_known_by_what_it_computes(old, new, same):
     marks = []
     for source in (SOURCE, SOURCE.replace(old, new)):
         exec(source, scope := {"__name__": "__main__"})
-        marks.append(fingerprint(scope["method"]).digest)
+        marks.append(Fingerprint(scope["method"]).digest)
     assert (marks[0] == marks[1]) == same
 
 
@@ -288,13 +290,25 @@ def test_each_warning_reaches_the_caller_once(workers):
     with warnings.catch_warnings(record=True, action="always") as said:
         warnings.filterwarnings("ignore", category=RuntimeWarning, module=__name__)
         before = warnings.showwarning, list(warnings.filters)
-        assert len(list(run([task] * 4, workers))) == 4
+        assert len(list(in_order(run([task] * 4, workers), set()))) == 4
         assert (warnings.showwarning, warnings.filters) == before
     assert [(x.category, str(x.message)) for x in said if x.filename == __file__] == [
         (causalrl.CausalRLWarning, "ours"),
         (Shaky, "theirs, too"),
         (DeprecationWarning, "old"),
     ]
+
+
+def test_effort_reaches_the_tasks_and_their_shortcuts_come_back_in_order(workers):
+    def task(number):
+        time.sleep(0.2 if number == 0 else 0)
+        shortcut(f"cut {number}")
+        return allowance(number)
+
+    with ledger(3) as taken:
+        tasks = [partial(task, number) for number in range(3)]
+        assert list(in_order(run(tasks, workers), set())) == [0, 3, 6]
+    assert taken == ["cut 0", "cut 1", "cut 2"]
 
 
 def test_an_audit_gives_a_worker_s_warning_once(linear):
@@ -319,7 +333,7 @@ def test_a_module_that_a_worker_lacks_is_named(workers, monkeypatch):
         table = causalrl.study(methods=methods, seeds=1, workers=workers, **QUICK)
     assert table.value.isna().tolist() == [True, False]
     with pytest.raises(causalrl.CausalRLError, match="No module named 'only_here'"):
-        list(run([module.method] * 2, workers))
+        list(in_order(run([module.method] * 2, workers), set()))
 
 
 def test_work_that_cannot_travel_is_refused():
@@ -329,7 +343,7 @@ def test_work_that_cannot_travel_is_refused():
 
 ORPHANS = """
 import time
-from causalrl.parallel import run
+from causalrl._runtime.executor import run
 for _ in run([lambda: None, lambda: time.sleep(100)], 2):
     print("under way", flush=True)
 """
@@ -352,7 +366,9 @@ def test_workers_end_with_a_caller_that_is_killed():
 
 def test_a_task_that_kills_its_process_loses_no_other():
     tasks = [lambda: os._exit(1), lambda: "b", lambda: "c"]
-    assert dict(run(tasks, 2, crashed="lost")) == {0: "lost", 1: "b", 2: "c"}
+    outcomes = dict(run(tasks, 2, survive=True))
+    assert {k: x.result for k, x in outcomes.items()} == {0: None, 1: "b", 2: "c"}
+    assert "process died" in outcomes[0].failure
 
 
 def test_a_study_is_the_same_on_a_cluster_that_loses_a_worker(client, tmp_path):

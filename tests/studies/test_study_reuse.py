@@ -10,7 +10,7 @@ import pytest
 
 import causalrl
 from causalrl.studies import folder, installed, runner
-from causalrl.studies.fingerprint import fingerprint
+from causalrl.studies.fingerprint import Fingerprint
 
 pytestmark = pytest.mark.workers
 
@@ -64,16 +64,16 @@ def defined(source):
 def test_an_edit_is_seen_through_any_wrapper(form):
     source = f"{PREAMBLE}{FORMS[form]}\ndef method(data, seed): return cut()"
     method = defined(source)["method"]
-    before = fingerprint(method).digest
+    before = Fingerprint(method).digest
     method(None, 0)
-    assert fingerprint(method).digest == before
-    assert fingerprint(defined("\n" + source)["method"]).digest == before
-    assert fingerprint(defined(source.replace("111", "112"))["method"]).digest != before
+    assert Fingerprint(method).digest == before
+    assert Fingerprint(defined("\n" + source)["method"]).digest == before
+    assert Fingerprint(defined(source.replace("111", "112"))["method"]).digest != before
 
 
 def test_what_cannot_be_looked_into_is_new_each_time():
     cuts = (x for x in range(3))
-    assert fingerprint(cuts).digest != fingerprint(cuts).digest
+    assert Fingerprint(cuts).digest != Fingerprint(cuts).digest
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_an_edit_to_the_users_module_is_seen(tmp_path, monkeypatch, source):
     for level in 1, 1, 2:
         (tmp_path / "mine" / "cuts.py").write_text(f"def cut(): return {level}")
         invalidate_caches()
-        digests.append(fingerprint(defined(source)["method"]).digest)
+        digests.append(Fingerprint(defined(source)["method"]).digest)
         del sys.modules["mine"], sys.modules["mine.cuts"]
     assert digests[0] == digests[1] != digests[2]
 
@@ -180,7 +180,7 @@ def test_another_release_of_a_library_that_is_used_runs_rows_again(
 
 
 def test_a_worker_with_another_release_gives_no_row():
-    row = runner._replicate("another digest", frozenset(), None, None)
+    row = runner._replicate("another digest", set(), None, None, ())
     assert "other code of causalrl" in row["error"]
 
 
