@@ -229,7 +229,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_work(run, monkeyp
     def denied(**_):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr("causalrl.cli.commands._fit", None)
+    monkeypatch.setattr("causalrl.cli.commands.Command._fit", None)
     assert run(f"audit visits.csv {COLUMNS} --out visits.csv/results")[0] == 2
     assert run(f"preprocess visits.csv {COLUMNS} --out absent/fair.csv")[0] == 2
     monkeypatch.setattr("tempfile.TemporaryFile", denied)
