@@ -1,156 +1,149 @@
 """Figures for everyone and for each group, as far as they may be published."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from causalrl.auditing.findings import PolicyAudit, is_care, value_of
+from causalrl.auditing.findings import PolicyAudit, is_care
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEWEST
 from causalrl.evaluation.estimate import Estimate
-from causalrl.report import disclosure
+from causalrl.report.disclosure import few, headcount, pools, withheld
 
 MOST_NAMED = 3
+"""The most groups that a pool of them is named after."""
+
+Mix = list[tuple[Any, float]]
+"""The name and the share of each action."""
 
 
-@dataclass(frozen=True)
-class Group:
-    """A group, or several that are shown as one because some have few people."""
+class Groups:
+    """The groups as they are shown: those of few people are pooled with others.
 
-    name: Any
-    worlds: Sequence[int]
-    members: np.ndarray
+    Every figure about a group's own people is for one of these, so that none can be set against
+    another that differs from it by a few.
+    """
 
-    @property
-    def people(self) -> int:
-        return int(self.members.sum())
+    def __init__(self, data: Trajectories) -> None:
+        names = data.schema.world_names
+        self.worlds = list(map(sorted, pools(one_hot(data.world, len(names)))))
+        """The worlds of each group's people."""
+        self.members = np.array([np.isin(data.world, worlds) for worlds in self.worlds])
+        """(group, person)."""
+        self.rows = np.insert(self.members, 0, True, 0)
+        """The people of each row of a table: (everyone and then each group, person)."""
+        self.names: list[Any] = []
+        for worlds in self.worlds:
+            name = " or ".join(str(names[world]) for world in worlds)
+            if len(worlds) > MOST_NAMED:
+                name = f"{len(worlds)} other groups"
+            self.names.append(name if worlds[1:] else names[worlds[0]])
 
-
-def groups_of(data: Trajectories) -> list[Group]:
-    """Every figure about a group's own people is for one of these, so that none can be set against
-    another that differs from it by a few."""
-    names = data.schema.world_names
-    found = []
-    for pool in disclosure.pools(data.world[:, None] == np.arange(len(names))):
-        worlds = sorted(pool)
-        name = names[worlds[0]] if len(pool) == 1 else " or ".join(str(names[k]) for k in worlds)
-        name = name if len(pool) <= MOST_NAMED else f"{len(pool)} other groups"
-        found.append(Group(name, worlds, np.isin(data.world, worlds)))
-    return found
-
-
-def hidden_among(groups: Sequence[Group], amounts: np.ndarray) -> np.ndarray:
-    """Which figures to withhold: (everyone and then each group, part)."""
-    overall = [disclosure.few(disclosure.headcount(part[:, None])) for part in amounts.T]
-    return np.vstack([overall, disclosure.withheld([amounts[x.members] for x in groups])])
+    def hidden(self, amounts: np.ndarray) -> np.ndarray:
+        """Which figures about (person, part) to withhold: (everyone and then each group, part)."""
+        cells = withheld([amounts[members] for members in self.members])
+        return np.vstack([few(headcount(amounts)), cells])
 
 
-@dataclass(frozen=True)
+def one_hot(levels: np.ndarray, count: int) -> np.ndarray:
+    """Whether each row has each of the levels 0, 1, 2...: (row, level). NaN has none."""
+    return levels[:, None] == np.arange(count)
+
+
 class Breakdown:
-    """How people, or their decisions, divide among some labels."""
+    """How people, or their decisions, divide among some labels, of which the rare are pooled.
 
-    pools: Sequence[Sequence[int]]
-    """The labels that each column stands for, the commonest first."""
-    named: Sequence[bool]
-    """Whether a column may go by its commonest label."""
-    totals: np.ndarray
-    """(everyone and then each group, column), with NaN where it is withheld."""
-    shares: np.ndarray
-    """The same as shares of each row, which are 0 if it has nothing."""
+    `amounts` are (person, label). If it is `weighted`, people count by their sampling weights.
+    """
 
-    @classmethod
-    def of(
-        cls, groups: Sequence[Group], amounts: np.ndarray, mass: np.ndarray | None = None
-    ) -> Breakdown:
-        """`amounts` are (person, label), and `mass` is how much each person counts."""
-        pools = disclosure.pools(amounts)
-        pooled = np.stack([amounts[:, pool].sum(1) for pool in pools], 1) * 1.0
-        hidden = hidden_among(groups, pooled)
-        weighed = pooled if mass is None else pooled * mass[:, None]
-        totals = np.array([weighed.sum(0), *(weighed[x.members].sum(0) for x in groups)])
-        shares = totals / totals.sum(1, keepdims=True).clip(min=1e-300)
-        # To name the common label of a pool of six would say that the rare one has one person.
-        named = [
-            len(pool) == 1
-            or (
-                disclosure.headcount(amounts[:, pool[:1]]) >= FEWEST
-                and disclosure.headcount(amounts[:, pool]) >= 2 * FEWEST - 1
-            )
-            for pool in pools
-        ]
-        return cls(pools, named, *(np.where(hidden, np.nan, x) for x in (totals, shares)))
-
-    def names(self, labels: Sequence[Any]) -> list[Any]:
+    def __init__(
+        self, data: Trajectories, amounts: np.ndarray, labels: Sequence[Any], weighted: bool = False
+    ) -> None:
+        self.pools = pools(amounts)
+        """The labels that each column stands for, the commonest first."""
+        self.amounts = np.stack([amounts[:, pool].sum(1) for pool in self.pools], 1)
+        """(person, column)."""
+        self.commonest = [labels[pool[0]] for pool in self.pools]
+        """The first label of each column."""
+        self.names = self.commonest.copy()
         """What each column is called. A label that few have may itself say who they are."""
-        found = []
-        for pool, named in zip(self.pools, self.named, strict=True):
-            label = labels[pool[0]]
-            found.append(label if len(pool) == 1 else f"{label} or rarer" if named else "other")
-        return found
+        self.named = len(self.pools)
+        """How many columns go by a label. Only the last is a pool, and may be just 'other'."""
+        pool = amounts[:, self.pools[-1]]
+        if pool.shape[1] > 1:
+            # To name the common label of a pool of six would say that the rare one has one person.
+            if headcount(pool[:, 0]) >= FEWEST and headcount(pool.sum(1)) >= 2 * FEWEST - 1:
+                self.names[-1] = f"{self.names[-1]} or rarer"
+            else:
+                self.names[-1] = "other"
+                self.named -= 1
+        groups = Groups(data)
+        totals = (groups.rows * (data.mass if weighted else 1.0)) @ self.amounts
+        self.totals = np.where(groups.hidden(self.amounts), np.nan, totals)
+        """(everyone and then each group, column), with NaN where it is withheld."""
+        self.shares = self.totals / totals.sum(1, keepdims=True).clip(min=1e-300)
+        """The same as shares of each row, which are 0 if it has nothing."""
 
-    def mixes(self, labels: Sequence[Any]) -> list[list[tuple[Any, float]]]:
-        """Each column's name and share, for everyone and then for each group."""
-        return [list(zip(self.names(labels), row, strict=True)) for row in self.shares]
+    def mix(self, row: int = 0) -> Mix:
+        """Each column's name and share in a row, by default everyone's."""
+        return list(zip(self.names, self.shares[row], strict=True))
+
+    def parity(self) -> float | None:
+        """The demographic parity gap: the largest total variation between two groups' shares.
+
+        There is none if it would give back a cell that is withheld.
+        """
+        shares = self.shares[1:]
+        shares = shares[shares.any(1)]
+        if len(shares) < 2 or np.isnan(shares).any():
+            return None
+        return abs(shares[:, None] - shares).sum(-1).max() / 2
 
 
-def _by_person(data: Trajectories, chances: np.ndarray) -> np.ndarray:
-    """From (decision, action) to (person, action)."""
-    amounts = np.zeros((len(data), chances.shape[1]))
-    np.add.at(amounts, np.nonzero(data.attended)[0], chances)
-    return amounts
+def _actions(data: Trajectories, probabilities: np.ndarray, weighted: bool) -> Breakdown:
+    """The breakdown of the probabilities (decision, action)."""
+    amounts = np.zeros((len(data), probabilities.shape[1]))
+    np.add.at(amounts, np.nonzero(data.attended)[0], probabilities)
+    return Breakdown(data, amounts, data.schema.actions, weighted)
 
 
-def recorded_actions(data: Trajectories, *, weighted: bool) -> Breakdown:
-    taken = data.taken[data.attended]
-    amounts = _by_person(data, taken[:, None] == np.arange(len(data.schema.actions)))
-    return Breakdown.of(groups_of(data), amounts, data.mass if weighted else None)
+def recorded_actions(data: Trajectories, weighted: bool = True) -> Breakdown:
+    return _actions(data, one_hot(data.taken[data.attended], len(data.schema.actions)), weighted)
 
 
 def chosen_actions(audit: PolicyAudit) -> Breakdown:
-    """What it chooses on the recorded histories."""
-    data = audit.context.data
+    """What the policy chooses on the recorded histories."""
     if is_care(audit):
-        return recorded_actions(data, weighted=True)
-    amounts = _by_person(data, audit._chosen)
-    # What everyone is told tells of nobody, however small a chance it gives.
-    amounts = amounts / audit._chosen[audit._chosen > 0].min() if audit.constant else amounts
-    return Breakdown.of(groups_of(data), amounts, data.mass)
+        return recorded_actions(audit.context.data)
+    chosen = audit._chosen
+    if audit.constant:  # What everyone is told tells of nobody, however small its probability.
+        chosen = chosen / chosen[chosen > 0].min()
+    return _actions(audit.context.data, chosen, weighted=True)
 
 
-def actions_in_use(audit: PolicyAudit) -> list[tuple[Any, float]]:
+def actions_in_use(audit: PolicyAudit) -> Mix:
     """Each action's name and share in use. A simulated share may be all but a count of the records,
     so the actions that few people get there stay merged, unless they are common in use."""
-    data, shares = audit.context.data, audit.action_shares.to_numpy()
     recorded = chosen_actions(audit)
     if is_care(audit):
-        return recorded.mixes(data.schema.actions)[0]
-    found = []
-    for pool, name in zip(recorded.pools, recorded.names(data.schema.actions), strict=True):
-        if (shares[pool] * len(data) >= 2 * FEWEST).all():
-            found += [(data.schema.actions[k], shares[k]) for k in pool]
+        return recorded.mix()
+    data = audit.context.data
+    shares = audit.action_shares.to_numpy()
+    mix = []
+    for pool, name in zip(recorded.pools, recorded.names, strict=True):
+        if shares[pool].min() * len(data) >= 2 * FEWEST:
+            mix += [(data.schema.actions[k], shares[k]) for k in pool]
         else:
-            found.append((name, shares[pool].sum()))
-    return found
+            mix.append((name, shares[pool].sum()))
+    return mix
 
 
-def parity(chosen: Breakdown) -> float | None:
-    """The demographic parity gap among the groups as shown, unless it would give a cell back."""
-    shares = chosen.shares[1:]
-    shares = shares[shares.sum(1) != 0]
-    if len(shares) < 2 or np.isnan(shares).any():
-        return None
-    return float(np.abs(shares[:, None] - shares).sum(-1).max() / 2)
-
-
-def value_for(audit: PolicyAudit, group: Group) -> Estimate | None:
-    """The policy's value for the group's own people, if it has any."""
-    value_of(audit)
-    if not (worlds := [k for k in group.worlds if k in audit._group_values]):
+def value_for(audit: PolicyAudit, worlds: Sequence[int]) -> Estimate | None:
+    """The policy's value for the people of these worlds, if they have any."""
+    worlds = [world for world in worlds if world in audit._group_values]
+    if not worlds:
         return None
     weights = audit.context.data.group_sizes[worlds]
-    draws = [audit._group_values[k].draws for k in worlds]
+    draws = [audit._group_values[world].draws for world in worlds]
     return Estimate(np.average(draws, 0, weights if weights.any() else None))

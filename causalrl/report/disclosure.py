@@ -5,29 +5,29 @@ of figures, is about fewer than five people.
 step. Whoever has 1 or more counts in full, and a chance counts as that much of a person.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from causalrl.data.limits import FEWEST
 
 _UNITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
+"""The round shares to which a figure may be rounded."""
 
 
-def few(people: float) -> bool:
-    """Whether a count may not be told. That nobody has something is a fact about everyone."""
-    return 0 < people < FEWEST
+def few(people: Any) -> Any:
+    """Whether a count, or each of an array of counts, may not be told.
+
+    That nobody has something is a fact about everyone.
+    """
+    return (people > 0) & (people < FEWEST)
 
 
-def headcount(amounts: np.ndarray) -> int:
-    """How many people have any of the parts."""
-    return round(float(amounts.sum(1).clip(max=1).sum()))
-
-
-def _headcounts(amounts: np.ndarray) -> np.ndarray:
-    return (amounts * 1.0).clip(max=1).sum(0).round()
+def headcount(amounts: np.ndarray) -> Any:
+    """How many people have each part or, of amounts that were summed over parts, any of them."""
+    return np.minimum(amounts, 1).sum(0).round()
 
 
 def pools(amounts: np.ndarray) -> list[list[int]]:
@@ -35,17 +35,17 @@ def pools(amounts: np.ndarray) -> list[list[int]]:
 
     A pool lists its largest part first, and the one that was merged comes last.
     """
-    sizes = _headcounts(amounts)
+    sizes = headcount(amounts)
+    merged: list[int] = []
     # Of parts that tie the later goes first, since a late step matters less than an early one.
-    order = [int(k) for k in np.lexsort((-np.arange(len(sizes)), sizes)) if sizes[k]]
-    merged = [k for k in order if few(sizes[k])]
-    for k in order[len(merged) :]:
-        people = headcount(amounts[:, merged])
-        # Six parts that hold six people would be known to hold one each.
-        if not merged or (people >= FEWEST and people != len(merged)):
-            break
-        merged.append(k)
-    alone = [[k] for k in range(len(sizes)) if k not in merged]
+    for part in sorted(np.flatnonzero(sizes)[::-1].tolist(), key=sizes.item):
+        if not few(sizes[part]):
+            people = headcount(amounts[:, merged].sum(1))
+            # Six parts that hold six people would be known to hold one each.
+            if not merged or FEWEST <= people != len(merged):
+                break
+        merged.append(part)
+    alone = [[part] for part in range(len(sizes)) if part not in merged]
     return [*alone, merged[::-1]] if merged else alone
 
 
@@ -53,59 +53,56 @@ def runs(amounts: np.ndarray) -> list[slice]:
     """`pools` for parts in a row, such as steps or the bars of a histogram, which merge only with
     their neighbours. The last run takes what is left, and few people in all make no run."""
     ends = [0]
-    held = np.zeros((len(amounts), 1))
-    for k in range(amounts.shape[1]):
-        held[:, 0] += amounts[:, k]
+    held = np.zeros(len(amounts))
+    for end, part in enumerate(amounts.T, 1):
+        held += part
         if headcount(held) >= FEWEST:
-            ends.append(k + 1)
+            ends.append(end)
             held[:] = 0
     if held.any() and len(ends) > 1:
-        ends[-1] = int(np.flatnonzero(amounts.any(0))[-1]) + 1
-    return [slice(*ends[k : k + 2]) for k in range(len(ends) - 1)]
+        ends[-1] = np.flatnonzero(amounts.any(0))[-1] + 1
+    return [slice(*pair) for pair in pairwise(ends)]
 
 
 def withheld(groups: Sequence[np.ndarray]) -> np.ndarray:
     """Which cells of a table to withhold, (group, part), given each group's `amounts`.
 
-    They are those of few people, and others to cover for them (Cox 1980). The cells form a
-    rectangle, so all that the totals give back is the sum of each of its rows and columns, and it
-    grows until none of those is of few people.
+    They are those of few people, and others to cover for them: complementary cell suppression
+    (Cox 1980). The cells form a rectangle, so all that the totals give back is the sum of each of
+    its rows and columns, and it grows until none of those is of few people.
     """
-    sizes = np.array([_headcounts(amounts) for amounts in groups])
-    small = (sizes > 0) & (sizes < FEWEST)
-    rows = np.array(small.any(1))
-    columns = np.array(small.any(0))
+    sizes = np.array(list(map(headcount, groups)))
+    rows = few(sizes).any(1)
+    columns = few(sizes).any(0)
 
-    def widen(chosen: np.ndarray, line: np.ndarray) -> bool:
+    def widen(chosen: np.ndarray, line: np.ndarray) -> None:
         """Add the line's smallest cell that is still shown, if it has one."""
         spare = np.flatnonzero(~chosen & (line > 0))
-        chosen[spare[line[spare].argsort(kind="stable")[:1]]] = True
-        return bool(len(spare))
+        if len(spare):
+            chosen[spare[line[spare].argmin()]] = True
 
-    grown = True
-    while grown:
-        grown = False
+    while True:
+        before = np.outer(rows, columns)
         for row in np.flatnonzero(rows).tolist():
-            if few(headcount(groups[row][:, columns])):
-                grown |= widen(columns, sizes[row])
-        for column in np.flatnonzero(columns):
-            if few(sizes[rows, column].sum()):
-                grown |= widen(rows, sizes[:, column])
-    return np.outer(rows, columns)
+            if few(headcount(groups[row][:, columns].sum(1))):
+                widen(columns, sizes[row])
+        for line in sizes.T[columns]:
+            if few(line[rows].sum()):
+                widen(rows, line)
+        if (np.outer(rows, columns) == before).all():
+            return before
 
 
 def unit(count: float) -> float:
     """A round share that is at least five of `count`. It is for figures that form no table."""
-    return next((x for x in _UNITS if x * count >= FEWEST), 1.0)
+    return next((share for share in _UNITS if share * count >= FEWEST), 1.0)
 
 
 def unusual(values: np.ndarray) -> np.ndarray:
-    """The known values, less the one that most of them are, if there is one.
+    """Which values are known, less the one that most of them are, if there is one.
 
     A mean of values that are nearly all alike is a figure about the exceptions.
     """
     known = ~np.isnan(values)
     distinct, counts = np.unique(values[known], return_counts=True)
-    if 2 * counts.max(initial=0) <= known.sum():
-        return known
-    return known & (values != distinct[counts.argmax()])
+    return known & ~np.isin(values, distinct[2 * counts > known.sum()])

@@ -3,12 +3,7 @@
 A check names the group, label, step or cut that it is about, so that is what is looked for.
 """
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,95 +11,85 @@ import numpy as np
 from causalrl.data import Trajectories
 from causalrl.data.extremes import Extent, holders
 from causalrl.data.limits import FEWEST
-from causalrl.report import words
-from causalrl.report.breakdown import groups_of
 from causalrl.report.disclosure import few, unusual
+from causalrl.report.words import rough_share
 
-_WHOLE = r"(?!\w|\.\d)"  # The label 1 is not the start of 10, nor of 1.5.
 _NUMBER = r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _RARE = "(a rare label)"
 
 
-def _quoted(label: Any) -> str:
-    return re.escape(repr(label)) + _WHOLE
+def _any_of(*labels: Any) -> str:
+    """A pattern for any of the labels as sentences quote them. 1 is not the start of 10 or 1.5."""
+    either = "|".join(re.escape(repr(label)) for label in labels)
+    return rf"(?:{either})(?!\w|\.\d)"
 
 
-@dataclass(frozen=True)
+def rare_labels(data: Trajectories, name: str) -> list[Any]:
+    """The labels of a column that few people ever have."""
+    values = data.values[name].reshape(len(data), -1)
+    labels = data.schema.columns[name].levels or ()
+    return [label for level, label in enumerate(labels) if few((values == level).any(1).sum())]
+
+
 class Discretion:
     """What few of these people have, and the text that would tell of it."""
 
-    data: Trajectories
-
-    def _columns(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """Each column's name, its known values, and whose they are."""
-        schema = self.data.schema
+    def __init__(self, data: Trajectories) -> None:
+        schema = data.schema
+        self._people = len(data)
+        self._rare = {}
+        """The rare labels of each covariate and state that has any."""
+        self._extents = {}
+        """The range that several people reach, in each column."""
+        patterns = []
         for name in filter(None, (*schema.covariates, *schema.states, schema.action)):
-            known = ~np.isnan(self.data.values[name])
-            yield name, self.data.values[name][known], np.nonzero(known)[0]
-
-    @cached_property
-    def rare_labels(self) -> dict[str, list[Any]]:
-        """For each covariate and state that has any, the labels that few people have."""
-        schema, found = self.data.schema, {}
-        for name, values, person in self._columns():
-            if (labels := schema.columns[name].levels) and name != schema.action:
-                pairs = np.unique(person * len(labels) + values.astype(int))
-                counts = np.bincount(pairs % len(labels), minlength=len(labels))
-                found[name] = [x for x, count in zip(labels, counts, strict=True) if few(count)]
-        return {name: labels for name, labels in found.items() if labels}
-
-    @cached_property
-    def pooled(self) -> set[str]:
+            known = ~np.isnan(data.values[name])
+            values = data.values[name][known]
+            person = np.nonzero(known)[0]
+            if len(values):
+                self._extents[name] = Extent.of(values, person)
+            rare = rare_labels(data, name)
+            if rare and name != schema.action:
+                self._rare[name] = rare
+                patterns.append(f"{_any_of(name)}.* (?:is|was|been|not|or) {_any_of(*rare)}")
+            if not schema.columns[name].levels and few(holders(unusual(values), person)):
+                patterns.append(f"{_any_of(name)} (?:is|was|had)")
+        self.pooled = set(self._rare)
         """The columns in which the tables merge some labels."""
-        merged = any(len(group.worlds) > 1 for group in groups_of(self.data))
-        return {*self.rare_labels, *self.data.schema.sensitive * merged}
-
-    @cached_property
-    def _patterns(self) -> list[str]:
-        data, schema, found = self.data, self.data.schema, []
-        sizes = np.bincount(data.world, minlength=schema.worlds)
-        for name, size in zip(schema.world_names, sizes, strict=True):
+        for world, name in enumerate(schema.world_names):
+            size = np.sum(data.world == world)
+            if few(size):
+                self.pooled.update(schema.sensitive)
             # A group is compared with the others, so it tells of them too.
             if few(size) or few(len(data) - size):
-                found.append(f"group,? {_quoted(name)}")
-        for name, labels in self.rare_labels.items():
-            either = "|".join(map(_quoted, labels))
-            found.append(f"{_quoted(name)}.* (?:is|was|been|not|or) (?:{either})")
-        for name, values, person in self._columns():
-            if not schema.columns[name].levels and few(holders(unusual(values), person)):
-                found.append(f"{_quoted(name)} (?:is|was|had)")
-        steps = [str(k) for k, count in enumerate(data.followed.sum(0)) if few(count)]
-        return found + [f"step (?:is )?(?:{'|'.join(steps)}){_WHOLE}"] * bool(steps)
-
-    @cached_property
-    def _extents(self) -> dict[str, Extent]:
-        return {name: Extent.of(x, person) for name, x, person in self._columns() if len(x)}
-
-    def _cuts_off_a_few(self, text: str) -> bool:
-        for name, extent in self._extents.items():
-            for cut in re.findall(f"{_quoted(name)} is (?:below|above|at least) {_NUMBER}", text):
-                if not extent.low <= float(cut) <= extent.high:
-                    return True
-        return False
+                patterns.append(f"group,? {_any_of(name)}")
+        steps = np.flatnonzero(few(data.followed.sum(0))).tolist()
+        if steps:
+            patterns.append(f"step (?:is )?{_any_of(*steps)}")
+        self._patterns = patterns
+        """What a sentence about a few people would hold."""
 
     def said(self, text: str) -> str:
         """The text with no share of fewer than five people, or else why it is withheld."""
-        if self._cuts_off_a_few(text) or any(re.search(x, text) for x in self._patterns):
+        cuts_off_a_few = any(
+            not extent.low <= float(cut) <= extent.high
+            for name, extent in self._extents.items()
+            for cut in re.findall(f"{_any_of(name)} is (?:below|above|at least) {_NUMBER}", text)
+        )
+        if cuts_off_a_few or any(re.search(pattern, text) for pattern in self._patterns):
             return f"The details are withheld, as they tell of fewer than {FEWEST} people."
-        people = len(self.data)
+        return re.sub(rf"{_NUMBER}%(?= of (?:the|its) (?:policy's|decisions))", self._bounded, text)
 
-        def bounded(match: re.Match) -> str:
-            share = float(match[1]) / 100
-            return words.rough_share(share, people) if few(share * people) else match[0]
-
-        return re.sub(rf"{_NUMBER}%(?= of (?:the|its) (?:policy's|decisions))", bounded, text)
+    def _bounded(self, percentage: re.Match) -> str:
+        share = float(percentage[1]) / 100
+        return rough_share(share, self._people) if few(share * self._people) else percentage[0]
 
     def unnamed(self, text: str) -> str:
         """A rule or a formula, without the labels that few people have."""
-        for name, labels in self.rare_labels.items():
+        for name, labels in self._rare.items():
             for label in labels:
                 text = text.replace(f"({name}={label})", f"({name}={_RARE})")
-            either = "|".join(map(_quoted, labels))
-            clause = f"{_quoted(name)} is (?:(?! and ').)*"
-            text = re.sub(clause, lambda x, y=either: re.sub(f"(?<= )(?:{y})", _RARE, x[0]), text)  # type: ignore[misc]
+            rare = f"(?<= ){_any_of(*labels)}"
+            clause = f"{_any_of(name)} is (?:(?! and ').)*"
+            text = re.sub(clause, lambda match: re.sub(rare, _RARE, match[0]), text)  # noqa: B023
         return text

@@ -1,7 +1,5 @@
 """A fit as ArviZ data, for ArviZ 0.x and 1.x alike."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,15 +21,22 @@ from causalrl.model.model import Draws
 from causalrl.report.storable import storable
 
 _SAMPLED = ("chain", "draw")
+"""The two axes whose names ArviZ insists on."""
 
 
-def _indexes(
+def _indexing(
     equation: Equation, parameters: Values, site: str, axis: int, levels: Mapping[str, tuple]
 ) -> list[str]:
-    """The parents that index this axis: changing its entry k moves only their rows of level k."""
-    size, rng = equation.sites[site].shape[axis], np.random.default_rng(0)
-    if not (candidates := [name for name, labels in levels.items() if len(labels) == size]):
+    """The parents that index an axis of a site, found by trying the mechanism on random rows.
+
+    A parent indexes the axis if a change to its entry k moves only the rows with the level k.
+    `levels` has the labels of each labelled parent.
+    """
+    size = equation.sites[site].shape[axis]
+    candidates = [name for name, labels in levels.items() if len(labels) == size]
+    if not candidates:
         return []
+    rng = np.random.default_rng(0)
     shape = 1, 20 * size
     parents = {
         name: torch.from_numpy(
@@ -48,7 +53,8 @@ def _indexes(
         density = equation.log_density(parameters, parents, values)
         return torch.cat([equation.replay(parameters, parents, noise), density]).nan_to_num()
 
-    before, moved = behaviour(parameters), []
+    before = behaviour(parameters)
+    moved = []
     for k in range(size):
         changed = parameters[site].clone()
         changed.select(axis + 1, k).mul_(0.99).add_(1e-3)
@@ -57,59 +63,49 @@ def _indexes(
     return [name for name in candidates if len(row) and (parents[name][0, row] == entry).all()]
 
 
-def _axes(centre: Draws, equation: Equation, site: str) -> dict[str, list]:
+def _axes(mean: Draws, equation: Equation, site: str) -> dict[str, Any]:
     """Name and label a site's axes: by term, or by the labelled parent that indexes each."""
-    if labels := equation.scoped(equation.mechanism.labels()).get(site):
-        return {apart(f"{site}_term", centre.parameters): list(labels)}
-    columns = {
-        p: centre.model.schema.columns.get(equation.parents[p].node) for p in equation.labelled
-    }
-    levels = {p: column.levels for p, column in sorted(columns.items()) if column and column.levels}
-    axes: dict[str, list] = {}
+    terms = equation.scoped(equation.mechanism.labels()).get(site)
+    if terms:
+        return {apart(f"{site}_term", mean.parameters): list(terms)}
+    levels = {}
+    for name in equation.labelled:
+        column = mean.model.schema.columns.get(equation.parents[name].node)
+        if column and column.levels:
+            levels[name] = column.levels
+    axes: dict[str, Any] = {}
     for k, size in enumerate(equation.sites[site].shape):
-        found = _indexes(equation, centre.parameters, site, k, levels)
-        if len(found) == 1 and found[0] not in ("chain", "draw", *axes, *centre.parameters):
-            axes[found[0]] = list(levels[found[0]])
-        else:
-            axes[apart(f"{site}_dim_{k}", centre.parameters)] = list(range(size))
+        match _indexing(equation, mean.parameters, site, k, levels):
+            case [name] if name not in (*_SAMPLED, *axes, *mean.parameters):
+                # Given labels of mixed types, NumPy would make 1 and "1" alike.
+                mixed = len({isinstance(label, str) for label in levels[name]}) > 1
+                axes[name] = np.array(levels[name], object if mixed else None)
+            case _:
+                axes[apart(f"{site}_dim_{k}", mean.parameters)] = range(size)
     return axes
 
 
-def _sampled(values: np.ndarray, chains: int, axes: Mapping[str, Any]) -> xr.DataArray:
-    values = values.reshape(chains, -1, *values.shape[1:])
-    coordinates = {"chain": np.arange(chains), "draw": np.arange(values.shape[1]), **axes}
-    for name, labels in axes.items():
-        if isinstance(labels, list) and len({isinstance(x, str) for x in labels}) > 1:
-            coordinates[name] = np.array(labels, object)  # Or NumPy would make 1 and "1" alike.
-    return xr.DataArray(values, coordinates, list(coordinates))
-
-
-def _beside(name: str, names: Iterable[str]) -> str:
-    """A variable keeps its name and an axis gives way, but for the two that ArviZ insists on."""
-    return apart(name, {*_SAMPLED, *names}) if name in _SAMPLED else name
-
-
-def parameter_draws(fit: Fit) -> xr.Dataset:
-    model = fit.draws.model
-    return xr.Dataset(
-        {
-            _beside(site, model.sites): _sampled(
-                fit.draws.parameters[site].numpy().copy(),
-                fit.chains,
-                _axes(fit.centre, equation, site),
-            )
-            for equation in model.equations.values()
-            for site in equation.sites
-        }
+def _sampled(fit: Fit, values: np.ndarray, axes: Mapping[str, Any]) -> xr.DataArray:
+    """From (draw, *axes) to (chain, draw, *axes), with labels."""
+    values = values.reshape(fit.chains, -1, *values.shape[1:])
+    return xr.DataArray(
+        values, {"chain": range(fit.chains), "draw": range(values.shape[1]), **axes}
     )
 
 
-def inference_data(groups: Mapping[str, Any]) -> Any:
+def _variable(name: str, names: Iterable[str]) -> str:
+    """A variable's name. It keeps its own and an axis gives way, but for the `_SAMPLED`."""
+    return apart(name, {*_SAMPLED, *names}) if name in _SAMPLED else name
+
+
+def _inference_data(groups: Mapping[str, Mapping[str, Any]]) -> Any:
+    """The groups of variables, in the container that the installed ArviZ uses."""
     import arviz
 
-    if int(arviz.__version__.split(".")[0]) < 1:
-        return arviz.InferenceData(**groups)
-    return xr.DataTree.from_dict(dict(groups))
+    datasets: Any = dict(storable(groups))
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**datasets)
+    return xr.DataTree.from_dict(datasets)
 
 
 def _check_size(cells: int) -> None:
@@ -122,31 +118,41 @@ def _check_size(cells: int) -> None:
 def to_arviz(
     fit: Fit, data: Trajectories | None, *, likelihood: bool, predictive: bool, seed: int
 ) -> Any:
-    groups, draws = {"posterior": parameter_draws(fit)}, fit.draws
+    """The posterior and the records and, if asked, each person's log likelihood and predictions."""
+    draws = fit.draws
+    model = draws.model
+    groups = {}
+    groups["posterior"] = {
+        _variable(site, model.sites): _sampled(
+            fit, draws.parameters[site].numpy().copy(), _axes(fit.centre, equation, site)
+        )
+        for equation in model.equations.values()
+        for site in equation.sites
+    }
     if fit.method == "nuts":
-        diverging = np.isin(np.arange(len(draws)), fit.diverged)
-        groups["sample_stats"] = xr.Dataset({"diverging": _sampled(diverging, fit.chains, {})})
+        diverging = np.isin(range(len(draws)), fit.diverged)
+        groups["sample_stats"] = {"diverging": _sampled(fit, diverging, {})}
     if data is None:
         if likelihood or predictive:
             raise CausalRLError("This posterior holds no records. Pass them with data=.")
-        return inference_data(storable(groups))
-    nodes = [*draws.model.states, *draws.model.outcomes]
-    names = {node: _beside(node, nodes) for node in nodes}
-    grid = {apart("id", nodes): np.array(data.ids), apart("step", nodes): np.arange(data.steps)}
-    groups["observed_data"] = xr.Dataset(
-        {names[n]: (list(grid), np.array(data.values[n])) for n in nodes}, grid
-    )
+        return _inference_data(groups)
+    nodes = [*model.states, *model.outcomes]
+    ids = np.array(data.ids)
+    grid = {apart("id", nodes): ids, apart("step", nodes): range(data.steps)}
+    groups["observed_data"] = {
+        _variable(node, nodes): xr.DataArray(data.values[node].copy(), grid) for node in nodes
+    }
     _check_size(len(draws) * len(data) * (data.steps * len(nodes) if predictive else likelihood))
     if likelihood:
-        by_person = _sampled(log_likelihood(draws, data), fit.chains, {"id": np.array(data.ids)})
-        groups["log_likelihood"] = xr.Dataset({"person": by_person})
+        by_person = _sampled(fit, log_likelihood(draws, data), {"id": ids})
+        groups["log_likelihood"] = {"person": by_person}
     if predictive:
         rng = np.random.default_rng(seed)
-        drawn = predictions(draws, complete(draws, data, rng), rng)
-        groups["posterior_predictive"] = xr.Dataset(
-            {names[n]: _sampled(x, fit.chains, grid) for n, x in drawn.items()}
-        )
-    return inference_data(storable(groups))
+        groups["posterior_predictive"] = {
+            _variable(node, nodes): _sampled(fit, drawn, grid)
+            for node, drawn in predictions(draws, complete(draws, data, rng), rng).items()
+        }
+    return _inference_data(groups)
 
 
 def leave_one_out(fit: Fit, data: Trajectories, cells: Scored) -> tuple[np.ndarray, np.ndarray]:
@@ -159,22 +165,19 @@ def leave_one_out(fit: Fit, data: Trajectories, cells: Scored) -> tuple[np.ndarr
     """
     _check_size(len(fit.draws) * len(data))
     separate, copula = likelihood_factors(fit.draws, data, cells)
+    scores = separate[0].copy()
+    unreliable = np.zeros(len(data), bool)
     # A likelihood that no draw changes, as with nothing to score, is exact and has no tail to fit.
-    scores, unreliable = separate[0].copy(), np.zeros(len(data), bool)
-    if (varies := (separate != scores).any(0)).any():
-        scores[varies], unreliable[varies] = _smoothed(separate[:, varies], fit.chains)
+    varies = (separate != scores).any(0)
+    if varies.any():
+        import arviz
+
+        by_person = {"person": _sampled(fit, separate[:, varies], {"id": range(varies.sum())})}
+        # ArviZ wants a posterior, but given `reff` it only counts the draws.
+        exported = _inference_data({"posterior": by_person, "log_likelihood": by_person})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Estimated shape parameter")  # The caller counts.
+            loo = arviz.loo(exported, pointwise=True, reff=1.0)
+        scores[varies] = loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i
+        unreliable[varies] = loo.pareto_k > loo.good_k
     return scores + special.logsumexp(copula, 0, 1 / len(copula)), unreliable
-
-
-def _smoothed(densities: np.ndarray, chains: int) -> tuple[np.ndarray, np.ndarray]:
-    import arviz
-
-    people = {"id": np.arange(densities.shape[1])}
-    by_person = xr.Dataset({"person": _sampled(densities, chains, people)})
-    # ArviZ wants a posterior, but given `reff` it only counts the draws.
-    exported = inference_data({"posterior": by_person, "log_likelihood": by_person})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Estimated shape parameter")  # The caller counts them.
-        found = arviz.loo(exported, pointwise=True, reff=1.0)
-    scores = np.asarray(found.elpd_i if hasattr(found, "elpd_i") else found.loo_i)
-    return scores, np.asarray(found.pareto_k) > found.good_k

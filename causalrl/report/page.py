@@ -1,10 +1,8 @@
 """The audit report: one HTML page that needs no network and no scripts."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from importlib import resources
+from inspect import getmembers, isfunction
 from itertools import count
 from typing import Any
 
@@ -24,181 +22,90 @@ from causalrl.auditing.findings import (
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
 from causalrl.auditing.sensitivity import Sensitivity
-from causalrl.auditing.story import story_column
-from causalrl.data import Trajectories
 from causalrl.data.limits import FEWEST
-from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.errors import CausalRLError, DataError
 from causalrl.model.model import Model
 from causalrl.policies.tree import Tree
 from causalrl.report import breakdown, disclosure, plots, svg, words
 from causalrl.report.discretion import Discretion
-from causalrl.report.plots import canvas, cohort
-from causalrl.report.plots.behaviour import responses
+from causalrl.report.plots import cohort
+from causalrl.report.plots.behaviour import ranked_states
+from causalrl.report.plots.evidence import FEWEST_IN_A_MEAN
 from causalrl.report.plots.person import Story
 from causalrl.report.plots.unfairness import thresholds
 from causalrl.training.imitation import tree_of
 from causalrl.training.tree_growth import readable
 
-_FILTERS = ("points", "percent", "share", "exact", "chance", "number", "cell", "tally", "describe")
-_MOST_PLOTS, _MOST_ROWS = 6, 60
-"""The most plots of one kind, and the longest table, that the page holds."""
+MAX_REPORT_PLOTS = 6  #: work
+"""The most plots of one kind that the report holds."""
+
+MAX_REPORT_ROWS = 60  #: work
+"""The longest table that the report holds."""
+
+THIN_EFFECTIVE_SAMPLE = 30  #: check
+"""The effective sample size below which the report calls the doubly robust estimate a weak check.
+It does the same below a twentieth of the people."""
+
+_TREE_DEPTH = 3
+"""The depth of the decision tree that describes a policy."""
 
 Provenance = Callable[[], dict[str, Any]]
 """Asked for last, so that it lists the shortcuts of what the page itself computes."""
 
 
-def _environment() -> jinja2.Environment:
-    folder = resources.files("causalrl.report") / "templates"
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {name: getattr(words, name) for name in _FILTERS} | {"listing": listing}
-    return environment
-
-
-def _person(subject: PolicyAudit, wanted: Any) -> dict[str, Any] | None:
-    """The one with this id or, for True, the most affected."""
-    if wanted is None or wanted is False:
-        return None
-    people = subject.by_person
-    id = people.index[0] if wanted is True else wanted
-    story, first = Story.of(subject, id), people.loc[[id]].iloc[0]
-    schema = story.schema
-    other = schema.world_names.index(first["world"])
-    states, chances = (
-        [story.column(story_column(state)) for state in schema.states],
-        story.probabilities,
-    )
-    rows = [
-        {
-            "time": time,
-            "world": schema.world_names[world],
-            "real": world == story.own,
-            "states": [column[step].tolist()[world] for column in states],
-            "chances": list(zip(schema.actions, chances[step, world], strict=True)),
-            "logged": story.column("logged action")[step].tolist()[world],
-        }
-        for step, time in enumerate(story.times[:_MOST_ROWS])
-        for world in (story.own, other)
-    ]
-    return {
-        "id": id,
-        "extreme": wanted is True,
-        "group": schema.world_names[story.own],
-        "world": schema.world_names[other],
-        "unfairness": first["unfairness"],
-        "steps": len(story.times),
-        "story": story,
-        "rows": rows,
-    }
-
-
 def _direction(subject: PolicyAudit) -> dict[str, Any] | None:
     """The action whose share differs most between two worlds, of those that clearly differ."""
-    schema, table = subject.context.data.schema, subject.by_action
-    shares = table["share"].to_numpy().reshape(schema.worlds, -1)
-    clear = ((table["lower"] > 0) | (table["upper"] < 0)).to_numpy().reshape(shares.shape).any(0)
-    gaps = np.ptp(shares, 0) * clear
-    action = gaps.argmax()
-    column = shares[:, action]
-    if gaps[action] < 0.001:
+    schema = subject.context.data.schema
+    table = subject.by_action[["share", "lower", "upper"]]
+    shares, lower, upper = table.to_numpy().reshape(schema.worlds, -1, 3).T  # (action, world)
+    gaps = np.ptp(shares, 1) * ((lower > 0) | (upper < 0)).any(1)
+    if gaps.max() < 0.001:
         return None
+    shares = shares[gaps.argmax()]
     return {
-        "action": schema.actions[action],
-        "most": (schema.world_names[column.argmax()], column.max()),
-        "least": (schema.world_names[column.argmin()], column.min()),
+        "action": schema.actions[gaps.argmax()],
+        "most": (schema.world_names[shares.argmax()], shares.max()),
+        "least": (schema.world_names[shares.argmin()], shares.min()),
     }
 
 
-def _groups(subject: PolicyAudit, chosen: breakdown.Breakdown) -> list[dict[str, Any]]:
-    data = subject.context.data
-    mixes = chosen.mixes(data.schema.actions)[1:]
-    return [
-        {
-            "name": group.name,
-            "people": group.people,
-            "value": subject.value and breakdown.value_for(subject, group),
-            "shares": mix if shares.any() else None,
-        }
-        for group, mix, shares in zip(
-            breakdown.groups_of(data), mixes, chosen.shares[1:], strict=True
-        )
-    ]
+def _missing(amounts: np.ndarray) -> str:
+    """The share of values that are missing, unless only a few people's are, or are not."""
+    share = amounts[:, 1].sum() / max(amounts.sum(), 1)
+    if len(disclosure.pools(amounts)) == 2:
+        return words.share(share)
+    return "hardly any" if share < 0.5 else "nearly all"
 
 
-def _missing(data: Trajectories) -> dict[str, str]:
-    """The shares of states and of rewards that are missing, unless only a few people's are."""
-    blank = np.isnan(data.rewards)
-    rewards = np.c_[(data.attended & ~blank).sum(1), (data.attended & blank).sum(1)]
-    found = {}
-    for name, amounts in {"states": cohort.blank_states(data), "rewards": rewards}.items():
-        share = amounts[:, 1].sum() / max(amounts.sum(), 1)
-        if len(disclosure.pools(amounts)) == 2:
-            found[name] = words.share(share)
-        else:
-            found[name] = "hardly any" if share < 0.5 else "nearly all"
-    return found
-
-
-def _has_rare_outcome(data: Trajectories) -> bool:
-    """Whether the mean of the recorded rewards would give a count of a few people."""
-    return disclosure.few((disclosure.unusual(data.rewards) | data.ends).any(1).sum())
-
-
-def _spread(subject: PolicyAudit) -> dict[str, float | None]:
-    """Quantiles of people's unfairness, each only if five people lie beyond it."""
-    shares = subject.by_person["unfairness"].dropna()
-    return {
-        "median": shares.median() if len(shares) >= 2 * FEWEST else None,
-        "tenth": shares.quantile(0.9) if len(shares) >= 10 * FEWEST else None,
-    }
-
-
-def _mechanisms(model: Model) -> list[dict[str, Any]]:
-    rows = []
+def _mechanisms(model: Model) -> Iterator[tuple[str, str, Any, Any]]:
+    """For each equation and kind of summary: its node, when it applies, its family and its form."""
     for equation in model.stated:
-        name = equation.name
         node = model.nodes[equation.node]
+        when = ", as recorded" if node.name == model.schema.action else ""
+        if equation.name != node.slots[0].name or node.slots[0].when is not None:
+            steps = [
+                k for k, slot in enumerate(node.schedule) if slot and slot.name == equation.name
+            ]
+            if steps[-1] == len(node.schedule) - 1:
+                when += f", {words.listed_steps(steps)} and later"
+            else:
+                when += ", first step" if steps == [0] else f", {words.listed_steps(steps)}"
         family = equation.mechanism.family
-        when = ", as recorded" * (node.name == model.schema.action)
-        if name != node.slots[0].name or node.slots[0].when is not None:
-            steps = [k for k, slot in enumerate(node.schedule) if slot and slot.name == name]
-            onward = " and later" * (steps[-1] == len(node.schedule) - 1)
-            first = steps == [0] and not onward
-            when += (
-                ", first step"
-                if first
-                else f", step{'s' * (len(steps) > 1)} {listing(steps)}{onward}"
-            )
-        rows.append(
-            {
-                "node": node.name,
-                "when": when,
-                "family": "the model's own" if family == "own" else family,
-                "form": equation.form,
-                "chosen": not equation.declared and node.kind == "recorded",
-            }
-        )
+        yield node.name, when, "the model's own" if family == "own" else family, equation.form
     kinds = {
         f"{x.kind}(…)" if x.source and x.stage is None else name: model.equations[name].form
         for name, x in model.summaries.items()
     }
-    common = {"when": "", "family": "history", "chosen": False}
-    return rows + [{"node": name, "form": form, **common} for name, form in kinds.items()]
+    for name, form in kinds.items():
+        yield name, "", "history", form
 
 
 def _checked_nodes(subject: AuditResult) -> list[str]:
     """The nodes whose predictions were checked, the furthest off first."""
-    table = subject.predictions.query("people >= 10")
-    if table.empty:
-        return []
-    excess = ((table["observed"] - table["predicted"]).abs() - 3 * table["error"]) / table["sd"]
+    table = subject.predictions.query(f"people >= {FEWEST_IN_A_MEAN}")
+    excess = (abs(table["observed"] - table["predicted"]) - 3 * table["error"]) / table["sd"]
     worst = excess.groupby(table["node"]).max()
-    return worst.sort_values(ascending=False, kind="stable").index.tolist()
+    return list(worst.sort_values(ascending=False, kind="stable").index)
 
 
 def _trouble_sharing(subject: AuditResult) -> str | None:
@@ -215,62 +122,75 @@ def _trouble_sharing(subject: AuditResult) -> str | None:
     return None
 
 
+@one_thread()
 def _tree(subject: PolicyAudit) -> Tree:
+    """The policy if it is a decision tree, or else a short one that imitates it."""
     if isinstance(subject.policy, Tree):
         return subject.policy
-    with one_thread():
-        given = subject.policy, subject._chosen, subject.context.data, 3
-        try:
-            return tree_of(*given)
-        except DataError:  # The policy's own model does not suit these data, so describe them.
-            return tree_of(*given, readable(subject.context.data.schema))
-
-
-def _published(provenance: dict[str, Any], data: Trajectories) -> dict[str, Any]:
-    """The count of decisions would tell that a few people left, and so may the default horizon."""
-    found = {key: x for key, x in provenance.items() if key != "decisions"}
-    if found.get("horizon") == data.horizon > cohort.longest(data):
-        found["horizon"] = "the longest follow-up"
-    return found
+    data = subject.context.data
+    imitate = partial(tree_of, subject.policy, subject._chosen, data, _TREE_DEPTH)
+    try:
+        return imitate()
+    except DataError:  # The policy's own model does not suit these data, so describe them.
+        return imitate(readable(data.schema))
 
 
 def _render(template: str, subject: AuditResult, provenance: Provenance, **more: Any) -> str:
-    context, model, numbers = subject.context, subject.context.fit.draws.model, count(1)
-    data = context.data
+    """Fill a template with what the reports on a policy and on a score share, and with `more`."""
+    data = subject.context.data
+    model = subject.context.fit.draws.model
     if len(data) < FEWEST:
         raise DataError(
             f"A report on fewer than {FEWEST} people would show their records. Audit more people, "
             "or print the result."
         )
+    unshared = _trouble_sharing(subject)
+    longest = cohort.longest(data)
+    # The count of decisions would tell that a few people left, and so may the default horizon.
+    published = {key: value for key, value in provenance().items() if key != "decisions"}
+    if published.get("horizon") == data.horizon > longest:
+        published["horizon"] = "the longest follow-up"
+    numbers = count(1)
 
-    def plot(draw: Callable[..., Any], description: str, *given: Any, **options: Any) -> Markup:
-        return svg.inline(partial(draw, *given, **options), f"p{next(numbers)}", description)
+    def plot(draw: Callable[..., Any], description: str, *arguments: Any) -> Markup:
+        return svg.inline(partial(draw, *arguments), f"p{next(numbers)}", description)
 
-    page = _environment().get_template(template)
-    return page.render(
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("causalrl.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(getmembers(words, isfunction))
+    return environment.get_template(template).render(
         subject=subject,
-        context=context,
+        context=subject.context,
         schema=data.schema,
         model=model,
-        unshared=_trouble_sharing(subject),
-        provenance=_published(provenance(), data),
+        unshared=unshared,
+        provenance=published,
         people=len(data),
         fewest=FEWEST,
         discretion=Discretion(data),
-        longest=cohort.longest(data),
-        missing=_missing(data),
+        longest=longest,
+        missing_states=_missing(cohort.blank_states(data)),
+        missing_rewards=_missing(cohort.blanks(data.rewards, data.attended)),
         some_left=(data.decisions.sum(1) < data.horizon).sum() >= FEWEST,
         failed=[check for check in subject.checks if check.outcome == "failed"],
         untold=[check for check in subject.checks if check.outcome == "too little data"],
         pairs=subject.by_pair.sort_values("mean", ascending=False, kind="stable"),
         nodes=_checked_nodes(subject),
         mechanisms=_mechanisms(model),
+        terms_chosen=any(
+            not x.declared and model.nodes[x.node].kind == "recorded" for x in model.stated
+        ),
         cohort=cohort,
         plot=plot,
         plots=plots,
         words=words,
-        most_plots=_MOST_PLOTS,
-        most_rows=_MOST_ROWS,
+        most_plots=MAX_REPORT_PLOTS,
+        most_rows=MAX_REPORT_ROWS,
         **more,
     )
 
@@ -282,50 +202,60 @@ def render(
     person: Any,
     why_no_care: str | None,
 ) -> str:
-    """The page for the subject of `audits`, with the others for comparison."""
+    """The page for the subject of `audits`, with the others for comparison.
+
+    `person` is the id of one whose story it tells, or True for the most affected.
+    """
     analyses = [sensitivity] if isinstance(sensitivity, Sensitivity) else list(sensitivity)
     if not all(isinstance(analysis, Sensitivity) for analysis in analyses):
         raise CausalRLError(
             "sensitivity takes a list of analyses, such as [audit.noise_sensitivity()]."
         )
-    subject, care = canvas.one(audits), next(filter(is_care, audits.values()), None)
+    name = subject_of(audits)
+    subject = audits[name]
+    care = next(filter(is_care, audits.values()), None)
     data = subject.context.data
-    if rare := _has_rare_outcome(data):
+    # The mean of the recorded rewards would then give a count of a few people.
+    rare_outcome = disclosure.few((disclosure.unusual(data.rewards) | data.ends).any(1).sum())
+    if rare_outcome:
         analyses = [analysis for analysis in analyses if analysis.kind != "confounding"]
-    own = breakdown.chosen_actions(subject)
-    values = subject.values if has_rewards(subject) else None
-    thin = values is not None and subject.off_policy.effective_sample_size < max(30, len(data) / 20)
-    ends = np.array([one.value.interval() for one in audits.values() if one.value] or [(0, 1)])
-    # Values get enough digits to show their intervals.
-    scale = min(np.abs(ends).max(), 10 * np.ptp(ends, 1).max() or np.inf)
+    rewarded = has_rewards(subject)
+    ends = [audit.value.interval() for audit in audits.values() if audit.value] or [(0, 1)]
+    shares = subject.by_person["unfairness"].dropna()
     return _render(
         "page.html",
         subject,
         provenance,
-        person=_person(subject, person),
+        person=None if person is None or person is False else Story(subject, person),
         audits=care_first(audits),
-        name=subject_of(audits),
+        name=name,
         care=care,
         why_no_care=why_no_care,
-        rare_outcome=rare,
+        rare_outcome=rare_outcome,
         care_unshared=care and _trouble_sharing(care),
         clear=CLEAR,
         cautions=subject._cautions,
         analyses=analyses,
-        values=values,
-        thin=thin,
-        recorded=breakdown.recorded_actions(data, weighted=True).mixes(data.schema.actions)[0],
-        choices={name: breakdown.actions_in_use(one) for name, one in audits.items()},
-        parity=breakdown.parity(own),
-        scale=scale,
+        values=subject.values if rewarded else None,
+        thin=rewarded
+        and subject.off_policy.effective_sample_size < max(THIN_EFFECTIVE_SAMPLE, len(data) / 20),
+        recorded=breakdown.recorded_actions(data).mix(),
+        chosen=breakdown.chosen_actions(subject),
+        choices={key: breakdown.actions_in_use(audit) for key, audit in audits.items()},
+        # Values get enough digits to show their intervals.
+        scale=min(np.abs(ends).max(), 10 * np.ptp(ends, 1).max() or np.inf),
         direction=_direction(subject),
-        spread=_spread(subject),
-        groups=_groups(subject, own),
+        # A quantile of people's unfairness is given only if five people lie beyond it.
+        median=shares.median() if len(shares) >= 2 * FEWEST else None,
+        tenth=shares.quantile(0.9) if len(shares) >= 10 * FEWEST else None,
+        groups=breakdown.Groups(data),
+        value_for=breakdown.value_for,
         tree=_tree(subject),
-        states=sorted(data.schema.states, key=lambda name: -responses(subject, name).max()),
+        states=ranked_states(subject),
     )
 
 
 def render_score(subject: ScoreResult, provenance: Provenance) -> str:
+    """The page for the audit of a score."""
     scale = max(subject.spread, subject.shift.mean)
     return _render("score.html", subject, provenance, scale=scale, cuts=thresholds(subject))

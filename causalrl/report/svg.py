@@ -1,9 +1,6 @@
 """A plot as inline SVG: the same bytes every time, with real text, and without pyplot."""
 
-from __future__ import annotations
-
 import io
-import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -18,28 +15,18 @@ from matplotlib.colors import to_hex
 from causalrl.report.plots.canvas import Sheet
 
 _DRAWING = threading.Lock()
+"""Matplotlib's style is global, so the user's is set aside for one plot at a time."""
 
 
 class _Renderer(RendererSVG):
     """Writes text as text, so that a reader can search it, and a browser can show any script.
 
-    Matplotlib offers this only through its global settings.
+    Matplotlib offers this only through its global settings. No plot has mathematical text.
     """
 
     def draw_text(
-        self,
-        gc: Any,
-        x: float,
-        y: float,
-        s: str,
-        prop: Any,
-        angle: float,
-        ismath: Any = False,
-        mtext: Any = None,
+        self, gc: Any, x: float, y: float, s: str, prop: Any, angle: float, *_: Any, **__: Any
     ) -> None:
-        if ismath:
-            super().draw_text(gc, x, y, s, prop, angle, ismath, mtext)
-            return
         attributes = {
             "transform": f"translate({x:.2f} {y:.2f}) rotate({-angle:g})",
             "font-size": f"{prop.get_size_in_points():g}",
@@ -53,18 +40,19 @@ class _Renderer(RendererSVG):
 
 def inline(draw: Callable[..., Any], key: str, description: str) -> Markup:
     """What `draw(ax=...)` plots. `key` keeps its ids apart from those of the page's other plots."""
-    # Matplotlib's style is global, so the user's is set aside while one plot is drawn.
-    with _DRAWING, style.context("default"), warnings.catch_warnings():
-        figure, text = Sheet(dpi=72, layout="constrained"), io.StringIO()
-        FigureCanvasSVG(figure)
+    # With a salt, ids are digests of it and of what they name. Without one they are random.
+    with _DRAWING, style.context(["default", {"svg.hashsalt": key}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Sheet(dpi=72, layout="constrained")
+        FigureCanvasSVG(figure)
         draw(ax=figure.add_subplot())
-        width, height = figure.get_size_inches() * 72
+        width, height = figure.bbox.size
+        text = io.StringIO()
         renderer = _Renderer(width, height, text)
         figure.draw(renderer)
         renderer.finalize()
     root = ElementTree.fromstring(text.getvalue())
-    _tidy(root, key)
+    _tidy(root)
     root.attrib = {
         "viewBox": f"0 0 {width:.1f} {height:.1f}",
         "style": f"--width:{width:.0f}px",
@@ -74,24 +62,18 @@ def inline(draw: Callable[..., Any], key: str, description: str) -> Markup:
     return Markup(ElementTree.tostring(root, "unicode"))
 
 
-def _tidy(root: ElementTree.Element, key: str) -> None:
-    """Drop the date, the style sheet and the namespaces, and number the random ids."""
-    ids: dict[str, str] = {}
-
-    def renamed(old: str) -> str:
-        return ids.setdefault(old, f"{key}-{len(ids)}")
-
-    for element in list(root.iter()):
-        element.tag, element.tail = element.tag.rpartition("}")[2], None
-        element.text = element.text if element.tag == "text" else None
-        element[:] = [child for child in element if not child.tag.endswith(("}metadata", "}style"))]
-        attributes = {}
-        for name, value in element.attrib.items():
-            if name.endswith("href"):
-                attributes["href"] = "#" + renamed(value[1:])
-            elif name != "id":
-                value = re.sub(r"url\(#([^)]+)\)", lambda m: f"url(#{renamed(m[1])})", value)
-                attributes[name] = " ".join(value.split())
-            elif element.tag != "g":
-                attributes[name] = renamed(value)
-        element.attrib = attributes
+def _tidy(element: ElementTree.Element) -> None:
+    """Drop the date, the style sheet, the namespaces, the groups' ids and needless white space."""
+    element.tag = element.tag.rpartition("}")[2]
+    element.tail = None
+    if element.tag != "text":
+        element.text = None
+    element.attrib = {
+        name.rpartition("}")[2]: " ".join(value.split())
+        for name, value in element.items()
+        if (element.tag, name) != ("g", "id")
+    }
+    for child in list(element):
+        _tidy(child)
+        if child.tag in ("metadata", "style"):
+            element.remove(child)

@@ -1,8 +1,7 @@
 """Numbers, policies and checks in words for a reader who has not seen the code."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -43,6 +42,7 @@ QUESTIONS = {
     "order of states": "Is the result the same in whatever order the states are listed?",
     "overlap": "Does the policy keep to actions that the data hold evidence on?",
 }
+"""What each check asks, by its name."""
 METHODS = {
     "laplace": "Laplace approximation",
     "nuts": "NUTS (Markov chain Monte Carlo)",
@@ -50,13 +50,14 @@ METHODS = {
     "samples": "draws from the analyst's own sampler",
     "given": "parameters given, not fitted",
 }
+"""The methods of inference, by their keywords."""
 
 
 def _fixed(x: float, digits: int, signed: bool) -> str:
-    rounded = round(x, digits) + 0.0  # Adding zero drops the sign of a negative zero.
-    return f"{rounded:{'+' if signed and rounded else ''},.{digits}f}".replace(
-        "-", "\N{MINUS SIGN}"
-    )
+    """To so many decimals. What rounds to zero has no sign."""
+    rounded = round(x, digits)
+    sign = "+" if signed and rounded else ""
+    return f"{rounded:{sign}z,.{digits}f}".replace("-", "\N{MINUS SIGN}")
 
 
 def points(x: float, signed: bool = False) -> str:
@@ -65,6 +66,7 @@ def points(x: float, signed: bool = False) -> str:
 
 
 def percent(x: float) -> str:
+    """A share as `points`, with the sign for per cent."""
     return points(x) + "%"
 
 
@@ -112,51 +114,60 @@ def cell(x: Any) -> str:
 
 
 def tally(n: int, one: str, many: str | None = None) -> str:
+    """A count with its noun, in the singular or the plural."""
     return f"{n:,} {one if n == 1 else many or one + 's'}"
 
 
 def describe(policy: Policy) -> str:
     """What a policy reads. Its name is the user's choice, so says nothing for sure."""
-    if isinstance(policy, ConstantPolicy):
-        single = max(policy.probabilities) == 1
-        return "Always takes one action." if single else "Picks an action at random."
-    if isinstance(policy, BehaviourPolicy):
-        return "The decisions that were recorded, as the model estimates them."
-    if isinstance(policy, Tree):
-        return "A decision tree that imitates another policy."
-    if isinstance(policy, Rule):
-        return "A rule given as a function."
-    if not isinstance(policy, Greedy):
-        return f"A policy of the class {type(policy).__name__}."
-    limited = " Held to a capacity." * bool(policy.capacity_constraint)
-    return _learnt(policy) + limited
+    match policy:
+        case ConstantPolicy() if max(policy.probabilities) == 1:
+            return "Always takes one action."
+        case ConstantPolicy():
+            return "Picks an action at random."
+        case BehaviourPolicy():
+            return "The decisions that were recorded, as the model estimates them."
+        case Tree():
+            return "A decision tree that imitates another policy."
+        case Rule():
+            return "A rule given as a function."
+        case Greedy():
+            return _learnt(policy) + (" Held to a capacity." if policy.capacity_constraint else "")
+    return f"A policy of the class {type(policy).__name__}."
 
 
 def _learnt(policy: Greedy) -> str:
-    first = policy.q_models[0].encoder
-    if isinstance(policy, Confident):
-        return "Keeps to the logged care, averaged over worlds, unless it is sure of a gain."
-    if isinstance(policy, Smooth):
-        return "Learned; gives chances that change little between worlds."
+    match policy:
+        case Confident():
+            return "Keeps to the logged care, averaged over worlds, unless it is sure of a gain."
+        case Smooth():
+            return "Learned; gives chances that change little between worlds."
     if not any(policy.weights):
         return "Treats everyone alike, as far as the actions are open to them."
     if len(policy.q_models) > 1:
         return "Learned; blends a fair policy with one that sees the group."
-    if isinstance(first, FairStates):
-        return "Learned from each person's states in all worlds at once."
-    if isinstance(first, ObservedStates):
-        return (
-            f"Learned from the recorded states, {'with' if first.aware else 'without'} the group."
-        )
+    match policy.q_models[0].encoder:
+        case FairStates():
+            return "Learned from each person's states in all worlds at once."
+        case ObservedStates(aware=True):
+            return "Learned from the recorded states, with the group."
+        case ObservedStates():
+            return "Learned from the recorded states, without the group."
     return "Learned from custom features."
 
 
+def listed_steps(steps: list[int]) -> str:
+    """`step 1`, or `steps 1, 2`."""
+    return f"{'step' if len(steps) == 1 else 'steps'} {listing(steps)}"
+
+
 def _stages(presence: Presence, horizon: int | None) -> str:
+    """The steps at which something exists."""
     steps = np.flatnonzero(existence(presence, horizon or len(presence))).tolist()
-    onward = " and later" * (presence[-1] and not horizon)
+    onward = " and later" if presence[-1] and not horizon else ""
     if len(steps) > 3 and len(steps) == steps[-1] - steps[0] + 1:
         return f"at steps {steps[0]} to {steps[-1]}{onward}"
-    return f"at step{'s' * (len(steps) > 1)} {listing(steps)}{onward}" if steps else "at the end"
+    return f"at {listed_steps(steps)}{onward}" if steps else "at the end"
 
 
 def steps(schema: Schema) -> str:
@@ -164,40 +175,41 @@ def steps(schema: Schema) -> str:
     return "steps" if schema.decides else "decisions"
 
 
-def design(schema: Schema) -> list[str]:
+def design(schema: Schema) -> Iterator[str]:
     """What was declared or recognised of the study, beyond one row for each person and step."""
-    clock, said = schema.clock, []
     if schema.horizon:
-        said.append(f"The study is a series of {schema.horizon} {steps(schema)}, counted from 0.")
+        yield f"The study is a series of {schema.horizon} {steps(schema)}, counted from 0."
     if schema.kept:
-        said.append(f"{schema.action!r} is chosen once, at entry, and is then kept.")
+        yield f"{schema.action!r} is chosen once, at entry, and is then kept."
     elif schema.decides:
-        said.append(f"{schema.action!r} is chosen only {_stages(schema.decides, schema.horizon)}.")
+        yield f"{schema.action!r} is chosen only {_stages(schema.decides, schema.horizon)}."
     for name, presence in schema.stages.items():
         if name in schema.constants:
-            said.append(f"{name!r} is recorded at entry, and may act at every step.")
+            yield f"{name!r} is recorded at entry, and may act at every step."
         else:
-            said.append(f"{name!r} exists only {_stages(presence, schema.horizon)}.")
+            yield f"{name!r} exists only {_stages(presence, schema.horizon)}."
     if schema.final:
-        said.append(f"{schema.reward!r} is earned once, when follow-up ends.")
+        yield f"{schema.reward!r} is earned once, when follow-up ends."
     if schema.end and schema.reward in schema.made:
-        said.append(f"The reward is the time survived, until {schema.end!r}.")
-    kinds = (schema.columns[schema.terminal].levels or ()) if schema.terminal else ()
-    for kind, worth in zip(kinds[1:], schema.endings, strict=True):
-        said.append(f"The ending {kind!r} in {schema.terminal!r} adds {worth:g} to the reward.")
-    for action, text in zip(schema.actions, schema.allowed, strict=False):
-        said += [f"The action {action!r} is allowed only where: {text}"] * bool(text)
-    if clock.irregular:
-        said.append("Visits come at irregular times, which are the same in every world.")
-    if clock.window:
-        said.append(
-            f"Visits were put in windows of {clock.describe()}. Those that share one were merged "
-            f"by the rule {clock.window!r}."
+        yield f"The reward is the time survived, until {schema.end!r}."
+    for kind, value in zip(ending_labels(schema), schema.endings, strict=True):
+        yield f"The ending {kind!r} in {schema.terminal!r} adds {value:g} to the reward."
+    for action, condition in zip(schema.actions, schema.allowed, strict=False):
+        if condition:
+            yield f"The action {action!r} is allowed only where: {condition}"
+    if schema.clock.irregular:
+        yield "Visits come at irregular times, which are the same in every world."
+    if schema.clock.window:
+        yield (
+            f"Visits were put in windows of {schema.clock.describe()}. Those that share one were "
+            f"merged by the rule {schema.clock.window!r}."
         )
     if schema.weights:
-        said.append(f"Each person counts by their sampling weight, {schema.weights!r}.")
+        yield f"Each person counts by their sampling weight, {schema.weights!r}."
     if schema.cluster:
-        said.append(
-            f"Value is for all sites like those in {schema.cluster!r}, not for these alone."
-        )
-    return said
+        yield f"Value is for all sites like those in {schema.cluster!r}, not for these alone."
+
+
+def ending_labels(schema: Schema) -> tuple[Any, ...]:
+    """The kinds of ending, if the terminal column tells them apart."""
+    return (schema.columns[schema.terminal].levels or ())[1:] if schema.terminal else ()

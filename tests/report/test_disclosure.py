@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from html.parser import HTMLParser
 from itertools import combinations
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,8 +15,8 @@ from cohorts import load
 from matplotlib.figure import Figure
 
 import causalrl
-from causalrl.report import disclosure, plots, svg
-from causalrl.report.breakdown import Breakdown, Group
+from causalrl.report import breakdown, disclosure, plots, svg
+from causalrl.report.breakdown import Breakdown
 from causalrl.report.discretion import Discretion
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
@@ -204,8 +205,9 @@ def test_the_subtraction_works_where_only_small_cells_are_hidden(design, exposed
         return np.array([[disclosure.few(x) for x in own.sum(0)] for own in groups])
 
     monkeypatch.setattr(svg, "inline", lambda *_: "")
-    monkeypatch.setattr(disclosure, "pools", lambda x: [[k] for k in range(x.shape[1])])
-    monkeypatch.setattr(disclosure, "withheld", small_cells)
+    for module in disclosure, breakdown:
+        monkeypatch.setattr(module, "pools", lambda x: [[k] for k in range(x.shape[1])])
+    monkeypatch.setattr(breakdown, "withheld", small_cells)
     people, audit = audited(design)
     assert exposed in leaks(audit.to_html(), people)
 
@@ -259,8 +261,9 @@ def test_no_random_table_gives_a_small_cell_back(seed):
     cell = np.repeat(np.arange(counts.size), counts.ravel())
     world, label = np.divmod(cell, counts.shape[1])
     pooled = disclosure.pools(world[:, None] == np.arange(len(counts)))
-    groups = [Group("", pool, np.isin(world, pool)) for pool in pooled]
-    table = Breakdown.of(groups, label[:, None] == np.arange(counts.shape[1]))
+    data = SimpleNamespace(world=world, schema=SimpleNamespace(world_names=range(len(counts))))
+    labels = range(counts.shape[1])
+    table = Breakdown(data, label[:, None] == labels, labels)
     across, down = np.indices(counts.shape).reshape(2, -1)
     rows = [across >= 0, *(np.isin(across, pool) for pool in pooled)]
     shown = np.argwhere(~np.isnan(table.totals))
@@ -309,7 +312,7 @@ def test_rules_and_formulas_name_no_rare_label():
 
 def changed(audit, **values):
     data = replace(audit.context.data, values={**audit.context.data.values, **values})
-    return replace(audit, setting=replace(audit.context, data=data))
+    return replace(audit, context=replace(audit.context, data=data))
 
 
 def test_an_outlier_cannot_be_had_from_a_mean(monkeypatch):
@@ -339,3 +342,11 @@ def test_a_report_on_a_few_is_refused():
     few = causalrl.audit(causalrl.Rule(rule), posterior, audit.context.data.take([0, 1, 70]))
     with pytest.raises(causalrl.DataError, match="fewer than 5 people"):
         few.to_html()
+
+
+def test_a_state_that_few_people_have_is_not_drawn():
+    audit = audited("rare label")[1]
+    state = audit.context.data.values["state"].copy()
+    state[3:] = np.nan
+    ax = plots.decisions(changed(audit, state=state), ax=Figure().add_subplot())
+    assert not ax.lines and [x.get_text() for x in ax.texts] == ["Too few decisions to draw"]

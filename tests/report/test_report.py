@@ -116,8 +116,8 @@ def ax():
     return FigureCanvasAgg(Figure(layout="constrained")).figure.add_subplot()
 
 
-def with_setting(audit, **changes):
-    return replace(audit, setting=replace(audit.context, **changes))
+def with_context(audit, **changes):
+    return replace(audit, context=replace(audit.context, **changes))
 
 
 def bars(ax, k=0):
@@ -350,13 +350,13 @@ def test_the_page_is_the_same_in_any_style_and_leaves_matplotlib_alone(page, aud
 
 def test_each_opening(audits, audit, read):
     passed, failed = [Check("a", True, 0, 0, "Fine.")], [Check("a", False, 1, 0.1, "Far off.")]
-    lax = with_setting(audit, tolerance=0.99)
+    lax = with_context(audit, tolerance=0.99)
     assert "Pass: unfairness is within the 99% tolerance" in read(replace(lax, checks=passed))
     prose = read(replace(lax, checks=failed))
     assert "but a check failed" in prose and prose.index("Far off.") < prose.index("Policies")
-    close = with_setting(audit, tolerance=float(np.median(audit.unfairness.draws)))
+    close = with_context(audit, tolerance=float(np.median(audit.unfairness.draws)))
     assert "may or may not be within" in read(close)
-    prose = read(with_setting(audits["always"], tolerance=None))
+    prose = read(with_context(audits["always"], tolerance=None))
     assert "No tolerance was set" in prose and "The policy is constant" in prose
     assert "<i>" not in prose and "names one person" not in prose
 
@@ -369,7 +369,7 @@ def test_disagreement_is_flagged_beside_the_verdict(audit, read):
 def test_data_without_rewards(audit, read):
     data = audit.context.data
     blank = replace(data, values={**data.values, "reward": np.full(data.present.shape, np.nan)})
-    assert "hold no rewards" in read(with_setting(audit, data=blank))
+    assert "hold no rewards" in read(with_context(audit, data=blank))
 
 
 def test_rounding_never_hides_a_figure():

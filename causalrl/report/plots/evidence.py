@@ -1,24 +1,44 @@
 """Plots of value, and of how far the model and its assumptions can be trusted."""
 
-from __future__ import annotations
-
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from causalrl.auditing.findings import value_of
 from causalrl.auditing.sensitivity import Sensitivity
-from causalrl.errors import CausalRLError, listing
-from causalrl.report.breakdown import groups_of, value_for
-from causalrl.report.plots import canvas
-from causalrl.report.plots.canvas import BLUE, GREY, RED, label
-from causalrl.report.plots.unfairness import Audits
+from causalrl.errors import CausalRLError
+from causalrl.report.breakdown import Groups, value_for
+from causalrl.report.plots.canvas import (
+    BLUE,
+    GREY,
+    LIMIT,
+    MOST_GROUPS,
+    RED,
+    STEP,
+    UNFAIRNESS,
+    VALUE,
+    Audits,
+    Chart,
+    Forest,
+    label,
+    largest,
+    require,
+    require_among,
+    series_style,
+    subject_audit,
+    subject_or_score,
+)
+from causalrl.report.plots.unfairness import summaries
 
-_VALUE, _MOST_GROUPS, _FEWEST = "Value (higher is better)", 6, 10
+FEWEST_IN_A_MEAN = 10
+"""The fewest people whose mean at a step is drawn against its prediction."""
+
+_Z90 = 1.645
+"""The standard errors on either side of a 90% interval."""
 
 
 def value_by_group(audit: Audits, *, ax: Axes | None = None) -> Axes:
@@ -26,53 +46,64 @@ def value_by_group(audit: Audits, *, ax: Axes | None = None) -> Axes:
 
     A group of fewer than five people is merged with others.
     """
-    audit = canvas.one(audit)
-    found = [(group.name, value_for(audit, group)) for group in groups_of(audit.context.data)]
-    ax = canvas.rows(ax, [label(name) for name, value in found if value])
-    canvas.intervals(ax, pd.DataFrame([value.summary() for _, value in found if value]))
-    canvas.legend(ax, [(ax.axvline(value_of(audit).mean, color=GREY, ls=":"), "everyone")])
-    canvas.name_axes(ax, _VALUE)
-    return ax
+    audit = subject_audit(audit)
+    overall = value_of(audit).mean
+    groups = Groups(audit.context.data)
+    estimates = [value_for(audit, worlds) for worlds in groups.worlds]
+    chart = Forest(ax, [label(name) for name in compress(groups.names, estimates)])
+    chart.intervals(summaries(filter(None, estimates)))
+    chart.keys[chart.ax.axvline(overall, color=GREY, ls=":")] = "everyone"
+    return chart.finish(VALUE)
 
 
 def values(audit: Audits, *, ax: Axes | None = None) -> Axes:
     """The policy's value by the model, by FQE and by the doubly robust estimate, beside the
     logged care's. An estimate whose interval misses the model's is marked."""
-    table = canvas.one(audit).values
-    flags = table["disagrees"].to_numpy()
-    names = [name + "\n(disagrees)" * int(x) for name, x in zip(table.index, flags, strict=True)]
-    ax, care = canvas.rows(ax, names, 0.08), table.index == "logged care"
-    ax.axvspan(table["lower"].iloc[0], table["upper"].iloc[0], color=BLUE, alpha=0.1, lw=0)
-    for chosen, colour, marker in (
-        (~flags & ~care, BLUE, "o"),
-        (flags, RED, "X"),
-        (care, GREY, "s"),
-    ):
-        if chosen.any():
-            canvas.intervals(ax, table[chosen], np.flatnonzero(chosen), colour, marker)
-    canvas.name_axes(ax, _VALUE)
-    return ax
+    table = subject_audit(audit).values
+    disagrees = table["disagrees"]
+    names = [f"{name}\n(disagrees)" if flag else name for name, flag in disagrees.items()]
+    chart = Forest(ax, names, 0.08)
+    chart.ax.axvspan(*table[["lower", "upper"]].iloc[0], color=BLUE, alpha=0.1, lw=0)
+    behaviour = table.index == "logged care"
+    chart.intervals(table, ~disagrees & ~behaviour)
+    chart.intervals(table, disagrees, RED, "X")
+    chart.intervals(table, behaviour, GREY, "s")
+    return chart.finish(VALUE)
 
 
-def _checked(audit: Audits, node: str | None) -> tuple[pd.DataFrame, str]:
+def _rows_of(table: pd.DataFrame, key: str, wanted: Any) -> pd.DataFrame:
+    """The rows of the predictions for one node or group."""
+    choices = table[key].unique().tolist()
+    require_among(wanted, choices, f"There are no predictions for the {key}")
+    return table[table[key] == wanted]
+
+
+def _checked(audit: Audits, node: str | None) -> pd.DataFrame:
     """A node's rows in the check of predictions. By default it is the first that was checked."""
-    table = canvas.judged(audit).predictions
+    table = subject_or_score(audit).predictions
     if table.empty:
         raise CausalRLError("No node's predictions were checked: none is both noisy and recorded.")
-    node = table["node"].iloc[0] if node is None else node
-    return _rows_of(table, "node", node), node
+    return _rows_of(table, "node", table["node"].iloc[0] if node is None else node)
 
 
-def _largest_groups(
-    audit: Audits, table: pd.DataFrame
-) -> tuple[list[tuple[Any, tuple[str, str]]], str]:
-    """Each one's name, colour and marker, and the title of the axis of steps."""
+def _by_group(audit: Audits, table: pd.DataFrame, ax: Axes | None) -> tuple[Chart, list, str]:
+    """Begin a plot of rows of the check of predictions, along the steps.
+
+    Gives the chart; the largest groups, each with its name, its rows by step and the style of its
+    points; and the title of the axis of steps.
+    """
+    names = subject_or_score(audit).context.data.schema.world_names
     sizes = table.groupby("group", sort=False)["people"].sum()
-    worlds = canvas.judged(audit).context.data.schema.world_names
-    groups = [name for name in worlds if name in sizes.nlargest(_MOST_GROUPS).index]
-    note = f"\nThe {len(groups)} largest of {len(sizes)} groups" * (len(sizes) > len(groups))
-    styled = list(zip(groups, canvas.styles(worlds, groups), strict=True))
-    return styled, "Step of follow-up (0 is the first)" + note
+    kept, note = largest(sizes, MOST_GROUPS)
+    last = max(table["step"], default=0)
+    groups = []
+    for k, world in enumerate(sorted(map(names.index, sizes.index[kept]))):
+        rows = table[table["group"] == names[world]].set_index("step")
+        style = series_style(world if len(names) <= 8 else k, ls="", ms=3.5 if last <= 60 else 1.2)
+        groups.append((names[world], rows, style))
+    chart = Chart(ax, 3.1)
+    chart.step_axis(last)
+    return chart, groups, STEP + note
 
 
 def residuals(audit: Audits, node: str | None = None, *, ax: Axes | None = None) -> Axes:
@@ -81,25 +112,14 @@ def residuals(audit: Audits, node: str | None = None, *, ax: Axes | None = None)
     Unlike `predictions` it shows no mean, so no count of a rare event can be read from it. The six
     largest groups are drawn, at the steps at which they have ten people.
     """
-    table, node = _checked(audit, node)
-    table = table[table["people"] >= _FEWEST]
-    groups, steps = _largest_groups(audit, table)
-    ax, last = canvas.axes(ax, 3.1), table["step"].to_numpy().max(initial=0)
-    band = ax.axhspan(-1.645, 1.645, color=GREY, alpha=0.13, lw=0)
-    entries: list[tuple[Artist, Any]] = []
-    for name, (colour, marker) in groups:
-        own = table[table["group"] == name]
-        gaps = (own["observed"] - own["predicted"]) / own["error"].clip(lower=1e-3 * own["sd"])
-        style: dict[str, Any] = {
-            "marker": marker,
-            "color": colour,
-            "ms": 3.5 if last <= 60 else 1.2,
-        }
-        entries.append((ax.plot(own["step"].to_numpy(), gaps.to_numpy(), ls="", **style)[0], name))
-    canvas.legend(ax, [*entries, (band, "90% band")])
-    canvas.whole_steps(ax, last)
-    canvas.name_axes(ax, steps, "Observed less predicted\n(standard errors)")
-    return ax
+    table = _checked(audit, node)
+    chart, groups, steps = _by_group(audit, table[table["people"] >= FEWEST_IN_A_MEAN], ax)
+    band = chart.ax.axhspan(-_Z90, _Z90, color=GREY, alpha=0.13, lw=0)
+    for name, rows, style in groups:
+        gaps = (rows["observed"] - rows["predicted"]) / rows["error"].clip(1e-3 * rows["sd"])
+        chart.line(gaps, name=name, **style)
+    chart.keys[band] = "90% band"
+    return chart.finish(steps, "Observed less predicted\n(standard errors)")
 
 
 def predictions(
@@ -110,79 +130,60 @@ def predictions(
     The node is by default the first that was checked. Without a `group`, the six largest are
     drawn. Means of fewer than ten people are left out, unless there are no others.
     """
-    table, node = _checked(audit, node)
-    table = table if group is None else _rows_of(table, "group", group)
-    table = table[table["people"] >= _FEWEST] if table["people"].max() >= _FEWEST else table
-    groups, title = _largest_groups(audit, table)
-    ax, last = canvas.axes(ax, 3.1), table["step"].max()
-    entries: list[tuple[Artist, Any]] = []
-    for name, (colour, marker) in groups:
-        own = table[table["group"] == name]
-        steps, predicted, error = (own[key].to_numpy() for key in ("step", "predicted", "error"))
-        canvas.band(ax, steps, predicted - 1.645 * error, predicted + 1.645 * error, colour, 0.13)
-        ax.plot(steps, predicted, color=colour, lw=1.2, marker="_" * (len(own) == 1), ms=16)
-        size = 3.5 if last <= 60 else 1.2
-        ax.plot(steps, own["observed"].to_numpy(), ls="", marker=marker, color=colour, ms=size)
-        entries.append((Line2D([], [], color=colour, marker=marker, ms=4), name))
-    canvas.legend(ax, entries, "Points are observed, lines predicted")
-    canvas.whole_steps(ax, last)
-    canvas.name_axes(ax, title, label(f"Mean of {node}", 28))
-    return ax
-
-
-def _rows_of(table: pd.DataFrame, key: str, wanted: Any) -> pd.DataFrame:
-    if not (chosen := table[key] == wanted).any():
-        raise CausalRLError(
-            f"There are no predictions for the {key} {wanted!r}. Choose from "
-            f"{listing(table[key].unique().tolist(), 30)}."
-        )
-    return table[chosen]
+    table = _checked(audit, node)
+    title = label(f"Mean of {table['node'].iloc[0]}", 28)
+    if group is not None:
+        table = _rows_of(table, "group", group)
+    enough = table["people"] >= FEWEST_IN_A_MEAN
+    chart, groups, steps = _by_group(audit, table[enough] if enough.any() else table, ax)
+    for name, rows, style in groups:
+        predicted = rows["predicted"]
+        margin = _Z90 * rows["error"]
+        color = style["color"]
+        chart.band(rows.index, predicted - margin, predicted + margin, color, 0.13)
+        chart.line(predicted, color=color, lw=1.2, marker="_" if len(rows) == 1 else "", ms=16)
+        chart.line(rows["observed"], **style)
+        chart.keys[Line2D([], [], color=color, marker=style["marker"], ms=4)] = name
+    return chart.finish(steps, title, "Points are observed, lines predicted")
 
 
 def sensitivity(analysis: Sensitivity, *, ax: Axes | None = None) -> Axes:
     """An audit's sensitivity to noise, to confounding or to rival models, and its tipping point."""
-    if not isinstance(analysis, Sensitivity):
-        raise CausalRLError(
-            "This plot takes an analysis, such as audit.noise_sensitivity(), not a "
-            f"{type(analysis).__name__}."
-        )
-    threshold = analysis.threshold
+    require(analysis, Sensitivity, "an analysis, such as audit.noise_sensitivity()")
     if analysis.kind == "rivals":
-        return _rivals(analysis, threshold, ax)
-    ax, table = canvas.axes(ax, 3.0), analysis.table
-    # The strengths span orders of magnitude, so they are spaced evenly and named.
-    grid, at = table.index.to_numpy(float), np.arange(len(table))
-    entries = [(canvas.band(ax, at, table["lower"], table["upper"]), "90% interval")]
-    if analysis.kind == "noise":
-        ax.plot(at, table["mean"].to_numpy(), "o-", color=BLUE, ms=4)
-        entries += canvas.mark_tolerance(ax, threshold, "y")
-        canvas.from_zero(ax, "y")
-        canvas.ticks(ax.xaxis, [f"{1 - strength:g}" for strength in grid])
-        canvas.name_axes(ax, "Correlation of a person's noise between worlds", "Unfairness")
-    else:
-        lines = ax.plot(at, table[["lowest", "highest"]].to_numpy(), "o-", color=BLUE, ms=4)
-        entries.append((lines[0], "bounds on the mean"))
-        if threshold is not None:
-            entries.append((ax.axhline(threshold, color=RED, ls="--", lw=1.1), "value to beat"))
-        canvas.ticks(ax.xaxis, [f"{odds:g}" for odds in grid])
-        canvas.name_axes(ax, "Factor by which a hidden cause changes an action's odds", "Value")
-    if analysis.tipping_point is not None:
-        place = float(np.interp(analysis.tipping_point, grid, at))
-        entries.append((ax.axvline(place, color=GREY, ls=":", lw=1.6), "tipping point"))
-    canvas.legend(ax, entries)
-    return ax
-
-
-def _rivals(analysis: Sensitivity, tolerance: float | None, ax: Axes | None) -> Axes:
+        return _rivals(analysis, ax)
     table = analysis.table
-    notes = [
-        " (worst)" * int(row.worst) + "\n(fails a check)" * int(not row.checks_passed)
-        for row in table.itertuples()
+    chart = Chart(ax, 3.0)
+    # The strengths span orders of magnitude, so they are spaced evenly and named.
+    strengths = table.index
+    at = range(len(table))
+    chart.keys[chart.band(at, table["lower"], table["upper"])] = "90% interval"
+    if analysis.kind == "noise":
+        chart.line(at, table["mean"], "o-", ms=4)
+        chart.unfairness_axis("y", analysis.threshold)
+        chart.label_axis([f"{1 - strength:g}" for strength in strengths])
+        titles = "Correlation of a person's noise between worlds", "Unfairness"
+    else:
+        chart.line(at, table[["lowest", "highest"]], "o-", name="bounds on the mean", ms=4)
+        if analysis.threshold is not None:
+            chart.keys[chart.ax.axhline(analysis.threshold, **LIMIT)] = "value to beat"
+        chart.label_axis([f"{odds:g}" for odds in strengths])
+        titles = "Factor by which a hidden cause changes an action's odds", "Value"
+    if analysis.tipping_point is not None:
+        place = np.interp(analysis.tipping_point, strengths, at)
+        chart.keys[chart.ax.axvline(place, color=GREY, ls=":", lw=1.6)] = "tipping point"
+    return chart.finish(*titles)
+
+
+def _rivals(analysis: Sensitivity, ax: Axes | None) -> Axes:
+    """Unfairness under each rival model."""
+    names = [
+        label(row.Index, 18)
+        + (" (worst)" if row.worst else "")
+        + ("" if row.checks_passed else "\n(fails a check)")
+        for row in analysis.table.itertuples()
     ]
-    ax = canvas.rows(ax, [label(n, 18) + note for n, note in zip(table.index, notes, strict=True)])
-    canvas.intervals(ax, table)
-    if limit := canvas.mark_tolerance(ax, tolerance, "x"):
-        canvas.legend(ax, limit)
-    canvas.from_zero(ax, "x")
-    canvas.name_axes(ax, "Unfairness (decisions that change)")
-    return ax
+    chart = Forest(ax, names)
+    chart.intervals(analysis.table)
+    chart.unfairness_axis("x", analysis.threshold)
+    return chart.finish(UNFAIRNESS)

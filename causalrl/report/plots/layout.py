@@ -3,77 +3,80 @@
 The layouts of networkx place nodes alone, so an edge that skips a column may run through a node.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import networkx as nx
 import numpy as np
 
-Edge = tuple[str, str]
 Point = tuple[int, float]
+"""A column and a height."""
+
+_SWEEPS = 7
+"""The passes over the columns in search of fewer crossings."""
 _LANE = 0.28
 """The height that an edge takes as it passes a column. A node takes 1."""
 
 
 def layout(
     dag: nx.DiGraph, rank: Callable[[str], Any]
-) -> tuple[dict[str, Point], dict[Edge, list[Point]]]:
-    """Each node's column and height, and the points that each edge passes on its way.
+) -> tuple[dict[str, Point], dict[tuple, list[Point]]]:
+    """Each node's column and height, and the points that each edge (cause, effect) passes.
 
     `rank` orders the nodes of a column where that costs no crossings.
     """
-    order = list(nx.lexicographical_topological_sort(dag))
     column: dict[Any, int] = {}
-    for node in order:
-        column[node] = max((column[parent] + 1 for parent in dag.predecessors(node)), default=0)
-    for node in order:
-        if not dag.in_degree(node) and dag.out_degree(node):
-            column[node] = min(column[child] for child in dag.successors(node)) - 1
+    for k, generation in enumerate(nx.topological_generations(dag)):
+        column |= dict.fromkeys(generation, k)
+    nodes = sorted(dag, key=rank)
     # An edge gets a place of its own in each column that it skips, so it never crosses a node.
-    nodes, chains, joined = sorted(dag, key=rank), {}, nx.DiGraph()
-    joined.add_nodes_from(nodes)
+    joined = nx.empty_graph(nodes, nx.DiGraph)
+    chains = {}
     for cause in nodes:
-        for effect in sorted(dag.successors(cause)):
-            lanes = [(cause, effect, k) for k in range(column[cause] + 1, column[effect])]
-            column |= {lane: lane[2] for lane in lanes}
+        effects = sorted(dag[cause])
+        if not column[cause]:  # A root stands just before its first effect.
+            column[cause] = min(map(column.__getitem__, effects), default=1) - 1
+        for effect in effects:
+            lanes = {(cause, effect, k): k for k in range(column[cause] + 1, column[effect])}
+            column |= lanes
             chains[cause, effect] = [cause, *lanes, effect]
             nx.add_path(joined, chains[cause, effect])
-    columns = [[n for n in joined if column[n] == k] for k in range(max(column.values()) + 1)]
+    columns = [
+        [stop for stop in joined if column[stop] == k] for k in range(max(column.values()) + 1)
+    ]
     height = _untangled(joined, columns)
-    places = {node: (column[node], height[node]) for node in joined}
-    routes = {edge: [places[stop] for stop in chain] for edge, chain in chains.items()}
-    return {node: places[node] for node in nodes}, routes
-
-
-def _stacked(column: list[Any]) -> dict[Any, float]:
-    sizes = np.array([1.0 if isinstance(node, str) else _LANE for node in column])
-    return dict(zip(column, (sizes.sum() / 2 - sizes.cumsum() + sizes / 2).tolist(), strict=True))
-
-
-def _crossings(joined: nx.DiGraph, columns: list[list[Any]], height: dict[Any, float]) -> int:
-    total = 0
-    for column, _ in pairwise(columns):
-        ends = np.array([(height[a], height[b]) for a, b in joined.out_edges(column)])
-        left, right = ends.reshape(-1, 2).T
-        total += int(((left[:, None] < left) & (right[:, None] > right)).sum())
-    return total
+    places = {node: (column[node], height[node]) for node in nodes}
+    routes = {edge: [(column[x], height[x]) for x in chain] for edge, chain in chains.items()}
+    return places, routes
 
 
 def _untangled(joined: nx.DiGraph, columns: list[list[Any]]) -> dict[Any, float]:
-    """Sweep back and forth, moving each node towards its neighbours, and keep the best."""
-    height = {node: y for column in columns for node, y in _stacked(column).items()}
-    tried = []
-    for sweep in range(7):
-        neighbours = joined.successors if sweep % 2 else joined.predecessors
+    """The heights of the nodes and lanes, by the barycentre heuristic.
+
+    It sweeps back and forth, orders each column by its neighbours' mean heights, and keeps the
+    sweep with the fewest crossings.
+    """
+    height: dict[Any, float] = {}
+
+    def stack(column: list[Any]) -> None:
+        sizes = np.array([1.0 if isinstance(stop, str) else _LANE for stop in column])
+        height.update(zip(column, sizes.sum() / 2 - sizes.cumsum() + sizes / 2, strict=True))
+
+    def barycentre(stop: Any) -> Any:
+        return round(np.mean([height[other] for other in neighbours[stop] or [stop]]), 9)
+
+    for column in columns:
+        stack(column)
+    tried: dict[int, dict[Any, float]] = {}
+    for sweep in range(_SWEEPS):
+        neighbours = joined.succ if sweep % 2 else joined.pred
         for column in columns[::-1] if sweep % 2 else columns:
-            pull = {
-                node: round(np.mean([height[n] for n in neighbours(node)] or [height[node]]), 9)
-                for node in column
-            }
-            column.sort(key=pull.__getitem__, reverse=True)
-            height |= _stacked(column)
-        tried.append(dict(height))
-    return min(tried, key=lambda one: _crossings(joined, columns, one))
+            column.sort(key=barycentre, reverse=True)
+            stack(column)
+        crossings = 0
+        for column in columns:
+            ends = [(height[start], height[end]) for start, end in joined.out_edges(column)]
+            left, right = np.reshape(ends, (-1, 2)).T
+            crossings += np.sum((left[:, None] < left) & (right[:, None] > right))
+        tried.setdefault(crossings, height.copy())
+    return tried[min(tried)]

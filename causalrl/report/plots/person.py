@@ -1,133 +1,125 @@
 """Plots of one person's history in each world."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from causalrl.auditing import story as telling
 from causalrl.auditing.findings import PolicyAudit
-from causalrl.data import Schema, Trajectories
-from causalrl.errors import CausalRLError, listing
-from causalrl.report.plots import canvas
-from causalrl.report.plots.canvas import COLOURS, GREY, LITERAL, MARKERS, label
-from causalrl.report.plots.unfairness import Audits
+from causalrl.report.plots.canvas import (
+    COLOURS,
+    GREY,
+    LITERAL,
+    MOST_GROUPS,
+    Audits,
+    Chart,
+    Forest,
+    Style,
+    label,
+    require_among,
+    series_style,
+    subject_audit,
+)
 
-_MOST_WORLDS, _HATCHES = 6, ("", "///", "...", "xxx")
+_HATCHES = ("", "///", "...", "xxx")
+"""What tells actions apart once the colours have run out."""
 
 
-@dataclass(frozen=True)
 class Story:
-    """A person's table of histories, as arrays whose first two axes are (step, world)."""
+    """A person's histories in each world. `person` is an id, or True for the most affected."""
 
-    data: Trajectories
-    table: pd.DataFrame
-
-    @classmethod
-    def of(cls, audit: PolicyAudit, person: Any) -> Story:
-        return cls(audit.context.data, telling.story(audit, person))
-
-    @property
-    def schema(self) -> Schema:
-        return self.data.schema
+    def __init__(self, audit: PolicyAudit, person: Any) -> None:
+        self.most_affected = person is True
+        self.id = audit.by_person.index[0] if person is True else person
+        self.data = audit.context.data
+        schema = self.schema = self.data.schema
+        self.table = telling.story(audit, self.id)
+        self.times = self.table.index.get_level_values(0)[:: schema.worlds].astype(str).tolist()
+        self.own = self.column("factual")[0].argmax()
+        """The person's real world."""
+        self.probabilities = np.dstack([self.column(f"p({action})") for action in schema.actions])
+        """(step, world, action)."""
+        changes = abs(self.probabilities - self.probabilities[:, [self.own]]).sum(-1).mean(0)
+        changes[self.own] = np.inf
+        worlds = np.argsort(-changes, kind="stable")[:MOST_GROUPS]
+        self.shown = {world: str(schema.world_names[world]) for world in worlds}
+        """The real world, and then those in which the decisions change most, with their names."""
+        self.shown[self.own] += " (real)"
 
     def column(self, name: str) -> np.ndarray:
+        """A column of the table, as (step, world)."""
         return self.table[name].to_numpy().reshape(-1, self.schema.worlds)
 
-    @property
-    def times(self) -> list[str]:
-        return self.table.index.get_level_values(0)[:: self.schema.worlds].astype(str).tolist()
+    def state(self, name: str) -> np.ndarray:
+        """A state's numbers or labels, as (step, world)."""
+        return self.column(telling.story_column(name))
 
-    @property
-    def own(self) -> int:
-        return int(self.column("factual")[0].argmax())
-
-    @property
-    def probabilities(self) -> np.ndarray:
-        return np.stack([self.column(f"p({action})") for action in self.schema.actions], -1)
-
-    @property
-    def changes(self) -> np.ndarray:
-        """The total variation from the decision in the person's own world."""
-        return np.abs(self.probabilities - self.probabilities[:, [self.own]]).sum(-1) / 2
-
-    @property
-    def shown(self) -> dict[int, str]:
-        """The person's own world, then those in which most changes, with their names."""
-        names = self.schema.world_names
-        ranked = np.argsort(-self.changes.mean(0), kind="stable")
-        others = [int(world) for world in ranked if world != self.own][: _MOST_WORLDS - 1]
-        return {self.own: f"{names[self.own]} (real)"} | {w: str(names[w]) for w in others}
+    def mix(self, step: int, world: int) -> zip:
+        """Each action with its probability, at a step in a world."""
+        return zip(self.schema.actions, self.probabilities[step, world], strict=True)
 
     def draw(self, state: str | None, ax: Axes | None) -> Axes:
-        ax = self._decisions(ax) if state is None else self._state(state, ax)
-        ax.set_xlim(-0.5, len(self.times) - 0.5)
-        canvas.ticks(ax.xaxis, self.times)
-        note = f"\nThe real world, and the {_MOST_WORLDS - 1} that differ most"
-        canvas.name_axes(
-            ax,
-            label(self.schema.time, 40, 1) + note * (self.schema.worlds > _MOST_WORLDS),
-            "" if state is None else label(state, 26),
-        )
-        return ax
+        """Plot a state in each world or, without one, the decisions."""
+        chart = self._decisions(ax) if state is None else self._course(state, ax)
+        chart.ax.set_xlim(-0.5, len(self.times) - 0.5)
+        chart.label_axis(self.times)
+        time = label(self.schema.time, 40, 1)
+        if self.schema.worlds > MOST_GROUPS:
+            time += f"\nThe real world, and the {MOST_GROUPS - 1} that differ most"
+        if state is None:
+            return chart.finish(time, legend="The policy's choice")
+        return chart.finish(time, label(state, 26))
 
-    def _decisions(self, ax: Axes | None) -> Axes:
-        shown, chances = self.shown, self.probabilities
-        ax = canvas.rows(ax, [label(name, 16) for name in shown.values()], 0.16)
-        ax.grid(False)
-        edges, tops = np.arange(len(chances) + 1) - 0.5, chances.cumsum(-1)
-        entries: list[tuple[Artist, Any]] = []
+    def _decisions(self, ax: Axes | None) -> Chart:
+        """A row for each world, in which each step's bar is split among the actions."""
+        chart = Forest(ax, [label(name, 16) for name in self.shown.values()], 0.16)
+        chart.ax.grid(False)
+        edges = np.arange(len(self.times) + 1) - 0.5
+        heights = 0.8 * self.probabilities[:, list(self.shown)].T  # (action, row, step)
+        tops = np.arange(len(self.shown))[:, None] + 0.4 - heights.cumsum(0)
         for k, action in enumerate(self.schema.actions):
-            style: dict[str, Any] = {"fc": COLOURS[k % 8], "hatch": _HATCHES[k // 8 % 4], "lw": 0}
-            if not chances[:, list(shown), k].any():
-                continue
-            for row, world in enumerate(shown):
-                top = row + 0.4 - 0.8 * tops[:, world, k]
-                bottom = top + 0.8 * chances[:, world, k]
-                ax.stairs(top, edges, baseline=bottom, fill=True, **style)
-            entries.append((Patch(**style), action))
-        if len(chances) <= 60:
-            ax.vlines(edges, -0.4, len(shown) - 0.6, color="white", lw=0.6)
-        canvas.legend(ax, entries, "The policy's choice")
-        return ax
+            if heights[k].any():
+                style: Style = {"fc": COLOURS[k % 8], "hatch": _HATCHES[k // 8 % 4], "lw": 0}
+                for top, height in zip(tops[k], heights[k], strict=True):
+                    chart.ax.stairs(top, edges, baseline=top + height, fill=True, **style)
+                chart.keys[Patch(**style)] = action
+        if len(self.times) <= 60:
+            chart.ax.vlines(edges, -0.4, len(self.shown) - 0.6, "white", lw=0.6)
+        return chart
 
-    def _state(self, state: str, ax: Axes | None) -> Axes:
-        ax, column = canvas.axes(ax, 2.7), self.schema.columns[state]
-        values = column.encode(self.table[telling.story_column(state)]).reshape(
-            -1, self.schema.worlds
-        )
-        entries: list[tuple[Artist, Any]] = []
+    def _course(self, state: str, ax: Axes | None) -> Chart:
+        """A line for the state in each world."""
+        chart = Chart(ax, 2.7)
+        ax = chart.ax
+        column = self.schema.columns[state]
+        values = column.encode(self.state(state).ravel()).reshape(len(self.times), -1)
         for k, (world, name) in enumerate(self.shown.items()):
-            real, style = world == self.own, world if self.schema.worlds <= _MOST_WORLDS else k - 1
-            (line,) = ax.plot(
-                values[:, world],
-                color=COLOURS[6 if real else style],
-                lw=(1.8 if real else 1.2) if len(values) <= 200 else 0.6,
-                marker=MARKERS[0 if real else style] if len(values) <= 60 else "",
-                ms=3 if real else 4.5,
-                zorder=3 if real else 2,
+            style = series_style(
+                world if self.schema.worlds <= MOST_GROUPS else k - 1, lw=1.2, ms=4.5
             )
-            entries.append((line, name))
+            if world == self.own:
+                style = series_style(0, color=COLOURS[6], lw=1.8, ms=3, zorder=3)
+            if len(values) > 60:
+                style["marker"] = ""
+            if len(values) > 200:
+                style["lw"] = 0.6
+            chart.line(values[:, world], name=name, **style)
+        known = values[~np.isnan(values)]
         if column.levels is not None:
-            used = np.unique(values[~np.isnan(values)]).astype(int)
+            used = np.unique(known).astype(int)
             ax.set_yticks(used, [label(column.levels[k], 14, 1) for k in used], **LITERAL)
-        if np.isnan(values).all():
-            ax.text(0.5, 0.5, "Never recorded", ha="center", color=GREY, transform=ax.transAxes)
-        else:
+        if len(known):
             # On an axis that spans less than people differ by, a trifle would look large.
             everyone = self.data.values[state]
-            ends = np.nanmean(values) + np.nanstd(everyone) * np.array([-1, 1])
+            ends = known.mean() + np.nanstd(everyone) * np.array([-1, 1])
             ends = ends.clip(np.nanmin(everyone), np.nanmax(everyone))
-            ax.update_datalim(np.c_[np.zeros(2), ends], updatex=False)
+            ax.update_datalim(np.c_[ends, ends], updatex=False)
             ax.autoscale_view()
-        canvas.legend(ax, entries)
-        return ax
+        else:
+            ax.text(0.5, 0.5, "Never recorded", ha="center", color=GREY, transform=ax.transAxes)
+        return chart
 
 
 def story(
@@ -138,8 +130,7 @@ def story(
     The person is by default the most affected. A decision's bar is split by the chance of each
     action. Of many worlds, the real one is drawn with the five in which decisions change most.
     """
-    audit = canvas.one(audit)
-    states = audit.context.data.schema.states
-    if state is not None and state not in states:
-        raise CausalRLError(f"No state is named {state!r}. Choose from {listing(states, 30)}.")
-    return Story.of(audit, audit.by_person.index[0] if person is None else person).draw(state, ax)
+    audit = subject_audit(audit)
+    if state is not None:
+        require_among(state, audit.context.data.schema.states, "No state is named")
+    return Story(audit, True if person is None else person).draw(state, ax)

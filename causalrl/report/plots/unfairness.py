@@ -1,58 +1,74 @@
 """Plots of how unfair policies are, and to whom."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
-from causalrl.auditing.findings import PolicyAudit, care_first, value_of
-from causalrl.auditing.result import AuditResult
+from causalrl.auditing.findings import care_first, value_of
 from causalrl.auditing.scores import ScoreResult
 from causalrl.data.extremes import Extent
-from causalrl.errors import CausalRLError
+from causalrl.evaluation.estimate import Estimate
 from causalrl.report import disclosure
-from causalrl.report.plots import canvas
-from causalrl.report.plots.canvas import BLUE, COLOURS, GREY, LITERAL, MARKERS, RED, SMALL, label
+from causalrl.report.breakdown import one_hot
+from causalrl.report.plots.canvas import (
+    BLUE,
+    GREY,
+    LITERAL,
+    RED,
+    SMALL,
+    STEP,
+    UNFAIRNESS,
+    VALUE,
+    AnyAudit,
+    Audits,
+    Chart,
+    Forest,
+    label,
+    largest,
+    named_audits,
+    percent,
+    require,
+    round_ticks,
+    series_style,
+    subject_audit,
+    subject_or_score,
+)
 
-Audits = PolicyAudit | Mapping[str, PolicyAudit]
-_UNFAIRNESS = "Unfairness (decisions that change)"
+_BARS = 25
+"""The bars of the histogram of people's unfairness, before any are merged."""
 
 
-def _summaries(audits: Mapping[str, PolicyAudit], measure: str) -> pd.DataFrame:
-    return pd.DataFrame([getattr(audit, measure).summary() for audit in audits.values()])
+def summaries(estimates: Iterable[Estimate]) -> pd.DataFrame:
+    """A row for each estimate, with its `mean`, `lower` and `upper`."""
+    return pd.DataFrame(map(Estimate.summary, estimates))
 
 
-def _named(name: str, audit: PolicyAudit, width: int, lines: int) -> str:
-    flag = " (constant)" if audit.constant and name != "constant" else ""
-    return label(name, width, lines) + flag
+def _names(audits: Audits, lines: int) -> list[str]:
+    """The policies' labels, which say so if a policy is constant."""
+    return [
+        label(name, 18, lines) + (" (constant)" if audit.constant and name != "constant" else "")
+        for name, audit in named_audits(audits).items()
+    ]
 
 
 def _largest(table: pd.DataFrame, most: int, what: str) -> tuple[pd.DataFrame, str]:
     """The rows furthest from zero, in their own order, and a note if some were left out."""
-    if most < 1:
-        raise CausalRLError(f"most must be at least 1, not {most}.")
-    kept = np.sort(np.argsort(-table["mean"].abs().to_numpy(), kind="stable")[:most])
-    return table.iloc[kept], f"\nThe {most} largest of {len(table)} {what}" * (len(table) > most)
+    kept, note = largest(abs(table["mean"]), most, what)
+    return table.iloc[kept], note
 
 
 def policies(audits: Audits, *, ax: Axes | None = None) -> Axes:
     """Each policy's logged and deployed unfairness, against the tolerance."""
-    found = care_first(canvas.several(audits))
-    ax = canvas.rows(ax, [_named(name, audit, 18, 2) for name, audit in found.items()], 0.16)
-    at = np.arange(len(found))
-    logged = canvas.intervals(ax, _summaries(found, "unfairness"), at - 0.15)
-    deployed = canvas.intervals(
-        ax, _summaries(found, "deployed_unfairness"), at + 0.15, COLOURS[1], "s"
-    )
-    limit = canvas.mark_tolerance(ax, canvas.one(found).context.tolerance, "x")
-    canvas.legend(ax, [(logged, "logged"), (deployed, "deployed"), *limit])
-    canvas.from_zero(ax, "x")
-    canvas.name_axes(ax, _UNFAIRNESS)
-    return ax
+    audits = care_first(named_audits(audits))
+    chart = Forest(ax, _names(audits, 2), 0.16)
+    logged = summaries(audit.unfairness for audit in audits.values())
+    deployed = summaries(audit.deployed_unfairness for audit in audits.values())
+    chart.intervals(logged, name="logged", shift=-0.15)
+    chart.intervals(deployed, name="deployed", shift=0.15, **series_style(1))
+    chart.unfairness_axis("x", subject_audit(audits).context.tolerance)
+    return chart.finish(UNFAIRNESS)
 
 
 def _spread(wanted: np.ndarray, gap: float) -> np.ndarray:
@@ -65,24 +81,24 @@ def _spread(wanted: np.ndarray, gap: float) -> np.ndarray:
 
 def frontier(audits: Audits, *, ax: Axes | None = None) -> Axes:
     """Value against logged unfairness. The best policies lie towards the top left."""
-    found = canvas.several(audits)
-    ax = canvas.axes(ax, max(3.0, 1.0 + 0.2 * len(found)))
-    x = _summaries(found, "unfairness")
-    y = pd.DataFrame([value_of(audit).summary() for audit in found.values()])
-    ax.hlines(y["mean"], x["lower"], x["upper"], color=BLUE, lw=1.4, alpha=0.6)
-    ax.vlines(x["mean"], y["lower"], y["upper"], color=BLUE, lw=1.4, alpha=0.6)
-    ax.plot(x["mean"].to_numpy(), y["mean"].to_numpy(), "o", color=BLUE, ms=5.5)
-    if limit := canvas.mark_tolerance(ax, canvas.one(found).context.tolerance, "x"):
-        canvas.legend(ax, limit)
-    canvas.from_zero(ax, "x")
+    audits = named_audits(audits)
+    chart = Chart(ax, max(3.0, 1.0 + 0.2 * len(audits)))
+    ax = chart.ax
+    x, left, right = summaries(audit.unfairness for audit in audits.values()).to_numpy().T
+    y, bottom, top = summaries(map(value_of, audits.values())).to_numpy().T
+    ax.hlines(y, left, right, BLUE, lw=1.4, alpha=0.6)
+    ax.vlines(x, bottom, top, BLUE, lw=1.4, alpha=0.6)
+    chart.line(x, y, "o", ms=5.5)
+    chart.unfairness_axis("x", subject_audit(audits).context.tolerance)
     # Points often coincide, so the names stand in a column at the side, where they cannot collide.
-    (low, high), order = ax.get_ylim(), np.lexsort((x["mean"], y["mean"]))
-    heights = _spread((y["mean"].to_numpy()[order] - low) / (high - low), 1 / max(len(found), 11))
-    names = [_named(name, audit, 18, 1) for name, audit in found.items()]
+    low, high = ax.get_ylim()
+    order = np.lexsort((x, y))
+    heights = _spread((y[order] - low) / (high - low), 1 / max(len(audits), 11))
+    names = _names(audits, 1)
     for k, height in zip(order, heights, strict=True):
         ax.annotate(
             names[k],
-            (x["mean"][k], y["mean"][k]),
+            (x[k], y[k]),
             (1.04, height),
             textcoords="axes fraction",
             va="center",
@@ -90,76 +106,62 @@ def frontier(audits: Audits, *, ax: Axes | None = None) -> Axes:
             arrowprops={"arrowstyle": "-", "color": GREY, "lw": 0.6, "ls": ":", "relpos": (0, 0.5)},
             **LITERAL,
         )
-    canvas.name_axes(ax, _UNFAIRNESS, "Value (higher is better)")
-    return ax
+    return chart.finish(UNFAIRNESS, VALUE)
 
 
 def by_pair(audit: Audits, *, most: int = 12, ax: Axes | None = None) -> Axes:
     """Logged unfairness for each pair of worlds, worst first, up to `most` of them."""
-    audit = canvas.one(audit)
+    audit = subject_audit(audit)
     ranked = audit.by_pair.sort_values("mean", ascending=False, kind="stable")
     table, note = _largest(ranked, most, "pairs")
     pairs = [(label(world, 24, 1), label(other, 24, 1)) for world, other in table.index]
-    between = "\nvs " if max(len(a + b) for a, b in pairs) > 20 else " vs "
-    ax = canvas.rows(ax, [between.join(pair) for pair in pairs])
-    canvas.intervals(ax, table)
-    if limit := canvas.mark_tolerance(ax, audit.context.tolerance, "x"):
-        canvas.legend(ax, limit)
-    canvas.from_zero(ax, "x")
-    canvas.name_axes(ax, _UNFAIRNESS + note)
-    return ax
+    between = "\nvs " if max(len(world + other) for world, other in pairs) > 20 else " vs "
+    chart = Forest(ax, list(map(between.join, pairs)))
+    chart.intervals(table)
+    chart.unfairness_axis("x", audit.context.tolerance)
+    return chart.finish(UNFAIRNESS + note)
 
 
-def by_variable(
-    audit: AuditResult | Mapping[str, PolicyAudit], *, most: int = 12, ax: Axes | None = None
-) -> Axes:
+def by_variable(audit: AnyAudit, *, most: int = 12, ax: Axes | None = None) -> Axes:
     """Each variable's part of logged unfairness, or of a score's shift: the `most` largest."""
-    audit = canvas.judged(audit)
+    audit = subject_or_score(audit)
     table, note = _largest(audit.by_variable, most, "parts")
-    ax = canvas.rows(ax, [label(name) for name in table.index])
+    chart = Forest(ax, list(map(label, table.index)))
+    ax = chart.ax
     ax.axvline(0, color=GREY, lw=0.8)
     direct = table.index.isin(audit.context.data.schema.sensitive)
-    paths = (direct, RED, "s", "directly"), (~direct, BLUE, "o", "through this variable")
-    canvas.legend(
-        ax,
-        [
-            (canvas.intervals(ax, table[rows], np.flatnonzero(rows), colour, marker), words)
-            for rows, colour, marker, words in paths
-            if rows.any()
-        ],
-    )
+    chart.intervals(table, direct, RED, "s", "directly")
+    chart.intervals(table, ~direct, name="through this variable")
     if isinstance(audit, ScoreResult):
-        canvas.name_axes(ax, "Part of the shift in the score" + note)
-        return ax
+        return chart.finish(f"Part of the shift in the score{note}")
     ax.update_datalim([(0.01, 0)], updatey=False)  # So that a trifle looks like one.
     ax.autoscale_view(scaley=False)
-    canvas.percent(ax.xaxis, "")
-    canvas.name_axes(ax, "Part of unfairness (percentage points)" + note)
-    return ax
+    percent(ax.xaxis, "")
+    return chart.finish(f"Part of unfairness (percentage points){note}")
+
+
+def _curve(table: pd.DataFrame, tolerance: float | None, ax: Axes | None) -> Chart:
+    """Unfairness along the table's index, as a line with a band."""
+    chart = Chart(ax, 2.8)
+    chart.band(table.index, table["lower"], table["upper"])
+    marker = "o" if len(table) <= 40 else ""
+    chart.line(table["mean"], lw=1.5 if len(table) <= 200 else 0.6, marker=marker, ms=3.5)
+    chart.unfairness_axis("y", tolerance)
+    return chart
 
 
 def thresholds(audit: ScoreResult) -> pd.DataFrame:
     """`by_threshold`, without those that only a few people's scores reach, or fall short of."""
-    table, people = audit.by_threshold, len(audit.context.data)
-    sides = np.minimum(table["most"], 1 - table["fewest"]) * people
-    return table[[not disclosure.few(round(side, 6)) for side in sides]]
+    table = audit.by_threshold
+    sides = np.minimum(table["most"], 1 - table["fewest"]) * len(audit.context.data)
+    return table[~disclosure.few(sides.round(6))]
 
 
 def by_threshold(audit: ScoreResult, *, ax: Axes | None = None) -> Axes:
     """The share of decisions that change between worlds, at each threshold of a score."""
-    if not isinstance(audit, ScoreResult):
-        raise CausalRLError(
-            f"This plot takes the result of causalrl.audit_score, not a {type(audit).__name__}."
-        )
-    ax, table = canvas.axes(ax, 2.8), thresholds(audit)
-    cuts = table.index.to_numpy()
-    canvas.band(ax, cuts, table["lower"], table["upper"])
-    ax.plot(cuts, table["mean"].to_numpy(), color=BLUE, marker="o" * (len(cuts) <= 40), ms=3.5)
-    if limit := canvas.mark_tolerance(ax, audit.context.tolerance, "y"):
-        canvas.legend(ax, limit)
-    canvas.from_zero(ax, "y")
-    canvas.name_axes(ax, "Threshold of the score", "Decisions that change")
-    return ax
+    require(audit, ScoreResult, "the result of causalrl.audit_score")
+    chart = _curve(thresholds(audit), audit.context.tolerance, ax)
+    return chart.finish("Threshold of the score", "Decisions that change")
 
 
 def by_step(audit: Audits, *, ax: Axes | None = None) -> Axes:
@@ -167,19 +169,12 @@ def by_step(audit: Audits, *, ax: Axes | None = None) -> Axes:
 
     Steps with fewer than five people are left out, and one more if the whole would give them back.
     """
-    audit, ax = canvas.one(audit), canvas.axes(ax, 2.8)
+    audit = subject_audit(audit)
     pooled = disclosure.pools(audit.context.data.attended)[-1]
     table = audit.by_step.drop(pooled if len(pooled) > 1 else [])
-    steps = table.index.to_numpy()
-    canvas.band(ax, steps, table["lower"], table["upper"])
-    marker, width = "o" * (len(steps) <= 40), 1.5 if len(steps) <= 200 else 0.6
-    ax.plot(steps, table["mean"].to_numpy(), color=BLUE, lw=width, marker=marker, ms=3.5)
-    if limit := canvas.mark_tolerance(ax, audit.context.tolerance, "y"):
-        canvas.legend(ax, limit)
-    canvas.whole_steps(ax, steps.max(initial=0))
-    canvas.from_zero(ax, "y")
-    canvas.name_axes(ax, "Step of follow-up (0 is the first)", "Unfairness")
-    return ax
+    chart = _curve(table, audit.context.tolerance, ax)
+    chart.step_axis(max(table.index, default=0))
+    return chart.finish(STEP, "Unfairness")
 
 
 def by_action(audit: Audits, *, most: int = 16, ax: Axes | None = None) -> Axes:
@@ -187,18 +182,17 @@ def by_action(audit: Audits, *, most: int = 16, ax: Axes | None = None) -> Axes:
 
     Only the `most` largest differences are drawn.
     """
-    audit = canvas.one(audit)
+    audit = subject_audit(audit)
     table, note = _largest(audit.by_action, most, "differences")
-    ax = canvas.rows(ax, [f"{label(w, 18, 1)}: {label(a, 12, 1)}" for w, a in table.index], -0.03)
-    ax.axvline(0, color=GREY, lw=0.8)
+    names = [f"{label(world, 18, 1)}: {label(action, 12, 1)}" for world, action in table.index]
+    chart = Forest(ax, names, -0.03)
+    chart.ax.axvline(0, color=GREY, lw=0.8)
     for k, action in enumerate(audit.context.data.schema.actions):
-        if len(at := np.flatnonzero([taken == action for _, taken in table.index])):
-            canvas.intervals(ax, table.iloc[at], at, COLOURS[k % 8], MARKERS[k % 8])
-    reach = 1.1 * max(table[["mean", "lower", "upper"]].abs().to_numpy().max(), 0.005)
-    ax.set_xlim(-reach, reach)
-    canvas.percent(ax.xaxis, "")
-    canvas.name_axes(ax, "← less often      more often →\n(percentage points)" + note)
-    return ax
+        chart.intervals(table, [taken == action for _, taken in table.index], **series_style(k))
+    reach = 1.1 * max(abs(table[["mean", "lower", "upper"]]).max(axis=None), 0.005)
+    chart.ax.set_xlim(-reach, reach)
+    percent(chart.ax.xaxis, "")
+    return chart.finish(f"← less often      more often →\n(percentage points){note}")
 
 
 def by_person(audit: Audits, *, ax: Axes | None = None) -> Axes:
@@ -206,16 +200,16 @@ def by_person(audit: Audits, *, ax: Axes | None = None) -> Axes:
 
     A bar of fewer than five is merged with its neighbours, and the last takes all who lie beyond.
     """
-    shares, ax = canvas.one(audit).by_person["unfairness"].dropna(), canvas.axes(ax, 2.8)
-    reached = Extent.of(shares.to_numpy()).high
-    top = next((x for x in (0.01, 0.02, 0.05, 0.1, 0.25, 0.5) if x >= reached), 1.0)
-    edges = np.linspace(0, top, 26)
-    held = edges[1:-1].searchsorted(shares, "right")[:, None] == np.arange(25)
+    shares = subject_audit(audit).by_person["unfairness"].dropna().to_numpy()
+    reached = Extent.of(shares).high
+    top = next((share for share in (0.01, 0.02, 0.05, 0.1, 0.25, 0.5) if share >= reached), 1.0)
+    edges = np.linspace(0, top, _BARS + 1)
+    held = one_hot(np.digitize(shares, edges[1:-1]), _BARS)
+    chart = Chart(ax, 2.8)
     for run in disclosure.runs(held):
         left = edges[run.start + held[:, run].any(0).argmax()]
         width = edges[run.stop] - left - 0.004 * top
-        ax.bar(left, held[:, run].sum(), width, align="edge", color=BLUE)
-    canvas.from_zero(ax, "x")
-    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    canvas.name_axes(ax, "Share of a person's decisions that change", "People")
-    return ax
+        chart.ax.bar(left, held[:, run].sum(), width, align="edge", color=BLUE)
+    chart.unfairness_axis("x")
+    chart.ax.yaxis.set_major_locator(round_ticks(6, integer=True))
+    return chart.finish("Share of a person's decisions that change", "People")
