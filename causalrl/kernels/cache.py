@@ -1,7 +1,5 @@
 """Numba's cache on disk, made so that a fault in it costs a compilation and nothing more."""
 
-from __future__ import annotations
-
 import pickle
 import zlib
 from collections.abc import Iterator

@@ -1,59 +1,62 @@
 """Correlated normal noises: their copula's density, and a Gibbs sweep between their ends."""
 
-from __future__ import annotations
-
 import math
+from typing import Annotated
 
 import numpy as np
+from numba import types
 
 from causalrl.kernels import normal
-from causalrl.kernels.jit import BLOCK, floats, integers, kernel
-from causalrl.kernels.maths import clamp
+from causalrl.kernels.jit import BLOCK, Array3, IntVector, Matrix, kernel
+from causalrl.kernels.maths import clamp, copy
+
+Array4 = Annotated[np.ndarray, types.float64[:, :, :, ::1]]
 
 
-@kernel(floats(2), floats(2), floats(2), integers(1), floats(2), floats(2))
+@kernel
 def redraw(
-    precision: np.ndarray,
-    lower: np.ndarray,
-    upper: np.ndarray,
-    vague: np.ndarray,
-    fresh: np.ndarray,
-    noise: np.ndarray,
+    precision: Matrix, lower: Matrix, upper: Matrix, states: IntVector, fresh: Matrix, noise: Matrix
 ) -> None:
-    """Draw each of the `vague` states' noise given the others', in place: (state, row)."""
-    interval, work = np.empty((normal.INTERVAL, BLOCK)), np.empty((4, BLOCK))
-    mean, low, high, drawn = work[0], work[1], work[2], work[3]
+    """One Gibbs sweep of a truncated normal: draw each of the `states`' noise given the others'.
+
+    `noise` is changed in place. It and its ends are (state, row), and the standard normal `fresh`
+    has a row for each of the `states`.
+    """
+    interval = np.empty((normal.INTERVAL, BLOCK))
+    mean, low, high, drawn = np.empty((4, BLOCK))
     for start in range(0, noise.shape[1], BLOCK):
         count = min(BLOCK, noise.shape[1] - start)
-        for turn in range(len(vague)):
-            k = vague[turn]
-            own, bottom, top = noise[k, start:], lower[k, start:], upper[k, start:]
-            for i in range(count):
-                mean[i] = own[i]
+        for turn, k in enumerate(states):
+            current = noise[k, start:]
+            bottom = lower[k, start:]
+            top = upper[k, start:]
+            copy(current, mean, count)
             for j in range(len(noise)):
-                other, slope = noise[j, start:], precision[k, j] / precision[k, k]
+                other = noise[j, start:]
+                slope = precision[k, j] / precision[k, k]
                 for i in range(count):
                     mean[i] -= slope * other[i]
-            sharp = math.sqrt(precision[k, k])
+            sharpness = math.sqrt(precision[k, k])
             for i in range(count):
-                low[i], high[i] = (bottom[i] - mean[i]) * sharp, (top[i] - mean[i]) * sharp
+                low[i] = (bottom[i] - mean[i]) * sharpness
+                high[i] = (top[i] - mean[i]) * sharpness
             normal.intervals(low, high, interval, count)
             normal.between(interval, fresh[turn, start:], drawn, count)
             for i in range(count):
-                value = clamp(mean[i] + drawn[i] / sharp, -5.0, 5.0)
-                own[i] = value if top[i] - bottom[i] > 1e-9 else own[i]
+                value = clamp(mean[i] + drawn[i] / sharpness, -5.0, 5.0)
+                current[i] = value if top[i] - bottom[i] > 1e-9 else current[i]
 
 
-@kernel(floats(4), integers(1), floats(3), floats(2))
-def log_density(excess: np.ndarray, kind: np.ndarray, scores: np.ndarray, out: np.ndarray) -> None:
+@kernel
+def log_density(excess: Array4, kind: IntVector, scores: Array3, out: Matrix) -> None:
     """-z' E z / 2 for scores z, (state, chain, row), and a symmetric E for each chain and kind."""
     for chain in range(len(out)):
-        own = excess[min(chain, len(excess) - 1)]
+        matrices = excess[min(chain, len(excess) - 1)]
         for i in range(len(kind)):
             total = 0.0
             for j in range(len(scores)):
-                inner = 0.5 * own[kind[i], j, j] * scores[j, chain, i]
+                inner = 0.5 * matrices[kind[i], j, j] * scores[j, chain, i]
                 for k in range(j):
-                    inner += own[kind[i], j, k] * scores[k, chain, i]
+                    inner += matrices[kind[i], j, k] * scores[k, chain, i]
                 total -= inner * scores[j, chain, i]
             out[chain, i] = total

@@ -1,13 +1,11 @@
 """How the loops are compiled, and how they read tensors where they lie."""
 
-from __future__ import annotations
-
 import zlib
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numba
 import numpy as np
@@ -22,56 +20,56 @@ BLOCK = 256
 """Rows at a time: few enough for all that is worked out about them to stay in the cache."""
 
 # Fusing a product with a sum is the only liberty, so that NaN and infinity keep their meaning.
-_compile: Any = partial(numba.njit, error_model="numpy", fastmath={"contract"})
-_INNER = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+_compile: Any = partial(
+    numba.njit, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True
+)
+_compile_part = partial(_compile, no_cpython_wrapper=True)
 _FILES = sorted(Path(__file__).parents[1].rglob("kernels/*.py"))
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
+_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 Loop = Callable[..., Any]
 
+# Contiguous float64 and int64 arrays, by their number of axes.
+Vector = Annotated[np.ndarray, types.float64[::1]]
+Matrix = Annotated[np.ndarray, types.float64[:, ::1]]
+Array3 = Annotated[np.ndarray, types.float64[:, :, ::1]]
+IntVector = Annotated[np.ndarray, types.int64[::1]]
+IntMatrix = Annotated[np.ndarray, types.int64[:, ::1]]
 
-def floats(axes: int) -> Any:
-    return types.Array(types.float64, axes, "C")
-
-
-def integers(axes: int) -> Any:
-    return types.Array(types.int64, axes, "C")
-
-
-def given(axes: int) -> Any:
-    """Floats that are only read, and may lie in memory in any way."""
-    return types.Array(types.float64, axes, "A", readonly=True)
-
-
-def kernel(*arguments: Any) -> Callable[[Loop], Loop]:
-    """Compile a loop that Python calls. That takes seconds, so the result is kept on disk."""
-
-    def compiled(loop: Loop) -> Loop:
-        # Numba would miss a change to a helper in another file.
-        loop.__qualname__ += f"_{_SOURCES:x}"
-        dispatcher = _compile(nogil=True, no_cfunc_wrapper=True)(loop)
-        with suppress(RuntimeError, OSError):  # No folder can be written to.
-            dispatcher._cache = KernelCache(loop)
-        dispatcher.compile(arguments)
-        dispatcher.disable_compile()
-        return dispatcher
-
-    return compiled
+maker: Loop = _compile_part()
+"""Decorates a part of a kernel that allocates arrays."""
+helper: Loop = _compile_part(_nrt=False)
+"""Decorates a part of a kernel that allocates nothing, and so need not count references."""
+inlined: Loop = _compile_part(_nrt=False, forceinline=True)
+"""Decorates a formula for a single row, which is written into each loop that calls it."""
 
 
-def maker(loop: Loop) -> Loop:
-    """A part of a kernel that allocates arrays."""
-    return _compile(**_INNER)(loop)
+def _numba_types(annotated: Any) -> tuple[Any, ...]:
+    """Numba's types for a function's arguments or a named tuple's fields, from their hints."""
+    hints = get_type_hints(annotated, include_extras=True)
+    return tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
 
 
-def helper(loop: Loop) -> Loop:
-    """One that does not, and so need not count references to them."""
-    return _compile(_nrt=False, **_INNER)(loop)
+def _numba_type(hint: Any) -> Any:
+    if hasattr(hint, "__metadata__"):
+        return hint.__metadata__[0]
+    if issubclass(hint, tuple):
+        return types.BaseTuple.from_types(_numba_types(hint), hint)
+    return numba.typeof(hint())
 
 
-def inlined(formula: Loop) -> Loop:
-    """A helper for a single row."""
-    return _compile(_nrt=False, forceinline=True, **_INNER)(formula)
+def kernel(loop: Loop) -> Loop:
+    """Compile a loop that Python calls, for the types in its annotations and no others.
+
+    That takes seconds, so the result is kept on disk.
+    """
+    loop.__qualname__ += f"_{_CHECKSUM:x}"  # Numba would miss a change to a helper in another file.
+    dispatcher = _compile(nogil=True)(loop)
+    with suppress(RuntimeError, OSError):  # No folder can be written to.
+        dispatcher._cache = KernelCache(loop)
+    dispatcher.compile(_numba_types(loop))
+    dispatcher.disable_compile()
+    return dispatcher
 
 
 def _pointer(context: Any, address: Any) -> Any:
@@ -84,31 +82,31 @@ pointer: Loop = intrinsic(_pointer)
 
 
 class Operands(NamedTuple):
-    """Tensors that broadcast to (draw, slot, person), for a kernel to read without a copy."""
+    """Tensors that broadcast to (draw, world, person), for a kernel to read without a copy."""
 
-    table: np.ndarray
+    table: IntMatrix
     """For each: its address, and its three strides, which are 0 along an axis of length one."""
-    shape: tuple[int, int, int]
-    slotted: bool
-    """False if they are all (draw, person)."""
+    shape: tuple[int, ...]
+    """(draw, world, person), or (draw, person) if none of them has a world axis."""
     tensors: list[Tensor]
-    """They must outlive the table."""
+    """The tensors themselves, which must outlive the table."""
 
 
-_NOTHING = torch.zeros((), dtype=torch.float64)
+_ZERO = torch.zeros((), dtype=torch.float64)
 
 
-def operands(tensors: Sequence[Tensor | None], draws: Sized) -> Operands | None:
-    """None if they do not fit together. A missing one reads as zeros."""
-    table, kept, shapes = list[int](), [], set()
-    for x in tensors:
-        if x is None:
-            table += _NOTHING.data_ptr(), 0, 0, 0
-            continue
+def operands(tensors: Sequence[Tensor | None], draws: int) -> Operands | None:
+    """The tensors' addresses, or None if they do not broadcast. A missing one reads as zeros."""
+    table: list[int] = []
+    kept = []
+    shapes = set()
+    for given in tensors:
+        x = _ZERO if given is None else given
         if x.dtype is not torch.float64:
             x = x.double()
+        sizes = x.shape
         kept.append(x)
-        shapes.add(sizes := x.shape)
+        shapes.add(sizes)
         if len(sizes) == 3:
             a, b, c = x.stride()
             table += x.data_ptr(), a * (sizes[0] > 1), b * (sizes[1] > 1), c * (sizes[2] > 1)
@@ -117,27 +115,23 @@ def operands(tensors: Sequence[Tensor | None], draws: Sized) -> Operands | None:
             table += x.data_ptr(), a * (sizes[0] > 1), 0, c * (sizes[1] > 1)
         else:
             table += x.data_ptr(), 0, 0, 0
-    if (whole := _broadcast(frozenset(shapes), len(draws))) is None:
-        return None
-    return Operands(np.array(table, np.int64).reshape(-1, 4), *whole, kept)
+    shape = _broadcast(frozenset(shapes), draws)
+    return Operands(np.array(table, np.int64).reshape(-1, 4), shape, kept) if shape else None
 
 
 @lru_cache(maxsize=1024)
-def _broadcast(
-    shapes: frozenset[torch.Size], draws: int
-) -> tuple[tuple[int, int, int], bool] | None:
-    axes = {len(shape) for shape in shapes} - {0} or {2}
-    if axes not in ({2}, {3}):
-        return None
-    full = [(draws, 1, 1), *((x[0], x[1] if len(x) == 3 else 1, x[-1]) for x in shapes if x)]
-    sizes = [set(along) - {1} or {1} for along in zip(*full, strict=True)]
-    if any(len(x) > 1 or 0 in x for x in sizes):
-        return None
-    return (min(sizes[0]), min(sizes[1]), min(sizes[2])), axes == {3}
+def _broadcast(shapes: frozenset[torch.Size], draws: int) -> tuple[int, ...] | None:
+    """The common shape, if all but the scalars have two axes, or all three, and none is empty."""
+    axes = set(map(len, shapes)) - {0} or {2}
+    if axes in ({2}, {3}):
+        with suppress(ValueError):
+            shape = np.broadcast_shapes(*shapes, (draws, 1, 1)[: min(axes)])
+            return shape if all(shape) else None
+    return None
 
 
 @inlined
-def line(operand: np.ndarray, draw: int, slot: int, person: int) -> tuple[int, int]:
+def line(operand: IntVector, draw: int, world: int, person: int) -> tuple[int, int]:
     """The address of one of an operand's values, and the stride to the next person's."""
-    offset = draw * operand[1] + slot * operand[2] + person * operand[3]
+    offset = draw * operand[1] + world * operand[2] + person * operand[3]
     return operand[0] + 8 * offset, operand[3]

@@ -1,9 +1,7 @@
-"""The normal distribution's functions, as in `scm.scores`.
+"""The normal distribution's functions, as in `model.noise.normal_scores`.
 
 Each takes a block of rows by a quick route, and then mends the few that lie far out in a tail.
 """
-
-from __future__ import annotations
 
 import math
 
@@ -11,11 +9,14 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermevander
 from scipy import special
 
-from causalrl.kernels.jit import floats, helper, inlined, kernel
+from causalrl.kernels.jit import Matrix, Vector, helper, inlined, kernel
 from causalrl.kernels.maths import clamp, index, logs, polynomial
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 _FARTHEST = 37.0
+"""The score beyond which a tail probability underflows."""
+_FAR = 0.5 - 1.4e-11
+"""How far from 1/2 a probability must be to need the far tail's quantile function."""
 
 # The numerators and denominators of Wichura's (1988) quantile function, highest power first.
 # fmt: off
@@ -40,9 +41,10 @@ _FAR_TAIL = (
 # fmt: on
 
 
-def _series() -> np.ndarray:
+def _series() -> Matrix:
     """Φ's Taylor series about each 1/32 from -8 to 9, after a row of zeros for all below."""
-    at, orders = np.arange(-8 * 32, 9 * 32 + 1) / 32, np.arange(1, 8)
+    at = np.arange(-8 * 32, 9 * 32 + 1) / 32
+    orders = np.arange(1, 8)
     slopes = hermevander(-at, 6) * np.exp(-(at**2) / 2 - HALF_LOG_TAU)[:, None]
     series = np.c_[special.ndtr(at), slopes / special.factorial(orders) / 32.0**orders]
     return np.vstack([np.zeros(8), series[:, ::-1]])
@@ -53,6 +55,7 @@ _SERIES = _series()
 
 @inlined
 def cdf(score: float) -> float:
+    """Φ: by `erfc` from -39 to -8, and elsewhere by the nearest of the tabulated series."""
     if abs(score + 23.5) <= 15.5:
         return 0.5 * math.erfc(score * -math.sqrt(0.5))
     place = clamp(32 * score, -8 * 32 - 1, 9 * 32)
@@ -63,14 +66,15 @@ def cdf(score: float) -> float:
 
 @helper
 def _log_cdf(score: float) -> float:
+    """log Φ, by Mills' ratio far out in the lower tail."""
     if score <= -30:
         return -0.5 * score * score - math.log(-score) - HALF_LOG_TAU - 1 / (score * score)
     return math.log(0.5 * math.erfc(score * -math.sqrt(0.5)))
 
 
 @helper
-def log_masses(lower: np.ndarray, upper: np.ndarray, out: np.ndarray, count: int) -> None:
-    """An interval is mirrored if need be, to lie mostly below zero."""
+def log_masses(lower: Vector, upper: Vector, out: Vector, count: int) -> None:
+    """log(Φ(upper) - Φ(lower)). An interval is mirrored if need be, to lie mostly below zero."""
     for i in range(count):
         out[i] = cdf(min(upper[i], -lower[i])) - cdf(min(lower[i], -upper[i]))
     logs(out, count)
@@ -82,7 +86,7 @@ def log_masses(lower: np.ndarray, upper: np.ndarray, out: np.ndarray, count: int
 
 
 @helper
-def log_cdfs(scores: np.ndarray, out: np.ndarray, count: int) -> None:
+def log_cdfs(scores: Vector, out: Vector, count: int) -> None:
     for i in range(count):
         out[i] = cdf(scores[i])
     logs(out, count)
@@ -91,59 +95,71 @@ def log_cdfs(scores: np.ndarray, out: np.ndarray, count: int) -> None:
             out[i] = _log_cdf(scores[i])
 
 
+@inlined
+def _rational(coefficients: tuple, x: float) -> float:
+    return polynomial(coefficients[0], x) / polynomial(coefficients[1], x)
+
+
 @helper
-def quantiles(shares: np.ndarray, out: np.ndarray, count: int) -> None:
+def quantiles(shares: Vector, out: Vector, count: int) -> None:
+    """The inverse of Φ (Wichura 1988)."""
     for i in range(count):
         out[i] = 1 - shares[i] if shares[i] > 0.5 else shares[i]
     logs(out, count)
     for i in range(count):
-        depth = math.sqrt(-out[i]) - 1.6
-        out[i] = polynomial(_TAIL[0], depth) / polynomial(_TAIL[1], depth)
+        out[i] = _rational(_TAIL, math.sqrt(-out[i]) - 1.6)
     for i in range(count):
-        off, tail = shares[i] - 0.5, out[i]
-        inner = 0.180625 - off * off
-        middle = off * polynomial(_MIDDLE[0], inner) / polynomial(_MIDDLE[1], inner)
+        off = shares[i] - 0.5
+        tail = out[i]
+        middle = off * _rational(_MIDDLE, 0.180625 - off * off)
         out[i] = math.copysign(tail, off) if abs(off) > 0.425 else middle
     far = False  # Unless the loop is skipped whole, the compiler works out both its branches.
     for i in range(count):
-        far |= abs(shares[i] - 0.5) > 0.5 - 1.4e-11
+        far |= abs(shares[i] - 0.5) > _FAR
     for i in range(count if far else 0):
-        if abs(shares[i] - 0.5) > 0.5 - 1.4e-11:
+        if abs(shares[i] - 0.5) > _FAR:
             least = min(shares[i], 1 - shares[i])
-            depth = math.sqrt(-math.log(least)) - 5
-            size = polynomial(_FAR_TAIL[0], depth) / polynomial(_FAR_TAIL[1], depth)
+            size = _rational(_FAR_TAIL, math.sqrt(-math.log(least)) - 5)
             out[i] = math.copysign(size if least > 0 else math.inf, shares[i] - 0.5)
 
 
-START, MASS, SIGN, ANCHOR, _SHARE = range(5)
 INTERVAL = 5
-"""The rows of an interval. A draw from it is `anchor + sign * quantile(start + mass * share)`."""
+"""How many rows describe truncated normals: start, mass, sign, anchor, and one to work in.
+
+A draw from one is `anchor + sign * quantile(start + mass * uniform)`.
+"""
 
 
 @helper
-def intervals(lower: np.ndarray, upper: np.ndarray, out: np.ndarray, count: int) -> None:
-    """Where the ends meet, or Φ underflows, all the mass sits at the anchor."""
-    start, mass, sign, anchor = out[START], out[MASS], out[SIGN], out[ANCHOR]
+def intervals(lower: Vector, upper: Vector, out: Matrix, count: int) -> None:
+    """Describe the standard normal truncated to each interval, in the rows of `out`.
+
+    Where the ends meet, or Φ underflows, all the mass sits at the anchor.
+    """
+    start, mass, sign, anchor, _ = out
     for i in range(count):
         start[i] = cdf(min(lower[i], -upper[i]))
         mass[i] = cdf(min(upper[i], -lower[i])) - start[i]
     for i in range(count):
-        sign[i], anchor[i] = -1.0 if lower[i] > -upper[i] else 1.0, 0.0
+        sign[i] = -1.0 if lower[i] > -upper[i] else 1.0
+        anchor[i] = 0.0
     for i in range(count):
         top = min(upper[i], -lower[i])
         if top < -_FARTHEST or not upper[i] > lower[i]:
             anchor[i] = sign[i] * (max(top, -1e6) - 1e-6) if upper[i] > lower[i] else lower[i]
-            start[i], mass[i], sign[i] = 0.5, 0.0, 0.0
+            start[i] = 0.5
+            mass[i] = sign[i] = 0.0
 
 
 @helper
-def between(interval: np.ndarray, fresh: np.ndarray, out: np.ndarray, count: int) -> None:
-    """Turn standard normal draws into ones from the intervals."""
-    start, mass, sign, anchor = interval[START], interval[MASS], interval[SIGN], interval[ANCHOR]
-    share, last, tail = interval[_SHARE], math.nan, math.nan
+def between(interval: Matrix, fresh: Vector, out: Vector, count: int) -> None:
+    """Turn standard normal draws into ones from the `intervals`."""
+    start, mass, sign, anchor, share = interval
+    last = tail = math.nan
     for i in range(count):
         if fresh[i] != last:  # A policy's particle has the same for everyone.
-            last, tail = fresh[i], cdf(-abs(fresh[i]))
+            last = fresh[i]
+            tail = cdf(-abs(last))
         out[i] = tail
     for i in range(count):
         share[i] = start[i] + mass[i] * (out[i] if fresh[i] * sign[i] < 0 else 1 - out[i])
@@ -153,24 +169,31 @@ def between(interval: np.ndarray, fresh: np.ndarray, out: np.ndarray, count: int
 
 
 @helper
-def carry(score: np.ndarray, cut: np.ndarray, to: np.ndarray, work: np.ndarray, count: int) -> None:
-    """Each score keeps its quantile within its side, while the `cut` moves `to` another place."""
-    side, share, found = work[0], work[1], work[2]
+def carry(score: Vector, cut: Vector, to: Vector, work: Matrix, count: int) -> None:
+    """Each score keeps its quantile within its side, while the `cut` moves `to` another place.
+
+    `work` has three rows.
+    """
+    side, share, moved = work
     for i in range(count):
         side[i] = 1.0 if score[i] < cut[i] else -1.0
     for i in range(count):
-        own, whole, kept = side[i] * score[i], side[i] * cut[i], side[i] * to[i]
-        share[i] = 0.5
-        if cut[i] != to[i] and min(own, whole, kept) > -20:
-            share[i] = min(cdf(own) / cdf(whole) * cdf(kept), 1 - 1e-16)
-        elif cut[i] != to[i]:
-            total = _log_cdf(own) - _log_cdf(whole) + _log_cdf(kept)
+        point = side[i] * score[i]
+        before = side[i] * cut[i]
+        after = side[i] * to[i]
+        if cut[i] == to[i]:
+            share[i] = 0.5
+        elif min(point, before, after) > -20:
+            share[i] = min(cdf(point) / cdf(before) * cdf(after), 1 - 1e-16)
+        else:
+            total = _log_cdf(point) - _log_cdf(before) + _log_cdf(after)
             share[i] = math.exp(clamp(total, -700.0, -1e-16))
-    quantiles(share, found, count)
+    quantiles(share, moved, count)
     for i in range(count):
-        score[i] = score[i] if cut[i] == to[i] else side[i] * found[i]
+        score[i] = score[i] if cut[i] == to[i] else side[i] * moved[i]
 
 
-@kernel(floats(1), floats(1))
-def log_cdf(scores: np.ndarray, out: np.ndarray) -> None:
+@kernel
+def log_cdf(scores: Vector, out: Vector) -> None:
+    """log Φ of each score."""
     log_cdfs(scores, out, len(out))

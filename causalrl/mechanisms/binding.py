@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -30,7 +30,8 @@ from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
 from causalrl.model.vetting import check_sites, vet
 
-_MOST_TRAITS = 3
+MAX_LATENT_TRAITS = 3  #: check
+"""The most latent traits in a model. The grid that integrates them out grows as a power of it."""
 
 
 def standard_trait() -> Distribution:
@@ -38,13 +39,17 @@ def standard_trait() -> Distribution:
     return dist.Normal(torch.zeros((), dtype=torch.float64), 1.0)
 
 
-def _slots(model: Model, *kinds: str) -> Iterator[tuple[Node, Slot]]:
-    """In the table's order, but for the action, on which nothing else waits."""
-    for node in sorted(model.nodes.values(), key=lambda node: node.phase == Phase.ACTION):
-        yield from ((node, slot) for slot in node.slots if node.kind in kinds)
+def _slots(model: Model, *kinds: str) -> list[tuple[Node, Slot]]:
+    """The slots of these kinds of node, in the table's order.
+
+    The action comes last, as nothing else waits on it.
+    """
+    nodes = sorted(model.nodes.values(), key=lambda node: node.phase == Phase.ACTION)
+    return [(node, slot) for node in nodes if node.kind in kinds for slot in node.slots]
 
 
 def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
+    """The mechanism that the user gave for a slot, if any."""
     function = spec.mechanisms.get((node.name, slot.when))
     if function is None:
         return None
@@ -55,13 +60,13 @@ def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
 def _filled(
     spec: Specification, model: Model, node: Node, slot: Slot, mechanism: Mechanism
 ) -> Model:
+    """The model with an equation for this mechanism in the slot."""
     offered = offered_to(model, node, slot, mechanism)
     parents = {name: offered[name] for name in mechanism.reads(tuple(offered))}
     unread = variables_of(*(condition for condition, _ in node.fixed)) - set(parents)
     parents |= {name: Parent(name) for name in sorted(unread)}
-    labelled = {
-        name: size for name, x in parents.items() if (size := model.nodes[x.node].space.levels)
-    }
+    levels = {name: model.nodes[x.node].space.levels for name, x in parents.items()}
+    labelled = {name: count for name, count in levels.items() if count}
     declared = (node.name, slot.when) in spec.mechanisms
     draft = Equation(node.name, slot.name, parents, labelled, mechanism, declared, {}, NoiseRule())
     equation = compiled(replace(draft, unread=frozenset(unread)), spec.rules)
@@ -78,8 +83,8 @@ def _filled(
 def _unrecorded(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]) -> Model:
     """The table, with the equations of the latent and derived nodes. Those see no data."""
     model = Model.of(spec, schema)
-    if len(model.traits) > _MOST_TRAITS:
-        raise ModelError(f"A model can have at most {_MOST_TRAITS} latent traits.")
+    if len(model.traits) > MAX_LATENT_TRAITS:
+        raise ModelError(f"A model can have at most {MAX_LATENT_TRAITS} latent traits.")
     for node, slot in _slots(model, "latent", "derived"):
         mechanism = saved.get(slot.name) or _written(spec, node, slot)
         if mechanism is None and node.kind == "derived":
@@ -97,6 +102,7 @@ def _unrecorded(spec: Specification, schema: Schema, saved: Mapping[str, Mechani
 
 
 def _checked(model: Model) -> Model:
+    """The finished model: its summaries wired, its sites checked and its equations in order."""
     model = history.wired(model)
     check_sites(list(model.equations.values()), model.nodes)
     order = [slot.name for _, slot in _slots(model, "latent", "derived", "recorded")]
@@ -113,7 +119,8 @@ def assemble(
     """The model whose mechanisms are all at hand, `saved` or written. The action needs none."""
     model = history.with_summaries(_unrecorded(spec, schema, saved), summaries or {})
     for node, slot in _slots(model, "recorded"):
-        if mechanism := saved.get(slot.name) or _written(spec, node, slot):
+        mechanism = saved.get(slot.name) or _written(spec, node, slot)
+        if mechanism:
             model = _filled(spec, model, node, slot, mechanism)
         elif node.phase != Phase.ACTION and not (saved and node.schedule.index(slot)):
             raise ModelError(
@@ -124,10 +131,9 @@ def assemble(
 
 def _unreached(records: Records, node: Node, slot: Slot) -> bool:
     """Whether the slot comes after the last decision, where nothing was recorded."""
-    data, first = records.data, node.schedule.index(slot)
-    if not (data.schema.stages or data.schema.horizon or data.schema.decides) or first < max(
-        data.horizon, 1
-    ):
+    data = records.data
+    staged = data.schema.stages or data.schema.horizon or data.schema.decides
+    if not staged or node.schedule.index(slot) < max(data.horizon, 1):
         return False
     return bool(np.isnan(data.known[node.name][records.governed(node.name, slot.name)]).all())
 
@@ -136,14 +142,19 @@ def _default(
     spec: Specification, records: Records, model: Model, node: Node, slot: Slot
 ) -> Mechanism | None:
     """What stands where the user wrote no mechanism, if anything need."""
-    name, data, rows = node.name, records.data, records.governed(node.name, slot.name)
+    name = node.name
+    data = records.data
+    rows = records.governed(name, slot.name)
     if node.fixed and not (rows & records.free(name)).any():
         return Idle()
     if node.phase == Phase.ACTION and not (len(data.schema.actions) > 1 and rows.any()):
-        return None  # Nobody had a choice at these stages, so there is no care to learn.
+        return (
+            None  # Nobody had a choice at these stages, so there is no behaviour policy to learn.
+        )
     if _unreached(records, node, slot):
         return None
-    family, main = spec.families.get(name), model.equations.get(node.slots[0].name)
+    family = spec.families.get(name)
+    main = model.equations.get(node.slots[0].name)
     if name == data.schema.reward and spec.graph.reward_causes_ending and reward_tells_ending(data):
         family = family or "categorical"
     if main and support_of(model, node) and not family and not isinstance(main.rule, Deterministic):
@@ -168,15 +179,23 @@ def adapted(
         for node, slot in _slots(model, "recorded")
         if node.name in nodes and slot.name not in model.equations
     ]
-    shown, defaults = Observer(records, rough), []
-    for node, slot in slots:  # A default may take its support from a written one.
-        if mechanism := _written(spec, node, slot):
-            model = _filled(spec, model, node, slot, shown.adapted(mechanism, model, node, slot))
-    for node, slot in (pair for pair in slots if pair[1].name not in model.equations):
-        if mechanism := _default(spec, records, model, node, slot):
-            defaults.append((node, slot, partial(shown.adapted, mechanism, model, node, slot)))
-    chosen = side_by_side([task for *_, task in defaults], "Choosing mechanisms", progress)
-    for mechanism, (node, slot, _) in zip(chosen, defaults, strict=True):
+    observer = Observer(records, rough)
+    unwritten = []
+    for node, slot in slots:  # These come first, as a default may take its support from one.
+        mechanism = _written(spec, node, slot)
+        if mechanism:
+            model = _filled(spec, model, node, slot, observer.adapted(mechanism, model, node, slot))
+        else:
+            unwritten.append((node, slot))
+    places = []
+    tasks = []
+    for node, slot in unwritten:
+        mechanism = _default(spec, records, model, node, slot)
+        if mechanism:
+            places.append((node, slot))
+            tasks.append(partial(observer.adapted, mechanism, model, node, slot))
+    chosen = side_by_side(tasks, "Choosing mechanisms", progress)
+    for (node, slot), mechanism in zip(places, chosen, strict=True):
         model = _filled(spec, model, node, slot, mechanism)
     return _checked(model)
 

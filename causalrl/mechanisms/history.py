@@ -14,7 +14,7 @@ from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Schema, Trajectories
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import only_at
-from causalrl.mechanisms.regression.family import rough
+from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.equation import Equation
 from causalrl.model.graph import WHOLE_HISTORY
 from causalrl.model.model import Model
@@ -23,56 +23,69 @@ from causalrl.model.noise.rules import Deterministic
 from causalrl.model.specification import INITIAL
 from causalrl.model.summaries import NEWNESS, RATES, Summary, Update
 
-_MOST_STAGES = 12
-_MOST_LEVELS = 12  # Of a labelled column's levels, so many of the commonest are remembered.
+MAX_REMEMBERED_STAGES = 12  #: work
+"""The longest trial in which an outcome may read each earlier stage's values by themselves."""
+MAX_REMEMBERED_LEVELS = 12  #: work
+"""Of a labelled column's levels, so many of the commonest have summaries of their past."""
 
 
 def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:
     """The numbers of a column that can be averaged, each with its words."""
-    column, values = data.schema.columns[source], data.values[source]
-    values, plain = values[~np.isnan(values)], Summary("last", source)
+    column = data.schema.columns[source]
+    values = data.values[source]
+    values = values[~np.isnan(values)]
+    plain = Summary("last", source)
     if not len(values) or not np.ptp(values):
         return
     labels = column.levels or ()
     if len(labels) > 2 and (not column.ordered or source == data.schema.action):
         counts = np.bincount(values.astype(int))
-        if np.count_nonzero(counts) > (most := allowance(_MOST_LEVELS)):
+        most = allowance(MAX_REMEMBERED_LEVELS)
+        if np.count_nonzero(counts) > most:
             shortcut(f"Only the {most} commonest levels of {source!r} could be remembered.")
         for level in sorted(np.argsort(-counts, kind="stable")[:most].tolist()):
             if counts[level]:
                 yield f"{source}={labels[level]}", replace(plain, level=level)
     elif values.min() > 0 and stats.skew(values) > max(1, 2 * abs(stats.skew(np.log(values)))):
-        yield f"log {source}", replace(plain, floor=rough(np.median(values) / 1e3))
+        yield f"log {source}", replace(plain, floor=nearest_power_of_two(np.median(values) / 1e3))
     else:
         yield source, plain
 
 
 def _kept_stages(schema: Schema, source: str) -> range:
-    """In a trial each stage may act on the outcome in its own way, which no average can follow."""
+    """The stages whose values are each kept.
+
+    In a trial each stage may act on the outcome in its own way, which no average can follow.
+    """
     horizon = schema.horizon or 0
-    wanted = schema.finite and WHOLE_HISTORY < horizon <= _MOST_STAGES and source != schema.reward
+    wanted = (
+        schema.finite
+        and WHOLE_HISTORY < horizon <= MAX_REMEMBERED_STAGES
+        and source != schema.reward
+    )
     return range(horizon - 1 if wanted else 0)
 
 
 def candidates(model: Model, data: Trajectories) -> dict[str, Summary]:
     """Every summary of the states, the action and the reward."""
-    schema, taken = data.schema, {*model.nodes, *model.equations, *model.graph.dag}
-    found = {apart(NEWNESS, taken): Summary(NEWNESS)}
+    schema = data.schema
+    taken = {*model.nodes, *model.equations, *model.graph.dag}
+    summaries = {apart(NEWNESS, taken): Summary(NEWNESS)}
     for source in filter(None, dict.fromkeys((*schema.states, schema.action, schema.reward))):
-        if source not in model.nodes or model.nodes[source].constant:
+        node = model.nodes.get(source)
+        if node is None or node.constant:
             continue
-        node = model.nodes[source]
         for words, view in _views(data, source):
             numbers = view.number(torch.tensor(data.values[source])).numpy()
             known = ~np.isnan(numbers)
             start = Extent.of(numbers[known], np.nonzero(known)[0]).centre
             for kind in (kind for kind, rate in RATES.items() if rate or node.always):
-                name = apart(f"{kind}({words})", {*taken, *found})
-                found[name] = replace(view, kind=kind, start=start, presence=node.presence)
+                name = apart(f"{kind}({words})", {*taken, *summaries})
+                summaries[name] = replace(view, kind=kind, start=start, presence=node.presence)
             for stage in filter(node.exists, _kept_stages(schema, source)):
-                name = apart(f"step{stage}({words})", {*taken, *found})
-                found[name] = replace(view, start=start, presence=only_at([stage]), stage=stage)
-    return found if len(found) > 1 and data.lengths.max() > 1 else {}
+                name = apart(f"step{stage}({words})", {*taken, *summaries})
+                summaries[name] = replace(view, start=start, presence=only_at([stage]), stage=stage)
+    return summaries if len(summaries) > 1 and data.lengths.max() > 1 else {}
 
 
 def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
@@ -83,28 +96,29 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
     for what lasts, and a permitted edge passes on one value alone.
     """
     lag = int(node.phase == Phase.STATE)
-    if node.phase < Phase.STATE:
-        return {}
-    if any(source in model.traits for source, _ in slot.parents.values()):
+    latent = any(source in model.traits for source, _ in slot.parents.values())
+    if node.phase < Phase.STATE or latent or (lag and slot == node.slot(0)):
         return {}
     barred = {node.parents.get(cause) for cause, to in model.graph.permitted if to == node.name}
     staged = (x for x in node.parents.values() if not model.nodes[x.node].always)
     read = (*slot.parents.values(), *staged)
     sources = {x.node for x in read if x.lag >= lag and x not in barred}
-    if lag and slot == node.slot(0):
-        return {}
     if not lag:
         sources.add(node.name)
-    names = [name for name, summary in model.summaries.items() if summary.source in sources]
-    if node.phase != Phase.OUTCOME:
-        names = [name for name in names if model.summaries[name].stage is None]
-    names += [name for name, summary in model.summaries.items() if names and not summary.source]
+    names = [
+        name
+        for name, summary in model.summaries.items()
+        if summary.source in sources and (summary.stage is None or node.phase == Phase.OUTCOME)
+    ]
+    if names:  # The newness goes with any of them.
+        names += [name for name, summary in model.summaries.items() if not summary.source]
     return {apart(str(Parent(name, lag)), slot.parents): Parent(name, lag) for name in names}
 
 
 def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
     """The model with a derived node for each. The newness, which running means read, is first."""
-    nodes, equations = dict(model.nodes), dict(model.equations)
+    nodes = dict(model.nodes)
+    equations = dict(model.equations)
     for name, summary in summaries.items():
         parents = summary.parents(name, next(iter(summaries)))
         kept = Slot(f"{name}.kept", {"before": parents["before"]}, ())
@@ -122,7 +136,8 @@ def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
 def wired(model: Model) -> Model:
     """With an edge from each summary to the nodes that read it, and without those that none do."""
     nodes = dict(model.nodes)
-    for e in model.equations.values():
-        read = {p: x for p, x in e.parents.items() if x.node in model.summaries}
-        nodes[e.node] = replace(nodes[e.node], parents={**nodes[e.node].parents, **read})
+    for equation in model.equations.values():
+        node = nodes[equation.node]
+        read = {name: x for name, x in equation.parents.items() if x.node in model.summaries}
+        nodes[node.name] = replace(node, parents={**node.parents, **read})
     return replace(model, nodes=nodes).trimmed()

@@ -10,20 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+NETWORK_BATCH_ROWS = 256  #: work
+"""The rows in a minibatch of a network's training, unless that would make too many batches."""
+MAX_NETWORK_BATCHES = 200  #: work
+"""The most minibatches in one epoch of a network's training."""
+
 Layers = list[tuple[Tensor, Tensor]]
+"""Each layer's weight, (input, output), and its bias."""
 
 
 def new_layers(sizes: Sequence[int], rng: np.random.Generator) -> Layers:
-    def drawn(*shape: int, scale: float) -> Tensor:
-        return torch.from_numpy(rng.normal(0, scale, shape))
-
-    return [(drawn(a, b, scale=1 / math.sqrt(a)), drawn(b, scale=0.3)) for a, b in pairwise(sizes)]
+    """Random layers between these numbers of units, with weights of variance 1 / inputs."""
+    return [
+        (torch.tensor(rng.normal(0, 1 / math.sqrt(a), (a, b))), torch.tensor(rng.normal(0, 0.3, b)))
+        for a, b in pairwise(sizes)
+    ]
 
 
 def forward(layers: Layers, x: Tensor) -> Tensor:
-    for weight, bias in layers[:-1]:
+    """From (..., input) to (..., output), with tanh after every layer but the last."""
+    *hidden, (last, last_bias) = layers
+    for weight, bias in hidden:
         x = torch.tanh(x @ weight + bias)
-    return x @ layers[-1][0] + layers[-1][1]
+    return x @ last + last_bias
 
 
 def train(
@@ -37,23 +46,27 @@ def train(
     patience: int,
 ) -> Layers:
     """Adam on minibatches, stopped when the loss on the held-out rows no longer falls."""
-    training, checking = np.flatnonzero(~held_out), np.flatnonzero(held_out)
-    checking = checking if len(checking) else training
-    best, lowest, waited = layers, float(loss(layers, checking)), 0
-    live = [
-        (weight.clone().requires_grad_(), bias.clone().requires_grad_()) for weight, bias in layers
-    ]
+    training = np.flatnonzero(~held_out)
+    checking = np.flatnonzero(held_out) if held_out.any() else training
+    best = layers
+    lowest = float(loss(layers, checking))
+    waited = 0
+    live = [(w.clone().requires_grad_(), b.clone().requires_grad_()) for w, b in layers]
     optimiser = torch.optim.Adam([x for layer in live for x in layer], lr=learning_rate)
-    batches = min(len(training) // 256 + 1, 200)
+    batches = min(len(training) // NETWORK_BATCH_ROWS + 1, MAX_NETWORK_BATCHES)
     for _ in range(epochs):
         with torch.enable_grad():
             for batch in np.array_split(rng.permutation(training), batches):
                 optimiser.zero_grad()
                 loss(live, batch).backward()
                 optimiser.step()
-        frozen = [(weight.detach().clone(), bias.detach().clone()) for weight, bias in live]
-        if (reached := float(loss(frozen, checking))) < lowest:
-            best, lowest, waited = frozen, reached, 0
-        elif (waited := waited + 1) >= patience:
+        frozen = [(w.detach().clone(), b.detach().clone()) for w, b in live]
+        reached = float(loss(frozen, checking))
+        waited += 1
+        if reached < lowest:
+            best = frozen
+            lowest = reached
+            waited = 0
+        elif waited >= patience:
             break
     return best

@@ -17,10 +17,12 @@ from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
 from causalrl.model.records import Records, View, cells_of
 
-_KEPT = 2
+_KEPT_VIEWS = 2
+"""How many sets of rows, beside the newest, keep their columns for other nodes to share."""
 
 
 def offered_to(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> dict[str, Parent]:
+    """The parents that a mechanism may read: with `remembers`, also site, stage and summaries."""
     if not mechanism.remembers:
         return dict(slot.parents)
     schema = model.schema
@@ -30,7 +32,7 @@ def offered_to(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> di
 
 
 def support_of(model: Model, node: Node) -> Any:
-    """That of the node's main mechanism, if the user wrote one."""
+    """The support of the node's main mechanism, if the user wrote one."""
     main = model.equations.get(node.slots[0].name)
     return main.space.support if main and main.declared and node.slots[0].when is None else None
 
@@ -45,54 +47,59 @@ class Observer:
     _complete: dict[tuple, np.ndarray] = field(default_factory=dict)
 
     def adapted(self, mechanism: Mechanism, model: Model, node: Node, slot: Slot) -> Mechanism:
-        found = copy.copy(mechanism).adapt(self._observed(mechanism, model, node, slot))
-        if not isinstance(found, Mechanism):
-            raise ModelError(f"adapt() must return the Mechanism to fit to {slot.name!r}.")
-        return found
-
-    def _view(self, rows: np.ndarray, shared: bool) -> tuple[View, dict[Any, Any]]:
-        """Only the latest are kept, since nodes with the same rows come one after another."""
-        found = self._views.get(key := rows.tobytes()) if shared else None
-        if found is None:
-            found = View(cells_of(rows)), {}
-        if shared:
-            for old in list(self._views)[:-_KEPT]:
-                self._views.pop(old, None)
-            self._views[key] = found
-        return found
-
-    def _observed(self, mechanism: Mechanism, model: Model, node: Node, slot: Slot) -> Observations:
-        records, offered = self.records, offered_to(model, node, slot, mechanism)
-        data, free = records.data, records.free(node.name)
-        rows, values = records.governed(node.name, slot.name) & free, data.known[node.name]
+        """What a copy of the mechanism makes of the slot's rows."""
+        records = self.records
+        data = records.data
+        offered = offered_to(model, node, slot, mechanism)
+        free = records.free(node.name)
+        values = data.known[node.name]
         if values.ndim > 1:
             values = np.where(free & node.existence(data.steps), values, np.nan)
+        known = ~np.isnan(values)
+
+        key = tuple(offered.items())
+        if key not in self._complete:
+            self._complete[key] = records.complete(offered.values())
+        rows = records.governed(node.name, slot.name) & free
+        rows = rows & self._complete[key] & records.complete([Parent(node.name)])
         if node.phase > Phase.STATE:  # One that was filled in would only repeat the rough model.
-            rows = rows & ~np.isnan(values)
-        if (read := tuple(offered.items())) not in self._complete:
-            self._complete[read] = records.complete(offered.values())
-        rows = rows & self._complete[read] & records.complete([Parent(node.name)])
-        view, work = self._view(rows, mechanism.self_contained)
+            rows = rows & known
+        view, work = self._shared(rows) if mechanism.self_contained else (View(cells_of(rows)), {})
+
         levels = {name: model.nodes[x.node].space.levels for name, x in offered.items()}
         seen = {name: x for name, x in offered.items() if x.node not in model.traits}
-        parents = {
-            p: x[0].long() if levels[p] else x[0] for p, x in view.rows(records, seen).items()
-        }
-        person = view.cells[0]
-        return Observations(
+        columns = view.rows(records, seen)
+        person, _ = view.cells
+        observed = Observations(
             node.name,
             view.pick(records, Parent(node.name))[0],
-            parents,
+            {name: x[0].long() if levels[name] else x[0] for name, x in columns.items()},
             levels,
             offered,
             frozenset(name for name, x in seen.items() if x.node in model.moving),
-            values[~np.isnan(values)],
+            values[known],
             support_of(model, node),
             model.schema,
             {p: model.summaries[x.node] for p, x in offered.items() if x.node in model.summaries},
             self.rough,
             None if data.weights is None else torch.from_numpy(data.evidence(offered)[person]),
             person,
-            np.nonzero(~np.isnan(values))[0],
-            work.setdefault(read, {}),
+            np.nonzero(known)[0],
+            work.setdefault(key, {}),
         )
+        adapted = copy.copy(mechanism).adapt(observed)
+        if not isinstance(adapted, Mechanism):
+            raise ModelError(f"adapt() must return the Mechanism to fit to {slot.name!r}.")
+        return adapted
+
+    def _shared(self, rows: np.ndarray) -> tuple[View, dict[Any, Any]]:
+        """The columns of some rows, and the work on them.
+
+        Only the latest are kept, since nodes with the same rows come one after another.
+        """
+        key = rows.tobytes()
+        shared = self._views.get(key) or (View(cells_of(rows)), {})
+        for old in list(self._views)[:-_KEPT_VIEWS]:
+            self._views.pop(old, None)
+        self._views[key] = shared
+        return shared

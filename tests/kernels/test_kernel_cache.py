@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 SOURCE = """
-from causalrl.kernels.jit import floats, kernel
+from causalrl.kernels.jit import Vector, kernel
 
-@kernel(floats(1))
-def first_doubled(x):
+@kernel
+def first_doubled(x: Vector):
     return 2 * x[0]
 """
 

@@ -13,9 +13,10 @@ import causalrl
 from causalrl.data.schema import STAGE
 from causalrl.inference.objective import Objective
 from causalrl.kernels import choices, copula, normal
+from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.form import Form, Regression
-from causalrl.mechanisms.regression.gauss_newton import Rows, blocks
+from causalrl.mechanisms.regression.gauss_newton import Fit
 from causalrl.mechanisms.regression.terms import Input, Term
 from causalrl.model.equation import Equation, compiled
 from causalrl.model.nodes import Parent
@@ -99,7 +100,7 @@ def equations(form):
     """The form's equation, and the same without its kernel."""
     mechanism = causalrl.Default()
     mechanism._chosen = form
-    parents = {name: Parent(name) for name in sorted(filter(None, form.parents))}
+    parents = {name: Parent(name) for name in form.parents}
     draft = Equation("y", "y", parents, LEVELS, mechanism, False, {}, NoiseRule())
     quick = compiled(draft, {})
     plain = replace(quick)
@@ -143,7 +144,7 @@ def test_density_abduction_and_replay(case):
     close(*(e.replay(*given, case.noise) for e in (case.quick, case.plain)))
 
 
-def test_particles_and_slots_that_share_some_inputs(case):
+def test_particles_and_worlds_that_share_some_inputs(case):
     weights = {site: x[:1] for site, x in case.weights.items()}
     real = {name: x[:1, None] for name, x in case.parents.items()}
     fresh = case.noise[:, None, :1].expand(-1, -1, ROWS, -1)
@@ -163,7 +164,7 @@ def test_the_gradient_and_the_hessian(case):
     quick, plain = (Objective(records, [e]) for e in (case.quick, case.plain))
     for objective in quick, plain:
         objective.rows, objective.masses = [rows], [mass]
-    fitted = SimpleNamespace(parents=rows, value=rows["y"], weights=mass)
+    fitted = SimpleNamespace(parents=rows, value=rows["y"], weights=mass, people=None)
     quick._compiled, plain._compiled = case.quick.mechanism.log_posterior(fitted), None
     points = quick.coordinates.point(case.weights).numpy()
     close(*(x.gradient(points[0], 2.0)[1] for x in (quick, plain)), 1e-7)
@@ -176,24 +177,23 @@ def test_the_gradient_and_the_hessian(case):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_search_climbs_the_plain_density_and_screens_by_its_own_information(name):
+def test_the_search_optimises_the_plain_density_and_screens_by_its_own_information(name):
     rng, (full,) = np.random.default_rng(2), FORMS[f"{name}, shaped"].regressions
     parents = {k: torch.tensor(rng.integers(n, size=ROWS) * 1.0) for k, n in LEVELS.items()}
     parents |= {k: torch.tensor(rng.lognormal(size=ROWS)) for k in ("x", "z", "before", STAGE)}
     parents[STAGE] = parents[STAGE].round()
     value = full.family.value(torch.tensor(rng.normal(size=ROWS)))
-    rows = Rows(parents, value, torch.tensor(rng.uniform(0.5, 2, ROWS)))
+    rows = Rows(parents, value, rng.uniform(0.5, 2, ROWS), np.arange(ROWS))
     present = (*LOCATION[:5], SCALE[0], LOCATION[5])
-    weights = {t: rng.normal(0, 0.1, full.width(t)) * (t in present) for t in full.terms}
-    leaves = {t: torch.tensor(x, requires_grad=True) for t, x in weights.items()}
-    sites = {x: torch.cat([leaves[t] for t in terms]) for x, terms in full.parts.items()}
-    fitted = full.distribution(full.predict(sites, full.features(parents)), sites["warp"])
-    (fitted.log_prob(value) @ rows.mass).backward()
-    information, gradient = rows.quadratic(full, weights)
-    close(gradient, np.concatenate([leaves[t].grad for t in full.terms]), 1e-7)
-    where, absent = blocks(full.terms, weights), [t for t in full.terms if t not in present]
-    places = np.concatenate([np.arange(len(gradient))[where[t]] for t in present])
-    found = rows.additions(replace(full, terms=present), weights, absent)
+    weights = np.array([rng.normal(0, 0.1) * (term in present) for term in full.owners])
+    leaf = torch.tensor(weights, requires_grad=True)
+    (full(leaf, parents).log_prob(value) @ torch.tensor(rows.weights)).backward()
+    fit = Fit(full, rows, weights)
+    information, gradient = fit.quadratic()
+    close(gradient, leaf.grad, 1e-7)
+    where, absent = full.blocks, [t for t in full.terms if t not in present]
+    places = np.flatnonzero([term in present for term in full.owners])
+    found = fit.with_terms(present).additions(absent)
     for term in absent:
         expected = information[where[term], where[term]], information[where[term], places]
         for pair in zip(found[term], (*expected, gradient[where[term]]), strict=True):

@@ -29,7 +29,7 @@ def fits():
     data = load(table(group, **states, action=action, reward=reward), states=list(states))
     found = [causalrl.SCM.default(data).fit(data, draws=10)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shortlist, "_MANY", 100)
+        patch.setattr(shortlist, "MAX_UNSCREENED_PARENTS", 100)
         found.append(causalrl.SCM.default(data).fit(data, draws=10))
     return found
 

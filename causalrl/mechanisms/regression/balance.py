@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse, special
 
 _MARKS = 33
+"""How many quantiles a column's normal scores are interpolated between."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class NormalScores:
 
     @classmethod
     def of(cls, values: np.ndarray) -> NormalScores:
+        """The map that gives each of some quantiles of these values the score of its midrank."""
         ordered = np.sort(values)
         shares = special.ndtr(np.linspace(-2.8, 2.8, _MARKS))
         marks = ordered[(shares * len(ordered)).astype(int)]
@@ -37,18 +39,18 @@ def by_person(rows: np.ndarray, person: np.ndarray) -> np.ndarray:
 
 
 def moment_covariance(
-    instruments: np.ndarray, residuals: np.ndarray, mass: np.ndarray, person: np.ndarray
+    instruments: np.ndarray, residuals: np.ndarray, weights: np.ndarray, person: np.ndarray
 ) -> np.ndarray:
-    """The covariance of Σ mass * instrument * residual, for (moment, row) arrays of both.
+    """The covariance of Σ weights * instrument * residual, for (moment, row) arrays of both.
 
     People are independent, and their rows are not (Liang and Zeger 1986). Each person counts for
     more the more leverage they have, as in the jackknife (MacKinnon and White 1985).
     """
-    weighted = instruments * mass
+    weighted = instruments * weights
     projection = np.linalg.pinv(weighted @ instruments.T, hermitian=True) @ weighted
     centred = residuals - residuals @ projection.T @ instruments
-    rows = by_person(np.ones(len(mass)), person)
+    rows = by_person(np.ones(len(weights)), person)
     # A person's rows may share a cell, or fall in many. The mean over cells suits both.
     leverage = by_person((projection * instruments).sum(0), person) / np.sqrt(rows)
-    sums = by_person(weighted * centred, person) / (1 - leverage.clip(max=0.5))
-    return sums @ sums.T
+    totals = by_person(weighted * centred, person) / (1 - leverage.clip(max=0.5))
+    return totals @ totals.T

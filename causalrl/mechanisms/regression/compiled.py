@@ -1,10 +1,6 @@
-"""A default mechanism's numbers, from the compiled loops."""
+"""A default mechanism's densities, abduction and replay, from the compiled loops."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,121 +12,92 @@ from causalrl.kernels.normal import log_cdf
 from causalrl.mechanisms.regression.distribution import NEVER, Nominal
 from causalrl.mechanisms.regression.form import Form
 from causalrl.mechanisms.regression.kernels import flexible
-from causalrl.mechanisms.regression.likelihood import FormPosterior
-from causalrl.mechanisms.regression.tables import Tables, warps
-from causalrl.model.bound import Bound, FittedRows, Values
-
-Drawn = tuple[flexible.Changes, np.ndarray, np.ndarray]
-"""What a regression's kernel needs of some draws: the changes, the tables and the warps."""
+from causalrl.model.bound import Bound, Values
 
 
-class Compiled:
-    """A form as the kernels read it, whatever its parameters."""
-
-    def __init__(self, form: Form) -> None:
-        self.form, self.names = form, sorted(filter(None, form.parents))
-        self.categorical = form.family.name == "categorical"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.form,)
-
-    @cached_property
-    def actions(self) -> int:
-        return min(filter(None, map(len, (self.form.holding, self.form.ways))), default=1)
-
-    @cached_property
-    def tables(self) -> list[Tables]:
-        leading = 0, 0, 0, 0, 0, self.actions
-        return [Tables(regression, self.names, leading) for regression in self.form.regressions]
-
-    @cached_property
-    def _bare_tables(self) -> list[Tables]:
-        return [Tables(regression, self.names) for regression in self.form.regressions]
-
-    def log_posterior(self, rows: FittedRows) -> FormPosterior:
-        own = {name: rows.parents[name] for name in self.names}
-        return FormPosterior(self.form, self._bare_tables, own, rows.value, rows.weights)
-
-
-@dataclass(frozen=True)
 class BoundForm(Bound):
-    """A compiled form with draws of its parameters."""
+    """A form with draws of its parameters.
 
-    compiled: Compiled
-    parameters: Values
+    A method gives None if its tensors do not suit the kernel, or hold a label that does not exist.
+    The Pyro function is then run, and raises any error.
+    """
 
-    @property
-    def form(self) -> Form:
-        return self.compiled.form
+    def __init__(self, form: Form, parameters: Values) -> None:
+        self.form = form
+        weights = torch.cat(list(parameters.values()), 1).detach().double().numpy()
+        self._draws = len(weights)
+        stay = np.full((self._draws, len(form.holding)), NEVER)
+        stay[:, np.flatnonzero(form.holding)] = weights[:, form.spans[-1].stop :]
+        changes = flexible.Changes(np.array(form.ways, float), special.ndtri(form.slips), stay)
+        self._arguments = [
+            (tables.plan, x.law, changes, tables(weights[:, span]), x.warp_table(weights[:, span]))
+            for x, tables, span in zip(form.regressions, form.tables, form.spans, strict=True)
+        ]
+        """For each regression, what `flexible.evaluate` takes between the task and the operands."""
 
-    @cached_property
-    def _drawn(self) -> list[Drawn]:
-        form, found = self.form, []
-        sites = [x.detach().double().numpy() for x in self.parameters.values()]
-        stay = np.full((len(sites[0]), len(form.holding)), NEVER)
-        if form.holding:
-            stay[:, np.array(form.holding)] = sites.pop()
-        ways, slips = np.array(form.ways, float), special.ndtri(np.array(form.slips, float))
-        for regression, tables in zip(form.regressions, self.compiled.tables, strict=True):
-            own = {part: sites.pop(0) for part in regression.prior_scales}
-            warp = warps(regression.knots, own.get("warp", stay[:, :0]))
-            found.append((flexible.Changes(ways, slips, stay), tables(list(own.values())), warp))
-        return found
-
-    def _run(self, task: int, parents: Values, *given: Tensor | None, k: int = 0) -> Tensor | None:
-        """`given` are the value and the two noises, as far as the task has them."""
-        form, drawn = self.form, self._drawn[k]
-        forced = form.forced(k, parents) if form.allowed else None
-        known = [*given, forced, parents.get(form.previous or ""), parents.get(form.action or "")]
-        if (
-            found := operands(known + [parents[name] for name in self.compiled.names], drawn[1])
-        ) is None:
+    def _run(
+        self,
+        task: int,
+        parents: Values,
+        value: Tensor | None = None,
+        noise: Tensor | None = None,
+        k: int = 0,
+    ) -> Tensor | None:
+        """One of the kernel's tasks, for the kth regression."""
+        form = self.form
+        leading = [
+            value,
+            None if noise is None else noise[..., 0],
+            None if noise is None or not form.holding else noise[..., 1],
+            form.forced(k, parents) if form.allowed else None,
+            parents.get(form.previous or ""),
+            parents.get(form.action or ""),
+        ]
+        given = operands(leading + [parents[name] for name in form.parents], self._draws)
+        if given is None:
             return None
-        (draws, slots, people), plan = found.shape, self.compiled.tables[k]
-        width = 1 + (task == flexible.ABDUCT and bool(form.holding))
-        out = np.empty((draws, slots, people * width))
-        if flexible.evaluate(task, plan.plan, plan.law, *drawn, found.table, people, out):
-            return None
-        shape = (draws, slots, people) if found.slotted else (draws, people)
-        return torch.from_numpy(out.reshape(*shape, *[width] * (task == flexible.ABDUCT)))
+        shape = given.shape
+        people = shape[-1]
+        width = 1
+        if task == flexible.ABDUCT:
+            width += bool(form.holding)
+            shape += (width,)
+        out = np.empty(shape)
+        flat = out.reshape(len(out), -1, people * width)
+        invalid = flexible.evaluate(task, *self._arguments[k], given.table, people, flat)
+        return None if invalid else torch.from_numpy(out)
 
     def log_probabilities(self, parents: Values) -> Tensor | None:
-        if not (
-            self.compiled.categorical and self.compiled.names
-        ):  # Only a parent says how many axes there are.
-            return None
-        found, reached = [], np.zeros(())
-        for k in range(len(self.form.regressions)):
-            if (score := self._run(flexible.LOCATE, parents, None, None, None, k=k)) is None:
+        if not (self.form.categorical and self.form.parents):
+            return None  # Only a parent says how many axes there are.
+        logs = []
+        reached = np.zeros(())
+        for k in range(len(self._arguments)):
+            score = self._run(flexible.LOCATE, parents, k=k)
+            if score is None:
                 return None
-            both = np.stack([score.numpy(), -score.numpy()])
-            log_cdf(both.flatten(), both.ravel())
-            found.append(reached + both[0])
-            reached = reached + both[1]
-        return torch.from_numpy(np.stack([*found, reached], -1))
-
-    def _nominal(self, parents: Values) -> Nominal | None:
-        logits = self.log_probabilities(parents)
-        return None if logits is None else Nominal(self.form.family, logits)
+            stop_or_not = np.stack([score.numpy(), -score.numpy()])
+            log_cdf(stop_or_not.flatten(), stop_or_not.ravel())
+            logs.append(reached + stop_or_not[0])
+            reached = reached + stop_or_not[1]
+        return torch.from_numpy(np.stack([*logs, reached], -1))
 
     def log_prob(self, parents: Values, value: Tensor) -> Tensor | None:
-        if not self.compiled.categorical:
-            return self._run(flexible.DENSITY, parents, value, None, None)
-        if (logs := self.log_probabilities(parents)) is None:
+        if not self.form.categorical:
+            return self._run(flexible.DENSITY, parents, value)
+        logs = self.log_probabilities(parents)
+        if logs is None:
             return None
         return logs.take_along_dim(self.form.family.level(value)[..., None], -1)[..., 0]
 
-    def _noises(self, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        return noise[..., 0], noise[..., 1] if self.form.holding else None
-
     def abduct(self, parents: Values, value: Tensor, fresh: Tensor) -> Tensor | None:
-        if not self.compiled.categorical:
-            return self._run(flexible.ABDUCT, parents, value, *self._noises(fresh))
-        found = self._nominal(parents)
-        return found and found.noise_rule.abduct(found, value, fresh)
+        if not self.form.categorical:
+            return self._run(flexible.ABDUCT, parents, value, fresh)
+        logs = self.log_probabilities(parents)
+        return None if logs is None else Nominal(self.form.family, logs).abduct(value, fresh)
 
     def replay(self, parents: Values, noise: Tensor) -> Tensor | None:
-        if not self.compiled.categorical:
-            return self._run(flexible.REPLAY, parents, None, *self._noises(noise))
-        found = self._nominal(parents)
-        return found and found.noise_rule.replay(found, noise)
+        if not self.form.categorical:
+            return self._run(flexible.REPLAY, parents, noise=noise)
+        logs = self.log_probabilities(parents)
+        return None if logs is None else Nominal(self.form.family, logs).replay(noise)

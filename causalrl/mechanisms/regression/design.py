@@ -1,30 +1,115 @@
-"""The design matrices of a regression's terms, with weights on the first axis."""
+"""A node's rows, and the design matrices of a regression's terms on them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from causalrl.mechanisms.regression.form import Regression
-from causalrl.mechanisms.regression.terms import Term
-from causalrl.model.bound import Values
+from causalrl.mechanisms.regression.form import Form, Regression
+from causalrl.mechanisms.regression.predictor import crossed
+from causalrl.mechanisms.regression.terms import PREDICTED, Names, Term
+from causalrl.model.bound import FittedRows
+from causalrl.model.mechanism import Observations
+
+DESIGN_CHUNK_ROWS = 50_000  #: work
+"""The most rows for which a default regression's design matrices are held at once."""
+
+
+@dataclass
+class Rows:
+    """A node's recorded values and their parents."""
+
+    parents: dict[str, Tensor]
+    value: Tensor
+    weights: np.ndarray
+    """How much each row counts: its sampling weight, or 1."""
+    person: np.ndarray
+    """Whose each row is."""
+    shared: dict[Any, Any] = field(default_factory=dict)
+    """By the id of some inputs, the work on them that other nodes with these rows share."""
+    _design: Design | None = field(default=None, init=False)
+
+    @classmethod
+    def of(cls, given: Observations | FittedRows) -> Rows:
+        count = len(given.value)
+        parents = {name: x.double() for name, x in given.parents.items()}
+        weights = np.ones(count) if given.weights is None else given.weights.numpy()
+        person = np.arange(count) if given.people is None else given.people
+        return cls(parents, given.value, weights, person)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def take(self, places: np.ndarray | slice) -> Rows:
+        parents = {name: x[places] for name, x in self.parents.items()}
+        return Rows(parents, self.value[places], self.weights[places], self.person[places])
+
+    def sample(self, most: int) -> Rows:
+        """All of them, or so many at random."""
+        if len(self) <= most:
+            return self
+        return self.take(np.random.default_rng(0).choice(len(self), most, replace=False))
+
+    def chunks(self) -> Iterator[Rows]:
+        """Parts whose design matrices fit in memory. They are kept only if there is one."""
+        size = DESIGN_CHUNK_ROWS
+        for start in range(0, len(self), size):
+            yield self if len(self) <= size else self.take(slice(start, start + size))
+
+    def design(self, regression: Regression) -> Design:
+        """The design for a regression, which is kept until one with other inputs is asked for."""
+        if not (self._design and self._design.suits(regression)):
+            made = None if regression.layers else self.shared.get(id(regression.inputs))
+            self._design = Design(regression, self, made)
+        return self._design
+
+    def actions(self, form: Form) -> np.ndarray:
+        """The action that each row follows, or 0 if the form reads none."""
+        return np.broadcast_to(form.taken(self.parents), len(self))
+
+    def stayed(self, form: Form) -> np.ndarray:
+        """The rows in which an action held the value."""
+        if not form.holding:
+            return np.zeros(len(self), bool)
+        repeats = (self.value == self.parents[str(form.previous)]).numpy()
+        return repeats & np.array(form.holding)[self.actions(form)]
+
+    def modelled(self, form: Form, k: int, *, or_all: bool = False) -> Rows:
+        """The rows in which a form's kth regression has a say, with the outcome that it models.
+
+        With `or_all`, rows that stayed or stopped at an earlier level count if there are no others.
+        """
+        rows = self
+        kept = ~self.stayed(form)
+        if form.categorical:
+            level = form.family.level(self.value)
+            rows = replace(self, value=(level == k).double())
+            kept = level.numpy() >= k
+        if or_all and not kept.any():
+            kept = ~kept
+        if form.allowed:
+            kept &= form.forced(k, self.parents).numpy() == 0
+        return rows if kept.all() else rows.take(np.flatnonzero(kept))
 
 
 class Design:
-    """For some rows, and any regression that has these inputs."""
+    """The (weight, row) design matrices of some rows, for any regression with the same inputs."""
 
-    def __init__(
-        self, regression: Regression, parents: Values, rows: int, made: dict[Any, Any] | None = None
-    ) -> None:
+    def __init__(self, regression: Regression, rows: Rows, made: dict | None = None) -> None:
         """What is `made` may be shared with others that have the same rows and inputs."""
-        self.regression, self.features, self.rows = regression, regression.features(parents), rows
+        self.regression = regression
+        self.features = regression.features(rows.parents)
+        self.rows = len(rows)
         self._made = {} if made is None else made
         self._latest: dict[str, tuple[Sequence[Term], np.ndarray]] = {}
-        self._plain: tuple[Any, Any] = None, None
+        self._gram: tuple[Any, Any] = None, None
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gives, or gave when it was first asked for under this key."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -33,56 +118,71 @@ class Design:
         ours = self.regression
         return ours.inputs is regression.inputs and ours.layers is regression.layers
 
-    def basis(self, kind: str, of: tuple[str, ...]) -> np.ndarray:
-        """(feature, row). The kind `by` is the coding of some moderators."""
-        if (found := self._made.get((kind, of))) is not None:
-            return found
+    def basis(self, kind: str, of: Names = ()) -> np.ndarray:
+        """A term's basis, (feature, row). The kind `by` is the coding of some moderators."""
         if kind == "product":  # There are too many to keep.
-            return _crossed(*(self.basis("bounded", (name,)) for name in of))
-        if kind == "past":
-            found = np.vstack([self.basis("linear", (name,)) for name in of])
-        elif kind != "by":
-            found = np.ascontiguousarray(self.features.basis(kind, of).numpy().T)
-        elif of:
-            found = _crossed(self.basis("by", of[:-1]), self.basis("linear", of[-1:]))
+            return crossed(self.basis("bounded", of[:1]), self.basis("bounded", of[1:]))
+        return self.once((kind, of), lambda: self._basis(kind, of))
+
+    def _basis(self, kind: str, of: Names) -> np.ndarray:
+        if not of:
+            return np.ones((1, self.rows))
+        if kind == "by":
+            return crossed(self.basis("by", of[:-1]), self.basis("linear", of[-1:]))
+        spec = self.regression.inputs[of[0]]
+        if kind == "smooth":
+            return abs(self.basis("bounded", of) - np.vstack(spec.knots)) - np.vstack(spec.offsets)
+        if kind == "curve":
+            return [spec.curve] @ self.spline(of)
+        if kind == "neural":
+            columns = self.features[kind, of]
         else:
-            found = np.ones((1, self.rows))
-        return self._made.setdefault((kind, of), found)
+            columns = self.features.matrix("linear" if kind == "past" else kind, of)
+        return np.ascontiguousarray(columns.numpy().T)
 
-    def fill(
-        self,
-        terms: Sequence[Term],
-        out: np.ndarray,
-        codings: Callable[[tuple[str, ...]], np.ndarray] | None = None,
-    ) -> np.ndarray:
-        """As many of the first rows of `out` as the terms have weights, holding their columns."""
-        start = 0
+    def spline(self, of: Names) -> np.ndarray:
+        """One parent's bounded value, and then its smooth basis."""
+        return np.vstack([self.basis("bounded", of), self.basis("smooth", of)])
+
+    def fill(self, terms: Sequence[Term], out: np.ndarray, coding_of: Any = None) -> np.ndarray:
+        """As many of the first rows of `out` as the terms have weights, holding their columns.
+
+        `coding_of` may give something else than the coding of a term's moderators.
+        """
+        stop = 0
         for term in terms:
-            coding = codings(term.by) if codings else self.basis("by", term.by)
-            basis = self.basis(term.basis if term.of else "by", term.of)
-            block = out[start : (start := start + len(coding) * len(basis))]
-            np.multiply(
-                coding[:, None], basis, out=block.reshape(len(coding), len(basis), self.rows)
-            )
-        return out[:start]
+            coding = coding_of(term.by) if coding_of else self.basis("by", term.by)
+            basis = self.basis(term.basis, term.of)
+            start = stop
+            stop += len(coding) * len(basis)
+            np.multiply(coding[:, None], basis, out[start:stop].reshape(len(coding), *basis.shape))
+        return out[:stop]
 
-    def matrix(self, part: str, terms: Sequence[Term]) -> np.ndarray:
-        """That of one part's terms. It is kept for as long as they stay the same."""
-        if part not in self._latest or self._latest[part][0] != terms:
-            out = np.empty((sum(map(self.regression.width, terms)), self.rows))
-            self._latest[part] = terms, self.fill(terms, out)
-        return self._latest[part][1]
+    def matrices(self, regression: Regression) -> dict[str, np.ndarray]:
+        """Each predicted part's matrix. It is kept for as long as its terms stay the same."""
+        matrices = {}
+        for part, terms in regression.predicted.items():
+            if part not in self._latest or self._latest[part][0] != terms:
+                out = np.empty((sum(map(regression.width, terms)), self.rows))
+                self._latest[part] = terms, self.fill(terms, out)
+            matrices[part] = self._latest[part][1]
+        return matrices
+
+    def predictors(self, regression: Regression, weights: np.ndarray) -> np.ndarray:
+        """The linear predictors that the kernels read: (part, row)."""
+        predictors = np.zeros((regression.depth, self.rows))
+        for part, matrix in self.matrices(regression).items():
+            predictors[PREDICTED.index(part)] = weights[regression.spans[part]] @ matrix
+        return predictors
 
     def gram(self, matrix: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """X diag(weights) X' for a `matrix` X. With one scale for everyone the weights are all
-        alike, and X X' serves for every step of a climb."""
+        """X diag(weights) X' for a `matrix` X.
+
+        With one scale for everyone the weights are all alike, and one X X' serves for every step.
+        """
         if np.ptp(weights):
             scaled = matrix * np.sqrt(weights)
             return scaled @ scaled.T
-        if self._plain[0] is not matrix:
-            self._plain = matrix, matrix @ matrix.T
-        return weights[0] * self._plain[1]
-
-
-def _crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return (left[:, None] * right).reshape(len(left) * len(right), -1)
+        if self._gram[0] is not matrix:
+            self._gram = matrix, matrix @ matrix.T
+        return weights[0] * self._gram[1]

@@ -2,178 +2,194 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from causalrl._runtime.parallel import end_to_end
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data.schema import TIME
 from causalrl.mechanisms.regression.balance import NormalScores, by_person, moment_covariance
-from causalrl.mechanisms.regression.form import Form
-from causalrl.mechanisms.regression.gauss_newton import Rows
-from causalrl.mechanisms.regression.likelihood import modelled_rows
-from causalrl.mechanisms.regression.moments import Moments, Transform
-from causalrl.mechanisms.regression.terms import Term
+from causalrl.mechanisms.regression.design import Rows
+from causalrl.mechanisms.regression.distribution import Flexible
+from causalrl.mechanisms.regression.form import Form, Regression
+from causalrl.mechanisms.regression.slopes import Pairs, Sides
+from causalrl.mechanisms.regression.terms import PREDICTED
 from causalrl.model.bound import FittedRows
 
-_SAMPLE_ROWS = 6_000
+CALIBRATION_SAMPLE_ROWS = 6_000  #: work
+"""About so many rows give the slopes with which a default mechanism is held to the records."""
+_NODES = 18
+_SPACING = 0.5
+_GOLDEN = (5**0.5 - 1) / 2
 
 
-def _mass(rows: Rows) -> np.ndarray:
-    return np.ones(len(rows)) if rows.mass is None else rows.mass.numpy()
+def _quadrature(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for a mean over standard normal noise, each (node, row).
+
+    It is the trapezoid rule, with a different offset in each row. So its error cancels over the
+    rows, even where the integrand jumps, as a discrete value does.
+    """
+    offsets = np.arange(1, rows + 1) * _GOLDEN % 1
+    nodes = (np.arange(_NODES)[:, None] + offsets - _NODES / 2) * _SPACING
+    weights = np.exp(-(nodes**2) / 2)
+    return nodes, weights / weights.sum(0)
 
 
-@dataclass(frozen=True)
 class AnchorEquations:
-    """g = Σ over rows of h · (f(y) - E[f(y) | parents]), at and around the posterior's `mode`."""
+    """The `EstimatingEquations` g = Σ over rows of h · (f(y) - E[f(y) | parents]) of a regression.
 
-    moments: Moments
-    mode: np.ndarray
-    group: np.ndarray
-    """Each row's world."""
-    period: np.ndarray | None
-    """Each row's, numbered from 0, if people entered at different times."""
-    is_state: bool
-    is_reward: bool
+    h is the design of its anchors, and f gives normal scores or the values themselves. g is exact
+    at the posterior's `mode`, and how it changes from there is measured on a sample of the rows.
+    """
 
-    @cached_property
-    def _terms(self) -> list[Term]:
-        return self.moments.regression.predictors["location"].terms
+    def __init__(
+        self, form: Form, regression: Regression, rows: Rows, fitted: FittedRows, mode: np.ndarray
+    ) -> None:
+        self.mode = mode
+        self.prior_precision = regression.prior_precision
+        self.anchors = np.flatnonzero([term.anchored for term in regression.owners])
+        self._form = form
+        self._regression = regression
+        terms = [regression.owners[k] for k in self.anchors]
+        of_groups = np.array([bool(term.attributes) for term in terms])
 
-    @cached_property
-    def anchors(self) -> np.ndarray:
-        return np.flatnonzero([term.anchored for term in self._terms])
+        # A state's gaps go by rank, as decisions do. A reward counts in its own units.
+        schema = fitted.schema
+        ranked = of_groups & (fitted.node in schema.states) | (fitted.node != schema.reward)
+        ranks = NormalScores.of(rows.value.numpy())
+        both: list[tuple[Callable, np.ndarray]] = [(ranks, ranked), (np.asarray, ~ranked)]
+        self._transforms = [(f, moments) for f, moments in both if moments.any()]
+        """Each f, and the moments that use it."""
 
-    @cached_property
-    def _of_groups(self) -> np.ndarray:
-        return np.array([bool(self._terms[k].attributes) for k in self.anchors])
+        design = rows.design(regression)
+        columns = np.vstack([design.basis("by", term.by) for term in dict.fromkeys(terms)])
+        instruments = _instruments(columns, of_groups, rows, calendar=fitted.periods is not None)
+        residuals = np.hstack([self._residuals(chunk, mode) for chunk in rows.chunks()])
+        self.covariance = moment_covariance(instruments, residuals, rows.weights, rows.person)
+        instruments *= rows.weights
+        self._at_mode = (instruments * residuals).sum(1)
 
-    @cached_property
-    def _transforms(self) -> list[tuple[Transform, np.ndarray]]:
-        """Each f, and the moments that use it. A state's gaps go by rank, as decisions do."""
-        ranked = self._of_groups & self.is_state | (not self.is_reward)
-        scores = NormalScores.of(self.moments.rows.value.numpy())
-        pairs: list[tuple[Transform, np.ndarray]] = [(scores, ranked), (np.asarray, ~ranked)]
-        return [(transform, own) for transform, own in pairs if own.any()]
+        places, self._counts = _sample(rows.person, fitted.groups[rows.person])
+        self._sample = rows if len(places) == len(rows) else rows.take(places)
+        self._instruments = instruments[:, places] * self._counts
 
-    def _residuals(self, moments: Moments, weights: np.ndarray) -> np.ndarray:
-        """(moment, row)."""
-        found = np.empty((len(self.anchors), len(moments.rows)))
-        for transform, own in self._transforms:
-            found[own] = moments.residuals(weights, transform)
-        return found
+    def _outcomes(self, rows: Rows, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The values at each row's quadrature nodes, those held within the form's limits as in a
+        simulation, and the nodes' weights. Each is (node, row)."""
+        regression = self._regression
+        nodes, shares = _quadrature(len(rows))
+        predictors = torch.from_numpy(rows.design(regression).predictors(regression, weights))
+        parts = {part: predictors[PREDICTED.index(part)] for part in regression.predicted}
+        free = Flexible(
+            regression.family, warp=regression.warp_rows(torch.tensor(weights)), **parts
+        )
+        values = self._form.directed(free, rows.parents).quantile(torch.from_numpy(nodes)).numpy()
+        return values, values.clip(*self._form.limits or (-np.inf, np.inf)), shares
 
-    @cached_property
-    def _recorded(self) -> np.ndarray:
-        chunks = (replace(self.moments, rows=rows) for rows in self.moments.rows.chunks())
-        return np.hstack([self._residuals(chunk, self.mode) for chunk in chunks])
+    def _residuals(self, rows: Rows, weights: np.ndarray) -> np.ndarray:
+        """f(y) - E[f(y) | parents]: (moment, row)."""
+        _, plausible, shares = self._outcomes(rows, weights)
+        residuals = np.empty((len(self.anchors), len(rows)))
+        for f, moments in self._transforms:
+            residuals[moments] = f(rows.value.numpy()) - (f(plausible) * shares).sum(0)
+        return residuals
 
-    @cached_property
-    def _instruments(self) -> np.ndarray:
-        """h: (moment, row). On a calendar, actions are compared within each period."""
-        terms = dict.fromkeys(self._terms[k] for k in self.anchors)
-        columns = np.vstack([self.moments.design.basis("by", term.by) for term in terms])
-        mass, common = _mass(self.moments.rows), columns[~self._of_groups]
-        # What all groups miss alike must not pass for a gap, however unequal their sizes.
-        gaps = columns[self._of_groups]
-        slopes = np.linalg.lstsq(common * mass @ common.T, common * mass @ gaps.T)[0]
-        columns[self._of_groups] = gaps - slopes.T @ common
-        if self.period is None:
-            return columns
-        for k in np.flatnonzero(~self._of_groups)[1:]:
-            means = np.bincount(self.period, columns[k] * mass) / np.bincount(self.period, mass)
-            columns[k] -= means[self.period]
-        return columns
+    def _scores(self, weights: np.ndarray, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """Σ over copies of `shares` times the log density's gradient at `values`: (weight, row).
 
-    @property
-    def _person(self) -> np.ndarray:
-        assert self.moments.rows.person is not None
-        return self.moments.rows.person
-
-    @cached_property
-    def _sample(self) -> tuple[Moments, np.ndarray, np.ndarray]:
-        """The rows on which slopes are measured: their moments, places, and inverse chances.
-
-        They are whole people's, and as many from each group as it can give.
+        Both are (copy, row), for the sampled rows.
         """
-        sizes, most = np.bincount(self.group), allowance(_SAMPLE_ROWS)
-        share = most / np.count_nonzero(sizes) / sizes.clip(1)
-        probabilities = share.clip(max=1)[self.group]
-        if len(probabilities) <= most:
-            return self.moments, np.arange(len(probabilities)), np.ones(len(probabilities))
-        shortcut(f"The calibration to the records took its slopes from about {most:,} rows.")
-        lots = np.random.default_rng(0).random(self._person.max() + 1)[self._person]
-        places = np.flatnonzero(lots <= np.maximum(probabilities, lots.min()))
-        rows = self.moments.rows.take(torch.from_numpy(places))
-        return replace(self.moments, rows=rows), places, 1 / probabilities[places]
-
-    @cached_property
-    def _sampled_instruments(self) -> np.ndarray:
-        _, places, counts = self._sample
-        return (self._instruments * _mass(self.moments.rows))[:, places] * counts
+        regression = self._regression
+        design = self._sample.design(regression)
+        predictors = np.tile(design.predictors(regression, weights), len(values))
+        slopes = Pairs(regression, weights, predictors, values.ravel()).row_scores()
+        if self._form.ways:
+            sides = Sides(self._form, self._sample, values)
+            slopes[:, sides.which] += sides(weights, predictors)[0].row_scores()
+        # A node far out in a tail may have no density, and has no weight either.
+        slopes = np.nan_to_num(slopes, posinf=0, neginf=0).reshape(-1, *values.shape)
+        slopes = np.einsum("scr,cr->sr", slopes, shares)
+        parts = [x * slopes[PREDICTED.index(p)] for p, x in design.matrices(regression).items()]
+        return np.vstack([*parts, slopes[regression.depth :]])
 
     def score_covariance(self) -> np.ndarray:
         """The filling of the sandwich: Σ over people of their scores' outer product."""
-        moments, places, counts = self._sample
-        scores = moments.scores(self.mode) * _mass(moments.rows) * np.sqrt(counts)
-        sums = by_person(scores, self._person[places])
+        rows = self._sample
+        shares = rows.weights * np.sqrt(self._counts)
+        sums = by_person(
+            self._scores(self.mode, rows.value.numpy()[None], shares[None]), rows.person
+        )
         sums -= sums.mean(1, keepdims=True)
         return sums @ sums.T
 
-    @cached_property
-    def prior_precision(self) -> np.ndarray:
-        return torch.cat(list(self.moments.regression.prior_scales.values())).numpy() ** -2.0
-
-    @cached_property
-    def covariance(self) -> np.ndarray:
-        """V."""
-        mass = _mass(self.moments.rows)
-        return moment_covariance(self._instruments, self._recorded, mass, self._person)
+    def _sampled(self, weights: np.ndarray) -> np.ndarray:
+        """The sample's estimate of g."""
+        return (self._instruments * self._residuals(self._sample, weights)).sum(1)
 
     @cached_property
     def _unsampled(self) -> np.ndarray:
         """What g has at the mode beyond the sample's estimate of it."""
-        everyone = (self._instruments * self._recorded) @ _mass(self.moments.rows)
-        return everyone - self._sampled(self.mode)
-
-    def _sampled(self, weights: np.ndarray) -> np.ndarray:
-        return (self._sampled_instruments * self._residuals(self._sample[0], weights)).sum(1)
+        return self._at_mode - self._sampled(self.mode)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         return self._sampled(weights) + self._unsampled
 
     def jacobian(self, weights: np.ndarray) -> np.ndarray:
-        """Minus the derivative of g: (moment, weight)."""
-        found = np.empty((len(self.anchors), len(weights)))
-        for transform, own in self._transforms:
-            gradients = self._sample[0].mean_gradients(weights, transform)
-            found[own] = self._sampled_instruments[own] @ gradients.T
-        return found
+        """Minus the derivative of g: (moment, weight). That of E[f(y)] is Cov(f(y), score)."""
+        values, plausible, shares = self._outcomes(self._sample, weights)
+        jacobian = np.empty((len(self.anchors), len(weights)))
+        for f, moments in self._transforms:
+            numbers = f(plausible)
+            gradients = self._scores(
+                weights, values, shares * (numbers - (numbers * shares).sum(0))
+            )
+            jacobian[moments] = self._instruments[moments] @ gradients.T
+        return jacobian
+
+
+def _instruments(
+    columns: np.ndarray, of_groups: np.ndarray, rows: Rows, *, calendar: bool
+) -> np.ndarray:
+    """Turn the anchors' design, (moment, row), into h, in place. Some of it is `of_groups`."""
+    # What all groups miss alike must not pass for a gap, however unequal their sizes.
+    common = columns[~of_groups]
+    weighted = common * rows.weights
+    slopes = np.linalg.lstsq(weighted @ common.T, weighted @ columns[of_groups].T)[0]
+    columns[of_groups] -= slopes.T @ common
+    if calendar:  # Actions are compared within each period.
+        _, period = np.unique(rows.parents[TIME].numpy(), return_inverse=True)
+        totals = np.bincount(period, rows.weights)
+        for k in np.flatnonzero(~of_groups)[1:]:
+            columns[k] -= (np.bincount(period, columns[k] * rows.weights) / totals)[period]
+    return columns
+
+
+def _sample(person: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the rows on which slopes are measured, and their inverse probabilities.
+
+    They are whole people's, and as many from each group as it can give.
+    """
+    most = allowance(CALIBRATION_SAMPLE_ROWS)
+    if len(group) <= most:
+        return np.arange(len(group)), np.ones(len(group))
+    shortcut(f"The calibration to the records took its slopes from about {most:,} rows.")
+    sizes = np.bincount(group)
+    probabilities = (most / np.count_nonzero(sizes) / sizes[group]).clip(max=1)
+    lots = np.random.default_rng(0).random(person.max() + 1)[person]
+    places = np.flatnonzero(lots <= np.maximum(probabilities, lots.min()))
+    return places, 1 / probabilities[places]
 
 
 def estimating_equations(
     form: Form, fitted: FittedRows, mode: np.ndarray
 ) -> Iterator[tuple[slice, AnchorEquations]]:
-    """Those of each of a form's regressions, with its span of the `mode`."""
-    parents = dict(fitted.parents)
+    """The equations of each of a form's regressions, with its span of the `mode`."""
+    everyone = Rows.of(fitted)
     if fitted.periods is not None:
-        parents[TIME] = torch.from_numpy(fitted.periods)
-    weights = torch.ones_like(fitted.value) if fitted.weights is None else fitted.weights
-    everyone = Rows(parents, fitted.value, weights, person=fitted.people)
-    roles = fitted.node in fitted.schema.states, fitted.node == fitted.schema.reward
-    sizes = (sum(map(len, x.prior_scales.values())) for x in form.regressions)
-    for k, span in enumerate(end_to_end(sizes)):
-        rows = modelled_rows(form, k, everyone)
+        everyone.parents[TIME] = torch.from_numpy(fitted.periods)
+    for k, span in enumerate(form.spans):
+        rows = everyone.modelled(form, k)
         if len(rows) and np.ptp(rows.value.numpy()):
-            period = None
-            if fitted.periods is not None:
-                period = np.unique(rows.parents[TIME].numpy(), return_inverse=True)[1]
-            moments = Moments(form, form.regressions[k], rows)
-            yield (
-                span,
-                AnchorEquations(moments, mode[span], fitted.groups[rows.person], period, *roles),
-            )
+            yield span, AnchorEquations(form, form.regressions[k], rows, fitted, mode[span])

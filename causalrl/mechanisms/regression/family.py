@@ -16,20 +16,24 @@ from causalrl.data import Column
 from causalrl.data.extremes import Extent, holders
 from causalrl.data.limits import FEWEST, MODELLED_LEVELS
 from causalrl.errors import ModelError, listing
+from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.specification import Override
 
 FAMILIES = ("real", "positive", "bounded", "binary", "count", "ordinal", "categorical")
-_MOST_GRADES = 11  # A 0 to 10 rating is the longest scale that is read as ordinal.
-_TYPICAL_COUNT = 20  # Above this, whole numbers are a rounded measure rather than a count.
-_FINEST = 20  # With more marks than this to an SD, rounding hardly matters.
-SMALLEST_SCALE = 1e-3
+MAX_ORDINAL_GRADES = 11  #: check
+"""The most values of a numeric column that is read as ordinal: those of a 0 to 10 rating."""
+MAX_TYPICAL_COUNT = 20  #: check
+"""With a median above this, whole numbers are read as a rounded measure rather than a count."""
+MAX_MARKS_PER_SD = 20  #: check
+"""With more marks than this to an SD, a column's rounding hardly matters, and is not modelled."""
+_SMALLEST_SCALE = 1e-3
 """The floor of the noise, in SDs of the column, which a noise-free column settles on."""
-# The floor for a discrete column, as a share of one level's width. It lets a level be all but
-# certain. With less, a rare move would be explained by a location on the very edge of a level.
 _SHARPEST = 0.1
+"""The floor for a discrete column, as a share of one level's width. It lets a level be all but
+certain. With less, a rare move would be explained by a location on the very edge of a level."""
 
 
-def _passed(values: Tensor, cuts: Sequence[float]) -> Tensor:
+def _bucketize(values: Tensor, cuts: Sequence[float]) -> Tensor:
     """How many of the cuts lie below each value. For one, a comparison beats a search."""
     if len(cuts) == 1:
         return (values > cuts[0]).long()
@@ -38,7 +42,10 @@ def _passed(values: Tensor, cuts: Sequence[float]) -> Tensor:
 
 @dataclass(frozen=True)
 class Family:
-    """A column's support. A continuous value is a point of the latent scale; others, a stretch."""
+    """A column's support. A continuous value is a point of the latent scale; others, a stretch.
+
+    A value's latent position is (link(value) - centre) / spread. The fields are saved by name.
+    """
 
     name: str
     link: str = "identity"
@@ -48,15 +55,17 @@ class Family:
     values: tuple[float, ...] = ()
     """What a binary, ordinal or categorical column can be."""
     cuts: tuple[float, ...] = ()
+    """The latent positions at which each of the `values` gives way to the next."""
     margin: float = 0.0
     """The nearest to an open end that a value is taken to be."""
     bend: float = 1.0
+    """The size of value below which the softplus link turns from a line into a logarithm."""
     grid: float = 0.0
     origin: float = 0.0
     """If `grid` is not zero, values are rounded to `origin` plus a multiple of it."""
     centre: float = 0.0
     spread: float = 1.0
-    floor: float = SMALLEST_SCALE
+    floor: float = _SMALLEST_SCALE
     """The least scale of the noise, on the latent scale."""
     offset: float = 0.0
     """What the log link adds first. If it is above 0, values pile up at 0."""
@@ -67,6 +76,7 @@ class Family:
 
     @property
     def censored(self) -> bool:
+        """Whether values pile up at an end of the support."""
         return (self.link == "identity" or self.offset > 0) and self.low is not None
 
     @property
@@ -81,23 +91,29 @@ class Family:
         """The power of ten that makes every grid point a whole number."""
         return 10.0 ** max(6 - math.floor(math.log10(self.grid or 1)), 0)
 
-    def _rounded(self, value: Tensor) -> Tensor:
+    def rounded(self, value: Tensor) -> Tensor:
         """The nearest grid point, as it would be typed: 3.3, and not 3.3000000000000003."""
         nearest = ((value - self.origin) / self.grid).round() * self.grid + self.origin
         return ((nearest * self.digits).round() / self.digits).clamp(*self.ends)
 
+    @property
+    def middles(self) -> list[float]:
+        """The midpoints between the `values`."""
+        return [(low + high) / 2 for low, high in pairwise(self.values)]
+
     def level(self, value: Tensor) -> Tensor:
         """The position among `values` of the nearest one."""
-        return _passed(value, [(low + high) / 2 for low, high in pairwise(self.values)])
+        return _bucketize(value, self.middles)
 
     def point(self, value: Tensor) -> tuple[Tensor, Tensor | float]:
         """The latent position of a continuous value, and the log of the map's slope there."""
         slope: Tensor | float = 0.0
         if self.link == "logit":
-            assert self.low is not None and self.high is not None
-            width = self.high - self.low
-            share = (value - self.low).clamp(self.margin, width - self.margin) / width
-            value, slope = share.logit(), -(width * share * (1 - share)).log()
+            low, high = self.ends
+            width = high - low
+            share = (value - low).clamp(self.margin, width - self.margin) / width
+            value = share.logit()
+            slope = -(width * share * (1 - share)).log()
         elif self.link == "log":
             value = (value + self.offset).clamp(min=self.margin).log()
             slope = -value
@@ -112,37 +128,37 @@ class Family:
     def stretch(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The latent ends of a value, and whether it reaches without end below and above."""
         if self.values:
-            level, cuts = self.level(value), torch.tensor(self.cuts, dtype=torch.float64)
+            level = self.level(value)
+            cuts = torch.tensor(self.cuts, dtype=torch.float64)
             ends = torch.cat([cuts[:1], cuts, cuts[-1:]])
             return ends[level], ends[level + 1], level == 0, level == len(cuts)
         if self.name == "count":
             count = value.round().clamp(min=0)
             return self.point(count - 0.5)[0], self.point(count + 0.5)[0], count == 0, count < 0
+        low, high = self.ends
         if self.grid:
-            value = self._rounded(value)
+            value = self.rounded(value)
             lower, upper = (self.point(value + half * self.grid)[0] for half in (-0.5, 0.5))
-            low, high = self.ends
-            return lower, upper, value <= low, value >= high
-        assert self.low is not None
-        place = self.point(value.clamp(self.low, self.high))[0]
-        return (place, place, value <= self.low, value >= self.ends[1])
+        else:
+            lower = upper = self.point(value.clamp(low, high))[0]
+        return lower, upper, value <= low, value >= high
 
     def value(self, latent: Tensor) -> Tensor:
         """The value at a latent position."""
         if self.values:
             values = torch.tensor(self.values, dtype=torch.float64)
             # Adding none of the latent lets a NaN through, to be reported.
-            return torch.add(values[_passed(latent, self.cuts)], latent, alpha=0)
+            return torch.add(values[_bucketize(latent, self.cuts)], latent, alpha=0)
         linked = latent * self.spread + self.centre
         if self.link == "logit":
-            assert self.low is not None and self.high is not None
-            return self.low + (self.high - self.low) * linked.clamp(-30, 30).sigmoid()
+            low, high = self.ends
+            return low + (high - low) * linked.clamp(-30, 30).sigmoid()
         if self.link == "log":
             return (linked.clamp(-600, 600).exp() - self.offset).clamp(min=0)
         if self.link == "softplus":
             return self.bend * torch.nn.functional.softplus((linked / self.bend).clamp(min=-600))
         if self.grid:
-            return self._rounded(linked)
+            return self.rounded(linked)
         if self.link == "root":
             return linked.clamp(min=0).square().round()
         return linked.clamp(self.low, self.high) if self.censored else linked
@@ -152,42 +168,39 @@ class Family:
         if self.values:
             return np.isin(values, self.values)
         if self.grid:
-            return np.abs(self._rounded(torch.tensor(values)).numpy() - values) < 1e-3 * self.grid
+            return np.abs(self.rounded(torch.tensor(values)).numpy() - values) < 1e-3 * self.grid
         low, high = self.ends
         if self.name == "count":
             return (values >= 0) & (values == np.round(values))
         closed = (values >= low) & (values <= high)
         return closed if self.censored else closed & (values != low) & (values != high)
 
-    def standardised(
-        self, values: np.ndarray, mass: Tensor | None = None, person: np.ndarray | None = None
-    ) -> Family:
+    def standardised(self, values: np.ndarray, weights: np.ndarray, person: np.ndarray) -> Family:
         """This family, placed so that these values have a latent mean of 0 and an SD of 1."""
         if self.name in ("binary", "categorical"):
             return replace(self, cuts=(0.0,))
         if self.values:
-            counts = np.bincount(self.level(torch.tensor(values)), mass, len(self.values)) + 0.5
+            counts = np.bincount(self.level(torch.tensor(values)), weights, len(self.values)) + 0.5
             cuts = special.ndtri(counts.cumsum()[:-1] / counts.sum())
             width = float(np.median(np.diff(cuts))) if len(cuts) > 1 else 1.0
             return replace(self, cuts=tuple(cuts), floor=_SHARPEST * min(width, 1.0))
         linked = replace(self, centre=0.0, spread=1.0).point(torch.tensor(values))[0].numpy()
         extent = Extent.of(linked, person)
         centre = extent.centre
-        constant = np.ptp(linked) == 0
-        spread = 1e-3 * (abs(centre) or 1.0) if constant else extent.spread
+        spread = extent.spread if np.ptp(linked) else 1e-3 * (abs(centre) or 1.0)
         width = self.grid
         if self.name == "count":
             width = 0.5 / math.sqrt(Extent.of(values, person).bounds[1] + 1)
-        floor = float(np.clip(_SHARPEST * width / spread, SMALLEST_SCALE, _SHARPEST))
+        floor = float(np.clip(_SHARPEST * width / spread, _SMALLEST_SCALE, _SHARPEST))
         return replace(self, centre=centre, spread=spread, floor=floor)
 
 
-def _are_grades(values: np.ndarray, distinct: np.ndarray, person: np.ndarray | None) -> bool:
+def _are_grades(values: np.ndarray, distinct: np.ndarray, person: np.ndarray) -> bool:
     """Whether the values may be listed as a scale, which is saved.
 
     One that few people have must be a mark that the others' values lead one to expect.
     """
-    if len(distinct) > _MOST_GRADES or len(values) < 5 * len(distinct):
+    if len(distinct) > MAX_ORDINAL_GRADES or len(values) < 5 * len(distinct):
         return False
     common = np.array([holders(values == x, person) >= FEWEST for x in distinct])
     if common.all() or not common.any():
@@ -200,9 +213,8 @@ def _are_grades(values: np.ndarray, distinct: np.ndarray, person: np.ndarray | N
     return bool(near and np.allclose(marks, marks.round(), 0, 1e-6))
 
 
-def _guess(
-    column: Column, values: np.ndarray, distinct: np.ndarray, person: np.ndarray | None
-) -> str:
+def _guess(column: Column, values: np.ndarray, distinct: np.ndarray, person: np.ndarray) -> str:
+    """The name of the family that a column's labels or values suggest."""
     if column.levels is not None:
         many = "ordinal" if column.ordered else "categorical"
         return "binary" if len(column.levels) == 2 else many
@@ -212,7 +224,7 @@ def _guess(
         return "binary" if distinct[0] in (0, 1) else "real"
     if len(distinct) == 2 and (graded or set(distinct) == {0, 1}):
         return "binary"
-    count = whole and distinct[0] >= 0 and np.median(values) <= _TYPICAL_COUNT
+    count = whole and distinct[0] >= 0 and np.median(values) <= MAX_TYPICAL_COUNT
     tails_off = distinct[0] == 0 and len(distinct) > 4 and (values == distinct[-1]).mean() < 0.01
     if graded and not (count and tails_off):
         return "ordinal"
@@ -267,12 +279,16 @@ def family_of(
         family = Family(name, "root", low=0.0)
     elif name == "positive":
         bend = 0.1 * float(Extent.of(values, person).spread or distinct[-1])
-        open_end = Family(name, "softplus", 0.0, bend=bend, margin=rough(distinct[0] / 10))
+        open_end = Family(
+            name, "softplus", 0.0, bend=bend, margin=nearest_power_of_two(distinct[0] / 10)
+        )
         family = open_end if distinct[0] > 0 else Family(name, low=0.0)
     elif name == "bounded":
         gap = min(distinct[0] - low, high - distinct[-1])
-        family = Family(name, "logit" if gap > 0 else "identity", low, high, margin=rough(gap / 10))
-    if len(outside := distinct[~family.holds(distinct)]):
+        link = "logit" if gap > 0 else "identity"
+        family = Family(name, link, low, high, margin=nearest_power_of_two(gap / 10))
+    outside = distinct[~family.holds(distinct)]
+    if len(outside):
         raise ModelError(
             f"{column.name!r} cannot be {name}: it holds {listing(outside.tolist(), 3)}. "
             "Choose another family."
@@ -286,29 +302,20 @@ def _on_grid(family: Family, values: np.ndarray, distinct: np.ndarray) -> Family
         return family
     grid = float(f"{np.diff(distinct).min():.5g}")
     marks = (distinct - distinct[0]) / grid
-    if values.std() > _FINEST * grid or np.abs(marks - marks.round()).max() > 1e-3:
+    if values.std() > MAX_MARKS_PER_SD * grid or np.abs(marks - marks.round()).max() > 1e-3:
         return family
     origin = round(float(distinct[0] / grid % 1), 3) % 1 * grid
     rounded = Family(family.name, grid=grid, origin=origin)
 
     def last_mark(end: float | None, inward: int, reached: float) -> float | None:
+        """An end of the support if some value has `reached` it, or else the next mark inward."""
         if end is None or end == reached:
             return end
         mark = origin + grid * inward * math.floor(inward * (end - origin) / grid + 1 + 1e-6)
-        return float(rounded._rounded(torch.tensor(mark, dtype=torch.float64)))
+        return float(rounded.rounded(torch.tensor(mark, dtype=torch.float64)))
 
     return replace(
         rounded,
         low=last_mark(family.low, 1, distinct[0]),
         high=last_mark(family.high, -1, distinct[-1]),
     )
-
-
-def log_offset(values: np.ndarray) -> float:
-    """What to add to values from 0 up before taking logs: nothing, or else a small typical one."""
-    return 0.0 if values.min() > 0 else rough(float(np.quantile(values[values > 0], 0.1)))
-
-
-def rough(number: float) -> float:
-    """The nearest power of two, so that a saved model repeats nobody's value."""
-    return math.copysign(2.0 ** round(math.log2(abs(number))), number) if number else 0.0

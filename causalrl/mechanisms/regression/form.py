@@ -1,9 +1,14 @@
-"""The form that a default mechanism settles on: a Pyro function that is described by data."""
+"""The form that a default mechanism settles on: a Pyro function that is described by data.
+
+The fields of `Regression` and `Form` are keys in saved files, and so are the names of the sites.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 from typing import Any
 
@@ -12,33 +17,31 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from causalrl._runtime.parallel import end_to_end
 from causalrl.data.conditions import Condition, holds, variables_of
-from causalrl.data.schema import STAGE
 from causalrl.errors import ModelError
-from causalrl.mechanisms.regression.distribution import (
-    NEVER,
-    Directed,
-    Flexible,
-    Nominal,
-    Sticky,
-    Warp,
-)
+from causalrl.mechanisms.regression.distribution import NEVER, Directed, Flexible, Nominal, Sticky
 from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.kernels.flexible import SURE
-from causalrl.mechanisms.regression.predictor import Predictor, width
-from causalrl.mechanisms.regression.terms import RECORDS, Features, Input, Term, contrast
+from causalrl.mechanisms.regression.kernels.latent import Law
+from causalrl.mechanisms.regression.predictor import Features, Inputs, Lookup, coding, lookups_of
+from causalrl.mechanisms.regression.tables import Tables, law_of
+from causalrl.mechanisms.regression.terms import PREDICTED, RECORDS, Input, Term
+from causalrl.mechanisms.regression.warp import Warp
 from causalrl.model.bound import Values
 from causalrl.model.mechanism import Doubt
 from causalrl.model.noise.normal_scores import log_cdf
 from causalrl.model.noise.rules import Distribution
 
-STAY_SCALE = 3.0
-PREDICTED = ("location", "scale", "skew", "tail")
+STAY_PRIOR_SCALE = 3.0  #: prior
+"""The prior SD of the probit of a state's keeping exactly its last value, under an action."""
 
 
-def _normal(site: str, scales: Tensor) -> Tensor:
-    prior = dist.Normal(torch.zeros_like(scales), scales, validate_args=False)
+def _sample(site: str, scales: np.ndarray) -> Tensor:
+    """A site of independent normal weights with these prior scales."""
+    prior = dist.Normal(0.0, torch.from_numpy(scales), validate_args=False)
     weights = pyro.sample(site, prior.to_event(1))
     if weights.numel() > len(scales):
         raise ModelError(
@@ -49,11 +52,23 @@ def _normal(site: str, scales: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Regression:
-    """The terms that one `Flexible` distribution is built from."""
+class _Description:
+    """Only its fields are pickled. Arrays may come back read-only, which kernels would refuse."""
 
     family: Family
-    inputs: Mapping[str, Input]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True)
+class Regression(_Description):
+    """The terms that one `Flexible` distribution is built from.
+
+    Its `weights` are one vector: the sites end to end, part by part, and in a part term by term.
+    """
+
+    inputs: Inputs
     terms: tuple[Term, ...] = ()
     knots: Sequence[float] = ()
     """The warp's knots, on the latent scale."""
@@ -61,12 +76,28 @@ class Regression:
     """The hidden layers of a neural basis, as (weight, bias) lists."""
 
     @cached_property
-    def _layers(self) -> list[tuple[Tensor, ...]]:
-        return [tuple(torch.tensor(x, dtype=torch.float64) for x in pair) for pair in self.layers]
+    def _layers(self) -> list[list[Tensor]]:
+        return [[torch.tensor(x, dtype=torch.float64) for x in pair] for pair in self.layers]
 
     @property
     def _units(self) -> int:
         return len(self.layers[-1][1]) if self.layers else 0
+
+    def width(self, term: Term) -> int:
+        """How many weights a term has."""
+        if term.part == "warp":
+            return len(self.knots) - 2
+        labels = term.by
+        features = 1
+        if term.basis == "neural":
+            features = self._units
+        elif term.basis == "past":
+            features = len(term.of)
+        elif term.basis == "smooth":
+            features = len(self.inputs[term.of[0]].knots)
+        else:
+            labels = term.parents
+        return features * math.prod(max(self.inputs[name].levels - 1, 1) for name in labels)
 
     @cached_property
     def parts(self) -> dict[str, list[Term]]:
@@ -74,158 +105,246 @@ class Regression:
         parts = {part: [t for t in self.terms if t.part == part] for part in (*PREDICTED, "warp")}
         return {part: terms for part, terms in parts.items() if terms}
 
-    @cached_property
-    def predictors(self) -> dict[str, Predictor]:
-        predicted = (part for part in self.parts if part != "warp")
-        return {part: Predictor(self.parts[part], self.inputs, self._units) for part in predicted}
-
-    def width(self, term: Term) -> int:
-        """How many weights a term has."""
-        if term.part == "warp":
-            return len(self.knots) - 2
-        own = width(term.basis, term.of, self.inputs, self._units)
-        return own * width("linear", term.by, self.inputs, 0)
+    @property
+    def predicted(self) -> dict[str, list[Term]]:
+        """The `parts` that have a linear predictor."""
+        return {part: terms for part, terms in self.parts.items() if part != "warp"}
 
     @cached_property
-    def prior_scales(self) -> dict[str, Tensor]:
-        scales = {part: predictor.prior_scales for part, predictor in self.predictors.items()}
-        for term in self.terms:
-            if term.part == "warp":
-                size = (len(self.knots) - 2,)
-                scales["warp"] = torch.full(size, term.prior_scale, dtype=torch.float64)
-        return scales
+    def blocks(self) -> dict[Term, slice]:
+        """Where each term's weights lie, in order."""
+        terms = [term for part in self.parts.values() for term in part]
+        return dict(zip(terms, end_to_end(map(self.width, terms)), strict=True))
+
+    @cached_property
+    def spans(self) -> dict[str, slice]:
+        """Where each part's weights lie."""
+        return {
+            part: slice(self.blocks[terms[0]].start, self.blocks[terms[-1]].stop)
+            for part, terms in self.parts.items()
+        }
+
+    @cached_property
+    def owners(self) -> list[Term]:
+        """The term of each weight."""
+        return [term for term, at in self.blocks.items() for _ in range(at.start, at.stop)]
+
+    @cached_property
+    def prior_scales(self) -> np.ndarray:
+        """The SD of each weight's normal prior."""
+        return np.array([term.prior_scale for term in self.owners], float)
+
+    @property
+    def prior_precision(self) -> np.ndarray:
+        return self.prior_scales**-2
+
+    def covariance(self, information: np.ndarray) -> np.ndarray:
+        """The weights' posterior covariance, given the likelihood's information."""
+        return np.linalg.inv(information + np.diag(self.prior_precision))
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        return lookups_of(self.blocks, self.inputs, self._units)
+
+    @cached_property
+    def law(self) -> Law:
+        return law_of(self.family, self.parts)
+
+    @property
+    def depth(self) -> int:
+        """How many of the `PREDICTED` parts, from the first, the kernels read."""
+        return 4 if self.law.shaped else 1 + self.law.scaled
+
+    @cached_property
+    def warp(self) -> Warp:
+        return Warp(self.knots)
+
+    def warp_rows(self, weights: Any) -> tuple[Any, ...]:
+        """The rows of `Warp.table` for these weights, (..., weight), if there is a warp."""
+        return self.warp.table(weights[..., self.spans["warp"]]) if "warp" in self.parts else ()
+
+    def warp_table(self, weights: np.ndarray) -> np.ndarray:
+        """The `warp_rows` as the kernels take them, (..., 4, knot), with no knots if no warp."""
+        rows = self.warp_rows(weights)
+        return np.stack(rows, -2) if rows else np.zeros((*weights.shape[:-1], 4, 0))
 
     def features(self, parents: Values) -> Features:
-        if stage := self.inputs.get(STAGE):  # Those after the last that was seen are like it.
-            parents = {**parents, STAGE: (parents[STAGE] - stage.low).clamp(0, stage.levels - 1)}
         return Features(self.inputs, self._layers, parents)
 
-    def predict(self, weights: Values, features: Features) -> dict[str, Tensor]:
-        return {part: sum_(weights[part], features) for part, sum_ in self.predictors.items()}
-
-    def distribution(self, parts: Values, steps: Tensor | None) -> Flexible:
-        warp = None if steps is None else Warp(torch.tensor(self.knots, dtype=torch.float64), steps)
-        return Flexible(self.family, warp=warp, **parts)
-
-    def __call__(self, prefix: str, parents: Values) -> Flexible:
-        weights = {part: _normal(prefix + part, s) for part, s in self.prior_scales.items()}
-        return self.distribution(self.predict(weights, self.features(parents)), weights.get("warp"))
+    def __call__(self, weights: Tensor, parents: Values) -> Flexible:
+        """The distribution of each row."""
+        features = self.features(parents)
+        predictors: dict[str, Tensor] = {}
+        for lookup in self.lookups:
+            predictors[lookup.part] = predictors.get(lookup.part, 0) + lookup(weights, features)
+        return Flexible(self.family, warp=self.warp_rows(weights), **predictors)
 
 
 @dataclass(frozen=True)
-class Form:
-    """One regression or, for a categorical column, one for each level against the later ones."""
+class Form(_Description):
+    """One regression or, for a categorical column, one for each level against the later ones.
 
-    family: Family
-    regressions: tuple[Regression, ...]
+    The latter is a sequential probit. The sites are each regression's parts, and then `stay`.
+    """
+
+    regressions: tuple[Regression, ...] = ()
     previous: str | None = None
     action: str | None = None
+    """The parents that are the node's last value and the last action, if it holds or has ways."""
     holding: Sequence[bool] = ()
     """For each action, whether the node often keeps exactly its `previous` value under it."""
     allowed: Sequence[Condition | None] = ()
     """If the node is the action: where each of its levels exists."""
     ways: Sequence[int] = ()
     slips: Sequence[float] = ()
-    """For each action, the way that it is `Directed`, and the chance of going against that."""
+    """For each action, the way that it is `Directed`, and the probability of going against that."""
     limits: Sequence[float] = ()
+    """The lowest and the highest plausible value."""
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Form:
+        """The inverse of `dataclasses.asdict`, after a passage through JSON."""
+
+        def tuples(given: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: tuple(x) if isinstance(x, list) else x for key, x in given.items()}
+
+        regressions = tuple(
+            Regression(
+                Family(**tuples(one["family"])),
+                {name: Input(**given) for name, given in one["inputs"].items()},
+                tuple(Term(**tuples(term)) for term in one["terms"]),
+                one["knots"],
+                one["layers"],
+            )
+            for one in saved["regressions"]
+        )
+        family = Family(**tuples(saved["family"]))
+        return cls(**{**saved, "family": family, "regressions": regressions})
+
+    @property
+    def categorical(self) -> bool:
+        return self.family.name == "categorical"
+
+    def site(self, k: int, part: str) -> str:
+        """The name of the site for a part of the kth regression."""
+        return f"level{k}.{part}" if self.categorical else part
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Where each regression's weights lie among all the sites', end to end."""
+        return end_to_end(len(regression.owners) for regression in self.regressions)
+
+    @property
+    def stay_scales(self) -> np.ndarray:
+        """The prior scales of the site `stay`, which is empty if no action holds the value."""
+        return np.full(sum(self.holding), STAY_PRIOR_SCALE)
+
+    @cached_property
+    def parents(self) -> list[str]:
+        """The parents that it reads, sorted."""
+        used = {name for x in self.regressions for term in x.terms for name in term.parents}
+        return sorted(
+            filter(None, used | {self.previous, self.action, *variables_of(*self.allowed)})
+        )
+
+    @cached_property
+    def tables(self) -> list[Tables]:
+        """Each regression as the kernels read it."""
+        actions = len(self.holding or self.ways) or 1
+        return [Tables(x.lookups, x.inputs, self.parents, actions) for x in self.regressions]
+
+    def taken(self, parents: Values) -> Any:
+        """The action that each row follows, or 0 if the form reads none."""
+        return parents[self.action].long() if self.action else 0
 
     def forced(self, k: int, parents: Values) -> Tensor:
         """Where the kth regression has no say: 1 if its outcome is certain, -1 if barred."""
-        own, *later = (
+        this, *later = (
             torch.as_tensor(x is None or holds(x, parents)).double() for x in self.allowed[k:]
         )
-        sign = own - reduce(torch.maximum, later)
-        return sign if self.family.name == "categorical" else -sign
-
-    def _regressed(self, k: int, prefix: str, parents: Values) -> Flexible:
-        found = self.regressions[k](prefix, parents)
-        if not self.allowed:
-            return found
-        forced = self.forced(k, parents)
-        return Flexible(found.family, torch.where(forced == 0, found.location, SURE * forced))
+        sign = this - reduce(torch.maximum, later)
+        return sign if self.categorical else -sign
 
     def directed(self, free: Flexible, parents: Values) -> Flexible | Directed:
         """The distribution of a value that moves, given any direction that the action fixes."""
         if not self.ways:
             return free
-        taken = parents[self.action].long() if self.action else 0
+        taken = self.taken(parents)
         slips = torch.special.ndtri(torch.tensor(self.slips, dtype=torch.float64))
         ways = torch.tensor(self.ways)
         return Directed(free, parents[str(self.previous)], ways[taken], slips[taken])
 
+    def _regressed(self, parents: Values) -> Iterator[Flexible]:
+        """Sample each regression's sites, and give its distribution."""
+        for k, regression in enumerate(self.regressions):
+            scales = regression.prior_scales
+            sites = [_sample(self.site(k, x), scales[at]) for x, at in regression.spans.items()]
+            free = regression(torch.cat(sites), parents)
+            if self.allowed:
+                forced = self.forced(k, parents)
+                free = Flexible(free.family, free.location.where(forced == 0, SURE * forced))
+            yield free
+
     def __call__(self, parents: Values) -> Distribution:
-        if self.family.name == "categorical":
-            return Nominal(self.family, self._logits(parents))
-        moved = self.directed(self._regressed(0, "", parents), parents)
+        regressed = list(self._regressed(parents))
+        if self.categorical:
+            stop = torch.stack(torch.broadcast_tensors(*(x.location for x in regressed)), -1)
+            reached = pad(log_cdf(-stop).cumsum(-1), (1, 0))
+            return Nominal(self.family, reached + pad(log_cdf(stop), (0, 1)))
+        moved = self.directed(regressed[0], parents)
         if not self.holding:
             return moved
-        previous, taken = parents[str(self.previous)], parents[self.action] if self.action else 0
         holding = torch.tensor(self.holding)
-        stay = _normal("stay", torch.full((sum(self.holding),), STAY_SCALE, dtype=torch.float64))
-        stay = torch.where(holding, stay[(holding.cumsum(0) - 1).clamp(min=0)], NEVER)
-        return Sticky(moved, previous, stay[taken])
-
-    @property
-    def parents(self) -> set[str | None]:
-        """The parents that some term uses."""
-        terms = [term for regression in self.regressions for term in regression.terms]
-        named = {name for term in terms for name in (*term.of, *term.by)}
-        return {self.previous, self.action, *named, *variables_of(*self.allowed)}
-
-    def _logits(self, parents: Values) -> Tensor:
-        scores = [self._regressed(k, x, parents).location for k, x in enumerate(self._named())]
-        stop = torch.stack(torch.broadcast_tensors(*scores), -1)
-        reached = torch.nn.functional.pad(log_cdf(-stop).cumsum(-1), (1, 0))
-        return reached + torch.nn.functional.pad(log_cdf(stop), (0, 1))
+        stay = _sample("stay", self.stay_scales)[holding.cumsum(0) - 1].where(holding, NEVER)
+        return Sticky(moved, parents[str(self.previous)], stay[self.taken(parents)])
 
     def describe(self) -> str:
         """The terms that were kept, part by part."""
         parts: dict[str, dict[str, None]] = {}
-        for term in (term for regression in self.regressions for term in regression.terms):
-            parts.setdefault(term.part, {})[str(term)] = None
-        lines = [
-            part if part == "warp" else f"{part}: {' + '.join(t)}" for part, t in parts.items()
-        ]
-        lines += ["may stay as it was"] * bool(self.holding)
-        directed = "the action fixes which way it moves" if self.action else "moves one way"
-        return "; ".join(lines + [directed] * bool(self.ways))
+        for regression in self.regressions:
+            for term in regression.terms:
+                parts.setdefault(term.part, {})[str(term)] = None
+        lines = [x if x == "warp" else f"{x}: {' + '.join(terms)}" for x, terms in parts.items()]
+        if self.holding:
+            lines.append("may stay as it was")
+        if self.ways:
+            lines.append("the action fixes which way it moves" if self.action else "moves one way")
+        return "; ".join(lines)
 
-    def _named(self) -> dict[str, Regression]:
-        """Each regression, by the prefix of its sites."""
-        several = self.family.name == "categorical"
-        return {f"level{k}." * several: one for k, one in enumerate(self.regressions)}
+    def _sites(self) -> Iterator[tuple[str, Regression, list[Term]]]:
+        """Each site of a linear predictor, with its regression and the term of each weight."""
+        for k, regression in enumerate(self.regressions):
+            for part in regression.predicted:
+                yield self.site(k, part), regression, regression.owners[regression.spans[part]]
 
     def labels(self) -> dict[str, list[str]]:
         """A name for each weight of each site."""
-        labels = {"stay": [f"action {k}" for k, holds in enumerate(self.holding) if holds]}
-        for prefix, regression in self._named().items():
-            labels |= {prefix + part: one.labels for part, one in regression.predictors.items()}
-            if "warp" in regression.prior_scales:
-                labels[prefix + "warp"] = [f"bend at {knot:g}" for knot in regression.knots[1:-1]]
+        labels = {}
+        if self.holding:
+            labels["stay"] = [f"action {k}" for k in np.flatnonzero(self.holding)]
+        for site, _, owners in self._sites():
+            labels[site] = [
+                f"{term} {k + 1}" if size > 1 else str(term)
+                for term, size in Counter(owners).items()
+                for k in range(size)
+            ]
+        if "warp" in self.regressions[0].parts:
+            labels["warp"] = [f"bend at {knot:g}" for knot in self.regressions[0].knots[1:-1]]
         return labels
 
     def shrinkage(self) -> dict[str, list[float]]:
-        """`Term.shrinkage` for each weight of the sites that have terms."""
-        return {
-            prefix + part: [term.shrinkage for term in predictor.terms]
-            for prefix, regression in self._named().items()
-            for part, predictor in regression.predictors.items()
-        }
+        """`Term.shrinkage` for each weight of the linear predictors' sites."""
+        return {site: [term.shrinkage for term in owners] for site, _, owners in self._sites()}
 
-    def doubts(self) -> list[Doubt]:
-        """One for each term that involves an attribute, or the care's response to the records."""
-        found = []
-        for prefix, regression in self._named().items():
-            for part, predictor in regression.predictors.items():
-                for term in (x for x in dict.fromkeys(predictor.terms) if x.attributes):
-                    entries = [k for k, x in enumerate(predictor.terms) if x == term]
-                    sizes = term.prior_scale, term.typical, entries
-                    if term.attributes == RECORDS:
-                        found.append(Doubt(prefix + part, (), *sizes, term.basis == "linear"))
-                        continue
-                    levels = (regression.inputs[name].levels for name in term.attributes)
-                    coding = reduce(np.kron, map(contrast, levels))
-                    each = coding if coding.shape[1] == len(entries) else None
-                    kind = term.main, each, not term.anchored
-                    found.append(Doubt(prefix + part, term.attributes, *sizes, *kind))
-        return found
+    def doubts(self) -> Iterator[Doubt]:
+        """A spike-and-slab block for each term that has `Term.attributes`."""
+        for site, regression, owners in self._sites():
+            for term in dict.fromkeys(x for x in owners if x.attributes):
+                entries = [k for k, x in enumerate(owners) if x == term]
+                sizes = term.prior_scale, term.typical, entries
+                if term.attributes == RECORDS:
+                    yield Doubt(site, (), *sizes, main=term.basis == "linear")
+                    continue
+                groups = coding(regression.inputs, term.attributes, term.attributes).T
+                each = groups if groups.shape[1] == len(entries) else None
+                yield Doubt(site, term.attributes, *sizes, term.main, each, not term.anchored)

@@ -1,104 +1,160 @@
-"""Evaluating a sum of terms quickly, for the millions of rows of an audit."""
+"""A regression's linear predictors as sums of lookups, for the millions of rows of an audit.
+
+A part's predictor is η = Σ over terms of (contrasts of the term's labels) ⊗ basis(x) · w. Within a
+cell, which is one combination of labels, that is a line in x or, for a smooth, a line between each
+two knots. So the weights are first mapped to tables with a coefficient for each cell, and then
+
+    η = Σ over lookups of table[the row's cell] * the row's number.
+
+No basis is ever built. The torch definition and the kernels both read these lookups.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.mechanisms.regression.terms import Features, Input, Term, contrast
+from causalrl.data.schema import STAGE
+from causalrl.mechanisms.regression.terms import Input, Names, Term, contrast
+from causalrl.model.bound import Values
+
+Inputs = Mapping[str, Input]
+Column = tuple[str, Names]
+"""A kind of column, and the parents that it is of. Each row has:
+
+- cell: the index of its combination of those parents' levels, or pieces between knots;
+- standard: the one parent's standardised value;
+- linear, bounded: the product of those, each held within its `Input.bounds`;
+- neural: the last hidden layer's units.
+"""
 
 
-def width(kind: str, of: tuple[str, ...], inputs: Mapping[str, Input], units: int) -> int:
-    if kind == "neural":
-        return units
-    if kind == "past":
-        return len(of)
-    if kind == "smooth":
-        return len(inputs[of[0]].knots)
-    return math.prod(max(inputs[name].levels - 1, 1) for name in of)
+class Lookup(NamedTuple):
+    """One summand of a linear predictor. Its table is `weights[places] @ matrix`."""
 
-
-class Predictor:
-    """The weights become a table with a row for each cell: a combination of groups and action.
-
-    The sum is η = Σ over terms of (contrasts of the term's groups and action) ⊗ basis(x) · w. A
-    smooth has the basis |x - knot| less its mean, which spans the linear splines (de Boor 1978).
-
-    A data row then looks up its coefficients. Within a cell, a smooth is a line between each two
-    knots, so no basis is ever built for it.
-    """
-
-    def __init__(self, terms: Sequence[Term], inputs: Mapping[str, Input], units: int) -> None:
-        self.inputs = inputs
-        self.levels = {name: inputs[name].levels for term in terms for name in term.by}
-        bases = list(dict.fromkeys([("constant", ()), *((t.basis, t.of) for t in terms)]))
-        moderators = list(dict.fromkeys(term.by for term in terms))
-        codings = [self._coding(by) for by in moderators]
-        self.widths = [width(kind, of, inputs, units) for kind, of in bases]
-        tops, lefts = np.cumsum([0] + [c.shape[1] for c in codings]), np.cumsum([0, *self.widths])
-        place = np.zeros((tops[-1], lefts[-1]), int)
-        self.terms: list[Term] = []
-        self.labels: list[str] = []
-        for term in terms:
-            row, column = moderators.index(term.by), bases.index((term.basis, term.of))
-            block = place[tops[row] : tops[row + 1], lefts[column] : lefts[column + 1]]
-            block[:] = 1 + len(self.terms) + np.arange(block.size).reshape(block.shape)
-            self.terms += [term] * block.size
-            self.labels += [f"{term}{f' {k + 1}' * (block.size > 1)}" for k in range(block.size)]
-        moderated = {(term.basis, term.of) for term in terms if term.by}
-        self.bases = [(*basis, basis in moderated) for basis in bases]
-        self.coding, self.place = torch.from_numpy(np.hstack(codings)), torch.from_numpy(place)
-        self.prior_scales = torch.tensor([t.prior_scale for t in self.terms], dtype=torch.float64)
-
-    def _coding(self, by: tuple[str, ...]) -> np.ndarray:
-        shape = tuple(self.levels.values())
-        cells = dict(zip(self.levels, np.indices(shape).reshape(-1, math.prod(shape)), strict=True))
-        coding = np.ones((math.prod(shape), 1))
-        for name in by:
-            factor = contrast(self.levels[name])[cells[name]]
-            coding = (coding[:, :, None] * factor[:, None, :]).reshape(len(coding), -1)
-        return coding
+    part: str
+    index: Names
+    """The parents whose cell picks an entry of the table."""
+    number: Column
+    """What that entry is multiplied by. With no parents, it is 1."""
+    places: np.ndarray
+    matrix: np.ndarray
 
     def __call__(self, weights: Tensor, features: Features) -> Tensor:
-        table = self.coding @ torch.cat([weights.new_zeros(1), weights])[self.place]
-        cell: Any = None
-        for name, levels in self.levels.items():
-            level = features.parents[name].long()
-            cell = level if cell is None else torch.add(level, cell, alpha=levels)
+        table = weights[self.places] @ torch.from_numpy(self.matrix)
+        kind, of = self.number
+        if kind == "neural":  # Each cell has an entry for each unit.
+            units = features[kind, of]
+            if not self.index:
+                return units @ table
+            return (table.view(-1, units.shape[1])[features["cell", self.index]] * units).sum(1)
+        entry = table.index_select(0, features["cell", self.index]) if self.index else table[0]
+        return entry * features[kind, of] if of else entry
 
-        def look_up(values: Tensor, moderated: bool, column: Tensor | None = None) -> Tensor:
-            """From (cell, column), each row's entry."""
-            if column is None:
-                return values[:, 0].index_select(0, cell) if moderated else values[0, 0]
-            index = torch.add(column, cell, alpha=values.shape[1]) if moderated else column
-            return values.flatten().index_select(0, index)
 
-        blocks = table.split(self.widths, 1)
-        total = look_up(blocks[0], self.bases[0][2])
-        for (kind, of, moderated), block in zip(self.bases[1:], blocks[1:], strict=True):
-            spec = self.inputs[of[0]]
-            if kind in ("smooth", "curve"):
-                piece = features.basis("piece", of)
-                start, slope = (look_up(x, moderated, piece) for x in block @ spec.lines[kind])
-                total = torch.addcmul(total + start, slope, features.basis("bounded", of)[:, 0])
-            elif spec.levels and kind in ("linear", "bounded"):
-                effects = block @ torch.from_numpy(contrast(spec.levels)).T
-                total = total + look_up(effects, moderated, features.parents[of[0]].long())
-            elif block.shape[1] == 1:
-                total = torch.addcmul(
-                    total, look_up(block, moderated), features.basis(kind, of)[:, 0]
-                )
-            elif kind == "past":  # Column by column, so that no matrix is built.
-                for name, column in zip(of, block.split(1, 1), strict=True):
-                    values = features.basis("linear", (name,))[:, 0]
-                    total = torch.addcmul(total, look_up(column, moderated), values)
-            elif moderated:
-                total = total + (block[cell] * features.basis(kind, of)).sum(-1)
+def crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The product of each row of `left` with each of `right`: the Khatri-Rao product."""
+    return (left[:, None] * right).reshape(len(left) * len(right), -1)
+
+
+def coding(inputs: Inputs, labels: Sequence[str], cell: Sequence[str]) -> np.ndarray:
+    """The contrasts of the parents `labels`, in every `cell` of some parents: (weight, cell)."""
+    grid = np.indices([inputs[name].levels for name in cell])
+    factors = (contrast(inputs[name].levels)[grid[cell.index(name)].ravel()].T for name in labels)
+    return reduce(crossed, factors, np.ones((1, 1))) * np.ones(np.prod(grid.shape[1:], dtype=int))
+
+
+def _expansion(term: Term, inputs: Inputs, units: int) -> Iterator[tuple[Names, Column, Any]]:
+    """What adds up to a term's basis: each an index, a number, and a (feature, entry) matrix."""
+    if term.basis in ("smooth", "curve"):
+        spec = inputs[term.of[0]]
+        slopes = 1 - 2 * np.tri(len(spec.knots), spec.cells)
+        intercepts = (-slopes.T * spec.knots - spec.offsets).T
+        if term.basis == "curve":
+            line, *bends = spec.curve
+            slopes = line + [bends] @ slopes
+            intercepts = [bends] @ intercepts
+        yield term.of, ("bounded", ()), intercepts
+        yield term.of, ("bounded", term.of), slopes
+    elif term.basis == "past":
+        for name, feature in zip(term.of, np.eye(len(term.of)), strict=True):
+            yield (), ("linear", (name,)), feature[:, None]
+    elif term.basis == "neural":
+        yield (), ("neural", term.of), np.eye(units)
+    else:
+        labels = tuple(name for name in term.of if inputs[name].levels)
+        numbers = tuple(name for name in term.of if name not in labels)
+        kind = "linear" if term.basis == "linear" else "bounded"
+        yield labels, (kind, numbers), coding(inputs, labels, labels)
+
+
+def lookups_of(blocks: Mapping[Term, slice], inputs: Inputs, units: int) -> list[Lookup]:
+    """The lookups of some terms, whose weights lie in these `blocks`.
+
+    Terms that differ only in their moderators share theirs. `units` is a neural basis's width.
+    """
+    shared = defaultdict(list)
+    for term in blocks:
+        if term.part != "warp":
+            for index, number, matrix in _expansion(term, inputs, units):
+                shared[term.part, index, number].append((term, matrix))
+    lookups = []
+    for (part, index, number), members in shared.items():
+        by = sorted({name for term, _ in members for name in term.by})
+        places = np.hstack([np.r_[blocks[term]] for term, _ in members])
+        matrix = np.vstack([np.kron(coding(inputs, term.by, by), x) for term, x in members])
+        lookups.append(Lookup(part, (*by, *index), number, places, matrix))
+    return lookups
+
+
+@dataclass
+class Features(dict[Column, Tensor]):
+    """The columns of some rows, each computed when it is first asked for."""
+
+    inputs: Inputs
+    layers: Sequence[Sequence[Tensor]]
+    parents: Values
+
+    def __missing__(self, column: Column) -> Tensor:
+        return self.setdefault(column, self._make(*column))
+
+    def _make(self, kind: str, of: Names) -> Tensor:
+        if kind == "neural":
+            hidden = self.matrix("bounded", of)
+            for weight, bias in self.layers:
+                hidden = torch.tanh(hidden @ weight + bias)
+            return hidden
+        spec = self.inputs[of[-1]]
+        if len(of) > 1:
+            outer = self[kind, of[:-1]]
+            inner = self[kind, of[-1:]]
+            return inner.add(outer, alpha=spec.cells) if kind == "cell" else outer * inner
+        values = self.parents[of[0]]
+        if kind == "standard":
+            values = (values + spec.offset).clamp(min=1e-300).log() if spec.log else values
+            return (values - spec.centre).mul_(1 / spec.spread)
+        if kind != "cell":
+            return self["standard", of].clamp(*spec.bounds(kind))
+        if not spec.levels:
+            return torch.bucketize(self["bounded", of], values.new_tensor(spec.knots))
+        if of[0] == STAGE:  # Those after the last that was seen are like it.
+            values = (values - spec.low).clamp(0, spec.levels - 1)
+        return values.long()
+
+    def matrix(self, kind: str, of: Names) -> Tensor:
+        """Side by side, each parent's contrasts or its linear or bounded value: (row, feature)."""
+        columns = []
+        for name in of:
+            if self.inputs[name].levels:
+                contrasts = torch.from_numpy(contrast(self.inputs[name].levels))
+                columns.append(contrasts[self["cell", (name,)]])
             else:
-                total = total + features.basis(kind, of) @ block[0]
-        return total
+                columns.append(self[kind, (name,)])
+        return torch.column_stack(columns)

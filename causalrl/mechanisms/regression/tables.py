@@ -1,153 +1,93 @@
-"""A regression as the kernels read it: a plan of columns and terms, and a table for each draw."""
+"""A regression as the kernels read it: its family's law, a plan, and a table for each draw."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
-from operator import itemgetter
+from collections.abc import Collection, Sequence
 
 import numpy as np
+from scipy import sparse
 
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.regression.family import Family
-from causalrl.mechanisms.regression.form import PREDICTED, Regression
 from causalrl.mechanisms.regression.kernels import latent
-from causalrl.mechanisms.regression.kernels.sums import CELL, LEVEL, NUMBER, PIECE, PRODUCT, Plan
-from causalrl.mechanisms.regression.predictor import Predictor
-from causalrl.mechanisms.regression.terms import contrast
+from causalrl.mechanisms.regression.kernels.lookups import CELL, LEVEL, NUMBER, PIECE, PRODUCT, Plan
+from causalrl.mechanisms.regression.predictor import Inputs, Lookup
+from causalrl.mechanisms.regression.terms import PREDICTED, Names
 
-_NUMBERS = "margin bend grid origin digits centre spread floor offset"
-_ONE = np.ones((1, 1))
-
-Factor = tuple[np.ndarray, int, int]
-"""A basis: (feature, entry) weights of a table's entries, the column that picks an entry, and
-the column that multiplies it."""
+LEADING = 6
+"""How many operands come before the parents: those from `flexible.VALUE` to `flexible.TAKEN`."""
 
 
 def law_of(family: Family, parts: Collection[str]) -> latent.Law:
+    """The family of a regression that has these parts."""
     marks = np.zeros((3, len(family.values)))
     kind = latent.CENSORED if family.censored else latent.POINTS
     if family.values:
-        middles = [(low + high) / 2 for low, high in pairwise(family.values)]
-        kind, marks[0], marks[1:, :-1] = latent.LISTED, family.values, (middles, family.cuts)
+        kind = latent.LISTED
+        marks[0] = family.values
+        marks[1:, :-1] = family.middles, family.cuts
     elif family.discrete:
         kind = latent.COUNTS if family.name == "count" else latent.ROUNDED
-    link, shaped = latent.LINKS.index(family.link), "skew" in parts or "tail" in parts
-    low, high = map(float, family.ends)
-    numbers = {name: float(getattr(family, name)) for name in _NUMBERS.split()}
-    return latent.Law(kind, link, "scale" in parts, shaped, low, high, **numbers, marks=marks)
-
-
-def sums_of(law: latent.Law) -> int:
-    """How many of the `PREDICTED` parts, from the first, its kernels read."""
-    return 4 if law.shaped else 1 + law.scaled
-
-
-def warps(knots: Sequence[float], steps: np.ndarray) -> np.ndarray:
-    """`Warp` for each draw of the steps, as the kernels take it."""
-    found = np.zeros((len(steps), 4, len(knots) if steps.shape[1] else 0))
-    if steps.shape[1]:
-        at, heights, slopes, logs = found.swapaxes(0, 1)
-        at[:], logs[:, 1:-1] = knots, steps.cumsum(1)
-        heights[:, 1:] = (np.exp(logs[:, :-1]) * (at[0, 1:] - at[0, :-1])).cumsum(1)
-        centre = sum(knots) / len(knots)
-        heights -= heights.sum(1, keepdims=True) / len(knots)
-        stretch = np.sqrt(((at[0] - centre) ** 2).sum() / (heights**2).sum(1, keepdims=True))
-        heights[:], logs[:] = heights * stretch + centre, logs + np.log(stretch)
-        slopes[:] = np.exp(logs)
-    return found
+    link = latent.LINKS.index(family.link)
+    shaped = "skew" in parts or "tail" in parts
+    numbers = *family.ends, *(getattr(family, name) for name in latent.Law._fields[7:])
+    return latent.Law(kind, link, "scale" in parts, shaped, marks, *map(float, numbers))
 
 
 class Tables:
-    """The parents are the operands `names`, after some that the `leading` columns read as they
-    are: each a number, or else one of so many levels."""
+    """The `plan` of a regression's lookups, and the linear map from its weights to their tables.
+
+    The operands are the `LEADING` ones, of which the last is one of so many `actions`, and then
+    the parents `names`.
+    """
 
     def __init__(
-        self, regression: Regression, names: Sequence[str], leading: Sequence[int] = ()
+        self, lookups: Sequence[Lookup], inputs: Inputs, names: Sequence[str], actions: int
     ) -> None:
-        self.inputs, self.law = regression.inputs, law_of(regression.family, regression.parts)
-        self._operands = {name: len(leading) + k for k, name in enumerate(names)}
-        self._columns: dict[tuple[float, ...], int] = {(NUMBER, -1, 0): 0}
-        for k, levels in enumerate(leading):
-            self._column(*((LEVEL, k, levels) if levels else (NUMBER, k, 0, 0, 1, -np.inf, np.inf)))
-        self._terms: list[tuple[int, ...]] = []
-        self.size = 0
-        self._maps = [self._map(PREDICTED.index(x), y) for x, y in regression.predictors.items()]
-        settings = np.zeros((len(self._columns), max(5, *map(len, self._columns)) - 3))
-        for row, column in zip(settings, self._columns, strict=True):
-            row[: len(column) - 3] = column[3:]
-        columns = np.array([column[:3] for column in self._columns], np.int64)
+        self._inputs = inputs
+        self._names = names
+        leading: list[tuple] = [(NUMBER, k, 0, 0, 1, -np.inf, np.inf) for k in range(LEADING - 1)]
+        self._columns = [(NUMBER, -1, 0), *leading, (LEVEL, LEADING - 1, actions)]
+        """For each: its kind, a and b, and then its settings."""
+        rows = []
+        size = 0
+        for part, index, number, _, matrix in lookups:
+            columns = self._column("cell", index), self._column(*number)
+            rows.append((PREDICTED.index(part), *columns, size))
+            size += matrix.shape[1]
+        width = max(8, *map(len, self._columns))
+        padded = np.array([x + (0.0,) * (width - len(x)) for x in self._columns])
         self.plan = Plan(
-            columns, settings, np.array(sorted(self._terms, key=itemgetter(0, 2)), np.int64)
+            padded[:, :3].astype(np.int64), padded[:, 3:].copy(), np.array(sorted(rows), np.int64)
         )
+        self.places = np.hstack([lookup.places for lookup in lookups])
+        self.matrix = sparse.block_diag([lookup.matrix for lookup in lookups], "csr")
+        """The tables, end to end, are `weights[places] @ matrix`."""
+        self._transposed = self.matrix.T
 
-    def _column(self, *description: float) -> int:
-        return self._columns.setdefault(description, len(self._columns))
-
-    def _cell(self, outer: int, inner: int, count: int) -> int:
-        return self._column(CELL, outer, inner, count) if outer and inner else outer or inner
-
-    def _factor(self, name: str, *, bounded: bool = False) -> Factor:
-        spec, operand = self.inputs[name], self._operands[name]
-        if spec.levels:
-            clamped = (spec.low, 1) if name == STAGE else ()
-            return contrast(spec.levels).T, self._column(LEVEL, operand, spec.levels, *clamped), 0
-        reach = 0 if bounded else spec.reach
-        settings = spec.centre, 1 / spec.spread, spec.low - reach, spec.high + reach
-        return _ONE, 0, self._column(NUMBER, operand, spec.log, *settings, spec.offset)
-
-    def _factors(self, kind: str, of: tuple[str, ...]) -> Iterator[tuple[int, Factor]]:
-        """What adds up to a basis, each with the first of the features that it is about."""
-        if kind == "constant":
-            yield 0, (_ONE, 0, 0)
-        elif kind in ("smooth", "curve"):
-            spec, x = self.inputs[of[0]], self._factor(of[0], bounded=True)[2]
-            piece = self._column(PIECE, x, len(spec.knots), *spec.knots)
-            for weights, number in zip(spec.lines[kind].numpy(), (0, x), strict=True):
-                yield 0, (weights, piece, number)
-        elif kind == "product":
-            (a, i, x), (b, j, y) = (self._factor(name, bounded=True) for name in of)
-            number = self._column(PRODUCT, x, y) if x and y else x or y
-            yield 0, (np.kron(a, b), self._cell(i, j, b.shape[1]), number)
+    def _column(self, kind: str, of: Names) -> int:
+        """The place in the plan of a `Column`, which is added if it is new."""
+        if not of:
+            return 0
+        spec = self._inputs[of[-1]]
+        operand = LEADING + self._names.index(of[-1])
+        column: tuple
+        if len(of) > 1:
+            pair = self._column(kind, of[:-1]), self._column(kind, of[-1:])
+            column = (CELL, *pair, spec.cells) if kind == "cell" else (PRODUCT, *pair)
+        elif kind != "cell":
+            settings = spec.centre, 1 / spec.spread, *spec.bounds(kind), spec.offset
+            column = NUMBER, operand, spec.log, *settings
+        elif not spec.levels:
+            column = PIECE, self._column("bounded", of), len(spec.knots), *spec.knots
+        elif of[0] == STAGE:
+            column = LEVEL, operand, spec.levels, spec.low, True
         else:
-            yield from enumerate(self._factor(name, bounded=kind == "bounded") for name in of)
+            column = LEVEL, operand, spec.levels
+        if column not in self._columns:
+            self._columns.append(column)
+        return self._columns.index(column)
 
-    def _map(self, part: int, predictor: Predictor) -> tuple[np.ndarray, ...]:
-        """Plan its terms. Its table is `(coding @ weights[place] @ spread).flat[order]`."""
-        cell, cells, left, blocks, entries, start = 0, len(predictor.coding), 0, [], [], 0
-        for name, levels in predictor.levels.items():
-            cell = self._cell(cell, self._factor(name)[1], levels)
-        for (kind, of, moderated), width in zip(predictor.bases, predictor.widths, strict=True):
-            for first, (weights, index, number) in self._factors(kind, of):
-                count = weights.shape[1]
-                self._terms.append(
-                    (part, self.size, self._cell(cell * moderated, index, count), number)
-                )
-                blocks.append((left + first, start, weights))
-                entries.append(np.mgrid[: cells if moderated else 1, start : start + count])
-                start, self.size = start + count, self.size + entries[-1][0].size
-            left += width
-        spread = np.zeros((left, start))
-        for row, column, weights in blocks:
-            spread[row : row + len(weights), column : column + weights.shape[1]] = weights
-        order = np.concatenate([(row * start + column).ravel() for row, column in entries])
-        return predictor.coding.numpy(), predictor.place.numpy(), spread, order
-
-    def __call__(self, weights: Sequence[np.ndarray]) -> np.ndarray:
-        """(draw, entry), from each predicted part's (draw, weight)."""
-        found = []
-        for own, (coding, place, spread, order) in zip(weights, self._maps, strict=False):
-            padded = np.concatenate([np.zeros((len(own), 1)), own], 1)
-            found.append(
-                (coding @ (padded[:, place] @ spread)).reshape(len(own), -1).take(order, 1)
-            )
-        return np.concatenate(found, 1)
-
-    def transposed(self, slopes: np.ndarray) -> np.ndarray:
-        """From a function's slopes by a table's entries, those by the predicted parts' weights."""
-        found = []
-        for coding, place, spread, order in self._maps:
-            whole = np.zeros((len(coding), spread.shape[1]))
-            whole.ravel()[order], slopes = slopes[: len(order)], slopes[len(order) :]
-            found.append(np.bincount(place.ravel(), (coding.T @ whole @ spread.T).ravel())[1:])
-        return np.concatenate(found)
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        """From (..., weight) to (..., entry), with at most one axis of draws."""
+        return np.ascontiguousarray((self._transposed @ weights.T[self.places]).T)

@@ -3,52 +3,62 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from causalrl.data.schema import STAGE, TIME
 from causalrl.mechanisms.regression.form import Regression
-from causalrl.mechanisms.regression.terms import RECORDS, Term
+from causalrl.mechanisms.regression.terms import INTERCEPT, NOISE_SCALE, RECORDS, Names, Term
 from causalrl.model.mechanism import Observations
-from causalrl.model.summaries import Summary
 
-_LEVEL = 3.0  # The prior scale of an intercept, in SDs of the column.
-_FEW = 12  # So many weights are cheap enough to keep, shrunk, without asking for evidence.
+INTERCEPT_PRIOR_SCALE = 3.0  #: prior
+"""The prior SD of a default regression's intercept, in SDs of the node, and of its log scale's."""
+NEWNESS_PRIOR_SCALE = 0.15  #: prior
+"""The prior SD of how a node's mean, and each group's, differs while the history is new."""
+PLAIN_TERM_THRESHOLD = 0.5  #: prior
+"""The log Bayes factor that a group's or a parent's plain effect needs, before multiplicity."""
+OTHER_TERM_THRESHOLD = 2.0  #: prior
+"""The log Bayes factor that any other term of a default regression needs, before multiplicity."""
+MEMORY_THRESHOLD = 3.0  #: prior
+"""The log Bayes factor that a node's first block of the past needs, before multiplicity."""
+MAX_UNTESTED_WEIGHTS = 12  #: work
+"""So many weights of one kind are cheap enough to keep, shrunk, without asking for evidence."""
 
-Block = tuple[str, ...]
 
-
-@dataclass(frozen=True)
+@dataclass
 class Hints:
-    """Which of very many inputs' terms are worth a try."""
+    """Which of very many inputs' terms are worth a try. By default, all are."""
 
-    signs: Mapping[str, Set[tuple[str, bool, Block]]]
+    signs: dict[str, set[tuple[str, bool, Names]]] = field(default_factory=dict)
     """For each input that was tested, where it showed a sign: (part, whether of a curve, by)."""
-    plain: Set[str]
-    pairs: Set[tuple[str, str]]
-    """The inputs whose products were tested, and the products that showed a sign."""
-    tested: Set[tuple[str, Block]]
-    """Each (part, by) that was looked at. For the others, any sign will do."""
+    tested: Collection[Term] = ()
+    """A term without a basis for each part and moderators that were looked at. For the others, any
+    sign will do."""
+    products: set[Names] = field(default_factory=set)
+    """The products of two of the graph's parents that showed a sign."""
 
-    @cached_property
-    def quiet(self) -> set[str]:
-        return {name for name, signs in self.signs.items() if not signs}
-
-    def multiplies(self, pair: tuple[str, str]) -> bool:
-        return pair in self.pairs or pair[0] not in self.plain or pair[1] not in self.plain
+    def is_quiet(self, name: str) -> bool:
+        """Whether an input was tested, and showed no sign at all."""
+        return not self.signs.get(name, True)
 
     def favours(self, term: Term) -> bool:
         if term.basis in ("product", "neural") or not term.of or term.of[0] not in self.signs:
             return True
         signs = self.signs[term.of[0]]
-        if (term.part, term.by) not in self.tested:
+        if Term(term.part, by=term.by) not in self.tested:
             return bool(signs)
         return any((term.part, bent, term.by) in signs for bent in {False, term.basis == "smooth"})
 
 
-@dataclass(frozen=True)
+def _terms(
+    basis: str, of: Iterable[str | Names], by: Sequence[Names] = ((),), part: str = "location"
+) -> list[Term]:
+    """A term for each parent, or tuple of parents, with each tuple of moderators."""
+    return [Term(part, basis, (x,) if isinstance(x, str) else x, m) for x in of for m in by]
+
+
 class Candidates:
     """The terms that one regression may have.
 
@@ -57,114 +67,79 @@ class Candidates:
     them would be luck, and what it left out would understate how long things last.
     """
 
-    node: str
-    regression: Regression
-    action: str | None
-    additive: bool
-    history: Mapping[str, Summary]
-    """The inputs that are summaries of the past."""
-    outcome: bool
-    """The states do not read an outcome's own past, so simulation loses how the two go together.
-    That past therefore only adds to the location, whose mean is then still right."""
-    site: str | None
-    """The input whose levels are sites. Their effects share a scale, and so are pooled."""
-    care: bool
-    """Whether the node is the action."""
-    reward: bool
-    sources: Mapping[str, str]
-    """The node of each input."""
-
-    @classmethod
-    def of(
-        cls, regression: Regression, observed: Observations, action: str | None, additive: bool
-    ) -> Candidates:
-        history = {name: x for name, x in observed.history.items() if name in regression.inputs}
-        outcome = observed.node not in observed.schema.states
-        site = observed.schema.cluster if observed.schema.cluster in regression.inputs else None
-        care = observed.node == observed.schema.action
-        reward = observed.node == observed.schema.reward
-        sources = {name: node for name, (node, _) in observed.sources.items()}
-        roles = outcome, site, care, reward, sources
-        return cls(observed.node, regression, action, additive, history, *roles)
-
-    @cached_property
-    def moderators(self) -> list[str]:
-        """The attributes and the action."""
-        return [name for name in self.networked if self.regression.inputs[name].moderates]
-
-    @property
-    def _acting(self) -> list[tuple[str, ...]]:
-        """A term's `by` without the action, and with it."""
-        return [(), *((m,) for m in self.moderators if m == self.action)]
-
-    @property
-    def site_weights(self) -> int:
-        return self.regression.inputs[self.site].levels * 4 if self.site else 0
-
-    @cached_property
-    def networked(self) -> tuple[str, ...]:
+    def __init__(
+        self, regression: Regression, observed: Observations, action: str | None, additive: bool
+    ) -> None:
+        """`regression` has inputs but no terms, and `action` is the input that is the action."""
+        inputs = regression.inputs
+        schema = observed.schema
+        self.regression = regression
+        self.observed = observed
+        self.action = action
+        self.additive = additive
+        self.history = {name: x for name, x in observed.history.items() if name in inputs}
+        """The inputs that are summaries of the past."""
+        self.sites = [name for name in inputs if name == schema.cluster]
+        """The input whose levels are sites, if any. Their effects share a scale, and are pooled."""
+        self.parents = tuple(x for x in inputs if x not in (*self.history, STAGE, *self.sites))
         """The graph's own parents, which a network reads."""
-        offered = {*self.history, STAGE, self.site}
-        return tuple(name for name in self.regression.inputs if name not in offered)
+        self.moderators = [name for name in self.parents if inputs[name].moderates]
+        """The attributes and the action."""
+        self.regressors = [name for name in self.parents if name not in self.moderators]
+        self._slopes = [name for name in self.regressors if name != TIME]
+        # These two are each a list of moderators for a term.
+        self._by_group: list[Names] = [(m,) for m in self.moderators if m != action]
+        self._by_action: list[Names] = [(m,) for m in self.moderators if m == action]
 
-    @cached_property
-    def regressors(self) -> list[str]:
-        return [name for name in self.networked if not self.regression.inputs[name].moderates]
-
-    @cached_property
-    def _newness(self) -> list[str]:
-        return [name for name, summary in self.history.items() if summary.source is None]
-
-    @cached_property
-    def _own(self) -> set[str]:
-        return {name for name, x in self.history.items() if self.outcome and x.source == self.node}
-
-    @cached_property
-    def _blocks(self) -> list[Block]:
-        blocks: dict[tuple[str, bool, bool], list[str]] = {}
+        self._newness = self.summaries_of(None)
+        self._own = set() if observed.node in schema.states else {*self.summaries_of(observed.node)}
+        """An outcome's own past. The states do not read it, so simulation loses how the two go
+        together. It therefore only adds to the location, whose mean is then still right."""
+        self._design = {TIME, STAGE, *self.sites}
+        self._incidental = self._design | self._own | {*self._newness}
+        """The inputs that say nothing of a person's covariates and states."""
+        blocks: dict[tuple, Names] = defaultdict(tuple)
         for name, summary in self.history.items():
             if summary.source:
-                kind = summary.source, summary.lasting, summary.stage is None
-                blocks.setdefault(kind, []).append(name)
-        return list(map(tuple, blocks.values()))
+                blocks[summary.source, summary.lasting, summary.stage is None] += (name,)
+        self._blocks = list(blocks.values())
+        self._others_blocks = [block for block in self._blocks if block[0] not in self._own]
+        self.required = dict.fromkeys(self._required())
+        """Terms that are shrunk but never dropped, in order."""
 
-    @cached_property
-    def pasts(self) -> dict[str, list[str]]:
-        """For each regressor, the summaries of the node whose value it is."""
-        found: dict[str | None, list[str]] = {}
-        for name, summary in self.history.items():
-            found.setdefault(summary.source, []).append(name)
-        return {name: found.get(self.sources[name], []) for name in self.regressors}
+    def summaries_of(self, node: str | None) -> list[str]:
+        return [name for name, summary in self.history.items() if summary.source == node]
 
-    def groups(self, term: Term) -> tuple[str, ...]:
+    def groups(self, term: Term) -> Names:
+        """The attributes among a term's moderators."""
         return tuple(name for name in term.by if name not in (self.action, STAGE))
 
-    def doubted(self, term: Term) -> tuple[str, ...]:
-        """Whose effect the term carries, if the fit is to average over it. Care may have been
-        randomised, and then no slope may pass on what the group does to the states."""
-        alike = {TIME, STAGE, self.site, *self._newness, *self._own}
-        return self.groups(term) or (RECORDS if self.care and set(term.of) - alike else ())
+    def attributes(self, term: Term) -> Names:
+        """Whose effect the term carries, if the fit is to average over it.
 
-    @cached_property
-    def required(self) -> dict[Term, None]:
-        """Terms that are shrunk but never dropped, in order."""
-        inputs, groups = self.regression.inputs, [m for m in self.moderators if m != self.action]
-        slopes = [name for name in self.regressors if name != TIME]
-        terms = [Term("location", prior_scale=_LEVEL)]
+        The behaviour policy may have been random, and then no slope may pass on what the group does
+        to the states.
+        """
+        is_action = self.observed.node == self.observed.schema.action
+        return self.groups(term) or (RECORDS if is_action and {*term.of} - self._incidental else ())
+
+    def _required(self) -> list[Term]:
+        inputs = self.regression.inputs
+        terms = [replace(INTERCEPT, prior_scale=INTERCEPT_PRIOR_SCALE)]
         terms += [Term("location", by=(name,)) for name in self.moderators]
-        terms += [Term("location", "linear", (name,)) for name in slopes]
+        terms += _terms("linear", self._slopes)
         terms += [Term("location", by=pair) for pair in combinations(sorted(self.moderators), 2)]
-        for names in (groups, [m for m in self.moderators if m == self.action]):
-            if len(slopes) * sum(inputs[name].levels - 1 for name in names) <= _FEW:
-                terms += [Term("location", "linear", (x,), (m,)) for x in slopes for m in names]
-        terms += [Term("location", "linear", (self.site,), by) for by in self._acting if self.site]
-        if len(self.regression.family.cuts) != 1:
-            terms.append(Term("scale", prior_scale=_LEVEL))
-        return dict.fromkeys(terms)
+        for by in self._by_group, self._by_action:
+            if len(self._slopes) * sum(inputs[m].levels - 1 for (m,) in by) <= MAX_UNTESTED_WEIGHTS:
+                terms += _terms("linear", self._slopes, by)
+        terms += _terms("linear", self.sites, [(), *self._by_action])
+        if len(self.regression.family.cuts) != 1:  # A probit has no scale.
+            terms.append(replace(NOISE_SCALE, prior_scale=INTERCEPT_PRIOR_SCALE))
+        return terms
 
-    def _past(self, present: Iterable[Term]) -> list[Term]:
-        """The terms that read the past of the states or the action."""
-        return [term for term in present if term.basis == "past" and term.of[0] not in self._own]
+    def _past(self, present: Iterable[Term], *, own: bool = False) -> list[Term]:
+        """The terms that read the past of the states or the action, or else the node's `own`."""
+        return [x for x in present if x.basis == "past" and (x.of[0] in self._own) == own]
 
     def companions(self, present: Iterable[Term]) -> list[Term]:
         """Terms that are required once the past is read, and whose priors stay wide.
@@ -172,122 +147,126 @@ class Candidates:
         A summary starts at everyone's mean, and comes to tell the groups apart as it fills. So
         what is left for the group to explain must be free to change while the history is new.
         """
-        by = [(), *((m,) for m in self.moderators if m != self.action)] * bool(self._past(present))
-        return [Term("location", "linear", (x,), m, 0.15) for x in self._newness for m in by]
+        terms = _terms("linear", self._newness, [(), *self._by_group])
+        return [replace(x, prior_scale=NEWNESS_PRIOR_SCALE) for x in terms if self._past(present)]
 
     def implied(self, present: Iterable[Term]) -> list[Term]:
-        """If something unrecorded lasts, every variable's past is a sign of it."""
-        lasting = [x for x in self._blocks if self.history[x[0]].lasting and x[0] not in self._own]
-        found = [term.by for term in self._past(present) if term.of in lasting]
-        if not found or sum(map(len, lasting)) > _FEW:
+        """Terms that come together: if something unrecorded lasts, every past is a sign of it."""
+        lasting = [block for block in self._others_blocks if self.history[block[0]].lasting]
+        seen = [term.by for term in self._past(present) if term.of in lasting]
+        if not seen or sum(map(len, lasting)) > MAX_UNTESTED_WEIGHTS:
             return []
-        by = [(), *[(str(self.action),)] * ((self.action,) in found)]
-        return [Term("location", "past", block, m, 0.1) for block in lasting for m in by]
+        terms = _terms("past", lasting, [(), *(by for by in self._by_action if by in seen)])
+        return [replace(term, prior_scale=term.typical) for term in terms]
 
     def _without_main_effects(self, regressors: Sequence[str], shaping: bool) -> list[Term]:
         """Interactions that may cancel out over groups or actions, and leave no main effect."""
-        inputs, terms = self.regression.inputs, list[Term]()
-        bent = [name for name in self.regressors if inputs[name].knots]
+        bent = [name for name in self.regressors if self.regression.inputs[name].knots]
+        terms = []
         for m in self.moderators:
-            terms += [Term("location", "linear", (name,), (m,)) for name in regressors]
+            by = [(m,)]
+            terms += _terms("linear", regressors, by)
             if m == self.action:
-                blocks = (block for block in self._blocks if block[0] not in self._own)
-                terms += [Term("location", "past", block, (m,)) for block in blocks]
+                terms += _terms("past", self._others_blocks, by)
                 continue
-            terms += [Term("location", "smooth", (name,), (m,)) for name in bent]
-            if self.action in self.moderators:
-                both = tuple(sorted((m, str(self.action))))
-                terms += [Term("location", "linear", (name,), both) for name in regressors]
+            terms += _terms("smooth", bent, by)
+            terms += [x.also_by(m) for x in _terms("linear", regressors, self._by_action)]
             if shaping:
-                terms += [Term("scale", "bounded", (name,), (m,)) for name in regressors]
-                terms += [Term("scale", "smooth", (TIME,), (m,))] * (TIME in bent)
-            if shaping and not self.regression.family.values:
-                terms += [Term("skew", by=(m,)), Term("tail", by=(m,))]
+                terms += _terms("bounded", regressors, by, "scale")
+                terms += _terms("smooth", {TIME} & {*bent}, by, "scale")
+                terms += self._shapes(m)
         return terms
+
+    def _shapes(self, *by: str) -> list[Term]:
+        """The skew and the tail, unless the values are listed."""
+        return [] if self.regression.family.values else [Term("skew", by=by), Term("tail", by=by)]
 
     def _of_the_design(self, present: Sequence[Term], shaping: bool) -> list[Term]:
         """How stages and sites may differ. An effect may even change its sign between stages."""
+        inputs = self.regression.inputs
         terms = []
-        if STAGE in self.regression.inputs:
-            plain = [Term("location", by=by) for by in self._acting]
-            slopes = [x for x in self.regressors if x != TIME]
-            plain += [Term("location", "linear", (x,), by) for x in slopes for by in self._acting]
+        if STAGE in inputs:
+            acting = [(), *self._by_action]
+            plain = _terms("constant", [()], acting) + _terms("linear", self._slopes, acting)
             plain += [x for x in present if x.part == "location" and len(x.by) < 3]
+            if shaping:
+                plain.append(NOISE_SCALE)
             terms += [
-                Term(x.part, x.basis, x.of, tuple(sorted((*x.by, STAGE))))
-                for x in plain + [Term("scale")] * shaping
-                if not {TIME, STAGE, self.site, *self._newness, *self._own} & {*x.of, *x.by}
+                Term(x.part, x.basis, x.of, x.by).also_by(STAGE)
+                for x in plain
+                if self._incidental.isdisjoint(x.parents)
             ]
-        if self.site:
-            numbers = [x for x in self.regressors if not self.regression.inputs[x].levels]
-            terms += [Term("location", "product", (self.site, x)) for x in numbers]
-            terms += [Term("scale", "bounded", (self.site,))] * shaping
+        for site in self.sites:
+            terms += _terms("product", [(site, x) for x in self.regressors if not inputs[x].levels])
+            if shaping:
+                terms.append(Term("scale", "bounded", (site,)))
         return terms
 
-    def additions(
-        self, present: tuple[Term, ...], noisy: bool, hints: Hints | None = None
-    ) -> list[Term]:
-        """Mostly, a term is tried once the simpler one that it builds on is present."""
-        regression, past, known = self.regression, self._past(present), set(present)
-        plain = self.regressors + self._newness * any(x.basis == "past" for x in present)
+    def additions(self, present: Sequence[Term], noisy: bool, hints: Hints) -> list[Term]:
+        """The absent terms to try. Mostly, that is once the simpler one below each is present.
+
+        The noise's scale and shape are only looked into if the node is `noisy`.
+        """
+        regression = self.regression
+        past = self._past(present)
+        own = [term.of[-1] for term in self._past(present, own=True)]
+        plain = self.regressors + self._newness if past or own else self.regressors
         # One summary of a block stands for it in curves, products and the scale.
-        levels = [x.of[-1] for x in past if self.history[x.of[-1]].level is None]
-        regressors = plain + list(dict.fromkeys(levels))
-        curved = [x for x in regressors if regression.inputs[x].knots and x not in self._newness]
-        pairs = [x for x in combinations(regressors, 2) if not hints or hints.multiplies(x)]
-        if hints:  # Only to save time: their terms would not pass below.
-            plain, regressors, curved = (
-                [x for x in own if x not in hints.quiet] for own in (plain, regressors, curved)
-            )
-        terms = [Term("location", "linear", (name,)) for name in plain]
-        terms += [Term("location", "past", block) for block in self._blocks]
-        terms += [Term("location", "smooth", (name,)) for name in curved]
-        terms += [Term("location", "product", pair) for pair in pairs]
-        own = [x.of[-1] for x in present if x.basis == "past" and x not in past]
-        terms += [Term("location", "product", (x, new)) for x in own for new in self._newness]
-        terms += [Term("location", "neural", self.networked)] * bool(regression.layers)
-        terms += [
-            replace(term, basis="smooth")
-            for term in present
-            if term.part == "location"
-            and term.basis in ("linear", "curve")
-            and term.of[0] in curved
+        summaries = [x.of[-1] for x in past if self.history[x.of[-1]].level is None]
+        regressors = list(dict.fromkeys(plain + summaries))
+        screened = set(self.regressors if hints.tested else ())
+        pairs = [
+            pair
+            for pair in combinations(regressors, 2)
+            if pair in hints.products or not screened.issuperset(pair)
         ]
-        shaping = noisy and not self.additive and Term("scale") in present
+        # Only to save time: their terms would not pass at the end.
+        plain = [x for x in plain if not hints.is_quiet(x)]
+        regressors = [x for x in regressors if not hints.is_quiet(x)]
+        curved = [x for x in regressors if regression.inputs[x].knots and x not in self._newness]
+
+        terms = _terms("linear", plain) + _terms("past", self._blocks) + _terms("smooth", curved)
+        terms += _terms("product", pairs + [(x, new) for x in own for new in self._newness])
+        if regression.layers:
+            terms.append(Term("location", "neural", self.parents))
+        terms += [
+            replace(x, basis="smooth")
+            for x in present
+            if x.part == "location" and x.basis in ("linear", "curve") and x.of[0] in curved
+        ]
+        shaping = noisy and not self.additive and NOISE_SCALE in present
         terms += self._without_main_effects(plain, shaping) + self._of_the_design(present, shaping)
         if shaping:
-            terms += [Term("scale", "bounded", (name,)) for name in regressors]
-            terms += [Term("scale", "smooth", (name,)) for name in curved]
-            terms += [Term("skew"), Term("tail")] * (not regression.family.values)
-            terms += [Term("warp")] * (len(regression.knots) > 2)
-        for term in (x for x in present if not self._own.intersection(x.of)):
-            if hints and len(term.of) == 1 and term.of[0] in hints.quiet:
-                continue
+            terms += _terms("bounded", regressors, part="scale")
+            terms += _terms("smooth", curved, part="scale") + self._shapes()
+            if len(regression.knots) > 2:
+                terms.append(Term("warp"))
+        for term in present:
             # A spread takes far more data to learn than a mean, so it gets fewer interactions.
             most = 3 if term.part == "location" else 2 - len(term.of) - (term.basis == "smooth")
-            if len(term.by) < most and (term.part == "location" or shaping) and term.part != "warp":
-                others = [m for m in self.moderators if m not in term.by]
-                terms += [replace(term, by=tuple(sorted((*term.by, m)))) for m in others]
-        absent = [term for term in dict.fromkeys(terms) if term not in known]
-        return list(filter(hints.favours, absent)) if hints else absent
+            may_differ = term.part == "location" or (shaping and term.part != "warp")
+            quiet = len(term.of) == 1 and hints.is_quiet(term.of[0])
+            if len(term.by) < most and may_differ and not quiet and self._own.isdisjoint(term.of):
+                terms += [term.also_by(m) for m in self.moderators if m not in term.by]
+        known = set(present)
+        return [term for term in dict.fromkeys(terms) if term not in known and hints.favours(term)]
 
     def threshold(self, term: Term, present: Sequence[Term]) -> float:
         """The log Bayes factor that a term must reach: c + (parents in it) log(regressors) / 2.
 
-        c is 0.5 for a group's or a parent's plain effect, and 2 for anything else. The second part
+        c is less for a group's or a parent's plain effect than for anything else. The second part
         is a prior that thins out as there are more terms to try (Scott and Berger 2010). The first
         block of the past needs more, since it says that the process has a memory at all.
         """
-        if term.basis == "past":
-            own = term.of[0] in self._own
-            kin = [x for x in present if x.basis == "past" and (x.of[0] in self._own) == own]
-            if not set(kin) - {term}:
-                return 3 + math.log(len(self._blocks))
+        if term.basis == "past" and set(self._past(present, own=term.of[0] in self._own)) <= {term}:
+            return MEMORY_THRESHOLD + math.log(len(self._blocks))
         remembers = any(name in self.history for name in term.of)
         pool = len(self.regressors) + remembers * len(self._blocks)
-        plain = term.part == "location" and term.basis in ("constant", "linear", "past")
-        plain &= len(term.by) + remembers < 2 and not {TIME, STAGE, self.site} & {
-            *term.of,
-            *term.by,
-        }
-        return math.log(max(pool, 1)) * term.order / 2 + (0.5 if plain else 2.0)
+        plain = (
+            term.part == "location"
+            and term.basis in ("constant", "linear", "past")
+            and len(term.by) + remembers < 2
+            and self._design.isdisjoint(term.parents)
+        )
+        least = PLAIN_TERM_THRESHOLD if plain else OTHER_TERM_THRESHOLD
+        return math.log(max(pool, 1)) * term.order / 2 + least

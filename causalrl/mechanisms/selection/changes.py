@@ -8,58 +8,55 @@ from dataclasses import replace
 import numpy as np
 import torch
 from scipy import special, stats
-from torch import Tensor
 
 from causalrl.data.extremes import Extent
+from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.distribution import Directed, Flexible
-from causalrl.mechanisms.regression.family import Family, rough
+from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.form import Form
-from causalrl.mechanisms.regression.gauss_newton import Rows
+from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.mechanism import Observations
 from causalrl.model.noise.normal_scores import normal_cdf
 
-_FEWEST, _SLIPS, _LEVEL = 10, 0.02, 0.05
-_NONE = 1e-12  # The chance of what was never seen: new records may yet hold it.
+MIN_DIRECTED_ROWS = 10  #: check
+"""The fewest rows after an action from which it may be taken to fix a state's direction."""
+MAX_SLIP_SHARE = 0.02  #: check
+"""The largest share of moves against a direction that an action is still taken to fix."""
+DIRECTION_TEST_LEVEL = 0.05  #: check
+"""The level of the test that fewer values went against a direction than a regression expects."""
+_UNSEEN = 1e-12
+"""The probability of a slip where none was seen: new records may yet hold one."""
 
 
-def _parents(observed: Observations, rows: Rows) -> tuple[str | None, str | None, Tensor]:
-    """The node's last value and the last action, if they are parents, and that action by row."""
-    names = {source: name for name, source in observed.sources.items() if name in rows.parents}
-    previous, action = names.get((observed.node, 1)), names.get((str(observed.schema.action), 1))
-    taken = rows.parents[action].long() if action else torch.zeros(len(rows), dtype=torch.long)
-    return previous, action, taken
+def _linked(form: Form, observed: Observations) -> tuple[Form, int]:
+    """The form with the node's last value and the last action, as far as they are parents, and how
+    many actions it then tells apart."""
+    names = {source: name for name, source in observed.sources.items() if name in observed.parents}
+    action = names.get((str(observed.schema.action), 1))
+    linked = replace(form, previous=names.get((observed.node, 1)), action=action)
+    return linked, len(observed.schema.actions) if action else 1
 
 
-def holding(observed: Observations, family: Family, rows: Rows) -> tuple[Form, np.ndarray, Tensor]:
-    """A draft that says under which actions a value repeats, how often, and in which rows."""
-    previous, action, taken = _parents(observed, rows)
-    never = Form(family, ()), np.zeros(0), torch.zeros(len(rows), dtype=torch.bool)
-    if previous is None or family.name == "categorical":
-        return never
-    same, actions = rows.value == rows.parents[previous], len(observed.schema.actions)
+def with_holding(form: Form, observed: Observations, rows: Rows) -> tuple[Form, np.ndarray]:
+    """The form, with the actions under which the value often repeats, and the probit of that."""
+    linked, actions = _linked(form, observed)
+    family = form.family
+    if linked.previous is None or form.categorical:
+        return form, np.zeros(0)
+    taken = rows.actions(linked)
+    value = rows.value.numpy()
+    same = value == rows.parents[linked.previous].numpy()
     # Counts, and values piled at an end, also repeat by chance.
-    telling = ~same | (rows.value != family.low) if family.censored else torch.ones_like(same)
-    totals = np.bincount(taken[telling], minlength=actions if action else 1)
-    repeats = np.bincount(taken[same & telling], minlength=len(totals))
+    telling = ~(same & (value == family.low) & family.censored)
+    totals = np.bincount(taken[telling], minlength=actions)
+    repeats = np.bincount(taken[same & telling], minlength=actions)
     holds = (repeats >= 5) & (repeats > (0.9 if family.discrete else 0.3) * totals)
     if family.values:
         # Grades repeat all the time. A hold is an action that never moves any, where others do.
-        kinds = [len(rows.value[taken == k].unique()) > 1 for k in range(len(totals))]
-        holds = (repeats == totals) & (totals >= 30) & kinds & (repeats.sum() < 0.9 * totals.sum())
-    if not holds.any():
-        return never
+        varied = [len(np.unique(value[taken == k])) > 1 for k in range(actions)]
+        holds = (repeats == totals) & (totals >= 30) & varied & (repeats.sum() < 0.9 * totals.sum())
     stay = special.ndtri((repeats + 0.5) / (totals + 1))[holds]
-    return (
-        Form(family, (), previous, action, holds.tolist()),
-        stay,
-        same & torch.tensor(holds)[taken],
-    )
-
-
-def _strays(fitted: Flexible, previous: Tensor, value: Tensor, way: int) -> tuple[Tensor, Tensor]:
-    """For each row, whether it went against the `way`, and the regression's chance of that."""
-    cut = Directed(fitted, previous, torch.tensor(way), torch.zeros(()))
-    return cut.strays(value), normal_cdf(cut.cut * cut.sign)
+    return replace(linked, holding=holds.tolist()) if holds.any() else form, stay
 
 
 def with_directions(form: Form, observed: Observations, rows: Rows, fitted: Flexible) -> Form:
@@ -68,27 +65,28 @@ def with_directions(form: Form, observed: Observations, rows: Rows, fitted: Flex
     It counts if the `fitted` regression would have had clearly more of the `rows` go that way.
     Where one action holds or directs the value, the others need only have no exception.
     """
-    previous, action, taken = _parents(observed, rows)
-    if previous is None or form.family.name in ("binary", "categorical"):
+    linked, actions = _linked(form, observed)
+    if linked.previous is None or form.family.name == "binary":
         return form
+    taken = rows.actions(linked)
+    sizes = np.bincount(taken, minlength=actions)
+    ways = np.zeros(actions, int)
+    slips = np.full(actions, _UNSEEN)
+    sure = np.zeros(actions, bool)
     # A repeat is against a way of 2, and not against one of 1. The stricter comes first.
-    tried = (2, -2, 1, -1) if form.family.discrete else (1, -1)
-    found = {way: _strays(fitted, rows.parents[previous], rows.value, way) for way in tried}
-    count = len(observed.schema.actions) if action else 1
-    ways, slips, sure = np.zeros(count, int), np.full(count, _NONE), np.zeros(count, bool)
-    for k in range(count):
-        size = int((own := taken == k).sum())
-        for way, (strayed, chance) in found.items() if size >= _FEWEST else ():
-            seen, expected = int(strayed[own].sum()), float(chance[own].sum())
-            sure[k] = stats.poisson.cdf(seen, expected) < _LEVEL
-            if seen <= _SLIPS * size * sure[k]:
-                ways[k], slips[k] = way, max(seen / size, _NONE)
-                break
-    if not (action and (any(form.holding) or (sure & (ways != 0)).any())):
+    for way in (2, -2, 1, -1) if form.family.discrete else (1, -1):
+        tried = Directed(fitted, rows.parents[linked.previous], torch.tensor(way), torch.zeros(()))
+        seen = np.bincount(taken, tried.strays(rows.value), actions)
+        expected = np.bincount(taken, normal_cdf(tried.cut * tried.sign), actions)
+        significant = stats.poisson.cdf(seen, expected) < DIRECTION_TEST_LEVEL
+        rare = seen <= MAX_SLIP_SHARE * sizes * significant
+        new = rare & (sizes >= MIN_DIRECTED_ROWS) & (ways == 0)
+        ways[new] = way
+        slips[new] = (seen[new] / sizes[new]).clip(min=_UNSEEN)
+        sure |= new & significant
+    if not (linked.action and (form.holding or sure.any())):
         ways *= sure
-    if not ways.any():
-        return form
-    return replace(form, previous=previous, action=action, ways=ways.tolist(), slips=slips.tolist())
+    return replace(linked, ways=ways.tolist(), slips=slips.tolist()) if ways.any() else form
 
 
 def plausible(family: Family, recorded: Extent) -> tuple[float, ...]:
@@ -106,5 +104,5 @@ def plausible(family: Family, recorded: Extent) -> tuple[float, ...]:
         mark = family.grid or 1.0
         ends = (np.round((ends - family.origin) / mark) * mark + family.origin).round(10)
     elif family.name == "positive" and low > 0:
-        ends[0] = max(ends[0], rough(low / 2))
+        ends[0] = max(ends[0], nearest_power_of_two(low / 2))
     return tuple(ends.tolist())

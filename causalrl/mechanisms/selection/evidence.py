@@ -2,74 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from causalrl.mechanisms.regression.terms import Term
+
+SLIGHT_EFFECT_SHARE = 0.05  #: prior
+"""The size of an effect that is all but absent, as a share of a typical one."""
+
 _MULTIPLES = np.geomspace(0.003, 30, 48)
+"""The grid of τ, in typical sizes."""
 _LOGS = np.log(_MULTIPLES)
-_SLIGHT = 0.05
+_HALF_CAUCHY = _MULTIPLES / (np.array([[1.0], [SLIGHT_EFFECT_SHARE]]) ** 2 + _MULTIPLES**2)
+_LOG_PRIORS = np.log(_HALF_CAUCHY / _HALF_CAUCHY.sum(1, keepdims=True))
+"""(usual or slight, τ)."""
 
 
-def _half_cauchy(scale: float) -> np.ndarray:
-    log_mass = np.log(_MULTIPLES / (scale**2 + _MULTIPLES**2))
-    return log_mass - np.logaddexp.reduce(log_mass)
-
-
-_LOG_PRIORS = np.stack([_half_cauchy(1.0), _half_cauchy(_SLIGHT)])
-
-
+@dataclass
 class Evidence:
     """What the data say of a block whose weights are N(0, τ²), with τ half-Cauchy.
 
-    The likelihood is `pull @ w - w @ information @ w / 2`, with the other weights integrated out.
-    Along the information's axes, with eigenvalues h and pulls b, the Bayes factor for a given τ is
+    The likelihood is `score @ w - w @ information @ w / 2`, with the other weights integrated out.
+    Along the information's axes, with eigenvalues h and scores b, the Bayes factor for a given τ is
 
         log B(τ) = Σ [b² τ² / (1 + h τ²) - log(1 + h τ²)] / 2
 
-    (MacKay 1992), which is then summed over a grid of τ.
-    τ's prior has the scale `typical` or, if the effect is slight, a twentieth of it.
+    (MacKay 1992), which is then summed over a grid of τ. τ's prior has the scale `typical` or, if
+    the effect is slight, a small share of it.
     """
 
-    def __init__(
-        self, log_weights: np.ndarray, freedom: np.ndarray, typical: float, factor: float
-    ) -> None:
-        self._log_weights, self._freedom, self._typical = log_weights, freedom, typical
-        self.factor = factor
-        """The log Bayes factor against weights of zero."""
+    factor: float
+    """The log Bayes factor against weights of zero."""
+    typical: float
+    log_weights: np.ndarray
+    """τ's log posterior under each of the two priors, but for one constant."""
+    freedom: np.ndarray
+    """The block's effective degrees of freedom at each τ."""
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[np.ndarray, np.ndarray, float]]) -> list[Evidence]:
-        """For each (information, pull, typical). Blocks of one size are worked out together."""
-        found, sizes = dict[int, Evidence](), np.array([len(pull) for _, pull, _ in blocks])
-        for places in (np.flatnonzero(sizes == size).tolist() for size in np.unique(sizes)):
-            information, pull, typical = map(
-                np.array, zip(*(blocks[k] for k in places), strict=True)
-            )
+        """For each (information, score, typical). Blocks of one size are worked out together."""
+        by_size = defaultdict(dict)  # type: ignore[var-annotated]
+        for k, block in enumerate(blocks):
+            by_size[len(block[1])][k] = block
+        evidence = {}
+        for alike in by_size.values():
+            information, score, typical = map(np.array, zip(*alike.values(), strict=True))
             strengths, axes = np.linalg.eigh(information)
             kept = strengths > 1e-9 * strengths[:, -1:].clip(min=1)
-            variances = (typical[:, None, None] * _MULTIPLES[:, None]) ** 2
+            variances = np.outer(typical, _MULTIPLES)[..., None] ** 2  # (block, τ, axis)
             signal = variances * (strengths * kept)[:, None]
-            pulls = pull[:, None] @ axes * kept[:, None]
-            ratios = (pulls**2 * variances / (1 + signal) - np.log1p(signal)).sum(2) / 2
-            weights, freedom = _LOG_PRIORS + ratios[:, None], (signal / (1 + signal)).sum(2)
-            top = weights.max(2, keepdims=True)
-            factors = top[..., 0] + np.log(np.exp((weights - top).clip(min=-700)).sum(2))
-            each = zip(
-                places, weights, freedom, typical.tolist(), factors[:, 0].tolist(), strict=True
-            )
-            found |= {k: cls(*parts) for k, *parts in each}
-        return [found[k] for k in range(len(blocks))]
+            scores = score[:, None] @ axes * kept[:, None]
+            ratios = (scores**2 * variances / (1 + signal) - np.log1p(signal)).sum(2) / 2
+            weights = _LOG_PRIORS + ratios[:, None]
+            freedom = (signal / (1 + signal)).sum(2)
+            factors = np.logaddexp.reduce(weights[:, 0], 1)
+            each = map(cls, factors.tolist(), typical.tolist(), weights, freedom)
+            evidence.update(zip(alike, each, strict=True))
+        return [evidence[k] for k in range(len(blocks))]
+
+    @classmethod
+    def for_terms(
+        cls, judged: Mapping[Term, tuple[np.ndarray, np.ndarray]]
+    ) -> dict[Term, Evidence]:
+        """From each term's (information, score)."""
+        evidence = cls.of([(*x, term.typical) for term, x in judged.items()])
+        return dict(zip(judged, evidence, strict=True))
 
     def scale(self, slight: float = -np.inf) -> float:
         """A fixed τ that shrinks as much as τ's posterior does, given log odds of being slight.
 
         Unlike the mode of τ, it is never zero, so a doubtful effect keeps its uncertainty.
         """
-        if not self._freedom.any():
-            return self._typical
-        usual, faint = self._log_weights
-        logs = usual if slight == -np.inf else np.logaddexp(usual, faint + slight)
+        if not self.freedom.any():
+            return self.typical
+        usual, faint = self.log_weights
+        logs = np.logaddexp(usual, faint + slight)
         weights = np.exp(logs - logs.max())
-        multiple = np.interp(weights @ self._freedom / weights.sum(), self._freedom, _LOGS)
-        return self._typical * float(np.exp(multiple))
+        return self.typical * float(
+            np.exp(np.interp(weights @ self.freedom / weights.sum(), self.freedom, _LOGS))
+        )

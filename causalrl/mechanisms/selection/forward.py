@@ -6,241 +6,209 @@ the others explain them away. Both use the Gauss-Newton quadratic at the current
 With information H and gradient g at the mode, and prior precision P, the present weights have the
 covariance C = (H + P)⁻¹. An absent term with information A, cross information B and gradient b is
 judged by the `Evidence` of (A - B C B', b): a Bayesian form of Rao's (1948) score test, which must
-reach the term's `threshold`. An attribute's terms are not settled here: see `_with_doubts`.
+reach the term's `threshold`. An attribute's terms are not settled here: see `_with_slabs`.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from causalrl._runtime.shortcuts import allowance, shortcut
-from causalrl.data.schema import STAGE
-from causalrl.mechanisms.regression.form import Regression
-from causalrl.mechanisms.regression.gauss_newton import Rows, Weights, blocks, prior_precision
-from causalrl.mechanisms.regression.mode import climb
-from causalrl.mechanisms.regression.terms import Term
+from causalrl.mechanisms.regression.design import Rows
+from causalrl.mechanisms.regression.gauss_newton import Fit, optimise
+from causalrl.mechanisms.regression.terms import INTERCEPT, NOISE_SCALE, Term
 from causalrl.mechanisms.selection.candidates import Candidates
 from causalrl.mechanisms.selection.curves import share_curves
 from causalrl.mechanisms.selection.evidence import Evidence
-from causalrl.mechanisms.selection.screening import hints
+from causalrl.mechanisms.selection.screening import screen
 
-_ROUNDS, _LAST_ROUNDS, _FIRST_ROWS, _MOST_WEIGHTS = 10, 3, 20_000, 400
-_NOISE_FREE = 0.05  # Below this many SDs, a residual is the basis's error rather than noise.
-_WINDOW = 2.5  # How far short of its threshold an attribute's term may fall, and be averaged over.
-_UNSHRUNK = 1.0  # The prior scale of a gap between groups, in SDs of the node.
-_NOT_FROZEN = 1e8  # The shrinkage of an attribute's terms, until the records bear them out.
+TERM_SEARCH_ROUNDS = 10  #: work
+"""The most rounds in which terms are added to a default regression."""
+TERM_SEARCH_LAST_ROUNDS = 3  #: work
+"""The most further rounds of that search, on all the rows or after curves have been shared."""
+MAX_REGRESSION_WEIGHTS = 400  #: work
+"""The most weights that the search gives a default regression, apart from those of sites."""
+NOISE_FREE_SCALE = 0.05  #: check
+"""Below this many SDs of a node, a residual is the basis's error rather than noise."""
+OCCAM_WINDOW = 2.5  #: prior
+"""How far short of its log Bayes factor an attribute's term may fall, and be averaged over."""
+ANCHOR_PRIOR_SCALE = 1.0  #: prior
+"""The prior SD of a gap between groups, or an action's effect on the reward, in the node's SDs."""
+_NOT_FROZEN = 1e8
+"""The shrinkage of an attribute's terms, until the records bear them out."""
+
+Absent = dict[Term, Evidence]
+"""The evidence for each term that may be added, were it added alone."""
 
 
-def _noisy(weights: Weights) -> bool:
-    return bool(weights.get(Term("scale"), [0.0])[0] > math.log(_NOISE_FREE))
+def _noisy(fit: Fit) -> bool:
+    return fit.by_term().get(NOISE_SCALE, [0.0])[0] > math.log(NOISE_FREE_SCALE)
 
 
-def _rescaled(options: Candidates, term: Term, evidence: Mapping[Term, Evidence]) -> Term:
-    """The term with its prior's scale set by the evidence."""
-    if term not in evidence:
+def _rescaled(options: Candidates, term: Term, evidence: Evidence | None) -> Term:
+    """The term with its prior's scale set by the evidence, if there is any."""
+    if evidence is None:
         return term
     # A slope for each action is there unasked, so at even odds it hardly differs by action.
     by_action = term.by and not options.groups(term)
-    unasked = by_action and term.of and term.of != (options.site,) and term in options.required
-    return replace(term, prior_scale=evidence[term].scale(0.0 if unasked else -np.inf))
+    unasked = by_action and {*term.of} - {*options.sites} and term in options.required
+    return replace(term, prior_scale=evidence.scale(0.0 if unasked else -np.inf))
 
 
-def _prune(
-    options: Candidates,
-    terms: tuple[Term, ...],
-    weights: Weights,
-    quadratic: tuple[np.ndarray, ...],
-) -> tuple[tuple[Term, ...], Weights]:
+def _prune(options: Candidates, fit: Fit) -> Fit:
     """Set each prior scale given the others, and drop the weakest term until all are kept."""
-    information, gradient = quadratic
-    pull = gradient + information @ np.concatenate([weights[term] for term in terms])
-    required, settled = options.required, 0
-    while settled < 3:
-        where, precision = blocks(terms, weights), prior_precision(terms, weights)
-        covariance = np.linalg.inv(information + np.diag(precision))
-        mean = covariance @ pull
-        fixed = {Term("location"), Term("scale"), *options.companions(terms)}
+    fit, information, gradient = optimise(fit)
+    regression = fit.regression
+    score = gradient + information @ fit.weights  # The quadratic's slope at zero.
+    passes = 0
+    while passes < 3:
+        terms = regression.terms
+        precision = regression.prior_precision
+        covariance = regression.covariance(information)
+        mean = covariance @ score
+        fixed = {INTERCEPT, NOISE_SCALE, *options.companions(terms)}
         judged = {}
-        for term, block in ((term, block) for term, block in where.items() if term not in fixed):
-            own = covariance[block, block]
-            marginal = 1 / own if len(own) == 1 else np.linalg.inv(own)
-            judged[term] = (
-                marginal - np.diag(precision[block]),
-                marginal @ mean[block],
-                term.typical,
-            )
-        evidence = dict(zip(judged, Evidence.of(list(judged.values())), strict=True))
+        for term, block in regression.blocks.items():
+            if term not in fixed:
+                variance = covariance[block, block]
+                marginal = 1 / variance if len(variance) == 1 else np.linalg.inv(variance)
+                judged[term] = marginal - np.diag(precision[block]), marginal @ mean[block]
+        evidence = Evidence.for_terms(judged)
         surplus = {
-            t: x.factor - options.threshold(t, terms)
-            for t, x in evidence.items()
-            if t not in required
+            term: x.factor - options.threshold(term, terms)
+            for term, x in evidence.items()
+            if term not in options.required
         }
-        for by in {term.by for term in options.implied(terms)}:  # One of them carries the rest.
-            kin = [term for term in options.implied(terms) if term.by == by and term in surplus]
-            if any(surplus[term] > 0 for term in kin):
-                surplus |= dict.fromkeys(kin, 0.0)
-        terms, settled = tuple(_rescaled(options, term, evidence) for term in terms), settled + 1
-        if surplus and min(surplus.values()) < 0:
-            weakest = min(surplus, key=surplus.__getitem__)
-            kept = np.delete(np.arange(len(pull)), where[weakest])
-            information, pull = information[np.ix_(kept, kept)], pull[kept]
-            terms, settled = tuple(term for term in terms if term != weakest), 1
-    return terms, {term: mean[block] for term, block in blocks(terms, weights).items()}
+        implied = [term for term in options.implied(terms) if term in surplus]
+        carried = {term.by for term in implied if surplus[term] > 0}  # One carries the rest.
+        surplus |= {term: 0.0 for term in implied if term.by in carried}
+        weakest = min(surplus, key=surplus.__getitem__, default=None)
+        passes += 1
+        if weakest and surplus[weakest] < 0:
+            kept = np.delete(np.arange(len(score)), regression.blocks[weakest])
+            information = information[np.ix_(kept, kept)]
+            score = score[kept]
+            terms = tuple(term for term in terms if term != weakest)
+            passes = 1
+        terms = tuple(_rescaled(options, term, evidence.get(term)) for term in terms)
+        regression = replace(regression, terms=terms)
+    # Where some values never occur, dropping a term can land on a cliff. Zero never does.
+    starts = mean, fit.with_terms(terms).weights, np.zeros(len(mean))
+    return max((Fit(regression, fit.rows, weights) for weights in starts), key=Fit.log_posterior)
 
 
-def _absent(
-    options: Candidates,
-    rows: Rows,
-    regression: Regression,
-    weights: Weights,
-    information: np.ndarray,
-) -> dict[Term, Evidence]:
-    """The evidence for each term that may be added, were it added alone."""
-    terms = options.additions(
-        regression.terms, _noisy(weights), hints(options, rows, regression, weights)
-    )
-    covariance = np.linalg.inv(information + np.diag(prior_precision(regression.terms, weights)))
-    found = rows.additions(regression, weights, terms)
-    judged = [(own - x @ covariance @ x.T, pull, t.typical) for t, (own, x, pull) in found.items()]
-    return dict(zip(found, Evidence.of(judged), strict=True))
+def _absent(options: Candidates, fit: Fit, information: np.ndarray) -> Absent:
+    terms = options.additions(fit.terms, _noisy(fit), screen(options, fit))
+    covariance = fit.regression.covariance(information)
+    judged = {
+        term: (alone - shared @ covariance @ shared.T, score)
+        for term, (alone, shared, score) in fit.additions(terms).items()
+    }
+    return Evidence.for_terms(judged)
 
 
-def _screen(
-    options: Candidates, regression: Regression, absent: Mapping[Term, Evidence], barred: set[Term]
-) -> dict[Term, np.ndarray]:
-    """The absent terms that would each reach their threshold, at zero."""
-    present, gains = regression.terms, {}
+def _admitted(options: Candidates, fit: Fit, absent: Absent, tries: Counter[Term]) -> list[Term]:
+    """The absent terms that would each reach their threshold, and those that come with them.
+
+    One that has been dropped twice is not tried again.
+    """
+    gains = {}
     for term, evidence in absent.items():
-        if term not in barred and (gain := evidence.factor - options.threshold(term, present)) > 0:
+        gain = evidence.factor - options.threshold(term, fit.terms)
+        if gain > 0 and tries[term] < 2:
             gains[replace(term, prior_scale=evidence.scale())] = gain
-    sizes = {term: regression.width(term) for term in (*present, *gains)}
+    best = max(gains.values(), default=0)
     ranked = sorted(gains, key=gains.__getitem__, reverse=True)
     # Scale, shape and warp can each mimic the others, and a missing slope: admit one at a time.
-    shaping = next((t for t in ranked if t.part != "location"), None)
-    parts = {"location"}
-    if shaping is not None and gains[shaping] > gains[ranked[0]] / 3:
-        parts.add(shaping.part)
-    added = {}
-    room = allowance(_MOST_WEIGHTS) + options.site_weights - sum(map(sizes.__getitem__, present))
-    for term in (t for t in ranked if t.part in parts and gains[t] > gains[ranked[0]] / 50):
-        if sizes[term] <= room:
-            added[term], room = np.zeros(sizes[term]), room - sizes[term]
-        else:
-            shortcut(f"The mechanism of {options.node!r} had no room for all the terms it needs.")
-    joined = *present, *added
-    companions = options.companions(joined)
-    for term in (t for t in (*companions, *options.implied(joined)) if t not in present):
-        if term in companions:  # It keeps the scale that it is given there.
-            added.pop(term, None)
-        added.setdefault(term, np.zeros(regression.width(term)))
-    return added
+    shaping = [term.part for term in ranked if term.part != "location" and gains[term] > best / 3]
+    room = allowance(MAX_REGRESSION_WEIGHTS) - len(fit.weights)
+    room += sum(4 * fit.regression.inputs[site].levels for site in options.sites)
+    added = []
+    for term in ranked:
+        if term.part in ("location", *shaping[:1]) and gains[term] > best / 50:
+            size = fit.regression.width(term)
+            if size <= room:
+                added.append(term)
+                room -= size
+            else:
+                node = options.observed.node
+                shortcut(f"The mechanism of {node!r} had no room for all the terms it needs.")
+    joined = *fit.terms, *added
+    companions = options.companions(joined)  # They keep the scales that they are given there.
+    added = [term for term in added if term not in companions] + companions
+    return [x for x in dict.fromkeys(added + options.implied(joined)) if x not in fit.terms]
 
 
-def _search(
-    options: Candidates, rows: Rows, regression: Regression, weights: Weights, rounds: int
-) -> tuple[Regression, Weights, dict[Term, Evidence]]:
-    """The regression, its mode, and the evidence there for the terms that it lacks."""
+def _search(options: Candidates, fit: Fit, rounds: int) -> tuple[Fit, Absent]:
+    """Prune and add terms in turn. Gives the mode, and the evidence there for what it lacks."""
     tries: Counter[Term] = Counter()
-    for remaining in reversed(range(rounds + 1)):
-        weights, *quadratic = climb(rows, regression, weights)
-        terms, shrunk = _prune(options, regression.terms, weights, tuple(quadratic))
-        regression = replace(regression, terms=terms)
-        # Where some values never occur, dropping a term can land on a cliff. Zero never does.
-        starts = shrunk, *({term: x * weights[term] for term in terms} for x in (1, 0))
-        start = max(
-            starts, key=lambda w: np.nan_to_num(rows.log_posterior(regression, w), nan=-np.inf)
-        )
-        weights, information, _ = climb(rows, regression, start)
-        barred = {term for term, count in tries.items() if count > 1}
-        absent = _absent(options, rows, regression, weights, information) if rounds else {}
-        added = _screen(options, regression, absent, barred) if rounds else {}
-        if added and not remaining:
-            shortcut(
-                f"The search for the terms of {options.node!r} was stopped while it still grew."
-            )
-        if not (added and remaining):
+    for remaining in reversed(range(allowance(rounds) + 1)):
+        fit, information, _ = optimise(_prune(options, fit))
+        absent = _absent(options, fit, information)
+        added = _admitted(options, fit, absent, tries)
+        if not added:
             break
-        tries.update(list(added))
-        regression, weights = replace(regression, terms=(*terms, *added)), {**weights, **added}
-    return regression, weights, absent
+        if remaining:
+            tries.update(added)
+            fit = fit.with_terms([*fit.terms, *added])
+        else:
+            node = options.observed.node
+            shortcut(f"The search for the terms of {node!r} was stopped while it still grew.")
+    return fit, absent
 
 
-def start(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
-    """The mode of the regression with the required terms alone."""
-    regression = replace(options.regression, terms=tuple(options.required))
-    zeros = {term: np.zeros(regression.width(term)) for term in regression.terms}
-    return regression, climb(rows, regression, zeros)[0]
-
-
-def first_rows(rows: Rows) -> Rows:
-    """Evenly spread rows, enough to find most of the structure."""
-    if len(rows) <= (most := allowance(_FIRST_ROWS)):
-        return rows
-    shortcut(f"The search for terms began on {most:,} rows, and only its last rounds read all.")
-    return rows.sample(most)
-
-
-def _with_doubts(
-    options: Candidates,
-    rows: Rows,
-    regression: Regression,
-    weights: Weights,
-    absent: Mapping[Term, Evidence],
-) -> tuple[Regression, Weights]:
+def _with_slabs(options: Candidates, fit: Fit, absent: Absent) -> Fit:
     """Add each term of an attribute that the data do not rule out, and widen all such priors.
 
-    The fit averages over them. One that would get little weight is left out, as in Occam's window
-    (Madigan and Raftery 1994), and the window narrows as there are more terms like it.
+    The fit averages over them, with a spike-and-slab prior. One that would get little weight is
+    left out, as in Occam's window (Madigan and Raftery 1994), and the window narrows as there are
+    more terms like it.
     """
-    terms, weights = list(regression.terms), dict(weights)
-    room = allowance(_MOST_WEIGHTS)
+    node = options.observed.node
+    terms = list(fit.terms)
+    room = allowance(MAX_REGRESSION_WEIGHTS)
     for term in sorted(filter(options.groups, absent), key=lambda term: -absent[term].factor):
-        evidence, size = absent[term], regression.width(term)
-        if evidence.factor <= options.threshold(term, terms) - _WINDOW:
+        if absent[term].factor <= options.threshold(term, terms) - OCCAM_WINDOW:
             continue
-        if size > room:
-            shortcut(f"Some forms of a group's effect on {options.node!r} were not averaged over.")
+        size = fit.regression.width(term)
+        if size <= room:
+            terms.append(replace(term, prior_scale=absent[term].scale()))
+            room -= size
         else:
-            terms.append(replace(term, prior_scale=evidence.scale()))
-            weights[term], room = np.zeros(size), room - size
+            shortcut(f"Some forms of a group's effect on {node!r} were not averaged over.")
     for k, term in enumerate(terms):
-        groups = options.doubted(term)
+        attributes = options.attributes(term)
         # The records set an anchor, and they may show a gap in the means that this search missed.
-        if groups or (options.reward and term.anchored):
-            wide = max(term.prior_scale, _UNSHRUNK if term.anchored else term.typical)
-            shrinkage = (term.prior_scale**-2 - wide**-2) * bool(groups)
+        if attributes or (term.anchored and node == options.observed.schema.reward):
+            wide = max(term.prior_scale, ANCHOR_PRIOR_SCALE if term.anchored else term.typical)
+            shrinkage = term.prior_scale**-2 - wide**-2 if attributes else 0.0
             shrinkage = _NOT_FROZEN if options.groups(term) else shrinkage
-            terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=groups)
-    regression = replace(regression, terms=tuple(terms))
-    return _trimmed(options, regression), climb(rows, regression, weights)[0]
+            terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=attributes)
+    return optimise(fit.with_terms(terms))[0]
 
 
-def _trimmed(options: Candidates, regression: Regression) -> Regression:
-    """Without the inputs that were offered beyond the graph's, and that no term uses."""
-    used = {name for term in regression.terms for name in (*term.of, *term.by)}
-    idle = {*options.history, STAGE} - used
-    inputs = {name: spec for name, spec in regression.inputs.items() if name not in idle}
-    return replace(regression, inputs=inputs)
+def start(options: Candidates, rows: Rows) -> Fit:
+    """The mode of the regression with the required terms alone."""
+    regression = replace(options.regression, terms=tuple(options.required))
+    return optimise(Fit(regression, rows, np.zeros(len(regression.owners))))[0]
 
 
-def plain(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
-    """The required terms alone, with their prior scales set."""
-    regression, weights, _ = _search(options, rows, *start(options, rows), 0)
-    return _trimmed(options, regression), weights
+def select(options: Candidates, fit: Fit, rows: Rows) -> Fit:
+    """The mode with the terms that the `rows` support or leave in doubt.
 
-
-def select(options: Candidates, rows: Rows) -> tuple[Regression, Weights]:
-    """The terms that the data support or leave in doubt, and their weights at the mode."""
-    few = first_rows(rows)
-    found = _search(options, few, *start(options, few), allowance(_ROUNDS))
+    `fit` is the `start`, on some or all of them. A rough mechanism only has its prior scales set.
+    """
+    if options.observed.rough:
+        return optimise(_prune(options, fit))[0]
+    few = fit.rows
+    fit, absent = _search(options, fit, TERM_SEARCH_ROUNDS)
     if few is not rows:
-        found = _search(options, rows, *found[:2], allowance(_LAST_ROUNDS))
-    shared, start_at = share_curves(few, *found[:2])
-    if shared.terms != found[0].terms and _noisy(found[1]):
-        found = _search(options, rows, shared, start_at, allowance(_LAST_ROUNDS))
-    return _with_doubts(options, rows, *found)
+        fit, absent = _search(options, replace(fit, rows=rows), TERM_SEARCH_LAST_ROUNDS)
+    shared = share_curves(replace(fit, rows=few))
+    if shared.terms != fit.terms and _noisy(fit):
+        fit, absent = _search(options, replace(shared, rows=rows), TERM_SEARCH_LAST_ROUNDS)
+    return _with_slabs(options, fit, absent)

@@ -8,7 +8,7 @@ parent at once, by score tests that are far laxer than a term's threshold (Fan a
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -17,95 +17,96 @@ from scipy import special
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.regression.design import Design
-from causalrl.mechanisms.regression.form import Regression
-from causalrl.mechanisms.regression.gauss_newton import Rows, Weights
-from causalrl.mechanisms.regression.terms import Term
+from causalrl.mechanisms.regression.gauss_newton import Fit, Linearisation
+from causalrl.mechanisms.regression.terms import INTERCEPT, Term
 from causalrl.mechanisms.selection.candidates import Candidates, Hints
 
-_MANY, _DEGREES, _MOST_ROWS = 16, 4, 50_000
-# A group's terms are averaged over on less evidence than others are kept on, and its slopes on
-# very little.
-_LEVEL, _GROUP_LEVEL, _SLOPE_LEVEL = 0.002, 0.03, 0.3
+MAX_UNSCREENED_PARENTS = 16  #: work
+"""With more regressors than this, a default regression only tries terms that a test hints at."""
+MAX_SCREENING_ROWS = 50_000  #: work
+"""The rows on which very many parents are screened. No more than a design's first chunk is read."""
+SCREENING_LEVEL = 0.002  #: check
+"""The level of the score test that a term must pass to be tried, among very many parents."""
+GROUP_SCREENING_LEVEL = 0.03  #: check
+"""The screening level for a group's terms, which are averaged over on less evidence than others."""
+GROUP_SLOPE_SCREENING_LEVEL = 0.3  #: check
+"""The screening level for a group's slopes, which are averaged over on very little evidence."""
+_DEGREE = 4
+"""That of the polynomials by which a curve is looked for."""
 _LINE, _CURVE, _PAST = range(3)
 
 
-@dataclass(frozen=True)
-class _Probes:
-    """Features with a mean square of 1, (feature, row), each of one parent and of one kind."""
+def _probes(design: Design, pasts: dict[str, list[str]]) -> tuple[np.ndarray, ...]:
+    """Features with a mean square of 1: each one's kind, its parent's number, and (feature, row).
 
-    columns: np.ndarray
-    parent: np.ndarray
-    kind: np.ndarray
-
-    @classmethod
-    def of(cls, options: Candidates, design: Design) -> _Probes:
-        found = []
-        for k, name in enumerate(options.regressors):
-            line, curved = design.basis("bounded", (name,)), design.regression.inputs[name].knots
-            past = [design.basis("linear", (x,)) for x in options.pasts[name]]
-            powers = [*np.cumprod([line] * _DEGREES, 0)[1:]] if curved else []
-            kinds = [_LINE] * len(line) + [_CURVE] * len(powers) + [_PAST] * len(past)
-            columns, sizes = np.linalg.qr(
-                np.vstack([design.basis("by", ()), line, *powers, *past]).T
-            )
-            new = np.flatnonzero(np.abs(np.diag(sizes)[1:]) > 1e-6 * design.rows**0.5)
-            found += [(kinds[j], k, columns[:, j + 1] * design.rows**0.5) for j in new]
-        kind, parent, columns = map(np.array, zip(*sorted(found, key=lambda x: x[0]), strict=True))
-        return cls(columns.astype(np.float32), parent, kind)  # A hint needs few digits.
+    `pasts` gives each parent's summaries. One parent's features are orthogonal. Lines come first.
+    """
+    probes = []
+    size = design.rows**0.5
+    for k, name in enumerate(pasts):
+        line = design.basis("bounded", (name,))
+        curved = design.regression.inputs[name].knots
+        powers = [*np.cumprod([line] * _DEGREE, 0)[1:]] if curved else []
+        past = [design.basis("linear", (summary,)) for summary in pasts[name]]
+        kinds = [_LINE] * len(line) + [_CURVE] * len(powers) + [_PAST] * len(past)
+        columns, norms = np.linalg.qr(np.vstack([design.basis("by"), line, *powers, *past]).T)
+        new = np.flatnonzero(abs(norms.diagonal()[1:]) > 1e-6 * size)
+        # A hint needs few digits.
+        probes += [(kinds[j], k, np.float32(columns[:, j + 1] * size)) for j in new]
+    return tuple(map(np.array, zip(*sorted(probes, key=lambda x: x[0]), strict=True)))
 
 
-def _residuals(
-    options: Candidates, rows: Rows, regression: Regression, weights: Weights
-) -> Iterator[tuple[Term, np.ndarray]]:
-    """Scores, overall and by moderators, whose product with a probe is a standard normal."""
-    design = rows.design(regression)
-    moderators = sorted([*options.moderators, *{STAGE} & set(regression.inputs)])
+def _residuals(options: Candidates, chunk: Linearisation) -> Iterator[tuple[Term, np.ndarray]]:
+    """Scores of the location and any scale, overall and by moderators, each (contrast, row).
+
+    The product of one with a probe is a standard normal, if there is nothing to find.
+    """
+    moderators = sorted([*options.moderators, *{STAGE} & {*options.regression.inputs}])
     sets = [by for count in range(3) for by in combinations(moderators, count)]
-    for part, (pull, information) in rows.scores(regression, weights).items():
-        for by in (x for x in sets if len(x) < 2 or (part == "location" and options.action in x)):
-            coding = design.basis("by", by)
-            if by:
-                coding = coding - (coding @ information / information.sum())[:, None]
-            spread = np.sqrt(coding**2 @ information).clip(min=1e-100)
-            yield Term(part, by=by), (coding * pull / spread[:, None]).astype(np.float32)
+    for part in filter(chunk.matrices.__contains__, ("location", "scale")):
+        information = chunk.between(part, part)
+        for by in sets:
+            if len(by) < 2 or (part == "location" and options.action in by):
+                coding = chunk.design.basis("by", by)
+                if by:
+                    coding = coding - (coding @ information / information.sum())[:, None]
+                spread = np.sqrt(coding**2 @ information).clip(min=1e-100)[:, None]
+                yield Term(part, by=by), (coding * chunk.scores[part] / spread).astype(np.float32)
 
 
-def hints(
-    options: Candidates, rows: Rows, regression: Regression, weights: Weights
-) -> Hints | None:
-    """None if the parents are few enough for every term to be tried."""
+def screen(options: Candidates, fit: Fit) -> Hints:
+    """The hints at a mode. They rule nothing out if the parents are few enough to try all terms."""
     names = options.regressors
-    if len(names) <= allowance(_MANY):
-        return None
+    if len(names) <= allowance(MAX_UNSCREENED_PARENTS):
+        return Hints()
     shortcut(
         "With so many parents, further terms were tried only where a quick test hinted at one."
     )
-    design = (rows := rows.sample(_MOST_ROWS)).design(regression)
-    probes = design.once("probes", lambda: _Probes.of(options, design))
-    scores = dict(_residuals(options, rows, regression, weights))
-    squares = (np.vstack(list(scores.values())) @ probes.columns.T) ** 2
-    signs: dict[str, set] = {x: set() for name in names for x in (name, *options.pasts[name])}
-    tests, ends = 3 * probes.parent + probes.kind, np.cumsum(list(map(len, scores.values())))
-    for term, own in zip(scores, np.split(squares, ends[:-1]), strict=True):
-        probabilities = special.chdtrc(
-            np.bincount(tests) * len(own), np.bincount(tests, own.sum(0))
-        )
-        levels = np.full(len(probabilities), _GROUP_LEVEL if options.groups(term) else _LEVEL)
-        if term.main and options.groups(term):
-            levels[_LINE::3] = _SLOPE_LEVEL
-        for test in np.flatnonzero(probabilities < levels):
-            name, kind = names[test // 3], test % 3
-            for one in options.pasts[name] if kind == _PAST else [name]:
-                signs[one].add((term.part, kind == _CURVE, term.by))
-    lines = probes.columns[: np.count_nonzero(probes.kind == _LINE)]
-    sizes = np.abs(np.triu(lines * scores[Term("location")] @ lines.T, 1))
-    pairs = probes.parent[np.argwhere(sizes > -special.ndtri(_LEVEL / 2))]
+    if len(fit.rows) > MAX_SCREENING_ROWS:
+        fit = replace(fit, rows=fit.rows.sample(MAX_SCREENING_ROWS))
+    chunk = next(fit.chunks())
+    pasts = {name: options.summaries_of(options.observed.sources[name][0]) for name in names}
+    kinds, parents, probes = chunk.design.once("probes", lambda: _probes(chunk.design, pasts))
+    scores = dict(_residuals(options, chunk))
+    squares = (np.vstack(list(scores.values())) @ probes.T) ** 2
+    signs: dict[str, set] = {x: set() for name in names for x in (name, *pasts[name])}
+    tests = 3 * parents + kinds  # A χ² test for each parent and kind.
+    ends = np.cumsum(list(map(len, scores.values())))
+    for term, block in zip(scores, np.split(squares, ends[:-1]), strict=True):
+        p_values = special.chdtrc(np.bincount(tests) * len(block), np.bincount(tests, block.sum(0)))
+        by_group = options.groups(term)
+        levels = np.full(len(p_values), GROUP_SCREENING_LEVEL if by_group else SCREENING_LEVEL)
+        if by_group and term.main:
+            levels[_LINE::3] = GROUP_SLOPE_SCREENING_LEVEL
+        for test in np.flatnonzero(p_values < levels):
+            parent, kind = divmod(test, 3)
+            for name in pasts[names[parent]] if kind == _PAST else [names[parent]]:
+                signs[name].add((term.part, kind == _CURVE, term.by))
     # A curve of a summary was not looked for, so one that is in use has all its terms tried.
-    for name in (x for term in regression.terms if term.basis == "past" for x in term.of):
-        signs.pop(name, None)
-    return Hints(
-        signs,
-        set(names),
-        {(names[a], names[b]) for a, b in pairs},
-        {(x.part, x.by) for x in scores},
-    )
+    in_use = {name for term in fit.terms if term.basis == "past" for name in term.of}
+    signs = {name: x for name, x in signs.items() if name not in in_use}
+
+    lines = probes[: np.count_nonzero(kinds == _LINE)]
+    sizes = abs(np.triu(lines * scores[INTERCEPT] @ lines.T, 1))
+    pairs = parents[np.argwhere(sizes > -special.ndtri(SCREENING_LEVEL / 2))]
+    return Hints(signs, set(scores), {(names[a], names[b]) for a, b in pairs})

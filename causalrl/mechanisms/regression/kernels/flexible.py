@@ -1,179 +1,169 @@
 """A default mechanism's density, abduction and replay, from its parents in one pass."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from causalrl.kernels import normal
-from causalrl.kernels.jit import BLOCK, floats, helper, integers, kernel
-from causalrl.kernels.maths import clamp
+from causalrl.kernels.jit import BLOCK, Array3, IntMatrix, Matrix, Vector, helper, kernel
+from causalrl.kernels.maths import clamp, copy
 from causalrl.mechanisms.regression.kernels.latent import (
-    BOTTOM,
     CENSORED,
     ENDS,
-    LAW,
     LOCATION,
     OPEN,
+    PARTS,
     POINTS,
     SCORE,
+    SHAPES,
     STRETCHED,
-    TOP,
     WIDTH,
+    Batch,
     Law,
     find_ends,
     log_densities,
-    no_shapes,
-    settle,
     to_values,
+    transform,
 )
-from causalrl.mechanisms.regression.kernels.sums import (
-    PLAN,
-    Block,
-    Plan,
-    add_up,
-    fill,
-    forget,
-    new_block,
-)
+from causalrl.mechanisms.regression.kernels.lookups import Block, Plan, add_up, fill, new_block
 
 LOCATE, DENSITY, ABDUCT, REPLAY = range(4)
+"""The tasks. The first gives the location's linear predictor."""
 VALUE, NOISE, SECOND_NOISE, FORCED, PREVIOUS, TAKEN = range(1, 7)
 """The first columns of every plan. The last holds the action that leads on from `PREVIOUS`."""
 SURE = 7.0
-"""A score whose chance of failing is 1e-12."""
+"""A score whose probability of failing is 1e-12."""
 COINCIDENCE = 20.0
-_WAY, _CUT, _MOVED, _STRICT, _SPARE = range(5)
-_STAYED, _LOWER, _UPPER, _FOUND, _SECOND, _INTERVAL = range(6)
+"""What an exact repeat of a continuous value costs in log density, if it was not held."""
 
 
 class Changes(NamedTuple):
     """For each action, how the value is `Directed`, and in each draw how `Sticky` it is."""
 
-    ways: np.ndarray
-    """Empty if it is not."""
-    slips: np.ndarray
-    stay: np.ndarray
-    """With no columns, it never stays."""
-
-
-CHANGES = numba.typeof(Changes(np.zeros(1), np.zeros(1), np.zeros((1, 1))))
+    ways: Vector
+    """Empty if it is not directed."""
+    slips: Vector
+    stay: Matrix
+    """(draw, action). With no columns, it never stays."""
 
 
 class _Room(NamedTuple):
-    """Where a block of rows is worked on."""
+    """What is kept about a block of rows, beside their `Batch`."""
 
-    parts: np.ndarray
-    ends: np.ndarray
-    changes: np.ndarray
-    interval: np.ndarray
+    directed: bool
+    numbers: Matrix
+    """The plan's columns."""
+    sides: Matrix
+    """As in `Directed`: the way, the cut, where that is moved to, and whether a repeat slips."""
+    spare: Matrix
+    """Three rows to work in."""
+    interval: Matrix
 
 
 @helper
-def _cuts(
-    law: Law, warp: np.ndarray, changes: Changes, block: Block, room: _Room, count: int
-) -> None:
-    """The score of each previous value, where it is moved to, and whether a repeat is a slip."""
-    ends, found = room.ends, room.changes
-    find_ends(law, warp, room.parts, block.numbers[PREVIOUS], ends, count)
-    for i in range(count):
-        found[_WAY, i] = changes.ways[block.indices[TAKEN, i]]
-        found[_MOVED, i] = changes.slips[block.indices[TAKEN, i]]
-    ways, cuts, moved, stricts = found[_WAY], found[_CUT], found[_MOVED], found[_STRICT]
-    for i in range(count):
-        up, top, bottom = ways[i] > 0, ends[TOP, i], ends[BOTTOM, i]
-        stricts[i] = ((abs(ways[i]) > 1) | (law.kind == CENSORED)) & ((top if up else bottom) == 0)
-    for i in range(count):
-        upper, lower = ends[SCORE, i], ends[SCORE + 1, i]
-        cuts[i] = upper if (stricts[i] != 0) == (ways[i] > 0) else lower
-    for i in range(count):
+def _cuts(batch: Batch, room: _Room, changes: Changes, taken: np.ndarray) -> None:
+    """Fill the room's `sides`, from the previous values and the actions that were `taken`."""
+    find_ends(batch, room.numbers[PREVIOUS])
+    ways, cuts, moved, strict = room.sides
+    upper, lower, bottom, top, _, _ = batch.ends[SCORE:]
+    for i in range(batch.size):
+        ways[i] = changes.ways[taken[i]]
+        moved[i] = changes.slips[taken[i]]
+    for i in range(batch.size):
+        at_top = top[i]
+        at_bottom = bottom[i]
+        can_move = (at_top if ways[i] > 0 else at_bottom) == 0
+        strict[i] = ((abs(ways[i]) > 1) | (batch.law.kind == CENSORED)) & can_move
+    for i in range(batch.size):
+        high = upper[i]
+        low = lower[i]
+        cuts[i] = high if (strict[i] != 0) == (ways[i] > 0) else low
+    for i in range(batch.size):
         sign = math.copysign(1.0, ways[i])
         moved[i] = sign * clamp(sign * cuts[i], -math.inf, moved[i]) if ways[i] else cuts[i]
 
 
 @helper
-def _density(
-    law: Law, warp: np.ndarray, directed: bool, block: Block, room: _Room, out: np.ndarray
-) -> None:
-    value, previous, count = block.numbers[VALUE], block.numbers[PREVIOUS], len(out)
-    found = room.changes
-    side, score, extra = found[_SPARE], found[_SPARE + 1], found[_SPARE + 2]
-    find_ends(law, warp, room.parts, value, room.ends, count)
-    log_densities(law, warp, room.parts, room.ends, out, count)
-    for i in range(count if directed else 0):
-        change = (value[i] - previous[i]) * found[_WAY, i]
-        strays = (change < 0) | ((found[_STRICT, i] != 0) & (change == 0))
-        side[i] = math.copysign(1.0, found[_WAY, i]) * (1.0 if strays else -1.0)
-    for row in range(_CUT, _CUT + 2 * directed):
-        for i in range(count):
-            score[i] = side[i] * found[row, i]
-        normal.log_cdfs(score, extra, count)
-        for i in range(count):
-            out[i] += extra[i] if row == _MOVED else -extra[i]
+def _density(batch: Batch, room: _Room, out: Vector) -> None:
+    """The log density of the values."""
+    value = room.numbers[VALUE]
+    log_densities(batch, value, out)
+    if not room.directed:
+        return
+    ways, cuts, moved, strict = room.sides
+    side, score, extra = room.spare
+    for i in range(len(out)):
+        change = (value[i] - room.numbers[PREVIOUS, i]) * ways[i]
+        strays = (change < 0) | ((strict[i] != 0) & (change == 0))
+        side[i] = math.copysign(1.0, ways[i]) * (1.0 if strays else -1.0)
+    for sign, cut in (-1.0, cuts), (1.0, moved):
+        for i in range(len(out)):
+            score[i] = side[i] * cut[i]
+        normal.log_cdfs(score, extra, len(out))
+        for i in range(len(out)):
+            out[i] += sign * extra[i]
 
 
 @helper
-def _abduct(
-    law: Law,
-    warp: np.ndarray,
-    directed: bool,
-    block: Block,
-    room: _Room,
-    anew: bool,
-    out: np.ndarray,
-) -> None:
-    """Unless it is `anew`, the values and their parents are the last ones, as for particles."""
-    found, count = room.changes, len(out)
+def _abduct(batch: Batch, room: _Room, anew: bool, out: Vector) -> None:
+    """The noise. Unless it is `anew`, values and parents are the last ones, as for particles."""
     if anew:
-        find_ends(law, warp, room.parts, block.numbers[VALUE], room.ends, count)
-    if law.kind != POINTS:
-        normal.intervals(room.ends[SCORE + 1], room.ends[SCORE], room.interval, count * anew)
-        normal.between(room.interval, block.numbers[NOISE], out, count)
-    for i in range(count if law.kind == POINTS else 0):
-        out[i] = room.ends[SCORE, i]
-    if directed:
-        normal.carry(out, found[_CUT], found[_MOVED], found[_SPARE:], count)
+        find_ends(batch, room.numbers[VALUE])
+    upper = batch.ends[SCORE]
+    if batch.law.kind == POINTS:
+        copy(upper, out, len(out))
+    else:
+        if anew:
+            normal.intervals(batch.ends[SCORE + 1], upper, room.interval, len(out))
+        normal.between(room.interval, room.numbers[NOISE], out, len(out))
+    if room.directed:
+        _, cuts, moved, _ = room.sides
+        normal.carry(out, cuts, moved, room.spare, len(out))
 
 
 @helper
-def _replay(
-    law: Law, warp: np.ndarray, directed: bool, block: Block, room: _Room, out: np.ndarray
-) -> None:
-    noise, previous = block.numbers[NOISE], block.numbers[PREVIOUS]
-    found, count = room.changes, len(out)
-    for i in range(count):
-        out[i] = noise[i]
-    if directed:
-        normal.carry(out, found[_MOVED], found[_CUT], found[_SPARE:], count)
-    to_values(law, warp, room.parts, out, found[_SPARE], count)
-    for i in range(count if directed else 0):
-        way = found[_WAY, i]
-        spoilt = ((out[i] - previous[i]) * way < 0) & ((noise[i] - found[_MOVED, i]) * way > 0)
-        out[i] = previous[i] if spoilt else out[i]
+def _replay(batch: Batch, room: _Room, out: Vector) -> None:
+    """The values that the noise gives."""
+    noise = room.numbers[NOISE]
+    previous = room.numbers[PREVIOUS]
+    ways, cuts, moved, _ = room.sides
+    copy(noise, out, len(out))
+    if room.directed:
+        normal.carry(out, moved, cuts, room.spare, len(out))
+    to_values(batch, out, room.spare[0])
+    if room.directed:
+        for i in range(len(out)):
+            way = ways[i]
+            spoilt = ((out[i] - previous[i]) * way < 0) & ((noise[i] - moved[i]) * way > 0)
+            out[i] = previous[i] if spoilt else out[i]
 
 
 @helper
 def _pick(
-    task: int, stay: np.ndarray, whole: Block, count: int, held: np.ndarray, block: Block
+    task: int, stay: Vector, whole: Block, count: int, held: Matrix, picked: np.ndarray
 ) -> tuple[int, bool]:
-    """Pick the rows whose value moves, since only they need the regression. Says how many they
-    are, and whether each was in the same place before."""
-    stayed, lower, upper, numbers = held[_STAYED], held[_LOWER], held[_UPPER], whole.numbers
+    """Pick the rows whose value moves, since only they need the regression.
+
+    Says how many they are, and whether each was in the same place before. The first rows of `held`
+    get whether each value stayed, and the ends of the noise that decides it.
+    """
+    stayed, lower, upper = held[:3]
+    numbers = whole.numbers
     for i in range(count):
         lower[i] = stay[whole.indices[TAKEN, i]]
     for i in range(count):
-        chance = lower[i]
-        repeats = (numbers[VALUE, i] == numbers[PREVIOUS, i]) & (chance > -OPEN)
-        stayed[i] = numbers[SECOND_NOISE, i] < chance if task == REPLAY else repeats
-        lower[i], upper[i] = -2 * OPEN if repeats else chance, chance if repeats else 2 * OPEN
-    moving, same = 0, True
+        cut = lower[i]
+        repeats = (numbers[VALUE, i] == numbers[PREVIOUS, i]) & (cut > -OPEN)
+        stayed[i] = numbers[SECOND_NOISE, i] < cut if task == REPLAY else repeats
+        lower[i] = -2 * OPEN if repeats else cut
+        upper[i] = cut if repeats else 2 * OPEN
+    moving = 0
+    same = True
     for i in range(count):
         moves = stayed[i] == 0
-        same &= (block.picked[moving] == i) | (not moves)
-        block.picked[moving] = i if moves else block.picked[moving]
+        same &= (picked[moving] == i) | (not moves)
+        picked[moving] = i if moves else picked[moving]
         moving += moves
     return moving, same
 
@@ -181,105 +171,109 @@ def _pick(
 @helper
 def _merge(
     task: int,
-    whole: Block,
-    held: np.ndarray,
+    numbers: Matrix,
+    held: Matrix,
     picked: np.ndarray,
-    stretched: np.ndarray,
+    stretched: Vector,
     anew: bool,
-    out: np.ndarray,
+    out: Vector,
 ) -> None:
     """Join the results for the rows that were `picked` with those for the rows that stayed."""
-    numbers, found, second = whole.numbers, held[_FOUND], held[_SECOND]
-    count = len(out) // (1 + (task == ABDUCT))
+    _, lower, upper, results, second = held[:5]
+    interval = held[5:]
     if task == DENSITY:
-        normal.log_masses(held[_LOWER], held[_UPPER], out, count)
-        for k in range(len(picked)):
-            repeats = numbers[VALUE, picked[k]] == numbers[PREVIOUS, picked[k]]
-            out[picked[k]] += found[k] - COINCIDENCE * (repeats & (stretched[k] == 0))
+        normal.log_masses(lower, upper, out, len(out))
+        for k, i in enumerate(picked):
+            repeats = numbers[VALUE, i] == numbers[PREVIOUS, i]
+            out[i] += results[k] - COINCIDENCE * (repeats & (stretched[k] == 0))
     elif task == REPLAY:
-        for i in range(count):
-            out[i] = numbers[PREVIOUS, i]
-        for k in range(len(picked)):
-            out[picked[k]] = found[k]
+        copy(numbers[PREVIOUS], out, len(out))
+        for k, i in enumerate(picked):
+            out[i] = results[k]
     else:
-        normal.intervals(held[_LOWER], held[_UPPER], held[_INTERVAL:], count * anew)
-        normal.between(held[_INTERVAL:], numbers[SECOND_NOISE], second, count)
+        count = len(out) // 2
+        if anew:
+            normal.intervals(lower, upper, interval, count)
+        normal.between(interval, numbers[SECOND_NOISE], second, count)
         for i in range(count):
-            out[2 * i], out[2 * i + 1] = numbers[NOISE, i], second[i]
-        for k in range(len(picked)):
-            out[2 * picked[k]] = found[k]
+            out[2 * i] = numbers[NOISE, i]
+            out[2 * i + 1] = second[i]
+        for k, i in enumerate(picked):
+            out[2 * i] = results[k]
 
 
-@helper
-def _changed(block: Block, first: int) -> bool:
-    found = False
-    for k in range(first, len(block.changed)):
-        found |= block.changed[k] != 0
-    return found
-
-
-@kernel(numba.int64, PLAN, LAW, CHANGES, floats(2), floats(3), integers(2), numba.int64, floats(3))
+@kernel
 def evaluate(
     task: int,
     plan: Plan,
     law: Law,
     changes: Changes,
-    tables: np.ndarray,
-    warps: np.ndarray,
-    operands: np.ndarray,
+    tables: Matrix,
+    warps: Array3,
+    operands: IntMatrix,
     people: int,
-    out: np.ndarray,
+    out: Array3,
 ) -> int:
-    """Fill `out`, (draw, slot, person), where abduction may give each person two numbers.
+    """Fill `out`, (draw, world, person), where abduction may give each person two numbers.
 
-    Tables and warps are by draw. Says how many values were not levels, and should have been.
+    Tables and warps are by draw. Whatever the last draw or world had alike is not worked out
+    again. Says how many values were not levels, and should have been.
     """
-    directed, sticky = len(changes.ways) > 0, changes.stay.shape[1] > 0
-    block, whole = new_block(len(plan.columns), sticky), new_block(TAKEN + 1, False)
-    shapes, held = no_shapes(), np.empty((_INTERVAL + normal.INTERVAL, BLOCK))
-    room = _Room(
-        np.empty((WIDTH + 1, BLOCK)),
-        np.empty((ENDS, BLOCK)),
-        np.empty((_SPARE + 3, BLOCK)),
-        np.empty((normal.INTERVAL, BLOCK)),
-    )
-    location, forced, width = room.parts[LOCATION], block.numbers[FORCED], out.shape[2] // people
-    strays, count = 0, 0
+    sticky = changes.stay.size > 0
+    block = new_block(len(plan.columns), sticky)  # The rows that need the regression.
+    whole = new_block(TAKEN + 1, False)
+    shapes = np.empty((SHAPES, PARTS))
+    shapes[:, 0] = np.nan
+    held = np.empty((5 + normal.INTERVAL, BLOCK))
+    parts = np.empty((WIDTH + 1, BLOCK))
+    ends = np.empty((ENDS, BLOCK))
+    work = np.empty((7 + normal.INTERVAL, BLOCK))
+    room = _Room(len(changes.ways) > 0, block.numbers, work[:4], work[4:7], work[7:])
+    location = parts[LOCATION]
+    forced = block.numbers[FORCED]
+    draws, worlds, width = out.shape
+    width //= people
+    invalid = count = 0
     for start in range(0, people, BLOCK):
         size = min(BLOCK, people - start)
-        for turn in range(len(out) * out.shape[1]):
-            draw, slot = divmod(turn, out.shape[1])
-            own = min(draw, len(tables) - 1)
-            result = out[draw, slot, start * width : (start + size) * width]
-            warp, redrawn = warps[own], own == draw and slot == 0
-            same, before = turn > 0, count
+        for turn in range(draws * worlds):
+            draw, world = divmod(turn, worlds)
+            at = draw, world, start
+            table = min(draw, len(tables) - 1)
+            redrawn = table == draw and world == 0
+            result = out[draw, world, start * width : (start + size) * width]
+            same_rows = turn > 0
+            before = count
             count = size
             if sticky:
-                forget(whole, not same)
-                strays += fill(plan, operands, draw, slot, start, size, whole)
-                count, alike = _pick(task, changes.stay[own], whole, size, held, block)
-                same = same and alike and count == before
-            forget(block, not same)
-            strays += fill(plan, operands, draw, slot, start, count, block)
-            anew = redrawn or _changed(block, FORCED)
+                if not same_rows:
+                    whole.addresses[:] = 0
+                invalid += fill(plan, operands, at, size, whole)
+                count, alike = _pick(task, changes.stay[table], whole, size, held, block.picked)
+                same_rows &= alike and count == before
+            if not same_rows:
+                block.addresses[:] = 0
+            invalid += fill(plan, operands, at, count, block)
+            batch = Batch(law, warps[table], parts, ends, count)
+            anew = redrawn or block.changed[FORCED:].any()
             if anew:
-                add_up(plan, tables[own], block, count, room.parts[: 4 if law.shaped else 2])
-                settle(law, room.parts, count, shapes)
+                add_up(plan, tables[table], block, count, parts[: 4 if law.shaped else 2])
+                transform(batch, shapes)
                 for i in range(count):
                     location[i] = SURE * forced[i] if forced[i] else location[i]
-                if directed:
-                    _cuts(law, warp, changes, block, room, count)
-            found = held[_FOUND, :count] if sticky else result
+                if room.directed:
+                    _cuts(batch, room, changes, block.indices[TAKEN])
+            moving = held[3, :count] if sticky else result
             if task == LOCATE:
-                for i in range(count):
-                    found[i] = location[i]
+                copy(location, moving, count)
             elif task == DENSITY:
-                _density(law, warp, directed, block, room, found)
+                _density(batch, room, moving)
             elif task == REPLAY:
-                _replay(law, warp, directed, block, room, found)
+                _replay(batch, room, moving)
             else:
-                _abduct(law, warp, directed, block, room, anew or block.changed[VALUE] != 0, found)
+                _abduct(batch, room, anew or block.changed[VALUE] != 0, moving)
             if sticky:
-                anew = redrawn or whole.changed[VALUE] != 0 or _changed(whole, PREVIOUS)
-                _merge(task, whole, held, block.picked[:count], room.ends[STRETCHED], anew, result)
-    return strays
+                anew = redrawn or whole.changed[VALUE] != 0 or whole.changed[PREVIOUS:].any()
+                picked = block.picked[:count]
+                _merge(task, whole.numbers, held, picked, ends[STRETCHED], anew, result)
+    return invalid

@@ -1,0 +1,146 @@
+"""From a node's rows to a default mechanism's form, with its parameters near the mode."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.data.conditions import given_only
+from causalrl.data.extremes import Extent
+from causalrl.data.schema import STAGE
+from causalrl.mechanisms import network
+from causalrl.mechanisms.regression.design import Rows
+from causalrl.mechanisms.regression.family import Family, family_of
+from causalrl.mechanisms.regression.form import Form, Regression
+from causalrl.mechanisms.regression.gauss_newton import Fit
+from causalrl.mechanisms.regression.terms import INTERCEPT, Input, Term
+from causalrl.mechanisms.rounding import log_offset
+from causalrl.mechanisms.selection import changes, forward
+from causalrl.mechanisms.selection.candidates import Candidates
+from causalrl.mechanisms.selection.inputs import empty_regression, latest_action
+from causalrl.model.mechanism import Observations
+from causalrl.model.specification import Override
+
+TERM_SEARCH_FIRST_ROWS = 20_000  #: work
+"""The rows on which the search for a default regression's terms begins. They find most of them."""
+MIN_LOG_SCALE_SPREAD = 0.02  #: check
+"""The least SD of a positive node, as a share of its mean, at which a log scale is tried.
+
+Far from 0 a logarithm is all but straight, so only luck would choose it.
+"""
+_BINARY = Family("binary", values=(0.0, 1.0), cuts=(0.0,))
+
+
+def _family_with(support: Any) -> Override | None:
+    """The family that has this support, so that a node's first step agrees with its later ones."""
+    if support is constraints.real:
+        return "real"
+    low, high = (getattr(support, end, None) for end in ("lower_bound", "upper_bound"))
+    if support is not None and support.is_discrete:
+        return "ordinal" if support is constraints.boolean or high is not None else "count"
+    if low is not None and high is not None:
+        return float(low), float(high)
+    return "positive" if low is not None and low >= 0 else None
+
+
+def _draft(observed: Observations, override: Override | None) -> Form:
+    """A form with only its family, its limits and, for the action, where each level is allowed."""
+    node = observed.node
+    schema = observed.schema
+    column = schema.columns[node]
+    conditions = schema.conditions if node == schema.action else ()
+    allowed = tuple(x and given_only(x, observed.parents) for x in conditions)
+    typed = partial(family_of, column, observed.recorded, person=observed.recorded_people)
+    family = typed(override or (None if column.levels else _family_with(observed.support)))
+    if node in schema.timing and family.name == "count":
+        family = typed("positive")  # A gap is never 0.
+    if allowed and family.name == "ordinal":
+        family = typed("categorical")
+    if node not in (*schema.states, schema.reward):
+        return Form(family, allowed=allowed)
+    extent = Extent.of(observed.recorded, observed.recorded_people)
+    return Form(family, allowed=allowed, limits=changes.plausible(family, extent))
+
+
+def _hidden_layers(options: Candidates, rows: Rows, sizes: tuple[int, ...]) -> list:
+    """Layers trained to predict the latent position. The last one is left to the posterior."""
+    family = options.regression.family
+    rng = np.random.default_rng(0)
+    x = options.regression.features(rows.parents).matrix("bounded", options.parents)
+    y = rows.value if family.values else family.point(rows.value)[0]
+    y = (y - y.mean()) / y.std().clamp(min=1e-12)
+    layers = network.train(
+        network.new_layers([x.shape[1], *sizes, 1], rng),
+        lambda layers, batch: (network.forward(layers, x[batch])[:, 0] - y[batch]).square().mean(),
+        rng.random(len(y)) < 0.2,
+        rng,
+        learning_rate=0.01,
+        epochs=300,
+        patience=20,
+    )
+    return [[weight.tolist(), bias.tolist()] for weight, bias in layers[:-1]]
+
+
+def _regress(
+    observed: Observations, family: Family, rows: Rows, neural: tuple[int, ...], additive: bool
+) -> Fit:
+    """One regression at its mode: its link first, then any network, and then its terms."""
+    if not len(rows):
+        return Fit(Regression(replace(family, cuts=(0.0,)), {}, (INTERCEPT,)), rows, np.zeros(1))
+    few = rows.sample(allowance(TERM_SEARCH_FIRST_ROWS))
+    if few is not rows:
+        shortcut(
+            f"The search for terms began on {len(few):,} rows, and only its last rounds read all."
+        )
+
+    def started(family: Family) -> tuple[Candidates, Fit]:
+        regression = empty_regression(observed, family, rows)
+        options = Candidates(regression, observed, latest_action(observed), additive)
+        return options, forward.start(options, few)
+
+    families = [family]
+    recorded = observed.recorded
+    positive = family.name == "positive" and not family.discrete
+    if positive and not additive and recorded.std() > MIN_LOG_SCALE_SPREAD * recorded.mean():
+        families.append(replace(family, link="log", offset=log_offset(recorded)))
+    options, fit = max(map(started, families), key=lambda rival: rival[1].log_posterior())
+    if neural and options.parents and not observed.rough:
+        fit = fit.with_terms(fit.terms, layers=_hidden_layers(options, few, neural))
+        options.regression = fit.regression
+    fit = forward.select(options, fit, rows)
+
+    # Drop the inputs that were offered beyond the graph's, and that no term uses.
+    idle = {*options.history, STAGE}.difference(*(term.parents for term in fit.terms))
+    inputs = {name: x for name, x in fit.regression.inputs.items() if name not in idle}
+    # Add a slope for each latent parent, which the search cannot see. Zero would be a saddle.
+    traits = {x: Input(n, reach=1e6) for x, n in observed.levels.items() if x not in rows.parents}
+    loadings = {Term("location", "linear", (name,)): 0.3 for name in traits}
+    return fit.with_terms([*fit.terms, *loadings], loadings, inputs=inputs | traits)
+
+
+def choose_form(
+    observed: Observations, override: Override | None, neural: tuple[int, ...], additive: bool
+) -> tuple[Form, dict[str, Tensor]]:
+    """The form for these rows, and its sites near the mode. The options are those of `Default`."""
+    rows = replace(Rows.of(observed), shared=observed.cache)
+    form, stay = changes.with_holding(_draft(observed, override), observed, rows)
+    sites = {"stay": torch.from_numpy(stay)} if form.holding else {}
+    families = [_BINARY] * (len(form.family.values) - 1) if form.categorical else [form.family]
+    regressions = []
+    for k, family in enumerate(families):
+        fit = _regress(observed, family, rows.modelled(form, k, or_all=True), neural, additive)
+        regressions.append(fit.regression)
+        weights = torch.from_numpy(fit.weights)
+        sites |= {form.site(k, part): weights[at] for part, at in fit.regression.spans.items()}
+    if observed.node in observed.schema.states and not form.categorical:
+        # Any latent parent is taken to be 0.
+        parents = dict.fromkeys(observed.levels, 0 * fit.rows.value) | fit.rows.parents
+        form = changes.with_directions(form, observed, fit.rows, fit.regression(weights, parents))
+    return replace(form, regressions=tuple(regressions)), sites

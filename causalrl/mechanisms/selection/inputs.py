@@ -1,0 +1,87 @@
+"""How each parent enters a default regression, and where its warp may bend."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from causalrl.data.extremes import Extent
+from causalrl.data.limits import FEW_STAGES
+from causalrl.data.schema import STAGE, TIME
+from causalrl.mechanisms.regression.design import Rows
+from causalrl.mechanisms.regression.family import Family
+from causalrl.mechanisms.regression.form import Regression
+from causalrl.mechanisms.regression.terms import Input
+from causalrl.model.mechanism import Observations
+
+LONG_TAIL_SKEWNESS = 2.0  #: check
+"""The skewness, an exponential distribution's, above which a parent with zeros may be logged."""
+
+
+def latest_action(observed: Observations) -> str | None:
+    """The parent that is the action's most recent value."""
+    lags = {x: lag for x, (node, lag) in observed.sources.items() if node == observed.schema.action}
+    return min(lags, key=lags.__getitem__, default=None)
+
+
+def _numeric(observed: Observations, rows: Rows, name: str, log: bool) -> Input:
+    """The input for a parent that is a number. With `log`, it is logged if it can be."""
+    values = rows.parents[name].numpy()
+    # What fades with time does so over orders of magnitude.
+    log = log or observed.sources[name][0] in observed.schema.timing
+    if log and name not in (TIME, *observed.history):
+        # The values must be positive, or be 0 at least and have a long tail, as costs do.
+        least = values.min()
+        log = bool(least > 0 or (least == 0 and stats.skew(values) > LONG_TAIL_SKEWNESS))
+    else:
+        log = False
+    spec = Input.numeric(values, rows.person, log=log, extrapolate=name != TIME)
+    clock = observed.schema.clock
+    if name == TIME and not clock.irregular and STAGE in rows.parents:
+        entries = values - clock.step * rows.parents[STAGE].numpy()
+        if np.ptp(entries) > clock.step / 2:  # People entered at different times of a calendar.
+            spec = spec.by_period(values)
+    if name in observed.provisional:  # A curve would learn to undo its wrong parameters.
+        spec = replace(spec, knots=(), offsets=())
+    return spec
+
+
+def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
+    """An input for each parent that varies."""
+    moderators = *observed.schema.sensitive, latest_action(observed)
+    inputs = {}
+    for name, values in rows.parents.items():
+        levels = observed.levels[name]
+        span = np.ptp(values.numpy())
+        if name == STAGE:
+            if 0 < span < FEW_STAGES:
+                inputs[name] = Input(int(span) + 1, True, low=float(values.min()))
+        elif levels > 1:
+            inputs[name] = Input(levels, name in moderators)
+        elif not levels and span > 0:
+            inputs[name] = _numeric(observed, rows, name, log)
+    return inputs
+
+
+def _knots(family: Family, rows: Rows) -> list[float]:
+    """Where a warp may bend: half by the quantiles of the data, half evenly."""
+    if family.values:
+        return list(family.cuts)
+    latent = Extent.of(family.point(rows.value)[0].numpy(), rows.person).inner
+    shares = np.linspace(0, 1, int(np.clip(1.5 * len(latent) ** (1 / 3), 4, 32)) + 1)
+    quantiles = np.quantile(latent, 0.005 + 0.99 * shares)
+    even = quantiles[0] + shares * (quantiles[-1] - quantiles[0])
+    return np.unique(((quantiles + even) / 2).round(2)).tolist()
+
+
+def empty_regression(observed: Observations, family: Family, rows: Rows) -> Regression:
+    """A regression with no terms yet. Nodes with the same rows share its inputs."""
+    family = family.standardised(rows.value.numpy(), rows.weights, rows.person)
+    log = family.link == "log"
+    key = "inputs", log
+    if key not in rows.shared:
+        inputs = rows.shared.setdefault(key, _inputs(observed, rows, log))
+        rows.shared.setdefault(id(inputs), {})
+    return Regression(family, rows.shared[key], (), _knots(family, rows))
