@@ -23,7 +23,10 @@ def redraw(
     has a row for each of the `states`.
     """
     interval = np.empty((normal.INTERVAL, BLOCK))
-    mean, low, high, drawn = np.empty((4, BLOCK))
+    mean = np.empty(BLOCK)
+    low = np.empty(BLOCK)
+    high = np.empty(BLOCK)
+    drawn = np.empty(BLOCK)
     for start in range(0, noise.shape[1], BLOCK):
         count = min(BLOCK, noise.shape[1] - start)
         for turn, k in enumerate(states):

@@ -29,7 +29,8 @@ _CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 Loop = Callable[..., Any]
 
-# Contiguous float64 and int64 arrays, by their number of axes.
+# Contiguous float64 and int64 arrays, by their number of axes. Take a matrix's rows by index: if
+# they are unpacked or iterated over, Numba forgets that they are contiguous, and loops run slower.
 Vector = Annotated[np.ndarray, types.float64[::1]]
 Matrix = Annotated[np.ndarray, types.float64[:, ::1]]
 Array3 = Annotated[np.ndarray, types.float64[:, :, ::1]]

@@ -123,8 +123,8 @@ def quantiles(shares: Vector, out: Vector, count: int) -> None:
             out[i] = math.copysign(size if least > 0 else math.inf, shares[i] - 0.5)
 
 
-INTERVAL = 5
-"""How many rows describe truncated normals: start, mass, sign, anchor, and one to work in.
+START, MASS, SIGN, ANCHOR, _SHARE, INTERVAL = range(6)
+"""The rows that describe truncated normals, and how many they are.
 
 A draw from one is `anchor + sign * quantile(start + mass * uniform)`.
 """
@@ -136,17 +136,19 @@ def intervals(lower: Vector, upper: Vector, out: Matrix, count: int) -> None:
 
     Where the ends meet, or Φ underflows, all the mass sits at the anchor.
     """
-    start, mass, sign, anchor, _ = out
+    start = out[START]
+    mass = out[MASS]
+    sign = out[SIGN]
     for i in range(count):
         start[i] = cdf(min(lower[i], -upper[i]))
         mass[i] = cdf(min(upper[i], -lower[i])) - start[i]
     for i in range(count):
         sign[i] = -1.0 if lower[i] > -upper[i] else 1.0
-        anchor[i] = 0.0
+        out[ANCHOR, i] = 0.0
     for i in range(count):
         top = min(upper[i], -lower[i])
         if top < -_FARTHEST or not upper[i] > lower[i]:
-            anchor[i] = sign[i] * (max(top, -1e6) - 1e-6) if upper[i] > lower[i] else lower[i]
+            out[ANCHOR, i] = sign[i] * (max(top, -1e6) - 1e-6) if upper[i] > lower[i] else lower[i]
             start[i] = 0.5
             mass[i] = sign[i] = 0.0
 
@@ -154,7 +156,7 @@ def intervals(lower: Vector, upper: Vector, out: Matrix, count: int) -> None:
 @helper
 def between(interval: Matrix, fresh: Vector, out: Vector, count: int) -> None:
     """Turn standard normal draws into ones from the `intervals`."""
-    start, mass, sign, anchor, share = interval
+    share = interval[_SHARE]
     last = tail = math.nan
     for i in range(count):
         if fresh[i] != last:  # A policy's particle has the same for everyone.
@@ -162,10 +164,12 @@ def between(interval: Matrix, fresh: Vector, out: Vector, count: int) -> None:
             tail = cdf(-abs(last))
         out[i] = tail
     for i in range(count):
-        share[i] = start[i] + mass[i] * (out[i] if fresh[i] * sign[i] < 0 else 1 - out[i])
+        share[i] = interval[START, i] + interval[MASS, i] * (
+            out[i] if fresh[i] * interval[SIGN, i] < 0 else 1 - out[i]
+        )
     quantiles(share, out, count)
     for i in range(count):
-        out[i] = anchor[i] + sign[i] * out[i]
+        out[i] = interval[ANCHOR, i] + interval[SIGN, i] * out[i]
 
 
 @helper
@@ -174,7 +178,9 @@ def carry(score: Vector, cut: Vector, to: Vector, work: Matrix, count: int) -> N
 
     `work` has three rows.
     """
-    side, share, moved = work
+    side = work[0]
+    share = work[1]
+    moved = work[2]
     for i in range(count):
         side[i] = 1.0 if score[i] < cut[i] else -1.0
     for i in range(count):

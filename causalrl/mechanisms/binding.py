@@ -74,9 +74,8 @@ def _filled(
         vet(equation, node, model.schema.columns.get(node.name))
     equation = replace(equation, fixed=node.fixed)
     if node.kind == "latent":
-        model = replace(
-            model, nodes={**model.nodes, node.name: replace(node, space=equation.space)}
-        )
+        node = replace(node, space=equation.space)
+        model = replace(model, nodes={**model.nodes, node.name: node})
     return replace(model, equations={**model.equations, slot.name: equation})
 
 
@@ -180,16 +179,15 @@ def adapted(
         if node.name in nodes and slot.name not in model.equations
     ]
     observer = Observer(records, rough)
-    unwritten = []
-    for node, slot in slots:  # These come first, as a default may take its support from one.
+    for node, slot in slots:  # Written ones come first, as a default may take its support from one.
         mechanism = _written(spec, node, slot)
         if mechanism:
             model = _filled(spec, model, node, slot, observer.adapted(mechanism, model, node, slot))
-        else:
-            unwritten.append((node, slot))
     places = []
     tasks = []
-    for node, slot in unwritten:
+    for node, slot in slots:
+        if slot.name in model.equations:
+            continue
         mechanism = _default(spec, records, model, node, slot)
         if mechanism:
             places.append((node, slot))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
 from causalrl.model.records import Records, View, cells_of
 
-_KEPT_VIEWS = 2
-"""How many sets of rows, beside the newest, keep their columns for other nodes to share."""
+_KEPT_VIEWS = 3
+"""How many sets of rows keep their columns. Nodes with the same rows come one after another."""
 
 
 def offered_to(model: Model, node: Node, slot: Slot, mechanism: Mechanism) -> dict[str, Parent]:
@@ -37,14 +37,19 @@ def support_of(model: Model, node: Node) -> Any:
     return main.space.support if main and main.declared and node.slots[0].when is None else None
 
 
-@dataclass(frozen=True)
-class Observer:
-    """Self-contained mechanisms with the same rows get the same columns, and share their work."""
+def _view(mask: bytes, shape: tuple[int, ...]) -> tuple[View, dict]:
+    """The columns of the rows in a mask, given as bytes for a cache, and room for work on them."""
+    return View(cells_of(np.frombuffer(mask, bool).reshape(shape))), {}
 
-    records: Records
-    rough: bool
-    _views: dict[bytes, tuple[View, dict[Any, Any]]] = field(default_factory=dict)
-    _complete: dict[tuple, np.ndarray] = field(default_factory=dict)
+
+class Observer:
+    """Shows mechanisms their rows. Self-contained ones with the same rows share their work."""
+
+    def __init__(self, records: Records, rough: bool) -> None:
+        self.records = records
+        self.rough = rough
+        self._shared_view = lru_cache(_KEPT_VIEWS)(_view)
+        self._complete = cache(records.complete)
 
     def adapted(self, mechanism: Mechanism, model: Model, node: Node, slot: Slot) -> Mechanism:
         """What a copy of the mechanism makes of the slot's rows."""
@@ -57,14 +62,14 @@ class Observer:
             values = np.where(free & node.existence(data.steps), values, np.nan)
         known = ~np.isnan(values)
 
-        key = tuple(offered.items())
-        if key not in self._complete:
-            self._complete[key] = records.complete(offered.values())
         rows = records.governed(node.name, slot.name) & free
-        rows = rows & self._complete[key] & records.complete([Parent(node.name)])
+        rows = (
+            rows & self._complete(tuple(offered.values())) & records.complete([Parent(node.name)])
+        )
         if node.phase > Phase.STATE:  # One that was filled in would only repeat the rough model.
             rows = rows & known
-        view, work = self._shared(rows) if mechanism.self_contained else (View(cells_of(rows)), {})
+        view_of = self._shared_view if mechanism.self_contained else _view
+        view, work = view_of(rows.tobytes(), rows.shape)
 
         levels = {name: model.nodes[x.node].space.levels for name, x in offered.items()}
         seen = {name: x for name, x in offered.items() if x.node not in model.traits}
@@ -85,21 +90,9 @@ class Observer:
             None if data.weights is None else torch.from_numpy(data.evidence(offered)[person]),
             person,
             np.nonzero(known)[0],
-            work.setdefault(key, {}),
+            work.setdefault(tuple(offered.items()), {}),
         )
         adapted = copy.copy(mechanism).adapt(observed)
         if not isinstance(adapted, Mechanism):
             raise ModelError(f"adapt() must return the Mechanism to fit to {slot.name!r}.")
         return adapted
-
-    def _shared(self, rows: np.ndarray) -> tuple[View, dict[Any, Any]]:
-        """The columns of some rows, and the work on them.
-
-        Only the latest are kept, since nodes with the same rows come one after another.
-        """
-        key = rows.tobytes()
-        shared = self._views.get(key) or (View(cells_of(rows)), {})
-        for old in list(self._views)[:-_KEPT_VIEWS]:
-            self._views.pop(old, None)
-        self._views[key] = shared
-        return shared

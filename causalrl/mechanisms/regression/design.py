@@ -31,7 +31,7 @@ class Rows:
     """Whose each row is."""
     shared: dict[Any, Any] = field(default_factory=dict)
     """By the id of some inputs, the work on them that other nodes with these rows share."""
-    _design: Design | None = field(default=None, init=False)
+    _design: Any = field(default=None, init=False)
 
     @classmethod
     def of(cls, given: Observations | FittedRows) -> Rows:
@@ -62,7 +62,8 @@ class Rows:
 
     def design(self, regression: Regression) -> Design:
         """The design for a regression, which is kept until one with other inputs is asked for."""
-        if not (self._design and self._design.suits(regression)):
+        last = self._design and self._design.regression
+        if not (last and last.inputs is regression.inputs and last.layers is regression.layers):
             made = None if regression.layers else self.shared.get(id(regression.inputs))
             self._design = Design(regression, self, made)
         return self._design
@@ -113,10 +114,6 @@ class Design:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
-
-    def suits(self, regression: Regression) -> bool:
-        ours = self.regression
-        return ours.inputs is regression.inputs and ours.layers is regression.layers
 
     def basis(self, kind: str, of: Names = ()) -> np.ndarray:
         """A term's basis, (feature, row). The kind `by` is the coding of some moderators."""

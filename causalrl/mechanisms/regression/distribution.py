@@ -57,9 +57,12 @@ class _Replayable(dist.TorchDistribution):
         wider._batch_shape = torch.Size(batch_shape)
         return wider
 
+    def replay(self, noise: Tensor) -> Tensor:
+        return self.quantile(noise[..., 0])
+
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape, self.noise_rule.width)
-        return self.noise_rule.replay(self, torch.randn(shape, dtype=torch.float64)).detach()
+        return self.replay(torch.randn(shape, dtype=torch.float64)).detach()
 
 
 class Flexible(_Replayable):
@@ -76,6 +79,7 @@ class Flexible(_Replayable):
         scale: Tensor | None = None,
         skew: Tensor | None = None,
         tail: Tensor | None = None,
+        *,
         warp: Sequence[Tensor] = (),
     ) -> None:
         """The parts are linear predictors: `scale` is a logarithm, and `skew` and `tail` are 0 for
@@ -101,7 +105,7 @@ class Flexible(_Replayable):
 
     def score(self, latent: Tensor, slope: bool = False) -> tuple[Tensor, Any]:
         """The normal score of a latent position and, if asked, the log of its derivative."""
-        log_slope = 0.0
+        log_slope: Any = 0.0
         if self.warp:
             knots, heights, slopes, logs = self.warp
             piece = torch.bucketize(latent.contiguous(), knots[1:-1])
@@ -157,9 +161,6 @@ class Flexible(_Replayable):
         lower, upper = self.ends(value)
         return between(lower, upper, fresh[..., 0]).where(upper > lower, lower)[..., None]
 
-    def replay(self, noise: Tensor) -> Tensor:
-        return self.quantile(noise[..., 0])
-
 
 class Directed(_Replayable):
     """A `Flexible` value that moves one `way` from the previous one, but for a rare slip.
@@ -209,9 +210,6 @@ class Directed(_Replayable):
 
     def abduct(self, value: Tensor, fresh: Tensor) -> Tensor:
         return _carried(self.free.abduct(value, fresh)[..., 0], self.cut, self.moved)[..., None]
-
-    def replay(self, noise: Tensor) -> Tensor:
-        return self.quantile(noise[..., 0])
 
 
 def _carried(score: Tensor, cut: Tensor, to: Tensor) -> Tensor:
@@ -265,8 +263,9 @@ class Nominal(_Replayable):
 
     def __init__(self, family: Family, logits: Tensor) -> None:
         self.levels = dist.Categorical(logits=logits, validate_args=False)
-        self.race: Any = rule_for(self.levels, {})
-        rule = _OwnRule(exact=False, ordered=False, width=self.race.width)
+        race: Any = rule_for(self.levels, {})
+        self.race = race
+        rule = _OwnRule(exact=False, ordered=False, width=race.width)
         super().__init__(family, logits.shape[:-1], rule)
 
     def log_prob(self, value: Tensor) -> Tensor:

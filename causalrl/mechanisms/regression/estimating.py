@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -69,11 +68,12 @@ class AnchorEquations:
         residuals = np.hstack([self._residuals(chunk, mode) for chunk in rows.chunks()])
         self.covariance = moment_covariance(instruments, residuals, rows.weights, rows.person)
         instruments *= rows.weights
-        self._at_mode = (instruments * residuals).sum(1)
 
         places, self._counts = _sample(rows.person, fitted.groups[rows.person])
         self._sample = rows if len(places) == len(rows) else rows.take(places)
         self._instruments = instruments[:, places] * self._counts
+        self._unsampled = (instruments * residuals).sum(1) - self._sampled(mode)
+        """What g has at the mode beyond the sample's estimate of it."""
 
     def _outcomes(self, rows: Rows, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         """The values at each row's quadrature nodes, those held within the form's limits as in a
@@ -81,12 +81,11 @@ class AnchorEquations:
         regression = self._regression
         nodes, shares = _quadrature(len(rows))
         predictors = torch.from_numpy(rows.design(regression).predictors(regression, weights))
-        parts = {part: predictors[PREDICTED.index(part)] for part in regression.predicted}
-        free = Flexible(
-            regression.family, warp=regression.warp_rows(torch.tensor(weights)), **parts
-        )
+        warp = regression.warp_rows(torch.tensor(weights))
+        free = Flexible(regression.family, *predictors, warp=warp)
         values = self._form.directed(free, rows.parents).quantile(torch.from_numpy(nodes)).numpy()
-        return values, values.clip(*self._form.limits or (-np.inf, np.inf)), shares
+        low, high = self._form.limits or (-np.inf, np.inf)
+        return values, values.clip(low, high), shares
 
     def _residuals(self, rows: Rows, weights: np.ndarray) -> np.ndarray:
         """f(y) - E[f(y) | parents]: (moment, row)."""
@@ -127,11 +126,6 @@ class AnchorEquations:
     def _sampled(self, weights: np.ndarray) -> np.ndarray:
         """The sample's estimate of g."""
         return (self._instruments * self._residuals(self._sample, weights)).sum(1)
-
-    @cached_property
-    def _unsampled(self) -> np.ndarray:
-        """What g has at the mode beyond the sample's estimate of it."""
-        return self._at_mode - self._sampled(self.mode)
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         return self._sampled(weights) + self._unsampled

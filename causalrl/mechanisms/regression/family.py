@@ -146,7 +146,7 @@ class Family:
     def value(self, latent: Tensor) -> Tensor:
         """The value at a latent position."""
         if self.values:
-            values = torch.tensor(self.values, dtype=torch.float64)
+            values = latent.new_tensor(self.values)
             # Adding none of the latent lets a NaN through, to be reported.
             return torch.add(values[_bucketize(latent, self.cuts)], latent, alpha=0)
         linked = latent * self.spread + self.centre
@@ -176,15 +176,15 @@ class Family:
         return closed if self.censored else closed & (values != low) & (values != high)
 
     def standardised(self, values: np.ndarray, weights: np.ndarray, person: np.ndarray) -> Family:
-        """This family, placed so that these values have a latent mean of 0 and an SD of 1."""
-        if self.name in ("binary", "categorical"):
+        """A family from `family_of`, placed so that these values have latent mean 0 and SD 1."""
+        if self.name == "binary":
             return replace(self, cuts=(0.0,))
         if self.values:
             counts = np.bincount(self.level(torch.tensor(values)), weights, len(self.values)) + 0.5
             cuts = special.ndtri(counts.cumsum()[:-1] / counts.sum())
             width = float(np.median(np.diff(cuts))) if len(cuts) > 1 else 1.0
             return replace(self, cuts=tuple(cuts), floor=_SHARPEST * min(width, 1.0))
-        linked = replace(self, centre=0.0, spread=1.0).point(torch.tensor(values))[0].numpy()
+        linked = self.point(torch.tensor(values))[0].numpy()
         extent = Extent.of(linked, person)
         centre = extent.centre
         spread = extent.spread if np.ptp(linked) else 1e-3 * (abs(centre) or 1.0)
@@ -252,8 +252,11 @@ def family_of(
         raise ModelError(f"{column.name!r} has no recorded value to learn from. Leave it out.")
     distinct = np.unique(values)
     name = _guess(column, values, distinct, person) if override is None else override
-    low, high = (0.0, 1.0) if isinstance(name, str) else map(float, name)
-    name = name if isinstance(name, str) else "bounded"
+    low = 0.0
+    high = 1.0
+    if not isinstance(name, str):
+        low, high = map(float, name)
+        name = "bounded"
     if name not in FAMILIES:
         raise ModelError(
             f"{name!r}, given for {column.name!r}, is not a family. Choose from "

@@ -76,7 +76,7 @@ class Regression(_Description):
     """The hidden layers of a neural basis, as (weight, bias) lists."""
 
     @cached_property
-    def _layers(self) -> list[list[Tensor]]:
+    def _layers(self) -> list:
         return [[torch.tensor(x, dtype=torch.float64) for x in pair] for pair in self.layers]
 
     @property
@@ -328,8 +328,9 @@ class Form(_Description):
                 for term, size in Counter(owners).items()
                 for k in range(size)
             ]
-        if "warp" in self.regressions[0].parts:
-            labels["warp"] = [f"bend at {knot:g}" for knot in self.regressions[0].knots[1:-1]]
+        first = self.regressions[0]
+        if "warp" in first.parts:
+            labels["warp"] = [f"bend at {knot:g}" for knot in first.knots[1:-1]]
         return labels
 
     def shrinkage(self) -> dict[str, list[float]]:

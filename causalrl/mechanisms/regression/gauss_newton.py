@@ -45,37 +45,24 @@ class Linearisation:
         self.design = rows.design(regression)
         self.matrices = self.design.matrices(regression)
         self.counts = rows.weights
-        self.warped = "warp" in regression.parts
         predictors = self.design.predictors(regression, weights)
         self.pairs = Pairs(regression, weights, predictors, rows.value.numpy())
-
-    def _rooted(self, slopes: np.ndarray) -> np.ndarray:
-        """The pair's slopes, (2, ..., row), times each row's upper triangular R."""
-        if self.pairs.stretched.any():
-            first, cross, second = self._root
-            slopes = np.stack([first * slopes[0] + cross * slopes[1], second * slopes[1]])
-        return slopes * np.sqrt(self.counts)
-
-    @cached_property
-    def _root(self) -> tuple[np.ndarray, ...]:
-        """The three entries of R."""
-        upper, lower = self.pairs.pair
-        a, b = self.pairs.by_pair
-        stretched = self.pairs.stretched
-        first = np.where(stretched, np.sqrt((a * (a + upper)).clip(min=1e-12)), 1)
-        cross = np.where(stretched, a * b / first, 0)
-        second = np.where(stretched, np.sqrt((b * (b + lower) - cross**2).clip(min=1e-12)), 1)
-        return first, cross, second
 
     @cached_property
     def _jacobian(self) -> dict[str, np.ndarray]:
         """The two rows of J: (2, row) by each linear predictor, and (2, step, row) by the warp."""
-        jacobian = dict(
-            zip(PREDICTED, self._rooted(self.pairs.slopes).swapaxes(0, 1), strict=False)
-        )
-        if self.warped:
-            jacobian["warp"] = self._rooted(self.pairs.by_steps())
-        return jacobian
+        slopes = self.pairs.jacobian()
+        stretched = self.pairs.stretched
+        if stretched.any():  # R is upper triangular, with these three entries.
+            upper, lower = self.pairs.pair
+            a, b = self.pairs.by_pair
+            first = np.where(stretched, np.sqrt((a * (a + upper)).clip(min=1e-12)), 1)
+            cross = np.where(stretched, a * b / first, 0)
+            second = np.where(stretched, np.sqrt((b * (b + lower) - cross**2).clip(min=1e-12)), 1)
+            slopes = np.stack([first * slopes[0] + cross * slopes[1], second * slopes[1]])
+        slopes = slopes * np.sqrt(self.counts)
+        by_part, by_step = np.split(slopes, [self.pairs.slopes.shape[1]], 1)
+        return dict(zip(PREDICTED, by_part.swapaxes(0, 1), strict=False), warp=by_step)
 
     @cached_property
     def scores(self) -> dict[str, np.ndarray]:

@@ -19,6 +19,8 @@ from causalrl.mechanisms.regression.terms import PREDICTED
 # scale, unlike the other parts.
 _FINE_STEP = 2e-8
 _STEP = 1e-5
+_SIGNS = np.array([[-1], [1]])
+"""Turns the probit of staying into the scores of moving and of staying."""
 
 
 class _StayLikelihood:
@@ -29,19 +31,18 @@ class _StayLikelihood:
         np.add.at(counts, (rows.stayed(form) * 1, rows.actions(form)), rows.weights)
         self.counts = counts.compress(form.holding, 1)
         """(moved or stayed, action)."""
-        self.signs = np.array([[-1], [1]])
 
     def _hazard(self, stay: np.ndarray) -> np.ndarray:
         """The slope of log Φ at each outcome's score."""
-        return np.sqrt(2 / np.pi) / special.erfcx(-self.signs * stay / np.sqrt(2))
+        return np.sqrt(2 / np.pi) / special.erfcx(-_SIGNS * stay / np.sqrt(2))
 
     def gradient(self, stay: np.ndarray, slopes: bool) -> tuple[float, np.ndarray]:
-        total = (self.counts * special.log_ndtr(self.signs * stay)).sum()
-        return total, (self.counts * self.signs * self._hazard(stay)).sum(0)
+        total = (self.counts * special.log_ndtr(_SIGNS * stay)).sum()
+        return total, (self.counts * _SIGNS * self._hazard(stay)).sum(0)
 
     def curvature(self, stay: np.ndarray) -> np.ndarray:
         hazard = self._hazard(stay)
-        return np.diag((self.counts * hazard * (hazard + self.signs * stay)).sum(0))
+        return np.diag((self.counts * hazard * (hazard + _SIGNS * stay)).sum(0))
 
 
 class _RegressionLikelihood:

@@ -11,10 +11,10 @@ No basis is ever built. The torch definition and the kernels both read these loo
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from causalrl.data.schema import STAGE
+from causalrl.mechanisms import network
 from causalrl.mechanisms.regression.terms import Input, Names, Term, contrast
 from causalrl.model.bound import Values
 
@@ -40,7 +41,7 @@ class Lookup(NamedTuple):
     """One summand of a linear predictor. Its table is `weights[places] @ matrix`."""
 
     part: str
-    index: Names
+    cell: Names
     """The parents whose cell picks an entry of the table."""
     number: Column
     """What that entry is multiplied by. With no parents, it is 1."""
@@ -52,10 +53,10 @@ class Lookup(NamedTuple):
         kind, of = self.number
         if kind == "neural":  # Each cell has an entry for each unit.
             units = features[kind, of]
-            if not self.index:
+            if not self.cell:
                 return units @ table
-            return (table.view(-1, units.shape[1])[features["cell", self.index]] * units).sum(1)
-        entry = table.index_select(0, features["cell", self.index]) if self.index else table[0]
+            return (table.view(-1, units.shape[1])[features["cell", self.cell]] * units).sum(1)
+        entry = table.index_select(0, features["cell", self.cell]) if self.cell else table[0]
         return entry * features[kind, of] if of else entry
 
 
@@ -66,9 +67,12 @@ def crossed(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 def coding(inputs: Inputs, labels: Sequence[str], cell: Sequence[str]) -> np.ndarray:
     """The contrasts of the parents `labels`, in every `cell` of some parents: (weight, cell)."""
-    grid = np.indices([inputs[name].levels for name in cell])
-    factors = (contrast(inputs[name].levels)[grid[cell.index(name)].ravel()].T for name in labels)
-    return reduce(crossed, factors, np.ones((1, 1))) * np.ones(np.prod(grid.shape[1:], dtype=int))
+    sizes = [inputs[name].levels for name in cell]
+    levels = dict(zip(cell, np.indices(sizes), strict=True))
+    matrix = np.ones((1, math.prod(sizes)))
+    for name in labels:
+        matrix = crossed(matrix, contrast(inputs[name].levels)[levels[name].ravel()].T)
+    return matrix
 
 
 def _expansion(term: Term, inputs: Inputs, units: int) -> Iterator[tuple[Names, Column, Any]]:
@@ -119,7 +123,7 @@ class Features(dict[Column, Tensor]):
     """The columns of some rows, each computed when it is first asked for."""
 
     inputs: Inputs
-    layers: Sequence[Sequence[Tensor]]
+    layers: network.Layers
     parents: Values
 
     def __missing__(self, column: Column) -> Tensor:
@@ -127,10 +131,7 @@ class Features(dict[Column, Tensor]):
 
     def _make(self, kind: str, of: Names) -> Tensor:
         if kind == "neural":
-            hidden = self.matrix("bounded", of)
-            for weight, bias in self.layers:
-                hidden = torch.tanh(hidden @ weight + bias)
-            return hidden
+            return network.forward(self.layers, self.matrix("bounded", of)).tanh()
         spec = self.inputs[of[-1]]
         if len(of) > 1:
             outer = self[kind, of[:-1]]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from scipy import special
@@ -40,7 +38,7 @@ class Pairs:
         self.slopes = np.empty((2, len(predictors) if slopes else 0, len(values)))
         """The pair's, by the linear predictors: (2, part, row)."""
         self._pieces = np.empty((sides, len(values)), np.int64)
-        values = np.require(values, float, "CW")
+        values = np.require(values, float, ["C", "W"])
         linearise(regression.law, self._warp, predictors, values, out, self.slopes, self._pieces)
         self.density = out[0]
         self.stretched = out[1] > 0
@@ -49,25 +47,24 @@ class Pairs:
         """The log density's slopes by the pair."""
         self._along = out[6:]
 
-    @cached_property
-    def _jacobian(self) -> np.ndarray:
-        return self._regression.warp.jacobian(self._warp)
-
-    def by_steps(self) -> np.ndarray:
-        """The pair's slopes by the warp's steps: (2, step, row)."""
-        heights, slopes, logs = self._jacobian.swapaxes(1, 2)
-        out = np.empty((2, len(heights), len(self.density)))
+    def jacobian(self) -> np.ndarray:
+        """The pair's slopes by the predictors, and then by the warp's steps: (2, slope, row)."""
+        if not self._warp.size:
+            return self.slopes
+        heights, slopes, logs = self._regression.warp.jacobian(self._warp).swapaxes(1, 2)
+        out = np.empty((2, self._regression.depth + len(logs), len(self.density)))
+        out[:, : -len(logs)] = self.slopes
+        by_step = out[:, -len(logs) :]
         for k, piece in enumerate(self._pieces):
             # A warped position counts as minus the location does.
             position = heights.take(piece, 1) + slopes.take(piece, 1) * self._along[k]
-            out[k] = position * -self.slopes[k, 0]
-        out[1] += logs.take(self._pieces[0], 1) * ~self.stretched
+            by_step[k] = position * -self.slopes[k, 0]
+        by_step[1] += logs.take(self._pieces[0], 1) * ~self.stretched
         return out
 
     def row_scores(self) -> np.ndarray:
-        """Each log density's slopes by its predictors and then by the steps: (slope, row)."""
-        slopes = np.hstack([self.slopes, self.by_steps()]) if self._warp.size else self.slopes
-        return paired(self.by_pair, slopes)
+        """Each log density's slopes by the same: (slope, row)."""
+        return paired(self.by_pair, self.jacobian())
 
     def total_scores(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slopes of `density @ weights` by each row's predictors, and by the steps."""
@@ -80,7 +77,9 @@ class Pairs:
         pieces = self._pieces.ravel()
         totals = [np.bincount(pieces, x.ravel(), knots) for x in (lifts, lifts * self._along)]
         totals.append(np.bincount(self._pieces[0], by_pair[1] * ~self.stretched, knots))
-        return by_predictor, np.concatenate(totals) @ np.concatenate(self._jacobian)
+        return by_predictor, np.concatenate(totals) @ np.vstack(
+            self._regression.warp.jacobian(self._warp)
+        )
 
 
 def paired(left: np.ndarray, right: np.ndarray) -> np.ndarray:

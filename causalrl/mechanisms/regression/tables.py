@@ -51,8 +51,8 @@ class Tables:
         """For each: its kind, a and b, and then its settings."""
         rows = []
         size = 0
-        for part, index, number, _, matrix in lookups:
-            columns = self._column("cell", index), self._column(*number)
+        for part, cell, number, _, matrix in lookups:
+            columns = self._column("cell", cell), self._column(*number)
             rows.append((PREDICTED.index(part), *columns, size))
             size += matrix.shape[1]
         width = max(8, *map(len, self._columns))

@@ -11,6 +11,7 @@ from itertools import combinations
 from causalrl.data.schema import STAGE, TIME
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import INTERCEPT, NOISE_SCALE, RECORDS, Names, Term
+from causalrl.mechanisms.selection.inputs import latest_action
 from causalrl.model.mechanism import Observations
 
 INTERCEPT_PRIOR_SCALE = 3.0  #: prior
@@ -67,15 +68,14 @@ class Candidates:
     them would be luck, and what it left out would understate how long things last.
     """
 
-    def __init__(
-        self, regression: Regression, observed: Observations, action: str | None, additive: bool
-    ) -> None:
-        """`regression` has inputs but no terms, and `action` is the input that is the action."""
+    def __init__(self, regression: Regression, observed: Observations, additive: bool) -> None:
+        """`regression` has inputs but no terms."""
         inputs = regression.inputs
         schema = observed.schema
         self.regression = regression
         self.observed = observed
-        self.action = action
+        self.node = observed.node
+        self.action = action = latest_action(observed)
         self.additive = additive
         self.history = {name: x for name, x in observed.history.items() if name in inputs}
         """The inputs that are summaries of the past."""
@@ -92,7 +92,7 @@ class Candidates:
         self._by_action: list[Names] = [(m,) for m in self.moderators if m == action]
 
         self._newness = self.summaries_of(None)
-        self._own = set() if observed.node in schema.states else {*self.summaries_of(observed.node)}
+        self._own = set() if self.node in schema.states else {*self.summaries_of(self.node)}
         """An outcome's own past. The states do not read it, so simulation loses how the two go
         together. It therefore only adds to the location, whose mean is then still right."""
         self._design = {TIME, STAGE, *self.sites}
@@ -120,7 +120,7 @@ class Candidates:
         The behaviour policy may have been random, and then no slope may pass on what the group does
         to the states.
         """
-        is_action = self.observed.node == self.observed.schema.action
+        is_action = self.node == self.observed.schema.action
         return self.groups(term) or (RECORDS if is_action and {*term.of} - self._incidental else ())
 
     def _required(self) -> list[Term]:
@@ -191,11 +191,7 @@ class Candidates:
             plain += [x for x in present if x.part == "location" and len(x.by) < 3]
             if shaping:
                 plain.append(NOISE_SCALE)
-            terms += [
-                Term(x.part, x.basis, x.of, x.by).also_by(STAGE)
-                for x in plain
-                if self._incidental.isdisjoint(x.parents)
-            ]
+            terms += [x.also_by(STAGE) for x in plain if self._incidental.isdisjoint(x.parents)]
         for site in self.sites:
             terms += _terms("product", [(site, x) for x in self.regressors if not inputs[x].levels])
             if shaping:

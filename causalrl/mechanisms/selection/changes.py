@@ -89,20 +89,21 @@ def with_directions(form: Form, observed: Observations, rows: Rows, fitted: Flex
     return replace(linked, ways=ways.tolist(), slips=slips.tolist()) if ways.any() else form
 
 
-def plausible(family: Family, recorded: Extent) -> tuple[float, ...]:
+def plausible(family: Family, observed: Observations) -> tuple[float, ...]:
     """The limits of the recorded values, unless the family has few values.
 
     A column that never reaches 0 goes no lower than about half of its least value.
     """
-    low = recorded.values.min()
-    if family.values or not np.ptp(recorded.values):
+    values = observed.recorded
+    if family.values or not np.ptp(values):
         return ()
+    extent = Extent.of(values, observed.recorded_people)
     # Rounded, so that a saved model repeats nobody's value.
-    unit = 10.0 ** math.floor(math.log10(recorded.width / 10))
-    ends = np.round(np.array(recorded.limits) / unit) * unit
+    unit = 10.0 ** math.floor(math.log10(extent.width / 10))
+    ends = np.round(np.divide(extent.limits, unit)) * unit
     if family.discrete:
         mark = family.grid or 1.0
         ends = (np.round((ends - family.origin) / mark) * mark + family.origin).round(10)
-    elif family.name == "positive" and low > 0:
-        ends[0] = max(ends[0], nearest_power_of_two(low / 2))
+    elif family.name == "positive" and values.min() > 0:
+        ends[0] = max(ends[0], nearest_power_of_two(values.min() / 2))
     return tuple(ends.tolist())

@@ -13,7 +13,6 @@ from torch.distributions import constraints
 
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data.conditions import given_only
-from causalrl.data.extremes import Extent
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms import network
 from causalrl.mechanisms.regression.design import Rows
@@ -24,7 +23,7 @@ from causalrl.mechanisms.regression.terms import INTERCEPT, Input, Term
 from causalrl.mechanisms.rounding import log_offset
 from causalrl.mechanisms.selection import changes, forward
 from causalrl.mechanisms.selection.candidates import Candidates
-from causalrl.mechanisms.selection.inputs import empty_regression, latest_action
+from causalrl.mechanisms.selection.inputs import empty_regression
 from causalrl.model.mechanism import Observations
 from causalrl.model.specification import Override
 
@@ -63,10 +62,8 @@ def _draft(observed: Observations, override: Override | None) -> Form:
         family = typed("positive")  # A gap is never 0.
     if allowed and family.name == "ordinal":
         family = typed("categorical")
-    if node not in (*schema.states, schema.reward):
-        return Form(family, allowed=allowed)
-    extent = Extent.of(observed.recorded, observed.recorded_people)
-    return Form(family, allowed=allowed, limits=changes.plausible(family, extent))
+    limits = changes.plausible(family, observed) if node in (*schema.states, schema.reward) else ()
+    return Form(family, allowed=allowed, limits=limits)
 
 
 def _hidden_layers(options: Candidates, rows: Rows, sizes: tuple[int, ...]) -> list:
@@ -101,8 +98,7 @@ def _regress(
         )
 
     def started(family: Family) -> tuple[Candidates, Fit]:
-        regression = empty_regression(observed, family, rows)
-        options = Candidates(regression, observed, latest_action(observed), additive)
+        options = Candidates(empty_regression(observed, family, rows), observed, additive)
         return options, forward.start(options, few)
 
     families = [family]

@@ -45,10 +45,10 @@ class Evidence:
     @classmethod
     def of(cls, blocks: Sequence[tuple[np.ndarray, np.ndarray, float]]) -> list[Evidence]:
         """For each (information, score, typical). Blocks of one size are worked out together."""
-        by_size = defaultdict(dict)  # type: ignore[var-annotated]
+        by_size: dict[int, dict] = defaultdict(dict)
         for k, block in enumerate(blocks):
             by_size[len(block[1])][k] = block
-        evidence = {}
+        evidence: dict[int, Evidence] = {}
         for alike in by_size.values():
             information, score, typical = map(np.array, zip(*alike.values(), strict=True))
             strengths, axes = np.linalg.eigh(information)

@@ -135,8 +135,9 @@ def _admitted(options: Candidates, fit: Fit, absent: Absent, tries: Counter[Term
                 added.append(term)
                 room -= size
             else:
-                node = options.observed.node
-                shortcut(f"The mechanism of {node!r} had no room for all the terms it needs.")
+                shortcut(
+                    f"The mechanism of {options.node!r} had no room for all the terms it needs."
+                )
     joined = *fit.terms, *added
     companions = options.companions(joined)  # They keep the scales that they are given there.
     added = [term for term in added if term not in companions] + companions
@@ -156,8 +157,9 @@ def _search(options: Candidates, fit: Fit, rounds: int) -> tuple[Fit, Absent]:
             tries.update(added)
             fit = fit.with_terms([*fit.terms, *added])
         else:
-            node = options.observed.node
-            shortcut(f"The search for the terms of {node!r} was stopped while it still grew.")
+            shortcut(
+                f"The search for the terms of {options.node!r} was stopped while it still grew."
+            )
     return fit, absent
 
 
@@ -168,7 +170,6 @@ def _with_slabs(options: Candidates, fit: Fit, absent: Absent) -> Fit:
     left out, as in Occam's window (Madigan and Raftery 1994), and the window narrows as there are
     more terms like it.
     """
-    node = options.observed.node
     terms = list(fit.terms)
     room = allowance(MAX_REGRESSION_WEIGHTS)
     for term in sorted(filter(options.groups, absent), key=lambda term: -absent[term].factor):
@@ -179,11 +180,11 @@ def _with_slabs(options: Candidates, fit: Fit, absent: Absent) -> Fit:
             terms.append(replace(term, prior_scale=absent[term].scale()))
             room -= size
         else:
-            shortcut(f"Some forms of a group's effect on {node!r} were not averaged over.")
+            shortcut(f"Some forms of a group's effect on {options.node!r} were not averaged over.")
     for k, term in enumerate(terms):
         attributes = options.attributes(term)
         # The records set an anchor, and they may show a gap in the means that this search missed.
-        if attributes or (term.anchored and node == options.observed.schema.reward):
+        if attributes or (term.anchored and options.node == options.observed.schema.reward):
             wide = max(term.prior_scale, ANCHOR_PRIOR_SCALE if term.anchored else term.typical)
             shrinkage = term.prior_scale**-2 - wide**-2 if attributes else 0.0
             shrinkage = _NOT_FROZEN if options.groups(term) else shrinkage

@@ -30,13 +30,11 @@ def _numeric(observed: Observations, rows: Rows, name: str, log: bool) -> Input:
     """The input for a parent that is a number. With `log`, it is logged if it can be."""
     values = rows.parents[name].numpy()
     # What fades with time does so over orders of magnitude.
-    log = log or observed.sources[name][0] in observed.schema.timing
-    if log and name not in (TIME, *observed.history):
-        # The values must be positive, or be 0 at least and have a long tail, as costs do.
+    fades = observed.sources[name][0] in observed.schema.timing
+    log = (log or fades) and name not in (TIME, *observed.history)
+    if log:  # The values must be positive, or be 0 at least and have a long tail, as costs do.
         least = values.min()
         log = bool(least > 0 or (least == 0 and stats.skew(values) > LONG_TAIL_SKEWNESS))
-    else:
-        log = False
     spec = Input.numeric(values, rows.person, log=log, extrapolate=name != TIME)
     clock = observed.schema.clock
     if name == TIME and not clock.irregular and STAGE in rows.parents:

@@ -9,6 +9,7 @@ from causalrl.kernels import normal
 from causalrl.kernels.jit import BLOCK, Array3, IntMatrix, Matrix, Vector, helper, kernel
 from causalrl.kernels.maths import clamp, copy
 from causalrl.mechanisms.regression.kernels.latent import (
+    BOTTOM,
     CENSORED,
     ENDS,
     LOCATION,
@@ -18,6 +19,7 @@ from causalrl.mechanisms.regression.kernels.latent import (
     SCORE,
     SHAPES,
     STRETCHED,
+    TOP,
     WIDTH,
     Batch,
     Law,
@@ -38,6 +40,11 @@ COINCIDENCE = 20.0
 """What an exact repeat of a continuous value costs in log density, if it was not held."""
 
 
+_STAYED, _LOWER, _UPPER, _RESULT, _SECOND, _INTERVAL = range(6)
+"""The rows kept for values that may be held: whether each stayed, the ends of the noise that says
+so, the results for those that move, a draw of that noise, and from there on its interval."""
+
+
 class Changes(NamedTuple):
     """For each action, how the value is `Directed`, and in each draw how `Sticky` it is."""
 
@@ -54,8 +61,11 @@ class _Room(NamedTuple):
     directed: bool
     numbers: Matrix
     """The plan's columns."""
-    sides: Matrix
-    """As in `Directed`: the way, the cut, where that is moved to, and whether a repeat slips."""
+    ways: Vector
+    cuts: Vector
+    moved: Vector
+    strict: Vector
+    """These four are as in `Directed`."""
     spare: Matrix
     """Three rows to work in."""
     interval: Matrix
@@ -63,23 +73,23 @@ class _Room(NamedTuple):
 
 @helper
 def _cuts(batch: Batch, room: _Room, changes: Changes, taken: np.ndarray) -> None:
-    """Fill the room's `sides`, from the previous values and the actions that were `taken`."""
-    find_ends(batch, room.numbers[PREVIOUS])
-    ways, cuts, moved, strict = room.sides
-    upper, lower, bottom, top, _, _ = batch.ends[SCORE:]
-    for i in range(batch.size):
+    """Fill the room's ways and cuts, from the previous values and the actions that were `taken`."""
+    law, _, _, ends, count = batch
+    _, numbers, ways, cuts, moved, strict, _, _ = room
+    find_ends(batch, numbers[PREVIOUS])
+    for i in range(count):
         ways[i] = changes.ways[taken[i]]
         moved[i] = changes.slips[taken[i]]
-    for i in range(batch.size):
-        at_top = top[i]
-        at_bottom = bottom[i]
+    for i in range(count):
+        at_top = ends[TOP, i]
+        at_bottom = ends[BOTTOM, i]
         can_move = (at_top if ways[i] > 0 else at_bottom) == 0
-        strict[i] = ((abs(ways[i]) > 1) | (batch.law.kind == CENSORED)) & can_move
-    for i in range(batch.size):
-        high = upper[i]
-        low = lower[i]
+        strict[i] = ((abs(ways[i]) > 1) | (law.kind == CENSORED)) & can_move
+    for i in range(count):
+        high = ends[SCORE, i]
+        low = ends[SCORE + 1, i]
         cuts[i] = high if (strict[i] != 0) == (ways[i] > 0) else low
-    for i in range(batch.size):
+    for i in range(count):
         sign = math.copysign(1.0, ways[i])
         moved[i] = sign * clamp(sign * cuts[i], -math.inf, moved[i]) if ways[i] else cuts[i]
 
@@ -87,53 +97,52 @@ def _cuts(batch: Batch, room: _Room, changes: Changes, taken: np.ndarray) -> Non
 @helper
 def _density(batch: Batch, room: _Room, out: Vector) -> None:
     """The log density of the values."""
-    value = room.numbers[VALUE]
-    log_densities(batch, value, out)
-    if not room.directed:
+    directed, numbers, ways, cuts, moved, strict, spare, _ = room
+    count = batch.size
+    log_densities(batch, numbers[VALUE], out)
+    if not directed:
         return
-    ways, cuts, moved, strict = room.sides
-    side, score, extra = room.spare
-    for i in range(len(out)):
-        change = (value[i] - room.numbers[PREVIOUS, i]) * ways[i]
+    for i in range(count):
+        change = (numbers[VALUE, i] - numbers[PREVIOUS, i]) * ways[i]
         strays = (change < 0) | ((strict[i] != 0) & (change == 0))
-        side[i] = math.copysign(1.0, ways[i]) * (1.0 if strays else -1.0)
+        spare[0, i] = math.copysign(1.0, ways[i]) * (1.0 if strays else -1.0)
     for sign, cut in (-1.0, cuts), (1.0, moved):
-        for i in range(len(out)):
-            score[i] = side[i] * cut[i]
-        normal.log_cdfs(score, extra, len(out))
-        for i in range(len(out)):
-            out[i] += sign * extra[i]
+        for i in range(count):
+            spare[1, i] = spare[0, i] * cut[i]
+        normal.log_cdfs(spare[1], spare[2], count)
+        for i in range(count):
+            out[i] += sign * spare[2, i]
 
 
 @helper
 def _abduct(batch: Batch, room: _Room, anew: bool, out: Vector) -> None:
     """The noise. Unless it is `anew`, values and parents are the last ones, as for particles."""
+    count = batch.size
     if anew:
         find_ends(batch, room.numbers[VALUE])
     upper = batch.ends[SCORE]
     if batch.law.kind == POINTS:
-        copy(upper, out, len(out))
+        copy(upper, out, count)
     else:
         if anew:
-            normal.intervals(batch.ends[SCORE + 1], upper, room.interval, len(out))
-        normal.between(room.interval, room.numbers[NOISE], out, len(out))
+            normal.intervals(batch.ends[SCORE + 1], upper, room.interval, count)
+        normal.between(room.interval, room.numbers[NOISE], out, count)
     if room.directed:
-        _, cuts, moved, _ = room.sides
-        normal.carry(out, cuts, moved, room.spare, len(out))
+        normal.carry(out, room.cuts, room.moved, room.spare, count)
 
 
 @helper
 def _replay(batch: Batch, room: _Room, out: Vector) -> None:
     """The values that the noise gives."""
-    noise = room.numbers[NOISE]
-    previous = room.numbers[PREVIOUS]
-    ways, cuts, moved, _ = room.sides
-    copy(noise, out, len(out))
-    if room.directed:
-        normal.carry(out, moved, cuts, room.spare, len(out))
-    to_values(batch, out, room.spare[0])
-    if room.directed:
-        for i in range(len(out)):
+    directed, numbers, ways, cuts, moved, _, spare, _ = room
+    noise = numbers[NOISE]
+    previous = numbers[PREVIOUS]
+    copy(noise, out, batch.size)
+    if directed:
+        normal.carry(out, moved, cuts, spare, batch.size)
+    to_values(batch, out, spare[0])
+    if directed:
+        for i in range(batch.size):
             way = ways[i]
             spoilt = ((out[i] - previous[i]) * way < 0) & ((noise[i] - moved[i]) * way > 0)
             out[i] = previous[i] if spoilt else out[i]
@@ -148,20 +157,20 @@ def _pick(
     Says how many they are, and whether each was in the same place before. The first rows of `held`
     get whether each value stayed, and the ends of the noise that decides it.
     """
-    stayed, lower, upper = held[:3]
+    lower = held[_LOWER]
     numbers = whole.numbers
     for i in range(count):
         lower[i] = stay[whole.indices[TAKEN, i]]
     for i in range(count):
         cut = lower[i]
         repeats = (numbers[VALUE, i] == numbers[PREVIOUS, i]) & (cut > -OPEN)
-        stayed[i] = numbers[SECOND_NOISE, i] < cut if task == REPLAY else repeats
+        held[_STAYED, i] = numbers[SECOND_NOISE, i] < cut if task == REPLAY else repeats
         lower[i] = -2 * OPEN if repeats else cut
-        upper[i] = cut if repeats else 2 * OPEN
+        held[_UPPER, i] = cut if repeats else 2 * OPEN
     moving = 0
     same = True
     for i in range(count):
-        moves = stayed[i] == 0
+        moves = held[_STAYED, i] == 0
         same &= (picked[moving] == i) | (not moves)
         picked[moving] = i if moves else picked[moving]
         moving += moves
@@ -179,10 +188,10 @@ def _merge(
     out: Vector,
 ) -> None:
     """Join the results for the rows that were `picked` with those for the rows that stayed."""
-    _, lower, upper, results, second = held[:5]
-    interval = held[5:]
+    results = held[_RESULT]
+    interval = held[_INTERVAL:]
     if task == DENSITY:
-        normal.log_masses(lower, upper, out, len(out))
+        normal.log_masses(held[_LOWER], held[_UPPER], out, len(out))
         for k, i in enumerate(picked):
             repeats = numbers[VALUE, i] == numbers[PREVIOUS, i]
             out[i] += results[k] - COINCIDENCE * (repeats & (stretched[k] == 0))
@@ -193,11 +202,11 @@ def _merge(
     else:
         count = len(out) // 2
         if anew:
-            normal.intervals(lower, upper, interval, count)
-        normal.between(interval, numbers[SECOND_NOISE], second, count)
+            normal.intervals(held[_LOWER], held[_UPPER], interval, count)
+        normal.between(interval, numbers[SECOND_NOISE], held[_SECOND], count)
         for i in range(count):
             out[2 * i] = numbers[NOISE, i]
-            out[2 * i + 1] = second[i]
+            out[2 * i + 1] = held[_SECOND, i]
         for k, i in enumerate(picked):
             out[2 * i] = results[k]
 
@@ -222,13 +231,21 @@ def evaluate(
     sticky = changes.stay.size > 0
     block = new_block(len(plan.columns), sticky)  # The rows that need the regression.
     whole = new_block(TAKEN + 1, False)
-    shapes = np.empty((SHAPES, PARTS))
-    shapes[:, 0] = np.nan
-    held = np.empty((5 + normal.INTERVAL, BLOCK))
+    shapes = np.full((SHAPES, PARTS), np.nan)
+    held = np.empty((_INTERVAL + normal.INTERVAL, BLOCK))
     parts = np.empty((WIDTH + 1, BLOCK))
     ends = np.empty((ENDS, BLOCK))
     work = np.empty((7 + normal.INTERVAL, BLOCK))
-    room = _Room(len(changes.ways) > 0, block.numbers, work[:4], work[4:7], work[7:])
+    room = _Room(
+        len(changes.ways) > 0,
+        block.numbers,
+        work[0],
+        work[1],
+        work[2],
+        work[3],
+        work[4:7],
+        work[7:],
+    )
     location = parts[LOCATION]
     forced = block.numbers[FORCED]
     draws, worlds, width = out.shape
@@ -263,7 +280,7 @@ def evaluate(
                     location[i] = SURE * forced[i] if forced[i] else location[i]
                 if room.directed:
                     _cuts(batch, room, changes, block.indices[TAKEN])
-            moving = held[3, :count] if sticky else result
+            moving = held[_RESULT, :count] if sticky else result
             if task == LOCATE:
                 copy(location, moving, count)
             elif task == DENSITY:

@@ -93,7 +93,7 @@ def transform(batch: Batch, shapes: Matrix) -> None:
     """Turn the linear predictors of scale, skew and tail into as many parts as there is room for.
 
     Rows have few shapes among them, so each is kept in the hash table `shapes`, (SHAPES, PARTS),
-    after the two predictors that gave it. That table's first column starts as NaN.
+    after the two predictors that gave it. That table starts as NaN.
     """
     law, _, parts, _, count = batch
     scale = parts[SCALE]
@@ -154,12 +154,15 @@ def _link(law: Law, x: Vector, slope: Vector, count: int) -> None:
 @helper
 def _stretch(law: Law, values: Vector, ends: Matrix, count: int) -> None:
     """The latent positions of each value's ends, and which are open, as in `Family.stretch`."""
-    end, start, level = ends[:3]
-    bottom, top, slope = ends[BOTTOM:STRETCHED]
+    end = ends[POSITION]
+    start = ends[POSITION + 1]
+    bottom = ends[BOTTOM]
+    top = ends[TOP]
     if law.kind == LISTED:
-        _, middles, cuts = law.marks
+        level = ends[PIECE]
+        cuts = law.marks[2]
         last = len(cuts) - 1.0
-        bucketize(values, middles[:-1], level, count)
+        bucketize(values, law.marks[1, :-1], level, count)
         for i in range(count):
             start[i] = cuts[index(max(level[i] - 1, 0))]
             end[i] = cuts[index(min(level[i], last - 1))]
@@ -185,13 +188,13 @@ def _stretch(law: Law, values: Vector, ends: Matrix, count: int) -> None:
         low, high = (law.low, law.high) if law.kind == CENSORED else (math.nan, math.nan)
         for i in range(count):
             end[i] = clamp(values[i], low, high)
-            slope[i] = 0.0
+            ends[REST, i] = 0.0
             bottom[i] = values[i] <= low
             top[i] = values[i] >= high
-        _link(law, end, slope, count)
-    for x in ends[: 1 + (law.kind > CENSORED)]:
+        _link(law, end, ends[REST], count)
+    for side in range(1 + (law.kind > CENSORED)):
         for i in range(count):
-            x[i] = (x[i] - law.centre) / law.spread
+            ends[side, i] = (ends[side, i] - law.centre) / law.spread
 
 
 @helper
@@ -202,21 +205,19 @@ def _scores(batch: Batch, side: int) -> None:
     piece = ends[PIECE + side]
     error = ends[ERROR + side]
     score = ends[SCORE + side]
-    location, scale, skew, power, middle, width = parts[:6]
-    knots, heights, slopes, _ = warp
-    if len(knots):
-        bucketize(x, knots[1:-1], piece, count)
+    if warp.size:
+        bucketize(x, warp[KNOTS, 1:-1], piece, count)
         for i in range(count):
             k = index(piece[i])
-            score[i] = heights[k] + slopes[k] * (x[i] - knots[k])
+            score[i] = warp[HEIGHTS, k] + warp[SLOPES, k] * (x[i] - warp[KNOTS, k])
         x = score
     for i in range(count):
-        error[i] = (x[i] - location[i]) / scale[i]
+        error[i] = (x[i] - parts[LOCATION, i]) / parts[SCALE, i]
     if law.shaped:
         for i in range(count):
-            score[i] = asinh(error[i] * width[i] + middle[i])
+            score[i] = asinh(error[i] * parts[WIDTH, i] + parts[MIDDLE, i])
         for i in range(count):
-            score[i] = sinh(power[i] * score[i] - skew[i])
+            score[i] = sinh(parts[POWER, i] * score[i] - parts[SKEW, i])
     else:
         copy(error, score, count)
 
@@ -232,14 +233,15 @@ def find_ends(batch: Batch, values: Vector) -> None:
     if not discrete:
         for row in range(0, BOTTOM, 2):
             copy(ends[row], ends[row + 1], count)
-    upper, lower, bottom, top, _, stretched = ends[SCORE:]
+    upper = ends[SCORE]
+    lower = ends[SCORE + 1]
     for i in range(count):
         high = upper[i]
         low = lower[i]
-        lower[i] = clamp(high, -math.inf, 0.0) - OPEN if bottom[i] else low
-        upper[i] = clamp(low, 0.0, math.inf) + OPEN if top[i] else high
+        lower[i] = clamp(high, -math.inf, 0.0) - OPEN if ends[BOTTOM, i] else low
+        upper[i] = clamp(low, 0.0, math.inf) + OPEN if ends[TOP, i] else high
     for i in range(count):
-        stretched[i] = discrete + bottom[i] + top[i]
+        ends[STRETCHED, i] = discrete + ends[BOTTOM, i] + ends[TOP, i]
 
 
 @helper
@@ -247,16 +249,16 @@ def log_densities(batch: Batch, values: Vector, out: Vector) -> None:
     """The log density, or log probability, of each value. It leaves the batch's `ends` complete."""
     law, warp, parts, ends, count = batch
     find_ends(batch, values)
-    _, scale, _, power, middle, width = parts[:6]
-    error, _, score, lower, _, _, rest, stretched = ends[ERROR:]
+    score = ends[SCORE]
+    rest = ends[REST]
     if law.kind <= CENSORED:
         for i in range(count):
-            out[i] = 1 / (scale[i] * law.spread)
+            out[i] = 1 / (parts[SCALE, i] * law.spread)
         if law.shaped:
             for i in range(count):
-                raw = error[i] * width[i] + middle[i]
+                raw = ends[ERROR, i] * parts[WIDTH, i] + parts[MIDDLE, i]
                 ratio = (1 + score[i] * score[i]) / (1 + raw * raw)
-                out[i] *= power[i] * width[i] * math.sqrt(ratio)
+                out[i] *= parts[POWER, i] * parts[WIDTH, i] * math.sqrt(ratio)
         logs(out, count)
         if warp.size:
             for i in range(count):
@@ -264,20 +266,19 @@ def log_densities(batch: Batch, values: Vector, out: Vector) -> None:
         for i in range(count):
             rest[i] += out[i] - HALF_LOG_TAU
     if law.kind != POINTS:
-        log_masses(lower, score, out, count)
+        log_masses(ends[SCORE + 1], score, out, count)
     if law.kind <= CENSORED:
         for i in range(count):
-            out[i] = out[i] if stretched[i] else rest[i] - 0.5 * score[i] * score[i]
+            out[i] = out[i] if ends[STRETCHED, i] else rest[i] - 0.5 * score[i] * score[i]
 
 
 @helper
 def _unlink(law: Law, x: Vector, spare: Vector, count: int) -> None:
     """Replace latent positions by values, as in `Family.value`."""
     if law.kind == LISTED:
-        values, _, cuts = law.marks
-        bucketize(x, cuts[:-1], spare, count)
+        bucketize(x, law.marks[2, :-1], spare, count)
         for i in range(count):
-            x[i] = values[index(spare[i])] + 0 * x[i]  # A NaN gets through, to be reported.
+            x[i] = law.marks[0, index(spare[i])] + 0 * x[i]  # A NaN gets through, to be reported.
         return
     for i in range(count):
         x[i] = x[i] * law.spread + law.centre
@@ -310,18 +311,16 @@ def _unlink(law: Law, x: Vector, spare: Vector, count: int) -> None:
 def to_values(batch: Batch, x: Vector, spare: Vector) -> None:
     """Replace normal scores by the values that they give, as in `Flexible.quantile`."""
     law, warp, parts, _, count = batch
-    location, scale, skew, power, middle, width = parts[:6]
-    knots, heights, slopes, _ = warp
     if law.shaped:
         for i in range(count):
-            x[i] = (asinh(x[i]) + skew[i]) / power[i]
+            x[i] = (asinh(x[i]) + parts[SKEW, i]) / parts[POWER, i]
         for i in range(count):
-            x[i] = (sinh(x[i]) - middle[i]) / width[i]
+            x[i] = (sinh(x[i]) - parts[MIDDLE, i]) / parts[WIDTH, i]
     for i in range(count):
-        x[i] = location[i] + scale[i] * x[i]
-    if len(knots):
-        bucketize(x, heights[1:-1], spare, count)
+        x[i] = parts[LOCATION, i] + parts[SCALE, i] * x[i]
+    if warp.size:
+        bucketize(x, warp[HEIGHTS, 1:-1], spare, count)
         for i in range(count):
             k = index(spare[i])
-            x[i] = knots[k] + (x[i] - heights[k]) / slopes[k]
+            x[i] = warp[KNOTS, k] + (x[i] - warp[HEIGHTS, k]) / warp[SLOPES, k]
     _unlink(law, x, spare, count)

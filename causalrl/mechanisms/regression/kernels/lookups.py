@@ -157,8 +157,8 @@ def fill(
 @helper
 def add_up(plan: Plan, table: Vector, block: Block, count: int, predictors: Matrix) -> None:
     """Fill the linear `predictors`, (part, row), from one draw's table of coefficients."""
-    for total in predictors:
-        total[:count] = 0.0
+    for part in range(len(predictors)):
+        predictors[part, :count] = 0.0
     lookups = plan.lookups
     k = 0
     while k < len(lookups):

@@ -46,7 +46,8 @@ def _slopes(batch: Batch, side: int, out: Array3) -> None:
     law, _, parts, ends, count = batch
     error = ends[ERROR + side]
     scale = parts[SCALE]
-    of_score, of_rest = out
+    of_score = out[0]
+    of_rest = out[1]
     for i in range(count):
         of_score[0, i] = -1 / scale[i]
         of_rest[0, i] = 0.0
@@ -107,12 +108,11 @@ def linearise(
 
     `out` gets the density, whether the row is a stretch, the pair, the density's slopes by the
     pair and, with a warp, how far along their `pieces` the two positions lie. `slopes` gets the
-    pair's, (2, part, row), for as many parts as it has room. With room for none, the density is all.
+    pair's, (2, part, row), for as many parts as it has room. With none, the density is all.
     """
     parts = np.empty((PARTS, BLOCK))
     ends = np.empty((ENDS, BLOCK))
-    shapes = np.empty((SHAPES, PARTS))
-    shapes[:, 0] = np.nan
+    shapes = np.full((SHAPES, PARTS), np.nan)
     by_side = np.empty((2, 2, 4, BLOCK))
     stretched = ends[STRETCHED]
     for first in range(0, len(values), BLOCK):
