@@ -144,4 +144,4 @@ def to_policy(algorithm: Any, data: Trajectories, posterior: Posterior, *, seed:
             f"{actions}. Fit it to to_dataset(data, posterior)."
         )
     q_model = QModel(fair, _Choice(copy.deepcopy(algorithm)), None, Convergence(False, ()))
-    return _Trained(data.schema, (q_model,), _training_range=TrainingRange.of(data))
+    return _Trained(data.schema, [q_model], _training_range=TrainingRange.of(data))

@@ -326,9 +326,7 @@ class FairStates(Encoder):
         model = self.frozen.model
         resumed = memory is not None
         worlds = worlds_before(visit, self.served.frozen, model.schema.worlds - 1, resumed=resumed)
-        nodes = model.states + model.schema.timing
-        if not resumed:
-            nodes = model.baseline + nodes
+        nodes = (() if resumed else model.baseline) + model.states + model.schema.timing
         seen = {node: factual(visit.values[node]) for node in nodes if node in visit.values}
         trait_noise: dict[str, Tensor] = {}
         if memory is not None:

@@ -286,7 +286,7 @@ class Greedy(LearntPolicy):
     def diluted(self, kept: float, order: Sequence[int], limits: Sequence[float]) -> Greedy:
         """The policy with only the share `kept` of what it decides now. See `Dilution`."""
         if self.dilution:
-            kept = kept * (1 - self.dilution.share)
+            kept *= 1 - self.dilution.share
         return replace(self, dilution=Dilution(1 - kept, order, limits))
 
     def _kind(self) -> str:

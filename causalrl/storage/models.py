@@ -115,9 +115,9 @@ def _mechanism_to_dict(equation: Equation, centre: Draws) -> Content:
             f"The mechanism of {equation.name!r} adapts to the data, so it needs to_dict() and "
             "from_dict() to be saved."
         )
-    slot = centre.model.slot_of(equation)
+    when = centre.model.slot_of(equation).when
     return {
-        "declared": [equation.node, slot.when] if equation.declared else None,
+        "declared": [equation.node, when] if equation.declared else None,
         "class": None if form is None else kind.__name__,
         "form": form,
         "probe": _probe(equation, centre) if equation.declared else None,

@@ -83,10 +83,11 @@ class Stepper:
         blank = np.full(len(visit), np.nan)
         unseen = visit.values | dict.fromkeys(schema.states, blank)
         first, last = actions_around(schema, gap, visit.previous_action, on_row)
-        taken = {visit.step - gap + 1: first, visit.step: last}
+        start = visit.step - gap + 1
+        taken = {start: first, visit.step: last}
         after = memory
         with self.request.under_way():
-            for step in range(visit.step - gap + 1, visit.step + 1):
+            for step in range(start, visit.step + 1):
                 if step == 0 or schema.decides_at(step - 1):
                     standing = taken.get(step, blank)
                 early = visit.step - step
@@ -178,7 +179,7 @@ class Stepper:
         gaps = steps + 1
         on_row = standing = np.full(count, np.nan)
         if memory is not None:
-            if not memory.keys() >= {"step", "time", *owner}:
+            if {"step", "time", *owner} - memory.keys():
                 raise DataError(
                     "This is not a memory from this policy's `step`. Pass the last one."
                 )
