@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from causalrl.api.audit import audit, off_policy_value
     from causalrl.api.models import compare_models, load
     from causalrl.api.posterior import Posterior
+    from causalrl.api.processes import process
     from causalrl.api.results import Audit, Comparison
-    from causalrl.api.scm import SCM, process
+    from causalrl.api.scm import SCM
     from causalrl.api.scores import ScoreAudit, audit_score
     from causalrl.api.training import baselines, fqi, frontier
     from causalrl.api.trees import decision_tree

@@ -31,7 +31,7 @@ class CausalRLWarning(UserWarning):
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldWarning:
     """A warning on its way from a task to the caller. Two are equal wherever they were raised."""
 
     text: str
@@ -49,20 +49,20 @@ class Held:
         return warning
 
 
-_HELD: ContextVar[list[Held] | None] = ContextVar("warnings", default=None)
+_HELD: ContextVar[list[HeldWarning] | None] = ContextVar("warnings", default=None)
 """Where this thread's `warn` puts its warnings, if they are being held."""
 _LISTENER = threading.RLock()
 """Held by the thread that has replaced `warnings.showwarning`."""
 
 
 @contextmanager
-def holding_warnings(*, anyones: bool = False) -> Iterator[list[Held]]:
+def holding_warnings(*, anyones: bool = False) -> Iterator[list[HeldWarning]]:
     """Collect this thread's warnings, for `pass_on`: the package's own, or `anyones`.
 
     The latter are taken as they are about to be shown, so the filters still apply and are not
     touched. Python has one hook for that, and while another thread has it they are just shown.
     """
-    held: list[Held] = []
+    held: list[HeldWarning] = []
     thread = threading.get_ident()
 
     def hold(
@@ -76,7 +76,9 @@ def holding_warnings(*, anyones: bool = False) -> Iterator[list[Held]]:
             for frame, _ in walk_stack(sys._getframe())
             if frame.f_code.co_filename == filename
         )
-        held.append(Held(str(message), category, (filename, lineno, next(modules, "") or filename)))
+        held.append(
+            HeldWarning(str(message), category, (filename, lineno, next(modules, "") or filename))
+        )
 
     token = _HELD.set(None if anyones else held)
     listening = anyones and _LISTENER.acquire(blocking=False)
@@ -93,7 +95,7 @@ def holding_warnings(*, anyones: bool = False) -> Iterator[list[Held]]:
             _LISTENER.release()
 
 
-def pass_on(held: Iterable[Held], said: set[Held]) -> None:
+def pass_on(held: Iterable[HeldWarning], said: set[HeldWarning]) -> None:
     """Give each warning that was not yet `said`, under the filters that apply here."""
     outer = _HELD.get()
     for warning in held:
@@ -115,7 +117,7 @@ def warn(message: str) -> None:
     """Give a `CausalRLWarning` that points at the nearest line of the user's own code."""
     held = _HELD.get()
     if held is not None:
-        return held.append(Held(message))
+        return held.append(HeldWarning(message))
     package = os.path.dirname(__file__) + os.sep
     frame = sys._getframe()
     level = 1

@@ -25,11 +25,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 from joblib import Parallel, cpu_count, delayed
 
-from causalrl._runtime.parallel import Workers, one_thread
 from causalrl._runtime.shortcuts import EFFORT, ledger, shortcut
-from causalrl.errors import CausalRLError, CausalRLWarning, Held, holding_warnings, pass_on
+from causalrl._runtime.torch_state import one_thread
+from causalrl.errors import CausalRLError, CausalRLWarning, HeldWarning, holding_warnings, pass_on
 
 Task = Callable[[], Any]
+Workers = Any
+"""None for every local core, a number of processes, or a `distributed.Client`."""
 
 _IN_TASK = ContextVar("in_task", default=False)
 """Whether this is inside a task that `run` started, for which the other cores are taken."""
@@ -42,7 +44,7 @@ class Outcome(NamedTuple):
 
     result: Any = None
     shortcuts: Sequence[str] = ()
-    warnings: Sequence[Held] = ()
+    warnings: Sequence[HeldWarning] = ()
     failure: str = ""
     """Why there is no result: a worker could not load the task, or died of it."""
 
@@ -69,7 +71,7 @@ def perform(task: Task, *, whole_core: bool = True) -> Outcome:
         _IN_TASK.reset(token)
 
 
-def in_order(outcomes: Iterable[tuple[int, Outcome]], said: set[Held]) -> Iterator[Any]:
+def in_order(outcomes: Iterable[tuple[int, Outcome]], said: set[HeldWarning]) -> Iterator[Any]:
     """The results in the tasks' order, with their shortcuts recorded and their warnings given.
 
     Each warning is given once, and calls that share `said` count as one.
@@ -182,7 +184,7 @@ def _in_worker(packed: bytes, effort: float, caller: tuple[str, int]) -> Outcome
             return f"{type(error).__name__}: {error}"
         outcome = perform(task)
     # The package's own warnings lose their place, and so will point at the caller.
-    heard = (Held(x.text) if x.category is CausalRLWarning else x for x in outcome.warnings)
+    heard = (HeldWarning(x.text) if x.category is CausalRLWarning else x for x in outcome.warnings)
     return outcome._replace(warnings=list(dict.fromkeys(heard)))
 
 

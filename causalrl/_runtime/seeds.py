@@ -23,7 +23,6 @@ class Stream(IntEnum):
     SIMULATION = 11
     FAIR_STATES = 12
     STORY = 13
-    POLICY_CHECKS = 14
     BEHAVIOUR_FIT = 15
     ADVANTAGES = 16
     CAPACITY = 17

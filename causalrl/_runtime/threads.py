@@ -14,8 +14,8 @@ import torch
 from threadpoolctl import get_cached_controller
 
 from causalrl._runtime.executor import Outcome, Task, free_cores, in_order, perform
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.progress import Item, track
+from causalrl._runtime.torch_state import one_thread
 
 MAX_THREADS = 4  #: work
 """The threads among which the package shares its own work. More would wait for the interpreter."""

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from causalrl._runtime.parallel import Workers, one_thread
+from causalrl._runtime.executor import Workers
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.posterior import Posterior, fit_of, require_data, require_policy
 from causalrl.api.results import Audit, Comparison, audit_context
 from causalrl.auditing.passes import audit_policies
@@ -21,7 +22,7 @@ from causalrl.data.schema import existence
 from causalrl.engine.simulation import within_stages
 from causalrl.errors import CausalRLError, DataError, warn
 from causalrl.evaluation.deployed import ValueDefinition
-from causalrl.evaluation.off_policy.estimators import Evaluation, OffPolicy
+from causalrl.evaluation.off_policy.estimators import FittedQEvaluation, OffPolicy
 from causalrl.evaluation.off_policy.propensities import known_propensities, without_column
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import propensities, summaries_for
@@ -156,7 +157,7 @@ def off_policy_value(
             behaviour = known[..., None].repeat(len(data.schema.actions), -1)
         read = without_column(data, logging) if isinstance(logging, str) else data
         summaries = {} if outcome == "constant" else summaries_for(read)
-        evaluation = Evaluation(
+        evaluation = FittedQEvaluation(
             policy, read, goal, behaviour, summaries, effort, outcome, shown=data
         )
         estimates = evaluation.estimates(stream(seed, Stream.OFF_POLICY))

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from causalrl._runtime.parallel import one_thread
-from causalrl.api.policies import saveable
+from causalrl._runtime.torch_state import one_thread
+from causalrl.api.policies import policy_from_dict
 from causalrl.api.posterior import Posterior, accept, fit_of
 from causalrl.api.scm import SCM, specification
 from causalrl.data import Trajectories
@@ -19,7 +19,6 @@ from causalrl.policies.protocol import Policy
 from causalrl.report.export import leave_one_out
 from causalrl.storage import archive
 from causalrl.storage.models import fit_from_dict
-from causalrl.storage.policies import policy_from_dict
 
 MAX_UNRELIABLE_LOO_SHARE = 0.05  #: check
 """The share of people for whom leave-one-out may be unreliable, before a ranking is questioned."""
@@ -34,7 +33,7 @@ def load(path: str | os.PathLike[str], *, model: SCM | None = None) -> Policy | 
     spec = None if model is None else specification(model)
     saved = archive.read(path)
     if saved["kind"] == "policy":
-        return saveable(policy_from_dict(saved, spec))
+        return policy_from_dict(saved, spec)
     return Posterior(fit_from_dict(saved, spec))
 
 
@@ -70,7 +69,7 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
         if fit_of(posterior, repr(name)).method in ("given", "prior") or len(posterior) < 50:
             raise CausalRLError(f"{name!r} must be fitted to the data, with at least 50 draws.")
     fits = [accept(posterior, data) for posterior in posteriors.values()]
-    first, *others = (measures(fit.centre.model).items() for fit, _ in fits)
+    first, *others = (measures(fit.posterior_mean.model).items() for fit, _ in fits)
     for other in others:
         odd = sorted({node for node, _ in first ^ other})
         if odd:
@@ -78,7 +77,7 @@ def compare_models(posteriors: Mapping[str, Posterior], data: Trajectories) -> p
                 f"The models treat {listing(odd)} differently (continuous in one, and discrete, "
                 "deterministic or absent in another), so their likelihoods cannot be compared."
             )
-    masks = [scored(fit.centre.model, conformed) for fit, conformed in fits]
+    masks = [scored(fit.posterior_mean.model, conformed) for fit, conformed in fits]
     cells = {node: np.all([mask[node] for mask in masks], 0) for node in masks[0]}
     with one_thread():
         results = [leave_one_out(fit, conformed, cells) for fit, conformed in fits]

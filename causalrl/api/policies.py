@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from causalrl.data import Trajectories
+from causalrl.model.specification import Specification
 from causalrl.policies.learnt import Source, fingerprints
 from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import ConstantPolicy
@@ -14,6 +15,7 @@ from causalrl.policies.tree import Tree
 from causalrl.qlearning.confident import Confident
 from causalrl.qlearning.greedy import Greedy
 from causalrl.qlearning.smooth import Smooth
+from causalrl.storage.fields import Content, restore, schema_from_dict
 
 SavedPolicy = ConstantPolicy | Tree | Greedy | Smooth | Confident
 """The policies that a file can hold. Each enters the table of saved classes as it is imported."""
@@ -31,6 +33,6 @@ def trained(policy: SavedPolicy, data: Trajectories, shortcuts: Sequence[str] = 
     return replace(policy, _training_range=TrainingRange.of(data))
 
 
-def saveable(policy: SavedPolicy) -> Policy:
-    """A policy that was read from a file, as `load` returns it."""
-    return policy
+def policy_from_dict(saved: Content, spec: Specification | None) -> Policy:
+    """The policy in a file. `spec` is the user's model, if the fair state needs its mechanisms."""
+    return restore(SavedPolicy, saved, spec=spec, schema=schema_from_dict(saved["schema"]))

@@ -13,14 +13,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.torch_state import one_thread
 from causalrl.data import Schema, Trajectories
 from causalrl.engine.layers import Decide
 from causalrl.engine.simulation import simulate
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.counterfactuals import counterfactuals
-from causalrl.inference.behaviour import with_care
+from causalrl.inference.behaviour import with_behaviour
 from causalrl.inference.fit import Fit
 from causalrl.inference.options import MAX_POSTERIOR_DRAWS
 from causalrl.model.admissible import check_deterministic, check_records
@@ -164,7 +164,7 @@ class Posterior:
                 table = fair_table(fit.frozen, data, seed)
             elif refit:
                 table = cross_fitted(
-                    lambda rest: with_care(refit(rest), data).frozen, data, folds, seed
+                    lambda rest: with_behaviour(refit(rest), data).frozen, data, folds, seed
                 )
             else:
                 raise CausalRLError(
@@ -185,7 +185,7 @@ class Posterior:
         """New people in the real world and then, if `everywhere`, in each of the others."""
         like = population(self, data)
         rng = stream(seed, Stream.SIMULATION)
-        draws = self._fit.centre
+        draws = self._fit.posterior_mean
         if policy is not None:
             require_policy(policy)
         elif self.schema.action and not any(e.declared for e in draws.model.behaviour):
@@ -298,7 +298,7 @@ def default_horizon(posterior: Posterior, like: Trajectories | None) -> int:
 def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]:
     """The fit, ready for these data, and the data in its levels, if it could have given them."""
     fit = fit_of(posterior)
-    model = fit.centre.model
+    model = fit.posterior_mean.model
     schema = model.schema
     require_data(data)
     if not len(data):
@@ -324,5 +324,5 @@ def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]
     data = data.conform(schema)
     with one_thread():
         check_records(model, data)
-        check_deterministic(fit.centre, data)
-        return with_care(fit, data), data
+        check_deterministic(fit.posterior_mean, data)
+        return with_behaviour(fit, data), data

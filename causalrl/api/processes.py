@@ -14,7 +14,7 @@ import networkx as nx
 from pyro.distributions import Bernoulli, Normal
 from torch import Tensor
 
-from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.posterior import Posterior
 from causalrl.errors import ModelError, listing
 from causalrl.inference import known

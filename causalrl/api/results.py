@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from importlib import metadata
@@ -13,11 +13,17 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.names import apart
-from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.posterior import Posterior, accept, fit_of, population, require_tails
 from causalrl.auditing import advantages, sensitivity, story
 from causalrl.auditing.context import AuditContext
-from causalrl.auditing.findings import PolicyAudit, care_first, is_care, subject_of, value_of
+from causalrl.auditing.findings import (
+    PolicyAudit,
+    behaviour_first,
+    is_behaviour,
+    subject_of,
+    value_of,
+)
 from causalrl.auditing.passes import audit_policies
 from causalrl.auditing.result import Printed, table_of
 from causalrl.auditing.sensitivity import Sensitivity
@@ -80,7 +86,7 @@ class Audit(PolicyAudit):
         if isinstance(person, pd.Series | Mapping):
             person = pd.DataFrame([dict(person)])
         records, step = _decision_of(self.context.data, person, time)
-        check_records(self.context.fit.centre.model, records)
+        check_records(self.context.fit.posterior_mean.model, records)
         if isinstance(person, pd.DataFrame) and self.policy.schema == records.schema:
             request = Request.of(records.schema, first_visit, real)
             self.policy._serving_gate().admit_records(records, request)
@@ -121,7 +127,7 @@ class Audit(PolicyAudit):
         record = in_full(self, *_MEASURES)
         if self._schema.allowed:
             record["by_source"] = self.by_source.to_dict("index")
-        if is_care(self):
+        if is_behaviour(self):
             record["by_path"] = self.by_path.to_dict("index")
         return record | {
             "optimism": self.optimism,
@@ -154,11 +160,23 @@ class Audit(PolicyAudit):
         return Comparison({self.name: self})._shown()
 
 
-class Comparison(Printed, dict[str, Audit]):
+class Comparison(Printed, Mapping[str, Audit]):
     """Audits of several policies on the same draws, by name.
 
     The report's subject is the first that is not the logged care.
     """
+
+    def __init__(self, audits: Mapping[str, Audit]) -> None:
+        self._audits = dict(audits)
+
+    def __getitem__(self, name: str) -> Audit:
+        return self._audits[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._audits)
+
+    def __len__(self) -> int:
+        return len(self._audits)
 
     @property
     def _estimates(self) -> dict[str, dict]:
@@ -208,7 +226,7 @@ class Comparison(Printed, dict[str, Audit]):
 
         shown = self
         lacking = None
-        if not any(map(is_care, self.values())):
+        if not any(map(is_behaviour, self.values())):
             try:
                 shown = Comparison({**self, apart(CARE, self): self[subject_of(self)]._behaviour})
             except CausalRLError as error:
@@ -219,7 +237,7 @@ class Comparison(Printed, dict[str, Audit]):
         """The audits' 'reasons' or 'shortcuts': each sentence once, after the policies that it is
         about, unless that is all of them."""
         about: dict[str, list[str]] = {}
-        for name, audit in care_first(self).items():
+        for name, audit in behaviour_first(self).items():
             for sentence in getattr(audit, attribute):
                 about.setdefault(sentence, []).append(str(name))
         return [
@@ -229,7 +247,7 @@ class Comparison(Printed, dict[str, Audit]):
 
     def _shown(self) -> list:
         rows = {}
-        for name, audit in care_first(self).items():
+        for name, audit in behaviour_first(self).items():
             row = {m.removesuffix("_unfairness"): repr(getattr(audit, m)) for m in self._estimates}
             row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in audit.action_shares.items())
             rows[name] = row | ({"verdict": audit.verdict} if audit.verdict else {})

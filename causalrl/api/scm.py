@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 import torch
 
-from causalrl._runtime.parallel import gradients, one_thread
 from causalrl._runtime.shortcuts import ledger
+from causalrl._runtime.torch_state import gradients, one_thread
 from causalrl.api.description import describe
 from causalrl.api.posterior import Posterior, require, require_data, require_draws
-from causalrl.api.processes import process as process
 from causalrl.data import Trajectories
 from causalrl.data.schema import PREVIOUS
 from causalrl.engine.flat_program import Likelihood
@@ -25,8 +24,9 @@ from causalrl.evaluation.checks.proxies import proxies
 from causalrl.inference import known
 from causalrl.inference.fit import Fit, choose, fit
 from causalrl.inference.options import Sampling
+from causalrl.mechanisms.default_graph import default_dag, with_covariates
 from causalrl.mechanisms.regression.family import family_of
-from causalrl.model.graph import Graph, default_dag, with_covariates
+from causalrl.model.graph import Graph
 from causalrl.model.mechanism import as_mechanism, check_arguments
 from causalrl.model.noise.rules import NoiseRule
 from causalrl.model.records import Records
@@ -367,7 +367,7 @@ def _posterior(
     fitted: Fit, data: Trajectories, refit: Callable[..., Fit] | None = None
 ) -> Posterior:
     """The fit as the user gets it, with a warning if a covariate may stand in for the group."""
-    check = proxies(fitted.centre.model, data)
+    check = proxies(fitted.posterior_mean.model, data)
     if not check.passed:
         warn(f"{check.finding} {check.advice}")
     return Posterior(fitted, data, refit)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from causalrl._runtime.parallel import Workers
+from causalrl._runtime.executor import Workers
 from causalrl.api.posterior import Posterior, fit_of
 from causalrl.api.results import (
     Path,

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.audit import audit, discount_for, goal_for
 from causalrl.api.policies import trained
 from causalrl.api.posterior import Posterior, accept, require, require_data, require_tails
@@ -17,8 +17,7 @@ from causalrl.auditing.findings import dominates
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.proxies import refuse_proxies
-from causalrl.inference.behaviour import with_care_of
-from causalrl.inference.latent.imputation import Sampler
+from causalrl.inference.behaviour import fit_behaviour
 from causalrl.policies.preprocessor import Encoder, ObservedStates, Preprocessor, UserEncoder
 from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
@@ -185,7 +184,7 @@ def fqi(
     limits = None if capacity is None else limits_of(capacity, data.schema)
     with one_thread(), ledger(effort) as taken:
         if confidence:
-            fit = with_care_of(data, fit, Sampler, stream(seed, Stream.BEHAVIOUR_FIT))
+            fit = fit_behaviour(fit, data, stream(seed, Stream.BEHAVIOUR_FIT))
         search = PolicySearch(data, fit, training, seed, goal_for(data, gamma, horizon), limits)
         policy: Greedy
         if confidence:
@@ -193,7 +192,7 @@ def fqi(
         else:
             policy = _budgeted(search, wanted) if wanted else default_policy(search)
         if budget != 1:
-            refuse_proxies(policy, fit.centre, data, stream(seed, Stream.PROXIES))
+            refuse_proxies(policy, fit.posterior_mean, data, stream(seed, Stream.PROXIES))
         return trained(policy, data, taken)
 
 
@@ -233,7 +232,7 @@ def frontier(
     is `result[name].policy`.
     """
     fit, data = accept(posterior, data)
-    training = _training(data, gamma, None, guard=guard, progress=progress)
+    training = _training(data, gamma, None, guard=guard, effort=effort, progress=progress)
     search = PolicySearch(data, fit, training, seed, goal_for(data, gamma, None))
     with one_thread(), ledger(effort) as taken:
         path = zip(_FRONTIER_LEVELS, ActorCritic(search).path(_FRONTIER_LEVELS), strict=True)
@@ -245,7 +244,7 @@ def frontier(
         }
         for name, policy in shown.items():
             if name != "full":
-                refuse_proxies(policy, fit.centre, data, stream(seed, Stream.PROXIES))
+                refuse_proxies(policy, fit.posterior_mean, data, stream(seed, Stream.PROXIES))
     policies = {name: trained(policy, data, taken) for name, policy in shown.items()}
     audits = audit(
         policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress

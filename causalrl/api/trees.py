@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from numbers import Integral
 
-from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.audit import require_decisions
 from causalrl.api.policies import trained
 from causalrl.api.posterior import require_data, require_policy

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causalrl._runtime.parallel import spans
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.slices import spans
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.auditing.result import summarised
 from causalrl.data import Trajectories
@@ -24,7 +24,7 @@ from causalrl.engine.step import Message
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.deployed import discounted_rewards
 from causalrl.evaluation.plan import cost, piece
-from causalrl.inference.behaviour import with_care
+from causalrl.inference.behaviour import with_behaviour
 from causalrl.inference.latent.imputation import complete
 from causalrl.model.nodes import Phase
 from causalrl.policies.protocol import replays
@@ -75,7 +75,7 @@ def advantages(audit: PolicyAudit, person: Trajectories, step: int) -> pd.DataFr
     goal = audit.context.goal
     past = _until(person, step)
     schema = past.schema
-    draws = with_care(audit.context.fit, past).audited
+    draws = with_behaviour(audit.context.fit, past).audited
     # A study or a plan that ends has so many decisions left. Any other looks as far as ever.
     planned = getattr(getattr(policy, "convergence", None), "horizon", None)
     if schema.finite or goal.gamma == 1 or planned:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
+from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.verdict import Standard
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError
@@ -23,9 +23,8 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.exceptions import with_exceptions
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
-from causalrl.inference.behaviour import with_care_of
+from causalrl.inference.behaviour import fit_behaviour
 from causalrl.inference.fit import Fit
-from causalrl.inference.latent.imputation import Sampler
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.rules import ConstantPolicy
 
@@ -110,7 +109,7 @@ class AuditContext:
         seed = self.plan.seed
         taken: list[str] = []
         with self.noting(taken):
-            fit = with_care_of(self.data, self.fit, Sampler, stream(seed, Stream.BEHAVIOUR_FIT))
+            fit = fit_behaviour(self.fit, self.data, stream(seed, Stream.BEHAVIOUR_FIT))
         fit = with_exceptions(fit, self.data, stream(seed, Stream.EXCEPTIONS))
         if fit is self.fit:
             return self

@@ -15,9 +15,9 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
-from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.verdict import Standard
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.evaluation.arms import decided_once
 from causalrl.evaluation.checks.check import Decisions
@@ -67,7 +67,7 @@ def _gaps(decisions: Decisions, model: Model, required: float) -> Iterator[tuple
     """
     chosen = decisions.chosen
     sizes = np.bincount(decisions.data.world[decisions.cells.any(1)])
-    pairs = list(combinations(np.flatnonzero(sizes >= FEWEST).tolist(), 2))
+    pairs = list(combinations(np.flatnonzero(sizes >= MIN_CHECKED_PEOPLE).tolist(), 2))
     if not pairs:
         return
     design = np.array([*_regressors(decisions, model)])
@@ -126,8 +126,8 @@ def shown_by_records(policy: Policy, model: Model, data: Trajectories, standard:
     first = decided_once(policy, data)
     if first is not None:
         cells[:, first + 1 :] = False
-    care = isinstance(policy, LoggedCare)
-    if care:
+    behaviour = isinstance(policy, LoggedCare)
+    if behaviour:
         cells &= ~np.isnan(data.taken)
         chosen = np.eye(len(data.schema.actions))[data.taken[cells].astype(int)]
     else:
@@ -142,7 +142,7 @@ def shown_by_records(policy: Policy, model: Model, data: Trajectories, standard:
                 f"{names[other]!r} differ by at least {100 * lower:.1f} points"
             )
     # The behaviour policy is known only through a model, and a fair state is built with one.
-    if care or replays(policy):
+    if behaviour or replays(policy):
         return ""
     share = max(_direct_uses(policy, decisions), default=0)
     if share <= standard.tolerance:

@@ -10,21 +10,21 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.result import AuditResult, summarised, table_of
 from causalrl.auditing.verdict import Figures
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.off_policy.estimators import Evaluation, OffPolicy
+from causalrl.evaluation.off_policy.estimators import FittedQEvaluation, OffPolicy
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.optimism import Optimism
 
-CLEAR = 0.005
+CLEAR_UNFAIRNESS = 0.005  #: check
 """Unfairness is spoken of as real if its interval starts above this."""
 
 
@@ -82,7 +82,7 @@ class PolicyAudit(AuditResult):
     def _gains(self) -> dict[str, Estimate]:
         value = value_of(self)
         context = self.context
-        audited = [audit.value for audit in self._others.values() if is_care(audit)]
+        audited = [audit.value for audit in self._others.values() if is_behaviour(audit)]
         behaviour = audited[0] if audited else context.behaviour_value
         gains = {"logged care": value - behaviour} if behaviour else {}
         constant = context.best_constant(
@@ -143,7 +143,7 @@ class PolicyAudit(AuditResult):
     def _recorded_weights(self) -> pd.DataFrame:
         """The weight of the recorded decisions that go to each action, in each group with any."""
         decisions = Decisions(self.context.data, self._chosen)
-        chosen = decisions.recorded if is_care(self) else decisions.chosen
+        chosen = decisions.recorded if is_behaviour(self) else decisions.chosen
         weights = np.zeros((self._schema.worlds, chosen.shape[1]))
         np.add.at(weights, decisions.group, chosen * decisions.weights[:, None])
         groups = pd.Index(self._schema.world_names, name="group")
@@ -155,7 +155,7 @@ class PolicyAudit(AuditResult):
         """The policy's share of each action in use, when it chooses the actions and meets blanks
         like the records'. The logged care's are the recorded ones."""
         recorded = self._recorded_weights
-        weights = recorded.sum() if is_care(self) else self._performance.actions
+        weights = recorded.sum() if is_behaviour(self) else self._performance.actions
         return pd.Series(weights / max(weights.sum(), 1e-300), recorded.columns, name="share")
 
     @property
@@ -172,17 +172,17 @@ class PolicyAudit(AuditResult):
 
     @cached_property
     @one_thread()
-    def evaluation(self) -> Evaluation:
+    def evaluation(self) -> FittedQEvaluation:
         context = self.context
         data = context.data
-        model = context.fit.centre.model
+        model = context.fit.posterior_mean.model
         reward = model.nodes.get(str(data.schema.reward))
         if reward and reward.presence != data.schema.presence(reward.name):
             # At the stages that the model gives no reward, it is 0 and not missing.
             stages = {**data.schema.stages, reward.name: reward.presence}
             data = replace(data, schema=replace(data.schema, stages=stages))
         propensities = context.checked.propensities
-        return Evaluation(
+        return FittedQEvaluation(
             self.policy, data, context.goal, propensities, model.summaries, context.plan.effort
         )
 
@@ -204,7 +204,9 @@ class PolicyAudit(AuditResult):
         }
         table = table_of(estimates, "estimator")
         misses = (table.lower > upper) | (table.upper < lower)
-        return table.assign(disagrees=misses & ((table.index != "logged care") | is_care(self)))
+        return table.assign(
+            disagrees=misses & ((table.index != "logged care") | is_behaviour(self))
+        )
 
 
 def dominates(one: PolicyAudit, other: PolicyAudit) -> bool:
@@ -215,7 +217,7 @@ def dominates(one: PolicyAudit, other: PolicyAudit) -> bool:
     return min(leads) >= 0 and max(leads) > 0
 
 
-def is_care(audit: PolicyAudit) -> bool:
+def is_behaviour(audit: PolicyAudit) -> bool:
     """Whether this is the audit of the behaviour policy."""
     return isinstance(audit._asked, LoggedCare)
 
@@ -234,9 +236,9 @@ def value_of(audit: PolicyAudit) -> Estimate:
 
 def subject_of(audits: Mapping[str, PolicyAudit]) -> str:
     """The name of the first policy, or of the behaviour policy if there is no other."""
-    return min(audits, key=lambda name: is_care(audits[name]))
+    return min(audits, key=lambda name: is_behaviour(audits[name]))
 
 
-def care_first(audits: Mapping[str, PolicyAudit]) -> dict[str, PolicyAudit]:
+def behaviour_first(audits: Mapping[str, PolicyAudit]) -> dict[str, PolicyAudit]:
     """The audits in their order, but with the behaviour policy's first."""
-    return dict(sorted(audits.items(), key=lambda row: not is_care(row[1])))
+    return dict(sorted(audits.items(), key=lambda row: not is_behaviour(row[1])))

@@ -13,7 +13,7 @@ from causalrl.auditing.context import AuditContext
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.auditing.orders import order_of_states
 from causalrl.auditing.result import AuditResult
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
 from causalrl.evaluation.checks.concentration import concentration
@@ -71,7 +71,7 @@ def _without_optimism(audit: PolicyAudit, cross_fits: dict) -> PolicyAudit:
             return replace(audit, _why_uncorrected=cause)
         return audit
     shared = policy._source.among(fitted)
-    if len(shared) < min(FEWEST, len(fitted)):
+    if len(shared) < min(MIN_CHECKED_PEOPLE, len(fitted)):
         return audit
     halves = CrossFit(fit, fitted, shared, context.plan.for_people(fit, fitted))
     try:
@@ -85,17 +85,19 @@ def _without_optimism(audit: PolicyAudit, cross_fits: dict) -> PolicyAudit:
     return replace(audit, value=value, _group_values=groups, _optimism=optimism)
 
 
-def _checked(policies: dict[str, Policy], context: AuditContext, care: bool) -> list:
+def _checked(policies: dict[str, Policy], context: AuditContext, behaviour: bool) -> list:
     """For each policy: what answers for it on the records, its answers there, and its checks."""
     data = context.data
     results = []
     for name, policy in policies.items():
-        if care:
-            policy = BehaviourPolicy(data.schema, context.fit.centre, TrainingRange.of(data))
+        if behaviour:
+            policy = BehaviourPolicy(
+                data.schema, context.fit.posterior_mean, TrainingRange.of(data)
+            )
         refuse_peeking(f"policy {name!r}", policy, data)
         # The behaviour policy keeps to the allowed actions by itself, but for its exceptions.
-        chosen = answers(policy, data, bound=not care)[data.attended]
-        checks = context.checked.checks(policy, chosen, context.tolerance, care=care)
+        chosen = answers(policy, data, bound=not behaviour)[data.attended]
+        checks = context.checked.checks(policy, chosen, context.tolerance, is_behaviour=behaviour)
         results.append((policy, chosen, tuple(checks)))
     return results
 
@@ -113,16 +115,16 @@ def audit_policies(
         batches.setdefault((isinstance(policy, LoggedCare), replays(policy)), {})[name] = policy
     audits: dict[str, Any] = dict.fromkeys(policies)
     cross_fits: dict = {}
-    for (care, _), batch in sorted(batches.items()):
-        if care and np.isnan(shared.data.taken).all():
+    for (behaviour, _), batch in sorted(batches.items()):
+        if behaviour and np.isnan(shared.data.taken).all():
             raise DataError("These data record no action, so there is no logged care to audit.")
-        context = shared.for_behaviour if care else shared
+        context = shared.for_behaviour if behaviour else shared
         model = context.fit.audited.model
         asked = list(batch.values())
         taken: list[str] = []
         # The checks come first, as they may refuse a policy, and then the longest pass.
         tasks = [
-            partial(_checked, batch, context, care),
+            partial(_checked, batch, context, behaviour),
             *(partial(context.measure, x, asked) for x in ("logged", "value", "deployed")),
         ]
         with context.noting(taken):
@@ -133,7 +135,7 @@ def audit_policies(
         ):
             # The behaviour policy's answers are themselves the model's, so they prove nothing.
             spreads = (np.ptp(chosen[steps == step], 0).max() for step in np.unique(steps))
-            alike = not care and in_use.alike and max(spreads) < 1e-9
+            alike = not behaviour and in_use.alike and max(spreads) < 1e-9
             audit = kind(
                 context=context,
                 checks=checks,

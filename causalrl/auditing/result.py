@@ -87,7 +87,7 @@ class AuditResult(Printed):
         context = self.context
         assert context.standard
         return shown_by_records(
-            self._decider, context.fit.centre.model, context.data, context.standard
+            self._decider, context.fit.posterior_mean.model, context.data, context.standard
         )
 
     def _ruling_on(self, figures: Figures) -> Ruling | None:

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy import optimize
 
-from causalrl._runtime.parallel import one_thread
-from causalrl.auditing.findings import PolicyAudit, is_care, value_of
+from causalrl._runtime.torch_state import one_thread
+from causalrl.auditing.findings import PolicyAudit, is_behaviour, value_of
 from causalrl.auditing.result import Printed
 from causalrl.auditing.verdict import Figures
 from causalrl.errors import CausalRLError
@@ -89,7 +89,7 @@ def confounding(audit: PolicyAudit, odds: Sequence[float], reference: float | No
     if not all(1 <= factor <= 1000 for factor in odds):
         raise CausalRLError("Each of the odds is a factor from 1, for no confounding, to 1000.")
     mean, lower, upper = value_of(audit).summary().values()
-    if is_care(audit):
+    if is_behaviour(audit):
         raise CausalRLError(
             "The logged care's value is what the records show, whatever drove the actions. Ask "
             "for the confounding sensitivity of another policy."

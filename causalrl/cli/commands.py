@@ -17,11 +17,12 @@ import pandas as pd
 from causalrl.api.audit import audit, goal_for
 from causalrl.api.models import load
 from causalrl.api.posterior import Posterior
+from causalrl.api.processes import process
 from causalrl.api.results import CARE, Comparison, written
-from causalrl.api.scm import SCM, process
+from causalrl.api.scm import SCM
 from causalrl.api.training import baselines, check_aims, fqi
 from causalrl.api.trees import check_depth, decision_tree
-from causalrl.auditing.findings import care_first, has_rewards, is_care, subject_of
+from causalrl.auditing.findings import behaviour_first, has_rewards, is_behaviour, subject_of
 from causalrl.cli.exits import tell
 from causalrl.data import Trajectories, read, read_table, write_table
 from causalrl.data.cells import is_number
@@ -110,12 +111,12 @@ class Command(Namespace):
             limits_of(capacity, self.data.schema)
         # A budget is asked of a learnt policy, whose own error then names the missing reward.
         wanted = self.data.schema.reward or self.budget is not None or capacity
-        learns = wanted and not (policies or self.care_only)
+        learns = wanted and not (policies or self.behaviour_only)
         check_aims(self.budget, 0.9, self.confidence, None, None)
         if capacity and not learns:
             raise CausalRLError("--capacity limits the fair policy, and here none is trained.")
         if self.tree is not None and not (learns or policies):
-            fix = "Leave out --care-only" if self.care_only else "Give --reward or --policy"
+            fix = "Leave out --care-only" if self.behaviour_only else "Give --reward or --policy"
             raise CausalRLError(f"--tree imitates the fair or saved policy. {fix}.")
         posterior = self._fit(scm)
         if learns:
@@ -133,7 +134,7 @@ class Command(Namespace):
         audits, true_audits = self._audits(self._train(posterior), posterior, truth)
         record = audits.to_dict()
         table = pd.DataFrame(columns=["unfairness", "true", "value", "true", "actions 0/1"])
-        for name, estimated in care_first(audits).items():
+        for name, estimated in behaviour_first(audits).items():
             true = record["policies"][name]["true"] = {}
             row = []
             for measure in "unfairness", "value":
@@ -281,7 +282,7 @@ class Command(Namespace):
                 for name in {"fair", "confident", "tree"} & set(audits):
                     audits[name].policy.save(Path(self.out, f"{name}.policy"))
                 analyses = [subject.noise_sensitivity((0.01, 0.1))]
-                if has_rewards(subject) and not is_care(subject):
+                if has_rewards(subject) and not is_behaviour(subject):
                     analyses.append(subject.confounding_sensitivity())
                 report = Path(self.out, "report.html")
                 audits.to_html(report, sensitivity=analyses, person=self._person())

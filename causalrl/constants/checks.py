@@ -1,4 +1,4 @@
 """The limits of checks."""
 
-FEWEST = 10
+MIN_CHECKED_PEOPLE = 10
 """The fewest people on whom a check passes judgement."""

@@ -130,7 +130,7 @@ class Cohort:
             rewards[:, : self.steps - shift] = earned[:, shift:]
         if schema.endings:
             flags = self.known[str(schema.terminal)]
-            rewards += schema.worth(flags) + 0 * flags
+            rewards += schema.ending_value(flags) + 0 * flags
         return _frozen(np.where(self.decisions, rewards, np.nan))
 
     @cached_property

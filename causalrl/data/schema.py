@@ -383,6 +383,6 @@ class Schema:
         """The reward that these values of the terminal column fix, if reading made the reward."""
         return _at_levels(self.payoffs, terminal) + 0 * terminal  # A blank stays blank.
 
-    def worth(self, terminal: np.ndarray) -> np.ndarray:
+    def ending_value(self, terminal: np.ndarray) -> np.ndarray:
         """What these values of the terminal column add to the reward."""
         return _at_levels((0.0, *self.endings), terminal)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.engine.actions import behaviour_probabilities, sample_actions
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Arrays, Worlds
-from causalrl.errors import ModelError
-from causalrl.model.nodes import Parent, Phase
+from causalrl.model.nodes import Phase
 from causalrl.model.noise.rules import NoiseRule
 from causalrl.model.records import Records
 
@@ -159,7 +159,7 @@ class Decide(Layer):
 
     def probabilities(self, worlds: Worlds) -> np.ndarray:
         """The probability of each action: (1 or draw, person, action)."""
-        return care_in(worlds, others=False)[:, 0]
+        return behaviour_probabilities(worlds, others=False)[:, 0]
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if messages[0].node.phase == Phase.ACTION:
@@ -167,68 +167,3 @@ class Decide(Layer):
                 self.probabilities(worlds), self.rng.random(worlds.alive.shape)
             )
             messages[0].value = torch.from_numpy(actions)[:, None]
-
-
-# The probabilities of actions.
-
-
-def restricted(probabilities: np.ndarray, choices: np.ndarray) -> np.ndarray:
-    """The same odds among the actions that are allowed, or even odds if none of them had any.
-
-    Both arrays are (..., action).
-    """
-    kept = probabilities * choices
-    kept = np.where(kept.sum(-1, keepdims=True) > 1e-9, kept, choices)
-    return kept / kept.sum(-1, keepdims=True)
-
-
-def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
-    """Level numbers, by inverse CDF. `uniform` broadcasts with the probabilities' leading axes."""
-    reached = np.zeros(probabilities.shape[:-1])
-    actions = reached * uniform  # Zeros, in the shape of both.
-    for k in range(probabilities.shape[-1] - 1):
-        reached += probabilities[..., k]
-        actions += uniform >= reached
-    return actions
-
-
-def care_in(worlds: Worlds, *, others: bool) -> np.ndarray:
-    """The behaviour policy's probabilities, in the factual world or in the others.
-
-    They are those of the action's equation, among the actions that are allowed, mixed with the
-    exceptions that the records show: (draw, world, person, action).
-    """
-    schema = worlds.schema
-    action = worlds.model.action
-    shape = 1, worlds.n_others if others else 1, len(worlds)
-    probabilities = np.ones((*shape, 1))
-    if not action or action.space.levels == 1:
-        return probabilities
-    draws = worlds.draws
-    equation = worlds.model.equation(action.name, worlds.step)
-    if action.exists(worlds.step):
-        if not equation or set(equation.parents.values()) - worlds.factual.keys():
-            raise ModelError(
-                f"The action has no mechanism at step {worlds.step}, so the care there is unknown. "
-                "Give a policy, or a shorter horizon."
-            )
-        parents = worlds.parents(equation, others=others)
-        probabilities = equation.probabilities(
-            draws.parameters, parents, shape, action.space.levels
-        ).numpy()
-        if not schema.allowed:
-            return probabilities
-    # Where there is no decision, only the action that stands is allowed.
-    choices = np.moveaxis(
-        schema.choices(worlds.known(worlds.elsewhere if others else worlds.get)), 0, -1
-    )
-    probabilities = restricted(probabilities, choices)
-    if draws.exceptions is None or not equation:
-        return probabilities
-    # Exceptions are by group, which is read from the attributes as the action's parents are.
-    attributes = replace(equation, parents={name: Parent(name) for name in schema.sensitive})
-    levels = [x.long().numpy() for x in worlds.parents(attributes, others=others).values()]
-    group = np.ravel_multi_index(levels, schema.world_shape)
-    made = draws.exceptions[np.arange(len(draws))[:, None, None], group] * ~choices
-    made /= made.sum(-1, keepdims=True).clip(min=1)
-    return made + probabilities * (1 - made.sum(-1, keepdims=True))

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, Reading, ask
@@ -32,7 +32,7 @@ def decided_once(policy: Policy, data: Trajectories) -> int | None:
     data = data.take(slice(None, None, len(data) // MAX_ARM_PEOPLE + 1))
     arms = data.in_force[..., None] == np.arange(len(data.schema.actions))
     sizes = arms[:, steps[0]].sum(0)
-    if (sizes >= FEWEST).sum() < 2:
+    if (sizes >= MIN_CHECKED_PEOPLE).sum() < 2:
         return None
     answers = along_records(partial(ask, policy), data)
     if isinstance(policy, LoggedCare):
@@ -45,6 +45,6 @@ def decided_once(policy: Policy, data: Trajectories) -> int | None:
             before = arms[people, step - 1] & data.attended[people, step, None]
             switches += (before * (1 - probabilities)).sum(0)
             repeats += before.sum()
-            if (switches > ARM_SWITCH_LIMIT * sizes.clip(min=FEWEST)).any():
+            if (switches > ARM_SWITCH_LIMIT * sizes.clip(min=MIN_CHECKED_PEOPLE)).any():
                 return None
-    return steps[0] if repeats >= FEWEST else None
+    return steps[0] if repeats >= MIN_CHECKED_PEOPLE else None

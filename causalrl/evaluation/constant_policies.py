@@ -34,7 +34,7 @@ MAX_NEIGHBOUR_ROWS = 4_000  #: work
 RARE_STATE_SHARE = 0.01  #: check
 """The records hardly hold a label, a tail or a mix of states that has less than this share."""
 
-OFTEN = 0.1
+UNFAMILIAR_SHARE_LIMIT = 0.1  #: check
 """The share of a policy's decisions in such states from which the audit cautions against it."""
 
 
@@ -88,7 +88,7 @@ def unfamiliar(
         shares += _rare_values(column, recorded, simulated)
         recorded_features += numbers(recorded, len(indicators(column)))
         simulated_features += numbers(simulated, len(indicators(column)))
-    if max(shares)[0] < OFTEN and len(data.schema.states) > 1:
+    if max(shares)[0] < UNFAMILIAR_SHARE_LIMIT and len(data.schema.states) > 1:
         table = np.nan_to_num(recorded_features).T
         spread = np.where(np.ptp(table, 0) > 0, table.std(0), 1)
         odd = np.nonzero(data.followed)[0] % 2 == 1

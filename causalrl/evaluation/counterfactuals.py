@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from causalrl._runtime.names import apart
-from causalrl._runtime.parallel import spans
+from causalrl._runtime.slices import spans
 from causalrl.data import Clock, Column, Trajectories, limits
 from causalrl.data.schema import STAGE, TIME
 from causalrl.engine.layers import Do

@@ -14,18 +14,19 @@ from itertools import islice
 
 import numpy as np
 
-from causalrl._runtime.parallel import spans
 from causalrl._runtime.seeds import Stream
 from causalrl._runtime.shortcuts import shortcut
+from causalrl._runtime.slices import spans
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Unshared
 from causalrl.engine.step import Layer, run
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import decided_once
+from causalrl.evaluation.distances import barred, total_variation
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Disagreement
 from causalrl.evaluation.people import People, WithBlanks, people_like
-from causalrl.evaluation.plan import Plan, barred, cost, distances, piece
+from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.resampling import effective_size
 from causalrl.model.model import Draws
 from causalrl.policies.fair_states import particles_for
@@ -91,7 +92,7 @@ def discounted_rewards(
         if step == first:
             origin = worlds.waited
         discount = goal.gamma ** (worlds.waited - origin) * worlds.alive
-        ending = schema.worth(worlds.real(schema.terminal))
+        ending = schema.ending_value(worlds.real(schema.terminal))
         yield (earlier if late else discount) * worlds.real(schema.reward) + discount * ending
         earlier = discount
 
@@ -151,7 +152,7 @@ def _disagreement(
         if schema.decides_at(step) and not varied.all():
             varied |= np.ptp(probabilities.numpy(), (2, 3)).max(0) > 1e-9
         counted = weights * worlds.alive * schema.decides_at(step)
-        now = distances(probabilities).numpy() * counted[:, None]
+        now = total_variation(probabilities).numpy() * counted[:, None]
         gaps = gaps + now
         decisions = decisions + counted
         if allowed:

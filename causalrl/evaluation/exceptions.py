@@ -71,5 +71,5 @@ def with_exceptions(fit: Fit, data: Trajectories, rng: np.random.Generator) -> F
     for action in np.flatnonzero(made.any(0)):
         rates[..., action] = _rates(data, barred[:, action], made[:, action], len(rates), rng)
     draws = replace(fit.audited, exceptions=rates)
-    centre = replace(fit.centre, exceptions=rates.mean(0, keepdims=True))
-    return replace(fit, draws=draws, centre=centre)
+    posterior_mean = replace(fit.posterior_mean, exceptions=rates.mean(0, keepdims=True))
+    return replace(fit, draws=draws, posterior_mean=posterior_mean)

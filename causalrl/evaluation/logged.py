@@ -22,8 +22,9 @@ from causalrl.engine.layers import FreshNoise, Recorded, Unshared
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import decided_once
+from causalrl.evaluation.distances import barred, total_variation
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.plan import Plan, barred, cost, distances, piece
+from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.resampling import effective_size
 from causalrl.evaluation.sweep import PEOPLE, Sums, Tile, decision_weights, pooled, sweep
 from causalrl.model.model import Draws
@@ -98,7 +99,7 @@ def _sums(
         weights = all_weights[people, step]
         answers = runner.everywhere(worlds)
         for policy, sums, probabilities in zip(policies, totals, answers, strict=False):
-            moved = distances(probabilities).numpy()
+            moved = total_variation(probabilities).numpy()
             sums["steps"][..., step] = moved @ weights
             by_pair = np.vstack([np.zeros(len(people)), moved.sum(0) * data.attended[people, step]])
             sums[PEOPLE][people] += (

@@ -6,22 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from causalrl._runtime.executor import Task, can_travel, in_order, run
-from causalrl._runtime.parallel import Workers
+from causalrl._runtime.executor import Task, Workers, can_travel, in_order, run
 from causalrl._runtime.progress import track
 from causalrl._runtime.shortcuts import check_effort, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
 from causalrl.data import Trajectories
-from causalrl.errors import Held
+from causalrl.errors import HeldWarning
 from causalrl.inference.fit import Fit
 from causalrl.model.model import Model
 from causalrl.policies.protocol import Policy, self_contained
 
-_WORK = 4e8
+AUDIT_WORK = 4e8  #: work
 """The evaluations of a mechanism that each part of an audit may spend: a few seconds of a core."""
 
 MIN_WORK_FOR_PROCESSES = 3.5e8  #: work
@@ -50,7 +45,7 @@ class Plan:
     progress: bool | None = None
     kept: list[tuple[Any, Any]] = field(default_factory=list, compare=False, repr=False)
     """Work that its passes share, each with what it was done for."""
-    said: set[Held] = field(default_factory=set, compare=False, repr=False)
+    said: set[HeldWarning] = field(default_factory=set, compare=False, repr=False)
     """The warnings that its passes have given, so that each is given once."""
     order: tuple[str, ...] = ()
     """The order in which the states keep their quantiles between worlds, if not as listed."""
@@ -70,7 +65,7 @@ class Plan:
     @property
     def work(self) -> float:
         """The evaluations that each part of the audit may spend."""
-        return _WORK * self.effort
+        return AUDIT_WORK * self.effort
 
     @property
     def crowd(self) -> float:
@@ -123,24 +118,3 @@ def piece(model: Model, replays: int, worlds: int) -> int:
     """How many (draw, person) pairs go into one piece."""
     held = replays * model.schema.worlds * len(model.states)
     return max(1, int(MAX_PIECE_CELLS / worlds / max(1, held / PIECE_CELL_WIDTH)))
-
-
-def distances(probabilities: Tensor) -> Tensor:
-    """The total variation between each pair of worlds: half the sum of |p(a) - p'(a)|.
-
-    From (action, draw, world, person) to (draw, pair, person), in the order of `np.triu_indices`.
-    """
-    gaps = [
-        (probabilities[:, :, world, None] - probabilities[:, :, world + 1 :]).abs_().sum(0)
-        for world in range(probabilities.shape[2] - 1)
-    ]
-    return (gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1)).mul_(0.5)
-
-
-def barred(probabilities: Tensor, allowed: Tensor) -> np.ndarray:
-    """The part of the `distances` that is on actions which one world allows and the other does
-    not, the larger of the two ways round. `allowed` is 0 where an action is not."""
-    closed = allowed.numpy() == 0
-    lost = np.einsum("adwp,advp->dwvp", probabilities.numpy() * ~closed, closed * 1.0)
-    one, other = np.triu_indices(lost.shape[1], 1)
-    return np.maximum(lost[:, one, other], lost[:, other, one])

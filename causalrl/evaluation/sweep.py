@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from causalrl._runtime.parallel import spans
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger, shortcut
+from causalrl._runtime.slices import spans
 from causalrl.data import Trajectories
 from causalrl.evaluation.plan import Plan, piece
 from causalrl.inference.latent.imputation import complete

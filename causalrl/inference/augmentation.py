@@ -18,7 +18,7 @@ from causalrl._runtime.threads import side_by_side
 from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.laplace import Normal, find_normal, laplace
-from causalrl.inference.latent.imputation import Sampler
+from causalrl.inference.latent.imputation import Smoother
 from causalrl.inference.latent.quadrature import objectives
 from causalrl.inference.options import Sampling
 from causalrl.model.bound import Values
@@ -64,7 +64,7 @@ class Modes:
 
     completed: Records | None = None
     """The imputation at which the modes settled."""
-    _gibbs: Sampler | None = None
+    _gibbs: Smoother | None = None
 
     def __init__(
         self, records: Records, progress: bool | None = False, base: Draws | None = None
@@ -107,7 +107,7 @@ class Modes:
         The normals are then those of the last imputation, and the `base` has its copula.
         """
         self.rng = rng
-        self.sampler = sampler = Sampler(self.draws(), self.data, rng, filled)
+        self.sampler = sampler = Smoother(self.draws(), self.data, rng, filled)
         if not sampler.gapped:
             return
         recorded = Records.of(self.model, self.data)
@@ -184,7 +184,7 @@ class Modes:
         """One Gibbs step for the missing cells, for chains at these points of each block."""
         assert self.completed
         draws = self.draws(points)
-        self._gibbs = self._gibbs or Sampler(draws, self.data, self.rng, self.completed.values)
+        self._gibbs = self._gibbs or Smoother(draws, self.data, self.rng, self.completed.values)
         self._gibbs.use(draws)
         self._gibbs.redraw_traits()  # The parameters' step had them integrated out.
         return self._gibbs.sweep(1)

@@ -17,13 +17,14 @@ from causalrl.inference.augmentation import Modes
 from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.effects.pipeline import hold_to_records
 from causalrl.inference.fit import Fit
-from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Sampler
+from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Smoother
 from causalrl.inference.options import Sampling
 from causalrl.inference.sampling import approximate
 from causalrl.mechanisms.binding import adapted, bind
+from causalrl.mechanisms.default_graph import standard_dag
 from causalrl.mechanisms.history import candidates, with_summaries
 from causalrl.model.bound import Values
-from causalrl.model.graph import Graph, standard_dag
+from causalrl.model.graph import Graph
 from causalrl.model.model import Model
 from causalrl.model.records import Records
 from causalrl.model.specification import Specification
@@ -100,12 +101,12 @@ def _with_parameters(fit: Fit, model: Model, draws: Values, estimate: Values) ->
     return replace(
         fit,
         draws=as_draws(model, draws, fit.draws),
-        centre=as_draws(model, estimate, fit.centre),
+        posterior_mean=as_draws(model, estimate, fit.posterior_mean),
         shrunk=as_draws(model, estimate, fit.frozen),
     )
 
 
-def with_care(fit: Fit, data: Trajectories) -> Fit:
+def with_behaviour(fit: Fit, data: Trajectories) -> Fit:
     """The fit, with a behaviour policy wherever one is needed to impute an unrecorded action."""
     model = fit.draws.model
     action = str(data.schema.action)
@@ -122,7 +123,7 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
 
     Its parameters are independent of the rest given complete records, so it is fitted alone.
     """
-    model = fit.centre.model
+    model = fit.posterior_mean.model
     action = str(data.schema.action)
     known = fit.method in ("given", "prior") and any(e.declared for e in model.behaviour)
     if known or len(data.schema.actions) == 1 or (model.behaviour and fit.fitted_to == data.digest):
@@ -133,22 +134,22 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
             f"The mechanism of {action!r} shares parameters with the rest of the model, so it "
             "describes the care in the data that were fitted. Fit the model to these data."
         )
-    completed = Sampler(fit.centre, data, rng).sweep(IMPUTATION_SWEEPS)
+    completed = Smoother(fit.posterior_mean, data, rng).sweep(IMPUTATION_SWEEPS)
     filled = {node: completed.values[node] for node in completed.gapped}
     # Edges that the user drew say all that the action reads. Otherwise it may read any summary.
     remembers = model.summaries or not model.graph.parents(action)
-    model = fit.centre.without_default_care().model
+    model = fit.posterior_mean.without_default_behaviour().model
     if remembers:
         nodes = {name: node for name, node in model.nodes.items() if name not in model.summaries}
         bare = replace(model, nodes=nodes, equations={e.name: e for e in model.stated})
         model = with_summaries(bare, {**candidates(bare, data), **model.summaries})
     model = _with_default_action(model, data, filled)
     records = Records.of(model, data, filled)
-    modes = Modes(records, base=fit.centre)
+    modes = Modes(records, base=fit.posterior_mean)
     sampling = Sampling(len(fit.audited))
     if records.gapped and modes.normals:
         modes.settle(rng)
-        modes.base = fit.centre  # Its copula is a closer estimate than stochastic EM's.
+        modes.base = fit.posterior_mean  # Its copula is a closer estimate than stochastic EM's.
         modes.augment(sampling)
     blocks = [approximate(normal, sampling, rng) for normal in modes.normals]
     hold_to_records(blocks, model)
@@ -158,11 +159,6 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     )
     draws = parameters_at(blocks, [block.points for block in blocks])
     return _with_parameters(fit, model, draws, parameters_at(blocks, [x.estimate for x in blocks]))
-
-
-def with_care_of(data: Trajectories, fit: Fit, _: type, rng: np.random.Generator) -> Fit:
-    """The same as `fit_behaviour`."""
-    return fit_behaviour(fit, data, rng)
 
 
 def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
@@ -176,9 +172,9 @@ def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
     probabilities = np.full((*data.present.shape, count), 1 / count)
     if count == 1:
         return probabilities
-    if fit and fit.fitted_to == data.digest and fit.centre.model.behaviour:
-        model = fit.centre.model
-        parameters = fit.centre.parameters
+    if fit and fit.fitted_to == data.digest and fit.posterior_mean.model.behaviour:
+        model = fit.posterior_mean.model
+        parameters = fit.posterior_mean.parameters
     else:
         graph = _graph(nx.empty_graph(schema.columns, nx.DiGraph), schema)
         model = Model.of(Specification(graph), schema)

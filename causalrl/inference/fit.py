@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.progress import track
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
+from causalrl._runtime.torch_state import one_thread
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.inference.augmentation import Modes
@@ -21,7 +21,7 @@ from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.effects.blocks import Block
 from causalrl.inference.effects.frozen import frozen_estimates
 from causalrl.inference.effects.pipeline import hold_to_records
-from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Sampler
+from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Smoother
 from causalrl.inference.latent.noise import draw_rows
 from causalrl.inference.mcmc import nuts
 from causalrl.inference.options import Sampling
@@ -42,7 +42,7 @@ class Fit:
     """Posterior draws, their mean, and what the diagnostics found."""
 
     draws: Draws
-    centre: Draws
+    posterior_mean: Draws
     """One draw: the posterior mean, taken on the unconstrained scale."""
     method: str
     chains: int = 1
@@ -68,7 +68,7 @@ class Fit:
     @property
     def frozen(self) -> Draws:
         """What a policy keeps: the mean, under any `shrinkage` that the mechanisms ask for."""
-        return self.shrunk or self.centre
+        return self.shrunk or self.posterior_mean
 
 
 def choose(
@@ -121,14 +121,14 @@ def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generat
         warn(trouble)
 
     sizes = data.group_sizes
-    centre = as_draws(model, parameters_at(blocks, [block.estimate for block in blocks]))
-    centre = replace(centre, shares=sizes[None] / sizes.sum())
-    check_deterministic(centre, data)
-    copula = centre.copula
+    posterior_mean = as_draws(model, parameters_at(blocks, [block.estimate for block in blocks]))
+    posterior_mean = replace(posterior_mean, shares=sizes[None] / sizes.sum())
+    check_deterministic(posterior_mean, data)
+    copula = posterior_mean.copula
     if len(model.states) > 1:
-        completed = modes.completed or Sampler(centre, data, rng).sweep(IMPUTATION_SWEEPS)
-        copula = fit_copula(centre, completed, rng, count)
-        centre = replace(centre, copula=copula.take(slice(1)))
+        completed = modes.completed or Smoother(posterior_mean, data, rng).sweep(IMPUTATION_SWEEPS)
+        copula = fit_copula(posterior_mean, completed, rng, count)
+        posterior_mean = replace(posterior_mean, copula=copula.take(slice(1)))
     # The Bayesian bootstrap (Rubin 1981), under which a group that nobody is in has no share.
     people = np.bincount(data.world, data.evidence(data.schema.sensitive), len(sizes))
     weights = rng.gamma(people, sizes / people.clip(1e-300), (count, len(sizes)))
@@ -140,12 +140,14 @@ def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generat
     )
     return Fit(
         draws,
-        centre,
+        posterior_mean,
         "samples",
         diagnostics={", ".join(block.objective.names): block.figures for block in blocks},
         problems=troubles,
         diverged=sorted({draw for block in blocks for draw in block.diverged}),
-        shrunk=as_draws(model, parameters_at(blocks, frozen_estimates(blocks, model)), centre),
+        shrunk=as_draws(
+            model, parameters_at(blocks, frozen_estimates(blocks, model)), posterior_mean
+        ),
         fitted_to=data.digest,
     )
 

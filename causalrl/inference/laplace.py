@@ -80,13 +80,13 @@ def _minimise(
     """L-BFGS on a loss and its gradient. Where they are not finite, the line search meets a wall
     far above the `scale` of the loss."""
 
-    def walled(point: np.ndarray) -> tuple[float, np.ndarray]:
+    def moving_bounds(point: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = loss(point)
         if np.isfinite(value) and np.isfinite(gradient).all():
             return value, gradient
         return 1e3 * (1 + abs(scale)), np.zeros_like(point)
 
-    return optimize.minimize(walled, start, jac=True, method="L-BFGS-B", options=options)
+    return optimize.minimize(moving_bounds, start, jac=True, method="L-BFGS-B", options=options)
 
 
 def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -156,13 +156,13 @@ def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
         point = Normal(objective, point, root).optimised(10 if adaptive else 40)
         # Against a wall the optimiser only creeps, and the slice sampler takes over.
         creeps = (
-            objective.walled
+            objective.moving_bounds
             and objective.log_posterior(point) < objective.log_posterior(before) + 1
         )
         if np.array_equal(before, point) or (creeps and decrement > 4):
             break
     normal = Normal(objective, point, root, peak and decrement < 1)
-    if normal.converged or near or objective.walled:
+    if normal.converged or near or objective.moving_bounds:
         return normal
     return _without_mode(normal, start)
 

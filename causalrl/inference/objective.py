@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.distributions import biject_to
 
-from causalrl._runtime.parallel import spans
+from causalrl._runtime.slices import spans
 from causalrl.model.bound import LogPosterior, Values
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import thawing, unvalidated
@@ -118,7 +118,7 @@ class Objective:
         """The node that it is about, or the first of them."""
         self.moving = records.model.moving & {equation.node for equation in equations}
         """Its derived nodes that depend on the parameters."""
-        self.walled = any(equation.walled for equation in equations)
+        self.moving_bounds = any(equation.moving_bounds for equation in equations)
         """Whether some parameters may be impossible, because an end of a support moves."""
 
     def on(self, records: Records) -> Objective:

@@ -13,14 +13,14 @@ from causalrl.model.model import Draws
 from causalrl.model.records import Records
 
 
-def perturbed(centre: Draws, samples: list[Records]) -> Draws:
+def perturbed(posterior_mean: Draws, samples: list[Records]) -> Draws:
     """A draw for each sample of completed records: the posterior mean, moved as far as the sample's
     estimate is from the mean of them all. The behaviour policy stays as it is."""
-    model = centre.model
+    model = posterior_mean.model
     parameters: dict = {}
     for objective in objectives(samples[0], model.dynamics):
         if objective.coordinates.sizes:
-            origin = objective.coordinates.point(centre.parameters).numpy()
+            origin = objective.coordinates.point(posterior_mean.parameters).numpy()
             estimates = []
             for sample in samples:
                 normal = laplace(objective.on(sample), origin[0], near=True)
@@ -31,4 +31,4 @@ def perturbed(centre: Draws, samples: list[Records]) -> Draws:
                 estimates.append(block.mean)
             points = origin + estimates - np.mean(estimates, 0)
             parameters |= objective.coordinates.parameters(points)
-    return as_draws(model, parameters, centre.take(np.zeros(len(samples), int)))
+    return as_draws(model, parameters, posterior_mean.take(np.zeros(len(samples), int)))

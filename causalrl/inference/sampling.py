@@ -34,7 +34,9 @@ def approximate(normal: Normal, sampling: Sampling, rng: np.random.Generator) ->
     """
     objective = normal.objective
     draws = sampling.draws
-    if objective.walled and any(map(objective.rules_out, normal.at(2 * normal.noise(200, rng)))):
+    if objective.moving_bounds and any(
+        map(objective.rules_out, normal.at(2 * normal.noise(200, rng)))
+    ):
         # The normal spills over a wall, beyond which the data or the prior have no mass.
         block = slice_sample(normal, max(draws, MIN_SLICE_DRAWS), rng)
         block.points = block.points[:draws]

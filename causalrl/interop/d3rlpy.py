@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.posterior import Posterior, accept
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, listing

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.torch_state import one_thread
 from causalrl.api.posterior import Posterior, default_horizon, fit_of, population
 from causalrl.data import Trajectories
-from causalrl.engine.layers import FreshNoise, Observe, sample_actions
+from causalrl.engine.actions import sample_actions
+from causalrl.engine.layers import FreshNoise, Observe
 from causalrl.engine.simulation import Population, within_stages
 from causalrl.engine.step import from_decision, to_decision
 from causalrl.errors import CausalRLError, DataError, listing
@@ -147,7 +148,13 @@ class Environment(gym.Env):
         terminated = ending.item() > 0
         truncated = not terminated and worlds.step == self.horizon
         self._running = not (terminated or truncated)
-        return observation, (reward + schema.worth(ending)).item(), terminated, truncated, info
+        return (
+            observation,
+            (reward + schema.ending_value(ending)).item(),
+            terminated,
+            truncated,
+            info,
+        )
 
     def _next_visit(self) -> tuple[Record, Record]:
         """Simulate the person up to their next decision, and return its observation and `info`."""

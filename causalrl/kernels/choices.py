@@ -46,7 +46,7 @@ def add_terms(
 
 
 @kernel
-def share_best(scores: Matrix, out: Matrix) -> bool:
+def greedy_probabilities(scores: Matrix, out: Matrix) -> bool:
     """Equal probabilities for the best scores, (action, row). Says whether all those are finite."""
     best, ties = np.empty((2, BLOCK))
     finite = True

@@ -16,11 +16,11 @@ from causalrl.data.conditions import variables_of
 from causalrl.errors import ModelError
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
+from causalrl.mechanisms.default_graph import reward_tells_ending
 from causalrl.mechanisms.observations import Observer, offered_to, support_of
 from causalrl.model.admissible import check_stages, refuse_impossible
 from causalrl.model.bound import Values
 from causalrl.model.equation import Equation, compiled
-from causalrl.model.graph import reward_tells_ending
 from causalrl.model.mechanism import Idle, Mechanism, as_mechanism, check_arguments
 from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
@@ -71,7 +71,7 @@ def _filled(
     draft = Equation(node.name, slot.name, parents, labelled, mechanism, declared, {}, NoiseRule())
     equation = compiled(replace(draft, unread=frozenset(unread)), spec.rules)
     if declared:
-        vet(equation, node, model.schema.columns.get(node.name))
+        vet(equation, node)
     equation = replace(equation, fixed=node.fixed)
     if node.kind == "latent":
         node = replace(node, space=equation.space)

@@ -14,9 +14,9 @@ from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Schema, Trajectories
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import only_at
+from causalrl.mechanisms.default_graph import MAX_WHOLE_HISTORY_STAGES
 from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.equation import Equation
-from causalrl.model.graph import WHOLE_HISTORY
 from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
 from causalrl.model.noise.rules import Deterministic
@@ -60,7 +60,7 @@ def _kept_stages(schema: Schema, source: str) -> range:
     horizon = schema.horizon or 0
     wanted = (
         schema.finite
-        and WHOLE_HISTORY < horizon <= MAX_REMEMBERED_STAGES
+        and MAX_WHOLE_HISTORY_STAGES < horizon <= MAX_REMEMBERED_STAGES
         and source != schema.reward
     )
     return range(horizon - 1 if wanted else 0)

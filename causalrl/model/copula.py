@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.model.noise.normal_scores import between, log_mass
+from causalrl.model.noise.normal_scores import between, log_interval_probability
 
 OPEN = 8.0
 """A normal score that stands for no bound."""
@@ -105,5 +105,5 @@ def given_earlier(
     if point.all():
         return density, start
     end = (upper - mean) / sd
-    mass = log_mass(start, end) - log_mass(lower, upper)
+    mass = log_interval_probability(start, end) - log_interval_probability(lower, upper)
     return density.where(point, mass), start.where(point, between(start, end, fresh))

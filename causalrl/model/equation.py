@@ -81,7 +81,7 @@ class Equation:
     rule: NoiseRule
     space: Space = NUMBER
     """The values that the mechanism gives. Those of Pyro's flows have a last axis of length one."""
-    walled: bool = False
+    moving_bounds: bool = False
     """Whether its support, or a prior's, has an end that moves with a parameter or a parent."""
     fixed: Cases = ()
     """As `Node.fixed`. The mechanism describes the other rows."""
@@ -331,7 +331,7 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
             "one-to-one transform of one, or give a NoiseRule to `scm.register`."
         )
     support = supports.fixed_support(distribution, again)
-    walled = support is None and supports.is_bounded(distribution)
+    moving_bounds = support is None and supports.is_bounded(distribution)
     sites = {}
     for site, (prior, value) in first.sites.items():
         if site not in second.sites or second.sites[site][1].shape != value.shape:
@@ -350,10 +350,10 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
             )
         # Ends that move with another parameter are left to the density, which is zero beyond them.
         moves = not supports.agree(prior, later)
-        walled |= moves
+        moving_bounds |= moves
         bounds = prior.support if moves else supports.support_of(prior)
         sites[site] = Site(value.shape, bounds, site in first.shared)
     labelled = isinstance(distribution, td.Bernoulli | td.Categorical)
     levels = len(distribution.enumerate_support()) if labelled else 0
     space = Space(tuple(range(levels)), shape=distribution.event_shape, support=support)
-    return replace(draft, sites=sites, rule=rule, space=space, walled=walled)
+    return replace(draft, sites=sites, rule=rule, space=space, moving_bounds=moving_bounds)

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import product
 
 import networkx as nx
-import numpy as np
 
-from causalrl.data import Schema, Trajectories
+from causalrl.data import Schema
 from causalrl.data.schema import PREVIOUS, STAGE, TIME
 from causalrl.errors import ModelError, listing
 
 Names = tuple[str, ...]
 """The names of some nodes, in order."""
-
-WHOLE_HISTORY = 3
-"""In a trial with at most so many stages, the default graph lets each read all the earlier ones."""
-MAX_ENDING_REWARDS = 4  #: check
-"""A reward with more values than this at the endings is an amount, and not the kind of ending."""
-MIN_ROWS_FOR_ENDING_EDGE = 6  #: check
-"""The rewards needed, with an ending and without, to see whether an ending moves the reward."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +128,7 @@ class Graph:
             raise ModelError(f"{listing(seen)} is declared latent but has a column.")
         for node in set(self.confounders) - set(schema.baseline):
             raise _no_confounder(node)
-        _check_names(schema)
+        check_names(schema)
 
 
 def _no_confounder(name: str) -> ModelError:
@@ -160,7 +151,7 @@ def drifting(name: str) -> ModelError:
     )
 
 
-def _check_names(schema: Schema) -> None:
+def check_names(schema: Schema) -> None:
     """Refuse a column whose name means something else in a graph."""
     taken = [name for name in schema.columns if name in (TIME, STAGE) or name.endswith(PREVIOUS)]
     if taken:
@@ -173,92 +164,3 @@ def _check_names(schema: Schema) -> None:
 def lagged(name: str, lag: int) -> str:
     """What a graph calls a node's value so many steps earlier: `x`, `x_prev`, `x_prev2`."""
     return f"{name}{PREVIOUS}{lag if lag > 1 else ''}" if lag else name
-
-
-# The default graph.
-
-
-def _rewards_by_ending(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
-    """The known rewards of the steps that ended the process, and of those that did not."""
-    rewards = data.known[str(data.schema.reward)]
-    known = data.decisions & ~np.isnan(rewards)
-    return rewards[known & data.ends], rewards[known & ~data.ends]
-
-
-def reward_tells_ending(data: Trajectories) -> bool:
-    """Whether there are several kinds of ending, each marked by a reward that it alone has."""
-    schema = data.schema
-    if not schema.terminal or schema.reward not in schema.events or schema.endings or schema.final:
-        return False
-    ended, going_on = map(np.unique, _rewards_by_ending(data))
-    distinct = len(going_on) == 1 and going_on[0] not in ended
-    return distinct and 2 <= len(ended) <= MAX_ENDING_REWARDS and data.horizon > 1
-
-
-def default_dag(data: Trajectories) -> nx.DiGraph:
-    """The standard graph, in which an ending also causes the reward if it plainly moves that.
-
-    A penalty for death would otherwise be noise of an odd shape, whose mean a regression misses.
-    Where the reward tells the kind of ending, it comes first instead, so that each kind has a
-    hazard of its own: no one regression is high both for the dying and for the cured.
-    """
-    schema = data.schema
-    dag = standard_dag(data)
-    if reward_tells_ending(data):
-        dag.remove_node(schema.terminal)
-        dag.add_edge(schema.reward, schema.terminal)
-    elif schema.terminal and schema.reward in schema.events and not schema.payoffs:
-        ended, going_on = _rewards_by_ending(data)
-        enough = min(len(ended), len(going_on)) >= MIN_ROWS_FOR_ENDING_EDGE
-        if enough and abs(ended.mean() - going_on.mean()) > going_on.std():
-            dag.add_edge(schema.terminal, schema.reward)
-    return dag
-
-
-def with_covariates(
-    dag: nx.DiGraph, schema: Schema, confounders: Names, affected: Names
-) -> nx.DiGraph:
-    """With edges to the attributes from the `confounders`, and from both to the `affected`."""
-    held = schema.baseline[len(schema.sensitive) :]
-    for keyword, names, known in (
-        ("confounders", confounders, held),
-        ("affected", affected, schema.covariates),
-    ):
-        odd = [name for name in names if name not in known]
-        if odd:
-            raise ModelError(
-                f"{keyword} names {listing(odd)}, which is not a covariate. The data have "
-                f"{listing(known, 30) or 'none'}; name others with covariates= when reading."
-            )
-    both = [name for name in confounders if name in affected]
-    if both:
-        raise ModelError(f"{listing(both)} is either a confounder or affected. Name it once.")
-    dag.add_edges_from(product(confounders, schema.sensitive))
-    dag.add_edges_from(product((*schema.sensitive, *confounders), affected))
-    return dag
-
-
-def standard_dag(data: Trajectories) -> nx.DiGraph:
-    """The graph of a Markov decision process, with the baseline and the clock as further causes.
-
-    Every state depends on the whole step before, and every outcome on the whole step. In a trial
-    of two or three stages, they depend on all the steps before.
-    """
-    schema = data.schema
-    _check_names(schema)
-    steps = data.lengths.max()
-    # Two steps have an equation each, so only a calendar says more than the step does.
-    clock = [TIME] if steps > 2 or np.ptp(data.start) else []
-    horizon = schema.horizon or 0
-    whole_history = (schema.finite or schema.stages) and horizon <= WHOLE_HISTORY
-    lags = range(1, horizon) if whole_history else ()
-    now = [*filter(None, (*schema.states, schema.action))]
-    past = [lagged(name, lag) for lag, name in product(lags, now) if name not in schema.constants]
-    last = [lagged(name, 1) for name in now if steps > 1]
-    before = *schema.baseline, *past, *last
-
-    causes = dict.fromkeys(schema.states, (*before, *clock, *schema.timing))
-    outcomes = (name for name in schema.events if name != schema.action)
-    causes |= dict.fromkeys(outcomes, (*schema.baseline, *now, *past, *clock))
-    causes |= dict.fromkeys(schema.timing, before)
-    return nx.DiGraph((cause, node) for node in causes for cause in causes[node])

@@ -166,7 +166,7 @@ class Model:
         return [e for e in equations if e.declared or self.nodes[e.node] is not self.action]
 
     @property
-    def care_reads_outcomes(self) -> bool:
+    def behaviour_reads_outcomes(self) -> bool:
         """Whether the behaviour policy reads something that is `unseen` by any other policy."""
         return not self.unseen.isdisjoint(sources(self.behaviour))
 
@@ -249,7 +249,7 @@ class Draws:
             None if self.exceptions is None else self.exceptions[positions],
         )
 
-    def without_default_care(self) -> Draws:
+    def without_default_behaviour(self) -> Draws:
         """The draws less the behaviour policy, unless the user wrote it, and what only it reads."""
         model = replace(self.model, equations={e.name: e for e in self.model.likelihood}).trimmed()
         parameters = {site: self.parameters[site] for site in model.sites}

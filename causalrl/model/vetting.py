@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from causalrl.data import Column
 from causalrl.errors import ModelError, listing
+from causalrl.model.bound import Values
 from causalrl.model.equation import Equation, prior_draw
 from causalrl.model.graph import drifting
 from causalrl.model.handlers import seeded, unvalidated
+from causalrl.model.mechanism import Function, Mechanism
 from causalrl.model.nodes import Node
 
 _ROWS = 9
@@ -19,7 +22,7 @@ _ROWS = 9
 
 
 @torch.no_grad()
-def vet(equation: Equation, node: Node, column: Column | None) -> None:
+def vet(equation: Equation, node: Node) -> None:
     """Run a mechanism and its noise rule on made-up rows, and refuse what cannot be right."""
     name = equation.name
     rule = equation.rule
@@ -73,9 +76,12 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
                     "or a scale over rows, and draw random numbers with pyro.sample only."
                 )
 
+        if type(equation.mechanism).bind is not Mechanism.bind:
+            _check_bound(equation, parents, noise)
+
         # A labelled column holds level numbers, so any other value would be misread.
         levels = node.space.levels
-        if column and levels and not equation.deterministic:
+        if node.kind == "recorded" and levels and not equation.deterministic:
             extremes = replay(parents, 30 * noise)
             stray = rule.exact or ((extremes < 0) | (extremes >= levels)).any()
             if stray or equation.space.levels not in (0, levels):
@@ -84,6 +90,25 @@ def vet(equation: Equation, node: Node, column: Column | None) -> None:
                     f"mechanism of {name!r} must give level numbers from 0 to {levels - 1}. Return "
                     "a Bernoulli, Categorical or OrderedLogistic with that many levels."
                 )
+
+
+def _check_bound(equation: Equation, parents: Values, noise: Tensor) -> None:
+    """Refuse a mechanism whose `Bound` gives other numbers than its Pyro function."""
+    plain = replace(equation, mechanism=Function(equation.mechanism))
+    parameters = {site: value[None] for site, value in equation.typical.items()}
+    values = plain.replay(parameters, parents, noise)
+    trials: list[tuple[str, Callable[..., Tensor], list[Tensor]]] = [
+        ("replay", Equation.replay, [noise]),
+        ("log_prob", Equation.log_density, [values]),
+        ("abduct", Equation.abduct, [values, noise]),
+    ]
+    for name, method, inputs in trials:
+        found, expected = (method(x, parameters, parents, *inputs) for x in (equation, plain))
+        if not found.isclose(expected, 1e-4, 1e-4)[expected.isfinite()].all():
+            raise ModelError(
+                f"The Bound of {equation.name!r} gives other numbers than its Pyro function, in "
+                f"{name}. Make the two agree."
+            )
 
 
 @torch.no_grad()

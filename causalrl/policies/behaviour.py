@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from causalrl.engine.layers import care_in
+from causalrl.engine.actions import behaviour_probabilities
 from causalrl.errors import CausalRLError
 from causalrl.model.model import Draws
 from causalrl.policies.protocol import CodedPolicy, Policy
@@ -57,7 +57,7 @@ class BehaviourPolicy(CodedPolicy):
             lag, name = key.split(".", 1)
             worlds.factual[name, int(lag)] = factual(values)
         seen = {name: factual(values) for name, values in visit.values.items()}
-        advance(worlds, visit.previous_action, seen, outcomes=model.care_reads_outcomes)
+        advance(worlds, visit.previous_action, seen, outcomes=model.behaviour_reads_outcomes)
         after = {
             f"{lag}.{name}": values.expand(1, 1, len(visit))[0, 0].numpy()
             for (name, lag), values in worlds.factual.items()
@@ -67,7 +67,7 @@ class BehaviourPolicy(CodedPolicy):
         if ended or not model.equation(str(schema.action), visit.step):
             count = len(schema.actions)
             return np.full((len(visit), count), 1 / count), after  # Nobody decided then.
-        return care_in(worlds, others=False)[0, 0], after
+        return behaviour_probabilities(worlds, others=False)[0, 0], after
 
     def __repr__(self) -> str:
         return "<Policy: an estimate of the logged care>"

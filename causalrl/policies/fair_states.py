@@ -17,7 +17,7 @@ from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import ELAPSED, STAGE, TIME
-from causalrl.engine.layers import care_in, sample_actions
+from causalrl.engine.actions import behaviour_probabilities, sample_actions
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds, in_order
 from causalrl.errors import DataError
@@ -28,7 +28,7 @@ from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
 from causalrl.policies.replay import advance, factual, worlds_before
 from causalrl.policies.visit import Arrays, Memory, Visit
 from causalrl.storage.fields import saved_as
-from causalrl.storage.models import centre_from_dict
+from causalrl.storage.models import point_estimate_from_dict
 
 FAIR_STATE_PARTICLES = 16  #: work
 """The most sampled sets of worlds that a fair state follows, where noise is left open."""
@@ -67,7 +67,7 @@ def _markov_inputs(model: Model, *, behaviour: bool = False) -> tuple[Parent, ..
     schema = model.schema
     nodes = model.nodes
     equations = [e for e in model.equations.values() if behaviour or e.node != schema.action]
-    unseen = () if behaviour and model.care_reads_outcomes else model.unseen
+    unseen = () if behaviour and model.behaviour_reads_outcomes else model.unseen
     inputs = list(map(Parent, schema.states + schema.covariates))
     if schema.decides:  # The last action may have to stand.
         inputs.append(Parent(str(schema.action), 1))
@@ -136,8 +136,8 @@ class _Input(NamedTuple):
 
 
 @saved_as(
-    "fair=frozen noise guesses inputs stages with_care",
-    frozen=lambda saved, given: centre_from_dict(saved, given["spec"]),
+    "fair=frozen noise guesses inputs stages with_care=with_behaviour",
+    frozen=lambda saved, given: point_estimate_from_dict(saved, given["spec"]),
     inputs=lambda saved, _: tuple(map(Parent._make, saved)),
 )
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class FairStates(Encoder):
     """The values that make the state, with latent traits last. An absent one counts as 0."""
     stages: tuple[int, ...]
     """For each of these steps, the state says whether it has been reached."""
-    with_care: bool = False
+    with_behaviour: bool = False
     """Whether a sample also holds the behaviour policy's probabilities."""
 
     @classmethod
@@ -191,18 +191,18 @@ class FairStates(Encoder):
             taken = data.taken
             counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=1) + 1e-9
             guesses = sample_actions(guesses[..., None] + counts / counts.sum(), strata())
-        inputs = _markov_inputs(frozen.without_default_care().model)
+        inputs = _markov_inputs(frozen.without_default_behaviour().model)
         return cls(frozen, noise, guesses, inputs, _turning_points(model))
 
     @property
     def kind(self) -> tuple:
-        return "FairStates", self.with_care or None
+        return "FairStates", self.with_behaviour or None
 
     @cached_property
     def served(self) -> FairStates:
         """The state as a policy keeps it. The behaviour policy helps to fill gaps in training, and
         is left out unless it is to decide."""
-        frozen = self.frozen if self.with_care else self.frozen.without_default_care()
+        frozen = self.frozen if self.with_behaviour else self.frozen.without_default_behaviour()
         return replace(self, frozen=frozen)
 
     @property
@@ -221,7 +221,7 @@ class FairStates(Encoder):
         model = self.frozen.model
         layout = []
         start = len(self.stages)
-        extra = _markov_inputs(model, behaviour=True) if self.with_care else ()
+        extra = _markov_inputs(model, behaviour=True) if self.with_behaviour else ()
         for key in dict.fromkeys(self.inputs + extra):
             node = key.node
             name = apart(str(key), model.nodes) if key.lag else node
@@ -276,14 +276,17 @@ class FairStates(Encoder):
         """The fair state of worlds that are at a decision: (feature, particle, person)."""
         return self._read(worlds, particles)[0]
 
-    def care(self, worlds: Worlds, particles: int) -> np.ndarray:
+    def behaviour(self, worlds: Worlds, particles: int) -> np.ndarray:
         """The behaviour policy's probabilities, averaged over a person's worlds by the groups'
         shares: (action, particle, person)."""
         count = len(worlds.schema.actions)
         equation = worlds.model.equation(str(worlds.schema.action), worlds.step)
         probabilities = 1 / count  # If nobody decided then.
         if equation and worlds.factual.keys() >= set(equation.parents.values()):
-            each = care_in(worlds, others=False), care_in(worlds, others=True)
+            each = (
+                behaviour_probabilities(worlds, others=False),
+                behaviour_probabilities(worlds, others=True),
+            )
             probabilities = self.frozen.shares[0] @ in_order(*each, worlds.group)
         return np.broadcast_to(probabilities, (count, particles, len(worlds)))
 
@@ -338,7 +341,7 @@ class FairStates(Encoder):
         if resumed and np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
         # No policy sees a reward, so a behaviour policy that reads one gets the model's prediction.
-        outcomes = self.with_care and model.care_reads_outcomes
+        outcomes = self.with_behaviour and model.behaviour_reads_outcomes
         noise = _FrozenNoise(self.noise, trait_noise)
         advance(worlds, action, seen, noise, outcomes=outcomes)
 
@@ -354,7 +357,7 @@ class FairStates(Encoder):
             weights = np.exp(log_weights)
             traits = features[-self.trait_features :]
             traits[:] = (traits * weights).sum(1, keepdims=True)
-        behaviour = self.care(worlds, self.particles) if self.with_care else None
+        behaviour = self.behaviour(worlds, self.particles) if self.with_behaviour else None
         return Sample(features, weights, known, behaviour), after
 
     def _log_likelihood(self, worlds: Worlds, seen: dict[str, Tensor]) -> np.ndarray:

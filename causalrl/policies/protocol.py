@@ -13,7 +13,7 @@ import pandas as pd
 
 from causalrl.data import Schema, Trajectories
 from causalrl.data.ingest.codes import Real
-from causalrl.engine.layers import restricted
+from causalrl.engine.actions import restricted
 from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.policies.replies import probabilities_of, reply
 from causalrl.policies.serving.gate import Gate

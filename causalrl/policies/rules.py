@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data import Schema, Trajectories
-from causalrl.engine.layers import restricted
+from causalrl.engine.actions import restricted
 from causalrl.errors import listing
 from causalrl.policies.protocol import CodedPolicy, Policy, actions_of
 from causalrl.policies.serving.gate import Gate

@@ -10,7 +10,8 @@ import torch
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
-from causalrl.engine.layers import Decide, care_in, sample_actions
+from causalrl.engine.actions import behaviour_probabilities, sample_actions
+from causalrl.engine.layers import Decide
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds, in_order
 from causalrl.model.model import Model
@@ -74,7 +75,7 @@ class PolicyRunner:
         answers = []
         for k, policy in enumerate(self.policies):
             if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
-                answers.append(care_in(worlds, others=others))
+                answers.append(behaviour_probabilities(worlds, others=others))
                 continue
             visit = visit or replace(self.visit(worlds, others), passing=True)
             kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
@@ -110,7 +111,7 @@ class SimulatedRunner(PolicyRunner):
 
 def reads_outcomes(policies: Sequence[Policy], model: Model) -> bool:
     """Whether a run must give the outcomes their values, for these policies to be asked."""
-    return model.care_reads_outcomes and any(isinstance(x, LoggedCare) for x in policies)
+    return model.behaviour_reads_outcomes and any(isinstance(x, LoggedCare) for x in policies)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import STAGE
-from causalrl.engine.layers import restricted
+from causalrl.engine.actions import restricted
 from causalrl.errors import listing
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.learnt import LearntPolicy

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from causalrl._runtime.parallel import spans
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl._runtime.slices import spans
 from causalrl.data.extremes import Extent
 from causalrl.kernels import choices
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from causalrl._runtime.parallel import spans
-from causalrl.engine.layers import restricted
+from causalrl._runtime.slices import spans
+from causalrl.engine.actions import restricted
 from causalrl.policies.visit import Answer, Memory, Visit
 from causalrl.qlearning.basis import Expansion
 from causalrl.qlearning.greedy import Greedy

@@ -12,7 +12,7 @@ from scipy import special
 
 from causalrl.data.conditions import variables_of
 from causalrl.errors import listing
-from causalrl.kernels.choices import share_best
+from causalrl.kernels.choices import greedy_probabilities
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.preprocessor import Encoder, ObservedStates, Sample
@@ -124,14 +124,14 @@ class QModel:
         return visit.shared[self]
 
 
-@saved_as("limits prices softness shares")
+@saved_as("limits prices=multipliers softness shares")
 @dataclass(frozen=True)
 class CapacityConstraint:
     """Limits on the actions' shares, met by Lagrange multipliers that are the same for everyone."""
 
     limits: Sequence[float]
     """Each action's largest share."""
-    prices: np.ndarray
+    multipliers: np.ndarray
     """The multipliers, (step, action), taken off the scores. The last step's go on for ever."""
     softness: Sequence[float]
     """The softmax temperature, by step. Scores this close share the action, so that a limit is met
@@ -269,12 +269,14 @@ class Greedy(LearntPolicy):
         softness = self.softness
         capacity = self.capacity_constraint
         if capacity:
-            step = min(visit.step, len(capacity.prices) - 1)
-            scores = scores - capacity.prices[step, :, None, None]
+            step = min(visit.step, len(capacity.multipliers) - 1)
+            scores = scores - capacity.multipliers[step, :, None, None]
             softness = capacity.softness[step]
         scores = np.require(scores, float, ["C", "W"])
         chosen = np.empty(scores.shape)
-        if not share_best(scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)):
+        if not greedy_probabilities(
+            scores.reshape(len(scores), -1), chosen.reshape(len(scores), -1)
+        ):
             raise ArithmeticError("The Q function gave a value that is not finite.")
         if softness:
             chosen = special.softmax(scores / softness, 0)
@@ -282,6 +284,11 @@ class Greedy(LearntPolicy):
             constant = self.dilution.probabilities(np.isfinite(scores))
             chosen = constant + (1 - constant.sum(0)) * chosen
         return sample.average(chosen).T, memory
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether no Q model counts, so that only the constraints tell people apart."""
+        return not any(self.weights)
 
     def diluted(self, kept: float, order: Sequence[int], limits: Sequence[float]) -> Greedy:
         """The policy with only the share `kept` of what it decides now. See `Dilution`."""
@@ -292,7 +299,7 @@ class Greedy(LearntPolicy):
     def _kind(self) -> str:
         """What sort of policy it is, in words."""
         first = self.q_models[0]
-        if not any(self.weights):
+        if self.is_constant:
             best = listing([self.schema.actions[np.argmax(self.bonus or 0)]])
             rule = "the same chances for everyone" if self.capacity_constraint else f"always {best}"
             return f"{rule}, where the guard lets it" if first.guard else rule

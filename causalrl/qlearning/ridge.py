@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse, special
 
-from causalrl._runtime.parallel import spans
+from causalrl._runtime.slices import spans
 from causalrl.mechanisms.regression.terms import contrast
 from causalrl.mechanisms.selection.evidence import Evidence
 from causalrl.qlearning.basis import Basis

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.parallel import spans
+from causalrl._runtime.slices import spans
 from causalrl.data import Trajectories
 from causalrl.qlearning.confident import PosteriorQ, bar_for
 from causalrl.qlearning.fqi import Bellman

@@ -241,7 +241,7 @@ def fair_histories(
     action, ending_reward = np.zeros((2, *shape))
     going_on, wait = np.ones((2, *shape))
     reward = np.full(shape, np.nan)
-    behaviour = np.zeros((actions, *shape)) if fair.with_care else None
+    behaviour = np.zeros((actions, *shape)) if fair.with_behaviour else None
     choices = np.ones((actions, schema.worlds, *shape), bool) if schema.restricts else None
     entered = np.zeros((actions, *shape), bool) if violations else None
 
@@ -252,14 +252,14 @@ def fair_histories(
         features[now] = fair.features(worlds, copies)
         action[now] = worlds.real(schema.action)
         if behaviour is not None:
-            behaviour[now] = fair.care(worlds, copies)
+            behaviour[now] = fair.behaviour(worlds, copies)
         if model.has_reward and step >= schema.reward_is_state:
             earned = worlds.everywhere(str(schema.reward), absent=0).numpy()
             reward[:, people, step - schema.reward_is_state] = shares @ earned
         if schema.terminal:
             ended = worlds.everywhere(schema.terminal, absent=0).numpy()
             going_on[now] = 1 - shares @ (ended > 0)
-            ending_reward[now] = shares @ schema.worth(ended)
+            ending_reward[now] = shares @ schema.ending_value(ended)
         if step and schema.clock.irregular:
             wait[:, people, step - 1] = worlds.real(ELAPSED)
         if violations or schema.restricts:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.auditing.findings import PolicyAudit, is_care
+from causalrl.auditing.findings import PolicyAudit, is_behaviour
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEWEST
 from causalrl.evaluation.estimate import Estimate
@@ -114,7 +114,7 @@ def recorded_actions(data: Trajectories, weighted: bool = True) -> Breakdown:
 
 def chosen_actions(audit: PolicyAudit) -> Breakdown:
     """What the policy chooses on the recorded histories."""
-    if is_care(audit):
+    if is_behaviour(audit):
         return recorded_actions(audit.context.data)
     chosen = audit._chosen
     if audit.constant:  # What everyone is told tells of nobody, however small its probability.
@@ -126,7 +126,7 @@ def actions_in_use(audit: PolicyAudit) -> Mix:
     """Each action's name and share in use. A simulated share may be all but a count of the records,
     so the actions that few people get there stay merged, unless they are common in use."""
     recorded = chosen_actions(audit)
-    if is_care(audit):
+    if is_behaviour(audit):
         return recorded.mix()
     data = audit.context.data
     shares = audit.action_shares.to_numpy()

@@ -124,7 +124,7 @@ def to_arviz(
     groups = {}
     groups["posterior"] = {
         _variable(site, model.sites): _sampled(
-            fit, draws.parameters[site].numpy().copy(), _axes(fit.centre, equation, site)
+            fit, draws.parameters[site].numpy().copy(), _axes(fit.posterior_mean, equation, site)
         )
         for equation in model.equations.values()
         for site in equation.sites

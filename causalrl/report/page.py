@@ -10,13 +10,13 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from causalrl._runtime.parallel import one_thread
+from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.findings import (
-    CLEAR,
+    CLEAR_UNFAIRNESS,
     PolicyAudit,
-    care_first,
+    behaviour_first,
     has_rewards,
-    is_care,
+    is_behaviour,
     subject_of,
 )
 from causalrl.auditing.result import AuditResult
@@ -200,7 +200,7 @@ def render(
     provenance: Provenance,
     sensitivity: Sequence[Sensitivity],
     person: Any,
-    why_no_care: str | None,
+    why_no_behaviour: str | None,
 ) -> str:
     """The page for the subject of `audits`, with the others for comparison.
 
@@ -213,7 +213,7 @@ def render(
         )
     name = subject_of(audits)
     subject = audits[name]
-    care = next(filter(is_care, audits.values()), None)
+    care = next(filter(is_behaviour, audits.values()), None)
     data = subject.context.data
     # The mean of the recorded rewards would then give a count of a few people.
     rare_outcome = disclosure.few((disclosure.unusual(data.rewards) | data.ends).any(1).sum())
@@ -227,13 +227,13 @@ def render(
         subject,
         provenance,
         person=None if person is None or person is False else Story(subject, person),
-        audits=care_first(audits),
+        audits=behaviour_first(audits),
         name=name,
         care=care,
-        why_no_care=why_no_care,
+        why_no_behaviour=why_no_behaviour,
         rare_outcome=rare_outcome,
         care_unshared=care and _trouble_sharing(care),
-        clear=CLEAR,
+        clear=CLEAR_UNFAIRNESS,
         cautions=subject._cautions,
         analyses=analyses,
         values=subject.values if rewarded else None,

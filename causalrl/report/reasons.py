@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.seeds import Stream, stream
-from causalrl.auditing.findings import CLEAR, PolicyAudit, dominates, has_rewards, is_care
+from causalrl._runtime.torch_state import one_thread
+from causalrl.auditing.findings import (
+    CLEAR_UNFAIRNESS,
+    PolicyAudit,
+    dominates,
+    has_rewards,
+    is_behaviour,
+)
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
 from causalrl.errors import listing
-from causalrl.evaluation.constant_policies import OFTEN, RARE_STATE_SHARE, unfamiliar
+from causalrl.evaluation.constant_policies import (
+    RARE_STATE_SHARE,
+    UNFAMILIAR_SHARE_LIMIT,
+    unfamiliar,
+)
 from causalrl.evaluation.exceptions import exceptions_of
 from causalrl.policies.protocol import Policy, replays
 from causalrl.policies.tree import Tree
@@ -54,7 +64,7 @@ def grounds(audit: AuditResult) -> Iterator[str]:
         if check.outcome != "passed":
             how = "failed" if check.outcome == "failed" else "had too little data to tell"
             yield f"The check '{check.name}' {how}. {check.finding} {check.advice}".strip()
-    confounders = context.fit.centre.model.graph.confounders
+    confounders = context.fit.posterior_mean.model.graph.confounders
     if confounders:
         yield (
             f"The model declares {listing(confounders, 30)} a confounder, so differences "
@@ -90,7 +100,7 @@ def notes(audit: PolicyAudit) -> Iterator[str]:
             f"The value is after taking off {audit.optimism:.2g} for luck, as the policy and "
             "the model learnt from the same people."
         )
-    if is_care(audit) and audit.context.fit.audited.exceptions is not None:
+    if is_behaviour(audit) and audit.context.fit.audited.exceptions is not None:
         data = audit.context.data
         share = exceptions_of(data)[1].sum() / data.attended.sum()
         yield (
@@ -103,7 +113,7 @@ def _dependence(audit: PolicyAudit) -> str:
     """Whether the recorded decisions depended on the attributes, and by which path."""
     attributes = listing(audit._schema.sensitive)
     mean, lower, upper = audit.unfairness.summary().values()
-    if lower <= CLEAR:
+    if lower <= CLEAR_UNFAIRNESS:
         return (
             f"The recorded decisions show no clear dependence on {attributes}: with "
             f"probability 0.95, at most {upper:.1%} of them would have changed with it."
@@ -118,7 +128,7 @@ def _dependence(audit: PolicyAudit) -> str:
         f"{upper:.1%}) would differ between the groups {worst_groups(audit)}. In points, "
         f"{straight} of that is direct, and {through} comes through the states."
     )
-    if direct.alone > mean + 2 * CLEAR:
+    if direct.alone > mean + 2 * CLEAR_UNFAIRNESS:
         words += (
             f" The two offset each other: the direct path alone would change "
             f"{direct.alone:.1%} ({direct.alone_lower:.1%} to {direct.alone_upper:.1%})."
@@ -164,7 +174,7 @@ def cautions(audit: PolicyAudit) -> Iterator[str]:
     with one_thread():
         records = context.checked.sample.records
         share, where = unfamiliar(policy, context.fit.audited, records, context.goal, rng)
-    if share >= OFTEN:
+    if share >= UNFAMILIAR_SHARE_LIMIT:
         yield (
             f"The policy takes people to states that the records hardly hold: {where} at "
             f"{share:.0%} of its decisions, and at about {RARE_STATE_SHARE:.0%} or fewer of the "
@@ -184,7 +194,7 @@ def cautions(audit: PolicyAudit) -> Iterator[str]:
 
 def of_policy(audit: PolicyAudit) -> Iterator[str]:
     """All of the reasons of a policy's audit."""
-    if is_care(audit):
+    if is_behaviour(audit):
         yield _dependence(audit)
     yield from grounds(audit)
     yield from notes(audit)
@@ -203,7 +213,7 @@ def of_policy(audit: PolicyAudit) -> Iterator[str]:
                     f"The estimates of value disagree: the model gives {audit.value!r}, and the "
                     f"{row.Index} estimate {_interval(row)}. At least one is wrong."
                 )
-    if is_care(audit):
+    if is_behaviour(audit):
         return
     yield from audit._cautions
     shares = audit.action_shares

@@ -142,7 +142,7 @@ def _learnt(policy: Greedy) -> str:
             return "Keeps to the logged care, averaged over worlds, unless it is sure of a gain."
         case Smooth():
             return "Learned; gives chances that change little between worlds."
-    if not any(policy.weights):
+    if policy.is_constant:
         return "Treats everyone alike, as far as the actions are open to them."
     if len(policy.q_models) > 1:
         return "Learned; blends a fair policy with one that sees the group."

@@ -41,13 +41,15 @@ saved_as("sensitive action reward terminal latent permitted")(Graph)
 
 
 @torch.no_grad()
-def _replay(equation: Equation, centre: Draws, probe: Content) -> np.ndarray:
+def _replay(equation: Equation, posterior_mean: Draws, probe: Content) -> np.ndarray:
     """The equation's values for a probe's parents and noise: (1, input)."""
     parents = {name: torch.from_numpy(probe["parents"][name]) for name in equation.parents}
-    return equation.replay(centre.parameters, parents, torch.from_numpy(probe["noise"])).numpy()
+    return equation.replay(
+        posterior_mean.parameters, parents, torch.from_numpy(probe["noise"])
+    ).numpy()
 
 
-def _probe(equation: Equation, centre: Draws) -> Content:
+def _probe(equation: Equation, posterior_mean: Draws) -> Content:
     """A mechanism's fingerprint: made-up inputs of many sizes, and what it gives for them."""
     rng = np.random.default_rng(0)
     labelled = equation.labelled
@@ -62,18 +64,18 @@ def _probe(equation: Equation, centre: Draws) -> Content:
             parents[name] = np.choose(np.arange(PROBE_INPUTS) % 4, kinds)
     probe = {"parents": parents, "noise": rng.normal(size=(1, PROBE_INPUTS, equation.rule.width))}
     try:
-        return probe | {"values": _replay(equation, centre, probe)}
+        return probe | {"values": _replay(equation, posterior_mean, probe)}
     except ModelError:  # It uses a number as an index, and 0 and 1 are the safe ones.
         parents |= {name: (x > 1) * 1.0 for name, x in parents.items() if name not in labelled}
-        return probe | {"values": _replay(equation, centre, probe)}
+        return probe | {"values": _replay(equation, posterior_mean, probe)}
 
 
-def _reproduces(equation: Equation, centre: Draws, probe: Content) -> bool:
+def _reproduces(equation: Equation, posterior_mean: Draws, probe: Content) -> bool:
     """Whether an equation has the fingerprint that was saved."""
     return (
         equation.parents.keys() == probe["parents"].keys()
         and equation.rule.width == probe["noise"].shape[-1]
-        and np.allclose(_replay(equation, centre, probe), probe["values"], 1e-5, 1e-9, True)
+        and np.allclose(_replay(equation, posterior_mean, probe), probe["values"], 1e-5, 1e-9, True)
     )
 
 
@@ -106,7 +108,7 @@ def _graph_to_dict(graph: Graph) -> Content:
     }
 
 
-def _mechanism_to_dict(equation: Equation, centre: Draws) -> Content:
+def _mechanism_to_dict(equation: Equation, posterior_mean: Draws) -> Content:
     """A mechanism's form, if it has one as data, and its fingerprint, if the user declared it."""
     kind = type(equation.mechanism)
     form = equation.mechanism.to_dict()
@@ -115,25 +117,25 @@ def _mechanism_to_dict(equation: Equation, centre: Draws) -> Content:
             f"The mechanism of {equation.name!r} adapts to the data, so it needs to_dict() and "
             "from_dict() to be saved."
         )
-    when = centre.model.slot_of(equation).when
+    when = posterior_mean.model.slot_of(equation).when
     return {
         "declared": [equation.node, when] if equation.declared else None,
         "class": None if form is None else kind.__name__,
         "form": form,
-        "probe": _probe(equation, centre) if equation.declared else None,
+        "probe": _probe(equation, posterior_mean) if equation.declared else None,
     }
 
 
 @plain.register(Draws)
-def _centre_to_dict(centre: Draws) -> Content:
+def _point_estimate_to_dict(posterior_mean: Draws) -> Content:
     """A model with one value of its parameters."""
-    model = centre.model
+    model = posterior_mean.model
     return {
         "schema": schema_to_dict(model.schema),
         "graph": _graph_to_dict(model.graph),
-        "mechanisms": {e.name: _mechanism_to_dict(e, centre) for e in model.stated},
+        "mechanisms": {e.name: _mechanism_to_dict(e, posterior_mean) for e in model.stated},
         "summaries": model.summaries,
-        **_draws_to_dict(centre),
+        **_draws_to_dict(posterior_mean),
     }
 
 
@@ -190,26 +192,26 @@ def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
     return assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
 
 
-def centre_from_dict(saved: Content, spec: Specification | None) -> Draws:
+def point_estimate_from_dict(saved: Content, spec: Specification | None) -> Draws:
     """A model with one value of its parameters, checked against the saved sites and probes."""
     model = _model_from_dict(saved, spec)
-    centre = _draws_from_dict(model, saved)
+    posterior_mean = _draws_from_dict(model, saved)
     sites = {(name, site.shape) for name, site in model.sites.items()}
-    stored = {(name, values.shape[1:]) for name, values in centre.parameters.items()}
+    stored = {(name, values.shape[1:]) for name, values in posterior_mean.parameters.items()}
     if sites != stored:
         raise ModelError(f"{_WRONG}: the sites {listing(sorted(dict(sites ^ stored)))} differ.")
     for name, equation in model.equations.items():
         probe = saved["mechanisms"].get(name, {}).get("probe")
-        if probe and not _reproduces(equation, centre, probe):
+        if probe and not _reproduces(equation, posterior_mean, probe):
             raise ModelError(f"{_WRONG}: the mechanism of {name!r} gives other values.")
-    return centre
+    return posterior_mean
 
 
 def fit_to_dict(fit: Fit) -> Content:
-    """The content of a posterior's file. The model is saved once, with the `centre`."""
+    """The content of a posterior's file. The model is saved once, with the `posterior_mean`."""
     return {
         "kind": "posterior",
-        "centre": fit.centre,
+        "centre": fit.posterior_mean,
         "draws": _draws_to_dict(fit.draws),
         "frozen": _draws_to_dict(fit.frozen),
         "fit": fit,
@@ -218,6 +220,8 @@ def fit_to_dict(fit: Fit) -> Content:
 
 def fit_from_dict(saved: Content, spec: Specification | None) -> Fit:
     """The inverse of `fit_to_dict`. `spec` is the user's model, if it has their mechanisms."""
-    centre = centre_from_dict(saved["centre"], spec)
-    draws, frozen = (_draws_from_dict(centre.model, saved[key]) for key in ("draws", "frozen"))
-    return restore(Fit, saved["fit"], draws=draws, centre=centre, shrunk=frozen)
+    posterior_mean = point_estimate_from_dict(saved["centre"], spec)
+    draws, frozen = (
+        _draws_from_dict(posterior_mean.model, saved[key]) for key in ("draws", "frozen")
+    )
+    return restore(Fit, saved["fit"], draws=draws, posterior_mean=posterior_mean, shrunk=frozen)

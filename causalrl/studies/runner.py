@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from causalrl._runtime.executor import run
-from causalrl._runtime.parallel import Workers
+from causalrl._runtime.executor import Workers, run
 from causalrl._runtime.progress import track
 from causalrl._runtime.shortcuts import check_effort
 from causalrl.api.audit import discount_for, goal_for
 from causalrl.api.posterior import Posterior, fit_of, population, require_policy
-from causalrl.api.scm import SCM, process
+from causalrl.api.processes import process
+from causalrl.api.scm import SCM
 from causalrl.api.training import fqi, learn
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, ModelError, listing, warn
@@ -72,7 +72,7 @@ def _figures(
         policy = method(data, seed)
     require_policy(policy, "A method's result")
     refuse_peeking(repr(policy), policy, data)
-    draws = fit_of(truth).centre.take(np.zeros(STUDY_COHORTS, int))
+    draws = fit_of(truth).posterior_mean.take(np.zeros(STUDY_COHORTS, int))
     goal = goal_for(data, gamma, horizon)
     plan = Plan(seed, effort, workers=1, progress=False)
     return {
@@ -95,7 +95,7 @@ def _replicate(package: str, users: Code, truth: Posterior, method: Method, sett
                     "The worker runs other code of causalrl than the calling process. Install the "
                     "same release for both, and start both again."
                 )
-            workers = users and Fingerprint((fit_of(truth).centre, method)).code
+            workers = users and Fingerprint((fit_of(truth).posterior_mean, method)).code
             edited = dict(users - workers).keys() & dict(workers - users)
             if edited:
                 raise CausalRLError(
@@ -130,7 +130,7 @@ def _process(name: Any, given: Any) -> Posterior:
     """A process's true model, from its name or as it was given."""
     truth = process(given) if isinstance(given, str) else given
     fit = fit_of(truth, f"The process {name!r}", "Use causalrl.process or scm.given.")
-    if truth.schema.action is None or not fit.centre.model.has_reward:
+    if truth.schema.action is None or not fit.posterior_mean.model.has_reward:
         raise ModelError(f"The process {name!r} needs an action and a reward.")
     return truth
 
@@ -194,7 +194,7 @@ def study(
     if folder:
         # Simulation reads only a posterior's mean, and the people whom it was fitted to.
         process_sources = {
-            name: Source((fit_of(truth).centre, getattr(population(truth), "digest", None)))
+            name: Source((fit_of(truth).posterior_mean, getattr(population(truth), "digest", None)))
             for name, truth in truths.items()
         }
         method_sources = {name: Source(method) for name, method in learners.items()}

@@ -120,7 +120,7 @@ def within_budget(candidates: Sequence[Greedy], budget: Budget, search: PolicySe
         return min(map(budget.probability, draws)), max(map(budget.bound, draws))
 
     chosen, *others = candidates
-    constant = not any(chosen.weights)
+    constant = chosen.is_constant
     guard = chosen.q_models[0].guard
     # Where actions are limited by conditions, even one for all differs between worlds.
     certain = constant and not guard and not data.schema.allowed
@@ -147,7 +147,7 @@ def within_budget(candidates: Sequence[Greedy], budget: Budget, search: PolicySe
         probability, upper = figures
 
     varies = np.ptp(answers(chosen, data)[data.attended], 0).max() > 1e-9
-    trivial = not (varies and any(chosen.weights))
+    trivial = chosen.is_constant or not varies
     if trivial and limit < 1:
         warn(
             f"The best policy within a budget of {limit:g} at probability {budget.required:g} is a "

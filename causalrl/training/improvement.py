@@ -9,7 +9,7 @@ import numpy as np
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.errors import warn
-from causalrl.evaluation.constant_policies import OFTEN, unfamiliar
+from causalrl.evaluation.constant_policies import UNFAMILIAR_SHARE_LIMIT, unfamiliar
 from causalrl.inference.latent.imputation import complete
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.visit import along_records
@@ -49,7 +49,8 @@ def confident_policy(search: PolicySearch, confidence: float, budget: Budget | N
             break
         if (
             caution < 1
-            and unfamiliar(policy, search.draws, records, search.goal, rng)[0] >= OFTEN / 2
+            and unfamiliar(policy, search.draws, records, search.goal, rng)[0]
+            >= UNFAMILIAR_SHARE_LIMIT / 2
         ):
             continue
         if np.mean((value(policy) - value(behaviour)).draws > 0) >= confidence:

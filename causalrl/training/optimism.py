@@ -179,7 +179,7 @@ class CrossFit:
         for keys in stream(seed, Stream.OPTIMISM_SPLITS).random((splits, len(people))):
             order = np.lexsort((keys, people.world))
             halves += [np.sort(order[::2]), np.sort(order[1::2])]
-        mean = self.fit.centre
+        mean = self.fit.posterior_mean
         completed = complete(mean, people, stream(seed, Stream.OPTIMISM_IMPUTATION))
         filled = {node: completed.values[node] for node in completed.gapped}
         records = Records.of(mean.model, people, filled)
@@ -230,7 +230,7 @@ class CrossFit:
 
     def optimism(self, policy: Greedy | Tree, goal: ValueDefinition) -> Optimism:
         """The optimism of a policy that was learnt from these people."""
-        constant = isinstance(policy, Greedy) and not any(policy.weights)
+        constant = isinstance(policy, Greedy) and policy.is_constant
         return Optimism(
             self.of_best_constant(goal) if constant else self._splits(policy, goal), self
         )

@@ -90,7 +90,7 @@ class Trainer:
         """
         if self.training.simulate is not None:
             return self.training.simulate
-        graph = fit.centre.model.graph
+        graph = fit.posterior_mean.model.graph
         hidden = any(graph.dag.has_edge(node, graph.reward) for node in graph.latent)
         pairs = math.comb(len(self.data.schema.actions), 2)
         scarce = len(rows.now) / rows.copies < PLENTIFUL_DECISIONS * pairs * len(rows.states)
@@ -116,7 +116,7 @@ class Trainer:
         discounts = (gamma ** data.waits.mean()) ** np.arange(data.horizon)
         goal = ValueDefinition(gamma, int(np.sum(discounts >= LOOKAHEAD_DISCOUNT)))
         policies = [Greedy(data.schema, (q_model,)) for q_model in q_models]
-        draws = fit.centre.take(np.zeros(LOOKAHEAD_REPEATS, int))
+        draws = fit.posterior_mean.take(np.zeros(LOOKAHEAD_REPEATS, int))
         plan = Plan(self.seed, workers=1, progress=False)
         estimates = [value for value, _ in values(policies, draws, data, goal, plan)]
         best = max(estimates, key=lambda value: value.mean)
@@ -147,7 +147,7 @@ class Trainer:
                 raise ModelError(
                     f"The reward {data.schema.reward!r} is not in the graph. Add its edges."
                 )
-            encoder = replace(FairStates.of(fit.frozen, data, rng), with_care=bool(confidence))
+            encoder = replace(FairStates.of(fit.frozen, data, rng), with_behaviour=bool(confidence))
             cheap = training.q is None and not (confidence or self.rough)
             copies = copies_for(encoder, data, cheap)
             rows = fair_histories(encoder, data, copies, rng, violations).transitions

@@ -12,9 +12,9 @@ from cohorts import chain, load, table
 
 import causalrl
 from causalrl._runtime import threads as our_threads
-from causalrl._runtime.parallel import one_thread
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
+from causalrl._runtime.torch_state import one_thread
 from causalrl.errors import warn
 
 

@@ -105,7 +105,7 @@ def test_paired_differences_are_sharper_than_either_value(results):
 
 
 def test_panels_agree_with_the_whole_and_report_their_noise(linear, results, monkeypatch):
-    monkeypatch.setattr(plan, "_WORK", 1e6)
+    monkeypatch.setattr(plan, "AUDIT_WORK", 1e6)
     whole, dealt = (
         results["rule"].unfairness,
         causalrl.audit(above(0), linear.posterior, linear.data).unfairness,

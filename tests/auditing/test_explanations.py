@@ -63,7 +63,7 @@ def test_a_remembered_input_counts_and_subsamples_still_add_up(two, monkeypatch)
             memory = memory or {"high": (now.y > 0).to_numpy()}
             return memory["high"] * 1, memory
 
-    monkeypatch.setattr(plan, "_WORK", 1e7)
+    monkeypatch.setattr(plan, "AUDIT_WORK", 1e7)
     result = causalrl.audit(First(), *two, effort=0.5)
     assert result.by_variable["mean"]["y"] == pytest.approx(result.unfairness.mean)
     assert any("parts of unfairness, each draw met 1 in" in x for x in result.shortcuts)

@@ -170,7 +170,7 @@ def test_a_fail_that_the_records_show_stands(shifted, function):
 
 def test_the_records_do_not_accuse_a_fair_rule(shifted):
     posterior, data = shifted
-    model = fit_of(posterior).centre.model
+    model = fit_of(posterior).posterior_mean.model
     corrected = rule(lambda now: now.state - 0.5 * now.group > 0)
     assert not shown_by_records(corrected, model, data, Standard(0.05, 0.95))
     accused = 0

@@ -117,7 +117,7 @@ def test_values_that_disagree_are_printed(linear):
 
 
 def test_shortcuts_show_and_no_policy_depends_on_its_neighbours(linear, monkeypatch):
-    monkeypatch.setattr(plan, "_WORK", 4e6)
+    monkeypatch.setattr(plan, "AUDIT_WORK", 4e6)
     data, rule = linear.data.take(slice(130)), above(0)
     both = causalrl.audit({"fair": linear.policy, "rule": rule}, linear.posterior, data)
     alone = causalrl.audit(rule, linear.posterior, data)

@@ -69,7 +69,9 @@ def test_a_gap_is_filled_from_the_whole_history():
     expected = np.nansum(gap, 1) / (5 + 1 / 1.5**2)
     assert (found["state"][..., 1].mean(0) - expected).std() < 0.22
     assert found["state"][..., 1].std(0).mean() == pytest.approx(np.sqrt(1 + 1 / 5.44), rel=0.07)
-    again = posterior._fit.centre.model.summaries["mean(state)"].along(torch.tensor(found["state"]))
+    again = posterior._fit.posterior_mean.model.summaries["mean(state)"].along(
+        torch.tensor(found["state"])
+    )
     np.testing.assert_allclose(found["mean(state)"], again)
 
 
@@ -94,7 +96,9 @@ def test_blanks_that_depend_on_what_came_later_add_no_terms():
     blank = (abs(reward) > 1) & (rng.random(state.shape) < 0.6)
     data = load(table(group, state=np.where(blank, np.nan, state), action=action, reward=reward))
     posterior = fitted(data)
-    kept = posterior._fit.centre.model.equations["reward"].mechanism._form.regressions[0].terms
+    kept = (
+        posterior._fit.posterior_mean.model.equations["reward"].mechanism._form.regressions[0].terms
+    )
     assert {str(x) for x in kept if x.part != "location" and not x.attributes} == {"constant"}
     assert not any(x.basis == "smooth" and not x.attributes for x in kept)
     assert np.nanstd(posterior.simulate(4000).values["reward"]) == pytest.approx(reward.std(), 0.05)

@@ -289,10 +289,10 @@ def test_a_q_function_is_its_weights_times_its_basis(features, linear):
 def test_the_best_actions_share_the_chance():
     values = np.random.default_rng(5).integers(3, size=(4, 600)) * 1.0
     values[0, ::3], best = -np.inf, np.empty(values.shape)
-    assert choices.share_best(values, best)
+    assert choices.greedy_probabilities(values, best)
     close(best, (values == values.max(0)) / (values == values.max(0)).sum(0), 1e-15)
     values[1, 500] = np.nan
-    assert not choices.share_best(values, best)
+    assert not choices.greedy_probabilities(values, best)
 
 
 @pytest.mark.parametrize("actions", [1, 2, 5])

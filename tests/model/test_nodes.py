@@ -16,7 +16,7 @@ from scipy import special, stats
 
 import causalrl
 from causalrl import SCM, DataError, ModelError
-from causalrl.inference.latent.imputation import Sampler
+from causalrl.inference.latent.imputation import Smoother
 
 pytestmark = pytest.mark.filterwarnings(
     "error::causalrl.CausalRLWarning", "ignore:.*as in the outcome layout"
@@ -209,7 +209,9 @@ def test_a_gap_is_imputed_through_a_derived_node():
     frame.loc[(frame.time == 0) & (frame.id > 0), "state"] = np.nan
     data = load(frame)
     draws = averaging().given(values, data=data)._fit.draws.take(np.zeros(400, int))
-    own = Sampler(draws, data, np.random.default_rng(0)).sweep(60).values["state"][:, 1:, 0].numpy()
+    own = (
+        Smoother(draws, data, np.random.default_rng(0)).sweep(60).values["state"][:, 1:, 0].numpy()
+    )
     reach = 2 * 0.8 ** np.arange(3)
     errors = whole.rewards[:, :3] - whole.values["action"][:, :3]
     errors -= 2 * means["mean"].sel(world=means.own_world).values[0, :, :3]

@@ -182,7 +182,9 @@ def test_the_likelihood_includes_the_copula(cut):
         "xy": np.log(0.25 + np.where(x == y, 1, -1) * np.arcsin(r) / 2 / np.pi),
     }[cut]
     found = posterior.to_arviz(log_likelihood=True).log_likelihood["person"][0, 0]
-    assert posterior._fit.centre.copula.correlations[0, 0, 0, 0, 1] == pytest.approx(0.85, abs=0.05)
+    assert posterior._fit.posterior_mean.copula.correlations[0, 0, 0, 0, 1] == pytest.approx(
+        0.85, abs=0.05
+    )
     np.testing.assert_allclose(found, exact, atol=0.03 if cut == "xy" else 1e-5)
 
 

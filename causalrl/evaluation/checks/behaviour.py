@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.data.conditions import holds
 from causalrl.evaluation.checks.check import Check, Decisions, Effect, by_group, informative, judge
 from causalrl.inference.diagnostics import problems
@@ -78,7 +78,7 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
     strata = product([("", whole), *_kinds(decisions)], [("", whole), *groups])
     for (where, kind), (who, members) in strata:
         rows = np.flatnonzero(kind & members & whole)
-        if len(rows) < FEWEST:
+        if len(rows) < MIN_CHECKED_PEOPLE:
             continue
         shares = decisions.weights[rows] / decisions.weights[rows].sum()
         limit = RECORDED_STRATUM_SHARE_LIMIT if where else RECORDED_SHARE_LIMIT
@@ -107,7 +107,7 @@ def recorded_actions(fit: Fit, decisions: Decisions) -> Check:
         "wrong. Let it read the past with history=True, or write the action's mechanism.",
         rows=0,
     )
-    for equation in fit.centre.model.behaviour:
+    for equation in fit.posterior_mean.model.behaviour:
         figures = {} if equation.declared else fit.diagnostics.get(equation.name, {})
         raised = problems("the logged care", figures, len(fit.draws))
         if raised:

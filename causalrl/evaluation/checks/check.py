@@ -155,7 +155,7 @@ def people_within(data: Trajectories, rows: int) -> int:
 class CheckedSample:
     """Some people's records, completed at the posterior mean, with a source of replicates."""
 
-    centre: Draws
+    posterior_mean: Draws
     """The posterior mean, as one draw."""
     records: Records
     rng: np.random.Generator
@@ -163,7 +163,7 @@ class CheckedSample:
 
     @property
     def model(self) -> Model:
-        return self.centre.model
+        return self.posterior_mean.model
 
     @property
     def data(self) -> Trajectories:
@@ -192,7 +192,9 @@ class CheckedSample:
     def replay(self, equation: Equation, cells: Cells, noise: np.ndarray) -> np.ndarray:
         """The values that this noise gives with the recorded parents: (copy, row)."""
         parents = self.records.rows(equation.parents, cells)
-        return equation.replay(self.centre.parameters, parents, torch.from_numpy(noise)).numpy()
+        return equation.replay(
+            self.posterior_mean.parameters, parents, torch.from_numpy(noise)
+        ).numpy()
 
     def retrace(self, worlds: Worlds, *layers: Layer) -> Iterator[int]:
         """Run these worlds along the records, without outcomes, and yield each step."""

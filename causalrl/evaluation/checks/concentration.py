@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.evaluation.checks.check import Check, critical_value, sentence
 from causalrl.evaluation.logged import Disagreement, Logged, logged
@@ -52,11 +52,11 @@ def _subgroups(
     tries = len(labels) + SUBGROUP_TRIES_PER_NUMBER * list(labelled.values()).count(False)
     for name, code in labels:
         yield [("in", name, (code,))], columns[name] == code, tries
-    if not columns or len(data) < 2 * FEWEST:
+    if not columns or len(data) < 2 * MIN_CHECKED_PEOPLE:
         return
     splits = Splits(columns, labelled)
     regressor = DecisionTreeRegressor(
-        max_depth=SUBGROUP_TREE_DEPTH, min_samples_leaf=FEWEST, random_state=0
+        max_depth=SUBGROUP_TREE_DEPTH, min_samples_leaf=MIN_CHECKED_PEOPLE, random_state=0
     )
     tree = regressor.fit(splits.table, unfairness, weights).tree_
     nodes: list[tuple] = [(0, [], True)]
@@ -86,7 +86,7 @@ def _suspects(
     weights = data.mass * data.attended.sum(1)
     suspects = []
     for conditions, members, tries in _subgroups(data, unfairness, weights):
-        if not FEWEST <= members.sum() <= len(data) - FEWEST:
+        if not MIN_CHECKED_PEOPLE <= members.sum() <= len(data) - MIN_CHECKED_PEOPLE:
             continue
         shares = weights[members] / weights[members].sum()
         size = shares @ unfairness[members]
@@ -116,7 +116,7 @@ def concentration(
     limit = np.clip(2 * overall, MIN_CONCENTRATION_LIMIT, (1 + min(overall, 1)) / 2)
     parts = []  # Each one's lower bound after all allowances, its unfairness, and where it is.
     for kind, measured in passes.items():
-        judged = np.flatnonzero(measured.headcounts >= FEWEST)
+        judged = np.flatnonzero(measured.headcounts >= MIN_CHECKED_PEOPLE)
         for step in judged:
             by_draw = measured.steps[:, step]
             error = np.sqrt(by_draw.var() + limit * (1 - limit) / measured.headcounts[step])

@@ -17,7 +17,7 @@ import pandas as pd
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Trajectories
-from causalrl.evaluation.checks import behaviour, blind_spots, decisions, predictions, proxies
+from causalrl.evaluation.checks import blind_spots, decisions, predictions, proxies
 from causalrl.evaluation.checks.check import Check, CheckedSample, Decisions, people_within
 from causalrl.evaluation.checks.noise import noise_checks
 from causalrl.inference.behaviour import propensities
@@ -60,8 +60,10 @@ class CheckContext:
             shortcut(f"The checks read {most:,} of the {len(data):,} people.")
         people = stream(seed, Stream.CHECKED_PEOPLE).permutation(data.representatives())[:most]
         rng = stream(seed, Stream.MODEL_CHECKS)
-        records = complete(fit.centre, replace(data.take(np.sort(people)), weights=None), rng)
-        sample = CheckedSample(fit.centre, records, rng)
+        records = complete(
+            fit.posterior_mean, replace(data.take(np.sort(people)), weights=None), rng
+        )
+        sample = CheckedSample(fit.posterior_mean, records, rng)
         table = predictions.prediction_table(sample)
         of_model = [
             *noise_checks(sample),
@@ -88,12 +90,17 @@ class CheckContext:
         )
 
     def checks(
-        self, policy: Policy, chosen: np.ndarray, tolerance: float | None, *, care: bool = False
+        self,
+        policy: Policy,
+        chosen: np.ndarray,
+        tolerance: float | None,
+        *,
+        is_behaviour: bool = False,
     ) -> Iterator[Check]:
         """The checks of the model, and then those of this policy.
 
         `chosen` is its answers at the recorded decisions, (decision, answer), which a score need
-        not give. `care` says that it is the estimate of the behaviour policy.
+        not give. `is_behaviour` says that it is the estimate of the behaviour policy.
         """
         data = self.data
         exchanges = self.exchanges
@@ -103,7 +110,7 @@ class CheckContext:
             self.sample.model, data, exchanges.effects(policy, exchanges.covariates)
         )
         yield proxies.record_keeping(data, exchanges.effects(policy, exchanges.record_keeping))
-        if care:
+        if is_behaviour:
             yield behaviour.recorded_actions(self.fit, Decisions(data, chosen))
         elif isinstance(policy, Reading):
             # A score lacks deployed unfairness, the figure for which nothing is blank.

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from causalrl._runtime.parallel import spans
 from causalrl._runtime.shortcuts import allowance, shortcut
-from causalrl.constants.checks import FEWEST
+from causalrl._runtime.slices import spans
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import Message, follow_up, to_decision
@@ -74,7 +74,7 @@ def replicated_states(sample: CheckedSample) -> dict[str, np.ndarray]:
         state: sample.records.values[state].repeat(1 + STATE_REPLICATES, 1, 1).numpy()
         for state in data.schema.states
     }
-    worlds = Worlds.of(sample.centre.take(np.zeros(STATE_REPLICATES, int)), data, 0)
+    worlds = Worlds.of(sample.posterior_mean.take(np.zeros(STATE_REPLICATES, int)), data, 0)
 
     def draw_next() -> None:
         ahead = copy.copy(worlds)
@@ -121,7 +121,7 @@ def replicated_decisions(
         overall = surplus[person[rows], steps[rows]]
         strata = {f"at step {k}, ": overall[steps[rows] == k] for k in np.unique(steps[rows])}
         for when, stratum in ({"": overall} | strata).items():
-            if len(stratum) < FEWEST:
+            if len(stratum) < MIN_CHECKED_PEOPLE:
                 continue
             errors = np.maximum(stratum.std(0), overall.std(0)) / np.sqrt(len(stratum))
             limit = DECISION_STEP_SHARE_LIMIT if when else DECISION_SHARE_LIMIT

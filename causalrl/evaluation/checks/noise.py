@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from scipy import spatial, stats
 
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.evaluation.checks.check import Check, CheckedSample, Effect, by_group, judge
-from causalrl.inference.copula.estimation import abducted
+from causalrl.inference.latent.noise import abducted
 from causalrl.model.equation import Equation
 from causalrl.model.nodes import Phase
 
@@ -53,7 +53,7 @@ def _against_rest(noise: np.ndarray, inside: np.ndarray, what: str, where: str) 
     """How the noise of the rows `inside` differs from the others': in mean, SD and distribution."""
     own = noise[inside]
     rest = noise[~inside]
-    if min(len(own), len(rest)) < FEWEST or not own.std() or not rest.std():
+    if min(len(own), len(rest)) < MIN_CHECKED_PEOPLE or not own.std() or not rest.std():
         return
     error = np.sqrt(1 / len(own) + 1 / len(rest))
     shift = (own.mean() - rest.mean()) / noise.std()
@@ -118,7 +118,7 @@ def _by_past(noise: np.ndarray, past: np.ndarray, first: int, words: str) -> Ite
         now = noise[:, lag:]
         before = table[:, :-lag]
         known = np.isfinite(now + before)
-        if known.sum() >= FEWEST:
+        if known.sum() >= MIN_CHECKED_PEOPLE:
             yield _correlation(now[known], before[known], f"{words} {when}")
 
 
@@ -129,7 +129,7 @@ def _over_time(sample: CheckedSample, noises: Noises) -> Iterator[Effect]:
         what = f"the unexplained part of {node!r}"
         person, step = np.nonzero(np.isfinite(noise))
         for group, rows in by_group(data, person):  # Opposite trends would cancel.
-            if rows.sum() >= FEWEST and np.ptp(step[rows]):
+            if rows.sum() >= MIN_CHECKED_PEOPLE and np.ptp(step[rows]):
                 whose = f"{what}, in the group {group!r},"
                 yield from _by_cause(noise[person, step][rows], step[rows], whose, "the step")
         yield from _by_past(noise, noise, 1, f"{what} goes with itself")
@@ -150,10 +150,10 @@ def _replicated(sample: CheckedSample) -> np.ndarray:
     Abduction blurs a discrete state's noise, so replicates go through the same round trip.
     """
     states = sample.model.states
-    parameters = sample.centre.parameters
+    parameters = sample.posterior_mean.parameters
     drawn = sample.rng.standard_normal((NOISE_REPLICATES, *sample.data.present.shape, len(states)))
     for later, steps in enumerate((slice(1), slice(1, None))):
-        roots = sample.centre.copula.roots(later, states)[0]
+        roots = sample.posterior_mean.copula.roots(later, states)[0]
         for group, root in enumerate(roots):
             drawn[:, sample.data.world % len(roots) == group, steps] @= root.T
     for k, state in enumerate(states):
@@ -194,7 +194,7 @@ def _between_states(sample: CheckedSample, noises: Noises) -> Iterator[Effect]:
         ):
             real, *replicated = left @ right.swapaxes(1, 2) / counts.clip(min=1)
             gaps = real - np.mean(replicated, 0)
-            for j, k in np.argwhere(counts >= FEWEST):
+            for j, k in np.argwhere(counts >= MIN_CHECKED_PEOPLE):
                 if j == k or (j < k and left is right):
                     continue
                 words = (
@@ -223,8 +223,8 @@ def noise_checks(sample: CheckedSample) -> Iterator[Check]:
     by_parents: list[Effect] = []
     noises: Noises = {}
     for equation in sample.equations:
-        cells, drawn = abducted(sample.centre, sample.records, equation, sample.rng)
-        if len(cells[0]) < FEWEST or _is_noise_free(sample, equation):
+        cells, drawn = abducted(sample.posterior_mean, sample.records, equation, sample.rng)
+        if len(cells[0]) < MIN_CHECKED_PEOPLE or _is_noise_free(sample, equation):
             continue
         slot = model.slot_of(equation)
         what = f"the unexplained part of {equation.node!r}"

@@ -15,7 +15,7 @@ from itertools import repeat
 import numpy as np
 import pandas as pd
 
-from causalrl.constants.checks import FEWEST
+from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.data import Column, Trajectories
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.checks.check import (
@@ -100,7 +100,7 @@ def prediction_table(sample: CheckedSample) -> pd.DataFrame:
 def group_means(table: pd.DataFrame) -> Check:
     """The check of the `prediction_table`."""
     effects = []
-    for row in table[table.people >= FEWEST].itertuples():
+    for row in table[table.people >= MIN_CHECKED_PEOPLE].itertuples():
         size = (row.observed - row.predicted) / row.sd
         effects.append(
             Effect(
@@ -146,7 +146,7 @@ def _residuals(sample: CheckedSample, draws: Draws, node: str) -> dict[str, np.n
             continue
         noise = sample.noise(equation, cells, GROUP_GAP_NOISE_PAIRS)
         copies = sample.replay(equation, cells, np.concatenate([noise, -noise]))
-        drawn = replace(sample, centre=draws).replay(equation, cells, noise[:1])
+        drawn = replace(sample, posterior_mean=draws).replay(equation, cells, noise[:1])
         for words, score in scores.items():
             central = score(sample.values(equation, cells)) - score(copies).mean(0)
             tables[words][:, *cells] = central
@@ -183,7 +183,7 @@ def _gaps(sample: CheckedSample, sums: np.ndarray, what: str) -> Iterator[Effect
     for group, members in groups[: 1 if len(groups) == 2 else None]:
         own = sums.T[members]
         rest = sums.T[~members]
-        if min(len(own), len(rest)) < FEWEST:
+        if min(len(own), len(rest)) < MIN_CHECKED_PEOPLE:
             continue
         gap, *by_draw = own.mean(0) - rest.mean(0)
         sampling = sum(max(side[:, 0].var(), 1) / len(side) for side in (own, rest))
@@ -237,7 +237,7 @@ def extrapolation(sample: CheckedSample) -> Check:
         slack = EXTRAPOLATION_SLACK * recorded.std(ddof=0) + 1e-9 * recorded.abs().max()
         low[k, group] = recorded.min() - slack
         high[k, group] = recorded.max() + slack
-    worlds = Worlds.of(sample.centre, data)
+    worlds = Worlds.of(sample.posterior_mean, data)
     for _ in sample.retrace(worlds):
         foreign = data.world[worlds.people, None] != np.arange(schema.worlds)
         for k, state in enumerate(schema.states):
@@ -268,12 +268,13 @@ def group_sizes(data: Trajectories) -> Check:
     name, members = min(by_group(data), key=lambda group: group[1].sum())
     size = float(members.sum())
     finding = (
-        f"The smallest group, {name!r}, has {size:,.0f} people (at least {FEWEST} are needed)."
+        f"The smallest group, {name!r}, has {size:,.0f} people (at least {MIN_CHECKED_PEOPLE} "
+        "are needed)."
     )
-    if size >= FEWEST:
-        return Check("group sizes", True, size, FEWEST, finding)
+    if size >= MIN_CHECKED_PEOPLE:
+        return Check("group sizes", True, size, MIN_CHECKED_PEOPLE, finding)
     advice = "That is too few to check the model with. Get more of them, or merge rare groups."
-    return Check("group sizes", False, size, FEWEST, finding, advice, "too little data")
+    return Check("group sizes", False, size, MIN_CHECKED_PEOPLE, finding, advice, "too little data")
 
 
 def inference(fit: Fit) -> Check:

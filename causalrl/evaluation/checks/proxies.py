@@ -64,7 +64,7 @@ def intervened(sample: CheckedSample, given: dict[str, np.ndarray]) -> Trajector
     """The sample's data with these values, and with the states that they would have led to in
     each person's own world. A blank state stays blank."""
     data = sample.data
-    independent = replace(sample.centre, copula=Copula.independent(sample.model.states))
+    independent = replace(sample.posterior_mean, copula=Copula.independent(sample.model.states))
     worlds = Worlds.of(independent, data, 1)
     worlds.others.clear()
     states = {name: data.values[name].copy() for name in data.schema.states}
@@ -313,18 +313,18 @@ def _as_in_group(
 
 
 def refuse_proxies(
-    policy: Policy, centre: Draws, data: Trajectories, rng: np.random.Generator
+    policy: Policy, posterior_mean: Draws, data: Trajectories, rng: np.random.Generator
 ) -> None:
     """Refuse a policy that would be unfair, were the group to move its undeclared covariates.
 
     Those with a clear link are moved as a monotone effect would move them. Others, and the site,
     may tell the group only together, which an exchange of them all between the groups shows.
     """
-    links = undeclared(centre.model, data)
+    links = undeclared(posterior_mean.model, data)
     if not links or not np.ptp(data.world):
         return
     people = np.sort(rng.permutation(len(data))[: people_within(data, MAX_PROXY_ROWS)])
-    sample = CheckedSample(centre, complete(centre, data.take(people), rng), rng)
+    sample = CheckedSample(posterior_mean, complete(posterior_mean, data.take(people), rng), rng)
     linked = _linked(links, data)
     share = 0.0
     if linked:

@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from causalrl.evaluation.off_policy.estimators import Evaluation
+from causalrl.evaluation.off_policy.estimators import FittedQEvaluation
 
 
 class Confounding:
     """Fitted Q evaluation in which every step leans as far as the odds allow."""
 
-    def __init__(self, fqe: Evaluation) -> None:
+    def __init__(self, fqe: FittedQEvaluation) -> None:
         self.fqe = fqe
         self.of_reward, self.of_future = (
             np.linalg.inv(grams.sum(0) + fqe.penalty) for grams in fqe.sums[:2]

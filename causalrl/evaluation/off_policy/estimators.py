@@ -121,7 +121,7 @@ def _blocks(data: Trajectories) -> np.ndarray:
     return np.unique(kinds)[:, None] == kinds
 
 
-class Evaluation:
+class FittedQEvaluation:
     """The regressions behind FQE, and the estimates that follow from them.
 
     `propensities` are the behaviour policy's: (person, step, action). The policy is `shown` the

@@ -9,10 +9,9 @@ import numpy as np
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.inference.copula.correlation import posterior
 from causalrl.inference.effects.blocks import matrix_power
-from causalrl.inference.latent.noise import fresh_noise, normal_scores
+from causalrl.inference.latent.noise import abducted, normal_scores
 from causalrl.kernels.copula import redraw
 from causalrl.model.copula import OPEN, Copula
-from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.records import Cells, Records
 
@@ -24,17 +23,6 @@ MAX_COPULA_ROWS = 10_000  #: work
 """The rows on which the correlations between states are refined."""
 MIN_COPULA_ROWS = 10  #: check
 """The rows, beyond one for each state, below which a correlation's estimate counts for nothing."""
-
-
-def abducted(
-    draws: Draws, records: Records, equation: Equation, rng: np.random.Generator
-) -> tuple[Cells, np.ndarray]:
-    """The cells at which an equation's node was recorded, and its noise: (draw, row, width)."""
-    cells = records.observed(equation)
-    noise = fresh_noise(equation, (len(draws), len(cells[0])), rng)
-    if len(cells[0]):
-        noise = equation.abduct(draws.parameters, *records.inputs(equation, cells), noise)
-    return cells, noise.numpy()
 
 
 def noise_ends(draw: Draws, records: Records, cells: Mapping[str, Cells]) -> np.ndarray:

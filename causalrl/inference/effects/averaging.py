@@ -24,7 +24,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg, special
 
-from causalrl._runtime.parallel import end_to_end
+from causalrl._runtime.slices import end_to_end
 from causalrl.inference.effects.blocks import Block, Effect, grouped, matrix_power, places_of
 
 AVERAGED_FORMS = 200  #: work

@@ -33,7 +33,7 @@ WEAK_CORRELATIONS = (0.2, 0.1)  #: check
 """The correlations between states, at the first and at later steps, that imputation ignores."""
 
 
-class Sampler(Chains):
+class Smoother(Chains):
     """Metropolis-Hastings for p(unknowns | records, θ), with a chain for each draw of θ.
 
     Cells that bear on no common row are updated at once.
@@ -199,7 +199,7 @@ class Sampler(Chains):
 
 def complete(draws: Draws, data: Trajectories, rng: np.random.Generator) -> Records:
     """The data with their gaps, latent traits and derived nodes filled in, once for each draw."""
-    return Sampler(draws, data, rng).sweep(allowance(IMPUTATION_SWEEPS))
+    return Smoother(draws, data, rng).sweep(allowance(IMPUTATION_SWEEPS))
 
 
 def retrace(

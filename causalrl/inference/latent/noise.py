@@ -38,3 +38,14 @@ def normal_scores(
     fresh = torch.from_numpy(within)[..., None].expand(*within.shape, equation.rule.width)
     parents = {name: x[:, None] for name, x in parents.items()}
     return equation.abduct(parameters, parents, value[:, None], fresh).numpy()[..., 0]
+
+
+def abducted(
+    draws: Draws, records: Records, equation: Equation, rng: np.random.Generator
+) -> tuple[Cells, np.ndarray]:
+    """The cells at which an equation's node was recorded, and its noise: (draw, row, width)."""
+    cells = records.observed(equation)
+    noise = fresh_noise(equation, (len(draws), len(cells[0])), rng)
+    if len(cells[0]):
+        noise = equation.abduct(draws.parameters, *records.inputs(equation, cells), noise)
+    return cells, noise.numpy()

@@ -18,7 +18,7 @@ from causalrl.kernels.normal import HALF_LOG_TAU
 from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.kernels.flexible import COINCIDENCE
 from causalrl.mechanisms.regression.kernels.latent import MAX_LOG_SCALE, OPEN
-from causalrl.model.noise.normal_scores import between, log_cdf, log_mass
+from causalrl.model.noise.normal_scores import between, log_cdf, log_interval_probability
 from causalrl.model.noise.rules import Distribution, NoiseRule, rule_for
 
 NEVER = -OPEN
@@ -145,7 +145,7 @@ class Flexible(_Replayable):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self.family.discrete:
-            return log_mass(*self.ends(value))
+            return log_interval_probability(*self.ends(value))
         latent, link_slope = self.family.point(value)
         score, slope = self.score(latent, slope=True)
         density = slope + (link_slope - HALF_LOG_TAU) - 0.5 * score.square()
@@ -153,7 +153,7 @@ class Flexible(_Replayable):
             return density
         lower, upper = self.ends(value)
         piled = upper > lower
-        return log_mass(lower, upper.where(piled, lower + 1)).where(piled, density)
+        return log_interval_probability(lower, upper.where(piled, lower + 1)).where(piled, density)
 
     def abduct(self, value: Tensor, fresh: Tensor) -> Tensor:
         if self.noise_rule.exact:
@@ -247,7 +247,7 @@ class Sticky(_Replayable):
             # unrecorded action, and a rare one under another action only costs a constant.
             piled = torch.logical_or(*family.stretch(value)[2:]) if family.censored else stayed
             moved = moved - COINCIDENCE * ((value == self.previous) & ~piled)
-        return log_mass(lower, upper) + moved.where(~stayed, 0)
+        return log_interval_probability(lower, upper) + moved.where(~stayed, 0)
 
     def abduct(self, value: Tensor, fresh: Tensor) -> Tensor:
         stayed, lower, upper = self._second_noise(value)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from causalrl._runtime.parallel import end_to_end
+from causalrl._runtime.slices import end_to_end
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.errors import ModelError
 from causalrl.mechanisms.regression.distribution import NEVER, Directed, Flexible, Nominal, Sticky

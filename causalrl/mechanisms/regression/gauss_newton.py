@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl._runtime.parallel import end_to_end
+from causalrl._runtime.slices import end_to_end
 from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.slopes import Pairs, paired

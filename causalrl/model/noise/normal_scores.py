@@ -45,7 +45,7 @@ def between(lower: Tensor, upper: Tensor, fresh: Tensor) -> Tensor:
     return torch.where(upper < -FARTHEST, upper.clamp(min=-1e6) - 1e-6, inside) * sign
 
 
-def log_mass(lower: Tensor, upper: Tensor) -> Tensor:
+def log_interval_probability(lower: Tensor, upper: Tensor) -> Tensor:
     """log(Φ(upper) - Φ(lower)), for finite ends."""
     lower, upper, _ = _lower_tail(lower, upper)
     top = log_cdf(upper)

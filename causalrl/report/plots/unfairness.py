@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from causalrl.auditing.findings import care_first, value_of
+from causalrl.auditing.findings import behaviour_first, value_of
 from causalrl.auditing.scores import ScoreResult
 from causalrl.data.extremes import Extent
 from causalrl.evaluation.estimate import Estimate
@@ -61,7 +61,7 @@ def _largest(table: pd.DataFrame, most: int, what: str) -> tuple[pd.DataFrame, s
 
 def policies(audits: Audits, *, ax: Axes | None = None) -> Axes:
     """Each policy's logged and deployed unfairness, against the tolerance."""
-    audits = care_first(named_audits(audits))
+    audits = behaviour_first(named_audits(audits))
     chart = Forest(ax, _names(audits, 2), 0.16)
     logged = summaries(audit.unfairness for audit in audits.values())
     deployed = summaries(audit.deployed_unfairness for audit in audits.values())

@@ -170,7 +170,7 @@ class ActorCritic:
         alive, action, ended = (x[:horizon] for x in outcomes)
         waits = np.diff(waited, axis=0, append=waited[-1:])[:horizon]
         steps = np.arange(horizon)[:, None]
-        reward = centred_rewards(reward[late:] + schema.worth(ended), steps, self.data)
+        reward = centred_rewards(reward[late:] + schema.ending_value(ended), steps, self.data)
         decides = np.vectorize(schema.decides_at)(steps)
         weights = np.ravel(draws.shares[:, world] / np.bincount(world)[world]) * alive * decides
         histories = self._histories(torch.cat(tables[:horizon]), weights)

@@ -1,17 +1,11 @@
-"""What parallel work rests on: torch's modes and threads, and slices that cut work into pieces."""
+"""Torch's modes and threads, set for a block and then put back."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import accumulate, pairwise
-from typing import Any
 
-import numpy as np
 import torch
 from threadpoolctl import get_cached_controller
-
-Workers = Any
-"""None for every local core, a number of processes, or a `distributed.Client`."""
 
 
 @contextmanager
@@ -38,14 +32,3 @@ def one_thread() -> Iterator[None]:
             undo.callback(torch.set_num_threads, int(mkl[1]))
             torch.set_num_threads(1)
         yield
-
-
-def spans(count: int, size: int) -> list[slice]:
-    """Near-equal slices of at most `size` that cover `count`."""
-    ends = np.linspace(0, count, -(-count // max(size, 1)) + 1).round().astype(int)
-    return [slice(start, end) for start, end in pairwise(ends)]
-
-
-def end_to_end(sizes: Iterable[int], start: int = 0) -> list[slice]:
-    """The slices of things of these sizes, laid one after another."""
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=start))]
