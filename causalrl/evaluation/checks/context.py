@@ -17,7 +17,7 @@ import pandas as pd
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import shortcut
 from causalrl.data import Trajectories
-from causalrl.evaluation.checks import blind_spots, decisions, predictions, proxies
+from causalrl.evaluation.checks import behaviour, blind_spots, decisions, predictions, proxies
 from causalrl.evaluation.checks.check import Check, CheckedSample, Decisions, people_within
 from causalrl.evaluation.checks.noise import noise_checks
 from causalrl.inference.behaviour import propensities
