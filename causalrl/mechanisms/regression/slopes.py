@@ -77,9 +77,8 @@ class Pairs:
         pieces = self._pieces.ravel()
         totals = [np.bincount(pieces, x.ravel(), knots) for x in (lifts, lifts * self._along)]
         totals.append(np.bincount(self._pieces[0], by_pair[1] * ~self.stretched, knots))
-        return by_predictor, np.concatenate(totals) @ np.vstack(
-            self._regression.warp.jacobian(self._warp)
-        )
+        by_entry = np.concatenate(self._regression.warp.jacobian(self._warp))
+        return by_predictor, np.concatenate(totals) @ by_entry
 
 
 def paired(left: np.ndarray, right: np.ndarray) -> np.ndarray:
