@@ -44,6 +44,7 @@ INTERNAL = {
 }
 RETURNED = {
     "model.mechanism": "Observations",
+    "model.bound": "FittedRows LogPosterior EstimatingEquations",
     "evaluation.checks.check": "Check",
     "evaluation.off_policy.estimators": "OffPolicy",
     "auditing.sensitivity": "Sensitivity",
@@ -105,7 +106,9 @@ def page() -> str:
     sections = {
         "causalrl": {name: getattr(causalrl, name) for name in causalrl.__all__},
         "What they return": {
-            n: getattr(import_module(f"causalrl.{m}"), n) for m, n in RETURNED.items()
+            name: getattr(import_module(f"causalrl.{module}"), name)
+            for module, names in RETURNED.items()
+            for name in names.split()
         },
         "Plots": {name: getattr(causalrl.plots, name) for name in causalrl.plots.__all__},
     }

@@ -16,9 +16,7 @@ from threadpoolctl import get_cached_controller
 from causalrl._runtime.executor import Outcome, Task, free_cores, in_order, perform
 from causalrl._runtime.progress import Item, track
 from causalrl._runtime.torch_state import one_thread
-
-MAX_THREADS = 4  #: work
-"""The threads among which the package shares its own work. More would wait for the interpreter."""
+from causalrl.constants.work import MAX_THREADS
 
 
 class _Team(threading.Semaphore):

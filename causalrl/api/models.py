@@ -12,6 +12,7 @@ from causalrl._runtime.torch_state import one_thread
 from causalrl.api.policies import policy_from_dict
 from causalrl.api.posterior import Posterior, accept, fit_of
 from causalrl.api.scm import SCM, specification
+from causalrl.constants.checks import MAX_UNRELIABLE_LOO_SHARE
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, listing, warn
 from causalrl.evaluation.likelihood import measures, scored
@@ -19,9 +20,6 @@ from causalrl.policies.protocol import Policy
 from causalrl.report.export import leave_one_out
 from causalrl.storage import archive
 from causalrl.storage.models import fit_from_dict
-
-MAX_UNRELIABLE_LOO_SHARE = 0.05  #: check
-"""The share of people for whom leave-one-out may be unreliable, before a ranking is questioned."""
 
 
 @one_thread()

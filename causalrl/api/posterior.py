@@ -15,6 +15,8 @@ import xarray as xr
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
+from causalrl.constants.checks import MIN_TAIL_DRAWS
+from causalrl.constants.work import MAX_POSTERIOR_DRAWS
 from causalrl.data import Schema, Trajectories
 from causalrl.engine.layers import Decide
 from causalrl.engine.simulation import simulate
@@ -22,7 +24,6 @@ from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.counterfactuals import counterfactuals
 from causalrl.inference.behaviour import with_behaviour
 from causalrl.inference.fit import Fit
-from causalrl.inference.options import MAX_POSTERIOR_DRAWS
 from causalrl.model.admissible import check_deterministic, check_records
 from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
@@ -31,9 +32,6 @@ from causalrl.qlearning.fair_table import cross_fitted, fair_table
 from causalrl.report.export import to_arviz
 from causalrl.storage import archive
 from causalrl.storage.models import fit_to_dict
-
-MIN_TAIL_DRAWS = 40  #: check
-"""The posterior draws that a figure needs, if it rests on a tail probability."""
 
 
 def require(value: Any, kind: type, name: str, hint: str) -> None:

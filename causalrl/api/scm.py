@@ -15,6 +15,7 @@ from causalrl._runtime.shortcuts import ledger
 from causalrl._runtime.torch_state import gradients, one_thread
 from causalrl.api.description import describe
 from causalrl.api.posterior import Posterior, require, require_data, require_draws
+from causalrl.constants.priors import DEFAULT_HIDDEN_LAYERS
 from causalrl.data import Trajectories
 from causalrl.data.schema import PREVIOUS
 from causalrl.engine.flat_program import Likelihood
@@ -36,8 +37,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Neural = Sequence[str] | Mapping[str, Sequence[int]]
-DEFAULT_HIDDEN_LAYERS = (32, 16)  #: prior
-"""The sizes of the hidden layers of a default mechanism's network, unless the user gives them."""
 _HISTORY = "history"
 """The graph's attribute, by which an edited default graph keeps its summaries of the past."""
 

@@ -20,13 +20,11 @@ from causalrl.api.results import (
     written,
 )
 from causalrl.auditing.scores import ScoreResult, audit_of_score
+from causalrl.constants.work import MAX_THRESHOLDS
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.plan import Plan
 from causalrl.report import reasons
-
-MAX_THRESHOLDS = 200  #: work
-"""The most thresholds at which a score can be audited."""
 
 
 class ScoreAudit(ScoreResult):

@@ -9,6 +9,7 @@ from causalrl._runtime.torch_state import one_thread
 from causalrl.api.audit import require_decisions
 from causalrl.api.policies import trained
 from causalrl.api.posterior import require_data, require_policy
+from causalrl.constants.work import MAX_TREE_DEPTH
 from causalrl.data import Trajectories
 from causalrl.data.ingest.infer import Names
 from causalrl.errors import CausalRLError, listing
@@ -17,9 +18,6 @@ from causalrl.policies.tree import Tree
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.imitation import tree_of
 from causalrl.training.tree_growth import readable
-
-MAX_TREE_DEPTH = 8  #: work
-"""The deepest decision tree that a policy can be turned into."""
 
 
 def check_depth(depth: int) -> None:

@@ -17,6 +17,7 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.slices import spans
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.auditing.result import summarised
+from causalrl.constants.work import MAX_ADVANTAGE_FUTURES, MIN_ADVANTAGE_FUTURES
 from causalrl.data import Trajectories
 from causalrl.data.ingest.grid import time_name
 from causalrl.engine.layers import FreshNoise, Recorded
@@ -29,12 +30,6 @@ from causalrl.inference.latent.imputation import complete
 from causalrl.model.nodes import Phase
 from causalrl.policies.protocol import replays
 from causalrl.policies.runner import Follow, SimulatedRunner
-
-MIN_ADVANTAGE_FUTURES = 20  #: work
-"""The fewest futures that are simulated for each draw and action, for one person's advantages."""
-
-MAX_ADVANTAGE_FUTURES = 2000  #: work
-"""The most futures that are simulated for each draw and action, for one person's advantages."""
 
 
 @dataclass(frozen=True)

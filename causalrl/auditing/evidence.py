@@ -18,18 +18,13 @@ from scipy import special
 from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.verdict import Standard
 from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.work import MAX_ADJUSTED_LEVELS, MAX_EVIDENCE_ROWS
 from causalrl.data import Trajectories
 from causalrl.evaluation.arms import decided_once
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.model.model import Model
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, answers, replays
-
-MAX_EVIDENCE_ROWS = 100_000  #: work
-"""The decisions from which unfairness is shown without the causal model."""
-
-MAX_ADJUSTED_LEVELS = 30  #: work
-"""The commonest labels of a covariate, or spans of steps, for which a recorded gap is adjusted."""
 
 
 def _indicators(codes: np.ndarray) -> list[np.ndarray]:

@@ -24,9 +24,6 @@ from causalrl.policies.protocol import Policy
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.optimism import Optimism
 
-CLEAR_UNFAIRNESS = 0.005  #: check
-"""Unfairness is spoken of as real if its interval starts above this."""
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PolicyAudit(AuditResult):

@@ -11,18 +11,10 @@ import numpy as np
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.verdict import Standard
+from causalrl.constants.checks import ORDER_PILOT_REACH
+from causalrl.constants.work import MAX_STATE_ORDERS, ORDER_PILOT_DRAWS
 from causalrl.errors import listing
 from causalrl.evaluation.checks.check import Check
-
-MAX_STATE_ORDERS = 4  #: work
-"""The other orders of the states under which a verdict is tried."""
-
-ORDER_PILOT_DRAWS = 8  #: work
-"""The draws that show how far another order of the states can move unfairness."""
-
-ORDER_PILOT_REACH = 2  #: check
-"""Another order of the states is taken to move no draw more than this many times as far as it
-moved any in the pilot."""
 
 _NAME = "order of states"
 

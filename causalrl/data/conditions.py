@@ -18,13 +18,12 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from causalrl.constants.work import LONGEST_CONDITION
 from causalrl.data.column import Column
 from causalrl.errors import DataError, listing
 
 Condition = Sequence[Any]
 
-LONGEST_CONDITION = 2_000  #: work
-"""The most characters in the text of a condition, as `allowed=` takes it."""
 _NEVER: Condition = ("or",)
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}

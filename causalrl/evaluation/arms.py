@@ -10,17 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.checks import ARM_SWITCH_LIMIT, MIN_CHECKED_PEOPLE
+from causalrl.constants.work import MAX_ARM_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, Reading, ask
 from causalrl.policies.visit import along_records
-
-MAX_ARM_PEOPLE = 2000  #: work
-"""The people on whom a policy is probed for keeping the arm that it first gave."""
-
-ARM_SWITCH_LIMIT = 0.05  #: check
-"""The switches, for each person in an arm and over all their visits, that leave it a kept arm."""
 
 
 def decided_once(policy: Policy, data: Trajectories) -> int | None:

@@ -7,6 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
+from causalrl.constants.checks import RARE_STATE_SHARE, UNFAMILIAR_SHARE_LIMIT
+from causalrl.constants.work import (
+    ACTION_RANKING_DRAWS,
+    MAX_NEIGHBOUR_ROWS,
+    UNFAMILIAR_DECISIONS,
+    UNFAMILIAR_DRAWS,
+)
 from causalrl.data import Column, Trajectories
 from causalrl.engine.simulation import simulate
 from causalrl.errors import listing
@@ -18,24 +25,6 @@ from causalrl.policies.preprocessor import indicators, numbers
 from causalrl.policies.protocol import Policy
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
-
-ACTION_RANKING_DRAWS = 24  #: work
-"""The draws under which the single actions are ranked by their value."""
-
-UNFAMILIAR_DRAWS = 20  #: work
-"""The draws under which a policy is simulated, to see whether it leaves the recorded states."""
-
-UNFAMILIAR_DECISIONS = 10_000  #: work
-"""The decisions that are simulated in all, to see whether a policy leaves the recorded states."""
-
-MAX_NEIGHBOUR_ROWS = 4_000  #: work
-"""The rows on each side of the search for a simulated state's nearest recorded neighbour."""
-
-RARE_STATE_SHARE = 0.01  #: check
-"""The records hardly hold a label, a tail or a mix of states that has less than this share."""
-
-UNFAMILIAR_SHARE_LIMIT = 0.1  #: check
-"""The share of a policy's decisions in such states from which the audit cautions against it."""
 
 
 def ranked_actions(

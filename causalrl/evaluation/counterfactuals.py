@@ -10,6 +10,7 @@ import xarray as xr
 
 from causalrl._runtime.names import apart
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import MAX_COUNTERFACTUAL_PATHS
 from causalrl.data import Clock, Column, Trajectories, limits
 from causalrl.data.schema import STAGE, TIME
 from causalrl.engine.layers import Do
@@ -22,8 +23,6 @@ from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Phase
 from causalrl.model.records import Records
 
-MAX_COUNTERFACTUAL_PATHS = 200_000  #: work
-"""The draws times worlds times people whose counterfactuals are computed together."""
 _DIMS = ("draw", "world", "id", "time")
 
 

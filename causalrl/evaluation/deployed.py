@@ -17,6 +17,12 @@ import numpy as np
 from causalrl._runtime.seeds import Stream
 from causalrl._runtime.shortcuts import shortcut
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import (
+    DEPLOYED_PEOPLE,
+    MIN_DEPLOYED_DRAWS,
+    MIN_SIMULATED_PEOPLE,
+    VALUE_PEOPLE,
+)
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Unshared
 from causalrl.engine.step import Layer, run
@@ -33,20 +39,6 @@ from causalrl.policies.fair_states import particles_for
 from causalrl.policies.protocol import Policy, replays
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
-
-VALUE_PEOPLE = 500, 8000  #: work
-"""The range of the people simulated in each draw for value, at the usual effort. Within it they
-are as many as were audited, since a narrower posterior takes more people to resolve."""
-
-DEPLOYED_PEOPLE = 300, 2000  #: work
-"""The range of the people simulated in each draw for deployed unfairness, at the usual effort.
-Within it they are half as many as were audited."""
-
-MIN_SIMULATED_PEOPLE = 100  #: work
-"""The people simulated in each draw for value or deployed unfairness, whatever they cost."""
-
-MIN_DEPLOYED_DRAWS = 40  #: work
-"""The draws that deployed unfairness keeps when a costly model makes it leave some out."""
 
 
 @dataclass(frozen=True)

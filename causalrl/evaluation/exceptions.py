@@ -12,15 +12,9 @@ from functools import partial
 import numpy as np
 from scipy import stats
 
+from causalrl.constants.priors import MAX_POOLED_EXCEPTION_DRAWS, POOLED_EXCEPTION_DRAWS_PER_P
 from causalrl.data import Trajectories
 from causalrl.inference.fit import Fit
-
-MAX_POOLED_EXCEPTION_DRAWS = 0.5  #: prior
-"""The largest share of the draws in which all groups have one rate of exceptions."""
-
-POOLED_EXCEPTION_DRAWS_PER_P = 4  #: prior
-"""The share of the draws in which all groups have one rate of exceptions, over the p-value of
-that. At p = 0.05 it is a fifth of them, so that the interval's lower end shows no gap."""
 
 
 def exceptions_of(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:

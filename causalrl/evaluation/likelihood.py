@@ -10,6 +10,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from causalrl.constants.work import GHK_PATHS
 from causalrl.data import Trajectories
 from causalrl.inference.copula.estimation import noise_ends
 from causalrl.inference.latent.noise import draw_rows
@@ -21,9 +22,6 @@ from causalrl.model.records import Records, cells_of
 
 Scored = Mapping[str, np.ndarray]
 """For each recorded node, the (person, step) cells that count."""
-
-GHK_PATHS = 16  #: work
-"""The paths of the GHK simulator, for the copula's likelihood of discrete states."""
 
 
 def measures(model: Model) -> dict[str, tuple]:

@@ -14,6 +14,11 @@ import numpy as np
 import torch
 
 from causalrl._runtime.seeds import Stream, stream
+from causalrl.constants.work import (
+    MAX_COMPLETED_DONORS,
+    MAX_DONOR_COMPLETIONS,
+    MIN_SIMULATED_PER_GROUP,
+)
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
 from causalrl.engine.simulation import Population
@@ -26,15 +31,6 @@ from causalrl.model.model import Draws
 from causalrl.policies.protocol import Policy
 from causalrl.policies.runner import PolicyRunner
 from causalrl.policies.visit import Visit
-
-MAX_DONOR_COMPLETIONS = 8  #: work
-"""The draws under which the donors' unknown first states and latent traits are imputed."""
-
-MAX_COMPLETED_DONORS = 20_000  #: work
-"""The donors whose first values are imputed, counted once for each draw that does it."""
-
-MIN_SIMULATED_PER_GROUP = 4  #: work
-"""The fewest simulated people in a group, which is enough to measure their spread."""
 
 
 @dataclass(frozen=True)

@@ -10,27 +10,18 @@ from causalrl._runtime.executor import Task, Workers, can_travel, in_order, run
 from causalrl._runtime.progress import track
 from causalrl._runtime.shortcuts import check_effort, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
+from causalrl.constants.work import (
+    AUDIT_WORK,
+    MAX_PIECE_CELLS,
+    MIN_EFFORT_FOR_PROCESSES,
+    MIN_WORK_FOR_PROCESSES,
+    PIECE_CELL_WIDTH,
+)
 from causalrl.data import Trajectories
 from causalrl.errors import HeldWarning
 from causalrl.inference.fit import Fit
 from causalrl.model.model import Model
 from causalrl.policies.protocol import Policy, self_contained
-
-AUDIT_WORK = 4e8  #: work
-"""The evaluations of a mechanism that each part of an audit may spend: a few seconds of a core."""
-
-MIN_WORK_FOR_PROCESSES = 3.5e8  #: work
-"""The evaluations from which a part of an audit is spread over processes. Starting them takes
-seconds, which only a long part wins back."""
-
-MIN_EFFORT_FOR_PROCESSES = 5  #: work
-"""The effort from which an audit uses a process on every core, which then beats a few threads."""
-
-MAX_PIECE_CELLS = 60_000  #: work
-"""The draws times worlds times people in one piece of an audit."""
-
-PIECE_CELL_WIDTH = 24  #: work
-"""The values that a policy may hold for each cell of a piece, before pieces get fewer cells."""
 
 
 @dataclass(frozen=True)

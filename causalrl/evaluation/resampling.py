@@ -15,10 +15,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import special
 
+from causalrl.constants.priors import MIN_BOOTSTRAP_CONCENTRATION
 from causalrl.data import Trajectories
-
-MIN_BOOTSTRAP_CONCENTRATION = 0.05  #: prior
-"""The least Dirichlet parameter of the Bayesian bootstrap, however few the sites are."""
 
 _LEAST_WEIGHT = 1e-9
 """So that a group which only one site has keeps its people."""

@@ -17,30 +17,20 @@ import torch
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger, shortcut
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import (
+    MAX_KEPT_IMPUTATIONS,
+    MAX_SUBSAMPLES,
+    MAX_TILE_CELLS,
+    MIN_SUBSAMPLE_DRAWS,
+    MIN_SUBSAMPLE_PEOPLE,
+    MIN_THREADED_IMPUTATIONS,
+)
 from causalrl.data import Trajectories
 from causalrl.evaluation.plan import Plan, piece
 from causalrl.inference.latent.imputation import complete
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy
-
-MAX_SUBSAMPLES = 20  #: work
-"""The most subsamples into which an audit deals the people, so that each meets fewer draws."""
-
-MIN_SUBSAMPLE_DRAWS = 10  #: work
-"""The fewest draws that a subsample of an audit's people meets."""
-
-MIN_SUBSAMPLE_PEOPLE = 60  #: work
-"""The fewest people in a subsample of an audit."""
-
-MAX_TILE_CELLS = 20_000_000  #: work
-"""The most completed states, over draws, people and steps, that one task of an audit holds."""
-
-MAX_KEPT_IMPUTATIONS = 10_000_000  #: work
-"""With more unknowns than this over all draws, each pass of an audit imputes for itself."""
-
-MIN_THREADED_IMPUTATIONS = 500_000  #: work
-"""With fewer unknowns, imputation's steps are so small that threads only wait for each other."""
 
 _IMPUTATION_COST = 5000
 """The cost of one unknown in one draw, in the units of `plan.cost`."""

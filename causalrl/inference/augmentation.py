@@ -15,6 +15,14 @@ import numpy as np
 from causalrl._runtime.progress import track
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl._runtime.threads import side_by_side
+from causalrl.constants.checks import MAX_EM_DRIFT
+from causalrl.constants.work import (
+    AUGMENTATION_CHAINS,
+    AUGMENTATION_ROUNDS,
+    AUGMENTATION_WARMUP,
+    EM_WINDOW,
+    MAX_EM_ROUNDS,
+)
 from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.laplace import Normal, find_normal, laplace
@@ -24,19 +32,6 @@ from causalrl.inference.options import Sampling
 from causalrl.model.bound import Values
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
-
-EM_WINDOW = 6  #: work
-"""The rounds of stochastic EM over which the modes' drift is measured, and the copula is kept."""
-MAX_EM_ROUNDS = 40  #: work
-"""The rounds of stochastic EM, after which a fit with missing cells stops waiting to settle."""
-MAX_EM_DRIFT = 3  #: check
-"""The posterior SDs that a mode may move in a window of stochastic EM, and count as settled."""
-AUGMENTATION_CHAINS = 6  #: work
-"""The chains of data augmentation, each with its own imputation of the missing cells."""
-AUGMENTATION_WARMUP = 2  #: work
-"""The rounds of data augmentation that are discarded."""
-AUGMENTATION_ROUNDS = 8  #: work
-"""The rounds of data augmentation whose imputations the posterior draws share."""
 
 
 def _nearby_mode(normal: Normal) -> np.ndarray:

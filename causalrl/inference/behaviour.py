@@ -11,13 +11,14 @@ import pandas as pd
 import torch
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.work import IMPUTATION_SWEEPS, MAX_BEHAVIOUR_ROWS, MIN_BEHAVIOUR_PEOPLE
 from causalrl.data import Schema, Trajectories
 from causalrl.errors import ModelError
 from causalrl.inference.augmentation import Modes
 from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.effects.pipeline import hold_to_records
 from causalrl.inference.fit import Fit
-from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Smoother
+from causalrl.inference.latent.imputation import Smoother
 from causalrl.inference.options import Sampling
 from causalrl.inference.sampling import approximate
 from causalrl.mechanisms.binding import adapted, bind
@@ -29,11 +30,6 @@ from causalrl.model.model import Model
 from causalrl.model.records import Records
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
-
-MAX_BEHAVIOUR_ROWS = 50_000  #: work
-"""The rows from which the behaviour policy, or summaries of the past, are learnt without a fit."""
-MIN_BEHAVIOUR_PEOPLE = 200  #: work
-"""The people from whom the behaviour policy is learnt without a fit, however long their records."""
 
 
 def carried(values: np.ndarray) -> np.ndarray:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-MAX_NORMAL_MISMATCH = 1.5  #: check
-"""The mismatch between a posterior and its normal approximation, above which the fit warns."""
-MAX_R_HAT = 1.05  #: check
-"""The split R-hat of a sampler's chains, above which the fit warns."""
-MIN_EFFECTIVE_DRAWS = 100  #: check
-"""The effective sample size of a sampler's draws, below which the fit warns."""
-MAX_SAMPLES_DISTANCE = 2.5  #: check
-"""The posterior SDs from the mean of the user's own draws to the mode, above which they get a
-warning."""
+from causalrl.constants.checks import (
+    MAX_NORMAL_MISMATCH,
+    MAX_R_HAT,
+    MAX_SAMPLES_DISTANCE,
+    MIN_EFFECTIVE_DRAWS,
+)
 
 
 def problems(name: str, figures: Mapping[str, float], draws: int) -> list[str]:

@@ -12,6 +12,7 @@ from causalrl._runtime.progress import track
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl._runtime.torch_state import one_thread
+from causalrl.constants.work import IMPUTATION_SWEEPS, KNOWN_MODEL_DRAWS
 from causalrl.data import Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.inference.augmentation import Modes
@@ -21,7 +22,7 @@ from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.effects.blocks import Block
 from causalrl.inference.effects.frozen import frozen_estimates
 from causalrl.inference.effects.pipeline import hold_to_records
-from causalrl.inference.latent.imputation import IMPUTATION_SWEEPS, Smoother
+from causalrl.inference.latent.imputation import Smoother
 from causalrl.inference.latent.noise import draw_rows
 from causalrl.inference.mcmc import nuts
 from causalrl.inference.options import Sampling
@@ -32,9 +33,6 @@ from causalrl.model.bound import Values
 from causalrl.model.model import Draws, Model
 from causalrl.model.records import Records, cells_of
 from causalrl.model.specification import Specification
-
-KNOWN_MODEL_DRAWS = 100  #: work
-"""The times that an audit repeats known parameters, since noise and simulation still vary."""
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from causalrl._runtime.seeds import Stream, stream
+from causalrl.constants.work import MAX_POSTERIOR_DRAWS
 from causalrl.data import Column, Schema
 from causalrl.data.schema import PREVIOUS, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.inference.augmentation import Modes
 from causalrl.inference.effects.blocks import Block
 from causalrl.inference.fit import Fit, finish
-from causalrl.inference.options import MAX_POSTERIOR_DRAWS, Sampling
+from causalrl.inference.options import Sampling
 from causalrl.inference.sampling import approximate
 from causalrl.mechanisms.binding import assemble
 from causalrl.model.admissible import check_records

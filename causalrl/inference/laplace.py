@@ -13,15 +13,12 @@ import numpy as np
 from scipy import optimize
 from scipy.sparse.csgraph import connected_components
 
+from causalrl.constants.work import MAX_MODE_ROUNDS, STARTING_PRIOR_DRAWS
 from causalrl.errors import ModelError, listing
 from causalrl.inference.objective import Objective
 from causalrl.model.equation import prior_draw
 from causalrl.model.handlers import seeded
 
-MAX_MODE_ROUNDS = 60  #: work
-"""The times that the search for a posterior mode may measure the curvature and optimise again."""
-STARTING_PRIOR_DRAWS = 41  #: work
-"""The draws from the prior among which the search for a posterior mode finds its start."""
 _WIDE = 400
 """The coordinates beyond which it pays to look for independent parts of a curvature."""
 

@@ -11,16 +11,12 @@ from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from causalrl._runtime.progress import track
+from causalrl.constants.work import SLICE_THINNING, SLICE_WARMUP
 from causalrl.inference.effects.blocks import Block
 from causalrl.inference.laplace import Normal
 from causalrl.inference.options import Sampling
 from causalrl.model.handlers import seeded, unvalidated
 from causalrl.model.records import Records
-
-SLICE_WARMUP = (30, 30, 30)  #: work
-"""The sweeps in each round of the slice sampler's warm-up. Its axes are learnt after each."""
-SLICE_THINNING = 3  #: work
-"""The slice sampler's sweeps for each draw that is kept."""
 
 
 def _diagnosed(normal: Normal, chains: np.ndarray) -> Block:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import MAX_DENSITIES_AT_ONCE
 from causalrl.model.bound import LogPosterior, Values
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import thawing, unvalidated
@@ -20,8 +21,6 @@ from causalrl.model.model import Model
 from causalrl.model.noise import supports
 from causalrl.model.records import Cells, Records
 
-MAX_DENSITIES_AT_ONCE = 1_000_000  #: work
-"""The rows times points whose log densities are held together, when a fit is checked."""
 _LATENT = (None,)
 """What ties all the equations that read a latent node. No site or node can have this key."""
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from causalrl.constants.work import MAX_POSTERIOR_DRAWS
 from causalrl.errors import CausalRLError, listing
 
 METHODS = ("laplace", "nuts", "svi")
-MAX_POSTERIOR_DRAWS = 100_000  #: work
-"""The draws that a posterior may have. The errors about it spell the number out."""
 
 
 @dataclass

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
+from causalrl.constants.checks import (
+    REPAIRED_MISMATCH,
+    SAMPLED_MISMATCH,
+    SAMPLED_MISMATCH_AFTER_REPAIR,
+)
+from causalrl.constants.work import (
+    MAX_SLICED_PARAMETERS,
+    MIN_FALLBACK_NUTS_DRAWS,
+    MIN_SLICE_DRAWS,
+    REPAIR_STEPS,
+)
 from causalrl.inference.effects.blocks import Block
 from causalrl.inference.laplace import Normal
 from causalrl.inference.mcmc import nuts, slice_sample
 from causalrl.inference.options import Sampling
 from causalrl.inference.svi import svi
-
-REPAIRED_MISMATCH = 1.0  #: check
-"""The mismatch with its posterior above which a Laplace approximation gets a variational repair."""
-REPAIR_STEPS = (150, 600)  #: work
-"""The steps of a variational repair: a short run, and a long one if that was not enough."""
-SAMPLED_MISMATCH = 0.5  #: check
-"""The mismatch above which a Laplace approximation that may not be repaired gives way to MCMC."""
-SAMPLED_MISMATCH_AFTER_REPAIR = 1.5  #: check
-"""The mismatch above which even a repaired Laplace approximation gives way to MCMC."""
-MAX_SLICED_PARAMETERS = 6  #: work
-"""The parameters of a block that is slice sampled when its normal is poor. More take NUTS."""
-MIN_SLICE_DRAWS = 200  #: work
-"""The draws of the slice sampler at a wall. It makes twice as many for a poor normal."""
-MIN_FALLBACK_NUTS_DRAWS = 600  #: work
-"""The draws of NUTS, when it stands in for a poor Laplace approximation."""
 
 
 def approximate(normal: Normal, sampling: Sampling, rng: np.random.Generator) -> Block:

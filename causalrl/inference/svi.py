@@ -7,12 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from causalrl.constants.work import MAX_SVI_BATCHES, SVI_BATCH_ROWS
 from causalrl.inference.laplace import Normal
-
-SVI_BATCH_ROWS = 10_000  #: work
-"""The rows in a minibatch of stochastic variational inference."""
-MAX_SVI_BATCHES = 100  #: work
-"""The minibatches into which stochastic variational inference splits the people."""
 
 
 def svi(normal: Normal, rng: np.random.Generator, steps: int) -> None:

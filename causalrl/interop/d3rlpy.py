@@ -11,6 +11,7 @@ import numpy as np
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
 from causalrl.api.posterior import Posterior, accept
+from causalrl.constants.work import D3RLPY_PASS_ROWS
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.interop._extras import extra
@@ -26,9 +27,6 @@ with extra("d3rlpy"):
     from d3rlpy.dataset import Episode, InfiniteBuffer, ReplayBuffer
 
 __all__ = ["to_dataset", "to_policy"]
-
-D3RLPY_PASS_ROWS = 16_384  #: work
-"""The rows in one pass through a d3rlpy network, whose hidden layers dwarf the states."""
 
 
 def _fair_states(

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from causalrl.api.posterior import require_data
+from causalrl.constants.work import PYCFRL_PROBE_PEOPLE, PYCFRL_PROBE_STEPS
 from causalrl.data import Column, Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.policies.protocol import CodedPolicy, Policy, actions_of, answers
@@ -23,11 +24,6 @@ from causalrl.policies.visit import Answer, Memory, Visit
 
 __all__ = ["to_policy"]
 
-PYCFRL_PROBE_PEOPLE = 200  #: work
-"""The people on whose histories a PyCFRL agent is tried, to see how it makes its choices random."""
-
-PYCFRL_PROBE_STEPS = 10  #: work
-"""The steps of each history on which a PyCFRL agent is tried."""
 
 _GRID = (np.arange(100) + 0.5) / 100
 """The values of `uat` over which the answers of an agent that draws by it are averaged."""

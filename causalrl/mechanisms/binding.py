@@ -11,6 +11,7 @@ import pyro.distributions as dist
 import torch
 
 from causalrl._runtime.threads import side_by_side
+from causalrl.constants.checks import MAX_LATENT_TRAITS
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import variables_of
 from causalrl.errors import ModelError
@@ -29,9 +30,6 @@ from causalrl.model.records import Records
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
 from causalrl.model.vetting import check_sites, vet
-
-MAX_LATENT_TRAITS = 3  #: check
-"""The most latent traits in a model. The grid that integrates them out grows as a power of it."""
 
 
 def standard_trait() -> Distribution:

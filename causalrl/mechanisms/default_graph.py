@@ -7,21 +7,12 @@ from itertools import product
 import networkx as nx
 import numpy as np
 
+from causalrl.constants.checks import MAX_ENDING_REWARDS, MIN_ROWS_FOR_ENDING_EDGE
+from causalrl.constants.work import MAX_WHOLE_HISTORY_STAGES
 from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import TIME
 from causalrl.errors import ModelError, listing
 from causalrl.model.graph import Names, check_names, lagged
-
-MAX_WHOLE_HISTORY_STAGES = 3  #: work
-"""In a trial with at most so many stages, the default graph lets each read all the earlier ones."""
-
-
-MAX_ENDING_REWARDS = 4  #: check
-"""A reward with more values than this at the endings is an amount, and not the kind of ending."""
-
-
-MIN_ROWS_FOR_ENDING_EDGE = 6  #: check
-"""The rewards needed, with an ending and without, to see whether an ending moves the reward."""
 
 
 def _rewards_by_ending(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:

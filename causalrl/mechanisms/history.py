@@ -11,10 +11,14 @@ from scipy import stats
 
 from causalrl._runtime.names import apart
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.work import (
+    MAX_REMEMBERED_LEVELS,
+    MAX_REMEMBERED_STAGES,
+    MAX_WHOLE_HISTORY_STAGES,
+)
 from causalrl.data import Schema, Trajectories
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import only_at
-from causalrl.mechanisms.default_graph import MAX_WHOLE_HISTORY_STAGES
 from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.equation import Equation
 from causalrl.model.model import Model
@@ -22,11 +26,6 @@ from causalrl.model.nodes import Node, Parent, Phase, Slot
 from causalrl.model.noise.rules import Deterministic
 from causalrl.model.specification import INITIAL
 from causalrl.model.summaries import NEWNESS, RATES, Summary, Update
-
-MAX_REMEMBERED_STAGES = 12  #: work
-"""The longest trial in which an outcome may read each earlier stage's values by themselves."""
-MAX_REMEMBERED_LEVELS = 12  #: work
-"""Of a labelled column's levels, so many of the commonest have summaries of their past."""
 
 
 def _views(data: Trajectories, source: str) -> Iterator[tuple[str, Summary]]:

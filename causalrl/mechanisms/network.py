@@ -10,10 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-NETWORK_BATCH_ROWS = 256  #: work
-"""The rows in a minibatch of a network's training, unless that would make too many batches."""
-MAX_NETWORK_BATCHES = 200  #: work
-"""The most minibatches in one epoch of a network's training."""
+from causalrl.constants.work import MAX_NETWORK_BATCHES, NETWORK_BATCH_ROWS
 
 Layers = list[tuple[Tensor, Tensor]]
 """Each layer's weight, (input, output), and its bias."""

@@ -13,17 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from causalrl.constants.checks import MIN_REFUSED_STRAY_SHARE, MIN_REFUSED_STRAYS
 from causalrl.data import Trajectories
 from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.records import Records
-
-MIN_REFUSED_STRAYS = 5  #: check
-"""New data are not refused for fewer values than this outside a node's fitted family."""
-MIN_REFUSED_STRAY_SHARE = 0.05  #: check
-"""New data are not refused for a smaller share of a node's values outside its fitted family."""
 
 _UNORDERED = "binary", "categorical"
 """The families in which no value is near another."""

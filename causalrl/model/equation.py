@@ -16,6 +16,7 @@ import torch
 import torch.distributions as td
 from torch import Tensor
 
+from causalrl.constants.work import MECHANISM_BLOCK_ROWS, PRIOR_MEDIAN_DRAWS
 from causalrl.data.conditions import holds
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Bound, Values
@@ -25,11 +26,6 @@ from causalrl.model.nodes import Cases, Parents
 from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule, rule_for
 from causalrl.model.spaces import NUMBER, Space
-
-MECHANISM_BLOCK_ROWS = 48_000  #: work
-"""The rows that a Pyro mechanism gets at a time: few enough to stay in the processor's cache."""
-PRIOR_MEDIAN_DRAWS = 41  #: work
-"""The draws from which the medians of a mechanism's priors are taken, to use before any fit."""
 
 _RULED_OUT = -50.0
 """The log density of a value that the design rules out. One odd record must not stall a sampler."""

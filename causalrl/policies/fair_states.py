@@ -14,6 +14,11 @@ from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.work import (
+    FAIR_STATE_PARTICLES,
+    FAIR_STATE_REPLAYS,
+    FAIR_STATE_TRAIT_PARTICLES,
+)
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import ELAPSED, STAGE, TIME
@@ -29,15 +34,6 @@ from causalrl.policies.replay import advance, factual, worlds_before
 from causalrl.policies.visit import Arrays, Memory, Visit
 from causalrl.storage.fields import saved_as
 from causalrl.storage.models import point_estimate_from_dict
-
-FAIR_STATE_PARTICLES = 16  #: work
-"""The most sampled sets of worlds that a fair state follows, where noise is left open."""
-
-FAIR_STATE_TRAIT_PARTICLES = 64  #: work
-"""The sampled sets of worlds that a fair state follows in a model with latent traits."""
-
-FAIR_STATE_REPLAYS = 64  #: work
-"""The replays of a node in a world that a fair state's particles may cost together, at one step."""
 
 _CYCLE = 32
 """The steps after which the frozen random numbers repeat. Saved policies have so many."""

@@ -6,13 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from causalrl.constants.work import MAX_SPLIT_LABELS
 from causalrl.data import Schema
 from causalrl.data.conditions import Condition
 from causalrl.data.schema import STAGE
 from causalrl.errors import listing
-
-MAX_SPLIT_LABELS = 30  #: work
-"""The most labels of one column, the commonest first, on which a decision tree may split."""
 
 Known = Mapping[str, np.ndarray]
 """What a condition may read, by name."""

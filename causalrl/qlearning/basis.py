@@ -9,14 +9,9 @@ import numpy as np
 
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import BASIS_ROWS, MAX_MULTIPLIED_AXES
 from causalrl.data.extremes import Extent
 from causalrl.kernels import choices
-
-BASIS_ROWS = 20_000  #: work
-"""About how many states set the scale and the knots of a Q function's basis."""
-
-MAX_MULTIPLIED_AXES = 8  #: work
-"""The axes of a state that get products in a Q function's basis, if there is no room for all."""
 
 _KNOTS = 5
 """For each axis, at evenly spaced quantiles."""

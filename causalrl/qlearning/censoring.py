@@ -18,22 +18,10 @@ import numpy as np
 from scipy import optimize, special
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import EVENTS_PER_CENSORING_TERM, MIN_CENSORING_EVENTS
+from causalrl.constants.priors import CENSORING_PRIOR_VARIANCE
+from causalrl.constants.work import MAX_CENSORING_TERMS, MAX_CENSORING_WEIGHT
 from causalrl.data import Trajectories
-
-MAX_CENSORING_WEIGHT = 20  #: work
-"""Where a weight for dropout or a missing record is clipped, relative to its step's usual one."""
-
-MIN_CENSORING_EVENTS = 20  #: check
-"""The lost records, and the kept ones, that it takes to model who is lost, and not only when."""
-
-CENSORING_PRIOR_VARIANCE = 0.1  #: prior
-"""Of each standardised slope in the logistic model of being recorded, before it is adapted."""
-
-MAX_CENSORING_TERMS = 60  #: work
-"""The products and step functions in the model of being recorded, beside its main effects."""
-
-EVENTS_PER_CENSORING_TERM = 10  #: check
-"""The lost records that each optional term of the model of being recorded needs."""
 
 _LEAST_LOGIT = -7.0
 

@@ -9,14 +9,12 @@ import numpy as np
 from scipy import special
 
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import CONFIDENT_POLICY_ROWS
 from causalrl.engine.actions import restricted
 from causalrl.policies.visit import Answer, Memory, Visit
 from causalrl.qlearning.basis import Expansion
 from causalrl.qlearning.greedy import Greedy
 from causalrl.storage.fields import saved_as
-
-CONFIDENT_POLICY_ROWS = 2_000  #: work
-"""The rows for which a confident policy holds every posterior draw of its Q values at once."""
 
 _NEVER = 1e9
 """A bar that no gain passes."""

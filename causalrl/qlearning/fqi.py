@@ -9,6 +9,13 @@ from typing import Any
 import numpy as np
 
 from causalrl._runtime.progress import track
+from causalrl.constants.checks import MIN_PEOPLE_PER_STAGE
+from causalrl.constants.work import (
+    FQI_TOLERANCE,
+    MAX_FQI_ITERATIONS,
+    NEURAL_STAGE_REFITS,
+    REFITTED_FQI_TOLERANCE,
+)
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import warn
@@ -18,21 +25,6 @@ from causalrl.qlearning.greedy import Convergence, QModel
 from causalrl.qlearning.learners import Neural, Regression, learner_for
 from causalrl.qlearning.support import SupportConstraint, permitted
 from causalrl.qlearning.transitions import Transitions, centred_rewards
-
-MIN_PEOPLE_PER_STAGE = 50  #: check
-"""The people who must reach every stage, for each to get a Q function from its own rows alone."""
-
-MAX_FQI_ITERATIONS = 2000  #: work
-"""Where fitted Q-iteration stops by default, however near to 1 the discount is."""
-
-FQI_TOLERANCE = 1e-4  #: work
-"""The change in the states' values, as a share of their range, at which Q-iteration stops."""
-
-REFITTED_FQI_TOLERANCE = 5e-3  #: work
-"""The tolerance of Q-iteration with a network or a user's regressor, which never settle exactly."""
-
-NEURAL_STAGE_REFITS = 5  #: work
-"""The fits of a neural Q function to one stage. Each is short, and goes on from the last."""
 
 _LOOKAHEADS = 2, 4, 7, 12, 24
 """The iterations after which a Q function is kept, to compete with the settled one."""

@@ -13,15 +13,13 @@ import torch
 from sklearn.base import clone
 from sklearn.dummy import DummyRegressor
 
+from causalrl.constants.work import MAX_Q_TERMS
 from causalrl.errors import CausalRLError
 from causalrl.mechanisms import network
 from causalrl.qlearning.basis import Basis, Expansion
 from causalrl.qlearning.ridge import Distinct, Ridge
 from causalrl.qlearning.seeding import seeded_copy
 from causalrl.qlearning.transitions import Transitions
-
-MAX_Q_TERMS = 250  #: work
-"""The terms in the basis of the default Q function. Many actions or states leave room for fewer."""
 
 _TUNING_FITS = 1, 2, 6, 16
 """The fits that set the ridge's penalties. Then they stay put, so that iteration settles."""

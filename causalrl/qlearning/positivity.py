@@ -17,26 +17,13 @@ from scipy import stats
 from sklearn.tree import DecisionTreeClassifier
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import POSITIVITY_COUNT, POSITIVITY_LEVEL, POSITIVITY_SHARE
+from causalrl.constants.work import MAX_POSITIVITY_ROWS, POSITIVITY_TREE_LEAVES
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import PREVIOUS, STAGE
 from causalrl.policies.splits import Known, Splits, in_words, levels_of
-
-MAX_POSITIVITY_ROWS = 20_000  #: work
-"""The decisions that are searched for positivity violations."""
-
-POSITIVITY_TREE_LEAVES = 24  #: work
-"""The leaves of the classification tree that proposes an action's positivity violations."""
-
-POSITIVITY_SHARE = 0.005  #: check
-"""The largest share of the decisions in a positivity violation at which its action was taken."""
-
-POSITIVITY_COUNT = 10  #: check
-"""The most times that an action was taken in a positivity violation."""
-
-POSITIVITY_LEVEL = 1e-6  #: check
-"""The p-value of a positivity violation. It is small, as a great many boxes have been tried."""
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,12 @@ import numpy as np
 from scipy import sparse, special
 
 from causalrl._runtime.slices import spans
+from causalrl.constants.priors import FIRST_Q_PENALTIES, TYPICAL_Q_EFFECTS
+from causalrl.constants.work import MAX_Q_TUNING_ROUNDS
 from causalrl.mechanisms.regression.terms import contrast
 from causalrl.mechanisms.selection.evidence import Evidence
 from causalrl.qlearning.basis import Basis
 from causalrl.qlearning.transitions import Transitions
-
-TYPICAL_Q_EFFECTS = 0.1, 0.1, 0.02, 0.02  #: prior
-"""An action's effect on Q by a constant, linear, spline and product term, in SDs of the noise."""
-
-FIRST_Q_PENALTIES = 1e-6, 1, 30, 30, 1, 1, 30, 30  #: prior
-"""The Q function's ridge penalties before tuning: on its constant, linear, spline and product terms
-in the part that actions share, and then in the parts in which they differ. The first stays."""
-
-MAX_Q_TUNING_ROUNDS = 12  #: work
-"""The updates of the Q function's ridge penalties, each time that they are tuned."""
 
 _GRAM_ROWS = 4_000
 

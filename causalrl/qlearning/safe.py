@@ -17,18 +17,13 @@ from typing import Any
 import numpy as np
 
 from causalrl._runtime.slices import spans
+from causalrl.constants.work import Q_POSTERIOR_DRAWS, SAFE_ITERATION_DISCOUNT
 from causalrl.data import Trajectories
 from causalrl.qlearning.confident import PosteriorQ, bar_for
 from causalrl.qlearning.fqi import Bellman
 from causalrl.qlearning.greedy import QModel
 from causalrl.qlearning.learners import BasisLearner, Regression
 from causalrl.qlearning.transitions import Transitions
-
-Q_POSTERIOR_DRAWS = 64  #: work
-"""The draws of a confident policy's Q function."""
-
-SAFE_ITERATION_DISCOUNT = 0.03  #: work
-"""Safe improvement looks ahead until the discount is below this, and cannot move a decision."""
 
 _BATCH = 4_000
 

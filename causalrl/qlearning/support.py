@@ -12,26 +12,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import SUPPORT_COUNT, SUPPORT_PROBABILITY, WITHHELD_EXPECTED_COUNT
+from causalrl.constants.work import MAX_SUPPORT_ROWS, MAX_SUPPORT_TERMS
 from causalrl.data import Trajectories
 from causalrl.errors import DataError, warn
 from causalrl.qlearning.basis import Basis, Expansion
 from causalrl.qlearning.positivity import PositivityViolation
 from causalrl.qlearning.transitions import Transitions
-
-MAX_SUPPORT_ROWS = 50_000  #: work
-"""The pairs of a decision and an action from which the support constraint is learnt."""
-
-MAX_SUPPORT_TERMS = 60  #: work
-"""The terms of the support constraint's logistic regression."""
-
-SUPPORT_PROBABILITY = 0.02  #: check
-"""The behaviour policy's probability below which an action lacks support, in a small cohort."""
-
-SUPPORT_COUNT = 50  #: check
-"""An action has support at any probability that would give it so many times in all the records."""
-
-WITHHELD_EXPECTED_COUNT = 5  #: check
-"""An action that a group never got was withheld, if chance would have given it so many times."""
 
 _NEVER = -50.0
 """The logit of an action that has no probability."""

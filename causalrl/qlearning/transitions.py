@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.work import CHEAP_WORLD_SAMPLES, MAX_SAMPLED_STATES, WORLD_SAMPLES
 from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED
 from causalrl.engine.step import run
@@ -21,16 +22,6 @@ from causalrl.policies.fair_states import FairStates
 from causalrl.policies.preprocessor import Encoder
 from causalrl.qlearning.censoring import Censoring
 from causalrl.qlearning.positivity import PositivityViolation, in_any_world
-
-WORLD_SAMPLES = 4  #: work
-"""The samples of each person's counterfactual worlds that a policy learns from."""
-
-CHEAP_WORLD_SAMPLES = 16  #: work
-"""The samples of each person's counterfactual worlds that the default Q function learns from."""
-
-MAX_SAMPLED_STATES = 50_000  #: work
-"""The fair states from which a policy's worlds are sampled no further. The default Q function
-takes up to four times as many, if they are narrow."""
 
 _BY_STATE = "states", "stage", "choices", "violations", "behaviour"
 """The arrays of `Transitions` whose last axis is the state. The others have an entry a decision."""

@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.findings import (
-    CLEAR_UNFAIRNESS,
     PolicyAudit,
     behaviour_first,
     has_rewards,
@@ -22,6 +21,8 @@ from causalrl.auditing.findings import (
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
 from causalrl.auditing.sensitivity import Sensitivity
+from causalrl.constants.checks import CLEAR_UNFAIRNESS, THIN_EFFECTIVE_SAMPLE
+from causalrl.constants.work import MAX_REPORT_PLOTS, MAX_REPORT_ROWS
 from causalrl.data.limits import FEWEST
 from causalrl.errors import CausalRLError, DataError
 from causalrl.model.model import Model
@@ -35,16 +36,6 @@ from causalrl.report.plots.person import Story
 from causalrl.report.plots.unfairness import thresholds
 from causalrl.training.imitation import tree_of
 from causalrl.training.tree_growth import readable
-
-MAX_REPORT_PLOTS = 6  #: work
-"""The most plots of one kind that the report holds."""
-
-MAX_REPORT_ROWS = 60  #: work
-"""The longest table that the report holds."""
-
-THIN_EFFECTIVE_SAMPLE = 30  #: check
-"""The effective sample size below which the report calls the doubly robust estimate a weak check.
-It does the same below a twentieth of the people."""
 
 _TREE_DEPTH = 3
 """The depth of the decision tree that describes a policy."""

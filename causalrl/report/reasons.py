@@ -7,32 +7,23 @@ from typing import Any
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
-from causalrl.auditing.findings import (
-    CLEAR_UNFAIRNESS,
-    PolicyAudit,
-    dominates,
-    has_rewards,
-    is_behaviour,
-)
+from causalrl.auditing.findings import PolicyAudit, dominates, has_rewards, is_behaviour
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
-from causalrl.errors import listing
-from causalrl.evaluation.constant_policies import (
+from causalrl.constants.checks import (
+    CLEAR_UNFAIRNESS,
+    NEARLY_CONSTANT_SHARE,
+    NOTABLE_OPTIMISM,
     RARE_STATE_SHARE,
     UNFAMILIAR_SHARE_LIMIT,
-    unfamiliar,
 )
+from causalrl.errors import listing
+from causalrl.evaluation.constant_policies import unfamiliar
 from causalrl.evaluation.exceptions import exceptions_of
 from causalrl.policies.protocol import Policy, replays
 from causalrl.policies.tree import Tree
 from causalrl.qlearning.greedy import Greedy
 from causalrl.qlearning.smooth import Smooth
-
-NOTABLE_OPTIMISM = 0.25  #: check
-"""The optimism, in posterior SDs of the value, from which an audit's reasons mention it."""
-
-NEARLY_CONSTANT_SHARE = 0.99  #: check
-"""The share of one action in use from which an audit's reasons call a policy nearly constant."""
 
 
 def _interval(row: Any) -> str:

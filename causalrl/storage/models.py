@@ -9,6 +9,7 @@ import networkx as nx
 import numpy as np
 import torch
 
+from causalrl.constants.work import PROBE_INPUTS
 from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
@@ -29,9 +30,6 @@ from causalrl.storage.fields import (
     schema_from_dict,
     schema_to_dict,
 )
-
-PROBE_INPUTS = 96  #: work
-"""The made-up inputs on which a saved mechanism of the user's is compared with the one passed."""
 
 _WRONG = "The model passed is not the one that was saved"
 

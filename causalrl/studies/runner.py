@@ -21,6 +21,7 @@ from causalrl.api.posterior import Posterior, fit_of, population, require_policy
 from causalrl.api.processes import process
 from causalrl.api.scm import SCM
 from causalrl.api.training import fqi, learn
+from causalrl.constants.work import STUDY_COHORTS
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, ModelError, listing, warn
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
@@ -37,8 +38,6 @@ from causalrl.studies.installed import PACKAGE_CODE
 
 Method = Callable[[Trajectories, int], Policy]
 
-STUDY_COHORTS = 100  #: work
-"""The simulated cohorts, of several hundred people each, behind every true figure of a study."""
 
 _METHODS = ("fair", "unaware", "full", "random")
 _LABELS = ("process", "people", "method", "seed")

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from scipy import stats
 
+from causalrl.constants.checks import CERTIFICATE_CONFIDENCE
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, warn
 from causalrl.evaluation.checks.concentration import concentration
@@ -21,9 +22,6 @@ from causalrl.policies.protocol import Certificate, answers
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.trainer import PolicySearch, certifying, choosing
 from causalrl.training.validation import Candidate, Validation, best_within
-
-CERTIFICATE_CONFIDENCE = 0.95  #: check
-"""The confidence with which a certificate allows for its Monte Carlo error."""
 
 _MARGINS = 4.0, 1.2, 0.5, 0.1, -0.3
 """Room below the limit, in standard deviations beyond what a normal posterior would need. The first

@@ -16,6 +16,8 @@ from scipy import optimize, special
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import shortcut
+from causalrl.constants.checks import CAPACITY_SLACK, MIN_MULTIPLIER_PEOPLE
+from causalrl.constants.work import CAPACITY_DRAWS, CAPACITY_PEOPLE, MIN_CAPACITY_PEOPLE
 from causalrl.data import Schema, Trajectories
 from causalrl.engine.layers import Decide, FreshNoise
 from causalrl.engine.step import run
@@ -27,21 +29,6 @@ from causalrl.evaluation.plan import Plan, cost
 from causalrl.model.model import Draws
 from causalrl.qlearning.greedy import CapacityConstraint, Greedy
 from causalrl.qlearning.smooth import Smooth
-
-CAPACITY_PEOPLE = 8_000  #: work
-"""The simulated people in whom a capacity's multipliers are set."""
-
-MIN_CAPACITY_PEOPLE = 1_000  #: work
-"""The fewest simulated people in whom a capacity is met, however costly the model."""
-
-CAPACITY_DRAWS = 40  #: work
-"""The posterior draws that share the people in whom a capacity's multipliers are set."""
-
-CAPACITY_SLACK = 0.005  #: check
-"""How far an action's simulated share may pass its capacity, before that is refused."""
-
-MIN_MULTIPLIER_PEOPLE = 50  #: check
-"""With fewer simulated people left, a step keeps the capacity's multipliers of the one before."""
 
 _SOFTNESS = 0.015
 """The softmax's temperature, as a share of the usual gap to the best score."""

@@ -5,23 +5,17 @@ from __future__ import annotations
 
 import numpy as np
 
+from causalrl.constants.checks import (
+    CLEAR_GAIN_PROBABILITY,
+    DEFAULT_UNFAIRNESS_LIMIT,
+    UNFAIRNESS_RESOLUTION,
+)
+from causalrl.constants.work import DILUTION_TRIES, RANKING_DRAWS
 from causalrl.errors import warn
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.search.actor_critic import ActorCritic
 from causalrl.training.trainer import PolicySearch, certifying, spread_over
-from causalrl.training.validation import RANKING_DRAWS, Candidate, Validation, best_within
-
-DEFAULT_UNFAIRNESS_LIMIT = 0.10  #: check
-"""The posterior mean of its own unfairness that the default policy may have."""
-
-UNFAIRNESS_RESOLUTION = 0.002  #: check
-"""Simulation cannot rank two candidate policies whose unfairness is closer than this."""
-
-CLEAR_GAIN_PROBABILITY = 0.8  #: check
-"""The posterior probability of a gain from which two candidate policies' values are told apart."""
-
-DILUTION_TRIES = 3  #: work
-"""How often the default policy is diluted and measured again, to bring it within its limit."""
+from causalrl.training.validation import Candidate, Validation, best_within
 
 _SHARES_OF_LIMIT = 0.95, 0.85, 0.7, 0.4
 """The levels at which the search stops on its way down."""

@@ -13,6 +13,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl.constants.checks import TREE_SLACK
+from causalrl.constants.work import (
+    MAX_TREE_WORLDS,
+    TREE_SOFTENING_TRIES,
+    TREE_UNFAIRNESS_DECISIONS,
+    TREE_UNFAIRNESS_REPEATS,
+    TREE_WORLD_SHARE,
+)
 from causalrl.data import Trajectories
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
@@ -21,24 +29,6 @@ from causalrl.policies.tree import Tree
 from causalrl.policies.tree_view import View
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.tree_growth import TreeGrower
-
-MAX_TREE_WORLDS = 3  #: work
-"""The groups in whose worlds a fair policy's tree may read the states."""
-
-TREE_WORLD_SHARE = 0.1  #: work
-"""The share of the people that a group needs, unless it is the largest, for a tree in its world."""
-
-TREE_UNFAIRNESS_DECISIONS = 10_000  #: work
-"""The recorded decisions at which a tree's unfairness is held against its policy's."""
-
-TREE_UNFAIRNESS_REPEATS = 4  #: work
-"""The samples of each person's worlds in which a tree's unfairness is measured."""
-
-TREE_SOFTENING_TRIES = 4  #: work
-"""How often a tree is measured and softened. With allowed actions, unfairness is not linear."""
-
-TREE_SLACK = 0.005  #: check
-"""The unfairness that a tree may add to its policy's, and the agreement that a plainer may lose."""
 
 
 def _sample(data: Trajectories) -> Trajectories:

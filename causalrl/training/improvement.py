@@ -8,8 +8,9 @@ from functools import cache
 import numpy as np
 
 from causalrl._runtime.seeds import Stream, stream
+from causalrl.constants.checks import UNFAMILIAR_SHARE_LIMIT
 from causalrl.errors import warn
-from causalrl.evaluation.constant_policies import UNFAMILIAR_SHARE_LIMIT, unfamiliar
+from causalrl.evaluation.constant_policies import unfamiliar
 from causalrl.inference.latent.imputation import complete
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.visit import along_records

@@ -23,6 +23,8 @@ import pandas as pd
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
 from causalrl._runtime.threads import side_by_side
+from causalrl.constants.priors import OPTIMISM_RELATIVE_SD
+from causalrl.constants.work import MAX_OPTIMISM_DECISIONS, OPTIMISM_REPEATS, OPTIMISM_SPLITS
 from causalrl.data import Trajectories
 from causalrl.errors import holding_warnings
 from causalrl.evaluation.deployed import ValueDefinition, values
@@ -44,19 +46,6 @@ from causalrl.qlearning.greedy import Greedy, QModel
 from causalrl.qlearning.smooth import Smooth
 from causalrl.training.trainer import Trainer
 from causalrl.training.tree_growth import TreeGrower
-
-OPTIMISM_SPLITS = 4  #: work
-"""The splits of the people into halves, over which a policy's optimism is averaged."""
-
-OPTIMISM_REPEATS = 6  #: work
-"""The simulated cohorts for each half's model, when a policy's optimism is measured."""
-
-MAX_OPTIMISM_DECISIONS = 20_000  #: work
-"""The recorded decisions from which a policy is learnt again, to measure its optimism."""
-
-OPTIMISM_RELATIVE_SD = 0.5  #: prior
-"""The SD of the true optimism about its estimate, as a share of it. One sample cannot show that.
-At this size, the lower end for the best of several equal actions is too high in about 5%."""
 
 _EVERYONE = -1
 """What stands beside the groups' numbers for the whole population."""

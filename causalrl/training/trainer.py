@@ -14,6 +14,14 @@ import numpy as np
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance
+from causalrl.constants.checks import PLENTIFUL_DECISIONS
+from causalrl.constants.work import (
+    LOOKAHEAD_DISCOUNT,
+    LOOKAHEAD_REPEATS,
+    ROUGH_SIMULATED_DECISIONS,
+    SIMULATED_DECISIONS,
+    SIMULATING_DRAWS,
+)
 from causalrl.data import Trajectories
 from causalrl.engine.simulation import simulate
 from causalrl.errors import DataError, ModelError
@@ -41,25 +49,6 @@ from causalrl.qlearning.transitions import (
     recorded_transitions,
 )
 from causalrl.training.capacity import within_capacity
-
-SIMULATED_DECISIONS = 100_000  #: work
-"""The decisions that the posterior simulates for a policy to learn from."""
-
-ROUGH_SIMULATED_DECISIONS = 10_000  #: work
-"""The simulated decisions for a policy that is learnt again only to measure its optimism."""
-
-SIMULATING_DRAWS = 50  #: work
-"""The posterior draws that share the simulated decisions from which a policy learns."""
-
-PLENTIFUL_DECISIONS = 100  #: check
-"""With fewer recorded decisions for each pair of actions and each feature, a policy learns from
-simulated ones too."""
-
-LOOKAHEAD_REPEATS = 8  #: work
-"""The simulated cohorts in which Q functions with different lookaheads are compared."""
-
-LOOKAHEAD_DISCOUNT = 0.02  #: work
-"""Lookaheads are compared until the discount is below this, and cannot change their order."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
+from causalrl.constants.checks import MIN_LEAF_DECISIONS
+from causalrl.constants.work import MAX_TREE_ROWS, TREE_LOOKAHEAD_DEPTH, TREE_LOOKAHEAD_LABELS
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.limits import FEWEST
@@ -27,18 +29,6 @@ from causalrl.policies.splits import Splits, levels_of, shortest
 from causalrl.policies.tree import Leaf, Tree, agreement_of, inside
 from causalrl.policies.tree_view import View
 from causalrl.policies.visit import along_records
-
-MIN_LEAF_DECISIONS = 10  #: check
-"""The decisions that each leaf of a policy's tree must hold."""
-
-MAX_TREE_ROWS = 50_000  #: work
-"""The decisions in which the cuts of a policy's tree are searched for."""
-
-TREE_LOOKAHEAD_DEPTH = 2  #: work
-"""The levels of a policy's tree at which splits by group, previous action or step are tried."""
-
-TREE_LOOKAHEAD_LABELS = 3  #: work
-"""The commonest labels of a group or a previous action that are tried as such a split."""
 
 _ROUNDING = 0.005
 """The share of a node's decisions that rounding its cut may move, either way."""

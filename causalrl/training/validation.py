@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from causalrl.constants.checks import MIN_DILUTED_SHARE
+from causalrl.constants.work import RANKING_DRAWS
 from causalrl.data import Trajectories
 from causalrl.evaluation.deployed import deployed
 from causalrl.evaluation.estimate import Estimate
@@ -18,12 +20,6 @@ from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.trainer import PolicySearch, spread_over
-
-RANKING_DRAWS = 50  #: work
-"""The posterior draws in which candidate policies are compared."""
-
-MIN_DILUTED_SHARE = 0.02  #: check
-"""With less of a candidate policy than this, a dilution is not worth the trouble."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from itertools import compress
 
 import numpy as np
 
+from causalrl.constants.checks import RARE_ACTION_COUNT, RARE_ACTION_SHARE
 from causalrl.data.cells import is_number, plain
 from causalrl.data.ingest.codes import Codes
 from causalrl.data.ingest.design.draft import Draft
@@ -13,11 +14,6 @@ from causalrl.data.ingest.grid import visit_name
 from causalrl.data.ingest.suspects import refuse_odd_values
 from causalrl.data.tables import action_counts
 from causalrl.errors import DataError, listing, warn
-
-RARE_ACTION_COUNT = 5  #: check
-"""Reading warns that a group rarely got an action only if it did so fewer times than this."""
-RARE_ACTION_SHARE = 0.05  #: check
-"""Reading warns that a group rarely got an action only if it is below this share of its actions."""
 
 
 def check_cohort(data: Draft, codes: Codes) -> None:

@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.names import apart
+from causalrl.constants.checks import FEW_DISTINCT_LABELS, FREE_TEXT_LABELS
+from causalrl.constants.work import MOST_ACTIONS, MOST_COLUMN_LABELS, MOST_SITES, MOST_WORLDS
 from causalrl.data import limits
 from causalrl.data.cells import (
     Label,
@@ -31,7 +33,7 @@ from causalrl.data.cells import (
 from causalrl.data.column import Column
 from causalrl.data.ingest.codes import Codes, one_or_several
 from causalrl.data.ingest.grid import Table
-from causalrl.data.ingest.suspects import FEW_DISTINCT_LABELS, bare_spelling, twins
+from causalrl.data.ingest.suspects import bare_spelling, twins
 from causalrl.data.schema import ELAPSED, LISTED_ROLES, Schema
 from causalrl.errors import DataError, listing, warn
 
@@ -39,16 +41,6 @@ Names = str | Iterable[str]
 Endings = Mapping[Any, float] | Iterable[Any]
 """The keyword `endings`: labels of the terminal column, with or without what each is worth."""
 
-MOST_WORLDS = 128  #: work
-"""The most combinations of the sensitive attributes that are read. Each is a world."""
-MOST_ACTIONS = 64  #: work
-"""The most labels that an action column may have."""
-MOST_COLUMN_LABELS = 1_000  #: work
-"""The most labels that a state or a covariate may have."""
-MOST_SITES = 500  #: work
-"""The most labels that a cluster column may have."""
-FREE_TEXT_LABELS = 20  #: check
-"""A state or covariate with more labels than this is free text, unless most of them repeat."""
 
 _SINGLE_ROLES = ("id", "time", "action", "reward", "terminal", "weights", "cluster", "end")
 _TWINS = {

@@ -6,15 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from causalrl.constants.checks import NEARLY_ALL_ROWS, STRAY_JUMP_STEPS, TELLING_COUNT
 from causalrl.data import limits
 from causalrl.data.cells import filled
-from causalrl.data.ingest.design.stages import NEARLY_ALL_ROWS, TELLING_COUNT
 from causalrl.data.ingest.grid import Table, time_name
 from causalrl.data.ingest.suspects import bare_spelling, twins
 from causalrl.errors import DataError, listing, warn
-
-STRAY_JUMP_STEPS = 50  #: check
-"""A time that follows so many steps at which nobody was seen may be a stray value."""
 
 
 def check_ids(table: Table) -> None:

@@ -6,21 +6,19 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.names import apart
+from causalrl.constants.checks import (
+    FEWEST_ORDERED_GAPS,
+    FOLLOWED_PEOPLE_SHARE,
+    MOST_REPEATED_TIMES,
+    NEARLY_ALL_ROWS,
+)
 from causalrl.data.cells import as_number, distinct, filled, plain, with_index_columns
 from causalrl.data.clock import Step, as_stamp, read_times
 from causalrl.data.ingest import dates
-from causalrl.data.ingest.design.stages import NEARLY_ALL_ROWS
 from causalrl.data.ingest.grid import Table, with_columns
 from causalrl.data.ingest.spelling import Cells
 from causalrl.data.schema import Schema
 from causalrl.errors import DataError, warn
-
-FOLLOWED_PEOPLE_SHARE = 0.1  #: check
-"""In a table with no time, this share of people must have different rows, for those to be steps."""
-FEWEST_ORDERED_GAPS = 20  #: check
-"""A column with no role needs so many gaps between people's rows, to be taken for their time."""
-MOST_REPEATED_TIMES = 0.02  #: check
-"""A column with no role is no time if a larger share of rows repeats a value within a person."""
 
 
 def count_rows(table: Table, step: Step | None) -> None:

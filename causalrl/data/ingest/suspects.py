@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from causalrl.constants.checks import FEW_DISTINCT_LABELS, SLIP_GAP_RATIOS
 from causalrl.data.cells import folded
 from causalrl.data.column import Column
 from causalrl.data.ingest.codes import Codes
@@ -20,12 +21,6 @@ MISSING_CODES = np.unique(np.round([-1, -2, -3, -7, -8, -9, 9, *_LARGE, *np.nega
 
 _JOINT = re.compile(r"(?<=[^\W\d_])[-_ ](?=\d)")
 _ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$")
-
-FEW_DISTINCT_LABELS = 12  #: check
-"""A column with more distinct values than this may be a measurement or an id, and not labels."""
-SLIP_GAP_RATIOS = (20, 1_000, 10_000)  #: check
-"""Values are refused as slips beyond a gap of so many times the spread of the rest: for a few
-cells, for up to 1% of them, and for more."""
 
 
 def _codes(values: np.ndarray, counts: np.ndarray, reward: bool) -> np.ndarray:

@@ -16,14 +16,13 @@ from typing import Any
 
 import pandas as pd
 
+from causalrl.constants.work import TITLE_ROWS
 from causalrl.data.cells import folded, is_blank
 from causalrl.data.ingest.grid import no_such_column
 from causalrl.data.writing import unguard
 from causalrl.errors import DataError, listing, warn
 
 _SEPARATORS = ",;\t| "
-TITLE_ROWS = 100  #: work
-"""The rows at the top of a text file or a sheet among which its header is looked for."""
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average)( ?\(.*\))?:?")
 _CONTROL_BYTE = re.compile(rb"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _WIDE_TEXT = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE

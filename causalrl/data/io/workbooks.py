@@ -12,9 +12,10 @@ from typing import Any
 
 import pandas as pd
 
+from causalrl.constants.work import TITLE_ROWS
 from causalrl.data.cells import folded, is_blank, is_missing_label
 from causalrl.data.clock import DAY
-from causalrl.data.io.files import TITLE_ROWS, Row, Wanted, body, damaged, header_among
+from causalrl.data.io.files import Row, Wanted, body, damaged, header_among
 from causalrl.errors import DataError, listing
 
 SUFFIXES = ".xlsx", ".xlsm"

@@ -8,32 +8,20 @@ from itertools import product
 
 import numpy as np
 
-from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.checks import (
+    MIN_CHECKED_PEOPLE,
+    RECORDED_SHARE_LIMIT,
+    RECORDED_STRATUM_ERRORS,
+    RECORDED_STRATUM_SHARE_LIMIT,
+    UNSUPPORTED_PROPENSITY,
+    UNSUPPORTED_SHARE_LIMIT,
+    VIOLATING_SHARE_LIMIT,
+)
 from causalrl.data.conditions import holds
 from causalrl.evaluation.checks.check import Check, Decisions, Effect, by_group, informative, judge
 from causalrl.inference.diagnostics import problems
 from causalrl.inference.fit import Fit
 from causalrl.qlearning.positivity import PositivityViolation, decisions_of
-
-RECORDED_SHARE_LIMIT = 0.05  #: check
-"""How far an action's recorded share may be from its mechanism's, overall or in a group."""
-
-RECORDED_STRATUM_SHARE_LIMIT = 0.1  #: check
-"""How far an action's recorded share may be from its mechanism's in one kind of decision."""
-
-RECORDED_STRATUM_ERRORS = 3.5  #: check
-"""A kind of decision is checked only if the limit, or its effect, is so many standard errors.
-Among so many small strata, some would otherwise be over the limit by chance."""
-
-UNSUPPORTED_PROPENSITY = 0.02  #: check
-"""The behaviour policy hardly ever took an action of less probability. With many actions the cut
-is a fifth of an even share, if that is less."""
-
-UNSUPPORTED_SHARE_LIMIT = 0.1  #: check
-"""The share of a policy's choices for a group that the behaviour policy may hardly have made."""
-
-VIOLATING_SHARE_LIMIT = 0.02  #: check
-"""The share of a policy's choices that may fall in one positivity violation."""
 
 Strata = Iterator[tuple[str, np.ndarray]]
 """Masks of the decisions, each with the words that say which they are."""

@@ -7,16 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl.constants.checks import PROBE_CHANGE_LIMIT
+from causalrl.constants.work import PROBED_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.check import Check
 from causalrl.policies.protocol import Policy, answers, self_contained
-
-PROBED_PEOPLE = 300  #: work
-"""The people on whom a user's policy is probed for reading ids or other people's rows."""
-
-PROBE_CHANGE_LIMIT = 1e-3  #: check
-"""The share of a policy's answers that may change with people's ids, or with who else is asked."""
 
 
 def refuse_peeking(name: str, policy: Policy, data: Trajectories, scale: float = 1.0) -> None:

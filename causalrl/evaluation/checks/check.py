@@ -19,6 +19,8 @@ import torch
 from scipy import special
 
 from causalrl._runtime.shortcuts import allowance
+from causalrl.constants.checks import CHECK_LEVEL, MIN_CHECKED_ROWS
+from causalrl.constants.work import MIN_SAMPLED_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import Layer, run
@@ -27,15 +29,6 @@ from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.noise.rules import Deterministic
 from causalrl.model.records import Cells, Records
-
-CHECK_LEVEL = 0.05  #: check
-"""The probability that chance alone fails a check, over all of the effects that it looks at."""
-
-MIN_CHECKED_ROWS = 30  #: check
-"""With fewer rows, a check that finds no effect to look at has too little data."""
-
-MIN_SAMPLED_PEOPLE = 200  #: work
-"""The people whom a check reads, however long their follow-up is."""
 
 
 class Effect(NamedTuple):

@@ -13,7 +13,13 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
-from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.checks import (
+    MIN_CHECKED_PEOPLE,
+    MIN_CONCENTRATION_LIMIT,
+    SUBGROUP_TREE_DEPTH,
+    SUBGROUP_TRIES_PER_NUMBER,
+)
+from causalrl.constants.work import CONFIRMED_SUBGROUPS, MAX_SUBGROUP_PEOPLE
 from causalrl.data import Trajectories
 from causalrl.evaluation.checks.check import Check, critical_value, sentence
 from causalrl.evaluation.logged import Disagreement, Logged, logged
@@ -21,21 +27,6 @@ from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.policies.protocol import Policy
 from causalrl.policies.splits import Splits, in_words
-
-MIN_CONCENTRATION_LIMIT = 0.02  #: check
-"""The unfairness that a step or a subgroup may have, however small the tolerance is."""
-
-SUBGROUP_TREE_DEPTH = 3  #: check
-"""The depth of the regression tree that searches for unfairly treated subgroups."""
-
-SUBGROUP_TRIES_PER_NUMBER = 40  #: check
-"""The independent subgroups that a numeric covariate counts as: both sides of 20 cuts."""
-
-CONFIRMED_SUBGROUPS = 2  #: work
-"""The most suspect subgroups whose unfairness is measured by a pass of their own."""
-
-MAX_SUBGROUP_PEOPLE = 1000  #: work
-"""The people of a suspect subgroup on whom its unfairness is measured."""
 
 _NAME = "steps and subgroups"
 

@@ -16,6 +16,7 @@ import pandas as pd
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import shortcut
+from causalrl.constants.work import MAX_CHECKED_ROWS
 from causalrl.data import Trajectories
 from causalrl.evaluation.checks import behaviour, blind_spots, decisions, predictions, proxies
 from causalrl.evaluation.checks.check import Check, CheckedSample, Decisions, people_within
@@ -25,9 +26,6 @@ from causalrl.inference.fit import Fit
 from causalrl.inference.latent.imputation import complete
 from causalrl.policies.protocol import Policy, Reading
 from causalrl.qlearning.positivity import PositivityViolation, find_violations
-
-MAX_CHECKED_ROWS = 100_000  #: work
-"""The rows that the checks of an audit read. With more, they read a sample of the people."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,20 @@ import numpy as np
 
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl._runtime.slices import spans
-from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.checks import (
+    DECISION_SHARE_LIMIT,
+    DECISION_STEP_SHARE_LIMIT,
+    MIN_BLANKS_HEADROOM,
+    MIN_BLANKS_LIMIT,
+    MIN_CHECKED_PEOPLE,
+    NEGLIGIBLE_BLANKS,
+)
+from causalrl.constants.work import (
+    BLANKS_CHECK_DRAWS,
+    BLANKS_CHECK_PEOPLE,
+    REPLICATED_PEOPLE_AT_ONCE,
+    STATE_REPLICATES,
+)
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import Message, follow_up, to_decision
@@ -29,34 +42,6 @@ from causalrl.model.model import Draws
 from causalrl.model.nodes import Phase
 from causalrl.policies.protocol import Policy, ask, labels_of
 from causalrl.policies.visit import Visit, remembered
-
-STATE_REPLICATES = 4  #: work
-"""The replicates of each recorded state about which a policy is asked."""
-
-REPLICATED_PEOPLE_AT_ONCE = 2000  #: work
-"""The people whose replicated states a policy is asked about in one call."""
-
-DECISION_SHARE_LIMIT = 0.03  #: check
-"""How far a group's share of an answer may differ between real and replicated states."""
-
-DECISION_STEP_SHARE_LIMIT = 0.1  #: check
-"""How far a group's share of an answer at one step may differ between real and replicated
-states."""
-
-NEGLIGIBLE_BLANKS = 0.02  #: check
-"""The share of decisions at which a state may be blank before a score's blanks are checked."""
-
-MIN_BLANKS_LIMIT = 0.02  #: check
-"""The rise in a score's unfairness that filled blanks may always bring, if no pass is at stake."""
-
-MIN_BLANKS_HEADROOM = 0.01  #: check
-"""The rise in a score's unfairness that filled blanks may bring, however near the tolerance is."""
-
-BLANKS_CHECK_DRAWS = 10  #: work
-"""The draws under which a score's blanks are filled in."""
-
-BLANKS_CHECK_PEOPLE = 200  #: work
-"""The people whose blanks are filled in, to check a score."""
 
 
 class _RecordedBaseline(Recorded):

@@ -12,35 +12,20 @@ import numpy as np
 import torch
 from scipy import spatial, stats
 
-from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.checks import (
+    MIN_CHECKED_PEOPLE,
+    NOISE_CORRELATION_LIMIT,
+    NOISE_DISTANCE_LIMIT,
+    NOISE_FREE_SHARE,
+    NOISE_SHIFT_LIMIT,
+    NOISE_SIZE_CORRELATION_LIMIT,
+    NOISE_SPREAD_LIMIT,
+)
+from causalrl.constants.work import NOISE_LAGS, NOISE_REPLICATES
 from causalrl.evaluation.checks.check import Check, CheckedSample, Effect, by_group, judge
 from causalrl.inference.latent.noise import abducted
 from causalrl.model.equation import Equation
 from causalrl.model.nodes import Phase
-
-NOISE_SHIFT_LIMIT = 0.1  #: check
-"""How far a group's mean noise may be from the others', in SDs."""
-
-NOISE_SPREAD_LIMIT = 0.15  #: check
-"""The limit on the log ratio of the SD of a group's noise to the others'."""
-
-NOISE_DISTANCE_LIMIT = 0.05  #: check
-"""The limit on the Kolmogorov-Smirnov distance between a group's noise and the others'."""
-
-NOISE_CORRELATION_LIMIT = 0.1  #: check
-"""The limit on a correlation of the noise with a cause, the past or another state's noise."""
-
-NOISE_SIZE_CORRELATION_LIMIT = 0.15  #: check
-"""The limit on a correlation between two states' noises that involves the size of either."""
-
-NOISE_FREE_SHARE = 0.05  #: check
-"""A node's noise is not checked if it moves the node by less than this share of its SD."""
-
-NOISE_LAGS = 4  #: work
-"""The steps back over which the noise is correlated with the past."""
-
-NOISE_REPLICATES = 4  #: work
-"""The replicates from the copula with which the correlations between states are compared."""
 
 _LARGEST_SCORE = 6
 """Noise is clipped to this, so that one far value cannot make or hide an effect."""

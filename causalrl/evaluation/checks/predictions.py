@@ -15,7 +15,20 @@ from itertools import repeat
 import numpy as np
 import pandas as pd
 
-from causalrl.constants.checks import MIN_CHECKED_PEOPLE
+from causalrl.constants.checks import (
+    EXTRAPOLATION_LIMIT,
+    EXTRAPOLATION_SLACK,
+    GROUP_GAP_LIMIT,
+    GROUP_GAP_MIN_SPREAD,
+    MIN_CHECKED_PEOPLE,
+    PREDICTION_LIMIT,
+)
+from causalrl.constants.work import (
+    GROUP_GAP_DRAWS,
+    GROUP_GAP_LABELS,
+    GROUP_GAP_NOISE_PAIRS,
+    PREDICTION_REPLICATES,
+)
 from causalrl.data import Column, Trajectories
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.checks.check import (
@@ -31,33 +44,6 @@ from causalrl.inference.fit import Fit
 from causalrl.mechanisms.regression.balance import NormalScores
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Phase
-
-PREDICTION_REPLICATES = 20  #: work
-"""The replicates of each row that give the model's one-step prediction of it."""
-
-PREDICTION_LIMIT = 0.2  #: check
-"""How far a group's mean at a step may be from its prediction, in SDs of the node."""
-
-EXTRAPOLATION_LIMIT = 0.1  #: check
-"""The share of counterfactual states that may lie outside the range of their world's group."""
-
-EXTRAPOLATION_SLACK = 0.1  #: check
-"""How far beyond a group's recorded range a state still counts as inside, in the group's SDs."""
-
-GROUP_GAP_LIMIT = 0.05  #: check
-"""The limit on the gap between a group's summed residuals and the others', in their SDs."""
-
-GROUP_GAP_MIN_SPREAD = 0.1  #: check
-"""The least SD of the summed residuals, in SDs of the node. Only a node with no noise has less."""
-
-GROUP_GAP_NOISE_PAIRS = 6  #: work
-"""The antithetic pairs of replicates that give each row's expected normal score."""
-
-GROUP_GAP_DRAWS = 12  #: work
-"""The draws that show how far the posterior's doubt moves a gap in the groups' residuals."""
-
-GROUP_GAP_LABELS = 4  #: work
-"""The commonest labels of a node, or actions, for which the groups' residuals are compared."""
 
 _COLUMNS = ["node", "group", "step", "people", "observed", "predicted", "error", "sd"]
 

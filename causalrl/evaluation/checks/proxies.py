@@ -19,6 +19,13 @@ import pandas as pd
 from scipy import stats
 
 from causalrl._runtime.shortcuts import allowance
+from causalrl.constants.checks import EXCHANGE_LIMIT, PROXY_LEVEL, PROXY_LIMIT
+from causalrl.constants.work import (
+    EXCHANGE_ROUNDS,
+    EXCHANGED_VERSIONS,
+    MAX_PROXY_ROWS,
+    MIN_EXCHANGED_PEOPLE,
+)
 from causalrl.data import Trajectories
 from causalrl.data.schema import ELAPSED
 from causalrl.engine.layers import Do
@@ -37,27 +44,6 @@ from causalrl.model.copula import Copula
 from causalrl.model.model import Draws, Model
 from causalrl.policies.preprocessor import indicators
 from causalrl.policies.protocol import Policy, answers
-
-EXCHANGED_VERSIONS = 1200  #: work
-"""The versions of people, in all, who are given a donor's covariates, entry time or blanks."""
-
-MIN_EXCHANGED_PEOPLE = 20  #: work
-"""The people who are given donors' covariates, however many groups there are."""
-
-EXCHANGE_ROUNDS = 3  #: work
-"""The donors that each person gets from each half of each group."""
-
-EXCHANGE_LIMIT = 0.05  #: check
-"""The share of decisions that may change with the group whose covariates or records one has."""
-
-PROXY_LIMIT = 0.15  #: check
-"""The limit on Cramér's V between the group and something that every world holds fixed."""
-
-PROXY_LEVEL = 0.002  #: check
-"""The p-value below which a covariate is linked with the group. It is low, as all are tried."""
-
-MAX_PROXY_ROWS = 20_000  #: work
-"""The rows on which a learnt policy is probed for resting on undeclared covariates."""
 
 
 def intervened(sample: CheckedSample, given: dict[str, np.ndarray]) -> Trajectories:

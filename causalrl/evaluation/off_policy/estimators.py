@@ -27,6 +27,14 @@ import torch
 from scipy import sparse
 
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
+from causalrl.constants.work import (
+    MAX_FQE_MEMORY,
+    MAX_FQE_WEIGHTS,
+    MAX_IMPORTANCE_RATIO,
+    OFF_POLICY_BUNDLES,
+    OFF_POLICY_FOLDS,
+    OFF_POLICY_RESAMPLES,
+)
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
 from causalrl.errors import CausalRLError, DataError
@@ -41,24 +49,6 @@ from causalrl.policies.visit import along_records
 from causalrl.qlearning.basis import Basis
 from causalrl.qlearning.censoring import Censoring
 from causalrl.qlearning.transitions import weighted_transitions
-
-OFF_POLICY_BUNDLES = 150  #: work
-"""The bundles into which off-policy evaluation deals people or sites, and which it resamples."""
-
-OFF_POLICY_FOLDS = 5  #: work
-"""The folds over which the doubly robust estimate is cross-fitted."""
-
-OFF_POLICY_RESAMPLES = 200  #: work
-"""The bootstrap resamples behind an off-policy estimate's interval."""
-
-MAX_FQE_WEIGHTS = 240  #: work
-"""The weights of fitted Q evaluation's regression, over all actions and stages."""
-
-MAX_FQE_MEMORY = 64  #: work
-"""The numbers of a policy's memory that fitted Q evaluation reads."""
-
-MAX_IMPORTANCE_RATIO = 1000  #: work
-"""Where one over the propensity of a single step is clipped, in the doubly robust estimate."""
 
 OUTCOMES = "flexible", "linear", "constant"
 

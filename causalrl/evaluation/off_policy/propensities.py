@@ -9,17 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl.constants.checks import PROPENSITY_GAP, PROPENSITY_STANDARD_ERRORS
 from causalrl.data import Column, Trajectories
 from causalrl.data.cells import plain
 from causalrl.data.ingest.grid import Grid, visit_name, with_columns
 from causalrl.data.ingest.row_order import with_steps
 from causalrl.errors import CausalRLError, DataError, listing
-
-PROPENSITY_STANDARD_ERRORS = 5  #: check
-"""How far known propensities may miss the recorded frequencies of actions, in standard errors."""
-
-PROPENSITY_GAP = 0.15  #: check
-"""The share by which known propensities may miss the recorded frequencies, in any cohort."""
 
 
 def known_propensities(given: Any, data: Trajectories) -> np.ndarray:

@@ -13,18 +13,13 @@ import torch
 from scipy import special, stats
 from torch.distributions import CorrCholeskyTransform
 
+from causalrl.constants.checks import CORRELATION_TEST_MULTIPLIER, NEGLIGIBLE_CORRELATION_GAP
+from causalrl.constants.priors import TYPICAL_CORRELATION_GAP
+from causalrl.constants.work import CORRELATION_MEAN_DRAWS
 from causalrl.inference.effects.averaging import Slab, case_prior
 from causalrl.inference.effects.no_effect import without_effect
 from causalrl.mechanisms.regression.terms import contrast
 
-TYPICAL_CORRELATION_GAP = 0.2  #: prior
-"""The expected difference between groups in a correlation's Fisher transform, if there is one."""
-NEGLIGIBLE_CORRELATION_GAP = 0.15  #: check
-"""The posterior probability that a correlation differs by group, below which it is pooled."""
-CORRELATION_TEST_MULTIPLIER = 10  #: check
-"""The Bonferroni factor of each of the two copulas, in the test that the group has no effect."""
-CORRELATION_MEAN_DRAWS = 400  #: work
-"""The further draws from which the posterior mean of each group's correlation is found."""
 _CHOLESKY = CorrCholeskyTransform()
 """From the pairs' Fisher transforms, row by row below the diagonal, to the matrix's root."""
 

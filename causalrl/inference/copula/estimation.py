@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import MIN_COPULA_ROWS
+from causalrl.constants.work import COPULA_EM_ROUNDS, MAX_COPULA_ROWS, QUICK_COPULA_EM_ROUNDS
 from causalrl.inference.copula.correlation import posterior
 from causalrl.inference.effects.blocks import matrix_power
 from causalrl.inference.latent.noise import abducted, normal_scores
@@ -14,15 +16,6 @@ from causalrl.kernels.copula import redraw
 from causalrl.model.copula import OPEN, Copula
 from causalrl.model.model import Draws, Model
 from causalrl.model.records import Cells, Records
-
-COPULA_EM_ROUNDS = 120  #: work
-"""The rounds of stochastic EM for the correlations between states."""
-QUICK_COPULA_EM_ROUNDS = 30  #: work
-"""The rounds of stochastic EM for one group's correlations, or for those used only to impute."""
-MAX_COPULA_ROWS = 10_000  #: work
-"""The rows on which the correlations between states are refined."""
-MIN_COPULA_ROWS = 10  #: check
-"""The rows, beyond one for each state, below which a correlation's estimate counts for nothing."""
 
 
 def noise_ends(draw: Draws, records: Records, cells: Mapping[str, Cells]) -> np.ndarray:

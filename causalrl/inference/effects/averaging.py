@@ -25,23 +25,16 @@ import numpy as np
 from scipy import linalg, special
 
 from causalrl._runtime.slices import end_to_end
+from causalrl.constants.priors import (
+    FEW_MANY_ODDS,
+    LONE_GROUP_ODDS,
+    LONE_GROUP_SCALES,
+    MAIN_EFFECT_INCLUSION,
+    OTHER_EFFECT_INCLUSION,
+)
+from causalrl.constants.work import AVERAGED_FORMS, FORM_GIBBS_SWEEPS
 from causalrl.inference.effects.blocks import Block, Effect, grouped, matrix_power, places_of
 
-AVERAGED_FORMS = 200  #: work
-"""The forms of the group's effects that are drawn, each by its own Gibbs chain."""
-FORM_GIBBS_SWEEPS = 12  #: work
-"""The sweeps of each Gibbs chain over the forms of the group's effects."""
-FEW_MANY_ODDS = (2, 1)  #: prior
-"""The odds that an attribute has few effects on a node, to many."""
-MAIN_EFFECT_INCLUSION = (0.95, 0.98)  #: prior
-"""The probability that an attribute's plainest effect is not zero, if it has few or many."""
-OTHER_EFFECT_INCLUSION = (0.1, 0.8)  #: prior
-"""The probability that any other effect of an attribute is not zero, if it has few or many."""
-LONE_GROUP_ODDS = 0.5  #: prior
-"""The odds that one of three or more groups stands apart from the rest."""
-LONE_GROUP_SCALES = ((1, 0), (3, 0), (3, 0.3))  #: prior
-"""The equally likely slabs if a group stands apart: its scale and the others', as multiples of
-the effect's typical size."""
 _MULTIPLES = np.geomspace(0.04, 12, 10)
 """The grid for the half-Cauchy τ, in multiples of an effect's typical size."""
 _FAINTEST = 0.05

@@ -24,6 +24,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl.constants.checks import MAX_CALIBRATION_MISFIT
+from causalrl.constants.work import CALIBRATION_TRAIT_DRAWS, MAX_CALIBRATION_STEPS
 from causalrl.inference.effects.blocks import Block, matrix_power
 from causalrl.inference.laplace import Normal
 from causalrl.inference.latent.quadrature import Marginal
@@ -31,13 +33,6 @@ from causalrl.model.bound import EstimatingEquations
 from causalrl.model.mechanism import Mechanism
 from causalrl.model.records import Records
 
-MAX_CALIBRATION_STEPS = 6  #: work
-"""The steps of Newton's method, in which a mechanism's anchors solve their estimating equations."""
-CALIBRATION_TRAIT_DRAWS = 8  #: work
-"""The draws of the latent traits over which the calibration of a mechanism is averaged."""
-MAX_CALIBRATION_MISFIT = 4.0  #: check
-"""The squared standard errors by which calibrated draws may miss the records' moments. Beyond it,
-a calibration that makes them worse is not used."""
 _SETTLED = 0.25
 """The squared length, in posterior SDs, of a Newton step that is the last."""
 

@@ -10,15 +10,10 @@ from __future__ import annotations
 import numpy as np
 from scipy import stats
 
+from causalrl.constants.checks import FROZEN_FORM_LEVEL, FROZEN_GAP_LEVEL
 from causalrl.inference.effects.blocks import Block, Effect, places_of
 from causalrl.inference.effects.no_effect import combined, gap_tests, wald
 from causalrl.model.model import Model
-
-FROZEN_GAP_LEVEL = 0.2  #: check
-"""The p-value from which a gap between groups is wholly shrunk in the model that a policy keeps."""
-FROZEN_FORM_LEVEL = 0.01  #: check
-"""The p-value from which any other effect of the group, with one weight, is wholly shrunk in the
-model that a policy keeps."""
 
 
 def _form_credences(block: Block) -> dict[Effect, float]:

@@ -15,22 +15,15 @@ from collections.abc import Collection
 import numpy as np
 from scipy import constants, special, stats
 
+from causalrl.constants.checks import (
+    BEHAVIOUR_NULL_LEVEL,
+    BEHAVIOUR_NULL_SHARE,
+    FISHER_SHARE_OF_LEVEL,
+    MAX_NO_EFFECT_SHARE,
+)
 from causalrl.inference.effects.averaging import SpikeAndSlab, with_tier_prior
 from causalrl.inference.effects.blocks import Block, Effect, grouped, places_of
 from causalrl.model.model import Model
-
-MAX_NO_EFFECT_SHARE = 0.08  #: check
-"""The share of the posterior's draws in which the group may do nothing to a node. It is over 5%,
-so that a 90% interval can start at 0."""
-FISHER_SHARE_OF_LEVEL = 0.25  #: check
-"""The share of the level of the test of no effect that goes to Fisher's combination of the nodes'
-p-values. Bonferroni's test has the rest."""
-BEHAVIOUR_NULL_LEVEL = 0.05  #: check
-"""The level of the test that the behaviour policy ignores the group, or the records."""
-BEHAVIOUR_NULL_SHARE = 0.5  #: check
-"""The further share of draws, those nearest to it, that get no effect on the behaviour policy if
-its test does not reject. Its noise adds to whatever real effects pass through it, so the draws
-without that noise must be enough to span them."""
 
 
 def wald(values: np.ndarray, covariance: np.ndarray, effects: list[Effect]) -> np.ndarray:

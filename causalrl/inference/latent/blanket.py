@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from causalrl._runtime.shortcuts import allowance
+from causalrl.constants.checks import STRONG_CORRELATION
+from causalrl.constants.work import IMPUTATION_SUMMARY_STEPS
 from causalrl.data import Trajectories
 from causalrl.inference.latent.noise import normal_scores
 from causalrl.kernels.copula import log_density
@@ -18,12 +20,6 @@ from causalrl.model.copula import OPEN
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Parent, descendants
 from causalrl.model.records import Cells, Records, View
-
-IMPUTATION_SUMMARY_STEPS = 3  #: work
-"""The steps through which a missing cell is judged by the running averages that it enters."""
-STRONG_CORRELATION = 0.3  #: check
-"""The correlation between states above which imputation no longer takes two children of a missing
-cell to be separate evidence."""
 
 
 class Reach:

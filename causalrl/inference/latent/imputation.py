@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import WEAK_CORRELATIONS
+from causalrl.constants.work import IMPUTATION_SWEEPS, MAX_ENUMERATED_VALUES, MAX_HELD_GAPS
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import run
@@ -22,15 +24,6 @@ from causalrl.model.bound import Values
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws
 from causalrl.model.records import Cells, Records, cells_of
-
-IMPUTATION_SWEEPS = 3  #: work
-"""The Metropolis-Hastings sweeps over the missing cells, before an imputation is used."""
-MAX_ENUMERATED_VALUES = 12  #: work
-"""The distinct values of a discrete column, up to which each is tried for a missing cell."""
-MAX_HELD_GAPS = 10  #: work
-"""The later missing cells that imputation moves together with one whose value they repeat."""
-WEAK_CORRELATIONS = (0.2, 0.1)  #: check
-"""The correlations between states, at the first and at later steps, that imputation ignores."""
 
 
 class Smoother(Chains):

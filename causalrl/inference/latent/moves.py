@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.constants.work import MAX_PEAK_ROUNDS
 from causalrl.inference.latent.blanket import Blanket
 from causalrl.inference.latent.noise import fresh_noise
 from causalrl.model.equation import Equation
 
-MAX_PEAK_ROUNDS = 8  #: work
-"""The parabolas that are fitted to find the peak of a missing cell's distribution."""
 _TAILS = 8
 """The degrees of freedom of an aimed proposal, whose tails must outlast the target's."""
 _TIGHT = 100

@@ -13,16 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.constants.work import MAX_GRID_MOVES, QUADRATURE_NODES
 from causalrl.inference.objective import Objective, blocks
 from causalrl.model.bound import Values
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import thawing
 from causalrl.model.records import Records
 
-QUADRATURE_NODES = (1, 11, 7, 5)  #: work
-"""The Gauss-Hermite nodes on each axis, for none, one, two or three continuous latent traits."""
-MAX_GRID_MOVES = 20  #: work
-"""The moves in which a person's quadrature grid must find the posterior of their latent traits."""
 _CLOSE = 0.1, 1.2
 """The shift in SDs, and the ratio of variances, within which a grid lies over its posterior."""
 

@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from causalrl.constants.work import DESIGN_CHUNK_ROWS
 from causalrl.mechanisms.regression.form import Form, Regression
 from causalrl.mechanisms.regression.predictor import crossed
 from causalrl.mechanisms.regression.terms import PREDICTED, Names, Term
 from causalrl.model.bound import FittedRows
 from causalrl.model.mechanism import Observations
-
-DESIGN_CHUNK_ROWS = 50_000  #: work
-"""The most rows for which a default regression's design matrices are held at once."""
 
 
 @dataclass

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.work import CALIBRATION_SAMPLE_ROWS
 from causalrl.data.schema import TIME
 from causalrl.mechanisms.regression.balance import NormalScores, by_person, moment_covariance
 from causalrl.mechanisms.regression.design import Rows
@@ -17,8 +18,6 @@ from causalrl.mechanisms.regression.slopes import Pairs, Sides
 from causalrl.mechanisms.regression.terms import PREDICTED
 from causalrl.model.bound import FittedRows
 
-CALIBRATION_SAMPLE_ROWS = 6_000  #: work
-"""About so many rows give the slopes with which a default mechanism is held to the records."""
 _NODES = 18
 _SPACING = 0.5
 _GOLDEN = (5**0.5 - 1) / 2

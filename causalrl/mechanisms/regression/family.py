@@ -12,6 +12,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from causalrl.constants.checks import MAX_MARKS_PER_SD, MAX_ORDINAL_GRADES, MAX_TYPICAL_COUNT
 from causalrl.data import Column
 from causalrl.data.extremes import Extent, holders
 from causalrl.data.limits import FEWEST, MODELLED_LEVELS
@@ -20,12 +21,6 @@ from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.specification import Override
 
 FAMILIES = ("real", "positive", "bounded", "binary", "count", "ordinal", "categorical")
-MAX_ORDINAL_GRADES = 11  #: check
-"""The most values of a numeric column that is read as ordinal: those of a 0 to 10 rating."""
-MAX_TYPICAL_COUNT = 20  #: check
-"""With a median above this, whole numbers are read as a rounded measure rather than a count."""
-MAX_MARKS_PER_SD = 20  #: check
-"""With more marks than this to an SD, a column's rounding hardly matters, and is not modelled."""
 _SMALLEST_SCALE = 1e-3
 """The floor of the noise, in SDs of the column, which a noise-free column settles on."""
 _SHARPEST = 0.1

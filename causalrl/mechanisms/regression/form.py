@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from causalrl._runtime.slices import end_to_end
+from causalrl.constants.priors import STAY_PRIOR_SCALE
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.errors import ModelError
 from causalrl.mechanisms.regression.distribution import NEVER, Directed, Flexible, Nominal, Sticky
@@ -34,9 +35,6 @@ from causalrl.model.bound import Values
 from causalrl.model.mechanism import Doubt
 from causalrl.model.noise.normal_scores import log_cdf
 from causalrl.model.noise.rules import Distribution
-
-STAY_PRIOR_SCALE = 3.0  #: prior
-"""The prior SD of the probit of a state's keeping exactly its last value, under an action."""
 
 
 def _sample(site: str, scales: np.ndarray) -> Tensor:

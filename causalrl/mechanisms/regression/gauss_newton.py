@@ -11,16 +11,12 @@ from typing import Any
 import numpy as np
 
 from causalrl._runtime.slices import end_to_end
+from causalrl.constants.work import GAUSS_NEWTON_STEPS, MAX_MODE_STEPS
 from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.slopes import Pairs, paired
 from causalrl.mechanisms.regression.terms import PREDICTED, Term
 
-GAUSS_NEWTON_STEPS = 8  #: work
-"""The Gauss-Newton steps toward a default regression's mode before BFGS takes over, and between
-each two later measurements of the information."""
-MAX_MODE_STEPS = 40  #: work
-"""The most steps toward a default regression's mode, while its terms are being chosen."""
 _HALVINGS = 12
 """How often a step that does not improve the posterior is halved."""
 _CONVERGED = 0.1

@@ -13,20 +13,15 @@ from functools import cache
 import numpy as np
 from scipy import linalg
 
+from causalrl.constants.priors import (
+    TYPICAL_BLOCK_WEIGHT,
+    TYPICAL_INTERACTION_WEIGHT,
+    TYPICAL_MAIN_WEIGHT,
+)
+from causalrl.constants.work import MAX_CALENDAR_KNOTS, MAX_CURVE_KNOTS
 from causalrl.data.extremes import Extent
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.rounding import log_offset
-
-MAX_CALENDAR_KNOTS = 100  #: work
-"""The most knots that a curve in calendar time has, at one for each period."""
-MAX_CURVE_KNOTS = 16  #: work
-"""The most knots of a default regression's curve in any other parent."""
-TYPICAL_MAIN_WEIGHT = 0.3  #: prior
-"""The expected size of a plain effect in a default regression, in SDs of the node."""
-TYPICAL_INTERACTION_WEIGHT = 0.15  #: prior
-"""The expected size of an interaction in a default regression, in SDs of the node."""
-TYPICAL_BLOCK_WEIGHT = 0.1  #: prior
-"""The expected size of one of the many weights of a curve, a warp, a network or the past."""
 
 RECORDS = ("(records)",)
 """In place of a term's attributes: the behaviour policy's response to covariates and states."""

@@ -8,24 +8,19 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
+from causalrl.constants.priors import (
+    INTERCEPT_PRIOR_SCALE,
+    MEMORY_THRESHOLD,
+    NEWNESS_PRIOR_SCALE,
+    OTHER_TERM_THRESHOLD,
+    PLAIN_TERM_THRESHOLD,
+)
+from causalrl.constants.work import MAX_UNTESTED_WEIGHTS
 from causalrl.data.schema import STAGE, TIME
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import INTERCEPT, NOISE_SCALE, RECORDS, Names, Term
 from causalrl.mechanisms.selection.inputs import latest_action
 from causalrl.model.mechanism import Observations
-
-INTERCEPT_PRIOR_SCALE = 3.0  #: prior
-"""The prior SD of a default regression's intercept, in SDs of the node, and of its log scale's."""
-NEWNESS_PRIOR_SCALE = 0.15  #: prior
-"""The prior SD of how a node's mean, and each group's, differs while the history is new."""
-PLAIN_TERM_THRESHOLD = 0.5  #: prior
-"""The log Bayes factor that a group's or a parent's plain effect needs, before multiplicity."""
-OTHER_TERM_THRESHOLD = 2.0  #: prior
-"""The log Bayes factor that any other term of a default regression needs, before multiplicity."""
-MEMORY_THRESHOLD = 3.0  #: prior
-"""The log Bayes factor that a node's first block of the past needs, before multiplicity."""
-MAX_UNTESTED_WEIGHTS = 12  #: work
-"""So many weights of one kind are cheap enough to keep, shrunk, without asking for evidence."""
 
 
 @dataclass

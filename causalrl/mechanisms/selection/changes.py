@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy import special, stats
 
+from causalrl.constants.checks import DIRECTION_TEST_LEVEL, MAX_SLIP_SHARE, MIN_DIRECTED_ROWS
 from causalrl.data.extremes import Extent
 from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.distribution import Directed, Flexible
@@ -18,12 +19,6 @@ from causalrl.mechanisms.rounding import nearest_power_of_two
 from causalrl.model.mechanism import Observations
 from causalrl.model.noise.normal_scores import normal_cdf
 
-MIN_DIRECTED_ROWS = 10  #: check
-"""The fewest rows after an action from which it may be taken to fix a state's direction."""
-MAX_SLIP_SHARE = 0.02  #: check
-"""The largest share of moves against a direction that an action is still taken to fix."""
-DIRECTION_TEST_LEVEL = 0.05  #: check
-"""The level of the test that fewer values went against a direction than a regression expects."""
 _UNSEEN = 1e-12
 """The probability of a slip where none was seen: new records may yet hold one."""
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import MIN_LOG_SCALE_SPREAD
+from causalrl.constants.work import TERM_SEARCH_FIRST_ROWS
 from causalrl.data.conditions import given_only
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms import network
@@ -27,13 +29,6 @@ from causalrl.mechanisms.selection.inputs import empty_regression
 from causalrl.model.mechanism import Observations
 from causalrl.model.specification import Override
 
-TERM_SEARCH_FIRST_ROWS = 20_000  #: work
-"""The rows on which the search for a default regression's terms begins. They find most of them."""
-MIN_LOG_SCALE_SPREAD = 0.02  #: check
-"""The least SD of a positive node, as a share of its mean, at which a log scale is tried.
-
-Far from 0 a logarithm is all but straight, so only luck would choose it.
-"""
 _BINARY = Family("binary", values=(0.0, 1.0), cuts=(0.0,))
 
 

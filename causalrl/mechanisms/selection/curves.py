@@ -12,11 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl.constants.priors import TYPICAL_MAIN_WEIGHT
+from causalrl.constants.work import SHARED_CURVE_ROUNDS
 from causalrl.mechanisms.regression.gauss_newton import Fit
-from causalrl.mechanisms.regression.terms import TYPICAL_MAIN_WEIGHT, Names, Term
-
-SHARED_CURVE_ROUNDS = 25  #: work
-"""The rounds of alternating least squares that fit one curve for all groups or actions."""
+from causalrl.mechanisms.regression.terms import Names, Term
 
 
 def _rank_one(

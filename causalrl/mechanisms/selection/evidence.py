@@ -8,10 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from causalrl.constants.priors import SLIGHT_EFFECT_SHARE
 from causalrl.mechanisms.regression.terms import Term
-
-SLIGHT_EFFECT_SHARE = 0.05  #: prior
-"""The size of an effect that is all but absent, as a share of a typical one."""
 
 _MULTIPLES = np.geomspace(0.003, 30, 48)
 """The grid of τ, in typical sizes."""

@@ -18,6 +18,13 @@ from dataclasses import replace
 import numpy as np
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import NOISE_FREE_SCALE
+from causalrl.constants.priors import ANCHOR_PRIOR_SCALE, OCCAM_WINDOW
+from causalrl.constants.work import (
+    MAX_REGRESSION_WEIGHTS,
+    TERM_SEARCH_LAST_ROUNDS,
+    TERM_SEARCH_ROUNDS,
+)
 from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.gauss_newton import Fit, optimise
 from causalrl.mechanisms.regression.terms import INTERCEPT, NOISE_SCALE, Term
@@ -26,18 +33,6 @@ from causalrl.mechanisms.selection.curves import share_curves
 from causalrl.mechanisms.selection.evidence import Evidence
 from causalrl.mechanisms.selection.screening import screen
 
-TERM_SEARCH_ROUNDS = 10  #: work
-"""The most rounds in which terms are added to a default regression."""
-TERM_SEARCH_LAST_ROUNDS = 3  #: work
-"""The most further rounds of that search, on all the rows or after curves have been shared."""
-MAX_REGRESSION_WEIGHTS = 400  #: work
-"""The most weights that the search gives a default regression, apart from those of sites."""
-NOISE_FREE_SCALE = 0.05  #: check
-"""Below this many SDs of a node, a residual is the basis's error rather than noise."""
-OCCAM_WINDOW = 2.5  #: prior
-"""How far short of its log Bayes factor an attribute's term may fall, and be averaged over."""
-ANCHOR_PRIOR_SCALE = 1.0  #: prior
-"""The prior SD of a gap between groups, or an action's effect on the reward, in the node's SDs."""
 _NOT_FROZEN = 1e8
 """The shrinkage of an attribute's terms, until the records bear them out."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
+from causalrl.constants.checks import LONG_TAIL_SKEWNESS
 from causalrl.data.extremes import Extent
 from causalrl.data.limits import FEW_STAGES
 from causalrl.data.schema import STAGE, TIME
@@ -15,9 +16,6 @@ from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import Input
 from causalrl.model.mechanism import Observations
-
-LONG_TAIL_SKEWNESS = 2.0  #: check
-"""The skewness, an exponential distribution's, above which a parent with zeros may be logged."""
 
 
 def latest_action(observed: Observations) -> str | None:

@@ -15,22 +15,18 @@ import numpy as np
 from scipy import special
 
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.checks import (
+    GROUP_SCREENING_LEVEL,
+    GROUP_SLOPE_SCREENING_LEVEL,
+    SCREENING_LEVEL,
+)
+from causalrl.constants.work import MAX_SCREENING_ROWS, MAX_UNSCREENED_PARENTS
 from causalrl.data.schema import STAGE
 from causalrl.mechanisms.regression.design import Design
 from causalrl.mechanisms.regression.gauss_newton import Fit, Linearisation
 from causalrl.mechanisms.regression.terms import INTERCEPT, Term
 from causalrl.mechanisms.selection.candidates import Candidates, Hints
 
-MAX_UNSCREENED_PARENTS = 16  #: work
-"""With more regressors than this, a default regression only tries terms that a test hints at."""
-MAX_SCREENING_ROWS = 50_000  #: work
-"""The rows on which very many parents are screened. No more than a design's first chunk is read."""
-SCREENING_LEVEL = 0.002  #: check
-"""The level of the score test that a term must pass to be tried, among very many parents."""
-GROUP_SCREENING_LEVEL = 0.03  #: check
-"""The screening level for a group's terms, which are averaged over on less evidence than others."""
-GROUP_SLOPE_SCREENING_LEVEL = 0.3  #: check
-"""The screening level for a group's slopes, which are averaged over on very little evidence."""
 _DEGREE = 4
 """That of the polynomials by which a curve is looked for."""
 _LINE, _CURVE, _PAST = range(3)

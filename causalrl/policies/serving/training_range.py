@@ -13,6 +13,14 @@ from math import inf
 import numpy as np
 from scipy import special, stats
 
+from causalrl.constants.checks import (
+    FAR_VALUE_WIDTHS,
+    HARD_END_SHARE,
+    LATE_ENTRY_SHARE,
+    LOST_HISTORY_LEVEL,
+    MISSING_CODE_WIDTHS,
+    WHOLE_NUMBER_SHARE,
+)
 from causalrl.data import Clock, Trajectories
 from causalrl.data.extremes import Extent
 from causalrl.data.ingest.suspects import MISSING_CODES
@@ -20,25 +28,6 @@ from causalrl.data.limits import FEWEST
 from causalrl.policies.serving.coarse import highest_of_several, rounded_up
 from causalrl.policies.serving.request import Request
 from causalrl.storage.fields import restore_each, saved_as
-
-FAR_VALUE_WIDTHS = 2.0  #: check
-"""How far beyond a column's usual range, in its widths, a served value may lie in a normal tail."""
-
-MISSING_CODE_WIDTHS = 0.2  #: check
-"""How far beyond a column's usual range, in its widths, a served value may lie if it is a usual
-code for missing, such as 99."""
-
-HARD_END_SHARE = 0.05  #: check
-"""A column's range has a hard end, as a scale does, if its last tenth holds this share of it."""
-
-WHOLE_NUMBER_SHARE = 0.005  #: check
-"""If this share of a column is whole numbers, a value can equal a code for missing by chance."""
-
-LATE_ENTRY_SHARE = 0.05  #: check
-"""The share of a policy's training cohort that may enter after the usual time of entry."""
-
-LOST_HISTORY_LEVEL = 1e-3  #: check
-"""The level of the binomial test that too many served histories begin late, or all at once."""
 
 _TIED = 1e-6
 """Model times that are closer than this are the same."""

@@ -19,14 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.constants.work import ACTOR_BATCH, ACTOR_UNITS
 from causalrl.mechanisms import network
 from causalrl.training.search.critic import Perceptron
-
-ACTOR_UNITS = 32  #: work
-"""The hidden units of a searched policy's network."""
-
-ACTOR_BATCH = 1800  #: work
-"""The decisions, counted in every world, in each gradient step of the policy search's actor."""
 
 _LEARNING_RATE = 0.018
 

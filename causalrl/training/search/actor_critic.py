@@ -16,6 +16,15 @@ from torch import Tensor
 from causalrl._runtime.progress import track
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl.constants.work import (
+    ACTOR_STEPS,
+    CRITIC_UNITS,
+    CRITIC_WARM_UP,
+    KEPT_ACTOR_STEPS,
+    SEARCH_DRAWS,
+    SEARCH_LOGGED_DECISIONS,
+    SEARCH_SIMULATED_DECISIONS,
+)
 from causalrl.data import Schema
 from causalrl.engine.layers import FreshNoise
 from causalrl.engine.simulation import Population
@@ -31,26 +40,8 @@ from causalrl.qlearning.learners import Network
 from causalrl.qlearning.smooth import Smooth
 from causalrl.qlearning.transitions import centred_rewards
 from causalrl.training.search.actor import Actor, Histories
-from causalrl.training.search.critic import CRITIC_UNITS, Critic, Episodes
+from causalrl.training.search.critic import Critic, Episodes
 from causalrl.training.trainer import PolicySearch, spread_over
-
-SEARCH_DRAWS = 25  #: work
-"""The posterior draws from which the policy search takes its people."""
-
-SEARCH_LOGGED_DECISIONS = 120_000  #: work
-"""The recorded decisions that the policy search reads, counted in every draw and world."""
-
-SEARCH_SIMULATED_DECISIONS = 50_000  #: work
-"""The decisions that each round of the policy search simulates, counted in every world."""
-
-ACTOR_STEPS = 40  #: work
-"""The actor's gradient steps in each round of the policy search that only leads to a level."""
-
-KEPT_ACTOR_STEPS = 100  #: work
-"""The actor's gradient steps in each round of the policy search whose network is kept."""
-
-CRITIC_WARM_UP = 5  #: work
-"""The critic's turns in the first round of the policy search."""
 
 _APPROACH = np.r_[np.geomspace(4, 1, 10), np.ones(5)]
 """The first rounds' levels, as multiples of the first that is wanted. A tight level from the start

@@ -16,16 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from causalrl.constants.work import CRITIC_BATCH, CRITIC_STEPS
 from causalrl.mechanisms import network
-
-CRITIC_UNITS = 48  #: work
-"""The units in each of the two hidden layers of the policy search's critic."""
-
-CRITIC_BATCH = 512  #: work
-"""The decisions in each gradient step of the policy search's critic."""
-
-CRITIC_STEPS = 50  #: work
-"""The gradient steps in each turn of the policy search's critic."""
 
 _LEARNING_RATE = 0.008
 

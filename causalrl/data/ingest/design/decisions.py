@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl.constants.checks import (
+    CALENDAR_PAUSE_LEVEL,
+    FEWEST_KEEPING_ARM,
+    LEAST_BLANK_RATE,
+    TELLING_COUNT,
+)
 from causalrl.data.ingest.design.draft import Draft, first_of
 from causalrl.data.ingest.design.stages import (
-    TELLING_COUNT,
     as_presence,
     holes,
     seen_stages,
@@ -19,13 +24,6 @@ from causalrl.data.ingest.design.stages import (
 from causalrl.data.ingest.grid import time_name
 from causalrl.data.schema import ONCE
 from causalrl.errors import DataError, warn
-
-FEWEST_KEEPING_ARM = 20  #: check
-"""So many people must have kept their action, for reading to take it as the arm of a trial."""
-CALENDAR_PAUSE_LEVEL = 1e-4  #: check
-"""The level, over all calendar times, of the test that a time with no action is a pause."""
-LEAST_BLANK_RATE = 0.1  #: check
-"""The test for a pause in the decisions assumes that at least this share of actions is blank."""
 
 
 def switches(actions: np.ndarray) -> np.ndarray:

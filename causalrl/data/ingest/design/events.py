@@ -6,12 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl.constants.checks import NEARLY_ALL_ROWS, STRAY_CELL_SHARE, TELLING_COUNT
+from causalrl.constants.work import MOST_EVENT_CANDIDATES
 from causalrl.data.ingest.design.draft import Draft, first_of
-from causalrl.data.ingest.design.stages import NEARLY_ALL_ROWS, STRAY_CELL_SHARE, TELLING_COUNT
 from causalrl.errors import DataError, warn
-
-MOST_EVENT_CANDIDATES = 20  #: work
-"""So many of the commonest values of a reward are tried as events that end the process."""
 
 
 def _after(cells: np.ndarray) -> np.ndarray:

@@ -8,29 +8,24 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from causalrl.constants.checks import (
+    CLOSING_REWARD_LEVEL,
+    COPIED_REWARD_RATIO,
+    FIXED_PAYOFF_LEVEL,
+    NEARLY_ALL_ROWS,
+    STRAY_CELL_SHARE,
+    TELLING_COUNT,
+)
 from causalrl.data.ingest.design.draft import Draft, first_of
 from causalrl.data.ingest.design.events import refuse_early_zeros, value_at
 from causalrl.data.ingest.design.stages import (
     EXCEPTION_SHARE,
-    NEARLY_ALL_ROWS,
-    STRAY_CELL_SHARE,
-    TELLING_COUNT,
     holes,
     seen_stages,
     stage_list,
     stage_names,
 )
 from causalrl.errors import DataError, warn
-
-COPIED_REWARD_RATIO = 50  #: check
-"""A reward that varies within people so many times less often than by chance may be one outcome
-that was copied onto their rows."""
-FIXED_PAYOFF_LEVEL = 1e-4  #: check
-"""The level of the test that a level of the terminal column fixes the reward."""
-
-CLOSING_REWARD_LEVEL = 1e-3  #: check
-"""The level of the binomial test that last rows with a reward lack an action more often than
-other rows do."""
 
 _ROW_LATE = (
     "If each reward is on the row after its action, move the column up a row for each person."

@@ -8,20 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from causalrl.constants.checks import TELLING_COUNT
 from causalrl.data import limits
 from causalrl.data.conditions import variables_of
 from causalrl.data.ingest.design.decisions import with_decisions
 from causalrl.data.ingest.design.draft import Draft
 from causalrl.data.ingest.design.events import until_endings, with_event
 from causalrl.data.ingest.design.rewards import with_closing_rewards, with_payoffs, with_rewards
-from causalrl.data.ingest.design.stages import (
-    TELLING_COUNT,
-    Stages,
-    holes,
-    seen_stages,
-    stage_names,
-    steps_given,
-)
+from causalrl.data.ingest.design.stages import Stages, holes, seen_stages, stage_names, steps_given
 from causalrl.data.schema import ONCE, TIME, Schema
 from causalrl.errors import DataError, listing, warn
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from causalrl.constants.checks import TELLING_COUNT
 from causalrl.data import limits
 from causalrl.data.schema import Presence
 from causalrl.errors import DataError, listing
@@ -15,15 +16,8 @@ from causalrl.errors import DataError, listing
 Stages = Mapping[str, int | Iterable[int] | str]
 """The keyword `stages`: for each column, the steps at which it exists, or a word such as "all"."""
 
-TELLING_COUNT = 8  #: check
-"""So many of something must have been expected in a table, for finding none to mean that the
-study's design has none. A Poisson count with this mean is 0 once in 3,000 times."""
-STRAY_CELL_SHARE = 0.1  #: check
-"""Cells of a table that are so much rarer than expected may be strays, and not the design."""
 EXCEPTION_SHARE = 1 / 3
 """A smaller share of some rows is the exception among them."""
-NEARLY_ALL_ROWS = 0.9  #: check
-"""The share of a table's rows that must show a pattern, for it to be how the table was written."""
 
 
 def steps_given(name: str, stages: Any) -> tuple[int, ...]:

@@ -10,15 +10,13 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from causalrl.constants.checks import MOST_STEPS_BY_DEFAULT
 from causalrl.data import limits
 from causalrl.data.cells import plain
 from causalrl.data.ingest.design.decisions import switches
 from causalrl.data.ingest.grid import Table, time_name
 from causalrl.errors import DataError, listing
 
-MOST_STEPS_BY_DEFAULT = 200  #: check
-"""The longest follow-up, in steps, that is read from one row each with no step given. More would
-be slow, and tell no more."""
 SUGGESTED_SURVIVAL_STEPS = 20
 """The error for a longer one suggests a step that gives about so many."""
 _ROUNDING = 1e-9
