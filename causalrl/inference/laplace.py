@@ -80,9 +80,10 @@ def _minimise(
     """L-BFGS on a loss and its gradient. Where they are not finite, the line search meets a wall
     far above the `scale` of the loss."""
 
+    @np.errstate(all="ignore")
     def walled(point: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = loss(point)
-        if np.isfinite(value) and np.isfinite(gradient).all():
+        if np.isfinite(value + gradient).all():
             return value, gradient
         return 1e3 * (1 + abs(scale)), np.zeros_like(point)
 
