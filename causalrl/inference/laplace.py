@@ -77,13 +77,14 @@ def _minimise(
     """L-BFGS on a loss and its gradient. Where they are not finite, the line search meets a wall
     far above the `scale` of the loss."""
 
-    def moving_bounds(point: np.ndarray) -> tuple[float, np.ndarray]:
+    @np.errstate(all="ignore")
+    def walled(point: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = loss(point)
-        if np.isfinite(value) and np.isfinite(gradient).all():
+        if np.isfinite(value + gradient).all():
             return value, gradient
         return 1e3 * (1 + abs(scale)), np.zeros_like(point)
 
-    return optimize.minimize(moving_bounds, start, jac=True, method="L-BFGS-B", options=options)
+    return optimize.minimize(walled, start, jac=True, method="L-BFGS-B", options=options)
 
 
 def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
