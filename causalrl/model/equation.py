@@ -210,7 +210,7 @@ class Equation:
         tensors = *(parents[name] for name in self.parents), *inputs
         # These are (draw, ..., person). All but `log_prob` end with a noise, which has one more.
         axes = inputs[-1].ndim - (method != "log_prob")
-        shape = np.broadcast_shapes(*(x.shape[:axes] for x in tensors))
+        shape = tuple(map(max, zip(*(x.shape[:axes] for x in tensors), strict=True)))
 
         def one(draw: Values, *rows: Tensor) -> Tensor:
             distribution, _ = self.run(draw, dict(zip(self.parents, rows, strict=False)))

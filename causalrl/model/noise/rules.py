@@ -236,11 +236,15 @@ class _Transformed(NoiseRule):
         self.width = base.width
 
     def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
-        value = transform_of(distribution).inv(value)
+        for transform in reversed(getattr(distribution, "transforms", [])):
+            value = transform.inv(value)
         return self.base.abduct(distribution.base_dist, value, fresh)
 
     def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
-        return transform_of(distribution)(self.base.replay(distribution.base_dist, noise))
+        value = self.base.replay(distribution.base_dist, noise)
+        for transform in getattr(distribution, "transforms", []):
+            value = transform(value)
+        return value
 
 
 _RULES: Mapping[type, NoiseRule] = {
