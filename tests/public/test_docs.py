@@ -1,10 +1,12 @@
 """The manual's code runs, its links lead somewhere, and the layout is as it says."""
 
+import pkgutil
 import re
 import runpy
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -51,8 +53,24 @@ def test_the_reference_is_current():
     assert built["page"]() == built["PAGE"].read_text("utf-8"), "Run python docs/reference.py"
 
 
+CONTRIBUTING = (ROOT / "docs/contributing.md").read_text("utf-8")
+
+
+def test_the_functions_and_files_that_contributors_are_sent_to_exist():
+    walk = CONTRIBUTING.split("## One audit")[1].split("## ")[0]
+    names = re.findall(r"`([\w.]+)`", walk)
+    assert len(names) > 20 and all(pkgutil.resolve_name(f"causalrl.{name}") for name in names)
+    for path in re.findall(r"`(\w+/[\w/]*\.py)`", CONTRIBUTING):
+        assert (ROOT / path).exists() or (ROOT / "causalrl" / path).exists(), path
+
+
+def test_no_folder_of_the_package_has_more_than_sixteen_files():
+    counts = Counter(path.parent for path in (ROOT / "causalrl").rglob("*.py"))
+    assert max(counts.values()) <= 16, counts.most_common(3)
+
+
 def test_the_layout_is_the_one_that_is_enforced():
-    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/contributing.md").read_text("utf-8"), re.M)
+    rows = re.findall(r"^\| (`.*?`) \|", CONTRIBUTING.split("## One audit")[0], re.M)
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
     shown = [name for row in rows[1:] for name in re.findall(r"`(\w+)", row)]
