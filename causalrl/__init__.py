@@ -4,9 +4,7 @@ Each public name is imported on first use, so that the command's help does not w
 To add one, import it under `TYPE_CHECKING` and list it in `__all__`.
 """
 
-import ast
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -72,18 +70,38 @@ __all__ = [
 ]
 
 
-# The imports above never run. They are read here for the module that defines each name.
+# Names are imported on first use, so that the command's help does not wait for torch.
 _HOMES = {
-    alias.name: node.module
-    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
-    if isinstance(node, ast.ImportFrom)
-    for alias in node.names
+    "api.audit": "audit off_policy_value",
+    "api.models": "compare_models load",
+    "api.posterior": "Posterior",
+    "api.processes": "process",
+    "api.results": "Audit Comparison",
+    "api.scm": "SCM",
+    "api.scores": "ScoreAudit audit_score",
+    "api.training": "baselines fqi frontier",
+    "api.trees": "decision_tree",
+    "data": "Trajectories read",
+    "errors": "CausalRLError CausalRLWarning DataError ModelError",
+    "evaluation.estimate": "Estimate",
+    "mechanisms.default": "Default",
+    "model.bound": "Bound",
+    "model.handlers": "shared",
+    "model.mechanism": "Doubt Mechanism",
+    "model.noise.rules": "NoiseRule",
+    "policies.behaviour": "LoggedCare",
+    "policies.preprocessor": "Preprocessor",
+    "policies.protocol": "Policy",
+    "policies.rules": "Rule",
+    "qlearning.learners": "Neural",
+    "studies.runner": "study",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return getattr(import_module(str(_HOMES[name])), name)
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(import_module(f"causalrl.{home}"), name)
     if name == "plots":
         return import_module("causalrl.report.plots")
     if name == "__version__":

@@ -41,7 +41,7 @@ class HeldWarning:
 
     def rebuilt(self) -> Warning:
         """The warning itself, made without its constructor, which may want more than a text."""
-        for kind in self.category.__mro__:
+        for kind in (x for x in self.category.__mro__ if issubclass(x, Warning)):
             with suppress(Exception):
                 warning: Any = kind.__new__(kind, self.text)
                 if str(warning) == self.text:

@@ -23,13 +23,14 @@ class Stream(IntEnum):
     SIMULATION = 11
     FAIR_STATES = 12
     STORY = 13
+    BLANKS_CHECK = 14
     BEHAVIOUR_FIT = 15
     ADVANTAGES = 16
     CAPACITY = 17
     COMPLETION = 17  # One is for training and the other for audits, so they never meet.
     POLICY_SEARCH = 18
     Q_POSTERIOR = 19
-    EXTRAPOLATION = 20
+    UNFAMILIAR_STATES = 20
     POPULATION = 22
     BLANKS = 23
     EXCEPTIONS = 24

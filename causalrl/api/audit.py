@@ -33,7 +33,7 @@ _DISCOUNT = 0.9
 
 
 def require_decisions(data: Trajectories) -> None:
-    """Refuse data that have no action column, or no row with an action."""
+    """Refuse data that have no action column, or no decision. Its action may be blank."""
     actions_of(data.schema)
     if not data.horizon:
         raise DataError("These data hold no decision: no row has an action.")
@@ -102,10 +102,11 @@ def audit(  # type: ignore[misc]
     A dict of policies gives a `Comparison`. The people and the model need not be the ones that
     the policy was trained with. `LoggedCare()` stands for the decisions that were recorded. Value
     needs a reward, and looks `horizon` decisions ahead, by default the most that anyone faced.
-    It is for the audited people, with blanks like theirs. With a `tolerance`, the verdict is a pass
-    if logged and deployed unfairness are each within it with this `probability` and no check bars
-    it. It is a fail if either is as surely beyond it, unless that rests on a model which failed a
-    check.
+    It is for the audited people, with blanks like theirs. `gamma` discounts each step or, with
+    irregular visits, each unit of time; by default it is 0.9 over the usual gap. With a
+    `tolerance`, the verdict is a pass if logged and deployed unfairness are each within it with
+    this `probability` and no check bars it. It is a fail if either is as surely beyond it, unless
+    that rests on a model which failed a check.
 
     `effort` scales the simulation; raise it if an estimate's `noise` is large, or to lift the
     result's `shortcuts`. `workers` is a number of processes or a Dask client, and never changes the

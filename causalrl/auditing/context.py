@@ -18,7 +18,7 @@ from causalrl.data import Trajectories
 from causalrl.errors import ModelError
 from causalrl.evaluation.checks.context import CheckContext
 from causalrl.evaluation.constant_policies import ranked_actions
-from causalrl.evaluation.deployed import ValueDefinition, deployed, in_use
+from causalrl.evaluation.deployed import ValueDefinition, deployed, performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.exceptions import with_exceptions
 from causalrl.evaluation.logged import logged
@@ -68,7 +68,7 @@ class AuditContext:
         plan = replace(self.plan, **changes)
         if kind == "logged":
             return logged(policies, draws, self.data, plan)
-        simulate = deployed if kind == "deployed" else in_use
+        simulate = deployed if kind == "deployed" else performance
         return simulate(policies, draws, self.data, self.goal, plan)
 
     @cached_property

@@ -130,12 +130,13 @@ def audit_policies(
         with context.noting(taken):
             passes = side_by_side(tasks, threads=context.plan.threaded(model, asked))
         steps = np.nonzero(context.data.attended)[1]
+        _, first, place = np.unique(steps, return_index=True, return_inverse=True)
         for name, (policy, chosen, checks), on_records, performance, in_use in zip(
             batch, *passes, strict=True
         ):
             # The behaviour policy's answers are themselves the model's, so they prove nothing.
-            spreads = (np.ptp(chosen[steps == step], 0).max() for step in np.unique(steps))
-            alike = not behaviour and in_use.alike and max(spreads) < 1e-9
+            spread = abs(chosen - chosen[first[place]]).max(initial=0)
+            alike = not behaviour and in_use.alike and bool(spread < 1e-9)
             audit = kind(
                 context=context,
                 checks=checks,

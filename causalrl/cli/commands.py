@@ -111,12 +111,12 @@ class Command(Namespace):
             limits_of(capacity, self.data.schema)
         # A budget is asked of a learnt policy, whose own error then names the missing reward.
         wanted = self.data.schema.reward or self.budget is not None or capacity
-        learns = wanted and not (policies or self.behaviour_only)
+        learns = wanted and not (policies or self.care_only)
         check_aims(self.budget, 0.9, self.confidence, None, None)
         if capacity and not learns:
             raise CausalRLError("--capacity limits the fair policy, and here none is trained.")
         if self.tree is not None and not (learns or policies):
-            fix = "Leave out --care-only" if self.behaviour_only else "Give --reward or --policy"
+            fix = "Leave out --care-only" if self.care_only else "Give --reward or --policy"
             raise CausalRLError(f"--tree imitates the fair or saved policy. {fix}.")
         posterior = self._fit(scm)
         if learns:

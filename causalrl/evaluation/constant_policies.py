@@ -17,7 +17,7 @@ from causalrl.constants.work import (
 from causalrl.data import Column, Trajectories
 from causalrl.engine.simulation import simulate
 from causalrl.errors import listing
-from causalrl.evaluation.deployed import ValueDefinition, in_use
+from causalrl.evaluation.deployed import ValueDefinition, performance
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
@@ -32,7 +32,7 @@ def ranked_actions(
 ) -> list[int]:
     """The actions by their value if everyone got them, the best first. Unseen ones are last."""
     constants = [ConstantPolicy(data.schema, row) for row in np.eye(len(data.schema.actions))]
-    rough = in_use(constants, draws.take(slice(ACTION_RANKING_DRAWS)), data, goal, plan)
+    rough = performance(constants, draws.take(slice(ACTION_RANKING_DRAWS)), data, goal, plan)
     return sorted(range(len(rough)), key=lambda k: (k not in data.taken, -rough[k].value.mean))
 
 

@@ -1,8 +1,9 @@
 """Value and unfairness when the policy itself chooses the actions, by simulation.
 
 Value is E Σ gamma^t r_t until the process ends, by the parametric g-formula (Robins 1986): each
-draw's model is run forward under the policy, in antithetic pairs of people. The policy meets blanks
-like the records' there. Deployed unfairness is with nothing blank, as a blank would hide some.
+draw's model is run forward under the policy, in antithetic pairs of people. For value, the policy
+sees states go missing as they do in the records. For deployed unfairness nothing is missing, as a
+blank would hide some of it.
 """
 
 from __future__ import annotations
@@ -177,8 +178,8 @@ def _simulate(
 ) -> Iterator[Iterator[np.ndarray]]:
     """For each policy, the arrays that `measure` gives, joined over pieces of the draws.
 
-    `load` is what `cost` and `piece` take: the model, a decision's replays, and the worlds. If
-    `mirrored`, people come in pairs, in the real world alone; otherwise they are in every world.
+    `load` is what `cost` and `piece` take: the model, a decision's replays, and the worlds.
+    `mirrored` is true for value, whose people come in antithetic pairs, and false for unfairness.
     """
     draws, count = people.donors.shape
     tasks = []
@@ -193,7 +194,7 @@ def _simulate(
         yield map(np.concatenate, zip(*pieces, strict=True))
 
 
-def in_use(
+def performance(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
 ) -> list[Performance]:
     """What each policy earns and chooses, for the people whom the plan names."""
@@ -225,7 +226,7 @@ def values(
     policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
 ) -> list[tuple[Estimate, dict[int, Estimate]]]:
     """Each policy's value in the population, and in each group that has people."""
-    return [(x.value, x.group_values) for x in in_use(policies, draws, data, goal, plan)]
+    return [(x.value, x.group_values) for x in performance(policies, draws, data, goal, plan)]
 
 
 def deployed(
@@ -259,6 +260,8 @@ def deployed(
     for policy, (worst, variance, own, steps, headcounts, varied) in zip(
         policies, results, strict=True
     ):
+        # A policy that picks an arm and keeps it has one real decision. Later steps would dilute
+        # that, so the figure is at least that step's.
         first = decided_once(policy, data)
         if first is not None and first < goal.horizon:
             dilution = max(steps[:, first].mean() / max(worst.mean(), 1e-100), 1)

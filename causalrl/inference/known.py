@@ -140,7 +140,7 @@ def _read(name: str, site: Site, given: Any) -> Tensor:
 
 
 def from_samples(records: Records, samples: Mapping[str, Any]) -> Fit:
-    """The fit with these draws of the sites.
+    """The fit with these draws of the sites, and with a default behaviour policy if they lack it.
 
     Each block's diagnostic is the distance √(2 (log p(mode) - log p(mean)) / parameters), which is
     in SDs if the posterior is normal.

@@ -115,7 +115,8 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
 
 
 def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
-    """The model with a derived node for each. The newness, which running means read, is first."""
+    """The model with a derived node for each. `summaries` must begin with the newness, 1 / (step +
+    1), which running means read as their rate."""
     nodes = dict(model.nodes)
     equations = dict(model.equations)
     for name, summary in summaries.items():
@@ -133,7 +134,7 @@ def with_summaries(model: Model, summaries: Mapping[str, Summary]) -> Model:
 
 
 def wired(model: Model) -> Model:
-    """With an edge from each summary to the nodes that read it, and without those that none do."""
+    """The model with each summary as a parent of its readers, and unread summaries dropped."""
     nodes = dict(model.nodes)
     for equation in model.equations.values():
         node = nodes[equation.node]

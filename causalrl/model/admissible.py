@@ -140,6 +140,8 @@ def check_records(model: Model, data: Trajectories) -> None:
         if node not in data.values or node in done:
             continue
         where = records.described(equation)
+        if not where.any():
+            continue
         if equation.deterministic:
             known, _ = records.known(equation.parents.values(), records.cells(equation))
             if len(known) < where.sum() or set(equation.parents) & set(model.traits):

@@ -52,6 +52,8 @@ class View:
             return self._picked[key]
         values = records.values[key.node]
         places, step = self.cells
+        if key.node == STAGE:  # Its column is a view, which flattening would copy.
+            return self._picked.setdefault(key, torch.from_numpy(step).double()[None])
         if values.ndim == 3:
             # Nodes with one lag share their places in the flattened array, unless they stand.
             layout = key if records.model.nodes[key.node].stands else key.lag
@@ -96,11 +98,12 @@ class Records:
 
         A derived node with parameters is provisional until `derive` is given them.
         """
-        arrays = {**data.known, TIME: data.times, STAGE: np.indices(data.present.shape)[1]}
+        arrays = {**data.known, TIME: data.times}
         if model.action and model.action.space.levels == 1:  # A blank can only have been that one.
             arrays[model.action.name] = np.where(data.decisions, 0.0, np.nan)
         arrays |= dict.fromkeys(model.traits, np.full(len(data), np.nan))
         values = {name: torch.tensor(x).double().contiguous()[None] for name, x in arrays.items()}
+        values[STAGE] = torch.arange(data.steps).double().expand(1, len(data), -1)
         values |= filled or {}
         equations = [e for e in model.stated if e.node in model.derived]
         typical = {site: x[None] for e in equations for site, x in e.typical.items()}

@@ -1,8 +1,9 @@
 """Building the table of nodes, from what the user declared and from the data's schema.
 
 This is the one place where the schema's roles, stages and standing values become properties of
-nodes. To add a kind of node, give it a line in `_roles`. What else it needs to say of itself is a
-field of `Node`, which `_rows` sets.
+nodes. To add a kind of node, give it a line in `_roles`, with a `Phase` and a `Kind`. Unless it is
+given, it must also be in the graph or in `_implied_causes`. What else it needs to say of itself is
+a field of `Node`, which `_rows` sets.
 """
 
 from __future__ import annotations

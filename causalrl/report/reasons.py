@@ -161,7 +161,7 @@ def cautions(audit: PolicyAudit) -> Iterator[str]:
     doubts = ", and ".join(_doubtful_gains(audit))
     if doubts:
         yield f"The policy is not clearly an improvement: it {doubts}."
-    rng = stream(context.plan.seed, Stream.EXTRAPOLATION)
+    rng = stream(context.plan.seed, Stream.UNFAMILIAR_STATES)
     with one_thread():
         records = context.checked.sample.records
         share, where = unfamiliar(policy, context.fit.audited, records, context.goal, rng)

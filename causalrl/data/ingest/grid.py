@@ -99,7 +99,7 @@ class Grid:
     step: np.ndarray
     """(rows,): each row's step, counted from that person's first row."""
     present: np.ndarray
-    """(people, steps): the step has a row."""
+    """(people, steps): the step has a row, or is the `last` that was given to `lay_out`."""
     times: np.ndarray
     """(rows,): each row's own model time."""
 
@@ -118,7 +118,8 @@ class Grid:
         return visit_name(self.schema, self.ids[self.person[row]], self.times[row])
 
     def per_step(self, name: str, cells: np.ndarray) -> np.ndarray:
-        """A column's cells, (rows,), as (people, steps) in the decision layout."""
+        """A column's cells, (rows,), as (people, steps). In the outcome layout, events move back a
+        step, to sit beside the state that they follow."""
         if self.schema.clock.window:
             cells = self._merged(name, cells)
         values = np.full(self.present.shape, np.nan)
@@ -184,7 +185,8 @@ class Table(Grid):
         return np.bincount(self.person, rows) > 0
 
     def keep(self, people: np.ndarray) -> None:
-        """Leave out all but this mask of people. Those numbered by their row keep their numbers."""
+        """Leave out all but this mask of people. Ids that are row positions are not renumbered.
+        Call `place` afterwards."""
         if not people.all():
             rows = people[self.person]
             self.frame = self.frame[rows]

@@ -1,9 +1,9 @@
 """The list of an audit's checks, and the work behind them that all of its policies share.
 
-To add a check, write a function that hands its `Effect`s to `judge`, and call it in one line:
-in `CheckContext.of` if it is a check of the model, or in `CheckContext.checks` if it asks the
-policy. Two checks need the measured unfairness, so `auditing.passes` adds them after these:
-`concentration`, and the order of the states.
+A check (docs/contributing.md has the steps) is a function that hands its `Effect`s to `judge`, and
+is called in one line: in `CheckContext.of` if it is a check of the model, or in
+`CheckContext.checks` if it asks the policy. Two checks need the measured unfairness, so
+`auditing.passes` adds them after these: `concentration`, and the order of the states.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl._runtime.slices import spans
 from causalrl.constants.checks import (
@@ -146,7 +147,9 @@ def blanks(
     most = allowance(BLANKS_CHECK_PEOPLE)
     if len(data) > most:
         shortcut(f"The check of blanks read {most:,} people.")
-        data = data.take(np.arange(most) * len(data) // most)
+        # At random, since evenly spaced people could fall in step with a pattern in the ids.
+        people = stream(seed, Stream.BLANKS_CHECK).permutation(len(data))[:most]
+        data = data.take(np.sort(people))
     draws = draws.take(slice(allowance(BLANKS_CHECK_DRAWS)))
     # Under one plan, both passes meet the same imputations and the same noise.
     plan = Plan(seed, allowance(1), workers=1, progress=False)

@@ -1,4 +1,4 @@
-"""Checks of whether the model gives each group its own records, and the data and fit can tell.
+"""Checks that the model reproduces each group's records, and that the data and the fit suffice.
 
 `group_means` holds each step's mean against its prediction. A lasting gap is a small part of each
 step's residual, so that misses it: `group_records` adds up each person's residuals, and compares
@@ -99,6 +99,7 @@ def group_means(table: pd.DataFrame) -> Check:
             )
         )
     advice = "Let that variable's mechanism depend on time, or on the group in another way."
+    # With rows=0, having no effects means too little data, and not nothing to check.
     return judge("predictions", effects, advice, rows=0)
 
 
@@ -142,7 +143,7 @@ def _residuals(sample: CheckedSample, draws: Draws, node: str) -> dict[str, np.n
 
 def _contrasts(sample: CheckedSample, node: str) -> Iterator[tuple[str, np.ndarray | float]]:
     """Weights on the (person, step) residuals, with their words: for a gap that lasts, one that
-    grows, and one under each action."""
+    grows, and one under each of the commonest actions but the first."""
     yield "", 1.0
     data = sample.data
     phase = sample.model.nodes[node].phase

@@ -22,7 +22,7 @@ class Confounding:
         self.of_reward, self.of_future = (
             np.linalg.inv(grams.sum(0) + fqe.penalty) for grams in fqe.sums[:2]
         )
-        """(X'WX + Λ)⁻¹, with the rewards' weights and with the next states'."""
+        """(X'WX + ridge)⁻¹, with the rewards' weights and with the next states'."""
         self.unconfounded = self._value(1.0, 1)
 
     def shift(self, odds: float, sign: int) -> float:
@@ -47,7 +47,8 @@ class Confounding:
             future = fqe.discount * values[rows.then]
             weights = immediate + regress(self.of_future, rows.weight * future)
             errors = sign * (fqe.reward + future - (weights @ fqe.terms)[rows.action, rows.now])
-            # Rows whose mean is the mean of each action's top 1 / (1 + odds) of errors, or more.
+            # Targets for the tail mean (CVaR) of each action's top 1 / (1 + odds) of errors. One
+            # cut serves all states, which can only widen the bound.
             tail = np.zeros_like(errors)
             for action in np.unique(rows.action[complete]):
                 taken = rows.action == action

@@ -2,7 +2,8 @@
 
 A gap that is mere chance makes a policy unfair, and so does a real one that is shrunk. So a
 mechanism's `shrinkage` of an effect is lifted by a test. The effect's *credence* is 1 at a p-value
-of 0, and 0 from a limit up. The limit is lax for the plain gaps, and strict for the other forms.
+of 0, and 0 from a limit up. The limit is lax for gaps, the constant shifts between groups, and
+strict for forms: all other weights that may be zero.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ def _form_credences(block: Block) -> dict[Effect, float]:
     waiting = list(block.forms)
     credences = {}
     while waiting:
+        # A score test: the score's covariance is the precision.
         squares = np.array([wald(score, precision, [effect]) for effect in waiting])
         sizes = [len(effect.places) for effect in waiting]
         # Noise in an effect of many weights, such as a curve, compounds over a person's steps.
@@ -56,7 +58,7 @@ def _estimate(block: Block, credences: dict[Effect, float]) -> np.ndarray:
             shrinkage[block.objective.coordinates.places[site]] = precision
     released = np.zeros_like(block.mean)
     for effect, credence in credences.items():
-        released[effect.places] = credence
+        released[effect.places] = released[effect.places].clip(min=credence)
     levels = np.union1d([0, 1], released)
     identity = np.eye(len(shrinkage))
     return np.diff(levels) @ [
@@ -77,9 +79,10 @@ def frozen_estimates(blocks: list[Block], model: Model) -> list[np.ndarray]:
         for node, p_value in p_values.items():
             if node in model.states:
                 p_value = min(p_value, together)
-            gaps[node, main] = 1 - p_value / FROZEN_GAP_LEVEL
+            gaps[node, main] = max(1 - p_value / FROZEN_GAP_LEVEL, 0)
     for block, released in credences.items():
-        # Any other form of an effect moves the groups' means, unless the gaps can hold them.
+        # Add the gaps to `credences`. A released form would move the groups' means, so each gap
+        # is released at least as far as any form that reads an attribute.
         least = max((released[x] for x in released if x.doubt.attributes), default=0)
         for effect in block.doubts:
             if not effect.doubt.averaged:

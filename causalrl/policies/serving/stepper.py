@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl._runtime.names import apart
 from causalrl.data import Schema, Trajectories, histories
 from causalrl.data.ingest.tidying import as_visits
 from causalrl.data.limits import STEPS
@@ -178,6 +179,9 @@ class Stepper:
         steps = np.zeros(count, int)
         gaps = steps + 1
         on_row = standing = np.full(count, np.nan)
+        # A state may have the name of one of the memory's own keys, and is then kept apart.
+        reserved = ["step", "time", *owner, *(["standing"] if schema.decides else [])]
+        stored_as = {key: apart(key, {key, *schema.columns}) for key in reserved}
         if memory is not None:
             if {"step", "time", *owner} - memory.keys():
                 raise DataError(
@@ -200,6 +204,7 @@ class Stepper:
                 standing = memory.pop("standing")
             if schema.layout == "outcome" and schema.action in now:
                 on_row = schema.action_column.encode(now[schema.action])
+            memory |= {key: memory.pop(kept) for key, kept in stored_as.items() if kept in memory}
 
         table = np.zeros((count, len(schema.actions)))
         after: Arrays = {}
@@ -208,7 +213,7 @@ class Stepper:
             cohort, table[rows], arrays = self.advance(
                 cohort, remembered(memory, rows) or None, gap, on_row[rows], standing[rows]
             )
-            arrays = dict(arrays or {})
+            arrays = {stored_as.get(key, key): array for key, array in (arrays or {}).items()}
             if schema.decides:
                 arrays["standing"] = cohort.previous_action
             for key, array in arrays.items():

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import above, fitted, holds
+from cohorts import above, coins, fitted, holds, load, table
 from sklearn.linear_model import LinearRegression
 
 import causalrl
@@ -113,3 +113,17 @@ def test_the_spread_and_the_deciles_are_the_populations(school):
 def test_mistakes_are_named(score, options, words, school):
     with pytest.raises(causalrl.CausalRLError, match=words):
         causalrl.audit_score(score, *school[:2], **options)
+
+
+def test_blanks_that_alternate_with_the_ids_are_not_missed():
+    _, _, action, noise, luck = coins(2000, 2)
+    group = np.arange(2000) // 2 % 2
+    state = noise + 0.27 * group[:, None]
+    posterior = fitted(load(table(group, state=state, action=action, reward=luck)))
+    state[1::2] = np.nan
+    data = load(table(group, state=state, action=action, reward=luck))
+    result = causalrl.audit_score(
+        lambda now: now.state.fillna(0), posterior, data, thresholds=[0.15], tolerance=0.085
+    )
+    assert result.verdict == "inconclusive"
+    assert "blanks" in [check.name for check in result.checks if not check.passed]

@@ -17,7 +17,8 @@ from causalrl.errors import DataError
 
 
 class Draft(Cohort):
-    """A cohort with the cells as they were written. Every mask is (people, steps)."""
+    """A cohort with the cells as they were written. Masks of cells are (people, steps), and masks
+    of stages are (steps,)."""
 
     @property
     def action(self) -> str:
