@@ -27,7 +27,6 @@ from causalrl.evaluation.deployed import discounted_rewards
 from causalrl.evaluation.plan import cost, piece
 from causalrl.inference.behaviour import with_behaviour
 from causalrl.inference.latent.imputation import complete
-from causalrl.model.nodes import Phase
 from causalrl.policies.protocol import replays
 from causalrl.policies.runner import Follow, SimulatedRunner
 
@@ -45,7 +44,7 @@ class _Depart(Follow):
         message = messages[0]
         recorded = message.value
         super().before(worlds, messages)
-        if message.node.phase != Phase.ACTION:
+        if not message.node.is_action:
             return
         if worlds.step < self.step:
             message.value = recorded

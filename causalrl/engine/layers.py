@@ -32,7 +32,7 @@ class Recorded(Layer):
         for message in messages:
             if message.node.kind in ("recorded", "latent"):
                 value = self.records.at(message.node.name, step)[:, None, worlds.people]
-                if message.node.phase == Phase.ACTION:
+                if message.node.is_action:
                     # A last row may have no decision. Nobody reads the outcomes of its stand-in.
                     decided = data.decisions[worlds.people, step] & inside
                     message.value = value.where(torch.from_numpy(decided), 0)
@@ -162,7 +162,7 @@ class Decide(Layer):
         return behaviour_probabilities(worlds, others=False)[:, 0]
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if messages[0].node.phase == Phase.ACTION:
+        if messages[0].node.is_action:
             actions = sample_actions(
                 self.probabilities(worlds), self.rng.random(worlds.alive.shape)
             )

@@ -102,7 +102,7 @@ def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generat
     troubles: list[str] = []
     for block in blocks:
         # A default behaviour policy is a by-product. Its own audit says how its fit went.
-        if any(e.declared or e.node != data.schema.action for e in block.objective.equations):
+        if any(e.declared or not model.nodes[e.node].is_action for e in block.objective.equations):
             troubles += problems(listing(block.objective.names), block.figures, count)
     site = data.schema.cluster
     blind = [

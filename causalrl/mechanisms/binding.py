@@ -42,7 +42,7 @@ def _slots(model: Model, *kinds: str) -> list[tuple[Node, Slot]]:
 
     The action comes last, as nothing else waits on it.
     """
-    nodes = sorted(model.nodes.values(), key=lambda node: node.phase == Phase.ACTION)
+    nodes = sorted(model.nodes.values(), key=lambda node: node.is_action)
     return [(node, slot) for node in nodes if node.kind in kinds for slot in node.slots]
 
 
@@ -119,7 +119,7 @@ def assemble(
         mechanism = saved.get(slot.name) or _written(spec, node, slot)
         if mechanism:
             model = _filled(spec, model, node, slot, mechanism)
-        elif node.phase != Phase.ACTION and not (saved and node.schedule.index(slot)):
+        elif not node.is_action and not (saved and node.schedule.index(slot)):
             raise ModelError(
                 f"{slot.name!r} has no mechanism, and a default one needs data. Write it."
             )
@@ -144,7 +144,7 @@ def _default(
     rows = records.governed(name, slot.name)
     if node.fixed and not (rows & records.free(name)).any():
         return Idle()
-    if node.phase == Phase.ACTION and not (len(data.schema.actions) > 1 and rows.any()):
+    if node.is_action and not (len(data.schema.actions) > 1 and rows.any()):
         return (
             None  # Nobody had a choice at these stages, so there is no behaviour policy to learn.
         )
@@ -216,6 +216,6 @@ def needs_filling(spec: Specification, data: Trajectories) -> bool:
     """Whether cells are missing, and a state's or an outcome's mechanism will look at the data."""
     records = Records.of(_unrecorded(spec, data.schema, {}), data)
     slots = [x for x in _slots(records.model, "recorded") if x[0].phase != Phase.BASELINE]
-    written = [_written(spec, *x) for x in slots if x[0].phase != Phase.ACTION]
+    written = [_written(spec, *x) for x in slots if not x[0].is_action]
     adapts = any(x is None or type(x).adapt is not Mechanism.adapt for x in written)
     return adapts and any(records.gaps(node.name).any() for node, _ in slots)

@@ -48,7 +48,7 @@ class Model:
     @cached_property
     def action(self) -> Node | None:
         """The node that a policy sets, if the study has one."""
-        return next((node for node in self.nodes.values() if node.phase == Phase.ACTION), None)
+        return next((node for node in self.nodes.values() if node.is_action), None)
 
     @cached_property
     def fixed(self) -> Names:

@@ -112,6 +112,11 @@ class Node:
         return self.presence == ALWAYS
 
     @property
+    def is_action(self) -> bool:
+        """Whether a policy sets it."""
+        return self.phase == Phase.ACTION
+
+    @property
     def has_past(self) -> bool:
         """Whether it has earlier values. The clock has none, and nor has a node at baseline."""
         return self.phase > Phase.BASELINE and self.kind != "given"

@@ -62,7 +62,9 @@ def _markov_inputs(model: Model, *, behaviour: bool = False) -> tuple[Parent, ..
     """
     schema = model.schema
     nodes = model.nodes
-    equations = [e for e in model.equations.values() if behaviour or e.node != schema.action]
+    equations = [
+        e for e in model.equations.values() if behaviour or not model.nodes[e.node].is_action
+    ]
     unseen = () if behaviour and model.behaviour_reads_outcomes else model.unseen
     inputs = list(map(Parent, schema.states + schema.covariates))
     if schema.decides:  # The last action may have to stand.

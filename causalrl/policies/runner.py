@@ -15,7 +15,6 @@ from causalrl.engine.layers import Decide
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds, in_order
 from causalrl.model.model import Model
-from causalrl.model.nodes import Phase
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, ask
 from causalrl.policies.visit import Memory, Visit, remembered, shown_columns
@@ -132,7 +131,7 @@ class FollowEverywhere(Layer):
         self.rng = rng
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
-        if messages[0].node.phase == Phase.ACTION:
+        if messages[0].node.is_action:
             (probabilities,) = self.runner.others(worlds)
             uniform = self.rng.random((len(worlds.draws), 1, len(worlds)))
             messages[0].forced = torch.from_numpy(sample_actions(probabilities, uniform))

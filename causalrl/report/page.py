@@ -72,7 +72,7 @@ def _mechanisms(model: Model) -> Iterator[tuple[str, str, Any, Any]]:
     """For each equation and kind of summary: its node, when it applies, its family and its form."""
     for equation in model.stated:
         node = model.nodes[equation.node]
-        when = ", as recorded" if node.name == model.schema.action else ""
+        when = ", as recorded" if node.is_action else ""
         if equation.name != node.slots[0].name or node.slots[0].when is not None:
             steps = [
                 k for k, slot in enumerate(node.schedule) if slot and slot.name == equation.name

@@ -27,7 +27,6 @@ from causalrl.engine.step import Layer, run
 from causalrl.engine.worlds import Worlds
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
-from causalrl.model.noise.rules import Deterministic
 from causalrl.model.records import Cells, Records
 
 
@@ -166,12 +165,12 @@ class CheckedSample:
     def equations(self) -> list[Equation]:
         """The equations that can be held against the records: those of noisy, recorded nodes,
         other than the action and the gaps between visits."""
-        schema = self.model.schema
+        nodes = self.model.nodes
         return [
             equation
             for equation in self.model.stated
-            if equation.node not in (schema.action, *schema.timing, *self.model.traits)
-            and not isinstance(equation.rule, Deterministic)
+            if nodes[equation.node].kind != "latent"
+            and not (nodes[equation.node].held or equation.deterministic)
         ]
 
     def values(self, equation: Equation, cells: Cells) -> np.ndarray:

@@ -105,7 +105,7 @@ def mixed_in(block: Block, points: np.ndarray, p_values: dict[tuple, float]) -> 
     for null, effects in grouped(block.doubts, lambda x: x.null).items():
         if null in p_values:
             draws = without_effect(len(points), p_values[null])
-            is_action = null[0] == block.objective.records.data.schema.action
+            is_action = block.objective.records.model.nodes[null[0]].is_action
             if is_action and p_values[null] >= BEHAVIOUR_NULL_LEVEL:
                 distances = wald(block.points, block.covariance, block.doubts)
                 draws |= distances.argsort().argsort() < BEHAVIOUR_NULL_SHARE * len(points)

@@ -21,7 +21,7 @@ def hold_to_records(blocks: list[Block], model: Model) -> None:
     parts = [SpikeAndSlab(block, block.forms) for block in blocks if block.forms]
     # The forms have a fixed seed, so that the posterior mean does not depend on the fit's. The
     # behaviour policy's are drawn apart, and leave the rest as they would be without it.
-    for members in grouped(parts, lambda x: x.block.objective.node == model.schema.action).values():
+    for members in grouped(parts, lambda x: model.nodes[x.block.objective.node].is_action).values():
         sample_forms(members, np.random.default_rng(0))
     p_values = no_effect.p_values(blocks, parts, model)
     points = {}
