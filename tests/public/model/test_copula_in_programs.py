@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from cohorts import coins, load, table
 from pyro import poutine
 from scipy import stats
 
@@ -111,6 +112,30 @@ def test_predictive_takes_the_copula_from_a_posterior(parallel):
         found = pyro.infer.Predictive(scm.program, draws, parallel=parallel)(data)
     for x, y in zip(found["x[0]"], found["y[0]"], strict=True):
         assert np.corrcoef(scores(data, x, y))[0, 1] == pytest.approx(R, abs=0.07)
+
+
+@pytest.mark.filterwarnings("ignore:scm.model leaves out")
+def test_default_mechanisms_are_coupled_with_labels_gaps_and_several_steps():
+    rng, group, action, noise, luck = coins(300, 3)
+    partner = R * noise + np.sqrt(1 - R**2) * rng.normal(size=noise.shape)
+    partner[rng.random(noise.shape) < 0.1] = np.nan
+    ward = rng.integers(3, size=noise.shape)
+    states = {"y": partner, "ward": ward, "high": (noise + luck > 0) * 1, "x": noise}
+    frame = table(group, **states, action=action, reward=luck)
+    frame["ward"] = frame.ward.map(dict(enumerate("abc")))
+    data = load(frame, states=list(states))
+    scm = causalrl.SCM.default(data)
+    draws = {site: torch.tensor(x[:3]) for site, x in scm.fit(data, draws=40).parameters.items()}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        found = pyro.infer.Predictive(scm.program, draws)(data)
+        assert pyro.infer.Predictive(scm.model, draws)(data, observe=False)["x"].isfinite().all()
+    x, y = (found[f"{name}[1]"].ravel() for name in "xy")
+    assert np.corrcoef(x, y)[0, 1] == pytest.approx(R, abs=0.1)
+    for program in scm.model, scm.program:
+        one = poutine.condition(program, {site: x[0] for site, x in draws.items()})
+        with torch.random.fork_rng():
+            assert poutine.trace(one).get_trace(data, observe=True).log_prob_sum().isfinite()
 
 
 @pytest.mark.parametrize("wrong", [np.eye(3)[None, None], np.full((1, 1, 2, 2), 2.0), np.eye(2)])
