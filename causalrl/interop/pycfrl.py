@@ -52,7 +52,7 @@ class _Replayed(CodedPolicy):
 
     agent: Any
     keywords: set[str]
-    """Those of `uat` and `is_return_probs` that `act` takes."""
+    """Which of the keywords `uat` and `is_return_probs` the agent's `act` takes."""
     uniforms: Collection[float] = (0.5,)
     """The values of `uat` that answers are averaged over."""
     _training_range: TrainingRange | None = None

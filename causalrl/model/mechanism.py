@@ -124,7 +124,7 @@ class Mechanism:
         return self
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
-        """Those of the parents that it uses. By default, the arguments of `__call__`."""
+        """The parents that it uses, of those offered. By default, the arguments of `__call__`."""
         return _asked_for(self.__call__, parents)
 
     def start(self) -> Mapping[str, Any]:

@@ -18,8 +18,6 @@ class Space:
 
     labels: tuple = ()
     """What the level numbers 0, 1, ... stand for, if the values are not quantities."""
-    ordered: bool = False
-    """Whether the labels have an order."""
     shape: tuple[int, ...] = ()
     """The event shape: that of one value."""
     support: Any = None

@@ -122,7 +122,7 @@ def _rows(spec: Specification, schema: Schema) -> Table:
             fixed=cases,
             stands=name in schema.standing,
             constant=name in schema.constants,
-            space=Space(column.levels or (), column.ordered) if column else NUMBER,
+            space=Space(column.levels or ()) if column else NUMBER,
             ends=name == schema.terminal,
         )
     for name, stages in graph.stages.items():

@@ -71,7 +71,7 @@ class Visit:
     """Repeated as often as it takes to cover the rows."""
     time: np.ndarray
     values: Arrays
-    """Those of the `shown_columns`."""
+    """The values of the `shown_columns`, each (person,)."""
     previous_action: np.ndarray
     passing: bool = False
     """Whether the memory goes straight on to the next step, and so may be in any form."""

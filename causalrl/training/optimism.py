@@ -144,7 +144,7 @@ class CrossFit:
     fitted: Trajectories
     """The fit's data."""
     shared: np.ndarray
-    """Those people's positions in them."""
+    """The positions in the data of the people whom the policy and the fit share."""
     plan: Plan
     _constants: dict = field(default_factory=dict)
     """What `of_best_constant` gave for each definition of value."""

@@ -46,7 +46,7 @@ class Wanted:
     further: Callable[[list], list] = lambda header: []
     """Picks more columns from the header, which keep their own names."""
     once: Sequence[str] = ()
-    """Those whose cells add up, so that one which is merged over several rows must count once."""
+    """The columns whose cells add up, so that a cell merged over several rows counts once."""
 
     def positions(self, header: Sequence[Any]) -> dict[str, int]:
         """Where each column is. Case and spaces are ignored unless they tell two columns apart."""

@@ -120,7 +120,7 @@ class Term:
     shrinkage: float = field(default=0.0, compare=False)
     """Prior precision that is added for the estimate that a policy freezes, and for that alone."""
     attributes: Names = field(default=(), compare=False)
-    """Those of `by` whose effect it carries, or `RECORDS`, if the fit is to average over it."""
+    """The attributes in `by` whose effect it carries, or `RECORDS`, if it is averaged over."""
 
     @property
     def parents(self) -> Names:

@@ -28,7 +28,7 @@ from causalrl.mechanisms.regression.terms import INTERCEPT, Term
 from causalrl.mechanisms.selection.candidates import Candidates, Hints
 
 _DEGREE = 4
-"""That of the polynomials by which a curve is looked for."""
+"""The degree of the polynomials by which a curve is looked for."""
 _LINE, _CURVE, _PAST = range(3)
 
 
