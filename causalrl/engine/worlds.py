@@ -29,7 +29,7 @@ def ring(n_others: int, worlds: int) -> np.ndarray:
 
 def given_in(model: Model, data: Trajectories) -> Arrays:
     """What every world takes from the data, (person,): the first time and the fixed covariates."""
-    return {name: data.values[name] for name in model.fixed} | {TIME: data.start}
+    return {TIME: data.start} | {name: data.values[name] for name in model.fixed}
 
 
 class Worlds:

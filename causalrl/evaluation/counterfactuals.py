@@ -11,7 +11,7 @@ import xarray as xr
 from causalrl._runtime.names import apart
 from causalrl._runtime.slices import spans
 from causalrl.constants.work import MAX_COUNTERFACTUAL_PATHS
-from causalrl.data import Clock, Column, Trajectories, limits
+from causalrl.data import Clock, Trajectories, limits
 from causalrl.data.schema import STAGE, TIME
 from causalrl.engine.layers import Do
 from causalrl.engine.step import Layer, run
@@ -51,7 +51,7 @@ def _intervention(model: Model, data: Trajectories, node: str, value: Any) -> np
             f"Cannot set {node!r}. Choose from {listing(settable, 30)}; the attributes "
             "already take every value, one in each world."
         )
-    encode = schema.columns.get(node, Column(node)).encode_one
+    encode = schema.column(node).encode_one
     by_time = isinstance(value, Mapping)
     if any(np.ndim(x) or np.isnan(encode(x)) for x in (value.values() if by_time else [value])):
         raise CausalRLError(
@@ -138,7 +138,7 @@ def counterfactuals(
 
     variables = {}
     for name, values in (arrays | constant).items():
-        column = schema.columns.get(name, Column(name))
+        column = schema.column(name)
         variables[name] = _DIMS[: values.ndim], column.decode(values) if column.levels else values
     coordinates = {
         "draw": np.arange(len(draws)),

@@ -222,13 +222,6 @@ def performance(
     return performances
 
 
-def values(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
-) -> list[tuple[Estimate, dict[int, Estimate]]]:
-    """Each policy's value in the population, and in each group that has people."""
-    return [(x.value, x.group_values) for x in performance(policies, draws, data, goal, plan)]
-
-
 def deployed(
     policies: Sequence[Policy],
     draws: Draws,

@@ -20,10 +20,9 @@ from causalrl.constants.work import (
     MIN_SIMULATED_PER_GROUP,
 )
 from causalrl.data import Trajectories
-from causalrl.data.schema import TIME
 from causalrl.engine.simulation import Population
 from causalrl.engine.step import Layer, Message
-from causalrl.engine.worlds import Worlds
+from causalrl.engine.worlds import Worlds, given_in
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.resampling import bootstrap_weights, units_of
 from causalrl.inference.latent.imputation import complete
@@ -137,7 +136,7 @@ def people_like(
     audited = plan.population == "audited"
     reweighted = audited or (plan.population == "fitted" and units.max() + 1 < len(data))
     world = groups_for(data.group_sizes[None] / data.mass.sum() if audited else draws.shares, count)
-    fixed = {TIME: data.start, **{name: data.values[name] for name in draws.model.fixed}}
+    fixed = given_in(draws.model, data)
     blanks = _blanks(data, stream(plan.seed, Stream.BLANKS))
     first = _first_values(draws, data, plan.seed) if audited else {}
     picks = np.zeros((len(draws), copies, len(world)), int)

@@ -25,7 +25,7 @@ from causalrl.model.equation import Equation, compiled
 from causalrl.model.mechanism import Idle, Mechanism, as_mechanism, check_arguments
 from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
-from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule
+from causalrl.model.noise.rules import Distribution, NoiseRule
 from causalrl.model.records import Records
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
@@ -154,7 +154,7 @@ def _default(
     main = model.equations.get(node.slots[0].name)
     if name == data.schema.reward and spec.graph.reward_causes_ending and reward_tells_ending(data):
         family = family or "categorical"
-    if main and support_of(model, node) and not family and not isinstance(main.rule, Deterministic):
+    if main and support_of(model, node) and not family and not main.deterministic:
         # It takes the main mechanism's support, which must then hold at its stages too.
         refuse_impossible(main, data, records.exists(name))
     return Default(family=family, neural=spec.neural.get(name, ()), additive=spec.additive)

@@ -364,7 +364,7 @@ class FairStates(Encoder):
         for node, value in seen.items():
             equation = worlds.model.equation(node, worlds.step)
             if equation and node != ELAPSED:
-                parents = {name: worlds.factual[key] for name, key in equation.parents.items()}
+                parents = worlds.parents(equation)
                 density = equation.log_density(
                     self.frozen.parameters, parents, worlds.factual[node, 0]
                 )

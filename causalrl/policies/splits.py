@@ -20,7 +20,7 @@ def levels_of(schema: Schema, name: str) -> tuple:
     """The labels of a variable that a condition reads, or none if it is a number."""
     if name == schema.last_action:
         return schema.actions
-    return () if name == STAGE else schema.columns[name].levels or ()
+    return () if name == STAGE else schema.levels(name)
 
 
 def shortest(below: float, above: float, cut: float) -> float:

@@ -27,7 +27,7 @@ def _any_of(*labels: Any) -> str:
 def rare_labels(data: Trajectories, name: str) -> list[Any]:
     """The labels of a column that few people ever have."""
     values = data.values[name].reshape(len(data), -1)
-    labels = data.schema.columns[name].levels or ()
+    labels = data.schema.levels(name)
     return [label for level, label in enumerate(labels) if few((values == level).any(1).sum())]
 
 

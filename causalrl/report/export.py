@@ -15,6 +15,7 @@ from causalrl.errors import CausalRLError
 from causalrl.evaluation.likelihood import Scored, likelihood_factors, log_likelihood, predictions
 from causalrl.inference.fit import Fit
 from causalrl.inference.latent.imputation import complete
+from causalrl.inference.latent.noise import fresh_noise
 from causalrl.model.bound import Values
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws
@@ -46,7 +47,7 @@ def _indexing(
         )
         for name in equation.parents
     }
-    noise = torch.from_numpy(rng.standard_normal((*shape, equation.rule.width)))
+    noise = fresh_noise(equation, shape, rng)
     values = equation.replay(parameters, parents, noise)
 
     def behaviour(parameters: Values) -> torch.Tensor:

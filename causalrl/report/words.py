@@ -212,4 +212,4 @@ def design(schema: Schema) -> Iterator[str]:
 
 def ending_labels(schema: Schema) -> tuple[Any, ...]:
     """The kinds of ending, if the terminal column tells them apart."""
-    return (schema.columns[schema.terminal].levels or ())[1:] if schema.terminal else ()
+    return schema.levels(schema.terminal)[1:]

@@ -25,7 +25,7 @@ from causalrl.constants.work import STUDY_COHORTS
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, ModelError, listing, warn
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
-from causalrl.evaluation.deployed import deployed, values
+from causalrl.evaluation.deployed import deployed, performance
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.policies.preprocessor import ObservedStates
@@ -77,7 +77,7 @@ def _figures(
     return {
         "unfairness": logged([policy], draws, data, plan)[0].unfairness.mean,
         "deployed_unfairness": deployed([policy], draws, data, goal, plan)[0].unfairness.mean,
-        "value": values([policy], draws, data, goal, plan)[0][0].mean,
+        "value": performance([policy], draws, data, goal, plan)[0].value.mean,
     }
 
 

@@ -27,7 +27,7 @@ from causalrl.constants.priors import OPTIMISM_RELATIVE_SD
 from causalrl.constants.work import MAX_OPTIMISM_DECISIONS, OPTIMISM_REPEATS, OPTIMISM_SPLITS
 from causalrl.data import Trajectories
 from causalrl.errors import holding_warnings
-from causalrl.evaluation.deployed import ValueDefinition, values
+from causalrl.evaluation.deployed import ValueDefinition, performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.fit import Fit
@@ -193,10 +193,10 @@ class CrossFit:
             else:
                 schema = people.schema
                 policies = [ConstantPolicy(schema, row) for row in np.eye(len(schema.actions))]
-            results = values(
+            results = performance(
                 policies, models.take(np.repeat(pair, OPTIMISM_REPEATS)), people, goal, plan
             )
-        estimates = [{_EVERYONE: value, **groups} for value, groups in results]
+        estimates = [{_EVERYONE: x.value, **x.group_values} for x in results]
         # (policy, group, half's model)
         table = np.array([[x.draws.reshape(2, -1).mean(1) for x in y.values()] for y in estimates])
         first, second = table if policy else table[table[:, 0].argmax(0)]

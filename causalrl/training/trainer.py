@@ -26,7 +26,7 @@ from causalrl.data import Trajectories
 from causalrl.engine.simulation import simulate
 from causalrl.errors import DataError, ModelError
 from causalrl.evaluation.constant_policies import ranked_actions
-from causalrl.evaluation.deployed import ValueDefinition, values
+from causalrl.evaluation.deployed import ValueDefinition, performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import propensities
@@ -107,7 +107,7 @@ class Trainer:
         policies = [Greedy(data.schema, (q_model,)) for q_model in q_models]
         draws = fit.posterior_mean.take(np.zeros(LOOKAHEAD_REPEATS, int))
         plan = Plan(self.seed, workers=1, progress=False)
-        estimates = [value for value, _ in values(policies, draws, data, goal, plan)]
+        estimates = [x.value for x in performance(policies, draws, data, goal, plan)]
         best = max(estimates, key=lambda value: value.mean)
         losses = (best - value for value in estimates)
         return q_models[max(k for k, loss in enumerate(losses) if loss.mean <= loss.mc_error)]
@@ -199,7 +199,7 @@ class PolicySearch(Trainer):
 
     def value(self, policy: Policy, draws: Draws) -> Estimate:
         """The policy's value. All meet the same people and noise, so differences are precise."""
-        return values([policy], draws, self.data, self.goal, self.plan)[0][0]
+        return performance([policy], draws, self.data, self.goal, self.plan)[0].value
 
     def limited(self, policy: Greedy) -> Greedy:
         """The policy within the capacity, if there is one."""

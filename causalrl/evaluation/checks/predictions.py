@@ -29,7 +29,7 @@ from causalrl.constants.work import (
     GROUP_GAP_NOISE_PAIRS,
     PREDICTION_REPLICATES,
 )
-from causalrl.data import Column, Trajectories
+from causalrl.data import Trajectories
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.checks.check import (
     Check,
@@ -119,7 +119,7 @@ def _residuals(sample: CheckedSample, draws: Draws, node: str) -> dict[str, np.n
     equations = [equation for equation in candidates if equation.node == node]
     scores = {repr(node): NormalScores.of(recorded)}
     if not all(equation.rule.ordered for equation in equations):
-        labels = sample.data.schema.columns.get(node, Column(node)).decode(values).tolist()
+        labels = sample.data.schema.column(node).decode(values).tolist()
         scores = {
             f"how often {node!r} is {labels[k]!r}": NormalScores(
                 values, 2.0 * (values == values[k])
