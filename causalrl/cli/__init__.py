@@ -9,14 +9,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from causalrl.cli import exits, options
+from causalrl.cli.advice import with_options
 from causalrl.errors import CausalRLError
-
-_FLAGS = {
-    "with first_visit=True": "with --first-visit",
-    "with real='": "with --real '",
-    "pass guard=False": "pass --no-guard",
-}
-"""Advice in the library's errors, and the same for a user of the command."""
 
 
 def _run(arguments: Namespace) -> int:
@@ -29,8 +23,12 @@ def _run(arguments: Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a letter of someone's label.
         sys.stdout.reconfigure(encoding="utf-8")
     tell_once = cache(exits.tell)
+
+    def show(warning: Warning | str, *_: object, **__: object) -> None:
+        tell_once(with_options(f"warning: {warning}", vars(arguments)))
+
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: tell_once(f"warning: {message}")
+        warnings.showwarning = show  # type: ignore[assignment]
         verdict = getattr(Command(**vars(arguments)), arguments.command)()
     if sys.stdout:
         sys.stdout.flush()
@@ -47,10 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return exits.INTERRUPTED
     except (CausalRLError, OSError) as error:
-        message = f"error: {error}"
-        for keyword, flag in _FLAGS.items():
-            message = message.replace(keyword, flag)
-        exits.tell(message)
+        exits.tell(with_options(f"error: {error}", vars(arguments)))
         return exits.BAD_INPUT
     except BaseException:  # A user's mechanism may even call sys.exit.
         exits.tell(f"{traceback.format_exc()}error: the command crashed, and reached no verdict.")

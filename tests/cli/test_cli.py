@@ -152,7 +152,7 @@ def test_decide_refuses_a_lost_history_and_a_code_until_it_is_told(run, linear):
     status, out, err = run("decide fair.policy today.csv")
     assert (status, out) == (2, "") and "say so with --first-visit" in err
     status, out, err = run("decide fair.policy today.csv --first-visit")
-    assert (status, out) == (2, "") and "say so with --real 'state'" in err
+    assert (status, out) == (2, "") and "say so with --real state" in err
     assert run("decide fair.policy today.csv --first-visit --real state=98")[0] == 2
     expected = linear.policy.action_probabilities(today, first_visit=True, real="state")
     for real in "state", "state=98,99":
@@ -165,7 +165,8 @@ def test_codes_that_were_declared_missing_are_blanks_in_reading(run, linear):
     linear.frame.assign(state=coded).to_csv("blank.csv", index=False)
     linear.frame.assign(state=coded.fillna(-999)).to_csv("coded.csv", index=False)
     line = f"preprocess {{}}.csv {COLUMNS} --draws 20 --quiet"
-    assert run(line.format("coded"))[0] == 2
+    status, _, err = run(line.format("coded"))
+    assert status == 2 and "pass --missing state=-999." in err and "--real state=-999." in err
     assert (
         run(line.format("coded") + " --missing state=-999,NR")[:2] == run(line.format("blank"))[:2]
     )
