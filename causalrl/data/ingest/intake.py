@@ -22,6 +22,7 @@ from causalrl.data.ingest.grid import Table, with_columns
 from causalrl.data.ingest.row_order import count_rows, with_steps
 from causalrl.data.ingest.spacing import Spacing
 from causalrl.data.ingest.tidying import as_visits
+from causalrl.data.ingest.wide import first_stage
 from causalrl.data.schema import Schema
 from causalrl.errors import DataError, listing, warn
 
@@ -46,7 +47,7 @@ def place_rows(table: Table, spacing: Spacing, stages: Stages | None) -> None:
     if roles.has_id and not roles.has_time:
         count_rows(table, spacing.step)
     if roles.wide:
-        table.declare(first_stage=int(table.frame[roles.time].min()))
+        table.declare(first_stage=first_stage(table.frame[roles.time]))
     if table.schema.has_time:
         table.declare(clock=spacing.clock(table))
     elif spacing.visits is not None:

@@ -147,6 +147,17 @@ def as_long(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
     return table[_remaining(reached).ravel() > 0]
 
 
+def first_stage(stages: pd.Series) -> int:
+    """The least of a long table's stages, which are numbers if the table was ever wide."""
+    numbers = pd.to_numeric(stages.astype(str), errors="coerce")
+    if numbers.isna().all():
+        raise DataError(
+            f"Column {stages.name!r} holds times and not the numbers of stages, so the table has a "
+            "row for each visit. Leave out layout='wide', which needs a row for each person."
+        )
+    return int(numbers.min())
+
+
 def _refuse_blank_rewards(frame: pd.DataFrame, by_stage: ByStage, name: str) -> None:
     """A stage with no column has no reward. An empty column may mean that too, or a lost one."""
     blank = [column for column in by_stage.values() if not filled(frame[column]).any()]

@@ -73,6 +73,14 @@ def test_each_stage_gets_its_own_rule_and_the_value_is_right(learnt, tmp_path):
     assert all(check.passed for check in result.checks)
 
 
+@pytest.mark.parametrize("times", [["week 0", "week 1"], pd.date_range("2020", periods=2)])
+def test_a_table_of_visits_is_not_read_as_a_wide_one(learnt, times):
+    visits = learnt[0].to_frame()
+    visits["stage"] = visits.stage.map(dict(zip([1, 2], times, strict=True)))
+    with pytest.raises(causalrl.DataError, match="Leave out layout='wide'"):
+        causalrl.Trajectories.from_frame(visits, id="id", time="stage", **WIDE)
+
+
 def test_a_staged_policy_is_served_and_knows_when_it_is_done(learnt):
     policy = learnt[2]
     first = policy.decide({"stage": 1, "sex": "f", "x": 1.0})
