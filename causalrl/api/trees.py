@@ -13,9 +13,8 @@ from causalrl.constants.work import MAX_TREE_DEPTH
 from causalrl.data import Trajectories
 from causalrl.data.ingest.infer import Names
 from causalrl.errors import CausalRLError, listing
+from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.protocol import Policy, answers
-from causalrl.policies.tree import Tree
-from causalrl.qlearning.greedy import Greedy
 from causalrl.training.imitation import tree_of
 from causalrl.training.tree_growth import readable
 
@@ -52,5 +51,5 @@ def decision_tree(
     with one_thread():
         tree = tree_of(policy, answers(policy, data)[data.attended], data, depth, names)
     # A tree inherits whatever luck its teacher learnt.
-    source = policy._source if isinstance(policy, Greedy | Tree) else None
+    source = policy._source if isinstance(policy, LearntPolicy) else None
     return trained(replace(tree, _source=source), data)

@@ -20,8 +20,22 @@ def holders(where: np.ndarray, person: np.ndarray | None) -> int:
     return int(where.sum()) if person is None else len(np.unique(person[where]))
 
 
+def highest_of_several(values: np.ndarray) -> float:
+    """Of one value for each person, the highest that `FEWEST` of them reach."""
+    return float(np.sort(values)[-min(FEWEST, len(values))])
+
+
+def rounded_up(value: float, width: float) -> float:
+    """To two digits of a range's `width`, so that it repeats nobody's own value."""
+    digits = 1 - math.floor(math.log10(width))
+    return round(math.ceil(value * 10.0**digits - 1e-6) / 10.0**digits, digits)
+
+
 def _reached(values: np.ndarray, person: np.ndarray | None) -> float:
-    """The highest value that five people reach or, of fewer than ten people, half of them."""
+    """The highest value that five people reach or, of fewer than ten people, half of them.
+
+    `highest_of_several` would then put an extent's upper end below its lower one.
+    """
     if person is not None:
         highest = np.full(person.max() + 1, -np.inf)
         np.maximum.at(highest, person, values)

@@ -73,6 +73,7 @@ class _Sampled(Layer):
         return torch.from_numpy(worlds.alive).squeeze(0)
 
     def at(self, worlds: Worlds, message: Message) -> None:
+        """Give the node its value from a Pyro site that is named after it and the step."""
         node = message.node
         name = f"{node.name}[{worlds.step}]" if node.has_past else node.name
         self.named.add(name)

@@ -31,6 +31,7 @@ class Graph:
     """The only steps at which these nodes exist."""
 
     def __post_init__(self) -> None:
+        """Refuse a graph that is no DAG, or whose edges go against its nodes' roles."""
         dag = self.dag
         if not isinstance(dag, nx.DiGraph):
             raise ModelError(

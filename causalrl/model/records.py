@@ -137,6 +137,7 @@ class Records:
         series: dict[str, list[Tensor]] = {}
 
         def computed(node: str, step: int) -> Tensor:
+            """A derived node at one step, (draw, person): NaN where a parent is unknown."""
             equation = model.equation(node, step)
             if not equation:
                 return zero + torch.nan

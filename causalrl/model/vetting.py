@@ -63,33 +63,36 @@ def vet(equation: Equation, node: Node) -> None:
                 f"more axis, of length {rule.width}."
             )
 
-        # Rows are batched in many ways, so a row's value must depend on that row alone.
-        for lift in 0, 0.5:  # The second keeps clear of zero, whose log would hide everything.
-            rows = {
-                p: x if p in equation.labelled else x.clamp(min=lift) for p, x in parents.items()
-            }
-            part = replay({p: x[:, 2:4] for p, x in rows.items()}, noise[:, 2:4])
-            if not replay(rows, noise)[:, 2:4].allclose(part, 1e-4, 1e-6, equal_nan=True):
-                raise ModelError(
-                    f"The mechanism of {name!r} gives a row another distribution when the other "
-                    "rows change, or when it is run again. Use fixed numbers in place of a mean "
-                    "or a scale over rows, and draw random numbers with pyro.sample only."
-                )
-
+        _check_rows_apart(equation, replay, parents, noise)
         if type(equation.mechanism).bind is not Mechanism.bind:
             _check_bound(equation, parents, noise)
+        if node.kind == "recorded" and node.space.levels and not equation.deterministic:
+            _check_levels(equation, node, replay(parents, 30 * noise))
 
-        # A labelled column holds level numbers, so any other value would be misread.
-        levels = node.space.levels
-        if node.kind == "recorded" and levels and not equation.deterministic:
-            extremes = replay(parents, 30 * noise)
-            stray = rule.exact or ((extremes < 0) | (extremes >= levels)).any()
-            if stray or equation.space.levels not in (0, levels):
-                raise ModelError(
-                    f"{node.name!r} has the {levels} labels {listing(node.space.labels)}, so the "
-                    f"mechanism of {name!r} must give level numbers from 0 to {levels - 1}. Return "
-                    "a Bernoulli, Categorical or OrderedLogistic with that many levels."
-                )
+
+def _check_rows_apart(equation: Equation, replay: Callable, parents: Values, noise: Tensor) -> None:
+    """Rows are batched in many ways, so a row's value must depend on that row alone."""
+    for lift in 0, 0.5:  # The second keeps clear of zero, whose log would hide everything.
+        rows = {p: x if p in equation.labelled else x.clamp(min=lift) for p, x in parents.items()}
+        part = replay({p: x[:, 2:4] for p, x in rows.items()}, noise[:, 2:4])
+        if not replay(rows, noise)[:, 2:4].allclose(part, 1e-4, 1e-6, equal_nan=True):
+            raise ModelError(
+                f"The mechanism of {equation.name!r} gives a row another distribution when the "
+                "other rows change, or when it is run again. Use fixed numbers in place of a mean "
+                "or a scale over rows, and draw random numbers with pyro.sample only."
+            )
+
+
+def _check_levels(equation: Equation, node: Node, extremes: Tensor) -> None:
+    """A labelled column holds level numbers, so any other value would be misread."""
+    levels = node.space.levels
+    stray = equation.rule.exact or ((extremes < 0) | (extremes >= levels)).any()
+    if stray or equation.space.levels not in (0, levels):
+        raise ModelError(
+            f"{node.name!r} has the {levels} labels {listing(node.space.labels)}, so the "
+            f"mechanism of {equation.name!r} must give level numbers from 0 to {levels - 1}. "
+            "Return a Bernoulli, Categorical or OrderedLogistic with that many levels."
+        )
 
 
 def _check_bound(equation: Equation, parents: Values, noise: Tensor) -> None:

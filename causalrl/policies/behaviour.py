@@ -50,6 +50,7 @@ class BehaviourPolicy(CodedPolicy):
 
     @torch.no_grad()
     def answer(self, visit: Visit, memory: Memory) -> Answer:
+        """The action's own mechanism at the posterior mean. The memory holds its lagged parents."""
         schema = self.schema
         model = self.posterior_mean.model
         worlds = worlds_before(visit, self.posterior_mean, 0, resumed=memory is not None)

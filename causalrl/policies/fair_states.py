@@ -324,6 +324,8 @@ class FairStates(Encoder):
 
     @torch.no_grad()
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
+        """One step of the filter: abduct the visit's noise, replay it in the other worlds and, if
+        there are traits, weight each particle by the likelihood of what was seen."""
         model = self.frozen.model
         resumed = memory is not None
         worlds = worlds_before(visit, self.served.frozen, model.schema.worlds - 1, resumed=resumed)

@@ -265,6 +265,8 @@ class Greedy(LearntPolicy):
         return scores, first.sample, after or None
 
     def answer(self, visit: Visit, memory: Memory) -> Answer:
+        """The argmax or softmax of the scores less any multipliers, diluted, and then averaged
+        over the particles."""
         scores, sample, memory = self.scores(visit, memory)
         softness = self.softness
         capacity = self.capacity_constraint

@@ -20,9 +20,8 @@ from causalrl.constants.checks import (
 from causalrl.errors import listing
 from causalrl.evaluation.constant_policies import unfamiliar
 from causalrl.evaluation.exceptions import exceptions_of
+from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.protocol import Policy, replays
-from causalrl.policies.tree import Tree
-from causalrl.qlearning.greedy import Greedy
 from causalrl.qlearning.smooth import Smooth
 
 
@@ -156,7 +155,7 @@ def cautions(audit: PolicyAudit) -> Iterator[str]:
     certificate = policy.certificate
     if certificate is not None and certificate.withheld:
         yield f"Its certificate was withheld: a budget of {certificate.budget:g} may not hold."
-    if not audit.value or not (isinstance(policy, Greedy | Tree) or certificate is not None):
+    if not audit.value or not (isinstance(policy, LearntPolicy) or certificate is not None):
         return
     doubts = ", and ".join(_doubtful_gains(audit))
     if doubts:

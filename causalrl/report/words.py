@@ -137,6 +137,7 @@ def describe(policy: Policy) -> str:
 
 
 def _learnt(policy: Greedy) -> str:
+    """How a learnt policy decides, in a sentence."""
     match policy:
         case Confident():
             return "Keeps to the logged care, averaged over worlds, unless it is sure of a gain."

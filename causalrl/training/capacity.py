@@ -24,7 +24,7 @@ from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.deployed import ValueDefinition
-from causalrl.evaluation.people import WithBlanks, people_like
+from causalrl.evaluation.people import People, WithBlanks, people_like
 from causalrl.evaluation.plan import Plan, cost
 from causalrl.model.model import Draws
 from causalrl.qlearning.greedy import CapacityConstraint, Greedy
@@ -80,6 +80,72 @@ def _temperature(scores: np.ndarray) -> float:
     return float(max(_SOFTNESS * usual, least))
 
 
+class DualSolver(Decide):
+    """A layer that decides as the policy would, once it has set this step's multipliers."""
+
+    def __init__(
+        self, rng: np.random.Generator, policy: Greedy, limits: np.ndarray, crowd: People
+    ) -> None:
+        super().__init__(rng)
+        self.policy = policy
+        self.limits = limits
+        self.asked = WithBlanks(policy, crowd)
+        self.weights = crowd.weights
+        """(draw, person), and 0 once a person's process has ended."""
+        self.memory: Any = None
+        self.multipliers: list[np.ndarray] = []
+        """(step, action). They stop at the last step that enough people reach."""
+        self.softness: list[float] = []
+        self.counts: list[np.ndarray] = []
+        """(step, action): the weight of the people who got each action."""
+
+    def probabilities(self, worlds: Worlds) -> np.ndarray:
+        visit = self.asked.visit(worlds, others=False)
+        scores, sample, self.memory = self.policy.scores(visit, self.memory)
+        # What a dilution gives to the constant policy is fixed. The rest is shared out.
+        fixed = np.zeros(scores.shape)
+        if self.policy.dilution:
+            fixed = self.policy.dilution.probabilities(np.isfinite(scores))
+        decides = worlds.schema.decides_at(worlds.step)
+        if not decides:  # The action stands, so there is nothing to limit.
+            self.softness.append(1.0)
+            self.multipliers.append(0 * self.limits)
+        elif np.count_nonzero(self.weights) >= MIN_MULTIPLIER_PEOPLE or not np.any(self.counts):
+            self._solve(scores, fixed, sample.weights)
+        net = (scores - self.multipliers[-1][:, None, None]) / self.softness[-1]
+        probabilities = sample.average(fixed + (1 - fixed.sum(0)) * special.softmax(net, 0))
+        self.counts.append(probabilities @ self.weights.ravel() * decides)
+        return probabilities.T.reshape(*self.weights.shape, -1)
+
+    def _solve(self, scores: np.ndarray, fixed: np.ndarray, particles: np.ndarray | None) -> None:
+        """Add this step's multipliers. The `scores` and the `fixed` probabilities are (action,
+        particle, person), and `particles` holds the weights of the last two axes, if unequal."""
+        free = 1 - fixed.sum(0)
+        rows = self.weights.ravel() * (np.ones_like(free) if particles is None else particles)
+        rows /= rows.sum()
+        left = np.where(self.limits < 1, self.limits - (fixed * rows).sum((1, 2)), 1)
+        unit = 1.0 if isinstance(self.policy, Smooth) else _temperature(scores)
+        flat = (scores - scores.max(0)).reshape(len(scores), -1) / unit
+        self.softness.append(unit)
+        self.multipliers.append(unit * _multipliers(flat, np.ravel(rows * free), left))
+
+    def constraint(self, schema: Schema) -> CapacityConstraint:
+        """The multipliers that were found. A limit that they could not meet is an error."""
+        for step, count in enumerate(self.counts[: len(self.multipliers)]):
+            shares = count / max(count.sum(), 1e-300)
+            for action in np.flatnonzero(shares > self.limits + CAPACITY_SLACK):
+                raise CausalRLError(
+                    f"The capacity for {schema.actions[action]!r} cannot be met: at step {step}, "
+                    f"{shares[action]:.0%} of people have no other action with room that is "
+                    "allowed and that the guard lets through. Raise the capacity, or pass "
+                    "guard=False."
+                )
+        shares = np.sum(self.counts, 0) / np.sum(self.counts)
+        return CapacityConstraint(
+            self.limits.tolist(), np.array(self.multipliers), self.softness, shares.tolist()
+        )
+
+
 def within_capacity(
     policy: Greedy,
     limits: np.ndarray,
@@ -96,57 +162,9 @@ def within_capacity(
         shortcut(f"The capacity was met in {people:,.0f} simulated people, of {wanted:,.0f}.")
     draws = draws.take(slice(CAPACITY_DRAWS))
     crowd = people_like(data, draws, int(people / len(draws)), plan, mirrored=False)
-    asked = WithBlanks(policy, crowd)
-    weights = crowd.weights  # (draw, person), and 0 once a person's process has ended.
-    multipliers = []
-    softness = []
-    counts: list[np.ndarray] = []
-    memory = None
-
-    class DualSolver(Decide):
-        """Decides as the policy would, once it has set this step's multipliers."""
-
-        def probabilities(self, worlds: Worlds) -> np.ndarray:
-            nonlocal memory
-            scores, sample, memory = policy.scores(asked.visit(worlds, others=False), memory)
-            # What a dilution gives to the constant policy is fixed. The rest is shared out.
-            fixed = np.zeros(scores.shape)
-            if policy.dilution:
-                fixed = policy.dilution.probabilities(np.isfinite(scores))
-            free = 1 - fixed.sum(0)
-            decides = data.schema.decides_at(worlds.step)
-            if not decides:  # The action stands, so there is nothing to limit.
-                softness.append(1.0)
-                multipliers.append(0 * limits)
-            elif np.count_nonzero(weights) >= MIN_MULTIPLIER_PEOPLE or not np.any(counts):
-                unit = 1.0 if isinstance(policy, Smooth) else _temperature(scores)
-                rows = weights.ravel() * (
-                    np.ones_like(free) if sample.weights is None else sample.weights
-                )
-                rows /= rows.sum()
-                left = np.where(limits < 1, limits - (fixed * rows).sum((1, 2)), 1)
-                flat = (scores - scores.max(0)).reshape(len(scores), -1) / unit
-                softness.append(unit)
-                multipliers.append(unit * _multipliers(flat, np.ravel(rows * free), left))
-            net = (scores - multipliers[-1][:, None, None]) / softness[-1]
-            probabilities = sample.average(fixed + free * special.softmax(net, 0))
-            counts.append(probabilities @ weights.ravel() * decides)
-            return probabilities.T.reshape(*weights.shape, -1)
-
     rng = stream(plan.seed, Stream.CAPACITY)
+    solver = DualSolver(rng, policy, limits, crowd)
     worlds = crowd.population.worlds(draws, others=False)
-    for _ in run(worlds, [DualSolver(rng), FreshNoise(rng)], goal.horizon):
-        weights[worlds.real(data.schema.terminal) > 0] = 0
-    for step, count in enumerate(counts[: len(multipliers)]):
-        shares = count / max(count.sum(), 1e-300)
-        for action in np.flatnonzero(shares > limits + CAPACITY_SLACK):
-            raise CausalRLError(
-                f"The capacity for {data.schema.actions[action]!r} cannot be met: at step {step}, "
-                f"{shares[action]:.0%} of people have no other action with room that is allowed "
-                "and that the guard lets through. Raise the capacity, or pass guard=False."
-            )
-    shares = np.sum(counts, 0) / np.sum(counts)
-    constraint = CapacityConstraint(
-        limits.tolist(), np.array(multipliers), softness, shares.tolist()
-    )
-    return replace(policy, capacity_constraint=constraint)
+    for _ in run(worlds, [solver, FreshNoise(rng)], goal.horizon):
+        solver.weights[worlds.real(data.schema.terminal) > 0] = 0
+    return replace(policy, capacity_constraint=solver.constraint(data.schema))

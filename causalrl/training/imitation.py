@@ -24,10 +24,10 @@ from causalrl.constants.work import (
 from causalrl.data import Trajectories
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
+from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.protocol import Policy
 from causalrl.policies.tree import Tree
 from causalrl.policies.tree_view import View
-from causalrl.qlearning.greedy import Greedy
 from causalrl.training.tree_growth import TreeGrower
 
 
@@ -47,7 +47,7 @@ def tree_of(
     columns: Sequence[str] | None = None,
 ) -> Tree:
     """The policy's tree, from its `probabilities` at the recorded decisions: (decision, action)."""
-    fair = isinstance(policy, Greedy | Tree) and policy._fair
+    fair = isinstance(policy, LearntPolicy) and policy._fair
     if not fair or columns or not np.ptp(probabilities, 0).any():
         return TreeGrower(probabilities, data, View.of(data), columns).grow(depth)
     schema = policy.schema

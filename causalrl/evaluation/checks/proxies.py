@@ -63,6 +63,34 @@ def intervened(sample: CheckedSample, given: dict[str, np.ndarray]) -> Trajector
     return replace(data, values={**data.values, **states, **given})
 
 
+def _with_record_keeping(
+    copies: CheckedSample, sample: CheckedSample, donors: np.ndarray
+) -> Iterator[tuple[str, Trajectories]]:
+    """The `copies`, with their donors' times of entry, gaps between visits, or blanks.
+
+    `donors` holds a position in the sample for each copy. One who was followed for less long
+    lends the same gaps, or the same blanks, again.
+    """
+    data = sample.data
+    lengths = data.lengths[donors, None]
+    steps = np.arange(data.steps)
+    if np.ptp(data.start):
+        yield "the times of entry", replace(copies.data, start=data.start[donors])
+    if data.schema.clock.irregular and lengths.max() > 1:
+        own = copies.data.values[ELAPSED]
+        lent = data.values[ELAPSED][donors[:, None], (steps - 1) % (lengths - 1).clip(min=1) + 1]
+        given = {ELAPSED: np.where(np.isnan(lent + own), own, lent)}
+        yield "the gaps between visits", intervened(copies, given)
+    blanked = {}
+    for state in sample.model.states:
+        blank = sample.records.gaps(state)
+        if blank.any():
+            lent = blank[donors[:, None], steps % lengths]
+            blanked[state] = np.where(lent, np.nan, copies.records.values[state][0])
+    if blanked:
+        yield "the blanks", replace(copies.data, values={**copies.data.values, **blanked})
+
+
 class Exchanges:
     """Some people, many times over, each time with something of a donor's.
 
@@ -91,32 +119,10 @@ class Exchanges:
         donors = np.ravel([rng.permutation(np.resize(x, EXCHANGE_ROUNDS * count)) for x in halves])
         people = np.tile(rng.permutation(len(data))[:count], versions)
         copies = replace(sample, records=sample.records.take(people))
-        lengths = data.lengths[donors, None]
-        steps = np.arange(data.steps)
         if held:
             given = {name: data.values[name][donors] for name in held}
             self.covariates[f"the covariates ({listing(held, 4)})"] = intervened(copies, given)
-        if np.ptp(data.start):
-            self.record_keeping["the times of entry"] = replace(
-                copies.data, start=data.start[donors]
-            )
-        # A donor who was followed for less long lends the same gaps, or the same blanks, again.
-        if data.schema.clock.irregular and lengths.max() > 1:
-            own = copies.data.values[ELAPSED]
-            lent = data.values[ELAPSED][
-                donors[:, None], (steps - 1) % (lengths - 1).clip(min=1) + 1
-            ]
-            given = {ELAPSED: np.where(np.isnan(lent + own), own, lent)}
-            self.record_keeping["the gaps between visits"] = intervened(copies, given)
-        blanked = {}
-        for state in sample.model.states:
-            blank = sample.records.gaps(state)
-            if blank.any():
-                lent = blank[donors[:, None], steps % lengths]
-                blanked[state] = np.where(lent, np.nan, copies.records.values[state][0])
-        if blanked:
-            values = {**copies.data.values, **blanked}
-            self.record_keeping["the blanks"] = replace(copies.data, values=values)
+        self.record_keeping = dict(_with_record_keeping(copies, sample, donors))
 
     def effects(self, policy: Policy, cohorts: dict[str, Trajectories]) -> Iterator[Effect]:
         """The share of decisions that change with donors from each group, against the rest.

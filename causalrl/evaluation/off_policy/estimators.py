@@ -162,25 +162,28 @@ class FittedQEvaluation:
             self.ratios = self.chosen[rows.action, rows.now] / self.propensity
             if self.ratios[propensity < 1 / heaviest].any():
                 shortcut(f"Some importance weights were clipped at {heaviest:,} a step.")
+            self._regress(outcome)
 
-            blocks = _blocks(data)[:, rows.stage]
-            regressions = len(self.chosen) * len(blocks)
-            read = rows.states * (outcome != "constant")
-            most = max(MAX_FQE_WEIGHTS // regressions, 8)
-            basis = Basis.of(read, most, "FQE", linear=outcome == "linear")
-            self.terms = (blocks[:, None] * basis(rows.states)).reshape(-1, blocks.shape[1])
-            """(term, state)."""
-            self.sums = [np.stack(parts) for parts in zip(*self._sums(), strict=True)]
-            for stiffness in 3.0 ** np.arange(16):
-                penalties = np.array([1e-6, 0.1 * stiffness, 5 * stiffness, 5 * stiffness])
-                self.penalty = np.diag(np.tile(penalties[basis.kinds], regressions))
-                if self._is_stable():
-                    break
-            if stiffness > 1:
-                shortcut(
-                    f"The ridge of FQE was raised {stiffness:,.0f}-fold, to keep its values "
-                    "possible."
-                )
+    def _regress(self, outcome: str) -> None:
+        """Set up the regressions: their terms, sufficient statistics and least stable ridge."""
+        rows = self.rows
+        blocks = _blocks(self.data)[:, rows.stage]
+        regressions = len(self.chosen) * len(blocks)
+        read = rows.states * (outcome != "constant")
+        most = max(MAX_FQE_WEIGHTS // regressions, 8)
+        basis = Basis.of(read, most, "FQE", linear=outcome == "linear")
+        self.terms = (blocks[:, None] * basis(rows.states)).reshape(-1, blocks.shape[1])
+        """(term, state)."""
+        self.sums = [np.stack(parts) for parts in zip(*self._sums(), strict=True)]
+        for stiffness in 3.0 ** np.arange(16):
+            penalties = np.array([1e-6, 0.1 * stiffness, 5 * stiffness, 5 * stiffness])
+            self.penalty = np.diag(np.tile(penalties[basis.kinds], regressions))
+            if self._is_stable():
+                break
+        if stiffness > 1:
+            shortcut(
+                f"The ridge of FQE was raised {stiffness:,.0f}-fold, to keep its values possible."
+            )
 
     def within(self, steps: int) -> tuple[float, float]:
         """The least and the most value that so many steps can have, by the rewards seen."""

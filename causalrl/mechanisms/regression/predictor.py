@@ -130,6 +130,7 @@ class Features(dict[Column, Tensor]):
         return self.setdefault(column, self._make(*column))
 
     def _make(self, kind: str, of: Names) -> Tensor:
+        """One column of this kind from these parents. Several give a product, or a joint cell."""
         if kind == "neural":
             return network.forward(self.layers, self.matrix("bounded", of)).tanh()
         spec = self.inputs[of[-1]]

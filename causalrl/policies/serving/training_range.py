@@ -22,10 +22,9 @@ from causalrl.constants.checks import (
     WHOLE_NUMBER_SHARE,
 )
 from causalrl.data import Clock, Trajectories
-from causalrl.data.extremes import Extent
+from causalrl.data.extremes import Extent, highest_of_several, rounded_up
 from causalrl.data.ingest.suspects import MISSING_CODES
 from causalrl.data.limits import FEWEST
-from causalrl.policies.serving.coarse import highest_of_several, rounded_up
 from causalrl.policies.serving.request import Request
 from causalrl.storage.fields import restore_each, saved_as
 

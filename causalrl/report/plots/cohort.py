@@ -7,9 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from causalrl.data import Trajectories
-from causalrl.data.extremes import Extent
+from causalrl.data.extremes import Extent, highest_of_several
 from causalrl.data.limits import FEWEST
-from causalrl.policies.serving.coarse import highest_of_several
 from causalrl.report import disclosure, words
 from causalrl.report.breakdown import MOST_NAMED, Breakdown, Groups, one_hot, recorded_actions
 from causalrl.report.plots.canvas import (
