@@ -87,6 +87,9 @@ SLIP_GAP_RATIOS = (20, 1_000, 10_000)
 """Values are refused as slips beyond a gap of so many times the spread of the rest: for a few
 cells, for up to 1% of them, and for more."""
 
+MIN_SPREAD_CELLS = 10
+"""That spread must rest on so many cells, or on as many as lie beyond the gap."""
+
 # model/admissible.py
 
 MIN_REFUSED_STRAYS = 5

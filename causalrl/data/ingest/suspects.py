@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from causalrl.constants.checks import FEW_DISTINCT_LABELS, SLIP_GAP_RATIOS
+from causalrl.constants.checks import FEW_DISTINCT_LABELS, MIN_SPREAD_CELLS, SLIP_GAP_RATIOS
 from causalrl.data.cells import folded
 from causalrl.data.column import Column
 from causalrl.data.ingest.codes import Codes
@@ -60,7 +60,10 @@ def _beyond(values: np.ndarray, counts: np.ndarray, reward: bool) -> np.ndarray:
     # A rare event may be worth far more than an ordinary step, so many cells need a wider gap.
     few = 2 if reward else max(1, total / 100)
     times = np.select([above <= few, above <= total / 100, True], SLIP_GAP_RATIOS)
-    return np.r_[False, ((above < below) & (spread > 0) & (gap > times * spread)).cumsum() > 0]
+    # Where many cells share one value, its rounding errors or its nearest neighbour are no spread.
+    apart = (spread > 0) & ~np.isclose(values[:-1], quartile, rtol=1e-12, atol=1e-12)
+    measured = (counts[:-1] * apart).cumsum() >= np.minimum(above, MIN_SPREAD_CELLS)
+    return np.r_[False, ((above < below) & measured & (gap > times * spread)).cumsum() > 0]
 
 
 def refuse_odd_values(column: Column, known: np.ndarray, codes: Codes, *, reward: bool) -> None:

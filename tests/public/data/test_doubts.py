@@ -35,6 +35,9 @@ KINDS = {
     "cost": RNG.lognormal(6, 1, size=400) * (RNG.random(400) < 0.1),
     "saturation": RNG.integers(94, 100, size=400),
     "change": RNG.integers(-1, 2, size=400),
+    # Most rows share one value: but for rounding errors, or beside a trace.
+    "difference": (FRAME.state + 0.1) - FRAME.state + RNG.exponential(size=400) * (STEP == 0),
+    "rainfall": np.r_[1e-8, 0.01 + RNG.exponential(size=99), np.zeros(300)],
 }
 
 
@@ -60,6 +63,9 @@ def test_ordinary_columns_get_no_warning(kind):
         ("normal", [1e9], "1000000000 in 1"),
         ("normal", [-1e9, 1e9] * 20, "-1000000000, 1000000000 in 40"),
         ("age", [4500], "4500 in 1"),
+        ("flag", [1e20] * 30, r"1e\+20 in 30"),
+        ("difference", [1e9], "1000000000 in 1"),
+        ("rainfall", [1e9] * 20, "1000000000 in 20"),
     ],
 )
 def test_codes_and_slips_are_refused_until_they_are_called_missing_or_real(kind, odd, said):
