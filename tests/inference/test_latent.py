@@ -102,6 +102,7 @@ def marginal(data, noise):
         (0.02, {"method": "nuts", "draws": 400, "chains": 1, "warmup": 30}, 0.2),
     ],
 )
+@pytest.mark.long
 def test_parameters_are_fitted_with_the_trait_integrated_out(noise, options, tolerance):
     scm = repeated(noise)
     data = scm.given({"y.base": 1.0}, levels=LEVELS).simulate(25, horizon=4)

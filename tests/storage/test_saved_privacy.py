@@ -121,6 +121,7 @@ def summaries(path):
     }
 
 
+@pytest.mark.long
 def test_means_and_bounds_stay_put_when_the_outliers_move(files, tmp_path):
     """So no arithmetic on them gives an outlier. Fair states are left out, being fitted."""
     moved = saved(planted(1.03), tmp_path)

@@ -107,6 +107,7 @@ def test_a_borderline_candidate_cannot_end_the_list_before_a_surer_and_better_on
     assert listed[1][1] * (mean + 4 * spread) <= 0.05
 
 
+@pytest.mark.long
 def test_a_failed_check_withholds_the_certificate(misled, tmp_path):
     _, data, additive, policy = misled
     policy.save(tmp_path / "doubtful.policy")

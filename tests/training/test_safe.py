@@ -112,6 +112,7 @@ def test_a_fair_policy_that_is_outdone_says_so(linear):
     assert "-" not in said
 
 
+@pytest.mark.long
 def test_an_audit_says_when_people_are_taken_beyond_the_records():
     rng = np.random.default_rng(0)
     group, action = rng.integers(2, size=300), rng.random((300, 8)) < 0.2

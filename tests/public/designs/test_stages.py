@@ -164,6 +164,7 @@ def test_stages_can_be_given_or_denied():
         load(frame, **roles, stages={"group": [1]})
 
 
+@pytest.mark.long
 def test_a_wide_trial_from_the_command_line(tmp_path, capsys):
     trial(300).to_csv(path := tmp_path / "trial.csv", index=False)
     columns = "--layout wide --sensitive sex --states x z --action a --reward y"

@@ -161,6 +161,7 @@ def test_families_can_be_overridden_but_not_with_an_impossible_one(mixed):
 @pytest.mark.parametrize(
     ("shape", "unit", "origin"), [("curved", 1e4, 3e3), ("multiplied", 1e-4, 0)]
 )
+@pytest.mark.long
 def test_units_do_not_matter(shape, unit, origin):
     frame = observed(*worlds(*SHAPES[shape][:2], 200, seed=2))
     rescaled = frame.assign(state=frame.state * unit + origin, reward=frame.reward / unit)
@@ -217,6 +218,7 @@ def test_correlated_noise_is_kept_in_simulation():
     np.testing.assert_allclose(simulated[columns].corr(), frame[columns].corr(), atol=0.05)
 
 
+@pytest.mark.long
 def test_a_binary_state_does_not_give_the_group_away():
     first, step = (
         (lambda z, u: u > 0.7 - 1.4 * z),

@@ -126,6 +126,7 @@ def test_in_law_school_knowledge_says_nothing_of_race_or_of_the_outcome_itself()
 
 
 @pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
+@pytest.mark.long
 def test_the_command_line_audits_with_a_model_file(tmp_path, capsys):
     truth_of("lending").simulate(300, horizon=3).to_csv(tmp_path / "loans.csv")
     roles = "--id id --time time --sensitive group --states income score --action loan"
