@@ -28,7 +28,7 @@ from causalrl.inference.options import Sampling
 from causalrl.mechanisms.default_graph import default_dag, with_covariates
 from causalrl.mechanisms.regression.family import family_of
 from causalrl.model.graph import Graph
-from causalrl.model.mechanism import as_mechanism, check_arguments
+from causalrl.model.mechanism import as_mechanism, check_arguments, members
 from causalrl.model.noise.rules import NoiseRule
 from causalrl.model.records import Records
 from causalrl.model.specification import INITIAL, Override, Specification, When, read_stages
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Neural = Sequence[str] | Mapping[str, Sequence[int]]
+Nodes = str | Sequence[str] | None
 _HISTORY = "history"
 """The graph's attribute, by which an edited default graph keeps its summaries of the past."""
 
@@ -48,9 +49,10 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
 class SCM:
     """A DAG with a Pyro function for each node. Nodes without one get the default mechanism.
 
-    A node named `x_prev` is `x` one step earlier, and `x_prev2` two. `latent` nodes are traits that
-    nobody measured, one value for each person. Any other node with no column is derived: its
-    mechanism computes it. `stages` maps a node to the only steps at which it exists, counted from
+    A node named `x_prev` is `x` one step earlier, and `x_prev2` two. `latent` nodes are those that
+    nobody measured: a trait if it has neither lags nor causes that change, and otherwise a state.
+    The node `dropout` is 1 if follow-up stops after a step. Any other node with no column is
+    derived: its mechanism computes it. `stages` maps a node to its only steps, counted from
     0. Along `permitted` edges, every world passes on the real value. A covariate with an
     edge to an attribute is a confounder: it may go with the group, which does not move it.
 
@@ -157,15 +159,42 @@ class SCM:
             if (node, None) not in spec.mechanisms
         }
 
-    def _attach(self, function: Callable[..., Any] | None, node: str | None, when: When) -> Any:
-        """Give a node a mechanism, after those checks that need no data."""
+    def _attach(self, function: Callable[..., Any] | None, node: Nodes, when: When) -> Any:
+        """Give one node or several a mechanism, after those checks that need no data."""
         if function is None:
             return partial(self._attach, node=node, when=when)
         if isinstance(function, type) or not callable(function):
             raise ModelError("A mechanism is a function, or an instance of causalrl.Mechanism.")
+        nodes = _names(node or getattr(function, "__name__", ""))
+        title = ",".join(map(str, nodes))
+        if len(set(nodes)) < len(nodes):
+            raise ModelError(f"node={node!r} names a node twice.")
+        for name in nodes:
+            self._check_place(name, when)
+        graph = self._spec.graph
+        graph.ordered(nodes, [nodes])
+        parents = sorted({parent for name in nodes for parent in graph.parents(name)})
+        # Only the data can say which other parents are lags, or what an action without edges sees.
+        if parents or title != graph.action:
+            offered = [p for p in parents if when != INITIAL or not p.endswith(PREVIOUS)]
+            check_arguments(function, f"{title}.{INITIAL}" if when == INITIAL else title, offered)
+        used = as_mechanism(function).reads(parents)
+        unused = [parent for parent in parents if parent not in used]
+        if unused and when is None:
+            warn(
+                f"The mechanism of {title!r} ignores its parent {listing(unused)}. Use it, or "
+                "remove the edge."
+            )
+        each = members(function, nodes, title) if len(nodes) > 1 else {title: function}
+        written = {(name, when): mechanism for name, mechanism in each.items()}
+        self._spec = replace(self._spec, mechanisms={**self._spec.mechanisms, **written})
+        self._likelihood = None
+        return function
+
+    def _check_place(self, node: str, when: When) -> None:
+        """Refuse a node that takes no mechanism, or that has one at some of these stages."""
         graph = self._spec.graph
         mechanisms = self._spec.mechanisms
-        node = node or getattr(function, "__name__", "")
         if node not in graph.dag and node != graph.action:
             raise ModelError(
                 f"{node!r} is not in the graph, which has {listing(graph.dag, 30)}. Name the "
@@ -184,42 +213,29 @@ class SCM:
                 raise ModelError(
                     f"{node!r} already has a mechanism at the stages {listing(sorted(twice))}."
                 )
-        parents = graph.parents(node)
-        # Only the data can say which other parents are lags, or what an action without edges sees.
-        if parents or node != graph.action:
-            offered = [p for p in parents if when != INITIAL or not p.endswith(PREVIOUS)]
-            check_arguments(function, f"{node}.{INITIAL}" if when == INITIAL else node, offered)
-        used = as_mechanism(function).reads(parents)
-        unused = [parent for parent in parents if parent not in used]
-        if unused and when is None:
-            warn(
-                f"The mechanism of {node!r} ignores its parent {listing(unused)}. Use it, or "
-                "remove the edge."
-            )
-        self._spec = replace(self._spec, mechanisms={**mechanisms, (node, when): function})
-        self._likelihood = None
-        return function
 
     def mechanism(
         self,
         function: Callable[..., Any] | None = None,
         *,
-        node: str | None = None,
+        node: Nodes = None,
         stages: int | Iterable[int] | None = None,
     ) -> Any:
         """Decorate a function from a node's parents to its distribution, or to its value.
 
         The function has the node's name, unless `node` gives it. It draws its parameters with
         `pyro.sample`, and gets each parent as a tensor with one number for each row. It may also be
-        a `Mechanism`. With `stages`, it applies at those steps alone.
+        a `Mechanism`. With `stages`, it applies at those steps alone. With several nodes, as in
+        `node=("x", "y")`, it gets the parents of all and returns one distribution of them, in that
+        order.
         """
         return self._attach(
-            function, node, None if stages is None else read_stages(node or "a mechanism", stages)
+            function,
+            node,
+            None if stages is None else read_stages(str(node or "a mechanism"), stages),
         )
 
-    def initial(
-        self, function: Callable[..., Any] | None = None, *, node: str | None = None
-    ) -> Any:
+    def initial(self, function: Callable[..., Any] | None = None, *, node: Nodes = None) -> Any:
         """Decorate a node's mechanism for the first step, and for any other that lacks one of its
         lags. It has no lagged parents."""
         return self._attach(function, node, INITIAL)

@@ -98,11 +98,6 @@ MIN_REFUSED_STRAYS = 5
 MIN_REFUSED_STRAY_SHARE = 0.05
 """New data are not refused for a smaller share of a node's values outside its fitted family."""
 
-# mechanisms/binding.py
-
-MAX_LATENT_TRAITS = 3
-"""The most latent traits in a model. The grid that integrates them out grows as a power of it."""
-
 # mechanisms/default_graph.py
 
 MAX_ENDING_REWARDS = 4
@@ -238,6 +233,11 @@ cell to be separate evidence."""
 
 WEAK_CORRELATIONS = (0.2, 0.1)
 """The correlations between states, at the first and at later steps, that imputation ignores."""
+
+# inference/latent/marginal.py
+
+MIN_EFFECTIVE_PARTICLE_SHARE = 0.5
+"""The effective share of a person's particles below which a sampler draws their latent nodes."""
 
 # inference/sampling.py
 

@@ -110,3 +110,19 @@ At this size, the lower end for the best of several equal actions is too high in
 
 DEFAULT_HIDDEN_LAYERS = (32, 16)
 """The sizes of the hidden layers of a default mechanism's network, unless the user gives them."""
+
+# model/weights.py
+
+WEIGHT_PRIOR_SCALE = 1.0
+"""The scale of the prior on each weight of a module, which suits inputs of about unit size."""
+
+PARAM_PRIOR_SCALE = 10.0
+"""The scale of the prior on any other `pyro.param`, on its unconstrained scale."""
+
+WEIGHT_PRIOR_TAILS = 3.0
+"""The degrees of freedom of those two priors, which are Student's t."""
+
+# mechanisms/binding.py
+
+DROPOUT_PRIOR_SCALE = 5.0
+"""The SD of the prior on each log odds of the default mechanism of dropout."""

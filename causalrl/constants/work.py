@@ -184,6 +184,23 @@ MAX_CALIBRATION_STEPS = 6
 CALIBRATION_TRAIT_DRAWS = 8
 """The draws of the latent traits over which the calibration of a mechanism is averaged."""
 
+# inference/ensemble.py
+
+MAX_NORMAL_WEIGHTS = 24
+"""The most `pyro.param` numbers in a block that are fitted as any others, and not by an ensemble."""
+
+ENSEMBLE_MEMBERS = 25
+"""The networks that are trained on bootstrap samples, and that the posterior draws share."""
+
+HELD_OUT_SHARE = 0.1
+"""The share of the people who only say when to stop training the network that a policy keeps."""
+
+MAX_TRAINING_STEPS = 1000
+"""The steps of L-BFGS for one network."""
+
+TRAINING_PATIENCE = 30
+"""The least steps for which a network's training goes on without a gain on the people left out."""
+
 # inference/fit.py
 
 KNOWN_MODEL_DRAWS = 100
@@ -204,6 +221,9 @@ IMPUTATION_SUMMARY_STEPS = 3
 
 # inference/latent/imputation.py
 
+LATENT_SWEEPS = 10
+"""The further sweeps over the latent nodes of the people for whom a normal is a poor proposal."""
+
 IMPUTATION_SWEEPS = 3
 """The Metropolis-Hastings sweeps over the missing cells, before an imputation is used."""
 
@@ -218,13 +238,45 @@ MAX_HELD_GAPS = 10
 MAX_PEAK_ROUNDS = 8
 """The parabolas that are fitted to find the peak of a missing cell's distribution."""
 
-# inference/latent/quadrature.py
+# inference/latent/correction.py
+
+CORRECTION_CHAINS = 32
+"""The Markov chains for each person whose latent nodes need a sampler, when a fit is corrected."""
+
+CORRECTION_ROUNDS = 6
+"""The times that those chains are run, and the mode is moved."""
+
+CORRECTION_SWEEPS = 4
+"""The sweeps over the latent nodes in each of those rounds."""
+
+# inference/latent/filtering.py
+
+MAX_FILTERED_CLASSES = 64
+"""The combinations of the discrete latent nodes' levels that a filter can follow."""
+
+# inference/latent/marginal.py
+
+LIKELIHOOD_PARTICLES = 16
+"""The fixed draws of each person's continuous latent path over which the likelihood is summed."""
+
+SMOOTHER_PARTICLES = 8
+"""The fresh draws of that path, of which one is kept, for each draw of the parameters."""
+
+MAX_LATENT_DENSITIES_AT_ONCE = 500_000
+"""The densities of one equation that are held together, when latent paths are drawn."""
 
 QUADRATURE_NODES = (1, 11, 7, 5)
 """The Gauss-Hermite nodes on each axis, for none, one, two or three continuous latent traits."""
 
-MAX_GRID_MOVES = 20
-"""The moves in which a person's quadrature grid must find the posterior of their latent traits."""
+# inference/latent/newton.py
+
+MAX_NEWTON_ROUNDS = 25
+"""The steps in which the peak of a person's latent path must be found, or a sampler takes over."""
+
+# inference/latent/window.py
+
+MAX_LATENT_COMBINATIONS = 4096
+"""The combinations of discrete latent values, with their lags, that are summed over at one step."""
 
 # inference/mcmc.py
 
@@ -272,7 +324,10 @@ FAIR_STATE_PARTICLES = 16
 """The most sampled sets of worlds that a fair state follows, where noise is left open."""
 
 FAIR_STATE_TRAIT_PARTICLES = 64
-"""The sampled sets of worlds that a fair state follows in a model with latent traits."""
+"""The sampled sets of worlds that a fair state follows, as a grid over the latent traits."""
+
+FAIR_STATE_SWITCHING_PARTICLES = 16
+"""The least sampled sets of worlds that a fair state follows, if a latent state is discrete."""
 
 FAIR_STATE_REPLAYS = 64
 """The replays of a node in a world that a fair state's particles may cost together, at one step."""

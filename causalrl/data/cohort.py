@@ -94,6 +94,18 @@ class Cohort:
         return np.arange(self.steps) == self.decisions.sum(1, keepdims=True) - 1
 
     @cached_property
+    def dropouts(self) -> np.ndarray:
+        """(people, steps): 1 if follow-up stopped after the step, and 0 if it went on.
+
+        It is NaN where there was no leaving: at an ending, at the last step that anyone reached,
+        and at the last time of the records, when a calendar closed on everyone.
+        """
+        closed = self.times >= self.times[self.followed].max(initial=-np.inf) - 1e-9
+        closed[:, self.lengths.max(initial=1) - 1 :] = True
+        at_risk = self._running & ~self.ends & ~closed
+        return _frozen(np.where(at_risk, self.last_rows, np.nan))
+
+    @cached_property
     def decisions(self) -> np.ndarray:
         """(people, steps): `acted`, or every step of follow-up if there is no action column."""
         return _frozen(self._running) if self.schema.action is None else self.acted

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pyro
-import pyro.distributions as dist
+import torch
 
 from causalrl._runtime.names import apart
+from causalrl.engine.generative_program import generate
 from causalrl.engine.sites import (
     Coupling,
     asked_of,
     copula_roots,
+    joint_of,
+    leads,
     sample_node,
     sample_parameters,
     weighted,
@@ -21,6 +24,7 @@ from causalrl.errors import ModelError, listing, warn
 from causalrl.model.equation import sources
 from causalrl.model.handlers import Scope
 from causalrl.model.model import Model
+from causalrl.model.nodes import Parent
 from causalrl.model.records import Cells, Records
 
 
@@ -37,8 +41,9 @@ class Likelihood:
         cells = {}
         left_out = 0
         for equation in records.model.likelihood:
-            if records.model.nodes[equation.node].kind != "derived":
-                person, _ = cells[equation.name] = records.whole(equation)
+            if records.model.nodes[equation.node].kind != "derived" and leads(equation):
+                complete = records.complete(map(Parent, equation.joint))
+                person, _ = cells[equation.name] = records.whole(equation, complete)
                 left_out += records.described(equation).sum() - len(person)
         if left_out:
             warn(
@@ -52,6 +57,9 @@ class Likelihood:
         model = self.records.model
         data = self.records.data
         sites = model.sites
+        if model.latent_states:  # A step's rows cannot be drawn before the last step's.
+            generate(self.records, observe)
+            return
         _refuse_interventions(model)
         drawn = sample_parameters(e for e in model.stated if e.node in model.derived)
         # It is a copy in any case, since the latent traits are written to it.
@@ -65,18 +73,26 @@ class Likelihood:
             equation = model.equations[name]
             rows = len(cells[0])
             parents, value = records.inputs(equation, cells)
-            with Scope(name, drawn):
+            with Scope(equation.scope, drawn):
                 distribution = equation.call({p: x[0] for p, x in parents.items()})
-            if isinstance(distribution, dist.Delta) or not rows:
+            if equation.deterministic or not rows:
                 continue
             latent = equation.node in model.traits
-            seen = equation.as_drawn(distribution, value[0]) if observe and not latent else None
-            distribution = coupling.conditional(equation, distribution, numbered[cells])
+            observed = observe and not latent
+            if equation.joint:
+                seen = torch.stack([records.pick(node, cells)[0] for node in equation.joint], -1)
+                distribution = joint_of(distribution)
+            else:
+                seen = equation.as_drawn(distribution, value[0])
+                distribution = coupling.conditional(equation, distribution, numbered[cells])
             plate = pyro.plate(apart(f"{name}.rows", {*sites, *self.cells}), rows)
             with plate, weighted(data, equation, cells[0]):
-                value = sample_node(apart(name, sites), distribution, obs=seen)
+                site = apart(equation.scope, sites)
+                value = sample_node(site, distribution, obs=seen if observed else None)
+            nodes = equation.joint or [equation.node]
             if latent:
-                records.values[equation.node] = value.double().reshape(1, -1).expand(1, rows)
+                columns = value.double().reshape(-1, len(nodes)).T[:, None].expand(-1, 1, rows)
+                records.values.update(zip(nodes, columns, strict=True))
 
 
 def _refuse_interventions(model: Model) -> None:

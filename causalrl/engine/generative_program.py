@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -18,6 +17,8 @@ from causalrl.engine.sites import (
     Coupling,
     asked_of,
     copula_roots,
+    joint_of,
+    leads,
     sample_node,
     sample_parameters,
     set_by,
@@ -27,6 +28,7 @@ from causalrl.engine.step import Layer, Message, run
 from causalrl.engine.worlds import Key, Worlds
 from causalrl.errors import ModelError, listing
 from causalrl.model.admissible import settable
+from causalrl.model.bound import Values
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws
@@ -56,6 +58,8 @@ class _Sampled(Layer):
         self.given = set_by()
         self.named = set[str]()
         """The nodes' sites so far."""
+        self.vectors: dict[str, Tensor] = {}
+        """What each joint mechanism's site last gave: (..., person, node)."""
         self.roots = copula_roots(model)
         self.zero = torch.zeros(len(records.data)).double()
         self.people = pyro.plate(
@@ -83,7 +87,9 @@ class _Sampled(Layer):
             with self.people:
                 value = pyro.deterministic(name, _factual(worlds, (name, 0)), 0)
         elif live.any() or not self.observe:
-            if message.equation:
+            if message.equation and message.equation.joint:
+                value = self._coordinate(name, worlds, message.equation, live)
+            elif message.equation:
                 value = self._sample(name, worlds, message.equation, live)
             elif node.space.levels > 1:
                 raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
@@ -92,34 +98,63 @@ class _Sampled(Layer):
         message.value = (value + self.zero).reshape(-1, 1, len(worlds))
         message.equation = None
 
-    def _sample(self, name: str, worlds: Worlds, equation: Equation, live: Tensor) -> Tensor:
-        """A node's site, masked to the people who are `live` and whose value is not fixed."""
+    def _run(self, worlds: Worlds, equation: Equation, live: Tensor) -> tuple[Tensor, Values, Any]:
+        """Whose row each person has, the parents in those rows, and the node's distribution."""
         everyone = torch.arange(len(worlds))
         # People who no longer count repeat someone who does, so that their values stay valid.
         rows = everyone.where(live, live.int().argmax()) if self.observe else everyone
         parents = {p: _factual(worlds, key)[..., rows] for p, key in equation.parents.items()}
-        distribution, _ = equation.run(self.parameters, parents)
-        if isinstance(distribution, dist.Delta):
+        return rows, parents, equation.run(self.parameters, parents)[0]
+
+    def _site(
+        self,
+        name: str,
+        distribution: Any,
+        seen: Tensor,
+        recorded: Tensor,
+        counted: Any,
+        scaled: Any,
+    ) -> Tensor:
+        """A site that has `seen` where it was `recorded`, and is masked to those who are `counted`."""
+        observed = {}
+        if recorded.any():  # A blank is a latent site, by `obs_mask`, so any value can stand in.
+            observed["obs"] = seen[torch.arange(len(seen)).where(recorded, recorded.int().argmax())]
+            if not recorded.all():
+                observed["obs_mask"] = recorded
+        masked = nullcontext() if counted.all() else pyro.poutine.mask(mask=counted)
+        with self.people, masked, scaled if self.observe else nullcontext():
+            return sample_node(name, distribution, **observed)
+
+    def _coordinate(self, name: str, worlds: Worlds, equation: Equation, live: Tensor) -> Tensor:
+        """A node of a joint mechanism, which has one site for the whole vector."""
+        if leads(equation):
+            rows, _, component = self._run(worlds, equation, live)
+            columns = [self.records.at(node, worlds.step)[0, rows] for node in equation.joint]
+            seen = torch.stack(columns, -1)
+            recorded = ~seen.isnan().any(-1) & self.observe
+            site = equation.mechanism.title + name.removeprefix(equation.node)  # type: ignore[attr-defined]
+            scaled = weighted(self.records.data, equation, rows.numpy())
+            vector = self._site(site, joint_of(component), seen, recorded, live, scaled)
+            self.vectors[equation.scope] = vector.where(seen.isnan() | (not self.observe), seen)
+        vector = self.vectors[equation.scope]
+        with self.people:
+            return pyro.deterministic(name, vector[..., equation.joint.index(equation.node)], 0)
+
+    def _sample(self, name: str, worlds: Worlds, equation: Equation, live: Tensor) -> Tensor:
+        """A node's site, masked to the people who are `live` and whose value is not fixed."""
+        rows, parents, distribution = self._run(worlds, equation, live)
+        if equation.deterministic:
+            value = equation.value_of(distribution, self.zero[:, None])
             with self.people:
-                return pyro.deterministic(
-                    name, equation.settled(parents, distribution.v + self.zero), 0
-                )
+                return pyro.deterministic(name, equation.settled(parents, value), 0)
         fixed = equation.settled(parents, self.zero + torch.nan)
         free = fixed.isnan()
         values = self.records.at(equation.node, worlds.step)[0, rows]
         recorded = ~values.isnan() & free & self.observe
-        seen = None
-        if recorded.any():  # A blank is a latent site, by `obs_mask`, so any value can stand in.
-            seen = equation.as_drawn(distribution, values.where(recorded, values[recorded][0]))
-        partly = None if seen is None or recorded.all() else recorded
-        distribution = self.coupling.conditional(equation, distribution, everyone.numpy())
-        counted: Any = live & free
-        masked = nullcontext() if counted.all() else pyro.poutine.mask(mask=counted)
-        scaled = (
-            weighted(self.records.data, equation, rows.numpy()) if self.observe else nullcontext()
-        )
-        with self.people, masked, scaled:
-            value = sample_node(name, distribution, obs=seen, obs_mask=partly)
+        seen = equation.as_drawn(distribution, values)
+        distribution = self.coupling.conditional(equation, distribution, np.arange(len(worlds)))
+        scaled = weighted(self.records.data, equation, rows.numpy())
+        value = self._site(name, distribution, seen, recorded, live & free, scaled)
         return value.where(free, fixed) if equation.fixed else value
 
 

@@ -30,7 +30,7 @@ class Recorded(Layer):
         step = min(worlds.step, data.steps - 1)
         inside = step == worlds.step
         for message in messages:
-            if message.node.kind in ("recorded", "latent"):
+            if message.node.kind not in ("given", "derived"):
                 value = self.records.at(message.node.name, step)[:, None, worlds.people]
                 if message.node.is_action:
                     # A last row may have no decision. Nobody reads the outcomes of its stand-in.
@@ -73,12 +73,13 @@ def _normals(
     `shape` is (draw, world, person), and each noise has its rule's width as a last axis.
     """
     noises = [torch.from_numpy(rng.standard_normal((*shape, x.width))) for x in rules.values()]
-    states = [message.node.name for message in rules if message.node.phase == Phase.STATE]
+    named = zip((message.node.name for message in rules), noises, strict=True)
+    states = {name: noise for name, noise in named if name in worlds.model.states}
     if len(states) > 1:
-        innovations = torch.stack([noise[..., 0] for noise in noises], -1)
+        innovations = torch.stack([noise[..., 0] for noise in states.values()], -1)
         group = worlds.group[: shape[2]]
-        scores = worlds.draws.copula.correlate(innovations, worlds.step, states, group)
-        for k, noise in enumerate(noises):
+        scores = worlds.draws.copula.correlate(innovations, worlds.step, list(states), group)
+        for k, noise in enumerate(states.values()):
             noise[..., 0] = scores[..., k]
     return noises
 

@@ -25,6 +25,7 @@ from causalrl.model.equation import Equation
 from causalrl.model.handlers import Scope, unvalidated
 from causalrl.model.model import Model
 from causalrl.model.noise.rules import Distribution
+from causalrl.model.weights import Substituted
 
 
 def set_by(kinds: Any = (DoMessenger, ConditionMessenger)) -> set[str]:
@@ -45,12 +46,24 @@ def asked_of(model: Model, *, conditioned: bool = False) -> set[str]:
     return names - set(model.sites)
 
 
+def leads(equation: Equation) -> bool:
+    """Whether an equation has a site in a program. Of a joint mechanism's, only the first has."""
+    return equation.joint[:1] in ((), (equation.node,))
+
+
+def joint_of(component: Distribution) -> Distribution:
+    """The distribution of the whole vector, from that of one of its nodes."""
+    if isinstance(component, Substituted):
+        return Substituted(component.inner.joint, component.substitution)
+    return component.joint
+
+
 def sample_parameters(equations: Iterable[Equation]) -> dict[str, Tensor]:
     """Show Pyro each of these equations' parameters once, and nothing else of them."""
     drawn: dict[str, Tensor] = {}
     made_up = pyro.poutine.block(hide_fn=lambda site: "_deterministic" in (site["infer"] or {}))
-    for equation in equations:
-        with made_up, Scope(equation.name, drawn), unvalidated():
+    for equation in filter(leads, equations):
+        with made_up, Scope(equation.scope, drawn), unvalidated():
             equation.call(equation.example)
     return drawn
 

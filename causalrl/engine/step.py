@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ class Message:
     """Whether the step has had to draw the factual value for anyone."""
     abducted: bool = False
     """Whether the step has conditioned `noise` on the value."""
+    fellows: Sequence[Message] = ()
+    """The messages of all the nodes that a joint mechanism gives. The last holds their noise."""
 
     @property
     def observed(self) -> bool:
@@ -100,11 +103,16 @@ def follow_up(lengths: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray
         yield step, people, None if kept.all() else kept
 
 
+def at_baseline(worlds: Worlds, layers: Sequence[Layer]) -> None:
+    """Give the nodes that never change their values. A filter does so anew as it learns."""
+    _phase(worlds, layers, Phase.BASELINE)
+
+
 def to_decision(worlds: Worlds, layers: Sequence[Layer], *, outcomes: bool = True) -> None:
     """The first half of a step: all that is known when the action is chosen."""
     worlds.tick()
     if worlds.step == 0:
-        _phase(worlds, layers, Phase.BASELINE)
+        at_baseline(worlds, layers)
     if worlds.schema.clock.irregular:
         _phase(worlds, layers, Phase.ARRIVAL)
         worlds.factual[TIME, 0] = worlds.factual[TIME, 0] + worlds.get((ELAPSED, 0), 0)
@@ -149,6 +157,11 @@ def _phase(worlds: Worlds, layers: Sequence[Layer], phase: Phase, outcomes: bool
     for layer in layers:
         layer.before(worlds, messages)
     for message in messages:
+        if message.equation and message.equation.joint:
+            message.fellows = [pending[name, 0] for name in message.equation.joint]
+            message.noise = message.fellows[-1].noise
+            message.unshared = message.fellows[-1].unshared
+    for message in messages:
         for layer in layers:
             layer.at(worlds, message)
         _in_factual_world(worlds, message)
@@ -191,13 +204,18 @@ def _in_factual_world(worlds: Worlds, message: Message) -> None:
 
 def _abduct(worlds: Worlds, message: Message, equation: Equation) -> Tensor:
     """A node's factual noise, given what was observed of it. The work is done once, if at all."""
-    if message.value is not None and not message.abducted:
+    fellows = message.fellows or [message]
+    message = fellows[-1]
+    equation = message.equation or equation
+    seen = [fellow.value for fellow in fellows if fellow.value is not None]
+    if seen and not message.abducted:
         value = worlds.factual[equation.node, 0]
         noise = equation.abduct(
             worlds.draws.parameters, worlds.parents(equation), value, message.noise
         )
         if message.simulated:
-            noise = message.noise.where(message.value.isnan()[..., None], noise)
+            blank = reduce(torch.logical_and, map(torch.isnan, seen))
+            noise = message.noise.where(blank[..., None], noise)
         message.noise = noise
         message.abducted = True
     return message.noise

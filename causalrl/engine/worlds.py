@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -118,6 +119,22 @@ class Worlds:
             self.start = among(self.start)
             self.factual = {key: among(x) for key, x in self.factual.items()}
             self.others = {key: among(x) for key, x in self.others.items()}
+
+    def resample(self, ancestors: Tensor) -> None:
+        """Give each draw's people the values of their `ancestors`, (draw, person), among the draws."""
+
+        def inherited(values: Tensor) -> Tensor:
+            return values.take_along_dim(ancestors[:, None], 0) if len(values) > 1 else values
+
+        self.factual = {key: inherited(x) for key, x in self.factual.items()}
+        self.others = {key: inherited(x) for key, x in self.others.items()}
+
+    def copy(self) -> Worlds:
+        """Worlds that can go on from here, and leave these as they are."""
+        other = copy.copy(self)
+        other.factual = dict(self.factual)
+        other.others = dict(self.others)
+        return other
 
     def tick(self) -> None:
         """Move on a step, and note whose process the last one ended."""

@@ -13,8 +13,8 @@ from torch import Tensor
 from causalrl.constants.work import GHK_PATHS
 from causalrl.data import Trajectories
 from causalrl.inference.copula.estimation import noise_ends
+from causalrl.inference.latent.marginal import objectives
 from causalrl.inference.latent.noise import draw_rows
-from causalrl.inference.latent.quadrature import objectives
 from causalrl.model.copula import given_earlier
 from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Phase
@@ -33,7 +33,7 @@ def measures(model: Model) -> dict[str, tuple]:
     return {
         node: (rule.width, rule.ordered) if rule.exact else ()
         for node, rule in rules.items()
-        if node not in model.traits
+        if node not in model.latent
     }
 
 
@@ -78,7 +78,7 @@ def _log_ratio(ends: np.ndarray, correlation: np.ndarray) -> Tensor:
 
 
 def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
-    """log p(a person's scored cells | draw), (draw, person), with latent traits summed out."""
+    """log p(a person's scored cells | draw), (draw, person), with latent nodes summed out."""
     return likelihood_factors(draws, data, scored(draws.model, data)).sum(0)
 
 

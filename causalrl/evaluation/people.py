@@ -111,8 +111,9 @@ def _first_values(draws: Draws, data: Trajectories, seed: int) -> dict[str, np.n
     """The baseline nodes and first states: (completion, recorded person). If any is unknown, it is
     imputed under a few evenly spaced draws."""
     model = draws.model
-    names = [name for name in (*model.baseline, *model.states) if model.nodes[name].exists(0)]
-    if not model.traits:
+    first = *model.baseline, *model.states, *model.latent_states
+    names = [name for name in first if model.nodes[name].exists(0)]
+    if not model.latent:
         recorded = {name: np.atleast_2d(data.values[name].T)[:1] for name in names}
         if not np.isnan([*recorded.values()]).any():
             return recorded

@@ -1,7 +1,7 @@
 """A pass over every recorded decision under the posterior's draws, in tiles that fit in memory.
 
 If every draw for every person is too much work, the people are dealt into subsamples, and each
-meets only some of the draws. Missing cells and latent traits are imputed once for all the passes.
+meets only some of the draws. Missing cells and latent nodes are imputed once for all the passes.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ Sums = dict[str, np.ndarray]
 
 def _unknown(records: Records) -> dict[str, np.ndarray]:
     """Where each node must be imputed: (person, step), or (person,) for a latent trait."""
-    gaps = {node: records.gaps(node) for node in records.gapped}
+    gaps = {node: records.gaps(node) for node in (*records.gapped, *records.model.latent_states)}
     return gaps | dict.fromkeys(records.model.traits, np.ones(len(records.data), bool))
 
 

@@ -25,9 +25,11 @@ from causalrl.constants.work import (
 )
 from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.draws import as_draws, parameters_at
+from causalrl.inference.ensemble import Ensemble, ensemble_draws, has_network
 from causalrl.inference.laplace import Normal, find_normal, laplace
+from causalrl.inference.latent.correction import corrected
 from causalrl.inference.latent.imputation import Smoother
-from causalrl.inference.latent.quadrature import objectives
+from causalrl.inference.latent.marginal import Marginal, objectives
 from causalrl.inference.options import Sampling
 from causalrl.model.bound import Values
 from causalrl.model.model import Draws
@@ -59,6 +61,8 @@ class Modes:
 
     completed: Records | None = None
     """The imputation at which the modes settled."""
+    sampled = 0
+    """For how many people `correct` ran a sampler."""
     _gibbs: Smoother | None = None
 
     def __init__(
@@ -69,8 +73,10 @@ class Modes:
         self.base = base
         self._run = partial(side_by_side, threads=model.compiled)
         parts = objectives(records, model.behaviour if base else model.stated)
-        tasks = [partial(find_normal, part) for part in parts if part.coordinates.sizes]
+        parts = [part for part in parts if part.coordinates.sizes]
+        tasks = [partial(find_normal, part) for part in parts if not has_network(part)]
         self.normals = self._run(tasks, "Finding modes", progress)
+        self.ensembles = [Ensemble.of(part) for part in parts if has_network(part)]
 
     @property
     def means(self) -> list[np.ndarray]:
@@ -79,7 +85,17 @@ class Modes:
 
     def draws(self, points: Sequence = ()) -> Draws:
         """The model at each block's points, (draw, coordinate), or else at the modes."""
-        return as_draws(self.model, parameters_at(self.normals, points or self.means), self.base)
+        parameters = {**parameters_at(self.normals, points or self.means), **self.network_estimates}
+        return as_draws(self.model, parameters, self.base)
+
+    @property
+    def network_estimates(self) -> Values:
+        """The one estimate of the blocks that have a network, and so no normal."""
+        return parameters_at(self.ensembles, [ensemble.mean for ensemble in self.ensembles])
+
+    def network_draws(self, sampling: Sampling, rng: np.random.Generator) -> Values:
+        """The draws of those blocks."""
+        return ensemble_draws(self.ensembles, self.draws(), sampling.draws, rng, sampling.progress)
 
     def _fit_copula(self) -> None:
         draw = self.draws()
@@ -136,6 +152,11 @@ class Modes:
             self._run([partial(self._maximise, k, self.completed, settled) for k in self._touched])
         self._fit_copula()
 
+    def correct(self, rng: np.random.Generator) -> None:
+        """Move the latent nodes' block by a sampler, if its particles are poor for anyone."""
+        if self.normals and isinstance(self.normals[-1].objective, Marginal):
+            self.normals[-1], self.sampled = corrected(self.normals[-1], self.draws(), rng)
+
     def _refit(self, modes: list[np.ndarray], chain: int) -> None:
         """Move one chain's `modes`, (chain, coordinate) for each block, to its new imputation."""
         records = self.sampler.records.draw(chain)
@@ -181,5 +202,4 @@ class Modes:
         draws = self.draws(points)
         self._gibbs = self._gibbs or Smoother(draws, self.data, self.rng, self.completed.values)
         self._gibbs.use(draws)
-        self._gibbs.redraw_traits()  # The parameters' step had them integrated out.
         return self._gibbs.sweep(1)

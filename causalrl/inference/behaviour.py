@@ -125,9 +125,10 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     if known or len(data.schema.actions) == 1 or (model.behaviour and fit.fitted_to == data.digest):
         return fit
     shared = any(site.shared for e in model.behaviour for site in e.sites.values())
-    if shared or any(x.node in model.moving for x in model.nodes[action].parents.values()):
+    tied = shared or action in model.confounded
+    if tied or any(x.node in model.moving for x in model.nodes[action].parents.values()):
         raise ModelError(
-            f"The mechanism of {action!r} shares parameters with the rest of the model, so it "
+            f"The mechanism of {action!r} shares parameters or latent nodes with the rest of the model, so it "
             "describes the care in the data that were fitted. Fit the model to these data."
         )
     completed = Smoother(fit.posterior_mean, data, rng).sweep(IMPUTATION_SWEEPS)
@@ -153,22 +154,27 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     fit = replace(
         fit, draws=fit.audited, diagnostics={**fit.diagnostics, **figures}, fitted_to=data.digest
     )
-    draws = parameters_at(blocks, [block.points for block in blocks])
-    return _with_parameters(fit, model, draws, parameters_at(blocks, [x.estimate for x in blocks]))
+    draws = {
+        **parameters_at(blocks, [x.points for x in blocks]),
+        **modes.network_draws(sampling, rng),
+    }
+    estimate = {**parameters_at(blocks, [x.estimate for x in blocks]), **modes.network_estimates}
+    return _with_parameters(fit, model, draws, estimate)
 
 
 def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
     """P(action | its parents) at each recorded decision: (person, step, action).
 
     The propensity score of Rosenbaum and Rubin (1983). It is the fit's, at the posterior mean, if
-    that was made from these data. Otherwise it is learnt from them.
+    that was made from these data and reads no latent node. Otherwise it is learnt from them.
     """
     schema = data.schema
     count = len(schema.actions)
     probabilities = np.full((*data.present.shape, count), 1 / count)
     if count == 1:
         return probabilities
-    if fit and fit.fitted_to == data.digest and fit.posterior_mean.model.behaviour:
+    own = fit.posterior_mean.model if fit and fit.fitted_to == data.digest else None
+    if fit and own and own.behaviour and schema.action not in own.confounded:
         model = fit.posterior_mean.model
         parameters = fit.posterior_mean.parameters
     else:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
-from causalrl.inference.effects.blocks import Block
-from causalrl.inference.laplace import Normal
+from causalrl.inference.objective import Objective
 from causalrl.model.bound import Values
 from causalrl.model.copula import Copula
 from causalrl.model.model import Draws, Model
 
 
-def parameters_at(blocks: Sequence[Block | Normal], points: Sequence) -> Values:
+class Part(Protocol):
+    """Any account of one block's posterior."""
+
+    objective: Objective
+
+
+def parameters_at(blocks: Sequence[Part], points: Sequence) -> Values:
     """All sites' draws, from each block's points: (draw, coordinate), or (coordinate,) for one."""
     parameters: dict = {}
     for block, point in zip(blocks, points, strict=True):

@@ -28,6 +28,8 @@ from causalrl.inference.mcmc import nuts
 from causalrl.inference.options import Sampling
 from causalrl.inference.sampling import approximate
 from causalrl.mechanisms.binding import bind, bind_roughly, needs_filling
+from causalrl.mechanisms.tracing import refuse_untrained
+from causalrl.mechanisms.vectors import in_scalars
 from causalrl.model.admissible import check_deterministic, check_records
 from causalrl.model.bound import Values
 from causalrl.model.model import Draws, Model
@@ -77,6 +79,7 @@ def choose(
     Rows are often complete for a reason that shows later in the record, and among them a plain law
     looks bent. So a rough model fills the gaps first, and the forms are chosen on the filled table.
     """
+    spec = in_scalars(spec, data.schema)
     filled = {}
     if needs_filling(spec, data):
         rough = bind_roughly(spec, data)
@@ -95,8 +98,11 @@ def choose(
     return bind(spec, data, filled, progress), filled
 
 
-def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generator) -> Fit:
-    """Join the blocks' draws, add the groups' shares and the copula, and warn of any trouble."""
+def finish(
+    modes: Modes, blocks: list[Block], networks: Values, count: int, rng: np.random.Generator
+) -> Fit:
+    """Join the draws of the blocks and the `networks`, add the groups' shares and the copula, and
+    warn of any trouble."""
     model = modes.model
     data = modes.data
     troubles: list[str] = []
@@ -104,6 +110,8 @@ def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generat
         # A default behaviour policy is a by-product. Its own audit says how its fit went.
         if any(e.declared or not model.nodes[e.node].is_action for e in block.objective.equations):
             troubles += problems(listing(block.objective.names), block.figures, count)
+    if modes.sampled:
+        blocks[-1].figures["sampled people"] = modes.sampled
     site = data.schema.cluster
     blind = [
         e.name
@@ -119,7 +127,8 @@ def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generat
         warn(trouble)
 
     sizes = data.group_sizes
-    posterior_mean = as_draws(model, parameters_at(blocks, [block.estimate for block in blocks]))
+    estimates = parameters_at(blocks, [block.estimate for block in blocks])
+    posterior_mean = as_draws(model, {**estimates, **modes.network_estimates})
     posterior_mean = replace(posterior_mean, shares=sizes[None] / sizes.sum())
     check_deterministic(posterior_mean, data)
     copula = posterior_mean.copula
@@ -132,7 +141,7 @@ def finish(modes: Modes, blocks: list[Block], count: int, rng: np.random.Generat
     weights = rng.gamma(people, sizes / people.clip(1e-300), (count, len(sizes)))
     draws = Draws(
         model,
-        parameters_at(blocks, [block.points for block in blocks]),
+        {**parameters_at(blocks, [block.points for block in blocks]), **networks},
         weights / weights.sum(1, keepdims=True),
         copula.take(slice(1, None)),
     )
@@ -172,12 +181,15 @@ def fit(spec: Specification, sampling: Sampling, data: Trajectories) -> Fit:
     rng = stream(sampling.seed, Stream.FIT)
     with one_thread(), ledger(sampling.effort) as shortcuts:
         model, filled = choose(spec, data, sampling.progress)
+        refuse_untrained(model.equations)
         check_records(model, data)
         gapped = Records.of(model, data).gapped
         filled = {node: values for node, values in filled.items() if node in gapped}
         modes = Modes(Records.of(model, data, filled), sampling.progress)
         if gapped and modes.normals:
             modes.settle(rng, filled)
+        modes.correct(rng)
+        if gapped and modes.normals:
             modes.augment(sampling)
         if sampling.method == "nuts":
             blocks = nuts(modes.normals, sampling, rng, modes.impute if modes.completed else None)
@@ -192,7 +204,7 @@ def fit(spec: Specification, sampling: Sampling, data: Trajectories) -> Fit:
             _require_finite(block)
         hold_to_records(blocks, model)
         return replace(
-            finish(modes, blocks, sampling.draws, rng),
+            finish(modes, blocks, modes.network_draws(sampling, rng), sampling.draws, rng),
             method=sampling.method,
             chains=sampling.chains,
             seed=sampling.seed,

@@ -21,9 +21,11 @@ from causalrl.inference.fit import Fit, finish
 from causalrl.inference.options import Sampling
 from causalrl.inference.sampling import approximate
 from causalrl.mechanisms.binding import assemble
+from causalrl.mechanisms.tracing import refuse_untrained
 from causalrl.model.admissible import check_records
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Site, prior_draw
+from causalrl.model.graph import DROPOUT
 from causalrl.model.handlers import seeded
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Parent
@@ -46,6 +48,7 @@ def schema_of(
     if absent:
         raise ModelError(f"The covariate {listing(absent)} is not in the graph.")
     others = {*graph.sensitive, *covariates, *graph.latent, graph.action, graph.terminal, TIME}
+    others |= {DROPOUT} if graph.has_dropout else set()
     written = {node for node, _ in spec.mechanisms}
     lags = {node for node in graph.dag if Parent.named(node).lag} - others - written
     # What follows the action is an outcome, or is derived. A reward that a state reads is a state.
@@ -146,6 +149,7 @@ def from_samples(records: Records, samples: Mapping[str, Any]) -> Fit:
     in SDs if the posterior is normal.
     """
     model = records.model
+    refuse_untrained(model.equations)
     check_records(model, records.data)
     absent = {site: None for e in model.likelihood for site in e.sites if site not in samples}
     if absent:
@@ -180,4 +184,6 @@ def from_samples(records: Records, samples: Mapping[str, Any]) -> Fit:
         else:  # A default behaviour policy is no part of scm.model, and is independent of the rest.
             block = approximate(normal, Sampling(count), rng)
         blocks.append(block)
-    return finish(modes, blocks, count, rng)
+    return finish(
+        modes, blocks, {site: given[site] for site in modes.network_estimates}, count, rng
+    )

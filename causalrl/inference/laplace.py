@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize
 from scipy.sparse.csgraph import connected_components
+from torch import Tensor
 
 from causalrl.constants.work import MAX_MODE_ROUNDS, STARTING_PRIOR_DRAWS
 from causalrl.errors import ModelError, listing
+from causalrl.inference.latent.chains import IMPOSSIBLE
 from causalrl.inference.objective import Objective
 from causalrl.model.equation import prior_draw
 from causalrl.model.handlers import seeded
@@ -72,10 +74,10 @@ class Normal:
 
 
 def _minimise(
-    loss: Callable, start: np.ndarray, scale: float, **options: float
+    loss: Callable, start: np.ndarray, scale: float, look: Callable | None = None, **options: float
 ) -> optimize.OptimizeResult:
     """L-BFGS on a loss and its gradient. Where they are not finite, the line search meets a wall
-    far above the `scale` of the loss."""
+    far above the `scale` of the loss. `look` is shown the point after each step."""
 
     @np.errstate(all="ignore")
     def walled(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -84,7 +86,21 @@ def _minimise(
             return value, gradient
         return 1e3 * (1 + abs(scale)), np.zeros_like(point)
 
-    return optimize.minimize(walled, start, jac=True, method="L-BFGS-B", options=options)
+    return optimize.minimize(
+        walled, start, jac=True, method="L-BFGS-B", callback=look, options=options
+    )
+
+
+def maximise(
+    objective: Objective, start: np.ndarray, look: Callable | None = None, **options: float
+) -> np.ndarray:
+    """Where L-BFGS takes the log posterior, with no use of its curvature."""
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        density, gradient = objective.gradient(point)
+        return -density, -gradient
+
+    return _minimise(loss, start, objective.log_posterior(start), look, **options).x
 
 
 def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -106,16 +122,27 @@ def _root(curvature: np.ndarray) -> tuple[np.ndarray, bool]:
     return root, eigenvalues[0] > 0
 
 
-def find_normal(objective: Objective) -> Normal:
-    """The Laplace approximation, from the mechanisms' starting values or else from the prior."""
-    coordinates = objective.coordinates
-    hints = {
+def _hints(objective: Objective) -> dict[str, Tensor]:
+    """The values from which the mechanisms ask for their sites to start."""
+    return {
         site: equation.sites[site].checked(site, value)
         for equation in objective.equations
         for site, value in equation.scoped(equation.mechanism.start()).items()
     }
-    if len(hints) == len(coordinates.sizes):
-        return laplace(objective, coordinates.point(hints).numpy(), near=True)
+
+
+def find_normal(objective: Objective) -> Normal:
+    """The Laplace approximation, from the mechanisms' starting values or else from the prior."""
+    hints = _hints(objective)
+    if len(hints) == len(objective.coordinates.sizes):
+        return laplace(objective, objective.coordinates.point(hints).numpy(), near=True)
+    return laplace(objective, starting_point(objective), near=False)
+
+
+def starting_point(objective: Objective) -> np.ndarray:
+    """A point near the prior's centre, but for the sites that have first values of their own."""
+    coordinates = objective.coordinates
+    hints = _hints(objective)
     with seeded(0):
         draws = [prior_draw(objective.equations) for _ in range(STARTING_PRIOR_DRAWS)]
     points = np.nan_to_num(np.stack([coordinates.point(draw | hints) for draw in draws]))
@@ -127,7 +154,7 @@ def find_normal(objective: Objective) -> Normal:
     if objective.rules_out(start):
         # Where the data's support has a fitted end, only part of the prior makes them possible.
         start = max(start, *points, *(start + 3 * (points - start)), key=objective.log_posterior)
-    return laplace(objective, start, near=False)
+    return start
 
 
 def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
@@ -136,8 +163,7 @@ def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
     Unless the start is `near` the mode, a first run of the optimiser goes without the curvature.
     """
     adaptive = objective.adapt(start)
-    if objective.rules_out(start):
-        _refuse(objective, start)
+    require_possible(objective, start)
     point = start
     if not near:
         point = Normal(objective, start, np.eye(len(start))).optimised(15 if adaptive else 60)
@@ -195,14 +221,13 @@ def _without_mode(failed: Normal, start: np.ndarray) -> Normal:
     return best
 
 
-def _refuse(objective: Objective, point: np.ndarray) -> None:
-    """Raise the error for a start at which the data are impossible, naming whose records are."""
-    densities, _ = objective.terms(objective.coordinates.parameters(point), objective.rows)
-    who = ""
-    for density, (person, _) in zip(densities, objective.cells, strict=True):
-        impossible = objective.records.data.ids[np.unique(person[~density.isfinite().numpy()])]
-        if len(impossible) and not objective.records.model.traits:
-            who = f" for the people {listing(impossible.tolist(), 3)}"
+def require_possible(objective: Objective, point: np.ndarray) -> None:
+    """Refuse a start at which the data are impossible, naming whose records are."""
+    if not objective.rules_out(point):
+        return
+    log_weights, *_ = objective.smooth(objective.coordinates.parameters(point))
+    impossible = objective.records.data.ids[~(log_weights > IMPOSSIBLE / 2).any(0).numpy()]
+    who = f" for the people {listing(impossible.tolist(), 3)}" if len(impossible) else ""
     raise ModelError(
         f"The mechanism of {listing(objective.names)} gives the data no finite density{who}, near "
         "its prior's centre. Look for a value outside its support, the log of a zero, a scale "

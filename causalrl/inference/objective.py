@@ -15,10 +15,9 @@ from torch.distributions import biject_to
 from causalrl._runtime.slices import spans
 from causalrl.constants.work import MAX_DENSITIES_AT_ONCE
 from causalrl.model.bound import LogPosterior, Values
-from causalrl.model.equation import Equation
+from causalrl.model.equation import Equation, log_prior
 from causalrl.model.handlers import thawing, unvalidated
 from causalrl.model.model import Model
-from causalrl.model.noise import supports
 from causalrl.model.records import Cells, Records
 
 _LATENT = (None,)
@@ -70,7 +69,7 @@ def blocks(model: Model, equations: Sequence[Equation]) -> list[list[Equation]]:
     Equations are tied by a shared site, a latent node, or a derived node that has parameters. The
     block of the latent nodes comes last.
     """
-    unknown = dict.fromkeys(model.traits, _LATENT) | {node: (node,) for node in model.moving}
+    unknown = dict.fromkeys(model.latent, _LATENT) | {node: (node,) for node in model.moving}
     ties = nx.Graph()
     for k, equation in enumerate(equations):
         nodes = equation.node, *(parent.node for parent in equation.parents.values())
@@ -153,39 +152,24 @@ class Objective:
         ]
 
     @thawing
-    def terms(self, parameters: Values, rows: Sequence[Values]) -> tuple[list[Tensor], Tensor]:
-        """Each equation's log density, row by row, and the log prior, for one draw.
-
-        The `rows` may be several copies of the objective's own, one after another.
-        """
+    def terms(self, parameters: Values) -> tuple[list[Tensor], Tensor]:
+        """Each equation's log density, row by row, and the log prior, for one draw."""
         densities = []
-        sites = {}
+        runs = []
         if self.moving:
             draw = {site: x[None] for site, x in parameters.items()}
             records = self.records.derive(draw, only=self.moving)
         with unvalidated():
             for k, equation in enumerate(self.equations):
-                values = rows[k]
+                values = self.rows[k]
                 for name, parent in equation.parents.items():
                     if parent.node in self.moving:
                         derived = records.pick(parent.node, self.cells[k], parent.lag)[0]
-                        copies = len(values[name]) // max(len(derived), 1)
-                        values = {**values, name: derived.repeat(copies)}
+                        values = {**values, name: derived}
                 distribution, used = equation.run(parameters, values)
                 densities.append(equation.log_prob(distribution, values[equation.node]))
-                sites.update(used.sites)
-            priors = (supports.log_prob(prior, x).sum() for prior, x in sites.values())
-            return densities, sum(priors, torch.zeros(()).double())
-
-    def by_person(
-        self, parameters: Values, rows: Sequence[Values], total: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`total`, (copy of the rows, person), plus each one's log density; and the log prior."""
-        densities, prior = self.terms(parameters, rows)
-        for density, (person, _) in zip(densities, self.cells, strict=True):
-            copies = density.reshape(len(total), len(person))
-            total = total.index_add(1, torch.from_numpy(person), copies)
-        return total, prior
+                runs.append((equation, used))
+            return densities, log_prior(runs)
 
     def smooth(self, parameters: Values) -> tuple[Tensor, Tensor, Values]:
         """The smoothing distribution of the latent nodes, as weighted particles, for one draw.
@@ -194,12 +178,15 @@ class Objective:
         are (particle, person), and a person's weights sum to their marginal likelihood. Here
         nothing is latent, so there is one particle.
         """
-        zeros = torch.zeros(1, len(self.records.data)).double()
-        return *self.by_person(parameters, self.rows, zeros), {}
+        densities, prior = self.terms(parameters)
+        total = torch.zeros(len(self.records.data)).double()
+        for density, (person, _) in zip(densities, self.cells, strict=True):
+            total = total.index_add(0, torch.from_numpy(person), density)
+        return total[None], prior, {}
 
     def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
         """The log likelihood and the log prior of one draw."""
-        densities, prior = self.terms(parameters, self.rows)
+        densities, prior = self.terms(parameters)
         if self.records.data.weights is not None:
             densities = list(map(torch.mul, densities, self.masses))
         return torch.stack([density.sum() for density in densities]).sum(), prior

@@ -7,34 +7,52 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import torch
+from torch import Tensor
 
 from causalrl._runtime.threads import side_by_side
-from causalrl.constants.checks import MAX_LATENT_TRAITS
+from causalrl.constants.priors import DROPOUT_PRIOR_SCALE
 from causalrl.data import Schema, Trajectories
 from causalrl.data.conditions import variables_of
-from causalrl.errors import ModelError
+from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
 from causalrl.mechanisms.default_graph import reward_tells_ending
 from causalrl.mechanisms.observations import Observer, offered_to, support_of
+from causalrl.mechanisms.tracing import compiled
+from causalrl.mechanisms.vectors import in_scalars
+from causalrl.mechanisms.vetting import check_sites, vet
 from causalrl.model.admissible import check_stages, refuse_impossible
 from causalrl.model.bound import Values
-from causalrl.model.equation import Equation, compiled
-from causalrl.model.mechanism import Idle, Mechanism, as_mechanism, check_arguments
+from causalrl.model.equation import Equation
+from causalrl.model.mechanism import Idle, Mechanism, Member, as_mechanism, check_arguments
 from causalrl.model.model import Model
 from causalrl.model.nodes import Node, Parent, Phase, Slot
+from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Distribution, NoiseRule
 from causalrl.model.records import Records
+from causalrl.model.spaces import Space
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
-from causalrl.model.vetting import check_sites, vet
 
 
 def standard_trait() -> Distribution:
     """The default of a latent trait, which fixes its location and scale."""
     return dist.Normal(torch.zeros((), dtype=torch.float64), 1.0)
+
+
+def logistic(levels: Mapping[str, int], **parents: Tensor) -> Distribution:
+    """The default of dropout: a slope for each parent, or an effect for each of its `levels`."""
+    prior = dist.Normal(torch.zeros((), dtype=torch.float64), DROPOUT_PRIOR_SCALE)
+    logits = pyro.sample("(intercept)", prior)
+    for name, values in parents.items():
+        if levels[name] > 2:
+            logits = logits + pyro.sample(name, prior.expand([levels[name]]).to_event(1))[values]
+        else:
+            logits = logits + pyro.sample(name, prior) * values
+    return dist.Bernoulli(logits=logits)
 
 
 def _slots(model: Model, *kinds: str) -> list[tuple[Node, Slot]]:
@@ -55,12 +73,25 @@ def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
     return as_mechanism(function)
 
 
+def _common_space(model: Model, equation: Equation) -> Space:
+    """The values of a latent node, on which all of its equations must agree."""
+    spaces = [x.space for x in (*model.equations_of(equation.node), equation)]
+    if len({(x.levels, *map(float, supports._ends(x.support))) for x in spaces}) > 1:
+        raise ModelError(
+            f"The mechanisms of the latent node {equation.node!r} give different values: "
+            f"{spaces[0].support} and {equation.space.support}. Give it one support at all steps."
+        )
+    return equation.space
+
+
 def _filled(
     spec: Specification, model: Model, node: Node, slot: Slot, mechanism: Mechanism
 ) -> Model:
     """The model with an equation for this mechanism in the slot."""
     offered = offered_to(model, node, slot, mechanism)
     parents = {name: offered[name] for name in mechanism.reads(tuple(offered))}
+    if isinstance(mechanism, Member):
+        parents |= {name: Parent(name) for name in mechanism.earlier}
     unread = variables_of(*(condition for condition, _ in node.fixed)) - set(parents)
     parents |= {name: Parent(name) for name in sorted(unread)}
     levels = {name: model.nodes[x.node].space.levels for name, x in parents.items()}
@@ -72,37 +103,65 @@ def _filled(
         vet(equation, node)
     equation = replace(equation, fixed=node.fixed)
     if node.kind == "latent":
-        node = replace(node, space=equation.space)
+        node = replace(node, space=_common_space(model, equation))
         model = replace(model, nodes={**model.nodes, node.name: node})
     return replace(model, equations={**model.equations, slot.name: equation})
 
 
+def _implied(model: Model, node: Node, slot: Slot) -> Mechanism:
+    """What stands where the user wrote no mechanism for a node that has no column."""
+    if node.kind == "dropout":
+        levels = {name: model.nodes[x.node].space.levels for name, x in slot.parents.items()}
+        return as_mechanism(partial(logistic, levels))
+    if node.kind == "latent" and not node.has_past and not slot.parents:
+        return as_mechanism(standard_trait)
+    if node.kind == "latent" and not slot.when:
+        raise ModelError(
+            f"The latent node {node.name!r} has causes or changes, so it needs a mechanism. "
+            "Write it."
+        )
+    raise ModelError(
+        f"The {node.kind} node {node.name!r} has no mechanism at step "
+        f"{node.schedule.index(slot)}, where it lacks a parent. Write one, with "
+        f"@scm.initial(node={node.name!r}) for the first steps or with stages=."
+    )
+
+
 def _unrecorded(spec: Specification, schema: Schema, saved: Mapping[str, Mechanism]) -> Model:
-    """The table, with the equations of the latent and derived nodes. Those see no data."""
+    """The table, with the equations of the nodes that have no column. Those see no data."""
     model = Model.of(spec, schema)
-    if len(model.traits) > MAX_LATENT_TRAITS:
-        raise ModelError(f"A model can have at most {MAX_LATENT_TRAITS} latent traits.")
-    for node, slot in _slots(model, "latent", "derived"):
+    slots = _slots(model, "latent", "derived", "dropout")
+    # A latent node's first step says whether it has labels, which its later steps must know.
+    slots.sort(key=lambda x: x[0].kind != "latent" or x[1] != next(filter(None, x[0].schedule)))
+    for node, slot in slots:
         mechanism = saved.get(slot.name) or _written(spec, node, slot)
-        if mechanism is None and node.kind == "derived":
-            raise ModelError(
-                f"The derived node {node.name!r} has no mechanism at step "
-                f"{node.schedule.index(slot)}, where it lacks a parent. Write one, with "
-                f"@scm.initial(node={node.name!r}) for the first steps or with stages=."
-            )
-        if mechanism is None and slot.parents:
-            raise ModelError(
-                f"The latent trait {node.name!r} has causes, so it needs a mechanism. Write it."
-            )
-        model = _filled(spec, model, node, slot, mechanism or as_mechanism(standard_trait))
+        model = _filled(spec, model, node, slot, mechanism or _implied(model, node, slot))
     return model
+
+
+def _check_joint(model: Model, equation: Equation) -> None:
+    """Refuse a joint mechanism whose nodes do not get their values together."""
+    stages = range(max(len(node.schedule) for node in model.nodes.values()))
+
+    def place(node: Node) -> tuple:
+        equations = (model.equation(node.name, stage) for stage in stages)
+        return node.phase, node.kind, *(bool(x and x.scope == equation.scope) for x in equations)
+
+    nodes = [model.nodes[name] for name in equation.joint]
+    if len(set(map(place, nodes))) > 1 or any(node.held or node.fixed for node in nodes):
+        raise ModelError(
+            f"{listing(equation.joint)} cannot share a mechanism. Its nodes must have one role, "
+            "such as states, and exist at the same stages. Write a mechanism for each."
+        )
 
 
 def _checked(model: Model) -> Model:
     """The finished model: its summaries wired, its sites checked and its equations in order."""
     model = history.wired(model)
     check_sites(list(model.equations.values()), model.nodes)
-    order = [slot.name for _, slot in _slots(model, "latent", "derived", "recorded")]
+    for equation in model.equations.values():
+        _check_joint(model, equation)
+    order = [slot.name for _, slot in _slots(model, "latent", "derived", "recorded", "dropout")]
     equations = {name: model.equations[name] for name in order if name in model.equations}
     return replace(model, equations=equations)
 
@@ -114,6 +173,7 @@ def assemble(
     summaries: Mapping[str, Summary] | None = None,
 ) -> Model:
     """The model whose mechanisms are all at hand, `saved` or written. The action needs none."""
+    spec = in_scalars(spec, schema)
     model = history.with_summaries(_unrecorded(spec, schema, saved), summaries or {})
     for node, slot in _slots(model, "recorded"):
         mechanism = saved.get(slot.name) or _written(spec, node, slot)

@@ -95,7 +95,7 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
     for what lasts, and a permitted edge passes on one value alone.
     """
     lag = int(node.phase == Phase.STATE)
-    latent = any(source in model.traits for source, _ in slot.parents.values())
+    latent = any(source in model.latent for source, _ in slot.parents.values())
     if node.phase < Phase.STATE or latent or (lag and slot == node.slot(0)):
         return {}
     barred = {node.parents.get(cause) for cause, to in model.graph.permitted if to == node.name}

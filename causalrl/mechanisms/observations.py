@@ -72,7 +72,7 @@ class Observer:
         view, work = view_of(rows.tobytes(), rows.shape)
 
         levels = {name: model.nodes[x.node].space.levels for name, x in offered.items()}
-        seen = {name: x for name, x in offered.items() if x.node not in model.traits}
+        seen = {name: x for name, x in offered.items() if x.node not in model.latent}
         columns = view.rows(records, seen)
         person, _ = view.cells
         observed = Observations(

@@ -17,7 +17,7 @@ from causalrl.constants.checks import MIN_REFUSED_STRAY_SHARE, MIN_REFUSED_STRAY
 from causalrl.data import Trajectories
 from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
-from causalrl.model.equation import Equation
+from causalrl.model.equation import Equation, sources
 from causalrl.model.model import Draws, Model
 from causalrl.model.records import Records
 
@@ -128,12 +128,26 @@ def check_step(model: Model, step: int, ids: np.ndarray, values: Mapping[str, np
             seen.check(equation, served=True)
 
 
+def _check_dropout(records: Records) -> None:
+    """Refuse a cause of dropout that those who left do not have, as it would tell who they are."""
+    for node in records.model.dropout:
+        left = records.data.dropouts == 1
+        for name, (source, lag) in records.model.nodes[node].parents.items():
+            late = not lag and records.model.nodes[source].phase > Phase.STATE
+            if late and (left & ~records.data.decisions).any():
+                raise ModelError(
+                    f"{name!r} cannot cause {node!r} here: some people's last row holds states "
+                    f"alone, so they left with no {name!r}. Use '{name}_prev'."
+                )
+
+
 def check_records(model: Model, data: Trajectories) -> None:
     """Refuse, or warn of, recorded values that their equations could not have given."""
     records = Records.of(model, data)
     check_stages(records)
     for node in model.states:
         _Seen.of(data, node, ~model.nodes[node].existence(data.steps)).check_absent(model)
+    _check_dropout(records)
     done = set(model.schema.timing)
     for equation in model.equations.values():
         node = equation.node
@@ -144,7 +158,7 @@ def check_records(model: Model, data: Trajectories) -> None:
             continue
         if equation.deterministic:
             known, _ = records.known(equation.parents.values(), records.cells(equation))
-            if len(known) < where.sum() or set(equation.parents) & set(model.traits):
+            if len(known) < where.sum() or sources([equation]) & set(model.latent):
                 raise ModelError(
                     f"{node!r} is deterministic, but one of its parents is latent or has missing "
                     "cells, and no filled-in value would match it exactly. Give it a little noise."

@@ -1,12 +1,13 @@
 """A structural equation Y = f(parents, U), for many draws, worlds and people at once.
 
-`Equation` evaluates one. `compiled`, at the end, makes one by tracing a mechanism.
+`mechanisms.tracing` makes an `Equation` from a mechanism.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -20,12 +21,17 @@ from causalrl.constants.work import MECHANISM_BLOCK_ROWS, PRIOR_MEDIAN_DRAWS
 from causalrl.data.conditions import holds
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Bound, Values
+from causalrl.model.graph import Names
 from causalrl.model.handlers import Parameters, seeded, unvalidated
-from causalrl.model.mechanism import Function, Mechanism
+from causalrl.model.mechanism import Function, Mechanism, Member
 from causalrl.model.nodes import Cases, Parents
 from causalrl.model.noise import supports
-from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule, rule_for
+from causalrl.model.noise.rules import Deterministic, Distribution, NoiseRule
 from causalrl.model.spaces import NUMBER, Space
+from causalrl.model.weights import Substituted, Substitution, opened, substituting
+
+EXAMPLE_ROWS = 7
+"""How many made-up rows a mechanism is traced on."""
 
 _RULED_OUT = -50.0
 """The log density of a value that the design rules out. One odd record must not stall a sampler."""
@@ -40,6 +46,8 @@ class Site:
     """The torch constraint within which its prior lies."""
     shared: bool
     """Whether other mechanisms may use it too."""
+    weight: bool = False
+    """Whether it stands for a `pyro.param`, such as a network's weight."""
 
     def checked(self, name: str, given: Any) -> Tensor:
         """A value from the user, if the site can have it. One number stands for all entries."""
@@ -65,7 +73,7 @@ class Equation:
 
     node: str
     name: str
-    """The name of its slot, which is the prefix of its sites."""
+    """The name of its slot."""
     parents: Parents
     """The parents that the mechanism reads, and any that are `unread`."""
     labelled: Mapping[str, int]
@@ -83,6 +91,22 @@ class Equation:
     """As `Node.fixed`. The mechanism describes the other rows."""
     unread: frozenset[str] = frozenset()
     """The parents that only those conditions read."""
+    substituted: bool = False
+    """Whether it has weights, or tensors in single precision, and so runs under `Substitution`."""
+    untrained: int = 0
+    """How many weights it uses that ask for a gradient, and that are no site."""
+
+    @property
+    def joint(self) -> Names:
+        """The nodes that its distribution gives together, if several. The last answers for all."""
+        return self.mechanism.joint if isinstance(self.mechanism, Member) else ()
+
+    @property
+    def scope(self) -> str:
+        """The prefix of its sites: its name or, for a joint mechanism, that of the whole."""
+        if not isinstance(self.mechanism, Member):
+            return self.name
+        return self.mechanism.title + self.name.removeprefix(self.node)
 
     @property
     def deterministic(self) -> bool:
@@ -92,7 +116,9 @@ class Equation:
     @property
     def example(self) -> Values:
         """Made-up parents, on which the function shows its sites and shapes."""
-        return {p: torch.full((7,), p not in self.labelled).double() for p in self.parents}
+        return {
+            p: torch.full((EXAMPLE_ROWS,), p not in self.labelled).double() for p in self.parents
+        }
 
     @cached_property
     def typical(self) -> Values:
@@ -113,7 +139,7 @@ class Equation:
         """What the mechanism says of its sites, under the names that they have in the model."""
         scoped = {}
         for name, value in by_site.items():
-            site = f"{self.name}.{name}" if f"{self.name}.{name}" in self.sites else name
+            site = f"{self.scope}.{name}" if f"{self.scope}.{name}" in self.sites else name
             if site not in self.sites:
                 raise ModelError(
                     f"The mechanism of {self.name!r} gives a value for {name!r}, but its sites "
@@ -180,7 +206,7 @@ class Equation:
         A run asks about the same draws at every step, and in turn about a policy's own.
         """
         bind = self.mechanism.bind
-        names = [name if x.shared else name[len(self.name) + 1 :] for name, x in self.sites.items()]
+        names = [name.removeprefix(f"{self.scope}.") for name in self.sites]
         return lru_cache(6)(lambda *draws: bind(dict(zip(names, draws, strict=True))))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -226,7 +252,9 @@ class Equation:
             # An input that all draws share stays unbatched, so work on it is done once.
             batched = (0 if len(x) > 1 else None for x in rows)
             try:
-                result = torch.vmap(one, (0, *batched))(draws, *(x.squeeze(0) for x in rows))
+                result = torch.vmap(one, (0, *batched), randomness="same")(
+                    draws, *(x.squeeze(0) for x in rows)
+                )
             except (ModelError, RuntimeError):  # Code that branches on a parameter needs a loop.
                 result = torch.stack(
                     [one(nth(k), *(x[k % len(x)] for x in rows)) for k in range(count)]
@@ -238,43 +266,54 @@ class Equation:
     def call(self, parents: Values) -> Distribution:
         """Run the mechanism under whichever handlers are active."""
         read = (p for p in self.parents if p not in self.unread)
-        result = self.mechanism(
-            **{p: parents[p].long() if p in self.labelled else parents[p] for p in read}
-        )
-        return dist.Delta(result) if isinstance(result, Tensor) else result
+        given = {p: parents[p].long() if p in self.labelled else parents[p] for p in read}
+        with substituting() if self.substituted else nullcontext() as substitution:
+            result = self.mechanism(**given)
+            result = dist.Delta(result) if isinstance(result, Tensor) else result
+        if substitution and isinstance(result, td.Distribution):
+            return Substituted(result, substitution)
+        return result
 
     def run(self, parameters: Values, parents: Values) -> tuple[Distribution, Parameters]:
         """The node's distribution, and the sites that it used. Pyro's handlers see nothing."""
         try:
-            with Parameters(self.name, parameters) as handler:
+            with Parameters(self.scope, parameters) as handler:
                 return self.call(parents), handler
         except Exception as error:
             cause = str(error) or type(error).__name__
-            raise ModelError(f"The mechanism of {self.name!r} failed: {cause}") from error
+            raise ModelError(f"The mechanism of {self.scope!r} failed: {cause}") from error
+
+    def log_prior(self, sites: Mapping[str, tuple[Distribution, Tensor]]) -> list[Tensor]:
+        """The log density of each of some sites that a `run` used."""
+        with Substitution() if self.substituted else nullcontext():
+            return [supports.log_prob(prior, value).sum() for prior, value in sites.values()]
 
     def as_drawn(self, distribution: Distribution, value: Tensor) -> Tensor:
         """Flat values in the type and shape in which the distribution gives them."""
-        if isinstance(distribution, td.Categorical):
-            value = value.long()
+        with opened(distribution) as inner:
+            value = value.long() if isinstance(inner, td.Categorical) else value
         return value[:, None] if self.space.shape else value
 
     def log_prob(self, distribution: Distribution, value: Tensor) -> Tensor:
         """The log density of flat values. A deterministic node adds nothing to a likelihood."""
-        if isinstance(distribution, dist.Delta):
+        if self.deterministic:
             return torch.zeros_like(value)
-        return supports.log_prob(distribution, self.as_drawn(distribution, value))
+        with opened(distribution) as inner:
+            return supports.log_prob(inner, self.as_drawn(inner, value))
 
     def noise_of(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
         """The rule's `abduct`, for values that have no event axis."""
-        if self.space.shape:
-            return self.rule.abduct(distribution, value[..., None], fresh.unsqueeze(-2)).squeeze(-2)
-        return self.rule.abduct(distribution, value, fresh)
+        with opened(distribution) as inner:
+            if self.space.shape:
+                return self.rule.abduct(inner, value[..., None], fresh.unsqueeze(-2)).squeeze(-2)
+            return self.rule.abduct(inner, value, fresh)
 
     def value_of(self, distribution: Distribution, noise: Tensor) -> Tensor:
         """The rule's `replay`, for values that have no event axis."""
-        if self.space.shape:
-            return self.rule.replay(distribution, noise.unsqueeze(-2))[..., 0]
-        return self.rule.replay(distribution, noise)
+        with opened(distribution) as inner:
+            if self.space.shape:
+                return self.rule.replay(inner, noise.unsqueeze(-2))[..., 0]
+            return self.rule.replay(inner, noise)
 
 
 def sources(equations: Iterable[Equation]) -> set[str]:
@@ -282,7 +321,12 @@ def sources(equations: Iterable[Equation]) -> set[str]:
     return {node for equation in equations for node, _ in equation.parents.values()}
 
 
-# Tracing a mechanism.
+def log_prior(used: Iterable[tuple[Equation, Parameters]]) -> Tensor:
+    """The log prior of the sites that some equations' runs used. A shared one counts once."""
+    densities = {}
+    for equation, handler in used:
+        densities |= dict(zip(handler.sites, equation.log_prior(handler.sites), strict=True))
+    return sum(densities.values(), torch.zeros(()).double())
 
 
 def prior_draw(equations: Iterable[Equation]) -> dict[str, Tensor]:
@@ -293,63 +337,3 @@ def prior_draw(equations: Iterable[Equation]) -> dict[str, Tensor]:
             used = equation.run(drawn, equation.example)[1].sites
             drawn |= {site: value for site, (_, value) in used.items()}
     return drawn
-
-
-def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
-    """The draft with its sites, noise rule and space. A mechanism that cannot work is refused.
-
-    The mechanism is run twice, with other parameters, parents and numbers of rows, and whatever
-    differs between the runs is taken to move.
-    """
-    name = draft.name
-    example = draft.example
-    rows = max(map(len, example.values()), default=1)
-    other = {p: x[:1] if p in draft.labelled else x[:1] / 2 for p, x in example.items()}
-    with seeded(0), unvalidated():
-        distribution, first = draft.run({}, example)
-        again, second = draft.run({}, other)
-    if not isinstance(distribution, td.Distribution):
-        raise ModelError(
-            f"The mechanism of {name!r} must return a distribution, or a tensor if it is "
-            f"deterministic, but it returned {type(distribution).__name__}."
-        )
-    if distribution.batch_shape not in ((), (1,), (rows,)) or distribution.event_shape.numel() > 1:
-        raise ModelError(
-            f"The mechanism of {name!r} must give one number per row, but for {rows} rows it has "
-            f"batch shape {tuple(distribution.batch_shape)} and event shape "
-            f"{tuple(distribution.event_shape)}."
-        )
-    rule = rule_for(distribution, rules)
-    if rule is None:
-        raise ModelError(
-            f"The node {name!r} has a {type(distribution).__name__} distribution, whose noise "
-            "cannot be recovered by any rule known here. Use a supported distribution or a "
-            "one-to-one transform of one, or give a NoiseRule to `scm.register`."
-        )
-    support = supports.fixed_support(distribution, again)
-    moving_bounds = support is None and supports.is_bounded(distribution)
-    sites = {}
-    for site, (prior, value) in first.sites.items():
-        if site not in second.sites or second.sites[site][1].shape != value.shape:
-            raise ModelError(
-                f"The site {site!r} changes with the rows. A site is a parameter that everyone "
-                "shares: return per-row noise as the distribution, and declare a per-person "
-                "trait as a latent node."
-            )
-        if prior.support.is_discrete:
-            raise ModelError(f"The site {site!r} is discrete; parameters must be continuous.")
-        later = second.sites[site][0]
-        if str(prior.support) != str(later.support):
-            raise ModelError(
-                f"The bounds of the site {site!r} depend on another parameter. Sample it on a "
-                "fixed interval, and rescale it."
-            )
-        # Ends that move with another parameter are left to the density, which is zero beyond them.
-        moves = not supports.agree(prior, later)
-        moving_bounds |= moves
-        bounds = prior.support if moves else supports.support_of(prior)
-        sites[site] = Site(value.shape, bounds, site in first.shared)
-    labelled = isinstance(distribution, td.Bernoulli | td.Categorical)
-    levels = len(distribution.enumerate_support()) if labelled else 0
-    space = Space(tuple(range(levels)), shape=distribution.event_shape, support=support)
-    return replace(draft, sites=sites, rule=rule, space=space, moving_bounds=moving_bounds)

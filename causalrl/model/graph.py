@@ -14,6 +14,9 @@ from causalrl.errors import ModelError, listing
 Names = tuple[str, ...]
 """The names of some nodes, in order."""
 
+DROPOUT = "dropout"
+"""The node that is 1 if follow-up stops after a step, without an ending."""
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -59,17 +62,12 @@ class Graph:
                 raise _no_confounder(node)
         for name in self.latent:
             if name.endswith(PREVIOUS):
-                raise drifting(name.removesuffix(PREVIOUS))
+                raise ModelError(
+                    f"{name!r} is an earlier value. Declare {name.removesuffix(PREVIOUS)!r} latent."
+                )
         taken = [name for name in self.latent if name in self.sensitive]
         if taken:
             raise ModelError(f"{listing(taken)} is given, so it cannot be declared latent.")
-        hidden = [node for node in self.parents(self.action) if node in self.latent]
-        if hidden:
-            raise ModelError(
-                f"The latent trait {listing(hidden)} cannot cause the action {self.action!r}: "
-                "actions are taken to depend only on what was recorded. To see what a hidden cause "
-                "could do, remove the edge and use the audit's confounding_sensitivity."
-            )
         for edge in self.permitted:
             if len(edge) != 2 or not dag.has_edge(*edge):
                 raise ModelError(f"The permitted edge {edge!r} is not an edge of the graph.")
@@ -84,6 +82,14 @@ class Graph:
         return tuple(sorted({node for name in self.sensitive for node in self.parents(name)}))
 
     @property
+    def has_dropout(self) -> bool:
+        """Whether it says why people leave: by a node of that name that causes nothing, and has no
+        other role."""
+        if DROPOUT in (*self.sensitive, *self.latent, self.action, self.reward, self.terminal):
+            return False
+        return DROPOUT in self.dag and not self.dag.out_degree(DROPOUT)
+
+    @property
     def reward_causes_ending(self) -> bool:
         """Whether an edge leads from the reward to the terminal node."""
         return self.reward in self.parents(self.terminal)
@@ -96,10 +102,23 @@ class Graph:
                 "it. Time and earlier values are given; remove the edge."
             )
 
-    def ordered(self, nodes: Iterable[str | None]) -> Names:
-        """The nodes, causes first, in an order that does not depend on how the graph was typed."""
+    def ordered(self, nodes: Iterable[str | None], joints: Iterable[Names] = ()) -> Names:
+        """The nodes, causes first, in an order that does not depend on how the graph was typed.
+
+        The members of each of the `joints` keep their order, and come after the causes of any.
+        """
+        dag = nx.DiGraph(self.dag)
+        for joint in joints:
+            dag.add_edges_from((cause, joint[0]) for name in joint for cause in self.parents(name))
+            nx.add_path(dag, joint)
+            if not nx.is_directed_acyclic_graph(dag):
+                raise ModelError(
+                    f"{listing(joint)} have one mechanism, so none of them can cause another, and "
+                    "they need one order at all steps. Remove the path between them, or write a "
+                    "mechanism for each."
+                )
         wanted = set(nodes)
-        return tuple(n for n in nx.lexicographical_topological_sort(self.dag) if n in wanted)
+        return tuple(n for n in nx.lexicographical_topological_sort(dag) if n in wanted)
 
     def check_roles(self, schema: Schema) -> None:
         """Refuse a graph that gives the columns other roles than the data do."""
@@ -140,15 +159,12 @@ def _no_confounder(name: str) -> ModelError:
     )
 
 
-def drifting(name: str) -> ModelError:
-    """The error for an unmeasured node that has earlier values."""
+def unmeasured(name: str) -> ModelError:
+    """The error for a node that has earlier values, and neither a column nor a formula."""
     return ModelError(
-        f"{name!r} has no column and yet has earlier values, but something that nobody measured "
-        "cannot change over time here. For noise that is correlated over time, remove it and its "
-        "lags, and pass history=True so that default mechanisms read the past; a mechanism of your "
-        "own can read longer lags, such as x_prev2. For a trait that is fixed for each person, "
-        f"remove its lags and pass latent=[{name!r}]. If it is computed from other nodes, write "
-        "its mechanism, which returns a tensor."
+        f"{name!r} has no column and yet has earlier values. If nobody measured it, pass "
+        f"latent=[{name!r}]. If it is computed from other nodes, write its mechanism, which "
+        "returns a tensor."
     )
 
 

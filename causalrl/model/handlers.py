@@ -23,6 +23,9 @@ from causalrl.errors import ModelError
 # Pyro's handler stack and torch's generator belong to the process, so threads take turns.
 _TURN = threading.RLock()
 
+INITIAL_VALUE = "initial_value"
+"""The key, in a site's `infer`, of the value that a `pyro.param` starts from."""
+
 
 @contextmanager
 def unvalidated() -> Iterator[None]:
@@ -92,8 +95,9 @@ def _site(scope: str, message: Any) -> str:
 class Parameters(Messenger):
     """Answer each `pyro.sample` from `values`, or else from its prior, and keep it from Pyro.
 
-    `scope` is the equation's name. Afterwards `sites` holds the prior and the value of each site
-    that the mechanism drew, and `shared` names those that it drew with `shared`.
+    `scope` is the equation's. Afterwards `sites` holds the prior and the value of each site
+    that the mechanism drew. `shared` names those that it drew with `shared`, and `weights` those
+    that stand for a `pyro.param`, which has its first value in place of a draw from the prior.
     """
 
     def __init__(self, scope: str, values: Mapping[str, Tensor]) -> None:
@@ -101,6 +105,7 @@ class Parameters(Messenger):
         self.values = values
         self.sites: dict[str, tuple[Any, Tensor]] = {}
         self.shared: set[str] = set()
+        self.weights: set[str] = set()
 
     def _pyro_sample(self, message: Any) -> None:
         message["stop"] = True
@@ -113,17 +118,20 @@ class Parameters(Messenger):
             )
         name = _site(self.scope, message)
         if name not in self.sites:
-            value = self.values[name] if name in self.values else message["fn"].sample().double()
+            value = self.values.get(name, message["infer"].get(INITIAL_VALUE))
+            value = message["fn"].sample().double() if value is None else value
             self.sites[name] = message["fn"], value
         elif name not in self.shared:
             raise ModelError(f"two sites are named {message['name']!r}. Rename one.")
         if message["infer"].get("shared"):
             self.shared.add(name)
+        if INITIAL_VALUE in message["infer"]:
+            self.weights.add(name)
         message.update(value=self.sites[name][1], done=True)
 
     def _pyro_param(self, message: Any) -> None:
         raise ModelError(
-            f"pyro.param({message['name']!r}) has no posterior. Give it a prior with pyro.sample."
+            f"pyro.param({message['name']!r}) must be called at every run, or at none."
         )
 
 

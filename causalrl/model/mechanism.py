@@ -14,6 +14,8 @@ from torch import Tensor
 from causalrl.data import Schema
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Bound, EstimatingEquations, FittedRows, LogPosterior, Values
+from causalrl.model.graph import Names
+from causalrl.model.noise.component import Component
 
 PyroFunction = Callable[..., Any]
 """A mechanism as the user gives it: from its parents' values to a distribution or a tensor."""
@@ -179,6 +181,46 @@ class Function(Mechanism):
 
     def reads(self, parents: Sequence[str]) -> tuple[str, ...]:
         return _asked_for(self.function, parents)
+
+
+@dataclass(frozen=True)
+class Member(Mechanism):
+    """One node's part of a joint mechanism."""
+
+    function: PyroFunction
+    joint: Names
+    index: int
+    title: str
+    """What the whole is called, which begins the names of its sites."""
+
+    @property
+    def earlier(self) -> Names:
+        """The other members whose values it needs: all for the last, and none for the rest."""
+        return self.joint[:-1] if self.index == len(self.joint) - 1 else ()
+
+    def reads(self, parents: Sequence[str]) -> Names:
+        return as_mechanism(self.function).reads(parents)
+
+    def __call__(self, /, **parents: Tensor) -> Component:
+        earlier = [parents.pop(name) for name in self.earlier]
+        joint = self.function(**parents)
+        shape = getattr(joint, "event_shape", None)
+        if shape != (len(self.joint),):
+            found = f"a {type(joint).__name__}" if shape is None else f"the shape {tuple(shape)}"
+            raise ModelError(
+                f"it gives {listing(self.joint)}, so it must return a distribution with the event "
+                f"shape ({len(self.joint)},), but it returned {found}. For independent "
+                "coordinates, use .to_event(1)."
+            )
+        return Component(joint, self.index, earlier)
+
+    def describe(self) -> str:
+        return f"coordinate {self.index} of the joint mechanism of {self.title}"
+
+
+def members(function: PyroFunction, joint: Names, title: str) -> dict[str, Member]:
+    """Each node's part of a joint mechanism."""
+    return {name: Member(function, joint, index, title) for index, name in enumerate(joint)}
 
 
 class Idle(Mechanism):

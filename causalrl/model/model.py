@@ -62,8 +62,36 @@ class Model:
 
     @cached_property
     def traits(self) -> Names:
-        """The latent nodes, which have one value for each person."""
+        """The latent nodes that have one value for each person."""
         return names_of(self.nodes, Phase.BASELINE, "latent")
+
+    @cached_property
+    def latent_states(self) -> Names:
+        """The latent nodes that have a value at each step."""
+        return names_of(self.nodes, Phase.STATE, "latent")
+
+    @property
+    def latent(self) -> Names:
+        """The nodes that have noise and no record: the traits, and then the latent states."""
+        return self.traits + self.latent_states
+
+    @cached_property
+    def dropout(self) -> Names:
+        """The node that says who leaves, if the graph has one."""
+        return names_of(self.nodes, Phase.OUTCOME, "dropout")
+
+    @cached_property
+    def confounded(self) -> Names:
+        """Those of the action, the visits' timing and dropout that a latent node causes.
+
+        If there are any, the recorded decisions are no fair sample of what a decision does.
+        """
+        return tuple(
+            name
+            for name, node in self.nodes.items()
+            if (node.held or node.kind == "dropout")
+            and any(source in self.latent for source, _ in node.parents.values())
+        )
 
     @cached_property
     def states(self) -> Names:
@@ -95,7 +123,7 @@ class Model:
     @cached_property
     def unseen(self) -> set[str]:
         """What no policy may read: the outcomes, and whatever is computed from them."""
-        return descendants(self.nodes, self.outcomes)
+        return descendants(self.nodes, self.outcomes + self.dropout)
 
     @cached_property
     def depths(self) -> dict[str, int]:
@@ -161,9 +189,15 @@ class Model:
 
     @property
     def likelihood(self) -> list[Equation]:
-        """The equations of `scm.model`, which include the action's only if the user wrote it."""
-        equations = self.equations.values()
-        return [e for e in equations if e.declared or self.nodes[e.node] is not self.action]
+        """The equations of `scm.model`. The action's is among them only if the user wrote it, or if
+        it tells of a latent node."""
+        return [
+            equation
+            for equation in self.equations.values()
+            if equation.declared
+            or equation.node in self.confounded
+            or not self.nodes[equation.node].is_action
+        ]
 
     @property
     def behaviour_reads_outcomes(self) -> bool:
@@ -250,7 +284,7 @@ class Draws:
         )
 
     def without_default_behaviour(self) -> Draws:
-        """The draws less the behaviour policy, unless the user wrote it, and what only it reads."""
+        """The draws with only the equations of the `likelihood`, and the nodes that those read."""
         model = replace(self.model, equations={e.name: e for e in self.model.likelihood}).trimmed()
         parameters = {site: self.parameters[site] for site in model.sites}
         return replace(self, model=model, parameters=parameters)

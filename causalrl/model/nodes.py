@@ -22,13 +22,14 @@ from causalrl.model.specification import When
 
 _LAGGED_NAME = re.compile(rf"(.+){PREVIOUS}([2-9]|[1-9][0-9]+)?", re.DOTALL)
 
-Kind = Literal["given", "recorded", "latent", "derived"]
+Kind = Literal["given", "recorded", "latent", "derived", "dropout"]
 """Where a node's values come from.
 
 - given: it has no mechanism, as an attribute, a site, the clock or an uncaused covariate has none;
 - recorded: it has a column, and a mechanism with noise;
 - latent: it has a mechanism with noise, and no column;
-- derived: it is a function of its parents alone.
+- derived: it is a function of its parents alone;
+- dropout: it has a mechanism with noise, and its values are read from where the records stop.
 """
 
 
@@ -63,10 +64,10 @@ class Phase(IntEnum):
     ARRIVAL = 1
     """The gap since the last visit, if visits are irregular."""
     STATE = 2
-    """All else that is known when the action is chosen."""
+    """All else that comes before the action: the states, recorded or latent."""
     ACTION = 3
     OUTCOME = 4
-    """What follows the action: the reward, and the end of the process."""
+    """What follows the action: the reward, the end of the process, and dropout."""
 
 
 @dataclass(frozen=True)

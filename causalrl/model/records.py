@@ -84,7 +84,7 @@ class View:
 class Records:
     """Every node's values, (draw, person) or (draw, person, step). Unknown and absent ones are NaN.
 
-    The first axis has length one until missing cells or latent traits are filled in. All masks are
+    The first axis has length one until missing cells or latent nodes are filled in. All masks are
     (person, step), and a node at baseline counts as being at step 0.
     """
 
@@ -102,6 +102,8 @@ class Records:
         if model.action and model.action.space.levels == 1:  # A blank can only have been that one.
             arrays[model.action.name] = np.where(data.decisions, 0.0, np.nan)
         arrays |= dict.fromkeys(model.traits, np.full(len(data), np.nan))
+        arrays |= dict.fromkeys(model.latent_states, np.full(data.present.shape, np.nan))
+        arrays |= dict.fromkeys(model.dropout, data.dropouts)
         values = {name: torch.tensor(x).double().contiguous()[None] for name, x in arrays.items()}
         values[STAGE] = torch.arange(data.steps).double().expand(1, len(data), -1)
         values |= filled or {}
@@ -112,6 +114,11 @@ class Records:
     def draw(self, position: int) -> Records:
         """A copy of one filling of the records."""
         values = {name: x[[min(position, len(x) - 1)]] for name, x in self.values.items()}
+        return replace(self, values=values)
+
+    def fillings(self, span: slice) -> Records:
+        """Some of the fillings of the records."""
+        values = {name: x[span] if len(x) > 1 else x for name, x in self.values.items()}
         return replace(self, values=values)
 
     def take(self, people: np.ndarray) -> Records:
@@ -224,6 +231,8 @@ class Records:
     def exists(self, name: str) -> np.ndarray:
         """Where a node has a value, recorded or not: at its stages, during follow-up."""
         node = self.model.nodes[name]
+        if node.kind == "dropout":
+            return ~np.isnan(self.data.dropouts) & node.existence(self.data.steps)
         stages = ONCE if node.phase == Phase.BASELINE else node.presence
         followed = self.data.followed if node.phase <= Phase.STATE else self.data.decisions
         return followed & existence(stages, self.data.steps)
@@ -245,17 +254,20 @@ class Records:
         return self.governed(equation.node, equation.name) & self.free(equation.node)
 
     def complete(self, nodes: Iterable[Parent]) -> np.ndarray:
-        """Where all of these have a value. Latent traits do not count."""
+        """Where all of these have a value. Latent nodes do not count."""
         blank = np.zeros_like(self.data.present)
         steps = np.arange(self.data.steps)
         for node, lag in nodes:
-            if node not in self.model.traits:
+            if node not in self.model.latent:
                 missing = np.isnan(self.values[node].numpy(force=True)[0]).reshape(len(blank), -1)
                 blank[:, lag:] |= missing.take(self.source(node, steps[lag:] - lag), 1, mode="clip")
         return ~blank
 
     def gaps(self, node: str) -> np.ndarray:
-        """Where a node exists but was not recorded."""
+        """Where a node exists but was not recorded: everywhere, if it is latent."""
+        kind = self.model.nodes[node].kind
+        if kind in ("latent", "dropout"):
+            return self.exists(node) & (kind == "latent")
         return self.exists(node) & np.isnan(self.data.known[node]).reshape(len(self.data), -1)
 
     @property

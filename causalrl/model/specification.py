@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from causalrl.data.ingest.design import steps_given
 from causalrl.errors import DataError, ModelError
-from causalrl.model.graph import Graph
-from causalrl.model.mechanism import PyroFunction
+from causalrl.model.graph import Graph, Names
+from causalrl.model.mechanism import Member, PyroFunction
 from causalrl.model.noise.rules import NoiseRule
 
 INITIAL = "initial"
@@ -42,6 +42,11 @@ class Specification:
     def written(self) -> list[str]:
         """The node of each of the `mechanisms`."""
         return [node for node, _ in self.mechanisms]
+
+    @property
+    def joints(self) -> list[Names]:
+        """The nodes of each mechanism that gives several."""
+        return sorted({x.joint for x in self.mechanisms.values() if isinstance(x, Member)})
 
 
 def read_stages(node: str, stages: int | Iterable[int]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from causalrl.data import Schema, limits
 from causalrl.data.conditions import variables_of
 from causalrl.data.schema import STAGE, TIME, only_at
 from causalrl.errors import ModelError, listing
-from causalrl.model.graph import Graph, drifting, lagged
+from causalrl.model.graph import DROPOUT, Graph, lagged, unmeasured
 from causalrl.model.mechanism import as_mechanism
 from causalrl.model.nodes import (
     Kind,
@@ -78,12 +78,16 @@ def _unused(spec: Specification, nodes: Table) -> list[str]:
 
 
 def _roles(graph: Graph, schema: Schema) -> dict[str, tuple[Phase, Kind]]:
-    """The phase and the kind of every node but the derived ones. A later line wins."""
+    """The phase and the kind of every node but the latent and derived ones. A later line wins."""
     roles: list[tuple] = [
         (schema.baseline, Phase.BASELINE, "given"),
         ([TIME, STAGE], Phase.STATE, "given"),
         (filter(graph.parents, schema.covariates), Phase.BASELINE, "recorded"),
-        (graph.latent, Phase.BASELINE, "latent"),
+        (
+            [DROPOUT] if graph.has_dropout and DROPOUT not in schema.columns else [],
+            Phase.OUTCOME,
+            "dropout",
+        ),
         (schema.timing, Phase.ARRIVAL, "recorded"),
         (schema.events, Phase.OUTCOME, "recorded"),
         (schema.states, Phase.STATE, "recorded"),
@@ -95,22 +99,30 @@ def _roles(graph: Graph, schema: Schema) -> dict[str, tuple[Phase, Kind]]:
 def _rows(spec: Specification, schema: Schema) -> Table:
     """Every node, with no schedule yet."""
     graph = spec.graph
-    variables = {*schema.columns, *graph.latent, *spec.written, TIME}
-    _check_lags(graph, schema, variables)
     roles = _roles(graph, schema)
+    variables = {*roles, *schema.columns, *graph.latent, *spec.written} - {STAGE}
+    _check_lags(graph, schema, variables)
+    remembered = {Parent.named(name).node for name in graph.dag if name not in variables}
+    ordered = graph.ordered(variables, spec.joints)
     given = [name for name in roles if "given" in roles[name]]
     implied = _implied_causes(spec, schema)
     fixed, last = _fixed_outcomes(spec, schema)
 
     nodes: dict[str, Node] = {}
-    for name in dict.fromkeys((*given, *graph.ordered(variables), *filter(None, implied))):
+    for name in dict.fromkeys((*given, *ordered, *filter(None, implied))):
         causes = () if name in given else graph.parents(name) or implied.get(name, ())
+        fellows = (other for joint in spec.joints if name in joint for other in joint)
+        causes += tuple(cause for other in fellows for cause in graph.parents(other))
         cases = fixed.get(name, ())
         conditions = schema.conditions if name == schema.action else (x for x, _ in cases)
         causes += tuple(sorted(variables_of(*conditions)))
         # A column called `x_prev2` is that column, and not a lag.
         parents = {x: Parent(x) if x in variables else Parent.named(x) for x in causes}
         phase, kind = roles.get(name) or (_earliest(parents, nodes), "derived")
+        if name in graph.latent:
+            changes = phase > Phase.BASELINE or name in (*remembered, *graph.stages)
+            phase = Phase.STATE if changes else Phase.BASELINE
+            kind = "latent"
         column = schema.columns.get(name)
         nodes[name] = Node(
             name,
@@ -136,7 +148,7 @@ def _rows(spec: Specification, schema: Schema) -> Table:
 
 
 def _earliest(parents: Parents, nodes: Table) -> Phase:
-    """A derived node's phase: the earliest that its parents allow, and that is not a held one."""
+    """The earliest phase that a node's parents allow, and that is not a held one."""
     phases = (Phase.STATE if lag else nodes[source].phase for source, lag in parents.values())
     phase = max(phases, default=Phase.BASELINE)
     return Phase(phase + 1) if phase in _HELD else phase
@@ -187,13 +199,13 @@ def _check_lags(graph: Graph, schema: Schema, variables: set[str]) -> None:
     """A name in the graph that is not one of the `variables` must be an earlier value of one."""
     others = {name: Parent.named(name) for name in graph.dag if name not in variables}
     for source, lag in others.values():
-        if lag and source in (*graph.latent, *others):
-            raise drifting(source)
+        if lag and source in others:
+            raise unmeasured(source)
     for name, (source, lag) in others.items():
         if not lag:
             raise ModelError(
                 f"The node {name!r} has no column. The data offer "
-                f"{listing(sorted({*schema.columns, TIME}), 30)}. Rename it, declare a trait that "
+                f"{listing(sorted({*schema.columns, TIME}), 30)}. Rename it, declare something that "
                 f"nobody measured with latent=[{source!r}], or give it a mechanism that "
                 "computes it from its parents."
             )
@@ -210,7 +222,7 @@ def _check_lags(graph: Graph, schema: Schema, variables: set[str]) -> None:
 def _check_edges(nodes: Table) -> None:
     """Refuse an edge that runs against time, or that no policy or mechanism could follow."""
     unseen = descendants(nodes, names_of(nodes, Phase.OUTCOME, "recorded"))
-    states = names_of(nodes, Phase.STATE, "recorded")
+    states = names_of(nodes, Phase.STATE, "recorded", "latent")
     for effect, node in nodes.items():
         for cause, (source, lag) in node.parents.items():
             origin = nodes.get(source)
@@ -234,8 +246,8 @@ def _check_edges(nodes: Table) -> None:
                 )
             if node.kind == "derived" and origin.kind == "latent":
                 raise ModelError(
-                    f"The derived node {effect!r} cannot read the latent trait {cause!r}. Draw "
-                    "the edge from the trait to the nodes that it acts on."
+                    f"The derived node {effect!r} cannot read the latent node {cause!r}. Draw "
+                    "the edge to the nodes that it acts on, and work it out in their mechanisms."
                 )
 
 

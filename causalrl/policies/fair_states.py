@@ -10,23 +10,24 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import special
-from torch import Tensor
 
 from causalrl._runtime.names import apart
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.constants.work import (
     FAIR_STATE_PARTICLES,
     FAIR_STATE_REPLAYS,
+    FAIR_STATE_SWITCHING_PARTICLES,
     FAIR_STATE_TRAIT_PARTICLES,
 )
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
-from causalrl.data.schema import ELAPSED, STAGE, TIME
+from causalrl.data.schema import STAGE, TIME
 from causalrl.engine.actions import behaviour_probabilities, sample_actions
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds, in_order
 from causalrl.errors import DataError
-from causalrl.inference.latent.particles import trait_particles
+from causalrl.inference.latent.filtering import Belief, Filter, classes_of, fits_a_grid
+from causalrl.inference.latent.window import of_kind
 from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Parent, Phase
 from causalrl.policies.preprocessor import Encoder, Sample, indicators, numbers
@@ -45,25 +46,31 @@ _OTHERS = "\0others"
 
 def particles_for(model: Model) -> int:
     """The sets of worlds that a fair state follows. One is enough when values pin their noise."""
-    if model.traits:
+    if model.latent and fits_a_grid(model):
         return FAIR_STATE_TRAIT_PARTICLES
+    classes = classes_of(model)
+    if of_kind(model, model.latent_states, discrete=True):
+        return classes * max(-(-FAIR_STATE_SWITCHING_PARTICLES // classes), 4)
     nodes = model.baseline + model.states
-    if all(equation.rule.exact for equation in model.equations.values() if equation.node in nodes):
-        return 1
+    replayed = [name for name in nodes if name in model.affected or not model.latent]
+    if all(e.rule.exact for e in model.equations.values() if e.node in replayed):
+        return classes
     affordable = allowance(FAIR_STATE_REPLAYS) // (len(nodes) * model.schema.worlds)
-    return int(np.clip(affordable, 4, FAIR_STATE_PARTICLES))
+    return classes * int(np.clip(affordable, 4, FAIR_STATE_PARTICLES))
 
 
 def _markov_inputs(model: Model, *, behaviour: bool = False) -> tuple[Parent, ...]:
     """All that is known at a decision and that a later node reads, so that the state is Markov.
 
-    With `behaviour`, also all that it takes to work out the action's own equation. Latent traits
+    With `behaviour`, also all that it takes to work out the action's own equation. Latent nodes
     come last.
     """
     schema = model.schema
     nodes = model.nodes
     equations = [
-        e for e in model.equations.values() if behaviour or not model.nodes[e.node].is_action
+        e
+        for e in model.equations.values()
+        if (behaviour or not model.nodes[e.node].is_action) and e.node not in model.dropout
     ]
     unseen = () if behaviour and model.behaviour_reads_outcomes else model.unseen
     inputs = list(map(Parent, schema.states + schema.covariates))
@@ -78,8 +85,8 @@ def _markov_inputs(model: Model, *, behaviour: bool = False) -> tuple[Parent, ..
             phase = nodes[source].phase
             if phase != Phase.BASELINE and source not in (*unseen, STAGE):
                 inputs += [Parent(source, k) for k in range(phase > Phase.STATE, lag + reach)]
-    inputs += map(Parent, model.graph.latent)
-    return tuple(dict.fromkeys(inputs))
+    inputs = [key for key in inputs if key.lag or key.node not in model.latent]
+    return tuple(dict.fromkeys([*inputs, *map(Parent, model.graph.latent)]))
 
 
 def _turning_points(model: Model) -> tuple[int, ...]:
@@ -106,15 +113,20 @@ class _FrozenNoise(Layer):
 
     tables: Arrays
     """By equation: (step, particle, width)."""
-    traits: dict[str, Tensor]
-    """By node, the noise of the latent traits, which takes the place of their tables."""
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         for message in messages:
             if message.equation and message.equation.name in self.tables:
                 row = self.tables[message.equation.name][worlds.step % _CYCLE, :, None, None]
-                noise = torch.from_numpy(row).expand(-1, 1, len(worlds), -1)
-                message.noise = self.traits.get(message.node.name, noise)
+                message.noise = torch.from_numpy(row).expand(-1, 1, len(worlds), -1)
+
+
+def _damaged(name: str) -> DataError:
+    """The error for a memory that lacks an array, or has it in another shape."""
+    return DataError(
+        f"This memory's {name!r} is not as the policy left it. Store a memory whole, or rebuild it "
+        "from the person's rows with decide(past=)."
+    )
 
 
 class _Input(NamedTuple):
@@ -134,7 +146,7 @@ class _Input(NamedTuple):
 
 
 @saved_as(
-    "fair=frozen noise guesses inputs stages with_care=with_behaviour",
+    "fair=frozen noise guesses inputs stages with_care=with_behaviour gridded",
     frozen=lambda saved, given: point_estimate_from_dict(saved, given["spec"]),
     inputs=lambda saved, _: tuple(map(Parent._make, saved)),
 )
@@ -143,11 +155,12 @@ class FairStates(Encoder):
     """Every world's states side by side (Wang et al. 2025), for a few sampled sets of worlds.
 
     At each visit the noise is abducted from what was recorded, and replayed in the other worlds.
-    Where values leave their noise open, each particle has its own. A latent trait weights the
-    particles by the states so far, w ∝ p(trait) Π p(state | past, trait), and enters by its mean.
+    Where values leave their noise open, each particle has its own. A `Filter` follows any latent
+    nodes, given the states so far, and they enter by their means. Unless it is a grid, so does all
+    else, and the state is one summary of the belief.
 
     The memory holds each input that a visit does not bring with it, as (person, particle, world),
-    and any log weights, as (person, particle).
+    and the arrays of any belief, with the person first.
     """
 
     frozen: Draws
@@ -157,11 +170,13 @@ class FairStates(Encoder):
     guesses: np.ndarray
     """The actions that stand in for an unrecorded one: (step, particle)."""
     inputs: tuple[Parent, ...]
-    """The values that make the state, with latent traits last. An absent one counts as 0."""
+    """The values that make the state, with latent nodes last. An absent one counts as 0."""
     stages: tuple[int, ...]
     """For each of these steps, the state says whether it has been reached."""
     with_behaviour: bool = False
     """Whether a sample also holds the behaviour policy's probabilities."""
+    gridded: bool = True
+    """Whether its particles are fixed, as they are without latent nodes."""
 
     @classmethod
     def of(cls, frozen: Draws, data: Trajectories | None, rng: np.random.Generator) -> FairStates:
@@ -169,7 +184,7 @@ class FairStates(Encoder):
         which unrecorded actions are guessed."""
         model = frozen.model
         count = particles_for(model)
-        if 1 < count < FAIR_STATE_PARTICLES:
+        if classes_of(model) < count < FAIR_STATE_PARTICLES:
             shortcut(
                 f"The policy follows {count} sampled sets of worlds, and not "
                 f"{FAIR_STATE_PARTICLES}."
@@ -182,7 +197,7 @@ class FairStates(Encoder):
         noise = {
             name: special.ndtri(strata(equation.rule.width))
             for name, equation in model.equations.items()
-            if equation.node in model.baseline + model.states
+            if equation.node in model.baseline + model.states + model.latent_states
         }
         guesses = np.zeros((_CYCLE, count))
         if model.action and data is not None:
@@ -190,7 +205,9 @@ class FairStates(Encoder):
             counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=1) + 1e-9
             guesses = sample_actions(guesses[..., None] + counts / counts.sum(), strata())
         inputs = _markov_inputs(frozen.without_default_behaviour().model)
-        return cls(frozen, noise, guesses, inputs, _turning_points(model))
+        return cls(
+            frozen, noise, guesses, inputs, _turning_points(model), False, fits_a_grid(model)
+        )
 
     @property
     def kind(self) -> tuple:
@@ -224,7 +241,7 @@ class FairStates(Encoder):
             node = key.node
             name = apart(str(key), model.nodes) if key.lag else node
             levels = indicators(model.schema.columns.get(node))
-            if node in model.traits and model.nodes[node].space.levels > 2:
+            if node in model.latent and model.nodes[node].space.levels > 2:
                 levels = tuple(range(model.nodes[node].space.levels))
             stems = [f"{name}={level}" for level in levels] or [name]
             worlds = [""]
@@ -302,10 +319,7 @@ class FairStates(Encoder):
             elif name in arrays and arrays[name].shape[:2] == (self.particles, count):
                 worlds.restore(key, arrays[name])
             else:
-                raise DataError(
-                    f"This memory's {name!r} is not as the policy left it. Store a memory whole, "
-                    "or rebuild it from the person's rows with decide(past=)."
-                )
+                raise _damaged(name)
             if name + _OTHERS in arrays:
                 worlds.others[key] = torch.from_numpy(arrays[name + _OTHERS])
 
@@ -322,53 +336,66 @@ class FairStates(Encoder):
                 memory[name] = inputs[key]
         return {name: values.transpose(2, 0, 1) for name, values in memory.items()}
 
+    @cached_property
+    def _filter(self) -> Filter:
+        return Filter(self.served.frozen.model, self.particles, self.gridded)
+
+    @cached_property
+    def _belief_keys(self) -> list[str]:
+        """The memory's keys for the arrays of a belief. Without a normal, it has only weights."""
+        taken = {held.name for held in self._remembered}
+        names = "_weight", "_mean", "_precision"
+        return [apart(name, taken) for name in names[: 3 if self._filter.believed else 1]]
+
+    def _belief(self, memory: Arrays, people: int) -> Belief:
+        """The belief that a memory holds."""
+        size = len(self._filter.believed)
+        arrays = []
+        for axes in range(3):
+            shape = people, self.particles, *[size] * axes
+            name = self._belief_keys[axes] if size or not axes else None
+            array = np.asarray(memory.get(name, ()) if name else np.zeros(shape), float)
+            if array.shape != shape:
+                raise _damaged(str(name))
+            arrays.append(torch.tensor(array).movedim(0, -1))
+        return Belief(*arrays)
+
     @torch.no_grad()
     def encode(self, visit: Visit, memory: Memory) -> tuple[Sample, Memory]:
-        """One step of the filter: abduct the visit's noise, replay it in the other worlds and, if
-        there are traits, weight each particle by the likelihood of what was seen."""
+        """One step of the filter: update the belief about any latent nodes, abduct the visit's
+        noise, and replay it in the other worlds."""
         model = self.frozen.model
         resumed = memory is not None
         worlds = worlds_before(visit, self.served.frozen, model.schema.worlds - 1, resumed=resumed)
         nodes = (() if resumed else model.baseline) + model.states + model.schema.timing
         seen = {node: factual(visit.values[node]) for node in nodes if node in visit.values}
-        trait_noise: dict[str, Tensor] = {}
         if memory is not None:
             self._restore(worlds, memory)
-        elif model.traits:
-            levels, trait_noise, prior = trait_particles(model, self.particles, len(visit))
-            seen |= levels
         action = visit.previous_action
         if resumed and np.isnan(action).any():
             action = np.where(np.isnan(action), self.guesses[visit.step % _CYCLE, :, None], action)
         # No policy sees a reward, so a behaviour policy that reads one gets the model's prediction.
         outcomes = self.with_behaviour and model.behaviour_reads_outcomes
-        noise = _FrozenNoise(self.noise, trait_noise)
-        advance(worlds, action, seen, noise, outcomes=outcomes)
+        noise = _FrozenNoise(self.noise)
+        belief = None
+        if model.latent:
+            belief = None if memory is None else self._belief(memory, len(visit))
+            taken = {str(model.schema.action): factual(action)}
+            belief = self._filter.advance(worlds, belief, taken, seen, noise, outcomes=outcomes)
+        else:
+            advance(worlds, action, seen, noise, outcomes=outcomes)
 
         features, inputs = self._read(worlds, self.particles)
         after = self._memory(worlds, inputs, visit.passing)
         known = {name: inputs.get(Parent(name), values) for name, values in visit.known.items()}
-        weights = None
-        if model.traits:
-            key = apart("_weight", after)
-            before = prior if memory is None else memory[key].T
-            log_weights = special.log_softmax(before + self._log_likelihood(worlds, seen), 0)
-            after[key] = log_weights.T
-            weights = np.exp(log_weights)
-            traits = features[-self.trait_features :]
-            traits[:] = (traits * weights).sum(1, keepdims=True)
         behaviour = self.behaviour(worlds, self.particles) if self.with_behaviour else None
-        return Sample(features, weights, known, behaviour), after
-
-    def _log_likelihood(self, worlds: Worlds, seen: dict[str, Tensor]) -> np.ndarray:
-        """The log density of the values just seen, but for the time: (particle, person)."""
-        total = torch.zeros(self.particles, 1, len(worlds), dtype=torch.float64)
-        for node, value in seen.items():
-            equation = worlds.model.equation(node, worlds.step)
-            if equation and node != ELAPSED:
-                parents = worlds.parents(equation)
-                density = equation.log_density(
-                    self.frozen.parameters, parents, worlds.factual[node, 0]
-                )
-                total += torch.where(value.isnan(), 0, density.nan_to_num(-1e9, neginf=-1e9))
-        return total[:, 0].numpy()
+        if belief is None:
+            return Sample(features, None, known, behaviour), after
+        for key, array in zip(self._belief_keys, belief, strict=False):
+            after[key] = array.movedim(-1, 0).numpy()
+        sample = Sample(features, belief.log_weights.exp().numpy(), known, behaviour)
+        if not self.gridded:
+            return sample.summary(), after
+        traits = features[-self.trait_features :]
+        traits[:] = sample.average(traits)[:, None]
+        return sample, after

@@ -39,6 +39,17 @@ class Sample:
             return values[..., 0, :]
         return values.mean(-2) if self.weights is None else (values * self.weights).sum(-2)
 
+    def summary(self) -> Sample:
+        """One particle in place of these weighted ones: their mean, and what the heaviest knows."""
+        assert self.weights is not None
+        heaviest = self.weights.argmax(0)[None, None]
+        known = {
+            name: np.take_along_axis(x, heaviest, 0) if np.ndim(x) == 3 else x
+            for name, x in self.known.items()
+        }
+        behaviour = None if self.behaviour is None else self.average(self.behaviour)[:, None]
+        return Sample(self.average(self.features)[:, None], None, known, behaviour)
+
 
 class Preprocessor:
     """Subclass this and write `step` to give `fqi` features of your own."""

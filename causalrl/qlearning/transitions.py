@@ -20,6 +20,8 @@ from causalrl.inference.latent.imputation import retrace
 from causalrl.model.records import Records
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.preprocessor import Encoder
+from causalrl.policies.runner import SimulatedRunner
+from causalrl.policies.visit import remembered
 from causalrl.qlearning.censoring import Censoring
 from causalrl.qlearning.positivity import PositivityViolation, in_any_world
 
@@ -237,10 +239,17 @@ def fair_histories(
     entered = np.zeros((actions, *shape), bool) if violations else None
 
     worlds = Worlds.of(draws, data)
+    shown = SimulatedRunner([], data)
+    memory = None
     for step in run(worlds, retrace(draws, data, rng), lengths):
         people = worlds.people
         now = ..., people, step
-        features[now] = fair.features(worlds, copies)
+        if fair.gridded:
+            features[now] = fair.features(worlds, copies)
+        else:  # A belief rests on the past alone, so the policy learns from the filter's.
+            kept = None if worlds.kept is None else np.tile(worlds.kept, copies)
+            sample, memory = fair.encode(shown.visit(worlds, False), remembered(memory, kept))
+            features[now] = sample.features.reshape(-1, copies, len(people))
         action[now] = worlds.real(schema.action)
         if behaviour is not None:
             behaviour[now] = fair.behaviour(worlds, copies)
@@ -265,7 +274,7 @@ def fair_histories(
     if (stages and not schema.endings) or schema.finite:  # After them, nothing is left to earn.
         last = max(stages) - schema.reward_is_state if stages else (schema.horizon or 0) - 1
         going_on[..., steps >= last] = 0
-    traits = fair.trait_features
+    traits = fair.trait_features * fair.gridded
     if traits:  # In use, a trait is known from the past alone, so the policy learns from that.
         latest = np.minimum(steps, data.lengths[:, None] - 1)
         filtered = np.take_along_axis(fair.histories(data)[-traits:], latest[None], -1)

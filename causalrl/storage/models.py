@@ -14,6 +14,7 @@ from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
 from causalrl.mechanisms.default import Default
+from causalrl.mechanisms.vectors import in_scalars
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation
 from causalrl.model.graph import Graph
@@ -160,7 +161,9 @@ def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
     entries = saved["mechanisms"]
     declared = {restore(None, x["declared"]): name for name, x in entries.items() if x["declared"]}
     graph = saved["graph"]
+    schema = schema_from_dict(saved["schema"])
     if spec:
+        spec = in_scalars(spec, schema)
         changed = [key for key, value in _graph_to_dict(spec.graph).items() if value != graph[key]]
         if changed:
             raise ModelError(f"{_WRONG}: its graph differs in {listing(changed)}.")
@@ -187,7 +190,7 @@ def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
             restore(Graph, graph, dag=dag, stages=restore_each(None, graph["stages"])), mechanisms
         )
     summaries = restore_each(Summary, saved.get("summaries", {}))
-    return assemble(spec, schema_from_dict(saved["schema"]), rebuilt, summaries)
+    return assemble(spec, schema, rebuilt, summaries)
 
 
 def point_estimate_from_dict(saved: Content, spec: Specification | None) -> Draws:

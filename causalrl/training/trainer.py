@@ -24,13 +24,14 @@ from causalrl.constants.work import (
 )
 from causalrl.data import Trajectories
 from causalrl.engine.simulation import simulate
-from causalrl.errors import DataError, ModelError
+from causalrl.errors import DataError, ModelError, listing
 from causalrl.evaluation.constant_policies import ranked_actions
 from causalrl.evaluation.deployed import ValueDefinition, performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import propensities
 from causalrl.inference.fit import Fit
+from causalrl.inference.latent.filtering import fits_a_grid
 from causalrl.model.model import Draws
 from causalrl.policies.fair_states import FairStates, particles_for
 from causalrl.policies.preprocessor import Encoder, ObservedStates
@@ -75,12 +76,14 @@ class Trainer:
         """Whether to learn from the model's transitions too (Sutton 1991).
 
         A model shares what it knows between actions and states, where a Q function learns each
-        effect from its own few rows. And it knows a latent cause of the reward for what it is.
+        effect from its own few rows. And it knows latent nodes for what they are.
         """
         if self.training.simulate is not None:
             return self.training.simulate
-        graph = fit.posterior_mean.model.graph
+        model = fit.posterior_mean.model
+        graph = model.graph
         hidden = any(graph.dag.has_edge(node, graph.reward) for node in graph.latent)
+        hidden |= bool(model.latent_states)
         pairs = math.comb(len(self.data.schema.actions), 2)
         scarce = len(rows.now) / rows.copies < PLENTIFUL_DECISIONS * pairs * len(rows.states)
         return hidden or (scarce and self.training.q is None)
@@ -126,6 +129,13 @@ class Trainer:
             raise DataError(
                 "No decision has a recorded reward. Name the reward's column with reward=."
             )
+        confounded = fit.posterior_mean.model.confounded if fit else ()
+        if confounded and (confidence or training.simulate is False):
+            raise ModelError(
+                f"A latent node causes {listing(confounded)}, so the records alone would mislead, "
+                f"and the policy must be learnt in the model. Leave out "
+                f"{'confidence' if confidence else 'simulate=False'}."
+            )
         if encoder:
             rows = recorded_transitions(encoder, data, violations)
             if fit:  # Beside a model, a policy on the recorded states only serves as a baseline.
@@ -141,13 +151,17 @@ class Trainer:
             copies = copies_for(encoder, data, cheap)
             rows = fair_histories(encoder, data, copies, rng, violations).transitions
         guard = support_constraint(rows, data, violations, behaviour) if training.guard else None
-        if fit and isinstance(encoder, FairStates):
-            if not confidence and self._simulates(fit, rows):
-                people = self._simulated(fit, rng)
-                rows = rows.with_simulated(
-                    fair_histories(encoder, people, 1, rng, violations).transitions
-                )
-            encoder = encoder.served
+        fair = encoder if isinstance(encoder, FairStates) else None
+        if fit and (confounded or (fair and not confidence and self._simulates(fit, rows))):
+            people = self._simulated(fit, rng)
+            if fair:
+                simulated = fair_histories(fair, people, 1, rng, violations).transitions
+            else:
+                simulated = recorded_transitions(encoder, people, violations)
+            if confounded:  # The recorded decisions only say where the states lie.
+                rows = replace(rows, weight=0 * rows.weight, reward_weight=0 * rows.reward_weight)
+            rows = rows.with_simulated(simulated)
+        encoder = fair.served if fair else encoder
         bellman = Bellman(rows, data, guard, training)
         *shorter, q_model = fitted_q_iteration(encoder, bellman, rng)
         if fit and shorter:
@@ -194,8 +208,9 @@ class PolicySearch(Trainer):
 
     @property
     def exact(self) -> bool:
-        """Whether a person's states fix those of their other worlds."""
-        return particles_for(self.draws.model) == 1
+        """Whether the fair state is one set of worlds, and not a sample of them."""
+        model = self.draws.model
+        return particles_for(model) == 1 or not fits_a_grid(model)
 
     def value(self, policy: Policy, draws: Draws) -> Estimate:
         """The policy's value. All meet the same people and noise, so differences are precise."""

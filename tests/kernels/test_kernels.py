@@ -18,7 +18,8 @@ from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.form import Form, Regression
 from causalrl.mechanisms.regression.gauss_newton import Fit
 from causalrl.mechanisms.regression.terms import Input, Term
-from causalrl.model.equation import Equation, compiled
+from causalrl.mechanisms.tracing import compiled
+from causalrl.model.equation import Equation
 from causalrl.model.nodes import Parent
 from causalrl.model.noise import normal_scores as scores
 from causalrl.model.noise.rules import NoiseRule

@@ -169,7 +169,7 @@ class CheckedSample:
         return [
             equation
             for equation in self.model.stated
-            if nodes[equation.node].kind != "latent"
+            if nodes[equation.node].kind == "recorded"
             and not (nodes[equation.node].held or equation.deterministic)
         ]
 

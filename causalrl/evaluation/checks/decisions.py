@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -63,7 +62,7 @@ def replicated_states(sample: CheckedSample) -> dict[str, np.ndarray]:
     worlds = Worlds.of(sample.posterior_mean.take(np.zeros(STATE_REPLICATES, int)), data, 0)
 
     def draw_next() -> None:
-        ahead = copy.copy(worlds)
+        ahead = worlds.copy()
         layers = _RecordedBaseline(sample.records), FreshNoise(sample.rng)
         to_decision(ahead, layers, outcomes=False)
         for state, values in copies.items():

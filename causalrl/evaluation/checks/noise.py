@@ -242,8 +242,7 @@ def noise_checks(sample: CheckedSample) -> Iterator[Check]:
         _over_time(sample, noises),
         "Something lasts or changes that the model lacks. Let that variable's mechanism read the "
         f"time or more of the past: by {history}a longer lag (for a state x, the node x_prev2), or "
-        "a trait that is fixed for each person, as in latent=['frailty']. A latent node cannot "
-        "change over time.",
+        "a latent node, which is fixed for each person or, with a lag of its own, drifts.",
         rows=total,
     )
 

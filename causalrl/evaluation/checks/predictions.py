@@ -109,7 +109,7 @@ def _residuals(sample: CheckedSample, draws: Draws, node: str) -> dict[str, np.n
     They are (1 + draw, person, step): at the posterior mean, and then under each of the `draws`.
     """
     records = sample.records
-    latent = node in sample.model.traits
+    latent = node in sample.model.latent
     recorded = records.values[node][0].numpy() if latent else sample.data.known[node]
     recorded = recorded[~np.isnan(recorded)]
     values, counts = np.unique(recorded, return_counts=True)
@@ -191,8 +191,8 @@ def group_records(sample: CheckedSample, draws: Draws) -> Check:
     a miss fails if it is over the limit and is more than chance, however near the limit it may be.
     """
     draws = draws.take(np.arange(GROUP_GAP_DRAWS) * len(draws) // GROUP_GAP_DRAWS)
-    # A latent trait would absorb a lasting gap that the model lacks, so it is checked too.
-    nodes = dict.fromkeys([*(equation.node for equation in sample.equations), *sample.model.traits])
+    # A latent node would absorb a lasting gap that the model lacks, so it is checked too.
+    nodes = dict.fromkeys([*(equation.node for equation in sample.equations), *sample.model.latent])
     effects: list[Effect] = []
     for node in nodes:
         for what, residuals in _residuals(sample, draws, node).items():

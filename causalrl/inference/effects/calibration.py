@@ -28,7 +28,7 @@ from causalrl.constants.checks import MAX_CALIBRATION_MISFIT
 from causalrl.constants.work import CALIBRATION_TRAIT_DRAWS, MAX_CALIBRATION_STEPS
 from causalrl.inference.effects.blocks import Block, matrix_power
 from causalrl.inference.laplace import Normal
-from causalrl.inference.latent.quadrature import Marginal
+from causalrl.inference.latent.marginal import Marginal
 from causalrl.model.bound import EstimatingEquations
 from causalrl.model.mechanism import Mechanism
 from causalrl.model.records import Records
@@ -101,22 +101,25 @@ def _regressions(
 
 
 def _with_even_traits(objective: Marginal, normal: Normal) -> Iterator[Records]:
-    """The records with each of some draws of the latent traits.
+    """The records with each of some draws of the latent nodes.
 
     A trait with no cause is alike in all groups. So if it is continuous, each group's mean of it
     is moved to everyone's, and the gap that it had absorbed is left in the residuals.
     """
     records = objective.records
     data = records.data
-    mode = objective.coordinates.parameters(normal.mean)
-    for traits in objective.sample([mode] * CALIBRATION_TRAIT_DRAWS, np.random.default_rng(0)):
-        for name in objective.continuous:
+    mode = objective.coordinates.parameters(normal.mean[None].repeat(CALIBRATION_TRAIT_DRAWS, 0))
+    marginal = objective.on(records.derive(mode, only=objective.moving))
+    drawn, _ = marginal.sample(mode, CALIBRATION_TRAIT_DRAWS, np.random.default_rng(0))
+    for k in range(CALIBRATION_TRAIT_DRAWS):
+        latent = {name: x[k : k + 1] for name, x in drawn.items()}
+        for name in objective.window.traits:
             if not records.model.nodes[name].parents:
-                values = traits[name].numpy()[0]
+                values = latent[name].numpy()[0]
                 sums = np.bincount(data.world, values * data.mass)
                 values += sums.sum() / data.mass.sum()
                 values -= sums[data.world] / data.group_sizes[data.world]
-        yield replace(records, values={**records.values, **traits})
+        yield replace(records, values={**records.values, **latent})
 
 
 @np.errstate(all="ignore")
@@ -124,7 +127,7 @@ def calibrate(block: Block) -> None:
     """Apply both maps, in place, to each regression of a block that has estimating equations.
 
     The maps are linear, so where a regression's means are far from linear in its weights they may
-    leave the draws further from the records, and are then not used. With latent traits there is
+    leave the draws further from the records, and are then not used. With latent nodes there is
     only a shift, averaged over their draws: the marginal likelihood is by person already.
     """
     normal = block.normal

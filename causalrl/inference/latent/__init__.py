@@ -1,12 +1,14 @@
 """What was not recorded: latent nodes and missing cells.
 
-The rest of the package asks three things about them. A latent state that changes would be one more
-answer to each, with a step axis on its values.
+A trait is a latent node that never changes, and one machinery serves both kinds. `paths` gives the
+density of a person's latent values: it sums the discrete states out (`chains`), and expands what
+is left about a point (`stencil`) into a normal (`gaussian`). `newton` finds that point.
 
-- **Filtering**, given the past alone, for a policy: `particles.trait_particles` starts weighted
-  particles, and the fair state adds each visit's log density to their weights.
-- **Smoothing for the likelihood**: `Objective.smooth` gives weighted particles whose weights sum to
-  each person's marginal likelihood. `quadrature.objectives` picks the method for each block.
+The rest of the package asks three things.
+
+- **Smoothing for the likelihood**: `marginal.Marginal` integrates the latent nodes out, by
+  particles from that normal. Where those are poor, `correction` moves the fit by a sampler.
 - **Smoothing for abduction**: `imputation.Smoother` draws all unknowns, given the whole record. It
-  takes latent nodes from `Marginal.sample`, and updates missing cells by `moves` on a `blanket`.
+  takes latent nodes from `Marginal.sample`, and makes `moves` on a `blanket` for the rest.
+- **Filtering**, given the past alone, for a policy or a forecast: `filtering.Filter`.
 """

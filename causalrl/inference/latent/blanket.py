@@ -69,7 +69,7 @@ class Chains:
         self.gapped = records.gapped
         self.unknown = {node: records.gaps(node) for node in self.gapped}
         """Where each node must be imputed: (person, step)."""
-        self.unknown |= {trait: records.exists(trait) for trait in self.model.traits}
+        self.unknown |= {node: records.exists(node) for node in self.model.latent}
         self.reach = {node: Reach(records, node) for node in self.unknown}
         self.linked: list[str] = []
         """The states whose noise says something of another's."""

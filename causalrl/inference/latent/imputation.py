@@ -1,8 +1,8 @@
-"""Smoothing: abduction of missing cells and latent traits, given all that was recorded."""
+"""Smoothing: abduction of missing cells and latent nodes, given all that was recorded."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
@@ -10,15 +10,20 @@ from torch import Tensor
 
 from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.constants.checks import WEAK_CORRELATIONS
-from causalrl.constants.work import IMPUTATION_SWEEPS, MAX_ENUMERATED_VALUES, MAX_HELD_GAPS
+from causalrl.constants.work import (
+    IMPUTATION_SWEEPS,
+    LATENT_SWEEPS,
+    MAX_ENUMERATED_VALUES,
+    MAX_HELD_GAPS,
+)
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.inference.latent.blanket import Blanket, Chains
+from causalrl.inference.latent.marginal import Marginal
 from causalrl.inference.latent.moves import Moves
 from causalrl.inference.latent.noise import draw_rows
-from causalrl.inference.latent.quadrature import Marginal
 from causalrl.inference.objective import blocks
 from causalrl.model.bound import Values
 from causalrl.model.equation import Equation
@@ -29,14 +34,18 @@ from causalrl.model.records import Cells, Records, cells_of
 class Smoother(Chains):
     """Metropolis-Hastings for p(unknowns | records, θ), with a chain for each draw of θ.
 
-    Cells that bear on no common row are updated at once.
+    Cells that bear on no common row are updated at once. Latent nodes begin as draws from
+    `Marginal.sample`, and are moved only for the people for whom those may be off.
     """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._sweeps = 0
-        self.use(self.draws)
-        self.redraw_traits()
+        self._marginal: Marginal | None = None
+        self.poor = np.zeros(len(self.data), bool)
+        """The people whose latent nodes no normal describes."""
+        self._link(branches=False)
+        self._redraw_latent()
         if self.gapped:
             start = self.filled or self._simulated()
             for node in self.gapped:
@@ -65,7 +74,14 @@ class Smoother(Chains):
             values = self.records.values
             for node in self.unknown:
                 values[node] = values[node].repeat_interleave(len(draws), 0)
+        if branches or self.model.latent:
             self.derive()
+        self._link(branches)
+        self._redraw_latent()  # The parameters were drawn with those integrated out.
+
+    def _link(self, branches: bool) -> None:
+        """Find the states whose noises go together, under the draws in use."""
+        draws = self.draws
         states = self.model.states
         strongest = abs(draws.copula.correlations.mean(0) - np.eye(len(states))).max((1, 3))
         linked = [
@@ -80,26 +96,32 @@ class Smoother(Chains):
             shape = len(linked), len(draws), *self.data.present.shape
             self.within = self.rng.standard_normal(shape)
 
-    def redraw_traits(self) -> None:
-        """Draw the latent traits from each person's posterior, as quadrature finds it."""
-        if not self.model.traits:
+    def _redraw_latent(self) -> None:
+        """Draw the latent nodes afresh, given the records and whatever fills their gaps."""
+        if not self.model.latent:
             return
         equations = blocks(self.model, self.model.stated)[-1]
-        # Once gaps are filled, each chain has a table of its own.
-        tables = max((len(self.records.values[node]) for node in self.gapped), default=1)
-        drawn: list = []
-        for k, chains in enumerate(np.array_split(range(len(self.draws)), tables)):
-            marginal = Marginal(self.records.draw(k), equations)
-            sites = marginal.coordinates.places
-            draws = ({x: self.draws.parameters[x][chain] for x in sites} for chain in chains)
-            drawn += marginal.sample(draws, self.rng)
-        for trait in self.model.traits:
-            self.records.values[trait] = torch.cat([traits[trait] for traits in drawn])
+        last = self._marginal
+        marginal = last.on(self.records) if last else Marginal(self.records, equations)
+        drawn, poor = marginal.sample(self.draws.parameters, len(self.draws), self.rng)
+        for node, values in drawn.items():
+            # The chains of those who need a sampler go on from where they are.
+            kept = torch.from_numpy(self.poor).view(-1, *[1] * (values.ndim - 2))
+            self.records.values[node] = self.records.values[node].where(kept, values).contiguous()
+        self._marginal = marginal
+        self.poor |= poor
+
+    def _moved(self, node: str) -> np.ndarray:
+        """The cells of a node that moves are made on: (person, step)."""
+        if node not in self.model.latent or self.linked:
+            return self.unknown[node]
+        gapped = (self.unknown[name].any(1) for name in self.gapped)
+        return self.unknown[node] & np.any([self.poor, *gapped], 0)[:, None]
 
     def _batches(self, equation: Equation, holds: bool) -> Iterator[Cells]:
         """The equation's unknown cells, in as few sets as leave no two bearing on one row."""
         node = equation.node
-        unknown = self.unknown[node] & self.records.governed(node, equation.name)
+        unknown = self._moved(node) & self.records.governed(node, equation.name)
         reach = self.reach[node]
         steps = unknown.shape[1]
         if reach.steps < steps - 1 and any(x.lasting for x in reach.summaries.values()):
@@ -162,7 +184,9 @@ class Smoother(Chains):
                 tied, before, after = self._holding(holder, cells)
             blanket = Blanket(self, node, cells, tied)
             moves = Moves(blanket, equation)
-            if holder:
+            if equation.joint:
+                moves.walk(8)
+            elif holder:
                 moves.copy(before, after, 3)
             elif levels and self._sweeps == 1:
                 moves.enumerate(levels)
@@ -179,20 +203,23 @@ class Smoother(Chains):
         self.derive({*self.model.derived, *self.reach[node].summaries})
 
     @torch.no_grad()
-    def sweep(self, times: int) -> Records:
-        """Update every unknown, with a few proposals each, so many times."""
+    def sweep(self, times: int, only: Collection[str] | None = None) -> Records:
+        """Update every unknown, or `only` some nodes, with a few proposals each, so many times."""
         self.derive(set(self.model.derived))
         for _ in range(times):
             self._sweeps += 1
             for equation in self.model.stated:
-                if equation.node in self.unknown:
+                if equation.node in (self.unknown if only is None else only):
                     self._update(equation)
         return self.records
 
 
 def complete(draws: Draws, data: Trajectories, rng: np.random.Generator) -> Records:
-    """The data with their gaps, latent traits and derived nodes filled in, once for each draw."""
-    return Smoother(draws, data, rng).sweep(allowance(IMPUTATION_SWEEPS))
+    """The data with their gaps, latent nodes and derived nodes filled in, once for each draw."""
+    smoother = Smoother(draws, data, rng)
+    if smoother.poor.any():
+        smoother.sweep(allowance(LATENT_SWEEPS), draws.model.latent)
+    return smoother.sweep(allowance(IMPUTATION_SWEEPS))
 
 
 def retrace(

@@ -83,6 +83,20 @@ class Moves:
         values = self._replay(keep * self._noise() + (1 - keep**2) ** 0.5 * self._fresh())
         self._consider(values, self._evidence_for(values))
 
+    def walk(self, times: int) -> None:
+        """Random-walk steps, for a node of a joint mechanism, whose own density is not at hand.
+
+        A step is the difference of two draws of the node, which is symmetric. If the node is
+        continuous it is shrunk by a random factor, so that some steps suit any correlation.
+        """
+        for _ in range(times):
+            one, other = self._from_prior(2)
+            share = 10 ** -self.rng.uniform(0, 1.5, one.shape) if self.rule.exact else 1.0
+            values = self.current + torch.as_tensor(share) * (one - other)
+            # Any other member's density is in the evidence, since the last one reads it.
+            own = self._log_prior(values) - self._log_prior(self.current)
+            self._consider(values, self._evidence_for(values), own)
+
     def enumerate(self, levels: Sequence[float]) -> None:
         """A Gibbs step over a few values, which finds the only one that a child allows."""
         values = torch.tensor(levels).double()[:, None, None].repeat(1, *self.current.shape)

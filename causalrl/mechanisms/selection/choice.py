@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -80,6 +81,20 @@ def _hidden_layers(options: Candidates, rows: Rows, sizes: tuple[int, ...]) -> l
     return [[weight.tolist(), bias.tolist()] for weight, bias in layers[:-1]]
 
 
+def _loadings(options: Candidates, latent: Iterable[str]) -> dict[Term, float]:
+    """The terms of the latent parents, which the search cannot see, and their first weights.
+
+    Each gets a slope, which may differ by action and by group. A slope of zero would be a saddle.
+    """
+    loadings = {}
+    for name in latent:
+        slope = Term("location", "linear", (name,))
+        loadings[slope] = 0.3
+        for moderator in options.moderators:
+            loadings[forward.as_slab(options, slope.also_by(moderator))] = 0.0
+    return loadings
+
+
 def _regress(
     observed: Observations, family: Family, rows: Rows, neural: tuple[int, ...], additive: bool
 ) -> Fit:
@@ -110,10 +125,9 @@ def _regress(
     # Drop the inputs that were offered beyond the graph's, and that no term uses.
     idle = {*options.history, STAGE}.difference(*(term.parents for term in fit.terms))
     inputs = {name: x for name, x in fit.regression.inputs.items() if name not in idle}
-    # Add a slope for each latent parent, which the search cannot see. Zero would be a saddle.
-    traits = {x: Input(n, reach=1e6) for x, n in observed.levels.items() if x not in rows.parents}
-    loadings = {Term("location", "linear", (name,)): 0.3 for name in traits}
-    return fit.with_terms([*fit.terms, *loadings], loadings, inputs=inputs | traits)
+    latent = {x: Input(n, reach=1e6) for x, n in observed.levels.items() if x not in rows.parents}
+    loadings = _loadings(options, latent)
+    return fit.with_terms([*fit.terms, *loadings], loadings, inputs=inputs | latent)
 
 
 def choose_form(

@@ -158,6 +158,18 @@ def _search(options: Candidates, fit: Fit, rounds: int) -> tuple[Fit, Absent]:
     return fit, absent
 
 
+def as_slab(options: Candidates, term: Term) -> Term:
+    """The term under a wide prior, if it is to be averaged over or set by the records."""
+    attributes = options.attributes(term)
+    # The records set an anchor, and they may show a gap in the means that the search missed.
+    if not attributes and not (term.anchored and options.node == options.observed.schema.reward):
+        return term
+    wide = max(term.prior_scale, ANCHOR_PRIOR_SCALE if term.anchored else term.typical)
+    shrinkage = term.prior_scale**-2 - wide**-2 if attributes else 0.0
+    shrinkage = _NOT_FROZEN if options.groups(term) else shrinkage
+    return replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=attributes)
+
+
 def _with_slabs(options: Candidates, fit: Fit, absent: Absent) -> Fit:
     """Add each term of an attribute that the data do not rule out, and widen all such priors.
 
@@ -176,15 +188,7 @@ def _with_slabs(options: Candidates, fit: Fit, absent: Absent) -> Fit:
             room -= size
         else:
             shortcut(f"Some forms of a group's effect on {options.node!r} were not averaged over.")
-    for k, term in enumerate(terms):
-        attributes = options.attributes(term)
-        # The records set an anchor, and they may show a gap in the means that this search missed.
-        if attributes or (term.anchored and options.node == options.observed.schema.reward):
-            wide = max(term.prior_scale, ANCHOR_PRIOR_SCALE if term.anchored else term.typical)
-            shrinkage = term.prior_scale**-2 - wide**-2 if attributes else 0.0
-            shrinkage = _NOT_FROZEN if options.groups(term) else shrinkage
-            terms[k] = replace(term, prior_scale=wide, shrinkage=shrinkage, attributes=attributes)
-    return optimise(fit.with_terms(terms))[0]
+    return optimise(fit.with_terms([as_slab(options, term) for term in terms]))[0]
 
 
 def start(options: Candidates, rows: Rows) -> Fit:

@@ -12,7 +12,7 @@ from torch import Tensor
 from causalrl.errors import ModelError, listing
 from causalrl.model.bound import Values
 from causalrl.model.equation import Equation, prior_draw
-from causalrl.model.graph import drifting
+from causalrl.model.graph import unmeasured
 from causalrl.model.handlers import seeded, unvalidated
 from causalrl.model.mechanism import Function, Mechanism
 from causalrl.model.nodes import Node
@@ -28,16 +28,21 @@ def vet(equation: Equation, node: Node) -> None:
     rule = equation.rule
     if node.kind == "derived" and not equation.deterministic:
         if any(source == node.name for source, _ in node.parents.values()):
-            raise drifting(node.name)
+            raise unmeasured(node.name)
         raise ModelError(
             f"The node {node.name!r} has no column, so it is computed from its parents, and the "
-            f"mechanism of {name!r} must return a tensor. Or rename it, or declare a trait that "
+            f"mechanism of {name!r} must return a tensor. Or rename it, or declare something that "
             f"nobody measured with latent=[{node.name!r}]."
         )
-    if node.kind == "latent" and not (equation.space.levels or (rule.pins_noise and rule.ordered)):
+    support = equation.space.support
+    counted = (support.is_discrete if support else not rule.exact) or equation.deterministic
+    if node.kind == "latent" and counted and not equation.space.levels:
         raise ModelError(
-            f"The latent trait {name!r} needs a continuous, Bernoulli or categorical distribution."
+            f"The latent node {equation.scope!r} needs a continuous, Bernoulli or categorical "
+            "distribution."
         )
+    if node.kind == "dropout" and equation.space.levels != 2:
+        raise ModelError(f"{name!r} is 0 or 1, so its mechanism must return a Bernoulli.")
     # Small whole numbers suit a parent that is a count, or that is used as an index.
     steps = (torch.arange(_ROWS) % 3 == 1).double()[None]
     parents = {p: steps * (equation.labelled.get(p, 2) - 1) for p in equation.parents}
@@ -119,7 +124,7 @@ def check_sites(equations: Sequence[Equation], nodes: Iterable[str]) -> None:
     """Two equations have a site in common only if both mean to, and then give it one prior."""
     taken = {*nodes, *(equation.name for equation in equations)}
     for site in {site: None for equation in equations for site in equation.sites}:
-        users = [equation for equation in equations if site in equation.sites]
+        users = list({e.scope: e for e in equations if site in e.sites}.values())
         meant = [equation.sites[site].shared for equation in users]
         if (len(users) > 1 and not all(meant)) or (any(meant) and site in taken):
             raise ModelError(

@@ -1,0 +1,335 @@
+"""Integrating out each person's latent nodes, and drawing them given the whole record.
+
+Discrete nodes are summed over exactly. For the continuous ones, with q the normal at their peak,
+
+    p(records) ≈ Σ_k w_k p(records, u_k) / q(u_k).
+
+For a few traits the particles u_k are q's Gauss-Hermite nodes (Naylor and Smith 1982). Otherwise
+they are fixed antithetic draws from it (Durbin and Koopman 1997). Both follow q as the parameters
+move, so the sum is smooth in those, and it is exact if the model is linear with normal noise.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from causalrl._runtime.slices import spans
+from causalrl.constants.checks import MIN_EFFECTIVE_PARTICLE_SHARE
+from causalrl.constants.work import (
+    LIKELIHOOD_PARTICLES,
+    MAX_LATENT_DENSITIES_AT_ONCE,
+    QUADRATURE_NODES,
+    SMOOTHER_PARTICLES,
+)
+from causalrl.inference.latent.chains import IMPOSSIBLE, backward_sample, choose
+from causalrl.inference.latent.newton import Peak, find_peak, is_near
+from causalrl.inference.latent.paths import OWN, Expansion, Paths, Placement, Term
+from causalrl.inference.latent.start import prior_path, with_stand_ins
+from causalrl.inference.latent.window import Window, combinations, of_kind
+from causalrl.inference.objective import Objective, blocks
+from causalrl.model.bound import Values
+from causalrl.model.equation import Equation, log_prior
+from causalrl.model.graph import Names
+from causalrl.model.handlers import thawing, unvalidated
+from causalrl.model.nodes import Parent
+from causalrl.model.records import Records
+
+_CLOSE = 0.1
+_NEAR = 0.7
+"""The Newton step, in SDs, within which a peak counts as found, and as still good enough."""
+
+_STARTS = 0.7, -0.7
+"""The normal scores from which a first search begins. If they end apart, there are two peaks."""
+
+
+class Particles(NamedTuple):
+    """Weighted paths, whose tensors begin with the axes (draw, class, particle)."""
+
+    paths: Tensor
+    table: Tensor
+    log_weights: Tensor
+    """A person's weights sum to their marginal likelihood."""
+
+
+class Marginal(Objective):
+    """The log posterior of the equations that read or give a latent node, with those summed out."""
+
+    def __init__(self, records: Records, equations: Sequence[Equation]) -> None:
+        super().__init__(records, equations)
+        model = records.model
+        traits = of_kind(model, model.traits, discrete=False)
+        self.window = self._window(traits, of_kind(model, model.latent_states, discrete=False))
+        self.chain = self._window((), of_kind(model, model.latent_states, discrete=True))
+        self.classes = combinations(
+            model, [*map(Parent, of_kind(model, model.traits, discrete=True))]
+        )
+        self.placement: Placement | None = None
+        """Where the last search ended, for one draw."""
+        self.tractable = torch.ones(len(records.data), dtype=torch.bool)
+        """Whose one peak that search found. The others are not waited for again."""
+        self.tilt: np.ndarray | None = None
+        """What a sampler found the log likelihood's gradient to lack: (coordinate,)."""
+
+    def _window(self, traits: Names, states: Names) -> Window:
+        read = (parent for equation in self.equations for parent in equation.parents.values())
+        depth = max((lag for node, lag in read if node in states), default=0)
+        return Window(self.records.model, traits, states, depth)
+
+    def on(self, records: Records) -> Marginal:
+        other = Marginal(records, self.equations)
+        other.coordinates = self.coordinates
+        if records.data is self.records.data:
+            other.placement = self.placement
+            other.tractable = self.tractable
+            other.tilt = self.tilt
+        return other
+
+    # The density of paths.
+
+    def _term(self, records: Records, equation: Equation, cells: tuple) -> Term:
+        latent = records.model.latent
+        if equation.node in latent:
+            cells = records.cells(equation)
+        keys = {**equation.parents, OWN: Parent(equation.node)}
+        known = records.rows({name: x for name, x in keys.items() if x.node not in latent}, cells)
+        return Term(
+            equation,
+            *map(torch.from_numpy, cells),
+            {name: key for name, key in keys.items() if name not in known},
+            {name: with_stand_ins(x) for name, x in known.items()},
+        )
+
+    def _existence(self, window: Window) -> Tensor:
+        """Which places of a window's paths hold a value: (path, person)."""
+        data = self.records.data
+        exists = np.zeros((window.path_length(data.steps), len(data)), bool)
+        exists[: len(window.traits)] = True
+        for node in window.states:
+            exists[window.keys.index(Parent(node)) :: len(window.states)] = self.records.exists(
+                node
+            ).T
+        return torch.from_numpy(exists)
+
+    def _paths(self, records: Records) -> Paths:
+        rows = zip(self.equations, self.cells, strict=True)
+        terms = [self._term(records, *x) for x in rows if not x[0].deterministic]
+        terms = [term for term in terms if len(term.person)]
+        chain = self.chain
+        absent = None
+        if chain.states:
+            digits = combinations(records.model, chain.keys)
+            absent = sum(
+                (digits[Parent(node)] > 0)[:, None, None] & torch.tensor(~records.exists(node).T)
+                for node in chain.states
+            ).double()  # type: ignore[union-attr]
+        exists = self._existence(self.window)
+        return Paths(
+            self.window, exists, self.classes, terms, chain if chain.states else None, absent
+        )
+
+    @cached_property
+    def _fixed_paths(self) -> Paths:
+        return self._paths(self.records)
+
+    def _derived(self, parameters: Values) -> Records:
+        """The records, with the derived nodes that depend on these draws."""
+        return self.records.derive(parameters, only=self.moving) if self.moving else self.records
+
+    def _paths_under(self, parameters: Values) -> Paths:
+        return self._paths(self._derived(parameters)) if self.moving else self._fixed_paths
+
+    # Peaks.
+
+    @torch.no_grad()
+    def _locate(self, paths: Paths, records: Records, parameters: Values) -> None:
+        """Set the `placement` and who is `tractable`, for one draw."""
+        if self.placement:
+            self.placement, _, settled = find_peak(paths, parameters, self.placement, _CLOSE)
+            self.tractable = settled.all(1)[0]
+            return
+        classes = max(map(len, self.classes.values()), default=1)
+        peaks: list[Peak] = []
+        for score in _STARTS:
+            start = prior_path(records, self.window, parameters, score)
+            start = Placement(*(x.expand(1, classes, -1, -1) for x in start))
+            peaks.append(find_peak(paths, parameters, start, _CLOSE))
+        one, other = peaks
+        lead = one.expansion.value - other.expansion.value
+        better = (lead >= 0)[:, :, None]
+        pairs = zip(one.placement, other.placement, strict=True)
+        self.placement = Placement(*(x.where(better, y) for x, y in pairs))
+        apart = (one.placement.centre - other.placement.centre).abs() > 2 * self.placement.width
+        rivals = apart.any(2) & (lead.abs() < 7)
+        self.tractable = (one.settled.where(lead >= 0, other.settled) & ~rivals).all(1)[0]
+
+    def adapt(self, point: np.ndarray) -> bool:
+        if len(self.window):
+            draw = {site: x[None] for site, x in self.coordinates.parameters(point).items()}
+            self._locate(self._paths_under(draw), self._derived(draw), draw)
+        return bool(len(self.window))
+
+    def _expanded(self, paths: Paths, parameters: Values) -> tuple[Placement, Expansion]:
+        """The expansion about a point near each peak, with gradients. That point stays put while
+        the parameters move a little."""
+        if not self.placement:
+            self._locate(paths, self._derived(parameters), parameters)
+        assert self.placement
+        placement = self.placement
+        expansion = paths.expand(parameters, placement)
+        if (~is_near(placement, expansion, _NEAR) & self.tractable).any():
+            placement, expansion, _ = find_peak(paths, parameters, placement, _NEAR, self.tractable)
+            if torch.is_grad_enabled():
+                expansion = paths.expand(parameters, placement)
+        return placement, expansion
+
+    # Particles.
+
+    @cached_property
+    def _nodes(self) -> tuple[Tensor, Tensor]:
+        """The particles' noise, (particle, path, 1 or person), and their log weights."""
+        size = self.window.path_length(self.records.data.steps)
+        if not self.window.states and size < len(QUADRATURE_NODES):
+            nodes, weights = np.polynomial.hermite_e.hermegauss(QUADRATURE_NODES[size])
+            grid = torch.tensor(list(product(nodes, repeat=size)), dtype=torch.float64)
+            logs = np.sum(list(product(np.log(weights / weights.sum()), repeat=size)), 1)
+            return grid[..., None], torch.from_numpy(logs)[:, None]
+        shape = LIKELIHOOD_PARTICLES // 2, size, len(self.records.data)
+        half = torch.from_numpy(np.random.default_rng(0).standard_normal(shape))
+        return torch.cat([half, -half]), torch.tensor(-math.log(LIKELIHOOD_PARTICLES)).double()
+
+    def _particles(self, paths: Paths, parameters: Values, noise: Tensor) -> Particles:
+        """The paths that this noise gives, each weighted by p / q."""
+        values = noise.new_zeros(1, 1, 1, 0, paths.people)
+        proposal: Tensor | float = 0.0
+        if len(self.window):
+            placement, expansion = self._expanded(paths, parameters)
+            values = placement.centre[:, :, None] + expansion.normal.at(noise)
+            proposal = expansion.normal.log_density(noise)
+        table = paths.table(parameters, values)
+        return Particles(values, table, paths.total(table) - proposal)
+
+    @thawing
+    def _weighted(self, parameters: Values) -> tuple[Paths, Particles, Tensor]:
+        """The particles of the marginal likelihood, and the log prior, for one draw."""
+        draw = {site: x[None] for site, x in parameters.items()}
+        paths = self._paths_under(draw)
+        noise, log_weights = self._nodes
+        particles = self._particles(paths, draw, noise)
+        with unvalidated():
+            prior = log_prior(
+                (x, x.run(parameters, x.example)[1]) for x in self.equations if x.sites
+            )
+        return paths, particles._replace(log_weights=particles.log_weights + log_weights), prior
+
+    def log_likelihoods(self, parameters: Values) -> tuple[Tensor, Tensor]:
+        """Each person's log marginal likelihood, and the log prior, for one draw."""
+        _, particles, prior = self._weighted(parameters)
+        each = particles.log_weights[0].logsumexp((0, 1))
+        return each.where(each > IMPOSSIBLE / 2, -torch.inf), prior
+
+    def likelihood_and_prior(self, parameters: Values) -> tuple[Tensor, Tensor]:
+        each, prior = self.log_likelihoods(parameters)
+        return each @ self.evidence, prior
+
+    @cached_property
+    def evidence(self) -> Tensor:
+        """How much each person counts."""
+        read = {parent for equation in self.equations for parent in equation.parents}
+        return torch.tensor(self.records.data.evidence(read))
+
+    def __call__(self, point: Tensor, weight: float = 1.0) -> Tensor:
+        density = super().__call__(point, weight)
+        return density if self.tilt is None else density + weight * point @ torch.tensor(self.tilt)
+
+    def _values(
+        self, paths: Paths, particles: Particles, chosen: Tensor, rng: np.random.Generator
+    ) -> dict[str, Tensor]:
+        """The latent nodes of the `chosen` particles, (draw, person), by their flat positions.
+
+        Each node's are (draw, person) or (draw, person, step). Discrete states are drawn now.
+        """
+        shape = particles.log_weights.shape[:3]
+
+        def picked(tensor: Tensor) -> Tensor:
+            flat = tensor.expand(*shape, *tensor.shape[3:]).flatten(1, 2)
+            return flat.take_along_dim(chosen.view(len(chosen), *[1] * (flat.ndim - 2), -1), 1)[
+                :, 0
+            ]
+
+        values = {key.node: x[chosen // shape[2]] for key, x in self.classes.items()}
+        window = self.window
+        path = picked(particles.paths) if len(window) else particles.paths
+        for node, transform in window.transforms.items():
+            first = window.keys.index(Parent(node))
+            free = (
+                path[:, first] if node in window.traits else path[:, first :: len(window.states)].mT
+            )
+            values[node] = transform(free)
+        if self.chain.states:
+            drawn = backward_sample(picked(particles.table), paths.levels, rng)
+            levels = combinations(window.model, list(map(Parent, self.chain.states)))
+            values |= {key.node: x[drawn] for key, x in levels.items()}
+        for node in window.model.latent_states:
+            values[node] = values[node].where(torch.tensor(self.records.exists(node)), torch.nan)
+        return values
+
+    def smooth(self, parameters: Values) -> tuple[Tensor, Tensor, Values]:
+        paths, particles, prior = self._weighted(parameters)
+        log_weights = particles.log_weights[0].flatten(0, 1)
+        every = torch.arange(len(log_weights))[:, None].expand_as(log_weights)
+        return log_weights, prior, self._values(paths, particles, every, np.random.default_rng(0))
+
+    @torch.no_grad()
+    def sample(
+        self, parameters: Values, count: int, rng: np.random.Generator
+    ) -> tuple[dict[str, Tensor], np.ndarray]:
+        """The latent nodes under so many draws, and the people, (person,), for whom that is poor.
+
+        It is sampling importance resampling (Rubin 1988) of fresh particles. The records may have
+        a filling of their gaps for each draw.
+        """
+        people = len(self.records.data)
+        size = self.window.path_length(self.records.data.steps)
+        tries = max(SMOOTHER_PARTICLES, LIKELIHOOD_PARTICLES // count) if size else 1
+        whole = self._fixed_paths
+        each = (
+            max(tries, 2 * len(self.window) ** 2)
+            * whole.combinations
+            * self.records.data.present.size
+        )
+        each *= max(map(len, self.classes.values()), default=1)
+        parts = []
+        effective = torch.zeros(people).double()
+        for span in spans(count, MAX_LATENT_DENSITIES_AT_ONCE // each):
+            if size and not self.placement:
+                first = {site: x[:1] for site, x in parameters.items()}
+                records = self.records.draw(0)
+                self._locate(self._paths(records), records, first)
+            draws = {site: x[span] for site, x in parameters.items()}
+            paths = self._paths(self.records.fillings(span))
+            length = len(range(count)[span])
+            noise = torch.from_numpy(rng.standard_normal((length, 1, tries, size, people)))
+            particles = self._particles(paths, draws, noise)
+            logs = particles.log_weights.nan_to_num(IMPOSSIBLE).expand(length, -1, -1, -1)
+            parts.append(self._values(paths, particles, choose(logs.flatten(1, 2), rng), rng))
+            shares = logs.logsumexp(2).softmax(1)
+            effective += (shares / logs.softmax(2).square().sum(2)).sum((0, 1)) / tries / count
+        poor = (effective < MIN_EFFECTIVE_PARTICLE_SHARE) | ~self.tractable
+        return {node: torch.cat([part[node] for part in parts]) for node in parts[0]}, poor.numpy()
+
+
+def objectives(records: Records, equations: Sequence[Equation]) -> list[Objective]:
+    """One for each independent block. That of the latent nodes, if there are any, comes last."""
+    latent = records.model.latent
+    return [
+        (Marginal if any(e.node in latent for e in block) else Objective)(records, block)
+        for block in blocks(records.model, equations)
+    ]
