@@ -730,3 +730,11 @@ PYCFRL_PROBE_PEOPLE = 200
 
 PYCFRL_PROBE_STEPS = 10
 """The steps of each history on which a PyCFRL agent is tried."""
+
+# model/noise/unlisted.py
+
+MAX_SUMMED_VALUES = 10_000
+"""The most integers whose masses are summed, for a distribution that has no CDF."""
+
+SUMMED_BLOCK_VALUES = 16
+"""The integers whose masses are held at once for each row, while they are summed."""

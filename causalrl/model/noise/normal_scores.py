@@ -26,6 +26,17 @@ def from_tails(below: Tensor, above: Tensor) -> Tensor:
     return torch.special.ndtri(torch.minimum(below, above)) * torch.where(below < above, 1, -1)
 
 
+def to_exponential(score: Tensor) -> Tensor:
+    """-log Φ(score), which is standard exponential."""
+    tail = normal_cdf(-score.abs())
+    return torch.where(score < 0, -tail.log(), -torch.log1p(-tail))
+
+
+def from_exponential(time: Tensor) -> Tensor:
+    """The inverse of `to_exponential`."""
+    return from_tails(torch.exp(-time), -torch.expm1(-time))
+
+
 def _lower_tail(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The interval, mirrored if need be to lie mostly below zero, and the sign that did it."""
     mirror = lower > -upper
@@ -84,3 +95,24 @@ class _Elementwise(torch.autograd.Function):
 def elementwise(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
     """Apply a NumPy function of broadcast float64 arrays, also under `torch.vmap`."""
     return _Elementwise.apply(function, *torch.broadcast_tensors(*(t.double() for t in tensors)))
+
+
+class _Everywhere(torch.autograd.Function):
+    """`Tensor.all`, taken over the draws that `vmap` hides as well."""
+
+    @staticmethod
+    def forward(holds: Tensor) -> Tensor:
+        return holds.all()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, holds: Tensor) -> tuple[Tensor, None]:
+        return _Everywhere.apply(holds), None
+
+
+def everywhere(holds: Tensor) -> bool:
+    """Whether a condition holds in all rows and draws. It lets a loop end under `torch.vmap`."""
+    return bool(_Everywhere.apply(holds))
