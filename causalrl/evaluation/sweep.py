@@ -33,7 +33,9 @@ from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy
 
 _IMPUTATION_COST = 5000
-"""The cost of one unknown in one draw, in the units of `plan.cost`."""
+_LATENT_COST = 300
+"""The cost of one unknown in one draw, in the units of `plan.cost`: if cells are missing, and if
+only latent nodes are unknown."""
 
 PEOPLE = "people"
 
@@ -115,7 +117,8 @@ def _impute(subsamples: list[Tile], plan: Plan) -> None:
             tiles[number].imputed[node][1][:] = values
 
     threads = plan.threaded(model)
-    work = 0 if threads else _IMPUTATION_COST * count
+    gapped = any(node not in model.latent for _, masks in unknown for node in masks)
+    work = 0 if threads else count * (_IMPUTATION_COST if gapped else _LATENT_COST)
     tasks = [
         partial(x.impute, stream(plan.seed, Stream.COMPLETION, k)) for k, x in enumerate(tiles)
     ]

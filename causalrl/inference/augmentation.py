@@ -26,7 +26,7 @@ from causalrl.constants.work import (
 from causalrl.inference.copula.estimation import fit_copula
 from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.ensemble import Ensemble, ensemble_draws, has_network
-from causalrl.inference.laplace import Normal, find_normal, laplace
+from causalrl.inference.laplace import Normal, find_normal, laplace, nearby_mode
 from causalrl.inference.latent.correction import corrected
 from causalrl.inference.latent.imputation import Smoother
 from causalrl.inference.latent.marginal import Marginal, objectives
@@ -34,17 +34,6 @@ from causalrl.inference.options import Sampling
 from causalrl.model.bound import Values
 from causalrl.model.model import Draws
 from causalrl.model.records import Records
-
-
-def _nearby_mode(normal: Normal) -> np.ndarray:
-    """The mode of a normal's objective, which is seldom more than a Newton step from its mean."""
-    objective = normal.objective
-    objective.adapt(normal.mean)
-    density, gradient = objective.gradient(normal.mean)
-    slope = gradient @ normal.root
-    stepped = normal.at(slope)
-    gain = (objective.log_posterior(stepped) - density) / max(slope @ slope / 2, 1e-12)
-    return stepped if abs(gain - 1) < 0.25 else normal.optimised(10)
 
 
 def _distance(normal: Normal, point: np.ndarray) -> float:
@@ -106,7 +95,7 @@ class Modes:
         a long move."""
         normal = self.normals[k]
         normal.objective = normal.objective.on(records)
-        mode = _nearby_mode(normal)
+        mode = nearby_mode(normal)
         if last or _distance(normal, mode) > 6:
             self.normals[k] = laplace(normal.objective, mode, near=True)
         else:
@@ -164,7 +153,7 @@ class Modes:
             normal = self.normals[k]
             objective = normal.objective.on(records)
             objective.cells = normal.objective.cells
-            modes[k][chain] = _nearby_mode(Normal(objective, modes[k][chain], normal.root))
+            modes[k][chain] = nearby_mode(Normal(objective, modes[k][chain], normal.root))
 
     def augment(self, sampling: Sampling) -> None:
         """Give each normal its `shifts`, by data augmentation: draw, impute, refit, and repeat.

@@ -191,6 +191,17 @@ def laplace(objective: Objective, start: np.ndarray, *, near: bool) -> Normal:
     return _without_mode(normal, start)
 
 
+def nearby_mode(normal: Normal) -> np.ndarray:
+    """The mode of a normal's objective, which is seldom more than a Newton step from its mean."""
+    objective = normal.objective
+    objective.adapt(normal.mean)
+    density, gradient = objective.gradient(normal.mean)
+    slope = gradient @ normal.root
+    stepped = normal.at(slope)
+    gain = (objective.log_posterior(stepped) - density) / max(slope @ slope / 2, 1e-12)
+    return stepped if abs(gain - 1) < 0.25 else normal.optimised(10)
+
+
 def _without_mode(failed: Normal, start: np.ndarray) -> Normal:
     """A normal that at least lies where the mass is, for NUTS and SVI to start from.
 

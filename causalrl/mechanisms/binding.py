@@ -76,7 +76,7 @@ def _written(spec: Specification, node: Node, slot: Slot) -> Mechanism | None:
 def _common_space(model: Model, equation: Equation) -> Space:
     """The values of a latent node, on which all of its equations must agree."""
     spaces = [x.space for x in (*model.equations_of(equation.node), equation)]
-    if len({(x.levels, *map(float, supports._ends(x.support))) for x in spaces}) > 1:
+    if len({(x.levels, *map(float, supports.ends(x.support))) for x in spaces}) > 1:
         raise ModelError(
             f"The mechanisms of the latent node {equation.node!r} give different values: "
             f"{spaces[0].support} and {equation.space.support}. Give it one support at all steps."

@@ -19,6 +19,7 @@ from causalrl.data.trajectories import warn_of_absent
 from causalrl.errors import CausalRLError, DataError, ModelError, listing, warn
 from causalrl.model.equation import Equation, sources
 from causalrl.model.model import Draws, Model
+from causalrl.model.nodes import Phase
 from causalrl.model.records import Records
 
 _UNORDERED = "binary", "categorical"

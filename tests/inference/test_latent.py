@@ -99,7 +99,7 @@ def marginal(data, noise):
     [
         (1.0, {"draws": 10_000}, 0.04),
         (0.02, {"draws": 10_000}, 0.04),
-        (0.02, {"method": "nuts", "draws": 400, "chains": 1, "warmup": 30}, 0.2),
+        (0.02, {"method": "nuts", "draws": 600, "chains": 1, "warmup": 30}, 0.2),
     ],
 )
 @pytest.mark.long

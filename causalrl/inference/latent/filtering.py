@@ -159,7 +159,7 @@ class Filter:
 
     def _terms(self, worlds: Worlds, seen: Seen, age: int = 0) -> Iterator[Term]:
         """The equations of the nodes that were seen, at the worlds' step: `age` before the update's."""
-        for node, value in seen.items():
+        for node in seen:
             equation = worlds.model.equation(node, worlds.step)
             row = worlds.model.nodes[node]
             if not equation or equation.deterministic or (row.held and not self.informed):

@@ -182,13 +182,12 @@ class Marginal(Objective):
         if not self.placement:
             self._locate(paths, self._derived(parameters), parameters)
         assert self.placement
-        placement = self.placement
-        expansion = paths.expand(parameters, placement)
-        if (~is_near(placement, expansion, _NEAR) & self.tractable).any():
-            placement, expansion, _ = find_peak(paths, parameters, placement, _NEAR, self.tractable)
-            if torch.is_grad_enabled():
-                expansion = paths.expand(parameters, placement)
-        return placement, expansion
+        if torch.is_grad_enabled():
+            expansion = paths.expand(parameters, self.placement)
+            if (is_near(self.placement, expansion, _NEAR) | ~self.tractable).all():
+                return self.placement, expansion
+        placement, expansion, _ = find_peak(paths, parameters, self.placement, _NEAR, self.tractable)
+        return placement, paths.expand(parameters, placement) if torch.is_grad_enabled() else expansion
 
     # Particles.
 
