@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -77,27 +80,56 @@ class Mixture(Quantile):
         self.exact = part.exact
         self.whole = part.whole
 
-    def scorer(self, distribution: Distribution) -> Scorer:
-        axis = -1 - len(distribution.event_shape)
-        weights = distribution.mixture_distribution.logits.double().softmax(-1)
-        weights = weights.reshape(weights.shape + distribution.event_shape)
+    def _split(self, distribution: Distribution, each: Tensor) -> tuple[Tensor, ...]:
+        """A tensor for each component. Torch is slow to reduce along so short an axis."""
+        return each.unbind(-1 - len(distribution.event_shape))
+
+    def _weights(self, distribution: Distribution) -> list[Tensor]:
+        """The chance of each component."""
+        logits = distribution.mixture_distribution.logits.double()
+        logits = logits.reshape(logits.shape + distribution.event_shape)
+        odds = self._split(distribution, logits.exp())
+        total = reduce(torch.add, odds)
+        return [x / total for x in odds]
+
+    def _tail(self, weights: list[Tensor], scores: Sequence[Tensor], side: Tensor | int) -> Tensor:
+        """The probability up to a value if `side` is 1, or above it if -1, given its scores."""
+        tails = (w * normal_cdf(side * x) for w, x in zip(weights, scores, strict=True))
+        return reduce(torch.add, tails)
+
+    def _scorers(self, distribution: Distribution) -> Callable[[Tensor], Sequence[Tensor]]:
+        """A function from values to their scores in each component."""
         part = self.part.scorer(distribution.component_distribution)
+        axis = -1 - len(distribution.event_shape)
+        return lambda value: part(value.unsqueeze(axis)).unbind(axis)
+
+    def scorer(self, distribution: Distribution) -> Scorer:
+        weights = self._weights(distribution)
+        scores = self._scorers(distribution)
 
         def score(value: Tensor) -> Tensor:
-            each = part(value.unsqueeze(axis))
-            below = (weights * normal_cdf(each)).sum(axis)
-            above = (weights * normal_cdf(-each)).sum(axis)
-            return from_tails(below, above)
+            each = scores(value)
+            return from_tails(self._tail(weights, each, 1), self._tail(weights, each, -1))
 
         return score
 
     @torch.no_grad()
     def replay(self, distribution: Distribution, noise: Tensor) -> Tensor:
-        axis = -1 - len(distribution.event_shape)
+        weights = self._weights(distribution)
+        scores = self._scorers(distribution)
         target = noise[..., 0]
-        each = self.part.at(distribution.component_distribution, target.unsqueeze(axis))
-        score = self.scorer(distribution)
-        return search.quantile(self, score, target, each.amin(axis), each.amax(axis))
+        side = torch.ones_like(target).copysign(-target)
+
+        def score(value: Tensor) -> Tensor:
+            # The target's own tail has the digits near the answer, and costs half as much as both.
+            tail = self._tail(weights, scores(value), side)
+            return side * torch.special.ndtri(tail.clamp(max=1 - 1e-16))
+
+        shared = target.unsqueeze(-1 - len(distribution.event_shape))
+        each = self._split(distribution, self.part.at(distribution.component_distribution, shared))
+        low = reduce(torch.minimum, each)
+        high = reduce(torch.maximum, each)
+        return search.quantile(self, score, target, low, high)
 
 
 class Masked(Quantile):

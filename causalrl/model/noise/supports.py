@@ -117,7 +117,7 @@ def log_prob(distribution: Distribution, value: Tensor) -> Tensor:
 
 
 def _density(distribution: Distribution, value: Tensor) -> Tensor:
-    """A distribution's `log_prob`, but with each of its parts kept to that part's support."""
+    """A distribution's `log_prob`, put right where torch's or Pyro's ignores a support."""
     if _is_a(distribution, td.MixtureSameFamily):
         return log_shares(distribution, value).logsumexp(-1)
     if _is_a(distribution, dist.MaskedMixture):
@@ -128,7 +128,9 @@ def _density(distribution: Distribution, value: Tensor) -> Tensor:
         return _inflated_density(distribution, value)
     if _is_a(distribution, dist.FoldedDistribution):
         base = distribution.base_dist
-        return _part_density(base, value).logaddexp(_part_density(base, -value))
+        return _log_sum(_part_density(base, value), _part_density(base, -value))
+    if _is_a(distribution, td.Multinomial):
+        return _multinomial_mass(distribution, value)
     if _wraps_parts(distribution):
         base = distribution.base_dist
         distribution = copy.copy(distribution)
@@ -167,7 +169,20 @@ def _inflated_density(distribution: Distribution, value: Tensor) -> Tensor:
     base = distribution.base_dist
     zero = value == 0
     density = passed + _part_density(base, value, ~zero | _is_discrete(base))
-    return density.logaddexp(shut.where(zero, -torch.inf))
+    return _log_sum(density, shut.where(zero, -torch.inf))
+
+
+def _log_sum(one: Tensor, other: Tensor) -> Tensor:
+    """`logaddexp`, whose own second derivative is NaN where one term is far the larger."""
+    return torch.stack(torch.broadcast_tensors(one, other)).logsumexp(0)
+
+
+def _multinomial_mass(distribution: Distribution, value: Tensor) -> Tensor:
+    """A Multinomial's log mass. Torch's fails under `vmap`, and takes counts with any total."""
+    total = value.sum(-1)
+    each = value * distribution.logits.where(value != 0, 0) - (value + 1).lgamma()
+    mass = (total + 1).lgamma() + each.sum(-1)
+    return mass.where(total == distribution.total_count, -torch.inf)
 
 
 def _is_discrete(distribution: Distribution) -> bool:

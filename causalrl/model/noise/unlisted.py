@@ -46,7 +46,9 @@ class FromCDF(Quantile):
         score = self.scorer(distribution)
         target = noise[..., 0]
         ends = supports.ends(supports.support_of(distribution))
-        return search.quantile(self, score, target, *search.bracket(score, target, *ends))
+        value = search.quantile(self, score, target, *search.bracket(score, target, *ends))
+        # Under a broken parameter, such as a negative scale, a `cdf` may still give numbers.
+        return value.where(~supports.log_prob(distribution, value).isnan(), torch.nan)
 
 
 class Summed(Quantile):
