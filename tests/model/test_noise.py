@@ -73,6 +73,8 @@ CONTINUOUS = {
     "Laplace": lambda x: dist.Laplace(x, x.exp()),
     "Cauchy": lambda x: dist.Cauchy(x, 0.5),
     "Logistic": lambda x: dist.Logistic(x, 0.5),
+    "SoftLaplace": lambda x: dist.SoftLaplace(x, 0.5),
+    "AsymmetricLaplace": lambda x: dist.AsymmetricLaplace(x, 0.5, 1.5),
     "Gumbel": lambda x: dist.Gumbel(x, 0.7),
     "Uniform": lambda x: dist.Uniform(-5.0 + x, 5 + 3 * x),
     "HalfNormal": lambda x: dist.HalfNormal(x.exp()),
@@ -304,9 +306,9 @@ class Tilted(dist.Normal):
     [
         lambda x: dist.VonMises(x, 1.0),
         lambda x: Tilted(x, 1.0),
-        lambda x: dist.FoldedDistribution(dist.Normal(x, 1.0)),
         lambda x: dist.TransformedDistribution(dist.Normal(x, 1.0), [T.AbsTransform()]),
-        lambda x: dist.ZeroInflatedDistribution(dist.LogNormal(x, 1.0), gate_logits=x),
+        lambda x: dist.FoldedDistribution(dist.VonMises(x, 1.0)),
+        lambda x: dist.ZeroInflatedDistribution(Tilted(x, 1.0), gate_logits=x),
     ],
 )
 def test_a_distribution_with_no_rule_is_refused_by_name(family):
