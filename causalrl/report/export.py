@@ -119,11 +119,12 @@ def _check_size(cells: int) -> None:
 def to_arviz(
     fit: Fit, data: Trajectories | None, *, likelihood: bool, predictive: bool, seed: int
 ) -> Any:
-    """The posterior and the records and, if asked, each person's log likelihood and predictions."""
+    """The draws and the records and, if asked, each person's log likelihood and predictions."""
     draws = fit.draws
     model = draws.model
     groups = {}
-    groups["posterior"] = {
+    source = "prior" if fit.method == "prior" else "posterior"
+    groups[source] = {
         _variable(site, model.sites): _sampled(
             fit, draws.parameters[site].numpy().copy(), _axes(fit.posterior_mean, equation, site)
         )
@@ -149,7 +150,7 @@ def to_arviz(
         groups["log_likelihood"] = {"person": by_person}
     if predictive:
         rng = np.random.default_rng(seed)
-        groups["posterior_predictive"] = {
+        groups[f"{source}_predictive"] = {
             _variable(node, nodes): _sampled(fit, drawn, grid)
             for node, drawn in predictions(draws, complete(draws, data, rng), rng).items()
         }

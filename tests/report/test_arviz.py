@@ -237,14 +237,14 @@ def test_any_name_and_label_can_be_saved_and_told_apart(tmp_path):
     for tree in trees:
         observed, drawn = (
             {x.attrs.get("long_name", name): x for name, x in tree[group].data_vars.items()}
-            for group in ("observed_data", "posterior")
+            for group in ("observed_data", "prior")
         )
         for name in names:
             np.testing.assert_array_equal(observed[name], data.values[name])
         for site, values in posterior.parameters.items():
             np.testing.assert_array_equal(drawn[site][0], values)
         assert observed["mg_dl"].name == "mg_dl"
-        assert set(tree["posterior_predictive"].data_vars) == set(tree["observed_data"].data_vars)
+        assert set(tree["prior_predictive"].data_vars) == set(tree["observed_data"].data_vars)
         assert drawn["mg/dl.by/sex"]["m_f"].values.tolist() == ["1", "n/a "]
 
 
