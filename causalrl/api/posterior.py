@@ -134,6 +134,10 @@ class Posterior:
         many, or repeats them with fresh noise. Missing cells are imputed, latent traits are
         inferred, and times outside a person's follow-up are blank. The coordinate `own_world` is
         each person's group.
+
+        A DataArray in `do`, with any of those dims, sets a node by label, and NaN leaves it alone.
+        Calls with the same data, `draws` and `seed` meet the same imputations and noise, so one
+        call's result in another's `do` gives a nested counterfactual.
         """
         if draws is not None:
             require_draws(draws)
@@ -242,7 +246,8 @@ class Posterior:
         """The draws and observed data for ArviZ: `InferenceData`, or a `DataTree` from ArviZ 1.
 
         `log_likelihood` adds one for each person, and `predictive` adds each node drawn afresh
-        from its recorded parents. Both use `data`, or else the training data.
+        from its recorded parents. Both use `data`, or else the training data. Draws from
+        `scm.prior` go in the groups `prior` and `prior_predictive`.
         """
         fit, data = (self._fit, self._data) if data is None else accept(self, data)
         with one_thread():

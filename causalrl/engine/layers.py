@@ -11,7 +11,7 @@ from torch import Tensor
 
 from causalrl.engine.actions import behaviour_probabilities, sample_actions
 from causalrl.engine.step import Layer, Message
-from causalrl.engine.worlds import Arrays, Worlds
+from causalrl.engine.worlds import Arrays, Worlds, ring
 from causalrl.model.nodes import Phase
 from causalrl.model.noise.rules import NoiseRule
 from causalrl.model.records import Records
@@ -141,14 +141,23 @@ class Unshared(Layer):
 
 @dataclass(frozen=True)
 class Do(Layer):
-    """Sets nodes in the other worlds to (person, step) values, wherever those are not NaN."""
+    """Sets nodes in the other worlds, wherever their settings are not NaN."""
 
     settings: Arrays
+    """Each node's values: (person, step), or (draw, world, person, step) with the worlds in the
+    model's order. The draw and world axes may have length one."""
 
     def at(self, worlds: Worlds, message: Message) -> None:
         values = self.settings.get(message.node.name)
-        if values is not None:
-            message.forced = torch.from_numpy(values[None, None, worlds.people, worlds.step])
+        if values is None:
+            return
+        now = values[..., worlds.step].take(worlds.people, -1)
+        if now.ndim == 1:
+            now = now[None, None]
+        if now.shape[1] > 1:  # Each person's other worlds follow their own, in a ring.
+            others = ring(worlds.n_others, worlds.schema.worlds)[1:, worlds.group]
+            now = np.take_along_axis(now, others[None], 1)
+        message.forced = torch.from_numpy(now)
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,8 @@ class FollowEverywhere(Layer):
 
     def __init__(self, policy: Policy, data: Trajectories, rng: np.random.Generator) -> None:
         self.runner = PolicyRunner([policy], data, gaps=False)
-        self.rng = rng
+        # Dice of its own, so that a run meets the same noise with a policy as without.
+        self.rng = rng.spawn(1)[0]
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if messages[0].node.is_action:
