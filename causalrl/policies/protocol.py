@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl._runtime.display import html_table
 from causalrl.data import Schema, Trajectories
 from causalrl.data.ingest.codes import Real
 from causalrl.engine.actions import restricted
@@ -47,6 +48,19 @@ class Certificate:
 
     def __bool__(self) -> bool:
         return not self.withheld
+
+    def _promise(self) -> str:
+        """What the certificate says, as a clause."""
+        if self.withheld:
+            return f"withheld, so a budget of {self.budget:g} may not hold. {self.withheld}"
+        trivial = ", but only by treating everyone alike" if self.trivial else ""
+        return (
+            f"unfairness within {self.budget:g} with probability {self.probability:.2f}{trivial} "
+            f"({self.required:g} was required, and that quantile is {self.upper:.3f})"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Certificate: {self._promise()}>"
 
 
 class Policy:
@@ -154,6 +168,25 @@ class Policy:
         archive.write(
             {"kind": "policy", "schema": schema_to_dict(self.schema), **plain(self)}, path
         )
+
+    def __repr__(self) -> str:
+        return f"<Policy: {type(self).__name__}>"
+
+    def _display_title(self) -> str:
+        """The line over the policy's table in a notebook."""
+        return repr(self).removeprefix("<").removesuffix(">")
+
+    def _display_rows(self) -> list[tuple[str, str]]:
+        """The rows of that table: each a heading and its text."""
+        rows = []
+        if self.schema and self.schema.action:
+            rows.append(("Actions", listing(self.schema.actions, 30)))
+        if self.certificate is not None:
+            rows.append(("Certificate", self.certificate._promise()))
+        return rows + [("Shortcut", words) for words in self.shortcuts]
+
+    def _repr_html_(self) -> str:
+        return html_table(self._display_title(), self._display_rows())
 
 
 @saved_as("certificate", certificate=Certificate)

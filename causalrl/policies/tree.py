@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl._runtime.display import html_table
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.data.schema import STAGE
 from causalrl.engine.actions import restricted
@@ -149,12 +149,25 @@ class Tree(LearntPolicy):
             return " or ".join(f"{names[k]} ({leaf.probabilities[k]:.0%})" for k in ranked)
         return ", or if that is not allowed ".join(names[k] for k in ranked[: leaf.used])
 
+    def _display_title(self) -> str:
+        return f"A decision tree, which agrees with its policy at {self.agreement:.1%} of decisions"
+
     def __repr__(self) -> str:
-        text = f"A decision tree, which agrees with its policy at {self.agreement:.1%} of decisions"
+        text = self._display_title()
         for where, choice, share, _ in self.rules.to_numpy():
             condition = where if where == "always" else f"if {where}"
             text += f"\n  {condition}: choose {choice} [{share:.0%} of decisions]"
+        if self.certificate is not None:
+            text += f"\nCertificate: {self.certificate._promise()}"
         return text
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        rows = [
+            (where, choice, f"{share:.0%}", f"{agreement:.0%}")
+            for where, choice, share, agreement in self.rules.to_numpy()
+        ]
+        columns = "Where", "Choose", "Share of decisions", "Agreement"
+        rules = html_table(self._display_title(), rows, columns)
+        if self.certificate is None:
+            return rules
+        return rules + html_table("", [("Certificate", self.certificate._promise())])

@@ -312,7 +312,7 @@ class Greedy(LearntPolicy):
         return "FQI on your preprocessor's features"
 
     def _notes(self) -> list[str]:
-        """What its description says of capacity, dilution and the certificate."""
+        """What its description says of capacity and dilution."""
         notes = []
         capacity = self.capacity_constraint
         if capacity:
@@ -326,6 +326,10 @@ class Greedy(LearntPolicy):
             notes.append(
                 f"{self.dilution.share:.0%} of each decision goes to the best constant policy"
             )
+        return notes
+
+    def __repr__(self) -> str:
+        notes = self._notes()
         if self.certificate:
             notes.append(
                 f"unfairness within {self.certificate.budget:g} with probability "
@@ -333,8 +337,16 @@ class Greedy(LearntPolicy):
             )
         elif self.certificate is not None:
             notes.append("its certificate is withheld")
-        return notes
-
-    def __repr__(self) -> str:
         parts = self._kind(), f"actions {listing(self.schema.actions)}", repr(self.convergence)
-        return f"<Policy: {'; '.join([*parts, *self._notes()])}>"
+        return f"<Policy: {'; '.join([*parts, *notes])}>"
+
+    def _display_title(self) -> str:
+        return f"Policy: {self._kind()}"
+
+    def _display_rows(self) -> list[tuple[str, str]]:
+        actions, *others = super()._display_rows()
+        rows = [actions, ("Training", repr(self.convergence))]
+        notes = self._notes()
+        if notes:
+            rows.append(("Decisions", "; ".join(notes)))
+        return rows + others

@@ -10,6 +10,8 @@ effect exceeds that size, and the data could have shown one. Otherwise there is 
 
 from __future__ import annotations
 
+import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ import numpy as np
 import torch
 from scipy import special
 
+from causalrl._runtime.display import html_table
 from causalrl._runtime.shortcuts import allowance
 from causalrl.constants.checks import CHECK_LEVEL, MIN_CHECKED_ROWS
 from causalrl.constants.work import MIN_SAMPLED_PEOPLE
@@ -28,6 +31,8 @@ from causalrl.engine.worlds import Worlds
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
 from causalrl.model.records import Cells, Records
+
+_OUTCOMES = "failed", "too little data", "passed"
 
 
 class Effect(NamedTuple):
@@ -77,6 +82,47 @@ class Check:
         passed = outcome == "passed" or (outcome != "failed" and not vital)
         advice = "" if passed else advice
         return cls(name, passed, float(abs(effect)), float(limit), finding, advice, outcome)
+
+    @property
+    def _status(self) -> str:
+        """The outcome, and whether too little data bars a pass."""
+        barring = not self.passed and self.outcome != "failed"
+        return f"{self.outcome}, which bars a pass" if barring else self.outcome
+
+    def __repr__(self) -> str:
+        return f"<Check {self.name!r}: {self._status}. {self.finding} {self.advice}".strip() + ">"
+
+    def _repr_html_(self) -> str:
+        rows = [("Finding", self.finding), ("What to do", self.advice)]
+        return html_table(f"Check {self.name!r}: {self._status}", [row for row in rows if row[1]])
+
+
+class Checks(tuple[Check, ...]):
+    """An audit's checks: a tuple that shows as a table, with those that did not pass first."""
+
+    __slots__ = ()
+
+    def _title(self) -> str:
+        counts = Counter(check.outcome for check in self)
+        outcomes = [f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES if counts[outcome]]
+        return f"Checks: {', '.join(outcomes) or 'none'}"
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        """Each check's name, its outcome, and its finding with any advice."""
+        return [
+            (check.name, check._status, f"{check.finding} {check.advice}".strip())
+            for check in sorted(self, key=lambda x: (x.outcome != "failed", x.outcome == "passed"))
+        ]
+
+    def __repr__(self) -> str:
+        lines = [self._title()]
+        for name, status, finding in self._rows():
+            lines.append(f"  {name}: {status}")
+            lines += textwrap.wrap(finding, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return html_table(self._title(), self._rows(), ("Check", "Outcome", "Finding"))
 
 
 def critical_value(tries: float) -> float:
