@@ -11,10 +11,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from causalrl._runtime.names import apart
+from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
-from causalrl.api.posterior import Posterior, accept, fit_of, population, require_tails
+from causalrl.api.posterior import (
+    Posterior,
+    accept,
+    fit_of,
+    population,
+    require_draws,
+    require_tails,
+)
 from causalrl.auditing import advantages, sensitivity, story
 from causalrl.auditing.context import AuditContext
 from causalrl.auditing.findings import (
@@ -33,6 +42,7 @@ from causalrl.data.ingest.grid import time_name
 from causalrl.data.ingest.wide import as_long
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation.deployed import ValueDefinition
+from causalrl.evaluation.labelled.decisions import decisions
 from causalrl.evaluation.plan import Plan
 from causalrl.model.admissible import check_records
 from causalrl.policies.behaviour import LoggedCare
@@ -62,6 +72,24 @@ class Audit(PolicyAudit):
     @cached_property
     def _cautions(self) -> list[str]:
         return list(reasons.cautions(self))
+
+    @one_thread()
+    def decisions(self, draws: int | None = None) -> xr.DataArray:
+        """The policy's action probabilities on the recorded histories, with dims (draw, world, id,
+        time, action). They are NaN where there was no decision.
+
+        `draws` keeps only so many, or repeats them with fresh noise. The worlds are those that
+        `Posterior.counterfactuals` gives for the same `draws` and the audit's seed. The coordinate
+        `own_world` is each person's group, and `weight` is any sampling weight.
+        """
+        context = self.context
+        audited = context.fit.audited
+        if draws is not None:
+            require_draws(draws)
+            chosen = np.linspace(0, len(audited), draws, endpoint=False).astype(int)
+            audited = audited.take(chosen)
+        rng = stream(context.plan.seed, Stream.COUNTERFACTUALS)
+        return decisions(self._asked, audited, context.data, rng)
 
     @one_thread()
     def story(self, person: Any) -> pd.DataFrame:
@@ -124,7 +152,7 @@ class Audit(PolicyAudit):
     def to_dict(self) -> dict[str, Any]:
         """The headline figures as plain JSON values. Intervals are 90%. `action_shares` are in use,
         and `demographic_parity` is on the recorded histories."""
-        record = in_full(self, *_MEASURES)
+        record = in_full(self, *_MEASURES, "unfairness_floor")
         if self._schema.allowed:
             record["by_source"] = self.by_source.to_dict("index")
         if is_behaviour(self):
@@ -254,6 +282,7 @@ class Comparison(Printed, Mapping[str, Audit]):
         return [
             pd.DataFrame(rows).T,
             "Means with 90% intervals. A policy's actions are its shares in use.",
+            floor_line(behaviour_first(self)),
             *self._said("reasons"),
             *shortcut_lines(self._said("shortcuts")),
         ]
@@ -283,6 +312,15 @@ def audit_context(
     return AuditContext(
         fit, data, goal, plan, tolerance, probability, bool(goal_of), population(posterior)
     )
+
+
+def floor_line(audits: Mapping[str, Any]) -> str:
+    """The audits' floors as they are printed, each after its name if there are several."""
+    floors = [
+        f"{name} {audit.unfairness_floor!r}" if len(audits) > 1 else repr(audit.unfairness_floor)
+        for name, audit in audits.items()
+    ]
+    return f"The floor of unfairness, from the worlds' shares alone: {'; '.join(floors)}."
 
 
 def shortcut_lines(shortcuts: list[str]) -> list[str]:

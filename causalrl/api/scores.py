@@ -13,6 +13,7 @@ from causalrl.api.posterior import Posterior, fit_of
 from causalrl.api.results import (
     Path,
     audit_context,
+    floor_line,
     in_full,
     provenance_of,
     shortcut_lines,
@@ -48,7 +49,7 @@ class ScoreAudit(ScoreResult):
     def to_dict(self) -> dict[str, Any]:
         """The headline figures as plain JSON values, and what it takes to reproduce them."""
         return {
-            **in_full(self, "unfairness", "shift"),
+            **in_full(self, "unfairness", "unfairness_floor", "shift"),
             "spread": self.spread,
             "by_threshold": self.by_threshold.reset_index().to_dict("records"),
             **verdict_record(self),
@@ -68,6 +69,7 @@ class ScoreAudit(ScoreResult):
             f"{reasons.worst_groups(self)}. Its SD among people is {self.spread:.3g}.",
             "The share of decisions that change at each threshold, with 90% intervals:",
             self.by_threshold[["mean", "lower", "upper"]].round(3),
+            floor_line({"score": self}),
             *([f"Verdict: {self.verdict}."] if self.verdict else []),
             *self.reasons,
             *shortcut_lines(self.shortcuts),

@@ -67,7 +67,7 @@ class AuditContext:
         draws = draws or self.fit.audited
         plan = replace(self.plan, **changes)
         if kind == "logged":
-            return logged(policies, draws, self.data, plan)
+            return logged(policies, draws, self.data, plan, floor=True)
         simulate = deployed if kind == "deployed" else performance
         return simulate(policies, draws, self.data, self.goal, plan)
 

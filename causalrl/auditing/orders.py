@@ -8,31 +8,24 @@ from __future__ import annotations
 
 import numpy as np
 
-from causalrl._runtime.shortcuts import allowance, shortcut
+from causalrl._runtime.shortcuts import shortcut
+from causalrl.auditing.coupling import copula_differences, other_orders
 from causalrl.auditing.result import AuditResult
-from causalrl.auditing.verdict import Standard
+from causalrl.auditing.verdict import ORDER_OF_STATES, Standard
 from causalrl.constants.checks import ORDER_PILOT_REACH
-from causalrl.constants.work import MAX_STATE_ORDERS, ORDER_PILOT_DRAWS
+from causalrl.constants.work import ORDER_PILOT_DRAWS
 from causalrl.errors import listing
 from causalrl.evaluation.checks.check import Check
 
-_NAME = "order of states"
-
 
 def _changes(audit: AuditResult, kind: str, positions: np.ndarray) -> dict[tuple, np.ndarray]:
-    """How far each other order moves a figure in these draws, on the same random numbers.
-
-    The orders are the reverse, and rotations, which put each state first once and last once.
-    """
+    """How far each other order moves a figure in these draws, on the same random numbers."""
     draws = audit.context.fit.audited.take(positions)
     listed = audit._remeasured(kind, draws=draws)
     states = audit._schema.states
-    turns = np.arange(1, len(states) - (len(states) == 2))
-    most = allowance(MAX_STATE_ORDERS)
-    if len(turns) >= most:
-        shortcut(f"The verdict was tried under {most} other orders of the states.")
-        turns = np.arange(1, most) * len(states) // most
-    orders = states[::-1], *(states[k:] + states[:k] for k in turns)
+    orders = other_orders(states)
+    if len(states) > 2 and len(orders) < len(states):
+        shortcut(f"The verdict was tried under {len(orders)} other orders of the states.")
     return {x: (audit._remeasured(kind, draws=draws, order=x) - listed).draws for x in orders}
 
 
@@ -49,8 +42,7 @@ def _overturning(audit: AuditResult, kind: str, standard: Standard) -> set[tuple
         least = np.mean(within & ~moving)
         return standard.leaning(least) == standard.leaning(np.mean(within | moving))
 
-    correlations = audit.context.fit.audited.copula.correlations
-    differences = np.resize(np.ptp(correlations, axis=2).max((1, 2, 3)), len(within))
+    differences = copula_differences(audit.context.fit.audited)[: len(within)]
     moving = differences > 1e-9
     if settled(moving):
         return set()
@@ -68,11 +60,11 @@ def _overturning(audit: AuditResult, kind: str, standard: Standard) -> set[tuple
 
 def order_of_states(audit: AuditResult, standard: Standard) -> list[Check]:
     """The check, unless the order plays no part or the figures are inconclusive anyway."""
-    ruling = audit.context.fit.audited.copula.differs_by_world and audit._ruling
-    if not ruling or ruling.leaning == "inconclusive":
+    probabilities = standard.probabilities(audit._figures)
+    listed = standard.leaning(min(probabilities.values()))
+    if not audit.context.fit.audited.copula.differs_by_world or listed == "inconclusive":
         return []
-    listed = ruling.leaning
-    first, *others = (x for x, p in ruling.probabilities.items() if standard.leaning(p) == listed)
+    first, *others = (x for x, p in probabilities.items() if standard.leaning(p) == listed)
     orders = _overturning(audit, first, standard)
     # An order overturns a pass through any figure, and a fail only through all that failed.
     for kind in others:
@@ -82,14 +74,14 @@ def order_of_states(audit: AuditResult, standard: Standard) -> list[Check]:
             orders &= _overturning(audit, kind, standard)
     if not orders:
         finding = "The figures lean alike in other orders of the states."
-        return [Check(_NAME, True, 0.0, 0.0, finding)]
+        return [Check(ORDER_OF_STATES, True, 0.0, 0.0, finding)]
     finding = (
         f"The states go together differently in each group. The figures {listed} with the states "
         f"as listed, but not in the order {listing(min(orders), 30)}."
     )
     return [
         Check(
-            _NAME,
+            ORDER_OF_STATES,
             False,
             1.0,
             0.0,

@@ -13,11 +13,12 @@ import numpy as np
 import pandas as pd
 
 from causalrl.auditing.context import AuditContext
+from causalrl.auditing.coupling import coupled_edges, least_floor
 from causalrl.auditing.evidence import shown_by_records
 from causalrl.auditing.verdict import Figures, Ruling
 from causalrl.data import Schema
 from causalrl.evaluation.attribution import attribution
-from causalrl.evaluation.checks.check import Check
+from causalrl.evaluation.checks.check import Check, Checks
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Logged
 from causalrl.policies.protocol import Policy
@@ -56,6 +57,7 @@ class AuditResult(Printed):
 
     context: AuditContext
     checks: tuple[Check, ...]
+    """A tuple, which prints as a table."""
     unfairness: Estimate
     """Logged unfairness: on the audited people's own histories."""
     _asked: Policy
@@ -68,6 +70,9 @@ class AuditResult(Printed):
     _taken: list[str]
     """The shortcuts of this audit's own passes. Those that run when first asked for add theirs."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checks", Checks(self.checks))
+
     @property
     def _schema(self) -> Schema:
         return self.context.data.schema
@@ -76,6 +81,17 @@ class AuditResult(Printed):
     def _figures(self) -> Figures:
         """The figures to which the tolerance applies."""
         return {"logged": self.unfairness}
+
+    @property
+    def _coupled_edges(self) -> list[tuple[str, str]]:
+        """The permitted edges that make even the floor rest on the coupling."""
+        return coupled_edges(self.context.fit.posterior_mean.model)
+
+    @cached_property
+    def unfairness_floor(self) -> Estimate:
+        """The total variation between the worlds' action shares, step by step. It is never above
+        `unfairness`, and does not rest on how a person's noise is shared between worlds."""
+        return least_floor(self.context, self._asked, self._logged.floor)
 
     def _remeasured(self, kind: str, **changes: Any) -> Estimate:
         """One of the `_figures` again, under other draws or a changed plan."""
@@ -93,8 +109,9 @@ class AuditResult(Printed):
     def _ruling_on(self, figures: Figures) -> Ruling | None:
         """The ruling that these figures would get, with this audit's checks."""
         standard = self.context.standard
+        floor = None if self._coupled_edges else lambda: self.unfairness_floor
         return standard and standard.ruling(
-            figures, self.checks, lambda: self._evidence, self._alike
+            figures, self.checks, lambda: self._evidence, self._alike, floor
         )
 
     @cached_property

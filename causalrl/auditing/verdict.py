@@ -2,7 +2,8 @@
 
 A pass needs every figure within the tolerance with the required probability, and no check in its
 way. A fail needs one figure as surely beyond it. A failed check of the model casts doubt on that
-too, unless the records show the failure without the model.
+too, unless the records show the failure without the model. A check of the coupling alone casts none
+on a fail that the floor shows too.
 """
 
 from __future__ import annotations
@@ -15,6 +16,9 @@ from causalrl.evaluation.estimate import Estimate
 
 Figures = dict[str, Estimate]
 """Unfairness by its kind: 'logged' and, for a policy, 'deployed'."""
+
+ORDER_OF_STATES = "order of states"
+"""The name of the one check that is only about the coupling."""
 
 _OF_THE_ANSWERS = {"allowed actions", "blanks"}
 """Checks for answers that only look alike, so that they bear on a constant policy too."""
@@ -37,6 +41,8 @@ class Ruling(NamedTuple):
     """Whether logged unfairness alone would lean otherwise."""
     remark: str
     """What the failed checks did to the verdict, where that needs saying."""
+    any_coupling: bool
+    """Whether it is a fail that does not rest on how noise is shared between worlds."""
 
 
 class Standard(NamedTuple):
@@ -51,17 +57,25 @@ class Standard(NamedTuple):
             return "fail"
         return "pass" if probability >= self.required else "inconclusive"
 
+    def probabilities(self, figures: Figures) -> dict[str, float]:
+        """The probability that each figure is within the tolerance."""
+        return {kind: figures[kind].probability_at_most(self.tolerance) for kind in figures}
+
     def ruling(
-        self, figures: Figures, checks: Sequence[Check], evidence: Callable[[], str], alike: bool
+        self,
+        figures: Figures,
+        checks: Sequence[Check],
+        evidence: Callable[[], str],
+        alike: bool,
+        floor: Callable[[], Estimate] | None,
     ) -> Ruling:
         """The ruling on these figures.
 
         `evidence` says how the records show a failure without the model, or nothing if they do
-        not. `alike` says whether everyone got the same answer at each step.
+        not. `alike` says whether everyone got the same answer at each step. `floor` gives what no
+        coupling takes logged unfairness below, if that is known.
         """
-        probabilities = {
-            kind: figures[kind].probability_at_most(self.tolerance) for kind in figures
-        }
+        probabilities = self.probabilities(figures)
         least = min(probabilities.values())
         verdict = leaning = self.leaning(least)
         on_records = self.leaning(probabilities["logged"])
@@ -69,6 +83,13 @@ class Standard(NamedTuple):
         doubts = {check.name for check in checks if check.outcome == "failed"} - _ONLY_HIDING
         if on_records == "fail":
             doubts.discard("overlap")  # Logged unfairness keeps to the recorded actions.
+        floor_fails = (
+            on_records == "fail"
+            and floor is not None
+            and self.leaning(floor().probability_at_most(self.tolerance)) == "fail"
+        )
+        if floor_fails:
+            doubts.discard(ORDER_OF_STATES)
         remark = ""
         if leaning == "pass" and barring:
             if (
@@ -92,4 +113,6 @@ class Standard(NamedTuple):
                     "The figures would fail, but they rest on a model that failed a check, and the "
                     "records alone do not show the failure. So the verdict is inconclusive."
                 )
-        return Ruling(verdict, leaning, probabilities, least, on_records != leaning, remark)
+        only_in_use = on_records != leaning
+        any_coupling = floor_fails and verdict == "fail"
+        return Ruling(verdict, leaning, probabilities, least, only_in_use, remark, any_coupling)

@@ -489,6 +489,11 @@ MIN_DILUTED_SHARE = 0.02
 CLEAR_UNFAIRNESS = 0.005
 """Unfairness is spoken of as real if its interval starts above this."""
 
+# auditing/coupling.py
+
+FLOOR_ORDER_LIMIT = 0.01
+"""Another order of the states lowers the floor of unfairness if a pilot's falls by more."""
+
 # auditing/orders.py
 
 ORDER_PILOT_REACH = 2

@@ -455,7 +455,7 @@ UNFAMILIAR_DECISIONS = 10_000
 MAX_NEIGHBOUR_ROWS = 4_000
 """The rows on each side of the search for a simulated state's nearest recorded neighbour."""
 
-# evaluation/counterfactuals.py
+# evaluation/labelled/pieces.py
 
 MAX_COUNTERFACTUAL_PATHS = 200_000
 """The draws times worlds times people whose counterfactuals are computed together."""
@@ -702,6 +702,11 @@ MAX_REPORT_PLOTS = 6
 
 MAX_REPORT_ROWS = 60
 """The longest table that the report holds."""
+
+# policies/scores.py
+
+MAX_FLOOR_THRESHOLDS = 20
+"""The most thresholds of a score at which its floor is measured, as each takes a sum by step."""
 
 # api/scores.py
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import combinations
+
 import numpy as np
 import torch
 from torch import Tensor
+
+_NO_GAP = 1e-12
+"""Shares that differ by less than this differ by rounding."""
 
 
 def total_variation(probabilities: Tensor) -> Tensor:
@@ -26,3 +31,33 @@ def barred(probabilities: Tensor, allowed: Tensor) -> np.ndarray:
     lost = np.einsum("adwp,advp->dwvp", probabilities.numpy() * ~closed, closed * 1.0)
     one, other = np.triu_indices(lost.shape[1], 1)
     return np.maximum(lost[:, one, other], lost[:, other, one])
+
+
+def share_gaps(shares: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """How far each answer's share lies apart between two worlds, step by step, cross-fitted.
+
+    The size |g| of a gap in a sample is too large on average, since noise adds to it whichever way
+    it falls, and a mean over steps keeps that bias. So each half of the people says which way the
+    other half's gap is counted:
+
+        sign(g₁) g₂ + sign(g₂) g₁,    where g = g₁ + g₂.
+
+    That is |g| where the halves agree, and negative where they do not. So it is never above |g|,
+    and its expectation is never above the size of the true gap.
+
+    Args:
+        shares: Each half's part of an answer's share: (draw, half, world, answer, step).
+        weights: The weight of each step's decisions: (step,).
+
+    Returns:
+        The weighted mean over the steps, (draw, pair, answer), which noise can take below 0.
+    """
+    weights = weights / weights.sum().clip(min=1e-100)
+    sizes = []
+    for one, other in combinations(range(shares.shape[2]), 2):
+        gaps = shares[:, :, one] - shares[:, :, other]
+        # A half that shows no gap at a step goes by its gap over all the steps.
+        overall = (gaps @ weights)[..., None]
+        signs = np.sign(np.where(abs(gaps) > _NO_GAP, gaps, overall))
+        sizes.append((signs[:, ::-1] * gaps).sum(1) @ weights)
+    return np.stack(sizes, 1)

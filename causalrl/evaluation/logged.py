@@ -6,23 +6,27 @@ For worlds w and v it is the mean, over recorded decisions, of the total variati
 
 with past actions as recorded. That extends the measure of Wang et al. (2025) to random policies.
 For a policy that gives an arm once and keeps it, it is at least the first decision's.
+
+Its floor takes the mean over a step's people before the distance, and not after. That is the total
+variation between the worlds' action shares, which no way of pairing their histories can go below.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from scipy.spatial.distance import squareform
 
+from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded, Unshared
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import decided_once
-from causalrl.evaluation.distances import barred, total_variation
+from causalrl.evaluation.distances import barred, share_gaps, total_variation
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.resampling import effective_size
@@ -31,6 +35,7 @@ from causalrl.model.model import Draws
 from causalrl.policies.protocol import Policy, Reading, replays
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import PolicyRunner, reads_outcomes
+from causalrl.policies.scores import Score
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,46 @@ class Logged(Disagreement):
     the means that a `Reading` asked for."""
     dilution: float
     """By what factor the repeats of a kept arm would have lowered the figures."""
+    floor: Estimate
+    """The total variation between the worlds' action shares, step by step, for each draw's worst
+    pair. A score's is that of its flags, at the worst threshold. It is 0 unless asked for."""
+
+
+def _halves(seed: int, draws: int, tile: Tile) -> np.ndarray:
+    """Which of two random halves each of a tile's people is in: (1 or draw, person, half), one-hot.
+
+    Each of the pass's `draws` has its own halves, so a gap that may be chance has draws near 0.
+    But subsamples are pooled over their draws, so in those the halves must stay the same.
+    """
+    pooling = tile.met < draws
+    rng = stream(seed, Stream.FLOOR_HALVES, tile.members[0], 0 if pooling else tile.positions[0])
+    return np.eye(2)[rng.integers(2, size=(1 if pooling else len(tile.draws), len(tile.data)))]
+
+
+def _shares(policy: Policy, answers: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weight that goes to each action, or to each of a score's flags, at one step.
+
+    From `answers`, (answer, draw, world, person), and `weights`, (draw, person, half), to
+    (draw, half, world, answer).
+    """
+    chosen = policy.flags(answers) if isinstance(policy, Score) else answers
+    return (chosen @ weights).transpose(1, 3, 2, 0)
+
+
+def _floors(
+    policy: Policy, shares: np.ndarray, weights: np.ndarray, first: int | None
+) -> np.ndarray:
+    """The floor for each pair of worlds, (draw, pair), from the arguments of `share_gaps`.
+
+    `first` is the step at which the policy gives an arm that it then keeps, if it does.
+    """
+    gaps = share_gaps(shares, weights)
+    if isinstance(policy, Score):
+        return gaps.max(-1)
+    floors = gaps.sum(-1) / 2
+    if first is None:
+        return floors
+    return np.maximum(floors, _floors(policy, shares[..., [first]], np.ones(1), None))
 
 
 def _sums(
@@ -69,10 +114,14 @@ def _sums(
     shared: float,
     order: tuple,
     gaps: bool,
+    split: Callable[[Tile], np.ndarray] | None,
     tile: Tile,
     rng: np.random.Generator,
 ) -> list[Sums]:
-    """Each policy's sums over a tile's decisions. `shared` and `order` are the plan's."""
+    """Each policy's sums over a tile's decisions. `shared` and `order` are the plan's.
+
+    `split` gives the tile's `_halves`, if the floor is wanted.
+    """
     data = tile.data
     schema = data.schema
     pairs = schema.worlds * (schema.worlds - 1) // 2
@@ -94,10 +143,12 @@ def _sums(
     layers = Recorded(tile.records(rng)), FreshNoise(rng), Unshared(shared, rng)
     outcomes = reads_outcomes(policies, worlds.model)
     all_weights = decision_weights(data)
+    halves = split(tile) if split else None
     for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=outcomes):
         people = worlds.people
         weights = all_weights[people, step]
         answers = runner.everywhere(worlds)
+        by_half = None if halves is None else halves.take(people, 1) * weights[:, None]
         for policy, sums, probabilities in zip(policies, totals, answers, strict=False):
             moved = total_variation(probabilities).numpy()
             sums["steps"][..., step] = moved @ weights
@@ -105,6 +156,11 @@ def _sums(
             sums[PEOPLE][people] += (
                 np.take_along_axis(by_pair.T, pair_numbers[people], 1) / tile.met
             )
+            if by_half is not None:
+                shares = _shares(policy, probabilities.numpy(), by_half)
+                if "shares" not in sums:
+                    sums["shares"] = np.zeros((len(tile.draws), *shares.shape[1:], data.steps))
+                sums["shares"][..., step] = shares
             now = {
                 "actions": (probabilities.numpy() @ weights).transpose(1, 2, 0),
                 "odd less even": moved @ np.where(people % 2, weights, -weights),
@@ -132,11 +188,19 @@ def _averages(policy: Policy, sums: Sums, weights: np.ndarray, data: Trajectorie
         diluted = pairs.max(1).mean()
         pairs = np.maximum(pairs, by_step[..., first])
         dilution = pairs.max(1).mean() / diluted
+    floors = np.zeros(pairs.shape)
+    if "shares" in sums:
+        floors = _floors(policy, pooled(sums.pop("shares"), weights), weights.sum(0), first)
     faced = data.attended.sum(1, keepdims=True)
     people = dilution * sums.pop(PEOPLE) / np.where(faced, faced, np.nan)
     tallies = {key: pooled(sums[key], decisions) for key in sums}
     forced = np.clip(dilution * tallies.get("barred", 0), 0, pairs)
     noise = float(dilution * np.sqrt(variances.mean() * (1 - 1 / len(weights))))
+    # Pooling and rounding could take the floor just past the share of decisions that change.
+    if isinstance(policy, Score):
+        floor = Estimate(floors.clip(0, tallies["changed"].max(1).clip(0, 1)).max(1))
+    else:
+        floor = Estimate(floors.clip(0, pairs).max(1), noise)
     return Logged(
         Estimate(pairs.max(1), noise),
         Estimate((pairs - forced).max(1), noise),
@@ -147,18 +211,27 @@ def _averages(policy: Policy, sums: Sums, weights: np.ndarray, data: Trajectorie
         people.clip(max=most),
         tallies,
         dilution,
+        floor,
     )
 
 
 def logged(
-    policies: Sequence[Policy], draws: Draws, data: Trajectories, plan: Plan, gaps: bool = True
+    policies: Sequence[Policy],
+    draws: Draws,
+    data: Trajectories,
+    plan: Plan,
+    gaps: bool = True,
+    *,
+    floor: bool = False,
 ) -> list[Logged]:
     """Each policy's logged unfairness, from one pass in which all meet the same counterfactuals.
 
-    Without `gaps`, the policies are shown imputed values where the records are blank.
+    Without `gaps`, the policies are shown imputed values where the records are blank. With
+    `floor`, that is measured too.
     """
     load = draws.model, max(map(replays, policies)), data.schema.worlds
-    measure = partial(_sums, policies, plan.shared, plan.order, gaps)
+    split = partial(_halves, plan.seed, len(draws)) if floor else None
+    measure = partial(_sums, policies, plan.shared, plan.order, gaps, split)
     totals, weights = sweep(
         measure, policies, draws, data, plan, "Logged unfairness", cost(*load), piece(*load)
     )

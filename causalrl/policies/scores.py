@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from causalrl.constants.work import MAX_FLOOR_THRESHOLDS
 from causalrl.errors import CausalRLError
 from causalrl.policies.protocol import Reading
 from causalrl.policies.replies import reply
@@ -52,6 +53,13 @@ class Score(Reading):
 
     def answer(self, visit: Visit, memory: Memory) -> Answer:
         return _scores(self.function, visit)[:, None] * [1, -1], None
+
+    def flags(self, answers: np.ndarray) -> np.ndarray:
+        """Whether each row reached each of the thresholds, or of an even spread of them if they
+        are many. From (label, draw, world, person) to (threshold, draw, world, person)."""
+        count = min(len(self.thresholds), MAX_FLOOR_THRESHOLDS)
+        places = np.linspace(0, len(self.thresholds) - 1, count).round().astype(int)
+        return answers[0] >= np.take(self.thresholds, places)[:, None, None, None]
 
     def tallies(self, answers: np.ndarray, weights: np.ndarray) -> Arrays:
         """The weight of the rows that `reached` each threshold, (draw, threshold, world), and of

@@ -50,6 +50,16 @@ def grounds(audit: AuditResult) -> Iterator[str]:
         )
         if ruling.remark:
             yield ruling.remark
+        if ruling.any_coupling:
+            yield (
+                "The fail does not rest on how noise is shared between worlds: the floor, which "
+                f"compares only their shares of the decisions, is {audit.unfairness_floor!r}."
+            )
+    for cause, effect in audit._coupled_edges[:1]:
+        yield (
+            f"The permitted edge from {cause!r} to {effect!r} mixes two worlds, so here even the "
+            "floor rests on the coupling."
+        )
     for check in audit.checks:
         if check.outcome != "passed":
             how = "failed" if check.outcome == "failed" else "had too little data to tell"
