@@ -42,6 +42,7 @@ class Stream(IntEnum):
     OPTIMISM_SPLITS = 34
     PROXIES = 35
     IMPROVEMENT = 36
+    FORECAST = 37
 
 
 def stream(seed: int, *purpose: int) -> np.random.Generator:

@@ -17,14 +17,16 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
 from causalrl.constants.checks import MIN_TAIL_DRAWS
 from causalrl.constants.work import MAX_POSTERIOR_DRAWS
-from causalrl.data import Schema, Trajectories
+from causalrl.data import Schema, Trajectories, limits
 from causalrl.engine.layers import Decide
 from causalrl.engine.simulation import simulate
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.counterfactuals import counterfactuals
+from causalrl.evaluation.labelled.forecasts import forecast
 from causalrl.inference.behaviour import with_behaviour
 from causalrl.inference.fit import Fit
 from causalrl.model.admissible import check_deterministic, check_records
+from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy, actions_of
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, FollowEverywhere, PolicyRunner
@@ -131,7 +133,7 @@ class Posterior:
 
         Actions stay as recorded, unless a `policy` chooses them in each world. `do` sets nodes,
         at all times (`{"dose": "high"}`) or at some (`{"pain": {3: 0.0}}`). `draws` keeps only so
-        many, or repeats them with fresh noise. Missing cells are imputed, latent traits are
+        many, or repeats them with fresh noise. Missing cells are imputed, latent nodes are
         inferred, and times outside a person's follow-up are blank. The coordinate `own_world` is
         each person's group.
 
@@ -150,6 +152,39 @@ class Posterior:
         chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
         with one_thread():
             return counterfactuals(fit.draws.take(chosen), data, do or {}, acting, rng)
+
+    def forecast(
+        self,
+        data: Trajectories,
+        *,
+        steps: int = 1,
+        do: Mapping[str, Any] | None = None,
+        policy: Policy | None = None,
+        draws: int | None = None,
+        seed: int = 0,
+    ) -> xr.Dataset:
+        """From every row, what follows, given only the rows up to it: (draw, id, time, ahead).
+
+        One step `ahead` are the row's own action and outcomes, and the next row's states. The
+        logged care chooses the actions, unless a `policy` does. `do` sets nodes, at every step
+        ahead (`{"dose": "high"}`) or by a list (`{"dose": ["high", "low"]}`). `draws` keeps only so
+        many, or repeats them with fresh noise. After an ending, all is blank.
+        """
+        if not isinstance(steps, int | np.integer) or not 1 <= steps <= limits.STEPS:
+            raise CausalRLError(f"steps must be a whole number from 1 to {limits.STEPS:,}.")
+        if draws is not None:
+            require_draws(draws)
+        if policy is not None:
+            require_policy(policy)
+            actions_of(self.schema)
+        if not self.schema.has_time:
+            raise CausalRLError("These data have one step, so there is nothing to forecast.")
+        fit, data = accept(self, data)
+        acting = None if isinstance(policy, LoggedCare) else policy
+        chosen = np.linspace(0, len(self), draws or len(self), endpoint=False).astype(int)
+        rng = stream(seed, Stream.FORECAST)
+        with one_thread():
+            return forecast(fit.draws.take(chosen), data, steps, do or {}, acting, rng)
 
     def fair_table(
         self, data: Trajectories, *, folds: int | None = None, seed: int = 0

@@ -14,7 +14,7 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.result import AuditResult, summarised, table_of
 from causalrl.auditing.verdict import Figures
-from causalrl.errors import CausalRLError
+from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
@@ -167,6 +167,17 @@ class PolicyAudit(AuditResult):
         shares = self.shares_by_group.to_numpy()
         return float(abs(shares[:, None] - shares).sum(-1).max() / 2)
 
+    @property
+    def _why_confounded(self) -> str:
+        """Why estimates of value from the records alone do not apply, or nothing if they do."""
+        confounded = self.context.fit.posterior_mean.model.confounded
+        if not confounded:
+            return ""
+        return (
+            f"In this model a latent node causes {listing(confounded)}. Estimates of value that "
+            "assume no such cause, as FQE and the doubly robust estimate do, do not apply."
+        )
+
     @cached_property
     @one_thread()
     def evaluation(self) -> FittedQEvaluation:
@@ -186,19 +197,21 @@ class PolicyAudit(AuditResult):
     @cached_property
     @one_thread()
     def off_policy(self) -> OffPolicy:
-        """Values that do not use the causal model. They are computed when first asked for."""
+        """Values that do not use the causal model. They are computed when first asked for, and
+        do not apply if a latent node causes the action or dropout."""
+        if self._why_confounded:
+            raise CausalRLError(f"{self._why_confounded} Use the audit's `value`.")
         return self.evaluation.estimates(stream(self.context.plan.seed, Stream.OFF_POLICY))
 
     @property
     def values(self) -> pd.DataFrame:
-        """Every estimate of value. One `disagrees` if its interval misses the model's."""
+        """The estimates of value that apply. One `disagrees` if its interval misses the model's."""
         lower, upper = value_of(self).interval()
-        estimates = {
-            "model": self.value,
-            "FQE": self.off_policy.fqe,
-            "doubly robust": self.off_policy.doubly_robust,
-            "logged care": self.off_policy.logged_care,
-        }
+        estimates = {"model": self.value}
+        if not self._why_confounded:
+            estimates["FQE"] = self.off_policy.fqe
+            estimates["doubly robust"] = self.off_policy.doubly_robust
+            estimates["logged care"] = self.off_policy.logged_care
         table = table_of(estimates, "estimator")
         misses = (table.lower > upper) | (table.upper < lower)
         return table.assign(
@@ -221,7 +234,8 @@ def is_behaviour(audit: PolicyAudit) -> bool:
 
 def has_rewards(audit: PolicyAudit) -> bool:
     """Whether the model's value can be held against the records."""
-    return audit.value is not None and not np.isnan(audit.context.data.rewards).all()
+    recorded = not np.isnan(audit.context.data.rewards).all()
+    return audit.value is not None and recorded and not audit._why_confounded
 
 
 def value_of(audit: PolicyAudit) -> Estimate:

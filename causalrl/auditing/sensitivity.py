@@ -94,6 +94,11 @@ def confounding(audit: PolicyAudit, odds: Sequence[float], reference: float | No
             "The logged care's value is what the records show, whatever drove the actions. Ask "
             "for the confounding sensitivity of another policy."
         )
+    if audit._why_confounded:
+        raise CausalRLError(
+            f"{audit._why_confounded} Nor do these bounds. Try other accounts of that cause, with "
+            "model_sensitivity."
+        )
     rival = "the reference"
     if reference is None:
         rival = "that of the recorded rewards"

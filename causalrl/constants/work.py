@@ -187,7 +187,7 @@ CALIBRATION_TRAIT_DRAWS = 8
 # inference/ensemble.py
 
 MAX_NORMAL_WEIGHTS = 24
-"""The most `pyro.param` numbers in a block that are fitted as any others, and not by an ensemble."""
+"""The most `pyro.param` numbers in a block that are fitted as others are, with no ensemble."""
 
 ENSEMBLE_MEMBERS = 25
 """The networks that are trained on bootstrap samples, and that the posterior draws share."""
@@ -266,7 +266,7 @@ MAX_LATENT_DENSITIES_AT_ONCE = 500_000
 """The densities of one equation that are held together, when latent paths are drawn."""
 
 QUADRATURE_NODES = (1, 11, 7, 5)
-"""The Gauss-Hermite nodes on each axis, for none, one, two or three continuous latent traits."""
+"""The most Gauss-Hermite nodes on an axis, for none, one, two or three continuous latent traits."""
 
 # inference/latent/newton.py
 
@@ -530,6 +530,14 @@ MIN_SIMULATED_PEOPLE = 100
 
 MIN_DEPLOYED_DRAWS = 40
 """The draws that deployed unfairness keeps when a costly model makes it leave some out."""
+
+# evaluation/labelled/forecasts.py
+
+FORECAST_PARTICLES = 16
+"""The particles for each draw and class, where a forecast must sample blank cells or switches."""
+
+MAX_FORECAST_PATHS = 30_000
+"""The draws times particles times people that are forecast together."""
 
 # evaluation/likelihood.py
 

@@ -115,7 +115,7 @@ class _Sampled(Layer):
         counted: Any,
         scaled: Any,
     ) -> Tensor:
-        """A site that has `seen` where it was `recorded`, and is masked to those who are `counted`."""
+        """A site that is `seen` where it was `recorded`, and masked to those who are `counted`."""
         observed = {}
         if recorded.any():  # A blank is a latent site, by `obs_mask`, so any value can stand in.
             observed["obs"] = seen[torch.arange(len(seen)).where(recorded, recorded.int().argmax())]

@@ -24,8 +24,9 @@ from causalrl.model.copula import OPEN, given_earlier
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import Scope, unvalidated
 from causalrl.model.model import Model
+from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Distribution
-from causalrl.model.weights import Substituted
+from causalrl.model.weights import Substituted, Substitution
 
 
 def set_by(kinds: Any = (DoMessenger, ConditionMessenger)) -> set[str]:
@@ -85,6 +86,12 @@ def copula_roots(model: Model) -> Tensor | None:
     return torch.linalg.cholesky(model.correlations_from(given))
 
 
+def _exact(distribution: Distribution) -> Distribution:
+    """The distribution, with the package's density wherever Pyro's is wrong, as at an atom."""
+    corrected = supports.is_corrected(distribution)
+    return Substituted(distribution, Substitution()) if corrected else distribution
+
+
 @dataclass(eq=False)
 class _Conditional(dist.TorchDistribution):
     """A state's distribution in some cells, when its noise is N(`centre`, `sd`²), not standard."""
@@ -126,12 +133,12 @@ class _Conditional(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         flat = value[..., 0] if self.event_shape else value
-        return self.base.log_prob(value) + self.conditioned(flat, self.sd)[0]
+        return _exact(self.base).log_prob(value) + self.conditioned(flat, self.sd)[0]
 
 
 def sample_node(name: str, distribution: Distribution, **observed: Any) -> Tensor:
     """`pyro.sample` for a node's rows, with no event axis. A `Coupling` is told of the values."""
-    value = pyro.sample(name, distribution, **observed)
+    value = pyro.sample(name, _exact(distribution), **observed)
     value = value.squeeze(-1) if distribution.event_shape else value
     if isinstance(distribution, _Conditional) and name not in set_by(DoMessenger):
         distribution.value = value

@@ -121,7 +121,7 @@ class Worlds:
             self.others = {key: among(x) for key, x in self.others.items()}
 
     def resample(self, ancestors: Tensor) -> None:
-        """Give each draw's people the values of their `ancestors`, (draw, person), among the draws."""
+        """Give the people the values that they have in other draws: (draw, person)."""
 
         def inherited(values: Tensor) -> Tensor:
             return values.take_along_dim(ancestors[:, None], 0) if len(values) > 1 else values

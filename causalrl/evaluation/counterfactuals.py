@@ -36,7 +36,14 @@ def counterfactuals(
     if policy and schema.action in do:
         raise CausalRLError("Give a policy or set the action, not both.")
     acting = [str(schema.action)] if policy or schema.action in do else []
-    names = [*schema.states, *acting, *model.outcomes, *model.baseline, *model.derived]
+    names = [
+        *schema.states,
+        *model.latent_states,
+        *acting,
+        *model.outcomes,
+        *model.baseline,
+        *model.derived,
+    ]
     varying = [name for name in names if model.nodes[name].phase != Phase.BASELINE]
     taken = [name for name in names if name in DIMS]
     if taken:

@@ -128,8 +128,9 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     tied = shared or action in model.confounded
     if tied or any(x.node in model.moving for x in model.nodes[action].parents.values()):
         raise ModelError(
-            f"The mechanism of {action!r} shares parameters or latent nodes with the rest of the model, so it "
-            "describes the care in the data that were fitted. Fit the model to these data."
+            f"The mechanism of {action!r} shares parameters or latent nodes with the rest of the "
+            "model, so it describes the care in the data that were fitted. Fit the model to these "
+            "data."
         )
     completed = Smoother(fit.posterior_mean, data, rng).sweep(IMPUTATION_SWEEPS)
     filled = {node: completed.values[node] for node in completed.gapped}

@@ -1,8 +1,8 @@
 """Doubt about a network's weights, by a bootstrap ensemble.
 
 Many different weights give a network the same function, so no normal describes their posterior, and
-its mode overfits. Each member is instead trained on a bootstrap sample of the people, until it stops
-gaining on those who were left out (Heskes 1997). The members stand in for posterior draws.
+its mode overfits. Each member is instead trained on a bootstrap sample of the people, until it
+stops gaining on those who were left out (Heskes 1997). The members stand in for posterior draws.
 """
 
 from __future__ import annotations
@@ -35,13 +35,13 @@ _CHECKED_EVERY = 5
 
 
 def has_network(objective: Objective) -> bool:
-    """Whether a block has more `pyro.param` weights than a normal approximation can be trusted with."""
+    """Whether a block has more `pyro.param` weights than a normal can be trusted with."""
     sites = {name: site for e in objective.equations for name, site in e.sites.items()}
     return sum(site.shape.numel() for site in sites.values() if site.weight) > MAX_NORMAL_WEIGHTS
 
 
 def trained(objective: Objective, start: np.ndarray, people: np.ndarray) -> np.ndarray:
-    """The point on L-BFGS's path for these `people`, who may repeat, that best predicts the rest."""
+    """The point on L-BFGS's path for these `people`, with repeats, that best predicts the rest."""
     records = objective.records
     rest = np.setdiff1d(np.arange(len(records.data)), people)
     training, held_out = (objective.on(records.take(x)) for x in (people, rest))

@@ -18,7 +18,9 @@ from causalrl.model.model import Draws
 from causalrl.model.records import Records
 
 
-def _estimates(objective: Objective, samples: list[Records], origin: np.ndarray) -> Iterator[np.ndarray]:
+def _estimates(
+    objective: Objective, samples: list[Records], origin: np.ndarray
+) -> Iterator[np.ndarray]:
     """A block's estimate from each sample, sought from the `origin`."""
     normal = None
     for sample in samples:

@@ -147,7 +147,8 @@ def refuse_untrained(equations: Mapping[str, Equation]) -> None:
     names = [name for name, equation in equations.items() if equation.untrained]
     if names:
         raise ModelError(
-            f"The mechanism of {listing(names)} uses {equations[names[0]].untrained:,} weights that "
-            "the fit would not train. To train them, call pyro.module('net', net) in the mechanism "
-            "before it uses the network. To keep them as they are, call net.requires_grad_(False)."
+            f"The mechanism of {listing(names)} uses {equations[names[0]].untrained:,} weights "
+            "that the fit would not train. To train them, call pyro.module('net', net) in the "
+            "mechanism, before it uses them. To keep them as they are, call "
+            "net.requires_grad_(False)."
         )

@@ -48,7 +48,7 @@ def vet(equation: Equation, node: Node) -> None:
     parents = {p: steps * (equation.labelled.get(p, 2) - 1) for p in equation.parents}
     noise = torch.linspace(-1, 1, _ROWS * rule.width).double().view(1, _ROWS, -1)
     with seeded(0), unvalidated():
-        parameters = {site: value[None] for site, value in prior_draw([equation]).items()}
+        parameters = {site: value[None] for site, value in _trial(equation, parents, noise).items()}
         replay = partial(equation.replay, parameters)
         try:
             values = replay(parents, noise)
@@ -73,6 +73,16 @@ def vet(equation: Equation, node: Node) -> None:
             _check_bound(equation, parents, noise)
         if node.kind == "recorded" and node.space.levels and not equation.deterministic:
             _check_levels(equation, node, replay(parents, 30 * noise))
+
+
+def _trial(equation: Equation, parents: Values, noise: Tensor) -> Values:
+    """Parameters to try: a draw from the prior or, if that is too wild to replay, its medians."""
+    drawn = prior_draw([equation])
+    try:
+        equation.replay({site: x[None] for site, x in drawn.items()}, parents, noise)
+    except Exception:
+        return equation.typical
+    return drawn
 
 
 def _check_rows_apart(equation: Equation, replay: Callable, parents: Values, noise: Tensor) -> None:

@@ -82,14 +82,14 @@ class Model:
 
     @cached_property
     def confounded(self) -> Names:
-        """Those of the action, the visits' timing and dropout that a latent node causes.
+        """Those of the action and dropout that a latent node causes.
 
         If there are any, the recorded decisions are no fair sample of what a decision does.
         """
         return tuple(
             name
             for name, node in self.nodes.items()
-            if (node.held or node.kind == "dropout")
+            if (node.is_action or node.kind == "dropout")
             and any(source in self.latent for source, _ in node.parents.values())
         )
 

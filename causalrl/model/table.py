@@ -205,8 +205,8 @@ def _check_lags(graph: Graph, schema: Schema, variables: set[str]) -> None:
         if not lag:
             raise ModelError(
                 f"The node {name!r} has no column. The data offer "
-                f"{listing(sorted({*schema.columns, TIME}), 30)}. Rename it, declare something that "
-                f"nobody measured with latent=[{source!r}], or give it a mechanism that "
+                f"{listing(sorted({*schema.columns, TIME}), 30)}. Rename it, declare something "
+                f"that nobody measured with latent=[{source!r}], or give it a mechanism that "
                 "computes it from its parents."
             )
         if source not in variables:

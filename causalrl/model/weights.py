@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from causalrl.constants.priors import PARAM_PRIOR_SCALE, WEIGHT_PRIOR_SCALE, WEIGHT_PRIOR_TAILS
 from causalrl.errors import ModelError
 from causalrl.model.handlers import INITIAL_VALUE, seeded
+from causalrl.model.noise import supports
 from causalrl.model.noise.rules import Distribution
 
 _VALUE_PROPERTIES = "T", "mT", "data"
@@ -155,7 +156,7 @@ class Substituted(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         with opened(self) as inner:
-            return inner.log_prob(value)
+            return supports.log_prob(inner, value)
 
 
 @contextmanager

@@ -92,6 +92,18 @@ class PolicyRunner:
             self._real_step = worlds.step
         return self._real
 
+    def branch(self, worlds: Worlds) -> PolicyRunner:
+        """A runner for simulated futures of the recorded people, one in each of the worlds' draws.
+
+        It has this one's answers at the step in hand, and what the policies then remember.
+        """
+        branch = PolicyRunner(self.policies)
+        branch._real = self.real(worlds)
+        branch._real_step = worlds.step
+        rows = np.tile(np.arange(len(worlds)), len(worlds.draws))
+        branch._memories = {key: remembered(x, rows) for key, x in self._memories.items()}
+        return branch
+
     def others(self, worlds: Worlds) -> list[np.ndarray]:
         """The answers in the other worlds. Call it once a step, as it moves their memories."""
         return self._ask(worlds, True)

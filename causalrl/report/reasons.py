@@ -206,6 +206,8 @@ def of_policy(audit: PolicyAudit) -> Iterator[str]:
         )
     if audit._schema.reward and not audit.value:
         yield f"There is no value, since {audit._schema.reward!r} is not in the model's graph."
+    if audit.value and audit._why_confounded:
+        yield f"{audit._why_confounded} The value rests on the model alone."
     if has_rewards(audit):
         for row in audit.values.itertuples():
             if row.disagrees:
@@ -229,6 +231,6 @@ def of_policy(audit: PolicyAudit) -> Iterator[str]:
         )
     if replays(audit.policy) > 1 and audit._ruling and audit._ruling.leaning != "pass":
         yield (
-            "With discrete states or latent traits, part of a fair policy's unfairness stays "
+            "With discrete states or latent nodes, part of a fair policy's unfairness stays "
             "however much data there is. Train it to a smaller budget to bound that."
         )

@@ -1,10 +1,10 @@
 """Filtering: what is known of a person's unrecorded values, given their past alone.
 
-It is a mixture Kalman filter (Chen and Liu 2000). The draws of some `Worlds` are its particles. Each
-holds a level of every discrete latent node, whatever it drew for blank cells, and a normal for the
-continuous latent nodes, which a step updates by Laplace's method. The particles take the discrete
-levels in turn and share out each level's exact probability, so no rare level is ever lost, and for
-a hidden Markov model or a linear one with normal noise the filter is exact.
+It is a mixture Kalman filter (Chen and Liu 2000), whose particles are the draws of some `Worlds`.
+Each holds a level of every discrete latent node, whatever it drew for blank cells, and a normal for
+the continuous latent nodes, which a step updates by Laplace's method. The particles take the levels
+in turn and share out each one's exact probability, so no rare level is ever lost. For a hidden
+Markov model, or a linear one with normal noise, the filter is exact.
 
 A model with only traits, of which at most one is continuous, needs no normal: the particles are a
 grid over that trait. Observing a node adds its log density to the weights. Intervening does not.
@@ -158,7 +158,7 @@ class Filter:
         return levels, layers, Belief(log_weights[:, None], mean, precision)
 
     def _terms(self, worlds: Worlds, seen: Seen, age: int = 0) -> Iterator[Term]:
-        """The equations of the nodes that were seen, at the worlds' step: `age` before the update's."""
+        """The equations of the nodes that were seen, `age` steps before the update's own step."""
         for node in seen:
             equation = worlds.model.equation(node, worlds.step)
             row = worlds.model.nodes[node]
@@ -178,6 +178,8 @@ class Filter:
             }
             latent = {k: x for k, x in aged.items() if x in self.window.keys or x in self._switches}
             known = {name: worlds.factual[keys[name]][:, 0] for name in keys if name not in latent}
+            if not latent and all(len(x) == 1 for x in known.values()):
+                continue  # It is the same for all particles.
             if blank.any():
                 known = {name: x[:, person] for name, x in known.items()}
             if len(person):
@@ -273,15 +275,23 @@ class Filter:
             for place, key in enumerate(self.believed)
         }
 
-    def draw(self, belief: Belief, rng: np.random.Generator) -> dict[Parent, Tensor]:
-        """The continuous nodes, drawn from each particle's normal."""
+    def even_noise(self) -> Tensor:
+        """Noise for `draw` that spreads each class's particles evenly, alike for everyone."""
+        classes = classes_of(self.model)
+        ranks = self.particles // classes
+        order = np.random.default_rng(0).random((ranks, len(self.believed), 1)).argsort(0)
+        return torch.special.ndtri(torch.from_numpy((order + 0.5) / ranks)).repeat_interleave(
+            classes, 0
+        )
+
+    def draw(self, belief: Belief, noise: Tensor) -> dict[Parent, Tensor]:
+        """The continuous nodes, from each particle's normal and noise that is like its mean."""
         mean = belief.mean
         size = len(self.believed)
         if not size:
             return {}
         exists = torch.ones(size, 1, dtype=torch.bool)
         normal = Gaussian(0 * mean[:, None], belief.precision[:, None], size, 0, exists, 0 * mean)
-        noise = torch.from_numpy(rng.standard_normal(mean.shape))
         return self.values(mean + normal.at(noise[:, None])[:, 0])
 
     @torch.no_grad()
@@ -296,7 +306,7 @@ class Filter:
         outcomes: bool,
         uniform: Tensor | float = 0.5,
     ) -> Belief:
-        """Move the worlds through what `followed` their last decision, to the next, which was `seen`.
+        """Move the worlds through what `followed` their last decision, to what was `seen` next.
 
         In them, continuous latent nodes are at the belief's mean. `noise` gives what that leaves
         open, and `uniform` places the marks for resampling. Before the first step there is no

@@ -50,6 +50,26 @@ _STARTS = 0.7, -0.7
 """The normal scores from which a first search begins. If they end apart, there are two peaks."""
 
 
+_TRIFLE = 0.01
+"""The posterior SDs by which a coarser rule may move the mode."""
+
+
+class Rule(NamedTuple):
+    """A rule for integrating against the standard normal."""
+
+    noise: Tensor
+    """(particle, path, 1 or person)."""
+    log_weights: Tensor
+
+
+def _gauss_hermite(nodes: int, size: int) -> Rule:
+    """The product rule with so many nodes on each of so many axes."""
+    points, weights = np.polynomial.hermite_e.hermegauss(nodes)
+    grid = torch.tensor(list(product(points, repeat=size)), dtype=torch.float64)
+    logs = np.sum(list(product(np.log(weights / weights.sum()), repeat=size)), 1)
+    return Rule(grid[..., None], torch.from_numpy(logs)[:, None])
+
+
 class Particles(NamedTuple):
     """Weighted paths, whose tensors begin with the axes (draw, class, particle)."""
 
@@ -75,6 +95,8 @@ class Marginal(Objective):
         """Where the last search ended, for one draw."""
         self.tractable = torch.ones(len(records.data), dtype=torch.bool)
         """Whose one peak that search found. The others are not waited for again."""
+        self.rule = -1
+        """Which of the `_rules` is in use."""
         self.tilt: np.ndarray | None = None
         """What a sampler found the log likelihood's gradient to lack: (coordinate,)."""
 
@@ -89,6 +111,7 @@ class Marginal(Objective):
         if records.data is self.records.data:
             other.placement = self.placement
             other.tractable = self.tractable
+            other.rule = self.rule
             other.tilt = self.tilt
         return other
 
@@ -172,8 +195,10 @@ class Marginal(Objective):
 
     def adapt(self, point: np.ndarray) -> bool:
         if len(self.window):
-            draw = {site: x[None] for site, x in self.coordinates.parameters(point).items()}
+            parameters = self.coordinates.parameters(point)
+            draw = {site: x[None] for site, x in parameters.items()}
             self._locate(self._paths_under(draw), self._derived(draw), draw)
+            self._coarsen(parameters)
         return bool(len(self.window))
 
     def _expanded(self, paths: Paths, parameters: Values) -> tuple[Placement, Expansion]:
@@ -186,23 +211,39 @@ class Marginal(Objective):
             expansion = paths.expand(parameters, self.placement)
             if (is_near(self.placement, expansion, _NEAR) | ~self.tractable).all():
                 return self.placement, expansion
-        placement, expansion, _ = find_peak(paths, parameters, self.placement, _NEAR, self.tractable)
-        return placement, paths.expand(parameters, placement) if torch.is_grad_enabled() else expansion
+        placement, expansion, _ = find_peak(
+            paths, parameters, self.placement, _NEAR, self.tractable
+        )
+        return placement, paths.expand(
+            parameters, placement
+        ) if torch.is_grad_enabled() else expansion
 
     # Particles.
 
     @cached_property
-    def _nodes(self) -> tuple[Tensor, Tensor]:
-        """The particles' noise, (particle, path, 1 or person), and their log weights."""
+    def _rules(self) -> list[Rule]:
+        """The rules that may be used, from the coarsest, which is Laplace's method, to the finest."""
         size = self.window.path_length(self.records.data.steps)
         if not self.window.states and size < len(QUADRATURE_NODES):
-            nodes, weights = np.polynomial.hermite_e.hermegauss(QUADRATURE_NODES[size])
-            grid = torch.tensor(list(product(nodes, repeat=size)), dtype=torch.float64)
-            logs = np.sum(list(product(np.log(weights / weights.sum()), repeat=size)), 1)
-            return grid[..., None], torch.from_numpy(logs)[:, None]
+            return [
+                _gauss_hermite(nodes, size) for nodes in range(1, QUADRATURE_NODES[size] + 1, 2)
+            ]
         shape = LIKELIHOOD_PARTICLES // 2, size, len(self.records.data)
         half = torch.from_numpy(np.random.default_rng(0).standard_normal(shape))
-        return torch.cat([half, -half]), torch.tensor(-math.log(LIKELIHOOD_PARTICLES)).double()
+        weight = torch.tensor(-math.log(LIKELIHOOD_PARTICLES), dtype=torch.float64)
+        return [_gauss_hermite(1, size), Rule(torch.cat([half, -half]), weight)]
+
+    @torch.no_grad()
+    def _coarsen(self, parameters: Values) -> None:
+        """Choose the coarsest rule that gives the finest's likelihood, but for a trifle."""
+        self.rule = -1
+        finest, _ = self.log_likelihoods(parameters)
+        # An error moves the mode by about its sum over the root of the people, in posterior SDs.
+        tolerance = _TRIFLE * len(finest) ** 0.5
+        for self.rule in range(len(self._rules) - 1):
+            if (self.log_likelihoods(parameters)[0] - finest).abs().sum() < tolerance:
+                return
+        self.rule = -1
 
     def _particles(self, paths: Paths, parameters: Values, noise: Tensor) -> Particles:
         """The paths that this noise gives, each weighted by p / q."""
@@ -220,7 +261,7 @@ class Marginal(Objective):
         """The particles of the marginal likelihood, and the log prior, for one draw."""
         draw = {site: x[None] for site, x in parameters.items()}
         paths = self._paths_under(draw)
-        noise, log_weights = self._nodes
+        noise, log_weights = self._rules[self.rule]
         particles = self._particles(paths, draw, noise)
         with unvalidated():
             prior = log_prior(

@@ -1,7 +1,7 @@
 """The log density of each person's records and latent values, as a function of the continuous ones.
 
-A *class* is one combination of the discrete values that are treated apart, as traits are. Each class
-of each person has its own path of continuous values, and the discrete states are summed out.
+A *class* is one combination of the discrete values that are treated apart, as traits are. Each
+class of each person has its own path of continuous values. Discrete states are summed out.
 
 Tensors begin with the axes (draw, class, particle). Paths then have (path, person), and a term's
 values have (combination, row), for the combinations of the discrete states that it reads.
@@ -127,7 +127,7 @@ class Paths:
         return (len(self.exists) - len(self.window)) // states + 1 if states else 1
 
     def _log_density(self, parameters: Values, term: Term, layout: _Layout, free: Tensor) -> Tensor:
-        """A term's log density, given its continuous inputs: (draw, class, particle, input, row)."""
+        """A term's log density, for `free` continuous inputs: (..., input, row)."""
         inputs = {name: x[:, None, None, None] for name, x in term.known.items()}
         jacobian: Tensor | float = 0.0
         for name, key in term.latent.items():

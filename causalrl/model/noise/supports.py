@@ -142,6 +142,11 @@ def _density(distribution: Distribution, value: Tensor) -> Tensor:
     return distribution.log_prob(value)
 
 
+def is_corrected(distribution: Distribution) -> bool:
+    """Whether `log_prob` differs from the distribution's own, inside its support too."""
+    return bool(_parts(distribution)) or _wraps_parts(distribution)
+
+
 def _wraps_parts(distribution: Distribution) -> bool:
     """Whether a distribution reshapes or transforms one whose density `_density` corrects."""
     kinds = td.TransformedDistribution, td.Independent, dist.torch_distribution.ExpandedDistribution

@@ -14,6 +14,7 @@ from causalrl.report.plots.evidence import (
     value_by_group,
     values,
 )
+from causalrl.report.plots.forecasts import forecast
 from causalrl.report.plots.person import story
 from causalrl.report.plots.unfairness import (
     by_action,
@@ -36,6 +37,7 @@ __all__ = [
     "dag",
     "decisions",
     "flow",
+    "forecast",
     "frontier",
     "policies",
     "predictions",
