@@ -52,7 +52,7 @@ def first_volume():
 @scm.mechanism
 def volume(rates, volume_prev, drug_prev, treatment_prev):
     growth, radiation, drug = (rates * SIZES).unbind(-1)
-    change = growth * (LIMIT / volume_prev.clamp(min=1e-9)).log()
+    change = growth * (LIMIT / volume_prev.abs()).log()
     change = change - radiation * RADIO[treatment_prev] - drug * drug_prev
     noise = pyro.sample("noise", dist.LogNormal(-4.0, 1.0))
     return dist.Normal(volume_prev * (1 + change), noise * volume_prev.abs())
