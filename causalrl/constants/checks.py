@@ -431,6 +431,11 @@ RARE_STATE_SHARE = 0.01
 UNFAMILIAR_SHARE_LIMIT = 0.1
 """The share of a policy's decisions in such states from which the audit cautions against it."""
 
+# evaluation/labelled/forecasts.py
+
+MAX_INTRACTABLE_SHARE = 0.05
+"""The share of people whose latent path has no single peak, above which a forecast samples it."""
+
 # evaluation/off_policy/propensities.py
 
 PROPENSITY_STANDARD_ERRORS = 5

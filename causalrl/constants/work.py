@@ -168,6 +168,17 @@ QUICK_COPULA_EM_ROUNDS = 30
 MAX_COPULA_ROWS = 10_000
 """The rows on which the correlations between states are refined."""
 
+# inference/correction.py
+
+CORRECTION_CHAINS = 32
+"""The Markov chains for each person whose latent nodes need a sampler, when a fit is corrected."""
+
+CORRECTION_ROUNDS = 6
+"""The times that those chains are run, and the mode is moved."""
+
+CORRECTION_SWEEPS = 4
+"""The sweeps over the latent nodes in each of those rounds."""
+
 # inference/effects/averaging.py
 
 AVERAGED_FORMS = 200
@@ -221,7 +232,7 @@ IMPUTATION_SUMMARY_STEPS = 3
 
 # inference/latent/imputation.py
 
-LATENT_SWEEPS = 10
+LATENT_SWEEPS = 3
 """The further sweeps over the latent nodes of the people for whom a normal is a poor proposal."""
 
 IMPUTATION_SWEEPS = 3
@@ -238,16 +249,13 @@ MAX_HELD_GAPS = 10
 MAX_PEAK_ROUNDS = 8
 """The parabolas that are fitted to find the peak of a missing cell's distribution."""
 
-# inference/latent/correction.py
+# inference/latent/bootstrap.py
 
-CORRECTION_CHAINS = 32
-"""The Markov chains for each person whose latent nodes need a sampler, when a fit is corrected."""
+BOOTSTRAP_PARTICLES = 64
+"""The particles for each draw and person, where no normal describes the latent nodes."""
 
-CORRECTION_ROUNDS = 6
-"""The times that those chains are run, and the mode is moved."""
-
-CORRECTION_SWEEPS = 4
-"""The sweeps over the latent nodes in each of those rounds."""
+MAX_BOOTSTRAP_PATHS = 4_000_000
+"""The draws times those particles times people and steps that are held together."""
 
 # inference/latent/filtering.py
 
@@ -258,6 +266,9 @@ MAX_FILTERED_CLASSES = 64
 
 LIKELIHOOD_PARTICLES = 16
 """The fixed draws of each person's continuous latent path over which the likelihood is summed."""
+
+THRESHOLD_PARTICLES = 64
+"""The same, if a mechanism has a threshold, so that they cannot follow the parameters."""
 
 SMOOTHER_PARTICLES = 8
 """The fresh draws of that path, of which one is kept, for each draw of the parameters."""

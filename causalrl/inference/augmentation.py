@@ -24,10 +24,10 @@ from causalrl.constants.work import (
     MAX_EM_ROUNDS,
 )
 from causalrl.inference.copula.estimation import fit_copula
+from causalrl.inference.correction import corrected
 from causalrl.inference.draws import as_draws, parameters_at
 from causalrl.inference.ensemble import Ensemble, ensemble_draws, has_network
 from causalrl.inference.laplace import Normal, find_normal, laplace, nearby_mode
-from causalrl.inference.latent.correction import corrected
 from causalrl.inference.latent.imputation import Smoother
 from causalrl.inference.latent.marginal import Marginal, objectives
 from causalrl.inference.options import Sampling

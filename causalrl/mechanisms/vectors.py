@@ -91,7 +91,7 @@ def _latent_vectors(spec: Specification, schema: Schema) -> dict[str, Names]:
 def _split(graph: Graph, parts: Mapping[str, Names]) -> Graph:
     """The graph with some nodes replaced by their `parts`, which inherit their edges."""
 
-    def edges(pairs: Any) -> list[tuple[str, str]]:
+    def edges(pairs: Any) -> list:
         return [x for pair in pairs for x in product(*(parts.get(end, [end]) for end in pair))]
 
     dag = nx.DiGraph(edges(graph.dag.edges))

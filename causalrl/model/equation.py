@@ -323,7 +323,7 @@ def sources(equations: Iterable[Equation]) -> set[str]:
 
 def log_prior(used: Iterable[tuple[Equation, Parameters]]) -> Tensor:
     """The log prior of the sites that some equations' runs used. A shared one counts once."""
-    densities = {}
+    densities: dict[str, Tensor] = {}
     for equation, handler in used:
         densities |= dict(zip(handler.sites, equation.log_prior(handler.sites), strict=True))
     return sum(densities.values(), torch.zeros(()).double())

@@ -103,7 +103,7 @@ class _Params(Messenger):
         value = pyro.sample(
             message["name"].replace("$$$", "."),
             _prior(initial, constraint, WEIGHT_PRIOR_SCALE if in_module else PARAM_PRIOR_SCALE),
-            infer={INITIAL_VALUE: initial.detach().clone()},  # type: ignore[arg-type,misc]
+            infer={INITIAL_VALUE: initial.detach().clone()},  # type: ignore[arg-type]
         )
         self.substitution.untrained = untrained
         if not in_module:

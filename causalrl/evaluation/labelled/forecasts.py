@@ -18,7 +18,8 @@ from torch import Tensor
 
 from causalrl._runtime.shortcuts import allowance
 from causalrl._runtime.slices import spans
-from causalrl.constants.work import FORECAST_PARTICLES, MAX_FORECAST_PATHS
+from causalrl.constants.checks import MAX_INTRACTABLE_SHARE
+from causalrl.constants.work import BOOTSTRAP_PARTICLES, FORECAST_PARTICLES, MAX_FORECAST_PATHS
 from causalrl.data import Trajectories
 from causalrl.engine.layers import Decide, FreshNoise, Observe
 from causalrl.engine.step import Layer, Message, follow_up, from_decision, to_decision
@@ -27,7 +28,9 @@ from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.labelled.axes import Timeline, coordinates, refuse_too_large
 from causalrl.inference.latent.chains import choose
 from causalrl.inference.latent.filtering import Belief, Filter, classes_of
+from causalrl.inference.latent.marginal import Marginal
 from causalrl.inference.latent.window import of_kind
+from causalrl.inference.objective import blocks
 from causalrl.model.admissible import settable
 from causalrl.model.copula import OPEN, Copula
 from causalrl.model.model import Draws, Model
@@ -83,14 +86,22 @@ def _plan(model: Model, do: Mapping[str, Any], steps: int) -> Plan:
     return plan
 
 
-def _particles(records: Records) -> int:
-    """One particle for each class, where that is exact, and otherwise more."""
+def _filter_for(draws: Draws, records: Records, rng: np.random.Generator) -> Filter:
+    """The filter that suits these records. Where it is exact, it has one particle for a class."""
     model = records.model
+    if model.latent:
+        first = draws.take(slice(1)).parameters
+        marginal = Marginal(records.derive(first), blocks(model, model.stated)[-1])
+        marginal.sample(first, 1, rng)
+        if (~marginal.tractable).double().mean() > MAX_INTRACTABLE_SHARE:
+            particles = allowance(BOOTSTRAP_PARTICLES)
+            return Filter(model, particles, gridded=False, informed=True, bootstrap=True)
     switches = of_kind(model, model.latent_states, discrete=True)
     continuous = of_kind(model, model.latent, discrete=False)
     remembers = any(model.depths[node] > 1 for node in switches)
     sampled = records.gapped or (switches and continuous) or remembers
-    return classes_of(model) * (allowance(FORECAST_PARTICLES) if sampled else 1)
+    particles = classes_of(model) * (allowance(FORECAST_PARTICLES) if sampled else 1)
+    return Filter(model, particles, gridded=False, informed=True)
 
 
 def _copula_evidence(worlds: Worlds, copula: Copula, rng: np.random.Generator) -> Tensor:
@@ -115,11 +126,12 @@ def _copula_evidence(worlds: Worlds, copula: Copula, rng: np.random.Generator) -
     return (noises.square().sum(-1) - innovations.square().sum((-2, -1))) / 2
 
 
-def _filtered(draws: Draws, records: Records, rng: np.random.Generator) -> Iterator[Worlds]:
+def _filtered(
+    tracker: Filter, draws: Draws, records: Records, rng: np.random.Generator
+) -> Iterator[Worlds]:
     """At each step's decision, the people as one particle of each draw has them."""
     model = draws.model
     data = records.data
-    tracker = Filter(model, _particles(records), gridded=False, informed=True)
     repeated = draws.take(np.arange(len(draws)).repeat(tracker.particles))
     worlds = Worlds.of(replace(repeated, copula=Copula.independent(model.states)), data, 0)
     belief = None
@@ -212,9 +224,10 @@ def forecast(
     plan = _plan(model, do, steps)
     records = Records.of(model, data)
     arrays = {name: np.full(shape, np.nan) for name in names}
-    for span in spans(len(draws), MAX_FORECAST_PATHS // (len(data) * _particles(records))):
+    tracker = _filter_for(draws, records, rng)
+    for span in spans(len(draws), MAX_FORECAST_PATHS // (len(data) * tracker.particles)):
         runner = PolicyRunner([policy] if policy else [], data)
-        for worlds in _filtered(draws.take(span), records, rng):
+        for worlds in _filtered(tracker, draws.take(span), records, rng):
             people = worlds.people
             times = timeline.places[people, worlds.step]
             decide = Follow(rng, runner.branch(worlds)) if policy else Decide(rng)

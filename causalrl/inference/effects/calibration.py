@@ -110,7 +110,7 @@ def _with_even_traits(objective: Marginal, normal: Normal) -> Iterator[Records]:
     data = records.data
     mode = objective.coordinates.parameters(normal.mean[None].repeat(CALIBRATION_TRAIT_DRAWS, 0))
     marginal = objective.on(records.derive(mode, only=objective.moving))
-    drawn, _ = marginal.sample(mode, CALIBRATION_TRAIT_DRAWS, np.random.default_rng(0))
+    drawn = marginal.sample(mode, CALIBRATION_TRAIT_DRAWS, np.random.default_rng(0)).values
     for k in range(CALIBRATION_TRAIT_DRAWS):
         latent = {name: x[k : k + 1] for name, x in drawn.items()}
         for name in objective.window.traits:

@@ -7,7 +7,7 @@ is left about a point (`stencil`) into a normal (`gaussian`). `newton` finds tha
 The rest of the package asks three things.
 
 - **Smoothing for the likelihood**: `marginal.Marginal` integrates the latent nodes out, by
-  particles from that normal. Where those are poor, `correction` moves the fit by a sampler.
+  particles from that normal. Where those are poor, `inference.correction` runs a sampler.
 - **Smoothing for abduction**: `imputation.Smoother` draws all unknowns, given the whole record. It
   takes latent nodes from `Marginal.sample`, and makes `moves` on a `blanket` for the rest.
 - **Filtering**, given the past alone, for a policy or a forecast: `filtering.Filter`.

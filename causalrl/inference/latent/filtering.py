@@ -27,10 +27,12 @@ from causalrl.engine.layers import Observe
 from causalrl.engine.step import Layer, Message, at_baseline, from_decision, to_decision
 from causalrl.engine.worlds import Worlds
 from causalrl.errors import ModelError, listing
+from causalrl.inference.latent.bootstrap import systematic
 from causalrl.inference.latent.gaussian import Gaussian
 from causalrl.inference.latent.newton import find_peak
 from causalrl.inference.latent.paths import OWN, Paths, Placement, Term
 from causalrl.inference.latent.window import Window, combinations, of_kind
+from causalrl.model.graph import Names
 from causalrl.model.model import Model
 from causalrl.model.nodes import Parent, Phase
 
@@ -102,13 +104,17 @@ class Filter:
     informed: bool = False
     """Whether the actions, outcomes and visits' times are evidence, as they are in the records. A
     policy sees no outcome, and learns nothing from an action of its own."""
+    bootstrap: bool = False
+    """Whether the particles simply draw every latent node, which suits a belief of any shape."""
 
     @cached_property
     def window(self) -> Window:
         """The continuous values that an update reads. A belief holds all but its oldest."""
         model = self.model
-        traits = () if self.gridded else of_kind(model, model.traits, discrete=False)
-        states = of_kind(model, model.latent_states, discrete=False)
+        traits, states = (
+            () if self.gridded or self.bootstrap else of_kind(model, names, discrete=False)
+            for names in (model.traits, model.latent_states)
+        )
         lags = (
             lag + (self.informed and model.nodes[equation.node].phase > Phase.STATE)
             for equation in model.equations.values()
@@ -124,9 +130,18 @@ class Filter:
         return [key for key in window.keys if key.lag < window.depth]
 
     @cached_property
+    def _discrete(self) -> Names:
+        """The latent nodes whose levels the particles take in turn."""
+        return () if self.bootstrap else of_kind(self.model, self.model.latent, discrete=True)
+
+    @property
+    def _classes(self) -> int:
+        return 1 if self.bootstrap else classes_of(self.model)
+
+    @cached_property
     def _switches(self) -> dict[Parent, Tensor]:
         """The levels of the discrete states, in each of their combinations."""
-        states = of_kind(self.model, self.model.latent_states, discrete=True)
+        states = [node for node in self._discrete if node in self.model.latent_states]
         return combinations(self.model, list(map(Parent, states)))
 
     def _first(self, worlds: Worlds) -> tuple[dict[str, Tensor], list[Layer], Belief]:
@@ -136,9 +151,8 @@ class Filter:
         """
         model = self.model
         sets = max(len(worlds.draws) // self.particles, 1)
-        classes = classes_of(model)
-        rank, kind = np.divmod(np.arange(self.particles), classes)
-        discrete = list(map(Parent, of_kind(model, model.latent, discrete=True)))
+        rank, kind = np.divmod(np.arange(self.particles), self._classes)
+        discrete = list(map(Parent, self._discrete))
         levels = {
             key.node: x[kind].repeat(sets).view(-1, 1, 1).expand(-1, 1, len(worlds))
             for key, x in combinations(model, discrete).items()
@@ -231,14 +245,14 @@ class Filter:
         evidence = evidence.nan_to_num(_UNLIKELY).clamp(min=_UNLIKELY)
         return Belief(belief.log_weights[:, None] + evidence, mean, precision)
 
-    def _resampled(self, children: Belief, uniform: Tensor | float) -> tuple[Tensor, Belief]:
+    def _resampled(self, children: Belief, uniform: float) -> tuple[Tensor, Belief]:
         """Each particle's ancestor, (particle, person), and the belief that they make.
 
-        The particles of a class share its weight equally. They pick their ancestors by systematic
-        resampling (Kitagawa 1996), among those with the same discrete traits.
+        The particles of a class share its weight equally. They pick their ancestors among those
+        with the same discrete traits.
         """
         switches = max(map(len, self._switches.values()), default=1)
-        kinds = classes_of(self.model) // switches
+        kinds = self._classes // switches
         ranks = self.particles // (kinds * switches)
         count, _, people = children.log_weights.shape
         shape = count // self.particles, ranks, kinds, switches
@@ -249,9 +263,7 @@ class Filter:
             return ordered[:, None]
 
         logs = by_class(children.log_weights.expand(-1, switches, -1))
-        reached = logs.softmax(-1).cumsum(-1)[:, 0]
-        marks = ((torch.arange(ranks) + uniform) / ranks).double().expand(*reached.shape[:-1], -1)
-        picks = torch.searchsorted(reached, marks.contiguous()).clamp(max=reached.shape[-1] - 1)
+        picks = systematic(logs[:, 0], ranks, uniform)
         numbers = by_class(torch.arange(count).view(-1, 1, 1))
         ancestors = numbers.take_along_dim(picks.movedim(-1, 1)[..., None], -1).reshape(
             count, people
@@ -277,7 +289,7 @@ class Filter:
 
     def even_noise(self) -> Tensor:
         """Noise for `draw` that spreads each class's particles evenly, alike for everyone."""
-        classes = classes_of(self.model)
+        classes = self._classes
         ranks = self.particles // classes
         order = np.random.default_rng(0).random((ranks, len(self.believed), 1)).argsort(0)
         return torch.special.ndtri(torch.from_numpy((order + 0.5) / ranks)).repeat_interleave(
@@ -304,7 +316,7 @@ class Filter:
         noise: Layer,
         *,
         outcomes: bool,
-        uniform: Tensor | float = 0.5,
+        uniform: float = 0.5,
     ) -> Belief:
         """Move the worlds through what `followed` their last decision, to what was `seen` next.
 
@@ -330,7 +342,7 @@ class Filter:
             trial.n_others = 0
             trial.others = {}
         to_decision(trial, [Observe(seen), *layers], outcomes=outcomes)
-        new = model.latent_states + (() if trial.step else self.window.traits)
+        new = model.latent_states * tried + (() if trial.step else self.window.traits)
         unknown = {node: trial.get((node, 0)) for node in new}
         terms += self._terms(trial, {**seen, **unknown})
         children = self._update(trial, belief, terms)

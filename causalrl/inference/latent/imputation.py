@@ -21,6 +21,7 @@ from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.inference.latent.blanket import Blanket, Chains
+from causalrl.inference.latent.bootstrap import bootstrap_paths
 from causalrl.inference.latent.marginal import Marginal
 from causalrl.inference.latent.moves import Moves
 from causalrl.inference.latent.noise import draw_rows
@@ -103,13 +104,34 @@ class Smoother(Chains):
         equations = blocks(self.model, self.model.stated)[-1]
         last = self._marginal
         marginal = last.on(self.records) if last else Marginal(self.records, equations)
-        drawn, poor = marginal.sample(self.draws.parameters, len(self.draws), self.rng)
-        for node, values in drawn.items():
-            # The chains of those who need a sampler go on from where they are.
-            kept = torch.from_numpy(self.poor).view(-1, *[1] * (values.ndim - 2))
-            self.records.values[node] = self.records.values[node].where(kept, values).contiguous()
         self._marginal = marginal
-        self.poor |= poor
+        self._drawn = marginal.sample(self.draws.parameters, len(self.draws), self.rng)
+        # The chains of those who have needed a sampler go on from where they are.
+        self._replace_latent(self._drawn.values, torch.from_numpy(~self.poor)[None])
+        self.resort_to_sampler(self._drawn.poor)
+
+    def _replace_latent(self, values: Values, where: Tensor) -> None:
+        """Give the latent nodes these values, within a mask that is (chain, person)."""
+        for node, new in values.items():
+            mask = where[..., None] if new.ndim > 2 else where
+            self.records.values[node] = new.where(mask, self.records.values[node]).contiguous()
+
+    def resort_to_sampler(self, people: np.ndarray) -> None:
+        """Make moves on the latent nodes of the people in this mask, from now on.
+
+        The first is a whole path from a particle filter, which is accepted by the ratio of the two
+        estimates of their likelihood (Andrieu, Doucet and Holenstein 2010).
+        """
+        new = np.flatnonzero(people & ~self.poor)
+        if not len(new):
+            return
+        self.poor[new] = True
+        paths, log_likelihood = bootstrap_paths(self.draws, self.records.take(new), self.rng)
+        slack = torch.from_numpy(self.rng.exponential(size=log_likelihood.shape))
+        accepted = torch.zeros(len(self.draws), len(self.data), dtype=torch.bool)
+        accepted[:, new] = log_likelihood + slack > self._drawn.log_likelihood[:, new]
+        places = np.searchsorted(new, np.arange(len(self.data))).clip(max=len(new) - 1)
+        self._replace_latent({node: x[:, places] for node, x in paths.items()}, accepted)
 
     def _moved(self, node: str) -> np.ndarray:
         """The cells of a node that moves are made on: (person, step)."""

@@ -6,7 +6,8 @@ Discrete nodes are summed over exactly. For the continuous ones, with q the norm
 
 For a few traits the particles u_k are q's Gauss-Hermite nodes (Naylor and Smith 1982). Otherwise
 they are fixed antithetic draws from it (Durbin and Koopman 1997). Both follow q as the parameters
-move, so the sum is smooth in those, and it is exact if the model is linear with normal noise.
+move, so the sum is smooth in those, and it is exact if the model is linear with normal noise. But
+if a mechanism has a threshold they would cross it unseen by any gradient, so they then stay put.
 """
 
 from __future__ import annotations
@@ -28,11 +29,13 @@ from causalrl.constants.work import (
     MAX_LATENT_DENSITIES_AT_ONCE,
     QUADRATURE_NODES,
     SMOOTHER_PARTICLES,
+    THRESHOLD_PARTICLES,
 )
 from causalrl.inference.latent.chains import IMPOSSIBLE, backward_sample, choose
 from causalrl.inference.latent.newton import Peak, find_peak, is_near
 from causalrl.inference.latent.paths import OWN, Expansion, Paths, Placement, Term
 from causalrl.inference.latent.start import prior_path, with_stand_ins
+from causalrl.inference.latent.thresholds import has_thresholds
 from causalrl.inference.latent.window import Window, combinations, of_kind
 from causalrl.inference.objective import Objective, blocks
 from causalrl.model.bound import Values
@@ -79,6 +82,17 @@ class Particles(NamedTuple):
     """A person's weights sum to their marginal likelihood."""
 
 
+class Sample(NamedTuple):
+    """Draws of the latent nodes, given the records."""
+
+    values: dict[str, Tensor]
+    """Each node's: (draw, person), or (draw, person, step)."""
+    log_likelihood: Tensor
+    """The estimate from each draw's particles: (draw, person)."""
+    poor: np.ndarray
+    """The people for whom the normal was a poor proposal: (person,)."""
+
+
 class Marginal(Objective):
     """The log posterior of the equations that read or give a latent node, with those summed out."""
 
@@ -97,6 +111,8 @@ class Marginal(Objective):
         """Whose one peak that search found. The others are not waited for again."""
         self.rule = -1
         """Which of the `_rules` is in use."""
+        self.held: Values | None = None
+        """If there are thresholds, the one draw of the parameters at which q stays."""
         self.tilt: np.ndarray | None = None
         """What a sampler found the log likelihood's gradient to lack: (coordinate,)."""
 
@@ -112,6 +128,7 @@ class Marginal(Objective):
             other.placement = self.placement
             other.tractable = self.tractable
             other.rule = self.rule
+            other.held = self.held
             other.tilt = self.tilt
         return other
 
@@ -125,7 +142,8 @@ class Marginal(Objective):
         known = records.rows({name: x for name, x in keys.items() if x.node not in latent}, cells)
         return Term(
             equation,
-            *map(torch.from_numpy, cells),
+            torch.from_numpy(cells[0]),
+            torch.from_numpy(cells[1]),
             {name: key for name, key in keys.items() if name not in known},
             {name: with_stand_ins(x) for name, x in known.items()},
         )
@@ -197,8 +215,14 @@ class Marginal(Objective):
         if len(self.window):
             parameters = self.coordinates.parameters(point)
             draw = {site: x[None] for site, x in parameters.items()}
-            self._locate(self._paths_under(draw), self._derived(draw), draw)
-            self._coarsen(parameters)
+            paths = self._paths_under(draw)
+            self._locate(paths, self._derived(draw), draw)
+            with torch.no_grad():
+                spread = self._particles(paths, draw, self._random_rule(8).noise).paths[0, 0]
+            if self.held is not None or has_thresholds(paths, draw, spread):
+                self.held = draw
+            else:
+                self._coarsen(parameters)
         return bool(len(self.window))
 
     def _expanded(self, paths: Paths, parameters: Values) -> tuple[Placement, Expansion]:
@@ -222,16 +246,20 @@ class Marginal(Objective):
 
     @cached_property
     def _rules(self) -> list[Rule]:
-        """The rules that may be used, from the coarsest, which is Laplace's method, to the finest."""
+        """The rules that may be used, from the coarsest, Laplace's method, to the finest."""
         size = self.window.path_length(self.records.data.steps)
         if not self.window.states and size < len(QUADRATURE_NODES):
             return [
                 _gauss_hermite(nodes, size) for nodes in range(1, QUADRATURE_NODES[size] + 1, 2)
             ]
-        shape = LIKELIHOOD_PARTICLES // 2, size, len(self.records.data)
+        return [_gauss_hermite(1, size), self._random_rule(LIKELIHOOD_PARTICLES)]
+
+    def _random_rule(self, count: int) -> Rule:
+        """So many fixed antithetic draws for each person, so that people's errors cancel."""
+        data = self.records.data
+        shape = count // 2, self.window.path_length(data.steps), len(data)
         half = torch.from_numpy(np.random.default_rng(0).standard_normal(shape))
-        weight = torch.tensor(-math.log(LIKELIHOOD_PARTICLES), dtype=torch.float64)
-        return [_gauss_hermite(1, size), Rule(torch.cat([half, -half]), weight)]
+        return Rule(torch.cat([half, -half]), torch.tensor(-math.log(count), dtype=torch.float64))
 
     @torch.no_grad()
     def _coarsen(self, parameters: Values) -> None:
@@ -240,17 +268,22 @@ class Marginal(Objective):
         finest, _ = self.log_likelihoods(parameters)
         # An error moves the mode by about its sum over the root of the people, in posterior SDs.
         tolerance = _TRIFLE * len(finest) ** 0.5
-        for self.rule in range(len(self._rules) - 1):
+        for rule in range(len(self._rules) - 1):
+            self.rule = rule
             if (self.log_likelihoods(parameters)[0] - finest).abs().sum() < tolerance:
                 return
         self.rule = -1
 
-    def _particles(self, paths: Paths, parameters: Values, noise: Tensor) -> Particles:
-        """The paths that this noise gives, each weighted by p / q."""
+    def _particles(
+        self, paths: Paths, parameters: Values, noise: Tensor, held: Values | None = None
+    ) -> Particles:
+        """The paths that this noise gives, each weighted by p / q, with q at any `held` draw."""
         values = noise.new_zeros(1, 1, 1, 0, paths.people)
         proposal: Tensor | float = 0.0
         if len(self.window):
-            placement, expansion = self._expanded(paths, parameters)
+            with torch.set_grad_enabled(held is None and torch.is_grad_enabled()):
+                own = (paths, parameters) if held is None else (self._paths_under(held), held)
+                placement, expansion = self._expanded(*own)
             values = placement.centre[:, :, None] + expansion.normal.at(noise)
             proposal = expansion.normal.log_density(noise)
         table = paths.table(parameters, values)
@@ -261,8 +294,10 @@ class Marginal(Objective):
         """The particles of the marginal likelihood, and the log prior, for one draw."""
         draw = {site: x[None] for site, x in parameters.items()}
         paths = self._paths_under(draw)
-        noise, log_weights = self._rules[self.rule]
-        particles = self._particles(paths, draw, noise)
+        noise, log_weights = (
+            self._rules[self.rule] if self.held is None else self._random_rule(THRESHOLD_PARTICLES)
+        )
+        particles = self._particles(paths, draw, noise, self.held)
         with unvalidated():
             prior = log_prior(
                 (x, x.run(parameters, x.example)[1]) for x in self.equations if x.sites
@@ -328,10 +363,8 @@ class Marginal(Objective):
         return log_weights, prior, self._values(paths, particles, every, np.random.default_rng(0))
 
     @torch.no_grad()
-    def sample(
-        self, parameters: Values, count: int, rng: np.random.Generator
-    ) -> tuple[dict[str, Tensor], np.ndarray]:
-        """The latent nodes under so many draws, and the people, (person,), for whom that is poor.
+    def sample(self, parameters: Values, count: int, rng: np.random.Generator) -> Sample:
+        """The latent nodes under so many draws of the parameters.
 
         It is sampling importance resampling (Rubin 1988) of fresh particles. The records may have
         a filling of their gaps for each draw.
@@ -347,6 +380,7 @@ class Marginal(Objective):
         )
         each *= max(map(len, self.classes.values()), default=1)
         parts = []
+        totals = []
         effective = torch.zeros(people).double()
         for span in spans(count, MAX_LATENT_DENSITIES_AT_ONCE // each):
             if size and not self.placement:
@@ -360,10 +394,12 @@ class Marginal(Objective):
             particles = self._particles(paths, draws, noise)
             logs = particles.log_weights.nan_to_num(IMPOSSIBLE).expand(length, -1, -1, -1)
             parts.append(self._values(paths, particles, choose(logs.flatten(1, 2), rng), rng))
+            totals.append(logs.logsumexp((1, 2)) - math.log(tries))
             shares = logs.logsumexp(2).softmax(1)
             effective += (shares / logs.softmax(2).square().sum(2)).sum((0, 1)) / tries / count
         poor = (effective < MIN_EFFECTIVE_PARTICLE_SHARE) | ~self.tractable
-        return {node: torch.cat([part[node] for part in parts]) for node in parts[0]}, poor.numpy()
+        values = {node: torch.cat([part[node] for part in parts]) for node in parts[0]}
+        return Sample(values, torch.cat(totals), poor.numpy())
 
 
 def objectives(records: Records, equations: Sequence[Equation]) -> list[Objective]:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ class Window:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def place(self, key: Parent, step: Tensor | int) -> Tensor | int:
+    def place(self, key: Parent, step: Any) -> Any:
         """Where in a path lies the value that has this key at this step."""
         return self.keys.index(key) + step * len(self.states) * (key.node in self.states)
 

@@ -11,7 +11,15 @@ from causalrl.auditing.story import records_of
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.labelled.axes import Timeline
-from causalrl.report.plots.canvas import COLOURS, Chart, label, require, require_among, series_style
+from causalrl.report.plots.canvas import (
+    COLOURS,
+    Chart,
+    Style,
+    label,
+    require,
+    require_among,
+    series_style,
+)
 
 
 def _origin(data: Trajectories, time: Any) -> int:
@@ -42,7 +50,7 @@ def forecast(
     `forecasts` comes from `posterior.forecast`, or is a dict of several, such as one for each plan.
     Lines are means and bands are 90% intervals, among the futures in which the process goes on.
     """
-    named = forecasts if isinstance(forecasts, dict) else {"forecast": forecasts}
+    named: dict = forecasts if isinstance(forecasts, dict) else {"forecast": forecasts}
     require(data, Trajectories, "the data that were forecast")
     own = records_of(data, person)
     origin = _origin(own, time)
@@ -56,7 +64,7 @@ def forecast(
         past = steps < first
         chart.line(steps[past], recorded[past], name="recorded", color="black", marker="o", ms=3.5)
         if not np.isnan(recorded[~past]).all():
-            later = {"color": "black", "marker": "o", "ms": 4, "mfc": "white", "ls": ""}
+            later: Style = {"color": "black", "marker": "o", "ms": 4, "mfc": "white", "ls": ""}
             chart.line(steps[~past], recorded[~past], name="recorded later", zorder=3, **later)
     for k, (name, result) in enumerate(named.items()):
         require(result, xr.Dataset, "the result of posterior.forecast")
@@ -65,7 +73,9 @@ def forecast(
             raise CausalRLError(f"{node!r} has labels, and this plot is of a number.")
         futures = result[node].sel(id=person, time=when).dropna("ahead", how="all")
         steps = futures["ahead"].to_numpy() - 1 + first
-        lower, upper = np.nanquantile(futures, [0.05, 0.95], 0) if len(steps) else ([], [])
+        lower, upper = (
+            np.nanquantile(futures.to_numpy(), [0.05, 0.95], 0) if len(steps) else ([], [])
+        )
         chart.band(steps, lower, upper, COLOURS[k % 8])
         chart.line(steps, futures.mean("draw"), name=name, **series_style(k, ms=3.5))
     chart.ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from causalrl._runtime.shortcuts import allowance
 from causalrl.constants.work import CORRECTION_CHAINS, CORRECTION_ROUNDS, CORRECTION_SWEEPS
@@ -23,9 +24,7 @@ from causalrl.model.records import Records
 
 
 @torch.enable_grad()
-def _lack(
-    marginal: Marginal, point: np.ndarray, chains: Records, weights: torch.Tensor
-) -> np.ndarray:
+def _lack(marginal: Marginal, point: np.ndarray, chains: Records, weights: Tensor) -> np.ndarray:
     """The chains' estimate of the log likelihood's gradient, less that of the particles."""
     leaf = torch.tensor(point, requires_grad=True)
     parameters, _ = marginal.coordinates.with_jacobian(leaf)
@@ -47,7 +46,7 @@ def corrected(normal: Normal, mode: Draws, rng: np.random.Generator) -> tuple[No
     marginal = normal.objective
     assert isinstance(marginal, Marginal)
     fresh = Marginal(marginal.records.derive(mode.parameters), marginal.equations)
-    poor = np.flatnonzero(fresh.sample(mode.parameters, 1, rng)[1])
+    poor = np.flatnonzero(fresh.sample(mode.parameters, 1, rng).poor)
     if not len(poor):
         return normal, 0
     records = marginal.records.take(poor)
@@ -55,7 +54,7 @@ def corrected(normal: Normal, mode: Draws, rng: np.random.Generator) -> tuple[No
     repeated = mode.take(np.zeros(CORRECTION_CHAINS, int))
     filled = {node: records.values[node] for node in records.gapped}
     sampler = Smoother(repeated, records.data, rng, filled)
-    sampler.poor[:] = True
+    sampler.resort_to_sampler(np.ones(len(poor), bool))
     lacks = []
     for _ in range(allowance(CORRECTION_ROUNDS)):
         parameters = marginal.coordinates.parameters(normal.mean[None])
