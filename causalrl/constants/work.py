@@ -235,6 +235,9 @@ IMPUTATION_SUMMARY_STEPS = 3
 LATENT_SWEEPS = 3
 """The further sweeps over the latent nodes of the people for whom a normal is a poor proposal."""
 
+RANDOM_WALK_STEPS = 16
+"""The proposals in one sweep for an unknown cell of a joint mechanism."""
+
 IMPUTATION_SWEEPS = 3
 """The Metropolis-Hastings sweeps over the missing cells, before an imputation is used."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import pyro
 import torch
 import torch.distributions as td
 
@@ -132,8 +133,9 @@ def compiled(draft: Equation, rules: Mapping[type, NoiseRule]) -> Equation:
         if not draft.declared or draft.mechanism.self_contained:
             return _traced(draft, rules)
         try:
-            equation = _traced(draft, rules)
-            _exercised(equation)
+            with pyro.get_param_store().scope():  # A PyroParam writes itself there.
+                equation = _traced(draft, rules)
+                _exercised(equation)
         except Exception:
             equation = _traced(replace(draft, substituted=True), rules)
         try:

@@ -2,12 +2,11 @@
 
 from itertools import product
 
-import networkx as nx
 import numpy as np
-import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from declaring import declare, weight
 from scipy import special, stats
 
 import causalrl
@@ -15,15 +14,6 @@ from causalrl.evaluation.likelihood import log_likelihood
 
 pytestmark = pytest.mark.filterwarnings("error::causalrl.CausalRLWarning")
 LEVELS = {"g": [0, 1]}
-
-
-def declare(latent, **causes):
-    graph = nx.DiGraph((cause, node) for node in causes for cause in causes[node].split())
-    return causalrl.SCM(graph, sensitive="g", latent=latent)
-
-
-def weight(name):
-    return pyro.sample(name, dist.Normal(0.0, 2.0))
 
 
 def tensor(*values):

@@ -325,7 +325,7 @@ def test_a_shared_parameter_pools_its_mechanisms_and_its_prior_counts_once():
         ({"sum": "sum_prev state"}, {"sum": lambda sum_prev, state: state}, {}, "scm.initial"),
         ({"sum": "state"}, {"sum": lambda state: dist.Normal(state, 1)}, {}, "return a tensor"),
         ({"sum": "state"}, {"sum": lambda state: state.log()}, {}, "not finite for the people"),
-        ({"sum": "u"}, {"sum": lambda u: u}, {"latent": "u"}, "cannot read the latent trait"),
+        ({"sum": "u"}, {"sum": lambda u: u}, {"latent": "u"}, "cannot read the latent node"),
         ({"sum": "reward", "state": "sum_prev"}, {"sum": lambda reward: reward}, {}, "never reads"),
         ({}, {}, {"stages": {"action": [0]}}, "'action' cannot have stages"),
         ({}, {}, {"stages": {"state": [-1]}}, "must be whole numbers"),

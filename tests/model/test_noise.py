@@ -50,7 +50,7 @@ def _frozen_spline():
         return T.Spline(1, count_bins=4)
 
 
-SPLINE = _frozen_spline()
+SPLINE = _frozen_spline().requires_grad_(False)
 
 
 def flow(x):

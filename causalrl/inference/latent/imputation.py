@@ -15,6 +15,7 @@ from causalrl.constants.work import (
     LATENT_SWEEPS,
     MAX_ENUMERATED_VALUES,
     MAX_HELD_GAPS,
+    RANDOM_WALK_STEPS,
 )
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
@@ -207,7 +208,7 @@ class Smoother(Chains):
             blanket = Blanket(self, node, cells, tied)
             moves = Moves(blanket, equation)
             if equation.joint:
-                moves.walk(8)
+                moves.walk(RANDOM_WALK_STEPS)
             elif holder:
                 moves.copy(before, after, 3)
             elif levels and self._sweeps == 1:

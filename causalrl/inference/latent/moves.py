@@ -91,7 +91,7 @@ class Moves:
         """
         for _ in range(times):
             one, other = self._from_prior(2)
-            share = 10 ** -self.rng.uniform(0, 1.5, one.shape) if self.rule.exact else 1.0
+            share = 0.01 ** self.rng.random(one.shape) ** 3 if self.rule.exact else 1.0
             values = self.current + torch.as_tensor(share) * (one - other)
             # Any other member's density is in the evidence, since the last one reads it.
             own = self._log_prior(values) - self._log_prior(self.current)

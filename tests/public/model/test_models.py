@@ -15,7 +15,15 @@ pytestmark = pytest.mark.filterwarnings("error::causalrl.CausalRLWarning")
 
 MODELS = Path(__file__).parents[3] / "models"
 BENCHMARKS = {"linear": "linear", "spread": "spread", "nonlinear": "root"}
-STORIES = ["admissions", "carry_over", "clinic", "law_school", "lending"]
+STORIES = [
+    "admissions",
+    "carry_over",
+    "clinic",
+    "confounded",
+    "hidden_state",
+    "law_school",
+    "lending",
+]
 
 # By group, then action.
 LINEAR = {
@@ -49,7 +57,7 @@ def truth_of(name):
 
 def test_every_file_is_tested_and_listed():
     names = sorted(path.stem for path in MODELS.glob("*.py"))
-    assert names == sorted([*BENCHMARKS, *STORIES])
+    assert names == sorted([*BENCHMARKS, *STORIES, "flow", "tumour"])
     assert all(f"`{name}.py`" in (MODELS / "README.md").read_text() for name in names)
 
 
@@ -76,6 +84,25 @@ def test_the_example_parameters_are_recovered(name):
     found = file["scm"].fit(data).parameters
     for site, true in file["parameters"].items():
         assert (abs(found[site].mean(0) - true) < 4 * found[site].std(0)).all(), site
+
+
+def test_a_tumours_own_rates_are_learnt_from_its_first_days():
+    scm = load("tumour")["scm"]
+    parameters = {
+        "rates.means": [[0.6, 1.0, 2.8]] * 3,
+        "rates.spreads": [0.3, 0.4, 0.1],
+        "rates.correlation": np.eye(3),
+        "volume.initial.level": 3.0,
+        "volume.initial.spread": 1.0,
+        "volume.noise": 0.01,
+    }
+    levels = {"type": [1, 2, 3], "treatment": ["both", "chemo", "none", "radio"]}
+    truth = scm.given(parameters, levels=levels)
+    data = truth.simulate(60, horizon=10)
+    futures = truth.forecast(data, do={"treatment": "radio"}, draws=50)["volume"].sel(ahead=1)
+    spreads = futures.std("draw").values / data.values["volume"]
+    assert spreads[:, 0].mean() == pytest.approx(2.4 * 0.04, rel=0.1)
+    assert spreads[:, -1].mean() < 0.015
 
 
 def test_equally_talented_candidates_get_the_same_fair_state_and_decision():

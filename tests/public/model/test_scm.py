@@ -102,11 +102,10 @@ def test_one_mechanism_among_defaults_runs_the_whole_pipeline(data, tmp_path):
         ([], {"latent": ["race"]}, "'race' is given"),
         ([], {"permitted": [("race", "dose")]}, r"\('race', 'dose'\) is not an edge"),
         ([], {"permitted": ("race", "pain")}, "a list of edges"),
-        ([("grit", "dose")], {"latent": ["grit"]}, "'grit' cannot cause the action"),
         ([("mood", "pain")], {}, "'mood' has no column.*latent="),
         ([("dose", "pain")], {}, "'dose' comes after 'pain'.*'dose_prev'"),
         ([("relief_prev", "pain")], {}, "'relief_prev' cannot be a cause"),
-        ([("pain", "grit")], {"latent": ["grit"]}, "'grit' is fixed at baseline, so 'pain'"),
+        ([("pain", "grit")], {"latent": ["grit"]}, "'grit' has causes or changes"),
         ([("race", "grit")], {"latent": ["grit"]}, "'grit' has causes"),
         ([], {"latent": ["pain"]}, "'pain' is declared latent but has a column"),
         ([], {"reward": "pain"}, "reward='pain' but the data have reward='relief'"),
@@ -145,7 +144,7 @@ def site(name="b", prior=None, **options):
         (lambda x, g: dist.Normal(site(prior=dist.Bernoulli(0.5)), 1.0), "is discrete"),
         (lambda x, g: dist.Normal(site() + site(), 1.0), "two sites are named 'b'"),
         (lambda x, g: dist.Normal(site(obs=torch.ones(())), 1.0), "'b' is observed"),
-        (lambda x, g: dist.Normal(pyro.param("b", torch.ones(())), 1.0), "has no posterior"),
+        (lambda x, g: dist.Normal(pyro.param("unset"), 1.0), "has no first value"),
         (lambda x, g: dist.Normal(site("c", dist.Uniform(0, site().exp())), 1.0), "bounds"),
         (lambda x, g: dist.Normal(site() * (x - x.mean()), 1.0), "other rows change"),
         (lambda x, g: dist.Normal(site() * x.log() / x.log().std(), 1.0), "other rows change"),
@@ -353,17 +352,13 @@ def test_an_autoguide_runs_on_the_program(line, own_pyro):
         np.testing.assert_allclose(guide.median()[name], mean, atol=0.1)
 
 
-@pytest.mark.parametrize("latent", [(), "h", "h_prev"])
+@pytest.mark.parametrize("latent", [(), "h_prev"])
 @pytest.mark.parametrize("written", [False, True])
-def test_the_advice_for_noise_that_lasts_can_be_followed(latent, written, linear):
-    data, roles = linear.data.take(slice(60)), {"sensitive": "group", "action": "action"}
-    plain = [("group", "state"), ("state_prev", "state")]
-    with pytest.raises(ModelError, match=r"cannot change over time.*history=True.*remove its lags"):
-        scm = causalrl.SCM(
-            nx.DiGraph([*plain, ("h_prev", "h"), ("h", "state")]), latent=latent, **roles
-        )
+def test_an_unmeasured_node_with_lags_must_be_declared_latent(latent, written, linear):
+    edges = [("group", "state"), ("h_prev", "h"), ("h", "state")]
+    with pytest.raises(ModelError, match=r"latent=\['h'\]|Declare 'h' latent"):
+        scm = causalrl.SCM(nx.DiGraph(edges), sensitive="group", action="action", latent=latent)
         if written:
             scm.initial(lambda: torch.zeros(()), node="h")
             scm.mechanism(lambda h_prev: dist.Normal(h_prev, 1.0), node="h")
-        scm.fit(data)
-    assert len(causalrl.SCM(nx.DiGraph(plain), history=True, **roles).fit(data, draws=5)) == 5
+        scm.fit(linear.data.take(slice(60)))
