@@ -263,17 +263,23 @@ def test_a_sampler_takes_over_where_a_persons_posterior_has_two_peaks():
     assert abs(ahead - 0.8 * so_far @ GRID).mean() < 0.08
 
 
+MEASURES = {
+    "smooth": (lambda z: z.tanh(), dist.Normal),
+    "kinked": (lambda z: z, dist.Laplace),
+    "threshold": (lambda z: (z > 0.025).double(), dist.Normal),
+}
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "link", [np.tanh, lambda z: 1.0 * (z > 0.025)], ids=["smooth", "threshold"]
-)
-def test_the_posterior_of_a_parameter_is_that_of_the_grid(link):
-    bent = torch.tanh if link is np.tanh else lambda z: (z > 0.025).double()
-    scm = chain(lambda g, z: dist.Normal(weight("load") * bent(z) + g, 1.0))
+@pytest.mark.parametrize("kind", MEASURES)
+def test_the_posterior_of_a_parameter_is_that_of_the_grid(kind):
+    link, noise = MEASURES[kind]
+    scm = chain(lambda g, z: noise(weight("load") * link(z) + g, 1.0))
     data = scm.given({"y.load": 1.5}, levels=LEVELS).simulate(300, horizon=4)
-    rest = (data.values["y"] - data.values["g"][:, None])[..., None]
+    rest = torch.tensor(data.values["y"] - data.values["g"][:, None])[..., None]
     loads = np.linspace(1, 2, 41)
-    logs = [on_grid(stats.norm.pdf(rest, load * link(GRID)))[0].sum() for load in loads]
+    densities = (noise(load * link(torch.tensor(GRID)), 1.0).log_prob(rest) for load in loads)
+    logs = [on_grid(density.exp().numpy())[0].sum() for density in densities]
     exact = special.softmax(logs + stats.norm.logpdf(loads, 0, 2))
     mean = exact @ loads
     scores = (abs(scm.fit(data).parameters["y.load"]) - mean) / np.sqrt(exact @ loads**2 - mean**2)

@@ -34,8 +34,8 @@ from causalrl.constants.work import (
 from causalrl.inference.latent.chains import IMPOSSIBLE, backward_sample, choose
 from causalrl.inference.latent.newton import Peak, find_peak, is_near
 from causalrl.inference.latent.paths import OWN, Expansion, Paths, Placement, Term
+from causalrl.inference.latent.smoothness import Roughness, roughness
 from causalrl.inference.latent.start import prior_path, with_stand_ins
-from causalrl.inference.latent.thresholds import has_thresholds
 from causalrl.inference.latent.window import Window, combinations, of_kind
 from causalrl.inference.objective import Objective, blocks
 from causalrl.model.bound import Values
@@ -111,6 +111,7 @@ class Marginal(Objective):
         """Whose one peak that search found. The others are not waited for again."""
         self.rule = -1
         """Which of the `_rules` is in use."""
+        self.roughness = Roughness.SMOOTH
         self.held: Values | None = None
         """If there are thresholds, the one draw of the parameters at which q stays."""
         self.tilt: np.ndarray | None = None
@@ -128,6 +129,7 @@ class Marginal(Objective):
             other.placement = self.placement
             other.tractable = self.tractable
             other.rule = self.rule
+            other.roughness = self.roughness
             other.held = self.held
             other.tilt = self.tilt
         return other
@@ -219,7 +221,8 @@ class Marginal(Objective):
             self._locate(paths, self._derived(draw), draw)
             with torch.no_grad():
                 spread = self._particles(paths, draw, self._random_rule(8).noise).paths[0, 0]
-            if self.held is not None or has_thresholds(paths, draw, spread):
+            self.roughness = max(self.roughness, roughness(paths, draw, spread))
+            if self.roughness == Roughness.JUMPS:
                 self.held = draw
             else:
                 self._coarsen(parameters)
@@ -323,6 +326,19 @@ class Marginal(Objective):
     def __call__(self, point: Tensor, weight: float = 1.0) -> Tensor:
         density = super().__call__(point, weight)
         return density if self.tilt is None else density + weight * point @ torch.tensor(self.tilt)
+
+    def curvature(self, point: np.ndarray) -> np.ndarray:
+        """Minus the Hessian. Derivatives miss a kink, so with any it is by central differences of
+        the gradient, over about a posterior SD of each coordinate."""
+        exact = super().curvature(point)
+        if not self.roughness:
+            return exact
+        steps = abs(exact.diagonal()).clip(min=len(self.evidence) / 10) ** -0.5
+        changes = [
+            self.gradient(point - x)[1] - self.gradient(point + x)[1] for x in np.diag(steps)
+        ]
+        rough = np.array(changes) / steps[:, None] / 2
+        return (rough + rough.T) / 2
 
     def _values(
         self, paths: Paths, particles: Particles, chosen: Tensor, rng: np.random.Generator
