@@ -340,8 +340,8 @@ FAIR_STATE_PARTICLES = 16
 FAIR_STATE_TRAIT_PARTICLES = 64
 """The sampled sets of worlds that a fair state follows, as a grid over the latent traits."""
 
-FAIR_STATE_SWITCHING_PARTICLES = 16
-"""The least sampled sets of worlds that a fair state follows, if a latent state is discrete."""
+FAIR_STATE_SWITCHING_PARTICLES = 4
+"""The sampled sets of worlds in a fair state, for each level of a discrete latent state."""
 
 FAIR_STATE_REPLAYS = 64
 """The replays of a node in a world that a fair state's particles may cost together, at one step."""

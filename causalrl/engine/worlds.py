@@ -122,9 +122,14 @@ class Worlds:
 
     def resample(self, ancestors: Tensor) -> None:
         """Give the people the values that they have in other draws: (draw, person)."""
+        index = ancestors[:, None]
 
         def inherited(values: Tensor) -> Tensor:
-            return values.take_along_dim(ancestors[:, None], 0) if len(values) > 1 else values
+            return (
+                values.gather(0, index.expand(-1, values.shape[1], -1))
+                if len(values) > 1
+                else values
+            )
 
         self.factual = {key: inherited(x) for key, x in self.factual.items()}
         self.others = {key: inherited(x) for key, x in self.others.items()}

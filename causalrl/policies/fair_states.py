@@ -50,7 +50,7 @@ def particles_for(model: Model) -> int:
         return FAIR_STATE_TRAIT_PARTICLES
     classes = classes_of(model)
     if of_kind(model, model.latent_states, discrete=True):
-        return classes * max(-(-FAIR_STATE_SWITCHING_PARTICLES // classes), 4)
+        return classes * allowance(FAIR_STATE_SWITCHING_PARTICLES)
     nodes = model.baseline + model.states
     replayed = [name for name in nodes if name in model.affected or not model.latent]
     if all(e.rule.exact for e in model.equations.values() if e.node in replayed):
@@ -184,7 +184,7 @@ class FairStates(Encoder):
         which unrecorded actions are guessed."""
         model = frozen.model
         count = particles_for(model)
-        if classes_of(model) < count < FAIR_STATE_PARTICLES:
+        if 1 < count < FAIR_STATE_PARTICLES and not model.latent:
             shortcut(
                 f"The policy follows {count} sampled sets of worlds, and not "
                 f"{FAIR_STATE_PARTICLES}."

@@ -264,10 +264,8 @@ class Filter:
 
         logs = by_class(children.log_weights.expand(-1, switches, -1))
         picks = systematic(logs[:, 0], ranks, uniform)
-        numbers = by_class(torch.arange(count).view(-1, 1, 1))
-        ancestors = numbers.take_along_dim(picks.movedim(-1, 1)[..., None], -1).reshape(
-            count, people
-        )
+        numbers = by_class(torch.arange(count).view(-1, 1, 1))[:, 0].expand(*picks.shape[:-1], -1)
+        ancestors = numbers.gather(-1, picks).movedim(-1, 1).reshape(count, people)
         log_weights = logs.logsumexp(-1).expand(*shape, people).reshape(count, people)
         new = (torch.arange(count) % switches)[:, None]
 

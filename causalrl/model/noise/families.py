@@ -136,6 +136,16 @@ class _Ordinal(Quantile):
         return torch.where(cuts.isnan().any(-1), torch.nan, passed.double())
 
 
+class _Binary(_Ordinal):
+    """The same for two levels, where one end of the noise's range is infinite and needs no work."""
+
+    def abduct(self, distribution: Distribution, value: Tensor, fresh: Tensor) -> Tensor:
+        side = 1 - 2 * value.round()  # The level 1 is the mirror image of the level 0.
+        chance = (-side * distribution.logits).sigmoid()
+        inside = torch.special.ndtri(chance * normal_cdf(side * fresh[..., 0]))
+        return (side * inside.clamp(min=-1e6))[..., None]
+
+
 @dataclass
 class GumbelMax(NoiseRule):
     """Levels race: level k finishes at E_k / p_k, with E_k exponential, and the first wins.
@@ -178,7 +188,7 @@ FAMILIES: Mapping[type, NoiseRule] = {
     td.Exponential: _InverseCDF(stats.expon, lambda d: (_ZERO, 1 / d.rate)),
     td.Gamma: _InverseCDF(stats.gamma, lambda d: (d.concentration, _ZERO, 1 / d.rate)),
     td.Beta: _InverseCDF(stats.beta, attrgetter("concentration1", "concentration0")),
-    td.Bernoulli: _Ordinal(),
+    td.Bernoulli: _Binary(),
     dist.OrderedLogistic: _Ordinal(),
     td.Poisson: _Count(stats.poisson, lambda d: (d.rate,)),
     td.Binomial: _Count(stats.binom, lambda d: (d.total_count, d.probs)),
