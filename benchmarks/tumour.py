@@ -3,8 +3,9 @@
     python benchmarks/tumour.py tumour.parquet
 
 The file has a row for each patient and day, from the simulator of Melnychuk et al. (2022). Its
-columns are id, day, type, volume, treatment and set, which is "train" or "test". Test rows also have
-the next day's true volume under each treatment, in after_none, after_chemo, after_radio and after_both.
+columns are id, day, type, volume, treatment and set, which is "train" or "test". Test rows also
+have the next day's true volume under each treatment: after_none, after_chemo, after_radio and
+after_both.
 """
 
 from __future__ import annotations
