@@ -85,6 +85,52 @@ def test_logged_unfairness_is_that_of_the_true_worlds(learnt):
     assert [check.name for check in found.checks if check.outcome == "failed"] == []
 
 
+def three_levels():
+    """A hidden Markov model as Pyro's own examples write one, with a plate and a table."""
+    scm = declare("z", z="z_prev", x="g z", r="x a")
+    scm.initial(lambda: dist.Categorical(torch.ones(3)), node="z")
+
+    @scm.mechanism
+    def z(z_prev):
+        with pyro.plate("levels", 3):
+            moves = pyro.sample("moves", dist.Dirichlet(torch.ones(3)))
+        return dist.Categorical(moves[z_prev])
+
+    scm.mechanism(lambda g, z: dist.StudentT(5.0, 2.0 * z - 2 + weight("gap") * g, 0.5), node="x")
+    return scm, {"z.moves": 0.1 + 0.7 * np.eye(3), "x.gap": 0.7}
+
+
+def two_coordinates():
+    """A position, which is read, and its speed, which is not."""
+    scm = declare("z", z="z_prev", x="g z", r="x a")
+    scm.initial(lambda: dist.MultivariateNormal(torch.zeros(2), torch.eye(2)), node="z")
+
+    @scm.mechanism
+    def z(z_prev):
+        position, speed = z_prev.unbind(-1)
+        mean = torch.stack([0.5 * position + speed, weight("keep") * speed], -1)
+        return dist.MultivariateNormal(mean, 0.2 * torch.eye(2))
+
+    scm.mechanism(lambda g, z: dist.Normal(z[..., 0] + weight("gap") * g, 0.5), node="x")
+    return scm, {"z.keep": 0.6, "x.gap": 0.7}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("make", [three_levels, two_coordinates])
+def test_a_state_of_several_levels_or_numbers_is_fitted_and_audited(make):
+    scm, values = make()
+    scm.mechanism(lambda x, a: dist.Normal(a * x, 1.0), node="r")
+    data, worlds = scm.given(values, levels=LEVELS).simulate_worlds(400, horizon=3)
+    posterior = scm.fit(data, draws=50)
+    for site, true in values.items():
+        found = posterior.parameters[site]
+        assert (abs(found.mean(0) - true) < 3.5 * found.std(0)).all(), site
+    rule = causalrl.Rule(lambda now: (now["x"] > 0).astype(int))
+    one, other = (world.values["x"][:, :3] > 0 for world in worlds.values())
+    found = causalrl.audit(rule, posterior, data, **QUICK).unfairness
+    assert found.mean == pytest.approx((one != other).mean(), abs=0.05)
+
+
 @pytest.mark.long
 def test_a_fit_with_blanks_recovers_the_parameters():
     scm, truth = example("hidden_state")

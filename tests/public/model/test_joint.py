@@ -42,6 +42,49 @@ def test_a_joint_mechanism_is_fitted_saved_and_audited(paired, tmp_path):
     assert causalrl.audit(policy, posterior, data, effort=0.1).unfairness.mean < 0.05
 
 
+def _shares(g):
+    return torch.stack([2 * (weight("gap") * g).exp(), 2 + 0 * g, 2 + 0 * g], -1)
+
+
+def _centres(g):
+    return torch.stack([weight("gap") * g, 0 * g, 0 * g], -1)
+
+
+def _humps(g):
+    humps = dist.Normal(_centres(g)[:, None] + torch.tensor([[-1.0], [1.0]]), 1.0).to_event(1)
+    return dist.MixtureSameFamily(dist.Categorical(torch.ones(len(g), 2)), humps)
+
+
+JOINT = {
+    "Dirichlet": lambda g: dist.Dirichlet(_shares(g)),
+    "Multinomial": lambda g: dist.Multinomial(12, _shares(g)),
+    "StudentT": lambda g: dist.MultivariateStudentT(5.0, _centres(g), torch.eye(3)),
+    "low rank": lambda g: dist.LowRankMultivariateNormal(
+        _centres(g), torch.ones(3, 1) / 2, torch.ones(3)
+    ),
+    "independent": lambda g: dist.Poisson(_shares(g)).to_event(1),
+    "mixture": _humps,
+    "transformed": lambda g: dist.TransformedDistribution(
+        dist.MultivariateNormal(_centres(g), torch.eye(3)), dist.transforms.ExpTransform()
+    ),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", JOINT)
+def test_each_joint_distribution_runs_to_an_audit(name):
+    scm = declare(x="g", y="g", z="g", r="x a")
+    scm.mechanism(JOINT[name], node=("x", "y", "z"))
+    scm.mechanism(lambda x, a: dist.Normal(a * x, 1.0), node="r")
+    truth = scm.given({"x,y,z.gap": 0.6}, levels=LEVELS)
+    data, worlds = truth.simulate_worlds(800, horizon=1)
+    cut = np.median(data.values["x"])
+    rule = causalrl.Rule(lambda now: (now["x"] > cut).astype(int))
+    one, other = (world.values["x"][:, 0] > cut for world in worlds.values())
+    found = causalrl.audit(rule, scm.fit(data, draws=50), data, effort=0.1).unfairness
+    assert found.mean == pytest.approx((one != other).mean(), abs=0.05)
+
+
 def test_worlds_differ_by_the_gaps_and_setting_one_node_leaves_its_fellow(paired):
     _, truth, data = paired
     worlds = truth.counterfactuals(data)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from declaring import declare, positive, read, table
 from pyro.distributions import constraints
-from pyro.nn import PyroModule, PyroParam
+from pyro.nn import PyroModule, PyroParam, PyroSample
 from pyro.nn.module import to_pyro_module_
 from written_distributions import import_zuko
 
@@ -105,9 +105,11 @@ def with_params(g):
     return dist.Normal(pyro.param("slope", torch.tensor(0.0)) * g, sd)
 
 
-@pytest.mark.parametrize("kind", ["pyro.param", "PyroParam"])
+@pytest.mark.parametrize("kind", ["pyro.param", "PyroParam", "PyroSample"])
 def test_a_few_params_get_the_posterior_of_least_squares(kind):
     line = Line()
+    if kind == "PyroSample":
+        line.slope = PyroSample(dist.Normal(0.0, 100.0))
     scm = declare(x="g")
     scm.mechanism(with_params if kind == "pyro.param" else lambda g: line(g), node="x")
     x = 3 * np.random.default_rng(0).normal(size=(400, 1)) + 50 * (np.arange(400)[:, None] % 2)
