@@ -52,6 +52,8 @@ def vet(equation: Equation, node: Node) -> None:
         replay = partial(equation.replay, parameters)
         try:
             values = replay(parents, noise)
+            # The other nodes of a joint mechanism need values that it could give.
+            parents |= {other: values for other in equation.joint if other in parents}
             equation.log_density(parameters, parents, values)
             back = equation.abduct(parameters, parents, values, noise)
         except ModelError:

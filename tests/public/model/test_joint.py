@@ -71,6 +71,7 @@ JOINT = {
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", JOINT)
 def test_each_joint_distribution_runs_to_an_audit(name):
     scm = declare(x="g", y="g", z="g", r="x a")
