@@ -148,9 +148,9 @@ def _filtered(
         if belief and kept is not None:
             belief = Belief(*(x[..., kept] for x in belief))
         followed = recorded(step - 1, Phase.ACTION, Phase.OUTCOME) if step else {}
-        seen = recorded(step, Phase.ARRIVAL, Phase.STATE) | (
-            {} if step else recorded(step, Phase.BASELINE)
-        )
+        seen = recorded(step, Phase.ARRIVAL, Phase.STATE)
+        if not step:
+            seen |= recorded(step, Phase.BASELINE)
         belief = tracker.advance(
             worlds, belief, followed, seen, FreshNoise(rng), outcomes=True, uniform=rng.random()
         )
@@ -194,11 +194,8 @@ def _futures(
             half(worlds, layers)
             for node in nodes:
                 if (node.phase > Phase.STATE) == after_decision and node.exists(worlds.step):
-                    yield (
-                        ahead,
-                        node.name,
-                        np.where(worlds.alive, worlds.real(node.name, np.nan), np.nan),
-                    )
+                    drawn = worlds.real(node.name, np.nan)
+                    yield ahead, node.name, np.where(worlds.alive, drawn, np.nan)
 
 
 def forecast(

@@ -182,9 +182,8 @@ class Filter:
             if not row.exists(worlds.step) or not worlds.factual.keys() >= {*keys.values()}:
                 continue
             # A joint density counts wherever any of its nodes was seen.
-            blank = torch.stack([seen[x].isnan().all(0)[0] for x in equation.joint or [node]]).all(
-                0
-            )
+            blanks = [seen[x].isnan().all(0)[0] for x in equation.joint or [node]]
+            blank = torch.stack(blanks).all(0)
             person = (~blank).nonzero()[:, 0]
             aged = {
                 name: Parent(source, lag + age * worlds.model.nodes[source].has_past)

@@ -52,7 +52,6 @@ _NEAR = 0.7
 _STARTS = 0.7, -0.7
 """The normal scores from which a first search begins. If they end apart, there are two peaks."""
 
-
 _TRIFLE = 0.01
 """The posterior SDs by which a coarser rule may move the mode."""
 
@@ -156,9 +155,8 @@ class Marginal(Objective):
         exists = np.zeros((window.path_length(data.steps), len(data)), bool)
         exists[: len(window.traits)] = True
         for node in window.states:
-            exists[window.keys.index(Parent(node)) :: len(window.states)] = self.records.exists(
-                node
-            ).T
+            first = window.keys.index(Parent(node))
+            exists[first :: len(window.states)] = self.records.exists(node).T
         return torch.from_numpy(exists)
 
     def _paths(self, records: Records) -> Paths:
@@ -241,9 +239,9 @@ class Marginal(Objective):
         placement, expansion, _ = find_peak(
             paths, parameters, self.placement, _NEAR, self.tractable
         )
-        return placement, paths.expand(
-            parameters, placement
-        ) if torch.is_grad_enabled() else expansion
+        if torch.is_grad_enabled():
+            expansion = paths.expand(parameters, placement)
+        return placement, expansion
 
     # Particles.
 
@@ -351,19 +349,18 @@ class Marginal(Objective):
 
         def picked(tensor: Tensor) -> Tensor:
             flat = tensor.expand(*shape, *tensor.shape[3:]).flatten(1, 2)
-            return flat.take_along_dim(chosen.view(len(chosen), *[1] * (flat.ndim - 2), -1), 1)[
-                :, 0
-            ]
+            index = chosen.view(len(chosen), *[1] * (flat.ndim - 2), -1)
+            return flat.take_along_dim(index, 1)[:, 0]
 
         values = {key.node: x[chosen // shape[2]] for key, x in self.classes.items()}
         window = self.window
         path = picked(particles.paths) if len(window) else particles.paths
         for node, transform in window.transforms.items():
             first = window.keys.index(Parent(node))
-            free = (
-                path[:, first] if node in window.traits else path[:, first :: len(window.states)].mT
-            )
-            values[node] = transform(free)
+            if node in window.traits:
+                values[node] = transform(path[:, first])
+            else:
+                values[node] = transform(path[:, first :: len(window.states)].mT)
         if self.chain.states:
             drawn = backward_sample(picked(particles.table), paths.levels, rng)
             levels = combinations(window.model, list(map(Parent, self.chain.states)))
@@ -388,13 +385,9 @@ class Marginal(Objective):
         people = len(self.records.data)
         size = self.window.path_length(self.records.data.steps)
         tries = max(SMOOTHER_PARTICLES, LIKELIHOOD_PARTICLES // count) if size else 1
-        whole = self._fixed_paths
-        each = (
-            max(tries, 2 * len(self.window) ** 2)
-            * whole.combinations
-            * self.records.data.present.size
-        )
-        each *= max(map(len, self.classes.values()), default=1)
+        points = max(tries, 2 * len(self.window) ** 2)  # The particles, or a stencil.
+        classes = max(map(len, self.classes.values()), default=1)
+        each = points * classes * self._fixed_paths.combinations * self.records.data.present.size
         parts = []
         totals = []
         effective = torch.zeros(people).double()
