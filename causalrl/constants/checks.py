@@ -234,6 +234,11 @@ cell to be separate evidence."""
 WEAK_CORRELATIONS = (0.2, 0.1)
 """The correlations between states, at the first and at later steps, that imputation ignores."""
 
+# inference/correction.py
+
+MAX_UNCORRECTED_MOVE = 0.1
+"""The posterior SDs by which more particles may move a mode, before the fit is done again."""
+
 # inference/latent/marginal.py
 
 MIN_EFFECTIVE_PARTICLE_SHARE = 0.5

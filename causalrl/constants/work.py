@@ -170,6 +170,9 @@ MAX_COPULA_ROWS = 10_000
 
 # inference/correction.py
 
+CORRECTION_BATCHES = 32
+"""The batches of particles that correct a fit for the bias of the likelihood's one batch."""
+
 CORRECTION_CHAINS = 32
 """The Markov chains for each person whose latent nodes need a sampler, when a fit is corrected."""
 

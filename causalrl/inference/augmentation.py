@@ -142,7 +142,7 @@ class Modes:
         self._fit_copula()
 
     def correct(self, rng: np.random.Generator) -> None:
-        """Move the latent nodes' block by a sampler, if its particles are poor for anyone."""
+        """Correct the latent nodes' block for the error of its particles."""
         if self.normals and isinstance(self.normals[-1].objective, Marginal):
             self.normals[-1], self.sampled = corrected(self.normals[-1], self.draws(), rng)
 

@@ -214,11 +214,11 @@ def test_a_trait_beside_a_switching_state():
 GRID = np.linspace(-6, 6, 241)
 
 
-def on_grid(evidence, keep=0.8, sd=0.6):
+def on_grid(evidence, means=0.8 * GRID, sd=0.6):
     """The log likelihood, and each step's smoothed and filtered probabilities, of a chain that
     starts standard normal. `evidence` is (person, step, grid)."""
     width = GRID[1] - GRID[0]
-    move = stats.norm.pdf(GRID, keep * GRID[:, None], sd) * width
+    move = stats.norm.pdf(GRID, means[:, None], sd) * width
     forward = [stats.norm.pdf(GRID) * width * evidence[:, 0]]
     backward = [np.ones_like(forward[0])]
     for t in range(1, evidence.shape[1]):
@@ -285,3 +285,20 @@ def test_the_posterior_of_a_parameter_is_that_of_the_grid(kind):
     scores = (abs(scm.fit(data).parameters["y.load"]) - mean) / np.sqrt(exact @ loads**2 - mean**2)
     assert abs(scores.mean()) < 0.5
     assert scores.std() == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.long
+def test_the_bias_of_a_few_particles_does_not_move_a_large_fit():
+    """A state that saturates has tails that no normal covers, so its particles' weights vary."""
+    scm = declare("z", z="z_prev", y="g z")
+    scm.initial(lambda: dist.Normal(0.0, 1.0), node="z")
+    scm.mechanism(lambda z_prev: dist.Normal((1.5 * z_prev).tanh(), 0.5), node="z")
+    scm.mechanism(lambda g, z: dist.Normal(z + g, weight("log_sd").exp()), node="y")
+    data = scm.given({"y.log_sd": -0.3}, levels=LEVELS).simulate(1000, horizon=6)
+    rest = (data.values["y"] - data.values["g"][:, None])[..., None]
+    tried = np.linspace(-0.36, -0.24, 13)
+    evidences = (stats.norm.pdf(rest, GRID, np.exp(x)) for x in tried)
+    exact = special.softmax([on_grid(x, np.tanh(1.5 * GRID), 0.5)[0].sum() for x in evidences])
+    mean = exact @ tried
+    found = scm.fit(data).parameters["y.log_sd"].mean()
+    assert abs(found - mean) < 0.25 * np.sqrt(exact @ tried**2 - mean**2)

@@ -52,6 +52,9 @@ _NEAR = 0.7
 _STARTS = 0.7, -0.7
 """The normal scores from which a first search begins. If they end apart, there are two peaks."""
 
+_WIDER = 1.5
+"""The SD of the wide half of a defensive rule."""
+
 _TRIFLE = 0.01
 """The posterior SDs by which a coarser rule may move the mode."""
 
@@ -70,6 +73,18 @@ def _gauss_hermite(nodes: int, size: int) -> Rule:
     grid = torch.tensor(list(product(points, repeat=size)), dtype=torch.float64)
     logs = np.sum(list(product(np.log(weights / weights.sum()), repeat=size)), 1)
     return Rule(grid[..., None], torch.from_numpy(logs)[:, None])
+
+
+def _defensive(rule: Rule) -> Rule:
+    """A rule of random draws with every other one widened, to reach tails that a normal misses.
+
+    The weights are for the even mixture of both widths (Hesterberg 1995), so none exceeds 2.
+    """
+    noise = rule.noise.clone()
+    noise[1::2] *= _WIDER
+    squares = noise.square().sum(1)
+    log_ratio = (1 - _WIDER**-2) * squares / 2 - noise.shape[1] * math.log(_WIDER)
+    return Rule(noise, rule.log_weights + math.log(2) + torch.nn.functional.logsigmoid(-log_ratio))
 
 
 class Particles(NamedTuple):
@@ -114,7 +129,7 @@ class Marginal(Objective):
         self.held: Values | None = None
         """If there are thresholds, the one draw of the parameters at which q stays."""
         self.tilt: np.ndarray | None = None
-        """What a sampler found the log likelihood's gradient to lack: (coordinate,)."""
+        """What a finer estimate found the log likelihood's gradient to lack: (coordinate,)."""
 
     def _window(self, traits: Names, states: Names) -> Window:
         read = (parent for equation in self.equations for parent in equation.parents.values())
@@ -255,12 +270,20 @@ class Marginal(Objective):
             ]
         return [_gauss_hermite(1, size), self._random_rule(LIKELIHOOD_PARTICLES)]
 
-    def _random_rule(self, count: int) -> Rule:
+    @property
+    def biased(self) -> bool:
+        """Whether the likelihood is the log of a mean over random draws, which is too low."""
+        if self.held is not None:
+            return True
+        return self._rules[self.rule].noise.shape[-1] > 1
+
+    def _random_rule(self, count: int, batch: int = 0) -> Rule:
         """So many fixed antithetic draws for each person, so that people's errors cancel."""
         data = self.records.data
         shape = count // 2, self.window.path_length(data.steps), len(data)
-        half = torch.from_numpy(np.random.default_rng(0).standard_normal(shape))
-        return Rule(torch.cat([half, -half]), torch.tensor(-math.log(count), dtype=torch.float64))
+        half = torch.from_numpy(np.random.default_rng(batch).standard_normal(shape))
+        rule = Rule(torch.cat([half, -half]), torch.tensor(-math.log(count), dtype=torch.float64))
+        return _defensive(rule) if batch else rule
 
     @torch.no_grad()
     def _coarsen(self, parameters: Values) -> None:
@@ -291,13 +314,15 @@ class Marginal(Objective):
         return Particles(values, table, paths.total(table) - proposal)
 
     @thawing
-    def _weighted(self, parameters: Values) -> tuple[Paths, Particles, Tensor]:
+    def _weighted(self, parameters: Values, batch: int = 0) -> tuple[Paths, Particles, Tensor]:
         """The particles of the marginal likelihood, and the log prior, for one draw."""
         draw = {site: x[None] for site, x in parameters.items()}
         paths = self._paths_under(draw)
-        noise, log_weights = (
-            self._rules[self.rule] if self.held is None else self._random_rule(THRESHOLD_PARTICLES)
-        )
+        if batch or self.held is not None:
+            count = LIKELIHOOD_PARTICLES if self.held is None else THRESHOLD_PARTICLES
+            noise, log_weights = self._random_rule(count, batch)
+        else:
+            noise, log_weights = self._rules[self.rule]
         particles = self._particles(paths, draw, noise, self.held)
         with unvalidated():
             prior = log_prior(
@@ -305,9 +330,12 @@ class Marginal(Objective):
             )
         return paths, particles._replace(log_weights=particles.log_weights + log_weights), prior
 
-    def log_likelihoods(self, parameters: Values) -> tuple[Tensor, Tensor]:
-        """Each person's log marginal likelihood, and the log prior, for one draw."""
-        _, particles, prior = self._weighted(parameters)
+    def log_likelihoods(self, parameters: Values, batch: int = 0) -> tuple[Tensor, Tensor]:
+        """Each person's log marginal likelihood, and the log prior, for one draw.
+
+        A `batch` above 0 has other random particles, which reach further.
+        """
+        _, particles, prior = self._weighted(parameters, batch)
         each = particles.log_weights[0].logsumexp((0, 1))
         return each.where(each > IMPOSSIBLE / 2, -torch.inf), prior
 
