@@ -32,6 +32,7 @@ from causalrl.constants.work import (
     THRESHOLD_PARTICLES,
 )
 from causalrl.inference.latent.chains import IMPOSSIBLE, backward_sample, choose
+from causalrl.inference.latent.gaussian import Gaussian
 from causalrl.inference.latent.newton import Peak, find_peak, is_near
 from causalrl.inference.latent.paths import OWN, Expansion, Paths, Placement, Term
 from causalrl.inference.latent.smoothness import Roughness, roughness
@@ -121,6 +122,8 @@ class Marginal(Objective):
         )
         self.placement: Placement | None = None
         """Where the last search ended, for one draw."""
+        self.fallback: Gaussian | None = None
+        """The normal there. It serves anyone whose peak is not found under another draw."""
         self.tractable = torch.ones(len(records.data), dtype=torch.bool)
         """Whose one peak that search found. The others are not waited for again."""
         self.rule = -1
@@ -141,6 +144,7 @@ class Marginal(Objective):
         other.coordinates = self.coordinates
         if records.data is self.records.data:
             other.placement = self.placement
+            other.fallback = self.fallback
             other.tractable = self.tractable
             other.rule = self.rule
             other.roughness = self.roughness
@@ -206,9 +210,10 @@ class Marginal(Objective):
 
     @torch.no_grad()
     def _locate(self, paths: Paths, records: Records, parameters: Values) -> None:
-        """Set the `placement` and who is `tractable`, for one draw."""
+        """Set the `placement`, the `fallback` and who is `tractable`, for one draw."""
         if self.placement:
-            self.placement, _, settled = find_peak(paths, parameters, self.placement, _CLOSE)
+            self.placement, found, settled = find_peak(paths, parameters, self.placement, _CLOSE)
+            self.fallback = found.normal
             self.tractable = settled.all(1)[0]
             return
         classes = max(map(len, self.classes.values()), default=1)
@@ -222,6 +227,7 @@ class Marginal(Objective):
         better = (lead >= 0)[:, :, None]
         pairs = zip(one.placement, other.placement, strict=True)
         self.placement = Placement(*(x.where(better, y) for x, y in pairs))
+        self.fallback = paths.expand(parameters, self.placement).normal
         apart = (one.placement.centre - other.placement.centre).abs() > 2 * self.placement.width
         rivals = apart.any(2) & (lead.abs() < 7)
         self.tractable = (one.settled.where(lead >= 0, other.settled) & ~rivals).all(1)[0]
@@ -310,6 +316,13 @@ class Marginal(Objective):
                 placement, expansion = self._expanded(*own)
             values = placement.centre[:, :, None] + expansion.normal.at(noise)
             proposal = expansion.normal.log_density(noise)
+            lost = ~is_near(placement, expansion, _NEAR)[:, :, None]
+            if lost.any():  # Newton's step could be anywhere.
+                assert self.placement and self.fallback
+                centre = self.placement.centre - self.fallback.mean
+                safe = centre[:, :, None] + self.fallback.at(noise)
+                values = safe.where(lost[:, :, :, None], values)
+                proposal = self.fallback.log_density(noise).where(lost, proposal)
         table = paths.table(parameters, values)
         return Particles(values, table, paths.total(table) - proposal)
 
