@@ -9,7 +9,8 @@ the policy is learnt again, as π_j, and the model is fitted again, as θ_j. The
 is a policy's value in the model of its own people, less its value in that of the others: its
 optimism (Efron 1983). That is 0 if both halves give the same policy. It is averaged over a few
 splits. Half as many people have more luck, but the halves keep the fit's choice of terms, and so
-miss the luck in that. Where no action matters, the two about cancel.
+miss the luck in that. Where no action matters, the two about cancel. The best single action rests on
+no choice of terms, so its halves' luck is scaled back by √2.
 """
 
 from __future__ import annotations
@@ -186,23 +187,28 @@ class CrossFit:
             fit = replace(self.fit, draws=models.take(np.array([half])), fitted_to=data.digest)
             return Trainer(data, fit, training, self.plan.seed, rough=True)
 
+        # A search chooses among the single actions too, so each half has that choice again.
+        searched = isinstance(policy, Smooth) and not policy.capacity_constraint
+        schema = people.schema
+        rivals = np.eye(len(schema.actions)) if searched or not policy else []
+        constants = [ConstantPolicy(schema, row) for row in rivals]
         # What the policy's own training had to say has been said.
         with holding_warnings(), ledger(plan.effort):
-            if policy:
-                policies = [_relearnt(policy, trainer(half)) for half in pair]
-            else:
-                schema = people.schema
-                policies = [ConstantPolicy(schema, row) for row in np.eye(len(schema.actions))]
-            results = performance(
-                policies, models.take(np.repeat(pair, OPTIMISM_REPEATS)), people, goal, plan
-            )
+            relearnt = [_relearnt(policy, trainer(half)) for half in pair] if policy else []
+            repeated = models.take(np.repeat(pair, OPTIMISM_REPEATS))
+            results = performance([*relearnt, *constants], repeated, people, goal, plan)
         estimates = [{_EVERYONE: x.value, **x.group_values} for x in results]
         # (policy, group, half's model)
         table = np.array([[x.draws.reshape(2, -1).mean(1) for x in y.values()] for y in estimates])
-        first, second = table if policy else table[table[:, 0].argmax(0)]
+        offered = table[:, 0].copy()
+        if relearnt:  # Neither half knows the other's policy.
+            offered[1, 0] = offered[0, 1] = -np.inf
+        first, second = table[offered.argmax(0)]
         leads = first - second  # Both policies met the same noise.
         # Luck falls as the root of the people, and bears on the model by their share of it.
         scale = np.sqrt(len(people) * len(self.shared)) / len(self.fitted)
+        if not policy:
+            scale /= np.sqrt(2)
         return pd.Series(scale * (leads[:, 0] - leads[:, 1]) / 2, list(estimates[0]))
 
     def _splits(self, policy: Greedy | Tree | None, goal: ValueDefinition) -> pd.DataFrame:
