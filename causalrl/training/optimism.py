@@ -9,8 +9,8 @@ the policy is learnt again, as π_j, and the model is fitted again, as θ_j. The
 is a policy's value in the model of its own people, less its value in that of the others: its
 optimism (Efron 1983). That is 0 if both halves give the same policy. It is averaged over a few
 splits. Half as many people have more luck, but the halves keep the fit's choice of terms, and so
-miss the luck in that. Where no action matters, the two about cancel. The best single action rests on
-no choice of terms, so its halves' luck is scaled back by √2.
+miss the luck in that. Where no action matters, the two about cancel. The best single action rests
+on no choice of terms, so its halves' luck is scaled back by √2.
 """
 
 from __future__ import annotations
