@@ -190,8 +190,9 @@ class CrossFit:
         # A search chooses among the single actions too, so each half has that choice again.
         searched = isinstance(policy, Smooth) and not policy.capacity_constraint
         schema = people.schema
-        rivals = np.eye(len(schema.actions)) if searched or not policy else []
-        constants = [ConstantPolicy(schema, row) for row in rivals]
+        constants = []
+        if searched or not policy:
+            constants = [ConstantPolicy(schema, row) for row in np.eye(len(schema.actions))]
         # What the policy's own training had to say has been said.
         with holding_warnings(), ledger(plan.effort):
             relearnt = [_relearnt(policy, trainer(half)) for half in pair] if policy else []
