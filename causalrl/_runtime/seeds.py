@@ -43,6 +43,10 @@ class Stream(IntEnum):
     PROXIES = 35
     IMPROVEMENT = 36
     FORECAST = 37
+    GROUP_METRICS = 38
+    DISPARITY = 39
+    KAPLAN_MEIER = 40
+    MISRECORDING = 41
 
 
 def stream(seed: int, *purpose: int) -> np.random.Generator:

@@ -90,6 +90,7 @@ def audit(  # type: ignore[misc]
     *,
     gamma: float | None = None,
     horizon: int | None = None,
+    among: str | None = None,
     tolerance: float | None = None,
     probability: float = 0.95,
     seed: int = 0,
@@ -108,6 +109,9 @@ def audit(  # type: ignore[misc]
     this `probability` and no check bars it. It is a fail if either is as surely beyond it, unless
     that rests on a model which failed a check.
 
+    `among` is a condition such as "age >= 65 and sex == 'F'". The audit is then for the people
+    whose first row meets it.
+
     `effort` scales the simulation; raise it if an estimate's `noise` is large, or to lift the
     result's `shortcuts`. `workers` is a number of processes or a Dask client, and never changes the
     result.
@@ -118,7 +122,13 @@ def audit(  # type: ignore[misc]
         require_policy(one, "A policy")
     plan = Plan(seed, effort, workers=workers, progress=progress)
     context = audit_context(
-        posterior, data, plan, tolerance, probability, lambda data: goal_for(data, gamma, horizon)
+        posterior,
+        data,
+        plan,
+        tolerance,
+        probability,
+        among,
+        lambda data: goal_for(data, gamma, horizon),
     )
     audits = audit_policies(Audit, policies, context)
     return Comparison(audits) if isinstance(policy, Mapping) else audits["policy"]

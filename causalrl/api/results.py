@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from importlib import metadata
 from typing import Any
@@ -40,6 +40,7 @@ from causalrl.data import Trajectories, atomic, histories
 from causalrl.data.ingest.codes import Real
 from causalrl.data.ingest.grid import time_name
 from causalrl.data.ingest.wide import as_long
+from causalrl.data.subgroup import Subgroup
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.labelled.decisions import decisions
@@ -127,6 +128,11 @@ class Audit(PolicyAudit):
         worlds."""
         return sensitivity.unshared_noise(self, strengths)
 
+    def misrecording_sensitivity(self, shares: Sequence[float] = (0.05, 0.15)) -> Sensitivity:
+        """Logged unfairness, and the verdict, if up to these shares of the people who are recorded
+        in a group truly belong to another. The model is fitted again, some ten times for each."""
+        return sensitivity.misrecording(self, shares)
+
     def confounding_sensitivity(
         self, odds: Sequence[float] = (1.1, 1.25, 1.5, 2, 3), *, reference: float | None = None
     ) -> Sensitivity:
@@ -143,8 +149,15 @@ class Audit(PolicyAudit):
         audits: dict = {"audited model": self}
         for name, rival in rivals.items():
             fit_of(rival, f"The rival {name!r}")
+            among = own.subgroup and own.subgroup.text
             context = audit_context(
-                rival, own.data, own.plan, own.tolerance, own.required, lambda _: own.goal
+                rival,
+                own.everyone,
+                own.plan,
+                own.tolerance,
+                own.required,
+                among,
+                lambda _: own.goal,
             )
             (audits[name],) = audit_policies(Audit, {self.name: self._asked}, context).values()
         return sensitivity.rival_models(audits)
@@ -158,6 +171,9 @@ class Audit(PolicyAudit):
         if is_behaviour(self):
             record["by_path"] = self.by_path.to_dict("index")
         return record | {
+            "lower_is_better": self._schema.lower_is_better,
+            "group_metrics": records_of(self.group_metrics),
+            "reads_attributes": self.reads_attributes,
             "optimism": self.optimism,
             "constant": self.constant,
             "action_shares": {str(action): share for action, share in self.action_shares.items()},
@@ -294,6 +310,7 @@ def audit_context(
     plan: Plan,
     tolerance: float | None,
     probability: float,
+    among: str | None,
     goal_of: Callable | None = None,
 ) -> AuditContext:
     """Check an audit's options and data, and gather what it measures against.
@@ -309,8 +326,13 @@ def audit_context(
     fit, data = accept(posterior, data)
     goal = goal_of(data) if goal_of else ValueDefinition(1.0, data.horizon)
     plan = plan.for_people(fit, data)
+    subgroup = None if among is None else Subgroup.of(data, among)
+    if subgroup:
+        data = data.take(subgroup.members)
+        plan = replace(plan, population="audited")
+    fitted = population(posterior)
     return AuditContext(
-        fit, data, goal, plan, tolerance, probability, bool(goal_of), population(posterior)
+        fit, data, goal, plan, tolerance, probability, bool(goal_of), fitted, subgroup
     )
 
 
@@ -340,6 +362,11 @@ def in_full(audit: Any, *measures: str) -> dict[str, Any]:
     }
 
 
+def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table's rows as plain values, each with its labels."""
+    return table.reset_index().to_dict("records")
+
+
 def verdict_record(audit: Any) -> dict[str, Any]:
     """The verdict of a policy's or a score's audit, and its grounds, as plain values."""
     return {
@@ -355,7 +382,8 @@ def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]
     """What it takes to reproduce an audit, as plain values."""
     packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
     return {
-        "data_sha256": context.data.digest,
+        "data_sha256": context.everyone.digest,
+        **({"among": context.subgroup.text} if context.subgroup else {}),
         "people": len(context.data),
         "decisions": int(context.data.attended.sum()),
         "method": context.fit.method,

@@ -121,8 +121,9 @@ class SCM:
         """
         require_data(data)
         schema = data.schema
+        affected = _names(affected)
         scm = cls(
-            with_covariates(default_dag(data), schema, _names(confounders), _names(affected)),
+            with_covariates(default_dag(data, affected), schema, _names(confounders), affected),
             sensitive=schema.sensitive,
             action=schema.action,
             reward=schema.reward,

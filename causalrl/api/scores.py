@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from causalrl.api.results import (
     floor_line,
     in_full,
     provenance_of,
+    records_of,
     shortcut_lines,
     verdict_record,
     written,
@@ -23,8 +25,9 @@ from causalrl.api.results import (
 from causalrl.auditing.scores import ScoreResult, audit_of_score
 from causalrl.constants.work import MAX_THRESHOLDS
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError, DataError
+from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation.plan import Plan
+from causalrl.policies.scores import Scorer
 from causalrl.report import reasons
 
 
@@ -51,7 +54,10 @@ class ScoreAudit(ScoreResult):
         return {
             **in_full(self, "unfairness", "unfairness_floor", "shift"),
             "spread": self.spread,
-            "by_threshold": self.by_threshold.reset_index().to_dict("records"),
+            "by_threshold": records_of(self.by_threshold),
+            "threshold": self.threshold,
+            "group_metrics": records_of(self.group_metrics),
+            "reads_attributes": self.reads_attributes,
             **verdict_record(self),
             **self._provenance(),
         }
@@ -89,12 +95,30 @@ def _checked(thresholds: Any) -> np.ndarray:
     return np.unique(cuts)
 
 
+def _recorded(name: str, data: Trajectories) -> Scorer:
+    """The function that reads a recorded score."""
+    schema = data.schema
+    if name not in schema.states or name in schema.context or schema.levels(name):
+        raise CausalRLError(
+            f"These data have no recorded score {name!r}. Read them with score={name!r}, and fit "
+            "the model to those."
+        )
+    blank = (np.isnan(data.values[name]) & data.followed).any(1)
+    if blank.any():
+        raise DataError(
+            f"The score {name!r} is blank for the people {listing(data.ids[blank].tolist())}. Leave "
+            "them out, or pass a function that says what the score is then."
+        )
+    return itemgetter(name)
+
+
 def audit_score(
-    score: Callable[[pd.DataFrame], Any],
+    score: Callable[[pd.DataFrame], Any] | str,
     posterior: Posterior,
     data: Trajectories,
     *,
     thresholds: float | Sequence[float] | None = None,
+    among: str | None = None,
     tolerance: float | None = None,
     probability: float = 0.95,
     seed: int = 0,
@@ -104,19 +128,22 @@ def audit_score(
 ) -> ScoreAudit:
     """Measure how a score depends on the attributes. The data need no action and no reward.
 
-    `score` gets the current rows, as a `Rule` does, and returns a number for each. A row is flagged
-    if its score is at least a threshold; by default `thresholds` are the recorded scores' deciles.
+    `score` gets the current rows, as a `Rule` does, and returns a number for each. Or it names the
+    column that was read with `score=`. A row is flagged if its score is at least a threshold; by
+    default `thresholds` are the recorded scores' deciles.
     The `tolerance` must hold at all of them. The other options are those of `audit`.
     """
     fit_of(posterior, "posterior", "The order is audit_score(score, posterior, data).")
-    if not callable(score):
+    if not callable(score) and not isinstance(score, str):
         raise CausalRLError(
-            f"score must be a function of the rows, not a {type(score).__name__}. For a fitted "
-            "model, write lambda rows: model.predict(rows[columns])."
+            f"score must be a function of the rows or a column's name, not a "
+            f"{type(score).__name__}. For a fitted model, write lambda rows: "
+            "model.predict(rows[columns])."
         )
     cuts = None if thresholds is None else _checked(thresholds)
     plan = Plan(seed, effort, workers=workers, progress=progress)
-    context = audit_context(posterior, data, plan, tolerance, probability)
+    context = audit_context(posterior, data, plan, tolerance, probability, among)
     if not context.data.horizon:
         raise DataError("These data hold no decision to score. Read them without action=.")
-    return audit_of_score(ScoreAudit, score, cuts, context)
+    function = _recorded(score, context.everyone) if isinstance(score, str) else score
+    return audit_of_score(ScoreAudit, function, cuts, context)

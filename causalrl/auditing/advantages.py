@@ -88,7 +88,7 @@ def advantages(audit: PolicyAudit, person: Trajectories, step: int) -> pd.DataFr
             depart = _Depart(rng, SimulatedRunner([policy], copies), step, action, chosen[which])
             layers = recorded, depart, FreshNoise(rng, mirrored=True)
             rewards = discounted_rewards(Worlds.of(some, copies, 0), layers, goal, step)
-            returns[which, :, action] = sum(rewards)
+            returns[which, :, action] = schema.sign * sum(map(sum, rewards))
     returns = returns[..., actions]
     chosen = chosen[..., actions]
     chosen /= chosen.sum(-1, keepdims=True)

@@ -15,11 +15,11 @@ from causalrl._runtime.shortcuts import ledger
 from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.verdict import Standard
 from causalrl.data import Trajectories
+from causalrl.data.subgroup import Subgroup
 from causalrl.errors import ModelError
 from causalrl.evaluation.checks.context import CheckContext
 from causalrl.evaluation.constant_policies import ranked_actions
-from causalrl.evaluation.deployed import ValueDefinition, deployed, performance
-from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.deployed import Performance, ValueDefinition, deployed, performance
 from causalrl.evaluation.exceptions import with_exceptions
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
@@ -44,7 +44,19 @@ class AuditContext:
     """False if it is a score that is audited."""
     fitted: Trajectories | None
     """The data that the model was fitted to, if they are at hand."""
-    _constant_values: dict = field(default_factory=dict, init=False)
+    subgroup: Subgroup | None = None
+    """What picked the `data`, if they are only some of the people who were given."""
+    _constants: dict = field(default_factory=dict, init=False)
+
+    @property
+    def everyone(self) -> Trajectories:
+        """All the people who were given. The model is checked, and the care learnt, on these."""
+        return self.subgroup.everyone if self.subgroup else self.data
+
+    @property
+    def members(self) -> np.ndarray:
+        """Which of `everyone` are audited."""
+        return self.subgroup.members if self.subgroup else np.ones(len(self.data), bool)
 
     @property
     def standard(self) -> Standard | None:
@@ -75,31 +87,36 @@ class AuditContext:
     def checked(self) -> CheckContext:
         """The checks of the model, and what those of the policies need."""
         with ledger(self.plan.effort) as taken:
-            return CheckContext.of(self.fit, self.data, self.plan.seed, taken, acts=self.acts)
+            return CheckContext.of(
+                self.fit, self.everyone, self.members, self.plan.seed, taken, acts=self.acts
+            )
 
     @cached_property
     def ranked_actions(self) -> list[int]:
         """The actions by their value if everyone got them, the best first."""
         return ranked_actions(self.fit.audited, self.data, self.goal, self.plan)
 
-    def best_constant(self, *capacities: float) -> Estimate:
-        """The value of the best constant policy within each action's capacity. It gives the best
-        action up to its capacity, then the next, and so on."""
-        if capacities not in self._constant_values:
-            reached = np.take(capacities, self.ranked_actions).cumsum().clip(max=1)
-            probabilities = np.diff(reached, prepend=0.0)[np.argsort(self.ranked_actions)]
-            policy = ConstantPolicy(self.data.schema, probabilities)
-            self._constant_values[capacities] = self.measure("value", [policy])[0].value
-        return self._constant_values[capacities]
+    def constant(self, *probabilities: float) -> Performance:
+        """The performance of giving everyone these probabilities of the actions."""
+        if probabilities not in self._constants:
+            policy = ConstantPolicy(self.data.schema, np.array(probabilities))
+            (self._constants[probabilities],) = self.measure("value", [policy])
+        return self._constants[probabilities]
+
+    def best_constant(self, *capacities: float) -> Performance:
+        """The best constant policy's, within each action's capacity. It gives the best action up
+        to its capacity, then the next, and so on."""
+        reached = np.take(capacities, self.ranked_actions).cumsum().clip(max=1)
+        return self.constant(*np.diff(reached, prepend=0.0)[np.argsort(self.ranked_actions)])
 
     @cached_property
-    def behaviour_value(self) -> Estimate | None:
-        """The behaviour policy's value. None if the records or the model cannot say what that
-        policy is over the whole horizon."""
-        if np.isnan(self.data.taken).all():
+    def behaviour(self) -> Performance | None:
+        """The behaviour policy's performance. None if the records or the model cannot say what
+        that policy is over the whole horizon."""
+        if np.isnan(self.everyone.taken).all():
             return None
         try:
-            return self.for_behaviour.measure("value", [LoggedCare()])[0].value
+            return self.for_behaviour.measure("value", [LoggedCare()])[0]
         except ModelError:
             return None
 
@@ -109,8 +126,8 @@ class AuditContext:
         seed = self.plan.seed
         taken: list[str] = []
         with self.noting(taken):
-            fit = fit_behaviour(self.fit, self.data, stream(seed, Stream.BEHAVIOUR_FIT))
-        fit = with_exceptions(fit, self.data, stream(seed, Stream.EXCEPTIONS))
+            fit = fit_behaviour(self.fit, self.everyone, stream(seed, Stream.BEHAVIOUR_FIT))
+        fit = with_exceptions(fit, self.everyone, stream(seed, Stream.EXCEPTIONS))
         if fit is self.fit:
             return self
         return replace(self, fit=replace(fit, shortcuts=[*fit.shortcuts, *taken]))

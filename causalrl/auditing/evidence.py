@@ -8,8 +8,7 @@ changed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Set
 from itertools import combinations
 
 import numpy as np
@@ -35,23 +34,25 @@ def _indicators(codes: np.ndarray) -> list[np.ndarray]:
 
 def _regressors(decisions: Decisions, model: Model) -> Iterator[np.ndarray]:
     """An indicator for each group, and then what is the same in every world: the step, the last
-    action, the time of entry and the covariates that the group does not affect. Each is
-    (decision,)."""
+    action, the time of entry, the context and the covariates that the group does not affect. Each
+    is (decision,)."""
     data = decisions.data
     schema = data.schema
     yield from np.eye(schema.worlds)[:, decisions.group]
     yield from _indicators(decisions.step * min(MAX_ADJUSTED_LEVELS, data.steps) // data.steps)
     if schema.action:
         yield from _indicators(np.nan_to_num(decisions.previous(data.in_force, -1), nan=-1))
-    numbers = [data.start]
-    for name in schema.baseline:
+    numbers = [data.start[decisions.person]]
+    for name in (*schema.baseline, *schema.context):
         if name in model.affected or name in schema.sensitive:
             continue
+        values = data.values[name][decisions.cells if name in schema.context else decisions.person]
+        blank = np.isnan(values)
         if schema.columns[name].levels:
-            yield from _indicators(data.values[name][decisions.person])
-        else:
-            numbers.append(data.values[name])
-    yield from (((x - x.mean()) / x.std())[decisions.person] for x in numbers if np.ptp(x))
+            yield from _indicators(np.where(blank, -1, values))
+        elif not blank.all():
+            numbers += [np.where(blank, np.nanmean(values), values), 1.0 * blank]
+    yield from ((x - x.mean()) / x.std() for x in numbers if np.ptp(x))
 
 
 def _gaps(decisions: Decisions, model: Model, required: float) -> Iterator[tuple[float, int, int]]:
@@ -86,20 +87,30 @@ def _gaps(decisions: Decisions, model: Model, required: float) -> Iterator[tuple
         yield gaps.clip(min=0).sum() - margin, one, other
 
 
+def _in_each_group(policy: Policy, decisions: Decisions) -> list[np.ndarray]:
+    """The answers at the decisions if everyone had each group in turn, with their own states."""
+    data = decisions.data
+    return [answers(policy, data._in_groups(k))[decisions.cells] for k in range(data.schema.worlds)]
+
+
+def _thinned(data: Trajectories) -> Trajectories:
+    return data.take(slice(None, None, data.attended.sum() // MAX_EVIDENCE_ROWS + 1))
+
+
+@one_thread()
+def reads_group(policy: Policy, data: Trajectories) -> bool:
+    """Whether any answer on the recorded states changes when only the attributes do."""
+    answered = _in_each_group(policy, Decisions(_thinned(data), np.zeros(0)))
+    return bool(np.ptp(answered, 0).max(initial=0) > 1e-9)
+
+
 def _direct_uses(policy: Policy, decisions: Decisions) -> Iterator[float]:
     """For each pair of groups, the share of decisions that change with the group alone.
 
     A policy may read the group to undo its effect on the states. So whatever part of the change in
     shares does not show between the real groups is left out.
     """
-    data = decisions.data
-    answered = []
-    for codes in data.schema.world_codes:
-        attributes = dict(
-            zip(data.schema.sensitive, np.outer(codes, np.ones(len(data))), strict=True)
-        )
-        relabelled = replace(data, values={**data.values, **attributes})
-        answered.append(answers(policy, relabelled)[decisions.cells])
+    answered = _in_each_group(policy, decisions)
     shares = {
         k: decisions.mean(decisions.chosen, decisions.group == k)
         for k in np.unique(decisions.group)
@@ -114,9 +125,12 @@ def _direct_uses(policy: Policy, decisions: Decisions) -> Iterator[float]:
 
 
 @one_thread()
-def shown_by_records(policy: Policy, model: Model, data: Trajectories, standard: Standard) -> str:
-    """How the records show unfairness beyond the tolerance, or nothing if they do not."""
-    data = data.take(slice(None, None, data.attended.sum() // MAX_EVIDENCE_ROWS + 1))
+def shown_by_records(
+    policy: Policy, model: Model, data: Trajectories, standard: Standard, picked_by: Set[str]
+) -> str:
+    """How the records show unfairness beyond the tolerance, or nothing if they do not. The people
+    may have been `picked_by` some columns."""
+    data = _thinned(data)
     cells = data.attended.copy()
     first = decided_once(policy, data)
     if first is not None:
@@ -128,7 +142,9 @@ def shown_by_records(policy: Policy, model: Model, data: Trajectories, standard:
     else:
         chosen = answers(policy, data)[cells]
     decisions = Decisions(data, chosen, cells)
-    if not model.graph.permitted:  # Part of a gap may pass along a permitted edge.
+    # Part of a gap may pass along a permitted edge. And if people were picked by what the group
+    # moves, one group's are not the other's in another world.
+    if not (model.graph.permitted or picked_by & (model.affected - {*data.schema.sensitive})):
         lower, one, other = max(_gaps(decisions, model, standard.required), default=(0, 0, 0))
         names = data.schema.world_names
         if lower > standard.tolerance:

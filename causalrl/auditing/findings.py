@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.observed.kaplan_meier import kaplan_meier
 from causalrl.evaluation.off_policy.estimators import FittedQEvaluation, OffPolicy
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
@@ -49,8 +51,8 @@ class PolicyAudit(AuditResult):
 
     @property
     def optimism(self) -> float | None:
-        """What was taken off the value, since the policy and the model learnt from the same
-        people. None if they did not."""
+        """By how much the value was made worse, since the policy and the model learnt from the
+        same people. None if they did not."""
         return self._optimism.mean if self._optimism else None
 
     @property
@@ -75,29 +77,70 @@ class PolicyAudit(AuditResult):
             return dict(zip(policy.schema.actions, policy.capacity_constraint.limits, strict=True))
         return {}
 
-    @cached_property
-    def _gains(self) -> dict[str, Estimate]:
-        value = value_of(self)
+    def _gains(self, group: int | None = None) -> dict[str, Estimate]:
+        """The gain over each rival, for everyone or for one group's people."""
         context = self.context
-        audited = [audit.value for audit in self._others.values() if is_behaviour(audit)]
-        behaviour = audited[0] if audited else context.behaviour_value
-        gains = {"logged care": value - behaviour} if behaviour else {}
-        constant = context.best_constant(
-            *(self._capacities.get(x, 1) for x in self._schema.actions)
-        )
-        gain = self._performance.value - constant
+        sign = self._schema.sign
+
+        def utility(performance: Performance) -> Estimate:
+            return sign * (performance.value if group is None else performance.group_values[group])
+
+        audited = [audit._performance for audit in self._others.values() if is_behaviour(audit)]
+        own = value_of(self) if group is None else self._group_values[group]
+        behaviour = audited[0] if audited else context.behaviour
+        gains = {"logged care": sign * own - utility(behaviour)} if behaviour else {}
+        capacities = (self._capacities.get(action, 1) for action in self._schema.actions)
+        gain = utility(self._performance) - utility(context.best_constant(*capacities))
         if self._optimism and gain.draws.any():  # The best constant has luck of its own.
-            gain = self._optimism.beyond_best_constant(context.goal).removed(
-                gain, context.plan.seed
-            )
+            excess = self._optimism.beyond_best_constant(context.goal)
+            gain = excess.removed(gain, context.plan.seed)
         return gains | {"best constant": gain}
 
     @property
     def gains(self) -> pd.DataFrame:
-        """Value less that of the logged care, and of the best single action for everyone, with
-        the `probability` that the gain is above zero. They are computed when first asked for."""
-        above_zero = [np.mean(gain.draws > 0) for gain in self._gains.values()]
-        return table_of(self._gains, "over").assign(probability=above_zero)
+        """How much better the value is than the logged care's, and than that of the best single
+        action for everyone, with the `probability` that it is. If the reward is a harm, a gain is a
+        fall. They are computed when first asked for."""
+        return _with_probability(self._gains(), "over")
+
+    @property
+    def gains_by_group(self) -> pd.DataFrame:
+        """The `gains` among each group's own people, by (over, group)."""
+        value_of(self)
+        names = self._schema.world_names
+        by_group = {names[group]: self._gains(group) for group in self._group_values}
+        gains = {
+            (rival, name): by_group[name][rival] for rival in self._gains() for name in by_group
+        }
+        return _with_probability(gains, ("over", "group"))
+
+    @property
+    def value_by_step(self) -> pd.DataFrame:
+        """The value so far, after each step's decision. If the reward is an event, it is the
+        curve of its risk. The last row is `value`, and any optimism comes off in even parts."""
+        correction = value_of(self).draws - self._performance.value.draws
+        so_far = self._performance.so_far
+        steps = np.arange(so_far.shape[1])
+        so_far = so_far + np.outer(correction, (steps + 1) / len(steps))
+        return self._directed(summarised(so_far, steps, "step"))
+
+    @property
+    def survival(self) -> pd.DataFrame:
+        """The share of people whose process has not ended, after each step under the policy."""
+        _require_endings(self)
+        curve = self._performance.survival
+        return summarised(curve, range(curve.shape[1]), "step")
+
+    @property
+    def kaplan_meier(self) -> pd.DataFrame:
+        """The same share in the records, and so under the logged care, with the people `at_risk`.
+        It uses no model."""
+        _require_endings(self)
+        return kaplan_meier(self.context.data, self.context.plan.seed)
+
+    def _directed(self, values: pd.DataFrame) -> pd.DataFrame:
+        """A table of values, under a heading that says which way is better."""
+        return values.rename_axis(columns=self._schema.direction)
 
     @property
     def _own_shortcuts(self) -> list[str]:
@@ -134,13 +177,25 @@ class PolicyAudit(AuditResult):
         """Value among each group's own people."""
         value_of(self)
         names = self._schema.world_names
-        return table_of({names[k]: value for k, value in self._group_values.items()}, "group")
+        values = {names[group]: value for group, value in self._group_values.items()}
+        return self._directed(table_of(values, "group"))
+
+    @property
+    def _decisions(self) -> Decisions:
+        decisions = Decisions(self.context.data, self._chosen)
+        if is_behaviour(self):
+            decisions.chosen = 1.0 * decisions.recorded
+        return decisions
+
+    @property
+    def _answering(self) -> Policy:
+        return self.policy
 
     @cached_property
     def _recorded_weights(self) -> pd.DataFrame:
         """The weight of the recorded decisions that go to each action, in each group with any."""
-        decisions = Decisions(self.context.data, self._chosen)
-        chosen = decisions.recorded if is_behaviour(self) else decisions.chosen
+        decisions = self._decisions
+        chosen = decisions.chosen
         weights = np.zeros((self._schema.worlds, chosen.shape[1]))
         np.add.at(weights, decisions.group, chosen * decisions.weights[:, None])
         groups = pd.Index(self._schema.world_names, name="group")
@@ -189,7 +244,7 @@ class PolicyAudit(AuditResult):
             # At the stages that the model gives no reward, it is 0 and not missing.
             stages = {**data.schema.stages, reward.name: reward.presence}
             data = replace(data, schema=replace(data.schema, stages=stages))
-        propensities = context.checked.propensities
+        propensities = context.checked.propensities[context.members]
         return FittedQEvaluation(
             self.policy, data, context.goal, propensities, model.summaries, context.plan.effort
         )
@@ -212,18 +267,30 @@ class PolicyAudit(AuditResult):
             estimates["FQE"] = self.off_policy.fqe
             estimates["doubly robust"] = self.off_policy.doubly_robust
             estimates["logged care"] = self.off_policy.logged_care
-        table = table_of(estimates, "estimator")
+        table = self._directed(table_of(estimates, "estimator"))
         misses = (table.lower > upper) | (table.upper < lower)
         return table.assign(
             disagrees=misses & ((table.index != "logged care") | is_behaviour(self))
         )
 
 
+def _with_probability(gains: dict, name: Any) -> pd.DataFrame:
+    """A table of gains, with the probability that each is above zero."""
+    above_zero = [np.mean(gain.draws > 0) for gain in gains.values()]
+    return table_of(gains, name).assign(probability=above_zero)
+
+
+def _require_endings(audit: PolicyAudit) -> None:
+    if not audit._schema.terminal:
+        raise CausalRLError("Survival takes an ending. Name its column with terminal=.")
+
+
 def dominates(one: PolicyAudit, other: PolicyAudit) -> bool:
     """Whether one is, on the means, as fair as the other and as valuable, and not its equal."""
     if not (one.value and other.value):
         return False
-    leads = other.unfairness.mean - one.unfairness.mean, one.value.mean - other.value.mean
+    gain = one._schema.sign * (one.value.mean - other.value.mean)
+    leads = other.unfairness.mean - one.unfairness.mean, gain
     return min(leads) >= 0 and max(leads) > 0
 
 

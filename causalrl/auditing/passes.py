@@ -64,7 +64,7 @@ def _without_optimism(audit: PolicyAudit, cross_fits: dict) -> PolicyAudit:
     if not (audit.value and isinstance(policy, Greedy | Tree) and policy._source):
         return audit
     fit = context.fit
-    fitted = context.data if fit.fitted_to == context.data.digest else context.fitted
+    fitted = context.everyone if fit.fitted_to == context.everyone.digest else context.fitted
     if fitted is None:
         if policy._source.digest == fit.fitted_to:
             cause = "their records are not here. Audit it on those data."
@@ -80,8 +80,9 @@ def _without_optimism(audit: PolicyAudit, cross_fits: dict) -> PolicyAudit:
         cause = f"it could not be learnt again from half of them. {error}"
         return replace(audit, _why_uncorrected=cause)
     seed = context.plan.seed
-    groups = {k: optimism.removed(value, seed, k) for k, value in audit._group_values.items()}
-    value = optimism.removed(audit.value, seed)
+    sign = context.data.schema.sign
+    groups = {k: sign * optimism.removed(sign * x, seed, k) for k, x in audit._group_values.items()}
+    value = sign * optimism.removed(sign * audit.value, seed)
     return replace(audit, value=value, _group_values=groups, _optimism=optimism)
 
 
@@ -92,7 +93,7 @@ def _checked(policies: dict[str, Policy], context: AuditContext, behaviour: bool
     for name, policy in policies.items():
         if behaviour:
             policy = BehaviourPolicy(
-                data.schema, context.fit.posterior_mean, TrainingRange.of(data)
+                data.schema, context.fit.posterior_mean, TrainingRange.of(context.everyone)
             )
         refuse_peeking(f"policy {name!r}", policy, data)
         # The behaviour policy keeps to the allowed actions by itself, but for its exceptions.

@@ -14,13 +14,16 @@ import pandas as pd
 
 from causalrl.auditing.context import AuditContext
 from causalrl.auditing.coupling import coupled_edges, least_floor
-from causalrl.auditing.evidence import shown_by_records
+from causalrl.auditing.evidence import reads_group, shown_by_records
+from causalrl.auditing.groups import GroupComparison
 from causalrl.auditing.verdict import Figures, Ruling
 from causalrl.data import Schema
-from causalrl.evaluation.attribution import attribution
-from causalrl.evaluation.checks.check import Check, Checks
+from causalrl.errors import CausalRLError
+from causalrl.evaluation.checks.check import Check, Checks, Decisions
+from causalrl.evaluation.decomposition.attribution import attribution
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Logged
+from causalrl.evaluation.observed.group_metrics import partitions
 from causalrl.policies.protocol import Policy
 
 
@@ -102,9 +105,9 @@ class AuditResult(Printed):
         """How the records show a failure without the model, or nothing if they do not."""
         context = self.context
         assert context.standard
-        return shown_by_records(
-            self._decider, context.fit.posterior_mean.model, context.data, context.standard
-        )
+        model = context.fit.posterior_mean.model
+        picked_by = context.subgroup.reads if context.subgroup else set()
+        return shown_by_records(self._decider, model, context.data, context.standard, picked_by)
 
     def _ruling_on(self, figures: Figures) -> Ruling | None:
         """The ruling that these figures would get, with this audit's checks."""
@@ -179,8 +182,10 @@ class AuditResult(Printed):
         the states and covariates. `alone` is how much there would be with that path alone, and
         has an interval of its own."""
         parts, alone = self._attribution
-        paths = np.add.reduceat([*parts.values()], [0, len(self._schema.sensitive)])
-        table = summarised(paths.T, ["direct", "indirect"], "path")
+        paths = np.split([*parts.values()], [len(self._schema.sensitive)])
+        table = summarised(
+            np.transpose([path.sum(0) for path in paths]), ["direct", "indirect"], "path"
+        )
         table[["alone", "alone_lower", "alone_upper"]] = summarised(
             alone * self._logged.dilution, table.index, "path"
         )
@@ -201,6 +206,60 @@ class AuditResult(Printed):
         }
         table = pd.DataFrame(columns, pd.Index(data.ids, name=data.schema.id))
         return table.sort_values("unfairness", ascending=False, kind="stable")
+
+    @property
+    def _decisions(self) -> Decisions:
+        """The recorded decisions, with what was decided at each."""
+        raise NotImplementedError
+
+    @cached_property
+    def _groups(self) -> GroupComparison:
+        return GroupComparison(self.context, self._decider, self._decisions)
+
+    @property
+    def group_metrics(self) -> pd.DataFrame:
+        """Selection rates and impact ratios on the records, by (metric, group). With two actions
+        and a 0/1 reward, error rates and precision too. With several attributes, the groups are
+        their intersections, and then each one's own levels, such as `sex=F`.
+
+        They compare different people, so a gap is not by itself counterfactual unfairness. An
+        outcome that the action changes does not measure error.
+        """
+        return self._groups.metrics(partitions(self.context.data))
+
+    def disparity_between(self, first: Any, second: Any, *, action: Any = None) -> pd.DataFrame:
+        """The second group's share of an action on the records, less the first's, in parts that add
+        up to that `total`. Of two actions, it is by default the second.
+
+        `direct` keeps the first group's states, `indirect` then moves them, and `spurious` is the
+        rest: what comes of confounders, context and past actions.
+        """
+        with self.context.noting(self._taken):
+            parts, heading = self._groups.disparity(first, second, action)
+        return table_of(parts, "part").rename_axis(columns=heading)
+
+    @cached_property
+    def _disparity(self) -> pd.DataFrame:
+        groups = self._groups.peopled
+        if len(groups) < 2:
+            raise CausalRLError("A disparity takes two groups, and these people are all in one.")
+        return self.disparity_between(*groups[:2])
+
+    @property
+    def disparity(self) -> pd.DataFrame:
+        """`disparity_between` the first two groups. It is computed when first asked for."""
+        return self._disparity.copy()
+
+    @cached_property
+    def reads_attributes(self) -> bool:
+        """Whether it answers differently on the same records if only the attributes change. A fair
+        policy may, to allow for what the group does to the states."""
+        return reads_group(self._answering, self.context.data)
+
+    @property
+    def _answering(self) -> Policy:
+        """What can be asked about records, without a draw of the model."""
+        return self._asked
 
     @property
     def predictions(self) -> pd.DataFrame:

@@ -11,9 +11,12 @@ import pandas as pd
 from causalrl.auditing.context import AuditContext
 from causalrl.auditing.passes import with_tolerance_checks
 from causalrl.auditing.result import AuditResult, summarised
+from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
+from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Logged
+from causalrl.evaluation.observed.group_metrics import calibration, outcomes_of, partitions
 from causalrl.policies.protocol import answers
 from causalrl.policies.scores import Flag, Score, Scorer
 from causalrl.policies.splits import shortest
@@ -36,6 +39,36 @@ class ScoreResult(AuditResult):
     spread: float
     """The SD of the recorded people's scores, to set the shift against."""
     _asked: Score
+    _decider: Flag
+    _scores: np.ndarray
+    """The score at each recorded decision."""
+
+    @property
+    def threshold(self) -> float:
+        """The threshold that the checks, `group_metrics` and `disparity` are about. Of several,
+        it is the one that changes most decisions."""
+        return float(self._decider.threshold)
+
+    @property
+    def _decisions(self) -> Decisions:
+        return Decisions(self.context.data, np.eye(2)[1 * (self._scores >= self.threshold)])
+
+    @property
+    def _bands(self) -> dict[float, np.ndarray]:
+        """A mask of the decisions in each tenth of the scores, by their mean score."""
+        weights = self._decisions.weights
+        band = np.digitize(self._scores, _deciles(self._scores, weights))
+        masks = (band == k for k in np.unique(band))
+        return {round(np.average(self._scores[x], weights=weights[x]), 10): x for x in masks}
+
+    @property
+    def calibration(self) -> pd.DataFrame:
+        """How often a 0/1 reward was 1, by (score, group), in each tenth of the scores. `score` is
+        the tenth's mean. A calibrated score gives every group the same rate at the same score."""
+        if outcomes_of(self._decisions) is None:
+            raise CausalRLError("Calibration takes an outcome of 0 or 1. Name it with reward=.")
+        groups = partitions(self.context.data)
+        return calibration(self._decisions, self._bands, groups, self.context.plan.seed)
 
     def _remeasured(self, kind: str, **changes: Any) -> Estimate:
         return Estimate(_changed(*self.context.measure(kind, [self._asked], **changes)).max(1))
@@ -118,6 +151,7 @@ def audit_of_score(
             _taken=taken,
             shift=measured.unfairness,
             spread=spread,
+            _scores=scores,
         )
         # Steps and subgroups take another pass, so they are checked only if a pass is near.
         near = context.tolerance is not None and audit.unfairness.mean <= context.tolerance

@@ -15,8 +15,10 @@ from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.findings import PolicyAudit, is_behaviour, value_of
 from causalrl.auditing.result import Printed
 from causalrl.auditing.verdict import Figures
+from causalrl.constants.work import MAX_MISRECORDED_SHARE
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.misrecording import misrecorded_unfairness
 from causalrl.evaluation.off_policy.confounding import Confounding
 
 
@@ -25,7 +27,7 @@ class Sensitivity(Printed):
     """A table with a row for each strength of a violation, or for each model."""
 
     kind: str
-    """'noise', 'confounding' or 'rivals'."""
+    """'noise', 'misrecording', 'confounding' or 'rivals'."""
     table: pd.DataFrame
     tipping_point: Any
     """The strength, or the model, at which the conclusion changes; None if it holds throughout."""
@@ -46,11 +48,32 @@ def _row(audit: PolicyAudit, figures: Figures) -> dict:
     return row
 
 
-def _between(weaker: Estimate, stronger: Estimate, share: float) -> Estimate:
-    """Unfairness at a share of the way between two strengths. Errors add in squares, so each
-    quantile's square is nearly linear there."""
-    squares = np.sort([weaker.draws, stronger.draws]) ** 2
-    return Estimate(np.sqrt([1 - share, share] @ squares))
+def _between(weaker: Estimate, stronger: Estimate, share: float, power: int) -> Estimate:
+    """Unfairness at a share of the way between two strengths, if this power of each of its
+    quantiles is linear there."""
+    powers = np.sort([weaker.draws, stronger.draws]) ** power
+    return Estimate(([1 - share, share] @ powers) ** (1 / power))
+
+
+def _tipping(
+    audit: PolicyAudit, figures: dict[float, Figures], power: int
+) -> tuple[float, str] | None:
+    """The least strength at which the verdict changes, and what it changes to."""
+    for low, high in pairwise(figures):
+        for share in np.linspace(0.02, 1, 50).tolist():
+            between = {
+                kind: _between(figures[low][kind], stronger, share, power)
+                for kind, stronger in figures[high].items()
+            }
+            verdict = _row(audit, between).get("verdict")
+            if verdict != audit.verdict:
+                return (1 - share) * low + share * high, str(verdict)
+    return None
+
+
+def _by_strength(audit: PolicyAudit, figures: dict[float, Figures], name: str) -> pd.DataFrame:
+    rows = [_row(audit, measured) for measured in figures.values()]
+    return pd.DataFrame(rows, pd.Index(figures, name=name))
 
 
 def unshared_noise(audit: PolicyAudit, strengths: Sequence[float]) -> Sensitivity:
@@ -62,24 +85,53 @@ def unshared_noise(audit: PolicyAudit, strengths: Sequence[float]) -> Sensitivit
     figures = {0.0: audit._figures}
     for strength in sorted(set(map(float, strengths)) - {0}):
         figures[strength] = {kind: audit._remeasured(kind, shared=1 - strength) for kind in kinds}
-    rows = [_row(audit, measured) for measured in figures.values()]
-    table = pd.DataFrame(rows, pd.Index(figures, name="strength"))
-    for low, high in pairwise(figures):
-        for share in np.linspace(0.02, 1, 50).tolist():
-            between = {x: _between(figures[low][x], figures[high][x], share) for x in kinds}
-            verdict = _row(audit, between).get("verdict")
-            if verdict != audit.verdict:
-                tip = (1 - share) * low + share * high
-                words = (
-                    f"The verdict tips from '{audit.verdict}' to '{verdict}' once a person's noise "
-                    f"has a correlation below about {1 - float(f'{tip:.1g}'):g} between worlds."
-                )
-                return Sensitivity("noise", table, tip, words, audit.context.tolerance)
+    table = _by_strength(audit, figures, "strength")
+    tip, verdict = _tipping(audit, figures, 2) or (None, None)  # Errors add in squares.
+    if tip:
+        words = (
+            f"The verdict tips from '{audit.verdict}' to '{verdict}' once a person's noise "
+            f"has a correlation below about {1 - float(f'{tip:.1g}'):g} between worlds."
+        )
+    else:
+        words = (
+            f"With a correlation of {1 - max(figures):g} between worlds, unfairness is "
+            f"{table['mean'].iloc[-1]:.1%}{', and the verdict holds' if audit.verdict else ''}."
+        )
+    return Sensitivity("noise", table, tip, words, audit.context.tolerance)
+
+
+def misrecording(audit: PolicyAudit, shares: Sequence[float]) -> Sensitivity:
+    """Logged unfairness again, if up to these shares of each group's labels are wrong."""
+    if not all(0 <= share <= MAX_MISRECORDED_SHARE for share in shares):
+        raise CausalRLError(
+            f"A share of wrong labels lies from 0 to {MAX_MISRECORDED_SHARE:g}, such as 0.05."
+        )
+    context = audit.context
+    if context.fit.method in ("given", "prior"):
+        raise CausalRLError(
+            "This analysis fits the model again, so it needs a posterior from scm.fit(data)."
+        )
+    figures = {0.0: audit._figures}
+    for share in sorted(set(map(float, shares)) - {0}):
+        with context.noting(audit._taken):
+            logged = misrecorded_unfairness(
+                audit._asked, context.fit, context.everyone, context.members, share, context.plan
+            )
+        figures[share] = audit._figures | {"logged": logged}
+    table = _by_strength(audit, figures, "share")
+    tip, verdict = _tipping(audit, figures, 1) or (None, None)
     words = (
-        f"With a correlation of {1 - max(figures):g} between worlds, unfairness is "
-        f"{rows[-1]['mean']:.1%}{', and the verdict holds' if audit.verdict else ''}."
+        f"If {100 * max(figures):g}% of a group's labels are wrong, unfairness is "
+        f"{table['mean'].iloc[-1]:.1%}"
     )
-    return Sensitivity("noise", table, None, words, audit.context.tolerance)
+    if tip:
+        words += (
+            f". The verdict tips from '{audit.verdict}' to '{verdict}' once about "
+            f"{float(f'{100 * tip:.2g}'):g}% are"
+        )
+    elif audit.verdict:
+        words += ", and the verdict holds"
+    return Sensitivity("misrecording", table, tip, f"{words}.", context.tolerance)
 
 
 @one_thread()
@@ -93,6 +145,11 @@ def confounding(audit: PolicyAudit, odds: Sequence[float], reference: float | No
         raise CausalRLError(
             "The logged care's value is what the records show, whatever drove the actions. Ask "
             "for the confounding sensitivity of another policy."
+        )
+    if audit._schema.randomised:
+        raise CausalRLError(
+            "The study is declared randomised, so nothing unrecorded drove the actions. To see "
+            "these bounds even so, read it without randomised=True."
         )
     if audit._why_confounded:
         raise CausalRLError(
@@ -114,7 +171,9 @@ def confounding(audit: PolicyAudit, odds: Sequence[float], reference: float | No
     table = pd.DataFrame(
         bounds, pd.Index(grid, name="odds"), ["lowest", "highest", "lower", "upper"]
     )
-    claim = f"The value is {'above' if mean > reference else 'below'} {rival}"
+    table.columns.name = audit._schema.direction
+    better = audit._schema.sign * (mean - reference) > 0
+    claim = f"The value is {'better' if better else 'worse'} than {rival}"
     if lower <= reference <= upper:
         tip = 1.0
         words = f"Even with no confounding, the value cannot be told from {rival}."

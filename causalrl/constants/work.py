@@ -793,6 +793,25 @@ MAX_FLOOR_THRESHOLDS = 20
 MAX_THRESHOLDS = 200
 """The most thresholds at which a score can be audited."""
 
+# evaluation/observed/ and evaluation/resampling.py
+
+RECORD_RESAMPLES = 1000
+"""The bootstrap resamples behind the interval of a group metric, or of Kaplan and Meier's curve."""
+
+MAX_RESAMPLED_WEIGHTS = 4_000_000
+"""The most bootstrap weights that are held at once."""
+
+# evaluation/misrecording.py
+
+MISRECORDING_IMPUTATIONS = 5
+"""How many draws of everyone's true group the posterior's draws are shared among."""
+
+MISRECORDING_REMAINDER = 0.03
+"""The share of the labels' bias that may be left when those draws begin."""
+
+MAX_MISRECORDED_SHARE = 0.3
+"""The largest share of wrong labels that can be tried. The rounds grow without bound toward 0.5."""
+
 # api/trees.py
 
 MAX_TREE_DEPTH = 8

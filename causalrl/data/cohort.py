@@ -145,6 +145,14 @@ class Cohort:
             rewards += schema.ending_value(flags) + 0 * flags
         return _frozen(np.where(self.decisions, rewards, np.nan))
 
+    @property
+    def rewarded(self) -> np.ndarray:
+        """(steps,): a reward, or an ending that has a worth, may follow the step's decision."""
+        schema = self.schema
+        late = schema.reward_is_state
+        exists = existence(schema.presence(str(schema.reward)), self.steps + late)[late:]
+        return exists | bool(schema.endings)
+
     @cached_property
     def known(self) -> Mapping[str, np.ndarray]:
         """The `values`, and what follows from them: whoever was seen again had not ended, and an
@@ -172,7 +180,8 @@ class Cohort:
         schema = self.schema
         values = {name: self.values[name] for name in schema.covariates}
         values |= {name: self.values[name][:, step] for name in schema.states + schema.timing}
-        return schema.known_at(step, values, self.times[:, step], self.in_force[:, step - 1])
+        previous = self.in_force[:, step - 1] if schema.action else np.nan
+        return schema.known_at(step, values, self.times[:, step], previous)
 
     def allowed(self, *, unknown: bool = False) -> np.ndarray:
         """(people, steps, actions): `Schema.open_actions` for every record."""

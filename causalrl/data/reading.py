@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from causalrl.data.clock import Step
-from causalrl.data.ingest.codes import Codes, Missing, Real
+from causalrl.data.ingest.codes import Codes, Missing, Real, one_or_several
 from causalrl.data.ingest.design.stages import Stages
 from causalrl.data.ingest.infer import Endings, Names, name_roles
 from causalrl.data.ingest.spacing import named_clock
@@ -33,6 +33,8 @@ def read(
     action: str | None = None,
     reward: str | None = None,
     covariates: Names = (),
+    context: Names = (),
+    score: str | None = None,
     terminal: str | None = None,
     layout: str = "decision",
     step: Step | None = None,
@@ -45,6 +47,8 @@ def read(
     end: str | None = None,
     weights: str | None = None,
     cluster: str | None = None,
+    lower_is_better: bool = False,
+    randomised: bool = False,
     missing: Missing | None = None,
     real: Real | None = None,
     drop_missing_sensitive: bool = False,
@@ -61,8 +65,10 @@ def read(
     """
     keywords = dict(locals())
     options = {name: keywords.pop(name) for name in _FILE_KEYWORDS}
+    for role in LISTED_ROLES:  # They are read twice, which would spend an iterator.
+        if keywords[role] is not None:
+            keywords[role] = tuple(one_or_several(keywords[role]))
     roles = name_roles(keywords)
-    keywords |= {role: getattr(roles, role) for role in LISTED_ROLES}  # An iterator is now spent.
     if visits is not None:
         roles = replace(roles, clock=named_clock(visits))
     source = TableFile(schema=roles, codes=Codes(roles, missing, real), endings=endings, **options)

@@ -18,7 +18,7 @@ from causalrl.data.conditions import Condition, Variable, holds, parse
 from causalrl.errors import DataError
 
 LAYOUTS = ("decision", "outcome")
-LISTED_ROLES = ("sensitive", "states", "covariates")
+LISTED_ROLES = ("sensitive", "states", "covariates", "context")
 """The roles that several columns may share."""
 
 TIME = "time"
@@ -37,6 +37,7 @@ ALWAYS: Presence = (True,)
 ONCE: Presence = (True, False)
 LATER = "stages horizon final closed payoffs endings allowed weights cluster end wide made"
 LATER += " irregular window spare weeks zone decides kept first_stage missing visits"
+LATER += " context score incomplete lower_is_better randomised"
 """The fields that are saved, and digested, only where they are used. A saved posterior knows its
 data by their digest, so a new field must not change that."""
 
@@ -126,10 +127,21 @@ class Schema:
     """Whether the one action goes on being given, as the arm of a trial does."""
     first_stage: int = 0
     """The number of a wide table's first action."""
+    context: tuple[str, ...] = ()
+    """Those of the `states` that neither the group nor the action affects."""
+    score: str | None = None
+    """The one of the `states` that is a recorded score, and so is caused by the others."""
+    incomplete: tuple[str, ...] = ()
+    """The covariates that some people lack."""
+    lower_is_better: bool = False
+    """Whether the reward is a harm."""
+    randomised: bool = False
+    """Whether the actions were assigned by chance, given what is recorded."""
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
-        for role in (*LISTED_ROLES, "payoffs", "endings", "allowed", "made", "decides"):
+        lists = "payoffs", "endings", "allowed", "made", "decides", "incomplete"
+        for role in (*LISTED_ROLES, *lists):
             object.__setattr__(self, role, tuple(getattr(self, role)))
         object.__setattr__(self, "stages", {k: tuple(x) for k, x in self.stages.items()})
 
@@ -148,6 +160,19 @@ class Schema:
         return {**entries, "columns": columns, "clock": clock}
 
     # Roles
+
+    @property
+    def roles(self) -> dict[str, tuple[str, ...]]:
+        """The columns in each role that has any, as the user named them, but for the times."""
+        roles = {
+            "sensitive": self.sensitive,
+            "covariates": self.covariates,
+            "states": tuple(x for x in self.states if x not in (*self.context, self.score)),
+            "context": self.context,
+        }
+        for role in "score", "action", "reward", "terminal", "weights", "cluster":
+            roles[role] = tuple(filter(None, [getattr(self, role)]))
+        return {role: names for role, names in roles.items() if names}
 
     @property
     def key_columns(self) -> list[str]:
@@ -201,6 +226,16 @@ class Schema:
     def has_own_reward(self) -> bool:
         """Whether the user's table has a column that is the reward, and no state."""
         return self.reward in self.events and self.reward not in self.made
+
+    @property
+    def sign(self) -> int:
+        """The factor that turns a reward into utility, of which more is always better."""
+        return -1 if self.lower_is_better else 1
+
+    @property
+    def direction(self) -> str:
+        """Which way is better, in the words that go with every value that is shown."""
+        return f"{'lower' if self.lower_is_better else 'higher'} is better"
 
     def with_made(self, role: str, stem: str) -> Schema:
         """The schema with a numeric column that reading adds in this `role`, named after `stem`."""
@@ -308,20 +343,24 @@ class Schema:
         """What conditions call the previous action."""
         return f"{self.action}{PREVIOUS}"
 
-    @cached_property
-    def conditions(self) -> tuple[Condition | None, ...]:
-        """`allowed`, parsed: a condition for each action, or None if it always exists."""
-        if not self.allowed:
-            return ()
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """What a condition on the actions may name."""
         names = (*self.covariates, *self.states, *self.timing)
         variables = {name: Variable(name, self.columns[name]) for name in names}
         if self.has_time:
             variables[self.time] = Variable(TIME, Column(self.time), self.clock.read_one)
-            variables[self.last_action] = Variable(self.last_action, self.action_column)
+            if self.action:
+                variables[self.last_action] = Variable(self.last_action, self.action_column)
+        return variables
+
+    @cached_property
+    def conditions(self) -> tuple[Condition | None, ...]:
+        """`allowed`, parsed: a condition for each action, or None if it always exists."""
         parsed = []
         for action, text in zip(self.actions, self.allowed, strict=False):
             try:
-                parsed.append(None if text is None else parse(text, variables))
+                parsed.append(None if text is None else parse(text, self.variables))
             except DataError as error:
                 raise DataError(
                     f"The condition for the action {action!r} is wrong: {error}"

@@ -16,7 +16,7 @@ from causalrl.data.arrays import as_frame
 from causalrl.data.clock import Step
 from causalrl.data.cohort import Cohort
 from causalrl.data.ingest import checks, intake, row_checks
-from causalrl.data.ingest.codes import Codes, Missing, Real, one_or_several
+from causalrl.data.ingest.codes import Codes, Missing, Real
 from causalrl.data.ingest.design import Stages, settle
 from causalrl.data.ingest.design.decisions import switches
 from causalrl.data.ingest.design.draft import first_of
@@ -25,9 +25,7 @@ from causalrl.data.ingest.spacing import Spacing
 from causalrl.data.ingest.unnamed import probabilities_in
 from causalrl.data.schema import ALWAYS, Schema, existence
 from causalrl.data.writing import FilePath, check_destination, write_table
-from causalrl.errors import DataError, warn
-
-_ROLES = "sensitive", "covariates", "states", "action", "reward", "terminal", "weights", "cluster"
+from causalrl.errors import DataError, listing, warn
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +49,8 @@ class Trajectories(Cohort):
         action: str | None = None,
         reward: str | None = None,
         covariates: Names = (),
+        context: Names = (),
+        score: str | None = None,
         terminal: str | None = None,
         layout: str = "decision",
         step: Step | None = None,
@@ -63,6 +63,8 @@ class Trajectories(Cohort):
         end: str | None = None,
         weights: str | None = None,
         cluster: str | None = None,
+        lower_is_better: bool = False,
+        randomised: bool = False,
         missing: Missing | None = None,
         real: Real | None = None,
         drop_missing_sensitive: bool = False,
@@ -74,6 +76,12 @@ class Trajectories(Cohort):
         to. In the "wide" one it holds all of a person's stages, such as `x1, a1, x2, a2, y`.
         Without `time`, a person's rows are their steps, in order. Without `id` too, each row is a
         person.
+
+        `states` are what the group may affect, and may be empty. `covariates` are fixed for each
+        person, and may have blanks. `context` changes over time, and neither the group nor the
+        action affects it. `score` is a recorded score that was worked out from those, for
+        `audit_score`. With `lower_is_better` the reward is a harm. `randomised` says that chance
+        assigned the actions.
 
         `step` is the time between decisions, such as 2 or "1 week"; by default it is the usual gap
         between a person's rows. With a `window` ("nearest", "first", "last" or "mean"), visits go
@@ -166,6 +174,12 @@ class Trajectories(Cohort):
             sites=sites,
         )
 
+    def _in_groups(self, world: np.ndarray | int) -> Trajectories:
+        """The same records, with each person put in the group at this position among the worlds."""
+        codes = self.schema.world_codes[np.broadcast_to(world, len(self))].T
+        attributes = dict(zip(self.schema.sensitive, codes * 1.0, strict=True))
+        return replace(self, values={**self.values, **attributes})
+
     def split(self, fraction: float, *, seed: int) -> tuple[Trajectories, Trajectories]:
         """A random `fraction` of each group's people, and the rest."""
         if not 0 < fraction < 1:
@@ -204,6 +218,14 @@ class Trajectories(Cohort):
                         "in training. Read them with the same keywords."
                     )
                 values[name] = self._recoded(name, schema)
+        for name in set(own.incomplete) & set(schema.covariates) - set(schema.incomplete):
+            blank = np.isnan(values[name])
+            if blank.any():
+                raise DataError(
+                    f"The covariate {name!r} is blank for the people "
+                    f"{listing(self.ids[blank].tolist())}. It had no blanks in training, so the "
+                    "model cannot impute it. Fill it in, or fit the model to these data."
+                )
         if schema.reward in schema.made and schema.terminal:
             values[schema.reward] = schema.payoff(values[schema.terminal])
         for name, presence in schema.stages.items():
@@ -250,11 +272,8 @@ class Trajectories(Cohort):
 
     def __repr__(self) -> str:
         schema = self.schema
-        named = "; ".join(
-            f"{role}: {', '.join(one_or_several(getattr(schema, role)))}"
-            for role in _ROLES
-            if getattr(schema, role)
-        )
+        named = "; ".join(f"{role}: {', '.join(names)}" for role, names in schema.roles.items())
+        named += "; lower is better" * schema.lower_is_better + "; randomised" * schema.randomised
         return (
             f"<Trajectories: {len(self):,} people in {schema.worlds} groups, up to "
             f"{self.steps:,} {'irregular ' if schema.clock.irregular else ''}"
@@ -299,6 +318,10 @@ def _check_design(own: Schema, theirs: Schema) -> None:
             "allowed": {a: x for a, x in zip(schema.actions, schema.allowed, strict=False) if x},
             "endings": dict(zip(schema.levels(schema.terminal)[1:], schema.endings, strict=False)),
             "cluster": schema.cluster,
+            "context": schema.context,
+            "score": schema.score,
+            "lower_is_better": schema.lower_is_better,
+            "randomised": schema.randomised,
         }
 
     for keyword, ours in declared(own).items():

@@ -227,7 +227,7 @@ def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
     With L the Cholesky root of a world's copula, that is z_w = L_w L⁻¹ z for the factual noises z
     (Rosenblatt 1952). The states are taken in `worlds.order`.
     """
-    named = {m.node.name: (m, m.equation) for m in messages if m.equation}
+    named = {m.node.name: (m, m.equation) for m in messages if m.equation and not m.node.held}
     states = [name for name in worlds.order if name in named]
     others = ring(worlds.n_others, worlds.schema.worlds)[1:]
     changes = worlds.draws.copula.shifts(worlds.step, states, others)

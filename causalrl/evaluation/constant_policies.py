@@ -33,7 +33,8 @@ def ranked_actions(
     """The actions by their value if everyone got them, the best first. Unseen ones are last."""
     constants = [ConstantPolicy(data.schema, row) for row in np.eye(len(data.schema.actions))]
     rough = performance(constants, draws.take(slice(ACTION_RANKING_DRAWS)), data, goal, plan)
-    return sorted(range(len(rough)), key=lambda k: (k not in data.taken, -rough[k].value.mean))
+    utilities = [data.schema.sign * performance.value.mean for performance in rough]
+    return sorted(range(len(rough)), key=lambda k: (k not in data.taken, -utilities[k]))
 
 
 def _rare_values(

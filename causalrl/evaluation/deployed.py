@@ -59,6 +59,10 @@ class Performance:
     """The value in each group that has people."""
     actions: np.ndarray
     """How often a person gets each action, summed over the draws: (action,)."""
+    so_far: np.ndarray
+    """The value of the decisions up to each: (draw, step)."""
+    survival: np.ndarray
+    """The share of people whose process has not ended, after each step: (draw, step)."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,9 @@ class Deployed(Disagreement):
 
 def discounted_rewards(
     worlds: Worlds, layers: Sequence[Layer], goal: ValueDefinition, first: int = 0
-) -> Iterator[np.ndarray]:
-    """Run the worlds, and yield what each step adds to the return: (draw, person).
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Run the worlds, and yield what each step's reward and ending add to the return, both
+    (draw, person).
 
     The return is that of the horizon's decisions from the step `first`. A reward that is a state
     comes a step after its decision, so then one more step is run.
@@ -86,23 +91,29 @@ def discounted_rewards(
             origin = worlds.waited
         discount = goal.gamma ** (worlds.waited - origin) * worlds.alive
         ending = schema.ending_value(worlds.real(schema.terminal))
-        yield (earlier if late else discount) * worlds.real(schema.reward) + discount * ending
+        yield (earlier if late else discount) * worlds.real(schema.reward), discount * ending
         earlier = discount
 
 
 def _returns(
     goal: ValueDefinition, policy: Policy, people: People, rng: np.random.Generator
 ) -> tuple:
-    """Each group's mean discounted reward and the variance of that mean, both (draw, world), and
-    how often a person gets each action, (draw, action)."""
+    """Each group's mean discounted reward and the variance of that mean, both (draw, world); how
+    often a person gets each action, (draw, action); and the two curves of a `Performance`."""
     worlds = people.population.worlds(people.draws, others=False)
     runner = WithBlanks(policy, people)
     weights = people.weights
     total = np.zeros(weights.shape)
     actions = np.zeros((len(weights), len(worlds.schema.actions)))
     layers = people, Follow(rng, runner), FreshNoise(rng, mirrored=True)
-    for step, reward in enumerate(discounted_rewards(worlds, layers, goal)):
-        total += reward
+    late = worlds.schema.reward_is_state
+    earned, survival = np.zeros((2, len(weights), goal.horizon + late))
+    for step, (reward, ending) in enumerate(discounted_rewards(worlds, layers, goal)):
+        total += reward + ending
+        earned[:, max(step - late, 0)] += (weights * reward).sum(1)
+        earned[:, step] += (weights * ending).sum(1)
+        going_on = worlds.alive & (worlds.real(worlds.schema.terminal) <= 0)
+        survival[:, step] = (weights * going_on).sum(1).clip(max=1)
         if step < goal.horizon and worlds.schema.decides_at(step):
             actions += ((weights * worlds.alive)[:, None] @ runner.real(worlds)[0][:, 0])[:, 0]
     pairs = np.mean(np.split(total, 2, 1), 0)
@@ -113,7 +124,13 @@ def _returns(
         means[:, group] = returns.mean(1)
         # The donors are a systematic sample, whose variance shows in successive differences.
         variances[:, group] = (np.diff(returns) ** 2).mean(1) / 2 / returns.shape[1]
-    return means, variances, actions
+    return (
+        means,
+        variances,
+        actions,
+        earned.cumsum(1)[:, : goal.horizon],
+        survival[:, : goal.horizon],
+    )
 
 
 def _disagreement(
@@ -211,14 +228,14 @@ def performance(
     shares = people.draws.shares
     results = _simulate(partial(_returns, goal), policies, people, plan, goal.horizon, load, True)
     performances = []
-    for means, variances, actions in results:
+    for means, variances, actions, *curves in results:
         noise = float(np.sqrt((variances * shares**2).sum(1).mean()))
         groups = {
             group: Estimate(means[:, group], np.sqrt(variances[:, group].mean()))
             for group in np.unique(people.population.world).tolist()
         }
         value = Estimate((means * shares).sum(1), noise)
-        performances.append(Performance(value, groups, actions.sum(0)))
+        performances.append(Performance(value, groups, actions.sum(0), *curves))
     return performances
 
 

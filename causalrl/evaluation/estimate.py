@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 
@@ -11,13 +13,16 @@ from causalrl.errors import CausalRLError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """Draws of a quantity. Subtracting two from one audit gives their paired difference."""
+    """Draws of a quantity. It takes `+`, `-`, `*` and `/` with a number, or with another estimate
+    from the same audit, draw by draw. So a difference or a ratio has an interval of its own."""
 
     draws: np.ndarray
     noise: float = 0.0
     """The SD that finite simulation adds to each draw. It can only widen the interval."""
     skipped: int = 0
     """How many of the posterior's last draws it left out, to save time."""
+
+    __array_ufunc__ = None  # So that a NumPy number on the left defers to this class.
 
     def __post_init__(self) -> None:
         draws = np.array(self.draws, float)
@@ -53,14 +58,64 @@ class Estimate:
         lower, upper = self.interval()
         return {"mean": self.mean, "lower": lower, "upper": upper}
 
-    def __sub__(self, other: Estimate) -> Estimate:
-        if len(self.draws) + self.skipped != len(other.draws) + other.skipped:
+    def _paired(self, other: Estimate | float) -> Estimate:
+        """The other side of an operation as an estimate. A number is one that is certain."""
+        count = len(self.draws) + self.skipped
+        if isinstance(other, Real):
+            if not np.isfinite(other):
+                raise CausalRLError(f"An estimate takes a finite number, not {other}.")
+            return Estimate(np.full(count, other))
+        if not isinstance(other, Estimate):
+            raise TypeError(
+                f"An estimate can be combined with a number or an estimate, not a "
+                f"{type(other).__name__}."
+            )
+        if len(other.draws) + other.skipped != count:
             raise CausalRLError(
                 "Only estimates from the same draws can be paired. Audit them together."
             )
-        gaps = self.draws[: len(other.draws)] - other.draws[: len(self.draws)]
-        noise = float(np.hypot(self.noise, other.noise))
-        return Estimate(gaps, noise, max(self.skipped, other.skipped))
+        return other
+
+    def _combined(self, other: Estimate, operation: Callable, *slopes: float) -> Estimate:
+        """An operation on the draws that both have. Their noises add by the delta method, with
+        the operation's `slopes` in each."""
+        draws = operation(self.draws[: len(other.draws)], other.draws[: len(self.draws)])
+        noise = float(np.hypot(slopes[0] * self.noise, slopes[1] * other.noise))
+        return Estimate(draws, noise, max(self.skipped, other.skipped))
+
+    def __add__(self, other: Estimate | float) -> Estimate:
+        return self._combined(self._paired(other), np.add, 1, 1)
+
+    def __sub__(self, other: Estimate | float) -> Estimate:
+        return self._combined(self._paired(other), np.subtract, 1, 1)
+
+    def __mul__(self, other: Estimate | float) -> Estimate:
+        factor = self._paired(other)
+        return self._combined(factor, np.multiply, factor.mean, self.mean)
+
+    def __truediv__(self, other: Estimate | float) -> Estimate:
+        divisor = self._paired(other)
+        if divisor.draws.min() <= 0 <= divisor.draws.max():
+            raise CausalRLError(
+                f"The divisor, {divisor!r}, has draws that reach 0, so the ratio has no mean and "
+                "no finite interval. Take the difference instead."
+            )
+        return self._combined(divisor, np.divide, 1 / divisor.mean, self.mean / divisor.mean**2)
+
+    def __radd__(self, other: float) -> Estimate:
+        return self + other
+
+    def __rsub__(self, other: float) -> Estimate:
+        return self._paired(other) - self
+
+    def __rmul__(self, other: float) -> Estimate:
+        return self * other
+
+    def __rtruediv__(self, other: float) -> Estimate:
+        return self._paired(other) / self
+
+    def __neg__(self) -> Estimate:
+        return 0 - self
 
     def __repr__(self) -> str:
         return "{mean:.3f} [{lower:.3f}, {upper:.3f}]".format(**self.summary())

@@ -40,7 +40,7 @@ def measures(model: Model) -> dict[str, tuple]:
 def scored(model: Model, data: Trajectories) -> Scored:
     """The cells with no gap in their step or the one before, nor in any other parent."""
     records = Records.of(model, data)
-    whole = ~np.any([records.gaps(state) for state in model.states], 0)
+    whole = ~sum(map(records.gaps, model.states), np.zeros_like(data.present))
     acted = whole & ~records.gaps(model.action.name) if model.action else whole
     before = np.insert(acted[:, :-1], 0, True, axis=1)
     usable = {Phase.STATE: before & whole, Phase.OUTCOME: before & acted}
@@ -83,24 +83,28 @@ def log_likelihood(draws: Draws, data: Trajectories) -> np.ndarray:
 
 
 @torch.no_grad()
-def likelihood_factors(draws: Draws, data: Trajectories, cells: Scored) -> np.ndarray:
+def likelihood_factors(
+    draws: Draws, data: Trajectories, cells: Scored, *, actions: bool = False
+) -> np.ndarray:
     """The logs of the equations' part of the likelihood, and of the copula's: (2, draw, person).
 
-    By Sklar's theorem, a step's density is the product of its states' and of their copula.
+    By Sklar's theorem, a step's density is the product of its states' and of their copula. The
+    recorded `actions` count only if asked.
     """
     model = draws.model
+    equations = model.stated if actions else model.dynamics
     records = Records.of(model, data)
     counted = {
         e.name: cells_of(cells[e.node] & records.governed(e.node, e.name))
         if e.node in cells
         else records.whole(e)
-        for e in model.dynamics
+        for e in equations
     }
-    parts = objectives(records, model.dynamics)
+    parts = objectives(records, equations)
     for part in parts:
         part.cells = [counted[name] for name in part.names]
     # The steps with two states or more, and which of the copula's matrices each has.
-    person, step = np.nonzero(np.sum([cells[state] for state in model.states], 0) > 1)
+    person, step = np.nonzero(sum((cells[x] for x in model.states), 0 * data.present) > 1)
     worlds = draws.copula.correlations.shape[2]
     kind = step.clip(max=1) * worlds + data.world[person] % worlds
     correlated = np.triu(draws.copula.correlations, 1).any()

@@ -44,7 +44,7 @@ class People(Layer):
     first: dict[str, np.ndarray]
     """The donors' baseline nodes and first states, (draw, person), unless the model draws them."""
     blanks: dict[str, np.ndarray]
-    """For each state that has any, where a donor's is blank: (recorded person, step)."""
+    """For each column that has any, where a donor's is blank: (recorded person, step)."""
 
     def take(self, which: slice) -> People:
         first = {name: values[which] for name, values in self.first.items()}
@@ -89,8 +89,8 @@ def groups_for(shares: np.ndarray, people: float) -> np.ndarray:
 
 
 def _blanks(data: Trajectories, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Where each state is blank: (person, step). A visit that did not take place is no blank in
-    use, so it takes the pattern of one that did, at that step and if possible in that group."""
+    """Where each column is blank: (person, step). A visit that did not take place is no blank
+    in use, so it takes the pattern of one that did, at that step and if possible in that group."""
     seen = np.where(data.exists(str(data.schema.action)), data.attended, data.present)
     blanks = {x: np.isnan(data.values[x]) & data.exists(x) & seen for x in data.schema.states}
     blanks = {state: blank[:, : data.horizon] for state, blank in blanks.items() if blank.any()}
@@ -104,7 +104,7 @@ def _blanks(data: Trajectories, rng: np.random.Generator) -> dict[str, np.ndarra
             lent = rng.choice(np.flatnonzero(lenders), absent.sum())
             for blank in blanks.values():
                 blank[absent, step] = blank[lent, step]
-    return blanks
+    return blanks | {x: np.isnan(data.values[x])[:, None] for x in data.schema.incomplete}
 
 
 def _first_values(draws: Draws, data: Trajectories, seed: int) -> dict[str, np.ndarray]:

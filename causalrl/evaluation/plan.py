@@ -101,7 +101,7 @@ def cost(model: Model, replays: int, worlds: int) -> float:
     """Roughly the evaluations that one person's step takes in so many worlds, for a policy that
     builds `replays` sets of worlds for a decision."""
     equations = [model.equations_of(node)[0] for node in model.states]
-    step = sum((4 if x.rule.exact else 8) + len(x.parents) / 3 for x in equations)
+    step = sum((4 if x.rule.exact else 8) + len(x.parents) / 3 for x in equations) or 1
     return worlds * step * (1 + replays * model.schema.worlds)
 
 

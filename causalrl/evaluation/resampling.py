@@ -13,9 +13,12 @@ k - 1 degrees of freedom, and m - 1 on the right becomes m (k - 1) / k.
 from __future__ import annotations
 
 import numpy as np
-from scipy import special
+import pandas as pd
+from scipy import sparse, special
 
+from causalrl._runtime.slices import spans
 from causalrl.constants.priors import MIN_BOOTSTRAP_CONCENTRATION
+from causalrl.constants.work import MAX_RESAMPLED_WEIGHTS
 from causalrl.data import Trajectories
 
 _LEAST_WEIGHT = 1e-9
@@ -41,3 +44,42 @@ def bootstrap_weights(sizes: np.ndarray, resamples: int, rng: np.random.Generato
     alpha = max((1 - 1 / effective) / widening**2 - 1 / len(sizes), MIN_BOOTSTRAP_CONCENTRATION)
     weights = rng.gamma(alpha, size=(resamples, len(sizes))).clip(min=1e-300)
     return (weights / weights.max(1, keepdims=True)).clip(min=_LEAST_WEIGHT)
+
+
+def resampled_sums(
+    data: Trajectories,
+    table: np.ndarray,
+    resamples: int,
+    rng: np.random.Generator,
+    members: np.ndarray | None = None,
+) -> np.ndarray:
+    """The sums of a table, (person, ...), as they are and then under each resampling of the people
+    or sites: (1 + resample, ...). With `members`, (person, group), a group axis comes second."""
+    units = units_of(data)
+    sizes = np.bincount(units, data.mass)
+    flat = table.reshape(len(data), -1)
+    groups = np.ones((1, len(data)), bool) if members is None else members.T
+    parts = []
+    for rows in groups:
+        own, place = np.unique(units[rows], return_inverse=True)
+        adding = sparse.csr_array(
+            (np.ones(len(place)), (place, range(len(place)))), (len(own), len(place))
+        )
+        parts.append((own, adding @ flat[rows]))
+    sums = [[totals.sum(0, keepdims=True) for _, totals in parts]]
+    for span in spans(resamples, MAX_RESAMPLED_WEIGHTS // len(sizes)):
+        weights = bootstrap_weights(sizes, len(range(resamples)[span]), rng)
+        weights *= sizes.sum() / (weights @ sizes)[:, None]
+        sums.append([weights[:, own] @ totals for own, totals in parts])
+    joined = np.concatenate(sums, 1).swapaxes(0, 1).reshape(-1, len(groups), *table.shape[1:])
+    return joined[:, 0] if members is None else joined
+
+
+def with_intervals(figures: np.ndarray, index: pd.Index) -> pd.DataFrame:
+    """The records' own figures as the `mean`, with 90% intervals that hold them, from `figures`
+    that are (1 + resample, row)."""
+    own = figures[0]
+    lower, upper = np.quantile(figures[1:], [0.05, 0.95], 0) if len(own) else (own, own)
+    return pd.DataFrame(
+        {"mean": own, "lower": lower.clip(max=own), "upper": upper.clip(own)}, index
+    )

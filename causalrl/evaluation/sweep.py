@@ -44,9 +44,10 @@ Sums = dict[str, np.ndarray]
 
 
 def _unknown(records: Records) -> dict[str, np.ndarray]:
-    """Where each node must be imputed: (person, step), or (person,) for a latent trait."""
-    gaps = {node: records.gaps(node) for node in (*records.gapped, *records.model.latent_states)}
-    return gaps | dict.fromkeys(records.model.traits, np.ones(len(records.data), bool))
+    """Where each node must be imputed: (person, step), or (person,) for one at baseline."""
+    model = records.model
+    gaps = {node: records.gaps(node) for node in (*records.gapped, *model.latent)}
+    return {node: mask[:, 0] if node in model.baseline else mask for node, mask in gaps.items()}
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class Tile:
 
     def split(self, size: int) -> Iterator[Tile]:
         """Tiles of at most `size` (draw, person) pairs, whose imputed values are views of these."""
-        size = min(size, MAX_TILE_CELLS // (self.data.steps * len(self.data.schema.states)))
+        cells = self.data.steps * max(len(self.data.schema.states), 1)
+        size = min(size, MAX_TILE_CELLS // cells)
         for who in spans(len(self.data), max(size // 10, 2)):
             data = self.data.take(who)
             for which in spans(len(self.draws), size // len(data)):

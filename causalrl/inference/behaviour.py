@@ -46,6 +46,8 @@ def _as_last_seen(data: Trajectories, model: Model | None = None) -> tuple[Traje
     for name in data.schema.states:
         exists = model.nodes[name].existence(data.steps) if model else True
         values[name] = np.where(data.followed & exists, carried(values[name]), values[name])
+    for name in data.schema.incomplete:
+        values[name] = carried(values[name][:, None])[:, 0]
     action = str(data.schema.action)
     return replace(data, values=values), {action: torch.tensor(carried(values[action]))[None]}
 

@@ -172,7 +172,17 @@ def _require_finite(block: Block) -> None:
 
 
 def fit(spec: Specification, sampling: Sampling, data: Trajectories) -> Fit:
-    """Choose the mechanisms' forms, and draw from the posterior of their parameters.
+    """Choose the mechanisms' forms, and draw from the posterior of their parameters."""
+    with one_thread(), ledger(sampling.effort) as taken:
+        model, filled = choose(spec, data, sampling.progress)
+    fitted = fit_parameters(model, sampling, data, filled)
+    return replace(fitted, shortcuts=list(dict.fromkeys([*taken, *fitted.shortcuts])))
+
+
+def fit_parameters(
+    model: Model, sampling: Sampling, data: Trajectories, filled: Values | None = None
+) -> Fit:
+    """Draw from the posterior of a model's parameters, starting from any `filled` columns.
 
     The priors are independent between blocks and the likelihood is a product over equations, so
     p(θ | data) = Π p(θ_block | data) if no cell is missing (Spiegelhalter and Lauritzen 1990).
@@ -180,11 +190,10 @@ def fit(spec: Specification, sampling: Sampling, data: Trajectories) -> Fit:
     """
     rng = stream(sampling.seed, Stream.FIT)
     with one_thread(), ledger(sampling.effort) as shortcuts:
-        model, filled = choose(spec, data, sampling.progress)
         refuse_untrained(model.equations)
         check_records(model, data)
         gapped = Records.of(model, data).gapped
-        filled = {node: values for node, values in filled.items() if node in gapped}
+        filled = {node: values for node, values in (filled or {}).items() if node in gapped}
         modes = Modes(Records.of(model, data, filled), sampling.progress)
         if gapped and modes.normals:
             modes.settle(rng, filled)

@@ -68,7 +68,7 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
             count = counts[person]
             spare = int(not ended[person])
             actions = np.pad(sampled.action[k, person, :count], (0, spare), "edge")
-            rewards = np.pad(sampled.reward[k, person, :count], (0, spare))
+            rewards = np.pad(data.schema.sign * sampled.reward[k, person, :count], (0, spare))
             episodes.append(
                 Episode(
                     states[person, : count + spare],

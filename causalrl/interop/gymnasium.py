@@ -150,7 +150,7 @@ class Environment(gym.Env):
         self._running = not (terminated or truncated)
         return (
             observation,
-            (reward + schema.ending_value(ending)).item(),
+            schema.sign * (reward + schema.ending_value(ending)).item(),
             terminated,
             truncated,
             info,

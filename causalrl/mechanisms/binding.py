@@ -275,7 +275,11 @@ def bind(
 def needs_filling(spec: Specification, data: Trajectories) -> bool:
     """Whether cells are missing, and a state's or an outcome's mechanism will look at the data."""
     records = Records.of(_unrecorded(spec, data.schema, {}), data)
-    slots = [x for x in _slots(records.model, "recorded") if x[0].phase != Phase.BASELINE]
-    written = [_written(spec, *x) for x in slots if not x[0].is_action]
+    slots = _slots(records.model, "recorded")
+    written = [
+        _written(spec, node, slot)
+        for node, slot in slots
+        if node.phase != Phase.BASELINE and (not node.is_action or data.schema.incomplete)
+    ]
     adapts = any(x is None or type(x).adapt is not Mechanism.adapt for x in written)
     return adapts and any(records.gaps(node.name).any() for node, _ in slots)

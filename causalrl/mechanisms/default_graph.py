@@ -32,7 +32,7 @@ def reward_tells_ending(data: Trajectories) -> bool:
     return distinct and 2 <= len(ended) <= MAX_ENDING_REWARDS and data.horizon > 1
 
 
-def default_dag(data: Trajectories) -> nx.DiGraph:
+def default_dag(data: Trajectories, affected: Names = ()) -> nx.DiGraph:
     """The standard graph, in which an ending also causes the reward if it plainly moves that.
 
     A penalty for death would otherwise be noise of an odd shape, whose mean a regression misses.
@@ -40,7 +40,7 @@ def default_dag(data: Trajectories) -> nx.DiGraph:
     hazard of its own: no one regression is high both for the dying and for the cured.
     """
     schema = data.schema
-    dag = standard_dag(data)
+    dag = standard_dag(data, affected)
     if reward_tells_ending(data):
         dag.remove_node(schema.terminal)
         dag.add_edge(schema.reward, schema.terminal)
@@ -75,11 +75,13 @@ def with_covariates(
     return dag
 
 
-def standard_dag(data: Trajectories) -> nx.DiGraph:
+def standard_dag(data: Trajectories, affected: Names = ()) -> nx.DiGraph:
     """The graph of a Markov decision process, with the baseline and the clock as further causes.
 
     Every state depends on the whole step before, and every outcome on the whole step. In a trial
-    of two or three stages, they depend on all the steps before.
+    of two or three stages, they depend on all the steps before. The context follows only its own
+    past and the baseline, less the covariates that are `affected` by the group. It comes before the
+    step's states, and a recorded score after them.
     """
     schema = data.schema
     check_names(schema)
@@ -98,4 +100,15 @@ def standard_dag(data: Trajectories) -> nx.DiGraph:
     outcomes = (name for name in schema.events if name != schema.action)
     causes |= dict.fromkeys(outcomes, (*schema.baseline, *now, *past, *clock))
     causes |= dict.fromkeys(schema.timing, before)
-    return nx.DiGraph((cause, node) for node in causes for cause in causes[node])
+    held_columns = [name for name in schema.baseline if name not in affected]
+    earlier_context = [lagged(name, 1) for name in schema.context if steps > 1]
+    for name in schema.states:
+        if name in schema.context:
+            causes[name] = *held_columns, *earlier_context, *clock
+        elif name == schema.score:
+            causes[name] += tuple(state for state in schema.states if state != name)
+        else:
+            causes[name] += schema.context
+    dag = nx.DiGraph((cause, node) for node in causes for cause in causes[node])
+    dag.add_nodes_from(schema.baseline)
+    return dag

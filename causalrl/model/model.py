@@ -37,11 +37,13 @@ class Model:
     """By the names of their slots. The action's may be left empty."""
     summaries: Mapping[str, Summary] = field(default_factory=dict)
     """The derived nodes that the package added, to carry the past."""
+    history: bool = True
+    """Whether the default mechanisms were offered such summaries."""
 
     @classmethod
     def of(cls, spec: Specification, schema: Schema) -> Model:
         """The table, with no equations yet."""
-        return cls(schema, spec.graph, node_table(spec, schema))
+        return cls(schema, spec.graph, node_table(spec, schema), history=spec.history)
 
     # Nodes.
 
@@ -59,6 +61,12 @@ class Model:
     def baseline(self) -> Names:
         """Per-person nodes with noise: latent traits, and covariates that have causes."""
         return names_of(self.nodes, Phase.BASELINE, "recorded", "latent")
+
+    @cached_property
+    def background(self) -> Names:
+        """What has a mechanism and yet is the same in every world: the context, and the
+        covariates that only have one because of their blanks."""
+        return tuple(name for name in self.baseline + self.states if self.nodes[name].held)
 
     @cached_property
     def traits(self) -> Names:

@@ -272,11 +272,12 @@ class Records:
 
     @property
     def gapped(self) -> list[str]:
-        """The per-step nodes that have gaps, and that a policy or another node reads."""
+        """The recorded nodes that have gaps, and that a policy or another node reads."""
         model = self.model
         read = sources(model.equations.values())
         action = [model.action.name] if model.action and model.action.space.levels > 1 else []
-        nodes = *model.states, *action, *(name for name in model.outcomes if name in read)
+        outcomes = (name for name in model.outcomes if name in read)
+        nodes = *model.schema.incomplete, *model.states, *action, *outcomes
         return [node for node in nodes if self.gaps(node).any()]
 
     # An equation's rows.

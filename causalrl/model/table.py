@@ -63,6 +63,7 @@ def _table(spec: Specification, schema: Schema) -> Table:
     """The rows, each with its schedule."""
     rows = _rows(spec, schema)
     _check_edges(rows)
+    _check_context(rows, schema)
     nodes = {name: _scheduled(node, name, rows, spec) for name, node in rows.items()}
     # A column called `x.initial` has its equations' names quoted, apart from those of `x`.
     taken = {slot.name for node in nodes.values() for slot in node.slots if slot.when}
@@ -83,6 +84,7 @@ def _roles(graph: Graph, schema: Schema) -> dict[str, tuple[Phase, Kind]]:
         (schema.baseline, Phase.BASELINE, "given"),
         ([TIME, STAGE], Phase.STATE, "given"),
         (filter(graph.parents, schema.covariates), Phase.BASELINE, "recorded"),
+        (schema.incomplete, Phase.BASELINE, "recorded"),
         (
             [DROPOUT] if graph.has_dropout and DROPOUT not in schema.columns else [],
             Phase.OUTCOME,
@@ -106,10 +108,16 @@ def _rows(spec: Specification, schema: Schema) -> Table:
     ordered = graph.ordered(variables, spec.joints)
     given = [name for name in roles if "given" in roles[name]]
     implied = _implied_causes(spec, schema)
+    # These have no causes. Their equations only say what is likely where they are blank.
+    imputed = [name for name in schema.incomplete if not graph.parents(name)]
+    implied |= {
+        name: (*(x for x in given if x in schema.baseline), *imputed[:k])
+        for k, name in enumerate(imputed)
+    }
     fixed, last = _fixed_outcomes(spec, schema)
 
     nodes: dict[str, Node] = {}
-    for name in dict.fromkeys((*given, *ordered, *filter(None, implied))):
+    for name in dict.fromkeys((*given, *imputed, *ordered, *filter(None, implied))):
         causes = () if name in given else graph.parents(name) or implied.get(name, ())
         fellows = (other for joint in spec.joints if name in joint for other in joint)
         causes += tuple(cause for other in fellows for cause in graph.parents(other))
@@ -130,7 +138,7 @@ def _rows(spec: Specification, schema: Schema) -> Table:
             kind,
             parents,
             schema.presence(name),
-            held=phase in _HELD,
+            held=phase in _HELD or name in (*imputed, *schema.context),
             fixed=cases,
             stands=name in schema.standing,
             constant=name in schema.constants,
@@ -248,6 +256,19 @@ def _check_edges(nodes: Table) -> None:
                 raise ModelError(
                     f"The derived node {effect!r} cannot read the latent node {cause!r}. Draw "
                     "the edge to the nodes that it acts on, and work it out in their mechanisms."
+                )
+
+
+def _check_context(nodes: Table, schema: Schema) -> None:
+    """Refuse a cause of the context that the action or the group moves. An edge from an attribute
+    itself is allowed: it only says that the groups' contexts differ."""
+    moved = descendants(nodes, [*schema.sensitive, *filter(None, [schema.action])])
+    for name in schema.context:
+        for cause, (source, _) in nodes[name].parents.items():
+            if source in moved and source not in schema.sensitive:
+                raise ModelError(
+                    f"{cause!r} cannot cause {name!r}, which is context: neither the group nor the "
+                    "action affects that. Remove the edge, or read it as one of the states."
                 )
 
 

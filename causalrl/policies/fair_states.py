@@ -51,7 +51,7 @@ def particles_for(model: Model) -> int:
     classes = classes_of(model)
     if of_kind(model, model.latent_states, discrete=True):
         return classes * allowance(FAIR_STATE_SWITCHING_PARTICLES)
-    nodes = model.baseline + model.states
+    nodes = [name for name in model.baseline + model.states if name not in model.background]
     replayed = [name for name in nodes if name in model.affected or not model.latent]
     if all(e.rule.exact for e in model.equations.values() if e.node in replayed):
         return classes
@@ -119,6 +119,21 @@ class _FrozenNoise(Layer):
             if message.equation and message.equation.name in self.tables:
                 row = self.tables[message.equation.name][worlds.step % _CYCLE, :, None, None]
                 message.noise = torch.from_numpy(row).expand(-1, 1, len(worlds), -1)
+
+    def at(self, worlds: Worlds, message: Message) -> None:
+        """Fill a blank that all worlds share as if everyone were in the largest group. A guess
+        that went by the person's own would bring the group into the fair state."""
+        equation = message.equation
+        if equation and message.node.name in worlds.model.background and not message.observed:
+            largest = worlds.draws.shares[0].argmax()
+            parents = worlds.parents(equation)
+            for name, levels in worlds.model.worlds.items():
+                if name in parents:
+                    parents[name] = torch.full_like(parents[name], levels[largest])
+            noise = message.noise.expand(-1, -1, len(worlds), equation.rule.width)
+            guess = equation.replay(worlds.draws.parameters, parents, noise)
+            seen = message.value
+            message.value = guess if seen is None else guess.where(seen.isnan(), seen)
 
 
 def _damaged(name: str) -> DataError:
@@ -245,7 +260,7 @@ class FairStates(Encoder):
                 levels = tuple(range(model.nodes[node].space.levels))
             stems = [f"{name}={level}" for level in levels] or [name]
             worlds = [""]
-            if node in model.states or node in model.affected:
+            if (node in model.states or node in model.affected) and node not in model.background:
                 worlds = [f"[{world}]" for world in model.schema.world_names]
             features = [stem + world for stem in stems for world in worlds if key in self.inputs]
             span = slice(start, start + len(features))

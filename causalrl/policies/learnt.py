@@ -23,7 +23,7 @@ def fingerprints(data: Trajectories) -> np.ndarray:
     table = pd.DataFrame({"rewards": np.nan_to_num(data.rewards).cumsum(1)[:, -1]})
     if data.schema.has_id:
         table["id"] = data.ids.astype(str)
-    else:
+    elif data.schema.states:
         table["state"] = data.values[min(data.schema.states)][:, 0]
     return pd.util.hash_pandas_object(table, index=False).to_numpy()
 

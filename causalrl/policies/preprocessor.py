@@ -153,7 +153,7 @@ class ObservedStates(Encoder):
     def of(cls, data: Trajectories, *, aware: bool) -> ObservedStates:
         """The encoder of a cohort, with each state's mode or robust mean as its typical value."""
         typical = {}
-        for name in data.schema.states:
+        for name in data.schema.states + data.schema.incomplete:
             known = ~np.isnan(data.values[name])
             values = data.values[name][known]
             if not len(values):
@@ -178,4 +178,4 @@ class ObservedStates(Encoder):
         features += [np.full(len(visit), visit.step >= k, float) for k in range(1, self.stages)]
         if schema.horizon:
             features += numbers(visit.previous_action, len(schema.actions))
-        return Sample(np.stack(features)[:, None]), latest
+        return Sample(np.reshape(features, (-1, 1, len(visit)))), latest

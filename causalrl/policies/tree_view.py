@@ -33,7 +33,7 @@ class View:
     ) -> View:
         """The view of a cohort, with each state's mode or rounded median as its typical value."""
         typical = {}
-        for name in data.schema.states + data.schema.timing:
+        for name in data.schema.states + data.schema.timing + data.schema.incomplete:
             values = data.values[name][~np.isnan(data.values[name])]
             if not len(values):
                 typical[name] = 0.0

@@ -24,7 +24,7 @@ from causalrl.policies.preprocessor import Encoder
 from causalrl.qlearning.greedy import Convergence, QModel
 from causalrl.qlearning.learners import Neural, Regression, learner_for
 from causalrl.qlearning.support import SupportConstraint, permitted
-from causalrl.qlearning.transitions import Transitions, centred_rewards
+from causalrl.qlearning.transitions import Transitions, utilities
 
 _LOOKAHEADS = 2, 4, 7, 12, 24
 """The iterations after which a Q function is kept, to compete with the settled one."""
@@ -75,7 +75,7 @@ class Bellman:
         guard: SupportConstraint | None,
         training: Training,
     ) -> None:
-        self.rows = replace(rows, reward=centred_rewards(rows.reward, rows.step, data))
+        self.rows = replace(rows, reward=utilities(rows.reward, rows.step, data))
         self.data = data
         self.guard = guard
         self.training = training

@@ -45,7 +45,7 @@ class _PosteriorLearner(BasisLearner):
         """What each decision's residual is multiplied by: (row, draw), and alike for a person."""
         prior, self.prior = rng.standard_normal((2, len(self.future.block), Q_POSTERIOR_DRAWS))
         states = [data.values[x][data.followed & data.exists(x)] for x in data.schema.states]
-        self.inflation = _inflation(np.concatenate(states))
+        self.inflation = _inflation(np.concatenate(states)) if states else 1.0
         inflation = _inflation(data.rewards[data.decisions])
         reward = np.nan_to_num(rows.reward)
         moved = self.moves * inflation * (reward - self.expected)[:, None]

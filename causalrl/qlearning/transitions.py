@@ -123,18 +123,19 @@ def _linked(
     )
 
 
-def centred_rewards(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) -> np.ndarray:
-    """The rewards of these steps, less the recorded mean if that changes no policy's rank.
+def utilities(rewards: np.ndarray, steps: np.ndarray, data: Trajectories) -> np.ndarray:
+    """What a learner maximises: these steps' rewards, centred, and negated if they are harms.
 
-    It would where a policy can change how many rewards there are, or how long they take to come.
+    The recorded mean stays in where taking it off would change policies' ranks: where a policy can
+    change how many rewards there are, or how long they take to come.
     """
     schema = data.schema
     if schema.clock.irregular or data.ends[:, : data.horizon - schema.finite].any():
-        return rewards
+        return schema.sign * rewards
     presence = schema.presence(str(schema.reward))
     earning = np.array(presence[schema.reward_is_state :] or presence)
     recorded = data.rewards[:, earning.take(range(data.steps), mode="clip")]
-    return rewards - earning.take(steps, mode="clip") * np.nanmean(recorded)
+    return schema.sign * (rewards - earning.take(steps, mode="clip") * np.nanmean(recorded))
 
 
 def weighted_transitions(censoring: Censoring, rewards: np.ndarray, **masks: Any) -> Transitions:

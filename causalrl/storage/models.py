@@ -187,7 +187,9 @@ def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
         dag.add_nodes_from(graph["nodes"])
         mechanisms = {place: rebuilt[name] for place, name in declared.items()}
         spec = Specification(
-            restore(Graph, graph, dag=dag, stages=restore_each(None, graph["stages"])), mechanisms
+            restore(Graph, graph, dag=dag, stages=restore_each(None, graph["stages"])),
+            mechanisms,
+            history=True,  # The file does not say, so no advice is to turn it on.
         )
     summaries = restore_each(Summary, saved.get("summaries", {}))
     return assemble(spec, schema, rebuilt, summaries)

@@ -25,7 +25,7 @@ _AIM = 0.98
 
 
 def _clearly_beats(one: Candidate, other: Candidate) -> bool:
-    return ((one.value - other.value).draws > 0).mean() >= CLEAR_GAIN_PROBABILITY
+    return ((one.utility - other.utility).draws > 0).mean() >= CLEAR_GAIN_PROBABILITY
 
 
 def _unfairness(candidate: Candidate) -> float:
@@ -55,7 +55,7 @@ def default_policy(search: PolicySearch) -> Greedy:
     def fairest_of_the_best(candidates: list[Candidate]) -> Candidate | None:
         """Deployed unfairness is costly, so is measured in order, and only as far as need be."""
         hopeful = [x for x in candidates if load(x, "logged") <= 1]
-        ranked = sorted(hopeful, key=lambda x: -x.value.mean)
+        ranked = sorted(hopeful, key=lambda x: -x.utility.mean)
         for best in filter(qualifies, ranked):
             fairer = _unfairness(best) - UNFAIRNESS_RESOLUTION
             tied = [x for x in ranked if _unfairness(x) < fairer and not _clearly_beats(best, x)]

@@ -31,7 +31,7 @@ def confident_policy(search: PolicySearch, confidence: float, budget: Budget | N
     """
     data = search.data
     weights = data.attended * data.mass[:, None]
-    value = cache(lambda policy: search.value(policy, search.fit.audited))
+    utility = cache(lambda policy: search.utility(policy, search.fit.audited))
 
     @cache
     def departures(policy: Confident) -> float:
@@ -54,7 +54,7 @@ def confident_policy(search: PolicySearch, confidence: float, budget: Budget | N
             >= UNFAMILIAR_SHARE_LIMIT / 2
         ):
             continue
-        if np.mean((value(policy) - value(behaviour)).draws > 0) >= confidence:
+        if np.mean((utility(policy) - utility(behaviour)).draws > 0) >= confidence:
             candidates = [replace(policy, reach=0.0), policy]
             break
 
@@ -62,7 +62,7 @@ def confident_policy(search: PolicySearch, confidence: float, budget: Budget | N
     assert isinstance(chosen, Confident)
     if len(candidates) > 1 and not chosen.reach:
         warn("No departure from the logged care fits the budget. Raise it, or get more data.")
-    gain = value(chosen) - value(LoggedCare())
+    gain = utility(chosen) - utility(LoggedCare())
     if np.mean(gain.draws < 0) >= max(confidence, 0.95):
         warn(
             f"The confident policy is probably worse than the logged care: it gains {gain!r}. The "

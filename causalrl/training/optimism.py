@@ -54,7 +54,7 @@ _EVERYONE = -1
 
 @dataclass(frozen=True)
 class Optimism:
-    """Estimates of a policy's optimism."""
+    """Estimates of a policy's optimism, in utility: luck is positive even if value is a harm."""
 
     splits: pd.DataFrame
     """A row for each split, with a column for everyone, and perhaps one for each group."""
@@ -68,13 +68,13 @@ class Optimism:
         """The optimism of the gain over the best single action, which has luck of its own."""
         return Optimism(self.splits[[_EVERYONE]] - self.halves.of_best_constant(goal), self.halves)
 
-    def removed(self, value: Estimate, seed: int, group: int = _EVERYONE) -> Estimate:
-        """The value less the optimism, and with the doubt about that."""
+    def removed(self, utility: Estimate, seed: int, group: int = _EVERYONE) -> Estimate:
+        """A utility or a gain less the optimism, and with the doubt about that."""
         splits = self.splits.get(group, self.splits[_EVERYONE])
         size = max(splits.mean(), 0)
         error = np.hypot(splits.sem(), OPTIMISM_RELATIVE_SD * size)
-        noise = stream(seed, Stream.OPTIMISM_NOISE).standard_normal(len(value.draws))
-        return replace(value, draws=value.draws - size + error * (noise - noise.mean()))
+        noise = stream(seed, Stream.OPTIMISM_NOISE).standard_normal(len(utility.draws))
+        return replace(utility, draws=utility.draws - size + error * (noise - noise.mean()))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -201,6 +201,7 @@ class CrossFit:
         estimates = [{_EVERYONE: x.value, **x.group_values} for x in results]
         # (policy, group, half's model)
         table = np.array([[x.draws.reshape(2, -1).mean(1) for x in y.values()] for y in estimates])
+        table *= schema.sign
         offered = table[:, 0].copy()
         if relearnt:  # Neither half knows the other's policy.
             offered[1, 0] = offered[0, 1] = -np.inf

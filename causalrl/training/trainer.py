@@ -110,7 +110,9 @@ class Trainer:
         policies = [Greedy(data.schema, (q_model,)) for q_model in q_models]
         draws = fit.posterior_mean.take(np.zeros(LOOKAHEAD_REPEATS, int))
         plan = Plan(self.seed, workers=1, progress=False)
-        estimates = [x.value for x in performance(policies, draws, data, goal, plan)]
+        estimates = [
+            data.schema.sign * x.value for x in performance(policies, draws, data, goal, plan)
+        ]
         best = max(estimates, key=lambda value: value.mean)
         losses = (best - value for value in estimates)
         return q_models[max(k for k, loss in enumerate(losses) if loss.mean <= loss.mc_error)]
@@ -212,9 +214,11 @@ class PolicySearch(Trainer):
         model = self.draws.model
         return particles_for(model) == 1 or not fits_a_grid(model)
 
-    def value(self, policy: Policy, draws: Draws) -> Estimate:
-        """The policy's value. All meet the same people and noise, so differences are precise."""
-        return performance([policy], draws, self.data, self.goal, self.plan)[0].value
+    def utility(self, policy: Policy, draws: Draws) -> Estimate:
+        """The policy's value, negated if it is a harm. All policies meet the same people and
+        noise, so differences are precise."""
+        (earned,) = performance([policy], draws, self.data, self.goal, self.plan)
+        return self.data.schema.sign * earned.value
 
     def limited(self, policy: Greedy) -> Greedy:
         """The policy within the capacity, if there is one."""

@@ -66,10 +66,10 @@ class Candidate:
         return validation.unfairness(results)
 
     @cached_property
-    def value(self) -> Estimate:
-        """The value under the first model."""
+    def utility(self) -> Estimate:
+        """The utility under the first model."""
         draws, _ = self.validation.models[0]
-        return self.validation.search.value(self.policy, spread_over(draws, RANKING_DRAWS))
+        return self.validation.search.utility(self.policy, spread_over(draws, RANKING_DRAWS))
 
 
 def best_within(
@@ -93,7 +93,7 @@ def best_within(
 
     def gain(dilution: tuple[Candidate, float]) -> float:
         candidate, share = dilution
-        return share and share * (candidate.value.mean - fallback.value.mean)
+        return share and share * (candidate.utility.mean - fallback.utility.mean)
 
     # Deployed unfairness is costly, and can only lower a gain, so the most hopeful come first.
     hopes = [(candidate, kept(candidate, "logged")) for candidate in candidates]

@@ -289,8 +289,8 @@ class Table(Grid):
             if_blank = ", or in training pass drop_missing_sensitive=True to leave them out"
         elif name in self.schema.covariates:
             role = "covariate"
-            if_changing = "Make it a state, or use its first value."
-            if_blank = ", or make it a state, which may have missing cells"
+            if_changing = "Make it a state or context=, or use its first value."
+            if_blank = ": it may be blank only if it was so for someone in training"
         changes = known & (cells != values[self.person])
         if changes.any():
             person = self.person[changes][0]
@@ -300,7 +300,7 @@ class Table(Grid):
                 f"{listing(both.tolist())}. It must be fixed for each person. {if_changing}"
             )
         people = self.ids[np.isnan(values)].tolist()
-        if people:
+        if people and name not in self.schema.incomplete:
             who = "id" if self.schema.has_id else "row position"
             raise DataError(
                 f"The {role} {name!r} is missing for {len(people)} of {len(self.ids)} "

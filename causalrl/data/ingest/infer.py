@@ -42,7 +42,7 @@ Endings = Mapping[Any, float] | Iterable[Any]
 """The keyword `endings`: labels of the terminal column, with or without what each is worth."""
 
 
-_SINGLE_ROLES = ("id", "time", "action", "reward", "terminal", "weights", "cluster", "end")
+_SINGLE_ROLES = ("id", "time", "action", "reward", "terminal", "weights", "cluster", "end", "score")
 _TWINS = {
     folded: "case, spaces or type. Spell them alike. If they are really two levels",
     bare_spelling: "zeros or a hyphen. If they are one, spell it one way. If they are two",
@@ -62,9 +62,10 @@ def name_roles(keywords: Mapping[str, Any]) -> Schema:
         named += [(role, name) for name in roles[role]]
     layout = keywords["layout"]
     taken = _role_of_each(named, layout)
-    for role in ("sensitive", "states"):
-        if not roles[role]:
-            raise DataError(f"{role}= is empty. Name at least one column.")
+    if not roles["sensitive"]:
+        raise DataError("sensitive= is empty. Name at least one column.")
+    roles["states"] += (*roles["context"], *filter(None, [roles["score"]]))
+    roles |= _declarations(keywords)
     id = roles.pop("id")
     time = roles.pop("time")
     wide = layout == "wide"
@@ -95,6 +96,24 @@ def name_roles(keywords: Mapping[str, Any]) -> Schema:
         made=(key,) if unfolds and id is None else (),
         **roles,
     )
+
+
+def _declarations(keywords: Mapping[str, Any]) -> dict[str, bool]:
+    """The keywords that are true or false, once they are seen to suit the study."""
+    flags = {name: keywords[name] for name in ("lower_is_better", "randomised")}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise DataError(f"{name}= is True or False, not {flag!r}.")
+    if flags["randomised"] and keywords["action"] is None:
+        raise DataError("randomised=True needs action=, for the column that was randomised.")
+    if flags["lower_is_better"] and keywords["reward"] is None and keywords["endings"] is None:
+        fix = "Name it with reward=."
+        if keywords["terminal"]:
+            fix = "If it is the ending, give that a worth, as in endings={1: 1}. Value is its risk."
+        if keywords["end"]:
+            fix += " If it is the wait for the ending, as for a recovery, pass endings={1: 0}."
+        raise DataError(f"lower_is_better=True needs to know what the harm is. {fix}")
+    return {name: bool(flag) for name, flag in flags.items()}
 
 
 def _role_of_each(named: list[tuple[str, Any]], layout: str) -> dict[str, str]:
@@ -138,6 +157,12 @@ def add_types(
                 f"The state {name!r} has {count:,} labels, and a default mechanism takes at most "
                 f"{limits.MODELLED_LEVELS}. Merge some before you fit, or write its mechanism."
             )
+    if schema.score and columns[schema.score].levels:
+        raise DataError(
+            f"The score {schema.score!r} must be numeric, but it holds labels: "
+            f"{listing(columns[schema.score].levels or ())}. Write "
+            "it as numbers or, if it is a decision, name it with action=."
+        )
     if schema.clock.irregular and ELAPSED in schema.table_columns:
         raise DataError(f"Rename the column {ELAPSED!r}: that is the gap between irregular visits.")
     columns |= {name: Column(name) for name in schema.events + schema.timing}

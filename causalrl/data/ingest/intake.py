@@ -68,11 +68,12 @@ def as_draft(table: Table, step: Step | None) -> Draft:
     """The arrays of a table whose rows are placed and whose columns have their types."""
     row_checks.check_fill(table)
     values = _with_endings(table, step)
+    _declare_incomplete(table)
     schema = table.schema
     for name in schema.baseline:
         cells = table.encode(name)
         values[name] = table.per_person(name, cells)
-        blanks = np.isnan(cells).sum()
+        blanks = (np.isnan(cells) & ~np.isnan(values[name])[table.person]).sum()
         if blanks:
             warn(
                 f"Column {name!r} is blank in {blanks:,} rows. Each took the value on that "
@@ -84,6 +85,21 @@ def as_draft(table: Table, step: Step | None) -> Draft:
         weights = table.per_person(schema.weights, table.encode(schema.weights))
     sites = values[schema.cluster].astype(np.int64) if schema.cluster else None
     return Draft(schema, table.ids, table.start, table.present, values, weights, sites)
+
+
+def _declare_incomplete(table: Table) -> None:
+    """Note the covariates that some people have on none of their rows, and say so."""
+    lacking = {
+        name: ~table.people_with(~np.isnan(table.encode(name))) for name in table.schema.covariates
+    }
+    table.declare(incomplete=[name for name in lacking if lacking[name].any()])
+    for name in table.schema.incomplete:
+        if not lacking[name].all():  # That is refused later.
+            warn(
+                f"The covariate {name!r} is blank for {lacking[name].sum():,} of "
+                f"{len(table.ids):,} people. They are kept, and the model imputes it from the rest "
+                "of their records."
+            )
 
 
 def _with_endings(table: Table, step: Step | None) -> dict[str, np.ndarray]:
@@ -104,7 +120,10 @@ def _with_endings(table: Table, step: Step | None) -> dict[str, np.ndarray]:
             # A column that marks only the endings: its blanks mean "no", not "unknown".
             values[terminal] = table.per_step(terminal, np.nan_to_num(table.encode(terminal)))
     if schema.reward is None and (schema.end or schema.endings):
-        table.schema = schema.with_made("reward", "survival" if schema.end else "reward")
+        # Where every ending is a harm, the time until it cannot be one too. Value is then a risk.
+        if schema.lower_is_better and min(schema.endings) > 0:
+            whole = lived = 0.0
+        table.schema = schema.with_made("reward", "survival" if whole else "reward")
         table.declare(payoffs=(whole, *[lived] * schema.ending_kinds))
         values[str(table.schema.reward)] = table.schema.payoff(values[terminal])
     return values

@@ -19,6 +19,7 @@ from causalrl.constants.checks import (
 )
 from causalrl.data.conditions import holds
 from causalrl.evaluation.checks.check import Check, Decisions, Effect, by_group, informative, judge
+from causalrl.evaluation.checks.remedies import remedy
 from causalrl.inference.diagnostics import problems
 from causalrl.inference.fit import Fit
 from causalrl.qlearning.positivity import PositivityViolation, decisions_of
@@ -62,6 +63,8 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
     whole = decisions.recorded.any(1)
     for name in data.schema.states:
         whole &= ~(np.isnan(data.values[name]) & data.exists(name))[decisions.cells]
+    for name in data.schema.incomplete:
+        whole &= ~np.isnan(data.values[name])[decisions.person]
     groups = [(f" in the group {name!r}", rows) for name, rows in by_group(data, decisions.person)]
     strata = product([("", whole), *_kinds(decisions)], [("", whole), *groups])
     for (where, kind), (who, members) in strata:
@@ -88,14 +91,11 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
 def recorded_actions(fit: Fit, decisions: Decisions) -> Check:
     """The check that the action's mechanism, whose `decisions` these are, gives the recorded
     actions, and that its own fit raised no problem."""
-    check = judge(
-        "recorded actions",
-        _calibration(decisions),
-        "The care responded to something that its mechanism misses, so its unfairness may be "
-        "wrong. Let it read the past with history=True, or write the action's mechanism.",
-        rows=0,
-    )
-    for equation in fit.posterior_mean.model.behaviour:
+    model = fit.posterior_mean.model
+    advice = "The care responded to something that its mechanism misses, so its unfairness may be "
+    advice += f"wrong. {remedy(model, [str(model.schema.action)], 'respond to that')}"
+    check = judge("recorded actions", _calibration(decisions), advice, rows=0)
+    for equation in model.behaviour:
         figures = {} if equation.declared else fit.diagnostics.get(equation.name, {})
         raised = problems("the logged care", figures, len(fit.draws))
         if raised:

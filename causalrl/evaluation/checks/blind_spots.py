@@ -23,7 +23,8 @@ def refuse_peeking(name: str, policy: Policy, data: Trajectories, scale: float =
     if self_contained(policy):
         return
     data = data.take(slice(PROBED_PEOPLE))
-    order = np.argsort(data.values[data.schema.states[0]][:, 0], kind="stable")
+    first, *_ = *data.schema.states, *data.schema.covariates, *data.schema.sensitive
+    order = np.argsort(data.values[first].reshape(len(data), -1)[:, 0], kind="stable")
     together = answers(policy, data)
     third = len(data) // 3 + 1
     for people in order[:third], order[-third:]:

@@ -45,6 +45,8 @@ class Effect(NamedTuple):
     """The absolute size that matters."""
     words: str
     """The size and the limit for a lay reader, as a clause with no capital and no full stop."""
+    advice: str = ""
+    """What to do about this one, if not what its check says."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,7 @@ def judge(
         finding = f"At worst, {worst.words}."
     elif np.isfinite(worst.error):
         finding += " Even a flaw of twice the limit could be missed."
+    advice = worst.advice or advice
     return Check.of(name, outcome, worst.size, worst.limit, finding, advice, vital=vital)
 
 
@@ -263,6 +266,12 @@ class Decisions:
     def previous(self, table: np.ndarray, at_entry: float) -> np.ndarray:
         """A (person, step) table's values a step before each decision, or else `at_entry`."""
         return np.where(self.step, table[self.person, self.step - 1], at_entry)
+
+    def by_person(self, values: np.ndarray) -> np.ndarray:
+        """Each person's weighted sums of (decision, ...) values: (person, ...)."""
+        sums = np.zeros((len(self.data), *values.shape[1:]))
+        np.add.at(sums, self.person, (values.T * self.weights).T)
+        return sums
 
     def mean(self, values: np.ndarray, rows: Any = ...) -> np.ndarray:
         """The weighted mean of (decision, ...) values, in a stratum of `rows` or in all."""

@@ -39,7 +39,12 @@ def _subgroups(
     schema = data.schema
     columns = {name: data.values[name] for name in schema.baseline[len(schema.sensitive) :]}
     labelled = {name: bool(schema.columns[name].levels) for name in columns}
-    labels = [(name, x) for name in columns if labelled[name] for x in np.unique(columns[name])]
+    labels = [
+        (name, code)
+        for name, values in columns.items()
+        if labelled[name]
+        for code in np.unique(values[~np.isnan(values)])
+    ]
     tries = len(labels) + SUBGROUP_TRIES_PER_NUMBER * list(labelled.values()).count(False)
     for name, code in labels:
         yield [("in", name, (code,))], columns[name] == code, tries

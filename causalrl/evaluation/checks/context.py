@@ -34,6 +34,9 @@ class CheckContext:
 
     fit: Fit
     data: Trajectories
+    members: np.ndarray
+    """A mask of the audited people. A condition on the first states would make those look wrongly
+    modelled, so only what follows the first row is checked on these alone."""
     seed: int
     shortcuts: Sequence[str]
     sample: CheckedSample
@@ -49,7 +52,14 @@ class CheckContext:
 
     @classmethod
     def of(
-        cls, fit: Fit, data: Trajectories, seed: int, shortcuts: Sequence[str], *, acts: bool = True
+        cls,
+        fit: Fit,
+        data: Trajectories,
+        members: np.ndarray,
+        seed: int,
+        shortcuts: Sequence[str],
+        *,
+        acts: bool = True,
     ) -> CheckContext:
         """Run the checks of the model. `shortcuts` is the ledger that is open meanwhile. Unless
         what is audited `acts`, the behaviour policy plays no part."""
@@ -65,7 +75,7 @@ class CheckContext:
         table = predictions.prediction_table(sample)
         of_model = [
             *noise_checks(sample),
-            predictions.group_means(table),
+            predictions.group_means(table, sample.model),
             predictions.group_records(
                 replace(sample, rng=stream(seed, Stream.GROUP_RECORDS)), fit.audited
             ),
@@ -73,9 +83,14 @@ class CheckContext:
             predictions.group_sizes(data),
             predictions.inference(fit),
         ]
+        inside = np.flatnonzero(members[np.sort(people)])
+        if not members.all():
+            subgroup = replace(sample, records=records.take(inside))
+            of_model.append(predictions.subgroup_means(subgroup))
         return cls(
             fit,
             data,
+            members,
             seed,
             shortcuts,
             sample,
@@ -97,24 +112,25 @@ class CheckContext:
     ) -> Iterator[Check]:
         """The checks of the model, and then those of this policy.
 
-        `chosen` is its answers at the recorded decisions, (decision, answer), which a score need
+        `chosen` is its answers at the members' decisions, (decision, answer), which a score need
         not give. `is_behaviour` says that it is the estimate of the behaviour policy.
         """
         data = self.data
         exchanges = self.exchanges
+        audited = Decisions(data, chosen, data.attended & self.members[:, None])
         yield from self.of_model
-        yield decisions.replicated_decisions(policy, self.sample.data, self.replicates)
+        yield decisions.replicated_decisions(policy, self.sample, self.replicates)
         yield proxies.proxies(
             self.sample.model, data, exchanges.effects(policy, exchanges.covariates)
         )
         yield proxies.record_keeping(data, exchanges.effects(policy, exchanges.record_keeping))
         if is_behaviour:
-            yield behaviour.recorded_actions(self.fit, Decisions(data, chosen))
+            yield behaviour.recorded_actions(self.fit, audited)
         elif isinstance(policy, Reading):
             # A score lacks deployed unfairness, the figure for which nothing is blank.
             yield decisions.blanks(policy, self.sample, self.fit.audited, tolerance, self.seed)
         else:
-            yield behaviour.overlap(Decisions(data, chosen), self.propensities, self.violations)
+            yield behaviour.overlap(audited, self.propensities, self.violations)
             if data.schema.allowed:
                 yield blind_spots.allowed_actions(policy, data)
         yield blind_spots.identities(policy, data)

@@ -24,7 +24,6 @@ from causalrl.constants.work import (
     REPLICATED_PEOPLE_AT_ONCE,
     STATE_REPLICATES,
 )
-from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.engine.step import Message, follow_up, to_decision
 from causalrl.engine.worlds import Worlds
@@ -36,6 +35,7 @@ from causalrl.evaluation.checks.check import (
     informative,
     judge,
 )
+from causalrl.evaluation.checks.remedies import remedy
 from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
@@ -76,7 +76,7 @@ def replicated_states(sample: CheckedSample) -> dict[str, np.ndarray]:
 
 
 def replicated_decisions(
-    policy: Policy, data: Trajectories, copies: dict[str, np.ndarray]
+    policy: Policy, sample: CheckedSample, copies: dict[str, np.ndarray]
 ) -> Check:
     """A posterior predictive check (Gelman, Meng and Stern 1996) whose statistic is the decision.
 
@@ -84,6 +84,7 @@ def replicated_decisions(
     group overall or at one step. The policy has its memory of the real past for all of them. Each
     replicate is one step from that past, so the errors of different steps are unrelated.
     """
+    data = sample.data
     labels = labels_of(policy, data.schema)
     surplus = np.zeros((*data.present.shape, len(labels)))
     for batch in spans(len(data), REPLICATED_PEOPLE_AT_ONCE):
@@ -122,12 +123,9 @@ def replicated_decisions(
                         f"records than on the model's (the limit is {100 * limit:g})",
                     )
                 )
+    advice = remedy(sample.model, data.schema.states, "bend or change shape there")
     return judge(
-        "decisions",
-        effects,
-        "The model is wrong where this policy decides. Let the mechanisms of the states that it "
-        "reads bend or change shape there.",
-        rows=0,
+        "decisions", effects, f"The model is wrong where this policy decides. {advice}", rows=0
     )
 
 
@@ -140,7 +138,8 @@ def blanks(
     limit is what would take it past the tolerance or, failing that, half of its unfairness.
     """
     data = sample.data
-    share = max(sample.records.gaps(state)[data.attended].mean() for state in draws.model.states)
+    gaps = (sample.records.gaps(state)[data.attended] for state in draws.model.states)
+    share = max(map(np.mean, gaps), default=0)
     if share <= NEGLIGIBLE_BLANKS:
         return Check("blanks", True, 0.0, 0.0, "Recorded visits have hardly a blank state.")
     most = allowance(BLANKS_CHECK_PEOPLE)

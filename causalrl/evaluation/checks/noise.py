@@ -23,6 +23,7 @@ from causalrl.constants.checks import (
 )
 from causalrl.constants.work import NOISE_LAGS, NOISE_REPLICATES
 from causalrl.evaluation.checks.check import Check, CheckedSample, Effect, by_group, judge
+from causalrl.evaluation.checks.remedies import advised, longer_memory, remedy
 from causalrl.inference.latent.noise import abducted
 from causalrl.model.equation import Equation
 from causalrl.model.nodes import Phase
@@ -188,7 +189,10 @@ def _between_states(sample: CheckedSample, noises: Noises) -> Iterator[Effect]:
                     f"{abs(gaps[j, k]):.2f} off; the limit is {limit:g})"
                 )
                 error = np.sqrt((1 + 1 / NOISE_REPLICATES) / counts[j, k])
-                yield Effect(gaps[j, k], error, limit, words)
+                pair = states[j], states[k]
+                linked = model.graph.dag.has_edge(*pair) or model.graph.dag.has_edge(*pair[::-1])
+                advice = remedy(model, pair, "bend with the other") if linked else ""
+                yield Effect(gaps[j, k], error, limit, words, advice)
 
 
 def _is_noise_free(sample: CheckedSample, equation: Equation) -> bool:
@@ -218,33 +222,27 @@ def noise_checks(sample: CheckedSample) -> Iterator[Check]:
             what += f" at step {names.index(equation.name)}"
         columns = drawn[0].T.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
         noises.setdefault(equation.node, np.full(data.present.shape, np.nan))[cells] = columns[0]
+        by_group_advice = remedy(
+            model, [equation.node], "differ by group, in level, spread or shape"
+        )
+        by_cause_advice = remedy(model, [equation.node], "bend with that cause, or vary in spread")
         # All that the graph offers, since the mechanism may have left out one that matters.
         causes = sample.records.rows(slot.parents, cells)
         for noise in columns[:1] if equation.rule.ordered else columns:
             for group, rows in by_group(data, cells[0])[: 1 if schema.worlds == 2 else None]:
-                by_groups += _against_rest(noise, rows, what, f"in the group {group!r}")
+                effects = _against_rest(noise, rows, what, f"in the group {group!r}")
+                by_groups += advised(effects, by_group_advice)
             for key, (node, lag) in slot.parents.items():
                 if key not in (*schema.sensitive, schema.cluster):
                     name = f"{node!r} {_earlier(lag)}" if lag else repr(node)
-                    by_parents += _by_cause(noise, causes[key][0].nan_to_num().numpy(), what, name)
+                    effects = _by_cause(noise, causes[key][0].nan_to_num().numpy(), what, name)
+                    by_parents += advised(effects, by_cause_advice)
 
-    advice = "Let that variable's mechanism differ by group, in its level, spread or shape."
     rows_by_group = np.bincount(data.world, data.lengths, schema.worlds)
-    yield judge("noise by group", by_groups, advice, rows=rows_by_group.min())
-
-    advice = "Let that variable's mechanism bend with that cause, or its spread vary with it."
     total = rows_by_group.sum()
-    yield judge("noise by parents", by_parents, advice, rows=total)
-
-    history = "" if model.summaries else "history=True if it is off, "
-    yield judge(
-        "noise over time",
-        _over_time(sample, noises),
-        "Something lasts or changes that the model lacks. Let that variable's mechanism read the "
-        f"time or more of the past: by {history}a longer lag (for a state x, the node x_prev2), or "
-        "a latent node, which is fixed for each person or, with a lag of its own, drifts.",
-        rows=total,
-    )
+    yield judge("noise by group", by_groups, "", rows=rows_by_group.min())
+    yield judge("noise by parents", by_parents, "", rows=total)
+    yield judge("noise over time", _over_time(sample, noises), longer_memory(model), rows=total)
 
     advice = "Draw an edge from one of these states to the other, or add what they both depend on."
     yield judge("noise between states", _between_states(sample, noises), advice, rows=total)

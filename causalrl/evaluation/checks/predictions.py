@@ -40,11 +40,13 @@ from causalrl.evaluation.checks.check import (
     judge,
     sentence,
 )
+from causalrl.evaluation.checks.remedies import advised, remedy
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.regression.balance import NormalScores
-from causalrl.model.model import Draws
+from causalrl.model.model import Draws, Model
 from causalrl.model.nodes import Phase
 
+_READ_THE_GROUP = "read the group, under a wide prior"
 _COLUMNS = ["node", "group", "step", "people", "observed", "predicted", "error", "sd"]
 
 
@@ -83,8 +85,8 @@ def prediction_table(sample: CheckedSample) -> pd.DataFrame:
     return table.sort_values(["node", "step"], kind="stable", ignore_index=True)
 
 
-def group_means(table: pd.DataFrame) -> Check:
-    """The check of the `prediction_table`."""
+def group_means(table: pd.DataFrame, model: Model, name: str = "predictions") -> Check:
+    """The check of a `prediction_table`."""
     effects = []
     for row in table[table.people >= MIN_CHECKED_PEOPLE].itertuples():
         size = (row.observed - row.predicted) / row.sd
@@ -96,11 +98,18 @@ def group_means(table: pd.DataFrame) -> Check:
                 f"the mean of {row.node!r} in the group {row.group!r} at step {row.step} is "
                 f"{abs(size):.2f} standard deviations {'above' if size > 0 else 'below'} the "
                 f"model's prediction (the limit is {PREDICTION_LIMIT:g})",
+                remedy(model, [row.node], "depend on time, or on the group in another way"),
             )
         )
-    advice = "Let that variable's mechanism depend on time, or on the group in another way."
     # With rows=0, having no effects means too little data, and not nothing to check.
-    return judge("predictions", effects, advice, rows=0)
+    return judge(name, effects, "", rows=0)
+
+
+def subgroup_means(sample: CheckedSample) -> Check:
+    """The check of predictions on a subgroup alone, for all that follows people's first row."""
+    table = prediction_table(sample)
+    later = (table.step > 0) | table.node.isin(sample.model.outcomes)
+    return group_means(table[later], sample.model, "subgroup predictions")
 
 
 def _residuals(sample: CheckedSample, draws: Draws, node: str) -> dict[str, np.ndarray]:
@@ -197,16 +206,14 @@ def group_records(sample: CheckedSample, draws: Draws) -> Check:
     for node in nodes:
         for what, residuals in _residuals(sample, draws, node).items():
             for aspect, weights in _contrasts(sample, node):
-                effects += _gaps(sample, (residuals * weights).sum(2), aspect + what)
-    advice = (
-        "The model misses a difference between the groups. Let that variable's mechanism read "
-        "the group, under a wide prior, or use the default mechanism for it."
-    )
+                gaps = _gaps(sample, (residuals * weights).sum(2), aspect + what)
+                effects += advised(gaps, remedy(sample.model, [node], _READ_THE_GROUP))
     if not effects:
-        return judge("group records", effects, advice)
+        return judge("group records", effects, "")
     over = [effect for effect in effects if abs(effect.size) > effect.limit]
-    size, error, limit, words = max(over or effects, key=lambda x: abs(x.size) / x.error)
+    size, error, limit, words, advice = max(over or effects, key=lambda x: abs(x.size) / x.error)
     if over and abs(size) > critical_value(2 * len(effects)) * error:
+        advice = f"The model misses a difference between the groups. {advice}"
         return Check.of("group records", "failed", size, limit, sentence(words), advice)
     if over:
         words += ", which chance explains"
@@ -228,7 +235,7 @@ def extrapolation(sample: CheckedSample) -> Check:
     for _ in sample.retrace(worlds):
         foreign = data.world[worlds.people, None] != np.arange(schema.worlds)
         for k, state in enumerate(schema.states):
-            if (state, 0) in worlds.factual:
+            if (state, 0) in worlds.factual and state not in schema.context:
                 values = worlds.everywhere(state)[0].numpy().T
                 total[k] += foreign.sum(0)
                 outside[k] += (foreign & (values.clip(low[k], high[k]) != values)).sum(0)

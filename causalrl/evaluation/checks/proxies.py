@@ -199,6 +199,8 @@ def record_keeping(data: Trajectories, in_use: Iterable[Effect]) -> Check:
         blank = np.isnan(data.values[state]) & data.followed & data.exists(state)
         missing = blank.sum(1) / data.lengths
         habits[f"how often {state!r} is missing"] = 1.0 * (missing > missing.mean())
+    for name in data.schema.incomplete:
+        habits[f"whether {name!r} is missing"] = 1.0 * np.isnan(data.values[name])
     links = [
         predicts_group(what, values, data.world, labelled=False)
         for what, values in habits.items()
@@ -240,7 +242,11 @@ def undeclared(model: Model, data: Trajectories) -> dict[str, Effect]:
         labelled = bool(schema.columns[name].levels)
         if related.any() and not labelled:  # The attributes may go with each other.
             values = pd.Series(values).groupby(strata).rank(pct=True).to_numpy()
-        link = predicts_group(f"the covariate {name!r}", values, group, labelled=labelled)
+        known = ~np.isnan(values)
+        if not known.any():
+            continue
+        what = f"the covariate {name!r}"
+        link = predicts_group(what, values[known], group[known], labelled=labelled)
         if link.size or not related.any():
             links[name] = link
     return links
@@ -284,6 +290,11 @@ def _as_in_group(
     no rank, so as few of them change as can: the maximal coupling.
     """
     values = data.values[name].copy()
+    known = ~np.isnan(values)
+    if not known.all():  # A blank stays one.
+        if target[known].any():
+            values[known] = _as_in_group(data.take(known), name, target[known], rng)
+        return values
     theirs = np.sort(values[target])
     labels = len(indicators(data.schema.columns[name]))
     if not labels:

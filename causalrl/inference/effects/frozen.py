@@ -75,9 +75,10 @@ def frozen_estimates(blocks: list[Block], model: Model) -> list[np.ndarray]:
     for main in (False, True):
         p_values = gap_tests(blocks, main, kept)
         # A state's gap counts if it is clear by itself, or if the states' are together.
-        together = combined([p_values[x] for x in p_values if x in model.states] or [1])
+        states = [x for x in p_values if x in model.states and x not in model.background]
+        together = combined([p_values[x] for x in states] or [1])
         for node, p_value in p_values.items():
-            if node in model.states:
+            if node in states:
                 p_value = min(p_value, together)
             gaps[node, main] = max(1 - p_value / FROZEN_GAP_LEVEL, 0)
     for block, released in credences.items():

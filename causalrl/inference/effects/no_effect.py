@@ -80,7 +80,8 @@ def p_values(blocks: list[Block], parts: list[SpikeAndSlab], model: Model) -> di
     raw = {(node, True): p for node, p in gap_tests(blocks).items()}
     for null, log_factor in log_factors.items():
         raw[null] = min(raw.get(null, 1.0), np.exp(-max(log_factor, 0)))
-    hidden = () if model.behaviour_reads_outcomes else model.unseen
+    # No decision can change with the group through these.
+    hidden = {*model.background, *(() if model.behaviour_reads_outcomes else model.unseen)}
     adjusted = {null: p for null, p in raw.items() if not null[1]}
     waiting = [null for null in raw if null[1] and null[0] not in hidden]
     waiting.sort(key=raw.__getitem__)

@@ -40,7 +40,7 @@ class Reach:
         for child in model.stated:
             offsets = []
             for source, lag in child.parents.values():
-                if source in self.carriers or (source == node and node in model.traits):
+                if source in self.carriers or (source == node and node in model.baseline):
                     offsets += [int(child.node == node), steps]
                 elif source == node:
                     offsets += [lag, lag + stands]

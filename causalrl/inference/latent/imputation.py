@@ -51,13 +51,16 @@ class Smoother(Chains):
         if self.gapped:
             start = self.filled or self._simulated()
             for node in self.gapped:
-                self.records.values[node] = start[node].expand(len(self.draws), -1, -1).clone()
+                shape = len(self.draws), *start[node].shape[1:]
+                self.records.values[node] = start[node].expand(shape).clone()
             self.derive()
 
     def _simulated(self) -> Values:
         """The columns, with each gap drawn given only the past: (chain, person, step)."""
         model = self.model
-        filled = {x: self.records.values[x].repeat(len(self.draws), 1, 1) for x in self.gapped}
+        filled = {
+            x: self.records.values[x].repeat_interleave(len(self.draws), 0) for x in self.gapped
+        }
         worlds = Worlds.of(self.draws, self.data, 0)
         outcomes = any(node in filled or model.depths[node] for node in model.unseen)
         layers = Recorded(self.records), FreshNoise(self.rng)
@@ -65,7 +68,8 @@ class Smoother(Chains):
             for node, values in filled.items():
                 gaps = self.unknown[node][worlds.people, step]
                 if gaps.any():
-                    values.numpy()[:, worlds.people[gaps], step] = worlds.real(node)[:, gaps]
+                    column = np.atleast_3d(values.numpy())  # A covariate is held as one step.
+                    column[:, worlds.people[gaps], step] = worlds.real(node)[:, gaps]
         return filled
 
     def use(self, draws: Draws) -> None:

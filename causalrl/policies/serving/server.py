@@ -39,6 +39,11 @@ class Decision:
     memory: dict[str, Any]
 
 
+def _or_none(value: np.ndarray) -> float | None:
+    """One number as JSON holds it, which has no NaN."""
+    return None if np.isnan(value.item()) else value.item()
+
+
 def _id_text(person: Any) -> str | None:
     """An id as a memory holds it. A row of numbers turns the id 7 into 7.0."""
     return None if person is None else str(person).removesuffix(".0")
@@ -131,9 +136,13 @@ class Server(Stepper):
             raise DataError(f"This is the memory of person {memory['id']}, not of {person}.")
 
         # A table may hold the attributes on a person's first row alone. An id shows whose they are.
-        baseline = memory["baseline"]
+        baseline = {name: np.nan if x is None else x for name, x in memory["baseline"].items()}
         visit = self._visit(memory["time"] + schema.clock.step, baseline if named else {})
-        changed = [name for name in schema.baseline if visit.values[name] != baseline.get(name)]
+        changed = [
+            name
+            for name in schema.baseline
+            if not np.array_equal(visit.values[name], [baseline.get(name, np.inf)], equal_nan=True)
+        ]
         if changed:
             raise DataError(
                 f"{listing(changed)} differs from this person's earlier visits. Is it the right "
@@ -170,14 +179,13 @@ class Server(Stepper):
             "version": MEMORY_VERSION,
             "policy": self.mark,
             "id": _id_text(visit.ids.item()),
-            "baseline": {name: visit.values[name].item() for name in self.schema.baseline},
+            "baseline": {name: _or_none(visit.values[name]) for name in self.schema.baseline},
             "step": visit.step,
             "time": float(visit.time[0]),
             "arrays": {key: array.tolist()[0] for key, array in (arrays or {}).items()},
         }
         if self.schema.decides:
-            action = visit.previous_action.item()
-            record["standing"] = None if np.isnan(action) else action
+            record["standing"] = _or_none(visit.previous_action)
         return record
 
     def _action(self, label: Any) -> np.ndarray:

@@ -140,9 +140,13 @@ class Stepper:
         self, ids: np.ndarray, time: np.ndarray, values: Arrays, previous: np.ndarray
     ) -> Visit:
         """Rows that were just read, as a visit at step 0, with no time elapsed yet."""
-        blank = [name for name in self.schema.baseline if np.isnan(values[name]).any()]
+        needed = [name for name in self.schema.baseline if name not in self.schema.incomplete]
+        blank = [name for name in needed if np.isnan(values[name]).any()]
         if blank:
-            raise DataError(f"{listing(blank)} is blank. Attributes and covariates must be known.")
+            raise DataError(
+                f"{listing(blank)} is blank. Attributes and covariates must be known, unless a "
+                "covariate had blanks in training too."
+            )
         values |= dict.fromkeys(self.schema.timing, time * np.nan)
         return Visit(self.schema, 0, ids, time, values, previous)
 

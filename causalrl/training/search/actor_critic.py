@@ -38,7 +38,7 @@ from causalrl.policies.visit import Memory, Visit
 from causalrl.qlearning.greedy import Dilution
 from causalrl.qlearning.learners import Network
 from causalrl.qlearning.smooth import Smooth
-from causalrl.qlearning.transitions import centred_rewards
+from causalrl.qlearning.transitions import utilities
 from causalrl.training.search.actor import Actor, Histories
 from causalrl.training.search.critic import Critic, Episodes
 from causalrl.training.trainer import PolicySearch, spread_over
@@ -101,7 +101,7 @@ class ActorCritic:
         self.spread[self.spread <= 1e-9 * abs(self.centre)] = 1
         self.centre[: 2 * actions] = 0  # The flags stay as they are.
         self.spread[: 2 * actions] = 1
-        rewards = centred_rewards(data.rewards, np.arange(data.steps), data)
+        rewards = utilities(data.rewards, np.arange(data.steps), data)
         self.reward_unit = 2 * np.sqrt(np.nanmean(rewards**2)) or 1.0
         self.actor = Actor(self._histories(table, weights), self.draws.shares.mean(0), actions, rng)
         sizes = [len(self.centre[self.inputs]) + 1, CRITIC_UNITS, CRITIC_UNITS, 1 + actions]
@@ -161,7 +161,7 @@ class ActorCritic:
         alive, action, ended = (x[:horizon] for x in outcomes)
         waits = np.diff(waited, axis=0, append=waited[-1:])[:horizon]
         steps = np.arange(horizon)[:, None]
-        reward = centred_rewards(reward[late:] + schema.ending_value(ended), steps, self.data)
+        reward = utilities(reward[late:] + schema.ending_value(ended), steps, self.data)
         decides = np.vectorize(schema.decides_at)(steps)
         weights = np.ravel(draws.shares[:, world] / np.bincount(world)[world]) * alive * decides
         histories = self._histories(torch.cat(tables[:horizon]), weights)

@@ -41,7 +41,8 @@ class Draft(Cohort):
 
     @cached_property
     def has_state(self) -> np.ndarray:
-        return self.recorded(*self.schema.states)
+        """Where any state has a value or, in a study with none, where there is a row."""
+        return self.recorded(*self.schema.states) if self.schema.states else self.present
 
     @cached_property
     def has_action(self) -> np.ndarray:

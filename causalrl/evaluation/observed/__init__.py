@@ -1,0 +1,1 @@
+"""Plain estimates from the records, which use no causal model."""
