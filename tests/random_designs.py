@@ -36,6 +36,7 @@ class Study:
         self.states()
         self.actions()
         self.outcomes()
+        self.declarations()
         self.blanks()
         if self.layout == "wide":
             self.widen()
@@ -135,15 +136,39 @@ class Study:
             keywords["reward"] = "x"
         self.kept = ~after if kind == "event" or "terminal" in keywords else after | True
 
+    def declarations(self):
+        frame, keywords = self.frame, self.keywords
+        usual, self.rng = self.rng, self.rng.spawn(1)[0]
+        if self.chance(0.25):
+            frame["c"] = self.pick(self.rng.normal(size=len(frame)).round(3), self.rows(0.4) * 1)
+            frame["c"] = frame.c.mask(self.rows(self.pick(0, 0.1)))
+            keywords["context"] = "c"
+        if self.chance(0.25):
+            frame["b"] = self.each(*self.pick(range(20), (0, 1), "uvw"))
+            frame["b"] = frame.b.mask(self.each(True, False, False, False, False))
+            keywords["covariates"] = [name for name in ("age", "b") if name in frame]
+        reads_states = "allowed" in keywords or keywords["reward"] == "x"
+        if not reads_states and self.chance(0.2):
+            keywords["states"] = []
+        elif self.chance(0.1):
+            frame["s"] = (frame.x + self.rng.normal(size=len(frame))).round(1)
+            keywords["score"] = "s"
+        keywords["randomised"] = self.chance(0.3)
+        keywords["lower_is_better"] = bool(keywords["reward"]) and self.chance(0.3)
+        self.among = self.pick(None, None, *["x > -1"] * bool(keywords["states"]), "id")
+        if self.among == "id":
+            self.among = f"g != {frame.g.dropna().tolist()[0]!r}"
+        self.rng = usual
+
     def blanks(self):
         frame, keywords = self.frame, self.keywords
         for name in ("x", "a", "r"):
             if self.chance(0.2):
                 frame[name] = frame[name].mask(self.rows(0.08))
-        if self.chance(0.15):
+        if self.chance(0.15) and keywords["states"]:
             frame["x"] = frame.x.mask(self.rows(0.03), -999)
             keywords["missing"] |= {"x": [-999]}
-        if self.chance(0.05):
+        if self.chance(0.05) and keywords["states"]:
             frame.loc[0, "x"] = 400.0
             keywords["real"] |= {"x": [400]}
         if self.layout == "outcome":
@@ -157,11 +182,11 @@ class Study:
         self.frame = frame[self.kept]
 
     def widen(self):
-        changing = [name for name in ("x", "z", "a", "r", "dead") if name in self.frame]
+        changing = [name for name in ("x", "z", "c", "s", "a", "r", "dead") if name in self.frame]
         fixed = self.frame.drop(columns=[*changing, "t"]).groupby("id").first()
         wide = self.frame.pivot(index="id", columns="t", values=changing).dropna(axis=1, how="all")
         first = self.pick(1, 1, 0)
-        wide.columns = [f"{name}{t + (first if name in 'xz' else 1)}" for name, t in wide.columns]
+        wide.columns = [f"{name}{t + (first if name in 'xzcs' else 1)}" for name, t in wide.columns]
         self.frame = fixed.join(wide.infer_objects()).reset_index()
         self.keywords |= {"time": None, "id": self.pick("id", None)}
 
@@ -197,7 +222,7 @@ class Study:
                 )
                 keywords["unit"] = "30 days"
         if keywords["time"] and self.chance(0.1):
-            fixed = [name for name in ("id", "g", "sex", "age", "w", "site") if name in frame]
+            fixed = [name for name in ("id", "g", "sex", "age", "b", "w", "site") if name in frame]
             enrolled = frame[fixed].drop_duplicates()
             frame = pd.concat([enrolled, frame.drop(columns=fixed[1:])], ignore_index=True)
         self.frame = frame
@@ -252,8 +277,11 @@ def run(seed, folder):
         gamma = study.pick(0.9, 1)
         policy = causalrl.fqi(data, posterior, gamma=gamma)
         reached = "audit"
-        result = causalrl.audit(policy, posterior, data, gamma=gamma, tolerance=0.1, effort=0.02)
+        options = {"among": study.among, "tolerance": 0.1, "effort": 0.02}
+        result = causalrl.audit(policy, posterior, data, gamma=gamma, **options)
         assert np.isfinite(result.value.mean) and 0 <= result.unfairness.mean <= 1
+        assert np.isclose(result.value_by_step["mean"].iloc[-1], result.value.mean)
+        assert "is better" in repr(result) and json.dumps(result.to_dict(), allow_nan=False)
         reached = "report"
         result.to_html(folder / "report.html")
         reached = "saving"

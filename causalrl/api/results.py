@@ -42,13 +42,14 @@ from causalrl.data.ingest.grid import time_name
 from causalrl.data.ingest.wide import as_long
 from causalrl.data.subgroup import Subgroup
 from causalrl.errors import CausalRLError, DataError, listing
+from causalrl.evaluation.checks.check import Checks
 from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.labelled.decisions import decisions
 from causalrl.evaluation.plan import Plan
 from causalrl.model.admissible import check_records
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.serving.request import Request
-from causalrl.report import reasons
+from causalrl.report import reasons, summary
 
 Path = str | os.PathLike[str]
 
@@ -64,15 +65,15 @@ class Audit(PolicyAudit):
     @property
     def reasons(self) -> list[str]:
         """The verdict's grounds, and anything else that a reader must not miss."""
+        return list(map(str, self._reasons))
+
+    @cached_property
+    def _reasons(self) -> list[reasons.Reason]:
         return list(reasons.of_policy(self))
 
     @property
     def _notes(self) -> list[str]:
-        return list(reasons.notes(self))
-
-    @cached_property
-    def _cautions(self) -> list[str]:
-        return list(reasons.cautions(self))
+        return list(map(str, reasons.notes(self)))
 
     @one_thread()
     def decisions(self, draws: int | None = None) -> xr.DataArray:
@@ -247,7 +248,7 @@ class Comparison(Printed, Mapping[str, Audit]):
 
     def provenance(self) -> dict[str, Any]:
         """What it takes to reproduce these figures."""
-        return provenance_of(self[subject_of(self)].context, self._said("shortcuts"))
+        return provenance_of(self[subject_of(self)].context, self.shortcuts)
 
     def to_dict(self) -> dict[str, Any]:
         """Each policy's `to_dict`, and the `provenance`."""
@@ -277,9 +278,23 @@ class Comparison(Printed, Mapping[str, Audit]):
                 lacking = str(error)
         return written(render(shown, shown.provenance, sensitivity, person, lacking), path)
 
+    @property
+    def shortcuts(self) -> list[str]:
+        """The audits' shortcuts: each once, after the policies that it is about, unless that is all
+        of them."""
+        return self._said("shortcuts")
+
+    @property
+    def reasons(self) -> list[str]:
+        """The audits' reasons, likewise."""
+        return self._said("reasons")
+
+    @property
+    def checks(self) -> Checks:
+        """The subject's checks. Each audit has its own."""
+        return Checks(self[subject_of(self)].checks)
+
     def _said(self, attribute: str) -> list[str]:
-        """The audits' 'reasons' or 'shortcuts': each sentence once, after the policies that it is
-        about, unless that is all of them."""
         about: dict[str, list[str]] = {}
         for name, audit in behaviour_first(self).items():
             for sentence in getattr(audit, attribute):
@@ -290,17 +305,22 @@ class Comparison(Printed, Mapping[str, Audit]):
         ]
 
     def _shown(self) -> list:
+        name = subject_of(self)
+        subject = self[name]
+        titles = "unfairness", "deployed", f"value ({subject._schema.direction})"
         rows = {}
-        for name, audit in behaviour_first(self).items():
-            row = {m.removesuffix("_unfairness"): repr(getattr(audit, m)) for m in self._estimates}
+        for key, audit in behaviour_first(self).items():
+            figures = zip(titles, self._estimates.values(), strict=False)
+            row = {title: repr(estimates[key]) for title, estimates in figures}
             row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in audit.action_shares.items())
-            rows[name] = row | ({"verdict": audit.verdict} if audit.verdict else {})
+            rows[key] = row | ({"verdict": audit.verdict} if audit.verdict else {})
+        others = {key: audit for key, audit in self.items() if key != name}
         return [
+            *summary.opening(subject, name if others else ""),
             pd.DataFrame(rows).T,
-            "Means with 90% intervals. A policy's actions are its shares in use.",
-            floor_line(behaviour_first(self)),
-            *self._said("reasons"),
-            *shortcut_lines(self._said("shortcuts")),
+            "Means with 90% intervals. Unfairness is the share of decisions that would change with "
+            "a person's group.",
+            *summary.closing(subject._reasons, self.shortcuts, others),
         ]
 
 
@@ -334,23 +354,6 @@ def audit_context(
     return AuditContext(
         fit, data, goal, plan, tolerance, probability, bool(goal_of), fitted, subgroup
     )
-
-
-def floor_line(audits: Mapping[str, Any]) -> str:
-    """The audits' floors as they are printed, each after its name if there are several."""
-    floors = [
-        f"{name} {audit.unfairness_floor!r}" if len(audits) > 1 else repr(audit.unfairness_floor)
-        for name, audit in audits.items()
-    ]
-    return f"The floor of unfairness, from the worlds' shares alone: {'; '.join(floors)}."
-
-
-def shortcut_lines(shortcuts: list[str]) -> list[str]:
-    """The shortcuts as they are printed, under a heading if there are any."""
-    return shortcuts and [
-        "Shortcuts, which a higher effort= lifts:",
-        *(f"  {x}" for x in shortcuts),
-    ]
 
 
 def in_full(audit: Any, *measures: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,9 @@ from causalrl.api.posterior import Posterior, fit_of
 from causalrl.api.results import (
     Path,
     audit_context,
-    floor_line,
     in_full,
     provenance_of,
     records_of,
-    shortcut_lines,
     verdict_record,
     written,
 )
@@ -27,8 +24,8 @@ from causalrl.constants.work import MAX_THRESHOLDS
 from causalrl.data import Trajectories
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.evaluation.plan import Plan
-from causalrl.policies.scores import Scorer
-from causalrl.report import reasons
+from causalrl.policies.scores import RecordedScore, Scorer
+from causalrl.report import reasons, summary
 
 
 class ScoreAudit(ScoreResult):
@@ -40,11 +37,11 @@ class ScoreAudit(ScoreResult):
     @property
     def reasons(self) -> list[str]:
         """The verdict's grounds, and anything else that a reader must not miss."""
-        return [*reasons.grounds(self), *self._idle]
+        return list(map(str, reasons.of_score(self)))
 
     @property
     def _idle(self) -> list[str]:
-        return reasons.idle_score(self)
+        return list(map(str, reasons.idle_score(self)))
 
     def _provenance(self) -> dict[str, Any]:
         return provenance_of(self.context, self.shortcuts)
@@ -71,14 +68,12 @@ class ScoreAudit(ScoreResult):
     def _shown(self) -> list:
         mean, lower, upper = self.shift.summary().values()
         return [
+            *summary.opening(self),
             f"The score moves by {mean:.3g} [{lower:.3g}, {upper:.3g}] between the groups "
             f"{reasons.worst_groups(self)}. Its SD among people is {self.spread:.3g}.",
             "The share of decisions that change at each threshold, with 90% intervals:",
             self.by_threshold[["mean", "lower", "upper"]].round(3),
-            floor_line({"score": self}),
-            *([f"Verdict: {self.verdict}."] if self.verdict else []),
-            *self.reasons,
-            *shortcut_lines(self.shortcuts),
+            *summary.closing(list(reasons.of_score(self)), self.shortcuts, {}),
         ]
 
 
@@ -106,10 +101,10 @@ def _recorded(name: str, data: Trajectories) -> Scorer:
     blank = (np.isnan(data.values[name]) & data.followed).any(1)
     if blank.any():
         raise DataError(
-            f"The score {name!r} is blank for the people {listing(data.ids[blank].tolist())}. Leave "
-            "them out, or pass a function that says what the score is then."
+            f"The score {name!r} is blank for the people {listing(data.ids[blank].tolist())}. "
+            "Leave them out, or pass a function that says what the score is then."
         )
-    return itemgetter(name)
+    return RecordedScore(name)
 
 
 def audit_score(

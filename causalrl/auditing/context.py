@@ -88,7 +88,7 @@ class AuditContext:
         """The checks of the model, and what those of the policies need."""
         with ledger(self.plan.effort) as taken:
             return CheckContext.of(
-                self.fit, self.everyone, self.members, self.plan.seed, taken, acts=self.acts
+                self.fit, self.everyone, self.plan.seed, taken, acts=self.acts, members=self.members
             )
 
     @cached_property

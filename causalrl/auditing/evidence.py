@@ -46,7 +46,7 @@ def _regressors(decisions: Decisions, model: Model) -> Iterator[np.ndarray]:
     for name in (*schema.baseline, *schema.context):
         if name in model.affected or name in schema.sensitive:
             continue
-        values = data.values[name][decisions.cells if name in schema.context else decisions.person]
+        values = decisions.column(name)
         blank = np.isnan(values)
         if schema.columns[name].levels:
             yield from _indicators(np.where(blank, -1, values))

@@ -65,11 +65,6 @@ class PolicyAudit(AuditResult):
         return {"logged": self.unfairness, "deployed": self.deployed_unfairness}
 
     @property
-    def _cautions(self) -> list[str]:
-        """What speaks against a learnt policy. The public subclass gets the words from `report`."""
-        raise NotImplementedError
-
-    @property
     def _capacities(self) -> dict:
         """The capacity of each action, if the policy was held to any."""
         policy = self.policy
@@ -104,13 +99,20 @@ class PolicyAudit(AuditResult):
         return _with_probability(self._gains(), "over")
 
     @property
+    def _group_gains(self) -> dict[str, dict[int, Estimate]]:
+        """For each rival, the gain over it in each group that has people."""
+        rivals = self._gains()
+        gains = {group: self._gains(group) for group in self._group_values}
+        return {rival: {group: gains[group][rival] for group in gains} for rival in rivals}
+
+    @property
     def gains_by_group(self) -> pd.DataFrame:
         """The `gains` among each group's own people, by (over, group)."""
-        value_of(self)
         names = self._schema.world_names
-        by_group = {names[group]: self._gains(group) for group in self._group_values}
         gains = {
-            (rival, name): by_group[name][rival] for rival in self._gains() for name in by_group
+            (rival, names[group]): gain
+            for rival, by_group in self._group_gains.items()
+            for group, gain in by_group.items()
         }
         return _with_probability(gains, ("over", "group"))
 

@@ -11,14 +11,13 @@ import pandas as pd
 from causalrl.auditing.context import AuditContext
 from causalrl.auditing.passes import with_tolerance_checks
 from causalrl.auditing.result import AuditResult, summarised
-from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Logged
-from causalrl.evaluation.observed.group_metrics import calibration, outcomes_of, partitions
+from causalrl.evaluation.observed.group_metrics import calibration, partitions
 from causalrl.policies.protocol import answers
-from causalrl.policies.scores import Flag, Score, Scorer
+from causalrl.policies.scores import Flag, RecordedScore, Score, Scorer
 from causalrl.policies.splits import shortest
 
 _DECILE_SLACK = 0.005
@@ -44,6 +43,12 @@ class ScoreResult(AuditResult):
     """The score at each recorded decision."""
 
     @property
+    def _column(self) -> str | None:
+        """The column that holds the score, if it is a recorded one."""
+        function = self._asked.function
+        return function.name if isinstance(function, RecordedScore) else None
+
+    @property
     def threshold(self) -> float:
         """The threshold that the checks, `group_metrics` and `disparity` are about. Of several,
         it is the one that changes most decisions."""
@@ -65,8 +70,6 @@ class ScoreResult(AuditResult):
     def calibration(self) -> pd.DataFrame:
         """How often a 0/1 reward was 1, by (score, group), in each tenth of the scores. `score` is
         the tenth's mean. A calibrated score gives every group the same rate at the same score."""
-        if outcomes_of(self._decisions) is None:
-            raise CausalRLError("Calibration takes an outcome of 0 or 1. Name it with reward=.")
         groups = partitions(self.context.data)
         return calibration(self._decisions, self._bands, groups, self.context.plan.seed)
 

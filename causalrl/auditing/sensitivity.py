@@ -100,12 +100,17 @@ def unshared_noise(audit: PolicyAudit, strengths: Sequence[float]) -> Sensitivit
     return Sensitivity("noise", table, tip, words, audit.context.tolerance)
 
 
-def misrecording(audit: PolicyAudit, shares: Sequence[float]) -> Sensitivity:
-    """Logged unfairness again, if up to these shares of each group's labels are wrong."""
+def check_misrecorded(shares: Sequence[float]) -> None:
+    """Refuse shares of wrong labels that cannot be tried."""
     if not all(0 <= share <= MAX_MISRECORDED_SHARE for share in shares):
         raise CausalRLError(
             f"A share of wrong labels lies from 0 to {MAX_MISRECORDED_SHARE:g}, such as 0.05."
         )
+
+
+def misrecording(audit: PolicyAudit, shares: Sequence[float]) -> Sensitivity:
+    """Logged unfairness again, if up to these shares of each group's labels are wrong."""
+    check_misrecorded(shares)
     context = audit.context
     if context.fit.method in ("given", "prior"):
         raise CausalRLError(

@@ -18,19 +18,26 @@ from causalrl.api.audit import audit, goal_for
 from causalrl.api.models import load
 from causalrl.api.posterior import Posterior
 from causalrl.api.processes import process
-from causalrl.api.results import CARE, Comparison, written
+from causalrl.api.results import CARE, Comparison, records_of, written
 from causalrl.api.scm import SCM
+from causalrl.api.scores import ScoreAudit, audit_score
 from causalrl.api.training import baselines, check_aims, fqi
 from causalrl.api.trees import check_depth, decision_tree
 from causalrl.auditing.findings import behaviour_first, has_rewards, is_behaviour, subject_of
+from causalrl.auditing.sensitivity import check_misrecorded
+from causalrl.cli.advice import with_options
 from causalrl.cli.exits import tell
 from causalrl.data import Trajectories, read, read_table, write_table
 from causalrl.data.cells import is_number
+from causalrl.data.subgroup import Subgroup
 from causalrl.data.writing import check_destination, guarded
 from causalrl.errors import CausalRLError, ModelError, warn
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
 from causalrl.training.capacity import limits_of
+
+_OF_POLICIES = "policy", "care_only", "budget", "capacity", "tree", "person", "misrecorded"
+"""The options that cannot go with a score."""
 
 
 def _values(text: str) -> list[float | str]:
@@ -94,12 +101,16 @@ class Command(Namespace):
 
     # What the verbs that lack these options go by.
     effort = 1.0
-    confounders = affected = ()
+    confounders = affected = misrecorded = ()
 
     def audit(self) -> str | None:
         """Audit the logged care, beside a saved policy or those that are trained on the file."""
         self._read()
         scm = _model(self.model)
+        if self.score:
+            return self._audit_score(scm)
+        if self.thresholds:
+            raise CausalRLError("--thresholds are for a score. Name its column with --score.")
         self._check_audit()
         policies = {}
         if self.policy:
@@ -122,8 +133,25 @@ class Command(Namespace):
         if learns:
             policies = self._train(posterior)
         (audits,) = self._audits(policies, posterior)
-        text = f"{repr(self.data)[1:-1]}\n\n{audits!r}{_tree_rules(audits)}"
-        return self._publish(audits, audits.to_dict(), text)
+        return self._publish(audits, audits.to_dict(), self._text(audits) + _tree_rules(audits))
+
+    def _audit_score(self, scm: SCM | None) -> str | None:
+        """Audit the recorded score, and no policy."""
+        for option in _OF_POLICIES:
+            if getattr(self, option) not in (None, False, []):
+                raise CausalRLError(
+                    f"--{option.replace('_', '-')} is for the audit of a policy. Leave out that, "
+                    "or --score."
+                )
+        self._check_output()
+        result = self._call(audit_score, self.score, self._fit(scm), self.data)
+        self._write(result.to_dict(), self._text(result), result.to_html)
+        return result.verdict
+
+    def _text(self, result: Comparison | ScoreAudit) -> str:
+        """The data in a line, and then the result, whose advice names the command's options."""
+        printed = with_options(repr(result), vars(self))
+        return f"{repr(self.data)[1:-1]}\n\n{printed} --json prints them."
 
     def demo(self) -> str | None:
         """Train and audit on the linear benchmark, and show the true figures too."""
@@ -145,8 +173,8 @@ class Command(Namespace):
             f"{len(self.data):,} people from the linear benchmark. Means with 90% intervals, and "
             f"the truth.\n\n{table.round(3).to_string()}\n\n"
             "Unfairness is the share of decisions that would change with a person's group.\n"
-            "Value is the expected discounted reward. The random policy is constant, so trivially "
-            f"fair.{_tree_rules(audits)}"
+            "Value is the expected discounted reward; higher is better. The random policy is "
+            f"constant, so trivially fair.{_tree_rules(audits)}"
         )
         if self.tolerance is not None:
             text += f"\nThe fair policy's verdict: {audits['fair'].verdict}."
@@ -257,6 +285,13 @@ class Command(Namespace):
             check_depth(self.tree)
         if self._person() is not None and not self.out:
             raise CausalRLError("--person adds to the report, so it needs --out.")
+        check_misrecorded(self.misrecorded)
+        self._check_output()
+
+    def _check_output(self) -> None:
+        """Refuse a subgroup that has nobody, and a folder that cannot be written."""
+        if getattr(self, "among", None) is not None:
+            Subgroup.of(self.data, self.among)
         if self.out:
             Path(self.out).mkdir(parents=True, exist_ok=True)
             _check_writable(Path(self.out))
@@ -270,23 +305,36 @@ class Command(Namespace):
                 return id
         raise CausalRLError(f"--person: nobody has the id {self.person!r}.")
 
-    def _publish(self, audits: Comparison, record: dict[str, Any], text: str) -> str | None:
-        """Print the text or the record, write the folder, and give the subject's verdict."""
-        subject = audits[subject_of(audits)]
+    def _write(self, record: dict[str, Any], text: str, report: Callable[[Path], Any]) -> None:
+        """Print the text or the record, and write the folder, whose page `report` makes."""
         dumped = json.dumps(record, indent=2)
         try:
             print(dumped if self.json else text, flush=True)
         finally:  # A reader that leaves early, as `head` does, must not cost the files.
             if self.out:
                 written(dumped + "\n", Path(self.out, "audit.json"))
-                for name in {"fair", "confident", "tree"} & set(audits):
-                    audits[name].policy.save(Path(self.out, f"{name}.policy"))
-                analyses = [subject.noise_sensitivity((0.01, 0.1))]
-                if has_rewards(subject) and not is_behaviour(subject):
-                    analyses.append(subject.confounding_sensitivity())
-                report = Path(self.out, "report.html")
-                audits.to_html(report, sensitivity=analyses, person=self._person())
-                tell(f"Wrote {report}")
+                page = Path(self.out, "report.html")
+                report(page)
+                tell(f"Wrote {page}")
+
+    def _publish(self, audits: Comparison, record: dict[str, Any], text: str) -> str | None:
+        """`_write` for policies, which also saves the learnt ones. Gives the subject's verdict."""
+        subject = audits[subject_of(audits)]
+        asked = [subject.misrecording_sensitivity(self.misrecorded)] if self.misrecorded else []
+        for analysis in asked:
+            record["misrecording"] = records_of(analysis.table)
+            text += f"\n{analysis.conclusion}"
+
+        def report(page: Path) -> None:
+            for name in {"fair", "confident", "tree"} & set(audits):
+                audits[name].policy.save(page.with_name(f"{name}.policy"))
+            analyses = [subject.noise_sensitivity((0.01, 0.1)), *asked]
+            confoundable = not (is_behaviour(subject) or self.data.schema.randomised)
+            if has_rewards(subject) and confoundable:
+                analyses.append(subject.confounding_sensitivity())
+            audits.to_html(page, sensitivity=analyses, person=self._person())
+
+        self._write(record, text, report)
         return subject.verdict
 
     def _check_table(self) -> None:

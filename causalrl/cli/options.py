@@ -62,8 +62,10 @@ def _study(verb: ArgumentParser) -> None:
     add("--id", "the person")
     add("--time", "the step or date (default: the order of the rows)")
     add("--sensitive NAME", "the attributes", **_NAMES, required=True)
-    add("--states NAME", "what a policy sees", **_NAMES, required=True)
+    add("--states NAME", "what a policy sees; there may be none", nargs="*", required=True)
     add("--covariates NAME", "fixed at baseline", **_NAMES)
+    add("--context NAME", "changes over time, but not with the group or the action", **_NAMES)
+    add("--score", "a recorded score, which is then what is audited")
     add(
         "--confounders NAME",
         "covariates that go with the group, which does not move them",
@@ -71,7 +73,8 @@ def _study(verb: ArgumentParser) -> None:
     )
     add("--affected NAME", "covariates that the group moves", **_NAMES)
     add("--action", "the decision")
-    add("--reward", "what followed it; higher is better")
+    add("--reward", "what followed it")
+    add("--lower-is-better", "the reward is a harm", action="store_true")
     add("--terminal", "true where the step ended the process")
     add(
         "--layout",
@@ -87,6 +90,7 @@ def _study(verb: ArgumentParser) -> None:
     add("--missing COLUMN=CODES", "the codes that mean a blank, such as pain=-999,99", **_PAIRS)
     add(*_REAL, **_LIST)
     add = _adding_to(verb.add_argument_group("the study's design"))
+    add("--randomised", "the actions were assigned by chance", action="store_true")
     add("--visits TIME", "the values of --time, in order", nargs="+")
     add("--step", "the time between decisions, such as 2 or '1 week'; or 'irregular'")
     add("--unit", "of time, for irregular dates, such as '1 week'")
@@ -154,6 +158,14 @@ def parser() -> ArgumentParser:
     )
     _study(verb)
     _auditing(verb)
+    add("--among CONDITION", "audit the people whose first row meets it, such as 'age >= 65'")
+    add("--thresholds SCORE", "at which --score flags (default: deciles)", nargs="+", type=float)
+    add(
+        "--misrecorded SHARE",
+        "also try these shares of wrongly recorded groups, such as 0.05",
+        **_NAMES,
+        type=float,
+    )
     either = _adding_to(verb.add_mutually_exclusive_group())
     either("--policy FILE", "audit this saved policy, and train none")
     either("--care-only", "audit the logged care alone, as with no --reward", action="store_true")

@@ -780,6 +780,15 @@ PROBE_INPUTS = 96
 MAX_REPORT_PLOTS = 6
 """The most plots of one kind that the report holds."""
 
+MAX_REPORT_ARMS = 4
+"""The most arms of a trial that the report holds against each other."""
+
+MAX_REPORT_DISPARITIES = 3
+"""The most pairs of groups whose gap the report takes apart."""
+
+MAX_PRINTED_CHECKS = 2
+"""The most checks that a printed result gives in full. It only names any others."""
+
 MAX_REPORT_ROWS = 60
 """The longest table that the report holds."""
 

@@ -110,6 +110,8 @@ def as_arrays(data: Cohort) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndar
     them."""
     schema = data.schema
     horizon = data.horizon
+    if not schema.states:
+        raise DataError("These arrays need at least one state, and the data have none.")
     if schema.action is None or schema.reward is None:
         raise DataError("The arrays need an action and a reward column. Use to_frame() instead.")
 

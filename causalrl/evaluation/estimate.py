@@ -118,7 +118,10 @@ class Estimate:
         return 0 - self
 
     def __repr__(self) -> str:
-        return "{mean:.3f} [{lower:.3f}, {upper:.3f}]".format(**self.summary())
+        figures = self.summary().values()
+        # A wide interval needs no thousandths.
+        digits = 3 - int(np.clip(np.log10(max(np.ptp([*figures]), 1)), 0, 2))
+        return "{} [{}, {}]".format(*(f"{x:.{digits}f}" for x in figures))
 
     def _repr_html_(self) -> str:
         cells = "".join(f"<td>{x:.3f}</td>" for x in self.summary().values())

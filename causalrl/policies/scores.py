@@ -19,6 +19,16 @@ Scorer = Callable[[pd.DataFrame], Any]
 """The user's function, which gives a number for each row."""
 
 
+@dataclass(frozen=True)
+class RecordedScore:
+    """The `Scorer` that reads a column."""
+
+    name: str
+
+    def __call__(self, rows: pd.DataFrame) -> pd.Series:
+        return rows[self.name]
+
+
 def _scores(function: Scorer, visit: Visit) -> np.ndarray:
     """The user's scores, checked: (row,)."""
     answer, _ = reply("score", lambda now, *_: (function(now), None), visit, None)

@@ -113,7 +113,8 @@ class Confident(Greedy):
         assert isinstance(q, PosteriorQ) and sample.behaviour is not None
         allowed = np.broadcast_to(result.permitted, result.values.shape)
         states, behaviour, permitted = (
-            array.reshape(len(array), -1) for array in (sample.features, sample.behaviour, allowed)
+            array.reshape(len(array), np.prod(array.shape[1:]))
+            for array in (sample.features, sample.behaviour, allowed)
         )
         chunks = []
         for rows in spans(states.shape[1], CONFIDENT_POLICY_ROWS):

@@ -106,8 +106,8 @@ class QModel:
         """The Q values at a visit. Policies that share this model work them out once."""
         if self not in visit.shared:
             sample, after = self.encoder.encode(visit, memory)
-            states = sample.features.reshape(len(sample.features), -1)
             shape = sample.features.shape[1:]
+            states = sample.features.reshape(-1, np.prod(shape))  # There may be no features.
             values = self.at(visit.step)(states).reshape(-1, *shape)
             objections = None
             if self.guard:

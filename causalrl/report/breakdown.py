@@ -1,6 +1,6 @@
 """Figures for everyone and for each group, as far as they may be published."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -139,11 +139,13 @@ def actions_in_use(audit: PolicyAudit) -> Mix:
     return mix
 
 
-def value_for(audit: PolicyAudit, worlds: Sequence[int]) -> Estimate | None:
-    """The policy's value for the people of these worlds, if they have any."""
-    worlds = [world for world in worlds if world in audit._group_values]
+def value_for(
+    values: Mapping[int, Estimate], data: Trajectories, worlds: Sequence[int]
+) -> Estimate | None:
+    """The mean of the groups' values, or gains, over the people of these worlds, if any."""
+    worlds = [world for world in worlds if world in values]
     if not worlds:
         return None
-    weights = audit.context.data.group_sizes[worlds]
-    draws = [audit._group_values[world].draws for world in worlds]
+    weights = data.group_sizes[worlds]
+    draws = [values[world].draws for world in worlds]
     return Estimate(np.average(draws, 0, weights if weights.any() else None))

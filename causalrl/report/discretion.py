@@ -32,9 +32,11 @@ def rare_labels(data: Trajectories, name: str) -> list[Any]:
 
 
 class Discretion:
-    """What few of these people have, and the text that would tell of it."""
+    """What few of these people have, and the text that would tell of it. They may have been picked
+    `among` more, whom the checks of the model are about."""
 
-    def __init__(self, data: Trajectories) -> None:
+    def __init__(self, data: Trajectories, among: Trajectories | None = None) -> None:
+        self._wider = among and Discretion(among)
         schema = data.schema
         self._people = len(data)
         self._rare = {}
@@ -71,6 +73,7 @@ class Discretion:
 
     def said(self, text: str) -> str:
         """The text with no share of fewer than five people, or else why it is withheld."""
+        text = self._wider.said(text) if self._wider else text
         cuts_off_a_few = any(
             not extent.low <= float(cut) <= extent.high
             for name, extent in self._extents.items()
@@ -86,6 +89,7 @@ class Discretion:
 
     def unnamed(self, text: str) -> str:
         """A rule or a formula, without the labels that few people have."""
+        text = self._wider.unnamed(text) if self._wider else text
         for name, labels in self._rare.items():
             for label in labels:
                 text = text.replace(f"({name}={label})", f"({name}={_RARE})")

@@ -27,7 +27,7 @@ from causalrl.data.limits import FEWEST
 from causalrl.errors import CausalRLError, DataError
 from causalrl.model.model import Model
 from causalrl.policies.tree import Tree
-from causalrl.report import breakdown, disclosure, plots, svg, words
+from causalrl.report import breakdown, comparisons, disclosure, plots, reasons, summary, svg, words
 from causalrl.report.discretion import Discretion
 from causalrl.report.plots import cohort
 from causalrl.report.plots.behaviour import ranked_states
@@ -135,6 +135,12 @@ def _render(template: str, subject: AuditResult, provenance: Provenance, **more:
             f"A report on fewer than {FEWEST} people would show their records. Audit more people, "
             "or print the result."
         )
+    subgroup = subject.context.subgroup
+    if subgroup and disclosure.few(len(subgroup.everyone) - len(data)):
+        raise DataError(
+            f"among= leaves out fewer than {FEWEST} people, whom this report would show by its "
+            "difference from everyone's. Change the condition, or print the result."
+        )
     unshared = _trouble_sharing(subject)
     longest = cohort.longest(data)
     # The count of decisions would tell that a few people left, and so may the default horizon.
@@ -163,7 +169,11 @@ def _render(template: str, subject: AuditResult, provenance: Provenance, **more:
         provenance=published,
         people=len(data),
         fewest=FEWEST,
-        discretion=Discretion(data),
+        discretion=Discretion(data, subgroup and subgroup.everyone),
+        headline=summary.headline(subject),
+        tables=comparisons.GroupTables(subject),
+        meanings=comparisons.MEANINGS,
+        held=[*model.fixed, *model.background],
         longest=longest,
         missing_states=_missing(cohort.blank_states(data)),
         missing_rewards=_missing(cohort.blanks(data.rewards, data.attended)),
@@ -225,7 +235,8 @@ def render(
         rare_outcome=rare_outcome,
         care_unshared=care and _trouble_sharing(care),
         clear=CLEAR_UNFAIRNESS,
-        cautions=subject._cautions,
+        cautions=[caution.finding for caution in reasons.cautions(subject)],
+        effects=[] if rare_outcome else list(comparisons.effects(subject)),
         analyses=analyses,
         values=subject.values if rewarded else None,
         thin=rewarded
@@ -249,4 +260,12 @@ def render(
 def render_score(subject: ScoreResult, provenance: Provenance) -> str:
     """The page for the audit of a score."""
     scale = max(subject.spread, subject.shift.mean)
-    return _render("score.html", subject, provenance, scale=scale, cuts=thresholds(subject))
+    return _render(
+        "score.html",
+        subject,
+        provenance,
+        scale=scale,
+        of_care=False,
+        recorded_score=subject._column,
+        cuts=thresholds(subject),
+    )

@@ -29,6 +29,7 @@ QUESTIONS = {
     "decisions": "Are the decisions alike on real records and on the model's?",
     "blanks": "Would the decisions be as fair if no state were blank?",
     "predictions": "Does the model predict each group's average at each step?",
+    "subgroup predictions": "Does it do so for the people who were picked, too?",
     "group records": "Does the model give each group the course that its records show?",
     "extrapolation": "Do the imagined histories stay within what the data show?",
     "proxies": "Are the covariates, which are held fixed, unrelated to the group?",
@@ -118,6 +119,12 @@ def tally(n: int, one: str, many: str | None = None) -> str:
     return f"{n:,} {one if n == 1 else many or one + 's'}"
 
 
+def group(schema: Schema, name: Any) -> str:
+    """A group's name as a heading. A number alone would not say what it is."""
+    named = isinstance(schema.world_names[0], str) or str(name).endswith(" other groups")
+    return name if named else f"{schema.sensitive[0]} = {name}"
+
+
 def describe(policy: Policy) -> str:
     """What a policy reads. Its name is the user's choice, so says nothing for sure."""
     match policy:
@@ -180,6 +187,16 @@ def design(schema: Schema) -> Iterator[str]:
     """What was declared or recognised of the study, beyond one row for each person and step."""
     if schema.horizon:
         yield f"The study is a series of {schema.horizon} {steps(schema)}, counted from 0."
+    if schema.randomised:
+        yield f"{schema.action!r} was assigned at random."
+    if schema.lower_is_better:
+        yield "The reward is a harm: lower is better, and a gain is a fall."
+    if schema.context:
+        yield f"Neither the group nor the action affects {listing(schema.context, 30)}."
+    if schema.score:
+        yield f"{schema.score!r} is a recorded score, which may rest on all else that was known."
+    for name in schema.incomplete:
+        yield f"Where {name!r} is blank, the model imputes it."
     if schema.kept:
         yield f"{schema.action!r} is chosen once, at entry, and is then kept."
     elif schema.decides:
@@ -191,8 +208,9 @@ def design(schema: Schema) -> Iterator[str]:
             yield f"{name!r} exists only {_stages(presence, schema.horizon)}."
     if schema.final:
         yield f"{schema.reward!r} is earned once, when follow-up ends."
-    if schema.end and schema.reward in schema.made:
-        yield f"The reward is the time survived, until {schema.end!r}."
+    if schema.end and schema.reward in schema.made and any(schema.payoffs):
+        lived = "waited" if schema.lower_is_better else "survived"
+        yield f"The reward is the time {lived}, until {schema.end!r}."
     for kind, value in zip(ending_labels(schema), schema.endings, strict=True):
         yield f"The ending {kind!r} in {schema.terminal!r} adds {value:g} to the reward."
     for action, condition in zip(schema.actions, schema.allowed, strict=False):

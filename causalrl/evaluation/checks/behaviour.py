@@ -46,8 +46,7 @@ def _kinds(decisions: Decisions) -> Strata:
     schema = decisions.data.schema
     values = decisions.data.values
     for name in (*schema.covariates, *schema.states):
-        now = values[name][decisions.cells if name in schema.states else decisions.person]
-        yield from _split(f"{name!r} was", now, schema.columns[name].levels)
+        yield from _split(f"{name!r} was", decisions.column(name), schema.columns[name].levels)
     for name in (*schema.states, str(schema.action)):
         before = decisions.previous(values[name], np.nan)
         yield from _split(f"{name!r} had last been", before, schema.columns[name].levels)
@@ -64,7 +63,7 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
     for name in data.schema.states:
         whole &= ~(np.isnan(data.values[name]) & data.exists(name))[decisions.cells]
     for name in data.schema.incomplete:
-        whole &= ~np.isnan(data.values[name])[decisions.person]
+        whole &= ~np.isnan(decisions.column(name))
     groups = [(f" in the group {name!r}", rows) for name, rows in by_group(data, decisions.person)]
     strata = product([("", whole), *_kinds(decisions)], [("", whole), *groups])
     for (where, kind), (who, members) in strata:

@@ -267,6 +267,11 @@ class Decisions:
         """A (person, step) table's values a step before each decision, or else `at_entry`."""
         return np.where(self.step, table[self.person, self.step - 1], at_entry)
 
+    def column(self, name: str) -> np.ndarray:
+        """A column's recorded value at each decision, whether or not it changes."""
+        values = self.data.values[name]
+        return values[self.cells if values.ndim > 1 else self.person]
+
     def by_person(self, values: np.ndarray) -> np.ndarray:
         """Each person's weighted sums of (decision, ...) values: (person, ...)."""
         sums = np.zeros((len(self.data), *values.shape[1:]))

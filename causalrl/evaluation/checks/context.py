@@ -55,14 +55,15 @@ class CheckContext:
         cls,
         fit: Fit,
         data: Trajectories,
-        members: np.ndarray,
         seed: int,
         shortcuts: Sequence[str],
         *,
         acts: bool = True,
+        members: np.ndarray | None = None,
     ) -> CheckContext:
         """Run the checks of the model. `shortcuts` is the ledger that is open meanwhile. Unless
         what is audited `acts`, the behaviour policy plays no part."""
+        members = np.ones(len(data), bool) if members is None else members
         most = people_within(data, MAX_CHECKED_ROWS)
         if most < len(data):
             shortcut(f"The checks read {most:,} of the {len(data):,} people.")

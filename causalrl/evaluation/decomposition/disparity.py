@@ -1,16 +1,18 @@
 """The gap between two real groups' shares of an action, in three parts that add up to it.
 
-This is the decomposition of Zhang and Bareinboim (2018). With π(g, s) a person's probability of the
-action if their attributes are group g's and their states are as they would be in group s, and E_g
-the mean over group g's recorded decisions,
+This is the decomposition of Zhang and Bareinboim (2018). Let π(g, s) be a person's probability of
+the action if their attributes are group g's and their states are as they would be in group s, y
+what was chosen on their record, and E_g the mean over group g's decisions. The gap is crossed in
+three moves, between four shares:
 
-    direct   = E_0[π(1, 0) - π(0, 0)]
-    indirect = E_0[π(1, 1) - π(1, 0)]
-    spurious = E_1[π(1, 1)] - E_0[π(1, 1)]
+    E_0[y]  -direct->  E_0[π(1, 0)]  -indirect->  E_0[π(1, 1)]  -spurious->  E_1[y]
 
-The last compares different people in one world. So it holds all that no world moves: confounders,
-context, past actions, the length of follow-up, and chance. Whatever the model of the logged care
-misses of the recorded gap is a response to the group itself, and goes to the direct part.
+The last move is between different people in one world. So it holds all that no world moves:
+confounders, context, past actions, the length of follow-up, and chance.
+
+For the logged care π is a model, whose priors shrink it. So each middle share gains E_1[w (y - π)],
+the second group's residuals, weighted to stand for the first's. That makes it doubly robust to the
+model of the care (Tchetgen Tchetgen and Shpitser 2012).
 """
 
 from __future__ import annotations
@@ -25,50 +27,62 @@ from causalrl.engine.layers import FreshNoise, Recorded
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.decomposition.mixing import load_of, mixed_answers, movable
 from causalrl.evaluation.estimate import Estimate
+from causalrl.evaluation.observed.balancing import balancing_weights
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.resampling import resampled_sums
-from causalrl.evaluation.sweep import PEOPLE, Sums, Tile, decision_weights, pooled, sweep
-from causalrl.model.model import Draws
+from causalrl.evaluation.sweep import PEOPLE, Sums, Tile, pooled, sweep
+from causalrl.model.model import Draws, Model
+from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
 
-_PARTS = "direct", "indirect", "spurious"
+_ROUNDING = 12
+"""The decimals that a part keeps, so that one which is nil is exactly 0."""
 
-_CONTRASTS = np.array([[[-1, 1, 0], [0, -1, 1], [0, 0, -1]], [[0, 0, 0], [0, 0, 0], [0, 0, 1]]])
-"""How each part weighs each group's means of π(0, 0), π(1, 0) and π(1, 1): (group, part, mean)."""
+
+def _loadings(
+    policy: Policy, decisions: Decisions, pair: tuple[int, int], model: Model
+) -> np.ndarray:
+    """How much each decision's π counts in the two middle shares: (decision, share).
+
+    The first group's add up to 1. The second's, which are the residuals' and so only count for the
+    logged care, add up to -1.
+    """
+    schema = model.schema
+    weights = decisions.weights * decisions.chosen.sum(1)  # An unrecorded action has no part.
+    first, second = ((decisions.group == group) & (weights > 0) for group in pair)
+    loadings = np.zeros((len(weights), 2))
+    loadings[first] = weights[first, None] / weights[first].sum()
+    if isinstance(policy, LoggedCare):
+        known = [x for x in (*schema.baseline, *schema.states) if x not in schema.sensitive]
+        unmoved = [x for x in known if x not in movable(policy, model)]
+        for share, names in enumerate((known, unmoved)):
+            factors = balancing_weights(decisions, names, first, second)
+            loadings[second, share] = -factors * weights[second] / weights[second].sum()
+    return loadings
 
 
 def _sums(
-    policy: Policy, pair: tuple[int, int], action: int, tile: Tile, rng: np.random.Generator
+    policy: Policy,
+    pair: tuple[int, int],
+    action: int,
+    loadings: np.ndarray,
+    tile: Tile,
+    rng: np.random.Generator,
 ) -> list[Sums]:
-    """A tile's weighted sums of the three probabilities: by group in each draw, and by person."""
+    """A tile's sums of π by the `loadings`, (person, step, share): by draw, and by person."""
     data = tile.data
-    shape = len(tile.draws), 3, len(data)
-    switched = {
-        name: np.broadcast_to(np.c_[[False, name in data.schema.sensitive, True]], shape)
-        for name in movable(policy, tile.draws.model)
-    }
+    shape = len(tile.draws), 2, len(data)
+    # The two versions are π(1, 0) and π(1, 1), but that the second group keeps its own states.
+    in_second = data.world == pair[1]
+    states = np.broadcast_to([in_second, np.ones(len(data), bool)], shape)
+    switched = dict.fromkeys(movable(policy, tile.draws.model), states)
+    switched |= dict.fromkeys(data.schema.sensitive, np.ones(shape, bool))
     pairs = np.tile(pair, (len(tile.draws), 1))
     layers = Recorded(tile.records(rng)), FreshNoise(rng)
-    weights = decision_weights(data)
     totals = np.zeros(shape)
     for step, people, answers in mixed_answers(policy, tile, pairs, switched, layers):
-        totals[..., people] += answers[..., action] * weights[people, step]
-    members = data.world[:, None] == pair
-    return [{"groups": (totals @ members).swapaxes(1, 2), PEOPLE: totals.sum(0).T / tile.met}]
-
-
-def _contrasts(means: np.ndarray) -> np.ndarray:
-    """The parts, (..., part), from the groups' means, (..., group, mean)."""
-    return np.einsum("gpm,...gm->...p", _CONTRASTS, means)
-
-
-def _resampled_means(
-    decisions: Decisions, members: np.ndarray, sums: np.ndarray, count: int, seed: int
-) -> np.ndarray:
-    """Each group's ratios of people's `sums`, (person, column), to the last column. They are
-    (1 + resample, group, column), with the records' own first."""
-    totals = resampled_sums(decisions.data, sums, count, stream(seed, Stream.DISPARITY), members)
-    return totals[..., :-1] / totals[..., -1:]
+        totals[..., people] += answers[..., action] * loadings[tile.members[people], step].T
+    return [{"shares": totals.sum(-1), PEOPLE: totals.sum(0).T / tile.met}]
 
 
 def disparity(
@@ -81,32 +95,33 @@ def disparity(
 ) -> dict[str, Estimate]:
     """The second group's share of the action less the first's, and its parts.
 
-    `decisions` hold what was chosen on the records. The parts' draws carry the doubt about the
-    model and that about who was sampled.
+    `decisions` hold what was chosen on the records. The draws carry the doubt about the model, and
+    that about who was sampled.
     """
     data = decisions.data
+    model = draws.model
+    if model.graph.permitted:  # A gap in the records is there whether or not its path is.
+        draws = replace(draws, model=replace(model, graph=replace(model.graph, permitted=())))
+    loadings = np.zeros((*data.present.shape, 2))
+    loadings[decisions.cells] = _loadings(policy, decisions, pair, model)
+    measure = partial(_sums, policy, pair, action, loadings)
+    load = load_of(policy, model, 2)
+    (sums,), weights = sweep(measure, [policy], draws, data, plan, "The parts of the gap", *load)
+    by_draw = pooled(sums["shares"], weights.sum(1)) * weights.sum()
+
+    chosen = np.zeros(data.present.shape)
+    chosen[decisions.cells] = decisions.chosen[:, action]
+    middle = sums[PEOPLE] - (loadings.clip(max=0) * chosen[..., None]).sum(1)
+    own, faced = decisions.by_person(np.c_[decisions.chosen[:, action], decisions.chosen.sum(1)]).T
     members = data.world[:, None] == pair
-    # A gap in the records is there whether or not its path is permitted.
-    model = replace(draws.model, graph=replace(draws.model.graph, permitted=()))
-    draws = replace(draws, model=model) if draws.model.graph.permitted else draws
-    measure = partial(_sums, policy, pair, action)
-    label = "The parts of the gap"
-    (sums,), weights = sweep(
-        measure, [policy], draws, data, plan, label, *load_of(policy, model, 3)
-    )
+    rng = stream(plan.seed, Stream.DISPARITY)
+    totals = resampled_sums(data, np.c_[own, middle, faced], len(draws), rng, members)
+    # (1 + resample, group), by how much more the group's decisions weigh than in the records.
+    growth = totals[..., -1] / totals[0, :, -1]
+    ends = totals[..., 0] / totals[..., -1]
+    shares = np.c_[ends[:, 0], (totals[..., 1:3] / growth[..., None]).sum(1), ends[:, 1]]
 
-    faced = decision_weights(data).sum(1)
-    by_draw = pooled(sums["groups"], weights.sum(1)) * weights.sum() / (faced @ members)[:, None]
-    of_model = _contrasts(by_draw)
-    means = partial(_resampled_means, decisions, members, count=len(draws), seed=plan.seed)
-    plain = _contrasts(means(np.c_[sums[PEOPLE], faced]))
-    spread = of_model + plain[1:]
-
-    chosen = decisions.by_person(np.c_[decisions.chosen[:, action], decisions.chosen.sum(1)])
-    gap, *gaps = np.diff(means(chosen)[..., 0])[:, 0]
-    parts = plain[0]
-    missed = gap - parts.sum()
-    parts[0] += missed if abs(missed) > 1e-12 else 0
-    centred = dict(zip(_PARTS, (parts + spread - spread.mean(0)).T, strict=True))
-    total = gap + np.array(gaps) - np.mean(gaps)
-    return {name: Estimate(x) for name, x in {"total": total, **centred}.items()}
+    spread = shares[1:] + np.pad(by_draw, ((0, 0), (1, 1)))
+    moves = np.diff(shares[0] + spread - spread.mean(0)).round(_ROUNDING)
+    parts = dict(zip(("direct", "indirect", "spurious"), moves.T, strict=True))
+    return {name: Estimate(x) for name, x in {"total": moves.sum(1), **parts}.items()}

@@ -17,6 +17,7 @@ import pandas as pd
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.constants.work import RECORD_RESAMPLES
 from causalrl.data import Trajectories
+from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.resampling import resampled_sums, with_intervals
 
@@ -130,7 +131,8 @@ def calibration(
 ) -> pd.DataFrame:
     """The outcome's rate, by (score, group), among the decisions in each of the score's `bands`."""
     outcomes = outcomes_of(decisions)
-    assert outcomes is not None
+    if outcomes is None:
+        raise CausalRLError("Calibration takes an outcome of 0 or 1. Name it with reward=.")
     rates = [Rate(rows * (outcomes == 1), rows * ~np.isnan(outcomes)) for rows in bands.values()]
     resampled = [_resampled(decisions, rates, partition, seed) for partition in groups]
     rows = {

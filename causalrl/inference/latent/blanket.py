@@ -107,7 +107,7 @@ class Blanket:
         self.first = chains.records.pick(node, cells)
         """The values that the cells began with."""
         longest = tied.max(0)
-        correlation = abs(np.triu(chains.draws.copula.correlations.mean(0)[1], 1)).max()
+        correlation = abs(np.triu(chains.draws.copula.correlations.mean(0)[1], 1)).max(initial=0)
         ahead = longest + min(int(correlation > STRONG_CORRELATION), reach.steps)
         moved = {node}
         self.children = []

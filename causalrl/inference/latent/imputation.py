@@ -89,7 +89,9 @@ class Smoother(Chains):
         """Find the states whose noises go together, under the draws in use."""
         draws = self.draws
         states = self.model.states
-        strongest = abs(draws.copula.correlations.mean(0) - np.eye(len(states))).max((1, 3))
+        strongest = abs(draws.copula.correlations.mean(0) - np.eye(len(states))).max(
+            (1, 3), initial=0
+        )
         linked = [
             state
             for state, sizes in zip(states, strongest.T, strict=True)

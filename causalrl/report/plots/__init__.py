@@ -6,6 +6,7 @@ means, and bars and bands are 90% intervals.
 
 from causalrl.report.plots.behaviour import decisions
 from causalrl.report.plots.cohort import flow
+from causalrl.report.plots.curves import arms, survival, value_by_step
 from causalrl.report.plots.diagram import dag
 from causalrl.report.plots.evidence import (
     predictions,
@@ -15,6 +16,7 @@ from causalrl.report.plots.evidence import (
     values,
 )
 from causalrl.report.plots.forecasts import forecast
+from causalrl.report.plots.groups import calibration
 from causalrl.report.plots.person import story
 from causalrl.report.plots.unfairness import (
     by_action,
@@ -28,12 +30,14 @@ from causalrl.report.plots.unfairness import (
 )
 
 __all__ = [
+    "arms",
     "by_action",
     "by_pair",
     "by_person",
     "by_step",
     "by_threshold",
     "by_variable",
+    "calibration",
     "dag",
     "decisions",
     "flow",
@@ -44,6 +48,8 @@ __all__ = [
     "residuals",
     "sensitivity",
     "story",
+    "survival",
     "value_by_group",
+    "value_by_step",
     "values",
 ]

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from causalrl.auditing.findings import PolicyAudit, subject_of
 from causalrl.auditing.result import AuditResult
+from causalrl.data import Schema
 from causalrl.errors import CausalRLError, listing
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#c4b800")
@@ -38,7 +39,6 @@ MOST_GROUPS = 6
 """The most groups or worlds that a plot has lines for."""
 
 UNFAIRNESS = "Unfairness (decisions that change)"
-VALUE = "Value (higher is better)"
 STEP = "Step of follow-up (0 is the first)"
 
 Audits = PolicyAudit | Mapping[str, PolicyAudit]
@@ -48,6 +48,11 @@ AnyAudit = AuditResult | Audits
 
 round_ticks = partial(MaxNLocator, steps=[1, 2, 5, 10])
 """A locator of at most so many intervals between round numbers."""
+
+
+def value_title(schema: Schema, what: str = "Value") -> str:
+    """The title of an axis of value, which says which way is better."""
+    return f"{what} ({schema.direction})"
 
 
 def require(given: Any, kind: type, wanted: str) -> None:

@@ -10,7 +10,7 @@ from causalrl.data import Trajectories
 from causalrl.data.extremes import Extent, highest_of_several
 from causalrl.data.limits import FEWEST
 from causalrl.report import disclosure, words
-from causalrl.report.breakdown import MOST_NAMED, Breakdown, Groups, one_hot, recorded_actions
+from causalrl.report.breakdown import Breakdown, Groups, one_hot, recorded_actions
 from causalrl.report.plots.canvas import (
     COLOURS,
     GREY,
@@ -64,11 +64,7 @@ def longest(data: Trajectories) -> int:
 def headings(data: Trajectories) -> list[str]:
     """The titles of a table's columns. A lone pool of all the groups gets none."""
     groups = Groups(data)
-    plain = isinstance(data.schema.world_names[0], str)  # A number alone would not say what it is.
-    names = [
-        name if plain or len(worlds) > MOST_NAMED else f"{data.schema.sensitive[0]} = {name}"
-        for name, worlds in zip(groups.names, groups.worlds, strict=True)
-    ]
+    names = [words.group(data.schema, name) for name in groups.names]
     return ["Everyone", *names] if len(names) > 1 else ["Everyone"]
 
 
@@ -142,9 +138,8 @@ def blanks(values: np.ndarray, due: np.ndarray) -> np.ndarray:
 
 def blank_states(data: Trajectories) -> Any:
     """The `blanks` of all the states together."""
-    return sum(
-        blanks(data.values[name], data.followed & data.exists(name)) for name in data.schema.states
-    )
+    each = (blanks(data.values[x], data.followed & data.exists(x)) for x in data.schema.states)
+    return sum(each, np.zeros((len(data), 2), int))
 
 
 def studied(data: Trajectories) -> Iterator[Row]:

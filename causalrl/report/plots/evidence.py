@@ -20,7 +20,6 @@ from causalrl.report.plots.canvas import (
     RED,
     STEP,
     UNFAIRNESS,
-    VALUE,
     Audits,
     Chart,
     Forest,
@@ -31,6 +30,7 @@ from causalrl.report.plots.canvas import (
     series_style,
     subject_audit,
     subject_or_score,
+    value_title,
 )
 from causalrl.report.plots.unfairness import summaries
 
@@ -49,11 +49,13 @@ def value_by_group(audit: Audits, *, ax: Axes | None = None) -> Axes:
     audit = subject_audit(audit)
     overall = value_of(audit).mean
     groups = Groups(audit.context.data)
-    estimates = [value_for(audit, worlds) for worlds in groups.worlds]
+    estimates = [
+        value_for(audit._group_values, audit.context.data, worlds) for worlds in groups.worlds
+    ]
     chart = Forest(ax, [label(name) for name in compress(groups.names, estimates)])
     chart.intervals(summaries(filter(None, estimates)))
     chart.keys[chart.ax.axvline(overall, color=GREY, ls=":")] = "everyone"
-    return chart.finish(VALUE)
+    return chart.finish(value_title(audit._schema))
 
 
 def values(audit: Audits, *, ax: Axes | None = None) -> Axes:
@@ -68,7 +70,7 @@ def values(audit: Audits, *, ax: Axes | None = None) -> Axes:
     chart.intervals(table, ~disagrees & ~behaviour)
     chart.intervals(table, disagrees, RED, "X")
     chart.intervals(table, behaviour, GREY, "s")
-    return chart.finish(VALUE)
+    return chart.finish(value_title(subject_audit(audit)._schema))
 
 
 def _rows_of(table: pd.DataFrame, key: str, wanted: Any) -> pd.DataFrame:
@@ -148,7 +150,7 @@ def predictions(
 
 
 def sensitivity(analysis: Sensitivity, *, ax: Axes | None = None) -> Axes:
-    """An audit's sensitivity to noise, to confounding or to rival models, and its tipping point."""
+    """An audit's sensitivity to one assumption, and its tipping point."""
     require(analysis, Sensitivity, "an analysis, such as audit.noise_sensitivity()")
     if analysis.kind == "rivals":
         return _rivals(analysis, ax)
@@ -158,17 +160,24 @@ def sensitivity(analysis: Sensitivity, *, ax: Axes | None = None) -> Axes:
     strengths = table.index
     at = range(len(table))
     chart.keys[chart.band(at, table["lower"], table["upper"])] = "90% interval"
-    if analysis.kind == "noise":
+    if analysis.kind != "confounding":
         chart.line(at, table["mean"], "o-", ms=4)
         chart.unfairness_axis("y", analysis.threshold)
+    if analysis.kind == "noise":
         chart.label_axis([f"{1 - strength:g}" for strength in strengths])
         titles = "Correlation of a person's noise between worlds", "Unfairness"
+    elif analysis.kind == "misrecording":
+        chart.label_axis([f"{100 * share:g}%" for share in strengths])
+        titles = "Share of a group's labels that are wrong", "Unfairness"
     else:
         chart.line(at, table[["lowest", "highest"]], "o-", name="bounds on the mean", ms=4)
         if analysis.threshold is not None:
             chart.keys[chart.ax.axhline(analysis.threshold, **LIMIT)] = "value to beat"
         chart.label_axis([f"{odds:g}" for odds in strengths])
-        titles = "Factor by which a hidden cause changes an action's odds", "Value"
+        titles = (
+            "Factor by which a hidden cause changes an action's odds",
+            f"Value ({table.columns.name})",
+        )
     if analysis.tipping_point is not None:
         place = np.interp(analysis.tipping_point, strengths, at)
         chart.keys[chart.ax.axvline(place, color=GREY, ls=":", lw=1.6)] = "tipping point"

@@ -20,7 +20,6 @@ from causalrl.report.plots.canvas import (
     SMALL,
     STEP,
     UNFAIRNESS,
-    VALUE,
     AnyAudit,
     Audits,
     Chart,
@@ -34,6 +33,7 @@ from causalrl.report.plots.canvas import (
     series_style,
     subject_audit,
     subject_or_score,
+    value_title,
 )
 
 _BARS = 25
@@ -80,7 +80,8 @@ def _spread(wanted: np.ndarray, gap: float) -> np.ndarray:
 
 
 def frontier(audits: Audits, *, ax: Axes | None = None) -> Axes:
-    """Value against logged unfairness. The best policies lie towards the top left."""
+    """Value against logged unfairness. The best policies lie towards the top left or, if the
+    reward is a harm, the bottom left."""
     audits = named_audits(audits)
     chart = Chart(ax, max(3.0, 1.0 + 0.2 * len(audits)))
     ax = chart.ax
@@ -106,7 +107,7 @@ def frontier(audits: Audits, *, ax: Axes | None = None) -> Axes:
             arrowprops={"arrowstyle": "-", "color": GREY, "lw": 0.6, "ls": ":", "relpos": (0, 0.5)},
             **LITERAL,
         )
-    return chart.finish(UNFAIRNESS, VALUE)
+    return chart.finish(UNFAIRNESS, value_title(subject_audit(audits)._schema))
 
 
 def by_pair(audit: Audits, *, most: int = 12, ax: Axes | None = None) -> Axes:

@@ -37,12 +37,11 @@ class Draft(Cohort):
 
     def recorded(self, *names: str) -> np.ndarray:
         """Where any of these columns has a value."""
-        return np.any([~np.isnan(self.values[name]) for name in names], 0)
+        return sum((~np.isnan(self.values[name]) for name in names), np.zeros_like(self.present))
 
     @cached_property
     def has_state(self) -> np.ndarray:
-        """Where any state has a value or, in a study with none, where there is a row."""
-        return self.recorded(*self.schema.states) if self.schema.states else self.present
+        return self.recorded(*self.schema.states)
 
     @cached_property
     def has_action(self) -> np.ndarray:
