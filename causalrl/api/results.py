@@ -50,6 +50,7 @@ from causalrl.model.admissible import check_records
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.serving.request import Request
 from causalrl.report import reasons, summary
+from causalrl.report.reasons import Reason
 
 Path = str | os.PathLike[str]
 
@@ -68,7 +69,7 @@ class Audit(PolicyAudit):
         return list(map(str, self._reasons))
 
     @cached_property
-    def _reasons(self) -> list[reasons.Reason]:
+    def _reasons(self) -> list[Reason]:
         return list(reasons.of_policy(self))
 
     @property
@@ -150,7 +151,7 @@ class Audit(PolicyAudit):
         audits: dict = {"audited model": self}
         for name, rival in rivals.items():
             fit_of(rival, f"The rival {name!r}")
-            among = own.subgroup and own.subgroup.text
+            among = own.subgroup.text if own.subgroup else None
             context = audit_context(
                 rival,
                 own.everyone,

@@ -126,7 +126,11 @@ def _direct_uses(policy: Policy, decisions: Decisions) -> Iterator[float]:
 
 @one_thread()
 def shown_by_records(
-    policy: Policy, model: Model, data: Trajectories, standard: Standard, picked_by: Set[str]
+    policy: Policy,
+    model: Model,
+    data: Trajectories,
+    standard: Standard,
+    picked_by: Set[str] = frozenset(),
 ) -> str:
     """How the records show unfairness beyond the tolerance, or nothing if they do not. The people
     may have been `picked_by` some columns."""

@@ -5,7 +5,7 @@ import runpy
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from inspect import signature
@@ -101,7 +101,8 @@ class Command(Namespace):
 
     # What the verbs that lack these options go by.
     effort = 1.0
-    confounders = affected = misrecorded = ()
+    confounders = affected = ()
+    misrecorded: Sequence[float] = ()
 
     def audit(self) -> str | None:
         """Audit the logged care, beside a saved policy or those that are trained on the file."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.constants.work import MISRECORDING_IMPUTATIONS, MISRECORDING_REMAINDER
@@ -35,6 +35,9 @@ from causalrl.model.model import Draws
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import CodedPolicy, Policy, ask, replays, self_contained
 from causalrl.policies.visit import Answer, Memory, Visit
+
+_MOST_TILT = 1000.0
+"""The most by which a person's log odds of a wrong label are moved."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,16 +72,28 @@ def _true_groups(
     draw: Draws, data: Trajectories, random: float, rng: np.random.Generator
 ) -> np.ndarray:
     """A draw of each person's true group, if this share of the labels are `random`."""
-    worlds = np.arange(data.schema.worlds)
-    prior = (1 - random) * (data.world[:, None] == worlds) + random * _shares(data)
+    worlds = range(data.schema.worlds)
+    wrong = data.world[:, None] != worlds
+    prior = (1 - random) * ~wrong + random * _shares(data)
     cells = scored(draw.model, data)
     # The deciders are taken to have seen the true group, so their actions tell of it too.
     logs = [
         likelihood_factors(draw, data._in_groups(k), cells, actions=True).sum(0)[0] for k in worlds
     ]
+    own = np.array(logs)[data.world, range(len(data))]
+    evidence = np.nan_to_num(logs - own).T.clip(-_MOST_TILT / 2, _MOST_TILT / 2)
     with np.errstate(divide="ignore"):
-        posterior = special.softmax(np.log(prior) + np.transpose(logs), 1)
-    return sample_actions(posterior, rng.random(len(data))).astype(int)
+        logits = np.log(prior) + evidence
+
+    def posterior(tilt: float) -> np.ndarray:
+        return special.softmax(logits + tilt * wrong, 1)
+
+    def excess(tilt: float) -> float:
+        return np.sum((posterior(tilt) - prior) * wrong)
+
+    # The records may point to another number of wrong labels than the one that is being tried.
+    tilt = optimize.brentq(excess, -_MOST_TILT, _MOST_TILT, xtol=0.01)
+    return sample_actions(posterior(tilt), rng.random(len(data))).astype(int)
 
 
 def _shares(data: Trajectories) -> np.ndarray:

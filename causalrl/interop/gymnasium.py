@@ -67,7 +67,7 @@ class Environment(gym.Env):
 
     An episode is terminated when the model's terminal node says so, and otherwise truncated after
     `horizon` decisions. Covariates, times of entry and the default horizon come from `data`, or
-    else from the training data.
+    else from the training data. An agent maximises, so a reward that is a harm is negated.
     """
 
     @one_thread()

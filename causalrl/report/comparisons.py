@@ -46,7 +46,7 @@ class GroupTables:
         self.labels = audit._groups.labels
         decisions = audit._decisions
         self.mix = Breakdown(decisions.data, _counts(decisions, decisions.chosen), self.labels)
-        self._secret = np.isnan(self.mix.totals[1:]).any(1) | (
+        self._secret: np.ndarray = np.isnan(self.mix.totals[1:]).any(1) | (
             len(self.mix.pools) < len(self.labels)
         )
         """For each group, whether its shares of the decisions are withheld."""

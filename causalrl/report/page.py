@@ -169,7 +169,7 @@ def _render(template: str, subject: AuditResult, provenance: Provenance, **more:
         provenance=published,
         people=len(data),
         fewest=FEWEST,
-        discretion=Discretion(data, subgroup and subgroup.everyone),
+        discretion=Discretion(data, subgroup.everyone if subgroup else None),
         headline=summary.headline(subject),
         tables=comparisons.GroupTables(subject),
         meanings=comparisons.MEANINGS,

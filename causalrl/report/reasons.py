@@ -180,9 +180,10 @@ def notes(audit: PolicyAudit) -> Iterator[Reason]:
             "unfairness is that of the first decision."
         )
     if audit._why_uncorrected:
+        flattering = "low" if audit._schema.lower_is_better else "high"
         yield Reason(
-            "The value may be too good. The policy and the model learnt from the same people, "
-            f"and that was not corrected, as {audit._why_uncorrected}",
+            f"The value may be too {flattering}. The policy and the model learnt from the same "
+            f"people, and that was not corrected, as {audit._why_uncorrected}",
             decisive=True,
         )
     if audit.value and (audit.optimism or 0) > NOTABLE_OPTIMISM * audit.value.draws.std():
@@ -249,9 +250,9 @@ def _doubtful_gains(audit: PolicyAudit) -> Iterator[str]:
         action = listing([audit._schema.actions[audit.context.ranked_actions[0]]])
         rivals = {"logged care": "the logged care", "best constant": f"always choosing {action}"}
     for gain in audit.gains.itertuples():
-        if gain.lower == gain.upper == 0 and audit.constant:
-            continue  # It is that rival.
-        if gain.upper < 0:
+        if gain.lower == gain.upper == 0:
+            yield f"gains nothing over {rivals[gain.Index]}"
+        elif gain.upper < 0:
             loss = gain._replace(mean=-gain.mean, lower=-gain.upper, upper=-gain.lower)
             yield f"loses {_interval(loss)} to {rivals[gain.Index]}"
         elif gain.lower <= 0:
@@ -310,7 +311,11 @@ def _of_value(audit: PolicyAudit) -> Iterator[Reason]:
         finding = f"There is no value, since {audit._schema.reward!r} is not in the model's graph."
         yield Reason(finding, "Add its edges.", decisive=True)
     if audit.value and audit._why_confounded:
-        yield Reason(f"{audit._why_confounded} The value rests on the model alone.")
+        yield Reason(
+            f"{audit._why_confounded} The value rests on the model alone.",
+            "Try other accounts of that cause, with model_sensitivity().",
+            decisive=True,
+        )
     for row in audit.values.itertuples() if has_rewards(audit) else ():
         if row.disagrees:
             yield Reason(

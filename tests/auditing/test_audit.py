@@ -88,7 +88,7 @@ def test_verdicts(linear, results):
     }
     assert results["fair"].unfairness.mean > 0
     assert [one.constant for one in results.values()] == [False, False, True]
-    assert "always: The policy is constant" in repr(results)
+    assert "always: The policy is constant" in " ".join(results.reasons)
     tolerance = float(np.median(results["fair"].unfairness.draws))
     close = causalrl.audit(linear.policy, linear.posterior, linear.data, tolerance=tolerance)
     assert (close.verdict, close.probability_within) == (

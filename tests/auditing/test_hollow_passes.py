@@ -204,7 +204,7 @@ def test_exceptions_count_in_the_care_s_unfairness(rates):
     assert not set(failed(care)) - {CONCENTRATION}
     assert care.action_shares[1] == pytest.approx(action.mean())
     assert care.value.mean == pytest.approx(2.71 * action.mean(), abs=0.06)
-    assert "exceptions count" in repr(care)
+    assert "exceptions count" in " ".join(care.reasons)
 
 
 def test_blanks_do_not_make_the_care_break_its_rules():

@@ -34,7 +34,7 @@ def test_a_check_has_three_outcomes(size, error, outcome):
 def test_a_small_study_does_not_claim_that_all_checks_passed(linear):
     result = causalrl.audit(above(0), linear.posterior, linear.data.take(slice(40)), effort=0.1)
     assert all(x.outcome != "passed" for x in result.checks[:5] if x.effect > x.limit)
-    assert "too little data to tell" in repr(result)
+    assert "too little data to tell" in " ".join(result.reasons)
     assert "checks passed" not in result.to_html()
 
 
@@ -126,7 +126,8 @@ def test_shortcuts_show_and_no_policy_depends_on_its_neighbours(linear, monkeypa
     assert both.difference("rule", "fair")["mean"]["deployed_unfairness"] > 0.3
     assert len(both["fair"].shortcuts) >= 3 and alone.shortcuts
     for words in both["fair"].shortcuts:
-        assert words in repr(both) and any(words in x for x in both.provenance()["shortcuts"])
+        assert "`shortcuts`" in repr(both) and any(words in x for x in both.shortcuts)
+        assert any(words in x for x in both.provenance()["shortcuts"])
     assert not causalrl.audit(rule, linear.posterior, data, effort=16).shortcuts
 
 

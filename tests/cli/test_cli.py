@@ -62,7 +62,7 @@ def test_the_table_begins_with_the_logged_care_and_a_tree_can_join_it(run, linea
     linear.policy.save("fair.policy")
     line = f"audit visits.csv {COLUMNS} {FAST} --policy fair.policy --tolerance 0.1"
     status, out, _ = run(f"{line} --tree 2 --out results --person 7")
-    assert [row.split("  ")[0] for row in out.splitlines()[3:6]] == ["logged care", "saved", "tree"]
+    assert [row.split("  ")[0] for row in out.splitlines()[4:7]] == ["logged care", "saved", "tree"]
     assert status == 0 and repr(causalrl.load("results/tree.policy")) in out
     again = run(f"audit visits.csv {COLUMNS} --policy results/tree.policy --tree 1 --out results")
     assert again[0] == 2 and "would overwrite" in again[2]
@@ -251,3 +251,25 @@ def test_help_does_not_import_torch():
 
 def test_every_public_name_resolves():
     assert all(getattr(causalrl, name).__doc__ for name in causalrl.__all__)
+
+
+def test_a_recorded_score_is_audited_with_its_errors_and_its_gap(run, linear, tmp_path):
+    first = linear.frame[linear.frame.time == 0]
+    noise = linear.frame.state[linear.frame.time == 9].to_numpy() % 1
+    first.assign(risk=first.state + noise, ill=(noise > 0.5) * 1).to_csv("scores.csv")
+    line = f"audit scores.csv --sensitive group --states state --score risk --reward ill {FAST}"
+    status, out, _ = run(f"{line} --thresholds 1 --tolerance 0.05 --out results")
+    page = (tmp_path / "results/report.html").read_text()
+    assert status == 1 and "Fail:" in out
+    assert "False positive rate" in page and "Through confounders" in page
+    assert (
+        run(f"{line} --budget 0.1")[0] == run(f"audit visits.csv {COLUMNS} --thresholds 1")[0] == 2
+    )
+
+
+def test_the_study_s_declarations_reach_the_audit(run):
+    columns = COLUMNS.replace("--states state", "--states --context state")
+    line = f"audit visits.csv {columns} {FAST} --care-only --lower-is-better --randomised --json"
+    record = json.loads(run(f"{line} --among group==1 --misrecorded 0.02")[1])
+    assert record["among"] == "group==1" and record["policies"]["logged care"]["lower_is_better"]
+    assert [row["share"] for row in record["misrecording"]] == [0, 0.02]

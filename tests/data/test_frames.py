@@ -229,7 +229,7 @@ REFUSALS = [
     (edited("week", 7, 2024), {}, "person 1 at week 2024"),
     (edited("week", 0, 20240101).drop([1, 2, 3]), {}, "person 0 at week 20240101"),
     (cohort().assign(age=range(32)), {"covariates": "age"}, "covariate 'age' changes"),
-    (cohort().assign(age=[nan] * 4 + [1] * 28), {"covariates": "age"}, "'age' is missing for 1"),
+    (cohort().assign(age=nan), {"covariates": "age"}, "'age' is blank in every row"),
     (cohort().assign(died=[0, 1] + [0] * 30), {"terminal": "died"}, "person 0 at week 1.*later"),
     (cohort().assign(died=[0, 0, 0, 1] * 8), {"terminal": "died"}, "one row earlier"),
     (cohort().fillna({"dose": "None"}), {}, "'None' is on everyone's last row.*missing="),

@@ -131,6 +131,6 @@ def test_a_small_group_that_is_older_is_seen_to_be():
     """Two thirds of an SD apart, which a table of deciles alone would miss."""
     ages = [stats.norm.ppf((np.arange(n) + 0.5) / n, mean, 10) for n, mean in ((276, 49), (36, 56))]
     world = np.repeat([0, 1], [276, 36])
-    size, *_, words = predicts_group("age", np.concatenate(ages), world, labelled=False)
+    size, _, _, words, _ = predicts_group("age", np.concatenate(ages), world, labelled=False)
     assert size == pytest.approx(np.corrcoef(np.concatenate(ages), world)[0, 1], abs=0.03)
     assert "predicts the group" in words

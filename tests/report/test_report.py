@@ -253,8 +253,8 @@ def test_without_axes_a_plot_goes_to_pyplot(audit):
 
 def test_the_page_is_in_order_and_self_contained(page):
     sections = [attrs["id"] for tag, attrs in page.elements if tag == "section"]
-    order = "verdict studied policies care rule sources affected value checks sensitivity model"
-    order += " assumptions reproduce"
+    order = "verdict studied policies care outcomes groups rule sources affected value checks"
+    order += " sensitivity model assumptions reproduce"
     assert sections == order.split()
     ids = [attrs["id"] for _, attrs in page.elements if "id" in attrs]
     links = {attrs["href"] for _, attrs in page.elements if "href" in attrs}

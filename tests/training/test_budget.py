@@ -79,9 +79,9 @@ def test_a_certificate_allows_for_its_monte_carlo_error():
 
 
 class Heard:
-    def __init__(self, unfairness, value):
+    def __init__(self, unfairness, utility):
         self.logged = self.deployed = unfairness
-        self.value = value
+        self.utility = utility
 
 
 def test_a_borderline_candidate_cannot_end_the_list_before_a_surer_and_better_one():

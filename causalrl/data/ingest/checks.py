@@ -21,6 +21,7 @@ def check_cohort(data: Draft, codes: Codes) -> None:
     _check_groups(data)
     _check_one_row_survival(data, codes)
     _check_columns(data)
+    _check_endings_of_harm(data)
     _check_values(data, codes)
     _check_allowed(data)
     _warn_of_small_groups(data)
@@ -89,6 +90,25 @@ def _check_one_row_survival(data: Draft, codes: Codes) -> None:
                 f"long they were followed, name it with end={name!r} alone, and give the length of "
                 f"a step with step=. If it is not, pass real={name!r}."
             )
+
+
+def _check_endings_of_harm(data: Draft) -> None:
+    """An ending stops a harm from adding up. If it is a death, a policy would seek it."""
+    schema = data.schema
+    if not schema.lower_is_better or schema.endings or schema.terminal in (None, *schema.made):
+        return
+    known = ~np.isnan(data.rewards)
+    early = data.ends[:, : data.horizon - 1].any()
+    going_on = data.rewards[known & ~data.ends]
+    ended = data.rewards[known & data.ends]
+    if not (early and len(going_on) and going_on.mean() > 0):
+        return
+    if not len(ended) or ended.mean() <= going_on.max():  # Otherwise the reward has a penalty.
+        raise DataError(
+            f"Lower is better, and an ending in {schema.terminal!r} stops {schema.reward!r} from "
+            "adding up, so a policy would seek one. If it is bad, as a death is, say how much harm "
+            "it counts for, as in endings={1: 100}. If it is good, pass endings={1: 0}."
+        )
 
 
 def _check_columns(data: Draft) -> None:

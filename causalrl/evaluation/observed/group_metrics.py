@@ -100,8 +100,11 @@ def _resampled(
 def _table(found: dict[tuple, np.ndarray], names: list[str]) -> pd.DataFrame:
     """The rows that have a value, from each one's (1 + resample,) figures."""
     found = {key: figures for key, figures in found.items() if np.isfinite(figures[0])}
-    levels = np.array([*found], object).reshape(-1, 2).T
-    index = pd.MultiIndex.from_arrays([pd.Index(x, object) for x in levels], names=names)
+    # The levels are in the order of the rows, so that pandas takes those to be sorted.
+    codes, levels = zip(
+        *map(pd.factorize, np.array([*found], object).reshape(-1, 2).T), strict=True
+    )
+    index = pd.MultiIndex(levels, codes, names=names)
     return with_intervals(np.reshape([*found.values()], (-1, 1 + RECORD_RESAMPLES)).T, index)
 
 

@@ -150,7 +150,7 @@ def test_its_value_is_that_of_the_process():
 def test_known_care_is_exact_and_moves_no_other_figure(linear):
     alone = causalrl.audit(above(0), linear.posterior, linear.data, effort=0.1)
     both = causalrl.audit({"rule": above(0), "c": CARE}, linear.posterior, linear.data, effort=0.1)
-    assert both["rule"].to_dict() == alone.to_dict() and repr(both).splitlines()[1].startswith("c ")
+    assert both["rule"].to_dict() == alone.to_dict() and repr(both).splitlines()[2].startswith("c ")
     true = audited(linear.truth, linear.data)
     assert true.unfairness.interval() == pytest.approx([0.6, 0.6])
     np.testing.assert_allclose(true.by_variable["mean"], [0.6, 0], atol=1e-9)

@@ -58,7 +58,7 @@ def test_the_floor_is_the_unfairness_where_all_changes_go_one_way(shifted):
     assert result.unfairness_floor.mean == pytest.approx(2 * stats.norm.cdf(0.5) - 1, abs=0.03)
     assert result.verdict == "fail" and says(result, CLAIM)
     assert result.to_dict()["unfairness_floor"]["mean"] == result.unfairness_floor.mean
-    assert "floor of unfairness" in repr(result)
+    assert repr(result.unfairness_floor) in " ".join(result.reasons)
     page = result.to_html()
     assert CLAIM in page and 'id="floor"' in page
 

@@ -48,7 +48,7 @@ def test_the_shift_and_the_decisions_are_the_true_ones(school):
 def test_verdicts_at_the_deciles(score, verdict, school):
     result = causalrl.audit_score(score, *school[:2], tolerance=0.1)
     assert result.verdict == verdict and len(result.by_threshold) == 9
-    assert f"Verdict: {verdict}" in repr(result)
+    assert repr(result).startswith(verdict.capitalize())
 
 
 def test_a_score_that_hides_behind_a_proxy_does_not_pass(school):
