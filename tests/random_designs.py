@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 import causalrl
+from causalrl.data import write_table
 
 NAMES = ["Screening", "Baseline", "Early", "Middle", "Late", "End", "Follow-up"]
 
@@ -237,7 +238,7 @@ class Study:
             self.frame.to_csv(path, sep=";", date_format="%d.%m.%Y", index=False, **options)
             options["dayfirst"] = True
         else:
-            causalrl.data.write_table(self.frame.reset_index(drop=True), path)
+            write_table(self.frame.reset_index(drop=True), path)
             options = {"sheet": 0} if kind == "xlsx" else {}
         return causalrl.read(path, **self.keywords, **options)
 

@@ -130,10 +130,12 @@ class Audit(PolicyAudit):
         worlds."""
         return sensitivity.unshared_noise(self, strengths)
 
-    def misrecording_sensitivity(self, shares: Sequence[float] = (0.05, 0.15)) -> Sensitivity:
+    def misrecording_sensitivity(
+        self, shares: float | Sequence[float] = (0.05, 0.15)
+    ) -> Sensitivity:
         """Logged unfairness, and the verdict, if up to these shares of the people who are recorded
-        in a group truly belong to another. The model is fitted again, some ten times for each."""
-        return sensitivity.misrecording(self, shares)
+        in a group truly belong to another. The model is fitted again, some twenty times for each."""
+        return sensitivity.misrecording(self, np.ravel(shares).tolist())
 
     def confounding_sensitivity(
         self, odds: Sequence[float] = (1.1, 1.25, 1.5, 2, 3), *, reference: float | None = None
@@ -212,8 +214,9 @@ class Comparison(Printed, Mapping[str, Audit]):
     The report's subject is the first that is not the logged care.
     """
 
-    def __init__(self, audits: Mapping[str, Audit]) -> None:
+    def __init__(self, audits: Mapping[str, Audit], explained: str | None = None) -> None:
         self._audits = dict(audits)
+        self._explained = explained  # Whose reasons are printed, if not the subject's.
 
     def __getitem__(self, name: str) -> Audit:
         return self._audits[name]
@@ -306,7 +309,7 @@ class Comparison(Printed, Mapping[str, Audit]):
         ]
 
     def _shown(self) -> list:
-        name = subject_of(self)
+        name = self._explained or subject_of(self)
         subject = self[name]
         titles = "unfairness", "deployed", f"value ({subject._schema.direction})"
         rows = {}

@@ -255,4 +255,4 @@ def frontier(
         if name == "fair" or not any(dominates(other, audits[name]) for other in audits.values())
     ]
     between.sort(key=lambda name: audits[name].unfairness.mean)
-    return Comparison({name: audits[name] for name in ("constant", *between, "full")})
+    return Comparison({name: audits[name] for name in ("constant", *between, "full")}, "fair")

@@ -59,6 +59,14 @@ class AuditContext:
         return self.subgroup.members if self.subgroup else np.ones(len(self.data), bool)
 
     @property
+    def picked_by_effects(self) -> list[str]:
+        """The columns that picked the audited people, of those that the group moves. With any, one
+        group's people are not like the other's in another world."""
+        model = self.fit.posterior_mean.model
+        moved = model.affected - {*model.schema.sensitive}
+        return sorted(self.subgroup.reads & moved) if self.subgroup else []
+
+    @property
     def standard(self) -> Standard | None:
         return None if self.tolerance is None else Standard(self.tolerance, self.required)
 

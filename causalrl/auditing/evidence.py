@@ -8,7 +8,7 @@ changed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
@@ -130,10 +130,11 @@ def shown_by_records(
     model: Model,
     data: Trajectories,
     standard: Standard,
-    picked_by: Set[str] = frozenset(),
+    *,
+    picked: bool = False,
 ) -> str:
     """How the records show unfairness beyond the tolerance, or nothing if they do not. The people
-    may have been `picked_by` some columns."""
+    may have been `picked` by something that the group moves."""
     data = _thinned(data)
     cells = data.attended.copy()
     first = decided_once(policy, data)
@@ -146,9 +147,8 @@ def shown_by_records(
     else:
         chosen = answers(policy, data)[cells]
     decisions = Decisions(data, chosen, cells)
-    # Part of a gap may pass along a permitted edge. And if people were picked by what the group
-    # moves, one group's are not the other's in another world.
-    if not (model.graph.permitted or picked_by & (model.affected - {*data.schema.sensitive})):
+    # Part of a gap may pass along a permitted edge, or come of the picking.
+    if not (model.graph.permitted or picked):
         lower, one, other = max(_gaps(decisions, model, standard.required), default=(0, 0, 0))
         names = data.schema.world_names
         if lower > standard.tolerance:

@@ -57,8 +57,8 @@ class PolicyAudit(AuditResult):
 
     @property
     def constant(self) -> bool:
-        """Whether it gave every recorded decision the same answer."""
-        return bool(np.ptp(self._chosen, 0).max() < 1e-9)
+        """Whether it gave every recorded decision the same answer, in every world."""
+        return bool(np.ptp(self._chosen, 0).max() < 1e-9 and self.unfairness.mean < 1e-9)
 
     @property
     def _figures(self) -> Figures:

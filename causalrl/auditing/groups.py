@@ -61,6 +61,12 @@ class GroupComparison:
         names = context.data.schema.world_names
         for name in first, second:
             _position(name, self.peopled, "audited group")
+        if context.picked_by_effects:
+            raise CausalRLError(
+                f"These people were picked by {listing(context.picked_by_effects)}, which the "
+                "group moves, and that picking would pass for confounding. Ask for the disparity "
+                "among everyone, or pick by covariates."
+            )
         if first == second:
             raise CausalRLError(f"A disparity is between two groups, but both are {first!r}.")
         if action is None and len(self.labels) != 2:

@@ -106,8 +106,13 @@ class AuditResult(Printed):
         context = self.context
         assert context.standard
         model = context.fit.posterior_mean.model
-        picked_by = context.subgroup.reads if context.subgroup else set()
-        return shown_by_records(self._decider, model, context.data, context.standard, picked_by)
+        return shown_by_records(
+            self._decider,
+            model,
+            context.data,
+            context.standard,
+            picked=bool(context.picked_by_effects),
+        )
 
     def _ruling_on(self, figures: Figures) -> Ruling | None:
         """The ruling that these figures would get, with this audit's checks."""

@@ -34,6 +34,7 @@ from causalrl.data.writing import check_destination, guarded
 from causalrl.errors import CausalRLError, ModelError, warn
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import Policy
+from causalrl.report.disclosure import refuse_few_left_out
 from causalrl.training.capacity import limits_of
 
 _OF_POLICIES = "policy", "care_only", "budget", "capacity", "tree", "person", "misrecorded"
@@ -290,9 +291,11 @@ class Command(Namespace):
         self._check_output()
 
     def _check_output(self) -> None:
-        """Refuse a subgroup that has nobody, and a folder that cannot be written."""
+        """Refuse a subgroup that cannot be shown, and a folder that cannot be written."""
         if getattr(self, "among", None) is not None:
-            Subgroup.of(self.data, self.among)
+            subgroup = Subgroup.of(self.data, self.among)
+            if self.out:
+                refuse_few_left_out(subgroup)
         if self.out:
             Path(self.out).mkdir(parents=True, exist_ok=True)
             _check_writable(Path(self.out))

@@ -812,11 +812,12 @@ MAX_RESAMPLED_WEIGHTS = 4_000_000
 
 # evaluation/misrecording.py
 
-MISRECORDING_IMPUTATIONS = 5
+MISRECORDING_IMPUTATIONS = 10
 """How many draws of everyone's true group the posterior's draws are shared among."""
 
-MISRECORDING_REMAINDER = 0.03
-"""The share of the labels' bias that may be left when those draws begin."""
+MISRECORDING_REMAINDER = 0.005
+"""The share of the labels' bias that may be left when those draws begin. A confounder slows the
+rounds down, so more is then left."""
 
 MAX_MISRECORDED_SHARE = 0.3
 """The largest share of wrong labels that can be tried. The rounds grow without bound toward 0.5."""

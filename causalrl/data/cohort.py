@@ -145,14 +145,6 @@ class Cohort:
             rewards += schema.ending_value(flags) + 0 * flags
         return _frozen(np.where(self.decisions, rewards, np.nan))
 
-    @property
-    def rewarded(self) -> np.ndarray:
-        """(steps,): a reward, or an ending that has a worth, may follow the step's decision."""
-        schema = self.schema
-        late = schema.reward_is_state
-        exists = existence(schema.presence(str(schema.reward)), self.steps + late)[late:]
-        return exists | bool(schema.endings)
-
     @cached_property
     def known(self) -> Mapping[str, np.ndarray]:
         """The `values`, and what follows from them: whoever was seen again had not ended, and an

@@ -2,9 +2,9 @@
 
 A model of such records has the groups too close together, so a policy that only undoes that much
 looks fair. Suppose that a share λ of the labels are a random person's, whatever the rest of the
-record. Then, with p the groups' shares,
+record. Then, with p the share that has a person's label, and z their fixed covariates and site,
 
-    P(true group w | label, records) ∝ ((1 - λ) [w is the label] + λ p_w) · p(records | w, θ).
+    P(true group w | label, records) ∝ ((1 - λ) [w is the label] + λ p) P(w | z) p(records | w, θ).
 
 Data augmentation (Tanner and Wong 1987) draws the true groups and the parameters θ in turn. The
 worlds are then those of the true group, and a policy goes on seeing the label, with its error.
@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 from scipy import optimize, special
+from sklearn.linear_model import LogisticRegression
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.constants.work import MISRECORDING_IMPUTATIONS, MISRECORDING_REMAINDER
@@ -28,10 +29,11 @@ from causalrl.errors import holding_warnings
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.likelihood import likelihood_factors, scored
 from causalrl.evaluation.logged import logged
+from causalrl.evaluation.observed.balancing import additive_design
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.fit import Fit, fit_parameters
 from causalrl.inference.options import Sampling
-from causalrl.model.model import Draws
+from causalrl.model.model import Draws, Model
 from causalrl.policies.behaviour import LoggedCare
 from causalrl.policies.protocol import CodedPolicy, Policy, ask, replays, self_contained
 from causalrl.policies.visit import Answer, Memory, Visit
@@ -68,13 +70,26 @@ class _SeeingLabels(CodedPolicy):
         return ask(self.policy, replace(visit, values=visit.values | dict(labels)), memory)
 
 
+def _given_baseline(model: Model, guess: Trajectories) -> np.ndarray:
+    """P(w | z), (person, world), by a logistic regression of the groups in the last `guess`. The
+    model has no mechanism for z, so a confounder tells of the group through this alone."""
+    probabilities = np.tile(_shares(guess), (len(guess), 1))
+    if model.fixed and np.ptp(guess.world):
+        schema = guess.schema
+        design = additive_design((guess.values[x], bool(schema.levels(x))) for x in model.fixed)
+        regression = LogisticRegression(solver="newton-cg").fit(design, guess.world)
+        probabilities[:, regression.classes_] = regression.predict_proba(design)
+    return probabilities
+
+
 def _true_groups(
-    draw: Draws, data: Trajectories, random: float, rng: np.random.Generator
+    draw: Draws, data: Trajectories, guess: Trajectories, random: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """A draw of each person's true group, if this share of the labels are `random`."""
+    """The next draw of each person's true group, if this share of the labels are `random`."""
     worlds = range(data.schema.worlds)
     wrong = data.world[:, None] != worlds
-    prior = (1 - random) * ~wrong + random * _shares(data)
+    common = _shares(data)[data.world]
+    prior = ((1 - random) * ~wrong + random * common[:, None]) * _given_baseline(draw.model, guess)
     cells = scored(draw.model, data)
     # The deciders are taken to have seen the true group, so their actions tell of it too.
     logs = [
@@ -83,13 +98,13 @@ def _true_groups(
     own = np.array(logs)[data.world, range(len(data))]
     evidence = np.nan_to_num(logs - own).T.clip(-_MOST_TILT / 2, _MOST_TILT / 2)
     with np.errstate(divide="ignore"):
-        logits = np.log(prior) + evidence
+        logits = np.log(prior + 1e-100 * ~wrong) + evidence
 
     def posterior(tilt: float) -> np.ndarray:
         return special.softmax(logits + tilt * wrong, 1)
 
     def excess(tilt: float) -> float:
-        return np.sum((posterior(tilt) - prior) * wrong)
+        return np.sum(posterior(tilt) * wrong) - random * np.sum(1 - common)
 
     # The records may point to another number of wrong labels than the one that is being tried.
     tilt = optimize.brentq(excess, -_MOST_TILT, _MOST_TILT, xtol=0.01)
@@ -107,13 +122,14 @@ def _imputations(
     shares = _shares(data)
     random = share / (1 - shares[shares > 0].min())
     # Each round leaves this much of the labels' bias: the fraction of missing information.
-    left = 1 - (1 - random) ** 2
+    left = random * (2 - random)
     warmup = math.ceil(math.log(MISRECORDING_REMAINDER) / math.log(left))
     count = math.ceil(len(fit.audited) / MISRECORDING_IMPUTATIONS)
     rng = stream(plan.seed, Stream.MISRECORDING)
     draws = fit.posterior_mean
+    true = data
     for turn in range(warmup + MISRECORDING_IMPUTATIONS):
-        true = data._in_groups(_true_groups(draws.take(slice(1)), data, random, rng))
+        true = data._in_groups(_true_groups(draws.take(slice(1)), data, true, random, rng))
         sampling = Sampling(count, seed=int(rng.integers(2**31)), effort=max(plan.effort, 1))
         with holding_warnings():  # The audited fit has given them.
             draws = fit_parameters(draws.model, sampling, true).draws

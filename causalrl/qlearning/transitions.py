@@ -201,7 +201,7 @@ def copies_for(fair: FairStates, data: Trajectories, cheap: bool = False) -> int
     room = MAX_SAMPLED_STATES
     if cheap:
         wanted = CHEAP_WORLD_SAMPLES
-        room = np.clip(4_000_000 // len(fair.names()), room, 4 * room)
+        room = np.clip(4_000_000 // max(len(fair.names()), 1), room, 4 * room)
     copies = int(np.clip(allowance(room) // data.followed.sum(), 1, wanted))
     if copies < wanted:
         shortcut(f"The policy learnt from {copies} of {wanted} samples of each person's worlds.")

@@ -115,7 +115,7 @@ class GroupTables:
             )
             if len(worlds) == 1 and name in peopled and not secret
         }
-        if len(self.labels) != 2 or len(sizes) < 2:
+        if len(self.labels) != 2 or len(sizes) < 2 or self.audit.context.picked_by_effects:
             return
         first, *others = sorted(sizes, key=lambda x: -sizes[x]) if len(peopled) > 2 else sizes
         for second in others[:MAX_REPORT_DISPARITIES]:

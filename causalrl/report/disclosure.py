@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from causalrl.data.limits import FEWEST
+from causalrl.data.subgroup import Subgroup
+from causalrl.errors import DataError
 
 _UNITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
 """The round shares to which a figure may be rounded."""
@@ -23,6 +25,15 @@ def few(people: Any) -> Any:
     That nobody has something is a fact about everyone.
     """
     return (people > 0) & (people < FEWEST)
+
+
+def refuse_few_left_out(subgroup: Subgroup) -> None:
+    """Refuse a report on all but a few of a group, whose figures everyone's would give back."""
+    if few(np.bincount(subgroup.everyone.world[~subgroup.members])).any():
+        raise DataError(
+            f"The condition in among= leaves out fewer than {FEWEST} people of some group, and a "
+            "report would show them by subtraction. Change the condition, or only print the result."
+        )
 
 
 def headcount(amounts: np.ndarray) -> Any:

@@ -136,11 +136,8 @@ def _render(template: str, subject: AuditResult, provenance: Provenance, **more:
             "or print the result."
         )
     subgroup = subject.context.subgroup
-    if subgroup and disclosure.few(len(subgroup.everyone) - len(data)):
-        raise DataError(
-            f"among= leaves out fewer than {FEWEST} people, whom this report would show by its "
-            "difference from everyone's. Change the condition, or print the result."
-        )
+    if subgroup:
+        disclosure.refuse_few_left_out(subgroup)
     unshared = _trouble_sharing(subject)
     longest = cohort.longest(data)
     # The count of decisions would tell that a few people left, and so may the default horizon.

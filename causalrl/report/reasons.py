@@ -57,7 +57,9 @@ def _next_step(audit: AuditResult, leaning: str) -> str:
     advice = "More people would narrow the interval."
     if leaning == "fail":
         advice = "`by_variable`, or the report, shows where it comes from."
-    if isinstance(audit, PolicyAudit) and audit.value and not is_behaviour(audit):
+    if not isinstance(audit, PolicyAudit) or not audit.value or is_behaviour(audit):
+        return advice
+    if audit.by_source["mean"]["eligibility"] <= tolerance:  # No training removes that part.
         certificate = audit.policy.certificate
         # A budget holds with a lower probability than a pass needs, so it must be the tighter.
         budget = 0.8 * min(tolerance, 1 if certificate is None else certificate.budget)
@@ -135,7 +137,7 @@ def grounds(audit: AuditResult) -> Iterator[Reason]:
     if audit.verdict == "pass" and not audit._alike and isinstance(audit, PolicyAudit):
         yield Reason(
             "A pass assumes that each person's group is recorded rightly.",
-            "If some may be wrong, run misrecording_sensitivity(), or the command's --misrecorded.",
+            "misrecording_sensitivity(), or --misrecorded, says how many wrong labels overturn it.",
             decisive=True,
         )
 

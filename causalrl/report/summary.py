@@ -47,7 +47,9 @@ def opening(audit: AuditResult, name: str = "") -> Iterator[str]:
     if subgroup:
         people = tally(len(audit.context.data), "person", "people")
         yield f"Among the {people} whose first row has {subgroup.text}."
-    yield f"{headline(audit)}{f' ({name})' if name else ''}."
+    yield f"{headline(audit)}." + f" This is about the policy {name!r}, as the remarks are." * bool(
+        name
+    )
 
 
 def closing(

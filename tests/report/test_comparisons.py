@@ -72,7 +72,9 @@ def test_users_text_stays_text_and_a_trial_s_points_are_rounded():
     points = np.concatenate([x.get_ydata() for x in axes.lines if x.get_marker() == "o"])
     np.testing.assert_allclose(points, (points * 20).round() / 20)  # Five of about a hundred.
 
-    nearly_all = causalrl.audit(causalrl.LoggedCare(), posterior, data, among="age > 1", effort=0.1)
+    among = "age > 4 and g == 'b' or age > 50"  # Of one group it leaves out only a few.
+    assert 0 < (frame.g[:5] == "b").sum() < 5
+    nearly_all = causalrl.audit(causalrl.LoggedCare(), posterior, data, among=among, effort=0.1)
     with pytest.raises(causalrl.DataError, match="leaves out fewer than 5"):
         nearly_all.to_html()
 

@@ -23,6 +23,11 @@ def _features(values: np.ndarray, labelled: bool) -> sparse.spmatrix:
     return SplineTransformer(n_knots=7, sparse_output=True).fit_transform(ranks[:, None])
 
 
+def additive_design(columns: Iterable[tuple[np.ndarray, bool]]) -> sparse.csr_matrix:
+    """The design of an additive regression on these columns, each with whether it has labels."""
+    return sparse.hstack([_features(*column) for column in columns], "csr")
+
+
 def balancing_weights(
     decisions: Decisions, names: Iterable[str], target: np.ndarray, source: np.ndarray
 ) -> np.ndarray:
@@ -39,7 +44,7 @@ def balancing_weights(
         columns.append((decisions.previous(data.in_force, -1), True))
     columns += [(decisions.column(name), bool(schema.levels(name))) for name in names]
     rows = target | source
-    design = sparse.hstack([_features(x[rows], labelled) for x, labelled in columns], "csr")
+    design = additive_design((values[rows], labelled) for values, labelled in columns)
     regression = LogisticRegression(solver="newton-cholesky")
     regression.fit(design, target[rows], decisions.weights[rows])
     odds = np.exp(regression.decision_function(design[source[rows]]))

@@ -17,6 +17,7 @@ import pandas as pd
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.constants.work import RECORD_RESAMPLES
 from causalrl.data import Trajectories
+from causalrl.data.schema import existence, latest
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.resampling import resampled_sums, with_intervals
@@ -48,10 +49,26 @@ def partitions(data: Trajectories) -> list[Partition]:
 
 
 def outcomes_of(decisions: Decisions) -> np.ndarray | None:
-    """The reward after each decision, with NaN for a blank, if it is only ever 0 or 1."""
+    """The one reward that follows each decision before the next, if it is only ever 0 or 1.
+
+    It is NaN where that is blank, and where there is none or there are several. A series of them is
+    cut short by dropout, and so is a matter for survival curves.
+    """
     data = decisions.data
-    rewards = data.rewards[decisions.cells]
-    rewards = np.where(data.rewarded[decisions.step], rewards, np.nan)
+    schema = data.schema
+    steps = np.arange(data.horizon)
+    late = schema.reward_is_state
+    earning = existence(schema.presence(str(schema.reward)), data.horizon + late)[late:]
+    earning |= bool(schema.endings)
+    deciding = latest(schema.presence(str(schema.action)), data.horizon)
+    follows = np.full(data.steps, -1)
+    for step in steps[earning & (np.bincount(deciding, earning)[deciding] == 1)]:
+        follows[deciding[step]] = step
+    step = follows[decisions.step]
+    usable = step >= 0
+    if schema.final:  # Until then the reward is 0 by design.
+        usable &= data.last_decisions[decisions.person, step]
+    rewards = np.where(usable, data.rewards[decisions.person, step], np.nan)
     known = rewards[~np.isnan(rewards)]
     return rewards if len(known) and np.isin(known, (0, 1)).all() else None
 

@@ -24,9 +24,8 @@ def calibration(audit: ScoreResult, *, ax: Axes | None = None) -> Axes:
     groups = Groups(decisions.data)
     shown = dict(zip(groups.names, groups.members, strict=True))
     rates = group_metrics.calibration(decisions, bands, [shown], audit.context.plan.seed)["mean"]
-    counted = np.transpose([*bands.values()]) & ~np.isnan(
-        decisions.data.rewards[decisions.cells, None]
-    )
+    known = ~np.isnan(np.asarray(group_metrics.outcomes_of(decisions)))
+    counted = np.transpose([*bands.values()]) & known[:, None]
     people = decisions.by_person(1.0 * counted) > 0
     kept, note = largest(groups.members.sum(1), MOST_GROUPS)
     chart = Chart(ax, 3.1)

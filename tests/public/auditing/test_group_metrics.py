@@ -106,6 +106,17 @@ def test_more_actions_have_a_rate_each_and_other_rewards_no_errors():
     assert set(amounts.index.get_level_values("metric")) == {"selection rate", "impact ratio"}
 
 
+@pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
+def test_a_kept_arm_s_outcome_is_the_final_one_and_never_the_first_step_s():
+    once = loans(200, 4).assign(id=range(200))
+    visits = pd.concat([once.assign(t=t, y=once.y if t == 2 else np.nan) for t in range(3)])
+    kept = read(visits, id="id", time="t", stages={"a": "once", "y": "last"})
+    pd.testing.assert_series_equal(plain(kept)["mean"], plain(read(once))["mean"])
+    harm = {"terminal": "y", "end": "days", "endings": {1: 1}, "lower_is_better": True}
+    timed = read(once.assign(days=1 + once.id % 5), reward=None, **harm)
+    assert "outcome rate" not in plain(timed).index
+
+
 def test_calibration_is_the_outcome_s_rate_at_each_score(study):
     frame, data, posterior = study
     result = causalrl.audit_score(lambda now: np.sign(now.x), posterior, data, thresholds=0)

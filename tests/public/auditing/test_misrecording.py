@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cohorts import fitted, load, observed, table, worlds
+from cohorts import above, fitted, load, observed, table, worlds
 
 import causalrl
 
@@ -28,6 +28,27 @@ def test_a_policy_that_passes_on_wrong_labels_gets_its_true_unfairness():
     assert found["mean"] == pytest.approx((one != other).mean(), abs=0.03)
     assert found["verdict"] == "fail" and 0 < analysis.tipping_point < 0.1
     assert "recorded wrongly" in result.to_html(sensitivity=[analysis])
+
+
+def error_with_a_confounder(seed):
+    rng = np.random.default_rng(seed)
+    group = rng.integers(2, size=1000)
+    age = rng.normal(2 * group)
+    one, other = 0.3 * age + np.c_[[0, 1]] + rng.normal(size=1000)
+    state = np.where(group, other, one)[:, None]
+    frame = table(
+        group ^ (rng.random(1000) < 0.15), state=state, action=rng.integers(2, size=(1000, 1))
+    )
+    data = load(frame.assign(age=age), covariates="age", reward=None)
+    result = causalrl.audit(above(0.5), fitted(data, confounders="age"), data, effort=0.1)
+    found = result.misrecording_sensitivity(0.15).table["mean"][0.15]
+    return found - ((one > 0.5) != (other > 0.5)).mean()
+
+
+@pytest.mark.long
+def test_a_confounder_tells_of_the_true_group():
+    # One study's error has an SD of about 0.06. Without the confounder, it is 0.13 too low.
+    assert np.mean([*map(error_with_a_confounder, range(6))]) == pytest.approx(0, abs=0.05)
 
 
 def test_the_care_s_gap_grows_by_the_known_factor():

@@ -43,6 +43,14 @@ def test_value_and_unfairness_are_those_of_the_people_picked(study):
     assert all(check.passed for check in results["rule"].checks)
 
 
+def test_those_whom_a_rule_selected_are_not_said_to_be_treated_fairly(study):
+    result = causalrl.audit(above(0), *study[:2], among="state > 0", tolerance=0.05)
+    assert result.verdict == "fail" and not result.constant
+    with pytest.raises(causalrl.CausalRLError, match="picked by 'state'"):
+        _ = result.disparity
+    assert "Where the gap" not in result.to_html()
+
+
 def test_the_care_among_one_group_is_learnt_from_both(study):
     posterior, data, _ = study
     care = causalrl.audit(causalrl.LoggedCare(), posterior, data, among="group == 1")
