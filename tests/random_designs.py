@@ -156,7 +156,7 @@ class Study:
             keywords["score"] = "s"
         keywords["randomised"] = self.chance(0.3)
         keywords["lower_is_better"] = bool(keywords["reward"]) and self.chance(0.3)
-        self.among = self.pick(None, None, *["x > -1"] * bool(keywords["states"]), "id")
+        self.among = self.pick(None, None, *["x > 0"] * bool(keywords["states"]), "id")
         if self.among == "id":
             self.among = f"g != {frame.g.dropna().tolist()[0]!r}"
         self.rng = usual

@@ -134,7 +134,7 @@ class Audit(PolicyAudit):
         self, shares: float | Sequence[float] = (0.05, 0.15)
     ) -> Sensitivity:
         """Logged unfairness, and the verdict, if up to these shares of the people who are recorded
-        in a group truly belong to another. The model is fitted again, some twenty times for each."""
+        in a group truly belong to another. Each takes some twenty fits of the model."""
         return sensitivity.misrecording(self, np.ravel(shares).tolist())
 
     def confounding_sensitivity(

@@ -112,9 +112,10 @@ def misrecording(audit: PolicyAudit, shares: Sequence[float]) -> Sensitivity:
     """Logged unfairness again, if up to these shares of each group's labels are wrong."""
     check_misrecorded(shares)
     context = audit.context
-    if context.fit.method in ("given", "prior"):
+    if not context.fit.spec:
         raise CausalRLError(
-            "This analysis fits the model again, so it needs a posterior from scm.fit(data)."
+            "This analysis fits the model again, so it needs a posterior from scm.fit(data), and "
+            "not one that was loaded or given."
         )
     figures = {0.0: audit._figures}
     for share in sorted(set(map(float, shares)) - {0}):

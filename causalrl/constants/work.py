@@ -815,6 +815,9 @@ MAX_RESAMPLED_WEIGHTS = 4_000_000
 MISRECORDING_IMPUTATIONS = 10
 """How many draws of everyone's true group the posterior's draws are shared among."""
 
+MISRECORDING_CHOICE_ROUNDS = 3
+"""After so many rounds the mechanisms' terms are chosen again, and not just their weights."""
+
 MISRECORDING_REMAINDER = 0.005
 """The share of the labels' bias that may be left when those draws begin. A confounder slows the
 rounds down, so more is then left."""

@@ -21,8 +21,13 @@ import pandas as pd
 from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression
 
+from causalrl._runtime.progress import track
 from causalrl._runtime.seeds import Stream, stream
-from causalrl.constants.work import MISRECORDING_IMPUTATIONS, MISRECORDING_REMAINDER
+from causalrl.constants.work import (
+    MISRECORDING_CHOICE_ROUNDS,
+    MISRECORDING_IMPUTATIONS,
+    MISRECORDING_REMAINDER,
+)
 from causalrl.data import Trajectories
 from causalrl.engine.actions import sample_actions
 from causalrl.errors import holding_warnings
@@ -32,6 +37,7 @@ from causalrl.evaluation.logged import logged
 from causalrl.evaluation.observed.balancing import additive_design
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.fit import Fit, fit_parameters
+from causalrl.inference.fit import fit as fit_model
 from causalrl.inference.options import Sampling
 from causalrl.model.model import Draws, Model
 from causalrl.policies.behaviour import LoggedCare
@@ -128,11 +134,15 @@ def _imputations(
     rng = stream(plan.seed, Stream.MISRECORDING)
     draws = fit.posterior_mean
     true = data
-    for turn in range(warmup + MISRECORDING_IMPUTATIONS):
+    for turn in track(range(warmup + MISRECORDING_IMPUTATIONS), "Wrong labels", plan.progress):
         true = data._in_groups(_true_groups(draws.take(slice(1)), data, true, random, rng))
         sampling = Sampling(count, seed=int(rng.integers(2**31)), effort=max(plan.effort, 1))
         with holding_warnings():  # The audited fit has given them.
-            draws = fit_parameters(draws.model, sampling, true).draws
+            # Terms that were chosen on wrong labels take up part of what the group does.
+            if fit.spec and (turn + 1) % MISRECORDING_CHOICE_ROUNDS == 0:
+                draws = fit_model(fit.spec, sampling, true).draws
+            else:
+                draws = fit_parameters(draws.model, sampling, true).draws
         if turn >= warmup:
             yield true, draws
 

@@ -57,6 +57,8 @@ class Fit:
     fitted_to: str | None = None
     """The digest of the data, whose behaviour policy the action's equation describes."""
     shortcuts: Sequence[str] = ()
+    spec: Specification | None = None
+    """What `fit` chose the model from. A saved file does not hold it."""
 
     @cached_property
     def audited(self) -> Draws:
@@ -176,7 +178,7 @@ def fit(spec: Specification, sampling: Sampling, data: Trajectories) -> Fit:
     with one_thread(), ledger(sampling.effort) as taken:
         model, filled = choose(spec, data, sampling.progress)
     fitted = fit_parameters(model, sampling, data, filled)
-    return replace(fitted, shortcuts=list(dict.fromkeys([*taken, *fitted.shortcuts])))
+    return replace(fitted, spec=spec, shortcuts=list(dict.fromkeys([*taken, *fitted.shortcuts])))
 
 
 def fit_parameters(

@@ -46,9 +46,8 @@ class GroupTables:
         self.labels = audit._groups.labels
         decisions = audit._decisions
         self.mix = Breakdown(decisions.data, _counts(decisions, decisions.chosen), self.labels)
-        self._secret: np.ndarray = np.isnan(self.mix.totals[1:]).any(1) | (
-            len(self.mix.pools) < len(self.labels)
-        )
+        pooled = len(self.mix.pools) < len(self.labels)
+        self._secret = np.array([pooled or np.isnan(row).any() for row in self.mix.totals[1:]])
         """For each group, whether its shares of the decisions are withheld."""
 
     @property

@@ -274,8 +274,11 @@ def cautions(audit: PolicyAudit) -> Iterator[Reason]:
         )
     if not audit.value or not (isinstance(policy, LearntPolicy) or certificate is not None):
         return
-    doubts = ", and ".join(_doubtful_gains(audit))
-    if doubts:
+    gains = audit.gains
+    # A constant policy is called so below. That it gains nothing over itself is no further doubt.
+    itself = audit.constant & (gains.lower == 0) & (gains.upper == 0)
+    if (gains.lower[~itself] <= 0).any():
+        doubts = ", and ".join(_doubtful_gains(audit))
         yield Reason(
             f"The policy is not clearly an improvement: it {doubts}.",
             "Prefer the simpler choice, or get more people.",

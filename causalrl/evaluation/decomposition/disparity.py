@@ -10,9 +10,11 @@ three moves, between four shares:
 The last move is between different people in one world. So it holds all that no world moves:
 confounders, context, past actions, the length of follow-up, and chance.
 
-For the logged care π is a model, whose priors shrink it. So each middle share gains E_1[w (y - π)],
-the second group's residuals, weighted to stand for the first's. That makes it doubly robust to the
-model of the care (Tchetgen Tchetgen and Shpitser 2012).
+The middle shares come from a model, whose priors shrink it. So each gains E_1[w (y - π)], the
+second group's residuals, weighted to stand for the first's (Tchetgen Tchetgen and Shpitser 2012).
+At entry π is the mean over all that the model would draw, which makes the shares doubly robust.
+Later states go with the past actions, so there each person keeps their noise, and only the logged
+care has residuals.
 """
 
 from __future__ import annotations
@@ -23,7 +25,9 @@ from functools import partial
 import numpy as np
 
 from causalrl._runtime.seeds import Stream, stream
-from causalrl.engine.layers import FreshNoise, Recorded
+from causalrl.engine.layers import FreshNoise, Observe, Recorded
+from causalrl.engine.step import to_decision
+from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.decomposition.mixing import load_of, mixed_answers, movable
 from causalrl.evaluation.estimate import Estimate
@@ -32,33 +36,49 @@ from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.resampling import resampled_sums
 from causalrl.evaluation.sweep import PEOPLE, Sums, Tile, pooled, sweep
 from causalrl.model.model import Draws, Model
-from causalrl.policies.behaviour import LoggedCare
+from causalrl.model.records import Records
 from causalrl.policies.protocol import Policy
+from causalrl.policies.runner import SimulatedRunner
 
 _ROUNDING = 12
 """The decimals that a part keeps, so that one which is nil is exactly 0."""
 
 
-def _loadings(
-    policy: Policy, decisions: Decisions, pair: tuple[int, int], model: Model
-) -> np.ndarray:
+def _loadings(decisions: Decisions, pair: tuple[int, int], model: Model) -> np.ndarray:
     """How much each decision's π counts in the two middle shares: (decision, share).
 
-    The first group's add up to 1. The second's, which are the residuals' and so only count for the
-    logged care, add up to -1.
+    The first group's add up to 1, and the second's, which are the residuals', to -1.
     """
     schema = model.schema
     weights = decisions.weights * decisions.chosen.sum(1)  # An unrecorded action has no part.
     first, second = ((decisions.group == group) & (weights > 0) for group in pair)
     loadings = np.zeros((len(weights), 2))
     loadings[first] = weights[first, None] / weights[first].sum()
-    if isinstance(policy, LoggedCare):
-        known = [x for x in (*schema.baseline, *schema.states) if x not in schema.sensitive]
-        unmoved = [x for x in known if x not in movable(policy, model)]
-        for share, names in enumerate((known, unmoved)):
-            factors = balancing_weights(decisions, names, first, second)
-            loadings[second, share] = -factors * weights[second] / weights[second].sum()
+    known = [
+        x for x in (*schema.baseline, *schema.states) if x not in (*schema.sensitive, schema.score)
+    ]
+    unmoved = [x for x in known if x in (*model.fixed, *model.background)]
+    for share, names in enumerate((known, unmoved)):
+        factors = balancing_weights(decisions, names, first, second)
+        loadings[second, share] = -factors * weights[second] / weights[second].sum()
     return loadings
+
+
+def _at_entry(
+    policy: Policy, tile: Tile, records: Records, group: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The first answers were everyone in this group, with their own states and then with fresh
+    ones: (draw, 2, person, answer). A recorded score is fresh in both."""
+    model = tile.draws.model
+    data = tile.data._in_groups(group)
+    own = {*model.baseline, *model.states, *model.latent_states} - {model.schema.score}
+    answers = []
+    for kept in own, model.background:
+        worlds = Worlds.of(tile.draws, data, 0)
+        seen = Observe({name: records.at(name, 0)[:, None] for name in kept})
+        to_decision(worlds, [seen, FreshNoise(rng)], outcomes=False)
+        answers += SimulatedRunner([policy], data).real(worlds)
+    return np.concatenate(answers, 1)
 
 
 def _sums(
@@ -78,11 +98,22 @@ def _sums(
     switched = dict.fromkeys(movable(policy, tile.draws.model), states)
     switched |= dict.fromkeys(data.schema.sensitive, np.ones(shape, bool))
     pairs = np.tile(pair, (len(tile.draws), 1))
-    layers = Recorded(tile.records(rng)), FreshNoise(rng)
+    records = tile.records(rng)
+    layers = Recorded(records), FreshNoise(rng)
     totals = np.zeros(shape)
     for step, people, answers in mixed_answers(policy, tile, pairs, switched, layers):
-        totals[..., people] += answers[..., action] * loadings[tile.members[people], step].T
-    return [{"shares": totals.sum(-1), PEOPLE: totals.sum(0).T / tile.met}]
+        loaded = answers[..., action] * loadings[tile.members[people], step].T
+        totals[..., people] += loaded
+        if step == 0:
+            paired = loaded
+    fresh = (
+        _at_entry(policy, tile, records, pair[1], rng)[..., action] * loadings[tile.members, 0].T
+    )
+    by_person = (totals - paired + fresh).sum(0).T / tile.met
+    # Fresh noise is no doubt about the model. And at entry, the residuals of the second share carry
+    # all of that about the states.
+    totals[:, 1] -= paired[:, 1]
+    return [{"shares": totals.sum(-1), PEOPLE: by_person}]
 
 
 def disparity(
@@ -103,7 +134,7 @@ def disparity(
     if model.graph.permitted:  # A gap in the records is there whether or not its path is.
         draws = replace(draws, model=replace(model, graph=replace(model.graph, permitted=())))
     loadings = np.zeros((*data.present.shape, 2))
-    loadings[decisions.cells] = _loadings(policy, decisions, pair, model)
+    loadings[decisions.cells] = _loadings(decisions, pair, model)
     measure = partial(_sums, policy, pair, action, loadings)
     load = load_of(policy, model, 2)
     (sums,), weights = sweep(measure, [policy], draws, data, plan, "The parts of the gap", *load)

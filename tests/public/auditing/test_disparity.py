@@ -58,6 +58,18 @@ def test_the_intervals_hold_the_true_parts():
     assert held.min() >= 0.8, held
 
 
+def test_a_wrong_model_does_not_move_the_gap_into_the_confounders():
+    frame = referrals(4000, 3)
+    data = causalrl.Trajectories.from_frame(
+        frame, sensitive="g", covariates="age", states="need", score="score"
+    )
+    graph = causalrl.SCM.default(data, confounders="age").graph
+    graph.remove_edges_from([("g", "need"), ("g", "score")])
+    posterior = causalrl.SCM(graph, sensitive="g").fit(data, draws=60)
+    parts = causalrl.audit_score("score", posterior, data, thresholds=0.5).disparity["mean"]
+    np.testing.assert_allclose(parts.drop("total"), TRUTH.drop("total"), atol=0.03)
+
+
 def test_a_permitted_path_still_carries_its_part():
     frame = referrals(2000, 1)
     excused = study(frame, {"permitted": [("g", "need")]}, action="a")
