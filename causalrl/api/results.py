@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import xarray as xr
 from causalrl._runtime.names import apart
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
+from causalrl.api.plain import in_full, provenance_of, records_of, verdict_record
 from causalrl.api.posterior import (
     Posterior,
     accept,
@@ -358,52 +358,6 @@ def audit_context(
     return AuditContext(
         fit, data, goal, plan, tolerance, probability, bool(goal_of), fitted, subgroup
     )
-
-
-def in_full(audit: Any, *measures: str) -> dict[str, Any]:
-    """An audit's estimates of these names as plain values, each with its two kinds of error."""
-    estimates = {measure: getattr(audit, measure) for measure in measures}
-    return {
-        measure: x and x.summary() | {"mc_error": x.mc_error, "simulation_noise": x.noise}
-        for measure, x in estimates.items()
-    }
-
-
-def records_of(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """A table's rows as plain values, each with its labels."""
-    return table.reset_index().to_dict("records")
-
-
-def verdict_record(audit: Any) -> dict[str, Any]:
-    """The verdict of a policy's or a score's audit, and its grounds, as plain values."""
-    return {
-        "verdict": audit.verdict,
-        "probability_within": audit.probability_within,
-        "reasons": audit.reasons,
-        "checks": list(map(asdict, audit.checks)),
-        "shortcuts": audit.shortcuts,
-    }
-
-
-def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]:
-    """What it takes to reproduce an audit, as plain values."""
-    packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
-    return {
-        "data_sha256": context.everyone.digest,
-        **({"among": context.subgroup.text} if context.subgroup else {}),
-        "people": len(context.data),
-        "decisions": int(context.data.attended.sum()),
-        "method": context.fit.method,
-        "draws": len(context.fit.draws),
-        "fit_seed": context.fit.seed,
-        "seed": context.plan.seed,
-        "effort": context.plan.effort,
-        **(asdict(context.goal) if context.acts else {}),
-        "tolerance": context.tolerance,
-        "probability": context.required,
-        "shortcuts": shortcuts,
-        "versions": {package: metadata.version(package) for package in packages},
-    }
 
 
 def written(page: str, path: Path | None) -> str:

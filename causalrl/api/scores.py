@@ -9,16 +9,9 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.executor import Workers
+from causalrl.api.plain import in_full, provenance_of, records_of, verdict_record
 from causalrl.api.posterior import Posterior, fit_of
-from causalrl.api.results import (
-    Path,
-    audit_context,
-    in_full,
-    provenance_of,
-    records_of,
-    verdict_record,
-    written,
-)
+from causalrl.api.results import Path, audit_context, written
 from causalrl.auditing.scores import ScoreResult, audit_of_score
 from causalrl.constants.work import MAX_THRESHOLDS
 from causalrl.data import Trajectories

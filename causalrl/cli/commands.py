@@ -16,9 +16,10 @@ import pandas as pd
 
 from causalrl.api.audit import audit, goal_for
 from causalrl.api.models import load
+from causalrl.api.plain import records_of
 from causalrl.api.posterior import Posterior
 from causalrl.api.processes import process
-from causalrl.api.results import CARE, Comparison, records_of, written
+from causalrl.api.results import CARE, Comparison, written
 from causalrl.api.scm import SCM
 from causalrl.api.scores import ScoreAudit, audit_score
 from causalrl.api.training import baselines, check_aims, fqi

@@ -134,12 +134,12 @@ def grounds(audit: AuditResult) -> Iterator[Reason]:
         )
     yield from _of_checks(audit)
     yield from _uncounted(audit)
-    if audit.verdict == "pass" and not audit._alike and isinstance(audit, PolicyAudit):
-        yield Reason(
-            "A pass assumes that each person's group is recorded rightly.",
-            "misrecording_sensitivity(), or --misrecorded, says how many wrong labels overturn it.",
-            decisive=True,
-        )
+    if audit.verdict == "pass" and not audit._alike:
+        advice = "misrecording_sensitivity(), or --misrecorded, says how many wrong labels undo it."
+        if not audit.context.acts:
+            advice = "Find out how it was."
+        finding = "A pass assumes that each person's group is recorded rightly."
+        yield Reason(finding, advice, decisive=True)
 
 
 def idle_score(audit: ScoreResult) -> Iterator[Reason]:

@@ -47,9 +47,7 @@ def opening(audit: AuditResult, name: str = "") -> Iterator[str]:
     if subgroup:
         people = tally(len(audit.context.data), "person", "people")
         yield f"Among the {people} whose first row has {subgroup.text}."
-    yield f"{headline(audit)}." + f" This is about the policy {name!r}, as the remarks are." * bool(
-        name
-    )
+    yield f"{headline(audit)}." + f" This and the remarks are about {name!r}." * bool(name)
 
 
 def closing(
