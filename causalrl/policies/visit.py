@@ -134,6 +134,12 @@ class Visit:
             if name not in self.values:
                 raise DataError(f"The policy reads {name!r}, which these data and model lack.")
             values[name] = _recode(self.values[name], old.columns[name], schema.columns[name])
+        for name in set(old.incomplete) & set(schema.baseline) - set(schema.incomplete):
+            if np.isnan(values[name]).any():
+                raise DataError(
+                    f"The covariate {name!r} has blanks here, and had none when the policy was "
+                    "trained. Fill them in, or train it on these data."
+                )
         previous = self.previous_action
         if schema.action and old.action:
             previous = _recode(previous, old.action_column, schema.action_column)

@@ -114,13 +114,16 @@ def test_a_fair_policy_s_guess_at_a_blank_does_not_go_by_the_group(incomes, tmp_
 
 
 def test_blanks_that_training_never_met_are_refused(incomes):
-    frame, data, _ = incomes
+    frame, data, with_blanks = incomes
     whole = load(frame.dropna(subset="income"), covariates="income")
     posterior = fitted(whole, confounders="income")
     with pytest.raises(causalrl.DataError, match="no blanks in training"):
         causalrl.audit(above(0), posterior, data)
+    policy = causalrl.baselines(whole)["unaware"]
     with pytest.raises(causalrl.DataError, match="'income' is missing"):
-        causalrl.baselines(whole)["unaware"].action_probabilities(frame)
+        policy.action_probabilities(frame)
+    with pytest.raises(causalrl.DataError, match="none when the policy was trained"):
+        causalrl.audit(policy, with_blanks, data)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
