@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -134,3 +134,9 @@ def listing(items: Iterable[object], most: int = 8) -> str:
         repr(str(item)) if isinstance(item, str) else str(item) for item in items[:most]
     )
     return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def require_among(wanted: Any, choices: Sequence[Any], refusal: str) -> None:
+    """Refuse what is not one of the choices, and list them."""
+    if wanted not in choices:
+        raise CausalRLError(f"{refusal} {wanted!r}. Choose from {listing(choices, 30)}.")

@@ -17,6 +17,7 @@ from causalrl.auditing.result import AuditResult, summarised, table_of
 from causalrl.auditing.verdict import Figures
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.checks.check import Decisions
+from causalrl.evaluation.constant_policies import unfamiliar
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.observed.kaplan_meier import kaplan_meier
@@ -71,6 +72,16 @@ class PolicyAudit(AuditResult):
         if isinstance(policy, Greedy) and policy.capacity_constraint:
             return dict(zip(policy.schema.actions, policy.capacity_constraint.limits, strict=True))
         return {}
+
+    @cached_property
+    def _unfamiliar(self) -> tuple[float, str]:
+        """The share of its decisions in use that are in states which the records hardly hold, and
+        which states those are."""
+        context = self.context
+        rng = stream(context.plan.seed, Stream.UNFAMILIAR_STATES)
+        with one_thread():
+            records = context.checked.sample.records
+            return unfamiliar(self.policy, context.fit.audited, records, context.goal, rng)
 
     def _gains(self, group: int | None = None) -> dict[str, Estimate]:
         """The gain over each rival, for everyone or for one group's people."""

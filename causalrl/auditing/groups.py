@@ -10,19 +10,13 @@ import numpy as np
 import pandas as pd
 
 from causalrl.auditing.context import AuditContext
-from causalrl.errors import CausalRLError, listing
+from causalrl.errors import CausalRLError, listing, require_among
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.decomposition.disparity import disparity
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.observed.group_metrics import Partition, group_metrics
 from causalrl.policies.protocol import Policy, labels_of
 from causalrl.policies.rules import ConstantPolicy
-
-
-def _position(label: Any, labels: Sequence, what: str) -> int:
-    if label not in labels:
-        raise CausalRLError(f"There is no {what} {label!r}. Choose from {listing(labels, 30)}.")
-    return labels.index(label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +54,7 @@ class GroupComparison:
         context = self.context
         names = context.data.schema.world_names
         for name in first, second:
-            _position(name, self.peopled, "audited group")
+            require_among(name, self.peopled, "There is no audited group")
         if context.picked_by_effects:
             raise CausalRLError(
                 f"These people were picked by {listing(context.picked_by_effects)}, which the "
@@ -74,7 +68,10 @@ class GroupComparison:
                 f"Of the actions {listing(self.labels, 30)}, none is the positive one. Name one, "
                 f"as in disparity_between({first!r}, {second!r}, action={self.labels[-1]!r})."
             )
-        k = 1 if action is None else _position(action, self.labels, "action")
+        if action is None:
+            action = self.labels[1]
+        require_among(action, self.labels, "There is no action")
+        k = self.labels.index(action)
         pair = names.index(first), names.index(second)
         parts = disparity(self.decider, self.decisions, pair, k, context.fit.audited, context.plan)
         return parts, f"share of {self.labels[k]}: {second} less {first}"

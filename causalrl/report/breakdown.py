@@ -101,11 +101,16 @@ class Breakdown:
         return abs(shares[:, None] - shares).sum(-1).max() / 2
 
 
+def counts(data: Trajectories, cells: np.ndarray) -> np.ndarray:
+    """How much each person has of (decision, cell) amounts, unweighted: (person, cell)."""
+    amounts = np.zeros((len(data), cells.shape[1]))
+    np.add.at(amounts, np.nonzero(data.attended)[0], cells)
+    return amounts
+
+
 def _actions(data: Trajectories, probabilities: np.ndarray, weighted: bool) -> Breakdown:
     """The breakdown of the probabilities (decision, action)."""
-    amounts = np.zeros((len(data), probabilities.shape[1]))
-    np.add.at(amounts, np.nonzero(data.attended)[0], probabilities)
-    return Breakdown(data, amounts, data.schema.actions, weighted)
+    return Breakdown(data, counts(data, probabilities), data.schema.actions, weighted)
 
 
 def recorded_actions(data: Trajectories, weighted: bool = True) -> Breakdown:

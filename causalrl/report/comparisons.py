@@ -12,11 +12,10 @@ import pandas as pd
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.auditing.result import AuditResult
 from causalrl.constants.work import MAX_REPORT_ARMS, MAX_REPORT_DISPARITIES
-from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.observed.group_metrics import IMPACT, SELECTION, outcomes_of, partitions
-from causalrl.report.breakdown import Breakdown, Groups, value_for
+from causalrl.report.breakdown import Breakdown, Groups, counts, value_for
 
 MEANINGS = {
     SELECTION: "of all decisions, the share that were positive",
@@ -30,22 +29,16 @@ MEANINGS = {
 """What each group metric is, for a lay reader."""
 
 
-def _counts(decisions: Decisions, cells: np.ndarray) -> np.ndarray:
-    """How much each person has of (decision, cell) amounts, unweighted: (person, cell)."""
-    counts = np.zeros((len(decisions.data), cells.shape[1]))
-    np.add.at(counts, decisions.person, cells)
-    return counts
-
-
 class GroupTables:
     """An audit's group metrics and disparities, for the groups that are shown."""
 
     def __init__(self, audit: AuditResult) -> None:
         self.audit = audit
-        self.groups = Groups(audit.context.data)
+        data = audit.context.data
+        self.groups = Groups(data)
         self.labels = audit._groups.labels
-        decisions = audit._decisions
-        self.mix = Breakdown(decisions.data, _counts(decisions, decisions.chosen), self.labels)
+        self.decisions = audit._groups.decisions
+        self.mix = Breakdown(data, counts(data, self.decisions.chosen), self.labels)
         pooled = len(self.mix.pools) < len(self.labels)
         self._secret = np.array([pooled or np.isnan(row).any() for row in self.mix.totals[1:]])
         """For each group, whether its shares of the decisions are withheld."""
@@ -56,19 +49,19 @@ class GroupTables:
         change, and so it is if reading made it from the endings."""
         schema = self.audit.context.data.schema
         treats = schema.randomised or schema.kept or schema.reward in schema.made
-        recorded = outcomes_of(self.audit._decisions) is not None
+        recorded = outcomes_of(self.decisions) is not None
         return len(self.labels) == 2 and recorded and not treats
 
     def _without_errors(self) -> np.ndarray:
         """For each group, whether a cell of its confusion table is withheld. A blank outcome has
         cells too, or the selection rate would give them back."""
-        decisions = self.audit._decisions
+        decisions = self.decisions
         outcomes = outcomes_of(decisions)
         if outcomes is None or not self.has_errors:
             return np.ones(len(self.groups.names), bool)
         kinds = np.c_[outcomes == 0, outcomes == 1, np.isnan(outcomes)]
         cells = (decisions.chosen[:, :, None] * kinds[:, None]).reshape(len(kinds), -1)
-        hidden = self.groups.hidden(_counts(decisions, cells))
+        hidden = self.groups.hidden(counts(decisions.data, cells))
         return hidden[1:].any(1) | hidden[0].any() | self._secret
 
     def metrics(self) -> Iterator[tuple[Any, int, dict[str, Any]]]:
@@ -138,10 +131,11 @@ def effects(audit: PolicyAudit) -> Iterator[tuple[Any, Any, list[Estimate | None
     everyone, and then for each group that is shown."""
     data = audit.context.data
     arms = arms_of(audit)
+    shown = Groups(data).worlds
     ranked = sorted(arms, key=lambda action: -data.schema.sign * arms[action].value.mean)
     for better, worse in combinations(ranked, 2):
         one = arms[better]
         other = arms[worse]
         gaps = {k: one.group_values[k] - other.group_values[k] for k in one.group_values}
-        by_group = [value_for(gaps, data, worlds) for worlds in Groups(data).worlds]
+        by_group = [value_for(gaps, data, worlds) for worlds in shown]
         yield better, worse, [one.value - other.value, *by_group]

@@ -109,6 +109,11 @@ def unit(count: float) -> float:
     return next((share for share in _UNITS if share * count >= FEWEST), 1.0)
 
 
+def rounded(share: Any, count: float) -> Any:
+    """Shares of `count` people, to the nearest `unit`."""
+    return np.round(share / unit(count)) * unit(count)
+
+
 def unusual(values: np.ndarray) -> np.ndarray:
     """Which values are known, less the one that most of them are, if there is one.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from causalrl._runtime.seeds import Stream, stream
-from causalrl._runtime.torch_state import one_thread
+import pandas as pd
+
 from causalrl.auditing.findings import PolicyAudit, dominates, has_rewards, is_behaviour
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
@@ -19,7 +19,6 @@ from causalrl.constants.checks import (
 )
 from causalrl.constants.work import MAX_PRINTED_CHECKS
 from causalrl.errors import listing
-from causalrl.evaluation.constant_policies import unfamiliar
 from causalrl.evaluation.exceptions import exceptions_of
 from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.protocol import Policy, replays
@@ -169,7 +168,7 @@ def of_score(audit: ScoreResult) -> Iterator[Reason]:
         )
 
 
-def _depends(audit: PolicyAudit) -> bool:
+def depends_on_group(audit: PolicyAudit) -> bool:
     """Whether its decisions clearly depend on the group."""
     return audit.unfairness.interval()[0] > CLEAR_UNFAIRNESS
 
@@ -194,7 +193,7 @@ def notes(audit: PolicyAudit) -> Iterator[Reason]:
             f"The value is after {change} {audit.optimism:.2g} for luck, as the policy and "
             "the model learnt from the same people."
         )
-    if is_behaviour(audit) and audit._schema.randomised and _depends(audit):
+    if is_behaviour(audit) and audit._schema.randomised and depends_on_group(audit):
         yield Reason(
             "The actions were randomised, so this is a chance imbalance, unless the chances "
             "themselves went by the group or the states.",
@@ -214,7 +213,7 @@ def _dependence(audit: PolicyAudit) -> str:
     """Whether the recorded decisions depended on the attributes, and by which path."""
     attributes = listing(audit._schema.sensitive)
     mean, lower, upper = audit.unfairness.summary().values()
-    if not _depends(audit):
+    if not depends_on_group(audit):
         return (
             f"The recorded decisions show no clear dependence on {attributes}: with "
             f"probability 0.95, at most {upper:.1%} of them would have changed with it."
@@ -241,7 +240,7 @@ def _aims_to_be_fair(policy: Policy) -> bool:
     return policy.certificate is not None or isinstance(policy, Smooth) or replays(policy) > 0
 
 
-def _doubtful_gains(audit: PolicyAudit) -> Iterator[str]:
+def _doubtful_gains(audit: PolicyAudit, gains: pd.DataFrame) -> Iterator[str]:
     """A clause for each gain whose interval reaches 0."""
     if audit._capacities:
         rivals = {
@@ -251,7 +250,7 @@ def _doubtful_gains(audit: PolicyAudit) -> Iterator[str]:
     else:
         action = listing([audit._schema.actions[audit.context.ranked_actions[0]]])
         rivals = {"logged care": "the logged care", "best constant": f"always choosing {action}"}
-    for gain in audit.gains.itertuples():
+    for gain in gains.itertuples():
         if gain.lower == gain.upper == 0:
             yield f"gains nothing over {rivals[gain.Index]}"
         elif gain.upper < 0:
@@ -264,7 +263,6 @@ def _doubtful_gains(audit: PolicyAudit) -> Iterator[str]:
 def cautions(audit: PolicyAudit) -> Iterator[Reason]:
     """What speaks against a learnt policy, apart from its unfairness."""
     policy = audit.policy
-    context = audit.context
     certificate = policy.certificate
     if certificate is not None and certificate.withheld:
         yield Reason(
@@ -278,16 +276,13 @@ def cautions(audit: PolicyAudit) -> Iterator[Reason]:
     # A constant policy is called so below. That it gains nothing over itself is no further doubt.
     itself = audit.constant & (gains.lower == 0) & (gains.upper == 0)
     if (gains.lower[~itself] <= 0).any():
-        doubts = ", and ".join(_doubtful_gains(audit))
+        doubts = ", and ".join(_doubtful_gains(audit, gains))
         yield Reason(
             f"The policy is not clearly an improvement: it {doubts}.",
             "Prefer the simpler choice, or get more people.",
             decisive=True,
         )
-    rng = stream(context.plan.seed, Stream.UNFAMILIAR_STATES)
-    with one_thread():
-        records = context.checked.sample.records
-        share, where = unfamiliar(policy, context.fit.audited, records, context.goal, rng)
+    share, where = audit._unfamiliar
     if share >= UNFAMILIAR_SHARE_LIMIT:
         confident = isinstance(policy, Confident)
         yield Reason(

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from causalrl.auditing.findings import PolicyAudit, has_rewards, is_behaviour
 from causalrl.auditing.result import AuditResult
-from causalrl.constants.checks import CLEAR_UNFAIRNESS
 from causalrl.errors import listing
-from causalrl.report.reasons import Reason
+from causalrl.report.reasons import Reason, depends_on_group
 from causalrl.report.words import exact, percent, tally
 
 
@@ -17,8 +16,7 @@ def headline(audit: AuditResult) -> str:
     context = audit.context
     ruling = audit._ruling
     if not ruling or context.tolerance is None:
-        behaviour = isinstance(audit, PolicyAudit) and is_behaviour(audit)
-        if behaviour and audit.unfairness.interval()[0] <= CLEAR_UNFAIRNESS:
+        if isinstance(audit, PolicyAudit) and is_behaviour(audit) and not depends_on_group(audit):
             return "No clear sign that the decisions depended on a person\u2019s group"
         share = percent(audit.unfairness.mean)
         return f"An estimated {share} of decisions depend on a person\u2019s group"

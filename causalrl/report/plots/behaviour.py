@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.data.extremes import Extent
+from causalrl.errors import require_among
 from causalrl.report import disclosure
 from causalrl.report.breakdown import Groups
 from causalrl.report.discretion import rare_labels
@@ -19,7 +20,6 @@ from causalrl.report.plots.canvas import (
     label,
     largest,
     percent,
-    require_among,
     series_style,
     subject_audit,
 )

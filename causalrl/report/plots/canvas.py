@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from causalrl.auditing.findings import PolicyAudit, subject_of
 from causalrl.auditing.result import AuditResult
 from causalrl.data import Schema
-from causalrl.errors import CausalRLError, listing
+from causalrl.errors import CausalRLError
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#c4b800")
 """Okabe and Ito's palette, whose colours stay apart under each kind of colour blindness."""
@@ -59,11 +59,6 @@ def require(given: Any, kind: type, wanted: str) -> None:
     """Refuse what a plot was `given`, unless it is of this kind."""
     if not isinstance(given, kind):
         raise CausalRLError(f"This plot takes {wanted}, not a {type(given).__name__}.")
-
-
-def require_among(wanted: Any, choices: Sequence[Any], refusal: str) -> None:
-    if wanted not in choices:
-        raise CausalRLError(f"{refusal} {wanted!r}. Choose from {listing(choices, 30)}.")
 
 
 def named_audits(audits: Any) -> Mapping[str, PolicyAudit]:

@@ -15,7 +15,7 @@ from causalrl.data.limits import FEWEST
 from causalrl.errors import CausalRLError
 from causalrl.evaluation.observed.kaplan_meier import kaplan_meier
 from causalrl.report.comparisons import arms_of
-from causalrl.report.disclosure import unit
+from causalrl.report.disclosure import rounded
 from causalrl.report.plots.canvas import (
     COLOURS,
     GREY,
@@ -63,7 +63,7 @@ class _Curves(Chart):
         if len(data) < FEWEST:
             return
         table = kaplan_meier(data, 0).query(f"at_risk >= {FEWEST} and step < {self.horizon}")
-        shares = (table["mean"] / unit(len(data))).round() * unit(len(data))
+        shares = rounded(table["mean"], len(data))
         times = self.step * (table.index + 1)
         self.line(times, 1 - shares if risk else shares, color=COLOURS[number], **_RECORDED)
         if "Kaplan-Meier" not in self.keys.values():

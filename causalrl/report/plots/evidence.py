@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 
 from causalrl.auditing.findings import value_of
 from causalrl.auditing.sensitivity import Sensitivity
-from causalrl.errors import CausalRLError
+from causalrl.errors import CausalRLError, require_among
 from causalrl.report.breakdown import Groups, value_for
 from causalrl.report.plots.canvas import (
     BLUE,
@@ -26,7 +26,6 @@ from causalrl.report.plots.canvas import (
     label,
     largest,
     require,
-    require_among,
     series_style,
     subject_audit,
     subject_or_score,

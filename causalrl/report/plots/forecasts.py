@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from causalrl.auditing.story import records_of
 from causalrl.data import Trajectories
-from causalrl.errors import CausalRLError
+from causalrl.errors import CausalRLError, require_among
 from causalrl.evaluation.labelled.axes import Timeline
 from causalrl.report.plots.canvas import (
     COLOURS,
@@ -17,7 +17,6 @@ from causalrl.report.plots.canvas import (
     Style,
     label,
     require,
-    require_among,
     series_style,
 )
 

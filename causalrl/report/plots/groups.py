@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from causalrl.auditing.scores import ScoreResult
 from causalrl.evaluation.observed import group_metrics
 from causalrl.report.breakdown import Groups
-from causalrl.report.disclosure import headcount, unit
+from causalrl.report.disclosure import headcount, rounded
 from causalrl.report.plots.canvas import MOST_GROUPS, Chart, largest, percent, require, series_style
 
 _FEWEST_IN_A_POINT = 50
@@ -19,7 +19,7 @@ def calibration(audit: ScoreResult, *, ax: Axes | None = None) -> Axes:
     Rates are rounded to five people's worth, and a point needs fifty people.
     """
     require(audit, ScoreResult, "the result of causalrl.audit_score")
-    decisions = audit._decisions
+    decisions = audit._groups.decisions
     bands = audit._bands
     groups = Groups(decisions.data)
     shown = dict(zip(groups.names, groups.members, strict=True))
@@ -32,7 +32,7 @@ def calibration(audit: ScoreResult, *, ax: Axes | None = None) -> Axes:
     for number, group in enumerate(kept):
         name = groups.names[group]
         points = [
-            (score, round(rates[score, name] / unit(count)) * unit(count))
+            (score, rounded(rates[score, name], count))
             for score, count in zip(bands, headcount(people[shown[name]]), strict=True)
             if count >= _FEWEST_IN_A_POINT
         ]

@@ -8,6 +8,7 @@ from matplotlib.patches import Patch
 
 from causalrl.auditing import story as telling
 from causalrl.auditing.findings import PolicyAudit
+from causalrl.errors import require_among
 from causalrl.report.plots.canvas import (
     COLOURS,
     GREY,
@@ -18,7 +19,6 @@ from causalrl.report.plots.canvas import (
     Forest,
     Style,
     label,
-    require_among,
     series_style,
     subject_audit,
 )
