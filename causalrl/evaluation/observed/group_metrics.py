@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.torch_state import one_thread
 from causalrl.constants.work import RECORD_RESAMPLES
 from causalrl.data import Trajectories
 from causalrl.data.schema import existence, latest
@@ -95,6 +96,7 @@ def _rates(decisions: Decisions, labels: Sequence, constant: bool) -> Iterator[t
     yield "false omission rate", Rate(passed * positive, passed * (positive + negative))
 
 
+@one_thread()
 def _resampled(
     decisions: Decisions, rates: Sequence[Rate], groups: Partition, seed: int
 ) -> np.ndarray:

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 
 from causalrl._runtime.seeds import Stream, stream
+from causalrl._runtime.torch_state import one_thread
 from causalrl.constants.work import RECORD_RESAMPLES
 from causalrl.data import Trajectories
 from causalrl.evaluation.resampling import resampled_sums, with_intervals
 
 
+@one_thread()
 def kaplan_meier(data: Trajectories, seed: int) -> pd.DataFrame:
     """The product-limit estimate after each step at which anyone was `at_risk`, with an interval
     from resampling people or sites. Whoever leaves without an ending is censored."""

@@ -8,6 +8,7 @@ import pytest
 from cohorts import fitted
 from fairlearn import metrics as fairlearn
 from sklearn.metrics import precision_score
+from threadpoolctl import threadpool_limits
 
 import causalrl
 from causalrl.evaluation.checks.check import Decisions
@@ -123,3 +124,19 @@ def test_calibration_is_the_outcome_s_rate_at_each_score(study):
     rows = frame[(frame.x > 0) & (frame.sex == "f")]
     found = result.calibration["mean"][1.0, "sex=f"]
     assert found == pytest.approx(np.average(rows.y, weights=rows.w))
+
+
+def test_resampled_intervals_do_not_depend_on_the_number_of_threads():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(2, size=(6000, 3)), columns=["g", "a", "died"])
+    frame["years"] = rng.exponential(5, 6000) + 0.1
+    data = causalrl.Trajectories.from_frame(
+        frame, sensitive="g", states=[], action="a", end="years", terminal="died", step=2
+    )
+    posterior = causalrl.SCM.default(data).fit(data)
+    care = causalrl.audit(causalrl.LoggedCare(), posterior, data, effort=0.05)
+    for table in "group_metrics", "kaplan_meier":
+        with threadpool_limits(1):
+            alone = getattr(care, table)
+        with threadpool_limits(2):
+            assert getattr(care, table).equals(alone)
