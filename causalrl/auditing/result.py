@@ -256,7 +256,7 @@ class AuditResult(Printed):
         return self._disparity.copy()
 
     @cached_property
-    def reads_attributes(self) -> bool:
+    def reads_attributes(self) -> bool | None:
         """Whether it answers differently on the same records if only the attributes change. A fair
         policy may, to allow for what the group does to the states."""
         return reads_group(self._answering, self.context.data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,12 @@ class ScoreResult(AuditResult):
         """The column that holds the score, if it is a recorded one."""
         function = self._asked.function
         return function.name if isinstance(function, RecordedScore) else None
+
+    @cached_property
+    def reads_attributes(self) -> bool | None:
+        """Whether the flags differ on the same records if only the attributes change. None for a
+        recorded score, whose formula is unknown; `by_path` estimates its direct part."""
+        return None if self._column else super().reads_attributes
 
     @property
     def threshold(self) -> float:

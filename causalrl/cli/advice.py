@@ -11,7 +11,7 @@ _LITERAL = rf"""{_TEXT}|\{{(?:{_TEXT}|[^{{}}'"])*\}}|True|False|None|-?\d+(?:\.\
 _RANGE = re.compile(r"range\((\d{1,5}), (\d{1,5})\)(?=}$)")
 _CALL = r"\w+\([^()]*\)"
 # Quoted text is the user's, and a call is meant as Python. They are matched to be passed over.
-_KEYWORD = re.compile(rf"(?<!\w)(?:{_TEXT}|{_CALL}|(?P<keyword>\w+)=(?P<value>{_LITERAL})?)")
+_KEYWORD = re.compile(rf"(?<!\w)(?:{_TEXT}|{_CALL}|(?P<keyword>\w+)=(?!=)(?P<value>{_LITERAL})?)")
 
 
 def _value(text: str) -> Any:

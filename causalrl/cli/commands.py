@@ -141,7 +141,8 @@ class Command(Namespace):
     def _audit_score(self, scm: SCM | None) -> str | None:
         """Audit the recorded score, and no policy."""
         for option in _OF_POLICIES:
-            if getattr(self, option) not in (None, False, []):
+            given = getattr(self, option)
+            if given is not None and given is not False and given != []:  # 0 is given.
                 raise CausalRLError(
                     f"--{option.replace('_', '-')} is for the audit of a policy. Leave out that, "
                     "or --score."

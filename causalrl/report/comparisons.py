@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -16,6 +17,9 @@ from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.observed.group_metrics import IMPACT, SELECTION, outcomes_of, partitions
 from causalrl.report.breakdown import Breakdown, Groups, counts, value_for
+
+_MOST_ACTIONS = 6
+"""The most actions whose selection rates are tabulated."""
 
 MEANINGS = {
     SELECTION: "of all decisions, the share that were positive",
@@ -87,6 +91,12 @@ class GroupTables:
                 x: rows.get((x, name)) for x in self.columns if not withheld.get(x, no_shares)
             }
             yield name, int(people.sum()), figures
+
+    @cached_property
+    def rows(self) -> list[tuple[Any, int, dict[str, Any]]]:
+        """The `metrics`, or none if they have one group or too many actions to tabulate."""
+        rows = list(self.metrics()) if len(self.labels) <= _MOST_ACTIONS else []
+        return rows if len(rows) > 1 else []
 
     @property
     def columns(self) -> list[str]:

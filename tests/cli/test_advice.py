@@ -32,6 +32,7 @@ def test_a_keyword_becomes_its_option(python, command):
         "Column 'step=2' has \"it's real=True\" in row 3.",
         "fit SCM.default(data, confounders=['age']).",
         "with a longer horizon=",
+        "whose first row has step==2.",
         "pass stages={'a': ..., 2}",
     ],
 )

@@ -265,6 +265,8 @@ def test_a_recorded_score_is_audited_with_its_errors_and_its_gap(run, linear, tm
     assert (
         run(f"{line} --budget 0.1")[0] == run(f"audit visits.csv {COLUMNS} --thresholds 1")[0] == 2
     )
+    assert "--budget is for the audit of a policy" in run(f"{line} --budget 0")[2]
+    assert json.loads((tmp_path / "results/audit.json").read_text())["reads_attributes"] is None
 
 
 def test_the_study_s_declarations_reach_the_audit(run):

@@ -87,6 +87,15 @@ def test_the_page_says_whether_the_policy_reads_the_attribute(linear):
     assert said == ["reads", "does"]
 
 
+def test_the_contents_link_only_to_sections_that_the_page_has(linear):
+    page = causalrl.audit(
+        above(0), linear.posterior, linear.data, among="group == 1", effort=0.05
+    ).to_html()
+    links = set(re.findall(r'<a href="#(\w+)"', page))
+    assert "checks" in links and "groups" not in links
+    assert links <= set(re.findall(r'id="(\w+)"', page))
+
+
 def test_a_small_trial_prints_on_one_screen_and_keeps_the_rest():
     rng = np.random.default_rng(1)
     action = rng.integers(2, size=(110, 4))
