@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from causalrl.policies.preprocessor import Preprocessor
     from causalrl.policies.protocol import Policy
     from causalrl.policies.rules import Rule
-    from causalrl.qlearning.learners import Neural
+    from causalrl.qlearning.regression.learners import Neural
     from causalrl.studies.runner import study
 
 __all__ = [
@@ -93,7 +93,7 @@ _HOMES = {
     "policies.preprocessor": "Preprocessor",
     "policies.protocol": "Policy",
     "policies.rules": "Rule",
-    "qlearning.learners": "Neural",
+    "qlearning.regression.learners": "Neural",
     "studies.runner": "study",
 }
 

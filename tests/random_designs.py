@@ -38,6 +38,7 @@ class Study:
         self.actions()
         self.outcomes()
         self.declarations()
+        self.quantities(np.random.default_rng([seed, 29]))
         self.blanks()
         if self.layout == "wide":
             self.widen()
@@ -161,6 +162,38 @@ class Study:
             self.among = f"g != {frame.g.dropna().tolist()[0]!r}"
         self.rng = usual
 
+    def quantities(self, rng):
+        frame, keywords = self.frame, self.keywords
+        usual, self.rng = self.rng, rng
+        keywords["numeric"] = []
+        given = frame.a.notna()
+        kept = frame.groupby("id").a.nunique().max() == 1
+
+        def draw(*values):
+            return self.each(*values) if kept else rng.choice(values, len(frame))
+
+        if "allowed" not in keywords and self.chance(0.4):
+            amounts = self.pick([0, 25, 50, 200], range(5, 100, 5), rng.gamma(4, size=500).round(2))
+            dose = pd.Series(draw(*amounts) * self.pick(1, draw(0, 1, 1, 1)), dtype=float)
+            repeats = self.rows(self.pick(0, 0.6)) & (self.step > 0)
+            frame["a"] = dose.mask(repeats).ffill().where(given)
+            keywords["numeric"] += ["a"]
+        elif self.chance(0.3):
+            frame["e"] = pd.Series(draw(*self.pick((0, 1), ("oral", "iv"), (0, 2.5, 10)))).where(
+                given
+            )
+            keywords["action"] = ["a", "e"]
+            keywords["numeric"] += ["e"] * (frame.e == 2.5).any()
+            for label in keywords.pop("allowed", {}):
+                keywords["allowed"] = {(label, frame.e.dropna().iloc[0]): "x > -1"}
+        if self.chance(0.25):
+            frame["years"] = self.each(*range(20, 80))
+            keywords["numeric"] += ["years"]
+            alone = self.chance(0.5) and not (self.among or "").startswith("g")
+            keywords["sensitive"] = ["years"] if alone else ["g", "years"]
+            keywords["worlds"] = self.pick(None, {"years": [30, 70]})
+        self.rng = usual
+
     def blanks(self):
         frame, keywords = self.frame, self.keywords
         for name in ("x", "a", "r"):
@@ -173,7 +206,7 @@ class Study:
             frame.loc[0, "x"] = 400.0
             keywords["real"] |= {"x": [400]}
         if self.layout == "outcome":
-            events = [name for name in ("a", "r", "dead") if name in frame]
+            events = [name for name in ("a", "e", "r", "dead") if name in frame]
             frame[events] = frame.groupby("id")[events].shift()
             self.kept = np.r_[True, self.kept[:-1]] | (self.step == 0)
         if self.chance(0.25):
@@ -183,7 +216,7 @@ class Study:
         self.frame = frame[self.kept]
 
     def widen(self):
-        changing = [name for name in ("x", "z", "c", "s", "a", "r", "dead") if name in self.frame]
+        changing = [name for name in [*"xzcsaer", "dead"] if name in self.frame]
         fixed = self.frame.drop(columns=[*changing, "t"]).groupby("id").first()
         wide = self.frame.pivot(index="id", columns="t", values=changing).dropna(axis=1, how="all")
         first = self.pick(1, 1, 0)
@@ -223,7 +256,8 @@ class Study:
                 )
                 keywords["unit"] = "30 days"
         if keywords["time"] and self.chance(0.1):
-            fixed = [name for name in ("id", "g", "sex", "age", "b", "w", "site") if name in frame]
+            fixed = ["id", "g", "sex", "years", "age", "b", "w", "site"]
+            fixed = [name for name in fixed if name in frame]
             enrolled = frame[fixed].drop_duplicates()
             frame = pd.concat([enrolled, frame.drop(columns=fixed[1:])], ignore_index=True)
         self.frame = frame
@@ -247,7 +281,8 @@ def check_serving(policy, data):
     """Visit by visit, through JSON, `decide` gives what `action_probabilities` gives at once."""
     schema = data.schema
     rows = data.to_frame()
-    batch = policy.action_probabilities(rows).to_numpy()
+    table = policy.action_probabilities(rows)
+    batch = table.to_numpy()
     owners = rows[schema.id].to_numpy() if schema.has_id else data.ids
     skipped = data.lengths - data.present.sum(1)
     for person in np.argsort(-data.lengths - 3 * skipped)[:4]:
@@ -260,9 +295,13 @@ def check_serving(policy, data):
                 decision = policy.decide(row, first_visit=True)
             else:
                 memory = json.loads(json.dumps(decision.memory))
-                taken = {} if schema.layout == "outcome" else {"previous_action": before["a"]}
+                last = (before["a"], before["e"]) if schema.treatments else before["a"]
+                taken = {} if schema.layout == "outcome" else {"previous_action": last}
                 decision = policy.decide(row, memory, **taken)
-            found = [decision.probabilities.get(action, np.nan) for action in schema.actions]
+            found = [decision.probabilities.get(action, np.nan) for action in table.columns]
+            if schema.dosed and decision.probabilities:  # A dose that stands may be no candidate.
+                found = np.dot([*decision.probabilities], [*decision.probabilities.values()])
+                expected = expected @ table.columns
             np.testing.assert_allclose(found, expected, atol=1e-6)
             before = row
 

@@ -19,14 +19,19 @@ from causalrl.api.results import Audit, Comparison, audit_context
 from causalrl.auditing.passes import audit_policies
 from causalrl.data import Trajectories, limits
 from causalrl.data.schema import existence
+from causalrl.engine.prescriptions import expectation
 from causalrl.engine.simulation import within_stages
 from causalrl.errors import CausalRLError, DataError, warn
 from causalrl.evaluation.deployed import ValueDefinition
-from causalrl.evaluation.off_policy.estimators import FittedQEvaluation, OffPolicy
+from causalrl.evaluation.off_policy.estimators import (
+    FittedQEvaluation,
+    OffPolicy,
+    refuse_unrecorded_doses,
+)
 from causalrl.evaluation.off_policy.propensities import known_propensities, without_column
 from causalrl.evaluation.plan import Plan
 from causalrl.inference.behaviour import propensities, summaries_for
-from causalrl.policies.protocol import Policy, actions_of, answers
+from causalrl.policies.protocol import Policy, actions_of, responses
 
 _DISCOUNT = 0.9
 """The default discount from one visit to the next."""
@@ -92,6 +97,7 @@ def audit(  # type: ignore[misc]
     horizon: int | None = None,
     among: str | None = None,
     tolerance: float | None = None,
+    margin: float | None = None,
     probability: float = 0.95,
     seed: int = 0,
     effort: float = 1.0,
@@ -108,6 +114,10 @@ def audit(  # type: ignore[misc]
     `tolerance`, the verdict is a pass if logged and deployed unfairness are each within it with
     this `probability` and no check bars it. It is a fail if either is as surely beyond it, unless
     that rests on a model which failed a check.
+
+    For a numeric action, unfairness is the share of decisions whose dose moves by more than the
+    `margin`, in its own units. By default that is a round number within a fifth of the recorded
+    doses' SD. The result's `shift` is the mean move.
 
     `among` is a condition such as "age >= 65 and sex == 'F'". The audit is then for the people
     whose first row meets it.
@@ -129,6 +139,7 @@ def audit(  # type: ignore[misc]
         probability,
         among,
         lambda data: goal_for(data, gamma, horizon),
+        margin,
     )
     audits = audit_policies(Audit, policies, context)
     return Comparison(audits) if isinstance(policy, Mapping) else audits["policy"]
@@ -159,10 +170,13 @@ def off_policy_value(
     require_data(data)
     goal = goal_for(data, gamma, horizon)
     with one_thread(), ledger(effort) as taken:
+        refuse_unrecorded_doses(policy, data)
         if logging is None:
             behaviour = propensities(data)
         elif isinstance(logging, Policy):
-            behaviour = answers(logging, data)
+            behaviour = responses(logging, data)
+            if data.schema.dosed:
+                behaviour = expectation(behaviour, data.schema.action_column.near)
         else:  # Only the entry of the recorded action is read.
             known = known_propensities(logging, data)
             behaviour = known[..., None].repeat(len(data.schema.actions), -1)

@@ -38,6 +38,7 @@ def verdict_record(audit: Any) -> dict[str, Any]:
 
 def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]:
     """What it takes to reproduce an audit, as plain values."""
+    schema = context.data.schema
     packages = ("causalrl-scm", "torch", "pyro-ppl", "numpy", "scipy", "pandas", "scikit-learn")
     return {
         "data_sha256": context.everyone.digest,
@@ -51,6 +52,7 @@ def provenance_of(context: AuditContext, shortcuts: list[str]) -> dict[str, Any]
         "effort": context.plan.effort,
         **(asdict(context.goal) if context.acts else {}),
         "tolerance": context.tolerance,
+        **({"margin": schema.action_column.margin} if schema.dosed and context.acts else {}),
         "probability": context.required,
         "shortcuts": shortcuts,
         "versions": {package: metadata.version(package) for package in packages},

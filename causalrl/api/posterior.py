@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -333,8 +333,14 @@ def default_horizon(posterior: Posterior, like: Trajectories | None) -> int:
     return min(usual, schema.horizon or usual) if schema.finite else usual
 
 
-def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]:
-    """The fit, ready for these data, and the data in its levels, if it could have given them."""
+def accept(
+    posterior: Posterior,
+    data: Trajectories,
+    doses: Iterable[float] | None = None,
+    margin: float | None = None,
+) -> tuple[Fit, Trajectories]:
+    """The fit, ready for these data, and the data in its levels, if it could have given them.
+    Both get any candidate `doses` and `margin`."""
     fit = fit_of(posterior)
     model = fit.posterior_mean.model
     schema = model.schema
@@ -363,4 +369,8 @@ def accept(posterior: Posterior, data: Trajectories) -> tuple[Fit, Trajectories]
     with one_thread():
         check_records(model, data)
         check_deterministic(fit.posterior_mean, data)
-        return with_behaviour(fit, data), data
+        fit = with_behaviour(fit, data)
+    if doses is None and margin is None:
+        return fit, data
+    schema = schema.with_doses(doses, margin)
+    return fit.with_schema(schema), replace(data, schema=schema)

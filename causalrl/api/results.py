@@ -57,7 +57,7 @@ Path = str | os.PathLike[str]
 CARE = "logged care"
 """The name under which the behaviour policy is audited, if the user gave it none."""
 
-_MEASURES = "unfairness", "deployed_unfairness", "value"
+_MEASURES = "unfairness", "deployed_unfairness", "shift", "value"
 
 
 class Audit(PolicyAudit):
@@ -98,7 +98,8 @@ class Audit(PolicyAudit):
     def story(self, person: Any) -> pd.DataFrame:
         """One person's history in every world, and what the policy would do in each.
 
-        States are posterior means, or the likeliest labels. `p(action)` is averaged over draws.
+        States are posterior means, or the likeliest labels. `p(action)`, or the `mean dose`, is
+        averaged over draws.
         """
         return story.story(self, person)
 
@@ -162,6 +163,7 @@ class Audit(PolicyAudit):
                 own.required,
                 among,
                 lambda _: own.goal,
+                self.margin,
             )
             (audits[name],) = audit_policies(Audit, {self.name: self._asked}, context).values()
         return sensitivity.rival_models(audits)
@@ -170,6 +172,10 @@ class Audit(PolicyAudit):
         """The headline figures as plain JSON values. Intervals are 90%. `action_shares` are in use,
         and `demographic_parity` is on the recorded histories."""
         record = in_full(self, *_MEASURES, "unfairness_floor")
+        if self._schema.dosed:
+            record |= {"margin": self.margin, "mean_dose": self._mean_dose}
+        else:
+            del record["shift"]
         if self._schema.allowed:
             record["by_source"] = self.by_source.to_dict("index")
         if is_behaviour(self):
@@ -311,19 +317,21 @@ class Comparison(Printed, Mapping[str, Audit]):
     def _shown(self) -> list:
         name = self._explained or subject_of(self)
         subject = self[name]
-        titles = "unfairness", "deployed", f"value ({subject._schema.direction})"
+        schema = subject._schema
+        titles = {"deployed_unfairness": "deployed", "value": f"value ({schema.direction})"}
         rows = {}
         for key, audit in behaviour_first(self).items():
-            figures = zip(titles, self._estimates.values(), strict=False)
-            row = {title: repr(estimates[key]) for title, estimates in figures}
-            row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in audit.action_shares.items())
+            row = {titles.get(m, m): repr(each[key]) for m, each in self._estimates.items()}
+            if schema.dosed:
+                row[f"mean {schema.action}"] = f"{audit._mean_dose:.4g}"
+            else:
+                row["actions"] = ", ".join(f"{a}: {x:.0%}" for a, x in audit.action_shares.items())
             rows[key] = row | ({"verdict": audit.verdict} if audit.verdict else {})
         others = {key: audit for key, audit in self.items() if key != name}
         return [
             *summary.opening(subject, name if others else ""),
             pd.DataFrame(rows).T,
-            "Means with 90% intervals. Unfairness is the share of decisions that would change with "
-            "a person's group.",
+            f"Means with 90% intervals. {summary.meaning(schema)}",
             *summary.closing(subject._reasons, self.shortcuts, others),
         ]
 
@@ -336,6 +344,7 @@ def audit_context(
     probability: float,
     among: str | None,
     goal_of: Callable | None = None,
+    margin: float | None = None,
 ) -> AuditContext:
     """Check an audit's options and data, and gather what it measures against.
 
@@ -347,7 +356,7 @@ def audit_context(
         )
     if tolerance is not None:
         require_tails(fit_of(posterior), "A verdict")
-    fit, data = accept(posterior, data)
+    fit, data = accept(posterior, data, margin=margin)
     goal = goal_of(data) if goal_of else ValueDefinition(1.0, data.horizon)
     plan = plan.for_people(fit, data)
     subgroup = None if among is None else Subgroup.of(data, among)

@@ -17,7 +17,7 @@ from causalrl.api.description import describe
 from causalrl.api.posterior import Posterior, require, require_data, require_draws
 from causalrl.constants.priors import DEFAULT_HIDDEN_LAYERS
 from causalrl.data import Trajectories
-from causalrl.data.schema import PREVIOUS
+from causalrl.data.schema import PREVIOUS, joint_action
 from causalrl.engine.flat_program import Likelihood
 from causalrl.engine.generative_program import generate
 from causalrl.errors import ModelError, listing, warn
@@ -67,7 +67,7 @@ class SCM:
         graph: nx.DiGraph,
         *,
         sensitive: str | Sequence[str],
-        action: str | None = None,
+        action: str | Sequence[str] | None = None,
         reward: str | None = None,
         terminal: str | None = None,
         latent: str | Sequence[str] = (),
@@ -91,8 +91,10 @@ class SCM:
         steps = {node: read_stages(node, x) for node, x in (stages or {}).items()}
         if not isinstance(neural, Mapping):
             neural = dict.fromkeys(_names(neural), DEFAULT_HIDDEN_LAYERS)
+        actions = _names(action or ())
+        roles = _names(sensitive), joint_action(actions) or None, reward, terminal, _names(latent)
         self._spec = Specification(
-            Graph(graph, _names(sensitive), action, reward, terminal, _names(latent), edges, steps),
+            Graph(graph, *roles, edges, steps, actions if len(actions) > 1 else ()),
             families=dict(families or {}),
             neural={node: tuple(layers) for node, layers in neural.items()},
             additive=additive,
@@ -125,7 +127,7 @@ class SCM:
         scm = cls(
             with_covariates(default_dag(data, affected), schema, _names(confounders), affected),
             sensitive=schema.sensitive,
-            action=schema.action,
+            action=schema.action_names,
             reward=schema.reward,
             terminal=schema.terminal,
             permitted=permitted,
@@ -304,6 +306,7 @@ class SCM:
         *,
         levels: Mapping[str, Sequence[Any]] | None = None,
         covariates: str | Sequence[str] = (),
+        numeric: str | Sequence[str] = (),
         data: Trajectories | None = None,
         shares: Sequence[float] | None = None,
     ) -> Posterior:
@@ -311,6 +314,7 @@ class SCM:
 
         Every node but the action needs a mechanism. Give the `levels` of the attributes, the action
         and any labelled state, and name any `covariates`; or give `data` to take the columns from.
+        Those of a `numeric` action or attribute are its candidate doses, or the values to compare.
         `shares` are the groups' sizes, by default those of the data or else equal.
         """
         if (levels is None) == (data is None):
@@ -318,7 +322,7 @@ class SCM:
                 "Give either levels, such as {'group': ['a', 'b'], 'dose': [0, 1]}, or data."
             )
         if data is None:
-            schema = known.schema_of(self._spec, levels or {}, _names(covariates))
+            schema = known.schema_of(self._spec, levels or {}, _names(covariates), _names(numeric))
         else:
             require_data(data)
             schema = data.schema

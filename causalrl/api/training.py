@@ -27,7 +27,7 @@ from causalrl.training.budget import Budget, within_budget
 from causalrl.training.capacity import limits_of
 from causalrl.training.default_policy import default_policy
 from causalrl.training.improvement import confident_policy
-from causalrl.training.search.actor_critic import ActorCritic
+from causalrl.training.search.paths import searched
 from causalrl.training.trainer import PolicySearch, Trainer
 
 _SHARES_OF_BUDGET = 0.9, 0.8, 0.72, 0.63, 0.5
@@ -93,7 +93,7 @@ def _budgeted(search: PolicySearch, budget: Budget) -> Greedy:
     candidates = [search.constant(guarded=True), search.plain, search.full]
     if budget.limit:
         shares = _SHARES_OF_BUDGET if budget.limit < 1 else [1.0]
-        candidates += ActorCritic(search).path([share * budget.limit for share in shares])
+        candidates += searched(search, [share * budget.limit for share in shares]).values()
     return within_budget(candidates, budget, search)
 
 
@@ -109,6 +109,8 @@ def fqi(
     rivals: Sequence[Posterior] = (),
     confidence: float | None = None,
     capacity: Mapping[Any, float] | None = None,
+    doses: Sequence[float] | None = None,
+    margin: float | None = None,
     simulate: bool | None = None,
     preprocessor: Preprocessor | None = None,
     q: Any = None,
@@ -134,6 +136,10 @@ def fqi(
     averaged over worlds, but where it is that sure of a gain; see its `improvement`. A `capacity`
     such as `{"visit": 0.2}` limits an action's share at each step. Either can go with a budget.
 
+    For a numeric action, `doses` are the candidates; by default they are the recorded doses if
+    those are few, and otherwise a grid. A decision counts as changed if its dose moves by more
+    than the `margin`, as in `audit`.
+
     `simulate` says whether to learn from transitions that the posterior draws, too. By default it
     does if the records are scarce, or a latent node causes the reward. A `preprocessor` of your
     own can take the posterior's place, and its policy is held to no limit.
@@ -148,7 +154,9 @@ def fqi(
     if budget is None and rivals:
         raise CausalRLError("Rival models only bear on a budget. Give budget= as well.")
     if posterior is not None:
-        fit, data = accept(posterior, data)
+        fit, data = accept(posterior, data, doses, margin)
+    else:
+        data = replace(data, schema=data.schema.with_doses(doses, margin))
     training = _training(
         data,
         gamma,
@@ -175,7 +183,13 @@ def fqi(
                 )
         return learn(data, [UserEncoder(preprocessor)], training, seed)[0]
     check_aims(budget, probability, confidence, capacity, q)
-    models = [(fit, data), *(accept(rival, data) for rival in rivals)]
+    models = [
+        (fit, data),
+        *(
+            accept(rival, data, data.schema.actions if data.schema.dosed else None, margin)
+            for rival in rivals
+        ),
+    ]
     wanted = None if budget is None else Budget(budget, probability, models)
     if wanted or confidence:
         for model, _ in models:
@@ -202,6 +216,7 @@ def baselines(
     gamma: float | None = None,
     horizon: int | None = None,
     seed: int = 0,
+    doses: Sequence[float] | None = None,
     q: Any = None,
     guard: bool = True,
     effort: float = 1.0,
@@ -209,6 +224,7 @@ def baselines(
 ) -> dict[str, Policy]:
     """The policies to compare with: `unaware` of the attributes, `full` with them, and `random`."""
     require_data(data)
+    data = replace(data, schema=data.schema.with_doses(doses))
     encoders = [ObservedStates.of(data, aware=aware) for aware in (False, True)]
     training = _training(data, gamma, horizon, q=q, guard=guard, progress=progress, effort=effort)
     unaware, full = learn(data, encoders, training, seed)
@@ -222,6 +238,8 @@ def frontier(
     *,
     gamma: float | None = None,
     seed: int = 0,
+    doses: Sequence[float] | None = None,
+    margin: float | None = None,
     guard: bool = True,
     effort: float = 1.0,
     progress: bool | None = None,
@@ -231,23 +249,30 @@ def frontier(
     Besides those three, it keeps each candidate that no other outdoes on both. Each one's policy
     is `result[name].policy`.
     """
-    fit, data = accept(posterior, data)
+    fit, data = accept(posterior, data, doses, margin)
     training = _training(data, gamma, None, guard=guard, effort=effort, progress=progress)
     search = PolicySearch(data, fit, training, seed, goal_for(data, gamma, None))
     with one_thread(), ledger(effort) as taken:
-        path = zip(_FRONTIER_LEVELS, ActorCritic(search).path(_FRONTIER_LEVELS), strict=True)
+        path = searched(search, _FRONTIER_LEVELS)
         shown = {
             "constant": search.constant(guarded=False),
             "fair": default_policy(search),
             "full": search.full,
-            **{f"smooth {level:g}": policy for level, policy in path},
+            **path,
         }
         for name, policy in shown.items():
             if name != "full":
                 refuse_proxies(policy, fit.posterior_mean, data, stream(seed, Stream.PROXIES))
     policies = {name: trained(policy, data, taken) for name, policy in shown.items()}
     audits = audit(
-        policies, posterior, data, gamma=gamma, seed=seed, effort=effort, progress=progress
+        policies,
+        posterior,
+        data,
+        gamma=gamma,
+        margin=margin,
+        seed=seed,
+        effort=effort,
+        progress=progress,
     )
     between = [
         name

@@ -48,6 +48,8 @@ def decision_tree(
         names = [columns] if isinstance(columns, str) else list(columns)
         if not names or set(names) - set(offered):
             raise CausalRLError(f"columns must be some of {listing(offered, 30)}, not {columns!r}.")
+    if data.schema.dosed and policy.schema and policy.schema.dosed:
+        data = replace(data, schema=data.schema.with_doses(policy.schema.actions))
     with one_thread():
         tree = tree_of(policy, answers(policy, data)[data.attended], data, depth, names)
     # A tree inherits whatever luck its teacher learnt.

@@ -49,8 +49,9 @@ class _Depart(Follow):
         if worlds.step < self.step:
             message.value = recorded
         elif worlds.step == self.step:
-            message.value = torch.full((1, 1, len(worlds)), self.action).double()
-            self.chosen[:] = self.probabilities(worlds)
+            value = worlds.schema.action_column.values[self.action]
+            message.value = torch.full((1, 1, len(worlds)), value, dtype=torch.float64)
+            self.chosen[:] = self.runner.real(worlds)[0][:, 0]
 
 
 def _until(data: Trajectories, step: int) -> Trajectories:
@@ -95,7 +96,9 @@ def advantages(audit: PolicyAudit, person: Trajectories, step: int) -> pd.DataFr
     pairs = np.mean(np.split(returns - (chosen * returns).sum(-1, keepdims=True), 2, 1), 0)
     means = pairs.mean(1)
     best = means >= means.max(1, keepdims=True) - 1e-12
-    table = summarised(means, [schema.actions[k] for k in actions], schema.action).assign(
+    table = summarised(
+        means, [schema.actions[k] for k in actions], schema.treatments or schema.action
+    ).assign(
         probability_best=(best / best.sum(1, keepdims=True)).mean(0),
         chosen=chosen.mean((0, 1)),
         noise=np.sqrt(pairs.var(1, ddof=1).mean(0) / pairs.shape[1]),

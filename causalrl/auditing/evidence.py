@@ -8,8 +8,8 @@ changed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import combinations
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
 
 import numpy as np
 from scipy import special
@@ -19,11 +19,12 @@ from causalrl.auditing.verdict import Standard
 from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.constants.work import MAX_ADJUSTED_LEVELS, MAX_EVIDENCE_ROWS
 from causalrl.data import Trajectories
+from causalrl.engine.prescriptions import mean_dose, prescribed
 from causalrl.evaluation.arms import decided_once
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.model.model import Model
 from causalrl.policies.behaviour import LoggedCare
-from causalrl.policies.protocol import Policy, answers, replays
+from causalrl.policies.protocol import Policy, answers, gives_doses, replays, responses
 
 
 def _indicators(codes: np.ndarray) -> list[np.ndarray]:
@@ -40,9 +41,13 @@ def _regressors(decisions: Decisions, model: Model) -> Iterator[np.ndarray]:
     schema = data.schema
     yield from np.eye(schema.worlds)[:, decisions.group]
     yield from _indicators(decisions.step * min(MAX_ADJUSTED_LEVELS, data.steps) // data.steps)
-    if schema.action:
-        yield from _indicators(np.nan_to_num(decisions.previous(data.in_force, -1), nan=-1))
     numbers = [data.start[decisions.person]]
+    if schema.action:
+        previous = np.nan_to_num(decisions.previous(data.in_force, -1), nan=-1)
+        if schema.dosed:
+            numbers.append(previous)
+        else:
+            yield from _indicators(previous)
     for name in (*schema.baseline, *schema.context):
         if name in model.affected or name in schema.sensitive:
             continue
@@ -55,24 +60,26 @@ def _regressors(decisions: Decisions, model: Model) -> Iterator[np.ndarray]:
     yield from ((x - x.mean()) / x.std() for x in numbers if np.ptp(x))
 
 
-def _gaps(decisions: Decisions, model: Model, required: float) -> Iterator[tuple[float, int, int]]:
-    """A one-sided lower bound on the gap between two groups' shares, and those groups.
+def _gaps(
+    decisions: Decisions,
+    model: Model,
+    required: float,
+    pairs: Sequence[tuple[int, int]],
+    tries: float,
+) -> Iterator[tuple[float, int, int]]:
+    """A one-sided lower bound on how far one group's shares exceed another's, and those groups.
 
     It is by weighted least squares, with errors clustered by person (Liang and Zeger 1986), and
-    allows for the choice among the pairs of groups and the sets of answers.
+    allows for the choice among so many `tries`.
     """
     chosen = decisions.chosen
     sizes = np.bincount(decisions.data.world[decisions.cells.any(1)])
-    pairs = list(combinations(np.flatnonzero(sizes >= MIN_CHECKED_PEOPLE).tolist(), 2))
-    if not pairs:
-        return
     design = np.array([*_regressors(decisions, model)])
     weighted = design * decisions.weights
     gram = weighted @ design.T
     inverse = np.linalg.pinv(gram, rcond=1e-10, hermitian=True)
     coefficients = inverse @ (weighted @ chosen)
     residuals = chosen - design.T @ coefficients
-    tries = len(pairs) * max(2.0 ** (chosen.any(0).sum() - 1) - 1, 1)
     for one, other in pairs:
         contrast = np.subtract(*np.eye(len(gram))[[one, other]])
         if not np.allclose(gram @ inverse @ contrast, contrast, atol=1e-5):
@@ -85,6 +92,33 @@ def _gaps(decisions: Decisions, model: Model, required: float) -> Iterator[tuple
         error = np.sqrt(influence @ influence * fewer / (fewer - 1) + 1 / fewer**2)
         margin = -special.stdtrit(fewer - 1, (1 - required) / tries) * error
         yield gaps.clip(min=0).sum() - margin, one, other
+
+
+def _shown_gaps(
+    decisions: Decisions, model: Model, required: float
+) -> Iterator[tuple[float, int, int]]:
+    """The `_gaps` between the groups that are large enough.
+
+    For doses, `chosen` holds prescriptions. One group's share up to a quartile is then held against
+    the other's up to a margin more, as in the floor.
+    """
+    data = decisions.data
+    sizes = np.bincount(data.world[decisions.cells.any(1)])
+    groups = np.flatnonzero(sizes >= MIN_CHECKED_PEOPLE).tolist()
+    pairs = list(combinations(groups, 2))
+    if not pairs:
+        return
+    if decisions.doses is None:
+        tries = len(pairs) * max(2.0 ** (decisions.chosen.any(0).sum() - 1) - 1, 1)
+        yield from _gaps(decisions, model, required, pairs, tries)
+        return
+    cuts = np.unique(np.quantile(decisions.doses, [0.25, 0.5, 0.75], method="lower"))
+    for one, cut in product(groups, cuts):
+        limits = cut + data.schema.action_column.margin * (decisions.group != one)
+        low = decisions.chosen[:, 1::2] * (decisions.chosen[:, ::2] <= limits[:, None] + 1e-9)
+        shares = Decisions(data, low.sum(1, keepdims=True), decisions.cells)
+        others = [(one, other) for other in groups if other != one]
+        yield from _gaps(shares, model, required, others, 2 * len(pairs) * len(cuts))
 
 
 def _in_each_group(policy: Policy, decisions: Decisions) -> list[np.ndarray]:
@@ -141,15 +175,19 @@ def shown_by_records(
     if first is not None:
         cells[:, first + 1 :] = False
     behaviour = isinstance(policy, LoggedCare)
+    dosed = gives_doses(policy, data.schema)
     if behaviour:
         cells &= ~np.isnan(data.taken)
-        chosen = np.eye(len(data.schema.actions))[data.taken[cells].astype(int)]
+        taken = data.taken[cells]
+        chosen = prescribed(taken[:, None]) if dosed else data.schema.action_column.spread(taken)
     else:
-        chosen = answers(policy, data)[cells]
+        chosen = responses(policy, data)[cells]
     decisions = Decisions(data, chosen, cells)
+    decisions.doses = mean_dose(chosen) if dosed else None
     # Part of a gap may pass along a permitted edge, or come of the picking.
     if not (model.graph.permitted or picked):
-        lower, one, other = max(_gaps(decisions, model, standard.required), default=(0, 0, 0))
+        gaps = _shown_gaps(decisions, model, standard.required)
+        lower, one, other = max(gaps, default=(0, 0, 0))
         names = data.schema.world_names
         if lower > standard.tolerance:
             return (
@@ -157,7 +195,7 @@ def shown_by_records(
                 f"{names[other]!r} differ by at least {100 * lower:.1f} points"
             )
     # The behaviour policy is known only through a model, and a fair state is built with one.
-    if behaviour or replays(policy):
+    if behaviour or replays(policy) or dosed:
         return ""
     share = max(_direct_uses(policy, decisions), default=0)
     if share <= standard.tolerance:

@@ -15,6 +15,7 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.torch_state import one_thread
 from causalrl.auditing.result import AuditResult, summarised, table_of
 from causalrl.auditing.verdict import Figures
+from causalrl.engine.prescriptions import mean_dose
 from causalrl.errors import CausalRLError, listing
 from causalrl.evaluation.checks.check import Decisions
 from causalrl.evaluation.constant_policies import unfamiliar
@@ -23,7 +24,7 @@ from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.observed.kaplan_meier import kaplan_meier
 from causalrl.evaluation.off_policy.estimators import FittedQEvaluation, OffPolicy
 from causalrl.policies.behaviour import LoggedCare
-from causalrl.policies.protocol import Policy
+from causalrl.policies.protocol import Policy, margin_for, responses
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.optimism import Optimism
 
@@ -55,6 +56,39 @@ class PolicyAudit(AuditResult):
         """By how much the value was made worse, since the policy and the model learnt from the
         same people. None if they did not."""
         return self._optimism.mean if self._optimism else None
+
+    @property
+    def shift(self) -> Estimate | None:
+        """How far the dose moves between the worst pair of worlds, on average over the recorded
+        decisions and in its own units. None unless the action is numeric."""
+        shifts = self._logged.shifts
+        return None if shifts is None else Estimate(shifts.max(1))
+
+    @property
+    def margin(self) -> float | None:
+        """The largest move of a dose that `unfairness` does not count."""
+        return margin_for(self._asked, self._schema)
+
+    @property
+    def by_world(self) -> pd.DataFrame:
+        """Who gets the higher dose: the mean `dose` were everyone in one world, and by how much
+        that exceeds its mean over all worlds."""
+        if not self._schema.dosed:
+            raise CausalRLError("by_world is for a numeric action. For labels, see by_action.")
+        means = self._logged.tallies["dose"]
+        table = summarised(means - means.mean(1, keepdims=True), self._schema.world_names, "world")
+        table.insert(0, "dose", means.mean(0))
+        return table
+
+    @property
+    def _mean_dose(self) -> float:
+        """The mean of the doses that `action_shares` describes."""
+        if is_behaviour(self):
+            decisions = self._decisions
+            return float(
+                decisions.doses @ decisions.weights / self._recorded_weights.to_numpy().sum()
+            )
+        return self._performance.doses / self._performance.actions.sum()
 
     @property
     def constant(self) -> bool:
@@ -193,11 +227,16 @@ class PolicyAudit(AuditResult):
         values = {names[group]: value for group, value in self._group_values.items()}
         return self._directed(table_of(values, "group"))
 
-    @property
+    @cached_property
+    @one_thread()
     def _decisions(self) -> Decisions:
-        decisions = Decisions(self.context.data, self._chosen)
+        data = self.context.data
+        decisions = Decisions(data, self._chosen)
         if is_behaviour(self):
-            decisions.chosen = 1.0 * decisions.recorded
+            decisions.chosen = decisions.recorded
+        if data.schema.dosed:
+            doses = data.taken if is_behaviour(self) else mean_dose(responses(self.policy, data))
+            decisions.doses = np.nan_to_num(doses[decisions.cells])
         return decisions
 
     @property
@@ -212,7 +251,8 @@ class PolicyAudit(AuditResult):
         weights = np.zeros((self._schema.worlds, chosen.shape[1]))
         np.add.at(weights, decisions.group, chosen * decisions.weights[:, None])
         groups = pd.Index(self._schema.world_names, name="group")
-        table = pd.DataFrame(weights, groups, pd.Index(self._schema.actions, name="action"))
+        actions = pd.Index(self._schema.actions, name="action", tupleize_cols=False)
+        table = pd.DataFrame(weights, groups, actions)
         return table[weights.any(1)]
 
     @property
@@ -231,8 +271,11 @@ class PolicyAudit(AuditResult):
     @property
     def demographic_parity(self) -> float:
         """The largest total variation between two groups' action shares, on the recorded
-        histories. It compares different people, so it is not a counterfactual measure."""
+        histories. It compares different people, so it is not a counterfactual measure. For a dose,
+        it is the largest gap in the share up to any amount."""
         shares = self.shares_by_group.to_numpy()
+        if self._schema.dosed:
+            return float(np.ptp(shares.cumsum(1), 0).max())
         return float(abs(shares[:, None] - shares).sum(-1).max() / 2)
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class GroupComparison:
         # Any other policy that gave everyone one answer may have met too few people to show more.
         constant = isinstance(self.decider, ConstantPolicy) and not np.ptp(chosen, 0).any()
         table = group_metrics(self.decisions, self.labels, constant, groups, self.context.plan.seed)
-        if len(self.labels) == 2:
+        if len(self.labels) == 2 and self.decisions.doses is None:
             table.columns.name = f"positive: {self.labels[1]}"
         return table
 
@@ -61,8 +62,28 @@ class GroupComparison:
                 "group moves, and that picking would pass for confounding. Ask for the disparity "
                 "among everyone, or pick by covariates."
             )
+        if context.data.schema.graded:
+            raise CausalRLError(
+                f"A disparity is between two groups, and {listing(context.data.schema.graded)} is "
+                "numeric. See by_path, or cut it into bands."
+            )
         if first == second:
             raise CausalRLError(f"A disparity is between two groups, but both are {first!r}.")
+        pair = names.index(first), names.index(second)
+        measure = partial(
+            disparity,
+            self.decider,
+            self.decisions,
+            pair,
+            draws=context.fit.audited,
+            plan=context.plan,
+        )
+        if self.decisions.doses is not None:
+            if action is not None:
+                raise CausalRLError(
+                    "For a numeric action the gap is in the mean dose. Leave out action=."
+                )
+            return measure(None), f"mean {context.data.schema.action}: {second} less {first}"
         if action is None and len(self.labels) != 2:
             raise CausalRLError(
                 f"Of the actions {listing(self.labels, 30)}, none is the positive one. Name one, "
@@ -72,6 +93,4 @@ class GroupComparison:
             action = self.labels[1]
         require_among(action, self.labels, "There is no action")
         k = self.labels.index(action)
-        pair = names.index(first), names.index(second)
-        parts = disparity(self.decider, self.decisions, pair, k, context.fit.audited, context.plan)
-        return parts, f"share of {self.labels[k]}: {second} less {first}"
+        return measure(k), f"share of {self.labels[k]}: {second} less {first}"

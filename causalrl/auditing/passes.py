@@ -16,6 +16,7 @@ from causalrl.auditing.result import AuditResult
 from causalrl.constants.checks import MIN_CHECKED_PEOPLE
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.checks.blind_spots import refuse_peeking
+from causalrl.evaluation.checks.compared import compared_values
 from causalrl.evaluation.checks.concentration import concentration
 from causalrl.evaluation.logged import Disagreement, Logged
 from causalrl.policies.behaviour import BehaviourPolicy, LoggedCare
@@ -29,13 +30,17 @@ from causalrl.training.optimism import CrossFit
 def with_tolerance_checks(
     audit: AuditResult, on_records: Logged | None, in_use: Disagreement | None = None
 ) -> Any:
-    """The audit with the checks that hold its figures against the tolerance, if there is one.
+    """The audit with the checks that hold its figures against a limit, or the tolerance.
 
     `on_records` and `in_use` are its decisions' logged and deployed unfairness. Without the
     former, steps and subgroups are not checked.
     """
     context = audit.context
     standard = context.standard
+    if on_records:
+        figures = on_records.unfairness, on_records.from_real
+        compared = compared_values(context.data.schema, *figures, context.tolerance)
+        audit = replace(audit, checks=(*audit.checks, *compared))
     if not standard:
         return audit
     checks = list(audit.checks)

@@ -157,27 +157,37 @@ class AuditResult(Printed):
 
     @property
     def by_pair(self) -> pd.DataFrame:
-        """Logged unfairness, or a score's shift, for each pair of worlds."""
+        """Logged unfairness, or a score's shift, for each pair of worlds. A dose has its `shift`
+        beside it."""
         pairs = combinations(self._schema.world_names, 2)
-        return summarised(self._logged.pairs, pairs, ("world", "other"))
+        table = summarised(self._logged.pairs, pairs, ("world", "other"))
+        if self._logged.shifts is not None:
+            shifts = summarised(self._logged.shifts, table.index, table.index.names)
+            table[["shift", "shift_lower", "shift_upper"]] = shifts
+        return table
 
     @property
     def _worst_pair(self) -> tuple:
-        return list(combinations(self._schema.world_names, 2))[self._logged.pairs.mean(0).argmax()]
+        return list(combinations(self._schema.world_names, 2))[self._shared.mean(0).argmax()]
+
+    @property
+    def _shared(self) -> np.ndarray:
+        """What is shared among the variables, by pair of worlds: for a dose, its shift."""
+        return self._logged.pairs if self._logged.shifts is None else self._logged.shifts
 
     @cached_property
     def _attribution(self) -> tuple:
         context = self.context
         with context.noting(self._taken):
             return attribution(
-                self._asked, self._logged.pairs, context.fit.audited, context.data, context.plan
+                self._asked, self._shared, context.fit.audited, context.data, context.plan
             )
 
     @property
     def by_variable(self) -> pd.DataFrame:
-        """Logged unfairness, or a score's shift, shared among the attributes, covariates and
-        states. The parts add up to it, and one that offsets the others is negative. They are
-        computed when first asked for."""
+        """Logged unfairness, or a score's or a dose's shift, shared among the attributes,
+        covariates and states. The parts add up to it, and one that offsets the others is negative.
+        They are computed when first asked for."""
         parts, _ = self._attribution
         return table_of({name: Estimate(parts[name]) for name in parts}, "variable")
 
@@ -203,7 +213,8 @@ class AuditResult(Printed):
         data = self.context.data
         names = np.array(data.schema.world_names, object)
         foreign = np.nan_to_num(self._logged.people)
-        foreign[np.arange(len(data)), data.world] = -1
+        if not data.schema.graded:
+            foreign[np.arange(len(data)), data.world] = -1
         columns = {
             "group": names[data.world],
             "world": names[foreign.argmax(1)],
@@ -224,8 +235,9 @@ class AuditResult(Printed):
     @property
     def group_metrics(self) -> pd.DataFrame:
         """Selection rates and impact ratios on the records, by (metric, group). With two actions
-        and a 0/1 reward, error rates and precision too. With several attributes, the groups are
-        their intersections, and then each one's own levels, such as `sex=F`.
+        and a 0/1 reward, error rates and precision too. For a dose, its mean.
+        With several attributes, the groups are their intersections, and then each one's own levels,
+        such as `sex=F`.
 
         They compare different people, so a gap is not by itself counterfactual unfairness. An
         outcome that the action changes does not measure error.
@@ -234,7 +246,7 @@ class AuditResult(Printed):
 
     def disparity_between(self, first: Any, second: Any, *, action: Any = None) -> pd.DataFrame:
         """The second group's share of an action on the records, less the first's, in parts that add
-        up to that `total`. Of two actions, it is by default the second.
+        up to that `total`. Of two actions it is by default the second, and of doses the mean.
 
         `direct` keeps the first group's states, `indirect` then moves them, and `spurious` is the
         rest: what comes of confounders, context and past actions.

@@ -165,4 +165,5 @@ def audit_of_score(
         )
         # Steps and subgroups take another pass, so they are checked only if a pass is near.
         near = context.tolerance is not None and audit.unfairness.mean <= context.tolerance
+        near |= bool(data.schema.graded)
         return with_tolerance_checks(audit, context.measure("logged", [flag])[0] if near else None)

@@ -112,6 +112,10 @@ def misrecording(audit: PolicyAudit, shares: Sequence[float]) -> Sensitivity:
     """Logged unfairness again, if up to these shares of each group's labels are wrong."""
     check_misrecorded(shares)
     context = audit.context
+    if context.data.schema.graded:
+        raise CausalRLError(
+            "This analysis is of wrong labels, and an attribute is numeric. Cut it into bands."
+        )
     if not context.fit.spec:
         raise CausalRLError(
             "This analysis fits the model again, so it needs a posterior from scm.fit(data), and "

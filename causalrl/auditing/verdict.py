@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from causalrl.evaluation.checks.check import Check
+from causalrl.evaluation.checks.compared import COMPARED_VALUES
 from causalrl.evaluation.estimate import Estimate
 
 Figures = dict[str, Estimate]
@@ -23,7 +24,14 @@ ORDER_OF_STATES = "order of states"
 _OF_THE_ANSWERS = {"allowed actions", "blanks"}
 """Checks for answers that only look alike, so that they bear on a constant policy too."""
 
-_ONLY_HIDING = {*_OF_THE_ANSWERS, "identities", "proxies", "record keeping", "steps and subgroups"}
+_ONLY_HIDING = {
+    *_OF_THE_ANSWERS,
+    COMPARED_VALUES,
+    "identities",
+    "proxies",
+    "record keeping",
+    "steps and subgroups",
+}
 """Checks for unfairness that the figures miss. Any other is a check of the model."""
 
 

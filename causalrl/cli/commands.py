@@ -38,7 +38,16 @@ from causalrl.policies.protocol import Policy
 from causalrl.report.disclosure import refuse_few_left_out
 from causalrl.training.capacity import limits_of
 
-_OF_POLICIES = "policy", "care_only", "budget", "capacity", "tree", "person", "misrecorded"
+_OF_POLICIES: tuple[str, ...] = (
+    "policy",
+    "care_only",
+    "budget",
+    "capacity",
+    "tree",
+    "person",
+    "misrecorded",
+)
+_OF_POLICIES += "doses", "margin"
 """The options that cannot go with a score."""
 
 
@@ -121,8 +130,9 @@ class Command(Namespace):
                 raise CausalRLError(f"--tree would overwrite {self.policy}. Choose another --out.")
             policies["saved"] = self._saved_policy(_model(self.policy_model) or scm)
         capacity = self.capacity = self._mapping("capacity", _share)
+        schema = self.data.schema.with_doses(self.doses, self.margin)
         if capacity:
-            limits_of(capacity, self.data.schema)
+            limits_of(capacity, schema)
         # A budget is asked of a learnt policy, whose own error then names the missing reward.
         wanted = self.data.schema.reward or self.budget is not None or capacity
         learns = wanted and not (policies or self.care_only)
@@ -192,6 +202,7 @@ class Command(Namespace):
         answers = policy.action_probabilities(
             frame, first_visit=self.first_visit, real=self._real()
         )
+        answers.columns = answers.columns.to_flat_index()
         self._write_table(answers.rename(columns="p({})".format).reset_index())
 
     def preprocess(self) -> None:
@@ -233,6 +244,7 @@ class Command(Namespace):
         self.data = self._call(
             read,
             self.file,
+            worlds=self._mapping("worlds", _values),
             allowed=self._mapping("allowed"),
             stages=self._mapping("stages", _steps),
             endings=self._mapping("endings"),

@@ -72,7 +72,9 @@ def _study(verb: ArgumentParser) -> None:
         **_NAMES,
     )
     add("--affected NAME", "covariates that the group moves", **_NAMES)
-    add("--action", "the decision")
+    add("--action NAME", "the decision, or several treatments that are given together", nargs="+")
+    add("--numeric NAME", "the action or attributes that are quantities, as a dose is", **_NAMES)
+    add("--worlds NAME=VALUES", "at which a numeric attribute is compared, as age=30,70", **_PAIRS)
     add("--reward", "what followed it")
     add("--lower-is-better", "the reward is a harm", action="store_true")
     add("--terminal", "true where the step ended the process")
@@ -159,6 +161,8 @@ def parser() -> ArgumentParser:
     _study(verb)
     _auditing(verb)
     add("--among CONDITION", "audit the people whose first row meets it, such as 'age >= 65'")
+    add("--doses DOSE", "the candidates for a numeric action", nargs="+", type=float)
+    add("--margin", "the largest move of a dose that does not count as a change", type=float)
     add("--thresholds SCORE", "at which --score flags (default: deciles)", nargs="+", type=float)
     add(
         "--misrecorded SHARE",

@@ -83,6 +83,28 @@ MOST_REPEATED_TIMES = 0.02
 FEW_DISTINCT_LABELS = 12
 """A column with more distinct values than this may be a measurement or an id, and not labels."""
 
+MOST_ACTION_CODES = 25
+"""Up to so many actions that are numbered from 0 or 1 are taken for labels, and not for doses."""
+
+COMPARED_QUANTILES = 0.1, 0.5, 0.9
+"""The quantiles at which a numeric attribute is compared, unless the user gives values."""
+
+UNCOMPARED_SHARE_LIMIT = 0.02
+"""By how much more the decisions may differ from the real world's than between compared values."""
+
+DOSE_MARGIN_SDS = 0.2
+"""The default margin is a round number within so many SDs of the recorded doses: what Cohen (1988)
+calls a small effect."""
+
+MIN_HURDLE_ROWS = 10
+"""The logged care has mass on "no dose", or on "the same as last time", if so many records do."""
+
+MAX_NOMINAL_DOSES = 8
+"""The logged care chooses among up to so many recorded doses as it does among labels."""
+
+LISTED_DOSE_SHARE = 0.95
+"""If a few doses make up this share of the records, they are the candidates."""
+
 SLIP_GAP_RATIOS = (20, 1_000, 10_000)
 """Values are refused as slips beyond a gap of so many times the spread of the rest: for a few
 cells, for up to 1% of them, and for more."""
@@ -495,6 +517,9 @@ MIN_DILUTED_SHARE = 0.02
 """With less of a candidate policy than this, a dilution is not worth the trouble."""
 
 # auditing/findings.py
+
+CLEAR_SHIFT = 0.02
+"""A dose clearly depends on the group if it surely shifts by this share of the default margin."""
 
 CLEAR_UNFAIRNESS = 0.005
 """Unfairness is spoken of as real if its interval starts above this."""

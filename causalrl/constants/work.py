@@ -24,7 +24,22 @@ MOST_WORLDS = 128
 """The most combinations of the sensitive attributes that are read. Each is a world."""
 
 MOST_ACTIONS = 64
-"""The most labels that an action column may have."""
+"""The most labels that an action column may have, and the most candidate doses."""
+
+MOST_DEFAULT_DOSES = 48
+"""The most candidate doses, unless the user gives them."""
+
+RARE_DOSE_SHARE = 0.005
+"""The share of the recorded doses that may lie beyond each end of the default candidates."""
+
+DOSE_QUADRATURE_POINTS = 64
+"""The doses that stand for the behaviour policy's distribution at one decision."""
+
+PROPENSITY_QUADRATURE_POINTS = 512
+"""The same, where the probability of each candidate dose is wanted."""
+
+DOSE_QUADRATURE_ROWS = 1_000
+"""The decisions for which so many doses are held at once."""
 
 MOST_COLUMN_LABELS = 1_000
 """The most labels that a state or a covariate may have."""
@@ -408,6 +423,9 @@ MAX_Q_TUNING_ROUNDS = 12
 """The updates of the Q function's ridge penalties, each time that they are tuned."""
 
 # qlearning/safe.py
+
+MAX_SHARED_Q_WEIGHTS = 600
+"""The weights of the default Q function, over all the parts that doses or treatments share."""
 
 Q_POSTERIOR_DRAWS = 64
 """The draws of a confident policy's Q function."""

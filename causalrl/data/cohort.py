@@ -67,7 +67,7 @@ class Cohort:
 
     @property
     def taken(self) -> np.ndarray:
-        """(people, steps): the level number of the recorded action, or NaN."""
+        """(people, steps): the recorded action's level number or dose, or NaN."""
         return self.values[str(self.schema.action)]
 
     @cached_property
@@ -225,8 +225,7 @@ class Cohort:
     @cached_property
     def world(self) -> np.ndarray:
         """Each person's group, as a position in `schema.world_names`."""
-        codes = [self.values[name].astype(int) for name in self.schema.sensitive]
-        return _frozen(np.ravel_multi_index(codes, self.schema.world_shape))
+        return _frozen(self.schema.group_of(self.values))
 
     @cached_property
     def times(self) -> np.ndarray:

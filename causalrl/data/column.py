@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,22 @@ from causalrl.data.cells import (
 from causalrl.errors import DataError, listing, warn
 
 
+def as_marks(values: Iterable[Any], keyword: str = "") -> tuple:
+    """Distinct numbers in order, as ints if all are whole. `keyword` says where they were given."""
+    listed = isinstance(values, Iterable) and not isinstance(values, str)
+    numbers = [*map(as_number, values)] if listed else []
+    finite = [x for x in numbers if x is not None and math.isfinite(x)]
+    if not finite or len(finite) < len(numbers):
+        raise DataError(f"{keyword} takes a list of numbers, not {values!r}.")
+    whole = all(x % 1 == 0 for x in finite)
+    return tuple(sorted({int(x) if whole else x + 0.0 for x in finite}))
+
+
+def _label(value: Any) -> Any:
+    """A plain label or, for treatments that are given together, a tuple of them."""
+    return tuple(map(plain, value)) if isinstance(value, tuple | list) else plain(value)
+
+
 @dataclass(frozen=True)
 class Column:
     """A numeric variable or, if it has `levels`, a labelled one held as level numbers."""
@@ -37,11 +54,64 @@ class Column:
     """Whether the last level stands for every label that was not seen in training."""
     missing: tuple = ()
     """The codes that the user said mean a blank."""
+    marks: tuple = ()
+    """For a numeric action, the candidate doses. For a numeric attribute, the compared values."""
+    stated: bool = False
+    """Whether the user chose the marks."""
+    resolution: float = 0.0
+    """For a numeric action, how near a recorded dose must be to speak for another."""
+    margin: float = 0.0
+    """For a numeric action, the largest change that does not matter."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "missing", tuple(self.missing))
+        object.__setattr__(self, "marks", tuple(self.marks))
         if self.levels is not None:
-            object.__setattr__(self, "levels", tuple(map(plain, self.levels)))
+            object.__setattr__(self, "levels", tuple(map(_label, self.levels)))
+
+    # An action's or an attribute's values, among its options.
+
+    @property
+    def options(self) -> tuple:
+        """The labels or the marks: what a policy chooses among, or what the worlds are."""
+        return self.levels or self.marks
+
+    @property
+    def values(self) -> np.ndarray:
+        """The number by which each of the `options` is held."""
+        return np.array(self.marks or range(len(self.options)), float)
+
+    def nearest(self, values: ArrayLike) -> np.ndarray:
+        """The position of each value among the `options`, as a float. A blank stays blank."""
+        values = np.asarray(values, float)
+        if not self.marks:
+            return values
+        return np.searchsorted((self.values[1:] + self.values[:-1]) / 2, values) + 0 * values
+
+    def spread(self, values: ArrayLike) -> np.ndarray:
+        """Values as weights on the `options`, on a new last axis. A blank has none.
+
+        A label has all of its own. A number is shared between the marks on either side of it, so
+        that its mean is kept.
+        """
+        place = np.asarray(values, float)
+        if self.marks:
+            place = np.interp(place, self.values, np.arange(len(self.marks)))
+        return np.fmax(1 - abs(place[..., None] - np.arange(len(self.options))), 0)
+
+    def near(self, values: ArrayLike) -> np.ndarray:
+        """How far values speak for each of the `options`: as `spread`, but a dose does so only
+        within the `resolution`, by a triangular kernel."""
+        if not self.marks:
+            return self.spread(values)
+        distances = abs(np.asarray(values, float)[..., None] - self.values)
+        return np.fmax(1 - distances / self.resolution, 0)
+
+    def position(self, label: Any) -> int:
+        """Where an option that the user named is. Anything else is a `ValueError`."""
+        return self.values.tolist().index(self.encode_one(label))
+
+    # Labels and numbers.
 
     def encode(self, series: pd.Series) -> np.ndarray:
         """The column as float64: numbers or level numbers, and NaN for a blank."""
@@ -78,7 +148,7 @@ class Column:
             return np.array([*self.levels, np.nan])[positions]
         if kinds in ({int}, {bool}) and not blank.any():
             return np.array(self.levels)[positions]
-        return np.array([*self.levels, None], dtype=object)[positions]
+        return np.fromiter([*self.levels, None], object)[positions]
 
     @cached_property
     def _positions(self) -> dict[Any, float]:
@@ -89,7 +159,9 @@ class Column:
         narrow = {
             np.float32(x): i for x, i in positions.items() if type(x) is float and abs(x) < 1e38
         }
-        return {f(x): i for x, i in narrow.items() for f in (float, plain)} | positions
+        # On a command line, treatments that are given together are written with commas.
+        joined = {",".join(map(str, x)): i for x, i in positions.items() if type(x) is tuple}
+        return {f(x): i for x, i in narrow.items() for f in (float, plain)} | joined | positions
 
     def _code(self, value: Any) -> float | None:
         """A cell's number or level number: NaN for a blank, and None if it must be refused."""
@@ -111,9 +183,11 @@ class Column:
             return None if number is None or math.isinf(number) else number
         if is_blank(value):
             return math.nan
-        label = plain(value)
+        label = _label(value)
         if label in self._positions:
             return self._positions[label]
+        if isinstance(label, tuple):
+            return math.nan if any(map(is_blank, label)) else None
         if not isinstance(label, str):
             return self._positions.get(str(int(label) if label % 1 == 0 else label))
         if folded(label) in MISSING:
@@ -124,7 +198,7 @@ class Column:
 
     def _refusal(self, value: Any, where: str) -> DataError:
         """The error for a cell that has no code."""
-        cause = f"Column {self.name!r} has {plain(value)!r}{where}"
+        cause = f"Column {self.name!r} has {_label(value)!r}{where}"
         if self.levels is not None:
             return DataError(
                 f"{cause}, a level that was not seen in training. "

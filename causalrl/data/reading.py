@@ -12,7 +12,7 @@ import pandas as pd
 from causalrl.data.clock import Step
 from causalrl.data.ingest.codes import Codes, Missing, Real, one_or_several
 from causalrl.data.ingest.design.stages import Stages
-from causalrl.data.ingest.infer import Endings, Names, name_roles
+from causalrl.data.ingest.infer import Endings, Names, Worlds, name_roles
 from causalrl.data.ingest.spacing import named_clock
 from causalrl.data.io.table_file import TableFile
 from causalrl.data.schema import LISTED_ROLES, Schema
@@ -30,12 +30,14 @@ def read(
     time: str | None = None,
     sensitive: Names,
     states: Names,
-    action: str | None = None,
+    action: Names | None = None,
     reward: str | None = None,
     covariates: Names = (),
     context: Names = (),
     score: str | None = None,
     terminal: str | None = None,
+    numeric: Names = (),
+    worlds: Worlds | None = None,
     layout: str = "decision",
     step: Step | None = None,
     unit: Step | None = None,
@@ -65,7 +67,7 @@ def read(
     """
     keywords = dict(locals())
     options = {name: keywords.pop(name) for name in _FILE_KEYWORDS}
-    for role in LISTED_ROLES:  # They are read twice, which would spend an iterator.
+    for role in *LISTED_ROLES, "action", "numeric":  # Reading twice would spend an iterator.
         if keywords[role] is not None:
             keywords[role] = tuple(one_or_several(keywords[role]))
     roles = name_roles(keywords)

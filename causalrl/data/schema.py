@@ -7,15 +7,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import product
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from causalrl._runtime.names import apart
+from causalrl.constants.work import MOST_ACTIONS
 from causalrl.data.clock import Clock
-from causalrl.data.column import Column
+from causalrl.data.column import Column, as_marks
 from causalrl.data.conditions import Condition, Variable, holds, parse
-from causalrl.errors import DataError
+from causalrl.errors import DataError, listing
 
 LAYOUTS = ("decision", "outcome")
 LISTED_ROLES = ("sensitive", "states", "covariates", "context")
@@ -38,8 +40,14 @@ ONCE: Presence = (True, False)
 LATER = "stages horizon final closed payoffs endings allowed weights cluster end wide made"
 LATER += " irregular window spare weeks zone decides kept first_stage missing visits"
 LATER += " context score incomplete lower_is_better randomised"
+LATER += " numeric treatments marks stated resolution margin"
 """The fields that are saved, and digested, only where they are used. A saved posterior knows its
 data by their digest, so a new field must not change that."""
+
+
+def joint_action(treatments: Iterable[str]) -> str:
+    """The name of the action that some treatments make together."""
+    return "+".join(treatments)
 
 
 def existence(presence: Presence, steps: int) -> np.ndarray:
@@ -137,11 +145,16 @@ class Schema:
     """Whether the reward is a harm."""
     randomised: bool = False
     """Whether the actions were assigned by chance, given what is recorded."""
+    numeric: tuple[str, ...] = ()
+    """The action's and the attributes' columns that are quantities."""
+    treatments: tuple[str, ...] = ()
+    """The columns of treatments that are given together. The `action` is then their combination,
+    which no table has."""
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
         lists = "payoffs", "endings", "allowed", "made", "decides", "incomplete"
-        for role in (*LISTED_ROLES, *lists):
+        for role in (*LISTED_ROLES, *lists, "numeric", "treatments"):
             object.__setattr__(self, role, tuple(getattr(self, role)))
         object.__setattr__(self, "stages", {k: tuple(x) for k, x in self.stages.items()})
 
@@ -171,7 +184,7 @@ class Schema:
             "context": self.context,
         }
         for role in "score", "action", "reward", "terminal", "weights", "cluster":
-            roles[role] = tuple(filter(None, [getattr(self, role)]))
+            roles[role] = self.in_tables(filter(None, [getattr(self, role)]))
         return {role: names for role, names in roles.items() if names}
 
     @property
@@ -189,7 +202,17 @@ class Schema:
     def table_columns(self) -> list[str]:
         """Every column that a table with this schema has. Only training reads weights and ends."""
         once = () if self.columns else filter(None, (self.weights, self.end))
-        return [*self.key_columns, *self.baseline, *self.changing, *once]
+        return [*self.key_columns, *self.baseline, *self.in_tables(self.changing), *once]
+
+    def in_tables(self, names: Iterable[str]) -> tuple[str, ...]:
+        """The names, with any `treatments` in place of their combination."""
+        parts = {self.action: self.treatments}
+        return tuple(part for name in names for part in parts.get(name) or [name])
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        """The action's columns in a table, which are also its nodes in a graph."""
+        return self.in_tables(filter(None, [self.action]))
 
     @property
     def baseline(self) -> tuple[str, ...]:
@@ -263,15 +286,57 @@ class Schema:
 
     @property
     def actions(self) -> tuple:
-        """The action labels, in the order of their level numbers."""
-        return self.levels(self.action)
+        """The action labels, in the order of their level numbers, or else the candidate doses."""
+        return self.column(self.action).options if self.action else ()
+
+    @property
+    def dosed(self) -> bool:
+        """Whether the action is a quantity: a dose."""
+        return self.action in self.numeric
+
+    @property
+    def actions_in_words(self) -> str:
+        """What a policy chooses among, for its description."""
+        actions = self.actions
+        if self.dosed and len(actions) > 8:
+            return f"{len(actions)} doses from {actions[0]:g} to {actions[-1]:g}"
+        return f"{'doses' if self.dosed else 'actions'} {listing(actions)}"
+
+    def with_doses(self, doses: Iterable | None = None, margin: float | None = None) -> Schema:
+        """The schema with other candidate doses, or another margin. Neither is in the digest."""
+        if doses is None and margin is None:
+            return self
+        if not self.dosed:
+            raise DataError(
+                f"{'margin' if doses is None else 'doses'}= is for a numeric action. Read the data "
+                f"with numeric={self.action!r}, if that is one quantity."
+            )
+        column = self.action_column
+        if doses is not None:
+            column = replace(column, marks=as_marks(doses, "doses="))
+            if len(column.marks) > MOST_ACTIONS:
+                raise DataError(
+                    f"doses= has {len(column.marks):,}, and the limit is {MOST_ACTIONS}."
+                )
+        if margin is not None:
+            if isinstance(margin, bool) or not (
+                isinstance(margin, Real) and 0 <= margin < math.inf
+            ):
+                raise DataError(f"margin= is an amount of {self.action!r}, from 0, not {margin!r}.")
+            column = replace(column, margin=float(margin))
+        return replace(self, columns={**self.columns, column.name: column})
+
+    def treatment_values(self, name: str) -> np.ndarray:
+        """One treatment's number, or level number, in each of the `actions`."""
+        k = self.treatments.index(name)
+        return np.array([self.columns[name].encode_one(action[k]) for action in self.actions])
 
     # Worlds
 
     @property
     def world_shape(self) -> tuple[int, ...]:
-        """The number of levels of each attribute."""
-        return tuple(len(self.levels(name)) for name in self.sensitive)
+        """The number of levels, or of compared values, of each attribute."""
+        return tuple(len(self.column(name).options) for name in self.sensitive)
 
     @property
     def worlds(self) -> int:
@@ -281,21 +346,43 @@ class Schema:
     @property
     def world_names(self) -> tuple:
         """The levels of one attribute, or text such as "White, 1" for several."""
-        levels = [*map(self.levels, self.sensitive)]
+        levels = [self.column(name).options for name in self.sensitive]
         if len(levels) == 1:
             return levels[0]
         return tuple(", ".join(map(str, world)) for world in product(*levels))
 
     @property
     def world_codes(self) -> np.ndarray:
-        """Level numbers, (worlds, attributes). The first attribute changes slowest."""
+        """Positions among the options, (worlds, attributes). The first changes slowest."""
         return np.array(list(np.ndindex(*self.world_shape)), dtype=np.int64)
+
+    @property
+    def world_values(self) -> dict[str, np.ndarray]:
+        """The worlds as interventions: what each sets each attribute to, (world,)."""
+        codes = zip(self.sensitive, self.world_codes.T, strict=True)
+        return {name: self.column(name).values[positions] for name, positions in codes}
+
+    @property
+    def graded(self) -> tuple[str, ...]:
+        """The attributes that are quantities. With any, a person's real world is none of those
+        that are compared, and their group is the nearest."""
+        return tuple(name for name in self.sensitive if name in self.numeric)
+
+    @property
+    def other_worlds(self) -> int:
+        """How many of the worlds are not a person's real one."""
+        return self.worlds - (not self.graded)
+
+    def group_of(self, values: Mapping[str, Any]) -> np.ndarray:
+        """The group of people with these attributes, as a position among the worlds."""
+        codes = [self.column(name).nearest(values[name]).astype(int) for name in self.sensitive]
+        return np.ravel_multi_index(codes, self.world_shape)
 
     # Stages
 
     def presence(self, name: str) -> Presence:
         """The stages at which a variable exists."""
-        if name == self.action:
+        if name == self.action or name in self.treatments:
             return self.decides or ALWAYS
         return (False, True) if name in self.timing else self.stages.get(name, ALWAYS)
 
@@ -315,12 +402,12 @@ class Schema:
         if not self.decides:
             return ()
         entry = [x for x in self.states if self.presence(x) == self.decides == ONCE]
-        return (*entry, str(self.action))
+        return (*entry, str(self.action), *self.treatments)
 
     @property
     def constants(self) -> tuple[str, ...]:
         """The `standing` variables that act alike at every step, as a covariate does."""
-        return tuple(x for x in self.standing if x != self.action or self.kept)
+        return tuple(x for x in self.standing if x in self.states or self.kept)
 
     @property
     def finite(self) -> bool:
@@ -383,7 +470,9 @@ class Schema:
         if self.decides:
             decided = np.take(self.decides, known[STAGE].astype(int), mode="clip")
             # Before the first decision, the first level holds the action's place.
-            standing = np.nan_to_num(known.get(self.last_action, 0.0))
+            standing = np.nan_to_num(
+                self.action_column.nearest(known.get(self.last_action, np.nan))
+            )
             is_open = [np.where(decided, x, standing == k) for k, x in enumerate(is_open)]
         return np.stack(np.broadcast_arrays(*is_open, known[TIME])[:-1])
 

@@ -11,6 +11,7 @@ import pandas as pd
 from causalrl.data.cohort import Cohort
 from causalrl.data.column import Column
 from causalrl.data.schema import check_layout
+from causalrl.data.treatments import separated
 from causalrl.errors import DataError
 
 
@@ -48,9 +49,10 @@ def as_table(data: Cohort, layout: str, *, levels: bool = False) -> pd.DataFrame
     if schema.weights and data.weights is not None:
         codes[schema.weights] = data.weights[person]
     codes |= {name: values[person, step] for name, values in cells.items()}
-    for name, values in codes.items():
+    codes |= separated(schema, codes)
+    for name in dict.fromkeys(schema.in_tables(codes)):
         measured = name in schema.covariates + schema.states
-        table[name] = _labels(schema.column(name), values, levels and measured)
+        table[name] = _labels(schema.column(name), codes[name], levels and measured)
     return pd.DataFrame(table)
 
 
@@ -99,7 +101,12 @@ def summary(data: Cohort) -> pd.DataFrame:
         cells = data.known if name == schema.reward else data.values
         missing = count(due & np.isnan(cells[name]))
         table[f"missing {name}"] = missing / np.maximum(count(due), 1)
-    if schema.action is not None:
+    if schema.dosed:
+        doses = np.where(data.decided, data.taken, np.nan)
+        total = np.bincount(data.world, np.nansum(doses, 1), schema.worlds)
+        recorded = count(~np.isnan(doses))
+        table[f"mean {schema.action}"] = total / np.where(recorded, recorded, np.nan)
+    elif schema.action is not None:
         for k, counts in enumerate(action_counts(data).T):
             table[f"{schema.action} = {schema.actions[k]}"] = counts
     return pd.DataFrame(table, index=pd.Index(schema.world_names, name=", ".join(schema.sensitive)))
@@ -117,9 +124,8 @@ def as_arrays(data: Cohort) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndar
 
     def numbers(name: str) -> np.ndarray:
         codes = data.values[name]
-        return (codes if schema.has_text(name) else schema.columns[name].decode(codes)).astype(
-            float
-        )
+        coded = schema.has_text(name) or (name == schema.action and schema.treatments)
+        return (codes if coded else schema.columns[name].decode(codes)).astype(float)
 
     states = np.stack([*map(numbers, schema.states)], 2)
     states = np.pad(states, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)[:, : horizon + 1]

@@ -20,7 +20,7 @@ from causalrl.data.ingest.codes import Codes, Missing, Real
 from causalrl.data.ingest.design import Stages, settle
 from causalrl.data.ingest.design.decisions import switches
 from causalrl.data.ingest.design.draft import first_of
-from causalrl.data.ingest.infer import Endings, Names, add_types, name_roles
+from causalrl.data.ingest.infer import Endings, Names, Worlds, add_types, name_roles
 from causalrl.data.ingest.spacing import Spacing
 from causalrl.data.ingest.unnamed import probabilities_in
 from causalrl.data.schema import ALWAYS, Schema, existence
@@ -46,12 +46,14 @@ class Trajectories(Cohort):
         time: str | None = None,
         sensitive: Names,
         states: Names,
-        action: str | None = None,
+        action: Names | None = None,
         reward: str | None = None,
         covariates: Names = (),
         context: Names = (),
         score: str | None = None,
         terminal: str | None = None,
+        numeric: Names = (),
+        worlds: Worlds | None = None,
         layout: str = "decision",
         step: Step | None = None,
         unit: Step | None = None,
@@ -83,6 +85,11 @@ class Trajectories(Cohort):
         `audit_score`. With `lower_is_better` the reward is a harm. `randomised` says that chance
         assigned the actions.
 
+        The action and the attributes are labels, but for those named in `numeric`, such as a dose
+        or an age. `worlds` gives the values at which a numeric attribute is compared, as in
+        {"age": [30, 70]}; by default they are its 10%, 50% and 90% quantiles. A list of columns as
+        the `action` means treatments that are given together.
+
         `step` is the time between decisions, such as 2 or "1 week"; by default it is the usual gap
         between a person's rows. With a `window` ("nearest", "first", "last" or "mean"), visits go
         to the nearest step, and that rule merges those that share one. With `step="irregular"`
@@ -107,7 +114,7 @@ class Trajectories(Cohort):
         intake.place_rows(table, Spacing(step, unit, window, visits), stages)
         if roles.id not in codes.real:
             row_checks.refuse_split_ids(table)
-        add_types(table, codes, endings, allowed)
+        add_types(table, codes, endings, allowed, worlds)
         draft = intake.as_draft(table, step)
         del table  # Its arrays are as large as the cohort's.
         draft = settle(draft, stages)
@@ -176,8 +183,8 @@ class Trajectories(Cohort):
 
     def _in_groups(self, world: np.ndarray | int) -> Trajectories:
         """The same records, with each person put in the group at this position among the worlds."""
-        codes = self.schema.world_codes[np.broadcast_to(world, len(self))].T
-        attributes = dict(zip(self.schema.sensitive, codes * 1.0, strict=True))
+        worlds = np.broadcast_to(world, len(self))
+        attributes = {name: values[worlds] for name, values in self.schema.world_values.items()}
         return replace(self, values={**self.values, **attributes})
 
     def split(self, fraction: float, *, seed: int) -> tuple[Trajectories, Trajectories]:
@@ -245,7 +252,7 @@ class Trajectories(Cohort):
         old = self.schema.columns[name]
         new = schema.columns[name]
         cells = self.values[name]
-        if old == new:
+        if old.levels == new.levels:
             return cells
         codes, where = np.unique(cells, return_inverse=True)
         recoded = np.array([*map(new.encode_one, old.decode(codes).tolist())])
@@ -322,7 +329,11 @@ def _check_design(own: Schema, theirs: Schema) -> None:
             "score": schema.score,
             "lower_is_better": schema.lower_is_better,
             "randomised": schema.randomised,
+            "numeric": sorted(schema.numeric),
+            "worlds": {x: list(c.marks) for x, c in schema.columns.items() if x in stated},
         }
+
+    stated = [name for name in own.graded if own.columns[name].stated]
 
     for keyword, ours in declared(own).items():
         other = declared(theirs)[keyword]

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from causalrl.engine.dosing import behaviour_doses, behaviour_equation, behaviour_prescriptions
+from causalrl.engine.prescriptions import expectation
 from causalrl.engine.worlds import Worlds
-from causalrl.errors import ModelError
 from causalrl.model.nodes import Parent
 
 
@@ -31,26 +32,36 @@ def sample_actions(probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray
     return actions
 
 
+def behaviour_actions(
+    worlds: Worlds, uniform: np.ndarray, rng: np.random.Generator, *, others: bool
+) -> np.ndarray:
+    """The behaviour policy's actions, (draw, world, person), for uniform numbers that the worlds
+    share."""
+    if worlds.schema.dosed:
+        return behaviour_doses(worlds, uniform, rng, others=others)
+    return sample_actions(behaviour_probabilities(worlds, others=others), uniform)
+
+
 def behaviour_probabilities(worlds: Worlds, *, others: bool) -> np.ndarray:
     """The behaviour policy's probabilities, in the factual world or in the others.
 
     They are those of the action's equation, among the actions that are allowed, mixed with the
-    exceptions that the records show: (draw, world, person, action).
+    exceptions that the records show: (draw, world, person, action). A dose is spread over the
+    candidates.
     """
     schema = worlds.schema
+    if schema.dosed:
+        return expectation(
+            behaviour_prescriptions(worlds, others=others), schema.action_column.spread
+        )
     action = worlds.model.action
     shape = 1, worlds.n_others if others else 1, len(worlds)
     probabilities = np.ones((*shape, 1))
     if not action or action.space.levels == 1:
         return probabilities
     draws = worlds.draws
-    equation = worlds.model.equation(action.name, worlds.step)
-    if action.exists(worlds.step):
-        if not equation or set(equation.parents.values()) - worlds.factual.keys():
-            raise ModelError(
-                f"The action has no mechanism at step {worlds.step}, so the care there is unknown. "
-                "Give a policy, or a shorter horizon."
-            )
+    equation = behaviour_equation(worlds)
+    if equation:
         parents = worlds.parents(equation, others=others)
         probabilities = equation.probabilities(
             draws.parameters, parents, shape, action.space.levels
@@ -66,8 +77,8 @@ def behaviour_probabilities(worlds: Worlds, *, others: bool) -> np.ndarray:
         return probabilities
     # Exceptions are by group, which is read from the attributes as the action's parents are.
     attributes = replace(equation, parents={name: Parent(name) for name in schema.sensitive})
-    levels = [x.long().numpy() for x in worlds.parents(attributes, others=others).values()]
-    group = np.ravel_multi_index(levels, schema.world_shape)
+    values = worlds.parents(attributes, others=others)
+    group = schema.group_of({name: x.numpy() for name, x in values.items()})
     made = draws.exceptions[np.arange(len(draws))[:, None, None], group] * ~choices
     made /= made.sum(-1, keepdims=True).clip(min=1)
     return made + probabilities * (1 - made.sum(-1, keepdims=True))

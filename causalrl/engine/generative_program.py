@@ -91,7 +91,7 @@ class _Sampled(Layer):
                 value = self._coordinate(name, worlds, message.equation, live)
             elif message.equation:
                 value = self._sample(name, worlds, message.equation, live)
-            elif node.space.levels > 1:
+            elif node.space.levels != 1 and node.is_action:
                 raise ModelError(f"The action has no mechanism at step {worlds.step}. Write one.")
         if name in self.given:
             _check(name, value.detach().double(), len(worlds), message)
@@ -165,7 +165,7 @@ def _check(name: str, values: Tensor, people: int, message: Message) -> None:
     levels = message.node.space.levels
     if levels and not np.isin(values, range(levels)).all():
         raise ModelError(f"{name!r} takes level numbers, from 0 to {levels - 1}. Set it to one.")
-    if message.equation:
+    if message.equation and (levels or not message.node.is_action):  # A dose may be any.
         settable(message.equation, np.unique(values))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.engine.actions import behaviour_probabilities, sample_actions
+from causalrl.engine.actions import behaviour_actions
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Arrays, Worlds, ring
 from causalrl.model.nodes import Phase
@@ -156,7 +156,7 @@ class Do(Layer):
         if now.ndim == 1:
             now = now[None, None]
         if now.shape[1] > 1:  # Each person's other worlds follow their own, in a ring.
-            others = ring(worlds.n_others, worlds.schema.worlds)[1:, worlds.group]
+            others = ring(worlds.n_others, worlds.schema)[1:, worlds.group]
             now = np.take_along_axis(now, others[None], 1)
         message.forced = torch.from_numpy(now)
 
@@ -167,13 +167,11 @@ class Decide(Layer):
 
     rng: np.random.Generator
 
-    def probabilities(self, worlds: Worlds) -> np.ndarray:
-        """The probability of each action: (1 or draw, person, action)."""
-        return behaviour_probabilities(worlds, others=False)[:, 0]
+    def actions(self, worlds: Worlds, uniform: np.ndarray) -> np.ndarray:
+        """The actions that these uniform numbers give. Both are (draw, 1, person)."""
+        return behaviour_actions(worlds, uniform, self.rng, others=False)
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if messages[0].node.is_action:
-            actions = sample_actions(
-                self.probabilities(worlds), self.rng.random(worlds.alive.shape)
-            )
-            messages[0].value = torch.from_numpy(actions)[:, None]
+            uniform = self.rng.random(worlds.alive.shape)[:, None]
+            messages[0].value = torch.from_numpy(self.actions(worlds, uniform))

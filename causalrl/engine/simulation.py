@@ -58,7 +58,7 @@ class Population:
 
     def worlds(self, draws: Draws, *, others: bool) -> Worlds:
         """The people before their first step: in the factual world and, if asked, the others."""
-        n_others = draws.model.schema.worlds - 1 if others else 0
+        n_others = draws.model.schema.other_worlds if others else 0
         return Worlds.in_ring(draws, self.world, self.given, n_others)
 
 

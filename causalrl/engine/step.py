@@ -229,7 +229,7 @@ def _recouple(worlds: Worlds, messages: Sequence[Message]) -> None:
     """
     named = {m.node.name: (m, m.equation) for m in messages if m.equation and not m.node.held}
     states = [name for name in worlds.order if name in named]
-    others = ring(worlds.n_others, worlds.schema.worlds)[1:]
+    others = ring(worlds.n_others, worlds.schema)[1:]
     changes = worlds.draws.copula.shifts(worlds.step, states, others)
     if not changes.any():
         return

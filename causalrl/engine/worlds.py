@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from causalrl.data import Trajectories
+from causalrl.data import Schema, Trajectories
 from causalrl.data.schema import STAGE, TIME
+from causalrl.engine.prescriptions import padded
 from causalrl.kernels import rings
 from causalrl.model.equation import Equation
 from causalrl.model.model import Draws, Model
@@ -23,14 +24,19 @@ Arrays = Mapping[str, np.ndarray]
 """Arrays by the names of nodes, with people on one axis."""
 
 
-def ring(n_others: int, worlds: int) -> np.ndarray:
-    """For each group, its own world and so many that follow it: (1 + n_others, group)."""
-    return (np.arange(1 + n_others)[:, None] + np.arange(worlds)) % worlds
+def ring(n_others: int, schema: Schema) -> np.ndarray:
+    """For each group, its own world and so many that follow it: (1 + n_others, group).
+
+    After all of the `other_worlds`, the next is the real one again.
+    """
+    places = np.arange(1 + n_others) % (1 + schema.other_worlds)
+    return (places[:, None] + np.arange(schema.worlds)) % schema.worlds
 
 
 def given_in(model: Model, data: Trajectories) -> Arrays:
-    """What every world takes from the data, (person,): the first time and the fixed covariates."""
-    return {TIME: data.start} | {name: data.values[name] for name in model.fixed}
+    """What every world takes from the data, (person,): the first time, the fixed covariates, and
+    for the real world any numeric attributes."""
+    return {TIME: data.start} | {name: data.values[name] for name in model.given}
 
 
 class Worlds:
@@ -80,23 +86,26 @@ class Worlds:
 
     @classmethod
     def in_ring(cls, draws: Draws, group: np.ndarray, given: Arrays, n_others: int) -> Worlds:
-        """People whose factual world is one of the model's, and so need not be run twice.
+        """People whose other worlds are those that follow their group in the model's list, in a
+        ring. With labels alone, the group is the real world, which need not be run twice. With a
+        numeric attribute, people keep their own values, and their group is the last of the others.
 
-        Their other worlds are those that follow their own in the model's list, in a ring. With as
-        many others as there are worlds, the last is their own again, for a further intervention.
+        One more than all the others is the real world again, for a further intervention.
         """
-        order = ring(n_others, draws.model.schema.worlds)
+        schema = draws.model.schema
+        order = ring(n_others, schema)
         factual = dict(given)
         interventions = {}
-        for name, levels in draws.model.worlds.items():
-            factual[name] = levels[group]
-            interventions[name] = levels[order[1:]].take(group, 1)
+        for name, values in draws.model.worlds.items():
+            factual.setdefault(name, values[group])
+            interventions[name] = values[order[1:]].take(group, 1)
+            interventions[name][schema.other_worlds :] = np.atleast_2d(factual[name])[0]
         return cls(draws, group, factual, interventions)
 
     @classmethod
     def of(cls, draws: Draws, data: Trajectories, n_others: int | None = None) -> Worlds:
         """Recorded people before their first step, by default in every other world too."""
-        n_others = data.schema.worlds - 1 if n_others is None else n_others
+        n_others = data.schema.other_worlds if n_others is None else n_others
         return cls.in_ring(draws, data.world, given_in(draws.model, data), n_others)
 
     def __len__(self) -> int:
@@ -172,14 +181,27 @@ class Worlds:
         self.others[key] = values.expand(-1, self.n_others, -1)
 
     def restore(self, key: Key, values: np.ndarray) -> None:
-        """Set a node from what `everywhere` gave, or from one value for all worlds."""
+        """Set a node from what `remembered` gave, or from one value for all worlds."""
         differs = values.shape[1] > 1
-        rotated = np.empty((values.shape[1], len(values), len(self)))
-        alike = rings.to_ring(np.asarray(values, float), self.group * differs, rotated)
+        apart = differs and bool(self.schema.graded)
+        rotated = np.empty((values.shape[1] - apart, len(values), len(self)))
+        ordered = np.asarray(values[:, : len(rotated)], float)
+        alike = rings.to_ring(ordered, self.group * differs, rotated)
+        if apart:
+            rotated = np.concatenate([values[None, :, -1], rotated[1:], rotated[:1]])
+            alike = not np.ptp(rotated[0], 0).any()
         # Particles agree on what was recorded, and the work on that is then done once.
         self.factual[key] = torch.from_numpy(rotated[0, : 1 if alike else None, None])
         if differs:
             self.others[key] = torch.from_numpy(rotated[1:].swapaxes(0, 1))
+
+    def remembered(self, key: Key, everywhere: np.ndarray) -> np.ndarray:
+        """A node's values in each world, (draw, world, person), and then in the real one if that
+        is none of them."""
+        if everywhere.shape[1] == 1 or not self.schema.graded:
+            return everywhere
+        real = self.get(key, 0.0).expand(len(everywhere), 1, -1).numpy()
+        return np.concatenate([everywhere, real], 1)
 
     # Reading values.
 
@@ -202,7 +224,7 @@ class Worlds:
 
     def own(self, key: Key, absent: float = torch.nan) -> Tensor:
         """The value in a person's own world, after any intervention."""
-        intervened = self.n_others == self.schema.worlds and key in self.others
+        intervened = self.n_others > self.schema.other_worlds and key in self.others
         return self.others[key][:, -1:] if intervened else self.get(key, absent)
 
     def elsewhere(self, key: Key) -> Tensor:
@@ -236,6 +258,8 @@ class Worlds:
         key = name, lag
         own = self.own(key, absent)
         others = self.others.get(key, own)
+        if key in self.others and self.schema.graded:
+            own = others[:, self.schema.worlds - 1, None]
         if out is None:
             if key not in self.others:
                 return own.expand(-1, self.schema.worlds, len(self))
@@ -253,13 +277,16 @@ class Worlds:
         return schema.known_at(self.step, values, self.factual[TIME, 0].numpy(), before.numpy())
 
 
-def in_order(own: np.ndarray, others: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """Join the answers in a person's own world and in the others of their ring.
+def in_order(own: np.ndarray, others: np.ndarray, worlds: Worlds) -> np.ndarray:
+    """Join the answers in a person's real world and in the others of their ring.
 
     Both are (draw, world, person, action). The result is (action, draw, world, person), with the
     worlds in the model's order.
     """
-    out = np.empty((own.shape[-1], 1 + others.shape[1], max(len(own), len(others)), len(group)))
+    group = worlds.group
+    own = others[:, -1:] if worlds.schema.graded else padded(own, others.shape[-1])
+    others = padded(others, own.shape[-1])
+    out = np.empty((own.shape[-1], worlds.schema.worlds, max(len(own), len(others)), len(group)))
     for action, joined in enumerate(out):
         parts = (np.asarray(x[..., action], float) for x in (own, others))
         rings.to_order(*parts, group, joined)

@@ -13,9 +13,20 @@ import numpy as np
 from causalrl.constants.checks import ARM_SWITCH_LIMIT, MIN_CHECKED_PEOPLE
 from causalrl.constants.work import MAX_ARM_PEOPLE
 from causalrl.data import Trajectories
+from causalrl.engine.prescriptions import expectation
 from causalrl.policies.behaviour import LoggedCare
-from causalrl.policies.protocol import Policy, Reading, ask
-from causalrl.policies.visit import along_records
+from causalrl.policies.protocol import Policy, Reading, respond
+from causalrl.policies.visit import Answer, Memory, Visit, along_records
+
+
+def _arms(policy: Policy, visit: Visit, memory: Memory) -> Answer:
+    """The policy's probability of each arm. A dose's arm is its nearest candidate."""
+    answer, memory = respond(policy, visit, memory)
+    if visit.schema.dosed:
+        column = visit.schema.action_column
+        arms = np.arange(len(column.marks))
+        answer = expectation(answer, lambda doses: column.nearest(doses)[:, None] == arms)
+    return answer, memory
 
 
 def decided_once(policy: Policy, data: Trajectories) -> int | None:
@@ -25,11 +36,16 @@ def decided_once(policy: Policy, data: Trajectories) -> int | None:
     if isinstance(policy, Reading) or len(steps) < 2:
         return None
     data = data.take(slice(None, None, len(data) // MAX_ARM_PEOPLE + 1))
-    arms = data.in_force[..., None] == np.arange(len(data.schema.actions))
+    column = data.schema.action_column
+    arms = column.nearest(data.in_force)[..., None] == np.arange(len(column.options))
     sizes = arms[:, steps[0]].sum(0)
-    if (sizes >= MIN_CHECKED_PEOPLE).sum() < 2:
+    if data.schema.dosed:  # Each dose may have few people.
+        varied = sizes.sum() - sizes.max() >= MIN_CHECKED_PEOPLE
+    else:
+        varied = (sizes >= MIN_CHECKED_PEOPLE).sum() >= 2
+    if not varied:
         return None
-    answers = along_records(partial(ask, policy), data)
+    answers = along_records(partial(_arms, policy), data)
     if isinstance(policy, LoggedCare):
         known = arms.any(2).T
         answers = ((step, known[step], arms[known[step], step], None) for step in steps)

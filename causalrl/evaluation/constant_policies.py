@@ -34,7 +34,8 @@ def ranked_actions(
     constants = [ConstantPolicy(data.schema, row) for row in np.eye(len(data.schema.actions))]
     rough = performance(constants, draws.take(slice(ACTION_RANKING_DRAWS)), data, goal, plan)
     utilities = [data.schema.sign * performance.value.mean for performance in rough]
-    return sorted(range(len(rough)), key=lambda k: (k not in data.taken, -utilities[k]))
+    seen = data.schema.action_column.near(np.unique(data.taken)).sum(0)
+    return sorted(range(len(rough)), key=lambda k: (not seen[k], -utilities[k]))
 
 
 def _rare_values(

@@ -33,16 +33,17 @@ def counterfactuals(
     """
     model = draws.model
     schema = data.schema
-    if policy and schema.action in do:
+    sets_action = not {schema.action, *schema.treatments}.isdisjoint(do)
+    if policy and sets_action:
         raise CausalRLError("Give a policy or set the action, not both.")
-    acting = [str(schema.action)] if policy or schema.action in do else []
+    acting = schema.action_names if policy or sets_action else ()
     names = [
         *schema.states,
         *model.latent_states,
         *acting,
         *model.outcomes,
         *model.baseline,
-        *model.derived,
+        *(name for name in model.derived if name not in schema.treatments),
     ]
     varying = [name for name in names if model.nodes[name].phase != Phase.BASELINE]
     taken = [name for name in names if name in DIMS]
@@ -59,7 +60,7 @@ def counterfactuals(
     constant = {name: np.zeros(shape[:3]) for name in names if name not in varying}
     for span, piece, retracing in retraced_pieces(draws, data, rng):
         # With no intervention, a person's own world is the real one.
-        worlds = Worlds.of(piece, data, schema.worlds - (not do and not policy))
+        worlds = Worlds.of(piece, data, schema.other_worlds + bool(do or policy))
         forced = {node: x[span] if len(x) > 1 else x for node, x in settings.items()}
         layers = [*retracing, Do(forced), *([policy()] if policy else [])]
         for step in run(worlds, layers, data.lengths):

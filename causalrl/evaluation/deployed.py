@@ -29,7 +29,7 @@ from causalrl.engine.layers import FreshNoise, Unshared
 from causalrl.engine.step import Layer, run
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import decided_once
-from causalrl.evaluation.distances import barred, total_variation
+from causalrl.evaluation.distances import barred, changes
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.logged import Disagreement
 from causalrl.evaluation.people import People, WithBlanks, people_like
@@ -37,7 +37,7 @@ from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.resampling import effective_size
 from causalrl.model.model import Draws
 from causalrl.policies.fair_states import particles_for
-from causalrl.policies.protocol import Policy, replays
+from causalrl.policies.protocol import Policy, margin_for, replays
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
 
@@ -63,6 +63,8 @@ class Performance:
     """The value of the decisions up to each: (draw, step)."""
     survival: np.ndarray
     """The share of people whose process has not ended, after each step: (draw, step)."""
+    doses: float
+    """For a numeric action, the doses that a person gets, added up and summed over the draws."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,14 @@ def _returns(
     goal: ValueDefinition, policy: Policy, people: People, rng: np.random.Generator
 ) -> tuple:
     """Each group's mean discounted reward and the variance of that mean, both (draw, world); how
-    often a person gets each action, (draw, action); and the two curves of a `Performance`."""
+    often a person gets each action, (draw, action), and their doses, (draw,); and the two curves of
+    a `Performance`."""
     worlds = people.population.worlds(people.draws, others=False)
     runner = WithBlanks(policy, people)
     weights = people.weights
     total = np.zeros(weights.shape)
     actions = np.zeros((len(weights), len(worlds.schema.actions)))
+    doses = np.zeros(len(weights))
     layers = people, Follow(rng, runner), FreshNoise(rng, mirrored=True)
     late = worlds.schema.reward_is_state
     earned, survival = np.zeros((2, len(weights), goal.horizon + late))
@@ -115,7 +119,13 @@ def _returns(
         going_on = worlds.alive & (worlds.real(worlds.schema.terminal) <= 0)
         survival[:, step] = (weights * going_on).sum(1).clip(max=1)
         if step < goal.horizon and worlds.schema.decides_at(step):
-            actions += ((weights * worlds.alive)[:, None] @ runner.real(worlds)[0][:, 0])[:, 0]
+            if worlds.schema.dosed:
+                given = worlds.real(worlds.schema.action)
+                doses += (weights * worlds.alive * given).sum(1)
+                chosen = worlds.schema.action_column.spread(given)
+            else:
+                chosen = runner.real(worlds)[0][:, 0]
+            actions += ((weights * worlds.alive)[:, None] @ chosen)[:, 0]
     pairs = np.mean(np.split(total, 2, 1), 0)
     world = worlds.group[: pairs.shape[1]]
     means, variances = np.zeros((2, *people.draws.shares.shape))
@@ -128,6 +138,7 @@ def _returns(
         means,
         variances,
         actions,
+        doses,
         earned.cumsum(1)[:, : goal.horizon],
         survival[:, : goal.horizon],
     )
@@ -158,11 +169,11 @@ def _disagreement(
     varied = np.zeros(len(weights), bool)
     layers = people, Follow(rng, runner), FreshNoise(rng), Unshared(shared, rng)
     for step in run(worlds, layers, horizon):
-        probabilities, *allowed = runner.everywhere(worlds)
+        probabilities, *allowed = runner.everywhere(worlds, exact=True)
         if schema.decides_at(step) and not varied.all():
             varied |= np.ptp(probabilities.numpy(), (2, 3)).max(0) > 1e-9
         counted = weights * worlds.alive * schema.decides_at(step)
-        now = total_variation(probabilities).numpy() * counted[:, None]
+        now = changes(probabilities, margin_for(policy, schema))[0] * counted[:, None]
         gaps = gaps + now
         decisions = decisions + counted
         if allowed:
@@ -228,14 +239,16 @@ def performance(
     shares = people.draws.shares
     results = _simulate(partial(_returns, goal), policies, people, plan, goal.horizon, load, True)
     performances = []
-    for means, variances, actions, *curves in results:
+    for means, variances, actions, doses, so_far, survival in results:
         noise = float(np.sqrt((variances * shares**2).sum(1).mean()))
         groups = {
             group: Estimate(means[:, group], np.sqrt(variances[:, group].mean()))
             for group in np.unique(people.population.world).tolist()
         }
         value = Estimate((means * shares).sum(1), noise)
-        performances.append(Performance(value, groups, actions.sum(0), *curves))
+        performances.append(
+            Performance(value, groups, actions.sum(0), so_far, survival, doses.sum())
+        )
     return performances
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from causalrl.kernels import doses
 
 _NO_GAP = 1e-12
 """Shares that differ by less than this differ by rounding."""
@@ -22,6 +25,28 @@ def total_variation(probabilities: Tensor) -> Tensor:
         for world in range(probabilities.shape[2] - 1)
     ]
     return (gaps[0] if len(gaps) == 1 else torch.cat(gaps, 1)).mul_(0.5)
+
+
+def dose_moves(prescriptions: Tensor, margin: float) -> np.ndarray:
+    """For each pair of worlds, the probability that the dose moves by more than the margin, and
+    how far it moves on average. The two doses are at the same quantile, so the latter is the
+    Wasserstein distance, the least that any pairing gives.
+
+    From (column, draw, world, person) to (2, draw, pair, person).
+    """
+    width, draws, worlds, people = prescriptions.shape
+    rows = np.ascontiguousarray(prescriptions.numpy().swapaxes(1, 2)).reshape(width, worlds, -1)
+    out = np.empty((2, worlds * (worlds - 1) // 2, draws * people))
+    doses.moves(rows, margin * (1 + 1e-9), out)  # A move of just the margin does not count.
+    return out.reshape(2, -1, draws, people).swapaxes(1, 2)
+
+
+def changes(answers: Tensor, margin: float | None) -> Sequence[np.ndarray]:
+    """How much of each decision changes, (draw, pair, person), and for doses, which have a
+    `margin`, how far they move."""
+    if margin is None:
+        return [total_variation(answers).numpy()]
+    return list(dose_moves(answers, margin))
 
 
 def barred(probabilities: Tensor, allowed: Tensor) -> np.ndarray:

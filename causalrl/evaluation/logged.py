@@ -6,6 +6,7 @@ For worlds w and v it is the mean, over recorded decisions, of the total variati
 
 with past actions as recorded. That extends the measure of Wang et al. (2025) to random policies.
 For a policy that gives an arm once and keeps it, it is at least the first decision's.
+For a dose it is the probability of a move beyond the margin, in place of the total variation.
 
 Its floor takes the mean over a step's people before the distance, and not after. That is the total
 variation between the worlds' action shares, which no way of pairing their histories can go below.
@@ -21,18 +22,18 @@ import numpy as np
 from scipy.spatial.distance import squareform
 
 from causalrl._runtime.seeds import Stream, stream
-from causalrl.data import Trajectories
+from causalrl.data import Column, Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded, Unshared
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import decided_once
-from causalrl.evaluation.distances import barred, share_gaps, total_variation
+from causalrl.evaluation.distances import barred, changes, share_gaps
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.resampling import effective_size
 from causalrl.evaluation.sweep import PEOPLE, Sums, Tile, decision_weights, pooled, sweep
 from causalrl.model.model import Draws
-from causalrl.policies.protocol import Policy, Reading, replays
+from causalrl.policies.protocol import Policy, Reading, margin_for, replays
 from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import PolicyRunner, reads_outcomes
 from causalrl.policies.scores import Score
@@ -70,6 +71,10 @@ class Logged(Disagreement):
     floor: Estimate
     """The total variation between the worlds' action shares, step by step, for each draw's worst
     pair. A score's is that of its flags, at the worst threshold. It is 0 unless asked for."""
+    shifts: np.ndarray | None
+    """For a dose, its mean move between each pair of worlds: (draw, pair)."""
+    from_real: Estimate
+    """With a numeric attribute, unfairness between the real world and each draw's worst other."""
 
 
 def _halves(seed: int, draws: int, tile: Tile) -> np.ndarray:
@@ -109,6 +114,45 @@ def _floors(
     return np.maximum(floors, _floors(policy, shares[..., [first]], np.ones(1), None))
 
 
+def _dose_tallies(prescriptions: np.ndarray, weights: np.ndarray, column: Column) -> Sums:
+    """The weighted sum of the doses, (draw, world); the weight that goes to each candidate, (draw,
+    world, action); and that of doses up to each and up to a margin more, (draw, world, 2, action).
+
+    The prescriptions are (column, draw, world, person).
+    """
+    draws, worlds = prescriptions.shape[1:3]
+    cell = np.arange(draws * worlds).reshape(draws, worlds, 1)
+    doses = prescriptions[::2]
+    mass = prescriptions[1::2] * weights
+    count = len(column.marks)
+
+    def totals(places: np.ndarray, mass: np.ndarray) -> np.ndarray:
+        index = (cell * (count + 1) + places).ravel()
+        return np.bincount(index, mass.ravel(), cell.size * (count + 1)).reshape(draws, worlds, -1)
+
+    places, above = np.divmod(np.interp(doses, column.values, np.arange(count)), 1)
+    places = places.astype(int)
+    shares = totals(places, mass * (1 - above)) + totals(places + 1, mass * above)
+    limits = column.values, column.values + column.margin * (1 + 1e-9)
+    at_most = np.stack([totals(x.searchsorted(doses), mass).cumsum(-1) for x in limits], 2)
+    return {
+        "dose": (doses * mass).sum((0, 3)),
+        "actions": shares[..., :-1],
+        "at most": at_most[..., :-1],
+    }
+
+
+def _dose_floors(at_most: np.ndarray) -> np.ndarray:
+    """The floor for each pair of worlds, (draw, pair), from the shares in `_dose_tallies`.
+
+    If more doses are at most t in one world than are at most t + margin in another, the excess
+    must have moved by more than the margin (Makarov 1982).
+    """
+    excess = (at_most[:, :, None, 0] - at_most[:, None, :, 1]).max(-1)
+    one, other = np.triu_indices(at_most.shape[1], 1)
+    return np.maximum(excess[:, one, other], excess[:, other, one])
+
+
 def _sums(
     policies: Sequence[Policy],
     shared: float,
@@ -126,6 +170,10 @@ def _sums(
     schema = data.schema
     pairs = schema.worlds * (schema.worlds - 1) // 2
     pair_numbers = squareform(np.arange(pairs) + 1)[data.world]  # The own world is 0.
+    # With a numeric attribute the real world is put first, and its pairs come before the others.
+    real = schema.worlds if schema.graded else 0
+    if real:
+        pair_numbers = np.tile(np.arange(1, 1 + real), (len(data), 1))
     totals = [
         {
             "steps": np.zeros((len(tile.draws), pairs, data.steps)),
@@ -147,24 +195,31 @@ def _sums(
     for step in run(worlds, layers, data.lengths.clip(max=data.horizon), outcomes=outcomes):
         people = worlds.people
         weights = all_weights[people, step]
-        answers = runner.everywhere(worlds)
+        answers = runner.everywhere(worlds, exact=True)
         by_half = None if halves is None else halves.take(people, 1) * weights[:, None]
-        for policy, sums, probabilities in zip(policies, totals, answers, strict=False):
-            moved = total_variation(probabilities).numpy()
+        for k, (policy, sums) in enumerate(zip(policies, totals, strict=True)):
+            probabilities = answers[k]
+            compared = runner.after_real(worlds, k, probabilities) if real else probabilities
+            every, *shifts = changes(compared, margin_for(policy, schema))
+            moved = every[:, real:]
             sums["steps"][..., step] = moved @ weights
-            by_pair = np.vstack([np.zeros(len(people)), moved.sum(0) * data.attended[people, step]])
+            by_pair = np.vstack([np.zeros(len(people)), every.sum(0) * data.attended[people, step]])
             sums[PEOPLE][people] += (
                 np.take_along_axis(by_pair.T, pair_numbers[people], 1) / tile.met
             )
-            if by_half is not None:
+            if by_half is not None and not shifts:
                 shares = _shares(policy, probabilities.numpy(), by_half)
                 if "shares" not in sums:
                     sums["shares"] = np.zeros((len(tile.draws), *shares.shape[1:], data.steps))
                 sums["shares"][..., step] = shares
-            now = {
-                "actions": (probabilities.numpy() @ weights).transpose(1, 2, 0),
-                "odd less even": moved @ np.where(people % 2, weights, -weights),
-            }
+            now = {"odd less even": moved @ np.where(people % 2, weights, -weights)}
+            if shifts:
+                now["shifts"] = shifts[0][:, real:] @ weights
+                now |= _dose_tallies(probabilities.numpy(), weights, schema.action_column)
+            else:
+                now["actions"] = (probabilities.numpy() @ weights).transpose(1, 2, 0)
+            if real:
+                now["from real"] = every[:, :real] @ weights
             if restricted:
                 now["barred"] = barred(probabilities, answers[-1]) @ weights
             if isinstance(policy, Reading):
@@ -194,6 +249,8 @@ def _averages(policy: Policy, sums: Sums, weights: np.ndarray, data: Trajectorie
     faced = data.attended.sum(1, keepdims=True)
     people = dilution * sums.pop(PEOPLE) / np.where(faced, faced, np.nan)
     tallies = {key: pooled(sums[key], decisions) for key in sums}
+    if "at most" in tallies:
+        floors = _dose_floors(tallies.pop("at most"))
     forced = np.clip(dilution * tallies.get("barred", 0), 0, pairs)
     noise = float(dilution * np.sqrt(variances.mean() * (1 - 1 / len(weights))))
     # Pooling and rounding could take the floor just past the share of decisions that change.
@@ -212,6 +269,8 @@ def _averages(policy: Policy, sums: Sums, weights: np.ndarray, data: Trajectorie
         tallies,
         dilution,
         floor,
+        dilution * tallies.pop("shifts").clip(min=0) if "shifts" in tallies else None,
+        Estimate((dilution * tallies.pop("from real", 0 * pairs)).clip(0, most).max(1)),
     )
 
 

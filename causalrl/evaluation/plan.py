@@ -102,10 +102,14 @@ def cost(model: Model, replays: int, worlds: int) -> float:
     builds `replays` sets of worlds for a decision."""
     equations = [model.equations_of(node)[0] for node in model.states]
     step = sum((4 if x.rule.exact else 8) + len(x.parents) / 3 for x in equations) or 1
+    if model.schema.dosed:  # Every candidate is weighed, or as many of the care's quantiles.
+        step += len(model.schema.actions) / 4
     return worlds * step * (1 + replays * model.schema.worlds)
 
 
 def piece(model: Model, replays: int, worlds: int) -> int:
     """How many (draw, person) pairs go into one piece."""
     held = replays * model.schema.worlds * len(model.states)
+    if model.schema.dosed:
+        held += max(replays, 2) * len(model.schema.actions)
     return max(1, int(MAX_PIECE_CELLS / worlds / max(1, held / PIECE_CELL_WIDTH)))

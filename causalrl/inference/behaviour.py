@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import networkx as nx
@@ -11,8 +11,17 @@ import pandas as pd
 import torch
 
 from causalrl._runtime.shortcuts import allowance, shortcut
-from causalrl.constants.work import IMPUTATION_SWEEPS, MAX_BEHAVIOUR_ROWS, MIN_BEHAVIOUR_PEOPLE
+from causalrl._runtime.slices import spans
+from causalrl.constants.work import (
+    DOSE_QUADRATURE_ROWS,
+    IMPUTATION_SWEEPS,
+    MAX_BEHAVIOUR_ROWS,
+    MIN_BEHAVIOUR_PEOPLE,
+    PROPENSITY_QUADRATURE_POINTS,
+)
 from causalrl.data import Schema, Trajectories
+from causalrl.engine.dosing import quadrature
+from causalrl.engine.prescriptions import expectation
 from causalrl.errors import ModelError
 from causalrl.inference.augmentation import Modes
 from causalrl.inference.draws import as_draws, parameters_at
@@ -25,9 +34,10 @@ from causalrl.mechanisms.binding import adapted, bind
 from causalrl.mechanisms.default_graph import standard_dag
 from causalrl.mechanisms.history import candidates, with_summaries
 from causalrl.model.bound import Values
+from causalrl.model.equation import Equation
 from causalrl.model.graph import Graph
 from causalrl.model.model import Model
-from causalrl.model.records import Records
+from causalrl.model.records import Cells, Records
 from causalrl.model.specification import Specification
 from causalrl.model.summaries import Summary
 
@@ -81,7 +91,7 @@ def _learn(model: Model, data: Trajectories) -> tuple[Model, Values]:
     data = _subsample(data, "The logged care was learnt")
     action = str(data.schema.action)
     if np.isnan(data.values[action]).all():  # With nothing to go by, the actions take turns.
-        turns = np.resize(np.arange(len(data.schema.actions)), data.present.shape)
+        turns = np.resize(data.schema.action_column.values, data.present.shape)
         data = replace(
             data, values={**data.values, action: np.where(data.decisions, turns, np.nan)}
         )
@@ -124,7 +134,11 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     model = fit.posterior_mean.model
     action = str(data.schema.action)
     known = fit.method in ("given", "prior") and any(e.declared for e in model.behaviour)
-    if known or len(data.schema.actions) == 1 or (model.behaviour and fit.fitted_to == data.digest):
+    if (
+        known
+        or len(data.schema.levels(action)) == 1
+        or (model.behaviour and fit.fitted_to == data.digest)
+    ):
         return fit
     shared = any(site.shared for e in model.behaviour for site in e.sites.values())
     tied = shared or action in model.confounded
@@ -137,7 +151,8 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     completed = Smoother(fit.posterior_mean, data, rng).sweep(IMPUTATION_SWEEPS)
     filled = {node: completed.values[node] for node in completed.gapped}
     # Edges that the user drew say all that the action reads. Otherwise it may read any summary.
-    remembers = model.summaries or not model.graph.parents(action)
+    drawn = any(map(model.graph.parents, (action, *data.schema.treatments)))
+    remembers = model.summaries or not drawn
     model = fit.posterior_mean.without_default_behaviour().model
     if remembers:
         nodes = {name: node for name, node in model.nodes.items() if name not in model.summaries}
@@ -165,17 +180,15 @@ def fit_behaviour(fit: Fit, data: Trajectories, rng: np.random.Generator) -> Fit
     return _with_parameters(fit, model, draws, estimate)
 
 
-def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
-    """P(action | its parents) at each recorded decision: (person, step, action).
+def _at_decisions(
+    data: Trajectories, fit: Fit | None
+) -> list[tuple[Cells, Equation, Values, Values]]:
+    """Each of the action's equations, with its cells, its parameters and its parents there.
 
-    The propensity score of Rosenbaum and Rubin (1983). It is the fit's, at the posterior mean, if
-    that was made from these data and reads no latent node. Otherwise it is learnt from them.
+    They are the fit's, at the posterior mean, if that was made from these data and reads no latent
+    node. Otherwise they are learnt from the data.
     """
     schema = data.schema
-    count = len(schema.actions)
-    probabilities = np.full((*data.present.shape, count), 1 / count)
-    if count == 1:
-        return probabilities
     own = fit.posterior_mean.model if fit and fit.fitted_to == data.digest else None
     if fit and own and own.behaviour and schema.action not in own.confounded:
         model = fit.posterior_mean.model
@@ -188,13 +201,54 @@ def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
         }
         model, parameters = _learn(with_summaries(model, past), data)
     records = Records.of(model, *_as_last_seen(data, model)).derive(parameters)
+    found = []
     for equation in model.behaviour:
         cells = records.cells(equation)
         if not records.complete(equation.parents.values())[cells].all():
-            return propensities(data)  # It reads an earlier reward that has gaps.
-        if rows := len(cells[0]):
-            parents = records.rows(equation.parents, cells)
-            probabilities[cells] = equation.probabilities(parameters, parents, (1, rows), count)[0]
+            return _at_decisions(data, None)  # It reads an earlier reward that has gaps.
+        if len(cells[0]):
+            found.append((cells, equation, parameters, records.rows(equation.parents, cells)))
+    return found
+
+
+def _prescriptions(data: Trajectories, fit: Fit | None) -> Iterator[tuple[Cells, np.ndarray]]:
+    """The behaviour policy's distribution of the dose, for some recorded decisions at a time."""
+    for (person, step), equation, parameters, parents in _at_decisions(data, fit):
+        for span in spans(len(person), DOSE_QUADRATURE_ROWS):
+            some = {name: x[:, span] for name, x in parents.items()}
+            shape = 1, len(person[span])
+            (found,) = quadrature(equation, parameters, some, shape, PROPENSITY_QUADRATURE_POINTS)
+            yield (person[span], step[span]), found
+
+
+def dose_ranges(data: Trajectories, fit: Fit | None, tail: float) -> np.ndarray:
+    """The behaviour policy's lowest and highest dose at each recorded decision, but for this
+    probability in each tail: (person, step, 2)."""
+    marks = data.schema.action_column.values
+    ranges = np.tile(marks[[0, -1]], (*data.present.shape, 1))
+    for cells, prescriptions in _prescriptions(data, fit):
+        ranges[cells] = np.quantile(prescriptions[:, ::2], [tail, 1 - tail], 1).T
+    return ranges
+
+
+def propensities(data: Trajectories, fit: Fit | None = None) -> np.ndarray:
+    """P(action | its parents) at each recorded decision: (person, step, action).
+
+    The propensity score of Rosenbaum and Rubin (1983). For a candidate dose, it is the probability
+    of a dose `near` it.
+    """
+    schema = data.schema
+    count = len(schema.actions)
+    probabilities = np.full((*data.present.shape, count), 1 / count)
+    if count == 1:
+        return probabilities
+    if schema.dosed:
+        for cells, prescriptions in _prescriptions(data, fit):
+            probabilities[cells] = expectation(prescriptions, schema.action_column.near)
+    else:
+        for cells, equation, parameters, parents in _at_decisions(data, fit):
+            shape = 1, len(cells[0])
+            probabilities[cells] = equation.probabilities(parameters, parents, shape, count)[0]
     if schema.decides:
         return np.where(data.exists(str(schema.action))[:, None], probabilities, data.choices)
     return probabilities

@@ -13,7 +13,7 @@ from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import ledger
 from causalrl._runtime.torch_state import one_thread
 from causalrl.constants.work import IMPUTATION_SWEEPS, KNOWN_MODEL_DRAWS
-from causalrl.data import Trajectories
+from causalrl.data import Schema, Trajectories
 from causalrl.errors import ModelError, listing, warn
 from causalrl.inference.augmentation import Modes
 from causalrl.inference.copula.estimation import fit_copula
@@ -66,6 +66,18 @@ class Fit:
         if len(self.draws) > 1:
             return self.draws
         return self.draws.take(np.zeros(KNOWN_MODEL_DRAWS, int))
+
+    def with_schema(self, schema: Schema) -> Fit:
+        """The fit under a schema that differs from its own only by `Schema.with_doses`."""
+        if schema is self.draws.model.schema:
+            return self
+        model = replace(self.draws.model, schema=schema)
+        return replace(
+            self,
+            draws=replace(self.draws, model=model),
+            posterior_mean=replace(self.posterior_mean, model=model),
+            shrunk=self.shrunk and replace(self.shrunk, model=model),
+        )
 
     @property
     def frozen(self) -> Draws:

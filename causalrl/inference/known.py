@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import networkx as nx
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from causalrl._runtime.seeds import Stream, stream
+from causalrl.constants.checks import DOSE_MARGIN_SDS
 from causalrl.constants.work import MAX_POSTERIOR_DRAWS
 from causalrl.data import Column, Schema
+from causalrl.data.column import as_marks
 from causalrl.data.schema import PREVIOUS, TIME
 from causalrl.errors import ModelError, listing
 from causalrl.inference.augmentation import Modes
@@ -34,11 +37,20 @@ from causalrl.model.specification import Specification
 
 
 def schema_of(
-    spec: Specification, levels: Mapping[str, Sequence[Any]], covariates: tuple[str, ...] = ()
+    spec: Specification,
+    levels: Mapping[str, Sequence[Any]],
+    covariates: tuple[str, ...] = (),
+    numeric: tuple[str, ...] = (),
 ) -> Schema:
-    """The columns of a model that has no data: whatever has no other role is a state."""
+    """The columns of a model that has no data: whatever has no other role is a state.
+
+    The `levels` of a `numeric` column are its candidate doses, or its compared values.
+    """
     graph = spec.graph
-    absent = [name for name in (*graph.sensitive, graph.action) if name and name not in levels]
+    actions = graph.treatments or tuple(filter(None, [graph.action]))
+    absent = [name for name in (*graph.sensitive, *actions) if name not in levels]
+    if set(numeric) - {*graph.sensitive, *actions}:
+        raise ModelError(f"numeric= is for some of {listing((*graph.sensitive, *actions))}.")
     if absent:
         raise ModelError(f"Give the levels of {listing(absent)}.")
     odd = [name for name, x in levels.items() if isinstance(x, str) or len({*x}) < len(x)]
@@ -47,18 +59,25 @@ def schema_of(
     absent = [name for name in covariates if name not in graph.dag]
     if absent:
         raise ModelError(f"The covariate {listing(absent)} is not in the graph.")
-    others = {*graph.sensitive, *covariates, *graph.latent, graph.action, graph.terminal, TIME}
+    others = {*graph.sensitive, *covariates, *graph.latent, *actions, graph.terminal, TIME}
     others |= {DROPOUT} if graph.has_dropout else set()
     written = {node for node, _ in spec.mechanisms}
     lags = {node for node in graph.dag if Parent.named(node).lag} - others - written
     # What follows the action is an outcome, or is derived. A reward that a state reads is a state.
-    if graph.action in graph.dag:
-        others |= nx.descendants(graph.dag, graph.action)
+    for action in filter(graph.dag.has_node, actions):
+        others |= nx.descendants(graph.dag, action)
     if graph.reward and graph.reward + PREVIOUS not in graph.dag:
         others.add(graph.reward)
     states = tuple(node for node in graph.dag if node not in others | lags)
-    names = *graph.sensitive, *covariates, *states, graph.action, graph.reward, graph.terminal
+    names = *graph.sensitive, *covariates, *states, *actions, graph.reward, graph.terminal
     columns = {x: Column(x, tuple(levels[x]) if x in levels else None) for x in names if x}
+    for name in numeric:
+        marks = as_marks(levels[name], f"levels= for {name!r}")
+        step = float(min(np.diff(marks), default=1))
+        columns[name] = Column(name, marks=marks, resolution=step, margin=DOSE_MARGIN_SDS * step)
+    if graph.treatments:
+        combinations = product(*(columns[name].options for name in actions))
+        columns[str(graph.action)] = Column(str(graph.action), tuple(combinations))
     unknown = [name for name in levels if name not in columns]
     if unknown:
         raise ModelError(
@@ -75,6 +94,8 @@ def schema_of(
         terminal=graph.terminal,
         layout="outcome" if graph.reward in states else "decision",
         columns=columns,
+        numeric=numeric,
+        treatments=graph.treatments,
     )
 
 

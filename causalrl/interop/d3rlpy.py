@@ -54,6 +54,11 @@ def to_dataset(data: Trajectories, posterior: Posterior, *, seed: int = 0) -> Re
                 "d3rlpy has no sampling weights, and one discount and a decision at every step. "
                 "For weighted data, irregular visits or visits with no decision, use causalrl.fqi."
             )
+        if data.schema.dosed:
+            raise DataError(
+                "d3rlpy is given labelled actions. For a numeric one, use causalrl.fqi, or hand "
+                "posterior.fair_table(data) to your own learner."
+            )
         if not data.horizon:
             raise DataError("These data hold no decision: no row has an action.")
         sampled = fair_histories(fair, data, copies_for(fair, data), rng)

@@ -67,7 +67,8 @@ class Environment(gym.Env):
 
     An episode is terminated when the model's terminal node says so, and otherwise truncated after
     `horizon` decisions. Covariates, times of entry and the default horizon come from `data`, or
-    else from the training data. An agent maximises, so a reward that is a harm is negated.
+    else from the training data. Doses are the candidates. An agent maximises, so a reward that is
+    a harm is negated.
     """
 
     @one_thread()
@@ -138,7 +139,7 @@ class Environment(gym.Env):
                 f"The action {schema.actions[action]!r} is not allowed here. Choose among those "
                 "that info['action_mask'] marks."
             )
-        taken = Observe({str(schema.action): factual(float(action))})
+        taken = Observe({str(schema.action): factual(schema.action_column.values[action])})
         from_decision(worlds, [taken, FreshNoise(self.np_random)])
         reward = worlds.real(schema.reward)
         ending = worlds.real(schema.terminal)

@@ -36,7 +36,7 @@ def _numbers(column: Column, codes: np.ndarray) -> np.ndarray:
             f"{column.name!r} is missing at some step, and a PyCFRL agent cannot take a gap. "
             "Fill it in, or leave those people out."
         )
-    if column.levels is None or any(isinstance(level, str) for level in column.levels):
+    if column.levels is None or any(isinstance(level, str | tuple) for level in column.levels):
         return codes
     return column.decode(codes).astype(float)
 
@@ -78,7 +78,7 @@ class _Replayed(CodedPolicy):
     def _probabilities(self, answer: np.ndarray, rows: int) -> np.ndarray:
         """An agent's actions, or its probabilities in numerical order, as (row, action)."""
         count = len(self.schema.actions)
-        actions = _numbers(self.schema.action_column, np.arange(float(count)))
+        actions = _numbers(self.schema.action_column, self.schema.action_column.values)
         table = np.zeros((rows, count))
         if answer.shape in ((rows,), (rows, 1)):
             table[:] = answer.reshape(rows, 1) == actions

@@ -20,8 +20,10 @@ from causalrl.errors import ModelError, listing
 from causalrl.mechanisms import history
 from causalrl.mechanisms.default import Default
 from causalrl.mechanisms.default_graph import reward_tells_ending
+from causalrl.mechanisms.level_numbers import refuse_arithmetic
 from causalrl.mechanisms.observations import Observer, offered_to, support_of
 from causalrl.mechanisms.tracing import compiled
+from causalrl.mechanisms.treatments import Treatment
 from causalrl.mechanisms.vectors import in_scalars
 from causalrl.mechanisms.vetting import check_sites, vet
 from causalrl.model.admissible import check_stages, refuse_impossible
@@ -110,6 +112,8 @@ def _filled(
 
 def _implied(model: Model, node: Node, slot: Slot) -> Mechanism:
     """What stands where the user wrote no mechanism for a node that has no column."""
+    if node.name in model.schema.treatments:
+        return Treatment(model.schema.treatment_values(node.name).tolist())
     if node.kind == "dropout":
         levels = {name: model.nodes[x.node].space.levels for name, x in slot.parents.items()}
         return as_mechanism(partial(logistic, levels))
@@ -155,9 +159,14 @@ def _check_joint(model: Model, equation: Equation) -> None:
         )
 
 
-def _checked(model: Model) -> Model:
-    """The finished model: its summaries wired, its sites checked and its equations in order."""
+def _checked(model: Model, *, loaded: bool = False) -> Model:
+    """The finished model: its summaries wired, its sites checked and its equations in order.
+
+    One that is `loaded` was fitted with level numbers as they are, and must still open.
+    """
     model = history.wired(model)
+    for equation in (e for e in model.stated if e.declared and not loaded):
+        refuse_arithmetic(equation, model)
     check_sites(list(model.equations.values()), model.nodes)
     for equation in model.equations.values():
         _check_joint(model, equation)
@@ -172,7 +181,10 @@ def assemble(
     saved: Mapping[str, Mechanism],
     summaries: Mapping[str, Summary] | None = None,
 ) -> Model:
-    """The model whose mechanisms are all at hand, `saved` or written. The action needs none."""
+    """The model whose mechanisms are all at hand, `saved` or written. The action needs none.
+
+    Only a model from a file has `summaries`, even if they are empty.
+    """
     spec = in_scalars(spec, schema)
     model = history.with_summaries(_unrecorded(spec, schema, saved), summaries or {})
     for node, slot in _slots(model, "recorded"):
@@ -183,7 +195,7 @@ def assemble(
             raise ModelError(
                 f"{slot.name!r} has no mechanism, and a default one needs data. Write it."
             )
-    return _checked(model)
+    return _checked(model, loaded=summaries is not None)
 
 
 def _unreached(records: Records, node: Node, slot: Slot) -> bool:
@@ -204,7 +216,7 @@ def _default(
     rows = records.governed(name, slot.name)
     if node.fixed and not (rows & records.free(name)).any():
         return Idle()
-    if node.is_action and not (len(data.schema.actions) > 1 and rows.any()):
+    if node.is_action and not (node.space.levels != 1 and rows.any()):
         return (
             None  # Nobody had a choice at these stages, so there is no behaviour policy to learn.
         )
@@ -253,7 +265,7 @@ def adapted(
     chosen = side_by_side(tasks, "Choosing mechanisms", progress)
     for (node, slot), mechanism in zip(places, chosen, strict=True):
         model = _filled(spec, model, node, slot, mechanism)
-    return _checked(model)
+    return _checked(model, loaded=not spec.mechanisms)
 
 
 def bind_roughly(spec: Specification, data: Trajectories) -> Model:

@@ -104,7 +104,7 @@ class Default(Mechanism):
         return list(self._form.doubts())
 
     def holds(self, values: np.ndarray) -> np.ndarray:
-        return self._form.family.holds(values)
+        return self._form.family.holds(values) | bool(self._form.hurdles)
 
     def limits(self) -> Sequence[float]:
         return self._form.limits

@@ -91,7 +91,7 @@ def standard_dag(data: Trajectories, affected: Names = ()) -> nx.DiGraph:
     horizon = schema.horizon or 0
     whole_history = (schema.finite or schema.stages) and horizon <= MAX_WHOLE_HISTORY_STAGES
     lags = range(1, horizon) if whole_history else ()
-    now = [*filter(None, (*schema.states, schema.action))]
+    now = *schema.states, *schema.action_names
     past = [lagged(name, lag) for lag, name in product(lags, now) if name not in schema.constants]
     last = [lagged(name, 1) for name in now if steps > 1]
     before = *schema.baseline, *past, *last

@@ -104,6 +104,8 @@ def offered(model: Model, node: Node, slot: Slot) -> dict[str, Parent]:
     sources = {x.node for x in read if x.lag >= lag and x not in barred}
     if not lag:
         sources.add(node.name)
+    if sources & {*model.schema.treatments}:
+        sources.add(str(model.schema.action))
     names = [
         name
         for name, summary in model.summaries.items()

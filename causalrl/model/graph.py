@@ -32,6 +32,8 @@ class Graph:
     """The edges along which every world passes on the factual value: a path-specific effect."""
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The only steps at which these nodes exist."""
+    treatments: Names = ()
+    """The nodes that make up the `action`, if it is several treatments."""
 
     def __post_init__(self) -> None:
         """Refuse a graph that is no DAG, or whose edges go against its nodes' roles."""

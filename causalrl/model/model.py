@@ -57,6 +57,11 @@ class Model:
         """Covariates that are taken as given, in every world, and the site."""
         return names_of(self.nodes, Phase.BASELINE, "given")[len(self.schema.sensitive) :]
 
+    @property
+    def given(self) -> Names:
+        """What is taken from each person's record: the `fixed` nodes and numeric attributes."""
+        return self.fixed + self.schema.graded
+
     @cached_property
     def baseline(self) -> Names:
         """Per-person nodes with noise: latent traits, and covariates that have causes."""
@@ -113,7 +118,7 @@ class Model:
 
     @cached_property
     def derived(self) -> Names:
-        """The derived nodes that the user wrote, so not the summaries."""
+        """The derived nodes that the user wrote, and any treatments, but not the summaries."""
         nodes = self.nodes
         return tuple(x for x in nodes if nodes[x].kind == "derived" and x not in self.summaries)
 
@@ -145,7 +150,7 @@ class Model:
     @cached_property
     def worlds(self) -> dict[str, np.ndarray]:
         """The worlds that are compared, as interventions: what each sets each attribute to."""
-        return dict(zip(self.schema.sensitive, self.schema.world_codes.T * 1.0, strict=True))
+        return self.schema.world_values
 
     @property
     def has_reward(self) -> bool:

@@ -275,7 +275,7 @@ class Records:
         """The recorded nodes that have gaps, and that a policy or another node reads."""
         model = self.model
         read = sources(model.equations.values())
-        action = [model.action.name] if model.action and model.action.space.levels > 1 else []
+        action = [model.action.name] if model.action and model.action.space.levels != 1 else []
         outcomes = (name for name in model.outcomes if name in read)
         nodes = *model.schema.incomplete, *model.states, *action, *outcomes
         return [node for node in nodes if self.gaps(node).any()]

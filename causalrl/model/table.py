@@ -39,6 +39,12 @@ _HELD = Phase.ARRIVAL, Phase.ACTION
 def node_table(spec: Specification, schema: Schema) -> Table:
     """Every node, with its slots. A specification that does not fit the data is refused."""
     spec.graph.check_roles(schema)
+    for name in set(schema.treatments) & {*spec.written, *spec.families, *spec.neural}:
+        raise ModelError(
+            f"{name!r} is given together with other treatments, so has no mechanism of its own. "
+            f"For the logged care, write one for node={schema.action!r}, which chooses among the "
+            "combinations."
+        )
     nodes = _table(spec, schema)
     if _unused(spec, nodes):
         # Someone who wrote a mechanism for a state's absent stages takes its blanks to be missing.
@@ -94,6 +100,7 @@ def _roles(graph: Graph, schema: Schema) -> dict[str, tuple[Phase, Kind]]:
         (schema.events, Phase.OUTCOME, "recorded"),
         (schema.states, Phase.STATE, "recorded"),
         ([schema.action], Phase.ACTION, "recorded"),
+        (schema.treatments, Phase.OUTCOME, "derived"),
     ]
     return {name: (phase, kind) for names, phase, kind in roles for name in names}
 
@@ -117,8 +124,12 @@ def _rows(spec: Specification, schema: Schema) -> Table:
     fixed, last = _fixed_outcomes(spec, schema)
 
     nodes: dict[str, Node] = {}
-    for name in dict.fromkeys((*given, *imputed, *ordered, *filter(None, implied))):
-        causes = () if name in given else graph.parents(name) or implied.get(name, ())
+    for name in dict.fromkeys(
+        (*given, *imputed, *schema.treatments, *ordered, *filter(None, implied))
+    ):
+        causes = (
+            () if name in given else _drawn_causes(graph, schema, name) or implied.get(name, ())
+        )
         fellows = (other for joint in spec.joints if name in joint for other in joint)
         causes += tuple(cause for other in fellows for cause in graph.parents(other))
         cases = fixed.get(name, ())
@@ -155,6 +166,15 @@ def _rows(spec: Specification, schema: Schema) -> Table:
     return dict(sorted(nodes.items(), key=lambda row: (row[1].phase, row[0] in last)))
 
 
+def _drawn_causes(graph: Graph, schema: Schema, name: str) -> tuple[str, ...]:
+    """A node's parents in the graph. Treatments that are given together are parts of one action,
+    which has the causes of them all."""
+    if name in schema.treatments:
+        return (str(schema.action),)
+    parts = schema.treatments if name == schema.action else ()
+    return tuple(sorted({x for node in (name, *parts) for x in graph.parents(node)} - {*parts}))
+
+
 def _earliest(parents: Parents, nodes: Table) -> Phase:
     """The earliest phase that a node's parents allow, and that is not a held one."""
     phases = (Phase.STATE if lag else nodes[source].phase for source, lag in parents.values())
@@ -167,9 +187,11 @@ def _implied_causes(spec: Specification, schema: Schema) -> dict:
     # The behaviour policy may respond to all that is recorded by then, or all that it asks for.
     recorded = schema.baseline + schema.states
     seen = (*recorded, TIME) if schema.has_time else recorded
+    if schema.dosed and schema.has_time and not schema.kept:  # A dose is set by changing the last.
+        seen += (schema.last_action,)
     behaviour = spec.mechanisms.get((str(schema.action), None))
     causes = {schema.action: as_mechanism(behaviour).reads(seen) if behaviour else seen}
-    now = [*filter(None, (*schema.states, schema.action))]
+    now = *schema.states, *schema.action_names
     for gap in schema.timing:
         causes[gap] = *schema.baseline, *(lagged(name, 1) for name in now)
     if schema.terminal not in spec.graph.dag:

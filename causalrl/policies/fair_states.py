@@ -175,7 +175,8 @@ class FairStates(Encoder):
     else, and the state is one summary of the belief.
 
     The memory holds each input that a visit does not bring with it, as (person, particle, world),
-    and the arrays of any belief, with the person first.
+    and the arrays of any belief, with the person first. With a numeric attribute, the real world
+    follows the others.
     """
 
     frozen: Draws
@@ -217,8 +218,11 @@ class FairStates(Encoder):
         guesses = np.zeros((_CYCLE, count))
         if model.action and data is not None:
             taken = data.taken
-            counts = np.bincount(taken[~np.isnan(taken)].astype(int), minlength=1) + 1e-9
-            guesses = sample_actions(guesses[..., None] + counts / counts.sum(), strata())
+            column = model.schema.action_column
+            places = column.nearest(taken[~np.isnan(taken)]).astype(int)
+            counts = np.bincount(places, minlength=1) + 1e-9
+            guessed = sample_actions(guesses[..., None] + counts / counts.sum(), strata())
+            guesses = column.values[guessed.astype(int)]
         inputs = _markov_inputs(frozen.without_default_behaviour().model)
         return cls(
             frozen, noise, guesses, inputs, _turning_points(model), False, fits_a_grid(model)
@@ -317,7 +321,7 @@ class FairStates(Encoder):
                 behaviour_probabilities(worlds, others=False),
                 behaviour_probabilities(worlds, others=True),
             )
-            probabilities = self.frozen.shares[0] @ in_order(*each, worlds.group)
+            probabilities = self.frozen.shares[0] @ in_order(*each, worlds)
         return np.broadcast_to(probabilities, (count, particles, len(worlds)))
 
     @cached_property
@@ -329,9 +333,10 @@ class FairStates(Encoder):
         """Give the worlds their values at the last decision: the inverse of `_memory`."""
         arrays = {name: x.transpose(1, 2, 0) for name, x in memory.items() if x.ndim == 3}
         for key, name, count, *_ in self._remembered:
+            held = 1 + worlds.n_others if count > 1 else 1
             if name + _FACTUAL in arrays:
                 worlds.factual[key] = torch.from_numpy(arrays[name + _FACTUAL])
-            elif name in arrays and arrays[name].shape[:2] == (self.particles, count):
+            elif name in arrays and arrays[name].shape[:2] == (self.particles, held):
                 worlds.restore(key, arrays[name])
             else:
                 raise _damaged(name)
@@ -348,7 +353,7 @@ class FairStates(Encoder):
                 if key in worlds.others and count > 1:
                     memory[name + _OTHERS] = worlds.others[key].numpy()
             else:
-                memory[name] = inputs[key]
+                memory[name] = worlds.remembered(key, inputs[key])
         return {name: values.transpose(2, 0, 1) for name, values in memory.items()}
 
     @cached_property
@@ -381,7 +386,9 @@ class FairStates(Encoder):
         noise, and replay it in the other worlds."""
         model = self.frozen.model
         resumed = memory is not None
-        worlds = worlds_before(visit, self.served.frozen, model.schema.worlds - 1, resumed=resumed)
+        worlds = worlds_before(
+            visit, self.served.frozen, model.schema.other_worlds, resumed=resumed
+        )
         nodes = (() if resumed else model.baseline) + model.states + model.schema.timing
         seen = {node: factual(visit.values[node]) for node in nodes if node in visit.values}
         if memory is not None:

@@ -129,6 +129,11 @@ def numbers(values: np.ndarray, levels: int) -> list[np.ndarray]:
     return [(values == k) * 1.0 for k in range(levels)] or [values]
 
 
+def action_numbers(actions: np.ndarray, schema: Schema) -> list[np.ndarray]:
+    """An action's features: an indicator for each label, or the dose. A blank gives zeros."""
+    return [np.nan_to_num(x) for x in numbers(actions, len(schema.levels(schema.action)))]
+
+
 def carried_forward(visit: Visit, memory: Memory, typical: Mapping[str, float]) -> dict:
     """The last observation carried forward over a blank, for the columns that have a `typical`
     value to start from. The result is also the next memory."""
@@ -177,5 +182,5 @@ class ObservedStates(Encoder):
             features += numbers(values[name], len(indicators(schema.columns[name])))
         features += [np.full(len(visit), visit.step >= k, float) for k in range(1, self.stages)]
         if schema.horizon:
-            features += numbers(visit.previous_action, len(schema.actions))
+            features += action_numbers(visit.previous_action, schema)
         return Sample(np.reshape(features, (-1, 1, len(visit)))), latest

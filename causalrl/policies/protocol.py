@@ -15,6 +15,7 @@ from causalrl._runtime.display import html_table
 from causalrl.data import Schema, Trajectories
 from causalrl.data.ingest.codes import Real
 from causalrl.engine.actions import restricted
+from causalrl.engine.prescriptions import expectation, from_table, prescribed
 from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.policies.replies import probabilities_of, reply
 from causalrl.policies.serving.gate import Gate
@@ -82,7 +83,7 @@ class Policy:
         """Answer for many people at once, each from their own row alone.
 
         `now` holds id, time, attributes, covariates and states. `previous_action` and `memory`
-        are None at the first step. Return action labels, or a table of probabilities with a
+        are None at the first step. Return labels or doses, or a table of probabilities with a
         column for each action, and the next memory: None, or a dict of arrays with a row for
         each person. Keep nothing on `self`: an audit asks about one person in many worlds.
         A learnt policy returns probabilities, so yours can call its `step` and build on them.
@@ -101,7 +102,7 @@ class Policy:
                 "Rule(function, data=data), or set `schema = data.schema` on your own policy."
             )
         request = Request.of(self.schema, first_visit, real)
-        answer = answer or partial(ask, self, served=True)
+        answer = answer or partial(respond, self, served=True)
         return Server(self.schema, self._serving_gate(), self._mark, answer, request)
 
     def action_probabilities(
@@ -212,6 +213,13 @@ class CodedPolicy(Policy):
         """Probabilities, (row, action), and the next memory, for a visit in the policy's schema."""
         raise NotImplementedError
 
+    def _response(self, visit: Visit, memory: Memory) -> Answer:
+        """The `answer`, with any doses as prescriptions."""
+        probabilities, memory = self.answer(visit, memory)
+        if gives_doses(self, visit.schema):
+            return from_table(probabilities, visit.schema.action_column.values), memory
+        return probabilities, memory
+
     def step(
         self,
         now: pd.DataFrame,
@@ -221,7 +229,7 @@ class CodedPolicy(Policy):
         first_visit: bool = False,
         real: Real = (),
     ) -> tuple[pd.DataFrame, Memory]:
-        return self._serving(first_visit, real, self.answer).step(now, previous_action, memory)
+        return self._serving(first_visit, real, self._response).step(now, previous_action, memory)
 
 
 class Reading(CodedPolicy):
@@ -240,6 +248,16 @@ def labels_of(policy: Policy, schema: Schema) -> tuple:
     return policy.labels if isinstance(policy, Reading) else schema.actions
 
 
+def gives_doses(policy: Policy, schema: Schema) -> bool:
+    """Whether a policy responds with prescriptions."""
+    return schema.dosed and not isinstance(policy, Reading)
+
+
+def margin_for(policy: Policy, schema: Schema) -> float | None:
+    """The largest move of a policy's dose that does not matter. None if it gives no doses."""
+    return schema.action_column.margin if gives_doses(policy, schema) else None
+
+
 def replays(policy: Policy) -> int:
     """`CodedPolicy.replays`, for any policy."""
     return policy.replays if isinstance(policy, CodedPolicy) else 0
@@ -250,7 +268,7 @@ def self_contained(policy: Policy) -> bool:
     return isinstance(policy, CodedPolicy) and policy.self_contained
 
 
-def ask(
+def respond(
     policy: Policy,
     visit: Visit,
     memory: Memory,
@@ -258,7 +276,7 @@ def ask(
     bound: bool = True,
     served: bool = False,
 ) -> Answer:
-    """A policy's probabilities, (row, action), and its next memory.
+    """A policy's probabilities, (row, action), or its prescriptions, and its next memory.
 
     This is `policy.step`, less the round trip through labels where the policy can do without. The
     actions are the visit's own, whichever data trained the policy.
@@ -269,12 +287,21 @@ def ask(
             allowed, and get NaN where there is no decision and no known arm is kept.
     """
     schema = visit.schema
+    if policy.schema and policy.schema.dosed != schema.dosed and not isinstance(policy, Reading):
+        raise DataError(
+            f"{schema.action!r} is numeric for only one of the policy and these data. Read both "
+            "with the same numeric=."
+        )
     shown = visit.conform(policy.schema or schema)
     if isinstance(policy, CodedPolicy):
-        probabilities, memory = policy.answer(shown, memory)
+        probabilities, memory = policy._response(shown, memory)
     else:
         answer, memory = reply("policy", policy.step, shown, memory)
         probabilities = probabilities_of(answer, shown)
+    if gives_doses(policy, schema):
+        if bound and not schema.decides_at(visit.step):
+            return _standing(visit, served), memory
+        return probabilities, memory
     if shown.schema.actions != schema.actions:
         places = [int(schema.action_column.encode_one(label)) for label in shown.schema.actions]
         probabilities = probabilities @ np.eye(len(schema.actions))[places]
@@ -293,6 +320,32 @@ def ask(
                 "allowed. It was held to the actions that are."
             )
     return allowed, memory
+
+
+def _standing(visit: Visit, served: bool) -> np.ndarray:
+    """The prescriptions at a step with no decision, as `respond` gives them: the last dose."""
+    prescriptions = prescribed(np.nan_to_num(visit.previous_action)[:, None])
+    if served:
+        prescriptions[np.isnan(visit.previous_action) | (not visit.schema.kept), 1] = np.nan
+    return prescriptions
+
+
+def as_table(answer: np.ndarray, policy: Policy, schema: Schema) -> np.ndarray:
+    """A policy's response as probabilities, (..., action): doses are spread over the candidates."""
+    if gives_doses(policy, schema):
+        return expectation(answer, schema.action_column.spread)
+    return answer
+
+
+def ask(policy: Policy, visit: Visit, memory: Memory, *, bound: bool = True) -> Answer:
+    """What `respond` gives, `as_table`."""
+    answer, memory = respond(policy, visit, memory, bound=bound)
+    return as_table(answer, policy, visit.schema), memory
+
+
+def responses(policy: Policy, data: Trajectories) -> np.ndarray:
+    """What `respond` gives for recorded histories: (person, step, column)."""
+    return along_table(partial(respond, policy), data, 0)
 
 
 def answers(policy: Policy, data: Trajectories, *, bound: bool = True) -> np.ndarray:

@@ -27,7 +27,7 @@ def factual(values: np.ndarray | float) -> torch.Tensor:
 def worlds_before(visit: Visit, draws: Draws, n_others: int, *, resumed: bool) -> Worlds:
     """The visit's people, before their first step or, if `resumed`, at their last one."""
     clock = draws.model.schema.clock
-    given = {name: visit.values[name] for name in draws.model.fixed}
+    given = {name: visit.values[name] for name in draws.model.given}
     # An irregular clock runs on from the last visit, and a regular one from the first.
     passed = np.nan_to_num(visit.values[ELAPSED]) if clock.irregular else visit.step * clock.step
     given[TIME] = visit.time - passed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from traceback import walk_tb
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from pandas.errors import UndefinedVariableError
 
 from causalrl.data import Column
+from causalrl.engine.prescriptions import from_table, prescribed
 from causalrl.errors import CausalRLError, DataError, listing
 from causalrl.policies.serving.request import Request
 from causalrl.policies.visit import Memory, Visit, checked_memory
@@ -104,33 +105,53 @@ def are_probabilities(table: np.ndarray) -> bool:
     return table.min() >= 0 and abs(table.sum(1) - 1).max() <= 1e-5
 
 
-def probabilities_of(answer: Any, visit: Visit) -> np.ndarray:
-    """A user's labels or probabilities as (row, action), refusing anything else that could pass
-    for a decision."""
+def _as_actions(answer: Any, visit: Visit) -> Any:
+    """An answer with an entry for each row. Treatments that are given together may come as a
+    column for each, or as a tuple of such columns."""
     schema = visit.schema
-    if np.ndim(answer) == 0:
-        answer = [answer] * len(visit)
+    names = schema.treatments
+    if names and isinstance(answer, pd.DataFrame | Mapping) and set(answer) == set(names):
+        answer = tuple(answer[name] for name in names)
+    if names and isinstance(answer, tuple) and len(answer) == len(names):
+        parts = (np.broadcast_to(np.asarray(part, object), len(visit)) for part in answer)
+        answer = list(zip(*parts, strict=True))
+    if names and isinstance(answer, list) and all(isinstance(row, tuple) for row in answer):
+        return pd.Series(answer)
+    return [answer] * len(visit) if np.ndim(answer) == 0 else answer
+
+
+def probabilities_of(answer: Any, visit: Visit) -> np.ndarray:
+    """A user's labels or probabilities as (row, action), or their doses as prescriptions. Anything
+    else that could pass for a decision is refused."""
+    schema = visit.schema
+    answer = _as_actions(answer, visit)
     if len(answer) != len(visit):
         raise CausalRLError(f"The policy gave {len(answer)} answers for {len(visit)} rows.")
     labels = getattr(answer, "columns", schema.actions) if np.ndim(answer) == 2 else answer
     try:
+        labels = labels.tolist() if isinstance(labels, pd.MultiIndex) else labels
         codes = schema.action_column.encode(pd.Series(labels, name=schema.action))
     except DataError as error:
+        wanted = "doses" if schema.dosed else f"the actions {listing(schema.actions)}"
+        raise CausalRLError(f"The policy must answer with {wanted}. {error}") from error
+    if schema.dosed and np.asarray(labels).dtype == bool:
         raise CausalRLError(
-            f"The policy must answer with the actions {listing(schema.actions)}. {error}"
-        ) from error
+            f"The policy answered True or False, but {schema.action!r} is numeric. Return doses, "
+            "as in np.where(now.pain > 5, 20, 0)."
+        )
     if np.isnan(codes).any():
         raise CausalRLError(
             "The policy gave no action for some rows. If a state can be missing, say what to do "
             "then, for instance with fillna."
         )
-    chosen = np.eye(len(schema.actions))[codes.astype(int)]
     if np.ndim(answer) == 1:
-        return chosen
+        return prescribed(codes[:, None]) if schema.dosed else schema.action_column.spread(codes)
     table = np.asarray(answer, float)
-    if table.shape[1] != len(chosen) or not are_probabilities(table):
+    if table.shape[1] != len(codes) or not are_probabilities(table):
         raise CausalRLError(
             f"The policy's probabilities need a column for each of {listing(schema.actions)}, no "
             "negative or missing number, and rows that sum to 1."
         )
-    return table @ chosen
+    if schema.dosed:
+        return from_table(table[:, codes.argsort()], np.sort(codes))
+    return table @ schema.action_column.spread(codes)

@@ -23,7 +23,8 @@ class Rule(Policy):
     """A `Policy` that is a function of the current rows: `Rule(lambda now: now.pain > 5)`.
 
     The function gets id, time, attributes, covariates and states, with missing ones blank. It
-    returns an action label for each row, or a table of probabilities with a column per action.
+    returns a label or a dose for each row, or a table of probabilities with a column per action.
+    For treatments that are given together, it returns a tuple with a column for each.
     Give `data` to use the rule outside an audit.
     """
 

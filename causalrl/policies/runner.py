@@ -10,13 +10,15 @@ import torch
 
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
-from causalrl.engine.actions import behaviour_probabilities, sample_actions
+from causalrl.engine.actions import behaviour_actions, behaviour_probabilities, sample_actions
+from causalrl.engine.dosing import behaviour_prescriptions
 from causalrl.engine.layers import Decide
+from causalrl.engine.prescriptions import padded, quantile
 from causalrl.engine.step import Layer, Message
 from causalrl.engine.worlds import Worlds, in_order
 from causalrl.model.model import Model
 from causalrl.policies.behaviour import LoggedCare
-from causalrl.policies.protocol import Policy, ask
+from causalrl.policies.protocol import Policy, as_table, respond
 from causalrl.policies.visit import Memory, Visit, remembered, shown_columns
 
 
@@ -25,7 +27,8 @@ class PolicyRunner:
 
     With `data` and `gaps`, the real world is the records, and what is blank in them is blank in
     every world. Otherwise it is the model's. Answers are a list with an array for each policy:
-    (draw, world, person, action).
+    (draw, world, person, action). Doses are spread over the candidates, unless they are asked for
+    `exact`, as prescriptions.
     """
 
     simulated = False
@@ -74,23 +77,30 @@ class PolicyRunner:
         answers = []
         for k, policy in enumerate(self.policies):
             if isinstance(policy, LoggedCare):  # Each draw has its own, which knows no blanks.
-                answers.append(behaviour_probabilities(worlds, others=others))
+                behaviour = (
+                    behaviour_prescriptions if worlds.schema.dosed else behaviour_probabilities
+                )
+                answers.append(behaviour(worlds, others=others))
                 continue
             visit = visit or replace(self.visit(worlds, others), passing=True)
             kept = None if worlds.kept is None else np.tile(worlds.kept, len(visit) // len(worlds))
             memory = remembered(self._memories.get((others, k)), kept)
-            answer, self._memories[others, k] = ask(policy, visit, memory)
+            answer, self._memories[others, k] = respond(policy, visit, memory)
             count = worlds.n_others if others else 1
             answers.append(answer.reshape(-1, count, len(worlds), answer.shape[1]))
         return answers
 
-    def real(self, worlds: Worlds) -> list[np.ndarray]:
+    def _shaped(self, answers: list[np.ndarray], worlds: Worlds, exact: bool) -> list[np.ndarray]:
+        pairs = zip(answers, self.policies, strict=True)
+        return answers if exact else [as_table(x, policy, worlds.schema) for x, policy in pairs]
+
+    def real(self, worlds: Worlds, *, exact: bool = False) -> list[np.ndarray]:
         """The answers in the real world, which is asked about once at each step. A recorded history
         is the same in every draw, so that axis has length one."""
         if self._real_step != worlds.step:
             self._real = self._ask(worlds, False)
             self._real_step = worlds.step
-        return self._real
+        return self._shaped(self._real, worlds, exact)
 
     def branch(self, worlds: Worlds) -> PolicyRunner:
         """A runner for simulated futures of the recorded people, one in each of the worlds' draws.
@@ -98,20 +108,38 @@ class PolicyRunner:
         It has this one's answers at the step in hand, and what the policies then remember.
         """
         branch = PolicyRunner(self.policies)
-        branch._real = self.real(worlds)
+        branch._real = self.real(worlds, exact=True)
         branch._real_step = worlds.step
         rows = np.tile(np.arange(len(worlds)), len(worlds.draws))
         branch._memories = {key: remembered(x, rows) for key, x in self._memories.items()}
         return branch
 
-    def others(self, worlds: Worlds) -> list[np.ndarray]:
+    def others(self, worlds: Worlds, *, exact: bool = False) -> list[np.ndarray]:
         """The answers in the other worlds. Call it once a step, as it moves their memories."""
-        return self._ask(worlds, True)
+        return self._shaped(self._ask(worlds, True), worlds, exact)
 
-    def everywhere(self, worlds: Worlds) -> list[torch.Tensor]:
+    def everywhere(self, worlds: Worlds, *, exact: bool = False) -> list[torch.Tensor]:
         """The answers as (action, draw, world, person), with the worlds in their fixed order."""
-        pairs = zip(self.real(worlds), self.others(worlds), strict=True)
-        return [torch.from_numpy(in_order(*pair, worlds.group)) for pair in pairs]
+        pairs = zip(self.real(worlds, exact=exact), self.others(worlds, exact=exact), strict=True)
+        return [torch.from_numpy(in_order(*pair, worlds)) for pair in pairs]
+
+    def after_real(self, worlds: Worlds, position: int, answers: torch.Tensor) -> torch.Tensor:
+        """One policy's exact answers `everywhere`, with the real world's put before the rest."""
+        real = self.real(worlds, exact=True)[position]
+        listed = answers.movedim(0, -1).numpy()
+        real = np.broadcast_to(real, (max(len(real), len(listed)), *real.shape[1:]))
+        listed = np.broadcast_to(listed, (len(real), *listed.shape[1:]))
+        both = padded(real, listed.shape[-1]), padded(listed, real.shape[-1])
+        return torch.from_numpy(np.concatenate(both, 1)).movedim(-1, 0)
+
+    def actions(
+        self, worlds: Worlds, uniform: np.ndarray, rng: np.random.Generator, *, others: bool
+    ) -> np.ndarray:
+        """The first policy's actions, (draw, world, person), for numbers that the worlds share."""
+        if isinstance(self.policies[0], LoggedCare) and worlds.schema.dosed:
+            return behaviour_actions(worlds, uniform, rng, others=others)  # Not only its quantiles.
+        answers = (self.others if others else self.real)(worlds, exact=True)[0]
+        return (quantile if worlds.schema.dosed else sample_actions)(answers, uniform)
 
 
 class SimulatedRunner(PolicyRunner):
@@ -131,8 +159,8 @@ class Follow(Decide):
 
     runner: PolicyRunner
 
-    def probabilities(self, worlds: Worlds) -> np.ndarray:
-        return self.runner.real(worlds)[0][:, 0]
+    def actions(self, worlds: Worlds, uniform: np.ndarray) -> np.ndarray:
+        return self.runner.actions(worlds, uniform, self.rng, others=False)
 
 
 class FollowEverywhere(Layer):
@@ -145,6 +173,6 @@ class FollowEverywhere(Layer):
 
     def before(self, worlds: Worlds, messages: Sequence[Message]) -> None:
         if messages[0].node.is_action:
-            (probabilities,) = self.runner.others(worlds)
             uniform = self.rng.random((len(worlds.draws), 1, len(worlds)))
-            messages[0].forced = torch.from_numpy(sample_actions(probabilities, uniform))
+            actions = self.runner.actions(worlds, uniform, self.rng, others=True)
+            messages[0].forced = torch.from_numpy(actions)

@@ -19,7 +19,7 @@ Known = Mapping[str, np.ndarray]
 def levels_of(schema: Schema, name: str) -> tuple:
     """The labels of a variable that a condition reads, or none if it is a number."""
     if name == schema.last_action:
-        return schema.actions
+        return schema.levels(schema.action)
     return () if name == STAGE else schema.levels(name)
 
 

@@ -82,7 +82,8 @@ class Tree(LearntPolicy):
     @property
     def agreement(self) -> float:
         """The share of the decisions that it was grown from at which it does as the policy did.
-        Where either gives chances, it is one minus their total variation."""
+        Where either gives chances, it is one minus their total variation. Doses agree within the
+        margin."""
         return agreement_of(self._leaves)
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from causalrl.data import Column, Schema, Trajectories
+from causalrl.engine.prescriptions import padded
 from causalrl.engine.step import follow_up
 from causalrl.errors import CausalRLError, DataError
 
@@ -108,8 +109,7 @@ class Visit:
     @property
     def world(self) -> np.ndarray:
         """Each row's group, as a position among the worlds."""
-        levels = [self.values[name].astype(int) for name in self.schema.sensitive]
-        return np.ravel_multi_index(levels, self.schema.world_shape)
+        return self.schema.group_of(self.values)
 
     def take(self, rows: np.ndarray) -> Visit:
         """The visit of some of the rows."""
@@ -162,8 +162,10 @@ def along_records(ask: Ask, data: Trajectories) -> Iterator[tuple[int, np.ndarra
 
 
 def along_table(ask: Ask, data: Trajectories, width: int) -> np.ndarray:
-    """The answers to recorded histories, (person, step, width), and 0 after follow-up ends."""
+    """The answers to recorded histories, (person, step, column), and 0 after follow-up ends.
+    Prescriptions may need more columns than `width`."""
     table = np.zeros((*data.present.shape, width))
     for step, people, answer, _ in along_records(ask, data):
-        table[people, step] = answer
+        table = padded(table, answer.shape[1])
+        table[people, step, : answer.shape[1]] = answer
     return table

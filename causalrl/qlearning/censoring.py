@@ -22,6 +22,7 @@ from causalrl.constants.checks import EVENTS_PER_CENSORING_TERM, MIN_CENSORING_E
 from causalrl.constants.priors import CENSORING_PRIOR_VARIANCE
 from causalrl.constants.work import MAX_CENSORING_TERMS, MAX_CENSORING_WEIGHT
 from causalrl.data import Trajectories
+from causalrl.policies.preprocessor import action_numbers
 
 _LEAST_LOGIT = -7.0
 
@@ -93,8 +94,9 @@ class Censoring:
             return np.where(step >= lag, np.stack([values, means])[:, person, step - lag], np.nan)
 
         # Adding zero times the actions keeps their blanks.
-        levels = range(1, len(self.data.schema.actions))
-        arms = [latest_and_mean((self.actions == k) + 0 * self.actions, lags[1]) for k in levels]
+        schema = self.data.schema
+        numbers = action_numbers(self.actions, schema)[not schema.dosed :]
+        arms = [latest_and_mean(x + 0 * self.actions, lags[1]) for x in numbers]
         states = [latest_and_mean(values, lags[0]) for values in self.states]
         reward = latest_and_mean(self.data.rewards, lags[2])
 

@@ -12,8 +12,8 @@ from causalrl._runtime.slices import spans
 from causalrl.constants.work import CONFIDENT_POLICY_ROWS
 from causalrl.engine.actions import restricted
 from causalrl.policies.visit import Answer, Memory, Visit
-from causalrl.qlearning.basis import Expansion
 from causalrl.qlearning.greedy import Greedy
+from causalrl.qlearning.regression.basis import Expansion
 from causalrl.storage.fields import saved_as
 
 _NEVER = 1e9
@@ -38,9 +38,23 @@ class PosteriorQ(Expansion):
     """A Q function with a posterior."""
 
     errors: np.ndarray
-    """Draws of the weights' errors: (action, draw, term)."""
+    """Draws of the weights' errors: (action or part, draw, term)."""
     bar: float
     """How many posterior SDs make a gain sure."""
+
+    def _spread(self, errors: np.ndarray, usual: np.ndarray) -> np.ndarray:
+        """The posterior SD of each action's gain, (action, row), from draws of the errors of Q's
+        parts, (action or part, draw, row), and of the behaviour policy's value, (draw, row)."""
+        draws = len(usual)
+        if self.coding is None:
+            gains = errors - usual
+            return np.sqrt(np.einsum("adn,adn->an", gains, gains) / draws)
+        # The parts are far fewer than the actions, so their covariance is the quicker way.
+        parts = np.ascontiguousarray(np.concatenate([errors, usual[None]]).transpose(2, 0, 1))
+        covariance = (parts @ parts.swapaxes(1, 2)).reshape(len(parts), -1) / draws
+        contrasts = np.c_[self.coding, -np.ones(len(self.coding))]
+        products = (contrasts[:, :, None] * contrasts[:, None]).reshape(len(contrasts), -1)
+        return np.sqrt((products @ covariance.T).clip(min=0))
 
     def choose(
         self,
@@ -66,12 +80,12 @@ class PosteriorQ(Expansion):
             of the state's value, (row, draw).
         """
         behaviour = restricted(behaviour.T, allowed.T).T
-        values = self.weights @ terms
+        values = self.by_action(self.weights @ terms)
         errors = self.errors @ terms
         gains = values - (behaviour * values).sum(0)
-        behaviour_errors = np.einsum("an,adn->dn", behaviour, errors)
-        errors -= behaviour_errors
-        spread = np.sqrt(np.einsum("adn,adn->an", errors, errors) / errors.shape[1])
+        coding = np.eye(len(values)) if self.coding is None else self.coding
+        behaviour_errors = np.einsum("an,adn->dn", coding.T @ behaviour, errors)
+        spread = self._spread(errors, behaviour_errors)
         z = gains / (spread + 1e-12 * np.abs(values).max(0) + 1e-300) - caution
         sure = allowed & (z > self.bar) & (behaviour < 1 - 1e-9)
         moved = np.zeros(sure.shape)
@@ -81,7 +95,8 @@ class PosteriorQ(Expansion):
         share = reach * moved[best, rows]
         probabilities = behaviour * (1 - share)
         probabilities[best, rows] += share
-        return probabilities, share, behaviour_errors.T + errors[best, :, rows] * share[:, None]
+        gain_errors = np.einsum("na,adn->dn", coding[best], errors) - behaviour_errors
+        return probabilities, share, (behaviour_errors + gain_errors * share).T
 
 
 def bar_for(confidence: float, evidence: float) -> float:

@@ -11,6 +11,7 @@ from causalrl._runtime.names import apart
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.data import Trajectories
 from causalrl.data.schema import TIME
+from causalrl.data.treatments import separated
 from causalrl.errors import CausalRLError
 from causalrl.model.model import Draws
 from causalrl.policies.fair_states import FairStates
@@ -27,15 +28,16 @@ def fair_table(frozen: Draws, data: Trajectories, seed: int) -> pd.DataFrame:
     columns = {schema.id: data.ids[person]}
 
     def add(name: str, values: np.ndarray) -> None:
-        columns[apart(name, {*columns, str(schema.action), str(schema.terminal)})] = values
+        columns[apart(name, {*columns, *schema.action_names, str(schema.terminal)})] = values
 
     if schema.has_time:
         columns[schema.time] = schema.clock.column(data.times[cells])
     for name, values in zip(fair.names(), sampled.features[:, 0], strict=True):
         if not name == schema.time == TIME:  # Otherwise the time is there already.
             add(name, values[cells])
-    if schema.action:
-        columns[schema.action] = schema.action_column.decode(data.taken[cells])
+    actions = {**data.values, **separated(schema, data.values)}
+    for name in schema.action_names:
+        columns[name] = schema.columns[name].decode(actions[name][cells])
     decided = data.decisions[cells]
     if frozen.model.has_reward:
         add("fair_reward", np.where(decided, sampled.reward[0][cells], np.nan))

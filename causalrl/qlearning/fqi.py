@@ -22,7 +22,8 @@ from causalrl.errors import warn
 from causalrl.policies.fair_states import FairStates
 from causalrl.policies.preprocessor import Encoder
 from causalrl.qlearning.greedy import Convergence, QModel
-from causalrl.qlearning.learners import Neural, Regression, learner_for
+from causalrl.qlearning.regression.coding import ActionCoding
+from causalrl.qlearning.regression.learners import Neural, Regression, learner_for
 from causalrl.qlearning.support import SupportConstraint, permitted
 from causalrl.qlearning.transitions import Transitions, utilities
 
@@ -77,6 +78,7 @@ class Bellman:
     ) -> None:
         self.rows = replace(rows, reward=utilities(rows.reward, rows.step, data))
         self.data = data
+        self.coding = ActionCoding.of(data)
         self.guard = guard
         self.training = training
         self.staged = _is_staged(data, training.horizon)
@@ -163,7 +165,7 @@ def fitted_q_iteration(
     tolerance = FQI_TOLERANCE if training.q is None else REFITTED_FQI_TOLERANCE
 
     def regression_on(decisions: Transitions, states: Any) -> Regression:
-        fit = learner_for(training.q, decisions, len(data.schema.actions), rng)
+        fit = learner_for(training.q, decisions, bellman.coding, rng)
 
         def regression(future: np.ndarray) -> tuple:
             q, q_values = fit(future)

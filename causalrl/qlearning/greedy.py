@@ -18,19 +18,20 @@ from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.preprocessor import Encoder, ObservedStates, Sample
 from causalrl.policies.serving.gate import Gate, reads_the_past
 from causalrl.policies.visit import Answer, Memory, Visit
-from causalrl.qlearning.basis import Basis, Expansion
-from causalrl.qlearning.learners import Network, QFunction
 from causalrl.qlearning.positivity import PositivityViolation, in_any_world
-from causalrl.qlearning.support import SupportConstraint, permitted
+from causalrl.qlearning.regression.basis import Basis, Expansion
+from causalrl.qlearning.regression.learners import Network, QFunction
+from causalrl.qlearning.support import DoseSupport, SupportConstraint, permitted
 from causalrl.storage.fields import saved_as
 
 saved_as("centre axes low high curved knots pairs")(Basis)
-saved_as("basis weights", basis=Basis)(Expansion)
+saved_as("basis weights coding", basis=Basis)(Expansion)
 saved_as("centre spread layers")(Network)
 saved_as("action condition words")(PositivityViolation)
 saved_as("logits threshold voids=violations", logits=Expansion, violations=PositivityViolation)(
     SupportConstraint
 )
+saved_as("bounds doses", bounds=Expansion)(DoseSupport)
 
 SavedQ = Expansion | Network
 """The Q functions that are data, and not the user's code."""
@@ -306,7 +307,10 @@ class Greedy(LearntPolicy):
             rule = "the same chances for everyone" if self.capacity_constraint else f"always {best}"
             return f"{rule}, where the guard lets it" if first.guard else rule
         if self._fair:
-            return f"FQI on fair states of {self.schema.worlds} worlds"
+            words = f"FQI on fair states of {self.schema.worlds} worlds"
+            if len(self.weights) > 1:
+                words += f", moved {self.weights[1]:.0%} of the way to the unconstrained dose"
+            return words + ", drawn toward the best single dose" * (self.bonus is not None)
         if isinstance(first.encoder, ObservedStates):
             return "FQI on states and attributes" if first.encoder.aware else "FQI on states alone"
         return "FQI on your preprocessor's features"
@@ -337,7 +341,7 @@ class Greedy(LearntPolicy):
             )
         elif self.certificate is not None:
             notes.append("its certificate is withheld")
-        parts = self._kind(), f"actions {listing(self.schema.actions)}", repr(self.convergence)
+        parts = self._kind(), self.schema.actions_in_words, repr(self.convergence)
         return f"<Policy: {'; '.join([*parts, *notes])}>"
 
     def _display_title(self) -> str:

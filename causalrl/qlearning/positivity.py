@@ -152,6 +152,8 @@ def _of_action(data: Trajectories, action: int, cells: tuple) -> Iterator[Positi
 
 def find_violations(data: Trajectories) -> tuple[PositivityViolation, ...]:
     """Each action's positivity violations, among the decisions at which it was allowed."""
+    if data.schema.dosed:  # Any one dose is rare. The support constraint says where none was near.
+        return ()
     cells = np.argwhere(data.attended & ~np.isnan(data.taken))
     most = allowance(MAX_POSITIVITY_ROWS)
     if len(cells) > most:

@@ -18,11 +18,10 @@ import numpy as np
 
 from causalrl._runtime.slices import spans
 from causalrl.constants.work import Q_POSTERIOR_DRAWS, SAFE_ITERATION_DISCOUNT
-from causalrl.data import Trajectories
 from causalrl.qlearning.confident import PosteriorQ, bar_for
 from causalrl.qlearning.fqi import Bellman
 from causalrl.qlearning.greedy import QModel
-from causalrl.qlearning.learners import BasisLearner, Regression
+from causalrl.qlearning.regression.learners import BasisLearner, Regression
 from causalrl.qlearning.transitions import Transitions
 
 _BATCH = 4_000
@@ -39,8 +38,9 @@ def _inflation(values: np.ndarray) -> float:
 class _PosteriorLearner(BasisLearner):
     """The default learner, with draws of its weights' errors."""
 
-    def __init__(self, rows: Transitions, data: Trajectories, rng: np.random.Generator) -> None:
-        super().__init__(rows, len(data.schema.actions))
+    def __init__(self, rows: Transitions, bellman: Bellman, rng: np.random.Generator) -> None:
+        super().__init__(rows, bellman.coding)
+        data = bellman.data
         self.moves = rng.standard_normal((len(data), Q_POSTERIOR_DRAWS))[rows.person]
         """What each decision's residual is multiplied by: (row, draw), and alike for a person."""
         prior, self.prior = rng.standard_normal((2, len(self.future.block), Q_POSTERIOR_DRAWS))
@@ -55,16 +55,17 @@ class _PosteriorLearner(BasisLearner):
 
     def posterior(self, future: np.ndarray, errors: np.ndarray, confidence: float) -> PosteriorQ:
         """Q for reward + `future`, whose own `errors` are (row, draw)."""
-        q, values = self(future)
+        q, _ = self(future)
         if self.tuned:
             self.evidence[1] = self.future.evidence(future, self.inflation)
-        rows = self.design.rows
-        residuals = future + self.expected - values[rows.action, rows.now]
+        residuals = future + self.expected - self.design.fitted(q.weights)
         moved = errors + self.moves * self.inflation * residuals[:, None]
         errors = self.reward_errors + self.future.errors(moved, self.prior)
         tested = max(np.isfinite(self.evidence).sum(), 1)
         evidence = np.logaddexp.reduce(self.evidence) - np.log(tested)
-        return PosteriorQ(q.basis, q.weights, errors, bar_for(confidence, evidence))
+        return PosteriorQ(
+            q.basis, q.weights, errors, bar_for(confidence, evidence), coding=q.coding
+        )
 
 
 def safe_iteration(
@@ -84,7 +85,7 @@ def safe_iteration(
     values = np.zeros((rows.states.shape[1], 1 + Q_POSTERIOR_DRAWS))
 
     def regression_on(decisions: Transitions, states: Any) -> Regression:
-        learner = _PosteriorLearner(decisions, bellman.data, rng)
+        learner = _PosteriorLearner(decisions, bellman, rng)
         terms = learner.basis(rows.states[:, states])
         places = np.arange(len(values))[states]
 
@@ -95,7 +96,7 @@ def safe_iteration(
                 at = places[batch]
                 for share, mask in worlds:
                     chosen, _, errors = q.choose(terms[:, batch], behaviour[:, at], mask[:, at])
-                    mean = (chosen * (q.weights @ terms[:, batch])).sum(0)
+                    mean = (chosen * q.by_action(q.weights @ terms[:, batch])).sum(0)
                     updated[batch] += share * np.c_[mean, errors]
             updated[:, 0] = updated[:, 0].clip(*most * bellman.reward_range)
             return q, updated

@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from causalrl.policies.learnt import short_hash
-from causalrl.policies.preprocessor import Sample, indicators, numbers
+from causalrl.policies.preprocessor import Sample, action_numbers, indicators
 from causalrl.policies.visit import Memory, Visit
 from causalrl.qlearning.greedy import Convergence, Greedy
-from causalrl.qlearning.learners import Network
+from causalrl.qlearning.regression.learners import Network
 from causalrl.storage.fields import saved_as
 
 _FADING = 0.7
@@ -60,7 +60,7 @@ class Smooth(Greedy):
         last = memory["last"].T if memory else states
         usual = memory["usual"].T if memory else states
         after.update(last=states.T, usual=(_FADING * usual + (1 - _FADING) * last).T)
-        taken = numbers(visit.previous_action, len(schema.actions))
+        taken = action_numbers(visit.previous_action, schema)
         advantages = [q.sample.average(q.values - q.values.mean(0)) for q in results]
         permitted = np.broadcast_to(first.permitted, first.values.shape)[:, 0]
         return np.vstack([features, last, usual, *taken, *advantages]), permitted, after

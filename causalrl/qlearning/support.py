@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 from scipy import special
@@ -15,9 +16,9 @@ from causalrl._runtime.shortcuts import allowance, shortcut
 from causalrl.constants.checks import SUPPORT_COUNT, SUPPORT_PROBABILITY, WITHHELD_EXPECTED_COUNT
 from causalrl.constants.work import MAX_SUPPORT_ROWS, MAX_SUPPORT_TERMS
 from causalrl.data import Trajectories
-from causalrl.errors import DataError, warn
-from causalrl.qlearning.basis import Basis, Expansion
+from causalrl.errors import DataError, listing, warn
 from causalrl.qlearning.positivity import PositivityViolation
+from causalrl.qlearning.regression.basis import Basis, Expansion
 from causalrl.qlearning.transitions import Transitions
 
 _NEVER = -50.0
@@ -44,6 +45,22 @@ class SupportConstraint:
             return counts
         probabilities = special.softmax(self.logits(states), 0)
         return counts + (probabilities < np.minimum(self.threshold, probabilities.max(0)))
+
+
+@dataclass(frozen=True)
+class DoseSupport(SupportConstraint):
+    """Rules out doses beyond those that the behaviour policy gave in states like this one."""
+
+    bounds: Expansion = field(kw_only=True)
+    """Its lowest and its highest dose, but for the `threshold` in each tail."""
+    doses: np.ndarray = field(kw_only=True)
+    """The candidates, with infinity for one that the records do not hold."""
+
+    def objections(self, states: np.ndarray, violations: np.ndarray | None) -> np.ndarray:
+        """(action, state): 1 beyond the bounds. If no dose is within them, the nearest counts."""
+        low, high = self.bounds(states)
+        beyond = np.maximum(low - self.doses[:, None], self.doses[:, None] - high)
+        return (beyond > beyond.min(0).clip(min=0)).view(np.int8)
 
 
 def permitted(objections: np.ndarray | None, choices: np.ndarray | None) -> np.ndarray | None:
@@ -87,13 +104,30 @@ def _behaviour_logits(rows: Transitions, propensities: np.ndarray) -> Expansion:
     return Expansion(basis, weights)
 
 
+def _dose_bounds(rows: Transitions, ranges: np.ndarray) -> Expansion:
+    """The behaviour policy's `ranges`, (person, step, 2), regressed on what Q reads."""
+    picked = np.random.default_rng(0).permutation(len(rows.now))[: allowance(MAX_SUPPORT_ROWS)]
+    states = rows.states[:, rows.now[picked]]
+    person = rows.person[picked]
+    basis = Basis.of(states, MAX_SUPPORT_TERMS, "the guard", person)
+    terms = basis(states)
+    penalty = np.diag(np.array([1e-6, 1e-2, 1.0, 1.0])[basis.kinds])
+    moments = terms @ ranges[person, rows.step[picked]]
+    return Expansion(basis, np.linalg.solve(terms @ terms.T + penalty, moments).T.copy())
+
+
+def rare_share(decisions: int) -> float:
+    """The probability below which an action lacks support, among so many decisions."""
+    return min(SUPPORT_PROBABILITY, SUPPORT_COUNT / decisions)
+
+
 def _untried(data: Trajectories) -> np.ndarray:
     """The actions that nobody got, or that some group did not though chance would have given it."""
     schema = data.schema
     recorded = data.decided & ~np.isnan(data.taken)
     world = data.world[np.nonzero(recorded)[0]]
     given, offered = np.zeros((2, schema.worlds, len(schema.actions)))
-    np.add.at(given, (world, data.taken[recorded].astype(int)), 1)
+    np.add.at(given, world, schema.action_column.near(data.taken[recorded]))
     np.add.at(offered, world, data.allowed()[recorded])
     expected = offered * given.sum(0) / offered.sum(0).clip(1)
     withheld = (given == 0) & (expected >= WITHHELD_EXPECTED_COUNT)
@@ -104,11 +138,12 @@ def _untried(data: Trajectories) -> np.ndarray:
             "from what the group does. Train on data in which groups overlap, or pass guard=False "
             "to learn a policy on the model's word."
         )
-    for group, action in np.argwhere(withheld):
+    for group in np.flatnonzero(withheld.any(1)):
         warn(
-            f"The group {schema.world_names[group]!r} never got the action "
-            f"{schema.actions[action]!r}, so the policy gives it to nobody. Pass guard=False to "
-            "allow it on the model's word."
+            f"The group {schema.world_names[group]!r} never got the "
+            f"{'dose' if schema.dosed else 'action'} "
+            f"{listing(compress(schema.actions, withheld[group]))}, so the policy gives it to "
+            "nobody. Pass guard=False to allow it on the model's word."
         )
     return untried
 
@@ -117,16 +152,25 @@ def support_constraint(
     rows: Transitions,
     data: Trajectories,
     violations: Sequence[PositivityViolation],
-    propensities: np.ndarray,
+    behaviour: np.ndarray,
 ) -> SupportConstraint | None:
-    """The constraint for these transitions' states, or None if it would rule nothing out."""
+    """The constraint for these transitions' states, or None if it would rule nothing out.
+
+    `behaviour` is, by (person, step), the propensities or the range of the dose.
+    """
     if data.schema.decides:  # An action that merely stands says nothing of the behaviour policy.
         rows = rows.take(data.decided[rows.person, rows.step])
-    logits = _behaviour_logits(rows, propensities)
+    threshold = rare_share(len(rows.now) // rows.copies)
     untried = _untried(data)
+    if data.schema.dosed:
+        column = data.schema.action_column
+        # A bound that stands on a recorded dose must not lose it to the regression's error.
+        bounds = _dose_bounds(rows, behaviour + np.array([-0.5, 0.5]) * column.resolution)
+        doses = np.where(untried, np.inf, column.values)
+        return DoseSupport(None, threshold, bounds=bounds, doses=doses)
+    logits = _behaviour_logits(rows, behaviour)
     logits.weights[untried] = 0
     logits.weights[untried, 0] = 20 * _NEVER
-    threshold = min(SUPPORT_PROBABILITY, SUPPORT_COUNT / (len(rows.now) // rows.copies))
     constraint = SupportConstraint(logits, threshold, violations)
     if constraint.objections(rows.states, None).any():
         return constraint

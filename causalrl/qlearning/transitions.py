@@ -39,6 +39,7 @@ class Transitions:
     now: np.ndarray
     then: np.ndarray
     action: np.ndarray
+    """A level number, or a dose."""
     reward: np.ndarray
     """NaN where it was not recorded."""
     going_on: np.ndarray
@@ -115,7 +116,8 @@ def _linked(
         for name, table in tables.items()
         if table is not None
     }
-    fields["action"] = fields["action"].astype(int)
+    if not data.schema.dosed:
+        fields["action"] = fields["action"].astype(int)
     for name in "weight", "reward_weight", "sampling_weight":
         fields[name] = fields.get(name, 1) * data.mass[person]
     return Transitions(

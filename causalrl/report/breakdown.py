@@ -1,6 +1,7 @@
 """Figures for everyone and for each group, as far as they may be published."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from causalrl.report.disclosure import few, headcount, pools, withheld
 
 MOST_NAMED = 3
 """The most groups that a pool of them is named after."""
+
+_DOSE_BANDS = 4
 
 Mix = list[tuple[Any, float]]
 """The name and the share of each action."""
@@ -108,13 +111,34 @@ def counts(data: Trajectories, cells: np.ndarray) -> np.ndarray:
     return amounts
 
 
+def bands(data: Trajectories) -> tuple[Sequence[Any], np.ndarray]:
+    """What the actions are shown as: the names, and which each is in, (action, name). Many doses
+    are put in a few bands that hold about as many of the records each."""
+    column = data.schema.action_column
+    count = len(column.options)
+    if not column.marks or count <= _DOSE_BANDS + 1:
+        return column.options, np.eye(count)
+    places = column.nearest(data.taken[~np.isnan(data.taken)])
+    levels = np.arange(1, _DOSE_BANDS) / _DOSE_BANDS
+    ends = np.quantile(places if len(places) else range(count), levels, method="lower")
+    ends = np.unique(ends.clip(max=count - 2)).astype(int)
+    marks = [f"{x:g}" for x in column.marks]
+    names = [f"{marks[ends[0]]} or less"]
+    for before, last in pairwise(ends):
+        names.append(marks[last] if last == before + 1 else f"{marks[before + 1]} to {marks[last]}")
+    names.append(f"{marks[ends[-1] + 1]} or more")
+    return names, 1.0 * one_hot(ends.searchsorted(range(count)), len(names))
+
+
 def _actions(data: Trajectories, probabilities: np.ndarray, weighted: bool) -> Breakdown:
     """The breakdown of the probabilities (decision, action)."""
-    return Breakdown(data, counts(data, probabilities), data.schema.actions, weighted)
+    names, members = bands(data)
+    return Breakdown(data, counts(data, probabilities @ members), names, weighted)
 
 
 def recorded_actions(data: Trajectories, weighted: bool = True) -> Breakdown:
-    return _actions(data, one_hot(data.taken[data.attended], len(data.schema.actions)), weighted)
+    taken = data.schema.action_column.nearest(data.taken[data.attended])
+    return _actions(data, one_hot(taken, len(data.schema.actions)), weighted)
 
 
 def chosen_actions(audit: PolicyAudit) -> Breakdown:
@@ -134,11 +158,12 @@ def actions_in_use(audit: PolicyAudit) -> Mix:
     if is_behaviour(audit):
         return recorded.mix()
     data = audit.context.data
-    shares = audit.action_shares.to_numpy()
+    names, members = bands(data)
+    shares = audit.action_shares.to_numpy() @ members
     mix = []
     for pool, name in zip(recorded.pools, recorded.names, strict=True):
         if shares[pool].min() * len(data) >= 2 * FEWEST:
-            mix += [(data.schema.actions[k], shares[k]) for k in pool]
+            mix += [(names[k], shares[k]) for k in pool]
         else:
             mix.append((name, shares[pool].sum()))
     return mix

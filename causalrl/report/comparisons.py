@@ -15,7 +15,13 @@ from causalrl.auditing.result import AuditResult
 from causalrl.constants.work import MAX_REPORT_ARMS, MAX_REPORT_DISPARITIES
 from causalrl.evaluation.deployed import Performance
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.observed.group_metrics import IMPACT, SELECTION, outcomes_of, partitions
+from causalrl.evaluation.observed.group_metrics import (
+    IMPACT,
+    MEAN_DOSE,
+    SELECTION,
+    outcomes_of,
+    partitions,
+)
 from causalrl.report.breakdown import Breakdown, Groups, counts, value_for
 
 _MOST_ACTIONS = 6
@@ -42,7 +48,13 @@ class GroupTables:
         self.groups = Groups(data)
         self.labels = audit._groups.labels
         self.decisions = audit._groups.decisions
-        self.mix = Breakdown(data, counts(data, self.decisions.chosen), self.labels)
+        chosen = self.decisions.chosen
+        self.doses = self.decisions.doses is not None
+        """Whether the groups are compared by their mean dose, for which no count is shown."""
+        if self.doses:
+            self.labels = (MEAN_DOSE,)
+            chosen = chosen.sum(1, keepdims=True)
+        self.mix = Breakdown(data, counts(data, chosen), self.labels)
         pooled = len(self.mix.pools) < len(self.labels)
         self._secret = np.array([pooled or np.isnan(row).any() for row in self.mix.totals[1:]])
         """For each group, whether its shares of the decisions are withheld."""
@@ -101,6 +113,8 @@ class GroupTables:
     @property
     def columns(self) -> list[str]:
         """The metrics that are shown."""
+        if self.doses:
+            return [MEAN_DOSE]
         if len(self.labels) != 2:
             return [f"{SELECTION}: {label}" for label in self.labels]
         return list(MEANINGS)[: None if self.has_errors else 2]
@@ -117,7 +131,9 @@ class GroupTables:
             )
             if len(worlds) == 1 and name in peopled and not secret
         }
-        if len(self.labels) != 2 or len(sizes) < 2 or self.audit.context.picked_by_effects:
+        context = self.audit.context
+        split = len(self.labels) == 2 or self.doses
+        if not split or len(sizes) < 2 or context.picked_by_effects or context.data.schema.graded:
             return
         first, *others = sorted(sizes, key=lambda x: -sizes[x]) if len(peopled) > 2 else sizes
         for second in others[:MAX_REPORT_DISPARITIES]:

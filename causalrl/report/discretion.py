@@ -44,7 +44,9 @@ class Discretion:
         self._extents = {}
         """The range that several people reach, in each column."""
         patterns = []
-        for name in filter(None, (*schema.covariates, *schema.states, schema.action)):
+        for name in filter(
+            None, (*schema.covariates, *schema.states, schema.action, *schema.graded)
+        ):
             known = ~np.isnan(data.values[name])
             values = data.values[name][known]
             person = np.nonzero(known)[0]

@@ -21,7 +21,7 @@ from causalrl.auditing.findings import (
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
 from causalrl.auditing.sensitivity import Sensitivity
-from causalrl.constants.checks import CLEAR_UNFAIRNESS, THIN_EFFECTIVE_SAMPLE
+from causalrl.constants.checks import THIN_EFFECTIVE_SAMPLE
 from causalrl.constants.work import MAX_REPORT_PLOTS, MAX_REPORT_ROWS
 from causalrl.data.limits import FEWEST
 from causalrl.errors import CausalRLError, DataError
@@ -45,12 +45,14 @@ Provenance = Callable[[], dict[str, Any]]
 
 
 def _direction(subject: PolicyAudit) -> dict[str, Any] | None:
-    """The action whose share differs most between two worlds, of those that clearly differ."""
+    """The action whose share differs most between two worlds, of those that clearly differ; or
+    the mean dose, if that does."""
     schema = subject.context.data.schema
-    table = subject.by_action[["share", "lower", "upper"]]
+    table = subject.by_world if schema.dosed else subject.by_action
+    table = table.drop(columns="mean")
     shares, lower, upper = table.to_numpy().reshape(schema.worlds, -1, 3).T  # (action, world)
     gaps = np.ptp(shares, 1) * ((lower > 0) | (upper < 0)).any(1)
-    if gaps.max() < 0.001:
+    if gaps.max() < 0.001 * (schema.action_column.resolution or 1):
         return None
     shares = shares[gaps.argmax()]
     return {
@@ -70,7 +72,7 @@ def _missing(amounts: np.ndarray) -> str:
 
 def _mechanisms(model: Model) -> Iterator[tuple[str, str, Any, Any]]:
     """For each equation and kind of summary: its node, when it applies, its family and its form."""
-    for equation in model.stated:
+    for equation in (e for e in model.stated if e.node not in model.schema.treatments):
         node = model.nodes[equation.node]
         when = ", as recorded" if node.is_action else ""
         if equation.name != node.slots[0].name or node.slots[0].when is not None:
@@ -101,7 +103,7 @@ def _checked_nodes(subject: AuditResult) -> list[str]:
 
 def _trouble_sharing(subject: AuditResult) -> str | None:
     """Why the page shows no `by_variable`. A policy or a model may refuse a mixed history."""
-    if not subject._logged.pairs.any():
+    if not subject._shared.any():
         return "Nothing changes between worlds, so there is nothing to share among the variables."
     try:
         subject.by_variable  # noqa: B018
@@ -231,7 +233,7 @@ def render(
         why_no_behaviour=why_no_behaviour,
         rare_outcome=rare_outcome,
         care_unshared=care and _trouble_sharing(care),
-        clear=CLEAR_UNFAIRNESS,
+        depends_on_group=reasons.depends_on_group,
         cautions=[caution.finding for caution in reasons.cautions(subject)],
         effects=[] if rare_outcome else list(comparisons.effects(subject)),
         analyses=analyses,
@@ -244,6 +246,8 @@ def render(
         # Values get enough digits to show their intervals.
         scale=min(np.abs(ends).max(), 10 * np.ptp(ends, 1).max() or np.inf),
         direction=_direction(subject),
+        # Doses get the digits of a move between two candidates.
+        dose_scale=10 * data.schema.action_column.resolution,
         # A quantile of people's unfairness is given only if five people lie beyond it.
         median=shares.median() if len(shares) >= 2 * FEWEST else None,
         tenth=shares.quantile(0.9) if len(shares) >= 10 * FEWEST else None,
@@ -263,6 +267,7 @@ def render_score(subject: ScoreResult, provenance: Provenance) -> str:
         provenance,
         scale=scale,
         of_care=False,
+        dose_scale=0,
         recorded_score=subject._column,
         cuts=thresholds(subject),
     )

@@ -11,6 +11,7 @@ from causalrl.auditing.findings import PolicyAudit, dominates, has_rewards, is_b
 from causalrl.auditing.result import AuditResult
 from causalrl.auditing.scores import ScoreResult
 from causalrl.constants.checks import (
+    CLEAR_SHIFT,
     CLEAR_UNFAIRNESS,
     NEARLY_CONSTANT_SHARE,
     NOTABLE_OPTIMISM,
@@ -19,11 +20,13 @@ from causalrl.constants.checks import (
 )
 from causalrl.constants.work import MAX_PRINTED_CHECKS
 from causalrl.errors import listing
+from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.exceptions import exceptions_of
 from causalrl.policies.learnt import LearntPolicy
 from causalrl.policies.protocol import Policy, replays
 from causalrl.qlearning.confident import Confident
 from causalrl.qlearning.smooth import Smooth
+from causalrl.report.words import number
 
 
 class Reason(NamedTuple):
@@ -170,6 +173,8 @@ def of_score(audit: ScoreResult) -> Iterator[Reason]:
 
 def depends_on_group(audit: PolicyAudit) -> bool:
     """Whether its decisions clearly depend on the group."""
+    if audit.shift:  # Every dose may move, by less than the margin.
+        return audit.shift.interval()[0] > CLEAR_SHIFT * audit._schema.action_column.resolution
     return audit.unfairness.interval()[0] > CLEAR_UNFAIRNESS
 
 
@@ -209,8 +214,32 @@ def notes(audit: PolicyAudit) -> Iterator[Reason]:
         )
 
 
+def _dose_dependence(audit: PolicyAudit, shift: Estimate) -> str:
+    """How much of the recorded doses depended on the attributes, and by which path."""
+    attributes = listing(audit._schema.sensitive)
+    action = audit._schema.action
+
+    def amount(x: float) -> str:
+        return number(x, 10 * audit._schema.action_column.resolution)
+
+    def ranged(row: Any) -> str:
+        return f"{amount(row['mean'])} ({amount(row['lower'])} to {amount(row['upper'])})"
+
+    moves = f"{action!r} would differ by {ranged(shift.summary())} on average"
+    if not depends_on_group(audit):
+        return f"The recorded doses show no clear dependence on {attributes}: {moves}."
+    direct, indirect = (ranged(row) for _, row in audit.by_path.iterrows())
+    return (
+        f"The recorded doses depended on {attributes}: {moves} between the groups "
+        f"{worst_groups(audit)}. Of that, {direct} is direct, and {indirect} comes through the "
+        "states."
+    )
+
+
 def _dependence(audit: PolicyAudit) -> str:
     """Whether the recorded decisions depended on the attributes, and by which path."""
+    if audit.shift:
+        return _dose_dependence(audit, audit.shift)
     attributes = listing(audit._schema.sensitive)
     mean, lower, upper = audit.unfairness.summary().values()
     if not depends_on_group(audit):

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from causalrl.auditing.findings import PolicyAudit, has_rewards, is_behaviour
 from causalrl.auditing.result import AuditResult
+from causalrl.data import Schema
 from causalrl.errors import listing
 from causalrl.report.reasons import Reason, depends_on_group
-from causalrl.report.words import exact, percent, tally
+from causalrl.report.words import exact, number, percent, tally
 
 
 def headline(audit: AuditResult) -> str:
@@ -19,6 +20,9 @@ def headline(audit: AuditResult) -> str:
         if isinstance(audit, PolicyAudit) and is_behaviour(audit) and not depends_on_group(audit):
             return "No clear sign that the decisions depended on a person\u2019s group"
         share = percent(audit.unfairness.mean)
+        if isinstance(audit, PolicyAudit) and audit.shift:
+            shift = number(audit.shift.mean, 10 * audit._schema.action_column.resolution)
+            return f"The dose moves by an estimated {shift} with a person\u2019s group"
         return f"An estimated {share} of decisions depend on a person\u2019s group"
     tolerance = f"the {exact(context.tolerance)} tolerance"
     figure = "unfairness in use" if ruling.only_in_use else "unfairness"
@@ -37,6 +41,21 @@ def headline(audit: AuditResult) -> str:
     elif ruling.verdict == "pass":
         obstacle = "no threshold tests it"
     return f"Inconclusive: unfairness looks within {tolerance}, but {obstacle}"
+
+
+def meaning(schema: Schema) -> str:
+    """What a policy's figures of unfairness are."""
+    if schema.dosed:
+        words = (
+            f"Unfairness is the share of decisions at which {schema.action!r} would move by more "
+            f"than {schema.action_column.margin:g} with a person's group, and shift is its mean "
+            "move."
+        )
+    else:
+        words = "Unfairness is the share of decisions that would change with a person's group."
+    for name in schema.graded:
+        words += f" {name!r} is compared at {listing(schema.columns[name].marks)}."
+    return words
 
 
 def opening(audit: AuditResult, name: str = "") -> Iterator[str]:

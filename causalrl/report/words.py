@@ -41,6 +41,7 @@ QUESTIONS = {
     "recorded actions": "Does the model of the care give the actions that were recorded?",
     "steps and subgroups": "Is no step, and no kind of person, far worse off than the rest?",
     "order of states": "Is the result the same in whatever order the states are listed?",
+    "compared values": "Do the values that are compared show how far the decisions differ?",
     "overlap": "Does the policy keep to actions that the data hold evidence on?",
 }
 """What each check asks, by its name."""
@@ -122,7 +123,7 @@ def tally(n: int, one: str, many: str | None = None) -> str:
 def group(schema: Schema, name: Any) -> str:
     """A group's name as a heading. A number alone would not say what it is."""
     named = isinstance(schema.world_names[0], str) or str(name).endswith(" other groups")
-    return name if named else f"{schema.sensitive[0]} = {name}"
+    return name if named else f"{schema.sensitive[0]} {'near' if schema.graded else '='} {name}"
 
 
 def describe(policy: Policy) -> str:
@@ -187,6 +188,19 @@ def design(schema: Schema) -> Iterator[str]:
     """What was declared or recognised of the study, beyond one row for each person and step."""
     if schema.horizon:
         yield f"The study is a series of {schema.horizon} {steps(schema)}, counted from 0."
+    for name in schema.graded:
+        yield (
+            f"{name!r} is a quantity. Each person keeps their own in the real world, and is "
+            f"compared at {listing(schema.columns[name].marks, 30)}. Tables of real people group "
+            "them by the nearest of those."
+        )
+    if schema.dosed:
+        yield (
+            f"{schema.action!r} is a quantity. A decision counts as changed if that moves by more "
+            f"than {schema.action_column.margin:g}."
+        )
+    if schema.treatments:
+        yield f"{listing(schema.treatments, 30)} are chosen together. An action lists them in order."
     if schema.randomised:
         yield f"{schema.action!r} was assigned at random."
     if schema.lower_is_better:

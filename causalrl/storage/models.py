@@ -14,6 +14,7 @@ from causalrl.errors import ModelError, listing
 from causalrl.inference.fit import Fit
 from causalrl.mechanisms.binding import assemble
 from causalrl.mechanisms.default import Default
+from causalrl.mechanisms.treatments import Treatment
 from causalrl.mechanisms.vectors import in_scalars
 from causalrl.model.copula import Copula
 from causalrl.model.equation import Equation
@@ -150,7 +151,7 @@ def _class_of(saved: Content, spec: Specification | None) -> Any:
     the model passed, or be defined already."""
     place = restore(None, saved["declared"])
     if not place:
-        return Idle if saved["class"] == "Idle" else Default
+        return {"Idle": Idle, "Treatment": Treatment}.get(saved["class"], Default)
     kinds = [type(spec.mechanisms[place])] if spec else _subclasses(Mechanism)
     named = {kind.__name__: kind for kind in kinds if issubclass(kind, Mechanism)}
     return named.get(saved["class"])
@@ -187,7 +188,13 @@ def _model_from_dict(saved: Content, spec: Specification | None) -> Model:
         dag.add_nodes_from(graph["nodes"])
         mechanisms = {place: rebuilt[name] for place, name in declared.items()}
         spec = Specification(
-            restore(Graph, graph, dag=dag, stages=restore_each(None, graph["stages"])),
+            restore(
+                Graph,
+                graph,
+                dag=dag,
+                stages=restore_each(None, graph["stages"]),
+                treatments=schema.treatments,
+            ),
             mechanisms,
             history=True,  # The file does not say, so no advice is to turn it on.
         )

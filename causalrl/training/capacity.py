@@ -19,6 +19,7 @@ from causalrl._runtime.shortcuts import shortcut
 from causalrl.constants.checks import CAPACITY_SLACK, MIN_MULTIPLIER_PEOPLE
 from causalrl.constants.work import CAPACITY_DRAWS, CAPACITY_PEOPLE, MIN_CAPACITY_PEOPLE
 from causalrl.data import Schema, Trajectories
+from causalrl.engine.actions import sample_actions
 from causalrl.engine.layers import Decide, FreshNoise
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
@@ -46,7 +47,7 @@ def limits_of(capacity: Any, schema: Schema) -> np.ndarray:
         if not isinstance(share, Real) or not 0 <= float(share) <= 1:
             raise CausalRLError(f"A capacity is a share from 0 to 1, {example}, not {share!r}.")
         try:
-            limits[int(schema.action_column.encode_one(action))] = share
+            limits[schema.action_column.position(action)] = share
         except (CausalRLError, ValueError) as error:
             raise CausalRLError(
                 f"capacity names {action!r}, but the actions are {listing(schema.actions, 30)}."
@@ -99,7 +100,11 @@ class DualSolver(Decide):
         self.counts: list[np.ndarray] = []
         """(step, action): the weight of the people who got each action."""
 
-    def probabilities(self, worlds: Worlds) -> np.ndarray:
+    def actions(self, worlds: Worlds, uniform: np.ndarray) -> np.ndarray:
+        chosen = sample_actions(self._probabilities(worlds)[:, None], uniform)
+        return worlds.schema.action_column.values[chosen.astype(int)]
+
+    def _probabilities(self, worlds: Worlds) -> np.ndarray:
         visit = self.asked.visit(worlds, others=False)
         scores, sample, self.memory = self.policy.scores(visit, self.memory)
         # What a dilution gives to the constant policy is fixed. The rest is shared out.

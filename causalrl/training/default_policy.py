@@ -13,7 +13,7 @@ from causalrl.constants.checks import (
 from causalrl.constants.work import DILUTION_TRIES, RANKING_DRAWS
 from causalrl.errors import warn
 from causalrl.qlearning.greedy import Greedy
-from causalrl.training.search.actor_critic import ActorCritic
+from causalrl.training.search.paths import searched
 from causalrl.training.trainer import PolicySearch, certifying, spread_over
 from causalrl.training.validation import Candidate, Validation, best_within
 
@@ -70,7 +70,9 @@ def default_policy(search: PolicySearch) -> Greedy:
     if not chosen or blurred or _clearly_beats(plain, chosen) or _clearly_beats(constant, plain):
         baseline = _unfairness(unaware), unaware.deployed[0].mean
         limits = np.clip(baseline, UNFAIRNESS_RESOLUTION, DEFAULT_UNFAIRNESS_LIMIT)
-        path = measure(*ActorCritic(search, excusing=True).path(np.outer(_SHARES_OF_LIMIT, limits)))
+        path = measure(
+            *searched(search, np.outer(_SHARES_OF_LIMIT, limits), excusing=True).values()
+        )
         rivals += path
         dilutable = [plain, *path]
         for _ in range(DILUTION_TRIES):

@@ -35,7 +35,9 @@ def _sample(data: Trajectories) -> Trajectories:
     """Some people. A policy's model has no behaviour policy, so a blank action is the first."""
     count = max(int(TREE_UNFAIRNESS_DECISIONS / data.lengths.mean()), 200)
     data = data.take(np.sort(np.random.default_rng(0).permutation(len(data))[:count]))
-    filled = np.where(np.isnan(data.taken) & data.decided, 0.0, data.taken)
+    filled = np.where(
+        np.isnan(data.taken) & data.decided, data.schema.action_column.values[0], data.taken
+    )
     return replace(data, values={**data.values, str(data.schema.action): filled})
 
 
@@ -52,7 +54,8 @@ def tree_of(
         return TreeGrower(probabilities, data, View.of(data), columns).grow(depth)
     schema = policy.schema
     assert schema
-    probabilities = probabilities[:, list(map(data.schema.actions.index, schema.actions))]
+    column = schema.action_column
+    probabilities = probabilities @ column.spread([*map(column.encode_one, data.schema.actions)])
     data = data.conform(schema)
     people = _sample(data)
     draws = fair.frozen.take(np.zeros(TREE_UNFAIRNESS_REPEATS, int))

@@ -109,6 +109,10 @@ def _slope(policy: Smooth, data: Trajectories) -> float:
 def _relearnt(policy: Greedy | Tree, trainer: Trainer) -> Policy:
     """The policy with its Q functions learnt again. Its budget's and capacity's settings stay."""
     data = trainer.data
+    if data.schema.dosed:  # It chooses among its own candidates again.
+        data = replace(data, schema=data.schema.with_doses(policy.schema.actions))
+        fit = trainer.fit and trainer.fit.with_schema(data.schema)
+        trainer = replace(trainer, data=data, fit=fit)
     if isinstance(policy, Tree):
         horizon = data.horizon if trainer.training.gamma == 1 or data.schema.horizon else None
         training = replace(trainer.training, horizon=horizon, simulate=False)

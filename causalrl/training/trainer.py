@@ -29,7 +29,7 @@ from causalrl.evaluation.constant_policies import ranked_actions
 from causalrl.evaluation.deployed import ValueDefinition, performance
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan
-from causalrl.inference.behaviour import propensities
+from causalrl.inference.behaviour import dose_ranges, propensities
 from causalrl.inference.fit import Fit
 from causalrl.inference.latent.filtering import fits_a_grid
 from causalrl.model.model import Draws
@@ -41,8 +41,9 @@ from causalrl.policies.runner import Follow, PolicyRunner
 from causalrl.qlearning.fqi import Bellman, Training, fitted_q_iteration
 from causalrl.qlearning.greedy import Greedy, QModel
 from causalrl.qlearning.positivity import find_violations
+from causalrl.qlearning.regression.coding import ActionCoding
 from causalrl.qlearning.safe import safe_iteration
-from causalrl.qlearning.support import support_constraint
+from causalrl.qlearning.support import rare_share, support_constraint
 from causalrl.qlearning.transitions import (
     Transitions,
     copies_for,
@@ -66,11 +67,15 @@ class Trainer:
 
     @cached_property
     def support(self) -> tuple:
-        """The positivity violations and the propensities, which all its Q models share."""
-        actions_of(self.data.schema)
-        if self.training.guard:
-            return find_violations(self.data), propensities(self.data, self.fit)
-        return (), None
+        """The positivity violations, and the propensities or the ranges of the dose, which all its
+        Q models share."""
+        data = self.data
+        actions_of(data.schema)
+        if not self.training.guard:
+            return (), None
+        if data.schema.dosed:
+            return (), dose_ranges(data, self.fit, rare_share(data.decided.sum()))
+        return find_violations(data), propensities(data, self.fit)
 
     def _simulates(self, fit: Fit, rows: Transitions) -> bool:
         """Whether to learn from the model's transitions too (Sutton 1991).
@@ -84,7 +89,7 @@ class Trainer:
         graph = model.graph
         hidden = any(graph.dag.has_edge(node, graph.reward) for node in graph.latent)
         hidden |= bool(model.latent_states)
-        pairs = math.comb(len(self.data.schema.actions), 2)
+        pairs = math.comb(ActionCoding.of(self.data).parts, 2)
         scarce = len(rows.now) / rows.copies < PLENTIFUL_DECISIONS * pairs * len(rows.states)
         return hidden or (scarce and self.training.q is None)
 
@@ -245,7 +250,8 @@ class PolicySearch(Trainer):
         return self._greedy(ObservedStates.of(self.data, aware=True))
 
     @cached_property
-    def _ranking(self) -> list[int]:
+    def ranking(self) -> list[int]:
+        """The actions by their value if everyone got them, the best first."""
         return ranked_actions(self.draws, self.data, self.goal, self.plan)
 
     def constant(self, *, guarded: bool) -> Greedy:
@@ -256,12 +262,12 @@ class PolicySearch(Trainer):
         q_model = (
             self.plain.q_models[0] if guarded else replace(self.unaware.q_models[0], guard=None)
         )
-        bonus = np.argsort(self._ranking[::-1]).tolist()
+        bonus = np.argsort(self.ranking[::-1]).tolist()
         return self.limited(Greedy(self.data.schema, (q_model,), (0,), bonus))
 
     def diluted(self, policy: Greedy, kept: float) -> Greedy:
         """The policy with only this share of each decision left to it."""
         if kept == 1:
             return policy
-        limits = np.ones(len(self._ranking)) if self.limits is None else self.limits
-        return self.limited(policy.diluted(kept, self._ranking, limits.tolist()))
+        limits = np.ones(len(self.ranking)) if self.limits is None else self.limits
+        return self.limited(policy.diluted(kept, self.ranking, limits.tolist()))

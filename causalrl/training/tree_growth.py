@@ -124,9 +124,19 @@ class TreeGrower:
             leaves.append(self._scored(replace(leaf, probabilities=mixed.tolist(), certain=False)))
         return replace(tree, _leaves=leaves)
 
+    @property
+    def _alike(self) -> np.ndarray:
+        """Which candidate doses are within the margin of each other: (action, action)."""
+        column = self.schema.action_column
+        return 1.0 * (abs(column.values[:, None] - column.values) <= column.margin * (1 + 1e-9))
+
     def _scored(self, leaf: Leaf) -> Leaf:
-        """The leaf with its agreement: one minus its mean total variation from the policy."""
+        """The leaf with its agreement: one minus its mean total variation from the policy or, for
+        a dose, how often it is within the margin of the policy's."""
         rows = inside(leaf.path, self.known)
+        if self.schema.dosed:
+            near = (leaf.answer(self.choices[rows]) @ self._alike * self.probabilities[rows]).sum(1)
+            return replace(leaf, agreement=float(np.average(near, 0, self.weights[rows])))
         gaps = abs(leaf.answer(self.choices[rows]) - self.probabilities[rows]).sum(1)
         return replace(leaf, agreement=float(1 - np.average(gaps, 0, self.weights[rows]) / 2))
 
@@ -137,6 +147,9 @@ class TreeGrower:
         share = float(self.weights[rows].sum() / self.weights.sum())
         used = int(self.choices[rows][:, np.argsort(mean)[::-1]].argmax(1).max()) + 1
         path = list(_plainly(self.schema, path))
+        if self.schema.dosed:  # The median.
+            one = np.eye(len(mean))[np.cumsum(mean).searchsorted(0.5 - 1e-9)].tolist()
+            return self._scored(Leaf(path, one, True, share))
         sharp, soft = (self._scored(Leaf(path, mean, x, share, used=used)) for x in (True, False))
         return sharp if sharp.agreement + _PLAINER >= soft.agreement else soft
 
@@ -182,7 +195,7 @@ class TreeGrower:
     def _contexts(self, rows: Any) -> Iterator[Path]:
         """The splits that may only pay further down: by group, previous action or first step."""
         for name in *self.schema.sensitive, self.schema.last_action:
-            if name in self.known:
+            if name in self.known and levels_of(self.schema, name):
                 codes, counts = np.unique(self.known[name][rows], return_counts=True)
                 common = codes[np.argsort(-counts, kind="stable")]
                 tried = len(codes) - 1 if len(codes) < 3 else TREE_LOOKAHEAD_LABELS
@@ -198,7 +211,10 @@ class TreeGrower:
         tree = DecisionTreeRegressor(
             max_depth=depth, min_samples_leaf=MIN_LEAF_DECISIONS, random_state=0
         )
-        tree.fit(splits.table[rows], self.probabilities[rows], self.weights[rows])
+        targets = self.probabilities[rows]
+        if self.schema.dosed:  # Neighbouring doses are alike.
+            targets = targets.cumsum(1)
+        tree.fit(splits.table[rows], targets, self.weights[rows])
         rivals = [self._pruned(splits, tree.tree_, 0, path)]
         if len(path) < TREE_LOOKAHEAD_DEPTH and depth > 1:
             rivals += [

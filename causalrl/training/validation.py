@@ -10,16 +10,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from causalrl.constants.checks import MIN_DILUTED_SHARE
 from causalrl.constants.work import RANKING_DRAWS
 from causalrl.data import Trajectories
 from causalrl.evaluation.deployed import deployed
 from causalrl.evaluation.estimate import Estimate
-from causalrl.evaluation.logged import logged
+from causalrl.evaluation.logged import Logged, logged
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.qlearning.greedy import Greedy
 from causalrl.training.trainer import PolicySearch, spread_over
+
+
+def _at_any_value(unfairness: Estimate, on_records: Logged) -> Estimate:
+    """Logged unfairness or, where it is more, that between the real and the compared worlds. A
+    policy must not be fair only at the values of a numeric attribute that are compared."""
+    eligibility = on_records.unfairness.draws - unfairness.draws
+    from_real = on_records.from_real.draws - eligibility
+    return replace(unfairness, draws=np.maximum(unfairness.draws, from_real))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +50,7 @@ class Validation:
         """The policies as candidates, from one pass over each model's records."""
         passes = [logged(policies, draws, data, self.plan) for draws, data in self.models]
         return [
-            Candidate(policy, self.unfairness(results), self)
+            Candidate(policy, list(map(_at_any_value, self.unfairness(results), results)), self)
             for policy, *results in zip(policies, *passes, strict=True)
         ]
 

@@ -18,7 +18,7 @@ from sklearn.tree import ExtraTreeRegressor
 
 import causalrl
 from causalrl._runtime import progress
-from causalrl.qlearning.seeding import seeded_copy
+from causalrl.qlearning.regression.seeding import seeded_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore::causalrl.CausalRLWarning")
 DATA = causalrl.process().simulate(60, horizon=2)

@@ -23,8 +23,8 @@ from causalrl.model.equation import Equation
 from causalrl.model.nodes import Parent
 from causalrl.model.noise import normal_scores as scores
 from causalrl.model.noise.rules import NoiseRule
-from causalrl.qlearning.basis import Basis, Expansion
-from causalrl.qlearning.ridge import Distinct, Ridge
+from causalrl.qlearning.regression.basis import Basis, Expansion
+from causalrl.qlearning.regression.ridge import Distinct, Ridge
 from causalrl.qlearning.transitions import Transitions
 
 ROWS, DRAWS = 400, 3

@@ -13,6 +13,7 @@ from causalrl.data.ingest.design.draft import Draft
 from causalrl.data.ingest.grid import visit_name
 from causalrl.data.ingest.suspects import refuse_odd_values
 from causalrl.data.tables import action_counts
+from causalrl.data.treatments import separated
 from causalrl.errors import DataError, listing, warn
 
 
@@ -60,7 +61,7 @@ def _check_allowed(data: Draft) -> None:
 
 def _check_groups(data: Draft) -> None:
     """Each attribute needs two groups or more, and must not look like an id."""
-    for name in data.schema.sensitive:
+    for name in (x for x in data.schema.sensitive if x not in data.schema.numeric):
         levels = data.schema.levels(name)
         if len(levels) < 2:
             raise DataError(
@@ -71,7 +72,7 @@ def _check_groups(data: Draft) -> None:
             raise DataError(
                 f"The sensitive attribute {name!r} has {len(levels)} levels among "
                 f"{len(data)} people, so it looks like an id or a continuous measure. "
-                "Name another column, or cut it into a few groups."
+                f"Name another column, cut it into a few groups, or pass numeric={name!r}."
             )
 
 
@@ -140,15 +141,18 @@ def _check_columns(data: Draft) -> None:
 def _check_values(data: Draft, codes: Codes) -> None:
     """Refuse numbers that may be codes or slips, until the user says which they are."""
     schema = data.schema
-    for name in schema.sensitive + schema.covariates + schema.changing:
+    values = {**data.values, **separated(schema, data.values)}
+    for name in schema.sensitive + schema.covariates + schema.in_tables(schema.changing):
         column = schema.columns[name]
         if name in (schema.terminal, *schema.made) or not all(map(is_number, schema.levels(name))):
             continue
-        cells = data.values[name]
+        cells = values[name]
         if name in schema.events and name == schema.reward and any(schema.payoffs[1:]):
             cells = cells[~data.ends]  # What an ending is worth may be any number.
         known = column.decode(cells[~np.isnan(cells)]).astype(float)
-        refuse_odd_values(column, known, codes, reward=name in schema.events)
+        refuse_odd_values(
+            column, known, codes, reward=name in schema.events and name != schema.action
+        )
 
 
 def _warn_of_small_groups(data: Draft) -> None:
@@ -171,7 +175,7 @@ def _warn_of_small_groups(data: Draft) -> None:
 def _warn_of_rare_actions(data: Draft) -> None:
     """Warn of the actions that a group never got, or rarely."""
     schema = data.schema
-    if len(schema.actions) < 2:
+    if len(schema.actions) < 2 or schema.dosed:
         return
     counts = action_counts(data)
     totals = counts.sum(1, keepdims=True)
@@ -205,7 +209,10 @@ def _check_placeholder_action(data: Draft, codes: Codes) -> None:
     if ((data.taken == final[0]) != data.last_rows).any():
         return
     name = data.action
-    label = schema.actions[int(final[0])]
+    (label,) = schema.action_column.decode(final[:1]).tolist()
+    if schema.treatments:
+        name = schema.treatments[0]
+        label = label[0]
     if not codes.is_real(name, label):
         raise DataError(
             f"In column {name!r}, {label!r} is on everyone's last row and nowhere else. If it "

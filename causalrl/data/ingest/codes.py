@@ -75,8 +75,8 @@ class Codes:
 
     def labelled(self, frame: pd.DataFrame, roles: Schema) -> pd.DataFrame:
         """The table with a Categorical for each column whose text is real, so that it stays."""
-        groups = (*roles.sensitive, roles.action)
-        for name in set(self.real) & {*groups, *roles.covariates, *roles.states}:
+        groups = (*roles.sensitive, *roles.action_names)
+        for name in set(self.real) & {*groups, *roles.covariates, *roles.states} - {*roles.numeric}:
             if frame[name].dtype == "category":
                 continue
             values = [x for x in distinct(frame[name])[1] if not is_blank(x)]

@@ -37,7 +37,8 @@ def with_durations(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
             continue
         values = distinct(series)[1]
         if any(isinstance(value, dt.time | dt.timedelta) for value in values):
-            by_role = name not in schema.columns and name in (*schema.sensitive, schema.action)
+            groupings = *schema.sensitive, *schema.action_names
+            by_role = name not in schema.columns and name in groupings
             labelled = by_role or schema.has_text(name)
             read[name] = Cells(series).spread([_duration(value, labelled) for value in values])
     if schema.time in read:

@@ -26,6 +26,7 @@ from causalrl.data.cells import (
 from causalrl.data.clock import irregular_advice
 from causalrl.data.column import Column
 from causalrl.data.schema import ELAPSED, Schema
+from causalrl.data.treatments import combined
 from causalrl.errors import DataError, listing
 
 
@@ -257,10 +258,12 @@ class Table(Grid):
     def encode(self, name: str) -> np.ndarray:
         """(rows,): a column as numbers or level numbers, with NaN where it is blank or not read."""
         schema = self.schema
+        if name == schema.action and schema.treatments:
+            return combined(schema, map(self.encode, schema.treatments))
         read = schema.column(name).encode
-        if name in schema.events and not schema.levels(name):
+        if name in schema.events and name != schema.action and not schema.levels(name):
             read = partial(_outcomes, terminal=name == schema.terminal)
-        if schema.layout == "decision" or name not in schema.events:
+        if schema.layout == "decision" or name not in schema.in_tables(schema.events):
             return read(self.frame[name])
         cells = np.full(len(self.frame), np.nan)
         cells[self.event_rows] = read(self.frame[name][self.event_rows])

@@ -6,13 +6,16 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import product
+from operator import eq
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from causalrl._runtime.names import apart
-from causalrl.constants.checks import FEW_DISTINCT_LABELS, FREE_TEXT_LABELS
+from causalrl.constants.checks import FEW_DISTINCT_LABELS, FREE_TEXT_LABELS, MOST_ACTION_CODES
 from causalrl.constants.work import MOST_ACTIONS, MOST_COLUMN_LABELS, MOST_SITES, MOST_WORLDS
 from causalrl.data import limits
 from causalrl.data.cells import (
@@ -30,19 +33,21 @@ from causalrl.data.cells import (
     sorted_labels,
     truth_value,
 )
-from causalrl.data.column import Column
+from causalrl.data.column import Column, as_marks
 from causalrl.data.ingest.codes import Codes, one_or_several
 from causalrl.data.ingest.grid import Table
+from causalrl.data.ingest.numeric import attribute_column, dose_column
 from causalrl.data.ingest.suspects import bare_spelling, twins
-from causalrl.data.schema import ELAPSED, LISTED_ROLES, Schema
+from causalrl.data.schema import ELAPSED, LISTED_ROLES, Schema, joint_action
 from causalrl.errors import DataError, listing, warn
 
 Names = str | Iterable[str]
 Endings = Mapping[Any, float] | Iterable[Any]
 """The keyword `endings`: labels of the terminal column, with or without what each is worth."""
+Worlds = Mapping[str, Iterable[float]]
+"""The keyword `worlds`: the values at which numeric attributes are compared."""
 
-
-_SINGLE_ROLES = ("id", "time", "action", "reward", "terminal", "weights", "cluster", "end", "score")
+_SINGLE_ROLES = ("id", "time", "reward", "terminal", "weights", "cluster", "end", "score")
 _TWINS = {
     folded: "case, spaces or type. Spell them alike. If they are really two levels",
     bare_spelling: "zeros or a hyphen. If they are one, spell it one way. If they are two",
@@ -60,8 +65,14 @@ def name_roles(keywords: Mapping[str, Any]) -> Schema:
     for role in LISTED_ROLES:
         roles[role] = () if keywords[role] is None else tuple(one_or_several(keywords[role]))
         named += [(role, name) for name in roles[role]]
+    actions = () if keywords["action"] is None else tuple(one_or_several(keywords["action"]))
     layout = keywords["layout"]
-    taken = _role_of_each(named, layout)
+    taken = _role_of_each(named + [("action", name) for name in actions], layout)
+    roles["action"] = joint_action(actions) or None
+    if len(actions) > 1:
+        roles["treatments"] = actions
+        _role_of_each([*named, ("action", roles["action"])], layout)
+    roles["numeric"] = _numeric(keywords, (*roles["sensitive"], *actions), taken)
     if not roles["sensitive"]:
         raise DataError("sensitive= is empty. Name at least one column.")
     roles["states"] += (*roles["context"], *filter(None, [roles["score"]]))
@@ -96,6 +107,29 @@ def name_roles(keywords: Mapping[str, Any]) -> Schema:
         made=(key,) if unfolds and id is None else (),
         **roles,
     )
+
+
+def _numeric(keywords: Mapping[str, Any], labelled: tuple, taken: Mapping[str, str]) -> list[str]:
+    """Those of the columns that would be `labelled` which the user declared to be quantities."""
+    names = [] if keywords["numeric"] is None else list(one_or_several(keywords["numeric"]))
+    for name in (x for x in names if x not in labelled):
+        fix = "Check the name."
+        if name in taken:
+            fix = "Leave it out: any other column of numbers is a quantity already."
+        raise DataError(
+            f"numeric= names {name!r}, but is for the action and the attributes, which are "
+            f"{listing(labelled, 30)}. {fix}"
+        )
+    worlds = {} if keywords["worlds"] is None else keywords["worlds"]
+    if not isinstance(worlds, Mapping):
+        raise DataError("worlds= maps a numeric attribute to values, such as {'age': [30, 70]}.")
+    for name in worlds:
+        if name not in names or taken[name] != "sensitive":
+            raise DataError(
+                f"worlds= names {name!r}, which is not a numeric attribute. Name it in both "
+                "sensitive= and numeric=. A labelled attribute is compared at all of its labels."
+            )
+    return [name for name in labelled if name in names]
 
 
 def _declarations(keywords: Mapping[str, Any]) -> dict[str, bool]:
@@ -140,15 +174,16 @@ def _role_of_each(named: list[tuple[str, Any]], layout: str) -> dict[str, str]:
 
 
 def add_types(
-    table: Table, codes: Codes, endings: Endings | None, allowed: Mapping[Any, str] | None
+    table: Table,
+    codes: Codes,
+    endings: Endings | None,
+    allowed: Mapping[Any, str] | None,
+    worlds: Worlds | None,
 ) -> None:
     """Add each column's type to the table's schema, with the keywords that name its labels."""
     schema = table.schema
     frame = table.frame
-    columns = {
-        name: _grouping(frame[name], "sensitive attribute", MOST_WORLDS)
-        for name in schema.sensitive
-    }
+    columns = {name: _attribute(table, name, codes, worlds or {}) for name in schema.sensitive}
     columns |= {name: _measurement(frame[name]) for name in schema.covariates + schema.states}
     for name in schema.states:
         count = len(columns[name].levels or ())
@@ -169,8 +204,7 @@ def add_types(
     if schema.cluster is not None:
         columns[schema.cluster] = _sites(frame[schema.cluster])
     if schema.action is not None:
-        actions = frame[schema.action][table.event_rows]
-        columns[schema.action] = _grouping(actions, "action", MOST_ACTIONS)
+        columns |= _actions(table, codes)
     if schema.reward is not None:
         levels = columns[schema.reward].levels or ()
         if not all(isinstance(level, bool) for level in levels):
@@ -196,6 +230,57 @@ def add_types(
         for name, column in table.schema.columns.items()
     }
     table.declare(columns=columns)
+
+
+def _quantities(series: pd.Series, role: str) -> np.ndarray:
+    """The cells of a column that was declared numeric."""
+    labels = [label for label in _tally(series) if not is_missing_label(label)]
+    if not labels:
+        raise _blank(series, role)
+    for word in (label for label in labels if not is_number(label)):
+        row = per_row(series, partial(eq, word), False).argmax()
+        raise DataError(
+            f"The {role} {series.name!r} is numeric, but {row_name(series, row)} has {word!r}. "
+            f"Write a number there, such as 0 for none. If it means missing, pass "
+            f"missing={{{series.name!r}: [{word!r}]}}."
+        )
+    return Column(series.name).encode(series)
+
+
+def _attribute(table: Table, name: str, codes: Codes, worlds: Worlds) -> Column:
+    """The type of a sensitive attribute."""
+    role = "sensitive attribute"
+    if name not in table.schema.numeric:
+        return _grouping(table.frame[name], role, MOST_WORLDS, codes)
+    values = table.per_person(name, _quantities(table.frame[name], role))
+    return attribute_column(name, values, worlds.get(name))
+
+
+def _actions(table: Table, codes: Codes) -> dict[str, Column]:
+    """The type of the action, and of any treatments that make it up."""
+    schema = table.schema
+    columns = {}
+    for name in schema.action_names:
+        series = table.frame[name][table.event_rows]
+        if name not in schema.numeric:
+            columns[name] = _grouping(series, "action", MOST_ACTIONS, codes)
+            continue
+        doses = _quantities(series, "action")
+        known = ~np.isnan(doses)
+        if schema.treatments:  # Each of its doses makes actions of its own.
+            columns[name] = Column(name, marks=as_marks(np.unique(doses[known])))
+        else:
+            columns[name] = dose_column(name, doses[known], table.person[table.event_rows][known])
+    if not schema.treatments:
+        return columns
+    options = [column.options for column in columns.values()]
+    if math.prod(map(len, options)) > MOST_ACTIONS:
+        raise DataError(
+            f"The treatments {listing(columns)} have {' x '.join(str(len(x)) for x in options)} "
+            f"combinations, and the limit is {MOST_ACTIONS}. Merge some labels, or round a dose to "
+            "a few amounts. A dose may take any amount only if it is the one action."
+        )
+    return columns | {str(schema.action): Column(str(schema.action), tuple(product(*options)))}
 
 
 def _add_endings(table: Table, endings: Endings) -> None:
@@ -238,10 +323,15 @@ def _add_allowed(table: Table, allowed: Mapping[Any, str]) -> None:
         raise DataError(
             "allowed= needs action=, and maps actions to conditions: {'treat': 'age < 70'}."
         )
+    if allowed and schema.dosed:
+        raise DataError(
+            f"allowed= names labels, and {schema.action!r} is numeric. Put the limits in your "
+            "rule, give fqi the candidates as doses=, or leave it out of numeric=."
+        )
     texts: list[str | None] = [None] * len(schema.actions)
     for label, text in allowed.items():
         try:
-            texts[int(schema.action_column.encode_one(label))] = text or ""
+            texts[schema.action_column.position(label)] = text or ""
         except ValueError:
             raise DataError(
                 f"allowed= names {label!r}, but the actions are {listing(schema.actions, 30)}."
@@ -257,19 +347,42 @@ def _tally(series: pd.Series) -> dict:
     return {plain(value): counts[k] for k, value in enumerate(values) if not is_blank(value)}
 
 
-def _grouping(series: pd.Series, role: str, most: int) -> Column:
-    """The type of an attribute or of the action, which always has labels, and at `most` so many."""
+def _are_measured(series: pd.Series, labels: Collection, role: str, codes: Codes) -> bool:
+    """Whether so many different numbers are likelier a quantity than the codes of labels."""
+    numbers = sorted(float(label) for label in labels if is_number(label))
+    vouched = series.dtype == "category" or codes.real.get(series.name, ()) is None
+    if vouched or len(numbers) <= FEW_DISTINCT_LABELS:
+        return False
+    # Actions are often numbered, as the 5 x 5 bands of two drugs are.
+    numbered = numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
+    return not (role == "action" and numbered and len(numbers) <= MOST_ACTION_CODES)
+
+
+def _blank(series: pd.Series, role: str) -> DataError:
+    """The error for an attribute or an action that has no value."""
+    return DataError(
+        f"The {role} {series.name!r} is blank in every row that counts. Fill it in, or "
+        "name another column."
+    )
+
+
+def _grouping(series: pd.Series, role: str, most: int, codes: Codes) -> Column:
+    """The type of an attribute or of the action that has labels, and at `most` so many."""
     name = series.name
     counts = _tally(series)
-    fractional = any(isinstance(label, float) and label % 1 for label in counts)
     cells = sum(counts.values())
-    measured = fractional or 2 * len(counts) > cells
-    if len(counts) > most or (measured and len(counts) > FEW_DISTINCT_LABELS):
+    values = f"{len(counts):,} different values, such as {listing(list(counts)[:3])}"
+    if _are_measured(series, counts, role, codes):
+        coded = f" If they are codes for labels, pass real={name!r}." * (len(counts) <= most)
         raise DataError(
-            f"The {role} {name!r} has {len(counts):,} different values, such as "
-            f"{listing(list(counts)[:3])}, so it looks like an id or a continuous "
-            f"measure. Name another column, or cut it into a few levels (at most "
-            f"{most})."
+            f"The {role} {name!r} has {values}, so it looks like an id or a continuous measure. "
+            f"If it is a quantity, such as an age or a dose, pass numeric={name!r}.{coded}"
+        )
+    if len(counts) > min(most, max(cells / 2, FEW_DISTINCT_LABELS)):
+        raise DataError(
+            f"The {role} {name!r} has {values}, so it looks like an id or a continuous "
+            f"measure. Name another column, or cut it into a few levels (at most {most}). If it "
+            f"is a quantity, pass numeric={name!r}."
         )
     if series.dtype == "category":
         # A group with no one in it is no world. An action that no one took is still an option.
@@ -278,10 +391,7 @@ def _grouping(series: pd.Series, role: str, most: int) -> Column:
     if math.inf in counts or -math.inf in counts:
         Column(name).encode(series)
     if all(map(is_missing_label, counts)):
-        raise DataError(
-            f"The {role} {name!r} is blank in every row that counts. Fill it in, or "
-            "name another column."
-        )
+        raise _blank(series, role)
     words = [label for label in counts if not (is_number(label) or is_missing_label(label))]
     # Doses of 10, 20 and "none" are labels. One "refused" among hundreds of codes is a slip.
     if words and 10 * sum(counts[word] for word in words) < cells:

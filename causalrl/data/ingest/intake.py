@@ -69,6 +69,7 @@ def as_draft(table: Table, step: Step | None) -> Draft:
     row_checks.check_fill(table)
     values = _with_endings(table, step)
     _declare_incomplete(table)
+    _warn_of_partial_actions(table)
     schema = table.schema
     for name in schema.baseline:
         cells = table.encode(name)
@@ -100,6 +101,18 @@ def _declare_incomplete(table: Table) -> None:
                 f"{len(table.ids):,} people. They are kept, and the model imputes it from the rest "
                 "of their records."
             )
+
+
+def _warn_of_partial_actions(table: Table) -> None:
+    """Say where some of the treatments are recorded, and others are blank."""
+    blank = np.isnan([table.encode(name) for name in table.schema.treatments])
+    partial = blank.any(0) & ~blank.all(0)
+    if partial.any():
+        warn(
+            f"In {partial.sum():,} rows, the first for {table.name(partial.argmax())}, only some "
+            f"of {listing(table.schema.treatments)} are recorded. The whole action counts as "
+            "missing there. If a blank means that a treatment was not given, write that in."
+        )
 
 
 def _with_endings(table: Table, step: Step | None) -> dict[str, np.ndarray]:
@@ -167,7 +180,7 @@ def _with_group(table: Table) -> np.ndarray:
 
 def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Table, dict[str, np.ndarray]]:
     """Lay out the rows that a policy may read. Rewards and terminal flags come back as NaN."""
-    needed = [name for name in schema.table_columns if name not in schema.events]
+    needed = [name for name in schema.table_columns if name not in schema.in_tables(schema.events)]
     table = Table(with_columns(frame, needed), schema)
     if schema.counted:
         table.frame = with_steps(table.frame, schema, table.person)
@@ -180,7 +193,7 @@ def decision_rows(frame: pd.DataFrame, schema: Schema) -> tuple[Table, dict[str,
     values |= table.stepwise(())
     values |= {name: np.full(table.present.shape, np.nan) for name in schema.events}
     action = schema.action
-    if action is not None and (action in table.frame or table.steps > 1):
-        table.frame = with_columns(table.frame, [action])
+    if action is not None and (schema.action_names[0] in table.frame or table.steps > 1):
+        table.frame = with_columns(table.frame, schema.action_names)
         values[action] = table.per_step(action, table.encode(action))
     return table, values

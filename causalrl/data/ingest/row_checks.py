@@ -136,7 +136,7 @@ def check_layout_blanks(table: Table, settled: Iterable[str]) -> None:
         late = name == schema.reward and schema.action and schema.layout == "decision"
         if late or name in (schema.terminal, *settled):
             continue
-        blank = ~filled(table.frame[name])
+        blank = ~np.any([filled(table.frame[x]) for x in schema.in_tables([name])], 0)
         if (
             blank[edge].mean() < NEARLY_ALL_ROWS
             or max(blank[other].mean(), blank[~edge].mean()) >= 0.5

@@ -26,7 +26,7 @@ def count_rows(table: Table, step: Step | None) -> None:
     frame = table.frame
     roles = table.schema
     # Rows that repeat one another, or a second row for a rare person, are duplicates instead.
-    cells = [distinct(frame[name])[0] for name in roles.changing]
+    cells = [distinct(frame[name])[0] for name in roles.in_tables(roles.changing)]
     different = np.bincount(table.person, ~pd.DataFrame(np.c_[table.person, *cells]).duplicated())
     followed = (different > 1).mean() >= FOLLOWED_PEOPLE_SHARE
     if followed:

@@ -31,19 +31,21 @@ def _without_enrolments(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
         or filled(frame[schema.time]).all()
     ):
         return frame
-    fixed = [schema.terminal] if schema.end else []
-    if schema.action in names:  # The arm of a trial may stand there too.
-        arms = frame[schema.action].where(filled(frame[schema.action]))
+    fixed = [str(schema.terminal)] if schema.end else []
+    for name in filter(names.__contains__, schema.action_names):  # A trial's arm may be there too.
+        arms = frame[name].where(filled(frame[name]))
         if arms.groupby(frame[schema.id]).nunique().max() == 1:
-            fixed.append(schema.action)
+            fixed.append(name)
     enrols = filled(frame[schema.id])
-    for name in names.intersection((schema.time, *schema.changing)).difference(fixed):
+    changing = schema.time, *schema.in_tables(schema.changing)
+    for name in names.intersection(changing).difference(fixed):
         enrols = enrols & ~filled(frame[name])
     if enrols.all() or not enrols.any():
         return frame
     visits = frame[~enrols].copy()
     person, ids = pd.factorize(frame[schema.id])
-    for name in (x for x in (*schema.baseline, schema.weights, schema.end, *fixed) if x in names):
+    once = filter(None, (*schema.baseline, schema.weights, schema.end, *fixed))
+    for name in filter(names.__contains__, once):
         given = enrols & filled(frame[name])
         if given.any():
             visits[name] = _carried(frame[name], given, person, ids)[~enrols]

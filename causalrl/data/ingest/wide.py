@@ -20,8 +20,9 @@ ByStage = dict[int, str]
 def numbered(header: list, schema: Schema) -> dict[str, ByStage]:
     """For each variable that changes, its columns by stage: `x1`, `x_1`, `X.1` or `x 1`."""
     columns: dict[str, ByStage] = {}
-    named = {schema.id, *schema.baseline, *schema.changing, schema.weights}
-    for stem in schema.changing:
+    stems = schema.in_tables(schema.changing)
+    named = {schema.id, *schema.baseline, *stems, schema.weights}
+    for stem in stems:
         pattern = re.compile(re.escape(folded(stem.replace("_", " "))) + r"[ .]?(\d{1,6})")
         for column in (x for x in header if x not in named):
             match = pattern.fullmatch(folded(str(column).replace("_", " ")))
@@ -41,13 +42,13 @@ def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, ByStage]:
     header = list(frame)
     columns = _by_action(header, schema)
     first = min((k for stages in columns.values() for k in stages), default=schema.first_stage or 1)
-    for stem in schema.changing:
+    for stem in schema.in_tables(schema.changing):
         if stem in columns and stem in header:
             raise DataError(
                 f"There is a column {stem!r}, and also {listing(columns[stem].values())}. Rename "
                 "or remove the one, or the others."
             )
-        if stem in (*schema.states, schema.action) and stem in header:
+        if stem in (*schema.states, *schema.action_names) and stem in header:
             columns[stem] = {first: stem}
         elif not (stem in columns or schema.columns or (stem == schema.reward and stem in header)):
             raise DataError(
@@ -58,6 +59,11 @@ def _columns(frame: pd.DataFrame, schema: Schema) -> dict[str, ByStage]:
     return columns
 
 
+def _decisions(columns: dict[str, ByStage], schema: Schema) -> ByStage:
+    """An action's column for each stage that has one."""
+    return {k: x for name in schema.action_names for k, x in columns.get(name, {}).items()}
+
+
 def _by_action(header: list, schema: Schema) -> dict[str, ByStage]:
     """The `numbered` columns, with states and outcomes under the number of their action.
 
@@ -65,7 +71,7 @@ def _by_action(header: list, schema: Schema) -> dict[str, ByStage]:
     `x0, a0, r1, x1, a1, r2`, an outcome has the number of the next stage.
     """
     columns = numbered(header, schema)
-    actions = columns.get(str(schema.action), {})
+    actions = _decisions(columns, schema)
     states = [columns[name] for name in schema.states if name in columns]
     first = schema.first_stage if schema.columns else min(actions, default=0)
     early = any(min(stages) < first for stages in states)
@@ -74,6 +80,8 @@ def _by_action(header: list, schema: Schema) -> dict[str, ByStage]:
     for name, stages in columns.items():
         if name in schema.states:
             shift = int(early)
+        elif name in schema.action_names:
+            shift = 0
         else:
             late = actions and min(stages) > min(actions) and max(stages) == max(actions) + 1
             shift = -1 if late else 0
@@ -139,9 +147,10 @@ def as_long(frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
         reached |= filled(table[stem]).reshape(reached.shape)
     if schema.reward in columns and not schema.columns:
         _refuse_blank_rewards(frame, columns[schema.reward], schema.reward)
-    if schema.reward in frame and schema.action in columns:
+    actions = _decisions(columns, schema)
+    if schema.reward in frame and actions:
         # The one outcome goes beside the last decision that each person reached.
-        decided = reached & (stage <= max(columns[schema.action]))
+        decided = reached & (stage <= max(actions))
         last = decided & (_remaining(decided) == 1)
         table[schema.reward] = _taken(frame[schema.reward], person, last)
     return table[_remaining(reached).ravel() > 0]

@@ -195,16 +195,23 @@ class TableFile:
             may_be_dates = not (schema.columns or schema.clock.visits) or schema.clock.origin
             if may_be_dates and dates.compact_dates(cells):
                 return False
-        return spelling.is_numeric(cells, labelled=cells.name in (*schema.sensitive, schema.action))
+        return spelling.is_numeric(
+            cells, labelled=cells.name in (*schema.sensitive, *schema.action_names)
+        )
 
 
 def _wanted(schema: Schema) -> Wanted:
     """The columns to look for. In use, the events and those that reading made may be absent."""
     optional = []
     if schema.wide:
-        optional = list(dict.fromkeys((schema.time, *schema.changing, *schema.made)))
+        optional = list(
+            dict.fromkeys((schema.time, *schema.in_tables(schema.changing), *schema.made))
+        )
     elif schema.columns:
-        optional = [*schema.events, *(x for x in (schema.id, schema.time) if x in schema.made)]
+        optional = [
+            *schema.in_tables(schema.events),
+            *(x for x in (schema.id, schema.time) if x in schema.made),
+        ]
     required = [name for name in schema.table_columns if name not in (*optional, *schema.made)]
     keys = [name for name in schema.key_columns if name in required]
 

@@ -131,7 +131,8 @@ class _Variable:
         else:
             amounts = name in (schema.reward, schema.terminal, schema.weights)
             # A score that has labels only here and there stays a score.
-            labelled = name in (*schema.sensitive, schema.action) or self.all_labelled
+            grouping = {*schema.sensitive, *schema.action_names} - {*schema.numeric}
+            labelled = name in grouping or self.all_labelled
         if amounts:
             return self._as_amounts()
         return self._as_labels() if labelled else self.as_numbers()

@@ -18,10 +18,20 @@ from causalrl.constants.checks import (
     VIOLATING_SHARE_LIMIT,
 )
 from causalrl.data.conditions import holds
-from causalrl.evaluation.checks.check import Check, Decisions, Effect, by_group, informative, judge
+from causalrl.evaluation.checks.check import (
+    Check,
+    Decisions,
+    Effect,
+    by_group,
+    high_doses,
+    informative,
+    judge,
+)
 from causalrl.evaluation.checks.remedies import remedy
+from causalrl.evaluation.off_policy.estimators import unrecorded_doses
 from causalrl.inference.diagnostics import problems
 from causalrl.inference.fit import Fit
+from causalrl.policies.protocol import Policy
 from causalrl.qlearning.positivity import PositivityViolation, decisions_of
 
 Strata = Iterator[tuple[str, np.ndarray]]
@@ -56,8 +66,11 @@ def _kinds(decisions: Decisions) -> Strata:
 def _calibration(decisions: Decisions) -> Iterator[Effect]:
     """Each action's recorded share less its mean probability, by group and kind of decision."""
     data = decisions.data
-    residuals = decisions.recorded - decisions.chosen
-    variances = (decisions.chosen * (1 - decisions.chosen)).clip(min=0.01)
+    events = high_doses(data) if data.schema.dosed else informative(data.schema.actions, "action")
+    masks = np.array([mask for mask, _ in events]).T
+    expected = decisions.chosen @ masks
+    residuals = decisions.recorded @ masks - expected
+    variances = (expected * (1 - expected)).clip(min=0.01)
     # Where a state is blank the probabilities are for a guess at it, and the decider saw more.
     whole = decisions.recorded.any(1)
     for name in data.schema.states:
@@ -72,7 +85,7 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
             continue
         shares = decisions.weights[rows] / decisions.weights[rows].sum()
         limit = RECORDED_STRATUM_SHARE_LIMIT if where else RECORDED_SHARE_LIMIT
-        for k, action in informative(data.schema.actions):
+        for k, (_, action) in enumerate(events):
             size = shares @ residuals[rows, k]
             error = np.sqrt(shares**2 @ variances[rows, k])
             if where and RECORDED_STRATUM_ERRORS * error > max(limit, abs(size)):
@@ -81,7 +94,7 @@ def _calibration(decisions: Decisions) -> Iterator[Effect]:
                 size,
                 error,
                 limit,
-                f"the share of the action {action!r}{who}{where} is "
+                f"the share of {action}{who}{where} is "
                 f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} "
                 f"than the model of the care expects (the limit is {100 * limit:g})",
             )
@@ -103,7 +116,10 @@ def recorded_actions(fit: Fit, decisions: Decisions) -> Check:
 
 
 def overlap(
-    decisions: Decisions, propensities: np.ndarray, violations: Sequence[PositivityViolation]
+    policy: Policy,
+    decisions: Decisions,
+    propensities: np.ndarray,
+    violations: Sequence[PositivityViolation],
 ) -> Check:
     """The check of positivity: how much of a policy's choice goes to actions that the behaviour
     policy all but never took. The latter's `propensities` are (person, step, action).
@@ -130,6 +146,8 @@ def overlap(
         effects.append(Effect(share, error, VIOLATING_SHARE_LIMIT, words))
     rare = propensities[decisions.cells] < min(UNSUPPORTED_PROPENSITY, 0.2 / chosen.shape[1])
     stray = (chosen * rare).sum(1)
+    if data.schema.dosed:
+        stray = np.maximum(stray, unrecorded_doses(policy, data)[decisions.cells[data.attended]])
     for group in np.unique(decisions.group):
         share = np.average(stray, weights=weights * (decisions.group == group))
         words = (

@@ -182,9 +182,20 @@ def by_group(data: Trajectories, person: Any = ...) -> list[tuple[Any, np.ndarra
     return [(data.schema.world_names[group], world == group) for group in np.unique(world)]
 
 
-def informative(labels: tuple) -> list[tuple[int, Any]]:
-    """The answers whose shares are checked, with their positions. Of two, one's share says all."""
-    return list(enumerate(labels))[1 if len(labels) == 2 else 0 :]
+def informative(labels: tuple, noun: str) -> list[tuple[np.ndarray, str]]:
+    """The answers whose shares are checked, each as a mask of them all, and in words. Of two, one's
+    share says all."""
+    each = zip(np.eye(len(labels)), labels, strict=True)
+    return [(mask, f"the {noun} {label!r}") for mask, label in each][len(labels) == 2 :]
+
+
+def high_doses(data: Trajectories) -> list[tuple[np.ndarray, str]]:
+    """As `informative`, for the candidates above each quartile of the recorded doses."""
+    column = data.schema.action_column
+    doses = data.taken[~np.isnan(data.taken)]
+    quartiles = np.quantile(doses if len(doses) else column.values, [0.25, 0.5, 0.75])
+    cuts = column.values[np.unique(column.nearest(quartiles)).astype(int)]
+    return [(1.0 * (column.values > cut), f"doses above {cut:g}") for cut in cuts]
 
 
 def people_within(data: Trajectories, rows: int) -> int:
@@ -250,6 +261,9 @@ class Decisions:
     all that were attended. `person`, `step`, `group` and `weights` are (decision,).
     """
 
+    doses: np.ndarray | None = None
+    """If the action is numeric, the mean dose at each, and 0 where nobody knows it."""
+
     def __init__(self, data: Trajectories, chosen: np.ndarray, cells: Any = None) -> None:
         self.data = data
         self.chosen = chosen
@@ -260,8 +274,8 @@ class Decisions:
 
     @property
     def recorded(self) -> np.ndarray:
-        """The recorded actions, one-hot: (decision, action). An unknown one is all false."""
-        return self.data.taken[self.cells, None] == np.arange(self.chosen.shape[1])
+        """The recorded actions, as weights: (decision, action). An unknown one has none."""
+        return self.data.schema.action_column.spread(self.data.taken[self.cells])
 
     def previous(self, table: np.ndarray, at_entry: float) -> np.ndarray:
         """A (person, step) table's values a step before each decision, or else `at_entry`."""

@@ -131,7 +131,7 @@ class CheckContext:
             # A score lacks deployed unfairness, the figure for which nothing is blank.
             yield decisions.blanks(policy, self.sample, self.fit.audited, tolerance, self.seed)
         else:
-            yield behaviour.overlap(audited, self.propensities, self.violations)
+            yield behaviour.overlap(policy, audited, self.propensities, self.violations)
             if data.schema.allowed:
                 yield blind_spots.allowed_actions(policy, data)
         yield blind_spots.identities(policy, data)

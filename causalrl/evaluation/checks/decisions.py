@@ -32,6 +32,7 @@ from causalrl.evaluation.checks.check import (
     CheckedSample,
     Effect,
     by_group,
+    high_doses,
     informative,
     judge,
 )
@@ -40,7 +41,7 @@ from causalrl.evaluation.logged import logged
 from causalrl.evaluation.plan import Plan
 from causalrl.model.model import Draws
 from causalrl.model.nodes import Phase
-from causalrl.policies.protocol import Policy, ask, labels_of
+from causalrl.policies.protocol import Policy, ask, gives_doses, labels_of
 from causalrl.policies.visit import Visit, remembered
 
 
@@ -101,6 +102,8 @@ def replicated_decisions(
             real, *replicated = np.split(answered, 1 + STATE_REPLICATES)
             surplus[people, step] = real - np.mean(replicated, 0)
             memory = ask(policy, visit, memory)[1]
+    events = high_doses(data) if gives_doses(policy, data.schema) else informative(labels, "answer")
+    surplus = surplus @ np.array([mask for mask, _ in events]).T
     effects = []
     person, steps = np.nonzero(data.attended)
     for group, rows in by_group(data, person):
@@ -111,14 +114,14 @@ def replicated_decisions(
                 continue
             errors = np.maximum(stratum.std(0), overall.std(0)) / np.sqrt(len(stratum))
             limit = DECISION_STEP_SHARE_LIMIT if when else DECISION_SHARE_LIMIT
-            for k, label in informative(labels):
+            for k, (_, label) in enumerate(events):
                 size = stratum[:, k].mean()
                 effects.append(
                     Effect(
                         size,
                         errors[k],
                         limit,
-                        f"{when}the share of the answer {label!r} in the group {group!r} is "
+                        f"{when}the share of {label} in the group {group!r} is "
                         f"{100 * abs(size):.1f} points {'higher' if size > 0 else 'lower'} on real "
                         f"records than on the model's (the limit is {100 * limit:g})",
                     )

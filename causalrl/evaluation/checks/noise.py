@@ -233,7 +233,7 @@ def noise_checks(sample: CheckedSample) -> Iterator[Check]:
                 effects = _against_rest(noise, rows, what, f"in the group {group!r}")
                 by_groups += advised(effects, by_group_advice)
             for key, (node, lag) in slot.parents.items():
-                if key not in (*schema.sensitive, schema.cluster):
+                if key not in (*schema.sensitive, schema.cluster) or key in schema.graded:
                     name = f"{node!r} {_earlier(lag)}" if lag else repr(node)
                     effects = _by_cause(noise, causes[key][0].nan_to_num().numpy(), what, name)
                     by_parents += advised(effects, by_cause_advice)

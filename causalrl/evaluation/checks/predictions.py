@@ -166,6 +166,11 @@ def _contrasts(sample: CheckedSample, node: str) -> Iterator[tuple[str, np.ndarr
         if phase == Phase.STATE:
             taken = np.c_[np.full(len(data), np.nan), taken[:, :-1]]
         known = ~np.isnan(taken)
+        if data.schema.dosed:
+            if known.any() and np.nanstd(taken):
+                slope = np.nan_to_num(taken - np.nanmean(taken)) / np.nanstd(taken)
+                yield f"the effect of {data.schema.action!r} on ", slope
+            return
         counts = np.bincount(taken[known].astype(int))
         for k in np.argsort(-counts)[1 : min(np.count_nonzero(counts), GROUP_GAP_LABELS)]:
             words = f"the effect of the action {data.schema.actions[k]!r} on "

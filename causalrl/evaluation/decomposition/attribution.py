@@ -8,6 +8,7 @@ with its whole history. If the switch of variable j moves the policy from π to 
 so the parts of a decision add up to its total variation, and one that works against the rest is
 negative. The attributes go first or last, and otherwise the order is random: the Shapley value with
 the attributes as one coalition (Owen 1977). Each person and draw has an order, and its reverse.
+For a dose it is the shift that is shared, with the dose at each quantile in place of π(a).
 """
 
 from __future__ import annotations
@@ -16,13 +17,24 @@ from functools import partial
 
 import numpy as np
 
+from causalrl.constants.work import DOSE_QUADRATURE_POINTS
 from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded
+from causalrl.engine.prescriptions import quantile
 from causalrl.evaluation.decomposition.mixing import load_of, mixed_answers, movable
 from causalrl.evaluation.plan import Plan
 from causalrl.evaluation.sweep import Sums, Tile, decision_weights, pooled, sweep
 from causalrl.model.model import Draws
-from causalrl.policies.protocol import Policy
+from causalrl.policies.protocol import Policy, gives_doses
+
+
+def _at_quantiles(prescriptions: np.ndarray) -> np.ndarray:
+    """Doses at even quantiles, scaled so that half of their summed gap is the mean move."""
+    count = DOSE_QUADRATURE_POINTS if prescriptions.shape[-1] > 2 else 1
+    levels = (np.arange(count) + 0.5) / count
+    if prescriptions.shape[-1] == 2 * count and (prescriptions[..., 1::2] == 1 / count).all():
+        return 2 / count * prescriptions[..., ::2]
+    return 2 / count * quantile(prescriptions[..., None, :], levels)
 
 
 def _sums(
@@ -46,6 +58,8 @@ def _sums(
     alone = np.zeros((len(draws), 2))
     for step, people, ring in mixed_answers(policy, tile, pairs[tile.positions], by_name, layers):
         weights = all_weights[people, step] / 4
+        if gives_doses(policy, data.schema):
+            ring = _at_quantiles(ring)
         moves = np.roll(ring, -1, 1) - ring
         whole = ring[:, count] - ring[:, 0]
         signs = np.sign(whole) * (abs(whole) > 1e-11 * abs(ring[:, 0]).max())

@@ -19,13 +19,16 @@ care has residuals.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl.engine.layers import FreshNoise, Observe, Recorded
+from causalrl.engine.prescriptions import mean_dose
 from causalrl.engine.step import to_decision
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.checks.check import Decisions
@@ -65,10 +68,15 @@ def _loadings(decisions: Decisions, pair: tuple[int, int], model: Model) -> np.n
 
 
 def _at_entry(
-    policy: Policy, tile: Tile, records: Records, group: int, rng: np.random.Generator
+    policy: Policy,
+    amount: Callable,
+    tile: Tile,
+    records: Records,
+    group: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """The first answers were everyone in this group, with their own states and then with fresh
-    ones: (draw, 2, person, answer). A recorded score is fresh in both."""
+    """The first answers' `amount` were everyone in this group, with their own states and then with
+    fresh ones: (draw, 2, person). A recorded score is fresh in both."""
     model = tile.draws.model
     data = tile.data._in_groups(group)
     own = {*model.baseline, *model.states, *model.latent_states} - {model.schema.score}
@@ -77,20 +85,22 @@ def _at_entry(
         worlds = Worlds.of(tile.draws, data, 0)
         seen = Observe({name: records.at(name, 0)[:, None] for name in kept})
         to_decision(worlds, [seen, FreshNoise(rng)], outcomes=False)
-        answers += SimulatedRunner([policy], data).real(worlds)
+        (answer,) = SimulatedRunner([policy], data).real(worlds, exact=True)
+        answers.append(amount(answer))
     return np.concatenate(answers, 1)
 
 
 def _sums(
     policy: Policy,
     pair: tuple[int, int],
-    action: int,
+    action: int | None,
     loadings: np.ndarray,
     tile: Tile,
     rng: np.random.Generator,
 ) -> list[Sums]:
     """A tile's sums of π by the `loadings`, (person, step, share): by draw, and by person."""
     data = tile.data
+    amount: Callable = mean_dose if action is None else itemgetter((..., action))
     shape = len(tile.draws), 2, len(data)
     # The two versions are π(1, 0) and π(1, 1), but that the second group keeps its own states.
     in_second = data.world == pair[1]
@@ -102,13 +112,11 @@ def _sums(
     layers = Recorded(records), FreshNoise(rng)
     totals = np.zeros(shape)
     for step, people, answers in mixed_answers(policy, tile, pairs, switched, layers):
-        loaded = answers[..., action] * loadings[tile.members[people], step].T
+        loaded = amount(answers) * loadings[tile.members[people], step].T
         totals[..., people] += loaded
         if step == 0:
             paired = loaded
-    fresh = (
-        _at_entry(policy, tile, records, pair[1], rng)[..., action] * loadings[tile.members, 0].T
-    )
+    fresh = _at_entry(policy, amount, tile, records, pair[1], rng) * loadings[tile.members, 0].T
     by_person = (totals - paired + fresh).sum(0).T / tile.met
     # Fresh noise is no doubt about the model. And at entry, the residuals of the second share carry
     # all of that about the states.
@@ -120,11 +128,12 @@ def disparity(
     policy: Policy,
     decisions: Decisions,
     pair: tuple[int, int],
-    action: int,
+    action: int | None,
     draws: Draws,
     plan: Plan,
 ) -> dict[str, Estimate]:
-    """The second group's share of the action less the first's, and its parts.
+    """The second group's share of the action less the first's, and its parts. Without an `action`,
+    it is of the mean dose.
 
     `decisions` hold what was chosen on the records. The draws carry the doubt about the model, and
     that about who was sampled.
@@ -141,9 +150,9 @@ def disparity(
     by_draw = pooled(sums["shares"], weights.sum(1)) * weights.sum()
 
     chosen = np.zeros(data.present.shape)
-    chosen[decisions.cells] = decisions.chosen[:, action]
+    chosen[decisions.cells] = decisions.doses if action is None else decisions.chosen[:, action]
     middle = sums[PEOPLE] - (loadings.clip(max=0) * chosen[..., None]).sum(1)
-    own, faced = decisions.by_person(np.c_[decisions.chosen[:, action], decisions.chosen.sum(1)]).T
+    own, faced = decisions.by_person(np.c_[chosen[decisions.cells], decisions.chosen.sum(1)]).T
     members = data.world[:, None] == pair
     rng = stream(plan.seed, Stream.DISPARITY)
     totals = resampled_sums(data, np.c_[own, middle, faced], len(draws), rng, members)

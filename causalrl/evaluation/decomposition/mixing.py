@@ -91,6 +91,7 @@ def mixed_answers(
     layers: tuple[Recorded, FreshNoise],
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """At each step: its number, who is followed, and the answers, (draw, version, person, answer).
+    Doses are prescriptions.
 
     Args:
         pairs: Each draw's two worlds: (draw, 2).
@@ -112,5 +113,5 @@ def mixed_answers(
     lengths = data.lengths.clip(max=data.horizon)
     for step in run(worlds, [*layers, latest], lengths, outcomes=outcomes):
         next(mixed_run)
-        (answers,) = runner.others(mixed)
+        (answers,) = runner.others(mixed, exact=True)
         yield step, worlds.people, answers.reshape(len(answers), versions, len(worlds), -1)

@@ -48,7 +48,7 @@ Plan = Sequence[Mapping[str, float]]
 def _forecast_nodes(model: Model) -> list[str]:
     """The nodes that a forecast shows."""
     schema = model.schema
-    action = [model.action.name] if model.action else []
+    action = [model.action.name] if model.action and not schema.treatments else []
     derived = (name for name in model.derived if model.nodes[name].has_past)
     return [
         *schema.states,

@@ -60,6 +60,8 @@ def _check_values(records: Records, node: str, settings: np.ndarray) -> None:
         if len(others):
             check_setting(records, node, np.full(settings.shape[2:], others[0]))
         return
+    if node == records.data.schema.action and records.data.schema.dosed:
+        return  # Its mechanism says what the care gave, and not what can be given.
     for equation in records.model.equations_of(node):
         values = settings[..., records.governed(node, equation.name)]
         if not settable(equation, np.unique(values[~np.isnan(values)])):

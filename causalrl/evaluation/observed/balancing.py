@@ -41,7 +41,7 @@ def balancing_weights(
     schema = data.schema
     columns = [(decisions.step, False)]
     if schema.action:
-        columns.append((decisions.previous(data.in_force, -1), True))
+        columns.append((decisions.previous(data.in_force, -1), not schema.dosed))
     columns += [(decisions.column(name), bool(schema.levels(name))) for name in names]
     rows = target | source
     design = additive_design((values[rows], labelled) for values, labelled in columns)

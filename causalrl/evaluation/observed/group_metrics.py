@@ -28,6 +28,7 @@ Partition = dict[Any, np.ndarray]
 
 SELECTION = "selection rate"
 IMPACT = "impact ratio"
+MEAN_DOSE = "mean dose"
 
 
 class Rate(NamedTuple):
@@ -36,7 +37,8 @@ class Rate(NamedTuple):
     hits: np.ndarray
     tries: np.ndarray
     certain: bool = False
-    """Whether it is the same for anyone, as a constant policy's selection rate is."""
+    """Whether it needs no prior count: it is a mean, or is the same for anyone, as a constant
+    policy's selection rate is."""
 
 
 def partitions(data: Trajectories) -> list[Partition]:
@@ -44,8 +46,9 @@ def partitions(data: Trajectories) -> list[Partition]:
     schema = data.schema
     found = [{name: data.world == k for k, name in enumerate(schema.world_names)}]
     for attribute in schema.sensitive if len(schema.sensitive) > 1 else ():
-        levels = enumerate(schema.levels(attribute))
-        found.append({f"{attribute}={x}": data.values[attribute] == k for k, x in levels})
+        column = schema.columns[attribute]
+        nearest = column.nearest(data.values[attribute])
+        found.append({f"{attribute}={x}": nearest == k for k, x in enumerate(column.options)})
     return found
 
 
@@ -78,6 +81,9 @@ def _rates(decisions: Decisions, labels: Sequence, constant: bool) -> Iterator[t
     """Each rate with its name. A decision that nobody recorded has no probability in `chosen`."""
     chosen = decisions.chosen
     known = chosen.sum(1)
+    if decisions.doses is not None:
+        yield MEAN_DOSE, Rate(decisions.doses, known, certain=True)
+        return
     if len(labels) != 2:
         for label, selected in zip(labels, chosen.T, strict=True):
             yield f"{SELECTION}: {label}", Rate(selected, known, constant)

@@ -33,11 +33,12 @@ class Confounding:
         """The highest (+1) or lowest (-1) value at these odds."""
         fqe = self.fqe
         rows = fqe.rows
+        actions = fqe.data.schema.action_column.nearest(rows.action)
 
         def regress(inverse: np.ndarray, weighted_target: np.ndarray) -> np.ndarray:
-            """The ridge regression's weights: (action, term)."""
+            """The ridge regression's weights: (part, term)."""
             table = np.zeros_like(fqe.chosen)
-            table[rows.action, rows.now] = weighted_target
+            table[:, rows.now] = fqe.taken * weighted_target
             return (inverse @ np.ravel(table @ fqe.terms.T)).reshape(len(table), -1)
 
         immediate = regress(self.of_reward, rows.reward_weight * fqe.reward)
@@ -46,12 +47,13 @@ class Confounding:
         for left in range(1, fqe.goal.horizon + 1):
             future = fqe.discount * values[rows.then]
             weights = immediate + regress(self.of_future, rows.weight * future)
-            errors = sign * (fqe.reward + future - (weights @ fqe.terms)[rows.action, rows.now])
+            fitted = ((weights @ fqe.terms)[:, rows.now] * fqe.taken).sum(0)
+            errors = sign * (fqe.reward + future - fitted)
             # Targets for the tail mean (CVaR) of each action's top 1 / (1 + odds) of errors. One
             # cut serves all states, which can only widen the bound.
             tail = np.zeros_like(errors)
-            for action in np.unique(rows.action[complete]):
-                taken = rows.action == action
+            for action in np.unique(actions[complete]):
+                taken = actions == action
                 used = taken & complete
                 cut = np.quantile(errors[used], odds / (1 + odds))
                 stands_for = np.sum(taken & fqe.known) / used.sum()

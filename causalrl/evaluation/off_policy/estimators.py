@@ -12,6 +12,8 @@ the behaviour policy μ:
 
 It is cross-fitted: a person's Q comes from the other folds (Chernozhukov et al. 2018). The weights
 also make those who stayed stand for those who dropped out, and recorded visits for skipped ones.
+For a dose, Q is smooth in it, and a recorded dose counts for the policy's by a kernel (Kallus and
+Zhou 2018).
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ import torch
 from scipy import sparse
 
 from causalrl._runtime.shortcuts import allowance, ledger, shortcut
+from causalrl.constants.checks import UNSUPPORTED_SHARE_LIMIT
 from causalrl.constants.work import (
     MAX_FQE_MEMORY,
     MAX_FQE_WEIGHTS,
@@ -37,6 +40,7 @@ from causalrl.constants.work import (
 )
 from causalrl.data import Trajectories
 from causalrl.data.limits import FEW_STAGES
+from causalrl.engine.prescriptions import expectation
 from causalrl.errors import CausalRLError, DataError
 from causalrl.evaluation.deployed import ValueDefinition
 from causalrl.evaluation.estimate import Estimate
@@ -44,10 +48,11 @@ from causalrl.evaluation.resampling import bootstrap_weights, units_of
 from causalrl.inference.behaviour import carried
 from causalrl.model.summaries import Summary
 from causalrl.policies.preprocessor import ObservedStates
-from causalrl.policies.protocol import Policy, ask
+from causalrl.policies.protocol import Policy, ask, responses
 from causalrl.policies.visit import along_records
-from causalrl.qlearning.basis import Basis
 from causalrl.qlearning.censoring import Censoring
+from causalrl.qlearning.regression.basis import Basis
+from causalrl.qlearning.regression.coding import ActionCoding
 from causalrl.qlearning.transitions import weighted_transitions
 
 OUTCOMES = "flexible", "linear", "constant"
@@ -66,6 +71,25 @@ class OffPolicy:
     """FQE's value for each person's first state."""
     shortcuts: Sequence[str] = ()
     """The work that was cut short. `effort` lifts the limits."""
+
+
+def unrecorded_doses(policy: Policy, data: Trajectories) -> np.ndarray:
+    """At each recorded decision, the policy's probability of a dose that is near no candidate, and
+    so beyond or between the doses that the records hold."""
+    column = data.schema.action_column
+    prescriptions = responses(policy, data)[data.attended]
+    return expectation(prescriptions, lambda x: column.near(x).sum(-1, keepdims=True) == 0)[:, 0]
+
+
+def refuse_unrecorded_doses(policy: Policy, data: Trajectories) -> None:
+    """Refuse a policy of whose doses the records say too little."""
+    share = unrecorded_doses(policy, data).mean() if data.schema.dosed else 0
+    if share > UNSUPPORTED_SHARE_LIMIT:
+        raise DataError(
+            f"{share:.0%} of the policy's doses are far from any that were recorded "
+            f"({data.schema.actions_in_words}), so only a model can give a value. Use audit, or "
+            "keep the policy to the recorded doses."
+        )
 
 
 def _trace(policy: Policy, data: Trajectories) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -148,7 +172,7 @@ class FittedQEvaluation:
         self.members = sparse.csr_array((np.ones(len(data)), (self.bundle, range(len(data)))))
         """Adds people up by bundle: (bundle, person)."""
         with ledger(effort) as self.shortcuts:
-            self.chosen, memory = _trace(policy, shown or data)
+            probabilities, memory = _trace(policy, shown or data)
             self.censoring = Censoring(data, _states(data, memory, summaries))
             self.rows = rows = weighted_transitions(self.censoring, data.rewards)
             self.known = ~np.isnan(rows.reward)
@@ -156,11 +180,22 @@ class FittedQEvaluation:
             self.discount = rows.discount(goal.gamma)
 
             heaviest = allowance(MAX_IMPORTANCE_RATIO)
-            propensity = propensities[rows.person, rows.step, rows.action]
-            self.propensity = propensity.clip(1 / heaviest)
+            column = data.schema.action_column
+            near = column.near(rows.action)
+            propensity = propensities[rows.person, rows.step]
+            held = propensity.clip(1 / heaviest)
+            self.propensity = (column.spread(rows.action) * held).sum(1)
             """The probability that each recorded action had."""
-            self.ratios = self.chosen[rows.action, rows.now] / self.propensity
-            if self.ratios[propensity < 1 / heaviest].any():
+            ratios = probabilities[:, rows.now].T * near / held
+            self.ratios = ratios.sum(1)
+            if data.schema.dosed:  # A dose that stands is the policy's own, whatever it is near.
+                self.ratios[~data.decided[rows.person, rows.step]] = 1
+            coding = ActionCoding.of(data).matrix
+            self.chosen = coding.T @ probabilities
+            """The mean of the parts of the policy's action: (part, state)."""
+            self.taken = (column.spread(rows.action) @ coding).T
+            """The parts of each recorded action: (part, row)."""
+            if ratios[propensity < 1 / heaviest].any():
                 shortcut(f"Some importance weights were clipped at {heaviest:,} a step.")
             self._regress(outcome)
 
@@ -209,9 +244,9 @@ class FittedQEvaluation:
                 return False
         return True
 
-    def _design(self, states: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
-        """The design matrix, (weight, row), of Q at these actions or, by default, of V."""
-        shares = self.chosen[:, states] if actions is None else np.eye(len(self.chosen))[:, actions]
+    def _design(self, states: np.ndarray, taken: np.ndarray | None = None) -> np.ndarray:
+        """The design matrix, (weight, row), of Q at the actions `taken` or, by default, of V."""
+        shares = self.chosen[:, states] if taken is None else taken
         return (shares[:, None] * self.terms[:, states]).reshape(len(shares) * len(self.terms), -1)
 
     def _sums(self) -> Iterator[tuple]:
@@ -221,7 +256,7 @@ class FittedQEvaluation:
         owner = self.bundle[rows.person]
         for bundle in range(self.bundles):
             at = np.flatnonzero(owner == bundle)
-            x = self._design(rows.now[at], rows.action[at])
+            x = self._design(rows.now[at], self.taken[:, at])
             following = self._design(rows.then[at]) * self.discount[at]
             rewarded = x * rows.reward_weight[at]
             continued = x * rows.weight[at]
@@ -295,7 +330,7 @@ class FittedQEvaluation:
             if not len(at):
                 break
             people = rows.person[at]
-            x = self._design(rows.now[at], rows.action[at])
+            x = self._design(rows.now[at], self.taken[:, at])
             # The residuals of the reward and of the future have their own censoring weights.
             now = importance[at] * rows.reward_weight[at]
             values[people] += now * self.reward[at]

@@ -19,6 +19,12 @@ from causalrl.errors import CausalRLError, DataError, listing
 
 def known_propensities(given: Any, data: Trajectories) -> np.ndarray:
     """(person, step), from `off_policy_value`'s `logging`. It is 1 where no action is recorded."""
+    column = data.schema.action_column
+    if not np.isin(data.taken[~np.isnan(data.taken)], column.values).all():
+        raise DataError(
+            f"{column.name!r} takes too many amounts for each to have a probability. Give the "
+            "policy that chose them as logging=, or leave that out."
+        )
     if isinstance(given, str):
         probabilities = _from_column(given, data)
     elif isinstance(given, pd.Series | pd.DataFrame):
@@ -202,7 +208,7 @@ def _check_frequencies(probabilities: np.ndarray, data: Trajectories) -> None:
     Whatever the previous action, those who got an action, weighted by 1 / p, are as many as those
     who could have (Horvitz and Thompson 1952).
     """
-    actions = np.nan_to_num(data.taken, nan=-1)
+    actions = np.nan_to_num(data.schema.action_column.nearest(data.taken), nan=-1)
     person, step = cells = np.nonzero(probabilities < 1)
     taken = actions[cells][:, None] == range(len(data.schema.actions))
     before = np.where(step, actions[person, step - 1], -1)

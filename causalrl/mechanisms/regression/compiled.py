@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy import special
@@ -9,7 +11,12 @@ from torch import Tensor
 
 from causalrl.kernels.jit import operands
 from causalrl.kernels.normal import log_cdf
-from causalrl.mechanisms.regression.distribution import NEVER, Nominal
+from causalrl.mechanisms.regression.distribution import (
+    NEVER,
+    Nominal,
+    hurdle_log_prob,
+    hurdle_value,
+)
 from causalrl.mechanisms.regression.form import Form
 from causalrl.mechanisms.regression.kernels import flexible
 from causalrl.model.bound import Bound, Values
@@ -67,6 +74,23 @@ class BoundForm(Bound):
         invalid = flexible.evaluate(task, *self._arguments[k], given.table, people, flat)
         return None if invalid else torch.from_numpy(out)
 
+    def _past_hurdles(
+        self, join: Callable[..., Tensor], amount: Tensor | None, parents: Values, given: Tensor
+    ) -> Tensor | None:
+        """What `join` makes of the amount's result, the hurdles and the value or noise `given`."""
+        form = self.form
+        if amount is None or not form.hurdles:
+            return amount
+        shaped = amount.new_zeros([1] * amount.ndim)  # There may be no parent to give the axes.
+        scores = [
+            self._run(flexible.LOCATE, parents, shaped, k=k) for k in range(len(form.hurdles))
+        ]
+        return (
+            None
+            if any(x is None for x in scores)
+            else join(amount, scores, form.stops(parents), given)
+        )
+
     def log_probabilities(self, parents: Values) -> Tensor | None:
         if not (self.form.categorical and self.form.parents):
             return None  # Only a parent says how many axes there are.
@@ -84,13 +108,16 @@ class BoundForm(Bound):
 
     def log_prob(self, parents: Values, value: Tensor) -> Tensor | None:
         if not self.form.categorical:
-            return self._run(flexible.DENSITY, parents, value)
+            density = self._run(flexible.DENSITY, parents, value, k=-1)
+            return self._past_hurdles(hurdle_log_prob, density, parents, value)
         logs = self.log_probabilities(parents)
         if logs is None:
             return None
         return logs.take_along_dim(self.form.family.level(value)[..., None], -1)[..., 0]
 
     def abduct(self, parents: Values, value: Tensor, fresh: Tensor) -> Tensor | None:
+        if self.form.hurdles:
+            return None  # The action is the same in every world, so this is seldom asked.
         if not self.form.categorical:
             return self._run(flexible.ABDUCT, parents, value, fresh)
         logs = self.log_probabilities(parents)
@@ -98,6 +125,7 @@ class BoundForm(Bound):
 
     def replay(self, parents: Values, noise: Tensor) -> Tensor | None:
         if not self.form.categorical:
-            return self._run(flexible.REPLAY, parents, noise=noise)
+            amount = self._run(flexible.REPLAY, parents, noise=noise, k=-1)
+            return self._past_hurdles(hurdle_value, amount, parents, noise)
         logs = self.log_probabilities(parents)
         return None if logs is None else Nominal(self.form.family, logs).replay(noise)

@@ -258,6 +258,64 @@ class Sticky(_Replayable):
         return self.previous.where(noise[..., 1] < self.stay, self.moved.replay(noise))
 
 
+def live_hurdles(scores: Sequence[Tensor], stops: Sequence[Tensor]) -> list[Tensor]:
+    """The hurdles' probits, with `NEVER` where an earlier one stops at the same dose."""
+    later = (
+        x.where(stop != stops[0], NEVER) for x, stop in zip(scores[1:], stops[1:], strict=True)
+    )
+    return [scores[0], *later]
+
+
+def hurdle_value(
+    amount: Tensor, scores: Sequence[Tensor], stops: Sequence[Tensor], noise: Tensor
+) -> Tensor:
+    """The dose of the first hurdle whose noise is below its probit, or else the `amount`."""
+    for k, score in reversed(list(enumerate(live_hurdles(scores, stops)))):
+        amount = stops[k].where(noise[..., k + 1] < score, amount)
+    return amount
+
+
+def hurdle_log_prob(
+    density: Tensor, scores: Sequence[Tensor], stops: Sequence[Tensor], value: Tensor
+) -> Tensor:
+    """The log probability of a dose, given the log `density` that it has as an amount."""
+    for score, stop in zip(live_hurdles(scores, stops)[::-1], stops[::-1], strict=True):
+        density = log_cdf(score).where(value == stop, log_cdf(-score) + density)
+    return density
+
+
+class Hurdle(_Replayable):
+    """Each of some doses in turn with the probability Φ(its score), and otherwise an `amount`.
+
+    It is the two-part model of Cragg (1971), with a part more. The first noise is the amount's, and
+    each hurdle has one.
+    """
+
+    def __init__(self, amount: Flexible, scores: Sequence[Tensor], stops: Sequence[Tensor]) -> None:
+        self.amount = amount
+        self.scores = scores
+        self.stops = stops
+        shape = np.broadcast_shapes(amount.batch_shape, *(x.shape for x in (*scores, *stops)))
+        super().__init__(amount.family, shape, _OwnRule(exact=False, width=1 + len(scores)))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return hurdle_log_prob(self.amount.log_prob(value), self.scores, self.stops, value)
+
+    def abduct(self, value: Tensor, fresh: Tensor) -> Tensor:
+        noises = []
+        passed = torch.ones_like(value, dtype=torch.bool)
+        for k, score in enumerate(live_hurdles(self.scores, self.stops)):
+            stopped = passed & (value == self.stops[k])
+            ends = score.where(~stopped, -2 * OPEN), score.where(stopped, 2 * OPEN)
+            noises.append(between(*ends, fresh[..., k + 1]).where(passed, fresh[..., k + 1]))
+            passed = passed & ~stopped
+        first = self.amount.abduct(value, fresh)[..., 0].where(passed, fresh[..., 0])
+        return torch.stack(torch.broadcast_tensors(first, *noises), -1)
+
+    def replay(self, noise: Tensor) -> Tensor:
+        return hurdle_value(self.amount.replay(noise), self.scores, self.stops, noise)
+
+
 class Nominal(_Replayable):
     """A categorical distribution over a column's own values, with the noise of torch's own."""
 

@@ -23,7 +23,14 @@ from causalrl._runtime.slices import end_to_end
 from causalrl.constants.priors import STAY_PRIOR_SCALE
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.errors import ModelError
-from causalrl.mechanisms.regression.distribution import NEVER, Directed, Flexible, Nominal, Sticky
+from causalrl.mechanisms.regression.distribution import (
+    NEVER,
+    Directed,
+    Flexible,
+    Hurdle,
+    Nominal,
+    Sticky,
+)
 from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.kernels.flexible import SURE
 from causalrl.mechanisms.regression.kernels.latent import Law
@@ -35,6 +42,10 @@ from causalrl.model.bound import Values
 from causalrl.model.mechanism import Doubt
 from causalrl.model.noise.normal_scores import log_cdf
 from causalrl.model.noise.rules import Distribution
+
+SAME = "same"
+NONE = "none"
+"""The hurdles before a dose's amount: that it is the same as last time, and that it is 0."""
 
 
 def _sample(site: str, scales: np.ndarray) -> Tensor:
@@ -182,13 +193,14 @@ class Regression(_Description):
 class Form(_Description):
     """One regression or, for a categorical column, one for each level against the later ones.
 
-    The latter is a sequential probit. The sites are each regression's parts, and then `stay`.
+    The latter is a sequential probit. A dose has one too, for each of its `hurdles`, before the
+    regression of its amount. The sites are each regression's parts, and then `stay`.
     """
 
     regressions: tuple[Regression, ...] = ()
     previous: str | None = None
     action: str | None = None
-    """The parents that are the node's last value and the last action, if it holds or has ways."""
+    """The parents that are the value which the node may repeat, and the last action."""
     holding: Sequence[bool] = ()
     """For each action, whether the node often keeps exactly its `previous` value under it."""
     allowed: Sequence[Condition | None] = ()
@@ -198,6 +210,8 @@ class Form(_Description):
     """For each action, the way that it is `Directed`, and the probability of going against that."""
     limits: Sequence[float] = ()
     """The lowest and the highest plausible value."""
+    hurdles: Sequence[str] = ()
+    """If the node is a dose: those of `SAME` and `NONE` on which it has mass."""
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Form:
@@ -225,6 +239,8 @@ class Form(_Description):
 
     def site(self, k: int, part: str) -> str:
         """The name of the site for a part of the kth regression."""
+        if k < len(self.hurdles):
+            return f"{self.hurdles[k]}.{part}"
         return f"level{k}.{part}" if self.categorical else part
 
     @cached_property
@@ -263,6 +279,11 @@ class Form(_Description):
         sign = this - reduce(torch.maximum, later)
         return sign if self.categorical else -sign
 
+    def stops(self, parents: Values) -> list[Tensor]:
+        """The dose at which each of the `hurdles` stops."""
+        zero = torch.zeros((), dtype=torch.float64)
+        return [parents[str(self.previous)] if x == SAME else zero for x in self.hurdles]
+
     def directed(self, free: Flexible, parents: Values) -> Flexible | Directed:
         """The distribution of a value that moves, given any direction that the action fixes."""
         if not self.ways:
@@ -289,6 +310,9 @@ class Form(_Description):
             stop = torch.stack(torch.broadcast_tensors(*(x.location for x in regressed)), -1)
             reached = pad(log_cdf(-stop).cumsum(-1), (1, 0))
             return Nominal(self.family, reached + pad(log_cdf(stop), (0, 1)))
+        if self.hurdles:
+            *probits, amount = regressed
+            return Hurdle(amount, [x.location for x in probits], self.stops(parents))
         moved = self.directed(regressed[0], parents)
         if not self.holding:
             return moved
@@ -303,8 +327,10 @@ class Form(_Description):
             for term in regression.terms:
                 parts.setdefault(term.part, {})[str(term)] = None
         lines = [x if x == "warp" else f"{x}: {' + '.join(terms)}" for x, terms in parts.items()]
-        if self.holding:
+        if self.holding or SAME in self.hurdles:
             lines.append("may stay as it was")
+        if NONE in self.hurdles:
+            lines.append("may be 0")
         if self.ways:
             lines.append("the action fixes which way it moves" if self.action else "moves one way")
         return "; ".join(lines)
@@ -326,9 +352,9 @@ class Form(_Description):
                 for term, size in Counter(owners).items()
                 for k in range(size)
             ]
-        first = self.regressions[0]
-        if "warp" in first.parts:
-            labels["warp"] = [f"bend at {knot:g}" for knot in first.knots[1:-1]]
+        last = self.regressions[-1]
+        if "warp" in last.parts:
+            labels["warp"] = [f"bend at {knot:g}" for knot in last.knots[1:-1]]
         return labels
 
     def shrinkage(self) -> dict[str, list[float]]:
@@ -344,6 +370,8 @@ class Form(_Description):
                 if term.attributes == RECORDS:
                     yield Doubt(site, (), *sizes, main=term.basis == "linear")
                     continue
-                groups = coding(regression.inputs, term.attributes, term.attributes).T
-                each = groups if groups.shape[1] == len(entries) else None
+                each = None
+                if all(regression.inputs[name].levels for name in term.attributes):
+                    groups = coding(regression.inputs, term.attributes, term.attributes).T
+                    each = groups if groups.shape[1] == len(entries) else None
                 yield Doubt(site, term.attributes, *sizes, term.main, each, not term.anchored)

@@ -102,18 +102,21 @@ def _expansion(term: Term, inputs: Inputs, units: int) -> Iterator[tuple[Names, 
 def lookups_of(blocks: Mapping[Term, slice], inputs: Inputs, units: int) -> list[Lookup]:
     """The lookups of some terms, whose weights lie in these `blocks`.
 
-    Terms that differ only in their moderators share theirs. `units` is a neural basis's width.
+    Terms that differ only in their labelled moderators share theirs. A numeric one is a factor of
+    the number. `units` is a neural basis's width.
     """
     shared = defaultdict(list)
     for term in blocks:
         if term.part != "warp":
-            for index, number, matrix in _expansion(term, inputs, units):
-                shared[term.part, index, number].append((term, matrix))
+            labels = tuple(name for name in term.by if inputs[name].levels)
+            factors = tuple(name for name in term.by if name not in labels)
+            for index, (kind, of), matrix in _expansion(term, inputs, units):
+                shared[term.part, index, (kind, of + factors)].append((term, labels, matrix))
     lookups = []
     for (part, index, number), members in shared.items():
-        by = sorted({name for term, _ in members for name in term.by})
-        places = np.hstack([np.r_[blocks[term]] for term, _ in members])
-        matrix = np.vstack([np.kron(coding(inputs, term.by, by), x) for term, x in members])
+        by = sorted({name for _, labels, _ in members for name in labels})
+        places = np.hstack([np.r_[blocks[term]] for term, *_ in members])
+        matrix = np.vstack([np.kron(coding(inputs, labels, by), x) for _, labels, x in members])
         lookups.append(Lookup(part, (*by, *index), number, places, matrix))
     return lookups
 

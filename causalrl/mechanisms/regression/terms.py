@@ -38,7 +38,8 @@ class Input:
     levels: int = 0
     """How many labels it has, or 0 for a number."""
     moderates: bool = False
-    """Whether other terms may differ by its level: true of attributes and the action."""
+    """Whether other terms may differ by its level, or in proportion to its number: true of
+    attributes and the action."""
     log: bool = False
     centre: float = 0.0
     spread: float = 1.0
@@ -100,8 +101,11 @@ class Input:
         return self.levels or len(self.knots) + 1
 
     def bounds(self, basis: str) -> tuple[float, float]:
-        """The ends within which a linear or a bounded basis holds the standardised value."""
-        reach = self.reach if basis == "linear" else 0.0
+        """The ends within which a linear or a bounded basis holds the standardised value.
+
+        A moderator multiplies terms of either kind, and must be the same number in them all.
+        """
+        reach = self.reach if basis == "linear" or self.moderates else 0.0
         return self.low - reach, self.high + reach
 
 
@@ -120,7 +124,7 @@ class Term:
     shrinkage: float = field(default=0.0, compare=False)
     """Prior precision that is added for the estimate that a policy freezes, and for that alone."""
     attributes: Names = field(default=(), compare=False)
-    """The attributes in `by` whose effect it carries, or `RECORDS`, if it is averaged over."""
+    """The attributes whose effect it carries, or `RECORDS`, if it is averaged over."""
 
     @property
     def parents(self) -> Names:

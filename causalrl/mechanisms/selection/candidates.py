@@ -19,7 +19,7 @@ from causalrl.constants.work import MAX_UNTESTED_WEIGHTS
 from causalrl.data.schema import STAGE, TIME
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import INTERCEPT, NOISE_SCALE, RECORDS, Names, Term
-from causalrl.mechanisms.selection.inputs import latest_action
+from causalrl.mechanisms.selection.inputs import latest_actions
 from causalrl.model.mechanism import Observations
 
 
@@ -70,7 +70,7 @@ class Candidates:
         self.regression = regression
         self.observed = observed
         self.node = observed.node
-        self.action = action = latest_action(observed)
+        self.actions = actions = latest_actions(observed)
         self.additive = additive
         self.history = {name: x for name, x in observed.history.items() if name in inputs}
         """The inputs that are summaries of the past."""
@@ -79,12 +79,14 @@ class Candidates:
         self.parents = tuple(x for x in inputs if x not in (*self.history, STAGE, *self.sites))
         """The graph's own parents, which a network reads."""
         self.moderators = [name for name in self.parents if inputs[name].moderates]
-        """The attributes and the action."""
+        """The attributes and the action. A numeric one's constant term is its slope."""
+        self._graded = [name for name in self.moderators if not inputs[name].levels]
+        """The numeric ones, which may have curves of their own too."""
         self.regressors = [name for name in self.parents if name not in self.moderators]
         self._slopes = [name for name in self.regressors if name != TIME]
         # These two are each a list of moderators for a term.
-        self._by_group: list[Names] = [(m,) for m in self.moderators if m != action]
-        self._by_action: list[Names] = [(m,) for m in self.moderators if m == action]
+        self._by_group: list[Names] = [(m,) for m in self.moderators if m not in actions]
+        self._by_action: list[Names] = [(m,) for m in self.moderators if m in actions]
 
         self._newness = self.summaries_of(None)
         self._own = set() if self.node in schema.states else {*self.summaries_of(self.node)}
@@ -106,8 +108,12 @@ class Candidates:
         return [name for name, summary in self.history.items() if summary.source == node]
 
     def groups(self, term: Term) -> Names:
-        """The attributes among a term's moderators."""
-        return tuple(name for name in term.by if name not in (self.action, STAGE))
+        """The attributes among a term's moderators, and any that it is a curve in."""
+        moderators = (
+            *term.by,
+            *(x for x in term.of if x in self._graded and term.basis != "neural"),
+        )
+        return tuple(name for name in moderators if name not in (*self.actions, STAGE))
 
     def attributes(self, term: Term) -> Names:
         """Whose effect the term carries, if the fit is to average over it.
@@ -125,7 +131,10 @@ class Candidates:
         terms += _terms("linear", self._slopes)
         terms += [Term("location", by=pair) for pair in combinations(sorted(self.moderators), 2)]
         for by in self._by_group, self._by_action:
-            if len(self._slopes) * sum(inputs[m].levels - 1 for (m,) in by) <= MAX_UNTESTED_WEIGHTS:
+            if (
+                len(self._slopes) * sum(max(inputs[m].levels - 1, 1) for (m,) in by)
+                <= MAX_UNTESTED_WEIGHTS
+            ):
                 terms += _terms("linear", self._slopes, by)
         terms += _terms("linear", self.sites, [(), *self._by_action])
         if len(self.regression.family.cuts) != 1:  # A probit has no scale.
@@ -161,7 +170,7 @@ class Candidates:
         for m in self.moderators:
             by = [(m,)]
             terms += _terms("linear", regressors, by)
-            if m == self.action:
+            if m in self.actions:
                 terms += _terms("past", self._others_blocks, by)
                 continue
             terms += _terms("smooth", bent, by)
@@ -217,6 +226,10 @@ class Candidates:
         curved = [x for x in regressors if regression.inputs[x].knots and x not in self._newness]
 
         terms = _terms("linear", plain) + _terms("past", self._blocks) + _terms("smooth", curved)
+        bending = [name for name in self._graded if regression.inputs[name].knots]
+        for name in bending:
+            others = [(m,) for m in self.moderators if m != name]
+            terms += _terms("smooth", [name], [(), *others])
         terms += _terms("product", pairs + [(x, new) for x in own for new in self._newness])
         if regression.layers:
             terms.append(Term("location", "neural", self.parents))
@@ -229,7 +242,7 @@ class Candidates:
         terms += self._without_main_effects(plain, shaping) + self._of_the_design(present, shaping)
         if shaping:
             terms += _terms("bounded", regressors, part="scale")
-            terms += _terms("smooth", curved, part="scale") + self._shapes()
+            terms += _terms("smooth", curved + bending, part="scale") + self._shapes()
             if len(regression.knots) > 2:
                 terms.append(Term("warp"))
         for term in present:
@@ -238,7 +251,10 @@ class Candidates:
             may_differ = term.part == "location" or (shaping and term.part != "warp")
             quiet = len(term.of) == 1 and hints.is_quiet(term.of[0])
             if len(term.by) < most and may_differ and not quiet and self._own.isdisjoint(term.of):
-                terms += [term.also_by(m) for m in self.moderators if m not in term.by]
+                # A network's units have no place for a number to multiply them.
+                barred = (*term.by, *(self._graded if term.basis == "neural" else ()))
+                free = [m for m in self.moderators if m not in barred and (m,) != term.of]
+                terms += map(term.also_by, free)
         known = set(present)
         return [term for term in dict.fromkeys(terms) if term not in known and hints.favours(term)]
 

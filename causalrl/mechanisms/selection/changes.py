@@ -24,12 +24,20 @@ _UNSEEN = 1e-12
 
 
 def _linked(form: Form, observed: Observations) -> tuple[Form, int]:
-    """The form with the node's last value and the last action, as far as they are parents, and how
-    many actions it then tells apart."""
+    """The form with the value that the node may repeat and the last labelled action, as far as they
+    are parents, and how many actions it then tells apart.
+
+    That value is the node's own last one, unless it is more often the last dose.
+    """
+    schema = observed.schema
     names = {source: name for name, source in observed.sources.items() if name in observed.parents}
-    action = names.get((str(observed.schema.action), 1))
-    linked = replace(form, previous=names.get((observed.node, 1)), action=action)
-    return linked, len(observed.schema.actions) if action else 1
+    previous = names.get((observed.node, 1))
+    action = names.get((str(schema.action), 1))
+    if not (action and schema.dosed):
+        return replace(form, previous=previous, action=action), len(schema.actions) if action else 1
+    if (observed.value == observed.parents[action]).double().mean() > 0.5:
+        previous = action
+    return replace(form, previous=previous), 1
 
 
 def with_holding(form: Form, observed: Observations, rows: Rows) -> tuple[Form, np.ndarray]:
@@ -46,7 +54,7 @@ def with_holding(form: Form, observed: Observations, rows: Rows) -> tuple[Form, 
     totals = np.bincount(taken[telling], minlength=actions)
     repeats = np.bincount(taken[same & telling], minlength=actions)
     holds = (repeats >= 5) & (repeats > (0.9 if family.discrete else 0.3) * totals)
-    if family.values:
+    if family.values and observed.sources[linked.previous][0] == observed.node:
         # Grades repeat all the time. A hold is an action that never moves any, where others do.
         varied = [len(np.unique(value[taken == k])) > 1 for k in range(actions)]
         holds = (repeats == totals) & (totals >= 30) & varied & (repeats.sum() < 0.9 * totals.sum())

@@ -83,6 +83,7 @@ def share_curves(fit: Fit) -> Fit:
     If the shape does not suit them all, the search for terms brings their own curves back.
     """
     bent = [t.of for t in fit.terms if t.part == "location" and t.basis == "smooth" and t.by]
-    for of in dict.fromkeys(bent):
+    # A moderator's own slope is a term by it, which a shared curve cannot take in.
+    for of in (x for x in dict.fromkeys(bent) if not fit.regression.inputs[x[0]].moderates):
         fit = _share(fit, of)
     return fit

@@ -18,10 +18,13 @@ from causalrl.mechanisms.regression.terms import Input
 from causalrl.model.mechanism import Observations
 
 
-def latest_action(observed: Observations) -> str | None:
-    """The parent that is the action's most recent value."""
-    lags = {x: lag for x, (node, lag) in observed.sources.items() if node == observed.schema.action}
-    return min(lags, key=lags.__getitem__, default=None)
+def latest_actions(observed: Observations) -> tuple[str, ...]:
+    """The parents that are the most recent value of the action, or of each of its treatments."""
+    latest = []
+    for action in observed.schema.action_names:
+        lags = {x: lag for x, (node, lag) in observed.sources.items() if node == action}
+        latest += sorted(lags, key=lags.__getitem__)[:1]
+    return tuple(latest)
 
 
 def _numeric(observed: Observations, rows: Rows, name: str, log: bool) -> Input:
@@ -46,7 +49,7 @@ def _numeric(observed: Observations, rows: Rows, name: str, log: bool) -> Input:
 
 def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
     """An input for each parent that varies."""
-    moderators = *observed.schema.sensitive, latest_action(observed)
+    moderators = *observed.schema.sensitive, *latest_actions(observed)
     inputs = {}
     for name, values in rows.parents.items():
         levels = observed.levels[name]
@@ -57,7 +60,9 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
         elif levels > 1:
             inputs[name] = Input(levels, name in moderators)
         elif not levels and span > 0:
-            inputs[name] = _numeric(observed, rows, name, log)
+            inputs[name] = replace(
+                _numeric(observed, rows, name, log), moderates=name in moderators
+            )
     return inputs
 
 

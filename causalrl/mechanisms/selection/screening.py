@@ -62,7 +62,7 @@ def _residuals(options: Candidates, chunk: Linearisation) -> Iterator[tuple[Term
     for part in filter(chunk.matrices.__contains__, ("location", "scale")):
         information = chunk.between(part, part)
         for by in sets:
-            if len(by) < 2 or (part == "location" and options.action in by):
+            if len(by) < 2 or (part == "location" and {*options.actions} & {*by}):
                 coding = chunk.design.basis("by", by)
                 if by:
                     coding = coding - (coding @ information / information.sum())[:, None]

@@ -125,6 +125,8 @@ class Gate:
         """Refuse codes for missing, far values, and those that the model rules out, unless the
         caller has called them real."""
         unvouched = dict(visit.values)
+        if visit.schema.dosed:
+            unvouched[str(visit.schema.action)] = visit.previous_action
         for name, real in request.real.items():
             if name in unvouched:
                 vouched = real is None or np.isin(unvouched[name], real)
@@ -145,4 +147,4 @@ class Gate:
                 f"{_when(visit, rows)}, {what}. {fix} If it is real, say so with real={name!r}."
             )
         if self.model:
-            check_step(self.model, visit.step, visit.ids, unvouched)
+            check_step(self.model, visit.step, visit.ids, {x: unvouched[x] for x in visit.values})

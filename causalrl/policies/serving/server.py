@@ -14,7 +14,7 @@ from causalrl.data import Trajectories, histories
 from causalrl.data.ingest.grid import time_name, with_columns
 from causalrl.data.ingest.wide import as_long, numbered
 from causalrl.errors import DataError, listing
-from causalrl.policies.serving.stepper import Answered, Stepper, actions_around
+from causalrl.policies.serving.stepper import Answered, Stepper, action_in, actions_around
 from causalrl.policies.visit import Memory, Visit, along_records
 
 UNSAID: Any = ...
@@ -79,7 +79,7 @@ class Server(Stepper):
             if earlier and memory is None and past is None:
                 past = stages[:-1]
             elif earlier and (previous_action is UNSAID or previous_action is None):
-                previous_action = earlier[-1].get(schema.action, previous_action)
+                previous_action = self._label(earlier[-1], previous_action)
         self.previous_action = previous_action
 
         if past is not None and len(past):
@@ -92,12 +92,26 @@ class Server(Stepper):
         record = self._record(visit, arrays)
         if np.isnan(probabilities).any():
             return Decision(None, {}, record)
-        chosen = probabilities.argmax()
+        by_action = dict.fromkeys(schema.actions, 0.0)
+        if schema.dosed:  # A rule's dose need not be a candidate.
+            for dose, probability in probabilities.reshape(-1, 2).tolist():
+                if probability:
+                    by_action[dose] = by_action.get(dose, 0.0) + probability
+        else:
+            by_action.update(zip(schema.actions, probabilities.tolist(), strict=True))
+        probabilities = np.array([*by_action.values()])
+        chosen = int(probabilities.argmax())
         if probabilities[chosen] < 1:
             rng = np.random.default_rng(seed)
             chosen = rng.choice(len(probabilities), p=probabilities / probabilities.sum())
-        by_action = dict(zip(schema.actions, probabilities.tolist(), strict=True))
-        return Decision(schema.actions[chosen], by_action, record)
+        return Decision([*by_action][chosen], by_action, record)
+
+    def _label(self, row: Record, absent: Any = None) -> Any:
+        """The action that a row holds."""
+        names = self.schema.action_names
+        if not set(names) <= row.keys():
+            return absent
+        return tuple(row[name] for name in names) if self.schema.treatments else row[names[0]]
 
     def _from_nothing(self) -> Answered:
         """The answer at a first visit. The gate is told of any sign that it is not one."""
@@ -189,7 +203,12 @@ class Server(Stepper):
         return record
 
     def _action(self, label: Any) -> np.ndarray:
-        """An action's level number, or NaN: (1,)."""
+        """An action's level number or dose, or NaN: (1,)."""
+        if self.schema.treatments and isinstance(label, Mapping):
+            label = self._label(label, label)
+        if isinstance(label, tuple | list) and len(label) == len(self.schema.treatments):
+            row = pd.DataFrame([label], columns=list(self.schema.treatments))
+            return action_in(row, self.schema)
         return np.array(
             [np.nan if label is UNSAID else self.schema.action_column.encode_one(label)]
         )
@@ -197,13 +216,13 @@ class Server(Stepper):
     def _on_row(self) -> np.ndarray:
         """The action that led to the row, which one in the outcome layout may hold."""
         outcome = self.schema.layout == "outcome"
-        return self._action(self.row.get(self.schema.action) if outcome else None)
+        return self._action(self._label(self.row) if outcome else None)
 
     def _require_action(self, past: Container[str] = ()) -> None:
         """Refuse a later visit with no word of the last action: from the caller, on the row, or
         among these columns of the past rows."""
         columns = self.row if self.schema.layout == "outcome" else past
-        if self.previous_action is UNSAID and self.schema.action not in columns:
+        if self.previous_action is UNSAID and self.schema.action_names[0] not in columns:
             raise DataError("Give previous_action: the one really taken, or None if nobody knows.")
 
     def _required(self, *names: str) -> list[str]:
@@ -255,10 +274,10 @@ class Server(Stepper):
     def _history(self, past: pd.DataFrame) -> Trajectories:
         """One person's `past` rows and the one that follows them, read as a single table."""
         schema = self.schema
-        action = str(schema.action)
+        actions = schema.action_names
         needed = [*schema.key_columns, *schema.baseline, *self._required()]
-        past = with_columns(past, [*needed, action] if len(past) > 1 else needed)
-        row = dict.fromkeys([*schema.states, action]) | self.row
+        past = with_columns(past, [*needed, *actions] if len(past) > 1 else needed)
+        row = dict.fromkeys([*schema.states, *actions]) | self.row
         people = past[schema.id].nunique() if schema.has_id else len(past)
         if people > 1 or not schema.has_time:
             raise DataError(f"past= must hold one person's rows, but holds {people:,} people's.")

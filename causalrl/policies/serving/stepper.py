@@ -12,8 +12,11 @@ import pandas as pd
 
 from causalrl._runtime.names import apart
 from causalrl.data import Schema, Trajectories, histories
+from causalrl.data.column import as_marks
 from causalrl.data.ingest.tidying import as_visits
 from causalrl.data.limits import STEPS
+from causalrl.data.treatments import combined
+from causalrl.engine.prescriptions import expectation, padded
 from causalrl.errors import DataError, listing
 from causalrl.policies.serving.gate import Gate
 from causalrl.policies.serving.request import Request
@@ -28,7 +31,7 @@ from causalrl.policies.visit import (
 )
 
 Answered = tuple[Visit, np.ndarray, Memory]
-"""A visit with the action that was in force before it, its probabilities, and the next memory."""
+"""A visit with the action that was in force before it, the response, and the next memory."""
 
 
 def actions_around(schema: Schema, gap: int, given: np.ndarray, on_row: Any) -> tuple[Any, Any]:
@@ -48,6 +51,31 @@ def actions_around(schema: Schema, gap: int, given: np.ndarray, on_row: Any) -> 
         )
     taken = np.where(blank, given, on_row)
     return taken, taken
+
+
+def action_in(rows: pd.DataFrame, schema: Schema) -> np.ndarray:
+    """The level number or the dose that each of some rows holds. Without its columns, NaN."""
+    if not set(schema.action_names) <= set(rows):
+        return np.full(len(rows), np.nan)
+    cells = [schema.columns[name].encode(rows[name]) for name in schema.action_names]
+    return combined(schema, cells) if schema.treatments else cells[0]
+
+
+def probability_table(responses: np.ndarray, index: pd.Index, schema: Schema) -> pd.DataFrame:
+    """Responses, (row, column), as a table with a column for each action.
+
+    A dose between two candidates is shared between them. If any lies beyond them all, the furthest
+    gets a column too, so that each row's mean is its own.
+    """
+    column = schema.action_column
+    if schema.dosed:
+        given = np.r_[responses[:, ::2][responses[:, 1::2] > 0], column.values]
+        column = replace(column, marks=as_marks([given.min(), *column.marks, given.max()]))
+        responses = expectation(responses, column.spread)
+    if schema.treatments:
+        labels = pd.MultiIndex.from_tuples(column.options, names=schema.treatments)
+        return pd.DataFrame(responses, index, labels)
+    return pd.DataFrame(responses, index, list(column.options))
 
 
 @dataclass
@@ -206,17 +234,19 @@ class Stepper:
             steps = memory.pop("step") + gaps
             if schema.decides:
                 standing = memory.pop("standing")
-            if schema.layout == "outcome" and schema.action in now:
-                on_row = schema.action_column.encode(now[schema.action])
+            if schema.layout == "outcome":
+                on_row = action_in(now, schema)
             memory |= {key: memory.pop(kept) for key, kept in stored_as.items() if kept in memory}
 
-        table = np.zeros((count, len(schema.actions)))
+        table = np.zeros((count, 2 if schema.dosed else len(schema.actions)))
         after: Arrays = {}
         for (step, gap), rows in pd.Series(steps).groupby([steps, gaps]).indices.items():
             cohort = replace(visit.take(rows), step=int(step))
-            cohort, table[rows], arrays = self.advance(
+            cohort, responses, arrays = self.advance(
                 cohort, remembered(memory, rows) or None, gap, on_row[rows], standing[rows]
             )
+            table = padded(table, responses.shape[1])
+            table[rows] = padded(responses, table.shape[1])
             arrays = {stored_as.get(key, key): array for key, array in (arrays or {}).items()}
             if schema.decides:
                 arrays["standing"] = cohort.previous_action
@@ -225,7 +255,7 @@ class Stepper:
                     array
                 )
         after.update(owner, step=steps, time=visit.time)
-        return pd.DataFrame(table, now.index, list(schema.actions)), after
+        return probability_table(table, now.index, schema), after
 
     def long_rows(self, frame: pd.DataFrame | Trajectories) -> pd.DataFrame:
         """Histories in any layout, as a row for each person and visit."""
@@ -240,11 +270,11 @@ class Stepper:
         data, person, step = histories(frame, schema)
         untimed = schema.counted and schema.time not in (*frame, *frame.index.names)
         with self.gate.admit_records(data, replace(self.request, untimed=untimed)).under_way():
-            table = along_table(self.ask, data, len(schema.actions))
+            table = along_table(self.ask, data, 0)
         keys = {
             schema.id: data.ids[person],
             schema.time: schema.clock.label(data.times[person, step]),
         }
         keys |= {name: frame[name].array for name in keys if name in frame}
         index = pd.MultiIndex.from_arrays(list(keys.values()), names=list(keys))
-        return pd.DataFrame(table[person, step], index, list(schema.actions))
+        return probability_table(table[person, step], index, schema)

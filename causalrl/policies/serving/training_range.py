@@ -190,7 +190,7 @@ class TrainingRange:
     """The values and the times of entry that a policy was trained on."""
 
     ranges: dict[str, tuple[float, float]]
-    """The usual range of each numeric state and covariate: from the fifth lowest person's least
+    """The usual range of each numeric column: from the fifth lowest person's least
     value to the fifth highest person's greatest, rounded outward."""
     limits: dict[str, PlausibleRange]
     entry: Entry | None
@@ -202,7 +202,8 @@ class TrainingRange:
         schema = data.schema
         ranges = {}
         limits = {}
-        for name in schema.covariates + schema.states + schema.timing:
+        amounts = schema.graded + schema.action_names * schema.dosed
+        for name in schema.covariates + schema.states + schema.timing + amounts:
             if schema.columns[name].levels:
                 continue
             cells = data.values[name].reshape(len(data), -1)

@@ -51,7 +51,8 @@ def _bins(values: np.ndarray, person: np.ndarray, labelled: bool) -> Any:
 def _binned(audit: PolicyAudit, state: str) -> Iterator[pd.DataFrame]:
     """For each action, a table of the decisions at which it was allowed, by group and bin.
 
-    It has the state's mean `x`, the action's `share` and the number of `rows`.
+    It has the state's mean `x`, the action's `share` and the number of `rows`. For a numeric action
+    there is one table, whose `share` is the mean dose.
     """
     data = audit.context.data
     person = np.nonzero(data.attended)[0]
@@ -60,7 +61,11 @@ def _binned(audit: PolicyAudit, state: str) -> Iterator[pd.DataFrame]:
     if known.any():  # So that no point, and no end of the axis, is pulled to an outlier.
         values[known] = Extent.of(values[known], person[known]).inner
     group = Groups(data).members.argmax(0)[person]
-    for chosen, allowed in zip(audit._chosen.T, data.choices[data.attended].T, strict=True):
+    columns = audit._chosen.T, data.choices[data.attended].T
+    if data.schema.dosed:
+        decisions = audit._decisions
+        columns = np.array([decisions.doses]), decisions.chosen.any(1)[None]
+    for chosen, allowed in zip(*columns, strict=True):
         bins = np.full(len(values), np.nan)
         for k in np.unique(group[known & allowed]):
             own = known & allowed & (group == k)
@@ -88,7 +93,8 @@ def ranked_states(audit: PolicyAudit) -> list[str]:
 def decisions(
     audit: Audits, state: str | None = None, *, action: Any = None, ax: Axes | None = None
 ) -> Axes:
-    """How often the policy takes an action along a state, for each group's own people.
+    """How often the policy takes an action, or its mean dose, along a state, for each group's own
+    people.
 
     By default they are the state and the action that go together most. Each point stands for at
     least five people, and is rounded to five of its decisions or more. The six largest groups are
@@ -103,7 +109,7 @@ def decisions(
     if action is None:  # Of two that tie, the later is usually the active one.
         action = schema.actions[::-1][_responses(audit, state).round(9)[::-1].argmax()]
     require_among(action, schema.actions, "No action is")
-    cells = list(_binned(audit, state))[schema.actions.index(action)]
+    cells = list(_binned(audit, state))[0 if schema.dosed else schema.actions.index(action)]
     groups = Groups(data)
     drawn = cells.index.unique(0)
     kept, note = largest(groups.members[drawn].sum(1), MOST_GROUPS)
@@ -117,6 +123,8 @@ def decisions(
         if levels or len(distinct) <= _FEW_VALUES + 1:  # The one is for NaN.
             x = distinct[np.nanargmin(abs(x[:, None] - distinct), 1)]
         units = list(map(disclosure.unit, rows))
+        if schema.dosed:
+            units = [schema.action_column.resolution / 5] * len(rows)
         number = groups.worlds[group][0] if schema.worlds <= 8 else k
         style = series_style(number, ms=4, lw=1.3 if joined else 0, name=groups.names[group])
         chart.line(x, (shares / units).round() * units, **style)
@@ -128,11 +136,13 @@ def decisions(
         chart.label_axis(["" if level in rare else level for level in levels])
     elif set(cells.x.round(9)) <= {0, 1}:
         ax.set_xticks([0, 1])
-    ax.set_ylim(-0.03, 1.03)
-    percent(ax.yaxis)
-    where = ", where allowed" if schema.allowed else ""
+    title = f"Mean {schema.action}"
+    if not schema.dosed:
+        ax.set_ylim(-0.03, 1.03)
+        percent(ax.yaxis)
+        title = f"Chooses {action}" + ", where allowed" * bool(schema.allowed)
     return chart.finish(
         label(state, 40, 1) + note,
-        label(f"Chooses {action}{where}", 26),
+        label(title, 26),
         legend=label(", ".join(schema.sensitive), 40, 1),
     )

@@ -147,7 +147,7 @@ def studied(data: Trajectories) -> Iterator[Row]:
     schema = data.schema
     rows = Groups(data).rows
     yield "People", "", [f"{people:,}" for people in rows.sum(1)]
-    for name in schema.covariates:
+    for name in schema.graded + schema.covariates:
         yield from _described(data, name, data.values[name], "")
     entry = " at entry" if data.steps > 1 else ""
     for name in schema.states:

@@ -138,5 +138,7 @@ def arms(audit: Audits, *, ax: Axes | None = None) -> Axes:
         draws = performance.survival if ends else performance.so_far
         chart.curve(summarised(draws, range(draws.shape[1]), "step"), action, number)
         if ends and schema.kept:
-            chart.recorded(data.take(data.taken[:, 0] == number), number)
+            chart.recorded(
+                data.take(schema.action_column.nearest(data.taken[:, 0]) == number), number
+            )
     return _survival_axis(chart) if ends else chart.done(value_title(schema, "Value so far"))

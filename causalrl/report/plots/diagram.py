@@ -57,7 +57,7 @@ def _role(graph: Graph, node: str) -> str:
         return "sensitive"
     if node in graph.latent:
         return "latent"
-    if node == graph.action:
+    if node in (graph.action, *graph.treatments):
         return "action"
     if node in (graph.reward, graph.terminal):
         return "outcome"

@@ -9,6 +9,7 @@ from matplotlib.patches import Patch
 from causalrl.auditing import story as telling
 from causalrl.auditing.findings import PolicyAudit
 from causalrl.errors import require_among
+from causalrl.evaluation.observed.group_metrics import MEAN_DOSE
 from causalrl.report.plots.canvas import (
     COLOURS,
     GREY,
@@ -36,21 +37,23 @@ class Story:
         self.data = audit.context.data
         schema = self.schema = self.data.schema
         self.table = telling.story(audit, self.id)
-        self.times = self.table.index.get_level_values(0)[:: schema.worlds].astype(str).tolist()
+        self.names = telling.story_worlds(schema)
+        self.times = self.table.index.get_level_values(0)[:: len(self.names)].astype(str).tolist()
         self.own = self.column("factual")[0].argmax()
         """The person's real world."""
-        self.probabilities = np.dstack([self.column(f"p({action})") for action in schema.actions])
-        """(step, world, action)."""
-        changes = abs(self.probabilities - self.probabilities[:, [self.own]]).sum(-1).mean(0)
+        columns = [MEAN_DOSE] if schema.dosed else [f"p({action})" for action in schema.actions]
+        self.answers = np.dstack([*map(self.column, columns)])
+        """The probabilities, or else the mean dose alone: (step, world, action)."""
+        changes = abs(self.answers - self.answers[:, [self.own]]).sum(-1).mean(0)
         changes[self.own] = np.inf
         worlds = np.argsort(-changes, kind="stable")[:MOST_GROUPS]
-        self.shown = {world: str(schema.world_names[world]) for world in worlds}
+        self.shown = {world: str(self.names[world]) for world in worlds}
         """The real world, and then those in which the decisions change most, with their names."""
         self.shown[self.own] += " (real)"
 
     def column(self, name: str) -> np.ndarray:
         """A column of the table, as (step, world)."""
-        return self.table[name].to_numpy().reshape(-1, self.schema.worlds)
+        return self.table[name].to_numpy().reshape(-1, len(self.names))
 
     def state(self, name: str) -> np.ndarray:
         """A state's numbers or labels, as (step, world)."""
@@ -58,15 +61,17 @@ class Story:
 
     def mix(self, step: int, world: int) -> zip:
         """Each action with its probability, at a step in a world."""
-        return zip(self.schema.actions, self.probabilities[step, world], strict=True)
+        return zip(self.schema.actions, self.answers[step, world], strict=True)
 
     def draw(self, state: str | None, ax: Axes | None) -> Axes:
         """Plot a state in each world or, without one, the decisions."""
+        if state is None and self.schema.dosed:
+            state = str(self.schema.action)
         chart = self._decisions(ax) if state is None else self._course(state, ax)
         chart.ax.set_xlim(-0.5, len(self.times) - 0.5)
         chart.label_axis(self.times)
         time = label(self.schema.time, 40, 1)
-        if self.schema.worlds > MOST_GROUPS:
+        if len(self.names) > MOST_GROUPS:
             time += f"\nThe real world, and the {MOST_GROUPS - 1} that differ most"
         if state is None:
             return chart.finish(time, legend="The policy's choice")
@@ -77,7 +82,7 @@ class Story:
         chart = Forest(ax, [label(name, 16) for name in self.shown.values()], 0.16)
         chart.ax.grid(False)
         edges = np.arange(len(self.times) + 1) - 0.5
-        heights = 0.8 * self.probabilities[:, list(self.shown)].T  # (action, row, step)
+        heights = 0.8 * self.answers[:, list(self.shown)].T  # (action, row, step)
         tops = np.arange(len(self.shown))[:, None] + 0.4 - heights.cumsum(0)
         for k, action in enumerate(self.schema.actions):
             if heights[k].any():
@@ -90,15 +95,14 @@ class Story:
         return chart
 
     def _course(self, state: str, ax: Axes | None) -> Chart:
-        """A line for the state in each world."""
+        """A line for the state, or for the policy's dose, in each world."""
         chart = Chart(ax, 2.7)
         ax = chart.ax
         column = self.schema.columns[state]
-        values = column.encode(self.state(state).ravel()).reshape(len(self.times), -1)
+        shown = self.answers if state == self.schema.action else self.state(state)
+        values = column.encode(shown.ravel()).reshape(len(self.times), -1)
         for k, (world, name) in enumerate(self.shown.items()):
-            style = series_style(
-                world if self.schema.worlds <= MOST_GROUPS else k - 1, lw=1.2, ms=4.5
-            )
+            style = series_style(world if len(self.names) <= MOST_GROUPS else k - 1, lw=1.2, ms=4.5)
             if world == self.own:
                 style = series_style(0, color=COLOURS[6], lw=1.8, ms=3, zorder=3)
             if len(values) > 60:

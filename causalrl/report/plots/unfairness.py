@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from causalrl.auditing.findings import behaviour_first, value_of
+from causalrl.auditing.findings import PolicyAudit, behaviour_first, value_of
 from causalrl.auditing.scores import ScoreResult
 from causalrl.data.extremes import Extent
 from causalrl.evaluation.estimate import Estimate
@@ -124,7 +124,7 @@ def by_pair(audit: Audits, *, most: int = 12, ax: Axes | None = None) -> Axes:
 
 
 def by_variable(audit: AnyAudit, *, most: int = 12, ax: Axes | None = None) -> Axes:
-    """Each variable's part of logged unfairness, or of a score's shift: the `most` largest."""
+    """Each variable's part of logged unfairness, or of a shift: the `most` largest."""
     audit = subject_or_score(audit)
     table, note = _largest(audit.by_variable, most, "parts")
     chart = Forest(ax, list(map(label, table.index)))
@@ -135,6 +135,8 @@ def by_variable(audit: AnyAudit, *, most: int = 12, ax: Axes | None = None) -> A
     chart.intervals(table, ~direct, name="through this variable")
     if isinstance(audit, ScoreResult):
         return chart.finish(f"Part of the shift in the score{note}")
+    if audit._schema.dosed:
+        return chart.finish(f"Part of the shift in {label(audit._schema.action, 24, 1)}{note}")
     ax.update_datalim([(0.01, 0)], updatey=False)  # So that a trifle looks like one.
     ax.autoscale_view(scaley=False)
     percent(ax.xaxis, "")
@@ -178,12 +180,25 @@ def by_step(audit: Audits, *, ax: Axes | None = None) -> Axes:
     return chart.finish(STEP, "Unfairness")
 
 
+def _by_world(audit: PolicyAudit, most: int, ax: Axes | None) -> Axes:
+    """How much higher or lower the dose is in each world than over all worlds."""
+    table, note = _largest(audit.by_world, most, "differences")
+    chart = Forest(ax, [label(world, 24, 1) for world in table.index])
+    chart.ax.axvline(0, color=GREY, lw=0.8)
+    chart.intervals(table)
+    reach = 1.1 * max(abs(table[["lower", "upper"]]).max(axis=None), (audit.margin or 1) / 2)
+    chart.ax.set_xlim(-reach, reach)
+    return chart.finish(f"← lower      higher →\n({label(audit._schema.action, 24, 1)}){note}")
+
+
 def by_action(audit: Audits, *, most: int = 16, ax: Axes | None = None) -> Axes:
     """How much more or less often each action is chosen in each world than over all worlds.
 
-    Only the `most` largest differences are drawn.
+    Only the `most` largest differences are drawn. For a dose, they are in its mean.
     """
     audit = subject_audit(audit)
+    if audit._schema.dosed:
+        return _by_world(audit, most, ax)
     table, note = _largest(audit.by_action, most, "differences")
     names = [f"{label(world, 18, 1)}: {label(action, 12, 1)}" for world, action in table.index]
     chart = Forest(ax, names, -0.03)

@@ -36,7 +36,7 @@ from causalrl.policies.protocol import Reading
 from causalrl.policies.runner import Follow, PolicyRunner
 from causalrl.policies.visit import Memory, Visit
 from causalrl.qlearning.greedy import Dilution
-from causalrl.qlearning.learners import Network
+from causalrl.qlearning.regression.learners import Network
 from causalrl.qlearning.smooth import Smooth
 from causalrl.qlearning.transitions import utilities
 from causalrl.training.search.actor import Actor, Histories

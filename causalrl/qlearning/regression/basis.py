@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -121,11 +121,17 @@ class Basis:
 
 @dataclass(frozen=True)
 class Expansion:
-    """A weighted sum of a basis for each action."""
+    """A weighted sum of a basis for each action, or for each of some parts that actions share."""
 
     basis: Basis
     weights: np.ndarray
-    """(action, term)."""
+    """(action or part, term)."""
+    coding: np.ndarray | None = field(default=None, kw_only=True)
+    """If there are parts, how much of each an action has: (action, part)."""
+
+    def by_action(self, values: np.ndarray) -> np.ndarray:
+        """From (action or part, row) to (action, row)."""
+        return values if self.coding is None else self.coding @ values
 
     @cached_property
     def _folded(self) -> tuple[np.ndarray, ...]:
@@ -162,4 +168,4 @@ class Expansion:
             sums += intercepts
             choices.add_terms(projected[actions:], *tables, sums)
             values[:, rows] = sums
-        return values
+        return self.by_action(values)

@@ -1,0 +1,1 @@
+"""The regressions by which a Q function is learnt."""
