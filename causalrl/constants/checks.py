@@ -99,6 +99,9 @@ calls a small effect."""
 MIN_HURDLE_ROWS = 10
 """The logged care has mass on "no dose", or on "the same as last time", if so many records do."""
 
+HEAPED_SHARE = 0.75
+"""Changes of a dose are taken to be rounded to a step if this share of them are multiples of it."""
+
 MAX_NOMINAL_DOSES = 8
 """The logged care chooses among up to so many recorded doses as it does among labels."""
 

@@ -32,7 +32,7 @@ MOST_DEFAULT_DOSES = 48
 RARE_DOSE_SHARE = 0.005
 """The share of the recorded doses that may lie beyond each end of the default candidates."""
 
-DOSE_QUADRATURE_POINTS = 64
+DOSE_QUADRATURE_POINTS = 32
 """The doses that stand for the behaviour policy's distribution at one decision."""
 
 PROPENSITY_QUADRATURE_POINTS = 512

@@ -37,6 +37,15 @@ def _even_noise(count: int, width: int) -> torch.Tensor:
     return torch.from_numpy(special.ndtri(points))
 
 
+def _plausible(
+    equation: Equation, parameters: Values, parents: Values, noise: torch.Tensor
+) -> np.ndarray:
+    """The doses that this noise gives, within any limits of the mechanism."""
+    doses = equation.replay(parameters, parents, noise).numpy()
+    limits = equation.mechanism.limits()
+    return doses.clip(limits[0], limits[1]) if limits else doses
+
+
 def quadrature(
     equation: Equation, parameters: Values, parents: Values, shape: tuple[int, ...], count: int
 ) -> np.ndarray:
@@ -47,8 +56,8 @@ def quadrature(
     }
     rows = int(np.prod(shape[1:]))
     noise = _even_noise(count if not equation.deterministic else 1, equation.rule.width)
-    doses = equation.replay(parameters, flat, noise[None, :, None].expand(-1, -1, rows, -1))
-    return prescribed(doses.numpy().swapaxes(1, 2).reshape(len(doses), *shape[1:], -1))
+    doses = _plausible(equation, parameters, flat, noise[None, :, None].expand(-1, -1, rows, -1))
+    return prescribed(doses.swapaxes(1, 2).reshape(len(doses), *shape[1:], -1))
 
 
 def behaviour_prescriptions(worlds: Worlds, *, others: bool) -> np.ndarray:
@@ -76,6 +85,4 @@ def behaviour_doses(
     noise = rng.spawn(1)[0].standard_normal((*uniform.shape, equation.rule.width))
     noise[..., 0] = special.ndtri(uniform.clip(1e-12))
     parents = worlds.parents(equation, others=others)
-    doses = equation.replay(worlds.draws.parameters, parents, torch.from_numpy(noise)).numpy()
-    limits = equation.mechanism.limits()
-    return doses.clip(limits[0], limits[1]) if limits else doses
+    return _plausible(equation, worlds.draws.parameters, parents, torch.from_numpy(noise))

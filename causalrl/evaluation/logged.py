@@ -22,12 +22,13 @@ import numpy as np
 from scipy.spatial.distance import squareform
 
 from causalrl._runtime.seeds import Stream, stream
-from causalrl.data import Column, Trajectories
+from causalrl.data import Trajectories
 from causalrl.engine.layers import FreshNoise, Recorded, Unshared
 from causalrl.engine.step import run
 from causalrl.engine.worlds import Worlds
 from causalrl.evaluation.arms import decided_once
 from causalrl.evaluation.distances import barred, changes, share_gaps
+from causalrl.evaluation.dose_shares import dose_floors, dose_tallies
 from causalrl.evaluation.estimate import Estimate
 from causalrl.evaluation.plan import Plan, cost, piece
 from causalrl.evaluation.resampling import effective_size
@@ -114,45 +115,6 @@ def _floors(
     return np.maximum(floors, _floors(policy, shares[..., [first]], np.ones(1), None))
 
 
-def _dose_tallies(prescriptions: np.ndarray, weights: np.ndarray, column: Column) -> Sums:
-    """The weighted sum of the doses, (draw, world); the weight that goes to each candidate, (draw,
-    world, action); and that of doses up to each and up to a margin more, (draw, world, 2, action).
-
-    The prescriptions are (column, draw, world, person).
-    """
-    draws, worlds = prescriptions.shape[1:3]
-    cell = np.arange(draws * worlds).reshape(draws, worlds, 1)
-    doses = prescriptions[::2]
-    mass = prescriptions[1::2] * weights
-    count = len(column.marks)
-
-    def totals(places: np.ndarray, mass: np.ndarray) -> np.ndarray:
-        index = (cell * (count + 1) + places).ravel()
-        return np.bincount(index, mass.ravel(), cell.size * (count + 1)).reshape(draws, worlds, -1)
-
-    places, above = np.divmod(np.interp(doses, column.values, np.arange(count)), 1)
-    places = places.astype(int)
-    shares = totals(places, mass * (1 - above)) + totals(places + 1, mass * above)
-    limits = column.values, column.values + column.margin * (1 + 1e-9)
-    at_most = np.stack([totals(x.searchsorted(doses), mass).cumsum(-1) for x in limits], 2)
-    return {
-        "dose": (doses * mass).sum((0, 3)),
-        "actions": shares[..., :-1],
-        "at most": at_most[..., :-1],
-    }
-
-
-def _dose_floors(at_most: np.ndarray) -> np.ndarray:
-    """The floor for each pair of worlds, (draw, pair), from the shares in `_dose_tallies`.
-
-    If more doses are at most t in one world than are at most t + margin in another, the excess
-    must have moved by more than the margin (Makarov 1982).
-    """
-    excess = (at_most[:, :, None, 0] - at_most[:, None, :, 1]).max(-1)
-    one, other = np.triu_indices(at_most.shape[1], 1)
-    return np.maximum(excess[:, one, other], excess[:, other, one])
-
-
 def _sums(
     policies: Sequence[Policy],
     shared: float,
@@ -215,7 +177,7 @@ def _sums(
             now = {"odd less even": moved @ np.where(people % 2, weights, -weights)}
             if shifts:
                 now["shifts"] = shifts[0][:, real:] @ weights
-                now |= _dose_tallies(probabilities.numpy(), weights, schema.action_column)
+                now |= dose_tallies(probabilities.numpy(), weights, schema.action_column)
             else:
                 now["actions"] = (probabilities.numpy() @ weights).transpose(1, 2, 0)
             if real:
@@ -250,7 +212,7 @@ def _averages(policy: Policy, sums: Sums, weights: np.ndarray, data: Trajectorie
     people = dilution * sums.pop(PEOPLE) / np.where(faced, faced, np.nan)
     tallies = {key: pooled(sums[key], decisions) for key in sums}
     if "at most" in tallies:
-        floors = _dose_floors(tallies.pop("at most"))
+        floors = dose_floors(tallies.pop("at most"))
     forced = np.clip(dilution * tallies.get("barred", 0), 0, pairs)
     noise = float(dilution * np.sqrt(variances.mean() * (1 - 1 / len(weights))))
     # Pooling and rounding could take the floor just past the share of decisions that change.

@@ -1,8 +1,8 @@
-"""How far a dose moves between two distributions that are coupled by their quantiles."""
+"""Loops over prescriptions: how far the dose moves between worlds, and how it is distributed."""
 
 import numpy as np
 
-from causalrl.kernels.jit import Array3, kernel
+from causalrl.kernels.jit import Array3, Vector, kernel
 
 
 @kernel
@@ -39,3 +39,27 @@ def moves(prescriptions: Array3, margin: float, out: Array3) -> None:
                 out[0, pair, row] = share
                 out[1, pair, row] = shift
             pair += 1
+
+
+@kernel
+def tally(prescriptions: Array3, weights: Vector, edges: Vector, out: Array3) -> None:
+    """Add up the weight of the doses between each two edges, and their weighted sum.
+
+    Args:
+        prescriptions: Doses in order, each followed by its probability: (column, line, person).
+        weights: Each person's: (person,).
+        edges: In order. A dose on one counts with those below it.
+        out: Zeros, which receive the weights and the sums: (2, line, edge + 1).
+    """
+    width, lines, people = prescriptions.shape
+    places = np.empty(people, np.int64)
+    for line in range(lines):
+        places[:] = np.searchsorted(edges, prescriptions[0, line])
+        for column in range(0, width, 2):
+            for person in range(people):
+                dose = prescriptions[column, line, person]
+                weight = weights[person] * prescriptions[column + 1, line, person]
+                while places[person] < len(edges) and edges[places[person]] < dose:
+                    places[person] += 1
+                out[0, line, places[person]] += weight
+                out[1, line, places[person]] += weight * dose

@@ -121,17 +121,37 @@ def rare_share(decisions: int) -> float:
     return min(SUPPORT_PROBABILITY, SUPPORT_COUNT / decisions)
 
 
-def _untried(data: Trajectories) -> np.ndarray:
-    """The actions that nobody got, or that some group did not though chance would have given it."""
+def _withheld_labels(data: Trajectories, recorded: np.ndarray) -> np.ndarray:
+    """The actions that a group never got, though chance would have given it: (world, action)."""
     schema = data.schema
-    recorded = data.decided & ~np.isnan(data.taken)
     world = data.world[np.nonzero(recorded)[0]]
     given, offered = np.zeros((2, schema.worlds, len(schema.actions)))
-    np.add.at(given, world, schema.action_column.near(data.taken[recorded]))
+    np.add.at(given, (world, data.taken[recorded].astype(int)), 1)
     np.add.at(offered, world, data.allowed()[recorded])
     expected = offered * given.sum(0) / offered.sum(0).clip(1)
-    withheld = (given == 0) & (expected >= WITHHELD_EXPECTED_COUNT)
-    untried = withheld.any(0) | ~given.any(0)
+    return (given == 0) & (expected >= WITHHELD_EXPECTED_COUNT)
+
+
+def _withheld_doses(data: Trajectories, recorded: np.ndarray) -> np.ndarray:
+    """The same for the doses beyond all of a group's. It counts people, who keep to a dose."""
+    column = data.schema.action_column
+    members = np.eye(data.schema.worlds)[:, data.world] * recorded.any(1)
+    withheld = np.zeros((len(members), len(column.marks)), bool)
+    for side in -1, 1:
+        furthest = np.where(recorded, side * data.taken, -np.inf).max(1)
+        reached = members @ (furthest[:, None] > side * column.values - column.resolution)
+        expected = np.outer(members.sum(1), reached.sum(0)) / members.sum().clip(1)
+        withheld |= (reached == 0) & (expected >= WITHHELD_EXPECTED_COUNT)
+    return withheld
+
+
+def _untried(data: Trajectories) -> np.ndarray:
+    """The actions that nobody got, or that were withheld from some group."""
+    schema = data.schema
+    recorded = data.decided & ~np.isnan(data.taken)
+    withheld = (_withheld_doses if schema.dosed else _withheld_labels)(data, recorded)
+    given = schema.action_column.near(np.unique(data.taken[recorded])).sum(0)
+    untried = withheld.any(0) | (given == 0)
     if untried.all():
         raise DataError(
             "No action was given to every group, so the records cannot tell what an action does "

@@ -200,7 +200,7 @@ def design(schema: Schema) -> Iterator[str]:
             f"than {schema.action_column.margin:g}."
         )
     if schema.treatments:
-        yield f"{listing(schema.treatments, 30)} are chosen together. An action lists them in order."
+        yield f"{listing(schema.treatments, 30)} are chosen together, and listed in that order."
     if schema.randomised:
         yield f"{schema.action!r} was assigned at random."
     if schema.lower_is_better:

@@ -20,7 +20,7 @@ from causalrl.data.limits import FEWEST
 from causalrl.errors import DataError, listing
 
 
-def _round_numbers(limit: float, whole: bool) -> Iterator[float]:
+def round_numbers(limit: float, whole: bool) -> Iterator[float]:
     """1, 2, 2.5 and 5 times the powers of ten, upward from the last that is within the `limit`."""
     first = math.floor(math.log10(limit))
     numbers = (float(f"{x}e{power}") for power in count(first) for x in (1, 2, 2.5, 5))
@@ -47,7 +47,7 @@ def dose_column(name: str, doses: np.ndarray, person: np.ndarray) -> Column:
     """
     extent = Extent.of(doses, person)
     whole = bool((doses == doses.round()).all())
-    steps = _round_numbers(DOSE_MARGIN_SDS * (extent.spread or extent.width), whole)
+    steps = round_numbers(DOSE_MARGIN_SDS * (extent.spread or extent.width), whole)
     step = next(steps)
     shared = _shared(doses, person)
     if 0 < len(shared) <= MOST_DEFAULT_DOSES and np.isin(doses, shared).mean() >= LISTED_DOSE_SHARE:

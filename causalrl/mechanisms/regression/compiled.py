@@ -11,13 +11,9 @@ from torch import Tensor
 
 from causalrl.kernels.jit import operands
 from causalrl.kernels.normal import log_cdf
-from causalrl.mechanisms.regression.distribution import (
-    NEVER,
-    Nominal,
-    hurdle_log_prob,
-    hurdle_value,
-)
+from causalrl.mechanisms.regression.distribution import NEVER, Nominal
 from causalrl.mechanisms.regression.form import Form
+from causalrl.mechanisms.regression.hurdle import Stops
 from causalrl.mechanisms.regression.kernels import flexible
 from causalrl.model.bound import Bound, Values
 
@@ -88,7 +84,7 @@ class BoundForm(Bound):
         return (
             None
             if any(x is None for x in scores)
-            else join(amount, scores, form.stops(parents), given)
+            else join(form.stops(parents), amount, scores, given)
         )
 
     def log_probabilities(self, parents: Values) -> Tensor | None:
@@ -108,8 +104,9 @@ class BoundForm(Bound):
 
     def log_prob(self, parents: Values, value: Tensor) -> Tensor | None:
         if not self.form.categorical:
-            density = self._run(flexible.DENSITY, parents, value, k=-1)
-            return self._past_hurdles(hurdle_log_prob, density, parents, value)
+            amount = self.form.stops(parents).amount(value) if self.form.hurdles else value
+            density = self._run(flexible.DENSITY, parents, amount, k=-1)
+            return self._past_hurdles(Stops.log_prob, density, parents, value)
         logs = self.log_probabilities(parents)
         if logs is None:
             return None
@@ -126,6 +123,6 @@ class BoundForm(Bound):
     def replay(self, parents: Values, noise: Tensor) -> Tensor | None:
         if not self.form.categorical:
             amount = self._run(flexible.REPLAY, parents, noise=noise, k=-1)
-            return self._past_hurdles(hurdle_value, amount, parents, noise)
+            return self._past_hurdles(Stops.replay, amount, parents, noise)
         logs = self.log_probabilities(parents)
         return None if logs is None else Nominal(self.form.family, logs).replay(noise)

@@ -88,13 +88,16 @@ class Rows:
             level = form.family.level(self.value)
             rows = replace(self, value=(level == k).double())
             kept = level.numpy() >= k
-        stops = form.stops(self.parents)
+        hurdles = form.stops(self.parents)
+        stops = hurdles.doses
         for stop in stops[:k]:
             kept &= (self.value != stop).numpy()
         if k < len(stops):
             rows = replace(self, value=(self.value == stops[k]).double())
             if k:  # After no dose, the first hurdle has had this one's say.
                 kept &= (stops[0] != stops[k]).numpy()
+        elif stops:
+            rows = replace(self, value=hurdles.amount(self.value))
         if or_all and not kept.any():
             kept = ~kept
         if form.allowed:

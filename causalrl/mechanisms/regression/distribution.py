@@ -26,7 +26,7 @@ NEVER = -OPEN
 
 
 @dataclass(eq=False)
-class _OwnRule(NoiseRule):
+class OwnRule(NoiseRule):
     """The noise rule of a distribution that abducts and replays for itself."""
 
     exact: bool
@@ -41,7 +41,7 @@ class _OwnRule(NoiseRule):
         return distribution.replay(noise)
 
 
-class _Replayable(dist.TorchDistribution):
+class Replayable(dist.TorchDistribution):
     """A distribution with its own `abduct` and `replay`, as in a `NoiseRule`, which sample it."""
 
     arg_constraints: Any = {}  # noqa: RUF012
@@ -65,7 +65,7 @@ class _Replayable(dist.TorchDistribution):
         return self.replay(torch.randn(shape, dtype=torch.float64)).detach()
 
 
-class Flexible(_Replayable):
+class Flexible(Replayable):
     """warp(link(y)) = location + scale * e, where e is a sinh-arcsinh transform of a normal.
 
     The transform (Jones and Pewsey 2009) gives skew and heavy or light tails. A discrete value
@@ -94,7 +94,7 @@ class Flexible(_Replayable):
         self.power = zero + 1 if tail is None else (0.9 * tail.tanh()).exp()
         self.warp = warp
         shape = np.broadcast_shapes(location.shape, self.scale.shape)  # Far quicker than torch's.
-        super().__init__(family, shape, _OwnRule(exact=not (family.discrete or family.censored)))
+        super().__init__(family, shape, OwnRule(exact=not (family.discrete or family.censored)))
 
     def _unit(self) -> tuple[Tensor, Tensor]:
         """The median and half-width of the raw transform, divided out to keep shape apart."""
@@ -162,7 +162,7 @@ class Flexible(_Replayable):
         return between(lower, upper, fresh[..., 0]).where(upper > lower, lower)[..., None]
 
 
-class Directed(_Replayable):
+class Directed(Replayable):
     """A `Flexible` value that moves one `way` from the previous one, but for a rare slip.
 
     A way of ±1 allows a repeat, one of ±2 does not, and one of 0 changes nothing. On each side of
@@ -219,7 +219,7 @@ def _carried(score: Tensor, cut: Tensor, to: Tensor) -> Tensor:
     return score.where(cut == to, side * torch.special.ndtri(tail.clamp(-700, -1e-16).exp()))
 
 
-class Sticky(_Replayable):
+class Sticky(Replayable):
     """Exactly the previous value with probability Φ(`stay`), and otherwise a draw of `moved`.
 
     The first noise is that of `moved`, and the second decides whether the value stays.
@@ -230,7 +230,7 @@ class Sticky(_Replayable):
         self.previous = previous
         self.stay = stay
         # Worlds share the action, hence whether the value stays: what is left open is unused.
-        rule = _OwnRule(moved.noise_rule.exact, width=2, repeats=True)
+        rule = OwnRule(moved.noise_rule.exact, width=2, repeats=True)
         super().__init__(moved.family, previous.shape, rule)
 
     def _second_noise(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -258,72 +258,14 @@ class Sticky(_Replayable):
         return self.previous.where(noise[..., 1] < self.stay, self.moved.replay(noise))
 
 
-def live_hurdles(scores: Sequence[Tensor], stops: Sequence[Tensor]) -> list[Tensor]:
-    """The hurdles' probits, with `NEVER` where an earlier one stops at the same dose."""
-    later = (
-        x.where(stop != stops[0], NEVER) for x, stop in zip(scores[1:], stops[1:], strict=True)
-    )
-    return [scores[0], *later]
-
-
-def hurdle_value(
-    amount: Tensor, scores: Sequence[Tensor], stops: Sequence[Tensor], noise: Tensor
-) -> Tensor:
-    """The dose of the first hurdle whose noise is below its probit, or else the `amount`."""
-    for k, score in reversed(list(enumerate(live_hurdles(scores, stops)))):
-        amount = stops[k].where(noise[..., k + 1] < score, amount)
-    return amount
-
-
-def hurdle_log_prob(
-    density: Tensor, scores: Sequence[Tensor], stops: Sequence[Tensor], value: Tensor
-) -> Tensor:
-    """The log probability of a dose, given the log `density` that it has as an amount."""
-    for score, stop in zip(live_hurdles(scores, stops)[::-1], stops[::-1], strict=True):
-        density = log_cdf(score).where(value == stop, log_cdf(-score) + density)
-    return density
-
-
-class Hurdle(_Replayable):
-    """Each of some doses in turn with the probability Φ(its score), and otherwise an `amount`.
-
-    It is the two-part model of Cragg (1971), with a part more. The first noise is the amount's, and
-    each hurdle has one.
-    """
-
-    def __init__(self, amount: Flexible, scores: Sequence[Tensor], stops: Sequence[Tensor]) -> None:
-        self.amount = amount
-        self.scores = scores
-        self.stops = stops
-        shape = np.broadcast_shapes(amount.batch_shape, *(x.shape for x in (*scores, *stops)))
-        super().__init__(amount.family, shape, _OwnRule(exact=False, width=1 + len(scores)))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return hurdle_log_prob(self.amount.log_prob(value), self.scores, self.stops, value)
-
-    def abduct(self, value: Tensor, fresh: Tensor) -> Tensor:
-        noises = []
-        passed = torch.ones_like(value, dtype=torch.bool)
-        for k, score in enumerate(live_hurdles(self.scores, self.stops)):
-            stopped = passed & (value == self.stops[k])
-            ends = score.where(~stopped, -2 * OPEN), score.where(stopped, 2 * OPEN)
-            noises.append(between(*ends, fresh[..., k + 1]).where(passed, fresh[..., k + 1]))
-            passed = passed & ~stopped
-        first = self.amount.abduct(value, fresh)[..., 0].where(passed, fresh[..., 0])
-        return torch.stack(torch.broadcast_tensors(first, *noises), -1)
-
-    def replay(self, noise: Tensor) -> Tensor:
-        return hurdle_value(self.amount.replay(noise), self.scores, self.stops, noise)
-
-
-class Nominal(_Replayable):
+class Nominal(Replayable):
     """A categorical distribution over a column's own values, with the noise of torch's own."""
 
     def __init__(self, family: Family, logits: Tensor) -> None:
         self.levels = dist.Categorical(logits=logits, validate_args=False)
         race: Any = rule_for(self.levels, {})
         self.race = race
-        rule = _OwnRule(exact=False, ordered=False, width=race.width)
+        rule = OwnRule(exact=False, ordered=False, width=race.width)
         super().__init__(family, logits.shape[:-1], rule)
 
     def log_prob(self, value: Tensor) -> Tensor:

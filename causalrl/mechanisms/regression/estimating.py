@@ -83,7 +83,8 @@ class AnchorEquations:
         warp = regression.warp_rows(torch.tensor(weights))
         free = Flexible(regression.family, *predictors, warp=warp)
         values = self._form.directed(free, rows.parents).quantile(torch.from_numpy(nodes)).numpy()
-        low, high = self._form.limits or (-np.inf, np.inf)
+        # A dose's limits are not those of its hurdles, or of its change.
+        low, high = (not self._form.hurdles and self._form.limits) or (-np.inf, np.inf)
         return values, values.clip(low, high), shares
 
     def _residuals(self, rows: Rows, weights: np.ndarray) -> np.ndarray:

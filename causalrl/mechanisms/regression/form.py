@@ -23,15 +23,9 @@ from causalrl._runtime.slices import end_to_end
 from causalrl.constants.priors import STAY_PRIOR_SCALE
 from causalrl.data.conditions import Condition, holds, variables_of
 from causalrl.errors import ModelError
-from causalrl.mechanisms.regression.distribution import (
-    NEVER,
-    Directed,
-    Flexible,
-    Hurdle,
-    Nominal,
-    Sticky,
-)
+from causalrl.mechanisms.regression.distribution import NEVER, Directed, Flexible, Nominal, Sticky
 from causalrl.mechanisms.regression.family import Family
+from causalrl.mechanisms.regression.hurdle import Hurdle, Stops
 from causalrl.mechanisms.regression.kernels.flexible import SURE
 from causalrl.mechanisms.regression.kernels.latent import Law
 from causalrl.mechanisms.regression.predictor import Features, Inputs, Lookup, coding, lookups_of
@@ -194,7 +188,8 @@ class Form(_Description):
     """One regression or, for a categorical column, one for each level against the later ones.
 
     The latter is a sequential probit. A dose has one too, for each of its `hurdles`, before the
-    regression of its amount. The sites are each regression's parts, and then `stay`.
+    regression of its amount or, if it may be the `SAME`, of its change. The sites are each
+    regression's parts, and then `stay`.
     """
 
     regressions: tuple[Regression, ...] = ()
@@ -279,10 +274,11 @@ class Form(_Description):
         sign = this - reduce(torch.maximum, later)
         return sign if self.categorical else -sign
 
-    def stops(self, parents: Values) -> list[Tensor]:
+    def stops(self, parents: Values) -> Stops:
         """The dose at which each of the `hurdles` stops."""
         zero = torch.zeros((), dtype=torch.float64)
-        return [parents[str(self.previous)] if x == SAME else zero for x in self.hurdles]
+        doses = [parents[str(self.previous)] if x == SAME else zero for x in self.hurdles]
+        return Stops(doses, self.family.grid / 2)
 
     def directed(self, free: Flexible, parents: Values) -> Flexible | Directed:
         """The distribution of a value that moves, given any direction that the action fixes."""

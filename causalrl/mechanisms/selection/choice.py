@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from causalrl._runtime.shortcuts import allowance, shortcut
-from causalrl.constants.checks import MAX_NOMINAL_DOSES, MIN_LOG_SCALE_SPREAD
+from causalrl.constants.checks import MIN_LOG_SCALE_SPREAD
 from causalrl.constants.work import TERM_SEARCH_FIRST_ROWS
 from causalrl.data.conditions import given_only
 from causalrl.data.schema import STAGE
@@ -26,7 +26,7 @@ from causalrl.mechanisms.regression.terms import INTERCEPT, Input, Term
 from causalrl.mechanisms.rounding import log_offset
 from causalrl.mechanisms.selection import changes, forward
 from causalrl.mechanisms.selection.candidates import Candidates
-from causalrl.mechanisms.selection.hurdles import hurdles_of
+from causalrl.mechanisms.selection.hurdles import dose_form
 from causalrl.mechanisms.selection.inputs import empty_regression
 from causalrl.model.mechanism import Observations
 from causalrl.model.specification import Override
@@ -61,25 +61,6 @@ def _draft(observed: Observations, override: Override | None) -> Form:
         family = typed("categorical")
     limits = changes.plausible(family, observed) if node in (*schema.states, schema.reward) else ()
     return Form(family, allowed=allowed, limits=limits)
-
-
-def _for_dose(form: Form, observed: Observations, rows: Rows, override: Override | None) -> Form:
-    """A numeric action's draft: a choice among a few doses, or hurdles and an amount."""
-    column = observed.schema.action_column
-    if not override and 2 < len(form.family.values) <= MAX_NOMINAL_DOSES:
-        return Form(family_of(column, observed.recorded, "categorical", observed.recorded_people))
-    if form.categorical or len(form.family.values) == 2:
-        return form
-    limits = changes.plausible(form.family, observed)
-    form = hurdles_of(
-        replace(form, limits=limits and (min(limits[0], 0), limits[1])), observed, rows
-    )
-    if not form.hurdles:
-        return form
-    # An amount is not rounded, or it would repeat the last dose more often than the records do.
-    amounts = rows.modelled(form, len(form.hurdles))
-    name = override or ("real" if amounts.value.min() < 0 else "positive")
-    return replace(form, family=family_of(column, amounts.value.numpy(), name, amounts.person))
 
 
 def _hidden_layers(options: Candidates, rows: Rows, sizes: tuple[int, ...]) -> list:
@@ -157,7 +138,7 @@ def choose_form(
     rows = replace(Rows.of(observed), shared=observed.cache)
     form = _draft(observed, override)
     if observed.node == observed.schema.action and observed.schema.dosed:
-        form = _for_dose(form, observed, rows, override)
+        form = dose_form(form, observed, rows, override)
     else:
         form, stay = changes.with_holding(form, observed, rows)
     sites = {"stay": torch.from_numpy(stay)} if form.holding else {}

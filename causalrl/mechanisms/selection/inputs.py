@@ -20,7 +20,9 @@ from causalrl.model.mechanism import Observations
 
 def latest_actions(observed: Observations) -> tuple[str, ...]:
     """The parents that are the most recent value of the action, or of each of its treatments."""
-    latest = []
+    latest: list[str] = []
+    if observed.node == observed.schema.action and observed.schema.dosed:
+        return ()  # To the care, the last dose is one more thing that it knows.
     for action in observed.schema.action_names:
         lags = {x: lag for x, (node, lag) in observed.sources.items() if node == action}
         latest += sorted(lags, key=lags.__getitem__)[:1]
@@ -47,6 +49,13 @@ def _numeric(observed: Observations, rows: Rows, name: str, log: bool) -> Input:
     return spec
 
 
+def _is_held_by_a_state(observed: Observations, rows: Rows, name: str) -> bool:
+    """Whether a parent of the dose is its last value, and a state says just the same."""
+    states = (x for x in rows.parents if observed.sources[x][0] in observed.schema.states)
+    own = observed.sources[name][0] == observed.node == observed.schema.action
+    return own and any(rows.parents[state].equal(rows.parents[name]) for state in states)
+
+
 def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
     """An input for each parent that varies."""
     moderators = *observed.schema.sensitive, *latest_actions(observed)
@@ -59,7 +68,7 @@ def _inputs(observed: Observations, rows: Rows, log: bool) -> dict[str, Input]:
                 inputs[name] = Input(int(span) + 1, True, low=float(values.min()))
         elif levels > 1:
             inputs[name] = Input(levels, name in moderators)
-        elif not levels and span > 0:
+        elif not levels and span > 0 and not _is_held_by_a_state(observed, rows, name):
             inputs[name] = replace(
                 _numeric(observed, rows, name, log), moderates=name in moderators
             )
@@ -85,4 +94,6 @@ def empty_regression(observed: Observations, family: Family, rows: Rows) -> Regr
     if key not in rows.shared:
         inputs = rows.shared.setdefault(key, _inputs(observed, rows, log))
         rows.shared.setdefault(id(inputs), {})
-    return Regression(family, rows.shared[key], (), _knots(family, rows))
+    # Doses heap at round numbers, and a warp would make a spike of each.
+    heaped = observed.node == observed.schema.action and not family.values
+    return Regression(family, rows.shared[key], (), () if heaped else _knots(family, rows))

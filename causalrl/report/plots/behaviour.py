@@ -64,7 +64,7 @@ def _binned(audit: PolicyAudit, state: str) -> Iterator[pd.DataFrame]:
     columns = audit._chosen.T, data.choices[data.attended].T
     if data.schema.dosed:
         decisions = audit._decisions
-        columns = np.array([decisions.doses]), decisions.chosen.any(1)[None]
+        columns = np.array([decisions.doses]), decisions.chosen.sum(1)[None] > 0
     for chosen, allowed in zip(*columns, strict=True):
         bins = np.full(len(values), np.nan)
         for k in np.unique(group[known & allowed]):
