@@ -100,7 +100,7 @@ MIN_HURDLE_ROWS = 10
 """The logged care has mass on "no dose", or on "the same as last time", if so many records do."""
 
 HEAPED_SHARE = 0.75
-"""Changes of a dose are taken to be rounded to a step if this share of them are multiples of it."""
+"""Values are heaped on a round step if this share of them are multiples of it."""
 
 MAX_NOMINAL_DOSES = 8
 """The logged care chooses among up to so many recorded doses as it does among labels."""
@@ -332,6 +332,10 @@ SUPPORT_PROBABILITY = 0.02
 
 SUPPORT_COUNT = 50
 """An action has support at any probability that would give it so many times in all the records."""
+
+DOSE_SUPPORT_TAIL = 0.025
+"""The behaviour policy's probability, at each end of its doses, that lacks support. It does not
+shrink with more records, since a run of rare raises leads where nobody went."""
 
 WITHHELD_EXPECTED_COUNT = 5
 """An action that a group never got was withheld, if chance would have given it so many times."""

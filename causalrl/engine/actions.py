@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from causalrl.engine.dosing import behaviour_doses, behaviour_equation, behaviour_prescriptions
-from causalrl.engine.prescriptions import expectation
+from causalrl.engine.prescriptions import to_table
 from causalrl.engine.worlds import Worlds
 from causalrl.model.nodes import Parent
 
@@ -51,9 +51,7 @@ def behaviour_probabilities(worlds: Worlds, *, others: bool) -> np.ndarray:
     """
     schema = worlds.schema
     if schema.dosed:
-        return expectation(
-            behaviour_prescriptions(worlds, others=others), schema.action_column.spread
-        )
+        return to_table(behaviour_prescriptions(worlds, others=others), schema.action_column.values)
     action = worlds.model.action
     shape = 1, worlds.n_others if others else 1, len(worlds)
     probabilities = np.ones((*shape, 1))

@@ -42,10 +42,25 @@ def padded(answers: np.ndarray, width: int) -> np.ndarray:
 def expectation(
     prescriptions: np.ndarray, function: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """The mean of a function of the dose, which adds a last axis, as `Column.spread` does."""
+    """The mean of a function of the dose, which adds a last axis, as `Column.near` does."""
     doses, probabilities = (np.moveaxis(prescriptions[..., k::2], -1, 0) for k in (0, 1))
     terms = (function(x) * p[..., None] for x, p in zip(doses, probabilities, strict=True))
     return sum(terms, np.zeros(()))
+
+
+def to_table(prescriptions: np.ndarray, doses: np.ndarray) -> np.ndarray:
+    """The probabilities of some doses that are in order: (..., dose). One that lies between two of
+    them is shared so that its mean is kept, as in `Column.spread`."""
+    rows = prescriptions.reshape(-1, prescriptions.shape[-1])
+    place = np.interp(np.nan_to_num(rows[:, ::2]), doses, np.arange(len(doses)))
+    probabilities = np.where(np.isnan(rows[:, ::2]), 0, rows[:, 1::2])
+    below = place.astype(int)
+    upper = probabilities * (place - below)
+    cells = (below + len(doses) * np.arange(len(rows))[:, None]).ravel()
+    size = len(rows) * len(doses)
+    table = np.bincount(cells, (probabilities - upper).ravel(), size)
+    table[1:] += np.bincount(cells, upper.ravel(), size)[:-1]
+    return table.reshape(*prescriptions.shape[:-1], len(doses))
 
 
 def mean_dose(prescriptions: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from causalrl._runtime.display import html_table
 from causalrl.data import Schema, Trajectories
 from causalrl.data.ingest.codes import Real
 from causalrl.engine.actions import restricted
-from causalrl.engine.prescriptions import expectation, from_table, prescribed
+from causalrl.engine.prescriptions import from_table, prescribed, to_table
 from causalrl.errors import CausalRLError, DataError, listing, warn
 from causalrl.policies.replies import probabilities_of, reply
 from causalrl.policies.serving.gate import Gate
@@ -333,7 +333,7 @@ def _standing(visit: Visit, served: bool) -> np.ndarray:
 def as_table(answer: np.ndarray, policy: Policy, schema: Schema) -> np.ndarray:
     """A policy's response as probabilities, (..., action): doses are spread over the candidates."""
     if gives_doses(policy, schema):
-        return expectation(answer, schema.action_column.spread)
+        return to_table(answer, schema.action_column.values)
     return answer
 
 

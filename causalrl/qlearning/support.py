@@ -13,7 +13,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from causalrl._runtime.shortcuts import allowance, shortcut
-from causalrl.constants.checks import SUPPORT_COUNT, SUPPORT_PROBABILITY, WITHHELD_EXPECTED_COUNT
+from causalrl.constants.checks import (
+    DOSE_SUPPORT_TAIL,
+    SUPPORT_COUNT,
+    SUPPORT_PROBABILITY,
+    WITHHELD_EXPECTED_COUNT,
+)
 from causalrl.constants.work import MAX_SUPPORT_ROWS, MAX_SUPPORT_TERMS
 from causalrl.data import Trajectories
 from causalrl.errors import DataError, listing, warn
@@ -116,11 +121,6 @@ def _dose_bounds(rows: Transitions, ranges: np.ndarray) -> Expansion:
     return Expansion(basis, np.linalg.solve(terms @ terms.T + penalty, moments).T.copy())
 
 
-def rare_share(decisions: int) -> float:
-    """The probability below which an action lacks support, among so many decisions."""
-    return min(SUPPORT_PROBABILITY, SUPPORT_COUNT / decisions)
-
-
 def _withheld_labels(data: Trajectories, recorded: np.ndarray) -> np.ndarray:
     """The actions that a group never got, though chance would have given it: (world, action)."""
     schema = data.schema
@@ -141,7 +141,8 @@ def _withheld_doses(data: Trajectories, recorded: np.ndarray) -> np.ndarray:
         furthest = np.where(recorded, side * data.taken, -np.inf).max(1)
         reached = members @ (furthest[:, None] > side * column.values - column.resolution)
         expected = np.outer(members.sum(1), reached.sum(0)) / members.sum().clip(1)
-        withheld |= (reached == 0) & (expected >= WITHHELD_EXPECTED_COUNT)
+        telling = (reached == 0) & (expected >= WITHHELD_EXPECTED_COUNT)
+        withheld |= (reached == 0) & telling.any(1, keepdims=True)
     return withheld
 
 
@@ -180,17 +181,17 @@ def support_constraint(
     """
     if data.schema.decides:  # An action that merely stands says nothing of the behaviour policy.
         rows = rows.take(data.decided[rows.person, rows.step])
-    threshold = rare_share(len(rows.now) // rows.copies)
     untried = _untried(data)
     if data.schema.dosed:
         column = data.schema.action_column
         # A bound that stands on a recorded dose must not lose it to the regression's error.
         bounds = _dose_bounds(rows, behaviour + np.array([-0.5, 0.5]) * column.resolution)
         doses = np.where(untried, np.inf, column.values)
-        return DoseSupport(None, threshold, bounds=bounds, doses=doses)
+        return DoseSupport(None, DOSE_SUPPORT_TAIL, bounds=bounds, doses=doses)
     logits = _behaviour_logits(rows, behaviour)
     logits.weights[untried] = 0
     logits.weights[untried, 0] = 20 * _NEVER
+    threshold = min(SUPPORT_PROBABILITY, SUPPORT_COUNT / (len(rows.now) // rows.copies))
     constraint = SupportConstraint(logits, threshold, violations)
     if constraint.objections(rows.states, None).any():
         return constraint

@@ -14,7 +14,7 @@ import numpy as np
 
 from causalrl._runtime.seeds import Stream, stream
 from causalrl._runtime.shortcuts import allowance
-from causalrl.constants.checks import PLENTIFUL_DECISIONS
+from causalrl.constants.checks import DOSE_SUPPORT_TAIL, PLENTIFUL_DECISIONS
 from causalrl.constants.work import (
     LOOKAHEAD_DISCOUNT,
     LOOKAHEAD_REPEATS,
@@ -43,7 +43,7 @@ from causalrl.qlearning.greedy import Greedy, QModel
 from causalrl.qlearning.positivity import find_violations
 from causalrl.qlearning.regression.coding import ActionCoding
 from causalrl.qlearning.safe import safe_iteration
-from causalrl.qlearning.support import rare_share, support_constraint
+from causalrl.qlearning.support import support_constraint
 from causalrl.qlearning.transitions import (
     Transitions,
     copies_for,
@@ -74,7 +74,7 @@ class Trainer:
         if not self.training.guard:
             return (), None
         if data.schema.dosed:
-            return (), dose_ranges(data, self.fit, rare_share(data.decided.sum()))
+            return (), dose_ranges(data, self.fit, DOSE_SUPPORT_TAIL)
         return find_violations(data), propensities(data, self.fit)
 
     def _simulates(self, fit: Fit, rows: Transitions) -> bool:

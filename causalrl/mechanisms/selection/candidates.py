@@ -255,8 +255,15 @@ class Candidates:
                 barred = (*term.by, *(self._graded if term.basis == "neural" else ()))
                 free = [m for m in self.moderators if m not in barred and (m,) != term.of]
                 terms += map(term.also_by, free)
+        terms = list(filter(self._outlasts_heaping, terms))
         known = set(present)
         return [term for term in dict.fromkeys(terms) if term not in known and hints.favours(term)]
+
+    def _outlasts_heaping(self, term: Term) -> bool:
+        """Heaped values get no knots for a warp, and then their noise differs between groups in its
+        plain scale alone. Any finer difference would be in which round numbers a few people got."""
+        plain = term.part == "location" or (term.part == "scale" and not term.of)
+        return bool(self.regression.knots) or plain or not self.groups(term)
 
     def threshold(self, term: Term, present: Sequence[Term]) -> float:
         """The log Bayes factor that a term must reach: c + (parents in it) log(regressors) / 2.

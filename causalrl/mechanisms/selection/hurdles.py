@@ -6,17 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from causalrl.constants.checks import (
-    HEAPED_SHARE,
-    MAX_MARKS_PER_SD,
-    MAX_NOMINAL_DOSES,
-    MIN_HURDLE_ROWS,
-)
-from causalrl.data.ingest.numeric import round_numbers
+from causalrl.constants.checks import MAX_NOMINAL_DOSES, MIN_HURDLE_ROWS
 from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.family import Family, family_of
 from causalrl.mechanisms.regression.form import NONE, SAME, Form
 from causalrl.mechanisms.selection.changes import plausible
+from causalrl.mechanisms.selection.heaps import heap_of
 from causalrl.model.mechanism import Observations
 from causalrl.model.specification import Override
 
@@ -45,21 +40,6 @@ def _with_hurdles(form: Form, observed: Observations, rows: Rows) -> Form:
     return form
 
 
-def _heap(amounts: np.ndarray) -> float:
-    """The largest round step of which most amounts are multiples, or 0 if that is a fine one.
-
-    A density would have to make a spike of each heap, and would find groups to differ in those.
-    """
-    size = float(np.sqrt(np.mean(amounts**2)))
-    heap = 0.0
-    for step in round_numbers((amounts.std() or size) / MAX_MARKS_PER_SD, whole=False):
-        if step > 2 * size:
-            break
-        if np.mean(abs(amounts / step - np.round(amounts / step)) < 1e-6) >= HEAPED_SHARE:
-            heap = step
-    return heap
-
-
 def dose_form(draft: Form, observed: Observations, rows: Rows, override: Override | None) -> Form:
     """A numeric action's draft: a choice among a few doses, or else any hurdles and an amount."""
     column = observed.schema.action_column
@@ -75,7 +55,7 @@ def dose_form(draft: Form, observed: Observations, rows: Rows, override: Overrid
         return replace(draft, limits=limits)
     amounts = rows.modelled(form, len(form.hurdles))
     values = amounts.value.numpy()
-    heap = _heap(values)
+    heap = heap_of(values)
     if SAME in form.hurdles or values.min() < 0:
         return replace(form, family=Family("real", grid=heap, origin=heap / 2))
     if heap:

@@ -15,6 +15,7 @@ from causalrl.mechanisms.regression.design import Rows
 from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import Input
+from causalrl.mechanisms.selection.heaps import heap_of
 from causalrl.model.mechanism import Observations
 
 
@@ -94,6 +95,6 @@ def empty_regression(observed: Observations, family: Family, rows: Rows) -> Regr
     if key not in rows.shared:
         inputs = rows.shared.setdefault(key, _inputs(observed, rows, log))
         rows.shared.setdefault(id(inputs), {})
-    # Doses heap at round numbers, and a warp would make a spike of each.
-    heaped = observed.node == observed.schema.action and not family.values
+    is_dose = observed.node == observed.schema.action and not family.values
+    heaped = (is_dose or not family.discrete) and heap_of(rows.value.numpy())
     return Regression(family, rows.shared[key], (), () if heaped else _knots(family, rows))

@@ -16,7 +16,7 @@ from causalrl.data.column import as_marks
 from causalrl.data.ingest.tidying import as_visits
 from causalrl.data.limits import STEPS
 from causalrl.data.treatments import combined
-from causalrl.engine.prescriptions import expectation, padded
+from causalrl.engine.prescriptions import padded, to_table
 from causalrl.errors import DataError, listing
 from causalrl.policies.serving.gate import Gate
 from causalrl.policies.serving.request import Request
@@ -71,7 +71,7 @@ def probability_table(responses: np.ndarray, index: pd.Index, schema: Schema) ->
     if schema.dosed:
         given = np.r_[responses[:, ::2][responses[:, 1::2] > 0], column.values]
         column = replace(column, marks=as_marks([given.min(), *column.marks, given.max()]))
-        responses = expectation(responses, column.spread)
+        responses = to_table(responses, column.values)
     if schema.treatments:
         labels = pd.MultiIndex.from_tuples(column.options, names=schema.treatments)
         return pd.DataFrame(responses, index, labels)
