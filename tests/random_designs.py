@@ -183,7 +183,7 @@ class Study:
                 given
             )
             keywords["action"] = ["a", "e"]
-            keywords["numeric"] += ["e"] * (frame.e == 2.5).any()
+            keywords["numeric"] += ["e"] * bool((frame.e == 2.5).any())
             for label in keywords.pop("allowed", {}):
                 keywords["allowed"] = {(label, frame.e.dropna().iloc[0]): "x > -1"}
         if self.chance(0.25):

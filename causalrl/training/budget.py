@@ -125,7 +125,7 @@ def within_budget(candidates: Sequence[Greedy], budget: Budget, search: PolicySe
     probability, upper = (1.0, 0.0) if certain else certify(chosen)
     if upper > limit:
         if constant and guard:  # The support constraint itself is too unfair.
-            return within_budget([search.constant(guarded=False), *others], budget, search)
+            return within_budget([search.fallback(), *others], budget, search)
         cause = (
             "Which actions are allowed depends on the group, so that even the plainest"
             if data.schema.allowed

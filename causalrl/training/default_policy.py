@@ -86,9 +86,10 @@ def default_policy(search: PolicySearch) -> Greedy:
         chosen = fairest_of_the_best(rivals)
     if chosen:
         return chosen.policy
+    fallback = search.fallback()
     warn(
         f"No policy that keeps to the guard has an unfairness within {DEFAULT_UNFAIRNESS_LIMIT:g}, "
         "so this one treats everyone alike, even where the records say nothing of its action. Pass "
         "a budget to allow more."
     )
-    return search.constant(guarded=False)
+    return fallback

@@ -27,7 +27,8 @@ def confident_policy(search: PolicySearch, confidence: float, budget: Budget | N
 
     A Q function answers for single decisions, and its errors can line up. So the bar is raised
     until the causal model is as sure of the policy as a whole. Where the records hold little, both
-    are surer than they should be, so a policy that leads there needs up to one SD more.
+    are surer than they should be, so a policy that leads there needs up to one SD more. So
+    does any dose: Q is shrunk toward a line in it, and raises that each look sure add up.
     """
     data = search.data
     weights = data.attended * data.mass[:, None]
@@ -43,16 +44,17 @@ def confident_policy(search: PolicySearch, confidence: float, budget: Budget | N
     behaviour = Confident(data.schema, (search.q_model(None, confidence),), reach=0.0)
     rng = stream(search.seed, Stream.IMPROVEMENT)
     records = complete(search.draws.take(slice(1)), data, rng)
+
+    def strays(policy: Confident) -> bool:
+        share, _ = unfamiliar(policy, search.draws, records, search.goal, rng)
+        return share >= UNFAMILIAR_SHARE_LIMIT / 2
+
     candidates = [behaviour]
     for caution in _CAUTIONS:
         policy = replace(behaviour, caution=caution, reach=1.0)
         if departures(policy) <= departures(behaviour):  # The support constraint forces those.
             break
-        if (
-            caution < 1
-            and unfamiliar(policy, search.draws, records, search.goal, rng)[0]
-            >= UNFAMILIAR_SHARE_LIMIT / 2
-        ):
+        if caution < 1 and (data.schema.dosed or strays(policy)):
             continue
         if np.mean((utility(policy) - utility(behaviour)).draws > 0) >= confidence:
             candidates = [replace(policy, reach=0.0), policy]

@@ -24,7 +24,7 @@ from causalrl.constants.work import (
 )
 from causalrl.data import Trajectories
 from causalrl.engine.simulation import simulate
-from causalrl.errors import DataError, ModelError, listing
+from causalrl.errors import CausalRLError, DataError, ModelError, listing
 from causalrl.evaluation.constant_policies import ranked_actions
 from causalrl.evaluation.deployed import ValueDefinition, performance
 from causalrl.evaluation.estimate import Estimate
@@ -43,7 +43,7 @@ from causalrl.qlearning.greedy import Greedy, QModel
 from causalrl.qlearning.positivity import find_violations
 from causalrl.qlearning.regression.coding import ActionCoding
 from causalrl.qlearning.safe import safe_iteration
-from causalrl.qlearning.support import support_constraint
+from causalrl.qlearning.support import DoseSupport, support_constraint
 from causalrl.qlearning.transitions import (
     Transitions,
     copies_for,
@@ -251,8 +251,13 @@ class PolicySearch(Trainer):
 
     @cached_property
     def ranking(self) -> list[int]:
-        """The actions by their value if everyone got them, the best first."""
-        return ranked_actions(self.draws, self.data, self.goal, self.plan)
+        """The actions by their value if everyone got them, the best first. A dose that the guard
+        gives to nobody comes last."""
+        ranking = ranked_actions(self.draws, self.data, self.goal, self.plan)
+        guard = self.plain.q_models[0].guard if self.data.schema.dosed else None
+        if isinstance(guard, DoseSupport):
+            ranking.sort(key=lambda k: bool(np.isinf(guard.doses[k])))
+        return ranking
 
     def constant(self, *, guarded: bool) -> Greedy:
         """The best action for everyone who may have it, then the next best, and so on.
@@ -264,6 +269,25 @@ class PolicySearch(Trainer):
         )
         bonus = np.argsort(self.ranking[::-1]).tolist()
         return self.limited(Greedy(self.data.schema, (q_model,), (0,), bonus))
+
+    def fallback(self) -> Greedy:
+        """The constant policy for when the support constraint itself is too unfair. Its dose is the
+        best that the records support at most decisions, since any other could be an overdose."""
+        policy = self.constant(guarded=False)
+        data = self.data
+        ranges = self.support[1]
+        if not data.schema.dosed or ranges is None:
+            return policy
+        column = data.schema.action_column
+        low, high = ranges[data.decided].T[:, :, None]
+        beyond = np.maximum(low - column.values, column.values - high)
+        usual = (beyond <= column.resolution / 2).mean(0) > 0.5
+        if not usual.any():
+            raise CausalRLError(
+                "No policy that keeps to the doses that the records support is fair enough, and no "
+                "single dose suits most people. Allow more with budget=, or get more data."
+            )
+        return replace(policy, bonus=np.where(usual, policy.bonus or 0, -1).tolist())
 
     def diluted(self, policy: Greedy, kept: float) -> Greedy:
         """The policy with only this share of each decision left to it."""

@@ -241,7 +241,7 @@ REFUSALS = [
         {"sensitive": ["group", "sex"]},
         "limit is 128 worlds",
     ),
-    (cohort(520).assign(dose=lambda f: f["id"] % 65), {}, "at most 64"),
+    (cohort(520).assign(dose=lambda f: (f["id"] % 65).map("d{}".format)), {}, "at most 64"),
 ]
 
 

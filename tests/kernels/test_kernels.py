@@ -24,7 +24,7 @@ from causalrl.model.nodes import Parent
 from causalrl.model.noise import normal_scores as scores
 from causalrl.model.noise.rules import NoiseRule
 from causalrl.qlearning.regression.basis import Basis, Expansion
-from causalrl.qlearning.regression.ridge import Distinct, Ridge
+from causalrl.qlearning.regression.ridge import ContrastRidge, Distinct
 from causalrl.qlearning.transitions import Transitions
 
 ROWS, DRAWS = 400, 3
@@ -303,7 +303,7 @@ def test_the_ridge_on_distinct_states_is_the_plain_one(actions):
     taken, weight = rng.integers(max(actions - 1, 1), size=count), rng.uniform(0.5, 2, count)
     rows = Transitions(states, order, order, order, order, taken, *[weight] * 4)
     basis, target = Basis.of(states, 250, "Q"), states[0, :count] * taken + rng.normal(size=count)
-    ridge = Ridge(Distinct(basis, rows, actions), weight)
+    ridge = ContrastRidge(Distinct(basis, rows, actions), weight)
     ridge.tune(target)
     assert ridge.design.terms.shape[1] <= 27 * (actions + 1)
     x = np.einsum("na,kn->nak", ridge.coding[taken], basis(states)[:, :count]).reshape(count, -1)

@@ -105,7 +105,7 @@ class BoundForm(Bound):
     def log_prob(self, parents: Values, value: Tensor) -> Tensor | None:
         if not self.form.categorical:
             amount = self.form.stops(parents).amount(value) if self.form.hurdles else value
-            density = self._run(flexible.DENSITY, parents, amount, k=-1)
+            density = self._run(flexible.DENSITY, parents, amount, k=len(self.form.hurdles))
             return self._past_hurdles(Stops.log_prob, density, parents, value)
         logs = self.log_probabilities(parents)
         if logs is None:
@@ -122,7 +122,7 @@ class BoundForm(Bound):
 
     def replay(self, parents: Values, noise: Tensor) -> Tensor | None:
         if not self.form.categorical:
-            amount = self._run(flexible.REPLAY, parents, noise=noise, k=-1)
+            amount = self._run(flexible.REPLAY, parents, noise=noise, k=len(self.form.hurdles))
             return self._past_hurdles(Stops.replay, amount, parents, noise)
         logs = self.log_probabilities(parents)
         return None if logs is None else Nominal(self.form.family, logs).replay(noise)

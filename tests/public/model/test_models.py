@@ -20,6 +20,7 @@ STORIES = [
     "carry_over",
     "clinic",
     "confounded",
+    "dosing",
     "hidden_state",
     "law_school",
     "lending",
@@ -52,7 +53,9 @@ def load(name):
 
 def truth_of(name):
     file = load(name)
-    return file["scm"].given(file["parameters"], levels=file["levels"])
+    return file["scm"].given(
+        file["parameters"], levels=file["levels"], numeric=file.get("numeric", ())
+    )
 
 
 def test_every_file_is_tested_and_listed():
