@@ -60,7 +60,9 @@ def to_table(prescriptions: np.ndarray, doses: np.ndarray) -> np.ndarray:
     size = len(rows) * len(doses)
     table = np.bincount(cells, (probabilities - upper).ravel(), size)
     table[1:] += np.bincount(cells, upper.ravel(), size)[:-1]
-    return table.reshape(*prescriptions.shape[:-1], len(doses))
+    table = table.reshape(*prescriptions.shape[:-1], len(doses))
+    table[np.isnan(prescriptions[..., 1])] = np.nan  # There is no decision.
+    return table
 
 
 def mean_dose(prescriptions: np.ndarray) -> np.ndarray:

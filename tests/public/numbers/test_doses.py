@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from cohorts import ROLES, fitted, load, table
 from scipy import stats
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.tree import DecisionTreeRegressor
 
 import causalrl
 from causalrl.cli import main
@@ -90,7 +90,7 @@ def test_do_takes_any_dose(study):
 def test_value_without_the_model(study):
     rule = causalrl.Rule(lambda now: 4.6 + now.state)
     found = causalrl.off_policy_value(rule, study.data, gamma=0)
-    assert found.value.mean == pytest.approx(-0.1, abs=0.25)
+    assert found.fqe.mean == pytest.approx(-0.1, abs=0.25)
     with pytest.raises(causalrl.CausalRLError, match="dose"):
         causalrl.off_policy_value(causalrl.Rule(lambda now: 40 + 0 * now.state), study.data)
 
@@ -174,7 +174,9 @@ def test_a_confident_policy_gains_on_the_care(study):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "q", [causalrl.Neural((32,)), HistGradientBoostingRegressor(max_iter=60)], ids=["net", "trees"]
+    "q",
+    [causalrl.Neural((32,)), DecisionTreeRegressor(min_samples_leaf=20, random_state=0)],
+    ids=["net", "trees"],
 )
 def test_other_q_functions_read_the_dose(study, q):
     policy = causalrl.fqi(study.data, study.posterior, q=q, gamma=0, **QUICK)
@@ -187,18 +189,25 @@ def test_the_frontier_runs_from_one_dose_to_the_best(study):
     results = causalrl.frontier(study.data, study.posterior, gamma=0, **QUICK)
     assert results["constant"].shift.mean == 0
     assert results["fair"].value.mean - results["constant"].value.mean > 0.5
-    assert results["unaware"].shift.mean > 4 * results["fair"].shift.mean
+    assert results["fair"].shift.mean < 0.2
 
 
 @pytest.mark.long
 def test_the_command_reports_in_the_doses_units(study, tmp_path, capsys):
     study.frame.to_csv(tmp_path / "visits.csv", index=False)
     roles = [word for role, name in ROLES.items() for word in (f"--{role}", name)]
-    options = ["--numeric", "action", "--margin", "0.5", "--doses", *["2", "3", "4", "5", "6", "7", "8"]]
-    page = tmp_path / "report.html"
-    main(["audit", str(tmp_path / "visits.csv"), *roles, *options, "--out", str(page)])
+    options = [
+        "--numeric",
+        "action",
+        "--margin",
+        "0.5",
+        "--doses",
+        *["2", "3", "4", "5", "6", "7", "8"],
+    ]
+    options += ["--care-only", "--out", str(tmp_path / "out")]
+    main(["audit", str(tmp_path / "visits.csv"), *roles, *options])
     assert "shift" in capsys.readouterr().out
-    assert "more than 0.5" in page.read_text("utf-8")
+    assert "more than 0.5" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
 def test_the_share_that_moves_is_that_of_a_normal_gap():
@@ -228,7 +237,7 @@ def test_refusals_name_their_cause(change, words):
 def test_a_dose_with_its_unit_is_refused_by_row():
     frame = cohort(50).astype({"action": object})
     frame.loc[7, "action"] = "5 mg"
-    with pytest.raises(causalrl.DataError, match=r"'5 mg'.*row"):
+    with pytest.raises(causalrl.DataError, match=r"row 7 has '5 mg'"):
         load(frame, numeric="action")
 
 

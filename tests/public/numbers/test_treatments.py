@@ -44,6 +44,15 @@ def test_a_rare_pair_is_known_from_its_parts():
     assert value.draws.std() < 1 / np.sqrt(7)  # What its own seven rows could tell.
 
 
+def test_the_treatments_share_their_stages():
+    frame = pairs(60)
+    frame.loc[frame.time == 1, ["a", "b"]] = np.nan
+    data = load(frame, action=["a", "b"], stages={"a": [0, 2]})
+    assert data.decided[0, :3].tolist() == [True, False, True]
+    with pytest.raises(causalrl.DataError, match="decided together"):
+        load(frame, action=["a", "b"], stages={"a": [0, 2], "b": "all"})
+
+
 def written(mechanism, doses=(0, 25, 50, 200), **roles):
     """The posterior of a reward that is a fortieth of the dose, under this mechanism."""
     rng = np.random.default_rng(0)

@@ -48,6 +48,7 @@ def _checked(stages: Stages | None, schema: Schema) -> Mapping[str, Any]:
     """`stages`, with each entry a word that its column can take, or else a list."""
     words: dict = {schema.action: ("all", "once"), schema.reward: ("all", "last")}
     words |= dict.fromkeys(schema.states, ("all",))
+    words |= dict.fromkeys(schema.treatments, words[schema.action])
     words.pop(None, None)
     stages = {} if stages is None else stages
     if not isinstance(stages, Mapping) or not all(
@@ -57,7 +58,16 @@ def _checked(stages: Stages | None, schema: Schema) -> Mapping[str, Any]:
             f"stages= maps any of {listing(words, 30)} to its stages, such as [1], or to 'all'. "
             "The reward may also be 'last', and the action 'once'."
         )
-    return {name: x if isinstance(x, str) else steps_given(name, x) for name, x in stages.items()}
+    checked: dict[str, Any] = {}
+    for name, given in stages.items():
+        steps = given if isinstance(given, str) else steps_given(name, given)
+        node = str(schema.action) if name in schema.treatments else name
+        if checked.setdefault(node, steps) != steps:
+            raise DataError(
+                f"The treatments {listing(schema.treatments)} are decided together, so stages= "
+                "must give them the same stages. Name only one of them."
+            )
+    return checked
 
 
 def _with_state(data: Draft, name: str, given: Any) -> Draft:
