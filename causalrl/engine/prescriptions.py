@@ -51,9 +51,9 @@ def expectation(
 def to_table(prescriptions: np.ndarray, doses: np.ndarray) -> np.ndarray:
     """The probabilities of some doses that are in order: (..., dose). One that lies between two of
     them is shared so that its mean is kept, as in `Column.spread`."""
-    rows = prescriptions.reshape(-1, prescriptions.shape[-1])
-    place = np.interp(np.nan_to_num(rows[:, ::2]), doses, np.arange(len(doses)))
-    probabilities = np.where(np.isnan(rows[:, ::2]), 0, rows[:, 1::2])
+    rows = np.nan_to_num(prescriptions.reshape(-1, prescriptions.shape[-1]))
+    place = np.interp(rows[:, ::2], doses, np.arange(len(doses)))
+    probabilities = rows[:, 1::2]
     below = place.astype(int)
     upper = probabilities * (place - below)
     cells = (below + len(doses) * np.arange(len(rows))[:, None]).ravel()
@@ -61,7 +61,7 @@ def to_table(prescriptions: np.ndarray, doses: np.ndarray) -> np.ndarray:
     table = np.bincount(cells, (probabilities - upper).ravel(), size)
     table[1:] += np.bincount(cells, upper.ravel(), size)[:-1]
     table = table.reshape(*prescriptions.shape[:-1], len(doses))
-    table[np.isnan(prescriptions[..., 1])] = np.nan  # There is no decision.
+    table[np.isnan(prescriptions[..., :2]).any(-1)] = np.nan  # There is no decision.
     return table
 
 

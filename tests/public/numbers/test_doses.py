@@ -105,6 +105,15 @@ def test_a_saved_policy_serves_the_audited_dose(study, policy, tmp_path):
     assert [decision.action, later.action] == pytest.approx(mean_doses(policy, study.frame)[:2])
 
 
+def test_a_visit_with_no_decision_has_no_dose_and_spoils_no_other():
+    frame = cohort(100)
+    frame.loc[frame.time == 1, "action"] = np.nan
+    unaware = causalrl.baselines(load(frame, numeric="action", stages={"action": [0, 2]}))[
+        "unaware"
+    ]
+    assert np.array_equal(np.isnan(mean_doses(unaware, frame)), frame.time == 1)
+
+
 def test_the_candidates_may_be_given(study):
     policy = causalrl.fqi(study.data, study.posterior, doses=[3, 5, 7], budget=None, **QUICK)
     assert list(policy.action_probabilities(study.frame).columns) == [3, 5, 7]
