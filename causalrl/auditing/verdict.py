@@ -21,12 +21,11 @@ Figures = dict[str, Estimate]
 ORDER_OF_STATES = "order of states"
 """The name of the one check that is only about the coupling."""
 
-_OF_THE_ANSWERS = {"allowed actions", "blanks"}
+_OF_THE_ANSWERS = {"allowed actions", "blanks", COMPARED_VALUES}
 """Checks for answers that only look alike, so that they bear on a constant policy too."""
 
 _ONLY_HIDING = {
     *_OF_THE_ANSWERS,
-    COMPARED_VALUES,
     "identities",
     "proxies",
     "record keeping",

@@ -307,9 +307,11 @@ class Schema:
         if doses is None and margin is None:
             return self
         if not self.dosed:
+            fix = f"Read the data with numeric={self.action!r}, if that is a quantity."
+            if self.treatments:
+                fix = "Among several treatments, any change of combination counts. Leave it out."
             raise DataError(
-                f"{'margin' if doses is None else 'doses'}= is for a numeric action. Read the data "
-                f"with numeric={self.action!r}, if that is one quantity."
+                f"{'margin' if doses is None else 'doses'}= is for one numeric action. {fix}"
             )
         column = self.action_column
         if doses is not None:

@@ -1,7 +1,7 @@
 """Refusing a mechanism that would take level numbers for the numbers that they stand for.
 
 Doses of 0, 25, 50 and 200 that were read as labels reach a mechanism as 0, 1, 2 and 3. It may index
-by those, and compare them. To find anything else, it is run on tensors that watch their own use.
+by those, and compare them. To find anything else, it is run once while their use is watched.
 """
 
 from __future__ import annotations
@@ -12,22 +12,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from causalrl.errors import ModelError, listing
 from causalrl.model.equation import Equation
 from causalrl.model.handlers import seeded, unvalidated
 from causalrl.model.model import Model
 
-_KEEPING = {"__getitem__", "clone", "contiguous", "detach", "double", "float", "to", "type"}
-_KEEPING |= {"type_as", "expand", "expand_as", "flatten", "reshape", "squeeze", "unsqueeze", "view"}
+_KEEPING = {
+    "__getitem__",
+    "as_tensor",
+    "clone",
+    "contiguous",
+    "detach",
+    "double",
+    "float",
+    "tensor",
+}
+_KEEPING |= {"to", "type", "type_as", "expand", "expand_as", "flatten", "reshape", "squeeze"}
+_KEEPING |= {"unsqueeze", "view", "long", "int"}
 """The operations that pass on their first argument's values as they are."""
 _SELECTING = {"__getitem__", "gather", "index_select", "take", "take_along_dim", "embedding"}
-_SELECTING |= {"one_hot"} | {
-    f.format(x) for f in ("{}_like", "new_{}") for x in ("zeros", "ones", "full")
-}
-_SELECTING |= {"new_tensor"}
+_SELECTING |= {"one_hot", "new_tensor"}
+_SELECTING |= {f.format(x) for f in ("{}_like", "new_{}") for x in ("zeros", "ones", "full")}
 """The operations that use an index, or only a shape."""
 _COMPARING = {f.format(x) for f in ("{}", "__{}__") for x in ("eq", "ne", "lt", "le", "gt", "ge")}
+_BANDING = {"isin", "bucketize", "searchsorted", "floor_divide", "__floordiv__"}
+_ESCAPING = {"numpy", "__array__", "tolist"}
+"""The operations after which the values cannot be watched."""
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -38,33 +50,62 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _watched(levels: int, misuses: list[str]) -> type[Tensor]:
-    """A class for so many level numbers, which adds each operation that misuses them to a list."""
+def _among(value: Any, tensors: list[Tensor]) -> bool:
+    return any(value is tensor for tensor in tensors)
 
-    class Levels(Tensor):
-        @classmethod
-        def __torch_function__(
-            cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-        ) -> Any:
-            with torch._C.DisableTorchFunctionSubclass():
-                result = function(*args, **(kwargs or {}))
-                name = getattr(function, "__name__", "")
-                if not isinstance(result, Tensor):
-                    return result
-                if name in _KEEPING and args and isinstance(args[0], cls):
-                    return result.as_subclass(cls)
-                if name in _COMPARING:
-                    numbers = (x for x in _leaves(args) if isinstance(x, int | float))
-                    misuses.extend(name for x in numbers if not -1 <= x <= levels)
-                elif name in _SELECTING or result.dtype == torch.bool:
-                    pass
-                elif result.is_floating_point():
-                    misuses.append(name)
-                else:  # Whole numbers may yet be an index, as 2 * sex + arm is.
-                    return result.as_subclass(cls)
-                return result.as_subclass(Tensor)
 
-    return Levels
+class _Watch(TorchFunctionMode):
+    """Follows a tensor of level numbers through a mechanism, and notes any misuse of it."""
+
+    def __init__(self, levels: Tensor, labels: tuple) -> None:
+        super().__init__()
+        self.labels = labels
+        self.copies = [levels]
+        self.indices: list[Tensor] = []
+        """Whole numbers that were made of them, which may yet be an index, as 2 * sex + arm is."""
+        self.misused = False
+
+    def _means_a_label(self, function: Callable, name: str, other: Any, first: bool) -> bool:
+        """Whether what the level numbers are compared with may be meant for their labels."""
+        count = len(self.labels)
+        if isinstance(other, Tensor):
+            return bool(((other < 0) | (other > count - 1)).any())
+        if not isinstance(other, int | float):
+            return False
+        if name not in _COMPARING:
+            return not 0 <= other <= count - 1
+        readings = torch.tensor(self.labels), torch.arange(count)
+        as_labels, as_levels = (function(*(x, other)[:: 1 if first else -1]) for x in readings)
+        near_a_label = any(abs(label - other) < 1 for label in self.labels)
+        return not as_labels.equal(as_levels) and (near_a_label or not 0 <= other <= count - 1)
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
+        given = [*_leaves([*args, *(kwargs or {}).values()])]
+        if not any(_among(x, self.copies + self.indices) for x in given):
+            return result
+        first = _among(given[0], self.copies)
+        if name in _ESCAPING:
+            self.misused = True
+        elif name == "broadcast_tensors":
+            pairs = zip(given, result, strict=True)
+            self.copies += [new for old, new in pairs if _among(old, self.copies)]
+        elif name in _KEEPING and first:
+            self.copies.append(result)
+        elif name in _KEEPING and _among(given[0], self.indices):
+            self.indices.append(result)
+        elif name not in _SELECTING | _KEEPING:
+            if name in _COMPARING | _BANDING and any(_among(x, self.copies) for x in given):
+                others = (x for x in given if not _among(x, self.copies))
+                self.misused |= any(self._means_a_label(function, name, x, first) for x in others)
+            for made in _leaves(result):
+                if isinstance(made, Tensor) and made.dtype != torch.bool:
+                    self.misused |= made.is_floating_point()
+                    self.indices.append(made)
+        return result
 
 
 def _may_mislead(labels: tuple) -> bool:
@@ -82,12 +123,12 @@ def refuse_arithmetic(equation: Equation, model: Model) -> None:
         node = model.nodes[equation.parents[name].node]
         if not _may_mislead(node.space.labels):
             continue
-        misuses: list[str] = []
-        watched = equation.example[name].long().as_subclass(_watched(levels, misuses))
-        # What fails here has been refused already, or fails only for being watched.
-        with seeded(0), unvalidated(), suppress(ModelError):
+        watched = equation.example[name].long().clone()
+        watch = _Watch(watched, node.space.labels)
+        # What fails here has been refused already.
+        with seeded(0), unvalidated(), suppress(ModelError), watch:
             equation.run({}, {**equation.example, name: watched})
-        if misuses:
+        if watch.misused:
             fix = f"read the data with numeric={node.name!r}"
             if node.name not in (*schema.sensitive, *schema.action_names):
                 fix = "give the column a numeric type, in place of a Categorical"

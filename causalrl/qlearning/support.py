@@ -109,16 +109,23 @@ def _behaviour_logits(rows: Transitions, propensities: np.ndarray) -> Expansion:
     return Expansion(basis, weights)
 
 
-def _dose_bounds(rows: Transitions, ranges: np.ndarray) -> Expansion:
-    """The behaviour policy's `ranges`, (person, step, 2), regressed on what Q reads."""
+def _dose_bounds(rows: Transitions, ranges: np.ndarray, world: np.ndarray) -> Expansion:
+    """The behaviour policy's `ranges`, (person, step, 2), regressed on what Q reads.
+
+    Each group has its own offsets, and the bounds are those that hold in every group.
+    """
     picked = np.random.default_rng(0).permutation(len(rows.now))[: allowance(MAX_SUPPORT_ROWS)]
     states = rows.states[:, rows.now[picked]]
     person = rows.person[picked]
     basis = Basis.of(states, MAX_SUPPORT_TERMS, "the guard", person)
-    terms = basis(states)
-    penalty = np.diag(np.array([1e-6, 1e-2, 1.0, 1.0])[basis.kinds])
+    groups = np.unique(world[person])[:, None] == world[person]
+    terms = np.vstack([basis(states), groups])
+    penalties = np.r_[np.array([1e-6, 1e-2, 1.0, 1.0])[basis.kinds], np.full(len(groups), 10.0)]
     moments = terms @ ranges[person, rows.step[picked]]
-    return Expansion(basis, np.linalg.solve(terms @ terms.T + penalty, moments).T.copy())
+    fitted = np.linalg.solve(terms @ terms.T + np.diag(penalties), moments).T
+    weights, (lows, highs) = np.split(fitted, [len(basis.kinds)], 1)
+    weights[:, 0] += lows.max(), highs.min()
+    return Expansion(basis, weights.copy())
 
 
 def _withheld_labels(data: Trajectories, recorded: np.ndarray) -> np.ndarray:
@@ -152,6 +159,11 @@ def _untried(data: Trajectories) -> np.ndarray:
     recorded = data.decided & ~np.isnan(data.taken)
     withheld = (_withheld_doses if schema.dosed else _withheld_labels)(data, recorded)
     given = schema.action_column.near(np.unique(data.taken[recorded])).sum(0)
+    if schema.dosed and not given.any():
+        raise DataError(
+            f"The records hold no dose near any of {listing(schema.actions)}. Give other doses=, "
+            "or pass guard=False to learn a policy on the model's word."
+        )
     untried = withheld.any(0) | (given == 0)
     if untried.all():
         raise DataError(
@@ -185,7 +197,8 @@ def support_constraint(
     if data.schema.dosed:
         column = data.schema.action_column
         # A bound that stands on a recorded dose must not lose it to the regression's error.
-        bounds = _dose_bounds(rows, behaviour + np.array([-0.5, 0.5]) * column.resolution)
+        ranges = behaviour + np.array([-0.5, 0.5]) * column.resolution
+        bounds = _dose_bounds(rows, ranges, data.world)
         doses = np.where(untried, np.inf, column.values)
         return DoseSupport(None, DOSE_SUPPORT_TAIL, bounds=bounds, doses=doses)
     logits = _behaviour_logits(rows, behaviour)

@@ -138,7 +138,7 @@ def grounds(audit: AuditResult) -> Iterator[Reason]:
     yield from _uncounted(audit)
     if audit.verdict == "pass" and not audit._alike:
         advice = "misrecording_sensitivity(), or --misrecorded, says how many wrong labels undo it."
-        if not audit.context.acts:
+        if not audit.context.acts or audit._schema.graded:
             advice = "Find out how it was."
         finding = "A pass assumes that each person's group is recorded rightly."
         yield Reason(finding, advice, decisive=True)

@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from causalrl.constants.checks import COMPARED_QUANTILES, DOSE_MARGIN_SDS, LISTED_DOSE_SHARE
 from causalrl.constants.work import MOST_DEFAULT_DOSES, RARE_DOSE_SHARE
@@ -39,20 +40,31 @@ def _shared(doses: np.ndarray, person: np.ndarray) -> np.ndarray:
     return values[people >= FEWEST]
 
 
+def _typical_spread(extent: Extent) -> float:
+    """The doses' SD or, if less, what the median distance of those that differ from their median
+    makes of it. So a few high doses do not make every ordinary change look small."""
+    distances = abs(extent.values - np.median(extent.values))
+    if not distances.any():
+        return extent.width
+    robust = np.median(distances[distances > 0]) / stats.norm.ppf(0.75)
+    return min(float(extent.inner.std()) or float(extent.values.std()), float(robust))
+
+
 def dose_column(name: str, doses: np.ndarray, person: np.ndarray) -> Column:
     """The type of a numeric action, from its recorded values and whose each is.
 
     The candidates are the recorded doses if those are few. Otherwise they are a grid over their
-    range, whose step is the margin, so that rounding to it is never a move that matters.
+    range. Its step is the margin where it can be, so that rounding is no move that matters.
     """
     extent = Extent.of(doses, person)
     whole = bool((doses == doses.round()).all())
-    steps = round_numbers(DOSE_MARGIN_SDS * (extent.spread or extent.width), whole)
+    small = DOSE_MARGIN_SDS * _typical_spread(extent)
+    steps = round_numbers(small, whole)
     step = next(steps)
+    margin = step if step <= small else next(round_numbers(small, whole=False))
     shared = _shared(doses, person)
     if 0 < len(shared) <= MOST_DEFAULT_DOSES and np.isin(doses, shared).mean() >= LISTED_DOSE_SHARE:
-        # Any two of these differ by more than the margin, unless they are finer than a grid's.
-        return Column(name, marks=as_marks(shared), resolution=step, margin=step)
+        return Column(name, marks=as_marks(shared), resolution=step, margin=margin)
     given = extent.inner[doses != 0] if doses.any() else doses
     low, high = np.quantile(given, [RARE_DOSE_SHARE, 1 - RARE_DOSE_SHARE])
     while (high - low) / step > MOST_DEFAULT_DOSES - 3:
@@ -63,7 +75,7 @@ def dose_column(name: str, doses: np.ndarray, person: np.ndarray) -> Column:
         marks.add(0.0)
     elif doses.min() > 0 and len(marks) > 1:
         marks.discard(0.0)
-    return Column(name, marks=as_marks(marks), resolution=step, margin=step)
+    return Column(name, marks=as_marks(marks), resolution=step, margin=margin)
 
 
 def _quantiles(values: np.ndarray) -> set[float]:

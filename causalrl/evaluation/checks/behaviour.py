@@ -57,6 +57,11 @@ def _kinds(decisions: Decisions) -> Strata:
     values = decisions.data.values
     for name in (*schema.covariates, *schema.states):
         yield from _split(f"{name!r} was", decisions.column(name), schema.columns[name].levels)
+    for name in schema.graded:  # Care often turns at an age, more sharply than a curve can.
+        numbers = decisions.column(name)
+        tenths = np.searchsorted(np.quantile(numbers, np.arange(1, 10) / 10), numbers)
+        for tenth in np.unique(tenths):
+            yield f" where {name!r} was in its decile {tenth + 1}", tenths == tenth
     for name in (*schema.states, str(schema.action)):
         before = decisions.previous(values[name], np.nan)
         yield from _split(f"{name!r} had last been", before, schema.columns[name].levels)

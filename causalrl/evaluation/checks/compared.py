@@ -26,7 +26,7 @@ def compared_values(
         return
     limit = unfairness.mean + UNCOMPARED_SHARE_LIMIT
     if tolerance is not None and unfairness.mean <= tolerance:
-        limit = tolerance
+        limit = min(limit, tolerance)
     size = from_real.mean
     finding = (
         f"{size:.1%} of the decisions differ between people's own {listing(schema.graded)} and one "

@@ -10,7 +10,7 @@ mend that.
        g(a, b) = Σ over rows of h · (f(y) - E[f(y) | parents, a, b]) = 0
 
    given the other weights b. h is the anchors' design, and f gives normal scores or, for the
-   reward, the values themselves. So each group's and each action's mean is the recorded one. With
+   reward and a dose, the values. So each group's and each action's mean is the recorded one. With
    V the covariance of g, the likelihood for a is exp(-g' V⁻¹ g / 2) (Chernozhukov and Hong 2003).
 
 If the form is right, g has mean zero whatever the behaviour policy and the dropout were, so little

@@ -53,9 +53,10 @@ class AnchorEquations:
         terms = [regression.owners[k] for k in self.anchors]
         of_groups = np.array([bool(term.attributes) for term in terms])
 
-        # A state's gaps go by rank, as decisions do. A reward counts in its own units.
+        # A state's gaps go by rank, as decisions do. A reward or a dose counts in its own units.
         schema = fitted.schema
-        ranked = of_groups & (fitted.node in schema.states) | (fitted.node != schema.reward)
+        in_units = fitted.node == schema.reward or (fitted.node == schema.action and schema.dosed)
+        ranked = of_groups & (fitted.node in schema.states) | (not in_units)
         ranks = NormalScores.of(rows.value.numpy())
         both: list[tuple[Callable, np.ndarray]] = [(ranks, ranked), (np.asarray, ~ranked)]
         self._transforms = [(f, moments) for f, moments in both if moments.any()]
