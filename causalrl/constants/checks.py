@@ -102,6 +102,9 @@ MIN_HURDLE_ROWS = 10
 HEAPED_SHARE = 0.75
 """Values are heaped on a round step if this share of them are multiples of it."""
 
+JUMP_ERRORS = 3.5
+"""A jump along a numeric attribute is offered as a term if it is so many standard errors large."""
+
 MAX_NOMINAL_DOSES = 8
 """The logged care chooses among up to so many recorded doses as it does among labels."""
 

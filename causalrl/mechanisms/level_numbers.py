@@ -92,7 +92,10 @@ class _Watch(TorchFunctionMode):
             self.misused = True
         elif name == "broadcast_tensors":
             pairs = zip(given, result, strict=True)
-            self.copies += [new for old, new in pairs if _among(old, self.copies)]
+            copies = [new for old, new in pairs if _among(old, self.copies)]
+            self.copies += copies
+            # A distribution does this to its parameters.
+            self.misused |= any(x.is_floating_point() for x in copies)
         elif name in _KEEPING and first:
             self.copies.append(result)
         elif name in _KEEPING and _among(given[0], self.indices):

@@ -187,16 +187,15 @@ def test_a_version_2_posterior_keeps_its_design():
     np.testing.assert_allclose(found.state[..., 1].values.ravel(), DESIGNS["irregular"]["worlds"])
 
 
-@pytest.mark.parametrize("name", ["paused", "kept", "survival", "wide"])
+@pytest.mark.parametrize("name", ["paused", "kept", "survival", "wide", "dosed", "combined"])
 def test_version_3_files_still_open(name):
     expected = json.loads((VERSION_3 / "expected.json").read_text())[name]
     policy = causalrl.load(VERSION_3 / f"{name}.policy")
     rows = causalrl.data.read_table(VERSION_3 / f"{name}.csv", policy.schema)
     chances = policy.action_probabilities(rows).iloc[:, 1]
     np.testing.assert_allclose(chances, np.array(expected["chances"], float), atol=1e-9)
-    decision = policy.decide(
-        expected["visit"], expected["memory"], previous_action=expected["taken"]
-    )
+    taken = tuple(expected["taken"]) if policy.schema.treatments else expected["taken"]
+    decision = policy.decide(expected["visit"], expected["memory"], previous_action=taken)
     assert list(decision.probabilities.values()) == pytest.approx(expected["next"])
     posterior = causalrl.load(VERSION_3 / f"{name}.posterior")
     sums = {site: np.asarray(x).sum() for site, x in posterior.parameters.items()}

@@ -77,9 +77,9 @@ class Input:
         knots = np.quantile(inner, (np.arange(count) + 0.5) / count)
         knots = np.unique(knots[(knots > x.min()) & (knots < x.max())].round(2))
         reach = high - low if extrapolate else 0.0
-        return cls(0, False, log, centre, spread, low, high, reach, offset=offset)._bent(knots, x)
+        return cls(0, False, log, centre, spread, low, high, reach, offset=offset).bent(knots, x)
 
-    def _bent(self, knots: np.ndarray, x: np.ndarray) -> Input:
+    def bent(self, knots: np.ndarray, x: np.ndarray) -> Input:
         """With these knots, and their offsets for the standardised values `x`."""
         offsets = [float(np.abs(x - knot).mean()) for knot in knots]
         return replace(self, knots=knots.tolist(), offsets=offsets)
@@ -93,7 +93,7 @@ class Input:
         periods = np.unique(x)[1:-1]
         knots = np.unique(periods[:: len(periods) // MAX_CALENDAR_KNOTS + 1].round(2))
         knots = knots[(knots > self.low) & (knots < self.high)]
-        return self._bent(knots, x) if len(knots) > len(self.knots) else self
+        return self.bent(knots, x) if len(knots) > len(self.knots) else self
 
     @property
     def cells(self) -> int:

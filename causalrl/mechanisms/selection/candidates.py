@@ -230,6 +230,7 @@ class Candidates:
         for name in bending:
             others = [(m,) for m in self.moderators if m != name]
             terms += _terms("smooth", [name], [(), *others])
+        terms += _terms("curve", [name for name in bending if regression.inputs[name].curve])
         terms += _terms("product", pairs + [(x, new) for x in own for new in self._newness])
         if regression.layers:
             terms.append(Term("location", "neural", self.parents))

@@ -16,6 +16,7 @@ from causalrl.mechanisms.regression.family import Family
 from causalrl.mechanisms.regression.form import Regression
 from causalrl.mechanisms.regression.terms import Input
 from causalrl.mechanisms.selection.heaps import heap_of
+from causalrl.mechanisms.selection.jumps import with_jump
 from causalrl.model.mechanism import Observations
 
 
@@ -95,6 +96,10 @@ def empty_regression(observed: Observations, family: Family, rows: Rows) -> Regr
     if key not in rows.shared:
         inputs = rows.shared.setdefault(key, _inputs(observed, rows, log))
         rows.shared.setdefault(id(inputs), {})
+    inputs = rows.shared[key]
+    for name in sorted({*inputs} & {*observed.schema.graded}):
+        spec = with_jump(inputs[name], name, rows)
+        inputs = {**inputs, name: spec} if spec.curve else inputs
     is_dose = observed.node == observed.schema.action and not family.values
     heaped = (is_dose or not family.discrete) and heap_of(rows.value.numpy())
-    return Regression(family, rows.shared[key], (), () if heaped else _knots(family, rows))
+    return Regression(family, inputs, (), () if heaped else _knots(family, rows))

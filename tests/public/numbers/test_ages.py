@@ -50,11 +50,22 @@ def test_a_fair_policy_serves_any_age(model, tmp_path):
     assert policy.decide(visit, first_visit=True).action == (young.iloc[0] > 0.5)
 
 
-def test_a_rule_that_turns_beyond_the_compared_ages_does_not_pass(model):
-    rule = causalrl.Rule(lambda now: (now.group < 72).astype(int))
-    result = causalrl.audit(rule, *model, tolerance=0.05, **QUICK)
+@pytest.mark.parametrize("among", [None, "group >= 78"])
+def test_a_rule_that_turns_beyond_the_compared_ages_does_not_pass(model, among):
+    rule = causalrl.Rule(lambda now: (now.group < 78).astype(int))
+    result = causalrl.audit(rule, *model, tolerance=0.05, among=among, **QUICK)
     assert result.verdict != "pass"
     assert [x.outcome for x in result.checks if x.name == "compared values"] == ["failed"]
+
+
+@pytest.mark.parametrize("worlds", [[30, 70], [60, 70]])
+def test_care_that_turns_at_an_age_is_not_smoothed_over(worlds):
+    frame = cohort(people=500)
+    noise = np.random.default_rng(1).normal(size=len(frame))
+    frame["action"] = 60 - 20 * (frame.group >= 65) + 5 * noise
+    data = load(frame, numeric=["group", "action"], worlds={"group": worlds})
+    shift = causalrl.audit(causalrl.LoggedCare(), fitted(data), data, **QUICK).shift
+    assert shift.mean == pytest.approx(20, abs=1.5)
 
 
 def test_an_age_goes_with_a_labelled_attribute():

@@ -155,6 +155,35 @@ def test_the_care_keeps_a_dose_or_gives_none_as_often_as_the_records_do():
     assert simulated.action.min() == 0
 
 
+@pytest.mark.parametrize("unit", [1, 0.5, 50])
+@pytest.mark.parametrize("highest", [2, 200])
+def test_a_doubled_dose_counts_in_any_unit_and_beside_rare_high_ones(unit, highest):
+    frame = cohort(
+        200, care=lambda state, whim: unit * np.where(whim > 1.6, highest, 1 + (whim > 0))
+    )
+    data = load(frame, numeric="action", reward=None)
+    rule = causalrl.Rule(lambda now: unit * (1 + now.group))
+    assert causalrl.audit(rule, fitted(data), data, **QUICK).unfairness.mean == 1
+
+
+def test_the_cares_shift_is_the_recorded_gap_when_doses_have_two_peaks():
+    frame = cohort(500)
+    rng = np.random.default_rng(1)
+    high = rng.random(len(frame)) < 0.3 + 0.25 * frame.group
+    frame["action"] = np.where(high, 100, 20) + 3 * rng.normal(size=len(frame))
+    data = load(frame, numeric="action", reward=None)
+    shift = causalrl.audit(causalrl.LoggedCare(), fitted(data), data, **QUICK).shift
+    assert shift.mean == pytest.approx(frame.groupby("group").action.mean().diff()[1], abs=1.5)
+
+
+def test_a_fair_policys_dose_is_supported_in_every_group():
+    frame = cohort(care=lambda state, whim: 20 + state + whim)
+    frame["reward"] = frame.action + np.random.default_rng(1).normal(size=len(frame))
+    data = load(frame, numeric="action")
+    excess = mean_doses(causalrl.fqi(data, fitted(data), **QUICK), frame) - (20 + frame.state)
+    assert excess.groupby(frame.group).median().between(1, 2.2).all()
+
+
 def test_heaps_do_not_pass_for_an_effect_of_the_group():
     rng = np.random.default_rng(0)
     level = rng.lognormal(4, 0.3, (600, 1))

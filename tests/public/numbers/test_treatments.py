@@ -74,12 +74,20 @@ def per_litre(action):
     [
         per_litre,
         lambda action: dist.Normal(action.float().log1p(), 1.0),
+        lambda action: dist.Normal(torch.as_tensor(action, dtype=torch.float64), 1.0),
+        lambda action: dist.Normal(1.0 * (action > torch.tensor(30.0)), 1.0),
+        lambda action: dist.Normal(1.0 * torch.isin(action, torch.tensor([50, 200])), 1.0),
         lambda action: dist.Normal(torch.where(action > 100, 5.0, 0.0), 1.0),
     ],
 )
 def test_calculating_with_level_numbers_is_refused(mechanism):
     with pytest.raises(causalrl.ModelError, match="numeric='action'"):
         written(mechanism)
+
+
+def test_a_comparison_that_may_mean_a_label_is_refused():
+    with pytest.raises(causalrl.ModelError, match="numeric='action'"):
+        written(lambda action: dist.Normal(1.0 * (action >= 2), 1.0), doses=(1, 2, 3, 4))
 
 
 def test_a_declared_dose_arrives_as_it_was_recorded():
