@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from causalrl.constants.checks import RARE_STATE_SHARE, UNFAMILIAR_SHARE_LIMIT
+from causalrl.constants.checks import DOSE_SUPPORT_TAIL, RARE_STATE_SHARE, UNFAMILIAR_SHARE_LIMIT
 from causalrl.constants.work import (
     ACTION_RANKING_DRAWS,
     MAX_NEIGHBOUR_ROWS,
@@ -27,15 +27,31 @@ from causalrl.policies.rules import ConstantPolicy
 from causalrl.policies.runner import Follow, PolicyRunner
 
 
+def _unusual_doses(data: Trajectories) -> np.ndarray:
+    """Which candidates lie in a tail of the recorded doses, or of those with which people began.
+
+    To give one of them to everyone from the start could be an overdose, whatever the model says.
+    """
+    column = data.schema.action_column
+    unusual = np.zeros(len(column.options), bool)
+    for doses in (data.taken, data.taken[:, 0]) if data.schema.dosed else ():
+        if not np.isnan(doses).all():
+            low, high = np.nanquantile(doses, [DOSE_SUPPORT_TAIL, 1 - DOSE_SUPPORT_TAIL])
+            unusual |= np.maximum(low - column.values, column.values - high) > column.resolution / 2
+    return unusual
+
+
 def ranked_actions(
     draws: Draws, data: Trajectories, goal: ValueDefinition, plan: Plan
 ) -> list[int]:
-    """The actions by their value if everyone got them, the best first. Unseen ones are last."""
+    """The actions by their value if everyone got them, the best first. Unusual doses and unseen
+    actions are last."""
     constants = [ConstantPolicy(data.schema, row) for row in np.eye(len(data.schema.actions))]
     rough = performance(constants, draws.take(slice(ACTION_RANKING_DRAWS)), data, goal, plan)
     utilities = [data.schema.sign * performance.value.mean for performance in rough]
     seen = data.schema.action_column.near(np.unique(data.taken)).sum(0)
-    return sorted(range(len(rough)), key=lambda k: (not seen[k], -utilities[k]))
+    unusual = _unusual_doses(data)
+    return sorted(range(len(rough)), key=lambda k: (not seen[k], unusual[k], -utilities[k]))
 
 
 def _rare_values(

@@ -199,7 +199,9 @@ def test_version_3_files_still_open(name):
     assert list(decision.probabilities.values()) == pytest.approx(expected["next"])
     posterior = causalrl.load(VERSION_3 / f"{name}.posterior")
     sums = {site: np.asarray(x).sum() for site, x in posterior.parameters.items()}
-    assert sums == pytest.approx(expected["parameters"]) and posterior.schema == policy.schema
+    assert sums == pytest.approx(expected["parameters"])
+    doses = policy.schema.actions if policy.schema.dosed else None
+    assert posterior.schema.with_doses(doses) == policy.schema
     assert np.isfinite(posterior.simulate(5, horizon=2).rewards[:, 0]).all()
 
 

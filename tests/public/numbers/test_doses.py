@@ -129,6 +129,15 @@ def test_a_policy_keeps_to_the_doses_that_such_a_person_got():
     assert excess.median() > 0.5 and excess.quantile(0.99) < 2
 
 
+def test_the_best_single_dose_is_one_with_which_people_began():
+    frame = cohort(300, care=lambda state, whim: 10 + 10 * np.arange(3) + whim)
+    frame["reward"] = frame.action + np.random.default_rng(1).normal(size=len(frame))
+    data = load(frame, numeric="action")
+    rule = causalrl.Rule(lambda now: np.full(len(now), 12))
+    gains = causalrl.audit(rule, fitted(data), data, gamma=0, **QUICK).gains
+    assert gains["mean"].abs().min() < 1.5 and gains["mean"].min() > -1.5
+
+
 def test_all_doses_beyond_a_groups_are_withheld():
     frame = cohort()
     frame["action"] = frame.action.mask(frame.group == 1, frame.action.clip(upper=6))
