@@ -107,6 +107,10 @@ class Column:
         distances = abs(np.asarray(values, float)[..., None] - self.values)
         return np.fmax(1 - distances / self.resolution, 0)
 
+    def within(self, low: Any, high: Any) -> np.ndarray:
+        """Which of the marks lie between these bounds, give or take half of the `resolution`."""
+        return np.maximum(low - self.values, self.values - high) <= self.resolution / 2
+
     def position(self, label: Any) -> int:
         """Where an option that the user named is. Anything else is a `ValueError`."""
         return self.values.tolist().index(self.encode_one(label))

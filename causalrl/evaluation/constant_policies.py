@@ -37,7 +37,7 @@ def _unusual_doses(data: Trajectories) -> np.ndarray:
     for doses in (data.taken, data.taken[:, 0]) if data.schema.dosed else ():
         if not np.isnan(doses).all():
             low, high = np.nanquantile(doses, [DOSE_SUPPORT_TAIL, 1 - DOSE_SUPPORT_TAIL])
-            unusual |= np.maximum(low - column.values, column.values - high) > column.resolution / 2
+            unusual |= ~column.within(low, high)
     return unusual
 
 

@@ -278,10 +278,8 @@ class PolicySearch(Trainer):
         ranges = self.support[1]
         if not data.schema.dosed or ranges is None:
             return policy
-        column = data.schema.action_column
         low, high = ranges[data.decided].T[:, :, None]
-        beyond = np.maximum(low - column.values, column.values - high)
-        usual = (beyond <= column.resolution / 2).mean(0) > 0.5
+        usual = data.schema.action_column.within(low, high).mean(0) > 0.5
         if not usual.any():
             raise CausalRLError(
                 "No policy that keeps to the doses that the records support is fair enough, and no "
