@@ -199,6 +199,8 @@ class Study:
         for name in ("x", "a", "r"):
             if self.chance(0.2):
                 frame[name] = frame[name].mask(self.rows(0.08))
+        if "e" in frame:  # Treatments are blank together.
+            frame["e"] = frame.e.where(frame.a.notna())
         if self.chance(0.15) and keywords["states"]:
             frame["x"] = frame.x.mask(self.rows(0.03), -999)
             keywords["missing"] |= {"x": [-999]}

@@ -69,7 +69,7 @@ def as_draft(table: Table, step: Step | None) -> Draft:
     row_checks.check_fill(table)
     values = _with_endings(table, step)
     _declare_incomplete(table)
-    _warn_of_partial_actions(table)
+    _refuse_partial_actions(table)
     schema = table.schema
     for name in schema.baseline:
         cells = table.encode(name)
@@ -103,15 +103,15 @@ def _declare_incomplete(table: Table) -> None:
             )
 
 
-def _warn_of_partial_actions(table: Table) -> None:
-    """Say where some of the treatments are recorded, and others are blank."""
+def _refuse_partial_actions(table: Table) -> None:
+    """Refuse a blank treatment beside a recorded one: it may be unknown, or not given."""
     blank = np.isnan([table.encode(name) for name in table.schema.treatments])
     partial = blank.any(0) & ~blank.all(0)
     if partial.any():
-        warn(
+        raise DataError(
             f"In {partial.sum():,} rows, the first for {table.name(partial.argmax())}, only some "
-            f"of {listing(table.schema.treatments)} are recorded. The whole action counts as "
-            "missing there. If a blank means that a treatment was not given, write that in."
+            f"of {listing(table.schema.treatments)} are recorded. If a blank means that a "
+            "treatment was not given, write that in. If nobody knows, leave them all blank there."
         )
 
 

@@ -53,6 +53,15 @@ def test_the_treatments_share_their_stages():
         load(frame, action=["a", "b"], stages={"a": [0, 2], "b": "all"})
 
 
+def test_a_blank_beside_a_recorded_treatment_is_refused():
+    frame = pairs(60)
+    frame.loc[4, "b"] = np.nan
+    with pytest.raises(causalrl.DataError, match=r"person 1.*not given"):
+        load(frame, action=["a", "b"])
+    frame.loc[4, "a"] = np.nan
+    assert np.isnan(load(frame, action=["a", "b"]).taken[1, 1])
+
+
 def written(mechanism, doses=(0, 25, 50, 200), **roles):
     """The posterior of a reward that is a fortieth of the dose, under this mechanism."""
     rng = np.random.default_rng(0)
